@@ -17,7 +17,7 @@ from benchmarks.results import Result
 JOB = str(Path(__file__).with_name("launch_job.py"))
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 TOLERANCE, TARGET_GAIN = 1e-4, 1.6
-HEAVY = ("--filters=48", "--batch=256", "--examples=768", "--epochs=3")
+TURNS = 3
 
 
 def _run(*commands: tuple[Sequence[str], Mapping[str, str]]) -> dict[str, np.ndarray]:
@@ -73,18 +73,28 @@ def same_weights() -> list[Result]:
 
 
 def second_worker() -> list[Result]:
-    """The median of the epochs after the first, which holds the tracing."""
-    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-    seconds = []
+    """Two processes that never meet, each with half of every batch, show what these cores can give."""
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
+
+    def heavy(on: str, launcher: Sequence[str], share: int = 1) -> tuple[Sequence[str], Mapping[str, str]]:
+        sizes = ("--filters=48", f"--batch={256 // share}", f"--examples={1536 // share}")
+        return [*isolated, "taskset", "-c", on, *launcher, JOB, *sizes], {}
+
     with launch_network.loopback_only() as isolated:
-        for count in (1, 2):
-            command = [*isolated, "taskset", "-c", ",".join(cores[:count]), *LAUNCH, f"--workers={count}"]
-            seconds.append(float(statistics.median(_run(([*command, JOB, *HEAVY], {}))["seconds"][1:])))
-    gain = seconds[0] / seconds[1]
+        versions = {
+            "One worker on one core": [heavy(cores[0], [*LAUNCH, "--workers=1"])],
+            "Two workers on two cores": [heavy(",".join(cores), [*LAUNCH, "--workers=2"])],
+            "Two processes that never meet": [heavy(core, [sys.executable], 2) for core in cores],
+        }
+        # The first epoch holds the tracing.
+        turns = [[_run(*each)["seconds"][1:].mean() for each in versions.values()] for _ in range(TURNS)]
+    gain, most = (statistics.median(turn[0] / turn[n] for turn in turns) for n in (1, 2))
     cells = {
-        "One worker on one core": f"{seconds[0]:.2f} s an epoch",
-        "Two workers on two cores": f"{seconds[1]:.2f} s an epoch",
-        "Gain": f"{gain:.2f}x",
+        **{
+            name: f"{seconds:.2f} s an epoch"
+            for name, seconds in zip(versions, np.median(turns, 0), strict=True)
+        },
+        "Gain": f"{gain:.2f}x of {most:.2f}x",
         "Target": f"{TARGET_GAIN}x",
     }
     return [Result(cells, (f"two workers: {gain:.2f}x, under {TARGET_GAIN}x",) * (gain < TARGET_GAIN))]

@@ -71,6 +71,8 @@ def measure(name: str) -> list[Result]:
         profile = json.loads(Path(folder, "report.json").read_text())["profile"]
         measured = float(run([sys.executable, JOBS, name, folder, "--time"]).stdout)
     predicted = profile["gain_from_model" if name == "wide-layer" else "gain_from_input"]
+    if PLANTED[name][1] is not None:  # The job without its plant keeps the other stages.
+        predicted = max(profile["stages"], key=lambda stage: stage["share"])["gain"]
     checks = {
         f"the verdict is {profile['bottleneck']}": profile["bottleneck"] == PLANTED[name][0],
         "the planted place is not the first": (found := is_found(name, profile)),

@@ -213,7 +213,7 @@ def main(name, folder, *flags):
         return
     versions = [JOBS[name](planted, folder) for planted in (1, 0)]
     counts = [int(np.clip(0.6 / seconds_per_step(train, 4), 6, 100)) for train in versions]
-    turns = [[seconds_per_step(*pair) for pair in zip(versions, counts, strict=True)] for _ in range(3)]
+    turns = [[seconds_per_step(*pair) for pair in zip(versions, counts, strict=True)] for _ in range(5)]
     print(statistics.median(slow / fast for slow, fast in turns))
 
 

@@ -45,6 +45,10 @@ for epoch in range(9):
         compiled(x, y)
         model.save_weights("each.weights.h5")
         np.save("loss", 0)
+        tf.io.write_file("note", "text")
+        with tf.io.gfile.GFile("log", "w") as log, tf.io.TFRecordWriter("records") as records:
+            log.write("text"), records.write(b"")
+        __import__("os").remove("launch.py")
 """,
     "captured": """
 @tf.function

@@ -168,6 +168,16 @@ def test_the_verdict_follows_from_the_three_rates(times, bottleneck, words):
     assert words in found.verdict()
 
 
+@pytest.mark.parametrize(("shared_cores", "gains"), [(2, [5, 1]), (float("inf"), [6, 1])])
+def test_a_stages_gain_counts_the_input_that_remains(shared_cores, gains):
+    stages = [StageCost("map", None, None, cpu, cpu, 1, cpu / 16) for cpu in (15.5, 0.5)]
+    stages.append(StageCost("decode", None, None, 99, 99, 1, 0, first_epoch_only=True))
+    found = profile.with_stage_gains(
+        profile.judged(Profile(8, 64, stages=tuple(stages)), 10, 60), shared_cores
+    )
+    assert [stage.gain for stage in found.stages] == [*gains, None]
+
+
 def test_a_simulated_accelerator_says_how_many_cores_it_needs():
     stages = (StageCost("map", None, None, 1, 1, 1, 1),)
     found = profile.judged(Profile(8, 0.04, 0.075, simulated=True, stages=stages), 0.01, 0.04)

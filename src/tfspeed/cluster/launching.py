@@ -11,7 +11,7 @@ from tfspeed.cluster.job import Job, Orders, Seat
 from tfspeed.cluster.seats import join_address, tf_config
 from tfspeed.cluster.supervisor import Worker, supervise
 from tfspeed.cluster.team import free_ports
-from tfspeed.experiment.remembered import cores
+from tfspeed.machine.cpu import usable_cores
 
 ORDERS = "TFSPEED_ORDERS"
 # Files in the current folder must not stand in for the modules that we import. The script's folder takes
@@ -49,7 +49,7 @@ def _local_seats(count: int) -> list[tuple[Seat, dict[str, str]]]:
     if count == 1:
         return [(Seat(), {})]
     addresses = [join_address("127.0.0.1", port) for port in free_ports(count)]
-    threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(cores() // count, 1)))
+    threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(usable_cores() // count, 1)))
     return [
         (
             Seat(rank, count, addresses[0], rank, count),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tfspeed.cluster.job import Job
 from tfspeed.cluster.launching import launch_in
-from tfspeed.experiment.remembered import cores
+from tfspeed.machine.cpu import usable_cores
 from tfspeed.report.launch import Scaling, ScalingPoint
 
 TIMING_FILE = "timing.json"
@@ -20,7 +20,7 @@ TIMING_FILE = "timing.json"
 def measure(job: Job, workers: int) -> Scaling | int:
     """Adds workers if there are several, and otherwise devices. Gives an exit code if a run fails."""
     most = workers if workers > 1 else job.devices or 1
-    each, points = max(cores() // most, 1), []
+    each, points = max(usable_cores() // most, 1), []
     silent = replace(job, timing=True, quiet=True, json=None, report=None)
     for count in range(1, most + 1):
         if not job.quiet:
@@ -37,7 +37,7 @@ def measure(job: Job, workers: int) -> Scaling | int:
                 )
                 return 1
             points.append(ScalingPoint(**json.loads(timing.read_text())))
-    return Scaling.of(points, each if most <= cores() and hasattr(os, "sched_setaffinity") else None)
+    return Scaling.of(points, each if most <= usable_cores() and hasattr(os, "sched_setaffinity") else None)
 
 
 @contextlib.contextmanager

@@ -16,34 +16,11 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from tfspeed.internals.distribute_patches import patch
-
-# Those that write without Python's `open`, or to several files: the owner, the function, and the position and
-# name of its path. The last item tells whether a mode follows the path.
-SAVERS = {
-    "keras": (
-        ("Model", "save", 1, "filepath", False),
-        ("Model", "save_weights", 1, "filepath", False),
-        ("Model", "export", 1, "filepath", False),
-        ("saving", "save_model", 1, "filepath", False),
-        ("models", "save_model", 1, "filepath", False),
-    ),
-    "tensorflow": (
-        ("data.Dataset", "save", 1, "path", False),
-        ("io.TFRecordWriter", "__init__", 1, "path", False),
-        ("io.gfile.GFile", "__init__", 1, "name", True),
-        ("io", "write_file", 0, "filename", False),
-        ("saved_model", "save", 1, "export_dir", False),
-        ("summary", "create_file_writer", 0, "logdir", False),
-        ("train.Checkpoint", "save", 1, "file_prefix", False),
-        ("train.Checkpoint", "write", 1, "file_prefix", False),
-    ),
-    "h5py": (("File", "__init__", 1, "name", True),),
-}
+from tfspeed.models.savers import SAVERS, stand_in, writes
 
 
 @dataclass
@@ -70,8 +47,10 @@ class Writes:
 
     def install_for(self, library: str) -> None:
         module = sys.modules[library]
-        for owner, name, position, keyword, has_mode in SAVERS[library]:
-            patch(attrgetter(owner)(module), name, partial(self._save, position, keyword, has_mode))
+        for saver in SAVERS:
+            if saver.library == library:
+                divert = partial(self._diverted, saver.keyword == "file_prefix")
+                patch(saver.owner(module), saver.name, partial(saver.call, divert))
         if library == "tensorflow":
             patch(module.train.CheckpointManager, "save", self._save_checkpoint)
 
@@ -100,42 +79,15 @@ class Writes:
         self._own.add(_absolute(path))
         return True
 
-    def _stand_in(self, path: Any, mode: str) -> str:
-        """Each takes the place of the last one of its name, so that they do not pile up."""
-        name = os.path.join(self.scratch, os.path.basename(os.fsdecode(path).rstrip("/")))
-        shutil.rmtree(name, ignore_errors=True)
-        if os.path.isfile(name):
-            os.remove(name)
-        if "r" in mode and os.path.isfile(path):
-            shutil.copyfile(path, name)
-        return name
-
     def _open(
         self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
     ) -> Any:
-        if _writes(mode) and "opener" not in kwargs and not self._may_write(file):
-            file = self._stand_in(file, mode)
+        if writes(mode) and "opener" not in kwargs:
+            file = self._diverted(False, file, mode)
         return original(file, mode, *args, **kwargs)
 
-    def _save(
-        self,
-        position: int,
-        keyword: str,
-        has_mode: bool,
-        original: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        given = list(args)
-        path = given[position] if position < len(given) else kwargs.get(keyword)
-        mode = (given[position + 1 : position + 2] or [kwargs.get("mode", "r")])[0] if has_mode else "w"
-        if _writes(mode) and not self._may_write(path, keyword == "file_prefix"):
-            if position < len(given):
-                given[position] = self._stand_in(path, mode)
-            else:
-                kwargs[keyword] = self._stand_in(path, mode)
-        return original(*given, **kwargs)
+    def _diverted(self, is_prefix: bool, path: Any, mode: str) -> Any:
+        return path if self._may_write(path, is_prefix) else stand_in(self.scratch, path, mode)
 
     def _save_checkpoint(self, original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
         if self._may_write(manager.directory):
@@ -166,7 +118,3 @@ class Writes:
 
 def _absolute(path: Any) -> str:
     return os.path.abspath(os.fsdecode(path))
-
-
-def _writes(mode: object) -> bool:
-    return isinstance(mode, str) and not set(mode).isdisjoint("wax+")

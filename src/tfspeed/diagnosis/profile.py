@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import linecache
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from tfspeed.diagnosis.stage_costs import Measured
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models
+from tfspeed.machine import cpu
 from tfspeed.models import feeds, state, steps
 from tfspeed.models.feeds import Feed
 from tfspeed.pipeline.graph.effects import calls_python
@@ -78,6 +80,9 @@ def measure(job: Job, seconds: float) -> tuple[Profile, dict[int | None, float]]
     shares = stage_costs.shares(measured)
     stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
     profile = replace(profile, stages=tuple(stages or _whole(job, batches[0], profile)))
+    if not feed.prober.stood_in:
+        on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
+        profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
     notes = [_STAND_IN] * feed.prober.stood_in
     if (
         feed.root is not None
@@ -116,6 +121,23 @@ def judged(profile: Profile, model: float | None, both: float | None) -> Profile
         gain_from_model=max(both / max(profile.input_seconds, 1e-9), 1.0),
         cores_needed=profile.input_cpu_seconds and profile.input_cpu_seconds / model,
     )
+
+
+def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
+    """Without one stage the others remain, and take their CPU time from the cores that the model shares."""
+    if profile.model_seconds is None or profile.both_seconds is None:
+        return profile
+    model, both = profile.model_seconds, profile.both_seconds
+    steady = [stage for stage in profile.stages if not stage.first_epoch_only]
+
+    def gain(stage: StageCost) -> float:
+        others = profile.examples * sum(other.cpu_seconds for other in steady if other is not stage)
+        return max(both / max(profile.input_seconds * (1 - stage.share), model + others / shared_cores), 1.0)
+
+    stages = (
+        stage if stage.first_epoch_only else replace(stage, gain=gain(stage)) for stage in profile.stages
+    )
+    return replace(profile, stages=tuple(stages))
 
 
 def with_model_costs(
@@ -161,8 +183,10 @@ def _first_batches(feed: Feed, seconds: float) -> tuple[list[Any], Any]:
 
 def _stage_cost(one: Measured, share: float, examples: int) -> StageCost:
     place = line_of(one.stage)
-    seconds, cpu, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
-    return StageCost(label(one.stage), *file_and_line(place), seconds, cpu, size, share, one.first_epoch_only)
+    seconds, busy, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
+    return StageCost(
+        label(one.stage), *file_and_line(place), seconds, busy, size, share, one.first_epoch_only
+    )
 
 
 def _whole(job: Job, batch: Any, profile: Profile) -> Iterator[StageCost]:
@@ -177,10 +201,10 @@ def _whole(job: Job, batch: Any, profile: Profile) -> Iterator[StageCost]:
         held = sum(
             size_of(part) for part in tf.nest.flatten(batch, expand_composites=True) if part is not None
         )
-        seconds, cpu, size = (
+        seconds, busy, size = (
             a / profile.examples for a in (profile.input_seconds, profile.input_cpu_seconds or 0, held)
         )
-        yield StageCost(job.feed.kind, *file_and_line(place), seconds, cpu, size, 1.0)
+        yield StageCost(job.feed.kind, *file_and_line(place), seconds, busy, size, 1.0)
 
 
 def _input_ops(

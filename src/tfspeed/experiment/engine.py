@@ -1,13 +1,13 @@
 """The one loop: make a candidate, check it, sample it in turns with the best so far, keep or reject it."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar, cast
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.statistics import MOST_PAIRS, Comparison
+from tfspeed.failures import raises_failures
 
 Version = TypeVar("Version")
 Sampler = Callable[[], float]  # seconds for a fixed amount of work
@@ -58,11 +58,6 @@ class Trial(Generic[Version]):
     @property
     def kept(self) -> bool:
         return self.code == "faster"
-
-
-def raises_failures() -> bool:
-    """Whether our own failures surface, as tests and bug reports want, or fall back to the original."""
-    return os.environ.get("TFSPEED_RAISE") == "1"
 
 
 def compare(baseline: Sampler, candidate: Sampler, budget: Budget) -> Comparison:

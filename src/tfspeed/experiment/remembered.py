@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import platform
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,27 +15,19 @@ from typing import Any
 import platformdirs
 import psutil
 
+from tfspeed import atomic
+from tfspeed.machine import cpu
+
 _FORMAT_VERSION = 1
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-        return "".join(
-            sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
-        )
-    return platform.processor()
 
 
 def _path(subject: str) -> Path:
     machine = (
         platform.system(),
         platform.machine(),
-        _processor(),
-        cores(),
+        cpu.name(),
+        sorted(cpu.features()),
+        cpu.usable_cores(),
         psutil.virtual_memory().total >> 30,
     )
     key = hashlib.sha256(repr((subject, machine, metadata.version("tfspeed"))).encode()).hexdigest()
@@ -60,7 +51,5 @@ def remember(subject: str, decided: Any) -> None:
     path = _path(subject)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder) / path.name
+        with atomic.replacing(path) as partial:
             partial.write_text(json.dumps({"version": _FORMAT_VERSION, "decided": decided}), encoding="utf-8")
-            partial.replace(path)

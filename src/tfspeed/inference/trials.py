@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.experiment.engine import Rejected, raises_failures
+from tfspeed.experiment.engine import Rejected
+from tfspeed.failures import raises_failures
 from tfspeed.inference import flatbuffer
 from tfspeed.inference.errors import first_line
 from tfspeed.inference.examples import Examples, Parts

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tfspeed.atomic import replacing
-from tfspeed.experiment.engine import raises_failures
+from tfspeed.failures import raises_failures
 from tfspeed.machine import cpu, gpus
 from tfspeed.machine.history import History, Kind
 from tfspeed.machine.processes import Tree

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.experiment.remembered import cores
 from tfspeed.internals import datasets
+from tfspeed.machine.cpu import usable_cores
 from tfspeed.pipeline import memory
 from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.facts import batch_size
@@ -44,7 +44,7 @@ def _depth_argument(stage: Stage) -> str | None:
 
 def _depth(stage: Stage) -> int:
     depth = stage.number(str(_depth_argument(stage)))
-    return depth if depth > 0 else _MOST_PREFETCHED if stage.op == "PrefetchDataset" else cores()
+    return depth if depth > 0 else _MOST_PREFETCHED if stage.op == "PrefetchDataset" else usable_cores()
 
 
 def _element_bytes(stage: Stage) -> int:

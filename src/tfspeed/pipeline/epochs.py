@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.experiment.engine import raises_failures
+from tfspeed.failures import raises_failures
 from tfspeed.internals import datasets
 from tfspeed.pipeline import barriers
 from tfspeed.pipeline.caching.complete import WhenComplete

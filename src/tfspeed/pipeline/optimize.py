@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tfspeed.experiment.engine import raises_failures
+from tfspeed.failures import raises_failures
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
 

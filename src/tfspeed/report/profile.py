@@ -25,6 +25,7 @@ class StageCost:
     bytes: float  # that it gives
     share: float  # of all stages' time; nought for one that runs in the first epoch only
     first_epoch_only: bool = False
+    gain: float | None = None  # of the training, if this stage alone cost nothing
 
 
 @dataclass(frozen=True)
@@ -136,11 +137,12 @@ class Profile(Part):
                 *(units.duration(s) if s >= 1e-6 else "< 1 µs" for s in (stage.seconds, stage.cpu_seconds)),
                 units.size(stage.bytes),
                 "first epoch only" if stage.first_epoch_only else f"{stage.share:.0%}",
+                "" if stage.gain is None or stage.gain < LEAST_GAIN else f"{stage.gain:.2f}x",
             )
             for stage in self.stages
         )
         hot = max(range(len(rows)), key=lambda row: self.stages[row].share)
-        columns = ("stage", "line", "time", "CPU", "bytes", "share")
+        columns = ("stage", "line", "time", "CPU", "bytes", "share", "gain without it")
         return Table("Each stage alone, for one example", columns, rows, columns[2:], (hot,))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,7 +20,8 @@ from tfspeed.report.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Part, Place, Report
 from tfspeed.script import loops
 from tfspeed.script.chain import as_ours
-from tfspeed.script.observer import Observer, Original
+from tfspeed.script.muffler import Muffler
+from tfspeed.script.observer import Observer
 from tfspeed.script.session import EXIT_WITH_FINDINGS, Session
 
 _LEAST_SECONDS_TO_SEARCH = 3
@@ -35,7 +35,7 @@ class Wishes:
     strict: bool = False
 
 
-class Profiler(Observer):
+class Profiler(Observer, Muffler):
     """Knows `fit`. Its subclass in loop_profiler.py knows hand-written loops too."""
 
     optimizes = False
@@ -44,7 +44,6 @@ class Profiler(Observer):
     def __init__(self, wishes: Wishes, quiet: bool) -> None:
         super().__init__(quiet)
         self.wishes = wishes
-        self.muffled = False
         self._found = Report(parts=(Unmeasured("no-training", "the script ended without training"),))
 
     def around(self, call: ModelCall, proceed: Proceed) -> Any:
@@ -105,10 +104,14 @@ class Profiler(Observer):
         except Exception:  # noqa: BLE001  Mostly the script's own fault, which its training would have met.
             traceback.print_exc()
         finally:
-            _exit(code)
+            self._end(code)
 
     def script_ended(self) -> None:
-        _exit(self._deliver())
+        self._end(self._deliver())
+
+    def _end(self, code: int) -> NoReturn:
+        self.discard_writes()
+        _exit(code)
 
     def _deliver(self) -> int:
         if not self.session.finish() or not any(isinstance(part, Profile) for part in self._found.parts):
@@ -121,16 +124,6 @@ class Profiler(Observer):
             report, pipelines=self._found.pipelines, bottleneck=getattr(part, "bottleneck", None)
         )
         return super().contribute(report.adding(part))
-
-    def saving(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return "" if self.muffled else original(*args, **kwargs)
-
-    def opening(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """Temporary files come with an opener, and locks with "x"."""
-        writes = self.muffled and isinstance(file, str | os.PathLike) and "opener" not in kwargs
-        if writes and set(mode) & set("wa") and threading.current_thread() is threading.main_thread():
-            file = os.devnull
-        return original(file, mode, *args, **kwargs)
 
 
 def _exit(code: int) -> NoReturn:

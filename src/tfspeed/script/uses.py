@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
-from tfspeed.experiment.engine import raises_failures
+from tfspeed.failures import raises_failures
 from tfspeed.models.calls import ModelCall, Participant, Proceed, is_dataset
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings

@@ -11,7 +11,7 @@ from tfspeed.cluster.job import Job, Orders, Seat
 from tfspeed.cluster.launching import ORDERS
 from tfspeed.cluster.participants import Arrival, Distribution
 from tfspeed.cluster.worker import Worker
-from tfspeed.cluster.writes import SAVERS
+from tfspeed.models.savers import LIBRARIES
 from tfspeed.report.outputs import Outputs
 from tfspeed.script import session
 from tfspeed.script.execute import Program, execute
@@ -37,7 +37,7 @@ def _prepare(worker: Worker) -> None:
     calls = Calls(worker, _plan(job, worker.orders.seat))
     after_import("numpy.random", worker.chance.seed_numpy)
     after_import("tensorflow", worker.on_tensorflow)
-    for library in SAVERS if worker.writes else ():
+    for library in LIBRARIES if worker.writes else ():
         after_import(library, partial(worker.writes.install_for, library))  # type: ignore[union-attr]
     paths = (path and Path(path) for path in (job.json, job.report))
     outputs = Outputs(*paths, quiet=job.quiet) if worker.team.is_chief else Outputs(quiet=True)  # type: ignore[arg-type,misc]

@@ -16,6 +16,7 @@ from tfspeed.experiment import engine, remembered
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected, Sampler, Trial
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.failures import raises_failures
 from tfspeed.internals import keras_models
 from tfspeed.models import feeds, state
 from tfspeed.models.calls import ModelCall
@@ -163,7 +164,7 @@ class Live:
         try:
             self._decide(spec, steps)
         except Exception as error:
-            if engine.raises_failures():
+            if raises_failures():
                 raise
             self.decisions = [self._declined("step", *moves.failure(error))]
         self._times.clear()

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected, raises_failures
+from tfspeed.experiment.engine import Rejected
+from tfspeed.failures import raises_failures
 from tfspeed.internals import keras_models
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.stages import Stage

@@ -18,7 +18,7 @@ import psutil
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
-from tfspeed.experiment.remembered import cores
+from tfspeed.machine.cpu import usable_cores
 from tfspeed.pipeline import memory
 from tfspeed.pipeline.python_loaders.examination import Sample, parts_of, same
 from tfspeed.pipeline.python_loaders.reach import Reach, reach_of
@@ -34,7 +34,7 @@ _PROGRAM = (
 
 
 def worker_count() -> int:
-    return min(max(cores(), 2), _MOST_WORKERS)
+    return min(max(usable_cores(), 2), _MOST_WORKERS)
 
 
 class _Process:
