@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -88,7 +87,7 @@ def second_worker() -> list[Result]:
         }
         # The first epoch holds the tracing.
         turns = [[_run(*each)["seconds"][1:].mean() for each in versions.values()] for _ in range(TURNS)]
-    gain, most = (statistics.median(turn[0] / turn[n] for turn in turns) for n in (1, 2))
+    gain, most = (float(np.median([turn[0] / turn[n] for turn in turns])) for n in (1, 2))
     cells = {
         **{
             name: f"{seconds:.2f} s an epoch"

@@ -155,7 +155,10 @@ def _from_files(folder: Path, side: int):
 
 
 def _epoch(dataset) -> None:
-    for _ in dataset:
+    """Without the wait for tf.data's autotuner at its end, which would favour the shorter epoch."""
+    from tfspeed.internals import datasets
+
+    for _ in datasets.iterator(dataset):
         pass
 
 

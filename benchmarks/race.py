@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from benchmarks.results import Result
 from benchmarks.workloads.workload import AUTO, Workload
+from tfspeed.training.pace import iterator_of
 
 ROUNDS = 9
 SLOW_ROUNDS = {"plain": 3, "autotuned": 3}  # these take long to time, and no target depends on them
@@ -23,9 +24,10 @@ Census = tuple[list[list[tuple[int, ...]]], np.ndarray]
 
 
 def epoch_seconds(dataset: tf.data.Dataset) -> float:
+    """Every version is spared the wait for tf.data's autotuner after an epoch, as tfspeed's own is."""
     start, epochs = time.perf_counter(), 0
     while (spent := time.perf_counter() - start) < SAMPLE_SECONDS:
-        for _ in dataset:
+        for _ in iterator_of(dataset):
             pass
         epochs += 1
     return spent / epochs

@@ -101,3 +101,14 @@ def test_what_cannot_be_tuned_gets_a_message_and_no_plan(folder, source, options
     done = tfspeed("tune", *options, "train.py")
     assert (done.returncode, message in " ".join(done.stderr.split())) == (code, True), done.stderr
     assert [path.name for path in folder.iterdir()] == ["train.py"]
+
+
+def test_a_loop_of_the_scripts_own_is_stopped_at_its_first_update(folder):
+    loop = "model.train_on_batch(x, x[:, 0])\npathlib.Path('saved').touch()\n"
+    (folder / "train.py").write_text(SCRIPT.partition("try:")[0] + loop)
+    with (
+        trials.trials_of(Program("train.py"), Settings(), Budget(3600)) as led,
+        pytest.raises(Rejected, match="a loop of its own"),
+    ):
+        led.ask(Process(), "describe")
+    assert not (folder / "saved").exists()

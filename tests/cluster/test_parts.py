@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 import tensorflow as tf
 
 from tfspeed.cluster import backup_files, batches, scaling, service
+from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.replicas import choose_devices
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import distribute_step
+from tfspeed.internals import distribute_step, graphs
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Report
@@ -31,7 +33,7 @@ def test_every_kind_of_input_survives_cutting_and_sending():
         "for all rows": tf.constant(7),
     }
     batch = batches.plain((inputs, tf.experimental.Optional.empty(None)))
-    spec = batches.decode_spec(batches.encode_spec(batches.widened(None, batch)))
+    spec = graphs.decode_spec(graphs.encode_spec(batches.widened(None, batch)))
     assert batches.rows_of(batch) == 3
     assert batches.fits(spec, batch)
     got, missing = batches.decode(spec, batches.encode(batches.cut(batch, 1, 3)))
@@ -133,3 +135,16 @@ def test_scaling_times_each_number_of_replicas_against_the_first(monkeypatch):
     )
     assert "2.10 times as fast" in " ".join(repr(report).split())
     assert "Scaling efficiency" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("rate", "epochs", "named"), [(0.1, 3, "epochs was 1, not 3"), (0.2, 1, "rate was 0.1")]
+)
+def test_a_backup_of_other_settings_is_refused(tmp_path, rate, epochs, named):
+    settings = {"number of epochs": 1, "learning rate": "0.1"}
+    np.savez(tmp_path / "fit.npz", notes=np.frombuffer(json.dumps({"settings": settings}).encode(), np.uint8))
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile(keras.optimizers.SGD(rate), "mse")
+    team = SimpleNamespace(tell=lambda _, value, blobs: (value, blobs))
+    backup = Backup(tmp_path / "fit.npz", team, SimpleNamespace(steps=lambda _: None), [], [], 0)
+    with pytest.raises(Refused, match=named):
+        model.fit(np.ones((2, 1)), np.ones(2), epochs=epochs, callbacks=[backup], verbose=0)

@@ -115,6 +115,7 @@ def test_a_script_keeps_its_own_multi_worker_strategy_and_keras_is_mended_for_it
     assert_same(chiefs, expected)
     assert_same(others, expected)
     assert ran.report["launch"]["own_strategy"]
+    assert all(ours != theirs for ours, theirs in zip(*ran.results("draws"), strict=True))
     assert len((ran.folder / "log.csv").read_text().splitlines()) == 1 + 2
     assert (ran.folder / "last.keras").exists()
 

@@ -134,6 +134,8 @@ CASES = {
         lambda: slices(IMAGES, np.zeros(24, "float64")),
         lambda: slices(IMAGES).map(lambda x: (tf.image.resize(x, [2, 2]), x)).batch(4),
         mixup,
+        lambda: on_image(lambda x: x + tf.random.uniform([]) * x[::-1], images().batch(5)),
+        lambda: on_image(keras.layers.RandomCrop(4, 4), num_parallel_calls=AUTO),
         under_a_global_seed,
     ],
 }
@@ -187,6 +189,8 @@ def test_a_fixed_split_or_a_peek_does_not_leak():
     shuffled = images().shuffle(24)
     peek = shuffled.take(1)
     assert codes(shuffled.skip(4)) == codes(shuffled, validation_data=peek) == set()
+    examiner = Examiner()
+    assert examiner.dataset(peek, None, trains=False) + examiner.dataset(shuffled.skip(4), None, True) == []
 
 
 def labelled(labels):
@@ -251,7 +255,10 @@ class Scaled(keras.Model):
 
 class Delegating(keras.Model):
     def train_step(self, data):
-        return super().train_step(data)
+        with tf.GradientTape() as tape:
+            tape.watch(data[0])
+            output = self(data[0])
+        return super().train_step((data[0] + tape.gradient(output, data[0]), data[1]))
 
 
 @pytest.mark.parametrize(

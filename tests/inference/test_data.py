@@ -134,3 +134,43 @@ def test_an_interval_has_the_binomial_width_and_a_drop_is_paired():
     assert score.margin == pytest.approx(1.96 * np.sqrt(0.89 * 0.11 / 8000), rel=0.35)
     assert score.drop_margin == pytest.approx(1.96 * np.sqrt(0.009 / 8000), rel=0.35)
     assert not scale.fits([score.drop])
+
+
+def test_models_of_different_sizes_get_the_same_examples_where_not_all_fit(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfspeed.inference.reading._BATCH", 4)
+    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 180_000)
+    large = chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(8, 8, 1))
+    (small, big), notes = entrants([model, large], images(tmp_path), None, Settings.checked(), None)
+    assert notes
+    np.testing.assert_allclose(small.parts.final.x[0][:, 0, 0], big.parts.final.x[0][:, 0, 0])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_split_without_labels_is_passed_over(model, tmp_path, packed):
+    (root := tmp_path / "splits").mkdir()
+    for name in ("training", "eval"):
+        images(tmp_path).rename(root / name)
+    (root / "testing").mkdir()
+    Image.new("L", (7, 5)).save(root / "testing" / "unknown.png")
+    if packed:
+        with pytest.warns(UserWarning, match="no class folders"):
+            tfspeed.pack(root, root := tmp_path / "pack", channels=1)
+    assert set(entered(model, root)[0].parts.final.y[0]) == {0, 1, 2}
+
+
+def test_targets_that_are_larger_than_their_inputs_stay_so(tmp_path):
+    for name, side in (("low", 4), ("high", 8)):
+        (tmp_path / name).mkdir()
+        for number in range(40):
+            Image.new("L", (side, side), number).save(tmp_path / name / f"{number}.png")
+    tfspeed.pack(tmp_path / "low", tmp_path / "pack", targets=tmp_path / "high", channels=1)
+    entrant, _ = entered(chain(layers.UpSampling2D(), shape=(4, 4, 1)), tmp_path / "pack")
+    assert entrant.parts.final.y[0].shape[1:] == (8, 8, 1)
+
+
+def test_agreement_can_be_asked_of_logits():
+    entrant, _ = entered(chain(layers.Flatten(), layers.Dense(3), shape=(4, 4, 1)), X)
+    assert (
+        measures.measures_for(entrant.source, None, entrant.searched, "agreement", None)[0].name
+        == "agreement"
+    )

@@ -88,3 +88,10 @@ def test_a_subclassed_model_gets_a_reason():
 
     with pytest.raises(ValueError, match="Functional model"):
         tfspeed.fold_batch_norm(Own())
+
+
+def test_a_base_that_is_held_in_inference_mode_stays_so():
+    base = keras.Sequential([keras.Input((6, 6, 3)), layers.Conv2D(4, 1), layers.Dropout(0.5)])
+    model = of_image(lambda x: base(x, training=False))
+    x = np.ones((2, 6, 6, 3), "float32")
+    np.testing.assert_allclose(tfspeed.fold_batch_norm(model)(x, training=True), model(x, training=True))

@@ -50,3 +50,16 @@ def test_a_fit_of_unknown_length_needs_an_end_and_a_short_one_warns():
 def test_a_percentage_is_not_taken_for_a_share():
     with pytest.raises(ValueError, match="below 1"):
         tfspeed.GradualPruning(75)
+
+
+def test_restored_weights_are_not_pruned_unseen():
+    model, kept = chain(layers.Dense(8), shape=(8,)), []
+    model.compile("sgd", "mse")
+    restoring = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: kept.extend(model.get_weights()),
+        on_train_end=lambda _: model.set_weights(kept),
+    )
+    x = np.ones((8, 8), "float32")
+    with pytest.warns(UserWarning, match="have been restored"):
+        model.fit(x, x, batch_size=2, epochs=2, callbacks=[restoring, tfspeed.GradualPruning(0.5)], verbose=0)
+    np.testing.assert_array_equal(model.get_weights()[0], kept[0])

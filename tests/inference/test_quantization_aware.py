@@ -58,3 +58,10 @@ def test_a_range_learns_to_give_up_an_outlier_only_if_it_does_not_count(outlier_
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(tf.square(layer(values, training=True) - values) * counts)
     assert np.sign(tape.gradient(loss, layer.stretch)) == sign
+
+
+def test_token_numbers_are_not_rounded():
+    steps = [keras.Input((2, 2)), keras.layers.Flatten(), keras.layers.Embedding(5000, 4)]
+    model, tokens = keras.Sequential(steps), np.array([[[1, 2], [3000, 4999]]], "float32")
+    aware = tfspeed.quantization_aware(model)
+    np.testing.assert_allclose(aware(tokens, training=True), model(tokens), atol=1e-3)

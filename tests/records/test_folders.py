@@ -202,3 +202,11 @@ def test_a_folder_with_nothing_usable_says_why(tmp_path):
     with pytest.raises(ValueError, match=r"nothing to pack: a\.jpg is empty"):
         tfspeed.pack(tmp_path / "source", tmp_path / "pack")
     assert not list((tmp_path / "pack").iterdir())
+
+
+def test_a_folder_outside_the_training_split_does_not_renumber_its_classes(tmp_path):
+    for name in ("train/cat", "train/dog", "test/all"):
+        picture(tmp_path / "in" / name / "1.png")
+    tfspeed.pack(tmp_path / "in", tmp_path / "out")
+    assert by_file(tmp_path / "out", "label", split="train") == {"train/cat/1.png": 0, "train/dog/1.png": 1}
+    assert ("noted", "untrained-class", "all") in notes(tmp_path / "out")

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from support.packs import elements
+from support.packs import elements, picture
 
 import tfspeed
 from tfspeed.records.options import Options
@@ -126,3 +126,14 @@ def test_a_table_comes_back_as_inputs_and_label(tmp_path):
         ({"weight": 1234.25, "count": -4}, 1),
     ]
     assert tfspeed.load(tmp_path / "pack").class_names == ["Ana", "Björk"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_mask"),
+    [("Label", True), ("segmentationMap", True), ("annotation_path", True), ("masked_image", False)],
+)
+def test_a_column_of_masks_is_known_by_its_name(tmp_path, name, is_mask):
+    picture(tmp_path / "a.png", 1, mode="P")
+    (tmp_path / "list.csv").write_text(f"image,{name}\na.png,a.png\n")
+    fields = table(tmp_path / "list.csv", Options()).fields
+    assert [field.is_mask for field in fields] == [False, is_mask]

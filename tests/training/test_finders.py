@@ -7,7 +7,7 @@ import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
 
 import tfspeed
-from tfspeed.training import batch_size, learning_rate, plan_file
+from tfspeed.training import batch_size, data, learning_rate, plan_file
 from tfspeed.training.pace import Stream
 
 X, Y = table(256)
@@ -106,3 +106,12 @@ def test_tune_leaves_the_model_and_the_data_and_can_train_by_its_plan(all_faster
     assert tuning.to_dict()["training"]["cost"] > 0
     tuning.fit(verbose=0)
     assert_same_state(state_of(model), state_of(plain))
+
+
+def test_a_keras_flow_is_read_by_index_and_through_a_copy():
+    from keras.src.legacy.preprocessing.image import ImageDataGenerator
+
+    flow = ImageDataGenerator().flow(np.ones((8, 2, 2, 1)), np.ones(8), batch_size=2, seed=1)
+    (model := keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])).compile("sgd", "mse")
+    assert len(tfspeed.find_learning_rate(model, flow, steps=10).losses) > 1
+    assert (flow.total_batches_seen, data.is_read_once(flow)) == (0, False)

@@ -1,18 +1,22 @@
 """The search inside a script's own `fit`."""
 
+import random
+
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.models import state
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Report
 from tfspeed.script import tuned
-from tfspeed.training import live, moves, plan_file, precision, versions
-from tfspeed.training.plan import Measured, Origin, Plan, Recipe, Step
+from tfspeed.training import checks, live, moves, plan_file, precision, versions
+from tfspeed.training.plan import Measured, Origin, Plan, Process, Recipe, Step
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
@@ -129,3 +133,48 @@ def test_a_plan_for_another_machine_is_applied_with_a_warning(tmp_path, capsys):
     assert "tuned for another machine (an abacus)" in capsys.readouterr().err
     assert len(model.history.epoch) == 1
     assert not report.parts[0].waterfall
+
+
+def test_draws_that_an_input_makes_during_the_search_are_not_made_again():
+    model, drawn = classifier(), []
+    seeds = keras.src.random.seed_generator.global_seed_generator()
+    for _ in range(2):
+        with state.preserved(model, being_read=iter(())):
+            drawn += [np.random.rand(), random.random(), int(seeds.next()[1])]
+    assert len(set(drawn)) == 6
+
+
+def test_a_script_that_groups_its_own_steps_keeps_its_seeded_draws(worth_it):
+    class Noisy(keras.Sequential):
+        def train_step(self, batch):
+            return super().train_step((batch[0] + tf.random.normal([5]), batch[1]))
+
+    def trained(fit):
+        keras.utils.set_random_seed(0)
+        model = Noisy([keras.Input((5,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", steps_per_execution=2)
+        fit(model)
+        return state_of(model)
+
+    assert_same_state(trained(run), trained(lambda model: model.fit(**ARGUMENTS)))
+
+
+def test_a_seed_generator_with_a_seed_counts_as_a_seed(monkeypatch):
+    monkeypatch.setattr(checks.keras_models, "operation_seeds", lambda: None)
+
+    class Sampling(keras.Layer):
+        def __init__(self, seed):
+            super().__init__()
+            self.generator = keras.random.SeedGenerator(seed)
+
+    traced = tf.function(lambda: None).get_concrete_function()
+    found = [
+        checks.Contents.of(traced, keras.Sequential([Sampling(seed)])).seeds_matter for seed in (7, None)
+    ]
+    assert found == [True, False]
+
+
+def test_skipping_reaches_every_setting_of_a_plan():
+    plan = Plan(Process(2, 2, True), Step(2, 8, True, True, True))
+    assert moves.without(plan, set(moves.NAMES) - {"arrays"}) == Plan()
+    assert moves.without(plan, {"onednn"}) == Plan(Process(2, 2), plan.step)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
-from tfspeed.training import augment, data, ramps, rates
+from tfspeed.training import augment, callbacks, data, ramps, rates
 from tfspeed.training.plan import Plan, Recipe, Step
 
 X, Y = table()
@@ -206,3 +206,26 @@ def test_a_model_of_fixed_size_is_told_so():
         progressively(convolutional(last=keras.layers.Flatten)[0], "callbacks", tfspeed.ProgressiveResizing())
     with pytest.raises(ValueError, match="start must be a share from 0 to 1, not 64"):
         tfspeed.ProgressiveResizing(start=64)
+
+
+def test_a_model_that_is_built_while_its_images_are_small_has_the_full_size():
+    layers = [keras.layers.Conv2D(2, 3), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
+    (model := keras.Sequential(layers)).compile("sgd", "mse")
+    x = np.ones((4, 16, 16, 1), "float32")
+    model.fit(x, np.ones(4), epochs=3, callbacks=[tfspeed.ProgressiveResizing()], verbose=0)
+    assert model.input_shape[1:] == (16, 16, 1)
+
+
+def test_a_schedule_is_seen_through_the_functions_that_a_callback_calls():
+    model = classifier()
+
+    def set_rate(epoch):
+        model.optimizer.learning_rate = 0.5**epoch
+
+    setting, printing = (
+        {"callbacks": [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _, g=g: g(epoch))]}
+        for g in (set_rate, lambda _: print(model.optimizer.learning_rate))
+    )
+    closing = {"callbacks": [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: set_rate(epoch))]}
+    seen = [callbacks.own_schedule(model, given) is not None for given in (setting, closing, printing)]
+    assert seen == [True, True, False]

@@ -1,7 +1,6 @@
 """`tfspeed launch`"""
 
 import os
-import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
+from tfspeed.machine.command import end_as
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 if TYPE_CHECKING:
@@ -200,8 +200,6 @@ def _scale(job: "Job", workers: int, outputs: "Outputs") -> NoReturn:
 
 
 def _end(code: int) -> NoReturn:
-    """By the signal that stopped the job, if one did, so that a shell's loop stops too."""
     if code < 0:
-        signal.signal(-code, signal.SIG_DFL)
-        signal.raise_signal(-code)
+        end_as(code)
     raise SystemExit(code)

@@ -73,7 +73,8 @@ def tune(
     _say(_NOTICE.format(budget))
     seconds, status = Budget(budget), 0
     program = Program(script, tuple(arguments or ()), is_module)
-    with trials_of(program, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), seconds) as trials:
+    for_input = replace(settings, budget=min(3 * DEFAULT_BUDGET, budget / 5), thorough=True)
+    with trials_of(program, for_input, seconds) as trials:
         search = Search(
             trials.ask, _job(trials), settings, seconds, wish, (lambda _: None) if quiet else _tell
         )

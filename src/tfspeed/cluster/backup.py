@@ -23,11 +23,10 @@ from tfspeed.cluster import batches
 from tfspeed.cluster.callbacks import WRITERS, InStep
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.team import Team
-from tfspeed.internals import distribute_trainer
+from tfspeed.internals import distribute_trainer, graphs
 
 # Past epochs' input is read again for this long at most. After that, only their shuffles are moved on.
 _MOST_REREADING_SECONDS = 120.0
-_NOT_STATE = ("params", "_model")
 
 
 class Backup(keras.callbacks.Callback):
@@ -48,6 +47,7 @@ class Backup(keras.callbacks.Callback):
         ]
         self._at_start: list[dict[str, Any]] = []
         self._reached = first
+        self._settings: dict[str, Any] = {}  # which a restore would silently override
         self.resumed_at: int | None = None
         if path is not None and path.exists():
             for logger in (other for other in others if isinstance(other, keras.callbacks.CSVLogger)):
@@ -55,6 +55,7 @@ class Backup(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._at_start = [dict(vars(other)) if other else {} for other in self._others]
+        self._settings = {"number of epochs": self.params["epochs"], "learning rate": _rate(self.model)}
         held = [self._path.read_bytes()] if self._path is not None and self._path.exists() else []
         if not (held := list(self._team.tell("the backup", None, held)[1])):
             return
@@ -88,12 +89,13 @@ class Backup(keras.callbacks.Callback):
         notes = {
             "epoch": self._reached,
             "finished": finished,
+            "settings": self._settings,
             "callbacks": states,
             "variables": len(traced.variables),
         }
         blobs = {
             "notes": json.dumps(notes).encode(),
-            "spec": batches.encode_spec(traced.spec),
+            "spec": graphs.encode_spec(traced.spec),
             **{
                 f"variable{n}": batches.encode(variable.value())[0]
                 for n, variable in enumerate(traced.variables)
@@ -112,7 +114,13 @@ class Backup(keras.callbacks.Callback):
 
     def _restore(self, stored: Any) -> bool:
         notes, steps = json.loads(stored["notes"].tobytes()), self._in_step.steps("train")
-        steps.prepare(batches.decode_spec(stored["spec"].tobytes()))
+        for name, then in notes.get("settings", {}).items():
+            if (now := self._settings.get(name)) != then:
+                raise Refused(
+                    f"the backup {self._path or ''} is of a training whose {name} was {then}, not {now}. "
+                    "Delete it to start afresh."
+                )
+        steps.prepare(graphs.decode_spec(stored["spec"].tobytes()))
         assert steps.traced is not None
         if notes["variables"] != len(steps.traced.variables):
             raise ValueError(f"it has {notes['variables']} variables")
@@ -150,11 +158,17 @@ class Backup(keras.callbacks.Callback):
             distribute_trainer.follow(epochs, position)
 
 
+def _rate(model: keras.Model) -> str | None:
+    return None if model.optimizer is None else f"{float(model.optimizer.learning_rate):.4g}"
+
+
 def _state(callback: Any, at_start: dict[str, Any], arrays: list[Any]) -> dict[str, Any]:
     """Its numbers, strings and arrays, and lists and dicts of them, where they can have changed."""
     state = {}
     for name, value in vars(callback).items() if callback else ():
-        if name not in _NOT_STATE and (isinstance(value, list | dict) or value is not at_start.get(name)):
+        if name not in distribute_trainer.SET_ON_CALLBACKS and (
+            isinstance(value, list | dict) or value is not at_start.get(name)
+        ):
             own = list(arrays)
             with contextlib.suppress(TypeError):
                 state[name], arrays[:] = _encoded(value, own), own

@@ -5,9 +5,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf.struct_pb2 import StructuredValue
-
-_structures = tf.__internal__.saved_model
 
 
 def plain(batch: Any) -> Any:
@@ -79,14 +76,6 @@ def same_layout(first: Any, second: Any) -> bool:
         return keras.tree.map_structure(lambda part: part is None, structure)
 
     return bool(layout(first) == layout(second))
-
-
-def encode_spec(spec: Any) -> bytes:
-    return _structures.encode_structure(spec).SerializeToString()
-
-
-def decode_spec(encoded: bytes) -> Any:
-    return _structures.decode_proto(StructuredValue.FromString(encoded))
 
 
 def encode(value: Any) -> list[bytes]:

@@ -1,7 +1,8 @@
 """The script's callbacks on several workers, and ours that keeps them in step."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from tfspeed.cluster.replicas import Replicas
 from tfspeed.cluster.steps import Kind, Steps, Tally
+from tfspeed.cluster.team import Team
 from tfspeed.internals import distribute_trainer
 from tfspeed.training.changes import Change
 
@@ -111,6 +113,12 @@ class InStep(keras.callbacks.Callback):
         return tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *outputs)
 
 
-def for_worker(callbacks: Sequence[Any], is_chief: bool) -> Iterator[Any]:
-    """A script's own callbacks run everywhere, as the script may read what they have noted."""
-    return (callback for callback in callbacks if is_chief or not isinstance(callback, WRITERS))
+def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
+    """A script's own callbacks run everywhere, as the script may read what they have noted.
+
+    So does a checkpoint whose name is not the chief's, such as one in a temporary folder.
+    """
+    saving = [callback for callback in callbacks if isinstance(callback, keras.callbacks.ModelCheckpoint)]
+    chiefs, _ = team.tell("the checkpoints", [os.fspath(callback.filepath) for callback in saving])
+    own = [callback for callback in saving if os.fspath(callback.filepath) not in chiefs]
+    return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

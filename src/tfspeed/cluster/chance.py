@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfspeed.cluster.team import Team
+from tfspeed.internals.distribute_patches import patch
 
 # TensorFlow keeps a kernel for each seed, so a loop of draws must not be seeded for ever.
 _MOST_SEEDS_BETWEEN_CALLS = 1000
@@ -24,17 +25,37 @@ class Chance:
     paused: bool = False  # during a call, in which only the chief runs the script's input code
     _stream: random.Random = field(init=False)
     _given: int = 0
+    _ours: dict[Any, Any] = field(default_factory=dict)  # the `seed` of each module that only we have seeded
+    _apart: bool = False
     _process: int = field(default_factory=os.getpid)
 
     def __post_init__(self) -> None:
         self._stream = random.Random(f"{self.seed}")
         random.seed(self._stream.getrandbits(128))
+        self._watch(random)
 
     def seed_numpy(self) -> None:
         """Once it is imported. A Generator with no seed asks `randbits` for one."""
         module = sys.modules["numpy.random"]
         module.seed(self.seed)
-        module.bit_generator.randbits = lambda bits: self.next_seed(bits) or secrets.randbits(bits)
+        self._watch(module)
+        module.bit_generator.randbits = lambda bits: (
+            (not self._apart and self.next_seed(bits)) or secrets.randbits(bits)
+        )
+
+    def _watch(self, module: Any) -> None:
+        def seed(original: Any, *args: Any, **kwargs: Any) -> None:
+            self._ours.pop(module, None)
+            original(*args, **kwargs)
+
+        self._ours[module] = module.seed
+        patch(module, "seed", seed)
+
+    def part_ways(self) -> None:
+        """Under a script's own strategy every worker reads data, and equal draws would be equal batches."""
+        self._apart = True
+        for seed in self._ours.values():
+            seed()
 
     def next_seed(self, bits: int = 30) -> int | None:
         in_script = threading.current_thread() is threading.main_thread() and os.getpid() == self._process

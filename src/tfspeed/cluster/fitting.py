@@ -14,10 +14,10 @@ from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.steps import Kind, Steps
 from tfspeed.internals import distribute_step, distribute_trainer
+from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
 from tfspeed.models.calls import ModelCall, Proceed
 from tfspeed.report.launch import CallRecord
 from tfspeed.training.callbacks import listed
-from tfspeed.training.data import KERAS_BATCH_SIZE
 from tfspeed.training.plan import Plan
 
 _KINDS: dict[str, Kind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -62,7 +62,7 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
                 backup = Backup(path, team, in_step, scripts, epochs, call.arguments.get("initial_epoch", 0))
                 first = distribute_trainer.initial_epoch(call.model)
                 stack.callback(distribute_trainer.set_initial_epoch, call.model, first)
-        own = [*callbacks.for_worker(scripts, team.is_chief), in_step, *([backup] if backup else [])]
+        own = [*callbacks.for_worker(scripts, team), in_step, *([backup] if backup else [])]
         call = call.with_arguments(callbacks=own, **({} if team.is_chief else {"verbose": 0}))
         stack.enter_context(distribute_step.watching_assignments(replicas.changed))
         stack.enter_context(

@@ -36,7 +36,15 @@ def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
             )
         return original(*args, **kwargs)
 
+    def each_its_own(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, worker.chance.paused = worker.chance.paused, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            worker.chance.paused = before
+
     patch(keras.optimizers.Optimizer, "apply_gradients", apply_gradients)
+    patch(tf.distribute.Strategy, "distribute_datasets_from_function", each_its_own)
 
 
 def replicas_of_own_strategy(call: ModelCall, worker: Worker) -> int | None:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tfspeed.cluster.calls import Calls, Way
@@ -135,4 +135,6 @@ class Distribution(Participant):
         part = Launch(
             orders.seat.size, replicas, calls.own_replicas is not None, orders.attempt, tuple(calls.records)
         )
+        if calls.records:  # Keras is not told of our replicas, and so seems to leave GPUs idle.
+            report = replace(report, findings=tuple(f for f in report.findings if f.code != "idle-gpu"))
         return report.adding(part, decisions=calls.decisions.values())

@@ -15,10 +15,7 @@ import tensorflow as tf
 from tfspeed.cluster import batches
 from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import datasets, keras_models
 from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.facts import batch_size
-from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Decision
 from tfspeed.training import callbacks, data, precision, rates
 from tfspeed.training.changes import Change, TrainStep
@@ -135,27 +132,12 @@ def _apply_recipe(
         result.decisions.append(
             Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script"))
         )
-    last = min(first + recipe.epochs, call.arguments.get("epochs", 1))
-    result.call = call.with_arguments(epochs=last) if recipe.epochs else call
+    result.call = data.shortened(call, recipe.epochs) if recipe.epochs else call
 
 
 def _with_larger_batches(call: ModelCall, planned_size: int, growth: int) -> tuple[ModelCall, float]:
     """Also gives the plan's batch size as a multiple of the script's."""
-    given, x, planned = call.arguments, call.arguments.get("x"), 1.0
-    if (reason := callbacks.own_schedule(call.model, given)) is not None:
+    if (reason := callbacks.own_schedule(call.model, call.arguments)) is not None:
         raise Rejected("own-schedule", reason)
-    if isinstance(x, tf.data.Dataset):
-        if planned_size:
-            written = batch_size(lift(datasets.unwrapped(x)).root)
-            if written is None or planned_size % written:
-                raise Rejected("own-batches", f"batch_size must be a multiple of the pipeline's ({written})")
-            planned = planned_size / written
-        call = call.with_arguments(x=data.merged(x, int(planned) * growth))
-    elif keras_models.is_arrays(x):
-        size = planned_size or data.batch_size_of(given)
-        call, planned = call.with_arguments(batch_size=size * growth), size / data.batch_size_of(given)
-    elif planned_size or growth > 1:
-        raise Rejected("own-batches", f"a {type(x).__name__} makes its own batches")
-    if steps := given.get("steps_per_epoch"):
-        call = call.with_arguments(steps_per_epoch=int(-(-steps // (planned * growth))))
-    return call, planned
+    planned = data.with_batch_size(call, planned_size, 0)[1] if planned_size else 1.0
+    return data.with_larger_batches(call, planned * growth), planned

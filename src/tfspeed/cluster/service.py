@@ -16,6 +16,7 @@ from tfspeed.cluster.seats import split_address
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.engine import Rejected, Sampler
+from tfspeed.failures import first_line
 from tfspeed.internals import datasets, distribute_start
 from tfspeed.models.calls import ModelCall, is_dataset
 from tfspeed.pipeline.caching.store import stores_of
@@ -162,7 +163,7 @@ def _rejecting_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        raise Rejected("failed", error.message.strip().partition("\n")[0]) from None
+        raise Rejected("failed", first_line(error)) from None
 
 
 def _measured(

@@ -13,7 +13,7 @@ from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import Replicas
 from tfspeed.cluster.tracing import Results, Traced
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import distribute_trainer
+from tfspeed.internals import distribute_trainer, graphs
 from tfspeed.training.changes import Change, changed
 
 Kind = Literal["train", "test", "predict"]
@@ -69,12 +69,12 @@ class Steps:
             batch = batches.plain(batch)
             rows, known = batches.rows_of(batch), self.traced and self.traced.spec
             if not (known and batches.same_layout(known, batch) and batches.fits(known, batch)):
-                spec = [batches.encode_spec(batches.widened(known, batch))]
+                spec = [graphs.encode_spec(batches.widened(known, batch))]
         rows, spec = team.tell(f"a {self.kind} step", rows, spec)  # type: ignore[assignment]
         if rows is None:
             return []
         if spec:
-            self.prepare(batches.decode_spec(spec[0]), batch)
+            self.prepare(graphs.decode_spec(spec[0]), batch)
         self.equalize()
         if self.check is None and rows >= self.replicas.count > 1:
             self._compare_with_one_device(batch, rows)
@@ -251,11 +251,11 @@ class Steps:
 
 def _packed(value: Any) -> list[bytes]:
     spec = tf.nest.map_structure(lambda part: None if part is None else tf.type_spec_from_value(part), value)
-    return [batches.encode_spec(spec), *batches.encode(value)]
+    return [graphs.encode_spec(spec), *batches.encode(value)]
 
 
 def _unpacked(blobs: Sequence[bytes]) -> Any:
-    return batches.decode(batches.decode_spec(blobs[0]), blobs[1:])
+    return batches.decode(graphs.decode_spec(blobs[0]), blobs[1:])
 
 
 def _warn(is_chief: bool, text: str) -> None:

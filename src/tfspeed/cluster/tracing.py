@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfspeed.cluster.combining import Part
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import Replicas
+from tfspeed.diagnosis import live
 from tfspeed.internals import distribute_step
 from tfspeed.pipeline.graph import families
 from tfspeed.training.changes import Change, changed
@@ -66,7 +67,8 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
     used = [by_handle[id(handle)] for handle in function.captured_inputs if id(handle) in by_handle]
     held = filter(lambda value: value is not None, map(distribute_step.value_of, model.variables))
     variables = {id(variable): variable for variable in (*held, *used)}
-    wrappers, metrics = distribute_step.instances(keras.Variable, keras.metrics.Metric)
+    # A custom step may use optimizers and metrics that its model does not hold.
+    wrappers, metrics = live.instances(keras.Variable), live.instances(keras.metrics.Metric)
     owners = {key: w for w in wrappers if (key := id(distribute_step.value_of(w))) in variables}
     metrics = [m for m in metrics if any(id(distribute_step.value_of(v)) in variables for v in m.variables)]
     definition = function.graph.as_graph_def()

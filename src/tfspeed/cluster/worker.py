@@ -71,6 +71,7 @@ class Worker:
         self.team.tell("TensorFlow's start")
         self.has_own_strategy = by_own_strategy
         if by_own_strategy:
+            self.chance.part_ways()
             if self.writes is not None:
                 self.writes.on = False  # Saving its variables takes every worker.
             return

@@ -105,11 +105,17 @@ class Writes:
             (shutil.rmtree if os.path.isdir(src) else os.remove)(src)
         else:
             self._wait()
+        self._forget(src)
 
     def _remove(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         # rmtree names a folder's contents by its descriptor.
         if kwargs.get("dir_fd") is not None or self._is_own(path):
             original(path, *args, **kwargs)
+            self._forget(path)
+
+    def _forget(self, path: Any) -> None:
+        """The next file of this name may be the chief's."""
+        self._own.discard(_absolute(path))
 
     def _after_the_chief(self, original: Callable[..., Any], *args: Any) -> Any:
         self._wait()

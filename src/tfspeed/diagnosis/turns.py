@@ -14,7 +14,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.report.profile import Profile
 
-Side = Literal["input", "model"]
+Side = Literal["input", "model", "compiled", "again"]
 _NOTE = "The loop makes its own batches, so the input's time is all the time between its steps."
 
 
@@ -25,6 +25,9 @@ class Meter:
     seconds: dict[Side | None, float] = field(default_factory=lambda: collections.defaultdict(float))
     turns: int = 0
     side: Side | None = None
+    # A step is slower after a pause, with its cores asleep and their caches cold. A compiled one can be taken
+    # again at once, as it would be after an input that costs nothing.
+    repeats: bool = False
     _since: float = 0.0
 
     def switch(self, side: Side | None) -> None:
@@ -45,20 +48,22 @@ def measure(
 ) -> Profile:
     """`step` lets the loop run, and the loop works `meter`."""
     taken, notes = rates.Rates(), [_NOTE]
+    meter.repeats = True
     with contextlib.suppress(Rejected):
         for number, window in enumerate(rates.WINDOWS):
             meter.restart()
             step(None, window, 3 if number else 1)
             taken.input.append(meter.each("input"))
-            taken.model.append(meter.each("model"))
+            taken.model.append(meter.each("model") + meter.each("again"))
+            taken.both.append(meter.each("input") + meter.each("model") + meter.each("compiled"))
             if budget.left < budget.spent:
                 break
+    meter.repeats = False
     of_input, of_model = rates.typical(taken.input), step_time or rates.typical(taken.model)
     if of_input is None or of_model is None:
         raise Rejected("too-short", "the script ended before enough of its steps could be timed")
-    found = profile.judged(
-        Profile(examples, of_input, simulated=bool(step_time)), of_model, of_input + of_model
-    )
+    both = of_input + step_time if step_time else rates.typical(taken.both)
+    found = profile.judged(Profile(examples, of_input, simulated=bool(step_time)), of_model, both)
     with profile.noted(notes):
         others = python_lines.threads_in_users_code() - {threading.main_thread().ident}
         with python_lines.watching(others, lambda: meter.side == "input") as counts:

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar, cast
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.statistics import MOST_PAIRS, Comparison
-from tfspeed.failures import raises_failures
+from tfspeed.failures import described, raises_failures
 
 Version = TypeVar("Version")
 Sampler = Callable[[], float]  # seconds for a fixed amount of work
@@ -157,6 +157,4 @@ def _guarded(
     except Exception as error:
         if raises_failures():
             raise
-        return Trial(
-            move, candidate, "failed", f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        )
+        return Trial(move, candidate, "failed", described(error))

@@ -15,6 +15,7 @@ from keras import layers
 
 from tfspeed.inference.kernels import DEPTHWISE, channels_last, kernel_of
 from tfspeed.inference.network import Network, Step, Value
+from tfspeed.internals import infer_keras
 
 FIXED = 0
 
@@ -31,19 +32,6 @@ _CHANNELWISE = {
     *(layers.Activation, layers.ELU, layers.LeakyReLU, layers.PReLU, layers.ReLU, layers.Identity),
     *(layers.AlphaDropout, layers.Dropout, layers.GaussianDropout, layers.GaussianNoise),
     *(layers.Add, layers.Average, layers.Maximum, layers.Minimum, layers.Multiply, layers.Subtract),
-}
-# What `x + y` and keras.ops leave in a graph. Their classes are not public.
-_OPERATORS = {
-    "Add",
-    "Divide",
-    "Multiply",
-    "Subtract",
-    "TrueDivide",
-    "Relu",
-    "Relu6",
-    "Sigmoid",
-    "Silu",
-    "Tanh",
 }
 
 
@@ -135,7 +123,7 @@ def _is_operator(step: Step) -> bool:
     constants = [leaf for leaf in keras.tree.flatten(step.arguments) if not isinstance(leaf, Value)]
     return (
         kind.__module__.startswith("keras.")
-        and kind.__name__ in _OPERATORS
+        and kind.__name__ in infer_keras.ELEMENTWISE_OPERATORS
         and all(math.prod(getattr(constant, "shape", ())) == 1 for constant in constants)
         and not any(isinstance(argument, list | tuple) for argument in step.arguments[0])
     )

@@ -13,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
+from tfspeed.failures import first_line
 from tfspeed.inference import flatbuffer
-from tfspeed.inference.errors import first_line
 from tfspeed.inference.runtime import Runner
 from tfspeed.inference.silence import silenced
 from tfspeed.inference.sources import Source, batch_at
-from tfspeed.internals import infer_keras
+from tfspeed.internals import keras_models
 
 Weights = Literal["float32", "float16", "int8"]
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -51,7 +51,7 @@ def export(source: Source, shapes: Shapes, scratch: Path) -> Exported:
 def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | None = None) -> bytes:
     """With int8 weights, a quantization-aware model becomes int8 throughout, and any other dynamic range."""
     source = exported.source
-    layers = {layer.name for layer in infer_keras.all_layers(source.model)[1:]} if source.is_keras else set()
+    layers = {layer.name for layer in keras_models.all_layers(source.model)[1:]} if source.is_keras else set()
     try:
         with silenced(), warnings.catch_warnings(action="ignore"):
             converter = tf.lite.TFLiteConverter.from_saved_model(exported.folder, ["serving_default"])

@@ -11,14 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.failures import first_line
 from tfspeed.inference import examples, reading
-from tfspeed.inference.errors import CannotCompress, first_line
+from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.examples import Examples, Parts
 from tfspeed.inference.fake_quantization import RoundedActivation
 from tfspeed.inference.measures import losses_of, name_of
 from tfspeed.inference.settings import Settings
 from tfspeed.inference.sources import Source, as_source, declared_inputs, open_model
-from tfspeed.internals import infer_keras
+from tfspeed.internals import keras_models
 from tfspeed.pipeline import memory
 
 _SHARE_OF_MEMORY = 0.15  # for each kind of data; while it is gathered it takes twice that
@@ -54,27 +55,32 @@ def entrants(
             notes.append(f"Only {count:,} examples of the {role} data were used, as no more fit in memory.")
         return stream, collected
 
-    fed: list[tuple[Source, Examples, Examples | None]] = []
+    shaped = []
     for name, model in opened.items():
         _require_ready(name, model)
         structure = declared_inputs(model)
         specs = structure and tuple(tf.TensorSpec(s.shape) for s in keras.tree.flatten(structure))
         structure = structure or examples.specs_for(gathered("held-out", None)[1].x)
-        source = as_source(name, model, structure)
-        held_out = _examples(source, *gathered("held-out", specs), settings)
+        shaped.append((as_source(name, model, structure), specs))
+    # Fewer large images fit in memory than small ones, and every model must get the same.
+    rows = min((gathered("held-out", specs)[1].rows for _, specs in shaped), key=len)
+
+    fed: list[tuple[Source, Examples, Examples | None]] = []
+    for source, specs in shaped:
+        stream, collected = gathered("held-out", specs)
+        held_out = _examples(source, stream, collected.at(rows), settings)
         training = None if train_data is None else _examples(source, *gathered("training", specs), settings)
         fed.append((source, held_out, training))
 
-    count = min(len(held_out) for _, held_out, _ in fed)
-    _require_comparable([held_out[:count] for _, held_out, _ in fed], [source for source, _, _ in fed])
+    _require_comparable([held_out for _, held_out, _ in fed], [source for source, _, _ in fed])
     _, held_out, training = fed[0]
     shared = examples.overlap(held_out, training) if training else 0
-    if shared > _SUSPICIOUS_OVERLAP * count:
+    if shared > _SUSPICIOUS_OVERLAP * len(held_out):
         notes.append(
             f"{shared:,} of the {len(held_out):,} held-out examples are in the training data too, so "
             "the scores of fine-tuned files are too good."
         )
-    ready = [_entrant(source, examples.split(h[:count], t), settings) for source, h, t in fed]
+    ready = [_entrant(source, examples.split(h, t), settings) for source, h, t in fed]
     return ready, list(dict.fromkeys(notes))
 
 
@@ -98,7 +104,7 @@ def _require_ready(name: str, model: Any) -> None:
         return
     if not model.built:
         raise CannotCompress(f"{name} has no weights yet: train it first")
-    for layer in infer_keras.all_layers(model):
+    for layer in keras_models.all_layers(model):
         if isinstance(layer, RoundedActivation) and not layer.batches.numpy():
             raise CannotCompress(f"{name} is quantization-aware, and has learned no ranges yet: fit it first")
 
@@ -135,6 +141,11 @@ def _require_comparable(data: Sequence[Examples], sources: Sequence[Source]) -> 
         raise CannotCompress("several models can only be compared on labels, and the data has none")
     if len({len(source.output_names) for source in sources}) > 1:
         raise CannotCompress("models to compare must have the same number of outputs")
+    pairs = (pair for other in data[1:] for pair in zip(data[0].y or (), other.y or (), strict=True))
+    if any(ours.shape == theirs.shape and not np.array_equal(ours, theirs) for ours, theirs in pairs):
+        raise CannotCompress(
+            "the data came in another order for models of another input shape: give it unshuffled"
+        )
 
 
 def _outputs(source: Source, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -13,7 +13,3 @@ def require_extra() -> None:
             'compress needs ai-edge-litert and ai-edge-quantizer: run `pip install ".[compress]"` in a clone '
             "of tfspeed"
         )
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.inference.errors import CannotCompress, first_line
+from tfspeed.failures import first_line
+from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.reading import Role, Stream
 
 LEAST_EXAMPLES = 30
@@ -43,6 +44,16 @@ class Collected:
     x: Any
     y: Any
     is_whole: bool  # False where there was more than the memory allows
+    rows: np.ndarray  # each example's place in the stream
+
+    def at(self, rows: np.ndarray) -> "Collected":
+        """Only the examples from these places, in this order."""
+        if np.array_equal(rows, self.rows):
+            return self
+        order = np.argsort(self.rows)
+        chosen = order[np.searchsorted(self.rows, rows, sorter=order)]
+        x, y = keras.tree.map_structure(lambda a: None if a is None else a[chosen], (self.x, self.y))
+        return Collected(x, y, False, rows)
 
 
 def collect(stream: Stream, most_bytes: int, role: Role) -> Collected:
@@ -72,7 +83,7 @@ def collect(stream: Stream, most_bytes: int, role: Role) -> Collected:
         return None if arrays[0] is None else (np.concatenate(arrays) if len(arrays) > 1 else arrays[0])[rows]
 
     x, y = keras.tree.map_structure(joined, *batches)
-    return Collected(x, y, is_whole and kept == count)
+    return Collected(x, y, is_whole and kept == count, rows)
 
 
 def _leaves(structure: Any) -> list[np.ndarray]:

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.inference.errors import CannotCompress, first_line
+from tfspeed.failures import first_line
+from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.sources import Source
 from tfspeed.internals import infer_keras
 
@@ -50,7 +51,7 @@ def measures_for(
     found = []
     for number, (output, loss) in enumerate(zip(outputs, losses_of(source), strict=True)):
         if labels is None and own[number] in (None, "accuracy", "agreement"):
-            by_class = own[number] == "accuracy" or _holds_classes(output, loss)
+            by_class = own[number] is not None or _holds_classes(output, loss)
             name, compute = ("agreement", _same_class) if by_class else ("closeness", _closeness)
             found.append(Measure(number, name, True, compute, is_share=True))
             continue

@@ -3,17 +3,19 @@
 Nested models are opened, so a rewrite sees a pretrained base's layers as it sees any others.
 """
 
+import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
 from tfspeed.inference.kernels import kernel_of
-from tfspeed.internals import infer_keras
+from tfspeed.internals import infer_keras, keras_models
 
 _numbers = itertools.count()
 
@@ -84,7 +86,10 @@ def read(model: Any) -> Network:
         )
     steps: list[Step] = []
 
-    def record(node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def record(node: Any, args: Any, kwargs: dict[str, Any], inferring: bool = False) -> Any:
+        """`inferring`: inside a model that is called with training=False."""
+        if inferring and "training" in inspect.signature(node.operation.call).parameters:
+            kwargs = {**kwargs, "training": False}
         inner = infer_keras.functional(node.operation)
         # A mask or a forced training mode reaches the inner layers only through the inner model.
         if inner is not None and len(args) == 1 and not any(keras.tree.flatten(kwargs)):
@@ -93,7 +98,9 @@ def read(model: Any) -> Network:
                 given = [given[tensor.name] for tensor in inner.inputs]
             given = keras.tree.flatten(given)
             if [len(value.shape) for value in given] == [len(tensor.shape) for tensor in inner.inputs]:
-                return infer_keras.replay(inner, given, record)
+                return infer_keras.replay(
+                    inner, given, partial(record, inferring=kwargs.get("training") is False)
+                )
         outputs = tuple(Value(tensor.shape, tensor.dtype) for tensor in node.outputs)
         steps.append(Step(node.operation, (tuple(args), kwargs), outputs))
         return outputs
@@ -176,7 +183,7 @@ def _set_weights(layer: Any, step: Step) -> None:
         layer.set_weights(step.operation.get_weights())
     else:
         layer.set_weights([step.weights[weight.name] for weight in layer.weights])
-    for inner in infer_keras.all_layers(layer):
+    for inner in keras_models.all_layers(layer):
         if isinstance(inner, keras.layers.Normalization):
             inner.finalize_state()  # it computes with copies of its weights
 
@@ -184,7 +191,7 @@ def _set_weights(layer: Any, step: Step) -> None:
 def custom_objects(model: Any) -> dict[str, Any]:
     """The classes and functions in a model that Keras could not find by name."""
     found = []
-    for layer in infer_keras.all_layers(model):
+    for layer in keras_models.all_layers(model):
         found.append(type(layer))
         for part in vars(layer).values():
             if isinstance(part, keras.Regularizer | keras.Initializer | keras.constraints.Constraint):
@@ -197,10 +204,10 @@ def custom_objects(model: Any) -> dict[str, Any]:
 def layers_named(model: Any, names: Iterable[str]) -> set[int]:
     """The ids of the layers that have these names, and of all layers inside them."""
     names = {names} if isinstance(names, str) else set(names)
-    layers = [layer for layer in infer_keras.all_layers(model) if layer.name in names]
+    layers = [layer for layer in keras_models.all_layers(model) if layer.name in names]
     if unknown := names - {layer.name for layer in layers}:
         raise ValueError(f"{model.name!r} has no layer named {min(unknown)!r}")
-    return {id(inner) for layer in layers for inner in infer_keras.all_layers(layer)}
+    return {id(inner) for layer in layers for inner in keras_models.all_layers(layer)}
 
 
 def is_half_precision(layer: Any) -> bool:
@@ -223,7 +230,7 @@ def in_float32(network: Network) -> Network:
     def changes(step: Step) -> Mapping[str, Any]:
         layer = step.operation
         if not isinstance(layer, keras.Layer) or not any(
-            map(is_half_precision, infer_keras.all_layers(layer))
+            map(is_half_precision, keras_models.all_layers(layer))
         ):
             return step.changes
         return {**widened(layer.get_config()), **step.changes}

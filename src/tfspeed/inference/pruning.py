@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.inference.network import layers_named
-from tfspeed.internals import infer_keras
+from tfspeed.internals import keras_models
 
 _UPDATES = 30
 _SHARE_OF_THE_FIT = 2 / 3  # the rest is for recovering
@@ -21,6 +21,7 @@ class GradualPruning(keras.callbacks.Callback):
     The share of zeros rises from `begin_step` to reach `sparsity` at `end_step`, which is by default two
     thirds of the way through the fit. Steps count on through later fits. Layers named in `skip`, frozen
     layers and depthwise kernels are left alone. No layer is wrapped, so there is nothing to strip.
+    An EarlyStopping that restores the best weights should start from an epoch after `end_step`.
     """
 
     def __init__(
@@ -63,8 +64,11 @@ class GradualPruning(keras.callbacks.Callback):
         self._hold()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._kernels:
-            self._hold()  # an optimizer with use_ema has just replaced the weights
+        if self._kernels and getattr(self.model.optimizer, "use_ema", False):
+            self._hold()  # it has just replaced the weights
+        elif any(np.any(k.numpy()[~m.numpy()]) for k, m in zip(self._kernels, self._masks, strict=True)):
+            message = "the weights of an earlier, less sparse epoch have been restored, and are left so"
+            warnings.warn(f"GradualPruning: {message}", stacklevel=1)
         if self._reached < self.sparsity:
             message = f"the fit ended at a sparsity of {self._reached:.1%}, before step {self.end_step}"
             warnings.warn(f"GradualPruning: {message}", stacklevel=1)
@@ -99,7 +103,7 @@ def _prunable(model: Any, skip: Iterable[str] = ()) -> list[Any]:
     depthwise = keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D
     spared = {
         id(weight)
-        for layer in infer_keras.all_layers(model)
+        for layer in keras_models.all_layers(model)
         if id(layer) in skipped or isinstance(layer, depthwise)
         for weight in layer.weights
     }

@@ -11,9 +11,10 @@ from tfspeed.inference.fake_quantization import RoundedActivation, RoundedKernel
 from tfspeed.inference.folding import folded
 from tfspeed.inference.kernels import kernel_of
 from tfspeed.inference.network import Network, Step, Value, build, copy_of, in_float32, layers_named, read
-from tfspeed.internals import infer_keras
+from tfspeed.internals import keras_models
 
 _FUSED = (keras.activations.relu, keras.activations.relu6)
+_LOOK_UPS = (layers.Embedding, layers.CategoryEncoding, layers.IntegerLookup, layers.Hashing)
 # In int8 these hand on their input's levels, so nothing is rounded again.
 _MOVERS = (
     *(layers.Dropout, layers.Flatten, layers.Identity, layers.Permute, layers.Reshape),
@@ -37,14 +38,14 @@ def quantization_aware(model: Any, *, skip: Iterable[str] = ()) -> Any:
 
 
 def is_quantization_aware(model: Any) -> bool:
-    return any(isinstance(layer, RoundedActivation) for layer in infer_keras.all_layers(model))
+    return any(isinstance(layer, RoundedActivation) for layer in keras_models.all_layers(model))
 
 
 def with_rounding(network: Network, skipped: Container[int] = ()) -> Network:
     network = network.with_steps(
         part for step in network.steps for part in ([step] if id(step.operation) in skipped else _split(step))
     )
-    readers = network.readers()
+    readers, ids = network.readers(), _identifiers(network)
 
     def rounding(raw: Value, rounded: Value, name: str) -> Step:
         layer = RoundedActivation(name=f"{name}_rounded", dtype="float32")
@@ -53,7 +54,11 @@ def with_rounding(network: Network, skipped: Container[int] = ()) -> Network:
 
     def is_wanted(value: Value) -> bool:
         read_by = [id(step.operation) for step in readers[value] if step is not None]
-        return "float" in value.dtype and not (read_by and all(layer in skipped for layer in read_by))
+        return (
+            "float" in value.dtype
+            and value not in ids
+            and not (read_by and all(layer in skipped for layer in read_by))
+        )
 
     steps, inputs, wrappers = [], [], {}
     for value, tensor in zip(network.inputs, keras.tree.flatten(network.sources), strict=True):
@@ -71,13 +76,27 @@ def with_rounding(network: Network, skipped: Container[int] = ()) -> Network:
             step = Step(wrappers[id(layer)], step.arguments, step.outputs, weights=step.arrays())
         raw = tuple(
             Value(value.shape, value.dtype)
-            if "float" in value.dtype and _needs_rounding(layer, readers[value])
+            if "float" in value.dtype and value not in ids and _needs_rounding(layer, readers[value])
             else value
             for value in step.outputs
         )
         steps.append(replace(step, outputs=raw))
         steps += [rounding(a, b, layer.name) for a, b in zip(raw, step.outputs, strict=True) if a is not b]
     return replace(network, inputs=tuple(inputs), steps=tuple(steps))
+
+
+def _identifiers(network: Network) -> set[Value]:
+    """Keras's inputs are floats by default, also where they number tokens. Rounded, they would be others."""
+    found: set[Value] = set()
+    for step in reversed(network.steps):
+        layer = step.operation
+        inside = keras_models.all_layers(layer) if isinstance(layer, keras.Layer) else []
+        passes_on = not any(each.weights for each in inside) and any(
+            value in found or "int" in value.dtype for value in step.outputs
+        )
+        if passes_on or any(isinstance(each, _LOOK_UPS) for each in inside):
+            found.update(step.inputs)
+    return found
 
 
 def _split(step: Step) -> list[Step]:

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,13 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.inference.errors import CannotCompress, first_line
+from tfspeed.failures import first_line
+from tfspeed.inference.errors import CannotCompress
+from tfspeed.internals import datasets
 from tfspeed.records import manifest
 from tfspeed.records.load import load
+from tfspeed.records.sources.source import HELD_OUT_SPLITS, NO_LABEL, SPLIT_NAMES, TRAINING_SPLITS
 
 Role = Literal["held-out", "training"]
 
-_SPLITS = {"held-out": ("test", "validation", "valid", "val", "dev"), "training": ("train", "training")}
+_SPLITS = {"held-out": HELD_OUT_SPLITS, "training": TRAINING_SPLITS}
 _COLOURS = {1: "grayscale", 3: "rgb", 4: "rgba"}
 _BATCH = 64
 
@@ -45,7 +48,7 @@ def stream(data: Any, specs: list[Any] | None, role: Role) -> Stream:
 
 
 def _batched(dataset: Any, specs: list[Any] | None) -> Any:
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if datasets.is_endless(dataset):
         raise CannotCompress("the dataset repeats for ever: give it without repeat()")
     element = dataset.element_spec
     ranks = [
@@ -103,24 +106,34 @@ def _nested(arrays: dict[str, Any]) -> Any:
     return [arrays[key] for key in sorted(arrays, key=int)] if all(map(str.isdecimal, arrays)) else arrays
 
 
-def _split_among(names: Iterable[str], role: Role, path: Path) -> str:
+def _split_among(names: Iterable[str], role: Role, path: Path, has_labels: Callable[[str], bool]) -> str:
+    """The first with labels, if any has them."""
     found = {name.lower(): name for name in names}
-    if (name := next((found[s] for s in _SPLITS[role] if s in found), None)) is None:
+    if not (fitting := [found[name] for name in _SPLITS[role] if name in found]):
         raise CannotCompress(
             f"{path} has no split named {' or '.join(_SPLITS[role])}: it has {sorted(found)}"
         )
-    return name
+    return next(filter(has_labels, fitting), fitting[0])
 
 
 def _pack(path: Path, specs: list[Any] | None, role: Role) -> Stream:
     pack = manifest.read_manifest(path)
-    split = None if len(pack.splits) == 1 else _split_among(pack.splits, role, path)
-    is_images = any(field.encoding == "image" for field in pack.fields)
-    size = _image_shape(specs)[:2] if is_images else None
-    dataset = load(
-        path, split=split, batch_size=_BATCH, shuffle=True, image_size=size if size and all(size) else None
-    )
-    return Stream(dataset, is_images, pack.class_names)
+
+    def has_labels(split: str | None) -> bool:
+        if not pack.class_names:
+            return True
+        first = next(iter(load(path, split=split, shuffle=False)))
+        return not (isinstance(first, tuple) and np.array_equal(first[-1], NO_LABEL))
+
+    split = None if len(pack.splits) == 1 else _split_among(pack.splits, role, path, has_labels)
+    stored = next((field.shape for field in pack.fields if field.encoding == "image"), None)
+    size = _image_shape(specs)[:2]
+    # Where the inputs fit as they are, targets of another size keep theirs.
+    resizes = stored is not None and all(size) and tuple(stored[:2]) != size
+    dataset = load(path, split=split, batch_size=_BATCH, shuffle=True, image_size=size if resizes else None)
+    if not has_labels(split):
+        return Stream(dataset.map(lambda x, _: x), stored is not None)
+    return Stream(dataset, stored is not None, pack.class_names)
 
 
 def _image_shape(specs: list[Any] | None) -> tuple[Any, ...]:
@@ -141,8 +154,8 @@ def _images(path: Path, specs: list[Any] | None, role: Role) -> Stream:
         return [item.name for item in folder.iterdir() if item.is_dir() and not item.name.startswith(".")]
 
     names = subfolders(path)
-    if names and all(name.lower() in (*_SPLITS["held-out"], *_SPLITS["training"]) for name in names):
-        path /= _split_among(names, role, path)
+    if names and all(name.lower() in SPLIT_NAMES for name in names):
+        path /= _split_among(names, role, path, lambda name: bool(subfolders(path / name)))
     try:
         dataset = keras.utils.image_dataset_from_directory(
             str(path),

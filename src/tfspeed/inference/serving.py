@@ -19,9 +19,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
+from tfspeed.failures import first_line
 from tfspeed.inference import network, timing
 from tfspeed.inference.choice import fastest
-from tfspeed.inference.errors import first_line
 from tfspeed.inference.folding import folded
 from tfspeed.inference.sources import Source, agree, as_source
 from tfspeed.report.compress import ServingCall

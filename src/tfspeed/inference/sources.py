@@ -11,10 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.failures import first_line
 from tfspeed.inference import network
-from tfspeed.inference.errors import CannotCompress, first_line
+from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.quantization_aware import is_quantization_aware
-from tfspeed.internals import infer_keras
+from tfspeed.internals import infer_keras, keras_models
 
 _BATCH = 32
 
@@ -153,7 +154,7 @@ def as_source(name: str, model: Any, structure: Any) -> Source:
         return Source(name, model, structure, names, call_signature, model)
 
     runs = model
-    if infer_keras.functional(model) and any(map(network.is_half_precision, infer_keras.all_layers(model))):
+    if infer_keras.functional(model) and any(map(network.is_half_precision, keras_models.all_layers(model))):
         runs = network.build(network.in_float32(network.read(model)))
 
     def call(inputs: Sequence[Any]) -> list[Any]:

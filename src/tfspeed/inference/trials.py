@@ -11,9 +11,8 @@ import numpy as np
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.engine import Rejected
-from tfspeed.failures import raises_failures
+from tfspeed.failures import described, first_line, raises_failures
 from tfspeed.inference import flatbuffer
-from tfspeed.inference.errors import first_line
 from tfspeed.inference.examples import Examples, Parts
 from tfspeed.inference.runtime import Runner
 from tfspeed.inference.scoring import Scale
@@ -103,7 +102,7 @@ class Trials:
         except Exception as error:
             if raises_failures():
                 raise
-            reason = f"{type(error).__name__}: {first_line(error)}"
+            reason = described(error)
             self.decisions.append(Decision(self.prefix + recipe, "rejected", "failed", reason))
         return None
 

@@ -1,5 +1,6 @@
 """Take Dataset objects apart, and build new ones from ops and already traced functions."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,12 +11,13 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import op_def_registry, ops
 
-from tfspeed.internals import graphs
+from tfspeed.internals import graphs, iterators
 from tfspeed.internals.dataset_kinds import ASK, SOURCES, TRANSFORMATIONS, WRAPPERS
 
 Dataset: TypeAlias = tf.data.Dataset
 Element = list[tf.Tensor]  # flat, as a map function's graph sees it
 PRACTICALLY_ENDLESS = 1 << 62
+_ENDS_UNNOTICED = "_tfspeed_ends_unnoticed"
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,12 @@ class Parts:
 class Built(Dataset):
     """A dataset that tfspeed made. It holds on to whatever its op refers to."""
 
-    def __init__(self, variant: tf.Tensor, inputs: Sequence[Dataset], spec: Any, held: object = None) -> None:
-        self._sources, self._spec, self._held = list(inputs), spec, held
+    def __init__(self, variant: tf.Tensor, spec: Any, parts: Parts) -> None:
+        self._spec, self._parts = spec, parts
         super().__init__(variant)
 
     def _inputs(self) -> list[Dataset]:
-        return self._sources
+        return list(self._parts.inputs)
 
     @property
     def element_spec(self) -> Any:
@@ -48,8 +50,8 @@ class Optimized(Built):
 
     def __init__(self, fast: Dataset, original: Dataset, start: Callable[[], Iterator[Any]]) -> None:
         """`start` gives the iterator for a pass."""
-        super().__init__(fast._variant_tensor, [fast], original.element_spec, original)
-        self._options_attr, self._start = original._options_attr, start
+        super().__init__(fast._variant_tensor, original.element_spec, Parts("", (fast,)))
+        self._options_attr, self._start, self._original = original._options_attr, start, original
         # Keras's loaders hang class_names and file_paths on their datasets.
         self.__dict__.update({name: value for name, value in vars(original).items() if name[0] != "_"})
 
@@ -60,8 +62,54 @@ class Optimized(Built):
 
 def iterator(dataset: Dataset) -> Iterator[Any]:
     """Made without Dataset.__iter__, which `tfspeed run` watches."""
+    return spare_the_wait(dataset, _bare_iterator(dataset))
+
+
+def _bare_iterator(dataset: Dataset) -> Iterator[Any]:
     with ops.colocate_with(dataset._variant_tensor):
         return OwnedIterator(dataset)
+
+
+def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[Any]:
+    """Have the iterator freed in the background, where nothing could tell."""
+    if tf.executing_eagerly() and ends_unnoticed(dataset):
+        iterators.free_in_background(its_iterator)
+    return its_iterator
+
+
+def ends_unnoticed(dataset: Dataset) -> bool:
+    """Whether the next pass may begin while the last is being freed: it has no Python and no lock file."""
+    if _ENDS_UNNOTICED not in vars(dataset):
+        vars(dataset)[_ENDS_UNNOTICED] = is_eager(dataset) and all(
+            map(_is_self_contained, _all_parts(dataset))
+        )
+    return bool(vars(dataset)[_ENDS_UNNOTICED])
+
+
+def _all_parts(dataset: Dataset) -> Iterator[Parts | None]:
+    waiting, seen = [dataset], set()
+    while waiting:
+        if id(current := unwrapped(waiting.pop())) in seen:
+            continue
+        seen.add(id(current))
+        parts = current._parts if isinstance(current, Built) else take_apart(current)
+        hides_datasets = any(
+            getattr(tensor, "dtype", None) == tf.variant for tensor in source_tensors(current)
+        )
+        yield None if hides_datasets else parts
+        waiting.extend(parts.inputs if parts else ())
+
+
+def _is_self_contained(parts: Parts | None) -> bool:
+    if parts is None or (parts.op.startswith("Cache") and parts.arguments["filename"] != ""):
+        return False
+    functions = parts.functions.values()
+    kinds = {kind for function in functions for kind in graphs.op_types(function)}
+    return not (
+        parts.op.startswith(("Snapshot", "Generator"))
+        or any(word in kind for kind in kinds for word in ("PyFunc", "Generator", "Cache", "Snapshot"))
+        or any(tensor.dtype == tf.variant for function in functions for tensor in function.captures)
+    )
 
 
 def is_eager(dataset: Dataset) -> bool:
@@ -72,7 +120,7 @@ def is_eager(dataset: Dataset) -> bool:
 def unwrapped(dataset: Dataset) -> Dataset:
     while True:
         if isinstance(dataset, Optimized):
-            dataset = dataset._held
+            dataset = dataset._original
         elif attribute := WRAPPERS.get(_builtin_class(dataset, WRAPPERS)):
             dataset = getattr(dataset, attribute)
         else:
@@ -183,7 +231,7 @@ def build(
     known = {item.name for item in (*definition.input_arg, *definition.attr)}
     with tf.device(inputs[0]._variant_tensor.device if inputs else "/CPU:0"):
         variant = getattr(tf.raw_ops, op)(**{key: value for key, value in given.items() if key in known})
-    return Built(variant, inputs, spec, (arguments, functions))
+    return Built(variant, spec, Parts(op, tuple(inputs), arguments, functions))
 
 
 def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
@@ -221,10 +269,32 @@ def of_elements(elements: Sequence[Element], spec: Any) -> Dataset:
     return build("ListDataset", [], spec, {"tensors": [part for element in elements for part in element]}, {})
 
 
+def holding_on(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
+    """The same dataset under this spec, which keeps `held` alive."""
+    return Built(dataset._variant_tensor, spec, Parts("", (dataset,), {"held": held}))
+
+
 def flat_iterator(dataset: Dataset) -> Iterator[Element]:
     flat = tuple(flat_specs(dataset.element_spec))
-    return map(list, iterator(Built(dataset._variant_tensor, [dataset], flat)))
+    elements = _bare_iterator(holding_on(dataset, flat))
+    if not (tf.executing_eagerly() and ends_unnoticed(dataset)):
+        return map(list, elements)
+    return _then_quiet(map(list, elements), iterators.free_in_background(elements))
 
 
-def variant_of(dataset: Dataset) -> tf.Tensor:
-    return dataset._variant_tensor
+def _then_quiet(elements: Iterator[Element], freed: threading.Event) -> Iterator[Element]:
+    try:
+        yield from elements
+    finally:
+        del elements
+        iterators.wait_while_busy(freed)
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    """Also behind a filter or the like, where tf.data itself says that it cannot tell."""
+    while (length := int(dataset.cardinality())) == tf.data.UNKNOWN_CARDINALITY:
+        parts = take_apart(unwrapped(dataset))
+        if parts is None or len(parts.inputs) != 1 or parts.op.startswith(("Take", "Unique")):
+            return False
+        [dataset] = parts.inputs
+    return length == tf.data.INFINITE_CARDINALITY

@@ -55,8 +55,8 @@ def seed_eager_draws(next_seed: Callable[[], int | None]) -> None:
 
 def outline(dataset: tf.data.Dataset) -> list[Any]:
     """Tells one plan for a pipeline from another."""
-    held = dataset._held if type(dataset) is datasets.Built else None
-    settings = [sorted(part) for part in held] if isinstance(held, tuple) else None
+    parts = dataset._parts if type(dataset) is datasets.Built else None
+    settings = parts and [parts.op, sorted(parts.arguments), sorted(parts.functions)]
     shapes = str(datasets.flat_specs(dataset.element_spec))
     return [type(dataset).__name__, shapes, settings, [outline(source) for source in dataset._inputs()]]
 

@@ -6,7 +6,6 @@ replicas whatever their share, and gives all replicas one dropout mask. So it is
 
 import contextlib
 import functools
-import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -91,14 +90,36 @@ def _loss(
     combiner = _combiner()
     if combiner is None or loss.reduction in (None, "none") or _is_per_example(loss):
         return original(loss, y_true, y_pred, sample_weight)
+    gathered = _gathered(combiner, y_true, y_pred, sample_weight)
+    with combining(None):
+        return original(loss, *gathered)
+
+
+def _gathered(combiner: Combiner, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     given = (y_true, y_pred, sample_weight, getattr(y_pred, "_keras_mask", None))
     y_true, y_pred, sample_weight, mask = keras.tree.pack_sequence_as(
         given, combiner.whole(keras.tree.flatten(given))
     )
     if mask is not None:
         y_pred._keras_mask = mask
-    with combining(None):
-        return original(loss, y_true, y_pred, sample_weight)
+    return y_true, y_pred, sample_weight
+
+
+def _update_by_function(
+    original: Callable[..., Any], metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> Any:
+    """A script's own function, such as an F1 score, may be no mean over the rows."""
+    combiner, function = _combiner(), metric._fn
+    is_builtin = str(getattr(function, "__module__", "")).startswith("keras.")
+    if combiner is None or (is_builtin and getattr(function, "__name__", "") not in _ACROSS_EXAMPLES):
+        return original(metric, y_true, y_pred, sample_weight)
+    gathered = _gathered(combiner, y_true, y_pred, sample_weight)
+    _here.share_of_whole = combiner.share
+    try:
+        with combining(None):
+            return original(metric, *gathered)
+    finally:
+        _here.share_of_whole = None
 
 
 def _reduce(
@@ -123,7 +144,12 @@ def _reduce(
 def _update_mean(original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None) -> Any:
     """One number for a batch counts once, however many replicas the batch is split among."""
     combiner = _combiner()
-    if combiner is not None and sample_weight is None and len(keras.ops.convert_to_tensor(values).shape) == 0:
+    if (share := getattr(_here, "share_of_whole", None)) is not None:
+        weights = tf.ones(tf.shape(values)[:1]) if sample_weight is None else sample_weight
+        sample_weight = tf.cast(weights, metric.dtype) * tf.cast(share, metric.dtype)
+    elif (
+        combiner is not None and sample_weight is None and len(keras.ops.convert_to_tensor(values).shape) == 0
+    ):
         sample_weight = tf.cast(combiner.share, metric.dtype)
     return original(metric, values, sample_weight=sample_weight)
 
@@ -202,6 +228,7 @@ def catching() -> Iterator[None]:
             (keras.losses.Loss, "__call__", _loss),
             (loss_module, "reduce_weighted_values", _reduce),
             (keras.metrics.Mean, "update_state", _update_mean),
+            (keras.metrics.MeanMetricWrapper, "update_state", _update_by_function),
             *((module, name, _draw) for module, names in _DRAWS.items() for name in names),
         ),
     ):
@@ -269,12 +296,6 @@ def copy_on(device: str, variable: tf.Variable) -> tf.Variable:
         copy = tf.Variable(tf.identity(variable), trainable=variable.trainable)
     copy._unique_id = variable._unique_id  # by which an optimizer finds a variable's slots
     return copy
-
-
-def instances(*kinds: type) -> list[list[Any]]:
-    """A custom step may use optimizers and metrics that its model does not hold."""
-    found = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
-    return [[thing for thing in found if isinstance(thing, kind)] for kind in kinds]
 
 
 def watching_assignments(changed: Callable[[tf.Variable], None]) -> contextlib.AbstractContextManager[None]:

@@ -11,6 +11,9 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from tfspeed.internals.distribute_patches import patch, patched
+from tfspeed.internals.keras_models import overrides
+
+SET_ON_CALLBACKS = ("params", "_model")
 
 
 class _Counted(DataAdapter):
@@ -71,9 +74,7 @@ def follow(epochs: Any, chiefs_position: list[Any]) -> None:
 
 def makes_its_own_function(model: Any, kind: str) -> bool:
     names = (f"make_{kind}_function", "_make_function")
-    return any(
-        getattr(getattr(model, n, None), "__func__", None) is not getattr(keras.Model, n, None) for n in names
-    )
+    return any(overrides(model, keras.Model, name) for name in names)
 
 
 def initial_epoch(model: Any) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tensorflow as tf
+from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_library, op_def_registry, random_seed
 from tensorflow.python.util import tf_stack
@@ -63,6 +64,16 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
         with graph.as_default():
             inner = function_def_to_graph.function_def_to_graph(definition.cached_definition)
     return Traced(definition, inner)
+
+
+def op_types(function: Traced) -> set[str]:
+    """Those in the functions that it calls too."""
+    waiting, found = [function.definition], set()
+    while waiting:
+        definition = waiting.pop()
+        found |= {node.op for node in definition.cached_definition.node_def}
+        waiting += definition.children
+    return found
 
 
 def add_function(graph: tf.Graph, function: Traced) -> str:
@@ -160,3 +171,11 @@ def for_each_at_once(
         f=add_function(tf.compat.v1.get_default_graph(), traced),
     )
     return list(stacked), traced
+
+
+def encode_spec(spec: Any) -> bytes:
+    return tf.__internal__.saved_model.encode_structure(spec).SerializeToString()
+
+
+def decode_spec(encoded: bytes) -> Any:
+    return tf.__internal__.saved_model.decode_proto(StructuredValue.FromString(encoded))

@@ -6,6 +6,11 @@ from typing import Any
 import keras
 from keras.src.models.functional import Functional
 
+# What `x + y` and keras.ops leave in a graph.
+ELEMENTWISE_OPERATORS = frozenset(
+    ("Add", "Divide", "Multiply", "Subtract", "TrueDivide", "Relu", "Relu6", "Sigmoid", "Silu", "Tanh")
+)
+
 
 def functional(model: Any) -> Any:
     """The graph of layers that `model` runs, or None if it has a `call` of its own."""
@@ -27,11 +32,6 @@ def replay(graph: Any, inputs: list[Any], call: Callable[..., Any]) -> Any:
 
 def input_structure(graph: Any) -> Any:
     return graph._inputs_struct
-
-
-def all_layers(model: Any) -> list[Any]:
-    """At any depth, `model` included."""
-    return model._flatten_layers()
 
 
 def compiled_metrics(model: Any) -> Any:

@@ -1,6 +1,7 @@
 """What Keras and TensorFlow keep to themselves about a model, its optimizers and its data."""
 
 import contextlib
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,12 +14,29 @@ from keras.src.trainers.data_adapters import array_slicing
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
+KERAS_BATCH_SIZE = 32
+LAYERS_FOLDER = os.path.join(os.path.dirname(keras.__file__), "src", "layers")
 _DATA_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "shuffle", "class_weight")
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """The model itself first."""
     return list(model._flatten_layers())
+
+
+def overrides(instance: object, base: type, method: str) -> bool:
+    return getattr(getattr(instance, method, None), "__func__", None) is not getattr(base, method, None)
+
+
+def was_given_a_seed(value: Any) -> bool:
+    """Whether this is a generator whose draws the script has chosen. Some layers make up a `seed`."""
+    if isinstance(value, keras.random.SeedGenerator):
+        return value._initial_seed is not None
+    return isinstance(value, tf.random.Generator)
+
+
+def is_seed_state(variable: keras.Variable) -> bool:
+    return "seed_generator_state" in variable.path
 
 
 def is_deterministic() -> bool:
@@ -72,14 +90,27 @@ def way_back(optimizer: keras.Optimizer) -> Callable[[], None]:
     return restore
 
 
+def split_off_validation(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `fit`, with `validation_split` carried out as it would."""
+    if not arguments.get("validation_split") or arguments.get("validation_data") is not None:
+        return dict(arguments)
+    names = ("x", "y", "sample_weight")
+    kept, held = array_slicing.train_validation_split(
+        tuple(arguments.get(name) for name in names), arguments["validation_split"]
+    )
+    return {
+        **arguments,
+        **dict(zip(names, kept, strict=True)),
+        "validation_data": held,
+        "validation_split": 0,
+    }
+
+
 @contextlib.contextmanager
 def adapted(arguments: Mapping[str, Any]) -> Iterator[tf.data.Dataset]:
     """The dataset that `fit` would make of these arguments, for one epoch."""
+    arguments = split_off_validation(arguments)
     given = {"shuffle": True} | {name: arguments[name] for name in _DATA_ARGUMENTS if name in arguments}
-    if arguments.get("validation_split") and arguments.get("validation_data") is None:
-        parts = tuple(given.get(name) for name in _DATA_ARGUMENTS[:3])
-        kept, _ = array_slicing.train_validation_split(parts, arguments["validation_split"])
-        given.update(zip(_DATA_ARGUMENTS, kept, strict=False))
     if not is_arrays(given["x"]):
         # Keras warns that it cannot shuffle these.
         given["shuffle"] = given["shuffle"] and getattr(given["x"], "num_batches", None) is not None

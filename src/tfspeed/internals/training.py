@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer import (
     BaseImagePreprocessingLayer,
 )
-from keras.src.trainers.data_adapters import array_slicing
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -68,19 +67,3 @@ def is_augmentation(layer: keras.Layer) -> bool:
 def watches_batches(callback: keras.callbacks.Callback) -> bool:
     """Of a TensorBoard callback."""
     return callback.update_freq != "epoch" or bool(getattr(callback, "_should_trace", True))
-
-
-def split_off_validation(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `fit`, with `validation_split` carried out as it would."""
-    if not arguments.get("validation_split") or arguments.get("validation_data") is not None:
-        return dict(arguments)
-    names = ("x", "y", "sample_weight")
-    kept, held = array_slicing.train_validation_split(
-        tuple(arguments.get(name) for name in names), arguments["validation_split"]
-    )
-    return {
-        **arguments,
-        **dict(zip(names, kept, strict=True)),
-        "validation_data": held,
-        "validation_split": 0,
-    }

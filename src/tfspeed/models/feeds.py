@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import threading
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from tfspeed.pipeline.probe import Prober
 from tfspeed.pipeline.stages import Stage
 
 Kind = Literal["dataset", "arrays", "py-dataset", "generator"]
+_LOCK = type(threading.Lock())
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def feed_of(arguments: Mapping[str, Any], budget: Budget, runs_python: bool = Fa
     if keras_models.is_arrays(x):
         return Feed("arrays", arguments, prober)
     if isinstance(x, keras.utils.PyDataset):
-        return Feed("py-dataset", {**arguments, "x": x if runs_python else _copied(x)}, prober)
+        return Feed("py-dataset", {**arguments, "x": x if runs_python else copied(x)}, prober)
     if isinstance(x, types.GeneratorType) and runs_python:
         with keras_models.adapted(arguments) as dataset:
             return Feed("generator", {"x": dataset}, prober)
@@ -75,9 +77,14 @@ def _read_once(stage: Stage) -> Stage:
     return inputs[0] if barriers.is_cache(stage) else replace(stage, inputs=inputs)
 
 
-def _copied(dataset: Any) -> Any:
+def copied(dataset: Any) -> Any:
+    """Of a PyDataset. Raises Rejected."""
+    # These cannot be copied. An ImageDataGenerator's flow has both, and `fit` does not use its generator.
+    fresh: dict[int, Any] = {id(v): threading.Lock() for v in vars(dataset).values() if isinstance(v, _LOCK)}
+    if isinstance(indices := vars(dataset).get("index_generator"), types.GeneratorType):
+        fresh[id(indices)] = None
     try:
-        return copy.deepcopy(dataset)
+        return copy.deepcopy(dataset, fresh)
     except (TypeError, ValueError, copy.Error) as error:
         raise Rejected("cannot-sample", f"the {type(dataset).__name__} cannot be copied: {error}") from None
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.internals import keras_models
+from tfspeed.internals import datasets, keras_models
 
 # A function that has run has used up seeded draws, so the block traces its own.
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
@@ -17,25 +17,35 @@ _SET_BY_FIT = (*_FUNCTIONS, "history", "stop_training", "train_step")
 
 
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Python's, NumPy's, and the seeds that TensorFlow hands to new ops and datasets."""
-    streams = [stream for stream in (random, keras_models.operation_seeds()) if stream is not None]
+def random_state_kept(of_python: bool = True) -> Iterator[None]:
+    """The seeds that TensorFlow hands to new ops and datasets, and Python's and NumPy's streams."""
+    streams = [stream for stream in (of_python and random, keras_models.operation_seeds()) if stream]
     states, of_numpy = [stream.getstate() for stream in streams], np.random.get_state()
     try:
         yield
     finally:
         for stream, state in zip(streams, states, strict=True):
             stream.setstate(state)
-        np.random.set_state(of_numpy)
+        if of_python:
+            np.random.set_state(of_numpy)
 
 
 @contextlib.contextmanager
-def preserved(model: keras.Model) -> Iterator[Callable[[], None]]:
+def preserved(model: keras.Model, being_read: Any = None) -> Iterator[Callable[[], None]]:
     """Restores weights, optimizers, metrics, seeds and compiled functions. Gives a function that does the
     same for the variables alone, to start again inside the block.
 
     A model that the block builds stays built, with its initial weights. An optimizer does not.
+    `being_read` is the input of a `fit` that is under way. It reads ahead meanwhile, so the streams that it
+    may draw from are not put back: it would give the same batches again.
     """
+    no_python = (
+        being_read is None
+        or keras_models.is_arrays(being_read)
+        or (isinstance(being_read, tf.data.Dataset) and datasets.ends_unnoticed(being_read))
+    )
+    # If the step draws from it, it is noted with the trace.
+    global_seeds = keras_models.global_seed_generator() if being_read is None else None
     values: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
     attributes = {name: vars(model)[name] for name in _SET_BY_FIT if name in vars(model)}
     unbuild = [keras_models.way_back(optimizer) for optimizer in optimizers_of(model) if not optimizer.built]
@@ -52,7 +62,7 @@ def preserved(model: keras.Model) -> Iterator[Callable[[], None]]:
     def noting_step(*arguments: Any) -> Any:
         if tf.executing_eagerly() and not model.built:
             model(keras.utils.unpack_x_y_sample_weight(*arguments)[0])  # or its first weights would be lost
-        note(_variables(model))
+        note(_variables(model, global_seeds))
         logs = step(*arguments)
         if not tf.executing_eagerly():
             note(keras_models.variables_in_trace())  # also those that the model does not hold
@@ -62,10 +72,10 @@ def preserved(model: keras.Model) -> Iterator[Callable[[], None]]:
         for variable, value in values.values():
             variable.assign(value)
 
-    note(_variables(model))
+    note(_variables(model, global_seeds))
     vars(model).update(dict.fromkeys(_FUNCTIONS), train_step=noting_step)
     try:
-        with random_state_kept():
+        with random_state_kept(no_python):
             yield rewind
     finally:
         model.reset_metrics()
@@ -81,12 +91,12 @@ def preserved(model: keras.Model) -> Iterator[Callable[[], None]]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Also those that a model with its own train step holds under other names, and those inside others."""
-    found = {id(held): held for held in _held(model) if isinstance(held, keras.Optimizer)}
+    found = {id(held): held for held in held_by(model) if isinstance(held, keras.Optimizer)}
     inner = (getattr(optimizer, "inner_optimizer", None) for optimizer in found.values())
     return list((found | {id(optimizer): optimizer for optimizer in inner if optimizer}).values())
 
 
-def _held(model: keras.Model) -> Iterator[Any]:
+def held_by(model: keras.Model) -> Iterator[Any]:
     for layer in keras_models.all_layers(model):
         for value in list(vars(layer).values()):
             yield value
@@ -94,13 +104,12 @@ def _held(model: keras.Model) -> Iterator[Any]:
                 yield from value.values() if isinstance(value, dict) else value
 
 
-def _variables(model: keras.Model) -> Iterator[tf.Variable]:
-    seeds = keras_models.global_seed_generator()
+def _variables(model: keras.Model, seeds: Any) -> Iterator[tf.Variable]:
     candidates = [
         *model.variables,
         *model.metrics_variables,
         *(variable for optimizer in optimizers_of(model) for variable in optimizer.variables),
-        *_held(model),
+        *held_by(model),
         seeds and seeds.state,
     ]
     for candidate in candidates:

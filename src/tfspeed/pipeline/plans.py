@@ -37,7 +37,7 @@ class Memory:
             settings.cache is True,
         )
         self._subject = repr((fingerprint(root), sorted(settings.allow), sorted(settings.skip), reading))
-        self._effort = [settings.budget, reader.passes or 0, reader.steps or 0]
+        self._effort = [settings.budget, reader.passes or 0, reader.steps or 0, settings.thorough]
         self._tags = {stage.tag for stage in walk(root)}
         self.length: float | None = None
 

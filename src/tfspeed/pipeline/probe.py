@@ -118,7 +118,7 @@ class _Copy:
         for store, twin in caches.items():
             self._handles.update(zip(map(id, store.handles), twin.handles, strict=True))
         copied = self._of(root)
-        self.dataset = datasets.Built(datasets.variant_of(copied), [copied], root.spec, self.variables)
+        self.dataset = datasets.holding_on(copied, root.spec, self.variables)
 
     def _of(self, stage: Stage) -> tf.data.Dataset:
         if stage.tag in self._samples:

@@ -185,7 +185,7 @@ class _Search:
             self.doing = f"tried {trial.move}"
             record = self.outcome.record
             left = math.inf if record.elements is None else record.elements * (record.seconds_after or 0)
-            if last and trial.kept and left < _LEAST_INPUT_SECONDS:
+            if last and trial.kept and left < _LEAST_INPUT_SECONDS and not self.settings.thorough:
                 self._add(decisions.short_job(left))
                 return
         self._update(decisions=earlier + decisions.of(trials, segment.refusals))
@@ -200,7 +200,8 @@ class _Search:
             return True
         allowed = _SHARE_OF_TRAINING * elements * seconds
         if allowed >= _LEAST_USEFUL_SECONDS:
-            self.budget.aim_for(allowed if last else self.budget.spent + allowed)
+            if not self.settings.thorough:
+                self.budget.aim_for(allowed if last else self.budget.spent + allowed)
             return True
         if last:
             self._add(decisions.short_job(elements * seconds))

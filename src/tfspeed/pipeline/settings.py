@@ -54,6 +54,7 @@ class Settings:
     skip: frozenset[str] = frozenset()
     cache: bool | Path = True
     memory: int | None = None  # bytes
+    thorough: bool = False  # whether to go on where this one run would not repay it
 
     @classmethod
     def checked(

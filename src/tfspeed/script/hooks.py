@@ -163,6 +163,8 @@ def _swapping(original: Callable[..., Any], hook: Hook, swap: Swap, uses: Uses) 
             result = iter(args[0]) if swapped else original(*args, **kwargs)
             if wanted and not is_ours():
                 uses.observer.started(result)
+            if hook.method == "__iter__" and not swapped:
+                uses.spare_the_wait(args[0], result)
             return result
         except BaseException as error:
             error.__traceback__ = _without_our_frames(error.__traceback__)

@@ -160,6 +160,11 @@ class LoopProfiler(Profiler):
             return super().call_compiled(original, function, *args, **kwargs)
         self._enter(function, args)
         try:
+            if self._turns is not None and self._turns.repeats:
+                self._turns.switch("compiled")
+                super().call_compiled(original, function, *args, **kwargs)
+                _tf().test.experimental.sync_devices()
+                self._turns.switch("again")
             return super().call_compiled(original, function, *args, **kwargs)
         finally:
             self._leave()

@@ -23,6 +23,7 @@ from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import PipelineRecord
 from tfspeed.script import session
 from tfspeed.script.execute import execute
+from tfspeed.script.observer import Observer, Original
 from tfspeed.script.tuned import Written
 from tfspeed.script.uses import Uses
 from tfspeed.training import moves
@@ -44,7 +45,7 @@ class _Server(Participant):
         try:
             self._serve(call)
         except Exception as error:  # noqa: BLE001  The script must not go on, and train.
-            self._answer(_failure(error))
+            self.answer(_failure(error))
         finally:
             _end()
 
@@ -54,24 +55,38 @@ class _Server(Participant):
         assert self.written.call is not None
         given = self.written.rewritten(call, None)
         with bench_for(given, self.written.call.arguments, borrows=False, clock=self._clock) as bench:
-            self._answer(("result", tuple(self.pipelines())))
+            self.answer(("result", tuple(self.pipelines())))
             while True:
                 request = self.requests.get()
                 try:
-                    self._answer(("result", bench.answer(*request)))
+                    self.answer(("result", bench.answer(*request)))
                 except Exception as error:  # noqa: BLE001  A candidate's failure is a result.
-                    self._answer(_failure(error))
+                    self.answer(_failure(error))
 
     def _clock(self) -> float:
         """A long trial looks at it between its steps, which shows that it has not hung."""
         if time.perf_counter() - self._last_answer > _SECONDS_BETWEEN_SIGNS:
-            self._answer(("working", None))
+            self.answer(("working", None))
         return time.perf_counter()
 
-    def _answer(self, answer: tuple[str, Any]) -> None:
+    def answer(self, answer: tuple[str, Any]) -> None:
         self._last_answer = time.perf_counter()
         pickle.dump(answer, self.answers)
         self.answers.flush()
+
+
+class _Guard(Observer):
+    """A loop of the script's own would really train, and save over what its last run left."""
+
+    def __init__(self, server: _Server) -> None:
+        super().__init__(quiet=True)
+        self._server = server
+
+    def updating(self, original: Original, *args: Any, **kwargs: Any) -> NoReturn:
+        self._server.answer(
+            ("rejected", ("no-training", "the script trains in a loop of its own, not by `fit`"))
+        )
+        _end()
 
 
 def _failure(error: Exception) -> tuple[str, Any]:
@@ -112,7 +127,11 @@ def main() -> None:
 
     def start() -> None:
         chain = session.start(
-            settings, Outputs(quiet=True), before_input=[written], after_input=[server]
+            settings,
+            Outputs(quiet=True),
+            before_input=[written],
+            after_input=[server],
+            observer=_Guard(server),
         ).chain
         [uses] = (participant for participant in chain.participants if isinstance(participant, Uses))
         server.pipelines = lambda: uses.records

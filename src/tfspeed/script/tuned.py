@@ -25,11 +25,6 @@ if TYPE_CHECKING:
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
 )
-_SKIPPED: dict[str, dict[str, Any]] = {
-    "steps-per-execution": {"steps_per_execution": 1, "arrays": False},
-    "arrays": {"arrays": False},
-    "xla": {"xla": None},
-}
 
 
 def participants(
@@ -42,9 +37,8 @@ def participants(
     checked_price(price)
     plan = None if plan_path is None else plan_file.read(plan_path)
     if plan is not None:
+        plan = moves.without(plan, settings.skip)
         plan.process.apply()
-        for name in settings.skip & _SKIPPED.keys():
-            plan = replace(plan, step=replace(plan.step, **_SKIPPED[name]))
     written = Written()
     return [written], [Tuned(settings, written, plan, plan_path, price)]
 
@@ -90,14 +84,16 @@ class Tuned(Participant):
             return proceed(call)
         from tfspeed.training import callbacks, identity
 
-        start = time.perf_counter()
+        start, planned = time.perf_counter(), self.plan is not None and call.number == 0
         try:
             callbacks.require_usual_fit(call.model, call.arguments)
+            if not (planned or "precision" in self.settings.allow):
+                callbacks.require_single_steps(call.model)
         except Rejected as refusal:
             self._note([moves.decision("step", "declined", (refusal.code, str(refusal)), call.place)], call)
             train = self._as_written
         else:
-            train = self._planned if self.plan is not None and call.number == 0 else self._searched
+            train = self._planned if planned else self._searched
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
             _say(_NEEDS_TUNING)
             self._note(

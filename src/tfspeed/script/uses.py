@@ -119,6 +119,13 @@ class Uses(Participant):
             self.observer.reads(dataset, use.name, use.steps, caller)
         return self.faster(dataset, use, caller)
 
+    def spare_the_wait(self, dataset: Any, iterator: Any) -> None:
+        from tfspeed.internals import datasets
+
+        if not self.broken:
+            with self.guard():
+                datasets.spare_the_wait(dataset, iterator)
+
     def faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
         if not self.observer.optimizes:
             return dataset

@@ -97,7 +97,7 @@ class Bench:
         if not batches:
             raise Rejected("no-data", "the input gave no batch")
         inputs["resident"] = feeds.resident(batches, spec)
-        if isinstance(self._arguments.get("x"), Iterator):
+        if data.is_read_once(self._arguments.get("x")):
             inputs["written"] = inputs["real"] = inputs["resident"]  # a generator has only one reader
         self._model.make_train_function()
         written = AsWritten(self._model.train_function, self._model.steps_per_execution)

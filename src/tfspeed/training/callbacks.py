@@ -1,9 +1,12 @@
 """What a script's callbacks and its model allow."""
 
+import contextlib
 import copy
+import dis
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import keras
@@ -11,12 +14,15 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import training as internals
+from tfspeed.internals.keras_models import overrides
 from tfspeed.models.state import optimizers_of
 from tfspeed.training.progressive import Progressive
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
+_LIBRARIES = ("keras.", "tensorflow.")
+_WRITERS = ("assign", "set_value", "setattr")
 _NAMES_OF_RATES = {"learning_rate", "lr"}
 
 
@@ -39,7 +45,7 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
         raise Rejected("distributed", "the model trains under a tf.distribute strategy")
     if model.run_eagerly or tf.config.functions_run_eagerly():
         raise Rejected("eager", "the script runs its steps eagerly")
-    own = _overrides(model, keras.Model, "make_train_function") or (
+    own = overrides(model, keras.Model, "make_train_function") or (
         model.train_function is not None and not internals.is_made_by_keras(model.train_function)
     )
     if own or any(isinstance(callback, Progressive) for callback in listed(arguments)):
@@ -48,14 +54,20 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
         raise Rejected("own-callback-list", "the script passes a CallbackList of its own")
 
 
-def _overrides(instance: object, base: type, method: str) -> bool:
-    return getattr(getattr(instance, method, None), "__func__", None) is not getattr(base, method, None)
+def require_single_steps(model: keras.Model) -> None:
+    """Raises Rejected. Watching a step alone takes another trace, in which seeded draws would start anew."""
+    if model.steps_per_execution != 1:
+        raise Rejected("own-setting", _own_grouping(model))
+
+
+def _own_grouping(model: keras.Model) -> str:
+    return f"the script sets steps_per_execution={model.steps_per_execution} itself"
 
 
 def against_grouping(model: keras.Model, arguments: Mapping[str, Any]) -> tuple[str, str] | None:
     """A code and a reason, where steps must return to Python one by one."""
     if model.steps_per_execution != 1:
-        return "own-setting", f"the script sets steps_per_execution={model.steps_per_execution} itself"
+        return "own-setting", _own_grouping(model)
     if watcher := next(filter(_watches_batches, listed(arguments)), None):
         return "batch-callback", f"the callback {type(watcher).__name__} acts on single batches"
     return None
@@ -63,11 +75,11 @@ def against_grouping(model: keras.Model, arguments: Mapping[str, Any]) -> tuple[
 
 def _watches_batches(callback: keras.callbacks.Callback) -> bool:
     for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, *_SAVERS):
-        if isinstance(callback, kind) and not any(_overrides(callback, kind, hook) for hook in _BATCH_HOOKS):
+        if isinstance(callback, kind) and not any(overrides(callback, kind, hook) for hook in _BATCH_HOOKS):
             if kind is keras.callbacks.TensorBoard:
                 return internals.watches_batches(callback)
             return getattr(callback, "save_freq", "epoch") != "epoch"
-    return any(_overrides(callback, keras.callbacks.Callback, hook) for hook in _BATCH_HOOKS)
+    return any(overrides(callback, keras.callbacks.Callback, hook) for hook in _BATCH_HOOKS)
 
 
 def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None:
@@ -78,30 +90,54 @@ def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None
         return "the model has optimizers of its own"
     if not internals.has_fixed_rate(optimizer):
         return "the optimizer has a schedule of its own"
-    if setter := next((c for c in listed(arguments) if isinstance(c, _SCHEDULERS) or _names_a_rate(c)), None):
+    if setter := next((c for c in listed(arguments) if isinstance(c, _SCHEDULERS) or _sets_a_rate(c)), None):
         return f"the callback {type(setter).__name__} may set the learning rate"
     return None
 
 
 def unrepeatable_schedule(arguments: Mapping[str, Any]) -> str | None:
     """Why a trial, which runs no callback that could write, would not train as the script does."""
-    if setter := next(filter(_names_a_rate, listed(arguments)), None):
+    if setter := next(filter(_sets_a_rate, listed(arguments)), None):
         return f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it"
     return None
 
 
-def _names_a_rate(callback: keras.callbacks.Callback) -> bool:
+def _sets_a_rate(callback: keras.callbacks.Callback) -> bool:
+    """One that only reads the rate, to log it, does not."""
+    steps = [step for function in _reachable(callback) for step in _instructions(function.__code__)]
+    words = {step.argval for step in steps if isinstance(step.argval, str)}
+    stores = any(step.opname == "STORE_ATTR" and step.argval in _NAMES_OF_RATES for step in steps)
+    return stores or bool(words & _NAMES_OF_RATES and any(word.startswith(_WRITERS) for word in words))
+
+
+def _reachable(callback: keras.callbacks.Callback) -> set[FunctionType]:
+    """Its methods, and the functions that they name."""
     holders = [vars(callback), *map(vars, type(callback).__mro__)]
-    functions = (value for holder in holders for value in holder.values() if inspect.isfunction(value))
-    codes = (function.__code__ for function in functions if not function.__module__.startswith("keras."))
-    return any(name in _NAMES_OF_RATES for code in codes for name in _names_in(code))
+    waiting, found = [value for holder in holders for value in holder.values()], set[FunctionType]()
+    while waiting:
+        function = waiting.pop()
+        function = function.func if isinstance(function, functools.partial) else function
+        function = function.__func__ if inspect.ismethod(function) else function
+        if (
+            not inspect.isfunction(function)
+            or function in found
+            or str(function.__module__).startswith(_LIBRARIES)
+        ):
+            continue
+        found.add(function)
+        names = (step.argval for step in _instructions(function.__code__) if step.opname == "LOAD_GLOBAL")
+        waiting += [*map(function.__globals__.get, names), *(function.__defaults__ or ())]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty one
+                waiting.append(cell.cell_contents)
+    return found
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _instructions(constant)
 
 
 def for_a_trial(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:

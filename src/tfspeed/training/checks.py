@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models
+from tfspeed.models import state
 from tfspeed.pipeline.graph import families
 from tfspeed.training.plan import Step
 from tfspeed.training.stepper import finished
@@ -48,7 +49,8 @@ class Contents:
             not all(seeds),
             any(node.op.startswith(_KEYED_DRAWS) for _, node in nodes),
             keras_models.operation_seeds() is not None
-            or any(vars(layer).get("seed") is not None for layer in keras_models.all_layers(model)),
+            or any(vars(layer).get("seed") is not None for layer in keras_models.all_layers(model))
+            or any(map(keras_models.was_given_a_seed, state.held_by(model))),
             any(_is_observable(node.op) for _, node in nodes),
             any(_raises(function + node.name, node.op) for function, node in nodes),
         )

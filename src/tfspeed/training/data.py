@@ -1,6 +1,7 @@
 """The data of a `fit`, as trials and recipes need it."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,15 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import datasets, keras_models, resources, selfcheck
+from tfspeed.internals import datasets, iterators, keras_models, resources, selfcheck
+from tfspeed.models import feeds
 from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.facts import written_variables
+from tfspeed.pipeline.facts import batch_size, written_variables
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.lower import lower
-from tfspeed.pipeline.stages import Batch, Shuffle, Stage
+from tfspeed.pipeline.stages import Shuffle, Stage
 
 ARRAYS = ("x", "y", "sample_weight")
-KERAS_BATCH_SIZE = 32
 
 
 @contextlib.contextmanager
@@ -29,7 +30,7 @@ def borrowed(data: Any, root: Stage | None = None) -> Iterator[Any]:
     `root` is the dataset's rewritten form, if it has one.
     """
     if not isinstance(data, tf.data.Dataset):
-        yield data
+        yield feeds.copied(data) if isinstance(data, keras.utils.PyDataset) else data
         return
     selfcheck.require_supported()
     lifted = lift(data)
@@ -38,6 +39,8 @@ def borrowed(data: Any, root: Stage | None = None) -> Iterator[Any]:
     try:
         yield lower(detached(root or lifted.root), lifted.written)
     finally:
+        if values:
+            iterators.wait_for_all()
         for handle, value in values:
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
@@ -63,6 +66,11 @@ def writes_files(dataset: Any) -> bool:
     return isinstance(dataset, tf.data.Dataset) and datasets.keeps_files(datasets.unwrapped(dataset))
 
 
+def is_read_once(data: Any) -> bool:
+    """An ImageDataGenerator's flow is an iterator too, but `fit` reads it by index."""
+    return isinstance(data, Iterator) and not isinstance(data, keras.utils.PyDataset)
+
+
 def examples_of(arguments: Mapping[str, Any]) -> int:
     """Of arrays, without those held out for validation."""
     count = int(keras.tree.flatten(arguments["x"])[0].shape[0])
@@ -73,7 +81,9 @@ def examples_of(arguments: Mapping[str, Any]) -> int:
 def batch_size_of(arguments: Mapping[str, Any]) -> int:
     """Of arrays."""
     steps = arguments.get("steps_per_epoch")
-    return arguments.get("batch_size") or (-(-examples_of(arguments) // steps) if steps else KERAS_BATCH_SIZE)
+    return arguments.get("batch_size") or (
+        -(-examples_of(arguments) // steps) if steps else keras_models.KERAS_BATCH_SIZE
+    )
 
 
 def batch_size_in(stage: Stage) -> int | None:
@@ -81,9 +91,7 @@ def batch_size_in(stage: Stage) -> int | None:
     shape = getattr(tf.nest.flatten(stage.spec)[0], "shape", None)
     if shape is not None and shape.rank and shape[0]:
         return int(shape[0])
-    if isinstance(stage, Batch):
-        return stage.size
-    return batch_size_in(stage.inputs[0]) if stage.inputs else None
+    return batch_size(stage)
 
 
 def batches_of(arguments: Mapping[str, Any]) -> int | None:
@@ -147,16 +155,38 @@ def with_threads(dataset: tf.data.Dataset, threads: int) -> tf.data.Dataset:
 
 def with_batch_size(call: ModelCall, size: int, assumed: int) -> tuple[ModelCall, float]:
     """And the growth of its batches. `assumed` is their size where a pipeline does not show it."""
-    x, steps = call.arguments.get("x"), call.arguments.get("steps_per_epoch")
+    x = call.arguments.get("x")
     if keras_models.is_arrays(x):
-        call, growth = call.with_arguments(batch_size=size), size / batch_size_of(call.arguments)
+        growth = size / batch_size_of(call.arguments)
     elif isinstance(x, tf.data.Dataset):
         written = batch_size_in(lift(x).root) or assumed
         if not written or size % written:
             raise Rejected(
                 "own-batches", f"batch_size must be a multiple of the pipeline's {written or 'own'}"
             )
-        call, growth = call.with_arguments(x=merged(x, size // written)), size / written
+        growth = size / written
     else:
+        growth = math.nan
+    return with_larger_batches(call, growth), growth
+
+
+def with_larger_batches(call: ModelCall, growth: float) -> ModelCall:
+    """A pipeline's grow by a whole number. No more examples are read in an epoch than before."""
+    x, steps = call.arguments.get("x"), call.arguments.get("steps_per_epoch")
+    if keras_models.is_arrays(x):
+        call = call.with_arguments(batch_size=round(batch_size_of(call.arguments) * growth))
+    elif isinstance(x, tf.data.Dataset):
+        call = call.with_arguments(x=merged(x, int(growth)))
+    elif growth != 1:
         raise Rejected("own-batches", f"a {type(x).__name__} makes its own batches")
-    return (call.with_arguments(steps_per_epoch=max(int(steps / growth), 1)) if steps else call), growth
+    return call.with_arguments(steps_per_epoch=max(int(steps / growth), 1)) if steps else call
+
+
+def shortened(call: ModelCall, epochs: int) -> ModelCall:
+    """Its last epoch is validated, since the script may read that from the history."""
+    given = call.arguments
+    last = min(given.get("initial_epoch", 0) + epochs, given.get("epochs", 1))
+    if (every := given.get("validation_freq", 1)) != 1:
+        validated = every if isinstance(every, list) else range(every, last, every)
+        call = call.with_arguments(validation_freq=[*validated, last])
+    return call.with_arguments(epochs=last)

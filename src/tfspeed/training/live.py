@@ -192,7 +192,7 @@ class Live:
             self._next_look = UNLIMITED if self._length else 2 * known.steps
             return
         known.searched = True
-        with state.preserved(model) as rewind:
+        with state.preserved(model, arguments.get("x")) as rewind:
             assert self._written is not None
             assert known.first_step_seconds is not None
             trials = Trials(

@@ -1,12 +1,13 @@
 """The settings that are tried, and the decisions that come of them. Imports no TensorFlow."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfspeed.experiment.engine import Move, Rejected, Trial
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.failures import described
 from tfspeed.report.record import Decision, Place
 from tfspeed.report.units import duration
 from tfspeed.training.plan import Plan
@@ -107,6 +108,17 @@ def apply(move: str, plan: Plan, facts: Facts) -> Plan | None:
     return changed
 
 
+def without(plan: Plan, names: Container[str]) -> Plan:
+    """With these moves' settings as the script has them."""
+
+    def reset(section: Any) -> Any:
+        defaults = vars(type(section)()).items()
+        return replace(section, **{key: value for key, value in defaults if key.replace("_", "-") in names})
+
+    plan = replace(plan, process=reset(plan.process), step=reset(plan.step))
+    return _step(plan, arrays=False) if "steps-per-execution" in names else plan
+
+
 def moves(names: Iterable[str]) -> list[Move]:
     """Arrays are gathered inside a group of steps, so the two are measured together."""
     names = list(names)
@@ -142,4 +154,4 @@ def decision(name: str, outcome: Any, why: Obstacle, place: Place | None) -> Dec
 
 
 def failure(error: Exception) -> Obstacle:
-    return "failed", f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    return "failed", described(error)

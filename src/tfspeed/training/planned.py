@@ -86,7 +86,7 @@ class Planned:
             if wanted.batch_size:
                 call, growth = data.with_batch_size(call, wanted.batch_size, self._tuned_batch_size)
             if wanted.epochs:
-                call = _shortened(call, wanted.epochs)
+                call = data.shortened(call, wanted.epochs)
             if wanted.optimizer != "script":
                 self._outer = [rates.LayerWise.of(self._model, wanted.optimizer)]
             if wanted.schedule != "script" or wanted.learning_rate or growth != 1:
@@ -201,13 +201,3 @@ class Planned:
             if raises_failures():
                 raise
             raise Rejected(*moves.failure(error)) from error
-
-
-def _shortened(call: ModelCall, epochs: int) -> ModelCall:
-    """Its last epoch is validated, since the script may read that from the history."""
-    given = call.arguments
-    last = min(given.get("initial_epoch", 0) + epochs, given.get("epochs", 1))
-    if (every := given.get("validation_freq", 1)) != 1:
-        validated = every if isinstance(every, list) else range(every, last, every)
-        call = call.with_arguments(validation_freq=[*validated, last])
-    return call.with_arguments(epochs=last)

@@ -65,6 +65,8 @@ class Resized:
             method = "bilinear" if part.dtype.is_floating else "nearest"
             return tf.cast(tf.image.resize(part, size, method), part.dtype)
 
+        if not self.model.built and not keras_models.overrides(self.model, keras.Model, "train_step"):
+            self.model(inputs)  # or it would be built, saved and exported for the small images
         smaller = keras.tree.map_structure(resized, batch)
         with contextlib.ExitStack() as stack:
             for layer in keras_models.all_layers(self.model):

@@ -1,6 +1,6 @@
 """One whole training of a `preserved` model, by which a recipe is judged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals import keras_models
-from tfspeed.internals import training as internals
 from tfspeed.training import callbacks, data, ramps
 from tfspeed.training.job import Run
 from tfspeed.training.moves import Obstacle
@@ -27,7 +26,7 @@ def _validates(arguments: Mapping[str, Any]) -> bool:
 def obstacles(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Obstacle]:
     """Against "recipe" as a whole, against changing the "rates", and against single moves."""
     found, x = {}, arguments.get("x")
-    if isinstance(x, Iterator) or isinstance(arguments.get("validation_data"), Iterator):
+    if data.is_read_once(x) or data.is_read_once(arguments.get("validation_data")):
         found["recipe"] = "cannot-repeat", "a generator cannot be read again for each training"
     elif not _validates(arguments) and not keras_models.is_arrays(x):
         found["recipe"] = (
@@ -64,7 +63,7 @@ def train(given: Rewritten, plan: Plan, seed: int, budget: Budget) -> Run:
     """A seed changes the order of the examples and the model's draws, but not its first weights."""
     model, arguments = given.call.model, _reseeded(given.call.arguments, seed)
     for variable in model.variables:
-        if "seed_generator_state" in variable.path:
+        if keras_models.is_seed_state(variable):
             variable.assign(variable.numpy() + np.array([seed * _SEED_STRIDE, 0], variable.dtype))
     steering = callbacks.for_a_trial(arguments)
     # The script's callbacks still settle what the plan may do.
@@ -86,5 +85,5 @@ def _reseeded(arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
         return dict(arguments)  # its shuffles go on from one training to the next
     if not _validates(arguments):
         arguments = {**data.shuffled(arguments, 0), "validation_split": _SHARE_HELD_OUT}
-    split = internals.split_off_validation(arguments)
+    split = keras_models.split_off_validation(arguments)
     return data.shuffled(split, seed) if seed and arguments.get("shuffle", True) else split

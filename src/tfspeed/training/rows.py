@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets, keras_models
+from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
 from tfspeed.pipeline import memory
 
 # Two orders that agree on this many examples are the same order.
@@ -59,7 +60,7 @@ class Rows:
         count = len(tf.nest.flatten(tensors)[0])
         numbers = {"x": np.arange(count), "batch_size": count, "shuffle": arguments.get("shuffle", True)}
         with keras_models.adapted(numbers) as orders:
-            return cls(tensors, arguments.get("batch_size") or 32, _next_order(orders), orders)
+            return cls(tensors, arguments.get("batch_size") or KERAS_BATCH_SIZE, _next_order(orders), orders)
 
     @property
     def batches(self) -> int:

@@ -149,12 +149,13 @@ class Search:
         if tuned == plain:
             return
         comparison = Comparison(tuple(times[plain]), tuple(times[tuned]))
-        refuted = comparison.verdict == "not-faster"
-        why = (
-            ("not-faster", "they measured no faster")
-            if refuted
-            else ("faster", "the winners, measured again")
-        )
+        refuted = comparison.verdict == "not-faster" or (comparison.gain or 1) <= 1
+        if refuted:
+            why = "not-faster", "they measured no faster"
+        elif comparison.verdict == "faster":
+            why = "faster", "the winners, measured again"
+        else:
+            why = "inconclusive", "each had measured faster, and these few turns did not refute it"
         decision = moves.decision("together", "rejected" if refuted else "kept", why, self.job.place)
         self._note([moves.with_times(decision, comparison)])
         if refuted:

@@ -21,4 +21,8 @@ results = {
     "evaluated": model.evaluate(x, y, batch_size=8, verbose=0),
     "predicted": model.predict(x[:13], batch_size=8, verbose=0),
 }
+shuffled = strategy.distribute_datasets_from_function(
+    lambda _: tf.data.Dataset.range(99).shuffle(99).batch(20)
+)
+print("RESULT", json.dumps(["draws", [np.random.rand(), next(iter(shuffled)).values[0].numpy().tolist()]]))
 print("RESULT", json.dumps(["own", results], default=lambda array: array.tolist()))

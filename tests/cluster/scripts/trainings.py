@@ -34,6 +34,10 @@ def table(rows):
     return x, (x.sum(1) > 0).astype("float32")
 
 
+def error_of_each(truth, guess):
+    return keras.ops.abs(keras.ops.ravel(truth) - keras.ops.ravel(guess))
+
+
 def classifier():
     """Batches of 15 split unevenly, and the last has one row."""
     x, y = table(106)
@@ -48,7 +52,7 @@ def classifier():
         ]
     )
     optimizer = keras.optimizers.SGD(0.2, momentum=0.9, global_clipnorm=0.3)
-    model.compile(optimizer, "binary_crossentropy", metrics=["precision"])
+    model.compile(optimizer, "binary_crossentropy", metrics=["precision", overlap, error_of_each])
     callbacks = [
         Kill(),
         keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=9),
@@ -144,10 +148,15 @@ def own_step():
 
     def after_epoch(epoch, logs):
         strength.assign_add(0.5 + RANK)  # The chief's word holds.
+        with open("state.partial", "w") as file:
+            file.write(str(epoch))
+        os.replace("state.partial", "state")
         seen.append(model.predict(np.ones((40, 6)), verbose=0)[0])
 
     callback = keras.callbacks.LambdaCallback(on_epoch_end=after_epoch)
-    fit = model.fit(Reshuffled(*table(31)), epochs=3, callbacks=[callback], verbose=0)
+    saving = keras.callbacks.ModelCheckpoint(f"{os.getpid()}.weights.h5", save_weights_only=True)
+    fit = model.fit(Reshuffled(*table(31)), epochs=3, callbacks=[callback, saving], verbose=0)
+    model.load_weights(saving.filepath)
     return {**fit.history, "seen": seen, "weights": model.get_weights(), "next draw": np.random.rand()}
 
 

@@ -14,6 +14,7 @@ from tfspeed.diagnosis import live
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.read import finding
 from tfspeed.internals import graphs, keras_models
+from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.places import is_users, place_in_stack
 from tfspeed.report import units
@@ -42,7 +43,7 @@ class Habits:
     def predicted(self, call: ModelCall, seconds: float) -> Iterator[Finding]:
         x = call.arguments.get("x")
         rows = len(keras.tree.flatten(x)[0]) if keras_models.is_arrays(x) else None
-        if rows is None or rows > (call.arguments.get("batch_size") or 32):
+        if rows is None or rows > (call.arguments.get("batch_size") or KERAS_BATCH_SIZE):
             return
         if (count := self._add(key := ("predict", call.place), seconds)) >= _MANY_PREDICTS:
             yield finding(

@@ -1,7 +1,6 @@
 """Random numbers that are shared where they should not be, or not shared where they should."""
 
 import collections
-import os
 from collections.abc import Iterator
 
 import keras
@@ -17,8 +16,6 @@ from tfspeed.pipeline.graph.ir import Function, Op
 from tfspeed.pipeline.places import place_of_op
 from tfspeed.pipeline.stages import Map, Stage, walk
 from tfspeed.report.record import Finding
-
-_KERAS_LAYERS = os.path.join(os.path.dirname(keras.__file__), "src", "layers")
 
 
 def shared_draw(read: Read) -> Iterator[Finding]:
@@ -61,12 +58,17 @@ def _mixes_examples(stage: Map) -> bool:
 
 
 def _reorders_batch(op: Op) -> bool:
+    if op.type == "StridedSlice":  # as in x[::-1], but not x[..., ::-1]
+        strides = op.inputs[3].constant
+        return strides is not None and strides[0] < 0
     axes = op.inputs[-1].constant if op.type in ("ReverseV2", "Roll") else None
     return op.type == "RandomShuffle" or (axes is not None and 0 in axes.flat)
 
 
 def _is_one_for_all(op: Op, size: int) -> bool:
-    if op.type not in families.DRAWS or any(f.filename.startswith(_KERAS_LAYERS) for f in op.traceback or ()):
+    if op.type not in families.DRAWS or any(
+        f.filename.startswith(keras_models.LAYERS_FOLDER) for f in op.traceback or ()
+    ):
         return False  # Keras's layers are written for batches, and share what they mean to.
     drawn = op.outputs[0]
     return drawn.static and not any(side % size == 0 for side in drawn.shape)
@@ -111,7 +113,9 @@ def _seeds_of_layers(function: Function) -> list[object]:
         for layer in layers
         if isinstance(getattr(layer, "seed", None), int)
         and any(
-            isinstance(held, keras.random.SeedGenerator) and id(held.state.value.handle) in handles
+            isinstance(held, keras.random.SeedGenerator)
+            and keras_models.was_given_a_seed(held)
+            and id(held.state.value.handle) in handles
             for held in vars(layer).values()
         )
     ]

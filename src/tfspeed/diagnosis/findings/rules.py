@@ -26,7 +26,6 @@ _OF_THE_GRAPH = (
 # These read a few examples, from a source that may never answer.
 _OF_THE_DATA = (sorted_labels.small_shuffle, sources.oversized_images)
 _MOST_SECONDS = 10
-_DEFAULT_BATCH = 32
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Examiner:
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
         elif keras_models.is_arrays(x):
             found = list(sources.float64_data(x, place))
-            batch, inputs = arguments.get("batch_size") or _DEFAULT_BATCH, x
+            batch, inputs = arguments.get("batch_size") or keras_models.KERAS_BATCH_SIZE, x
         if isinstance(validation := arguments.get("validation_data"), tf.data.Dataset):
             found += self.dataset(validation, place, trains=False)
         return found if model is None else [*found, *_of_model(model, batch, inputs, place)]
@@ -62,7 +61,7 @@ class Examiner:
     def _of(self, read: Read) -> list[Finding]:
         found = [finding for rule in _OF_THE_GRAPH for finding in rule(read)]
         found += splits.leaking_split(read, self._cuts)
-        self._cuts = [*self._cuts, *splits.cuts_of(read)][-16:]
+        self._cuts = [*self._cuts, *(cut for cut in splits.cuts_of(read) if not cut.is_a_peek)][-16:]
 
         def look_at_data() -> None:
             for rule in _OF_THE_DATA:

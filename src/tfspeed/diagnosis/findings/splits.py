@@ -13,6 +13,7 @@ from tfspeed.pipeline.stages import Shuffle, Stage, walk
 from tfspeed.report.record import Finding
 
 _CUTS = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
+_MOST_PEEKED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,10 @@ class Cut:
     name: str
     numbers: tuple[int, ...]
     source: tf.data.Dataset = field(repr=False)
+
+    @property
+    def is_a_peek(self) -> bool:
+        return self.name == "take" and 0 <= self.numbers[0] <= _MOST_PEEKED
 
     def complements(self, other: "Cut", both_are_read: bool) -> bool:
         """A `take` that is not known to be read may be a peek, unless it ends where the `skip` does."""
@@ -50,7 +55,7 @@ def leaking_split(read: Read, earlier: Sequence[Cut] = ()) -> Iterator[Finding]:
         return
     existing = list(filter(None, map(_cut, live.instances(tf.data.Dataset))))
     for cut, shuffle in cuts.items():
-        other = next((other for other in earlier if cut.complements(other, True)), None)
+        other = next((other for other in earlier if cut.complements(other, not cut.is_a_peek)), None)
         if other := other or next((other for other in existing if cut.complements(other, False)), None):
             names = " and ".join(f"{name}()" for name in sorted({cut.name, other.name}, reverse=True))
             yield finding(

@@ -37,7 +37,8 @@ def unscaled_model_step(model: keras.Model) -> Iterator[Finding]:
         for m in methods
         if inspect.isfunction(m) and is_users(m.__code__.co_filename)
     ]
-    if "GradientTape" in _names(own):
+    # A tape alone may be for a gradient of the inputs, in a step that leaves the update to Keras's own.
+    if "GradientTape" in (names := _names(own)) and not names.isdisjoint(("apply", "apply_gradients")):
         wrapped = any(isinstance(o, keras.optimizers.LossScaleOptimizer) for o in optimizers_of(model))
         yield from unscaled_step(own, wrapped, Place(step.__code__.co_filename, step.__code__.co_firstlineno))
 

@@ -22,7 +22,7 @@ def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> Source:
     for name, dataset in splits.items():
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name) or name == "all":
             raise PackError(f"A split is named with lower-case letters, digits, - and _, not {name!r}.")
-        if _is_endless(dataset):
+        if internals.is_endless(dataset):
             raise PackError(f"The dataset for {name} never ends. Remove its repeat(), or add a take().")
     first, *others = splits.values()
     if any(other.element_spec != first.element_spec for other in others):
@@ -118,13 +118,3 @@ def _rows(flat: tf.data.Dataset, fields: Sequence[Field], start: int) -> Iterato
         for row in zip(*values.values(), strict=True):
             yield Row(f"example {number}", dict(zip(values, row, strict=True)))
             number += 1
-
-
-def _is_endless(dataset: tf.data.Dataset) -> bool:
-    """Also behind a filter or the like, where tf.data itself says that it cannot tell."""
-    while (length := int(dataset.cardinality())) == tf.data.UNKNOWN_CARDINALITY:
-        parts = internals.take_apart(internals.unwrapped(dataset))
-        if parts is None or len(parts.inputs) != 1 or parts.op.startswith(("Take", "Unique")):
-            return False
-        [dataset] = parts.inputs
-    return length == tf.data.INFINITE_CARDINALITY

@@ -13,7 +13,9 @@ from tfspeed.records import images
 from tfspeed.records.manifest import PackError
 from tfspeed.records.options import Options
 from tfspeed.records.sources.source import (
+    NO_LABEL,
     SPLIT_NAMES,
+    TRAINING_SPLITS,
     Row,
     Source,
     Split,
@@ -25,7 +27,6 @@ from tfspeed.records.sources.source import (
 from tfspeed.report.pack import Note
 
 _FILE = tensor_field("file", "string", ())
-_NO_LABEL = -1
 
 
 def class_folders(root: Path, options: Options) -> Source:
@@ -49,21 +50,28 @@ def class_folders(root: Path, options: Options) -> Source:
         )
 
     # Keras counts a folder without images as a class too, and the numbers should agree with its own.
-    classes = sorted({readable(name) for split in splits for name in _subfolders(root / split)})
+    folders = {split: set(map(readable, _subfolders(root / split))) for split in splits}
+    everywhere = set[str]().union(*folders.values())
+    trained = next(
+        (names for split, names in folders.items() if split.lower() in TRAINING_SPLITS and names), everywhere
+    )
+    classes = sorted(trained) + sorted(everywhere - trained)
+    untrained = "is a class of no training folder, and is numbered after those"
+    notes += [Note("noted", "untrained-class", name, untrained) for name in classes[len(trained) :]]
     empty = "a class with no images"
     notes += [Note("noted", "empty-class", name, empty) for name in classes if name not in found]
     for split, files in splits.items():
         if strays := [file for file in files if class_of(file, split) is None]:
             if len(strays) == len(files):
                 notes.append(
-                    Note("noted", "no-labels", split, f"has no class folders: its label is {_NO_LABEL}")
+                    Note("noted", "no-labels", split, f"has no class folders: its label is {NO_LABEL}")
                 )
             else:
                 notes += [
                     Note("left out", "no-class", readable(f), "is in no class's folder") for f in strays
                 ]
                 splits[split] = [file for file in files if class_of(file, split) is not None]
-    numbers: dict[str | None, int] = {None: _NO_LABEL, **{name: n for n, name in enumerate(classes)}}
+    numbers: dict[str | None, int] = {None: NO_LABEL, **{name: n for n, name in enumerate(classes)}}
 
     def row(split: str, file: str) -> Row:
         return _row(file, image=root / file, label=numbers[class_of(file, split)])

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,11 @@ from typing import Any
 from tfspeed.records.manifest import Field, PackError, Shape, Structure
 from tfspeed.report.pack import Note
 
-SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
+TRAINING_SPLITS = ("train", "training")
+HELD_OUT_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval")
+SPLIT_NAMES = (*TRAINING_SPLITS, *HELD_OUT_SPLITS)
+NO_LABEL = -1
+_MASK = re.compile(r"(?<![a-z])(mask|segmentation|segment|label|annotation|trimap)s?(?![a-z])")
 # An Example's own lists hold these exactly. Arrays are smaller and quicker to parse as raw bytes.
 _LISTED_SCALARS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "float32")
 _ALWAYS_LISTED = ("string", "uint32", "uint64")
@@ -87,3 +92,13 @@ def identity_of(paths: Iterable[str | Path]) -> str:
 def readable(name: str | Path) -> str:
     """A file's name as text that can be stored and shown, even if its bytes are not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def names_a_mask(name: str) -> bool:
+    """Of a column or a feature that holds images."""
+    return bool(_MASK.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def mask_notes(fields: Iterable[Field]) -> list[Note]:
+    why = "is taken for a mask, and resized without blending"
+    return [Note("noted", "mask", field.name, why) for field in fields if field.is_mask]

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,9 @@ from tfspeed.records.sources.source import (
     Split,
     identity_of,
     image_field,
+    mask_notes,
     named_label,
+    names_a_mask,
     structure_of,
     tensor_field,
 )
@@ -68,9 +69,10 @@ def table(path: Path, options: Options) -> Source:
     values: dict[str, Callable[[str], Any]] = {name: types[name].value for name in names}
     for name in pictures:
         fields[name], values[name] = image_field(name, options.channels), partial(_file, root)
-        if re.search(r"(?<![a-z])masks?(?![a-z])", name.lower()):
+        if names_a_mask(name):
             channels = mask_channels(_file(root, cell) for cell in _cells(rows(), names.index(name)))
             fields[name] = image_field(name, channels, is_mask=True)
+    notes += mask_notes(fields.values()) if options.resize else []
     classes: tuple[str, ...] = ()
     if label and fields[label].dtype == "string":
         classes = _classes(_cells(rows(), names.index(label)), label, notes)

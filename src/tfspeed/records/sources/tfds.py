@@ -1,17 +1,21 @@
 """A dataset that TensorFlow Datasets has already built on this disk."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tfspeed.records.manifest import Field, PackError, Structure
 from tfspeed.records.options import Options
-from tfspeed.records.sources.source import Source, identity_of, image_field, named_label, structure_of
+from tfspeed.records.sources.source import (
+    Source,
+    identity_of,
+    image_field,
+    mask_notes,
+    named_label,
+    names_a_mask,
+    structure_of,
+)
 from tfspeed.records.tfds_files import INFO
-from tfspeed.report.pack import Note
-
-_MASK = re.compile("mask|segment|label|annotation", re.I)
 
 
 def built_in(folder: Path) -> Path | None:
@@ -76,20 +80,19 @@ def tfds_dataset(folder: Path, options: Options) -> Source:
     labels = [field for field in fields if field.class_names]
     target = structure.get("tuple", [None])[-1] if isinstance(structure, dict) else None
     labels = [field for field in labels if field.name == target or len(labels) == 1]
-    why = "is taken for a mask, and resized without blending"
     return Source(
         fields,
         structure,
         {name: split_of(dataset) for name, dataset in splits.items()},
         identity_of(sorted(folder.iterdir())),
         labels[0].class_names if labels else (),
-        [Note("noted", "mask", f.name, why) for f in pictures.values() if f.is_mask and options.resize],
+        mask_notes(pictures.values()) if options.resize else [],
         turn_upright=False,  # TFDS ignores EXIF data, and its boxes and masks are drawn accordingly
     )
 
 
 def _is_mask(name: str, feature: Any) -> bool:
-    return bool(feature.to_json_content().use_colormap or _MASK.search(name))
+    return bool(feature.to_json_content().use_colormap or names_a_mask(name))
 
 
 def _supervised(keys: Any, features: dict[str, Structure]) -> Structure:
