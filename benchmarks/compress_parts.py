@@ -118,7 +118,7 @@ def fine_tuned():
 
 @kept
 def rescued():
-    model, training = models.uneven(), tuple(array[:20_000] for array in data()[0])
+    model, training = models.uneven(), data()[0]
     # Narrowing would add minutes of training, and is measured above.
     with mock.patch("tfspeed.inference.search._narrow", return_value=[]):
         result = tfspeed.compress(

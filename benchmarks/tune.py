@@ -67,7 +67,7 @@ def row(name, runs, plain):
 
 def cnn():
     with tempfile.TemporaryDirectory(prefix="tfspeed-benchmark-") as folder:
-        report = tuned(folder, CNN, 1200, "--allow=precision,recipe")
+        report = tuned(folder, CNN, 800, "--allow=precision,recipe")
         launchers = {"run": [*TFSPEED, "run"], "precision,recipe": [*TFSPEED, "run", "--plan=tfspeed.toml"]}
         if cpu.has_bfloat16():
             tuned(folder, CNN, 120, "--allow=precision", "--plan=precision.toml")
