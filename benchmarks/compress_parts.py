@@ -22,7 +22,7 @@ from tfspeed.inference import timing
 from tfspeed.inference.runtime import Runner
 from tfspeed.inference.silence import silenced
 
-EPOCHS = {"cnn": 1, "mobilenet": 2, "resnet": 1}  # of each fine-tuning
+EPOCHS = {"cnn": 1, "mobilenet": 3, "resnet": 3}  # of each fine-tuning
 MAX_DROP = 0.01
 data = functools.cache(models.data)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ import tfspeed
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.pipeline import memory, search
+from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import REWRITES, Settings
+from tfspeed.pipeline.subject import Segment
 
 ROWS = noise(100, 4, 4)
 PLENTY = 600
@@ -61,6 +64,16 @@ def test_a_second_search_measures_nothing_and_another_pipeline_is_not_taken_for_
     second = tfspeed.explain(centred(), budget=PLENTY).pipelines[0]
     assert (second.remembered, second.after, trials) == (True, first.after, [])
     assert not tfspeed.explain(centred().map(tf.abs), budget=PLENTY).pipelines[0].remembered
+
+
+@pytest.mark.parametrize("thorough", [False, True])
+def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, monkeypatch):
+    monkeypatch.setattr(Segment, "rough_seconds", lambda *_: 1e3)
+    monkeypatch.setattr(engine, "compare", lambda *_: Comparison((1e3,) * 3, (1e-3,) * 3))
+    settings = replace(Settings.checked(PLENTY), thorough=thorough)
+    outcome = search.search(centred(), settings, Reader("fit", direct=True, passes=1))
+    assert outcome.complete == thorough
+    assert ("short-job" in {decision.code for decision in outcome.record.decisions}) != thorough
 
 
 def test_skip_turns_a_rewrite_off(trials):

@@ -118,6 +118,15 @@ def test_borrowing_a_dataset_moves_neither_its_shuffle_nor_its_seeds_nor_writes(
     np.testing.assert_array_equal(list(ours)[0], list(made("theirs"))[0])  # noqa: RUF015  A whole pass.
 
 
+def test_a_dataset_whose_cache_file_cannot_be_left_out_is_not_borrowed(tmp_path):
+    numbers = tf.data.Dataset.range(1).flat_map(
+        lambda _: tf.data.Dataset.range(8).cache(str(tmp_path / "kept"))
+    )
+    with pytest.raises(ValueError, match="would write"):
+        tfspeed.find_learning_rate(Drifting(), numbers.batch(2))
+    assert not list(tmp_path.glob("kept*"))
+
+
 def test_the_last_batched_maps_move_into_the_step():
     def made():
         pixels = tf.data.Dataset.from_tensor_slices(((X * 20 + 128).astype("uint8"), Y)).batch(8)

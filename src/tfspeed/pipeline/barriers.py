@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from tfspeed.internals import datasets
 from tfspeed.pipeline.facts import own_effect
 from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.effects import Effect, effect_of
 from tfspeed.pipeline.graph.ir import Function, Op, Value
-from tfspeed.pipeline.stages import Map, Stage
+from tfspeed.pipeline.stages import Map, Opaque, Stage
 
 _MADE_UP_LENGTH, _MADE_UP_SIDE = 32, 256
 
@@ -30,6 +31,13 @@ def cannot_probe(stage: Stage) -> bool:
             ):
                 return True
     return bool(own_effect(stage) & Effect.UNKNOWN)
+
+
+def may_write_files(stage: Stage) -> bool:
+    if isinstance(stage, Opaque):
+        return datasets.keeps_files(stage.owner)
+    writers = ("WriteFile", "CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2")
+    return any(op.type in writers for function in stage.functions.values() for op in function.all_ops())
 
 
 def made_up_shapes(op: Op, function: Function) -> list[tf.TensorShape] | None:

@@ -123,7 +123,9 @@ class _Copy:
     def _of(self, stage: Stage) -> tf.data.Dataset:
         if stage.tag in self._samples:
             return datasets.of_elements(self._samples[stage.tag], stage.spec)
-        runs = self._prober.runs_python and not barriers.is_cache(stage) and not _may_write_files(stage)
+        runs = (
+            self._prober.runs_python and not barriers.is_cache(stage) and not barriers.may_write_files(stage)
+        )
         if barriers.is_barrier(stage) and not runs:
             return self._prober.behind(stage)
         if isinstance(stage, Source | Opaque):
@@ -177,13 +179,6 @@ class _Copy:
 def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
     """A source that gives these elements from memory, so many times over."""
     return Source(op="ListDataset", spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
-
-
-def _may_write_files(stage: Stage) -> bool:
-    if isinstance(stage, Opaque):
-        return datasets.keeps_files(stage.owner)
-    writers = ("WriteFile", "CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2")
-    return any(op.type in writers for function in stage.functions.values() for op in function.all_ops())
 
 
 def _with_fixed_stream(op: Op) -> Op:

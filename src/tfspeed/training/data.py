@@ -14,10 +14,11 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets, iterators, keras_models, resources, selfcheck
 from tfspeed.models import feeds
 from tfspeed.models.calls import ModelCall
+from tfspeed.pipeline.barriers import may_write_files
 from tfspeed.pipeline.facts import batch_size, written_variables
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.lower import lower
-from tfspeed.pipeline.stages import Shuffle, Stage
+from tfspeed.pipeline.stages import Shuffle, Stage, walk
 
 ARRAYS = ("x", "y", "sample_weight")
 
@@ -26,18 +27,21 @@ ARRAYS = ("x", "y", "sample_weight")
 def borrowed(data: Any, root: Stage | None = None) -> Iterator[Any]:
     """The same examples, fully shuffled, to train on without moving a dataset's own shuffles and seeds on.
 
-    Unlike a probe, it runs the Python stages, and fills a cache in memory. It writes no cache file.
-    `root` is the dataset's rewritten form, if it has one.
+    Unlike a probe, it runs the Python stages, and fills a cache in memory. It writes no cache file,
+    and raises Rejected where one cannot be left out. `root` is the dataset's rewritten form, if it has one.
     """
     if not isinstance(data, tf.data.Dataset):
         yield feeds.copied(data) if isinstance(data, keras.utils.PyDataset) else data
         return
     selfcheck.require_supported()
     lifted = lift(data)
+    root = detached(root or lifted.root)
+    if any(map(may_write_files, walk(root))):
+        raise Rejected("side-effects", "a trial would write the pipeline's files")
     handles = filter(resources.is_variable, written_variables(lifted.root).values())
     values = [(handle, resources.copy_variable(handle)) for handle in handles]
     try:
-        yield lower(detached(root or lifted.root), lifted.written)
+        yield lower(root, lifted.written)
     finally:
         if values:
             iterators.wait_for_all()
