@@ -44,10 +44,15 @@ def _on_two_hosts(*arguments: str) -> dict[str, np.ndarray]:
 
 def same_weights() -> list[Result]:
     expected = _run(([sys.executable, JOB], {}))["weights"]
+    from tfspeed.internals.training import uses_onednn
+
+    other_way = str(int(not uses_onednn()))
     with launch_network.loopback_only() as isolated:
         runs = {
             # What rounding alone does.
-            "python with oneDNN": _run(([sys.executable, JOB], {"TF_ENABLE_ONEDNN_OPTS": "1"})),
+            "python with oneDNN the other way": _run(
+                ([sys.executable, JOB], {"TF_ENABLE_ONEDNN_OPTS": other_way})
+            ),
             "two devices": _run(([*isolated, *LAUNCH, "--devices=2", JOB], {})),
             "two workers": _run(([*isolated, *LAUNCH, "--workers=2", JOB], {})),
             "two workers, one killed": _run(([*isolated, *LAUNCH, "--workers=2", JOB, "--kill=1"], {})),

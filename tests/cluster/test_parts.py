@@ -148,3 +148,15 @@ def test_a_backup_of_other_settings_is_refused(tmp_path, rate, epochs, named):
     backup = Backup(tmp_path / "fit.npz", team, SimpleNamespace(steps=lambda _: None), [], [], 0)
     with pytest.raises(Refused, match=named):
         model.fit(np.ones((2, 1)), np.ones(2), epochs=epochs, callbacks=[backup], verbose=0)
+
+
+def test_a_rate_that_the_scripts_own_callback_restores_does_not_make_the_backup_anothers():
+    class Restoring(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.model.optimizer.learning_rate = 0.001
+
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile(keras.optimizers.SGD(0.5), "mse")
+    team = SimpleNamespace(tell=lambda _, value, blobs: (value, blobs))
+    backup = Backup(None, team, None, [], [], 0)
+    model.fit(np.ones((2, 1)), np.ones(2), callbacks=[Restoring(), backup], verbose=0)
+    assert backup._settings["learning rate"] == "0.5"

@@ -12,7 +12,7 @@ import pytest
 
 SCRIPTS = Path(__file__).parent / "scripts"
 LAUNCH = (sys.executable, SCRIPTS / "loopback.py", sys.executable, "-m", "tfspeed", "launch")
-COMPARED = ("classifier", "sequences", "own_step")
+COMPARED = ("classifier", "sequences", "own_step", "two_heads")
 
 
 @dataclass
@@ -86,7 +86,7 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path):
     # Early stopping has kept its count: two more epochs of 91 examples, each with a last batch of one.
     assert [resumed[key] for key in ("resumed_at_epoch", "examples", "unsplit_steps")] == [2, 182, 2]
     assert {call["check"] for call in (resumed, *rest)} == {"same"}
-    assert [call["method"] for call in rest] == ["evaluate", "predict", "fit", "fit"]
+    assert [call["method"] for call in rest] == ["evaluate", "predict", "fit", "fit", "fit"]
     logs = [np.loadtxt(ran.folder / "log.csv", delimiter=",", skiprows=1) for ran in (workers, alone)]
     np.testing.assert_allclose(*logs, atol=1e-4)
 

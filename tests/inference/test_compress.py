@@ -10,7 +10,7 @@ from keras import layers
 from support.keras_models import chain, inputs_for, of_image, randomized, residual, run_file
 
 import tfspeed
-from tfspeed.inference import convert, serving, sources, trials
+from tfspeed.inference import convert, flatbuffer, int8, serving, sources, trials
 
 
 def compress(model, data, **options):
@@ -218,3 +218,19 @@ def test_serving_names_the_fastest_call(monkeypatch):
     )
     assert [call.name for call in calls][:3] == ["predict", "tf.function", "XLA"]
     assert [call.name for call in calls if call.fastest] == ["tf.function, BatchNorm folded"]
+
+
+def test_an_output_that_another_is_made_from_stays_float_in_the_signature(tmp_path):
+    given = keras.Input((8,), name="given")
+    scores = layers.Dense(3, name="scores")(given)
+    model = keras.Model(
+        given, {"scores": scores, "grown": layers.Activation("exponential", name="grown")(scores)}
+    )
+    x = inputs_for(model, 50)
+    content = convert.first_file(
+        sources.as_source("model", model, sources.declared_inputs(model)), [x], 1, tmp_path
+    )[1]
+    quantized = int8.quantize(content, int8.calibrate(content, [x], 1).whole, in_float=["grown"])
+    np.testing.assert_allclose(
+        run_file(flatbuffer.finished(quantized), x)["scores"], model(x)["scores"], atol=0.1
+    )

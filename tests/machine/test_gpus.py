@@ -68,3 +68,10 @@ def test_an_old_driver_may_lack_a_function(monkeypatch):
 def test_visibility_follows_cudas_rules(monkeypatch, value, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
     assert gpus.is_visible(gpus.Gpu(1, "", "GPU-1abc", None, None)) is visible
+
+
+def test_a_mig_instance_makes_a_partitioned_gpu_visible(monkeypatch):
+    nvml.install(monkeypatch, Card(), Card(mig=True))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-77a1")
+    with gpus.driver() as driver:
+        assert list(map(gpus.is_visible, driver.gpus)) == [False, True]

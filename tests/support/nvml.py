@@ -18,6 +18,7 @@ class Card:
     milliwatts: int = 60_000
     pids: tuple[int, ...] = ()
     errors: dict[str, int] = field(default_factory=dict)  # by part of a function's name; "" fails all
+    mig: bool = False
 
 
 class Library:
@@ -74,6 +75,9 @@ class Library:
 
     def _DeviceGetPersistenceMode(self, card, mode):
         mode.value = card.persistent
+
+    def _DeviceGetMigMode(self, card, current, pending):
+        current.value = pending.value = card.mig
 
     def _DeviceGetUtilizationRates(self, card, rates):
         rates.gpu = card.percent

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.training import assert_same_state, classifier, fit_by, state_of, table
+from tensorflow.python.framework import config
 
-from tfspeed.training import callbacks, rows
+from tfspeed.models import state
+from tfspeed.training import callbacks, rows, versions
 from tfspeed.training.plan import Plan, Step
 from tfspeed.training.stepper import Stepper
 
@@ -175,3 +177,44 @@ def test_xla_trains_alike_or_is_declined(dropout, codes):
     assert [decision.code for decision in declined] == codes
     np.testing.assert_allclose(ours.get_weights()[0], plain.get_weights()[0], atol=1e-5)
     assert not ours.jit_compile
+
+
+@pytest.mark.parametrize("plan", [GROUPED, GATHERED], ids=["grouped", "gathered"])
+def test_each_outputs_logged_loss_weighs_the_short_batch_as_keras_does(plan, groups):
+    def two_headed():
+        keras.utils.set_random_seed(0)
+        given = keras.Input((5,))
+        model = keras.Model(given, [keras.layers.Dense(1, name=name)(given) for name in "ab"])
+        model.compile(keras.optimizers.SGD(1e-3), ["mse", "mae"])
+        return model
+
+    targets = [np.where(np.arange(len(X)) < len(X) - 1, 0, 100.0)] * 2
+    arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
+    expected = two_headed().fit(X, targets, **arguments).history
+    assert fit_by(two_headed(), X, targets, plan=plan, **arguments) == {
+        name: pytest.approx(values) for name, values in expected.items()
+    }
+    assert groups
+
+
+def test_a_stop_at_an_epochs_start_costs_one_step_as_in_keras():
+    class Stopping(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.stop_training = epoch == 1
+
+    model = classifier()
+    fit_by(model, X, Y, plan=GROUPED, batch_size=8, epochs=3, callbacks=[Stopping()])
+    assert int(model.optimizer.iterations) == 19 + 1
+
+
+def test_a_stop_that_comes_during_the_trials_of_a_fit_holds():
+    model = classifier()
+    model.stop_training = False
+    with state.preserved(model, X):
+        model.stop_training = True
+    assert model.stop_training
+
+
+def test_xla_stays_off_where_the_script_asks_for_deterministic_ops(monkeypatch):
+    monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: True)
+    assert "deterministic" in versions.obstacles(classifier(), {}, None)["xla"][1]

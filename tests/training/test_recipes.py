@@ -238,3 +238,35 @@ def test_a_schedule_is_seen_through_the_functions_that_a_callback_calls():
     closing = {"callbacks": [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: set_rate(epoch))]}
     seen = [callbacks.own_schedule(model, given) is not None for given in (setting, closing, printing)]
     assert seen == [True, True, False]
+
+
+def sparing():
+    optimizer = keras.optimizers.AdamW()
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.Adam(use_ema=True),
+        lambda: keras.optimizers.Adam(gradient_accumulation_steps=2),
+        sparing,
+    ],
+    ids=["average", "accumulation", "decay"],
+)
+def test_an_optimizer_that_does_more_than_step_is_not_replaced(optimizer):
+    model, declined = classifier(optimizer()), []
+    fit_by(model, X, Y, plan=Plan(recipe=Recipe(optimizer="lamb")), declined=declined)
+    assert [decision.code for decision in declined] == ["own-optimizer"]
+    assert model.optimizer.built
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has none")
+def test_an_optimizer_of_optimizers_has_no_rate_to_set_or_to_find():
+    inner, declined = keras.optimizers.SGD(), []
+    model = classifier(keras.optimizers.MultiOptimizer(lambda variable: inner))
+    with pytest.raises(ValueError, match="no single learning rate"):
+        tfspeed.find_learning_rate(model, X, Y)
+    fit_by(model, X, Y, plan=Plan(recipe=Recipe(schedule="one-cycle")), declined=declined)
+    assert [decision.code for decision in declined] == ["own-schedule"]

@@ -12,6 +12,7 @@ import typer
 from tfspeed.cli import options
 from tfspeed.inference.errors import CannotCompress, require_extra
 from tfspeed.inference.settings import Settings
+from tfspeed.messages import say
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -119,9 +120,9 @@ def compress(
     saved = outputs.deliver(result.report)
     [record] = result.report.parts
     if not quiet:
-        print(f"tfspeed: wrote {output}", file=sys.stderr)
+        say(f"wrote {output}")
     elif not getattr(record, "met", True):
-        print(f"tfspeed: {record.verdict()}", file=sys.stderr)
+        say(str(record.verdict()))
     if not saved:
         raise typer.Exit(1)
 
@@ -158,5 +159,5 @@ def _metric(name: str | None, known: dict[str, Any]) -> Any:
 
 
 def _fail(error: Exception) -> NoReturn:
-    print(f"tfspeed: {error}", file=sys.stderr)
+    say(str(error))
     raise typer.Exit(1)

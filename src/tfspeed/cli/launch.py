@@ -10,6 +10,7 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.machine.command import end_as
+from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 if TYPE_CHECKING:
@@ -187,7 +188,7 @@ def _train(job: "Job", workers: "int | Seat", restarts: int, backup: Path | None
     try:
         _end(launch(job, workers, restarts, backup))
     except ValueError as error:
-        print(f"tfspeed: {error}.", file=sys.stderr)
+        say(f"{error}.")
         _end(2)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
+from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 from tfspeed.training.plan import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
 
@@ -70,7 +71,7 @@ def tune(
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no {script}", param_hint="SCRIPT")
 
-    _say(_NOTICE.format(budget))
+    say(_NOTICE.format(budget))
     seconds, status = Budget(budget), 0
     program = Program(script, tuple(arguments or ()), is_module)
     for_input = replace(settings, budget=min(3 * DEFAULT_BUDGET, budget / 5), thorough=True)
@@ -81,13 +82,13 @@ def tune(
         try:
             search.run()
         except KeyboardInterrupt:
-            _say("interrupted; the plan has the best so far")
+            say("interrupted; the plan has the best so far")
             status = _INTERRUPTED
         found = search.plan()
         try:
             plan_file.write(found, path)
         except OSError as error:
-            _say(f"could not save {path}: {error.strerror}")
+            say(f"could not save {path}: {error.strerror}")
             status = 1
     saved = outputs.deliver(search.report(found, str(plan), price))
     raise typer.Exit(status or int(not saved))
@@ -109,13 +110,9 @@ def _job(trials: "Trials") -> "Job":
 
 def _tell(decision: "Decision") -> None:
     gain = "" if decision.gain is None else f" at {decision.gain:.2f}x"
-    _say(f"{decision.rewrite}: {decision.outcome}{gain}: {decision.reason}")
-
-
-def _say(words: str) -> None:
-    print(f"tfspeed: {words}", file=sys.stderr)
+    say(f"{decision.rewrite}: {decision.outcome}{gain}: {decision.reason}")
 
 
 def _stop(words: str) -> NoReturn:
-    _say(words)
+    say(words)
     raise typer.Exit(1)

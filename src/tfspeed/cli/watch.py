@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.messages import say
 
 if TYPE_CHECKING:
     from tfspeed.report.outputs import Outputs
@@ -58,7 +59,7 @@ def _watch(arguments: Sequence[str], interval: float, csv_path: Path | None, out
     try:
         command = Command(arguments)
     except OSError as error:
-        print(f"tfspeed: cannot run {arguments[0]!r}: {error.strerror}", file=sys.stderr)
+        say(f"cannot run {arguments[0]!r}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
     try:
         sampler.start(interval)

@@ -7,7 +7,6 @@ seeds, the callbacks' counters, the history, and the place of every shuffle.
 import contextlib
 import io
 import json
-import sys
 import time
 import zipfile
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from tfspeed.cluster.callbacks import WRITERS, InStep
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.team import Team
 from tfspeed.internals import distribute_trainer, graphs
+from tfspeed.messages import say
 
 # Past epochs' input is read again for this long at most. After that, only their shuffles are moved on.
 _MOST_REREADING_SECONDS = 120.0
@@ -53,9 +53,14 @@ class Backup(keras.callbacks.Callback):
             for logger in (other for other in others if isinstance(other, keras.callbacks.CSVLogger)):
                 logger.append = True
 
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        # Before the script's own BackupAndRestore brings back a later one.
+        self._settings.setdefault("learning rate", _rate(model))
+
     def on_train_begin(self, logs: Any = None) -> None:
         self._at_start = [dict(vars(other)) if other else {} for other in self._others]
-        self._settings = {"number of epochs": self.params["epochs"], "learning rate": _rate(self.model)}
+        self._settings["number of epochs"] = self.params["epochs"]
         held = [self._path.read_bytes()] if self._path is not None and self._path.exists() else []
         if not (held := list(self._team.tell("the backup", None, held)[1])):
             return
@@ -92,6 +97,7 @@ class Backup(keras.callbacks.Callback):
             "settings": self._settings,
             "callbacks": states,
             "variables": len(traced.variables),
+            "rows": self._in_step.steps("train").usual_rows,
         }
         blobs = {
             "notes": json.dumps(notes).encode(),
@@ -106,10 +112,7 @@ class Backup(keras.callbacks.Callback):
             with replacing(self._path) as partial, partial.open("wb") as file:
                 np.savez(file, *arrays, **named)
         except OSError as error:
-            print(
-                f"tfspeed: trains on with no backup of this fit: {self._path}: {error.strerror}",
-                file=sys.stderr,
-            )
+            say(f"trains on with no backup of this fit: {self._path}: {error.strerror}")
             self._path = None
 
     def _restore(self, stored: Any) -> bool:
@@ -120,6 +123,7 @@ class Backup(keras.callbacks.Callback):
                     f"the backup {self._path or ''} is of a training whose {name} was {then}, not {now}. "
                     "Delete it to start afresh."
                 )
+        steps.usual_rows = notes.get("rows", 0)
         steps.prepare(graphs.decode_spec(stored["spec"].tobytes()))
         assert steps.traced is not None
         if notes["variables"] != len(steps.traced.variables):
@@ -144,14 +148,13 @@ class Backup(keras.callbacks.Callback):
     def _read_past_epochs(self) -> None:
         epochs, deadline = self._epochs[0], time.monotonic() + _MOST_REREADING_SECONDS
         if self._team.is_chief:
-            print(f"tfspeed: carries on from the backup made after epoch {self._reached}.", file=sys.stderr)
+            say(f"carries on from the backup made after epoch {self._reached}.")
             for _ in range(self._first, self._reached):
                 distribute_trainer.read_an_epoch(epochs, lambda: time.monotonic() < deadline)
             if time.monotonic() > deadline:
-                print(
-                    "tfspeed: reading the past epochs again took too long, so the input's random draws, "
-                    "and its place in endless data, may differ from an unbroken run's.",
-                    file=sys.stderr,
+                say(
+                    "reading the past epochs again took too long, so the input's random draws, "
+                    "and its place in endless data, may differ from an unbroken run's."
                 )
         position, _ = self._team.tell("the place in the data", distribute_trainer.position(epochs))
         if not self._team.is_chief:
@@ -159,7 +162,8 @@ class Backup(keras.callbacks.Callback):
 
 
 def _rate(model: keras.Model) -> str | None:
-    return None if model.optimizer is None else f"{float(model.optimizer.learning_rate):.4g}"
+    rate = getattr(model.optimizer, "learning_rate", None)  # a MultiOptimizer has none
+    return None if rate is None else f"{float(rate):.4g}"
 
 
 def _state(callback: Any, at_start: dict[str, Any], arrays: list[Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfspeed.cluster.team import Team
-from tfspeed.internals.distribute_patches import patch
+from tfspeed.internals.patches import patch
 
 # TensorFlow keeps a kernel for each seed, so a loop of draws must not be seeded for ever.
 _MOST_SEEDS_BETWEEN_CALLS = 1000

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +9,7 @@ import yaml
 
 from tfspeed.cluster.job import Job
 from tfspeed.cluster.seats import DEFAULT_PORT, join_address
+from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 # A pod's host name is the job's, a hyphen and an index, in 63 characters.
@@ -22,7 +22,7 @@ def manifests(job: Job, workers: int, restarts: int, backup: str | None, image: 
     name = _name(job)
     if image is None:
         image = f"localhost/{name}:latest"
-        print(f"tfspeed: no --image was given, so the Job names {image}.", file=sys.stderr)
+        say(f"no --image was given, so the Job names {image}.")
     labels = {"app.kubernetes.io/name": "tfspeed", "app.kubernetes.io/instance": name}
     port = {"port": DEFAULT_PORT, "protocol": "TCP"}
     # Workers look the chief up while it is still starting.

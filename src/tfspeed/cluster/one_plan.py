@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfspeed.cluster.team import Team
 from tfspeed.internals import datasets, distribute_start
-from tfspeed.internals.distribute_patches import patch
+from tfspeed.internals.patches import owner_of, patch
 from tfspeed.models.calls import is_dataset
 
 
@@ -29,4 +29,4 @@ def install(team: Team) -> None:
         return original(strategy, dataset, *args, **kwargs)
 
     name = "experimental_distribute_dataset"
-    patch(next(kind for kind in tf.distribute.Strategy.__mro__ if name in vars(kind)), name, distribute)
+    patch(owner_of(tf.distribute.Strategy, name), name, distribute)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,8 @@ from tfspeed.cluster.job import Refused
 from tfspeed.cluster.one_plan import agreed
 from tfspeed.cluster.worker import Worker
 from tfspeed.internals import distribute_start, distribute_trainer
-from tfspeed.internals.distribute_patches import patch
+from tfspeed.internals.patches import patch
+from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, is_dataset
 from tfspeed.training.callbacks import listed
 
@@ -29,10 +29,9 @@ def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
         nonlocal warned
         if not warned and not in_a_call() and not tf.distribute.has_strategy():
             warned = True
-            print(
-                "tfspeed: the script trains outside `fit`, which launch does not split. Every worker does "
-                "all of that work. Use `fit`, or give the loop a tf.distribute strategy of its own.",
-                file=sys.stderr,
+            say(
+                "the script trains outside `fit`, which launch does not split. Every worker does "
+                "all of that work. Use `fit`, or give the loop a tf.distribute strategy of its own."
             )
         return original(*args, **kwargs)
 

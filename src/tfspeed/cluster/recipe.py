@@ -4,7 +4,7 @@ With the latter, each replica gets a batch of the script's size, and the learnin
 """
 
 import contextlib
-import sys
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +15,14 @@ import tensorflow as tf
 from tfspeed.cluster import batches
 from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
+from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall
 from tfspeed.report.record import Decision
 from tfspeed.training import callbacks, data, precision, rates
 from tfspeed.training.changes import Change, TrainStep
-from tfspeed.training.plan import Plan, Recipe, Step
+from tfspeed.training.plan import Plan, Step
 
-_ASSUMED_STEPS = 100  # in a first epoch of unknown length
+_ASSUMED_STEPS = 100
 _FOR_ONE_DEVICE = {
     "step": ("steps_per_execution", "arrays", "xla", "augment_on_device"),
     "recipe": ("resize_from", "sample_from", "augment_from"),
@@ -52,8 +53,12 @@ class _Mixed:
 
 
 class Schedule(keras.callbacks.Callback):
-    def __init__(self, optimizer: Any, name: str, peak: float, first_epoch: int) -> None:
+    def __init__(
+        self, optimizer: Any, name: str, peak: float, first_epoch: int, expected: int = _ASSUMED_STEPS
+    ) -> None:
+        """`expected` is the number of steps in a first epoch of unknown length."""
         super().__init__()
+        self._expected = expected
         self._optimizer, self._name, self._peak, self._first = optimizer, name, peak, first_epoch
         self._epoch, self._steps = first_epoch, 0
 
@@ -62,7 +67,7 @@ class Schedule(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._steps = max(self._steps, batch + 1)
-        steps = self.params["steps"] or max(self._steps, _ASSUMED_STEPS * (self._epoch == self._first))
+        steps = self.params["steps"] or max(self._steps, self._expected * (self._epoch == self._first))
         progress = (self._epoch - self._first + batch / steps) / (self.params["epochs"] - self._first)
         self._optimizer.learning_rate = self._peak * float(rates.share_of_peak(self._name, progress))
 
@@ -77,14 +82,14 @@ def changed(call: ModelCall, plan: Plan, growth: int, team: Team) -> Iterator[Ch
                 _decline(result, team, name.replace("_", "-"), "distributed", "it is for one device")
     _apply_step(result, plan.step, team)
     with contextlib.ExitStack() as afterwards:
-        _apply_recipe(result, plan.recipe, growth, team, afterwards)
+        _apply_recipe(result, plan, growth, team, afterwards)
         yield result
 
 
 def _decline(result: Changed, team: Team, name: str, code: str, reason: str) -> None:
     result.decisions.append(Decision(name, "declined", code, reason))
     if team.is_chief:
-        print(f"tfspeed: {name} is left out: {reason}.", file=sys.stderr)
+        say(f"{name} is left out: {reason}.")
 
 
 def _apply_step(result: Changed, step: Step, team: Team) -> None:
@@ -102,15 +107,13 @@ def _apply_step(result: Changed, step: Step, team: Team) -> None:
 
 
 def _apply_recipe(
-    result: Changed, recipe: Recipe, growth: int, team: Team, afterwards: contextlib.ExitStack
+    result: Changed, plan: Plan, growth: int, team: Team, afterwards: contextlib.ExitStack
 ) -> None:
-    call, first = result.call, result.call.arguments.get("initial_epoch", 0)
+    call, recipe, first = result.call, plan.recipe, result.call.arguments.get("initial_epoch", 0)
     if recipe.changes_rates or growth > 1:
         planned, refusal = 1.0, None
         try:
-            call, planned = (
-                _with_larger_batches(call, recipe.batch_size, growth) if team.is_chief else (call, 1)
-            )
+            call, planned = _with_larger_batches(call, plan, growth) if team.is_chief else (call, 1)
         except Rejected as rejection:
             refusal = [rejection.code, str(rejection)]
         told = [refusal, planned, call.arguments.get("steps_per_epoch")]
@@ -127,7 +130,8 @@ def _apply_recipe(
             result.changes.insert(0, layer_wise := rates.LayerWise.of(call.model, recipe.optimizer))
             optimizer = layer_wise.optimizer
         name = "warm-up" if recipe.schedule == "script" and growth > 1 else recipe.schedule
-        result.callbacks.append(Schedule(optimizer, name, peak, first))
+        expected = math.ceil(plan.tuned_for.batches / (growth * planned)) or _ASSUMED_STEPS
+        result.callbacks.append(Schedule(optimizer, name, peak, first, expected))
         reason = f"batches {growth * planned:g} times as large; learning rate {written:.3g} to {peak:.3g}"
         result.decisions.append(
             Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script"))
@@ -135,9 +139,12 @@ def _apply_recipe(
     result.call = data.shortened(call, recipe.epochs) if recipe.epochs else call
 
 
-def _with_larger_batches(call: ModelCall, planned_size: int, growth: int) -> tuple[ModelCall, float]:
+def _with_larger_batches(call: ModelCall, plan: Plan, growth: int) -> tuple[ModelCall, float]:
     """Also gives the plan's batch size as a multiple of the script's."""
+    recipe, assumed = plan.recipe, plan.tuned_for.batch_size
     if (reason := callbacks.own_schedule(call.model, call.arguments)) is not None:
         raise Rejected("own-schedule", reason)
-    planned = data.with_batch_size(call, planned_size, 0)[1] if planned_size else 1.0
+    if recipe.optimizer != "script":
+        rates.require_replaceable(call.model.optimizer)
+    planned = data.with_batch_size(call, recipe.batch_size, assumed)[1] if recipe.batch_size else 1.0
     return data.with_larger_batches(call, planned * growth), planned

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from tfspeed.cluster.job import Job
 from tfspeed.cluster.launching import launch_in
 from tfspeed.machine.cpu import usable_cores
+from tfspeed.messages import say
 from tfspeed.report.launch import Scaling, ScalingPoint
 
 TIMING_FILE = "timing.json"
@@ -24,17 +24,14 @@ def measure(job: Job, workers: int) -> Scaling | int:
     silent = replace(job, timing=True, quiet=True, json=None, report=None)
     for count in range(1, most + 1):
         if not job.quiet:
-            print(f"tfspeed: timing {count} of {most}: the script runs up to its first fit.", file=sys.stderr)
+            say(f"timing {count} of {most}: the script runs up to its first fit.")
         run = replace(silent, devices=(job.devices or 1) if workers > 1 else count)
         with tempfile.TemporaryDirectory(prefix="tfspeed-launch-") as folder, _on_cores(each * count):
             code = launch_in(Path(folder), run, count if workers > 1 else 1, restarts=0)
             if code:
                 return code
             if not (timing := Path(folder) / TIMING_FILE).exists():
-                print(
-                    "tfspeed: nothing to time: the script has no Keras fit that launch splits.",
-                    file=sys.stderr,
-                )
+                say("nothing to time: the script has no Keras fit that launch splits.")
                 return 1
             points.append(ScalingPoint(**json.loads(timing.read_text())))
     return Scaling.of(points, each if most <= usable_cores() and hasattr(os, "sched_setaffinity") else None)

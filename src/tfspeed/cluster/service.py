@@ -15,10 +15,11 @@ from tfspeed.cluster.job import Job
 from tfspeed.cluster.seats import split_address
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
+from tfspeed.experiment.decisions import of_trial
 from tfspeed.experiment.engine import Rejected, Sampler
 from tfspeed.failures import first_line
 from tfspeed.internals import datasets, distribute_start
-from tfspeed.models.calls import ModelCall, is_dataset
+from tfspeed.models.calls import ModelCall, epochs_of, is_dataset
 from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.facts import batch_size, holds_datasets
 from tfspeed.pipeline.graph.effects import Effect, combined, function_effect
@@ -75,7 +76,7 @@ def _versions(call: ModelCall, job: Job) -> tuple[Stage, Stage]:
         raise Rejected("needs-reorder", "the service changes the order of the examples; give --allow reorder")
     written = datasets.unwrapped(given) if isinstance(given, datasets.Optimized) else given
     require_divisible(root := lift(written).root)
-    epochs, steps = call.arguments.get("epochs", 1), call.arguments.get("steps_per_epoch")
+    epochs, steps = epochs_of(call.arguments), call.arguments.get("steps_per_epoch")
     reader = Reader("fit", True, epochs, steps and steps * epochs, steps is not None)
     release(outcome := search(written, job.settings, reader, job.quiet))  # It recalls the search just made.
     here = there = outcome.after or root
@@ -183,12 +184,9 @@ def _measured(
     run_within(budget, work, lambda: None)
     prober.release()
     trial = trials[0] if trials else engine.Trial(_NAME, None, "out-of-time")
-    reasons = {"faster": f"the service at {address} reads it faster", "out-of-time": "--budget ran out first"}
-    reason = trial.reason or reasons.get(trial.code, "the service did not measure faster than this process")
-    times = trial.comparison
-    decision = Decision(_NAME, "kept" if trial.kept else "rejected", trial.code, reason, gain=times.gain)
-    decision = replace(decision, baseline_seconds=times.baseline, candidate_seconds=times.candidate)
-    return trial.candidate if trial.kept else None, decision
+    return trial.candidate if trial.kept else None, of_trial(
+        trial, f"the service at {address} reads it faster"
+    )
 
 
 def _require_listening(address: str) -> None:

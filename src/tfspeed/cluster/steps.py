@@ -1,6 +1,5 @@
 """Run a model's steps on all replicas. The chief reads each batch as one process would, and deals it out."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,8 @@ from tfspeed.cluster.replicas import Replicas
 from tfspeed.cluster.tracing import Results, Traced
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_trainer, graphs
-from tfspeed.training.changes import Change, changed
+from tfspeed.messages import say
+from tfspeed.training.changes import Change, LoggedAsByKeras, changed
 
 Kind = Literal["train", "test", "predict"]
 _CHECKED_ROWS_EACH = 8
@@ -45,6 +45,7 @@ class Steps:
     check: str | None = None  # what comparing with one device showed
     broken: bool = False  # a step has failed, and other workers may still be in it
     last_parts: Sequence[Any] = ()
+    usual_rows: int = 0  # those of the first batch
     _split: Callable[..., Sequence[Results]] | None = None
     _chief_alone: bool = False
 
@@ -74,6 +75,7 @@ class Steps:
         if rows is None:
             return []
         if spec:
+            self.usual_rows = self.usual_rows or rows
             self.prepare(graphs.decode_spec(spec[0]), batch)
         self.equalize()
         if self.check is None and rows >= self.replicas.count > 1:
@@ -95,7 +97,8 @@ class Steps:
         return [outputs]
 
     def prepare(self, spec: Any, batch: Any = None) -> None:
-        step = changed(getattr(self.model, f"{self.kind}_step"), self.changes)
+        changes: list[Change] = [LoggedAsByKeras(self.model, self.usual_rows), *self.changes]
+        step = changed(getattr(self.model, f"{self.kind}_step"), changes)
         try:
             self.traced = tracing.trace_whole(self.model, step, spec)
         except Rejected as rejection:
@@ -140,7 +143,9 @@ class Steps:
         assert traced is not None
         if self._split is None:
             start = time.perf_counter()
-            self._split = tracing.trace_split(self.model, self.kind, self.changes, traced, replicas)
+            self._split = tracing.trace_split(
+                self.model, self.kind, self.changes, traced, replicas, self.usual_rows
+            )
             self.tally.step_seconds -= time.perf_counter() - start
         each, bounds, start = len(replicas.devices), batches.bounds(rows, replicas.count), time.perf_counter()
 
@@ -260,4 +265,4 @@ def _unpacked(blobs: Sequence[bytes]) -> Any:
 
 def _warn(is_chief: bool, text: str) -> None:
     if is_chief:
-        print(f"tfspeed: {text}", file=sys.stderr)
+        say(text)

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from tfspeed.cluster.job import PEER_LOST
+from tfspeed.messages import say
 
 _POLL_SECONDS = 0.05
 # For a script that saves its model on Ctrl-C; and for the workers that a failure leaves behind.
@@ -46,10 +46,10 @@ def supervise(workers_of: Callable[[int], Sequence[Worker]], restarts: int, note
                 return code if code > 0 else 128 - code
             what = "another worker was lost" if code == PEER_LOST else f"worker {rank} {_ending(code)}"
             if attempt == restarts:
-                _say(what + (f", after {restarts} restart{'s' * (restarts > 1)}." if restarts else "."))
+                say(what + (f", after {restarts} restart{'s' * (restarts > 1)}." if restarts else "."))
                 return code if code > 0 else 128 - code
             attempt += 1
-            _say(f"{what}. Restart {attempt} of {restarts}.")
+            say(f"{what}. Restart {attempt} of {restarts}.")
 
 
 def note_final(notes: str, attempt: int) -> None:
@@ -79,11 +79,6 @@ def _ending(code: int) -> str:
         if code < 0
         else f"failed with exit code {code}"
     )
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"tfspeed: {text}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ import os
 import selectors
 import socket
 import struct
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from typing import Any, NoReturn
 
 from tfspeed.cluster.job import Refused, Seat
 from tfspeed.cluster.seats import join_address, split_address
+from tfspeed.messages import say
 
 MEETING_SECONDS = 600.0
 _GREETING_SECONDS, _RETRY_SECONDS = 10.0, 0.2
@@ -211,7 +211,7 @@ def _connect(seat: Seat, deadline: float) -> Link:
         except OSError as error:
             problem = error.strerror or str(error)
         if time.monotonic() > told:
-            print(f"tfspeed: waiting for the chief at {seat.chief} ({problem})", file=sys.stderr)
+            say(f"waiting for the chief at {seat.chief} ({problem})")
             told = deadline
         time.sleep(_RETRY_SECONDS)
     raise Refused(f"no chief has answered at {seat.chief} in {MEETING_SECONDS:.0f} s: {problem}.")

@@ -12,7 +12,7 @@ from tfspeed.cluster.combining import Part
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import Replicas
 from tfspeed.diagnosis import live
-from tfspeed.internals import distribute_step
+from tfspeed.internals import distribute_step, output_losses
 from tfspeed.pipeline.graph import families
 from tfspeed.training.changes import Change, changed
 
@@ -80,7 +80,7 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
 
 
 def trace_split(
-    model: Any, kind: str, changes: Sequence[Change], traced: Traced, replicas: Replicas
+    model: Any, kind: str, changes: Sequence[Change], traced: Traced, replicas: Replicas, usual_rows: int
 ) -> Callable[[Sequence[Any], tf.Tensor], Sequence[Results]]:
     """The function takes a part for each of this worker's devices, and the bounds of all replicas' parts."""
     copies = [
@@ -114,7 +114,10 @@ def trace_split(
             lambda at: at.replica_id_in_sync_group
         )
         # A change alters the model for a while, which the replicas' threads could not each do and undo.
-        changed(lambda _: strategy.run(replica, (numbers,)), changes)(parts[0])
+        with output_losses.weighted(
+            model, lambda: output_losses.weight_of(bounds[-1], usual_rows) * distribute_step.share()
+        ):
+            changed(lambda _: strategy.run(replica, (numbers,)), changes)(parts[0])
         return [results[local] for local in range(len(parts))]
 
     try:

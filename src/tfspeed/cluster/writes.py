@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tfspeed.internals.distribute_patches import patch
+from tfspeed.internals.patches import patch
 from tfspeed.models.savers import SAVERS, stand_in, writes
 
 

@@ -1,5 +1,6 @@
 """The one loop: make a candidate, check it, sample it in turns with the best so far, keep or reject it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from tfspeed.experiment.statistics import MOST_PAIRS, Comparison
 from tfspeed.failures import described, raises_failures
 
 Version = TypeVar("Version")
+Result = TypeVar("Result")
 Sampler = Callable[[], float]  # seconds for a fixed amount of work
 
 # A stepping stone that is this much slower is not worth building on.
@@ -24,6 +26,17 @@ class Rejected(Exception):
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
         self.code = code
+
+
+@contextlib.contextmanager
+def rejecting_failures(*but: type[Exception]) -> Iterator[None]:
+    """Any other error only costs the candidate."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (Rejected, OutOfTime, *but)) or raises_failures():
+            raise
+        raise Rejected("failed", described(error)) from error
 
 
 class Subject(Protocol[Version]):
@@ -60,16 +73,20 @@ class Trial(Generic[Version]):
         return self.code == "faster"
 
 
+def rounds(work: Sequence[Callable[[], Result]]) -> Iterator[list[Result]]:
+    """Without end. Every other round runs backwards, so that a machine that drifts favours none."""
+    while True:
+        yield [each() for each in work]
+        yield [each() for each in reversed(work)][::-1]
+
+
 def compare(baseline: Sampler, candidate: Sampler, budget: Budget) -> Comparison:
     """Take turns until the statistics can tell, cannot hope to, or another pair would not fit."""
     result, longest, first = Comparison(), 0.0, budget.spent
+    turns = rounds([baseline, candidate])
     while len(result.baseline) < MOST_PAIRS and budget.left > longest:
         start = budget.spent
-        # Who goes first alternates, so that a machine that drifts favours neither.
-        if len(result.baseline) % 2:
-            new, old = candidate(), baseline()
-        else:
-            old, new = baseline(), candidate()
+        old, new = next(turns)
         result = Comparison((*result.baseline, old), (*result.candidate, new))
         longest = max(longest, budget.spent - start)
         if result.verdict != "inconclusive" or not result.could_win:
@@ -149,12 +166,9 @@ def _guarded(
     try:
         if not budget.has_room:
             raise OutOfTime
-        return step()
+        with rejecting_failures():
+            return step()
     except OutOfTime:
         return Trial(move, candidate, "out-of-time")
     except Rejected as rejection:
         return Trial(move, candidate, rejection.code, str(rejection))
-    except Exception as error:
-        if raises_failures():
-            raise
-        return Trial(move, candidate, "failed", described(error))

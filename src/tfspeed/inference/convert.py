@@ -15,7 +15,7 @@ import tensorflow as tf
 from tfspeed.experiment.engine import Rejected
 from tfspeed.failures import first_line
 from tfspeed.inference import flatbuffer
-from tfspeed.inference.runtime import Runner
+from tfspeed.inference.runtime import Runner, rejecting_errors
 from tfspeed.inference.silence import silenced
 from tfspeed.inference.sources import Source, batch_at
 from tfspeed.internals import keras_models
@@ -101,10 +101,8 @@ def first_file(
     def attempt(shapes: Shapes) -> tuple[Exported, bytes]:
         exported = export(source, shapes, scratch)
         content = convert(exported, "int8" if source.is_rounded else "float32")
-        try:
+        with rejecting_errors():
             Runner(content, sample, batch_size, 1).run(batch_at(sample, 0, batch_size))
-        except (RuntimeError, ValueError) as error:
-            raise Rejected("not-run", f"LiteRT cannot run the file: {first_line(error)}") from error
         return exported, content
 
     for shapes in earlier:

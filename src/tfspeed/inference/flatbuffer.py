@@ -56,8 +56,9 @@ def labelled(content: bytes, layers: Collection[str], inputs: Sequence[str], out
     model = parse(content)
     main, [signature] = model.subgraphs[0], model.signatureDefs
     for side, names in (("inputs", inputs), ("outputs", outputs)):
-        places = {entry.name.decode(): entry.tensorIndex for entry in getattr(signature, side)}
-        setattr(main, side, [places[name] for name in names])
+        entries = {entry.name.decode(): entry for entry in getattr(signature, side)}
+        setattr(signature, side, [entries[name] for name in names])
+        setattr(main, side, [entries[name].tensorIndex for name in names])
     owners = dict(zip(main.inputs, inputs, strict=True))
     ends = dict(zip(main.outputs, outputs, strict=True))
     for _, operator in operators(model):
@@ -73,11 +74,16 @@ def labelled(content: bytes, layers: Collection[str], inputs: Sequence[str], out
 
 
 def finished(content: bytes) -> bytes:
-    """With the inputs and outputs named as in the model, for those who do not use the file's signature."""
+    """Of a labelled file: its signature and its graph have the same inputs and outputs, by the same names.
+
+    The quantizer leaves the signature on the int8 form of an output that another op reads too.
+    """
     model = parse(content)
     main, [signature] = model.subgraphs[0], model.signatureDefs
-    for entry in (*signature.outputs, *signature.inputs):
-        main.tensors[entry.tensorIndex].name = entry.name
+    for entry, index in zip(
+        (*signature.outputs, *signature.inputs), (*main.outputs, *main.inputs), strict=True
+    ):
+        entry.tensorIndex, main.tensors[index].name = index, entry.name
     return _serialized(model)
 
 

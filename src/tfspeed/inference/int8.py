@@ -32,7 +32,9 @@ def calibrate(content: bytes, inputs: Sequence[np.ndarray], batch_size: int) -> 
         *model.subgraphs[0].inputs,
         *(i for _, op in flatbuffer.operators(model) for i in op.outputs or ()),
     }
-    runner = Runner(content, inputs, batch_size, 1, experimental_preserve_all_tensors=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
+        runner = Runner(content, inputs, batch_size, 1, experimental_preserve_all_tensors=True)
     details = [
         d for d in runner.interpreter.get_tensor_details() if d["index"] in made and d["dtype"] == np.float32
     ]

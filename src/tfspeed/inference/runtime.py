@@ -1,14 +1,25 @@
 """Run and time a file in LiteRT, as its user will."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from tfspeed.experiment.engine import Rejected
+from tfspeed.failures import first_line
 from tfspeed.inference.silence import silenced
 from tfspeed.inference.sources import batch_at, in_batches
+
+
+@contextlib.contextmanager
+def rejecting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise Rejected("not-run", f"LiteRT cannot run the file: {first_line(error)}") from error
 
 
 class Runner:

@@ -1,11 +1,13 @@
 """Latency, for files and for TensorFlow's calls alike."""
 
+import functools
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfspeed.experiment.engine import Sampler
+from tfspeed.experiment.engine import Sampler, rounds
 from tfspeed.report.compress import Latency
 
 _ROUNDS = 10
@@ -29,9 +31,6 @@ def sampler(call: TimedCall) -> Sampler:
 
 
 def latencies(calls: Sequence[TimedCall]) -> list[Latency]:
-    """In turns, so that a machine that drifts favours none."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_ROUNDS):
-        for own, call in zip(times, calls, strict=True):
-            own += _calls(call)
+    taken = itertools.islice(rounds([functools.partial(_calls, call) for call in calls]), _ROUNDS)
+    times = [np.concatenate(own) for own in zip(*taken, strict=True)]
     return [Latency(float(np.median(own)), float(np.quantile(own, 0.99)), len(own)) for own in times]

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.experiment.engine import Rejected
-from tfspeed.failures import described, first_line, raises_failures
+from tfspeed.experiment.engine import Rejected, rejecting_failures
 from tfspeed.inference import flatbuffer
 from tfspeed.inference.examples import Examples, Parts
-from tfspeed.inference.runtime import Runner
+from tfspeed.inference.runtime import Runner, rejecting_errors
 from tfspeed.inference.scoring import Scale
 from tfspeed.inference.settings import Settings
 from tfspeed.inference.sources import Source
@@ -62,16 +61,12 @@ class Trials:
     decisions: list[Decision] = field(default_factory=list)
 
     def runner(self, content: bytes) -> Runner:
-        try:
+        with rejecting_errors():
             return Runner(content, self.parts.search.x, self.batch_size, self.settings.threads)
-        except (RuntimeError, ValueError) as error:
-            raise Rejected("not-run", f"LiteRT cannot run the file: {first_line(error)}") from error
 
     def outputs(self, content: bytes, examples: Examples) -> list[np.ndarray]:
-        try:
+        with rejecting_errors():
             outputs = self.runner(content).predict(examples.x)
-        except RuntimeError as error:
-            raise Rejected("not-run", f"LiteRT cannot run the file: {first_line(error)}") from error
         if not all(np.isfinite(output).all() for output in outputs):
             raise Rejected("not-finite", "the file gives NaN or infinity")
         return outputs
@@ -94,16 +89,12 @@ class Trials:
         self.show(self.prefix + recipe)
         try:
             self.budget.check()
-            return work()
+            with rejecting_failures():
+                return work()
         except OutOfTime:
             self.decline(recipe, "out-of-time", "the budget of time was spent")
         except Rejected as rejection:
             self.decisions.append(Decision(self.prefix + recipe, "rejected", rejection.code, str(rejection)))
-        except Exception as error:
-            if raises_failures():
-                raise
-            reason = described(error)
-            self.decisions.append(Decision(self.prefix + recipe, "rejected", "failed", reason))
         return None
 
     def decline(self, recipe: str, code: str, reason: str) -> None:

@@ -10,7 +10,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
 from tfspeed.internals import datasets
-from tfspeed.internals.distribute_patches import patch, patched
+from tfspeed.internals.patches import patch, patched
 
 
 def before_start(callback: Callable[[bool], None]) -> None:

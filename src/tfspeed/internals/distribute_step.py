@@ -19,7 +19,7 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, resource_variable_ops
 
-from tfspeed.internals.distribute_patches import patched
+from tfspeed.internals.patches import owner_of, patched
 
 
 class Combiner(Protocol):
@@ -50,6 +50,11 @@ _MEANS = ("mean", "sum_over_batch_size")
 
 def _combiner() -> Combiner | None:
     return getattr(_here, "combiner", None)
+
+
+def share() -> Any:
+    """This replica's, of the batch's rows."""
+    return 1.0 if (combiner := _combiner()) is None else combiner.share
 
 
 @contextlib.contextmanager
@@ -177,7 +182,7 @@ def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs
 
 
 def _optimizer_classes(base: Any = keras.optimizers.Optimizer) -> set[Any]:
-    owner = next(kind for kind in base.__mro__ if "apply" in vars(kind))
+    owner = owner_of(base, "apply")
     return {owner}.union(*map(_optimizer_classes, base.__subclasses__()))
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from tfspeed.internals.distribute_patches import patch, patched
 from tfspeed.internals.keras_models import overrides
+from tfspeed.internals.patches import owner_of, patch, patched
 
 SET_ON_CALLBACKS = ("params", "_model")
 
@@ -97,7 +97,7 @@ def join(parts: list[Any]) -> Any:
 
 def mend_for_own_strategy() -> None:
     """Let `fit`, `evaluate` and `predict` work on a model that the script built in a strategy's scope."""
-    base = next(kind for kind in keras.Model.__mro__ if "_maybe_symbolic_build" in vars(kind))
+    base = owner_of(keras.Model, "_maybe_symbolic_build")
     patch(base, "_maybe_symbolic_build", _build_from_a_local_batch)
     patch(trainer, "reduce_per_replica", _reduce_per_replica)
 

@@ -10,11 +10,16 @@ import tensorflow as tf
 from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer import (
     BaseImagePreprocessingLayer,
 )
+from tensorflow.python.framework import config
 from tensorflow.python.util import _pywrap_util_port
 
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def is_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
 
 
 def has_strategy(model: keras.Model) -> bool:
@@ -33,6 +38,10 @@ def is_made_by_keras(train_function: Callable[..., Any]) -> bool:
 def has_fixed_rate(optimizer: keras.Optimizer) -> bool:
     """As against a schedule or a function."""
     return isinstance(getattr(optimizer, "inner_optimizer", optimizer)._learning_rate, keras.Variable)
+
+
+def spares_some_from_decay(optimizer: keras.Optimizer) -> bool:
+    return any(getattr(optimizer, f"_exclude_from_weight_decay{how}", None) for how in ("", "_pattern"))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ class Gpu:
     capability: tuple[int, int] | None
     persistent: bool | None
     handle: Any = field(default=None, repr=False, compare=False)
+    partitioned: bool = False  # into MIG instances
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ def is_visible(gpu: Gpu) -> bool:
         if entry.isdecimal():
             if int(entry) == gpu.index:
                 return True
+        elif entry.startswith("MIG-"):  # an instance's name does not say whose it is
+            if gpu.partitioned:
+                return True
         elif not entry.startswith("GPU-"):
             return False
         elif (gpu.uuid or "").startswith(entry):
@@ -98,6 +102,7 @@ def _survey() -> Driver:
 
 def _described(index: int, handle: Any) -> Gpu:
     persistence = _asked(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    mig_mode, _pending = _asked(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     return Gpu(
         index,
         _asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
@@ -105,6 +110,7 @@ def _described(index: int, handle: Any) -> Gpu:
         _asked(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         None if persistence is None else bool(persistence),
         handle,
+        mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE,
     )
 
 

@@ -4,7 +4,6 @@ import _thread
 import contextlib
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from tfspeed.machine import cpu, gpus
 from tfspeed.machine.history import History, Kind
 from tfspeed.machine.processes import Tree
 from tfspeed.machine.samples import Meter, Sample
+from tfspeed.messages import say
 
 DEFAULT_INTERVAL = 1.0
 # A driver that has stopped answering must hold up neither a fork nor the job's end for long.
@@ -79,7 +79,7 @@ class Sampler:
             self._stopped.set()
             if raises_failures():
                 raise
-            print(f"tfspeed: stopped watching the machine: {error!r}", file=sys.stderr)
+            say(f"stopped watching the machine: {error!r}")
 
     def _hold(self) -> bool:
         return self._sampling.acquire(timeout=_PATIENCE_SECONDS)
@@ -122,4 +122,4 @@ class CsvLog:
                 print(*("" if value is None else value for value in row.values()), sep=",", file=file)
         except OSError as error:
             self._failed = True
-            print(f"tfspeed: could not save {self._path}: {error.strerror}", file=sys.stderr)
+            say(f"could not save {self._path}: {error.strerror}")

@@ -22,6 +22,11 @@ class ModelCall:
         return replace(self, arguments={**self.arguments, **arguments})
 
 
+def epochs_of(arguments: Mapping[str, Any]) -> int:
+    """How many a `fit` will run. Its `epochs` is the number of the last."""
+    return max(arguments.get("epochs", 1) - arguments.get("initial_epoch", 0), 0)
+
+
 def is_dataset(value: object) -> bool:
     return "tensorflow" in sys.modules and sys.modules["tensorflow"].data.Dataset in type(value).__mro__
 

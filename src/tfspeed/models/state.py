@@ -13,7 +13,7 @@ from tfspeed.internals import datasets, keras_models
 
 # A function that has run has used up seeded draws, so the block traces its own.
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
-_SET_BY_FIT = (*_FUNCTIONS, "history", "stop_training", "train_step")
+_SET_BY_FIT = (*_FUNCTIONS, "history", "train_step")
 
 
 @contextlib.contextmanager
@@ -47,7 +47,9 @@ def preserved(model: keras.Model, being_read: Any = None) -> Iterator[Callable[[
     # If the step draws from it, it is noted with the trace.
     global_seeds = keras_models.global_seed_generator() if being_read is None else None
     values: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
-    attributes = {name: vars(model)[name] for name in _SET_BY_FIT if name in vars(model)}
+    # A signal or a thread may ask a `fit` that is under way to stop.
+    names = (*_SET_BY_FIT, "stop_training") if being_read is None else _SET_BY_FIT
+    attributes = {name: vars(model)[name] for name in names if name in vars(model)}
     unbuild = [keras_models.way_back(optimizer) for optimizer in optimizers_of(model) if not optimizer.built]
     had_global_seeds = keras_models.global_seed_generator() is not None
     step = model.train_step
@@ -84,7 +86,7 @@ def preserved(model: keras.Model, being_read: Any = None) -> Iterator[Callable[[
             restore()
         if not had_global_seeds:
             keras_models.forget_global_seed_generator()
-        for name in _SET_BY_FIT:
+        for name in names:
             vars(model).pop(name, None)
         vars(model).update(attributes)
 
@@ -92,8 +94,14 @@ def preserved(model: keras.Model, being_read: Any = None) -> Iterator[Callable[[
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Also those that a model with its own train step holds under other names, and those inside others."""
     found = {id(held): held for held in held_by(model) if isinstance(held, keras.Optimizer)}
-    inner = (getattr(optimizer, "inner_optimizer", None) for optimizer in found.values())
-    return list((found | {id(optimizer): optimizer for optimizer in inner if optimizer}).values())
+    return list({id(inner): inner for optimizer in found.values() for inner in _nested(optimizer)}.values())
+
+
+def _nested(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
+    yield optimizer
+    for inner in (getattr(optimizer, "inner_optimizer", None), *getattr(optimizer, "optimizers", ())):
+        if isinstance(inner, keras.Optimizer):
+            yield from _nested(inner)
 
 
 def held_by(model: keras.Model) -> Iterator[Any]:

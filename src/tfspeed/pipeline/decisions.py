@@ -4,16 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tfspeed.experiment.decisions import of_trial
 from tfspeed.experiment.engine import Trial
 from tfspeed.pipeline.passes.proposal import Refusal
 from tfspeed.pipeline.subject import Step, Version
 from tfspeed.report.record import Decision, Place
-
-_REASONS = {
-    "not-faster": "it measured no faster",
-    "inconclusive": "its gain did not clear the noise",
-    "out-of-time": "the budget ran out",
-}
 
 
 def at(place: Place | None) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def of(trials: Sequence[Trial[Version]], refusals: Mapping[str, Sequence[Refusal
     """One decision for each rewrite that was tried, then the refusals."""
     tried: dict[str, Decision] = {}
     for trial in trials:
-        tried.update((decision.rewrite, decision) for decision in _of_trial(trial, tried))
+        tried.update((decision.rewrite, decision) for decision in _of_steps(trial, tried))
     declined = (
         Decision(name, "declined", refusal.code, refusal.reason, **at(refusal.place))
         for name, group in refusals.items()
@@ -45,7 +40,7 @@ def of(trials: Sequence[Trial[Version]], refusals: Mapping[str, Sequence[Refusal
     return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in declined}.values())
 
 
-def _of_trial(trial: Trial[Version], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
+def _of_steps(trial: Trial[Version], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
     steps = trial.candidate.steps if trial.candidate else (Step(trial.move, None),)
     own = steps[-1]
     if trial.kept:
@@ -53,19 +48,7 @@ def _of_trial(trial: Trial[Version], earlier: Mapping[str, Decision]) -> Iterato
             if step.end == own.end and (step.name not in earlier or earlier[step.name].outcome != "kept"):
                 reason = f"{_summary(step)}; it pays together with {own.name}"
                 yield Decision(step.name, "kept", "faster", reason, **_place(step))
-    yield replace(of_measured(trial, _summary(own)), **_place(own))
-
-
-def of_measured(trial: Trial[Any], summary: str) -> Decision:
-    return Decision(
-        trial.move,
-        "kept" if trial.kept else "rejected",
-        trial.code,
-        summary if trial.kept else trial.reason or _REASONS[trial.code],
-        gain=trial.comparison.gain,
-        baseline_seconds=trial.comparison.baseline,
-        candidate_seconds=trial.comparison.candidate,
-    )
+    yield replace(of_trial(trial, _summary(own)), **_place(own))
 
 
 def _summary(step: Step) -> str:

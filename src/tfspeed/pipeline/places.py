@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.internals.frames import is_autographs
 from tfspeed.pipeline.graph.ir import Op
 from tfspeed.report.record import Place
 
@@ -20,7 +21,7 @@ _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "pur
 @functools.cache
 def is_users(file: str) -> bool:
     libraries = (os.path.dirname(tf.__file__), os.path.dirname(keras.__file__))
-    if file.startswith(tuple(folder + os.sep for folder in libraries)) or "__autograph_generated" in file:
+    if file.startswith(tuple(folder + os.sep for folder in libraries)) or is_autographs(file):
         return False
     if file.startswith(_OURS + os.sep):
         return False

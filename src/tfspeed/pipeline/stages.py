@@ -15,6 +15,8 @@ UNKNOWN_LENGTH, ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE
 # Batching takes about two milliseconds an op, and nothing can interrupt it.
 MOST_OPS = 1500
 
+IN_MEMORY = ("TensorSliceDataset", "TensorDataset", "RangeDataset", "ListDataset")  # the ops of such sources
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stage:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import psutil
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected, Sampler
@@ -119,7 +118,7 @@ class Segment:
 
 def lower_checked(root: Stage, lifted: Lifted) -> tf.data.Dataset:
     """The real dataset. Building it reads nothing."""
-    limit = min(_MOST_SERIALIZED_BYTES, psutil.virtual_memory().available // 8)
+    limit = min(_MOST_SERIALIZED_BYTES, memory.available() // 8)
     for stage in walk(root):
         if stage not in lifted.written and needs_serializing(stage) and _array_bytes(stage, lifted) > limit:
             raise Rejected(

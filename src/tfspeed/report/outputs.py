@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tfspeed.messages import say
 from tfspeed.report import terminal
 from tfspeed.report.record import Report
 
@@ -24,6 +25,6 @@ class Outputs:
                 if path is not None:
                     write(path)
             except OSError as error:
-                print(f"tfspeed: could not save {path}: {error.strerror}", file=sys.stderr)
+                say(f"could not save {path}: {error.strerror}")
                 saved = False
         return saved

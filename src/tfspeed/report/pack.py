@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from tfspeed.report import units
 from tfspeed.report.blocks import Block, Paragraph, Table
 from tfspeed.report.record import Part
 
@@ -78,7 +79,7 @@ class Packed(Part):
         return sum(split.examples for split in self.splits)
 
     def verdict(self) -> str:
-        what = f"{self.examples:,} examples ({_size(sum(split.bytes for split in self.splits))})"
+        what = f"{self.examples:,} examples ({units.size(sum(split.bytes for split in self.splits))})"
         missing = f"; {self.left_out:,} left out" if self.left_out else ""
         if self.already_packed:
             return f"{self.folder} already holds these {what}{missing}."
@@ -95,7 +96,7 @@ class Packed(Part):
         return f"{count}{first.name} {first.detail}. {NOTES_FILE} in {self.folder} has the whole list."
 
     def blocks(self) -> Iterator[Block]:
-        rows = tuple((s.name, f"{s.examples:,}", f"{s.shards:,}", _size(s.bytes)) for s in self.splits)
+        rows = tuple((s.name, f"{s.examples:,}", f"{s.shards:,}", units.size(s.bytes)) for s in self.splits)
         yield Table("Splits", ("split", "examples", "shards", "size"), rows, ("examples", "shards", "size"))
         yield Table(
             "Fields",
@@ -163,8 +164,8 @@ def _note_rows(group: NoteGroup) -> Iterator[tuple[str, str]]:
 def _savings(savings: Savings, examples: int) -> str:
     saved = savings.bytes_before - savings.bytes_after
     text = (
-        f"The images took {_size(savings.bytes_before)} and now take {_size(savings.bytes_after)}: "
-        f"{_size(abs(saved))} {'saved' if saved >= 0 else 'more'}."
+        f"The images took {units.size(savings.bytes_before)} and now take {units.size(savings.bytes_after)}: "
+        f"{units.size(abs(saved))} {'saved' if saved >= 0 else 'more'}."
     )
     before, after = savings.decode_seconds_before, savings.decode_seconds_after
     if before is None or after is None:
@@ -174,10 +175,3 @@ def _savings(savings: Savings, examples: int) -> str:
         f"{after * 1000:.2f} ms (a sample of {savings.sampled}): about {abs(before - after) * examples:,.1f} "
         f"core-seconds {'saved' if before >= after else 'more'} each epoch."
     )
-
-
-def _size(count: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count:.0f} bytes"

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from importlib import machinery
 from types import ModuleType, TracebackType
 
+from tfspeed.messages import say
+
 # CPython writes to the launcher's globals after reporting an error, and crashes if they have been freed.
 _LAUNCHER = sys.modules["__main__"]
 
@@ -84,7 +86,7 @@ def _read_or_exit(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        print(f"tfspeed: can't open file {path!r}: [Errno {error.errno}] {error.strerror}", file=sys.stderr)
+        say(f"can't open file {path!r}: [Errno {error.errno}] {error.strerror}")
         raise SystemExit(2) from None
 
 

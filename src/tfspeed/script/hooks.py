@@ -1,5 +1,7 @@
-"""Every patch of TensorFlow and Keras, in one table. Each swaps a dataset for its faster version, passes
-a model's call through the participants, or lets the observer look.
+"""The patches of TensorFlow and Keras that last for a whole script, in one table.
+
+Each swaps a dataset for its faster version, passes a model's call through the participants, or lets the
+observer look.
 """
 
 import builtins
@@ -15,6 +17,8 @@ from types import FrameType, TracebackType
 from typing import Any, cast
 
 from tfspeed.internals import autograph
+from tfspeed.internals.frames import is_keras
+from tfspeed.internals.patches import owner_of
 from tfspeed.models.calls import ModelCall, is_dataset
 from tfspeed.models.savers import SAVERS
 from tfspeed.report.record import Place
@@ -30,7 +34,7 @@ _ASSUMED_PASSES = 10
 
 def _iterate(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
     reading = loops.reading_at(caller)
-    if reading is not None and not _is_keras(caller):
+    if reading is not None and not is_keras(caller):
         use = Use("loop", 1, reading.steps, may_stop=reading.may_stop, recurs=not reading.built_here)
         call["self"] = uses.for_loop(call["self"], use, caller)
 
@@ -49,7 +53,7 @@ def _call_compiled(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
 
 
 def _distribute(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
-    if is_dataset(call["dataset"]) and not _is_keras(caller):
+    if is_dataset(call["dataset"]) and not is_keras(caller):
         call["dataset"] = uses.for_loop(call["dataset"], _DISTRIBUTED, caller)
 
 
@@ -122,7 +126,7 @@ def install(library: str, uses: Uses, chain: Chain) -> None:
             ):
                 continue
             holder = hook.owner(sys.modules[library])
-            owner = next(kind for kind in getattr(holder, "__mro__", [holder]) if hook.method in vars(kind))
+            owner = owner_of(holder, hook.method)
             original = vars(owner)[hook.method]
             if hook.how is None:
                 wrapper = _chained(original, hook, uses, chain)
@@ -179,7 +183,7 @@ def _chained(original: Callable[..., Any], hook: Hook, uses: Uses, chain: Chain)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
         try:
-            if is_ours() or _is_keras(caller) or (bound := _bound(signature, args, kwargs)) is None:
+            if is_ours() or is_keras(caller) or (bound := _bound(signature, args, kwargs)) is None:
                 return original(*args, **kwargs)
             arguments = dict(bound.arguments)
             arguments.update(arguments.pop("kwargs", {}))
@@ -214,9 +218,3 @@ def _bound(
         return signature.bind(*args, **kwargs)
     except TypeError:
         return None  # The script's mistake, for the real method to report.
-
-
-def _is_keras(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(
-        ("keras.src.trainers.", "keras.src.backend.", "keras.src.utils.")
-    )

@@ -14,7 +14,8 @@ import psutil
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
-from tfspeed.models.calls import ModelCall, Proceed
+from tfspeed.messages import say
+from tfspeed.models.calls import ModelCall, Proceed, epochs_of
 from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
 from tfspeed.report.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Part, Place, Report
@@ -50,11 +51,13 @@ class Profiler(Observer, Muffler):
         if call.method != "fit":
             return super().around(call, proceed)
         self.muffled = True
-        epochs = call.arguments.get("epochs", 1) * loops.repetitions(call.caller)
+        epochs = epochs_of(call.arguments) * loops.repetitions(call.caller)
 
         def measure(budget: Budget) -> Report:
             self.examine(call)
-            return self.of_input({**call.arguments, "epochs": epochs}, call.place, budget, model=call.model)
+            return self.of_input(
+                {**call.arguments, "epochs": epochs, "initial_epoch": 0}, call.place, budget, model=call.model
+            )
 
         self.conclude(measure)
 
@@ -93,7 +96,7 @@ class Profiler(Observer, Muffler):
         )
         try:
             if not self.quiet:
-                print("tfspeed: measuring the first training; the script stops here", file=sys.stderr)
+                say("measuring the first training; the script stops here")
             try:
                 self._found = as_ours(measure, Budget(self.wishes.settings.budget))
             except Rejected as rejection:

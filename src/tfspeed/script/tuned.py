@@ -3,13 +3,13 @@
 Imports no TensorFlow.
 """
 
-import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.experiment.engine import Rejected
+from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, Participant, Proceed, is_dataset
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Decision, Report
@@ -95,7 +95,7 @@ class Tuned(Participant):
         else:
             train = self._planned if planned else self._searched
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
-            _say(_NEEDS_TUNING)
+            say(_NEEDS_TUNING)
             self._note(
                 [moves.decision("recipe", "declined", ("needs-tuning", _NEEDS_TUNING), call.place)], call
             )
@@ -109,7 +109,7 @@ class Tuned(Participant):
         for decision in decisions:
             if self.plan is not None and call.number == 0:
                 self._as_planned = False
-                _say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
+                say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
             self._decisions[decision.rewrite, decision.file, decision.line] = decision
 
     def _as_written(self, call: ModelCall, proceed: Proceed) -> Any:
@@ -124,7 +124,7 @@ class Tuned(Participant):
         for name, found in now.items():
             if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
                 self._as_planned = False
-                _say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
+                say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
         planned = Planned(
             self.written.rewritten(call, self.settings.memory), self.plan, lambda d: self._note([d], call)
         )
@@ -149,7 +149,7 @@ class Tuned(Participant):
     def contribute(self, report: Report) -> Report:
         if self._machine is None:
             if self.plan is not None:
-                _say("warning: the script called no `fit`, so only the plan's [process] was applied")
+                say("warning: the script called no `fit`, so only the plan's [process] was applied")
             return report
         part = Training(self._machine, seconds=self._seconds)
         if self.plan is not None:
@@ -185,7 +185,3 @@ class Tuned(Participant):
             if name in self._saved:
                 stages.append(Stage(name, left := left - self._saved[name]))
         return tuple(stages)
-
-
-def _say(words: str) -> None:
-    print(f"tfspeed: {words}", file=sys.stderr)

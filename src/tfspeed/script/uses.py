@@ -11,7 +11,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from tfspeed.failures import raises_failures
-from tfspeed.models.calls import ModelCall, Participant, Proceed, is_dataset
+from tfspeed.messages import say
+from tfspeed.models.calls import ModelCall, Participant, Proceed, epochs_of, is_dataset
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Bottleneck, PipelineRecord, Report
@@ -48,7 +49,7 @@ def _uses_of(call: ModelCall) -> dict[str, Use]:
     given = call.arguments
     if call.method != "fit":
         return {"x": Use(call.method, 1, given.get("steps"))}
-    epochs = max(given.get("epochs", 1) - given.get("initial_epoch", 0), 0)
+    epochs = epochs_of(given)
     every = given.get("validation_freq", 1)
     passes = len(every) if isinstance(every, list) else epochs // every
     return {
@@ -92,10 +93,7 @@ class Uses(Participant):
             if raises_failures():
                 raise
             if not self.broken:
-                print(
-                    f"tfspeed: failed, and leaves the script as written from here on: {error!r}",
-                    file=sys.stderr,
-                )
+                say(f"failed, and leaves the script as written from here on: {error!r}")
             self.broken = True
 
     def around(self, call: ModelCall, proceed: Proceed) -> Any:

@@ -18,6 +18,7 @@ from tfspeed.internals import keras_models
 from tfspeed.internals import training as internals
 from tfspeed.machine import cpu
 from tfspeed.models import feeds, state
+from tfspeed.models.calls import epochs_of
 from tfspeed.pipeline.stages import Stage
 from tfspeed.report.training_sweeps import BatchSweep, RateSweep
 from tfspeed.training import (
@@ -102,7 +103,7 @@ class Bench:
         self._model.make_train_function()
         written = AsWritten(self._model.train_function, self._model.steps_per_execution)
         first, *later = _step_times(written, batches[0])
-        self._epochs = self._arguments.get("epochs", 1) - self._arguments.get("initial_epoch", 0)
+        self._epochs = epochs_of(self._arguments)
         self._batches = data.batches_of(self._arguments) or 0
         steps = self._epochs * self._batches or _STEPS_IF_UNKNOWN
         made = Versions(self._model, spec)

@@ -82,13 +82,20 @@ def _watches_batches(callback: keras.callbacks.Callback) -> bool:
     return any(overrides(callback, keras.callbacks.Callback, hook) for hook in _BATCH_HOOKS)
 
 
-def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None:
-    """Why the learning rate is not ours to set."""
+def no_single_rate(model: keras.Model) -> str | None:
+    """Why the rate of `model.optimizer` would not be that of the training."""
     optimizer = model.optimizer
     wrapped = {id(optimizer), id(getattr(optimizer, "inner_optimizer", None))}
-    if optimizer is None or any(id(other) not in wrapped for other in optimizers_of(model)):
-        return "the model has optimizers of its own"
-    if not internals.has_fixed_rate(optimizer):
+    if not hasattr(optimizer, "learning_rate") or any(id(o) not in wrapped for o in optimizers_of(model)):
+        return "the model has optimizers of its own, and no single learning rate"
+    return None
+
+
+def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None:
+    """Why the learning rate is not ours to set."""
+    if reason := no_single_rate(model):
+        return reason
+    if not internals.has_fixed_rate(model.optimizer):
         return "the optimizer has a schedule of its own"
     if setter := next((c for c in listed(arguments) if isinstance(c, _SCHEDULERS) or _sets_a_rate(c)), None):
         return f"the callback {type(setter).__name__} may set the learning rate"

@@ -64,6 +64,8 @@ class _Driver(keras.callbacks.Callback):
         return self._logs
 
     def _room(self) -> int:
+        if self.model.stop_training:
+            return 1  # Keras looks only after a step
         # Keras takes the first epoch of an input of unknown length as the limit for the later ones.
         return max(min(self.params["steps"] or self._shortest_epoch, self._quota) - self._taken, 1)
 

@@ -13,7 +13,7 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import training as internals
 from tfspeed.report.record import Report
 from tfspeed.report.training_sweeps import RateSweep
-from tfspeed.training import given
+from tfspeed.training import callbacks, given
 from tfspeed.training.changes import Change, TrainStep
 from tfspeed.training.pace import iterator_of
 from tfspeed.training.stepper import Stepper
@@ -86,8 +86,8 @@ def sweep(
     budget: Budget | None = None,
 ) -> RateSweep:
     """Of a model that is `preserved`. Raises Rejected."""
-    if model.optimizer is None:
-        raise Rejected("own-schedule", "the model has no optimizer of its own as `model.optimizer`")
+    if reason := callbacks.no_single_rate(model):
+        raise Rejected("own-schedule", reason)
     rate = tf.Variable(0.0, trainable=False)
 
     def at_rate(step: TrainStep, batch: Any) -> Any:

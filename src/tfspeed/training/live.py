@@ -183,7 +183,8 @@ class Live:
             obstacles=versions.obstacles(model, arguments, self._settings.memory),
         )
         if known.versions is None or known.versions.spec != spec:
-            known.versions, known.searched = Versions(model, spec), False
+            usual_rows = max(map(feeds.examples_in, self._batches))
+            known.versions, known.searched = Versions(model, spec, usual_rows), False
         if known.searched:
             self._resume(facts)
             return

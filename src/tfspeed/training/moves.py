@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tfspeed.experiment.decisions import REASONS, of_trial
 from tfspeed.experiment.engine import Move, Rejected, Trial
-from tfspeed.experiment.statistics import Comparison
 from tfspeed.failures import described
 from tfspeed.report.record import Decision, Place
 from tfspeed.report.units import duration
@@ -18,12 +18,7 @@ Obstacle = tuple[str, str]  # a code and a reason
 LONGEST_STEP_TO_GROUP = 0.025
 # Short enough for Ctrl-C and the progress bar.
 _GROUP_SECONDS, _LARGEST_GROUP = 0.1, 64
-OUT_OF_TIME = ("out-of-time", "the budget ran out")
-_REASONS = {
-    "not-faster": "it measured no faster",
-    "inconclusive": "its gain did not clear the noise",
-    OUT_OF_TIME[0]: OUT_OF_TIME[1],
-}
+OUT_OF_TIME = ("out-of-time", REASONS["out-of-time"])
 
 
 @dataclass(frozen=True)
@@ -129,12 +124,13 @@ def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -
     best = start
     for trial in trials:
         new = [change for change in (trial.candidate or best).changes() if change not in best.changes()]
-        reason = trial.reason or _REASONS.get(trial.code, "")
-        if trial.kept and trial.candidate is not None:
-            best, reason = trial.candidate, ", ".join(new)
+        made = replace(of_trial(trial, ", ".join(new)), **(vars(place) if place else {}))
+        if trial.candidate is None:
+            made = replace(made, outcome="declined")
+        elif trial.kept:
+            best = trial.candidate
         elif new:
-            reason = f"{reason} ({', '.join(new)})"
-        outcome: Any = "kept" if trial.kept else "declined" if trial.candidate is None else "rejected"
+            made = replace(made, reason=f"{made.reason} ({', '.join(new)})")
         grouped = trial.move != "steps-per-execution" and any(
             c.startswith("steps_per_execution") for c in new
         )
@@ -142,11 +138,7 @@ def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -
             yield decision(
                 "steps-per-execution", "kept", ("faster", f"it pays together with {trial.move}"), place
             )
-        yield with_times(decision(trial.move, outcome, (trial.code, reason), place), trial.comparison)
-
-
-def with_times(made: Decision, times: Comparison) -> Decision:
-    return replace(made, gain=times.gain, baseline_seconds=times.baseline, candidate_seconds=times.candidate)
+        yield made
 
 
 def decision(name: str, outcome: Any, why: Obstacle, place: Place | None) -> Decision:

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.failures import raises_failures
-from tfspeed.internals import keras_models
-from tfspeed.models.calls import ModelCall
+from tfspeed.experiment.engine import Rejected, rejecting_failures
+from tfspeed.internals import keras_models, output_losses
+from tfspeed.models import feeds
+from tfspeed.models.calls import ModelCall, epochs_of
 from tfspeed.pipeline.stages import Stage
 from tfspeed.report.record import Decision
 from tfspeed.training import augment, callbacks, data, moves, ramps, rates, versions
@@ -131,8 +131,7 @@ class Planned:
             self._call = self._call.with_arguments(x=self._moved.dataset)
 
     def begin_epoch(self, epoch: int, written: AsWritten) -> int | None:
-        first = self._call.arguments.get("initial_epoch", 0)
-        epoch, epochs = epoch - first, self._call.arguments.get("epochs", 1) - first
+        epoch, epochs = epoch - self._call.arguments.get("initial_epoch", 0), epochs_of(self._call.arguments)
         taken, steps = self._steps_before(epoch, epochs), self._steps_before(epochs, epochs)
         if self._schedule is not None:
             self._schedule.stand_at(taken, max(steps, 1))
@@ -162,21 +161,28 @@ class Planned:
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._pace is not None:
             return self._pace.advance(iterator, index, room)
+        batch = None
         if self._versions is None:
-            self._versions = Versions(self._model, iterator.element_spec)  # type: ignore[attr-defined]
+            batch = next(iterator) if output_losses.may_have_several(self._model) else None
+            usual_rows = None if batch is None else feeds.examples_in(batch)
+            self._versions = Versions(self._model, iterator.element_spec, usual_rows)  # type: ignore[attr-defined]
             self._versions.moved = self._moved
-        return self._first_steps(self._versions, iterator, index, room)
+        return self._first_steps(self._versions, iterator, batch, index, room)
 
-    def _first_steps(self, made: Versions, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        """A version that fails has not trained, so a plainer one can take over."""
+    def _first_steps(
+        self, made: Versions, iterator: Iterator[Any], batch: Any, index: int, room: int
+    ) -> Progress:
+        """A version that fails has not trained, so a plainer one can take over. `batch`: one already read."""
         plain = Step(augment_on_device=self._step.augment_on_device)
         scheduled: list[Change] = [self._schedule] if self._schedule else []
-        batch = None
         attempts = [(self._step, self._inner), (self._step, scheduled), (plain, scheduled)]
         for step, inner in dict.fromkeys((step, tuple(inner)) for step, inner in attempts):
             if not (step.changes_function or inner or self._outer):
                 continue
-            with self._declining("recipe" if len(inner) > len(scheduled) else "step"), self._as_rejection():
+            with (
+                self._declining("recipe" if len(inner) > len(scheduled) else "step"),
+                rejecting_failures(StopIteration),
+            ):
                 stepper = made.traced(step, self._outer, inner)[0]
                 pace = made.pace(step, stepper, self._rows)
                 # XLA finds what it cannot compile only when it is given a batch.
@@ -190,14 +196,3 @@ class Planned:
             self._pace = self._written
             logs = None if batch is None else self._written.one(batch)
         return self._pace.advance(iterator, index, room) if batch is None else (1, logs)
-
-    @contextlib.contextmanager
-    def _as_rejection(self) -> Iterator[None]:
-        try:
-            yield
-        except (Rejected, StopIteration):
-            raise
-        except Exception as error:
-            if raises_failures():
-                raise
-            raise Rejected(*moves.failure(error)) from error

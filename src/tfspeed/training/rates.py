@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import training as internals
 from tfspeed.training.changes import TrainStep, swapped
 
@@ -69,6 +70,18 @@ class Lars(keras.optimizers.SGD):
         super().update_step(gradient * self._TRUST * tf.where(ratio > 0, ratio, 1), variable, learning_rate)
 
 
+def require_replaceable(optimizer: keras.Optimizer) -> None:
+    """Raises Rejected."""
+    core = _core(optimizer)
+    for has, what in (
+        (core.use_ema, "keeps a moving average of the weights"),
+        (core.gradient_accumulation_steps, "accumulates gradients"),
+        (internals.spares_some_from_decay(core), "spares some weights from decay"),
+    ):
+        if has:
+            raise Rejected("own-optimizer", f"the script's optimizer {what}, which another would not")
+
+
 @dataclass(eq=False)
 class LayerWise:
     """A Change: another optimizer takes the steps, and the script's own is left as it was."""
@@ -78,6 +91,8 @@ class LayerWise:
 
     @classmethod
     def of(cls, model: keras.Model, name: str) -> "LayerWise":
+        """Raises Rejected."""
+        require_replaceable(model.optimizer)
         written = _core(model.optimizer)
         settings = {key: getattr(written, key) for key in _KEPT_SETTINGS}
         if name == "lamb":

@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, OutOfTime
+from tfspeed.experiment.decisions import with_times
 from tfspeed.experiment.engine import Rejected, Sampler, Trial
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.pipeline.settings import Settings
-from tfspeed.report.record import Bottleneck, Decision, Part, Report
-from tfspeed.report.training import Stage, Training
+from tfspeed.report.record import Decision, Report
 from tfspeed.training import moves
+from tfspeed.training.accounts import Accounts
 from tfspeed.training.job import Ask, Job, Source
-from tfspeed.training.plan import Measured, Plan, Process, Recipe, Step
+from tfspeed.training.plan import Plan, Process, Recipe, Step
 from tfspeed.training.recipes import Recipes
 from tfspeed.training.target import Wish
 
 # Of the budget that is left once the script has started: with recipes to come, and without.
 _SHARE_FOR_SETTINGS = {True: 0.15, False: 0.55}
 _LEAST_ROUNDS, _MOST_ROUNDS, _SHARE_FOR_ROUNDS = 2, 9, 0.02
-_STEPS_IF_UNKNOWN = 1000
 _PROMISING_GAIN = 1.08
 
 
@@ -40,20 +40,10 @@ class Search:
     tell: Callable[[Decision], None] = lambda _: None
     _best: Plan = field(init=False)
     _decisions: list[Decision] = field(default_factory=list)
-    _step_seconds: dict[str, float] = field(default_factory=dict)  # by the field of Measured, and "ceiling"
-    _recipes: Recipes | None = None
-    _confirmed: bool = False
+    _accounts: Accounts = field(init=False)
 
     def __post_init__(self) -> None:
-        self._best = Plan(tuned_for=self.job.origin)
-        step = self._step_seconds["as_written"] = self.job.facts.step_seconds
-        # Until the stages are measured, the slower of the step and its input is taken to set the pace.
-        for record in self.job.pipelines if self.job.rewritten else ():
-            if record.use == "fit" and record.seconds_before and record.seconds_after:
-                self._step_seconds = {
-                    "as_written": max(step, record.seconds_before),
-                    "input": max(step, record.seconds_after),
-                }
+        self._best, self._accounts = Plan(tuned_for=self.job.origin), Accounts(self.job, self.budget)
 
     def run(self) -> None:
         with_recipes = "recipe" in self.settings.allow
@@ -71,9 +61,11 @@ class Search:
             self._measure_together()
         if with_recipes:
             with self._declining("recipe"):
-                seconds = self._measured().waterfall()[-1][1]
-                self._recipes = Recipes(self.ask, self.job, self._best, self.wish, self.budget, seconds)
-                self._follow(self._recipes.trials())
+                seconds = self._accounts.measured(self._best.recipe).waterfall()[-1][1]
+                self._accounts.recipes = Recipes(
+                    self.ask, self.job, self._best, self.wish, self.budget, seconds
+                )
+                self._follow(self._accounts.recipes.trials())
 
     def _promising(self) -> list[str]:
         """Moves whose gain a spell of noise may have hidden."""
@@ -106,9 +98,11 @@ class Search:
 
     def _estimate(self, trial: Trial[Plan]) -> None:
         """Stands until the winners are measured together."""
-        if not self._confirmed and self._best.recipe == Recipe():
-            self._step_seconds.setdefault("step_settings", list(self._step_seconds.values())[-1])
-            self._step_seconds["step_settings"] /= trial.comparison.gain or 1
+        if not self._accounts.confirmed and self._best.recipe == Recipe():
+            self._accounts.step_seconds.setdefault(
+                "step_settings", list(self._accounts.step_seconds.values())[-1]
+            )
+            self._accounts.step_seconds["step_settings"] /= trial.comparison.gain or 1
 
     def apply(self, move: str, version: Plan) -> Plan | None:
         return moves.apply(move, version, self.job.facts)
@@ -140,12 +134,14 @@ class Search:
         if not step.arrays:  # which are in memory already
             stages["ceiling"] = self._sampler(process, step, "resident")
         times = self._in_turns(stages)
-        self._step_seconds = {name: statistics.median(samples) for name, samples in times.items()}
+        self._accounts.step_seconds = {name: statistics.median(samples) for name, samples in times.items()}
         if "ceiling" in times:
             # Neighbouring samples share the machine's drift.
             shares = (ceiling / real for ceiling, real in zip(times["ceiling"], times[tuned], strict=True))
-            self._step_seconds["ceiling"] = statistics.median(shares) * self._step_seconds[tuned]
-        self._confirmed = True
+            self._accounts.step_seconds["ceiling"] = (
+                statistics.median(shares) * self._accounts.step_seconds[tuned]
+            )
+        self._accounts.confirmed = True
         if tuned == plain:
             return
         comparison = Comparison(tuple(times[plain]), tuple(times[tuned]))
@@ -157,23 +153,26 @@ class Search:
         else:
             why = "inconclusive", "each had measured faster, and these few turns did not refute it"
         decision = moves.decision("together", "rejected" if refuted else "kept", why, self.job.place)
-        self._note([moves.with_times(decision, comparison)])
+        self._note([with_times(decision, comparison)])
         if refuted:
             self._best = Plan(tuned_for=self.job.origin)
-            self._step_seconds = {name: self._step_seconds[name] for name in ("as_written", plain)}
+            self._accounts.step_seconds = {
+                name: self._accounts.step_seconds[name] for name in ("as_written", plain)
+            }
 
     def _in_turns(self, samplers: dict[str, Sampler]) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in samplers}
         enough = self.budget.spent + _SHARE_FOR_ROUNDS * self.budget.seconds
+        turns = engine.rounds(list(samplers.values()))
         for number in range(_MOST_ROUNDS):
             start = self.budget.spent
             try:
-                taken = {name: samplers[name]() for name in (reversed(samplers) if number % 2 else samplers)}
+                taken = next(turns)
             except OutOfTime:
                 if not number:
                     raise
                 break
-            for name, seconds in taken.items():
+            for name, seconds in zip(samplers, taken, strict=True):
                 times[name].append(seconds)
             hurried = (
                 "recipe" in self.settings.allow and self.budget.spent > enough and number >= _LEAST_ROUNDS
@@ -182,71 +181,8 @@ class Search:
                 break
         return times
 
-    def _measured(self) -> Measured:
-        job, steps = self.job, self.job.steps or _STEPS_IF_UNKNOWN
-        each = {name: seconds for name, seconds in self._step_seconds.items() if name != "ceiling"}
-        times = {name: job.first_step_seconds + steps * seconds for name, seconds in each.items()}
-        if job.caches:
-            # The first epoch fills the cache, at the pace of the pipeline as written.
-            times = {
-                n: t + job.origin.batches * max(each["as_written"] - each[n], 0) for n, t in times.items()
-            }
-        if self._recipes is not None:
-            # A whole training also validates, and is the better measure.
-            whole, steps_alone = self._recipes.seconds(Recipe()), list(times.values())[-1]
-            times = {n: whole + (t - steps_alone) * min(whole / steps_alone, 1) for n, t in times.items()}
-            if self._best.recipe != Recipe():
-                times["recipe"] = self._recipes.seconds(self._best.recipe)
-        return Measured(
-            **{name: float(f"{t:.4g}") for name, t in times.items()}, tuning=round(self.budget.spent, 1)
-        )
-
     def plan(self) -> Plan:
-        measured = self._measured()
-        # Times for a made-up number of steps would be taken for the training's.
-        return replace(self._best, measured=measured if self.job.steps else Measured(tuning=measured.tuning))
+        return self._accounts.plan(self._best)
 
     def report(self, plan: Plan, path: str | None, price: float | None) -> Report:
-        waterfall = tuple(Stage(*stage) for stage in self._measured().waterfall())
-        part = Training(
-            self.job.origin.machine,
-            waterfall,
-            self._basis(),
-            plan.changes(),
-            path,
-            waterfall[-1].seconds if self.job.steps else None,
-            plan.measured.tuning,
-        )
-        *_, (_, tuned) = ((n, t) for n, t in self._step_seconds.items() if n != "ceiling")
-        if ceiling := self._step_seconds.get("ceiling"):
-            part = replace(
-                part, examples_per_second=self.job.batch_size / tuned, share_of_ceiling=ceiling / tuned
-            )
-        sweeps: list[Part] = []
-        if (recipes := self._recipes) is not None and (target := recipes.target) is not None:
-            runs = recipes.runs[plan.recipe] if plan.recipe != Recipe() else []
-            reached = tuple(run.final[target.metric] for run in runs)
-            part = replace(part, metric=target.metric, target=target.value, reached=reached)
-            used = recipes.rate_sweeps.get((plan.recipe.batch_size, plan.recipe.optimizer))
-            sweeps += filter(None, [recipes.batch_sweep, used])
-        part = part.accounted(price)
-        if not self.job.steps:
-            part = replace(part, repaid_after_runs=None, cost_as_written=None)
-        return Report(self.job.pipelines, self._bottleneck(), (), tuple(self._decisions), (part, *sweeps))
-
-    def _basis(self) -> str:
-        if not self.job.steps:
-            return f"For {_STEPS_IF_UNKNOWN:,} steps, since the input's length is not known."
-        if not self._confirmed:
-            return "Estimated from the step and the input, each timed alone, since the search was cut short."
-        if self._recipes is not None and self._recipes.runs.get(Recipe()):
-            return (
-                "Whole trainings with their validation. The earlier stages add their slower steps to those."
-            )
-        return f"From the time of a step, for {self.job.steps:,} steps, with tracing and without validation."
-
-    def _bottleneck(self) -> Bottleneck | None:
-        if not self._confirmed:
-            return None
-        share = self.job.facts.step_seconds / self._step_seconds["as_written"]
-        return "model" if share > 0.75 else "balanced" if share > 0.5 else "input"
+        return self._accounts.report(plan, self._decisions, path, price)

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfspeed.experiment.budget import Budget
-from tfspeed.models.calls import ModelCall
+from tfspeed.models.calls import ModelCall, epochs_of
 from tfspeed.pipeline import search as pipelines
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
@@ -88,7 +88,7 @@ def tune(
     seconds, fast = Budget(settings.budget), Rewritten(ModelCall("fit", model, written))
     records: tuple[PipelineRecord, ...] = ()
     if isinstance(dataset, tf.data.Dataset):
-        reader = Reader("fit", True, written.get("epochs", 1), may_stop="steps_per_epoch" in written)
+        reader = Reader("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
         outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), reader)
         records = (outcome.record,)
         if outcome.dataset is not dataset:

@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models
+from tfspeed.internals import training as internals
 from tfspeed.models import feeds
 from tfspeed.training import callbacks, checks, data, precision
 from tfspeed.training.augment import Moved
-from tfspeed.training.changes import Change
+from tfspeed.training.changes import Change, LoggedAsByKeras
 from tfspeed.training.checks import Contents, Effect
 from tfspeed.training.moves import OF_PRECISION, Obstacle, failure
 from tfspeed.training.pace import Grouped, Pace, iterator_of
@@ -32,6 +33,8 @@ def obstacles(model: keras.Model, arguments: Mapping[str, Any], memory: int | No
         found["arrays"] = against_rows(arguments, memory)
     if not all(layer.supports_jit for layer in keras_models.all_layers(model)):
         found["xla"] = "not-compilable", "a layer of the model does not support XLA"
+    elif not model.jit_compile and internals.is_deterministic():
+        found["xla"] = "not-compilable", "the script asks for deterministic ops, and XLA lacks some of those"
     elif not model.jit_compile and any(
         isinstance(layer, keras.layers.Embedding) for layer in keras_models.all_layers(model)
     ):
@@ -40,8 +43,10 @@ def obstacles(model: keras.Model, arguments: Mapping[str, Any], memory: int | No
 
 
 class Versions:
-    def __init__(self, model: keras.Model, spec: Any) -> None:
+    def __init__(self, model: keras.Model, spec: Any, usual_rows: int | None = None) -> None:
+        """`usual_rows` is needed where the script will see the logs."""
         self.model, self.spec = model, spec
+        self._logging: list[Change] = [LoggedAsByKeras(model, usual_rows)] if usual_rows else []
         self.moved: Moved | None = None
         self._mixed = functools.cache(
             lambda dtype: precision.Mixed.of(model, dtype, self.moved.spec if self.moved else spec)
@@ -57,7 +62,8 @@ class Versions:
         """The changes lie outside and inside that of the precision. Raises Rejected."""
         try:
             mixed: list[Change] = [] if step.precision == "float32" else [self._mixed(step.precision)]
-            changes, moved = (*outer, *mixed, *inner), self.moved if step.augment_on_device else None
+            changes = (*self._logging, *outer, *mixed, *inner)
+            moved = self.moved if step.augment_on_device else None
             key = (changes, self.uses_xla(step), moved)
             if key not in self._steppers:
                 spec, on_host = (moved.dataset.element_spec, [moved]) if moved else (self.spec, [])

@@ -110,6 +110,18 @@ def sequences():
     return {"loss": fit.history["loss"], "weights": model.get_weights()}
 
 
+def two_heads():
+    """Keras hardly counts the short last batch in each output's loss. The optimizer may have no rate."""
+    given, inner = keras.Input((6,)), keras.optimizers.SGD(1e-3)
+    model = keras.Model(given, [layers.Dense(1, name=name)(given) for name in "ab"])
+    several = getattr(keras.optimizers, "MultiOptimizer", None)
+    model.compile(several(lambda variable: inner) if several else inner, ["mse", "mae"])
+    x, y = table(21)
+    y[-1] = 9
+    data = {"x": x, "y": [y, y], "validation_data": (x, [y, y])}
+    return model.fit(**data, batch_size=8, shuffle=False, verbose=0).history
+
+
 class Reshuffled(keras.utils.PyDataset):
     def __init__(self, x, y):
         super().__init__()

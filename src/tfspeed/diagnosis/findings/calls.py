@@ -14,6 +14,7 @@ from tfspeed.diagnosis import live
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.read import finding
 from tfspeed.internals import graphs, keras_models
+from tfspeed.internals.frames import is_autographs
 from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.places import is_users, place_in_stack
@@ -79,7 +80,7 @@ class Habits:
         """Of weights, in the script's own loop."""
         frames, frame = [], sys._getframe()
         while frame is not None:
-            if is_users(name := frame.f_code.co_filename) or "__autograph_generated" in name:
+            if is_users(name := frame.f_code.co_filename) or is_autographs(name):
                 frames.append(frame)
             frame = frame.f_back  # type: ignore[assignment]
         count = self._add((frames[0].f_code, frames[0].f_lasti)) if frames else 0

@@ -11,6 +11,7 @@ from tfspeed.diagnosis.findings.read import Read
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models, selfcheck
+from tfspeed.models.calls import epochs_of
 from tfspeed.pipeline.facts import batch_size
 from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Finding, Place
@@ -46,9 +47,7 @@ class Examiner:
         x, found = arguments.get("x"), []
         batch, inputs = getattr(x, "batch_size", None), None
         if isinstance(x, tf.data.Dataset):
-            read = _read(
-                x, place, True, again or arguments.get("epochs", 1) - arguments.get("initial_epoch", 0) > 1
-            )
+            read = _read(x, place, True, again or epochs_of(arguments) > 1)
             found, batch = self._of(read), batch_size(read.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
         elif keras_models.is_arrays(x):

@@ -22,7 +22,7 @@ def broadcast_within_examples(call: Call) -> Result:
     rank = max(map(call.rank, positions))
     if call.op.attr("incompatible_shape_error") is False and call.op.outputs[0].shape.rank != rank:
         raise Unbatchable("it compares values whose shapes may not fit")
-    if rank < _MOST_AXES:
+    if rank < MOST_BROADCAST_AXES:
         return call.emit(*(call.aligned(i, rank) for i in positions))
     shape = call.result_shape()
     [flat] = call.emit(*(tf.reshape(spread(call, i, shape), [-1]) for i in positions))
@@ -31,14 +31,14 @@ def broadcast_within_examples(call: Call) -> Result:
 
 def spread(call: Call, index: int, shape: list[int]) -> tf.Tensor:
     """An operand broadcast to this shape in each example."""
-    if len(shape) < _MOST_AXES:
+    if len(shape) < MOST_BROADCAST_AXES:
         return tf.broadcast_to(call.aligned(index, len(shape)), [call.size, *shape])
     own = [1] * (len(shape) - call.rank(index)) + call.shape(index)
     repeats = [wanted if length == 1 else 1 for length, wanted in zip(own, shape, strict=True)]
     return tf.tile(each_reshaped(call.stacked(index), own), [1, *repeats])
 
 
-_MOST_AXES = 5  # that TensorFlow's kernels broadcast over
+MOST_BROADCAST_AXES = 5  # that TensorFlow's kernels broadcast over
 
 
 def select_rows(call: Call) -> Result:

@@ -23,11 +23,10 @@ from tfspeed.pipeline.graph.simplify import simplify
 from tfspeed.pipeline.lift import Lifted
 from tfspeed.pipeline.lower import lower
 from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.stages import Map, Shuffle, Source, Stage, walk
+from tfspeed.pipeline.stages import IN_MEMORY, Map, Shuffle, Source, Stage, walk
 
 # In a longer epoch the start hardly counts, and listing its keys would.
 _MOST_EXAMPLES = 20_000
-_IN_MEMORY = ("TensorSliceDataset", "TensorDataset", "RangeDataset", "ListDataset")
 _KEEPING_ALL = ("ZipDataset", "ConcatenateDataset", "PrefetchDataset", "OptionsDataset")
 
 
@@ -40,7 +39,7 @@ def always_the_same_examples(stage: Stage) -> bool:
             return not own_effect(member) and all(op.type in families.DATA_OPERANDS for op in ops)
         if member.op == "ZipDataset":
             return not any(isinstance(earlier, Shuffle) for earlier in walk(member))
-        in_memory = isinstance(member, Source) and member.op in _IN_MEMORY
+        in_memory = isinstance(member, Source) and member.op in IN_MEMORY
         return in_memory or isinstance(member, Shuffle) or member.op in _KEEPING_ALL
 
     return 0 < stage.length <= _MOST_EXAMPLES and all(map(keeps_all, walk(stage)))

@@ -21,6 +21,7 @@ from tfspeed.pipeline.graph.ir import Function, Op
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
 from tfspeed.pipeline.places import place_of_op
 from tfspeed.pipeline.stages import Map, Stage, in_parallel, mapped, with_function
+from tfspeed.report import units
 
 # What a hit costs, to weigh cuts by. Whether the cache pays at all is measured afterwards.
 _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
@@ -53,8 +54,8 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     name = region.identity(body) if on_disk and _disk_saves(cut) > 0 else None
     folder = Folder(Path(str(facts.reader.cache)), name, len(body.results)) if name else None
     if folder is None and held < _least_share(site, ops):
-        need = _size((survey.examples or 0) * cut.bytes)
-        yield Refusal("memory", f"it needs {need}, and {_size(free)} of the budget is free", chain.place)
+        need = units.size((survey.examples or 0) * cut.bytes)
+        yield Refusal("memory", f"it needs {need}, and {units.size(free)} of the budget is free", chain.place)
         return
     # An example's size and the number of examples are estimates. The room is what holds.
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
@@ -66,7 +67,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     memory.claim(store, room)
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
     last = next(op for op in reversed(body.ops) if region.is_costly(op))
-    amount = _size(min(room, (survey.examples or math.inf) * cut.bytes))
+    amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
     where = (
         f"{amount} in memory"
         + (f", {held:.0%} of the examples" if held < 1 else "")
@@ -141,7 +142,3 @@ def _with_cache(site: Site, cached: set[Op], store: Store, facts: Facts) -> Stag
 
 def _may_run_ahead(first: Map, facts: Facts) -> bool:
     return not first.arguments.get("force_synchronous") and facts.why_not_ahead(first.source) is None
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

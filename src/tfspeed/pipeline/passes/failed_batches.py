@@ -7,11 +7,10 @@ read, not mapped, and dropped.
 
 from tfspeed.pipeline.facts import Facts
 from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail
-from tfspeed.pipeline.stages import Batch, Opaque, Source, Stage, walk
+from tfspeed.pipeline.stages import IN_MEMORY, Batch, Opaque, Source, Stage, walk
 
 OTHER_EXAMPLES = ("ignore-errors", "a bad example would take other examples of its batch with it")
 _MAPS = ("MapDataset", "ParallelMapDatasetV2")
-_IN_MEMORY = ("TensorSliceDataset", "TensorDataset", "RangeDataset", "ListDataset")
 
 
 def drops_others(old: Stage, new: Stage, facts: Facts) -> bool:
@@ -38,7 +37,7 @@ def _may_fail(end: Stage) -> bool:
     while waiting:
         if (stage := waiting.pop()).op == "IgnoreErrorsDataset":
             continue
-        if isinstance(stage, Opaque | Source) and stage.op not in _IN_MEMORY:
+        if isinstance(stage, Opaque | Source) and stage.op not in IN_MEMORY:
             return True
         if any(can_fail(op) for function in stage.functions.values() for op in function.ops):
             return True

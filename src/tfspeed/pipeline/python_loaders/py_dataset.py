@@ -16,6 +16,7 @@ import keras
 
 from tfspeed.experiment import engine, remembered
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
+from tfspeed.experiment.decisions import of_trial
 from tfspeed.experiment.engine import Move, Rejected, Sampler, Trial
 from tfspeed.internals import py_datasets
 from tfspeed.pipeline import decisions, memory
@@ -227,7 +228,7 @@ class _Search:
     def _add(self, trial: Trial[str]) -> None:
         (version, record), measured = self.outcome, trial.comparison
         summary = f"batches are made by {worker_count()} {_WORDS[trial.move]}, in order"
-        decision = decisions.of_measured(trial, summary)
+        decision = of_trial(trial, summary)
         if trial.kept:
             before = statistics.median(measured.baseline) if version == AS_WRITTEN else record.seconds_before
             after = (before if version == AS_WRITTEN else record.seconds_after) or 0

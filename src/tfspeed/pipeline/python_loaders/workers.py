@@ -23,6 +23,7 @@ from tfspeed.pipeline import memory
 from tfspeed.pipeline.python_loaders.examination import Sample, parts_of, same
 from tfspeed.pipeline.python_loaders.reach import Reach, reach_of
 from tfspeed.pipeline.python_loaders.sending import pickled
+from tfspeed.report import units
 
 _MOST_WORKERS = 8
 _BYTES_SENT_A_SECOND = 3e8  # to a worker, and unpickled there
@@ -125,7 +126,7 @@ class Workers:
                     raise Rejected("differs", "it gives other values in another process")
         size = sum(_private_bytes(process.child.pid) for process in started) + len(loader)
         if size > memory.unclaimed(self._budget_bytes):
-            raise Rejected("memory", f"the workers take {size / 1e6:.0f} MB, more than the budget has left")
+            raise Rejected("memory", f"the workers take {units.size(size)}, more than the budget has left")
         memory.claim(self, size)
         self._claimed = size
         for process in started:

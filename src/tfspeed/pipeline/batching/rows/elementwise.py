@@ -5,10 +5,9 @@ import functools
 import tensorflow as tf
 
 from tfspeed.pipeline.batching.call import Call, Result, Rows, Rule, Unbatchable, each_reshaped, require
+from tfspeed.pipeline.batching.elementwise import MOST_BROADCAST_AXES
 from tfspeed.pipeline.batching.rows import layout
 from tfspeed.pipeline.graph import families
-
-_MOST_AXES = 5  # that TensorFlow's kernels broadcast over
 
 
 def on_values(call: Call) -> Result:
@@ -33,7 +32,7 @@ def one_hot(call: Call) -> Result:
 def broadcast_along_rows(call: Call) -> Result:
     positions = range(len(call.operands))
     rank = max(map(call.rank, positions))
-    if rank > _MOST_AXES or any(
+    if rank > MOST_BROADCAST_AXES or any(
         isinstance(call.operands[i], Rows) and call.rank(i) < rank for i in positions
     ):
         raise Unbatchable("the axis that varies in length would not be the first")

@@ -6,6 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def owner_of(holder: Any, name: str) -> Any:
+    """The module, or the class among its bases, that defines this attribute."""
+    return next(kind for kind in getattr(holder, "__mro__", [holder]) if name in vars(kind))
+
+
 def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
     """`replacement` gets the original before its own arguments. Gives the function that undoes it."""
     original, own = getattr(owner, name), name in vars(owner)
