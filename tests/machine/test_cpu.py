@@ -1,3 +1,6 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tfspeed.machine import cgroups, cpu
@@ -51,3 +54,16 @@ def test_usable_cores_heed_the_containers_quota(tmp_path, monkeypatch, membershi
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cpu, "allowed_cores", lambda: list(range(16)))
     assert cpu.usable_cores() == cores
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "sched_setaffinity") or cpu.usable_cores() < 2, reason="it needs two cores"
+)
+def test_threads_that_start_on_a_share_of_the_cores_stay_there(monkeypatch):
+    monkeypatch.setattr(cpu.cgroups, "cpu_quota", lambda: None)
+    allowed = cpu.allowed_cores()
+    with ThreadPoolExecutor(1) as pool:
+        with cpu.on_a_share(1, len(allowed)):
+            pool.submit(int).result()
+        assert pool.submit(cpu.allowed_cores).result() == [allowed[1]]
+    assert cpu.allowed_cores() == allowed

@@ -95,6 +95,21 @@ def concatenate(rows, dice):
     return rows.concatenate(dice.choice([arithmetic, seeded_draw])(source(dice), dice).take(5))
 
 
+def mix(rows, dice):
+    other = dice.choice([arithmetic, seeded_draw, shuffle])(source(dice), dice)
+    return Dataset.sample_from_datasets([rows, other], seed=dice.randrange(1, 99))
+
+
+def shuffle_and_repeat(rows, dice):
+    """tf.data fuses the two, unless something stands between them."""
+    between = dice.choice([arithmetic, bad_row, do_nothing])
+    return between(shuffle(rows, dice), dice).repeat(2)
+
+
+def do_nothing(rows, dice):
+    return dice.choice([rows.take(-1), rows.skip(0), rows.repeat(1), rows.prefetch(0), rows.shard(1, 0)])
+
+
 def take(rows, dice):
     return rows.take(dice.randint(3, 25))
 
@@ -108,6 +123,9 @@ STEPS = (
     *(keep_some, shuffle) * 2,
     zip_with_another,
     concatenate,
+    mix,
+    shuffle_and_repeat,
+    do_nothing,
     lambda rows, dice: rows.concatenate(rows),
     lambda rows, dice: rows.repeat(2),
     take,

@@ -50,6 +50,7 @@ class Seat:
     chief: str = ""  # HOST:PORT
     local_rank: int = 0  # among the workers on its host
     local_size: int = 1
+    own_cores: bool = False  # it is to keep to its share of this host's, as no scheduler has seen to that
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def _local_seats(count: int) -> list[tuple[Seat, dict[str, str]]]:
     threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(usable_cores() // count, 1)))
     return [
         (
-            Seat(rank, count, addresses[0], rank, count),
+            Seat(rank, count, addresses[0], rank, count, own_cores=True),
             {"TF_CONFIG": tf_config(addresses, rank), "TF_NUM_INTRAOP_THREADS": threads},
         )
         for rank in range(count)

@@ -38,6 +38,10 @@ def choose_devices(wanted: int | None, seat: Seat) -> None:
     tf.config.set_visible_devices(gpus[first : first + count], "GPU")
 
 
+def has_gpus() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 def local_strategy(wanted: int | None) -> tf.distribute.Strategy:
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")[: wanted or 1]
     return tf.distribute.MirroredStrategy([device.name for device in devices])

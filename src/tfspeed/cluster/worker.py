@@ -13,6 +13,7 @@ from tfspeed.cluster.job import PEER_LOST, Orders, Refused
 from tfspeed.cluster.seats import tf_config
 from tfspeed.cluster.team import Team, meet
 from tfspeed.cluster.writes import Writes
+from tfspeed.machine import cpu
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas import Replicas
@@ -65,7 +66,7 @@ class Worker:
         distribute_start.seed_eager_draws(self.chance.next_seed)
 
     def _start(self, by_own_strategy: bool) -> None:
-        from tfspeed.cluster.replicas import choose_devices
+        from tfspeed.cluster.replicas import choose_devices, has_gpus
         from tfspeed.internals import distribute_start
 
         self.team.tell("TensorFlow's start")
@@ -75,9 +76,13 @@ class Worker:
             if self.writes is not None:
                 self.writes.on = False  # Saving its variables takes every worker.
             return
-        choose_devices(self.orders.job.devices, self.orders.seat)
+        choose_devices(self.orders.job.devices, seat := self.orders.seat)
         if self.team.links:
-            self._strategy = distribute_start.multi_worker_strategy()
+            # Workers wake each other, so Linux is apt to put their steps on one core. The input's threads
+            # start later, and may use any.
+            shared_out = seat.own_cores and not has_gpus()
+            with cpu.on_a_share(seat.rank, seat.size) if shared_out else contextlib.nullcontext():
+                self._strategy = distribute_start.multi_worker_strategy()
 
     @property
     def replicas(self) -> "Replicas":

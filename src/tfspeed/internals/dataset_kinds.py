@@ -43,6 +43,11 @@ _BUFFERS = _kept("buffer_output_elements", "prefetch_input_elements")
 _SEEDS = _kept("seed", "seed2")
 
 
+def _reshuffles(dataset: Any) -> bool:
+    """TFDS passes None, which the op takes for True."""
+    return dataset._reshuffle_each_iteration is None or bool(dataset._reshuffle_each_iteration)
+
+
 def _row_shape(dataset: Any) -> list[int]:
     return [-1 if size is None else size for size in dataset.element_spec.shape[1:]]
 
@@ -74,7 +79,7 @@ TRANSFORMATIONS: Mapping[str, Kind] = {
     "_UnbatchDataset": Kind("UnbatchDataset"),
     "_RebatchDataset": Kind("RebatchDatasetV2", _kept("batch_sizes", "drop_remainder")),
     "_ShuffleDataset": Kind(
-        "ShuffleDatasetV3", {**_SEEDS, **_kept("buffer_size", "reshuffle_each_iteration")}
+        "ShuffleDatasetV3", {**_SEEDS, **_kept("buffer_size"), "reshuffle_each_iteration": _reshuffles}
     ),
     "_RepeatDataset": Kind("RepeatDataset", _kept("count")),
     "_TakeDataset": Kind("TakeDataset", _kept("count")),

@@ -1,11 +1,13 @@
 """The processor: its name, its instruction sets, and how much of it this process may use."""
 
+import contextlib
 import functools
 import math
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfspeed.machine import cgroups
@@ -40,6 +42,21 @@ def usable_cores() -> int:
     """Logical cores that this process can keep busy, within its affinity and its container's quota."""
     allowed = len(allowed_cores())
     return min(allowed, math.ceil(cgroups.cpu_quota() or allowed))
+
+
+@contextlib.contextmanager
+def on_a_share(number: int, shares: int) -> Iterator[None]:
+    """Threads that start in the block keep to this share of the cores, where the cores can be shared out."""
+    allowed = allowed_cores()
+    each = len(allowed) // shares
+    if not each or usable_cores() < len(allowed) or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    os.sched_setaffinity(0, allowed[number * each : (number + 1) * each])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 @functools.cache

@@ -38,7 +38,10 @@ class Epochs:
         self._lowered, self._leaner = lowered, WhenComplete.of(root, lifted)
         # A pool of the dataset's own would be started by the preparing thread, and inherit its low priority.
         own_pool = lowered.options().threading.private_threadpool_size is not None
-        self._may_prepare = not own_pool and all(map(_starts_without_a_trace, walk(root)))
+        starts_reading = lowered.options().experimental_warm_start
+        self._may_prepare = (
+            not own_pool and not starts_reading and all(map(_starts_without_a_trace, walk(root)))
+        )
         self._last_start = -math.inf
         self._prepared: list[tuple[tf.data.Dataset, Iterator[Any]]] = []
         self._preparing: threading.Thread | None = None

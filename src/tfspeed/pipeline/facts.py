@@ -186,7 +186,8 @@ def batch_size(stage: Stage) -> int | None:
             return int(tf.reduce_max(stage.arguments["batch_sizes"]))
         if not stage.inputs or stage.op in ("UnbatchDataset", "FlatMapDataset"):
             return None
-        stage = stage.inputs[0]
+        # A mixture's first input only chooses among the others.
+        stage = stage.inputs[stage.op == "DirectedInterleaveDataset"]
 
 
 def element_bytes(spec: object) -> int:

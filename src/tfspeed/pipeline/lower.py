@@ -5,10 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 from tfspeed.internals.dataset_kinds import ASK
+from tfspeed.pipeline.fusions import fuses_with_seeded_shuffle
 from tfspeed.pipeline.graph.emit import define
-from tfspeed.pipeline.stages import UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage
+from tfspeed.pipeline.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
+
+_ALL = 1 << 62
 
 
 def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dataset:
@@ -19,12 +23,30 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
     inputs = []
     for source in stage.inputs:
         inputs.append(lower(source, written))
+    if fuses_with_seeded_shuffle(stage) and not _was_fused(stage, written):
+        inputs = [datasets.build("TakeDataset", inputs, stage.spec, {"count": _ALL}, {})]  # keeps them apart
     dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
+        if any(map(_only_seems_endless, walk(stage))):
+            raise Rejected(
+                "false-length", "a mixture that ends is said to be endless, so no length can be kept"
+            )
         return datasets.build(
             "AssertCardinalityDataset", [dataset], stage.spec, {"cardinality": stage.length}, {}
         )
     return dataset
+
+
+def _was_fused(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> bool:
+    return any(stage.owner is repeat.owner and fuses_with_seeded_shuffle(stage) for stage in written)
+
+
+def _only_seems_endless(stage: Stage) -> bool:
+    """tf.data calls a mixture endless if any of its parts is."""
+    if stage.op != "DirectedInterleaveDataset" or stage.length != ENDLESS or not stage.inputs:
+        return False
+    needed = stage.inputs if stage.arguments["stop_on_empty_dataset"] else stage.inputs[:1]
+    return any(source.length != ENDLESS for source in needed)
 
 
 def build(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> tf.data.Dataset:

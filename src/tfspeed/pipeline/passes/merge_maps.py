@@ -36,10 +36,8 @@ def merge_maps(stage: Stage, facts: Facts) -> Proposals:
         return
     run = runs.run_of(maps)
     merged = mapped(run.source, simplify(run.function), run.place)
-    # A map with an owner holds code of the user's, which may mix the examples of a batch.
-    owner = next((member.owner for member in maps if member.owner is not None), None)
     result: Stage = replace(
-        merged, name=next((member.name for member in maps if member.name), None), owner=owner
+        merged, name=next((member.name for member in maps if member.name), None), owner=runs.owner_among(maps)
     )
     in_turn = function_effect(merged.function) & DRAWS_IN_ORDER
     if any(member.parallel for member in maps) and not in_turn and facts.why_not_ahead(stage) is None:

@@ -7,13 +7,13 @@ from tfspeed.experiment.engine import Move
 from tfspeed.pipeline import buffers
 from tfspeed.pipeline.barriers import segment
 from tfspeed.pipeline.facts import analyse
+from tfspeed.pipeline.passes import other_fusions
 from tfspeed.pipeline.passes.batch_map import batch_map
 from tfspeed.pipeline.passes.cache import cache
 from tfspeed.pipeline.passes.cache_generator import cache_generator
 from tfspeed.pipeline.passes.chunk_map import chunk_map, rejoined
 from tfspeed.pipeline.passes.crop_jpeg import crop_jpeg
 from tfspeed.pipeline.passes.drop_unused import drop_unused
-from tfspeed.pipeline.passes.failed_batches import OTHER_EXAMPLES, drops_others
 from tfspeed.pipeline.passes.fuse import fuse
 from tfspeed.pipeline.passes.gather_rows import gather_rows
 from tfspeed.pipeline.passes.gather_windows import gather_windows
@@ -87,8 +87,8 @@ def apply_pass(
                 refusals.append(proposal)
             elif regroups(stage, proposal.new, facts):
                 refusals.append(Refusal(*ROUNDING, proposal.place))
-            elif drops_others(stage, proposal.new, facts):
-                refusals.append(Refusal(*OTHER_EXAMPLES, proposal.place))
+            elif why := other_fusions.why_not(root, stage, proposal.new, facts):
+                refusals.append(Refusal(*why, proposal.place))
             else:
                 rewrites.append(proposal)
                 root = substitute(root, stage, proposal.new)

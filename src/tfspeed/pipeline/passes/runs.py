@@ -98,10 +98,15 @@ def split_off(
 
 def resumed(run: Chain, source: Stage, function: Function, old: Stage, facts: Facts) -> Stage:
     """A map of what was split off the run. It takes the place of `old`."""
-    result = mapped(source, function, run.place)
+    result = replace(mapped(source, function, run.place), owner=owner_among(run.stages))
     if any(isinstance(s, Map) and s.parallel for s in run.stages) and facts.why_not_ahead(old) is None:
         return in_parallel(result)
     return no_further_ahead(result, old, facts)
+
+
+def owner_among(stages: Sequence[Stage]) -> tf.data.Dataset | None:
+    """A map with an owner holds code of the user's, which may mix the examples of a batch."""
+    return next((stage.owner for stage in stages if isinstance(stage, Map) and stage.owner is not None), None)
 
 
 def _homes(function: Function, known: dict[object, int]) -> dict[Op, int]:
