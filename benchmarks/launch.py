@@ -16,7 +16,7 @@ from benchmarks.results import Result
 JOB = str(Path(__file__).with_name("launch_job.py"))
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 TOLERANCE, TARGET_GAIN = 1e-4, 1.6
-TURNS = 3
+TURNS = 5
 
 
 def _run(*commands: tuple[Sequence[str], Mapping[str, str]]) -> dict[str, np.ndarray]:
