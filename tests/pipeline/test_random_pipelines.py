@@ -3,6 +3,7 @@
 Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other pipelines.
 """
 
+import itertools
 import os
 import random
 
@@ -110,6 +111,14 @@ def do_nothing(rows, dice):
     return dice.choice([rows.take(-1), rows.skip(0), rows.repeat(1), rows.prefetch(0), rows.shard(1, 0)])
 
 
+def twice(rows, dice):
+    return rows.concatenate(rows)
+
+
+def repeat(rows, dice):
+    return rows.repeat(2)
+
+
 def take(rows, dice):
     return rows.take(dice.randint(3, 25))
 
@@ -126,8 +135,8 @@ STEPS = (
     mix,
     shuffle_and_repeat,
     do_nothing,
-    lambda rows, dice: rows.concatenate(rows),
-    lambda rows, dice: rows.repeat(2),
+    twice,
+    repeat,
     take,
     lambda rows, dice: rows.skip(dice.randint(1, 5)),
     lambda rows, dice: rows.shard(2, dice.randrange(2)),
@@ -143,7 +152,11 @@ def pipeline(seed):
     for position, step in enumerate(steps):
         # As written, tf.data reads ahead of an early stop, which moves a layer's seed on by chance.
         racy = step is keras_layer and {take, zip_with_another}.intersection(steps[position:] + last)
-        rows = seeded_draw(rows, dice) if racy else step(rows, dice)
+        step = seeded_draw if racy else step
+        # Seeded draws start anew with each pass, so for them that shows only in a repetition.
+        later = itertools.dropwhile(lambda other: other not in (take, zip_with_another), steps[position:])
+        racy = step is seeded_draw and {twice, repeat, shuffle_and_repeat}.intersection(later)
+        rows = arithmetic(rows, dice) if racy else step(rows, dice)
     batch = dice.choice([rows.batch, rows.batch, rows.batch, rows.padded_batch])
     rows = batch(dice.choice([3, 4, 5]), drop_remainder=dice.random() < 0.3)
     return last[0](rows, dice) if last else rows
