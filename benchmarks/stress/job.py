@@ -12,7 +12,7 @@ def prepare(path):
 
 dataset = tf.data.Dataset.list_files("photos/*/*.jpg", seed=1).map(prepare).batch(16)
 digest = hashlib.sha256()
-for _ in range(12):
+for _ in range(30):
     for batch in dataset:
         digest.update(batch.numpy())
 print(digest.hexdigest())

@@ -14,13 +14,16 @@ import tfspeed
 Dataset = tf.data.Dataset
 # Beyond its budget, a search may finish the step that it is in.
 GRACE_SECONDS = 5
+# A call of the user's Python is waited for, since its random streams can be put back only after it.
+PYTHON_SECONDS = 10
 
 
 def optimized(dataset, budget=20, **options):
     start = time.perf_counter()
     fast = tfspeed.optimize(dataset, budget=budget, **options)
     seconds = time.perf_counter() - start
-    assert seconds < budget + GRACE_SECONDS, f"the search took {seconds:.0f} s of {budget}"
+    most = budget + GRACE_SECONDS + PYTHON_SECONDS * (options.get("allow") == "pure-python")
+    assert seconds < most, f"the search took {seconds:.0f} s of {budget}"
     return fast, f"{'left as written' if fast is dataset else 'rewritten'} after {seconds:.0f} s"
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset
 
-from tfspeed.internals import datasets, iterators
+from tfspeed.internals import datasets, graphs, iterators
 
 
 def generated(ended=None):
@@ -65,3 +65,11 @@ def test_an_iterator_that_something_else_refers_to_reads_on():
     del iterator
     iterators.wait_for_all()
     assert [int(n) for n in same] == [1, 2, 3]
+
+
+def test_a_caches_own_python_does_not_make_the_next_pass_wait():
+    def reading(call):
+        return tf.data.Dataset.range(3).map(lambda i: call(abs, [i], tf.int64))
+
+    assert datasets.ends_unnoticed(reading(graphs.own_python))
+    assert not datasets.ends_unnoticed(reading(tf.numpy_function))

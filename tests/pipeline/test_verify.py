@@ -12,6 +12,9 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.pipeline.graph.ir import DRAW
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.probe import Prober
+from tfspeed.pipeline.reader import Reader
+from tfspeed.pipeline.search import search
+from tfspeed.pipeline.settings import Settings
 from tfspeed.pipeline.stages import mapped, substitute
 from tfspeed.pipeline.verify import Verifier
 
@@ -60,3 +63,13 @@ def test_a_wrong_rewrite_is_rejected(one, many):
 def test_a_lost_error_is_rejected():
     with pytest.raises(Rejected, match="raises InvalidArgumentError"):
         check_moved_after_batch(lambda x: tf.debugging.check_numerics(x / 0, "x"), lambda x: x / 0)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["by their shape", "once they are seen"])
+def test_elements_that_would_fill_the_memory_are_left_alone(known, monkeypatch):
+    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 200 << 20)
+    sizes = tf.data.Dataset.from_tensor_slices([5 << 20] * 2)
+    dataset = sizes.map(lambda n: tf.ones([5 << 20 if known else n])).batch(1).map(tf.tanh)
+    outcome = search(dataset, Settings.checked(600), Reader(), quiet=True)
+    assert outcome.dataset is dataset
+    assert "too-large" in {decision.code for decision in outcome.record.decisions}

@@ -13,6 +13,8 @@ from tensorflow.python.util import tf_stack
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 MUST_COMPILE = "_XlaMustCompile"
 
+_OWN_PYTHON = "tfspeed_own_python"
+
 
 @dataclass(frozen=True, eq=False)
 class Traced:
@@ -66,12 +68,17 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
     return Traced(definition, inner)
 
 
+def own_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], types: Any) -> Any:
+    """A `numpy_function` that no user can notice, and that may run in any thread at any time."""
+    return tf.numpy_function(function, arguments, types, name=_OWN_PYTHON)
+
+
 def op_types(function: Traced) -> set[str]:
-    """Those in the functions that it calls too."""
+    """Those in the functions that it calls too, except for calls of our own Python."""
     waiting, found = [function.definition], set()
     while waiting:
         definition = waiting.pop()
-        found |= {node.op for node in definition.cached_definition.node_def}
+        found |= {node.op for node in definition.cached_definition.node_def if _OWN_PYTHON not in node.name}
         waiting += definition.children
     return found
 

@@ -1,6 +1,7 @@
 """Hold the buffers that rewrites add to the memory budget. Those that the user wrote are theirs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import tensorflow as tf
@@ -33,6 +34,10 @@ def within_budget(root: Stage, budget: int | None) -> Stage:
 
 def held_bytes(root: Stage) -> int:
     return sum(_depth(stage) * _element_bytes(stage) for stage in walk(root) if _depth_argument(stage))
+
+
+def largest_element_bytes(stages: Iterable[Stage]) -> int:
+    return max(map(_element_bytes, stages), default=0)
 
 
 def _depth_argument(stage: Stage) -> str | None:

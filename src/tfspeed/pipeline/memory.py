@@ -8,9 +8,12 @@ import weakref
 
 import psutil
 
+from tfspeed.experiment.engine import Rejected
 from tfspeed.machine import cgroups
+from tfspeed.report import units
 
 _DEFAULT_SHARE = 0.25
+_ELEMENTS_HELD, _SURELY_FITS = 24, 16 << 20
 
 _lock = threading.RLock()
 _claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -20,6 +23,13 @@ _default: list[int] = []
 def available() -> int:
     """What the machine has free, or the container if that is less."""
     return max(min([int(psutil.virtual_memory().available), *cgroups.free_memory()]), 0)
+
+
+def require_room_to_search(element_bytes: int) -> None:
+    """Raises Rejected. Two versions read ahead, and their elements are held to be compared."""
+    if element_bytes > _SURELY_FITS and element_bytes * _ELEMENTS_HELD > available():
+        size = units.size(element_bytes)
+        raise Rejected("too-large", f"with elements of {size}, a search might run out of memory")
 
 
 def unclaimed(budget: int | None) -> int:

@@ -157,6 +157,7 @@ class _Search:
         last = end is segment.lifted.root
         self.doing = "timing the pipeline as written"
         try:
+            memory.require_room_to_search(buffers.largest_element_bytes(barriers.segment(end)))
             seconds = segment.rough_seconds(self._best)
         except engine.Rejected as rejection:
             self._add(Decision("all", "declined", rejection.code, str(rejection), **decisions.at(end.place)))

@@ -111,7 +111,7 @@ class Store:
             if not self._files:
                 return admitted, self._all_made(wanted, missing, batched)
             names = tf.stack([missing[position] for position in self._files], axis=1)
-            watched = tf.numpy_function(self._watch.note, [wanted[:, 0], names], tf.bool)
+            watched = graphs.own_python(self._watch.note, [wanted[:, 0], names], tf.bool)
             with tf.control_dependencies([watched]):
                 return admitted & tf.reshape(watched, [-1]), self._all_made(wanted, missing, batched)
 
@@ -130,7 +130,7 @@ class Store:
             return self.plan.examples
 
         [left] = graphs.rare_branch(
-            tf.reshape(left, []) > 0, lambda: [left], lambda: [tf.numpy_function(look, [], tf.int64)]
+            tf.reshape(left, []) > 0, lambda: [left], lambda: [graphs.own_python(look, [], tf.int64)]
         )
         tf.raw_ops.LookupTableInsertV2(table_handle=countdown, keys=zero, values=left - count)
         return left
@@ -157,7 +157,7 @@ class Store:
             if self._files
             else tf.zeros([0], tf.string)
         )
-        found, stamp, parts = tf.numpy_function(folder.load, [key, names], [tf.bool, tf.int64, tf.string])
+        found, stamp, parts = graphs.own_python(folder.load, [key, names], [tf.bool, tf.int64, tf.string])
 
         def read() -> list[tf.Tensor]:
             return [
@@ -167,7 +167,7 @@ class Store:
         def make_and_save() -> list[tf.Tensor]:
             made = replay(self.plan.body, values)
             serialized = tf.stack([tf.io.serialize_tensor(part) for part in made])
-            tf.numpy_function(folder.save, [key, stamp, serialized], tf.bool)
+            graphs.own_python(folder.save, [key, stamp, serialized], tf.bool)
             return made
 
         return graphs.rare_branch(tf.reshape(found, []), read, make_and_save)
