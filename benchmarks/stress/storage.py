@@ -91,7 +91,7 @@ def damaged_files():
         assert _output(*RUN, "--json=report.json", JOB) == expected
         assert json.loads(Path("report.json").read_text())["version"] == 1
 
-    plans = {b"version = 2": "newer", b"version = 1\n[step": "line 2", b"\0\xff\xfe": "plan.toml"}
+    plans = {b"version = 2": "newer", b"version = 1\n[step\n": "line 2", b"\0\xff\xfe": "plan.toml"}
     for content, words in plans.items():
         Path("plan.toml").write_bytes(content)
         assert words in (message := _refusal(*RUN, "--plan=plan.toml", JOB)), message
