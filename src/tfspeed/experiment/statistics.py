@@ -47,6 +47,8 @@ class Comparison:
     def could_win(self) -> bool:
         """Whether this gain, at this noise, would be shown with every remaining pair."""
         ratios = self._log_ratios
+        if len(ratios) >= 4 and statistics.fmean(ratios) < math.log(WORTHWHILE_GAIN):
+            return False
         if len(ratios) < 5:
             return True
         needed = _T_TO_KEEP[-1] * statistics.stdev(ratios) / math.sqrt(MOST_PAIRS)

@@ -35,7 +35,7 @@ class Verifier:
     def check(self, candidate: Stage) -> None:
         """Compare each stretch that differs from the original, fed with a sample of what comes before it."""
         for end in walk(candidate):
-            if end.tag is None:
+            if end.tag is None or _only_buffers(end):
                 continue
             stretch, edges = _stretch(end, set())
             written, _ = _stretch(tagged(self._original, end.tag), {edge.tag for edge in edges})
@@ -100,6 +100,11 @@ def _stretch(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[St
             stops = source.tag in stop_at if stop_at else source.tag is not None
             (edges if stops else waiting).append(source)
     return inside, edges
+
+
+def _only_buffers(stage: Stage) -> bool:
+    """Whether it is an added prefetch, behind a stage that is compared in its own right."""
+    return stage.op == "PrefetchDataset" and stage.source.tag == stage.tag
 
 
 def _identity(stage: Stage) -> tuple[object, ...]:
