@@ -10,6 +10,7 @@ from tfspeed.machine.gpus import Driver, Gpu
 from tfspeed.machine.stack import Installation, Stack
 
 A100 = Gpu(0, "NVIDIA A100", None, (8, 0), persistent=True)
+MIG = replace(A100, partitioned=True)
 DRIVER = Driver((A100,), "550.54", 12040)
 SOUND = Stack(
     cpu="Xeon",
@@ -49,6 +50,9 @@ def examined(**changes):
         ({"packages": {"tensorflow": "2.18.0", "tensorflow-intel": "2.18.0"}}, "built with CUDA"),
         ({"driver": replace(DRIVER, gpus=(A100, replace(A100, index=1)))}, "CUDA_VISIBLE_DEVICES hides 1"),
         ({"driver": replace(DRIVER, gpus=(Gpu(0, "GTX 1660", None, (7, 5), None),))}, "no Tensor Cores"),
+        ({"driver": replace(DRIVER, gpus=(Gpu(0, "NVIDIA T1000", None, (7, 5), None),))}, "no Tensor Cores"),
+        ({"driver": replace(DRIVER, gpus=(Gpu(0, "Tesla T4", None, (7, 5), None),))}, "Cores for float16"),
+        ({"driver": replace(DRIVER, gpus=(MIG, replace(A100, index=1))), "visible_gpus": (0, 1)}, "sees 1'"),
     ],
 )
 def test_a_sound_machine_has_nothing_to_fix(changes, words):
@@ -82,6 +86,7 @@ def test_a_sound_machine_has_nothing_to_fix(changes, words):
         ({"gpus": 0, "cuda_build": False}, "unseen-gpu", "has no CUDA"),
         ({"gpus": 0, "cuda_build": False, "platform": "win32"}, "unseen-gpu", "WSL"),
         ({"gpus": 0, "driver": replace(DRIVER, cuda=11040)}, "unseen-gpu", "Upgrade"),
+        ({"gpus": 0, "driver": replace(DRIVER, gpus=(MIG,))}, "unseen-gpu", "no instance"),
         ({"gpus": 0, "visible_gpus": ()}, "hidden-gpu", "Unset"),
         ({"environment": {"NVIDIA_TF32_OVERRIDE": "0"}}, "tf32-off", "Unset"),
         ({"driver": replace(DRIVER, gpus=(replace(A100, persistent=False),))}, "no-persistence", "-pm 1"),

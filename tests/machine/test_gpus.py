@@ -3,7 +3,7 @@ import pytest
 from support import nvml
 from support.nvml import GB, Card
 
-from tfspeed.machine import gpus
+from tfspeed.machine import gpus, visibility
 
 
 def test_a_gpu_is_described_and_read(monkeypatch):
@@ -37,7 +37,7 @@ def test_a_driver_that_does_not_start_says_why(monkeypatch, code, words):
         assert words in driver.problem
 
 
-@pytest.mark.parametrize("error", ["NO_PERMISSION", "INSUFFICIENT_POWER", "IRQ_ISSUE", "GPU_IS_LOST"])
+@pytest.mark.parametrize("error", ["INSUFFICIENT_POWER", "IRQ_ISSUE", "GPU_IS_LOST"])
 def test_a_gpu_that_cannot_be_opened_does_not_hide_the_next(monkeypatch, error):
     nvml.install(monkeypatch, Card(errors={"Handle": getattr(pynvml, f"NVML_ERROR_{error}")}), Card())
     with gpus.driver() as driver:
@@ -61,17 +61,64 @@ def test_an_old_driver_may_lack_a_function(monkeypatch):
         assert gpus.read(driver.gpus[0]) == gpus.Reading(9, 0, 40 * GB, 60)
 
 
+def test_a_driver_that_refuses_the_newer_memory_query_gets_the_older(monkeypatch):
+    nvml.install(monkeypatch, Card(memory=GB, errors={"MemoryInfo_v2": pynvml.NVML_ERROR_UNKNOWN}))
+    with gpus.driver() as driver:
+        assert gpus.read(driver.gpus[0]).memory_bytes == GB + nvml.RESERVED
+
+
+def test_clients_of_mps_are_listed_beside_its_server(monkeypatch):
+    nvml.install(monkeypatch, Card(pids=(7,), mps_pids=(8, 9)))
+    with gpus.driver() as driver:
+        assert gpus.read(driver.gpus[0]).processes == (7, 8, 9)
+
+
+def test_a_partitioned_gpu_is_read_through_its_instances(monkeypatch):
+    refusals = dict.fromkeys(("Memory", "Processes"), pynvml.NVML_ERROR_NO_PERMISSION)
+    refusals["Utilization"] = pynvml.NVML_ERROR_NOT_SUPPORTED
+    instances = (Card(memory=GB, pids=(7,)), Card(memory=2 * GB, pids=(8,)))
+    nvml.install(monkeypatch, Card(mig=True, instances=instances, errors=refusals))
+    with gpus.driver() as driver:
+        assert gpus.read(driver.gpus[0]) == gpus.Reading(None, 3 * GB, 80 * GB, 60, (7, 8))
+
+
+@pytest.mark.parametrize(("own", "unreachable"), [([Card()], 0), ([], 1)])
+def test_a_gpu_kept_for_another_job_is_not_lost_and_has_no_number_in_cuda(monkeypatch, own, unreachable):
+    nvml.install(monkeypatch, Card(errors={"Handle": pynvml.NVML_ERROR_NO_PERMISSION}), *own)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with gpus.driver() as driver:
+        assert driver.unreachable == unreachable
+        assert [gpu.index for gpu in visibility.visible(driver.gpus)] == [1] * len(own)
+
+
 @pytest.mark.parametrize(
     ("value", "visible"),
-    [("", False), ("-1", False), ("0", False), ("0, 1", True), ("0,-1,1", False), ("GPU-1a", True)],
+    [
+        ("", []),
+        ("-1", []),
+        ("0, 2", [0, 2]),
+        ("0,-1,1", [0]),
+        ("0,7,1", [0]),
+        ("GPU-1a", [1]),
+        ("GPU-", []),
+        ("MIG-4a", [2]),
+        ("MIG-GPU-1abc-def/1/0", [1]),
+    ],
 )
 def test_visibility_follows_cudas_rules(monkeypatch, value, visible):
+    nvml.install(monkeypatch, Card(), *(Card(mig=True, instances=(Card(),)) for _ in range(2)))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-    assert gpus.is_visible(gpus.Gpu(1, "", "GPU-1abc", None, None)) is visible
-
-
-def test_a_mig_instance_makes_a_partitioned_gpu_visible(monkeypatch):
-    nvml.install(monkeypatch, Card(), Card(mig=True))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-77a1")
     with gpus.driver() as driver:
-        assert list(map(gpus.is_visible, driver.gpus)) == [False, True]
+        assert [gpu.index for gpu in driver.gpus if visibility.is_visible(gpu, driver.gpus)] == visible
+
+
+@pytest.mark.parametrize(
+    ("value", "order", "visible"),
+    [("0", "", None), ("0", "PCI_BUS_ID", True), ("0,1", "", True), ("GPU-1", "", False)],
+)
+def test_a_number_does_not_tell_which_of_unlike_gpus_is_meant(monkeypatch, value, order, visible):
+    nvml.install(monkeypatch, Card(b"Tesla T4"), Card())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    with gpus.driver() as driver:
+        assert visibility.is_visible(driver.gpus[0], driver.gpus) is visible

@@ -85,6 +85,12 @@ def test_a_gpu_that_the_user_hid_is_not_missed(monkeypatch):
     assert not list(lived(not_ours([0] * 60)).timeline(Timeline).findings())
 
 
+def test_a_gpu_that_tells_nothing_is_not_called_unused():
+    timeline = lived([GpuSample(Reading(), ours=False)] * 60).timeline(WatchedCommand)
+    assert timeline.gpus[0].state == "unknown"
+    assert "too few GPU readings" in timeline.verdict()
+
+
 def test_beside_another_report_it_takes_one_line_at_most():
     fed, unused = (lived(card).timeline(Timeline) for card in (ours([95] * 20), not_ours([0] * 20)))
     assert (fed.verdict(), unused.verdict()) == (None, None)

@@ -1,3 +1,4 @@
+import collections
 import csv
 import os
 import queue
@@ -11,8 +12,8 @@ import pytest
 from support import nvml
 from support.nvml import GB, Card
 
-from tfspeed.machine import gpus, live
-from tfspeed.machine.processes import Tree
+from tfspeed.machine import cpu, gpus, live
+from tfspeed.machine.processes import Tree, descendants
 from tfspeed.machine.sampler import CsvLog, Sampler
 from tfspeed.machine.samples import Meter
 from tfspeed.report.timeline import Timeline
@@ -54,6 +55,45 @@ def test_a_gpu_is_the_jobs_only_if_the_job_took_it(monkeypatch, pids, memory, ou
         sample = meter.sample()
     assert sample.gpus[0].ours is ours
     assert ("GPU 77% " if ours else "GPU unused") in live.line(sample, bars=True)
+
+
+def test_memory_tells_a_job_from_the_one_before_it_and_from_one_on_a_hidden_gpu(monkeypatch):
+    nvml.install(monkeypatch, *(cards := [Card(memory=9 * GB), Card()]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with gpus.driver() as driver:
+        meter = Meter(Tree(with_self=True), driver.gpus)
+        cards[0].memory = 0
+        meter.sample()
+        cards[0].memory = cards[1].memory = 2 * GB
+        assert [gpu.ours for gpu in meter.sample().gpus.values()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("online", "allowed", "percents"),
+    [("0,8-9", [8, 9], {8: 50, 9: 100}), ("0-63", [4, 5, 6], {4: 0, 5: 50, 6: 100}), ("", [1], {1: 50})],
+    ids=["some-offline", "a-containers-own", "untold"],
+)
+def test_cores_keep_their_numbers_where_some_are_not_listed(monkeypatch, tmp_path, online, allowed, percents):
+    times = collections.namedtuple("times", "user idle")
+    looks = iter([[times(0, 0)] * 3, [times(0, 2), times(1, 1), times(2, 0)]])
+    (tmp_path / "online").write_text(f"{online}\n")
+    monkeypatch.setattr(cpu, "_ONLINE", tmp_path / "online")
+    monkeypatch.setattr(cpu, "allowed_cores", lambda: allowed)
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(looks))
+    assert Meter(Tree(with_self=True), ()).sample().core_percents == percents
+
+
+def test_descendants_are_found_among_processes_that_may_not_be_read(monkeypatch):
+    def refuse(_self, recursive):
+        raise psutil.AccessDenied(1)
+
+    command = ["sh", "-c", "sh -c 'echo $$; read line'; true"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        grandchild = int(child.stdout.readline())
+        monkeypatch.setattr(psutil.Process, "children", refuse)
+        found = {process.pid for process in descendants(psutil.Process())}
+    assert {child.pid, grandchild} <= found
+    assert found.isdisjoint((os.getpid(), os.getppid()))
 
 
 def test_a_gpu_that_is_lost_midway_leaves_empty_cells(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pynvml
 
 GB = 10**9
+RESERVED = GB // 2  # by the driver
 
 
 @dataclass
@@ -19,11 +20,14 @@ class Card:
     pids: tuple[int, ...] = ()
     errors: dict[str, int] = field(default_factory=dict)  # by part of a function's name; "" fails all
     mig: bool = False
+    instances: tuple["Card", ...] = ()
+    mps_pids: tuple[int, ...] = ()
 
 
 class Library:
     def __init__(self, cards, init_error):
         self.cards, self.init_error, self.users = cards, init_error, 0
+        self.devices = [*cards, *(instance for card in cards for instance in card.instances)]
 
     def __getattr__(self, name):
         """A driver that is too old lacks the symbol."""
@@ -35,10 +39,11 @@ class Library:
             if not self.users and "Init" not in name:
                 return pynvml.NVML_ERROR_UNINITIALIZED
             arguments = [getattr(argument, "_obj", argument) for argument in arguments]
-            if name.startswith("nvmlDevice") and "Count" not in name:
+            if name.startswith("nvmlDevice") and "GetCount" not in name:
                 first = arguments[0]
-                index = first.value if "ByIndex" in name else ctypes.cast(first, ctypes.c_void_p).value - 1
-                arguments[0] = card = self.cards[index]
+                by_index = "GetHandleByIndex" in name
+                index = first.value if by_index else ctypes.cast(first, ctypes.c_void_p).value - 1
+                arguments[0] = card = self.devices[index]
                 if codes := [code for part, code in card.errors.items() if part in name]:
                     return codes[0]
             return answer(self, *arguments) or pynvml.NVML_SUCCESS
@@ -68,7 +73,9 @@ class Library:
         text.value = card.name
 
     def _DeviceGetUUID(self, card, text, _size):
-        text.value = f"GPU-{self._index(card)}abc-def".encode()
+        text.value = (
+            f"{'GPU' if self._index(card) < len(self.cards) else 'MIG'}-{self._index(card)}abc-def".encode()
+        )
 
     def _DeviceGetCudaComputeCapability(self, card, major, minor):
         major.value, minor.value = card.capability
@@ -79,24 +86,38 @@ class Library:
     def _DeviceGetMigMode(self, card, current, pending):
         current.value = pending.value = card.mig
 
+    def _DeviceGetMaxMigDeviceCount(self, card, count):
+        count.value = 7 * card.mig
+
+    def _DeviceGetMigDeviceHandleByIndex(self, card, place, handle):
+        if place.value >= len(card.instances):
+            return pynvml.NVML_ERROR_NOT_FOUND
+        return self._DeviceGetHandleByIndex(card.instances[place.value], handle)
+
     def _DeviceGetUtilizationRates(self, card, rates):
         rates.gpu = card.percent
 
     def _DeviceGetMemoryInfo(self, card, memory):
-        memory.used, memory.total = card.memory, 40 * GB
+        memory.used, memory.total = card.memory + (0 if hasattr(memory, "reserved") else RESERVED), 40 * GB
 
     def _DeviceGetPowerUsage(self, card, power):
         power.value = card.milliwatts
 
     def _DeviceGetComputeRunningProcesses(self, card, count, processes):
-        room, count.value = count.value, len(card.pids)
-        if room < len(card.pids):
+        return self._list(card.pids, count, processes)
+
+    def _DeviceGetMPSComputeRunningProcesses(self, card, count, processes):
+        return self._list(card.mps_pids, count, processes)
+
+    def _list(self, pids, count, processes):
+        room, count.value = count.value, len(pids)
+        if room < len(pids):
             return pynvml.NVML_ERROR_INSUFFICIENT_SIZE
-        for number, pid in enumerate(card.pids):
+        for number, pid in enumerate(pids):
             processes[number].pid = pid
 
     def _index(self, card):
-        return next(index for index, other in enumerate(self.cards) if other is card)
+        return next(index for index, other in enumerate(self.devices) if other is card)
 
 
 def install(monkeypatch, *cards, init_error=0, present=True):
@@ -111,4 +132,5 @@ def install(monkeypatch, *cards, init_error=0, present=True):
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     return library

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
+from tfspeed.machine.processes import descendants
 from tfspeed.models.feeds import Feed
 from tfspeed.models.steps import Marker, Stopwatch
 from tfspeed.report.record import Bottleneck
@@ -120,7 +121,7 @@ def _cpu_clock() -> Callable[[], float]:
 
     def now() -> float:
         nonlocal children
-        children = psutil.Process().children(recursive=True) if children is None else children
+        children = descendants(psutil.Process()) if children is None else children
         total = time.process_time()
         for child in children:
             with contextlib.suppress(psutil.Error):

@@ -13,6 +13,7 @@ from pathlib import Path
 from tfspeed.machine import cgroups
 
 _CPUINFO = Path("/proc/cpuinfo")
+_ONLINE = Path("/sys/devices/system/cpu/online")
 BFLOAT16 = frozenset({"avx512_bf16", "amx_bf16", "bf16"})
 
 
@@ -36,6 +37,15 @@ def allowed_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def online_cores() -> list[int]:
+    """Empty where the system does not tell."""
+    try:
+        spans = [span.split("-") for span in _ONLINE.read_text().split(",")]
+        return [core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)]
+    except (OSError, ValueError):
+        return []
 
 
 def usable_cores() -> int:

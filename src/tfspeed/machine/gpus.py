@@ -1,12 +1,19 @@
 """NVIDIA's GPUs, as the driver's NVML library tells of them. Asking it does not start CUDA."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import pynvml
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A part of a GPU, under MIG."""
+
+    uuid: str | None
+    handle: Any = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Gpu:
     persistent: bool | None
     handle: Any = field(default=None, repr=False, compare=False)
     partitioned: bool = False  # into MIG instances
+    instances: tuple[Instance, ...] = ()  # those that this process may see
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Driver:
     version: str | None = None
     cuda: int | None = None  # the newest that it runs, such as 12040
     problem: str | None = None  # why an installed driver does not answer
-    unreachable: int = 0  # GPUs that it counts and cannot open
+    unreachable: int = 0  # GPUs that it counts and cannot open, other than those kept for other jobs
 
 
 @dataclass(frozen=True)
@@ -58,51 +66,54 @@ def driver() -> Iterator[Driver]:
 
 def read(gpu: Gpu) -> Reading:
     rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
-    memory = _asked(pynvml.nvmlDeviceGetMemoryInfo, gpu.handle)
     milliwatts = _asked(pynvml.nvmlDeviceGetPowerUsage, gpu.handle)
-    processes = _asked(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu.handle) or ()
+    # Under MIG, the memory and the processes of the whole GPU are told only to an administrator.
+    parts = [instance.handle for instance in gpu.instances] or [gpu.handle]
+    memories = [memory for memory in map(_memory, parts) if memory is not None]
     return Reading(
         None if rates is None else rates.gpu,
-        None if memory is None else memory.used,
-        None if memory is None else memory.total,
+        sum(memory.used for memory in memories) if memories else None,
+        sum(memory.total for memory in memories) if memories else None,
         None if milliwatts is None else milliwatts / 1000,
-        tuple(process.pid for process in processes),
+        tuple(pid for part in parts for pid in _processes(part)),
     )
 
 
-def is_visible(gpu: Gpu) -> bool:
-    """Whether CUDA_VISIBLE_DEVICES lets a job have it. CUDA stops reading at an entry that names no GPU."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return True
-    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        if entry.isdecimal():
-            if int(entry) == gpu.index:
-                return True
-        elif entry.startswith("MIG-"):  # an instance's name does not say whose it is
-            if gpu.partitioned:
-                return True
-        elif not entry.startswith("GPU-"):
-            return False
-        elif (gpu.uuid or "").startswith(entry):
-            return True
-    return False
+def _memory(handle: Any) -> Any:
+    """The first version counts what the driver reserves as used, unlike nvidia-smi."""
+    newer = _asked(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return _asked(pynvml.nvmlDeviceGetMemoryInfo, handle) if newer is None else newer
+
+
+def _processes(handle: Any) -> Iterator[int]:
+    """The clients of the Multi-Process Service have a list of their own."""
+    for query in (
+        pynvml.nvmlDeviceGetComputeRunningProcesses,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    ):
+        yield from (process.pid for process in _asked(query, handle) or ())
 
 
 def _survey() -> Driver:
     count = _asked(pynvml.nvmlDeviceGetCount) or 0
-    handles = {index: _asked(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
-    gpus = tuple(_described(index, handle) for index, handle in handles.items() if handle is not None)
+    gpus, withheld = [], 0
+    for index in range(count):
+        try:
+            gpus.append(_described(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
+        except pynvml.NVMLError as error:
+            withheld += error.value == pynvml.NVML_ERROR_NO_PERMISSION  # as by a scheduler
     return Driver(
-        gpus,
+        tuple(gpus),
         _asked(pynvml.nvmlSystemGetDriverVersion),
         _asked(pynvml.nvmlSystemGetCudaDriverVersion),
-        unreachable=count - len(gpus),
+        unreachable=count - len(gpus) - (withheld if gpus else 0),
     )
 
 
 def _described(index: int, handle: Any) -> Gpu:
     persistence = _asked(pynvml.nvmlDeviceGetPersistenceMode, handle)
     mig_mode, _pending = _asked(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+    partitioned = mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE
     return Gpu(
         index,
         _asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
@@ -110,8 +121,15 @@ def _described(index: int, handle: Any) -> Gpu:
         _asked(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         None if persistence is None else bool(persistence),
         handle,
-        mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE,
+        partitioned,
+        tuple(_instances(handle)) if partitioned else (),
     )
+
+
+def _instances(parent: Any) -> Iterator[Instance]:
+    for place in range(_asked(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        if (handle := _asked(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)) is not None:
+            yield Instance(_asked(pynvml.nvmlDeviceGetUUID, handle), handle)
 
 
 def _asked(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tfspeed.machine import gpus
+from tfspeed.machine import gpus, visibility
 from tfspeed.machine.samples import GpuSample, Sample
 from tfspeed.report.timeline import GpuState, GpuUse, Limit, Timeline
 
@@ -83,7 +83,7 @@ class _GpuHistory:
             cores = sample.cpu_seconds / sample.span
             self.while_working.add(sample.span, cores=cores, io_wait=sample.io_wait_percent)
 
-    def judged(self, seconds: float, usable_cores: int) -> GpuUse:
+    def judged(self, seconds: float, usable_cores: int, is_visible: bool | None) -> GpuUse:
         median = idle = None
         state: GpuState = "unknown"
         if count := self.busy.total():
@@ -94,9 +94,10 @@ class _GpuHistory:
                 state = "fed" if median * (1 - idle) >= _FED_PERCENT else "starved"
         elif self.readable and self.held_seconds >= _SECONDS_TO_MISS_A_GPU:
             state = "held"
-        elif not self.held_seconds:
-            missed = seconds >= _SECONDS_TO_MISS_A_GPU and self.total_memory is not None
-            state = "free" if missed and not self.taken and gpus.is_visible(self.gpu) else "unused"
+        elif not self.held_seconds and (self.taken or is_visible is False):
+            state = "unused"
+        elif not self.held_seconds and self.total_memory is not None:
+            state = "free" if is_visible and seconds >= _SECONDS_TO_MISS_A_GPU else "unused"
         return GpuUse(
             self.gpu.index,
             self.gpu.name,
@@ -153,6 +154,7 @@ class History:
             history.add(sample.gpus[history.gpu.index], sample)
 
     def timeline(self, kind: type[Kind]) -> Kind:
+        devices = [history.gpu for history in self._gpus]
         return kind(
             self._seconds,
             self._samples,
@@ -161,7 +163,10 @@ class History:
             self._peak_memory,
             self._whole.total("read_bytes_per_second"),
             self._whole.total("written_bytes_per_second"),
-            tuple(history.judged(self._seconds, self._usable_cores) for history in self._gpus),
+            tuple(
+                history.judged(self._seconds, self._usable_cores, visibility.is_visible(history.gpu, devices))
+                for history in self._gpus
+            ),
             {name: tuple(_short(point.mean(name)) for point in self._points) for name in self._names},
         )
 

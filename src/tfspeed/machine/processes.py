@@ -1,5 +1,6 @@
 """What a process and all its descendants use."""
 
+import collections
 import contextlib
 import time
 from dataclasses import dataclass
@@ -20,6 +21,23 @@ class Usage:
     read_bytes: int | None
     written_bytes: int | None
     pids: frozenset[int]
+
+
+def descendants(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return root.children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+    except psutil.AccessDenied:  # it gives up at any process that it may not read, as under hidepid=1
+        children = collections.defaultdict(list)
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                children[process.ppid()].append(process)
+        found = children.pop(root.pid, [])
+        for process in found:
+            found += children.pop(process.pid, [])
+        return found
 
 
 class Tree:
@@ -60,6 +78,5 @@ class Tree:
         allowed = _SECONDS_FOR_FINDING + _SHARE_FOR_FINDING * (time.monotonic() - self._start)
         if self._finding_seconds <= allowed:
             start = time.thread_time()
-            with contextlib.suppress(psutil.Error):
-                self._descendants.update(self._root.children(recursive=True))
+            self._descendants.update(descendants(self._root))
             self._finding_seconds += time.thread_time() - start

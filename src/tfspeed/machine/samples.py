@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from tfspeed.machine import cpu, gpus
+from tfspeed.machine import cpu, gpus, visibility
 from tfspeed.machine.processes import Tree
 
 _CONTEXT_BYTES = 100_000_000  # less than any CUDA program takes
@@ -59,19 +59,19 @@ class Meter:
 
     def __init__(self, tree: Tree, devices: Sequence[gpus.Gpu]) -> None:
         self._tree, self._devices = tree, devices
-        self._memory_before = {gpu.index: gpus.read(gpu).memory_bytes or 0 for gpu in devices}
+        self._least_memory = {gpu.index: gpus.read(gpu).memory_bytes or 0 for gpu in devices}
         self._times = psutil.cpu_times(percpu=True)
-        self._cores = [core for core in cpu.allowed_cores() if core < len(self._times)]
+        self._cores = _places_of_cores(len(self._times))
         self._usage = tree.usage()
         self._start = self._last = time.perf_counter()
 
     def sample(self) -> Sample:
         usage, times, now = self._tree.usage(), psutil.cpu_times(percpu=True), time.perf_counter()
         loads = {
-            core: _load(self._times[core], times[core])
-            if core < min(len(times), len(self._times))
+            core: _load(self._times[place], times[place])
+            if place < len(times) == len(self._times)
             else (0, 0)
-            for core in self._cores
+            for core, place in self._cores.items()
         }
         span = now - self._last
         sample = Sample(
@@ -91,13 +91,23 @@ class Meter:
 
     def _look_at(self, gpu: gpus.Gpu, pids: frozenset[int]) -> GpuSample:
         reading = gpus.read(gpu)
+        if reading.memory_bytes is not None:  # an earlier job may still have been ending at our start
+            self._least_memory[gpu.index] = min(self._least_memory[gpu.index], reading.memory_bytes)
         if pids.intersection(reading.processes):
             return GpuSample(reading, ours=True)
         if reading.processes and all(map(psutil.pid_exists, reading.processes)):
             return GpuSample(reading, ours=False)
         # In a container NVML gives the host's process numbers or none, so the memory has to tell.
-        grown = (reading.memory_bytes or 0) - self._memory_before[gpu.index]
-        return GpuSample(reading, ours=grown > _CONTEXT_BYTES)
+        grown = (reading.memory_bytes or 0) - self._least_memory[gpu.index]
+        is_hidden = visibility.is_visible(gpu, self._devices) is False
+        return GpuSample(reading, ours=grown > _CONTEXT_BYTES and not is_hidden)
+
+
+def _places_of_cores(listed: int) -> dict[int, int]:
+    """In psutil's list, which skips offline cores, and in some containers has only the container's own."""
+    allowed = cpu.allowed_cores()
+    numbers = next((cores for cores in (allowed, cpu.online_cores()) if len(cores) == listed), range(listed))
+    return {core: place for place, core in enumerate(numbers) if core in allowed}
 
 
 def _growth(before: int | None, after: int | None) -> int | None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfspeed.internals import installation
-from tfspeed.machine import cgroups, cpu, gpus
+from tfspeed.machine import cgroups, cpu, gpus, visibility
 
 TENSORFLOWS = (
     "tensorflow",
@@ -70,7 +70,7 @@ class Stack:
 
 def survey() -> Stack:
     with gpus.driver() as driver:
-        visible = tuple(gpu.index for gpu in driver.gpus if gpus.is_visible(gpu))
+        visible = tuple(gpu.index for gpu in visibility.visible(driver.gpus))
     cores = cpu.allowed_cores()
     return Stack(
         cpu.name(),

@@ -1,5 +1,6 @@
 """Whether TensorFlow gets the GPUs that the machine has, and all of their speed."""
 
+import re
 from collections.abc import Iterator
 
 from tfspeed.machine.checks.lines import Line, faulty, fine
@@ -9,6 +10,8 @@ from tfspeed.report import units
 
 _OLDEST_CUDA = 12000  # that every supported TensorFlow needs
 _ON_THE_CPU = "training runs on the CPU"
+# These have the compute capability of cards with Tensor Cores, and none: GTX 16, MX450, T400 to T2000.
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT\d{3,4}\b")
 
 
 def driver(stack: Stack) -> Iterator[Line]:
@@ -41,9 +44,11 @@ def seen_by_tensorflow(stack: Stack) -> Iterator[Line]:
     present, seen = len(stack.driver.gpus), stack.installation.gpus
     if seen is None:
         return
+    # How many MIG instances and other GPUs one process gets together depends on the driver.
+    expected = 1 if any(gpu.partitioned for gpu in _visible(stack)) else len(stack.visible_gpus)
     if not present:
         yield fine("GPUs", f"TensorFlow sees {seen}, and NVIDIA's driver none" if seen else "none found")
-    elif seen < len(stack.visible_gpus):
+    elif seen < expected:
         offered = units.counted(len(stack.visible_gpus), "GPU")
         yield faulty(
             "GPUs",
@@ -61,9 +66,14 @@ def seen_by_tensorflow(stack: Stack) -> Iterator[Line]:
             cure="Unset it, or ask your scheduler for a GPU.",
         )
     else:
-        hidden = f", as CUDA_VISIBLE_DEVICES hides {present - seen}" if seen < present else ""
+        left_out = present - len(stack.visible_gpus)
+        hidden = f", as CUDA_VISIBLE_DEVICES hides {left_out}" if left_out else ""
         advice = "A plain script uses one; `tfspeed launch` uses all." if seen > 1 else ""
         yield fine("GPUs", f"TensorFlow sees {seen}{hidden}", advice)
+
+
+def _visible(stack: Stack) -> list[Gpu]:
+    return [gpu for gpu in stack.driver.gpus if gpu.index in stack.visible_gpus]
 
 
 def _cure_for_unseen(stack: Stack) -> str:
@@ -75,6 +85,8 @@ def _cure_for_unseen(stack: Stack) -> str:
         return "Upgrade NVIDIA's driver to one that runs CUDA 12."
     if stack.installation.lacks_libraries:
         return "CUDA's libraries are missing. Run `pip install 'tensorflow[and-cuda]'`."
+    if any(gpu.partitioned and not gpu.instances for gpu in _visible(stack)):
+        return "MIG is on, and this job has no instance. Ask your scheduler for one, or see `nvidia-smi mig`."
     listing = "import tensorflow as tf; tf.config.list_physical_devices()"
     return f"TensorFlow's log has the reason: `TF_CPP_MIN_LOG_LEVEL=0 python -c '{listing}'`."
 
@@ -97,8 +109,7 @@ def tensor_cores(stack: Stack) -> Iterator[Line]:
 
 
 def _tensor_core_formats(gpu: Gpu) -> tuple[str, ...]:
-    # The GTX 16 series has the compute capability of cards with Tensor Cores, and none.
-    if gpu.capability is None or gpu.capability < (7, 0) or "GTX" in gpu.name:
+    if gpu.capability is None or gpu.capability < (7, 0) or _WITHOUT_TENSOR_CORES.search(gpu.name):
         return ()
     return ("float16", "bfloat16", "TF32") if gpu.capability >= (8, 0) else ("float16",)
 

@@ -1,0 +1,44 @@
+"""Which of the driver's GPUs CUDA_VISIBLE_DEVICES leaves to a job. NVML itself takes no notice of it."""
+
+import os
+from collections.abc import Sequence
+
+from tfspeed.machine.gpus import Gpu
+
+
+def visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Their number is always right. `is_visible` tells whether they are the very ones."""
+    if (entries := _entries()) is None:
+        return tuple(gpus)
+    found = set()
+    for entry in entries:
+        # CUDA stops reading at an entry that does not name one GPU.
+        if len(named := _named_by(entry, gpus)) != 1:
+            break
+        found.update(named)
+    return tuple(gpu for gpu in gpus if gpu in found)
+
+
+def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
+    """None where that cannot be told: NVML numbers GPUs by their slots, and CUDA puts the fastest first."""
+    shown = visible(gpus)
+    by_slots = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in gpus}) == 1
+    if not by_slots and 0 < len(shown) < len(gpus) and any(map(str.isdecimal, _entries() or ())):
+        return None
+    return gpu in shown
+
+
+def _entries() -> list[str] | None:
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if given is None else [entry.strip() for entry in given.split(",")]
+
+
+def _named_by(entry: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+    if entry.isdecimal():  # CUDA counts only the GPUs that it can open
+        return gpus[int(entry) : int(entry) + 1]
+    if entry.startswith(("GPU-", "MIG-GPU-")):  # the second goes on with /GPU INSTANCE/COMPUTE INSTANCE
+        start = entry.removeprefix("MIG-").partition("/")[0]
+        return [gpu for gpu in gpus if (gpu.uuid or "").startswith(start)]
+    if entry.startswith("MIG-"):
+        return [gpu for gpu in gpus for part in gpu.instances if (part.uuid or "").startswith(entry)]
+    return ()
