@@ -13,6 +13,7 @@ from support.pipelines import Dataset, slices
 import tfspeed
 from tfspeed.diagnosis import explain, model_costs, op_costs, profile, rates, stage_costs, tracing
 from tfspeed.experiment.budget import Budget
+from tfspeed.internals import infer_keras
 from tfspeed.models import feeds, state, steps
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.probe import Prober
@@ -149,7 +150,7 @@ def test_a_trace_has_steps_and_gives_the_layers(monkeypatch):
     ],
 )
 def test_an_op_belongs_to_its_innermost_layer(op, layer):
-    assert model_costs.layer_of(op, ("net", "dense", "dense_1")) == layer
+    assert infer_keras.layer_of(op, ("net", "dense", "dense_1")) == layer
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from keras import layers
 from support.keras_models import chain, inputs_for, of_image, randomized, residual, run_file
 
 import tfspeed
-from tfspeed.inference import convert, flatbuffer, int8, serving, sources, trials
+from tfspeed.inference import convert, flatbuffer, int8, runtime, serving, sources, trials
 
 
 def compress(model, data, **options):
@@ -111,6 +111,37 @@ def test_a_dead_channel_keeps_its_bias_in_int8():
     model.set_weights([model.get_weights()[0] * [1, 1, 1, 0], np.float32([0, 0, 0, 2])])
     _, _, files = compress(model, inputs_for(model, 300))
     assert files["int8"].scores[0].drop < 0.1
+
+
+def test_a_transposed_convolution_keeps_a_dead_channels_bias_and_counts_its_work():
+    model = chain(layers.Conv2D(8, 1), layers.Conv2DTranspose(4, 2, 2), shape=(3, 3, 5))
+    last = model.layers[-1]
+    last.set_weights([last.get_weights()[0] * np.float32([[1], [1], [1], [0]]), np.float32([0, 0, 0, 2])])
+    _, _, files = compress(model, inputs_for(model, 60), max_drop=1)
+    assert files["int8"].scores[0].drop < 0.2
+    assert files["int8"].multiply_adds == 9 * (5 * 8 + 8 * 4 * 4)
+
+
+def test_names_that_python_reserves_are_spelled_otherwise_and_work_is_counted_for_one_example(tmp_path):
+    given = [keras.Input((3,), name=name) for name in ("class", "self", "Size")]
+    model = keras.Model(given, layers.Dense(2)(layers.Dense(5, "relu")(layers.Concatenate()(given))))
+    x = inputs_for(model)
+    content = convert.first_file(
+        sources.as_source("", model, sources.declared_inputs(model)), x, 4, tmp_path
+    )[1]
+    content = flatbuffer.finished(content)
+    runner = runtime.Runner(content, x, 4, 1)
+    assert [d["name"] for d in runner.interpreter.get_input_details()] == ["class_", "self_", "Size"]
+    np.testing.assert_allclose(*run_file(content, *x).values(), model(x), atol=1e-5)
+    assert flatbuffer.multiply_adds(content, runner.tensor_shapes) == 4 * (9 * 5 + 5 * 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "layer"),
+    [("net/dense_1/MatMul", "dense_1"), ("net_1/dense_1/MatMul", "dense"), ("other/scope/Add", "scope")],
+)
+def test_an_op_is_named_after_its_layer_however_keras_numbers_them(path, layer):
+    assert flatbuffer.layer_in(path, {"net", "dense", "dense_1"}) == layer
 
 
 def test_several_inputs_and_outputs_keep_their_order_names_dtypes_and_metrics():

@@ -3,12 +3,12 @@
 import collections
 import importlib.util
 import json
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from tfspeed.diagnosis import tracing
 from tfspeed.experiment.engine import Rejected
+from tfspeed.internals.infer_keras import layer_of
 from tfspeed.report.profile import Cost
 
 _SHOWN, _LEAST_SHARE = 6, 0.01
@@ -51,12 +51,3 @@ def _ops(trace: Path) -> Iterator[tuple[str, str, float]]:
     # With an accelerator, the host's ops only launch its kernels.
     for row in [row for row in rows if row["host_or_device"] == "Device"] or rows:
         yield row["operation"], row["type"], row["total_self_time"]
-
-
-def layer_of(op: str, layers: Collection[str]) -> str:
-    """The innermost layer in an op's name. Some versions of Keras add a number to each part of that."""
-    parts = [part for part in op.split("/")[:-1] if part not in ("gradient_tape", "StatefulPartitionedCall")]
-    stripped = [re.sub(r"_\d+$", "", part) for part in parts]
-    forms = (parts, stripped) if parts[:1] and parts[0] in layers else (stripped, parts)
-    candidates = (name for pair in reversed(list(zip(*forms, strict=True))) for name in pair)
-    return next((name for name in candidates if name in layers), "")

@@ -1,5 +1,6 @@
 """From a model to a .tflite file, by way of a SavedModel: the converter's other ways in can lose weights."""
 
+import keyword
 import re
 import tempfile
 import warnings
@@ -51,7 +52,7 @@ def export(source: Source, shapes: Shapes, scratch: Path) -> Exported:
 def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | None = None) -> bytes:
     """With int8 weights, a quantization-aware model becomes int8 throughout, and any other dynamic range."""
     source = exported.source
-    layers = {layer.name for layer in keras_models.all_layers(source.model)[1:]} if source.is_keras else set()
+    layers = {layer.name for layer in keras_models.all_layers(source.owner)} if source.is_keras else set()
     try:
         with silenced(), warnings.catch_warnings(action="ignore"):
             converter = tf.lite.TFLiteConverter.from_saved_model(exported.folder, ["serving_default"])
@@ -70,6 +71,7 @@ def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | No
 def _input_names(source: Source) -> list[str]:
     """As a signature can spell them."""
     names = [re.sub(r"\W", "_", spec.name, flags=re.ASCII) for spec in source.inputs]
+    names = [f"{name}_" if keyword.iskeyword(name) or name == "self" else name for name in names]
     usable = len({name.lower() for name in names}) == len(names) and all(map(str.isidentifier, names))
     return names if usable else [f"input_{number}" for number in range(len(names))]
 

@@ -2,14 +2,17 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import flatbuffers  # type: ignore[import-untyped]
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
 
+from tfspeed.internals import infer_keras
+
 KERNEL_OPS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+TRANSPOSED_OPS = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 
 
 def parse(content: bytes) -> Any:
@@ -26,6 +29,13 @@ def kinds(content: bytes) -> list[str]:
     return [kind for kind, _ in operators(parse(content))]
 
 
+def operands(kind: str, operator: Any) -> tuple[int, int, int]:
+    """The input, the kernel and the bias of a convolution or dense op. -1 stands for no bias."""
+    inputs = [*operator.inputs, -1]
+    # A transposed convolution starts with the shape of its result.
+    return (inputs[2], inputs[1], inputs[3]) if kind in TRANSPOSED_OPS else (inputs[0], inputs[1], inputs[2])
+
+
 def constant(model: Any, index: int) -> np.ndarray | None:
     tensor = model.subgraphs[0].tensors[index]
     data = model.buffers[tensor.buffer].data
@@ -35,12 +45,8 @@ def constant(model: Any, index: int) -> np.ndarray | None:
 
 
 def layer_in(path: str, layers: Collection[str]) -> str | None:
-    """The innermost layer in an op's path. Keras adds a number to a name that it opens twice."""
-    for scope in reversed(path.split("/")[:-1]):
-        for name in (scope, re.sub(r"_\d+$", "", scope)):
-            if name in layers:
-                return name
-    return path.split("/")[-2] if "/" in path else None
+    """The innermost layer in an op's path, or else, as in a SavedModel, the innermost scope."""
+    return infer_keras.layer_of(path, layers) or (path.split("/")[-2] if "/" in path else None)
 
 
 def layer_of(model: Any, operator: Any) -> str:
@@ -113,20 +119,19 @@ def _serialized(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
-def multiply_adds(content: bytes, interpreter: Any) -> int | None:
-    """Of convolutions and matrix products, in the call just made. None if loops hide how often they run."""
+def multiply_adds(content: bytes, tensor_shapes: Callable[[], Mapping[int, Sequence[int]]]) -> int | None:
+    """Of convolutions and matrix products, in one call. None if loops hide how often they run."""
     model = parse(content)
     if len(model.subgraphs) > 1:
         return None
-    shapes = {detail["index"]: detail["shape"].tolist() for detail in interpreter.get_tensor_details()}
-    total = 0
+    shapes, total = tensor_shapes(), 0
     for kind, operator in operators(model):
-        if kind in (*KERNEL_OPS, "CONV_3D", "TRANSPOSE_CONV", "BATCH_MATMUL"):
-            first, kernel = shapes[operator.inputs[0]], shapes[operator.inputs[1]]
+        if kind in (*KERNEL_OPS, *TRANSPOSED_OPS, "CONV_3D", "BATCH_MATMUL"):
+            given, kernel, _ = operands(kind, operator)
             result = shapes[operator.outputs[0]]
             if kind == "BATCH_MATMUL":
-                total += math.prod(result) * first[-2 if operator.builtinOptions.adjX else -1]
+                total += math.prod(result) * shapes[given][-2 if operator.builtinOptions.adjX else -1]
             else:
-                places = shapes[operator.inputs[2]] if kind == "TRANSPOSE_CONV" else result
-                total += math.prod(places[:-1]) * math.prod(kernel)
+                places = shapes[given] if kind in TRANSPOSED_OPS else result
+                total += math.prod(places[:-1]) * math.prod(shapes[kernel])
     return total

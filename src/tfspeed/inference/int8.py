@@ -129,14 +129,15 @@ def _kernel_extremes(content: bytes, ranges: Ranges) -> dict[str, dict[str, np.n
     model, found = flatbuffer.parse(content), {}
     tensors = model.subgraphs[0].tensors
     for kind, operator in flatbuffer.operators(model):
-        if kind not in flatbuffer.KERNEL_OPS or len(operator.inputs) < 3:
+        if kind not in (*flatbuffer.KERNEL_OPS, "TRANSPOSE_CONV"):
             continue
-        kernel, bias = (flatbuffer.constant(model, index) for index in operator.inputs[1:3])
-        low, high = ranges.get(tensors[operator.inputs[0]].name.decode(), (0, 0))
+        given, *weights = flatbuffer.operands(kind, operator)
+        kernel, bias = (flatbuffer.constant(model, index) for index in weights)
+        low, high = ranges.get(tensors[given].name.decode(), (0, 0))
         if kernel is not None and bias is not None and high > low:
             others = (0, 1, 2) if kind == "DEPTHWISE_CONV_2D" else tuple(range(1, kernel.ndim))
             largest = np.abs(kernel).max(axis=others, keepdims=True)
             least = np.abs(bias).reshape(largest.shape) * 127 * 255 / (high - low) / _LARGEST_BIAS
             bound = np.maximum(largest, least).astype(np.float32)
-            found[tensors[operator.inputs[1]].name.decode()] = {"min": -bound, "max": bound}
+            found[tensors[weights[0]].name.decode()] = {"min": -bound, "max": bound}
     return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.failures import first_line
@@ -29,12 +29,14 @@ class Runner:
         self, content: bytes, sample: Sequence[np.ndarray], batch_size: int, threads: int, **options: Any
     ) -> None:
         self.batch_size = batch_size
-        self._batch = batch_at(sample, 0, batch_size)
+        self._content, self._batch = content, batch_at(sample, 0, batch_size)
+        self._is_resized = False
         with silenced():
             self.interpreter = Interpreter(model_content=content, num_threads=threads, **options)
             for detail, array in zip(self.interpreter.get_input_details(), self._batch, strict=True):
                 if tuple(detail["shape"]) != array.shape:
                     self.interpreter.resize_tensor_input(detail["index"], array.shape, strict=True)
+                    self._is_resized = True
             self.interpreter.allocate_tensors()
         self._inputs = self.interpreter.get_input_details()
         self._outputs = self.interpreter.get_output_details()
@@ -52,6 +54,17 @@ class Runner:
 
     def predict(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return in_batches(self.run, inputs, self.batch_size)
+
+    def tensor_shapes(self) -> dict[int, list[int]]:
+        """In a call, by index. Resizing an input does not reach those inside XNNPACK's part of the graph."""
+        runner = self
+        if self._is_resized:
+            plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            runner = Runner(
+                self._content, self._batch, self.batch_size, 1, experimental_op_resolver_type=plain
+            )
+        runner.run(self._batch)
+        return {each["index"]: each["shape"].tolist() for each in runner.interpreter.get_tensor_details()}
 
     def time_one_call(self) -> float:
         self._feed(self._batch)  # the runtime may reuse an input's memory

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tfspeed.experiment.engine import Rejected
 from tfspeed.inference import flatbuffer, timing
 from tfspeed.inference.choice import best_of
-from tfspeed.inference.runtime import Runner
+from tfspeed.inference.runtime import Runner, rejecting_errors
 from tfspeed.inference.scoring import Scale
 from tfspeed.inference.settings import Settings
 from tfspeed.inference.trials import Candidate
@@ -88,7 +88,11 @@ def _unwanted(candidate: Candidate, runner: Runner, settings: Settings) -> Why |
 
 
 def _an_example(candidate: Candidate, runner: Runner) -> int | None:
-    total = flatbuffer.multiply_adds(candidate.content, runner.interpreter)
+    try:
+        with rejecting_errors():
+            total = flatbuffer.multiply_adds(candidate.content, runner.tensor_shapes)
+    except Rejected:  # it runs only with XNNPACK
+        return None
     return total and total // runner.batch_size
 
 

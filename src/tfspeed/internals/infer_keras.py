@@ -1,6 +1,7 @@
-"""What rewriting and scoring a Keras model need to know, and Keras does not tell in public."""
+"""What rewriting, scoring and profiling a Keras model need to know, and Keras does not tell in public."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -42,3 +43,16 @@ def compiled_metrics(model: Any) -> Any:
 
 def compiled_loss_weights(model: Any) -> Any:
     return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+
+
+def layer_of(op: str, layers: Collection[str]) -> str:
+    """The innermost layer in an op's name, or "". `layers` has the model's own name too.
+
+    Some versions of Keras add a number to each part of that name, so `dense_1` may stand for `dense`.
+    """
+    parts = [part for part in op.split("/")[:-1] if part not in ("gradient_tape", "StatefulPartitionedCall")]
+    stripped = [re.sub(r"_\d+$", "", part) for part in parts]
+    is_numbered = bool(parts) and parts[0] not in layers and stripped[0] in layers
+    forms = (stripped, parts) if is_numbered else (parts, stripped)
+    candidates = (name for pair in reversed(list(zip(*forms, strict=True))) for name in pair)
+    return next((name for name in candidates if name in layers), "")
