@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from support.packs import elements
 
 import tfspeed
+from tfspeed.records import dali
 
 
 @pytest.fixture(scope="module")
@@ -43,3 +45,9 @@ def test_dali_gives_each_image_its_own_flip_and_crop(photos):
     assert crops.shape == (21, 8, 8, 3)
     assert len({tuple(crop[0, 0, :2] // 8) for crop in crops}) > 5
     np.testing.assert_array_equal(crops, images(augment=("crop",), image_size=(8, 8)))
+
+
+def test_dali_takes_the_gpu_that_tensorflow_was_given(monkeypatch):
+    given = [tf.config.PhysicalDevice("/physical_device:GPU:2", "GPU")]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: given)
+    assert dali._first_gpu() == 2

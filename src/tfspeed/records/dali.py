@@ -51,6 +51,12 @@ def decoding(
     return decode
 
 
+def _first_gpu() -> int | None:
+    """By CUDA's number, which is not 0 where TensorFlow was told to use only some, as each worker is."""
+    visible = tf.config.get_visible_devices("GPU")
+    return int(visible[0].name.rpartition(":")[2]) if visible else None
+
+
 def _decoder(
     field: Field, batch_size: int, size: tuple[int, int] | None, augment: set[str], seed: int
 ) -> Callable[[np.ndarray], np.ndarray]:
@@ -59,11 +65,12 @@ def _decoder(
     except ImportError as error:
         raise PackError(f"decoder='dali' needs DALI: pip install 'tfspeed[dali]' ({error}).") from None
     assert field.shape is not None
-    on_gpu = bool(tf.config.get_visible_devices("GPU"))
+    gpu = _first_gpu()
+    on_gpu = gpu is not None
     pipeline = dali.Pipeline(
         batch_size,
         len(allowed_cores()),
-        device_id=0 if on_gpu else None,
+        device_id=gpu,
         seed=seed % 2**31,
         prefetch_queue_depth=1,
     )

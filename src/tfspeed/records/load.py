@@ -45,7 +45,8 @@ def load(
         batch_size: By default the examples come one by one.
         drop_remainder: Leave out a short last batch. All shards then have the same number of batches.
         shuffle: Give another order each epoch. Otherwise the order is always the same.
-        seed: For `shuffle` and `augment`. Workers that share one dataset need the same seed.
+        seed: For `shuffle` and `augment`. Workers that share one dataset need the same seed, and the same
+            global seed of TensorFlow's, which it mixes in.
         image_size: The height and width to resize images to.
         fields: A field's name, or a tuple or dict of them, to give in place of the pack's own structure.
         shard: (index, count): read only this one of `count` parts, whose lengths differ by one at most.

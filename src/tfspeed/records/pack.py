@@ -1,18 +1,13 @@
 """Pack data into TFRecord shards. TensorFlow is imported only once the request is known to be sound."""
 
-import contextlib
 import hashlib
 import os
-import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from typing import Any
 
 from tfspeed.records import workspace
 from tfspeed.records.images import refusing_truncated_files
@@ -24,9 +19,7 @@ from tfspeed.records.summary import note_groups, summary
 from tfspeed.records.verify import require_whole
 from tfspeed.report.pack import Packed
 from tfspeed.report.record import Report
-
-if TYPE_CHECKING:
-    from tfspeed.records.writing import Show
+from tfspeed.report.terminal import Show, counting
 
 PathLike = str | os.PathLike[str]
 
@@ -106,7 +99,7 @@ def pack(
 def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, quiet: bool) -> Packed:
     start = time.perf_counter()
     _check_destination(folder, given, options)
-    with _progress_bar(not quiet) as show, refusing_truncated_files():
+    with counting("looking at the source", not quiet) as show, refusing_truncated_files():
         source = _source(given, options)
         described = (source.identity, source.fields, source.structure, options)
         recipe = None if source.identity is None else hashlib.sha256(ascii(described).encode()).hexdigest()
@@ -119,7 +112,7 @@ def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, q
     return replace(packed, seconds=time.perf_counter() - start)
 
 
-def _write(source: Source, folder: Path, options: Options, recipe: str | None, show: "Show") -> Packed:
+def _write(source: Source, folder: Path, options: Options, recipe: str | None, show: Show) -> Packed:
     import tensorflow as tf
 
     from tfspeed.records.savings import savings
@@ -199,27 +192,3 @@ def _same_pack(folder: Path, recipe: str | None) -> Manifest:
         )
     require_whole(folder, manifest.shards, read=False)
     return manifest
-
-
-@contextlib.contextmanager
-def _progress_bar(visible: bool) -> Iterator["Show"]:
-    console = Console(stderr=True)
-    if not (visible and sys.stderr is not None and (console.is_terminal or console.is_jupyter)):
-        yield lambda _doing, _done, _total: None
-        return
-    columns = (TextColumn("tfspeed: {task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-    with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
-    ) as bar:
-        task, current, shown = bar.add_task("looking at the source", total=None), "", 0.0
-
-        def show(doing: str, done: int, total: int | None) -> None:
-            nonlocal task, current, shown
-            if doing != current:
-                bar.remove_task(task)
-                task, current = bar.add_task(doing, total=total, completed=done), doing
-            elif (now := time.monotonic()) - shown > 0.1:
-                bar.update(task, completed=done)
-                shown = now
-
-        yield show

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,10 +20,9 @@ from tfspeed.records.sources.source import Source
 from tfspeed.records.verify import checksum
 from tfspeed.records.workspace import Progress, Workspace
 from tfspeed.report.pack import NOTES_FILE, Note
+from tfspeed.report.terminal import Show
 
 SAVE_SECONDS = 1.0
-
-Show = Callable[[str, int, int | None], None]  # what is being done, how much of it is, and of how much
 
 
 def write_split(workspace: Workspace, source: Source, split: str, options: Options, show: Show) -> None:

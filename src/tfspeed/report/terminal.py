@@ -1,18 +1,28 @@
-"""The report and the progress line, on standard error."""
+"""The report and the progress lines, on standard error."""
 
 import contextlib
 import io
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console, JustifyMethod, RenderableType
 from rich.padding import Padding
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
 from tfspeed.report import blocks, wording
 from tfspeed.report.record import Decision, Finding, PipelineRecord, Report
+
+Show = Callable[[str, int, int | None], None]  # what is being done, how much of it is, and of how much
 
 _TEXT_WIDTH = 120
 _BAR_WIDTH = 24
@@ -163,3 +173,28 @@ def progress(visible: bool) -> Iterator[Callable[[str, float], None]]:
         yield lambda doing, share: bar.update(
             task, description=doing, completed=min(share, 0.99), refresh=True
         )
+
+
+@contextlib.contextmanager
+def counting(first: str, visible: bool) -> Iterator[Show]:
+    """A bar for work that can be counted and is not being timed. It shows in a notebook too."""
+    console = Console(stderr=True)
+    if not (visible and sys.stderr is not None and (console.is_terminal or console.is_jupyter)):
+        yield lambda _doing, _done, _total: None
+        return
+    columns = (TextColumn("tfspeed: {task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        task, current, shown = bar.add_task(first, total=None), "", 0.0
+
+        def show(doing: str, done: int, total: int | None) -> None:
+            nonlocal task, current, shown
+            if doing != current:
+                bar.remove_task(task)
+                task, current = bar.add_task(doing, total=total, completed=done), doing
+            elif (now := time.monotonic()) - shown > 0.1:
+                bar.update(task, completed=done)
+                shown = now
+
+        yield show
