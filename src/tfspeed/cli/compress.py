@@ -3,7 +3,6 @@
 import os
 import runpy
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -76,9 +75,13 @@ def compress(
     Every candidate is converted, then scored and timed in LiteRT. If none fits, the file is the float one.
     """
     outputs = options.checked_outputs(json_path, report_path, quiet)
-    target = options.checked_path(output, "--output")
+    read = [*models, data, *filter(None, (train_data, code))]
+    if absent := [path for path in read if not path.exists()]:
+        raise typer.BadParameter(f"{absent[0]} does not exist")
+    options.checked_path(outputs.json, "--json", apart_from=read)
+    options.checked_path(outputs.html, "--report", apart_from=read)
+    target = options.checked_path(output, "--output", apart_from=[*read, outputs.json, outputs.html])
     assert target is not None
-    _check_paths([*models, data, *filter(None, (train_data, code))], [target, outputs.json, outputs.html])
     chosen: dict[str, Any] = {
         "max_drop": max_drop,
         "goal": goal.lower(),
@@ -125,17 +128,6 @@ def compress(
         say(str(record.verdict()))
     if not saved:
         raise typer.Exit(1)
-
-
-def _check_paths(read: Sequence[Path], written: Sequence[Path | None]) -> None:
-    for path in read:
-        if not path.exists():
-            raise typer.BadParameter(f"{path} does not exist")
-    taken = {path.resolve() for path in read}
-    for target in filter(None, written):
-        if target.resolve() in taken:
-            raise typer.BadParameter(f"{target} is named twice, and would be overwritten")
-        taken.add(target.resolve())
 
 
 def _range(text: str | None) -> tuple[float, ...] | None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 
@@ -23,11 +24,12 @@ def demo(
     remembers nothing, so the second time always includes the whole search.
     """
     options.checked_settings(budget)
+    outputs = options.checked_outputs(json_path, report_path, quiet)
     flags = [f"--budget={budget}"]
-    if json_path := options.checked_path(json_path, "--json"):
-        flags.append(f"--json={json_path}")
-    if report_path := options.checked_path(report_path, "--report"):
-        flags.append(f"--report={report_path}")
+    if outputs.json:
+        flags.append(f"--json={outputs.json}")
+    if outputs.html:
+        flags.append(f"--report={outputs.html}")
     if quiet:
         flags.append("--quiet")
 
@@ -46,7 +48,7 @@ def demo(
             announce(f"\n2 of 2, the same script: tfspeed run {' '.join(job)}")
             fast = time_training(["-m", "tfspeed", "run", *flags, *job], folder, echo=not quiet)
         except TrainingError as error:
-            typer.echo(f"tfspeed: {error}", err=True)
+            say(str(error))
             raise typer.Exit(1) from None
 
     typer.echo(f"\n{'':12}{'wall time':>11}{'final loss':>13}", err=True)

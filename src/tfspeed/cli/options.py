@@ -1,7 +1,7 @@
 """Options that commands share, checked before any work starts."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +17,10 @@ Json = Annotated[
 ]
 Report = Annotated[
     Path | None, typer.Option("--report", metavar="FILE.html", help="Save the report as one HTML page.")
+]
+Csv = Annotated[
+    Path | None,
+    typer.Option("--csv", metavar="FILE", help="Save each sample of GPU, CPU, memory and disk as a row."),
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if there is a finding.")]
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A file, folder or zip that Python runs.")]
@@ -67,16 +71,29 @@ def checked_settings(
 def checked_outputs(json_path: Path | None, report_path: Path | None, quiet: bool) -> "Outputs":
     from tfspeed.report.outputs import Outputs
 
-    return Outputs(checked_path(json_path, "--json"), checked_path(report_path, "--report"), quiet)
+    json_path = checked_path(json_path, "--json")
+    return Outputs(json_path, checked_path(report_path, "--report", apart_from=[json_path]), quiet)
 
 
-def checked_path(path: Path | None, option: str) -> Path | None:
-    """Refuse now what would fail after hours of training, and pin the path before a script changes folder."""
-    if path is None:
+def checked_csv(path: Path | None, outputs: "Outputs") -> Path | None:
+    return checked_path(path, "--csv", apart_from=[outputs.json, outputs.html])
+
+
+def checked_path(given: Path | None, option: str, apart_from: Iterable[Path | None] = ()) -> Path | None:
+    """Refuse now what would fail after hours of training, and pin the path before a script changes folder.
+
+    Files are saved by renaming, which would put a plain file in the place of a link, a pipe or a device.
+    """
+    if given is None:
         return None
-    path = path.absolute()
+    real = os.path.realpath(given)
+    path = Path(real) if os.path.islink(given) else given.absolute()
     if os.path.isdir(path):
         problem = f"{path} is a folder; name a file"
+    elif os.path.exists(given) and not os.path.isfile(path):
+        problem = f"{given} is a pipe or a device; name a file"
+    elif any(real == os.path.realpath(other) for other in apart_from if other is not None):
+        problem = f"{path} is named twice, and would be overwritten; give each its own file"
     elif not os.path.isdir(path.parent):
         problem = f"the folder {path.parent} does not exist"
     elif not os.access(path.parent, os.W_OK):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.messages import say
 from tfspeed.records.manifest import PackError
 from tfspeed.records.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 
@@ -99,16 +100,16 @@ def pack(
         )
         checked = verified(destination) if verify else None
     except (PackError, OSError) as error:
-        typer.echo(f"tfspeed: {error}", err=True)
+        say(str(error))
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        typer.echo("tfspeed: stopped. Run the same command again to carry on.", err=True)
+        say("stopped. Run the same command again to carry on.")
         raise typer.Exit(130) from None
 
     parts = tuple(part for part in (checked, packed) if part)
     saved = outputs.deliver(Report(parts=parts))
     for part in parts:
         if quiet and (warning := part.warning()):
-            typer.echo(f"tfspeed: {warning}", err=True)
+            say(warning)
     if not saved or (checked and checked.damaged):
         raise typer.Exit(1)

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.watch import Csv
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 
@@ -30,7 +29,7 @@ def run(
     ] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,
-    csv_path: Csv = None,
+    csv_path: options.Csv = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Train as `python SCRIPT` would, faster.
@@ -40,7 +39,7 @@ def run(
     """
     settings = options.checked_settings(budget, allow or (), skip or (), cache, memory)
     outputs = options.checked_outputs(json_path, report_path, quiet)
-    csv_path = options.checked_path(csv_path, "--csv")
+    csv_path = options.checked_csv(csv_path, outputs)
 
     from tfspeed.script import session, tuned
     from tfspeed.script.execute import Program, execute_and_then

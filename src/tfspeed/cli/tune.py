@@ -61,7 +61,7 @@ def tune(
 
     settings = options.checked_settings(budget, allow or (), skip or ())
     outputs = options.checked_outputs(json_path, report_path, quiet)
-    path = options.checked_path(plan, "--plan") or plan
+    path = options.checked_path(plan, "--plan", apart_from=[outputs.json, outputs.html]) or plan
     try:
         wish = Wish.parsed(target, settings.allow)
         checked_price(price)

@@ -14,18 +14,13 @@ from tfspeed.messages import say
 if TYPE_CHECKING:
     from tfspeed.report.outputs import Outputs
 
-Csv = Annotated[
-    Path | None,
-    typer.Option("--csv", metavar="FILE", help="Save each sample of GPU, CPU, memory and disk as a row."),
-]
-
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 3600
 
 
 def watch(
     context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="A program and its arguments.")],
-    csv_path: Csv = None,
+    csv_path: options.Csv = None,
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="The time between samples.")] = 1.0,
     report_path: options.Report = None,
     json_path: options.Json = None,
@@ -40,9 +35,7 @@ def watch(
         problem = f"give seconds from {_SHORTEST_INTERVAL} to {_LONGEST_INTERVAL}"
         raise typer.BadParameter(problem, param_hint="--interval")
     outputs = options.checked_outputs(json_path, report_path, quiet)
-    csv_path = options.checked_path(csv_path, "--csv")
-    if csv_path is not None and csv_path in (outputs.json, outputs.html):
-        raise typer.BadParameter("the report would overwrite it; give each its own file", param_hint="--csv")
+    csv_path = options.checked_csv(csv_path, outputs)
     context.obj.append(partial(_watch, command, interval, csv_path, outputs))
 
 
