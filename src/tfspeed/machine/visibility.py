@@ -10,7 +10,7 @@ def visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     """Their number is always right. `is_visible` tells whether they are the very ones."""
     if (entries := _entries()) is None:
         return tuple(gpus)
-    found = set()
+    found: set[Gpu] = set()
     for entry in entries:
         # CUDA stops reading at an entry that does not name one GPU.
         if len(named := _named_by(entry, gpus)) != 1:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from tfspeed.diagnosis.findings import flow
-from tfspeed.diagnosis.findings.read import Read, finding, line_of, mention
+from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of, mention
 from tfspeed.pipeline.barriers import is_cache
 from tfspeed.pipeline.facts import batch_size
 from tfspeed.pipeline.graph.ir import Op
 from tfspeed.pipeline.places import place_of_op
-from tfspeed.pipeline.stages import Map, Shuffle, Stage, label, walk
+from tfspeed.pipeline.stages import Map, Stage, label, walk
 from tfspeed.report.record import Finding
 
 
@@ -84,6 +84,4 @@ def _between(read: Read, first: Stage, last: Stage) -> list[Stage]:
 
 
 def _reshuffles(stage: Stage) -> bool:
-    if isinstance(stage, Shuffle):
-        return bool(stage.arguments["reshuffle_each_iteration"]) and stage.number("buffer_size") != 1
-    return stage.op in ("ShuffleAndRepeatDataset", "_GlobalShuffleDataset")
+    return is_reshuffle(stage) or stage.op in ("ShuffleAndRepeatDataset", "_GlobalShuffleDataset")

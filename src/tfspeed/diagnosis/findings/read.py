@@ -5,7 +5,7 @@ from typing import Literal
 
 from tfspeed.diagnosis import origins
 from tfspeed.pipeline.places import place_in_stack
-from tfspeed.pipeline.stages import Stage, walk
+from tfspeed.pipeline.stages import Shuffle, Stage, walk
 from tfspeed.report.record import Finding, Place, file_and_line
 
 
@@ -31,6 +31,15 @@ class Read:
 
     def comes_round(self, stage: Stage) -> bool:
         return self.recurs or any("Repeat" in later.op for later in self.after(stage))
+
+
+def is_reshuffle(stage: Stage) -> bool:
+    """Whether it is a `shuffle` that gives another order on each pass."""
+    return (
+        isinstance(stage, Shuffle)
+        and bool(stage.arguments["reshuffle_each_iteration"])
+        and stage.number("buffer_size") != 1
+    )
 
 
 def line_of(stage: Stage) -> Place | None:

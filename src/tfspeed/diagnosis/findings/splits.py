@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.diagnosis import live
-from tfspeed.diagnosis.findings.read import Read, finding, line_of
+from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of
 from tfspeed.internals import datasets
 from tfspeed.pipeline.barriers import is_cache
-from tfspeed.pipeline.stages import Shuffle, Stage, walk
+from tfspeed.pipeline.stages import Stage, walk
 from tfspeed.report.record import Finding
 
 _CUTS = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
@@ -82,8 +82,7 @@ def _cut(dataset: tf.data.Dataset) -> Cut | None:
 
 def _reshuffle_behind(stage: Stage) -> Stage | None:
     for source in stage.inputs:
-        reshuffles = isinstance(source, Shuffle) and source.arguments["reshuffle_each_iteration"]
-        if reshuffles and source.number("buffer_size") != 1:
+        if is_reshuffle(source):
             return source
         if not is_cache(source) and (found := _reshuffle_behind(source)) is not None:
             return found
