@@ -142,6 +142,25 @@ def improve(
         yield from filter(None, [_guarded(unmeasured.move, budget, measure, unmeasured.candidate)])
 
 
+def together(
+    subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget
+) -> Iterator[Trial[Version]]:
+    """Make each move on top of the last and measure only the result, where time is too short for more."""
+    made: Trial[Version] | None = None
+    for move in moves:
+        base = start if made is None else cast(Version, made.candidate)
+        trial = _guarded(move.name, budget, functools.partial(_made, subject, move.name, base))
+        if trial is not None and trial.code == _MADE:
+            made = trial
+        elif trial is not None:
+            yield trial
+            if trial.code == "out-of-time":
+                return
+    if made is not None:
+        measure = functools.partial(_measured, subject, made, start, budget)
+        yield from filter(None, [_guarded(made.move, budget, measure, made.candidate)])
+
+
 _MADE = "made"
 
 

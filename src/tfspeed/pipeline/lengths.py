@@ -2,16 +2,20 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfspeed.internals.datasets import PRACTICALLY_ENDLESS
+from tfspeed.internals.datasets import PRACTICALLY_ENDLESS, file_names
 from tfspeed.pipeline import barriers
 from tfspeed.pipeline.facts import batch_size
+from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.probe import Prober, size_of
 from tfspeed.pipeline.stages import ENDLESS, Stage, walk
 
-_READERS = ("TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "FixedLengthRecordDatasetV2")
+_READERS = families.names(
+    "TFRecordDataset TFRecordDatasetV2 TextLineDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2"
+)
 _REPEATS = ("RepeatDataset", "ShuffleAndRepeatDataset")
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 
@@ -27,6 +31,10 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
         return math.inf if stage.length == ENDLESS else float(stage.length)
     if stage.op == "TakeDataset" and stage.number("count") >= 0:
         return min(float(stage.number("count")), estimated_length(stage.source, prober, once) or math.inf)
+    if stage.op in _READERS:
+        names = [name for held in file_names(stage.owner) for name in tf.reshape(held, [-1]).numpy()]
+        each = _records_for_each(names[:_FILES], stage, prober)
+        return None if each is None else len(names) * each
     lengths = [estimated_length(source, prober, once) for source in stage.inputs]
     known = [length for length in lengths if length is not None]
     if stage.op == "ZipDataset" and once:
@@ -71,7 +79,6 @@ def _examples_in_a_group(stage: Stage) -> float:
 
 
 def _records_in_a_file(stage: Stage, prober: Prober) -> float | None:
-    """From the sizes of a few files and of a few records; too few where the files are compressed."""
     reads_files = any(op.type in _READERS for op in stage.functions["f"].all_ops())
     if not reads_files or any(map(barriers.cannot_probe, walk(stage))):
         return None
@@ -80,6 +87,11 @@ def _records_in_a_file(stage: Stage, prober: Prober) -> float | None:
         for element in prober.sample(stage.source, _FILES, _SECONDS)
         for part in [part for part in element if part.dtype == tf.string and part.shape.rank == 0][:1]
     ]
+    return _records_for_each(names, stage, prober)
+
+
+def _records_for_each(names: Sequence[bytes], stage: Stage, prober: Prober) -> float | None:
+    """From the sizes of a few files and of a few records; too few where the files are compressed."""
     records = prober.sample(stage, _RECORDS, _SECONDS)
     try:
         sizes = [tf.io.gfile.stat(name).length for name in names]

@@ -10,7 +10,7 @@ from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals import datasets, selfcheck
-from tfspeed.pipeline import barriers, buffers, decisions, epochs, memory, plans
+from tfspeed.pipeline import barriers, buffers, decisions, epochs, memory, plans, worth
 from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.lengths import estimated_length
 from tfspeed.pipeline.lift import Lifted, lift
@@ -25,12 +25,7 @@ from tfspeed.pipeline.verify import Verifier
 from tfspeed.report import terminal
 from tfspeed.report.record import Decision, PipelineRecord
 
-_SHARE_OF_TRAINING = 0.1
 _SHARE_BEFORE_TIDYING = 0.97  # of the budget
-# No rewrite can be built, verified and measured in less.
-_LEAST_USEFUL_SECONDS = 0.8
-# Once the input takes less than this in all, another trial costs more than it can save.
-_LEAST_INPUT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -139,7 +134,7 @@ class _Search:
             lifted.root,
             replace(plan.record, elements=self.reader.elements(plan.length), search_seconds=0),
         )
-        if plan.steps and record.seconds_saved is not None and record.seconds_saved < _LEAST_USEFUL_SECONDS:
+        if plan.steps and record.seconds_saved is not None and record.seconds_saved < worth.TRIAL_SECONDS:
             self._add(decisions.short_job((record.elements or 0) * (record.seconds_before or 0)))
             return True
         for step in plan.steps:
@@ -168,13 +163,17 @@ class _Search:
             self._update(
                 seconds_before=seconds, seconds_after=seconds, elements=self.reader.elements(segment.length)
             )
-        if not self._worth_searching(segment, seconds, last):
+        at_stake = worth.input_seconds(end, seconds, segment.length, self.reader, last)
+        if at_stake < worth.LEAST_SECONDS:
+            if last:
+                self._add(decisions.short_job(at_stake))
             return
         self.worth_remembering = True
         moves = [move for move in MOVES if move.name not in self.settings.skip]
         earlier, trials = self.outcome.record.decisions, []
         self.doing = "trying rewrites"
-        for trial in engine.improve(segment, self._best, moves, self.budget):
+        course = worth.Course(segment, self.budget, math.inf if self.settings.thorough else at_stake)
+        for trial in course.trials(self._best, moves):
             trials.append(trial)
             if self.budget.left <= 0 and trial.kept:
                 return  # The caller has gone on with the version before.
@@ -184,29 +183,9 @@ class _Search:
                 decisions=earlier + decisions.of(trials, segment.refusals), stand_in=segment.prober.stood_in
             )
             self.doing = f"tried {trial.move}"
-            record = self.outcome.record
-            left = math.inf if record.elements is None else record.elements * (record.seconds_after or 0)
-            if last and trial.kept and left < _LEAST_INPUT_SECONDS and not self.settings.thorough:
-                self._add(decisions.short_job(left))
-                return
         self._update(decisions=earlier + decisions.of(trials, segment.refusals))
-
-    def _worth_searching(self, segment: Segment, seconds: float, last: bool) -> bool:
-        """Hold the search to a share of the time that the job would spend on its input."""
-        if not self.reader.direct:
-            return True
-        # What lies behind a cache is read once.
-        elements = self.reader.elements(segment.length) if last else segment.length
-        if elements is None or math.isinf(elements):
-            return True
-        allowed = _SHARE_OF_TRAINING * elements * seconds
-        if allowed >= _LEAST_USEFUL_SECONDS:
-            if not self.settings.thorough:
-                self.budget.aim_for(allowed if last else self.budget.spent + allowed)
-            return True
-        if last:
-            self._add(decisions.short_job(elements * seconds))
-        return False
+        if last and course.stopped_early:
+            self._add(decisions.short_job(course.at_stake))
 
     def _keep(self, version: Version, segment: Segment, comparison: Comparison | None) -> None:
         first = not self.steps

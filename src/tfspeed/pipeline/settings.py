@@ -24,6 +24,7 @@ PERMISSIONS = ("reorder", "pure-python", "precision", "recipe")
 REWRITES = (
     "hoist-map",
     "gather-windows",
+    "count-up",
     "hoist-filter",
     "drop-unused",
     "move-crop",

@@ -1,6 +1,5 @@
 """One segment of a pipeline, as the experiment engine sees it."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -28,7 +27,7 @@ from tfspeed.pipeline.verify import Verifier
 
 _ASSUMED_PASSES = 10
 _MOST_SERIALIZED_BYTES = 1 << 30
-_LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.12  # seconds for one sample
+_LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.08  # seconds for one sample, after its first element
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,8 @@ class Segment:
     length: float | None
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[Version, tf.data.Dataset] = field(default_factory=dict)
-    warm_up_seconds: float = 0.0  # for each element, of the version last made ready
+    hurried: bool = False  # whether samples are as short as they can be
+    _glanced: dict[Version, float] = field(default_factory=dict)  # seconds for each element
     _samplers: dict[Version, Sampler] = field(default_factory=dict)
 
     def apply(self, move: str, version: Version) -> Version | None:
@@ -92,14 +92,14 @@ class Segment:
         self.lowered[candidate] = dataset
 
     def rough_seconds(self, version: Version) -> float:
-        """For each element. A slow version's first element tells enough."""
-        sample = self.sampler(version)
-        return self.warm_up_seconds if self.warm_up_seconds > 4 * _MOST_WINDOW else sample()
+        """For each element."""
+        self.sampler(version, _LEAST_WINDOW)
+        return self._glanced[version]
 
     def samplers(self, baseline: Version, candidate: Version) -> tuple[Sampler, Sampler]:
         return self.sampler(baseline), self.sampler(candidate)
 
-    def sampler(self, version: Version) -> Sampler:
+    def sampler(self, version: Version, glance: float = 0) -> Sampler:
         if version not in self._samplers:
             budget = self.prober.budget
             end = tagged(version.root, self.end)
@@ -107,13 +107,18 @@ class Segment:
             # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
             to_fill = max((6 * twins.timing_keys(store) for store in stores_of(end)), default=0)
             least = max(to_fill // (batch_size(end) or 1), 1)
-            self.warm_up_seconds = seconds_per_element(probe, 0, None, budget, least)
-            window = min(max(budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
-            read = functools.partial(seconds_per_element, probe, window, self.length, budget)
+            self._glanced[version] = seconds_per_element(probe, glance, None, budget, least)
             startup = sum(workers.startup_seconds for workers in calls.workers_in(end))
             share = startup / (self.reader.elements(self.length) or _ASSUMED_PASSES * (self.length or 100))
-            self._samplers[version] = lambda: read() + share
+            self._samplers[version] = lambda: (
+                seconds_per_element(probe, self._window, self.length, budget) + share
+            )
         return self._samplers[version]
+
+    @property
+    def _window(self) -> float:
+        usual = min(max(self.prober.budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
+        return _LEAST_WINDOW if self.hurried else usual
 
 
 def lower_checked(root: Stage, lifted: Lifted) -> tf.data.Dataset:

@@ -1,6 +1,6 @@
 """How long a probe takes for each of its elements."""
 
-import time
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -8,27 +8,45 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 
+# A first element that takes this long tells enough, and a second is not worth the wait.
+_SLOW_SECONDS = 0.36
+
 
 def seconds_per_element(
     probe: tf.data.Dataset, window: float, length: float | None, budget: Budget, least: int = 1
 ) -> float:
-    """Read for `window` seconds. Starting an iterator counts once for each `length` elements.
+    """Each call has its own iterator. One that lived on would fill its buffers during the rival's turn."""
+    return paced(lambda: datasets.flat_iterator(probe), window, length, budget, least)
 
-    Each call has its own iterator. One that lived on would fill its buffers during the rival's turn.
+
+def paced(
+    start_pass: Callable[[], Iterator[object]],
+    window: float,
+    length: float | None,
+    budget: Budget,
+    least: int,
+) -> float:
+    """Read for `window` seconds after the first element, and `least` elements at least.
+
+    tf.data prepares its functions when the first element is asked for, which can take longer than the
+    window. So that wait belongs to the start of a pass, which counts once for each `length` elements.
     """
-    start = time.perf_counter()
-    iterator = datasets.flat_iterator(probe)
-    started = now = time.perf_counter()
+    start = budget.clock()
+    iterator = start_pass()
+    started = first = now = budget.clock()
     count = 0
     try:
-        # A second element shows whether two are made at once, but is not worth a long wait.
-        while now - started < window or count < least or (count < 2 and now - started < 3 * window):
+        while count < least or (first - started < _SLOW_SECONDS and now - first < window):
             budget.check()
             next(iterator)
-            now, count = time.perf_counter(), count + 1
+            now, count = budget.clock(), count + 1
+            first = now if count == 1 else first
     except (StopIteration, tf.errors.OpError) as end:
         if not count:
             raise Rejected("no-data", "the pipeline gave no elements") from end
-        if isinstance(end, StopIteration):
-            length = max(count, length or 0)
-    return (now - started) / count + ((started - start) / length if length else 0)
+        # The last elements may all have lain in a buffer.
+        each = (now - started) / count
+        length = max(count, length or 0) if isinstance(end, StopIteration) else length
+    else:
+        each = (now - first) / (count - 1) if count > 1 else now - started
+    return each + (max(now - start - count * each, started - start) / length if length else 0)

@@ -95,9 +95,10 @@ def _way_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
             return way
         if consumer.op in PASSABLE:
             way.append(consumer)
-        elif not (
-            isinstance(consumer, Map) or (consumer.op == "ZipDataset" and not way and consumer.length >= 0)
-        ):
+        elif consumer.op == "ZipDataset":
+            if consumer.length < 0 or not (not way or (way == [stage] and stage.op == "PrefetchDataset")):
+                return None
+        elif not isinstance(consumer, Map):
             return None
         stage = consumer
     return None

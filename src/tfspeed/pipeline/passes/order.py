@@ -12,6 +12,7 @@ from tfspeed.pipeline.passes.batch_map import batch_map
 from tfspeed.pipeline.passes.cache import cache
 from tfspeed.pipeline.passes.cache_generator import cache_generator
 from tfspeed.pipeline.passes.chunk_map import chunk_map, rejoined
+from tfspeed.pipeline.passes.count_up import count_up
 from tfspeed.pipeline.passes.crop_jpeg import crop_jpeg
 from tfspeed.pipeline.passes.drop_unused import drop_unused
 from tfspeed.pipeline.passes.fuse import fuse
@@ -33,9 +34,11 @@ from tfspeed.pipeline.passes.unbatch_map import unbatch_map
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.stages import Stage, substitute, tagged, walk
 
-_ORDER: tuple[tuple[Move, Pass], ...] = (
+# These take work away, and seldom fail to pay.
+_SAVING: tuple[tuple[Move, Pass], ...] = (
     (Move("hoist-map", preparatory=True), hoist_map),
     (Move("gather-windows", preparatory=True), gather_windows),
+    (Move("count-up", preparatory=True), count_up),
     (Move("hoist-filter", preparatory=True), hoist_filter),
     (Move("drop-unused", preparatory=True), drop_unused),
     (Move("move-crop", preparatory=True), move_crop),
@@ -47,6 +50,9 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
     (Move("chunk-map", stepping_stone=True), chunk_map),
     (Move("batch-map", stepping_stone=True), batch_map),
     (Move("gather-rows", stepping_stone=True), gather_rows),
+)
+_ORDER: tuple[tuple[Move, Pass], ...] = (
+    *_SAVING,
     (Move("shuffle-small", preparatory=True), shuffle_small),
     (Move("merge-maps", stepping_stone=True), merge_maps),
     (Move("fuse", stepping_stone=True), fuse),
@@ -58,6 +64,7 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
     (Move("prefetch"), prefetch),
 )
 MOVES = tuple(move for move, _ in _ORDER)
+SAVING_MOVES = frozenset(move for move, _ in _SAVING)
 _PASSES: Mapping[str, Pass] = {move.name: function for move, function in _ORDER}
 
 

@@ -20,16 +20,19 @@ def with_maps_after(zipped: Stage, facts: Facts, skips_errors: bool) -> Stage:
     """The same elements, with each map moved whose branch then gives the same."""
     branches, moved = [], []
     for position, branch in enumerate(zipped.inputs):
-        in_step = ends_with_zip(branch, zipped) and not skips_errors
+        in_step, buffer = ends_with_zip(branch, zipped) and not skips_errors, None
+        # TFDS ends its pipelines with a prefetch. It stays in the branch, and holds what the maps took.
+        if branch.op == "PrefetchDataset" and _may_leave(branch.source, in_step, facts):
+            buffer, branch = branch, branch.source
         while True:
             if branch.op == "ZipDataset":
                 branch = with_maps_after(branch, facts, skips_errors)
-            if not isinstance(branch, Map) or is_barrier(branch) or not _may_leave(branch, in_step, facts):
+            if not _may_leave(branch, in_step, facts):
                 break
             moved.append((position, branch))
             branch = branch.source
-        branches.append(branch)
-    constants = list(map(_repeated, branches))
+        branches.append(branch if buffer is None else replace(buffer, inputs=(branch,), spec=branch.spec))
+    constants = list(map(repeated_parts, branches))
     if all(constants) or not (moved or any(constants)):
         return zipped
     specs = [datasets.flat_specs(branch.spec) for branch in branches]
@@ -37,7 +40,7 @@ def with_maps_after(zipped: Stage, facts: Facts, skips_errors: bool) -> Stage:
     for position, stage in reversed(moved):
         values = [tuple(Value(part.dtype, part.shape) for part in spec) for spec in specs]
         before, behind = sum(values[:position], ()), sum(values[position + 1 :], ())
-        own = stage.function
+        own = stage.functions["f"]
         function = Function((*before, *own.arguments, *behind), own.ops, (*before, *own.results, *behind))
         specs[position] = datasets.flat_specs(stage.spec)
         spec = tuple(part for spec in specs for part in spec)
@@ -60,7 +63,7 @@ def _zip_with_constants(zipped: Stage, branches: list[Stage], constants: list[li
     return replace(mapped(result if len(kept) > 1 else kept[0], function, None), length=zipped.length)
 
 
-def _repeated(branch: Stage) -> list[Value]:
+def repeated_parts(branch: Stage) -> list[Value]:
     """The parts of the one element that the branch gives for ever, if that is what it does."""
     if branch.op != "RepeatDataset" or branch.length != ENDLESS:
         return []
@@ -72,7 +75,9 @@ def _repeated(branch: Stage) -> list[Value]:
     return [Value(tensor.dtype, tensor.shape, captured=tensor) for tensor in tensors]
 
 
-def _may_leave(stage: Map, in_step: bool, facts: Facts) -> bool:
+def _may_leave(stage: Stage, in_step: bool, facts: Facts) -> bool:
+    if not isinstance(stage, Map) or is_barrier(stage):
+        return False
     effect, contested = function_effect(stage.function), facts.shared & facts.written
     if effect & OBSERVABLE or not contested.isdisjoint(map(id, stage.function.captures)):
         return False
