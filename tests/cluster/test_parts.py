@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.cluster import backup_files, batches, scaling, service
+from tfspeed.cluster import backup_files, batches, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.replicas import choose_devices
+from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_step, graphs
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Report
+from tfspeed.training.plan import Plan, Recipe
 
 
 def test_this_keras_is_known():
@@ -160,3 +162,13 @@ def test_a_rate_that_the_scripts_own_callback_restores_does_not_make_the_backup_
     backup = Backup(None, team, None, [], [], 0)
     model.fit(np.ones((2, 1)), np.ones(2), callbacks=[Restoring(), backup], verbose=0)
     assert backup._settings["learning rate"] == "0.5"
+
+
+def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():
+    (model := keras.Sequential()).compile(
+        keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1.0, 9))
+    )
+    call, plan = ModelCall("fit", model, {"x": np.ones(4), "epochs": 9}), Recipe(epochs=2, sample_from=0.5)
+    with recipe.changed(call, Plan(recipe=plan), 1, Team()) as changed:
+        assert changed.call.arguments["epochs"] == 2
+        assert [decision.rewrite for decision in changed.decisions] == ["sample-from"]

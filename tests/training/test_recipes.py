@@ -1,5 +1,7 @@
 """Carrying out a recipe, and the progressive callbacks alone."""
 
+import collections
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
+from tfspeed.internals import keras_models
 from tfspeed.training import augment, callbacks, data, ramps, rates
 from tfspeed.training.plan import Plan, Recipe, Step
 
@@ -270,3 +273,37 @@ def test_an_optimizer_of_optimizers_has_no_rate_to_set_or_to_find():
         tfspeed.find_learning_rate(model, X, Y)
     fit_by(model, X, Y, plan=Plan(recipe=Recipe(schedule="one-cycle")), declined=declined)
     assert [decision.code for decision in declined] == ["own-schedule"]
+
+
+@pytest.mark.parametrize("steps", [19, 40])
+@pytest.mark.parametrize("as_dataset", [False, True], ids=["arrays", "dataset"])
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_an_epoch_that_is_a_whole_pass_stays_one_with_larger_batches(steps, as_dataset):
+    # 19 batches of 8 become 5 of 32. In epochs of 4, Keras would make every second one of the fifth alone.
+    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+    given = {"x": dataset} if as_dataset else {"x": X, "y": Y, "batch_size": 8}
+    plan = Plan(recipe=Recipe(32, 0, "one-cycle", 1.0))
+    fit_by(model := Drifting(), **given, plan=plan, epochs=2, steps_per_epoch=steps, shuffle=False)
+    assert int(model.optimizer.iterations) == 10
+    assert float(model.total) == pytest.approx(0.04 + 0.424 + 0.808 + 28 / 7.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("given", [{"batch_size": 8}, {}], ids=["the batch's size", "Keras's choice"])
+def test_larger_batches_leave_a_counted_validation_its_examples(given):
+    seen = keras.metrics.Sum()
+    model = classifier(metrics=[lambda y, _: seen(tf.ones_like(y))])
+    model.train_step = lambda _: {}
+    plan = Plan(recipe=Recipe(64))
+    fit_by(model, X, Y, plan=plan, validation_data=(X, Y), validation_steps=2, **given)
+    assert int(seen.result()) == (16 if given else 150)
+
+
+def test_arrays_are_timed_in_the_batches_that_steps_per_epoch_makes():
+    with keras_models.adapted({"x": X, "y": Y, "steps_per_epoch": 3}) as dataset:
+        assert [len(x) for x, _ in dataset] == [50] * 3
+
+
+def test_joined_batches_keep_their_named_parts():
+    pair = collections.namedtuple("Pair", "x y")
+    dataset = tf.data.Dataset.from_tensor_slices(pair(X, Y)).batch(8)
+    assert data.merged(dataset, 2).element_spec == dataset.element_spec

@@ -88,8 +88,8 @@ def _changed(call: ModelCall, calls: Calls, stack: contextlib.ExitStack) -> reci
         call, decision = stack.enter_context(service.offered(call, job))
         decisions.append(decision)
     plan = calls.plan if call.number == 0 else Plan()
-    growth = worker.replicas.count if "recipe" in job.allow else 1
-    changed = stack.enter_context(recipe.changed(call, plan, growth, worker.team))
+    replicas = worker.replicas.count if "recipe" in job.allow else 1
+    changed = stack.enter_context(recipe.changed(call, plan, replicas, worker.team))
     place: dict[str, Any] = {"file": call.place.file, "line": call.place.line} if call.place else {}
     for decision in (*decisions, *changed.decisions):
         calls.decisions[decision.rewrite, call.place] = replace(decision, **place)

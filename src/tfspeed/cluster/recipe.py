@@ -6,7 +6,7 @@ With the latter, each replica gets a batch of the script's size, and the learnin
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -18,9 +18,9 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall
 from tfspeed.report.record import Decision
-from tfspeed.training import callbacks, data, precision, rates
+from tfspeed.training import applying, data, precision, rates
 from tfspeed.training.changes import Change, TrainStep
-from tfspeed.training.plan import Plan, Step
+from tfspeed.training.plan import Plan, Recipe, Step
 
 _ASSUMED_STEPS = 100
 _FOR_ONE_DEVICE = {
@@ -53,6 +53,8 @@ class _Mixed:
 
 
 class Schedule(keras.callbacks.Callback):
+    """Not a `rates.Scheduled`, whose step counts in a variable that several devices could not share."""
+
     def __init__(
         self, optimizer: Any, name: str, peak: float, first_epoch: int, expected: int = _ASSUMED_STEPS
     ) -> None:
@@ -73,16 +75,18 @@ class Schedule(keras.callbacks.Callback):
 
 
 @contextlib.contextmanager
-def changed(call: ModelCall, plan: Plan, growth: int, team: Team) -> Iterator[Changed]:
-    """`growth` multiplies the batch size. The script's own rate is put back afterwards."""
+def changed(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterator[Changed]:
+    """`replicas` multiplies the batch size. The script's own rate is put back afterwards."""
     result = Changed(call)
     for section, names in _FOR_ONE_DEVICE.items():
         for name in names:
             if getattr(getattr(plan, section), name) != getattr(getattr(Plan(), section), name):
                 _decline(result, team, name.replace("_", "-"), "distributed", "it is for one device")
     _apply_step(result, plan.step, team)
+    recipe = replace(plan.recipe, **{name: getattr(Recipe(), name) for name in _FOR_ONE_DEVICE["recipe"]})
     with contextlib.ExitStack() as afterwards:
-        _apply_recipe(result, plan, growth, team, afterwards)
+        if recipe != Recipe() or replicas > 1:
+            _apply_recipe(result, replace(plan, recipe=recipe), replicas, team, afterwards)
         yield result
 
 
@@ -107,44 +111,28 @@ def _apply_step(result: Changed, step: Step, team: Team) -> None:
 
 
 def _apply_recipe(
-    result: Changed, plan: Plan, growth: int, team: Team, afterwards: contextlib.ExitStack
+    result: Changed, plan: Plan, replicas: int, team: Team, afterwards: contextlib.ExitStack
 ) -> None:
-    call, recipe, first = result.call, plan.recipe, result.call.arguments.get("initial_epoch", 0)
-    if recipe.changes_rates or growth > 1:
-        planned, refusal = 1.0, None
-        try:
-            call, planned = _with_larger_batches(call, plan, growth) if team.is_chief else (call, 1)
-        except Rejected as rejection:
-            refusal = [rejection.code, str(rejection)]
-        told = [refusal, planned, call.arguments.get("steps_per_epoch")]
-        (refusal, planned, steps), _ = team.tell("the recipe", told)
-        if refusal is not None:
-            return _decline(result, team, "recipe", *refusal)
-        call, optimizer = call.with_arguments(steps_per_epoch=steps), call.model.optimizer
-        written = float(optimizer.learning_rate)
-        peak = rates.scaled_rate(optimizer, growth * planned)
-        if recipe.learning_rate:
-            peak *= recipe.learning_rate / rates.scaled_rate(optimizer, planned)
-        afterwards.callback(setattr, optimizer, "learning_rate", written)
-        if recipe.optimizer != "script":
-            result.changes.insert(0, layer_wise := rates.LayerWise.of(call.model, recipe.optimizer))
-            optimizer = layer_wise.optimizer
-        name = "warm-up" if recipe.schedule == "script" and growth > 1 else recipe.schedule
-        expected = math.ceil(plan.tuned_for.batches / (growth * planned)) or _ASSUMED_STEPS
-        result.callbacks.append(Schedule(optimizer, name, peak, first, expected))
-        reason = f"batches {growth * planned:g} times as large; learning rate {written:.3g} to {peak:.3g}"
-        result.decisions.append(
-            Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script"))
-        )
+    call, recipe, growth, refusal = result.call, plan.recipe, 1.0, None
+    try:
+        # Only the chief has the data.
+        call, growth = applying.batched(call, plan, replicas) if team.is_chief else (call, growth)
+    except Rejected as rejection:
+        refusal = [rejection.code, str(rejection)]
+    steps = call.arguments.get("steps_per_epoch")
+    (refusal, growth, steps), _ = team.tell("the recipe", [refusal, growth, steps and int(steps)])
+    if refusal is not None:
+        return _decline(result, team, "recipe", *refusal)
+    call, optimizer = call.with_arguments(steps_per_epoch=steps), call.model.optimizer
     result.call = data.shortened(call, recipe.epochs) if recipe.epochs else call
-
-
-def _with_larger_batches(call: ModelCall, plan: Plan, growth: int) -> tuple[ModelCall, float]:
-    """Also gives the plan's batch size as a multiple of the script's."""
-    recipe, assumed = plan.recipe, plan.tuned_for.batch_size
-    if (reason := callbacks.own_schedule(call.model, call.arguments)) is not None:
-        raise Rejected("own-schedule", reason)
+    if (schedule := applying.schedule(call, recipe, growth, replicas)) is None:
+        return None
+    (name, peak), written = schedule, float(optimizer.learning_rate)
+    afterwards.callback(setattr, optimizer, "learning_rate", written)
     if recipe.optimizer != "script":
-        rates.require_replaceable(call.model.optimizer)
-    planned = data.with_batch_size(call, recipe.batch_size, assumed)[1] if recipe.batch_size else 1.0
-    return data.with_larger_batches(call, planned * growth), planned
+        result.changes.insert(0, layer_wise := rates.LayerWise.of(call.model, recipe.optimizer))
+        optimizer = layer_wise.optimizer
+    expected = math.ceil(plan.tuned_for.batches / (growth * replicas)) or _ASSUMED_STEPS
+    result.callbacks.append(Schedule(optimizer, name, peak, call.arguments.get("initial_epoch", 0), expected))
+    reason = f"batches {growth * replicas:g} times as large; learning rate {written:.3g} to {peak:.3g}"
+    result.decisions.append(Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script")))

@@ -16,7 +16,7 @@ from tensorflow.python.framework import config
 
 KERAS_BATCH_SIZE = 32
 LAYERS_FOLDER = os.path.join(os.path.dirname(keras.__file__), "src", "layers")
-_DATA_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "shuffle", "class_weight")
+_DATA_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "steps_per_epoch", "shuffle", "class_weight")
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:

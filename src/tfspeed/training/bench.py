@@ -230,9 +230,8 @@ class Bench:
         outer = [] if recipe.optimizer == "script" else [rates.LayerWise.of(self._model, recipe.optimizer)]
         call = self._given.call
         if recipe.batch_size:
-            call = data.with_batch_size(call, recipe.batch_size, feeds.examples_in(self._trials.batches[0]))[
-                0
-            ]
+            written = feeds.examples_in(self._trials.batches[0])
+            call = data.with_larger_batches(call, data.growth_to(recipe.batch_size, call.arguments, written))
         with keras_models.adapted(call.arguments) as dataset:
             return learning_rate.sweep(self._model, dataset, _RATES, outer, Budget(seconds, self._clock))
 

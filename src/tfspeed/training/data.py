@@ -100,9 +100,12 @@ def batch_size_in(stage: Stage) -> int | None:
 
 def batches_of(arguments: Mapping[str, Any]) -> int | None:
     """In an epoch, where that is known."""
+    limits = (arguments.get("steps_per_epoch"), _batches_in_a_pass(arguments))
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
+def _batches_in_a_pass(arguments: Mapping[str, Any]) -> int | None:
     x = arguments.get("x")
-    if arguments.get("steps_per_epoch"):
-        return int(arguments["steps_per_epoch"])
     if isinstance(x, tf.data.Dataset):
         return length if (length := int(x.cardinality())) > 0 else None
     if keras_models.is_arrays(x):
@@ -138,7 +141,7 @@ def merged(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
         raise Rejected("varying-shapes", "batches of different shapes cannot be joined")
 
     def with_length(*parts: Any) -> Any:
-        batch = parts if isinstance(dataset.element_spec, tuple) else parts[0]
+        batch = parts if type(dataset.element_spec) is tuple else parts[0]
         return batch, tf.shape(tf.nest.flatten(batch)[0])[0]
 
     def joined(batches: Any, lengths: tf.Tensor) -> Any:
@@ -157,33 +160,51 @@ def with_threads(dataset: tf.data.Dataset, threads: int) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def with_batch_size(call: ModelCall, size: int, assumed: int) -> tuple[ModelCall, float]:
-    """And the growth of its batches. `assumed` is their size where a pipeline does not show it."""
-    x = call.arguments.get("x")
+def growth_to(size: int, arguments: Mapping[str, Any], assumed: int) -> float:
+    """Of the batches. `assumed` is their size where a pipeline does not show it. Raises Rejected."""
+    x = arguments.get("x")
     if keras_models.is_arrays(x):
-        growth = size / batch_size_of(call.arguments)
-    elif isinstance(x, tf.data.Dataset):
-        written = batch_size_in(lift(x).root) or assumed
-        if not written or size % written:
-            raise Rejected(
-                "own-batches", f"batch_size must be a multiple of the pipeline's {written or 'own'}"
-            )
-        growth = size / written
-    else:
-        growth = math.nan
-    return with_larger_batches(call, growth), growth
+        return size / batch_size_of(arguments)
+    if not isinstance(x, tf.data.Dataset):
+        raise _own_batches(x)
+    written = batch_size_in(lift(x).root) or assumed
+    if not written or size % written:
+        raise Rejected("own-batches", f"batch_size must be a multiple of the pipeline's {written or 'own'}")
+    return size / written
+
+
+def _own_batches(x: Any) -> Rejected:
+    return Rejected("own-batches", f"a {type(x).__name__} makes its own batches")
 
 
 def with_larger_batches(call: ModelCall, growth: float) -> ModelCall:
     """A pipeline's grow by a whole number. No more examples are read in an epoch than before."""
-    x, steps = call.arguments.get("x"), call.arguments.get("steps_per_epoch")
+    if growth == 1:
+        return call
+    given, x = call.arguments, call.arguments.get("x")
     if keras_models.is_arrays(x):
-        call = call.with_arguments(batch_size=round(batch_size_of(call.arguments) * growth))
+        call = call.with_arguments(batch_size=round(batch_size_of(given) * growth))
+        if given.get("validation_steps"):  # which would otherwise cover other examples
+            call = call.with_arguments(validation_batch_size=_validation_batch_size(given))
     elif isinstance(x, tf.data.Dataset):
         call = call.with_arguments(x=merged(x, int(growth)))
-    elif growth != 1:
-        raise Rejected("own-batches", f"a {type(x).__name__} makes its own batches")
-    return call.with_arguments(steps_per_epoch=max(int(steps / growth), 1)) if steps else call
+    else:
+        raise _own_batches(x)
+    if not (steps := given.get("steps_per_epoch")):
+        return call
+    # A whole pass must stay one: Keras would make the next epoch of the batch that is left over.
+    whole = steps >= (_batches_in_a_pass(given) or math.inf)
+    steps = _batches_in_a_pass(call.arguments) if whole else max(int(steps / growth), 1)
+    return call.with_arguments(steps_per_epoch=steps)
+
+
+def _validation_batch_size(arguments: Mapping[str, Any]) -> int | None:
+    if size := arguments.get("validation_batch_size") or arguments.get("batch_size"):
+        return int(size)
+    held_out = keras_models.split_off_validation(arguments).get("validation_data")
+    if not keras_models.is_arrays(x := keras.utils.unpack_x_y_sample_weight(held_out)[0]):
+        return None
+    return batch_size_of({"x": x, "steps_per_epoch": arguments["validation_steps"]})
 
 
 def shortened(call: ModelCall, epochs: int) -> ModelCall:

@@ -13,7 +13,7 @@ from tfspeed.models import feeds
 from tfspeed.models.calls import ModelCall, epochs_of
 from tfspeed.pipeline.stages import Stage
 from tfspeed.report.record import Decision
-from tfspeed.training import augment, callbacks, data, moves, ramps, rates, versions
+from tfspeed.training import applying, augment, data, moves, ramps, rates, versions
 from tfspeed.training.changes import Change
 from tfspeed.training.driver import driven
 from tfspeed.training.pace import AsWritten, Pace
@@ -38,10 +38,9 @@ class Planned:
     def __init__(
         self, given: Rewritten, plan: Plan, decline: Callable[[Decision], None] | None = None
     ) -> None:
-        self._given, self._call, self._decline = given, given.call, decline
+        self._given, self._call, self._plan, self._decline = given, given.call, plan, decline
         self._model, self._step, self._recipe = given.call.model, plan.step, plan.recipe
         self._batches = data.batches_of(given.call.arguments) or plan.tuned_for.batches
-        self._tuned_batch_size = plan.tuned_for.batch_size
         self._outer: list[Change] = []
         self._schedule: rates.Scheduled | None = None
         self._moved: augment.Moved | None = None
@@ -74,24 +73,19 @@ class Planned:
     def _settle_recipe(self) -> None:
         wanted, self._recipe = self._recipe, Recipe()
         with self._declining("recipe"):
-            call, arguments, growth = self._call, self._call.arguments, 1.0
-            if wanted.changes_rates and (reason := callbacks.own_schedule(self._model, arguments)):
-                raise Rejected("own-schedule", reason)
+            call, growth = applying.batched(self._call, self._plan)
             if wanted.schedule != "script" and not self._batches:
                 raise Rejected(
                     "unknown-length", "a schedule needs the input's length; set `batches` in the plan"
                 )
-            if wanted.sample_from < 1 and not data.batches_of(arguments):
+            if wanted.sample_from < 1 and not data.batches_of(call.arguments):
                 raise Rejected("unknown-length", "progressive sampling needs an input of known length")
-            if wanted.batch_size:
-                call, growth = data.with_batch_size(call, wanted.batch_size, self._tuned_batch_size)
             if wanted.epochs:
                 call = data.shortened(call, wanted.epochs)
             if wanted.optimizer != "script":
                 self._outer = [rates.LayerWise.of(self._model, wanted.optimizer)]
-            if wanted.schedule != "script" or wanted.learning_rate or growth != 1:
-                peak = wanted.learning_rate or rates.scaled_rate(self._model.optimizer, growth)
-                self._schedule = rates.Scheduled(self._model, wanted.schedule, peak)
+            if schedule := applying.schedule(call, wanted, growth):
+                self._schedule = rates.Scheduled(self._model, *schedule)
             self._batches = data.batches_of(call.arguments) or int(-(-self._batches // growth))
             self._call, self._recipe = call, wanted
 

@@ -13,7 +13,7 @@ from tfspeed.training.changes import TrainStep, swapped
 
 _SHARE_TO_RISE = {"warm-up": 0.1, "one-cycle": 0.25}
 _FIRST_SHARE_OF_PEAK = 0.04
-_KEPT_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
+_KEPT_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
 
 
 def _core(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -24,9 +24,9 @@ def is_adaptive(optimizer: keras.Optimizer) -> bool:
     return not isinstance(_core(optimizer), keras.optimizers.SGD)
 
 
-def scaled_rate(optimizer: keras.Optimizer, growth: float) -> float:
-    """For a batch `growth` times as large: in proportion for SGD, and by the root for Adam and its kin."""
-    return float(_core(optimizer).learning_rate) * (math.sqrt(growth) if is_adaptive(optimizer) else growth)
+def scaling(optimizer: keras.Optimizer, growth: float) -> float:
+    """Of the rate, for a batch `growth` times as large: in proportion for SGD, and by the root otherwise."""
+    return math.sqrt(growth) if is_adaptive(optimizer) else growth
 
 
 def share_of_peak(schedule: str, progress: Any) -> tf.Tensor:
