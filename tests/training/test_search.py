@@ -176,3 +176,11 @@ def test_the_target_is_the_scripts_own_result_unless_one_is_given(given, results
 def test_a_target_that_cannot_be_read_is_refused(given):
     with pytest.raises(ValueError, match=r"target must be|cannot tell"):
         Wish.parsed(given)
+
+
+@pytest.mark.parametrize(
+    ("metric", "worse"), [("val_gloss_accuracy", 0.4), ("val_accent_mae", 0.6), ("val_dice_loss", 0.6)]
+)
+def test_an_outputs_name_does_not_turn_its_metric_round(metric, worse):
+    target = Target.of(Wish(metric), [{metric: 0.5}])
+    assert target.shortfall({metric: worse}) > 0 > target.shortfall({metric: 1 - worse})

@@ -17,6 +17,16 @@ _LOWER = re.compile(r"loss|error|mse|mae|mape|msle|entropy|hinge|divergence|pois
 _POINTS, _SHARE = 0.0025, 0.01
 
 
+def _direction(metric: str) -> int:
+    """1 where higher is better, -1 where lower is, and 0 where the name does not tell.
+
+    The last word counts, since Keras puts an output's name first, as in "val_error_kind_accuracy".
+    """
+    words = ((_HIGHER, 1), (_LOWER, -1))
+    found = ((word.start(), sign) for known, sign in words for word in known.finditer(metric.lower()))
+    return max(found, default=(0, 0))[1]
+
+
 @dataclass(frozen=True)
 class Wish:
     """What the user has asked for, if anything."""
@@ -41,7 +51,7 @@ class Wish:
             value = math.nan
         if not math.isfinite(value or 0) or (metric is None and value is None):
             raise ValueError(f"target must be like 0.9, val_accuracy=0.9 or val_mae, not {given!r}")
-        if metric is not None and not (_HIGHER.search(metric) or _LOWER.search(metric)):
+        if metric is not None and not _direction(metric):
             raise ValueError(f"cannot tell from its name whether a higher {metric} is better; use val_loss")
         return cls(metric, value)
 
@@ -56,7 +66,7 @@ class Target:
     def of(cls, wish: Wish, results: Sequence[Mapping[str, float]]) -> "Target":
         """`results` are the validation metrics of the script as written, for each seed. Raises Rejected."""
         names = {name.lower(): name for name in results[0]}
-        known = (n for n in names if not n.endswith("loss") and (_HIGHER.search(n) or _LOWER.search(n)))
+        known = (n for n in names if not n.endswith("loss") and _direction(n))
         wanted = wish.metric or next(known, "val_loss")
         if wanted not in names:
             raise Rejected("no-metric", f"the script logs no {wanted}, only: {', '.join(names) or 'nothing'}")
@@ -64,11 +74,11 @@ class Target:
             return cls(names[wanted], wish.value)
         if not math.isfinite(value := statistics.fmean(result[names[wanted]] for result in results)):
             raise Rejected("no-metric", f"as written, the script ends at a {wanted} of {value}")
-        is_score = not _LOWER.search(wanted) and 0 <= value <= 1
+        is_score = _direction(wanted) > 0 and 0 <= value <= 1
         return cls(names[wanted], value, _POINTS if is_score else _SHARE * abs(value))
 
     def shortfall(self, metrics: Mapping[str, float]) -> float:
         """Above 0 where the target is missed."""
         value = metrics.get(self.metric, math.nan)
-        gap = value - self.value if _LOWER.search(self.metric.lower()) else self.value - value
+        gap = (self.value - value) * _direction(self.metric)
         return math.inf if math.isnan(gap) else gap - self.allowance
