@@ -307,3 +307,13 @@ def test_joined_batches_keep_their_named_parts():
     pair = collections.namedtuple("Pair", "x y")
     dataset = tf.data.Dataset.from_tensor_slices(pair(X, Y)).batch(8)
     assert data.merged(dataset, 2).element_spec == dataset.element_spec
+
+
+def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
+    class Logged(keras.callbacks.ReduceLROnPlateau):
+        pass
+
+    own = [keras.callbacks.ReduceLROnPlateau(), keras.callbacks.SwapEMAWeights()]
+    assert list(map(type, callbacks.for_a_trial({"callbacks": own}))) == list(map(type, own))
+    assert callbacks.unrepeatable_schedule({"callbacks": own}) is None
+    assert "Logged" in callbacks.unrepeatable_schedule({"callbacks": [Logged()]})

@@ -20,6 +20,13 @@ from tfspeed.training.progressive import Progressive
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+# They steer the training or its validation, and write nothing.
+_STEERING = (
+    *_SCHEDULERS,
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.SwapEMAWeights,
+    keras.callbacks.TerminateOnNaN,
+)
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _LIBRARIES = ("keras.", "tensorflow.")
 _WRITERS = ("assign", "set_value", "setattr")
@@ -97,20 +104,22 @@ def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None
         return reason
     if not internals.has_fixed_rate(model.optimizer):
         return "the optimizer has a schedule of its own"
-    if setter := next((c for c in listed(arguments) if isinstance(c, _SCHEDULERS) or _sets_a_rate(c)), None):
+    if setter := next(filter(_sets_a_rate, listed(arguments)), None):
         return f"the callback {type(setter).__name__} may set the learning rate"
     return None
 
 
 def unrepeatable_schedule(arguments: Mapping[str, Any]) -> str | None:
     """Why a trial, which runs no callback that could write, would not train as the script does."""
-    if setter := next(filter(_sets_a_rate, listed(arguments)), None):
+    if setter := next((c for c in listed(arguments) if type(c) not in _STEERING and _sets_a_rate(c)), None):
         return f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it"
     return None
 
 
 def _sets_a_rate(callback: keras.callbacks.Callback) -> bool:
     """One that only reads the rate, to log it, does not."""
+    if isinstance(callback, _SCHEDULERS):
+        return True
     steps = [step for function in _reachable(callback) for step in _instructions(function.__code__)]
     words = {step.argval for step in steps if isinstance(step.argval, str)}
     stores = any(step.opname == "STORE_ATTR" and step.argval in _NAMES_OF_RATES for step in steps)
@@ -148,9 +157,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def for_a_trial(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
-    """Copies of those that steer the training and write nothing."""
-    steering = (*_SCHEDULERS, keras.callbacks.EarlyStopping, keras.callbacks.TerminateOnNaN)
-    copies = [copy.copy(callback) for callback in listed(arguments) if type(callback) in steering]
+    """Copies of Keras's own that steer the training. A subclass could write."""
+    copies = [copy.copy(callback) for callback in listed(arguments) if type(callback) in _STEERING]
     for callback in copies:
         callback.verbose = 0
     return copies
