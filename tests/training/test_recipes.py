@@ -317,3 +317,14 @@ def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
     assert list(map(type, callbacks.for_a_trial({"callbacks": own}))) == list(map(type, own))
     assert callbacks.unrepeatable_schedule({"callbacks": own}) is None
     assert "Logged" in callbacks.unrepeatable_schedule({"callbacks": [Logged()]})
+
+
+def test_the_share_of_augmented_batches_holds_for_a_model_with_its_own_optimizer():
+    model = Drifting()
+    model.own, augmented = keras.optimizers.SGD(), ramps.Augmented(model, 0.5, lambda x: x + 1)
+
+    def step(batch):
+        model.own.apply([tf.ones(())], [model.total])
+        return int(batch)
+
+    assert sum(augmented(step, tf.zeros(())) for _ in range(10)) == 5

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models
 from tfspeed.internals import training as internals
+from tfspeed.models.state import optimizers_of
 from tfspeed.training.changes import TrainStep, swapped
 
 UNTIL = 0.67
@@ -123,7 +124,9 @@ class Augmented:
                 results = call(inputs, *args, **kwargs)
                 return tf.nest.map_structure(lambda new, old: tf.cast(new, old.dtype), results, inputs)
 
-            turn = tf.cast(self.model.optimizer.iterations, tf.float64) * _GOLDEN % 1
+            # A model with optimizers of its own may never use the one that it was compiled with.
+            steps = tf.reduce_max([each.iterations for each in optimizers_of(self.model)])
+            turn = tf.cast(steps, tf.float64) * _GOLDEN % 1
             return tf.cond(turn < self.share, augmented, lambda: inputs)
 
         return sometimes
