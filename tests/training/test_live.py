@@ -178,3 +178,17 @@ def test_skipping_reaches_every_setting_of_a_plan():
     plan = Plan(Process(2, 2, True), Step(2, 8, True, True, True))
     assert moves.without(plan, set(moves.NAMES) - {"arrays"}) == Plan()
     assert moves.without(plan, {"onednn"}) == Plan(Process(2, 2), plan.step)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_second_fit_that_keras_traces_again_trains_what_keras_would(worth_it, all_faster, frozen):
+    def trained(fit):
+        # No batch is short, so Keras has traced for batches of 10 alone.
+        fit(model := classifier(), batch_size=10)
+        model.layers[0].trainable = not frozen
+        fit(model, batch_size=5)
+        return model
+
+    ours, plain = trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given}))
+    assert_same_state(state_of(ours), state_of(plain))
+    assert (ours.train_function.tfspeed.step == Step()) == frozen

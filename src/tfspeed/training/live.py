@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tensorflow as tf
+
 from tfspeed.experiment import engine, remembered
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected, Sampler, Trial
@@ -54,6 +56,7 @@ class Experience:
     step: Step = Step()  # noqa: RUF009  It is frozen.
     gains: dict[str, float] = field(default_factory=dict)
     versions: Versions | None = None
+    shapes: set[str] = field(default_factory=set)  # of the batches that were watched
 
 
 @dataclass
@@ -185,20 +188,35 @@ class Live:
         if known.versions is None or known.versions.spec != spec:
             usual_rows = max(map(feeds.examples_in, self._batches))
             known.versions, known.searched = Versions(model, spec, usual_rows), False
+        shapes = {
+            str([part.shape for part in tf.nest.flatten(b) if tf.is_tensor(part)]) for b in self._batches
+        }
+        has_new_shapes, known.shapes = not shapes <= known.shapes, known.shapes | shapes
         if known.searched:
-            self._resume(facts)
+            self._resume(facts, steps, has_new_shapes)
             return
         names, self.decisions = self._worth_trying(facts, steps)
         if not names:
             self._next_look = UNLIMITED if self._length else 2 * known.steps
             return
-        known.searched = True
-        with state.preserved(model, arguments.get("x")) as rewind:
-            assert self._written is not None
-            assert known.first_step_seconds is not None
-            trials = Trials(
+        known.searched, known.step, known.gains = True, Step(), {}
+        with self._trials(facts, steps) as trials:
+            known.step = self._search(trials, facts, names)
+            pace = None if known.step == Step() else trials.pace(known.step)
+        if pace is not None:
+            pace.begin_epoch()
+        self._pace = pace
+
+    @contextlib.contextmanager
+    def _trials(self, facts: Facts, steps: int) -> Iterator[Trials]:
+        call, known = self._call, self.experience
+        assert self._written is not None
+        assert known.versions is not None
+        assert known.first_step_seconds is not None
+        with state.preserved(call.model, call.arguments.get("x")) as rewind:
+            yield Trials(
                 known.versions,
-                arguments,
+                call.arguments,
                 self._written,
                 rewind,
                 list(self._batches),
@@ -207,19 +225,25 @@ class Live:
                 known.first_step_seconds,
                 live=True,
             )
-            known.step = self._search(trials, facts, names)
-            pace = None if known.step == Step() else trials.pace(known.step)
-        if pace is not None:
-            pace.begin_epoch()
-        self._pace = pace
 
-    def _resume(self, facts: Facts) -> None:
+    def _resume(self, facts: Facts, steps: int, has_new_shapes: bool) -> None:
         """With what an earlier `fit` of this model has found. Its arrays were others."""
         known, step = self.experience, replace(self.experience.step, arrays=False)
         if "steps-per-execution" in facts.obstacles:
             step = replace(step, steps_per_execution=1)
-        if step != Step() and known.versions is not None:
-            self._pace = known.versions.pace(step, known.versions.traced(step)[0], None)
+        if step == Step() or known.versions is None:
+            return
+        # For a new shape Keras may trace again, and so see what the script has changed since, such as a
+        # layer's `trainable`. Our step was traced for any size.
+        if has_new_shapes:
+            try:
+                with self._trials(facts, steps) as trials:
+                    trials.check(step)
+            except Rejected as refusal:
+                known.step, known.gains = Step(), {}
+                self.decisions = [self._declined("step", refusal.code, str(refusal))]
+                return
+        self._pace = known.versions.pace(step, known.versions.traced(step)[0], None)
 
     def _worth_trying(self, facts: Facts, steps: int) -> tuple[list[str], list[Decision]]:
         names, declined = [], []
