@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.cluster import backup_files, batches, recipe, scaling, service
+import tfspeed
+from tfspeed.cluster import backup_files, batches, fitting, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.replicas import choose_devices
@@ -19,6 +20,7 @@ from tfspeed.internals import distribute_step, graphs
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Report
+from tfspeed.script import worker
 from tfspeed.training.plan import Plan, Recipe
 
 
@@ -85,6 +87,9 @@ def numbers():
         (lambda: numbers().shuffle(20).take(10).batch(4), "not-divisible"),
         (lambda: numbers().batch(3, drop_remainder=True), "not-divisible"),
         (lambda: tf.data.Dataset.zip(numbers(), numbers()).batch(4), "not-divisible"),
+        (lambda: numbers().batch(5).map(tf.reduce_mean).batch(2), "not-divisible"),
+        (lambda: numbers().batch(3).filter(lambda batch: len(batch) == 3), "not-divisible"),
+        (lambda: numbers().batch(8).repeat(2), "not-divisible"),
         (lambda: numbers().map(lambda n: tf.random.normal([], seed=1)).batch(4), "seeded"),
         (lambda: numbers().map(lambda n: tf.py_function(abs, [n], tf.int64)).batch(4), "not-portable"),
         (lambda: numbers().map(tf.range).padded_batch(4), "varying-shapes"),
@@ -94,6 +99,11 @@ def test_a_pipeline_that_the_service_would_change_stays_here(make, code):
     with pytest.raises(Rejected) as rejection:
         service.require_divisible(lift(make()).root)
     assert rejection.value.code == code
+
+
+def test_the_service_may_read_what_follows_a_batch_if_any_batches_will_do():
+    dataset = numbers().batch(5).map(abs).unbatch().filter(lambda n: n > 1).repeat(2).batch(4)
+    service.require_divisible(lift(dataset.shuffle(2).repeat().prefetch(1)).root)
 
 
 def test_the_service_needs_permission_to_reorder():
@@ -172,3 +182,15 @@ def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():
     with recipe.changed(call, Plan(recipe=plan), 1, Team()) as changed:
         assert changed.call.arguments["epochs"] == 2
         assert [decision.rewrite for decision in changed.decisions] == ["sample-from"]
+
+
+def test_a_progressive_callback_is_refused_and_not_ignored():
+    (model := keras.Sequential()).compile()
+    call = ModelCall("fit", model, {"callbacks": [tfspeed.ProgressiveAugmentation(abs)]})
+    with pytest.raises(Refused, match="progressive callback"):
+        fitting.split(call, None, None)
+
+
+def test_skipping_reaches_the_plan_of_a_launch(tmp_path):
+    (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\ninput_threads = 2")
+    assert worker._plan(Job("train.py", plan=str(plan), skip=("input-threads",)), Seat()) == Plan()

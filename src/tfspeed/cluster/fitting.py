@@ -17,7 +17,7 @@ from tfspeed.internals import distribute_step, distribute_trainer
 from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
 from tfspeed.models.calls import ModelCall, Proceed
 from tfspeed.report.launch import CallRecord
-from tfspeed.training.callbacks import listed
+from tfspeed.training.callbacks import listed, replaces_train_function
 from tfspeed.training.plan import Plan
 
 _KINDS: dict[str, Kind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -39,6 +39,8 @@ def _is_beyond_us(call: ModelCall) -> str | None:
         return "a model compiled with run_eagerly=True cannot be split among replicas."
     if distribute_trainer.makes_its_own_function(call.model, _KINDS[call.method]):
         return "the model makes its own train function, which launch cannot split among replicas."
+    if call.method == "fit" and replaces_train_function(call.model, call.arguments):
+        return "the script or a progressive callback replaces the train function, which launch cannot split."
     return None
 
 

@@ -80,7 +80,8 @@ def _off_the_chief(callback: Any, scratch: str, rank: int) -> Any:
         return callback
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         folder = f"{os.fspath(callback.backup_dir).rstrip('/')}-worker{rank}"
+        options = ("save_freq", "double_checkpoint", "delete_checkpoint")
         return keras.callbacks.BackupAndRestore(
-            folder, callback.save_freq, delete_checkpoint=callback.delete_checkpoint
+            folder, **{name: getattr(callback, name) for name in options if hasattr(callback, name)}
         )
     return None if isinstance(callback, WRITERS) else callback

@@ -42,6 +42,7 @@ _DIVISIBLE = {
 }
 _SPLIT_SOURCES = ("TensorSliceDataset", "RangeDataset", "ListDataset")
 _COUNT = "AssertCardinalityDataset"
+_FOR_ANY_BATCHES = ("OptionsDataset", "PrefetchDataset", "UnbatchDataset", _COUNT)
 _INPUT_WORKER = """
 import sys, tensorflow as tf
 service = tf.data.experimental.service
@@ -103,10 +104,19 @@ def require_divisible(root: Stage) -> None:
             or keeps_all
             or isinstance(stage, Map | Filter | Shuffle)
             or stage.op in {*_DIVISIBLE, _COUNT}
-        ):
+        ) or _minds_the_batches(stage):
             raise Rejected("not-divisible", f"{label(stage)} would give other examples on several workers")
     if batch_size(root) is None or not has_steady_shapes(root.spec):
         raise Rejected("varying-shapes", "each worker's short last batch could not be joined to the others")
+
+
+def _minds_the_batches(stage: Stage) -> bool:
+    """Each worker makes batches of examples that were not neighbours, and has a short last one."""
+    if not stage.inputs or batch_size(stage.source) is None:
+        return False
+    if stage.op == "RepeatDataset":
+        return stage.number("count") != -1  # The short batches of its passes would be joined into fewer.
+    return not (isinstance(stage, Map | Shuffle) or stage.op in _FOR_ANY_BATCHES)
 
 
 def served_by(address: str, root: Stage) -> tf.data.Dataset:
@@ -146,7 +156,7 @@ class _Choice:
         return lambda: self._seconds_each(baseline), lambda: self._seconds_each(candidate)
 
     def _seconds_each(self, dataset: tf.data.Dataset) -> float:
-        """The wait for the first batch counts once an epoch."""
+        """The long wait for the first batch counts once an epoch, not in each window as for a probe."""
         start, batches = time.perf_counter(), datasets.iterator(dataset)
         next(batches)
         first, count = time.perf_counter(), 0

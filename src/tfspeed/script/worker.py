@@ -16,7 +16,7 @@ from tfspeed.report.outputs import Outputs
 from tfspeed.script import session
 from tfspeed.script.execute import Program, execute
 from tfspeed.script.imports import after_import
-from tfspeed.training import plan_file
+from tfspeed.training import moves, plan_file
 from tfspeed.training.plan import Plan
 
 
@@ -46,7 +46,7 @@ def _prepare(worker: Worker) -> None:
 
 def _plan(job: Job, seat: Seat) -> Plan:
     """Its threads were tuned for one process on the whole host."""
-    plan = Plan() if job.plan is None else plan_file.read(job.plan)
+    plan = Plan() if job.plan is None else moves.without(plan_file.read(job.plan), job.settings.skip)
     threads = plan.process.intra_op_threads
     replace(plan.process, intra_op_threads=threads and max(threads // seat.local_size, 1)).apply()
     return plan

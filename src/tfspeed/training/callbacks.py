@@ -52,13 +52,16 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
         raise Rejected("distributed", "the model trains under a tf.distribute strategy")
     if model.run_eagerly or tf.config.functions_run_eagerly():
         raise Rejected("eager", "the script runs its steps eagerly")
-    own = overrides(model, keras.Model, "make_train_function") or (
-        model.train_function is not None and not internals.is_made_by_keras(model.train_function)
-    )
-    if own or any(isinstance(callback, Progressive) for callback in listed(arguments)):
+    if overrides(model, keras.Model, "make_train_function") or replaces_train_function(model, arguments):
         raise Rejected("own-function", "the script makes its own train function")
     if isinstance(arguments.get("callbacks"), keras.callbacks.CallbackList):
         raise Rejected("own-callback-list", "the script passes a CallbackList of its own")
+
+
+def replaces_train_function(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
+    """By assigning another, or through a progressive callback."""
+    assigned = model.train_function is not None and not internals.is_made_by_keras(model.train_function)
+    return assigned or any(isinstance(callback, Progressive) for callback in listed(arguments))
 
 
 def require_single_steps(model: keras.Model) -> None:
