@@ -22,6 +22,7 @@ from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Report
 from tfspeed.script import worker
 from tfspeed.training.plan import Plan, Recipe
+from tfspeed.training.stepper import plain
 
 
 def test_this_keras_is_known():
@@ -36,7 +37,7 @@ def test_every_kind_of_input_survives_cutting_and_sending():
         "sparse": tf.sparse.from_dense(dense),
         "for all rows": tf.constant(7),
     }
-    batch = batches.plain((inputs, tf.experimental.Optional.empty(None)))
+    batch = plain((inputs, tf.experimental.Optional.empty(None)))
     spec = graphs.decode_spec(graphs.encode_spec(batches.widened(None, batch)))
     assert batches.rows_of(batch) == 3
     assert batches.fits(spec, batch)

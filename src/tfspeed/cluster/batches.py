@@ -7,13 +7,6 @@ import keras
 import tensorflow as tf
 
 
-def plain(batch: Any) -> Any:
-    """Keras passes a missing input as an empty Optional."""
-    return tf.nest.map_structure(
-        lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
-    )
-
-
 def rows_of(batch: Any) -> int:
     """0 where the parts disagree, so that the batch cannot be cut."""
     lengths = {_length(part) for part in tf.nest.flatten(batch) if _has_rows(part)}

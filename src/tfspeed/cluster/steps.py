@@ -15,6 +15,7 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_trainer, graphs
 from tfspeed.messages import say
 from tfspeed.training.changes import Change, LoggedAsByKeras, changed
+from tfspeed.training.stepper import plain
 
 Kind = Literal["train", "test", "predict"]
 _CHECKED_ROWS_EACH = 8
@@ -67,7 +68,7 @@ class Steps:
         """The batch's outputs in a list, or none at the end of the data. Only the chief's batch counts."""
         team, rows, spec = self.replicas.team, None, []
         if team.is_chief and batch is not None:
-            batch = batches.plain(batch)
+            batch = plain(batch)
             rows, known = batches.rows_of(batch), self.traced and self.traced.spec
             if not (known and batches.same_layout(known, batch) and batches.fits(known, batch)):
                 spec = [graphs.encode_spec(batches.widened(known, batch))]

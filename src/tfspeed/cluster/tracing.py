@@ -15,10 +15,8 @@ from tfspeed.diagnosis import live
 from tfspeed.internals import distribute_step, output_losses
 from tfspeed.pipeline.graph import families
 from tfspeed.training.changes import Change, changed
-
-_LEAVE_TRACES = (
-    families.PYTHON | families.PRINTS | {"LookupTableInsertV2", "WriteSummary", "WriteScalarSummary"}
-)
+from tfspeed.training.checks import is_observable, nodes_of
+from tfspeed.training.stepper import graph_function
 
 
 class Results(NamedTuple):
@@ -46,12 +44,7 @@ class Traced:
     def why_not_repeatable(self) -> str | None:
         if self.op_types & families.DRAWS:
             return "it draws from tf.random"
-        return "it prints, writes or calls Python" if self.op_types & _LEAVE_TRACES else None
-
-
-def _graph_function(function: Callable[..., Any]) -> Any:
-    """Keras does not convert a step's control flow either."""
-    return tf.function(tf.autograph.experimental.do_not_convert(function))
+        return "it prints, writes or calls Python" if any(map(is_observable, self.op_types)) else None
 
 
 def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
@@ -62,7 +55,7 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
         with distribute_step.recording_gradients(gradients):
             return Results(step(batch), gradients)
 
-    function = _graph_function(whole).get_concrete_function(spec)
+    function = graph_function(whole).get_concrete_function(spec)
     by_handle = {id(variable.handle): variable for variable in function.graph.variables}
     used = [by_handle[id(handle)] for handle in function.captured_inputs if id(handle) in by_handle]
     held = filter(lambda value: value is not None, map(distribute_step.value_of, model.variables))
@@ -71,8 +64,7 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
     wrappers, metrics = live.instances(keras.Variable), live.instances(keras.metrics.Metric)
     owners = {key: w for w in wrappers if (key := id(distribute_step.value_of(w))) in variables}
     metrics = [m for m in metrics if any(id(distribute_step.value_of(v)) in variables for v in m.variables)]
-    definition = function.graph.as_graph_def()
-    nodes = [*definition.node, *(node for inner in definition.library.function for node in inner.node_def)]
+    nodes = [node for _, node in nodes_of(function)]
     halves = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
     half = any(node.op == "Cast" and node.attr["DstT"].type in halves for node in nodes)
     types = frozenset(node.op for node in nodes)
@@ -123,7 +115,7 @@ def trace_split(
     try:
         with distribute_step.catching(), _noting_results(traced.metrics, origins):
             bounds = tf.TensorSpec([replicas.count + 1], tf.int32)
-            function = _graph_function(split).get_concrete_function(
+            function = graph_function(split).get_concrete_function(
                 [traced.spec] * len(replicas.devices), bounds
             )
     finally:

@@ -10,16 +10,11 @@ import tensorflow as tf
 from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer import (
     BaseImagePreprocessingLayer,
 )
-from tensorflow.python.framework import config
 from tensorflow.python.util import _pywrap_util_port
 
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
-
-
-def is_deterministic() -> bool:
-    return bool(config.is_op_determinism_enabled())
 
 
 def has_strategy(model: keras.Model) -> bool:

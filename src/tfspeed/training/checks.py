@@ -40,9 +40,7 @@ class Contents:
 
     @classmethod
     def of(cls, traced: Any, model: keras.Model) -> "Contents":
-        graph = traced.graph.as_graph_def()
-        nodes = [("", node) for node in graph.node]
-        nodes += [(f.signature.name, node) for f in graph.library.function for node in f.node_def]
+        nodes = nodes_of(traced)
         seeds = [n.attr["seed"].i or n.attr["seed2"].i for _, n in nodes if n.op in families.DRAWS]
         return cls(
             any(seeds),
@@ -51,12 +49,19 @@ class Contents:
             keras_models.operation_seeds() is not None
             or any(vars(layer).get("seed") is not None for layer in keras_models.all_layers(model))
             or any(map(keras_models.was_given_a_seed, state.held_by(model))),
-            any(_is_observable(node.op) for _, node in nodes),
+            any(is_observable(node.op) for _, node in nodes),
             any(_raises(function + node.name, node.op) for function, node in nodes),
         )
 
 
-def _is_observable(op: str) -> bool:
+def nodes_of(traced: Any) -> list[tuple[str, Any]]:
+    """Each with the name of the inner function that holds it, if any."""
+    graph = traced.graph.as_graph_def()
+    inner = ((function.signature.name, n) for function in graph.library.function for n in function.node_def)
+    return [*(("", node) for node in graph.node), *inner]
+
+
+def is_observable(op: str) -> bool:
     return op in families.PYTHON | families.PRINTS or op.startswith(("Write", "LookupTableInsert"))
 
 

@@ -32,12 +32,12 @@ class Stepper:
         def train_step(batch: Any) -> Any:
             return changed(model.train_step, changes)(batch)
 
-        inner = _traced(train_step, jit_compile=True) if xla else train_step
+        inner = graph_function(train_step, jit_compile=True) if xla else train_step
 
         def step(batch: Any) -> Any:
-            return changed(inner, on_host)(keras.tree.map_structure(_without_optional, batch))
+            return changed(inner, on_host)(plain(batch))
 
-        self.spec, self._step = spec, _traced(step)
+        self.spec, self._step = spec, graph_function(step)
 
     def trace(self) -> Any:
         """For every batch of the input. Raises whatever the model does."""
@@ -88,7 +88,7 @@ class Stepper:
             )
             return done, logs
 
-        return _traced(loop)
+        return graph_function(loop)
 
     @cached_property
     def _rows_loop(self) -> Any:
@@ -98,13 +98,16 @@ class Stepper:
 
             return self._repeat(lambda index, _: index < bounds[1], body, bounds[0])[1]
 
-        return _traced(loop)
+        return graph_function(loop)
 
 
-def _traced(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:
-    # As in Keras, so that AutoGraph treats the script's code alike.
+def graph_function(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:
+    """As in Keras, so that AutoGraph treats the script's code alike."""
     return tf.function(tf.autograph.experimental.do_not_convert(function), jit_compile=jit_compile)
 
 
-def _without_optional(part: Any) -> Any:
-    return None if isinstance(part, tf.experimental.Optional) else part
+def plain(batch: Any) -> Any:
+    """Keras passes a missing input as an empty Optional."""
+    return tf.nest.map_structure(
+        lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
+    )

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import keras_models
-from tfspeed.internals import training as internals
 from tfspeed.models import feeds
 from tfspeed.training import callbacks, checks, data, precision
 from tfspeed.training.augment import Moved
@@ -33,7 +32,7 @@ def obstacles(model: keras.Model, arguments: Mapping[str, Any], memory: int | No
         found["arrays"] = against_rows(arguments, memory)
     if not all(layer.supports_jit for layer in keras_models.all_layers(model)):
         found["xla"] = "not-compilable", "a layer of the model does not support XLA"
-    elif not model.jit_compile and internals.is_deterministic():
+    elif not model.jit_compile and keras_models.is_deterministic():
         found["xla"] = "not-compilable", "the script asks for deterministic ops, and XLA lacks some of those"
     elif not model.jit_compile and any(
         isinstance(layer, keras.layers.Embedding) for layer in keras_models.all_layers(model)
