@@ -182,13 +182,25 @@ def test_skipping_reaches_every_setting_of_a_plan():
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_second_fit_that_keras_traces_again_trains_what_keras_would(worth_it, all_faster, frozen):
+    examples = tf.data.Dataset.from_tensor_slices((X, Y))
+
     def trained(fit):
         # No batch is short, so Keras has traced for batches of 10 alone.
-        fit(model := classifier(), batch_size=10)
+        fit(model := classifier(), x=examples.batch(10), y=None, shuffle=False)
         model.layers[0].trainable = not frozen
-        fit(model, batch_size=5)
+        fit(model, x=examples.batch(5), y=None, shuffle=False)
         return model
 
     ours, plain = trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given}))
     assert_same_state(state_of(ours), state_of(plain))
     assert (ours.train_function.tfspeed.step == Step()) == frozen
+
+
+def test_a_layer_that_is_frozen_after_keras_has_traced_goes_on_training_as_in_keras(worth_it, all_faster):
+    def trained(fit):
+        fit(model := classifier(), x=X[:64], y=Y[:64], epochs=1)  # too short for a search
+        model.layers[0].trainable = False
+        fit(model, x=X[:296], y=Y[:296])
+        return state_of(model)
+
+    assert_same_state(trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given})))

@@ -100,25 +100,33 @@ class Effect:
 
     losses: Sequence[float]
     update: np.ndarray
+    # For each weight that is not trainable, whether it changed. A trace holds the `trainable` of its time.
+    others_changed: Sequence[bool] = ()
 
     @classmethod
     def of(cls, model: keras.Model, step: Callable[[], Any], rewind: Callable[[], None]) -> "Effect":
         rewind()
         model.reset_metrics()
-        before = _weights(model)
+        before, others = _weights(model), _samples(model.non_trainable_weights)
         logs = finished(step())
         for _ in range(_MOST_SKIPPED_STEPS):
             if (update := _weights(model) - before).any():
                 break
             step()
         losses = [value for name, value in logs.items() if "loss" in name] if isinstance(logs, dict) else []
-        return cls([float(np.mean(loss)) for loss in losses], update)
+        pairs = zip(others, _samples(model.non_trainable_weights), strict=True)
+        changed = [not np.array_equal(old, new) for old, new in pairs]
+        return cls([float(np.mean(loss)) for loss in losses], update, changed)
 
 
 def _weights(model: keras.Model) -> np.ndarray:
-    """Some of each variable, so that a large model is not held several times over."""
-    parts = [tf.reshape(variable.value, [-1]) for variable in model.trainable_variables]
-    return np.concatenate([[], *(part[:: 1 + len(part) // 100_000].numpy() for part in parts)])
+    return np.concatenate([[], *_samples(model.trainable_variables)])
+
+
+def _samples(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+    """Some of each, so that a large model is not held several times over."""
+    parts = (tf.reshape(variable.value, [-1]) for variable in variables)
+    return [part[:: 1 + len(part) // 100_000].numpy() for part in parts]
 
 
 def require_alike(new: Effect, old: Effect, tolerance: float) -> None:
@@ -126,6 +134,8 @@ def require_alike(new: Effect, old: Effect, tolerance: float) -> None:
     for ours, theirs in zip(new.losses, old.losses, strict=True):
         if not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100):
             raise Rejected("other-results", f"a step's loss was {ours:.6g}, and as written {theirs:.6g}")
+    if new.others_changed != old.others_changed:
+        raise Rejected("other-results", "a step changed other weights, as after a change of `trainable`")
     size, expected = np.linalg.norm(new.update), np.linalg.norm(old.update)
     if tolerance == EXACT and not np.linalg.norm(new.update - old.update) <= _UPDATES_DIFFER_BY * expected:
         raise Rejected("other-results", "a step changed the weights in another way")
