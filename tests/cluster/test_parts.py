@@ -89,7 +89,7 @@ def numbers():
         (lambda: numbers().batch(3, drop_remainder=True), "not-divisible"),
         (lambda: tf.data.Dataset.zip(numbers(), numbers()).batch(4), "not-divisible"),
         (lambda: numbers().batch(5).map(tf.reduce_mean).batch(2), "not-divisible"),
-        (lambda: numbers().batch(3).filter(lambda batch: len(batch) == 3), "not-divisible"),
+        (lambda: numbers().batch(3).filter(lambda batch: tf.size(batch) > 2), "not-divisible"),
         (lambda: numbers().batch(8).repeat(2), "not-divisible"),
         (lambda: numbers().map(lambda n: tf.random.normal([], seed=1)).batch(4), "seeded"),
         (lambda: numbers().map(lambda n: tf.py_function(abs, [n], tf.int64)).batch(4), "not-portable"),

@@ -290,12 +290,10 @@ def test_an_epoch_that_is_a_whole_pass_stays_one_with_larger_batches(steps, as_d
 
 @pytest.mark.parametrize("given", [{"batch_size": 8}, {}], ids=["the batch's size", "Keras's choice"])
 def test_larger_batches_leave_a_counted_validation_its_examples(given):
-    seen = keras.metrics.Sum()
-    model = classifier(metrics=[lambda y, _: seen(tf.ones_like(y))])
-    model.train_step = lambda _: {}
-    plan = Plan(recipe=Recipe(64))
-    fit_by(model, X, Y, plan=plan, validation_data=(X, Y), validation_steps=2, **given)
-    assert int(seen.result()) == (16 if given else 150)
+    model, plan = Drifting(), Plan(recipe=Recipe(64))
+    model.test_step = lambda batch: {"rows": tf.shape(batch[0])[0]}
+    history = fit_by(model, X, Y, plan=plan, validation_data=(X, Y), validation_steps=2, **given)
+    assert history["val_rows"] == [8 if given else 75]
 
 
 def test_arrays_are_timed_in_the_batches_that_steps_per_epoch_makes():

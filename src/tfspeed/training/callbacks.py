@@ -60,7 +60,8 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
 
 def replaces_train_function(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
     """By assigning another, or through a progressive callback."""
-    assigned = model.train_function is not None and not internals.is_made_by_keras(model.train_function)
+    function = model.train_function if internals.is_supported() else None
+    assigned = function is not None and not internals.is_made_by_keras(function)
     return assigned or any(isinstance(callback, Progressive) for callback in listed(arguments))
 
 

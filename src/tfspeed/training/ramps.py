@@ -125,8 +125,8 @@ class Augmented:
                 return tf.nest.map_structure(lambda new, old: tf.cast(new, old.dtype), results, inputs)
 
             # A model with optimizers of its own may never use the one that it was compiled with.
-            steps = tf.reduce_max([each.iterations for each in optimizers_of(self.model)])
-            turn = tf.cast(steps, tf.float64) * _GOLDEN % 1
+            steps = [tf.cast(each.iterations, tf.float64) for each in optimizers_of(self.model)]
+            turn = tf.reduce_max(steps) * _GOLDEN % 1
             return tf.cond(turn < self.share, augmented, lambda: inputs)
 
         return sometimes
