@@ -9,15 +9,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.cluster import backup_files, batches, scaling, service
+import tfspeed
+from tfspeed.cluster import backup_files, batches, fitting, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.replicas import choose_devices
+from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_step, graphs
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.lift import lift
 from tfspeed.report.record import Report
+from tfspeed.script import worker
+from tfspeed.training.plan import Plan, Recipe
+from tfspeed.training.stepper import plain
 
 
 def test_this_keras_is_known():
@@ -32,7 +37,7 @@ def test_every_kind_of_input_survives_cutting_and_sending():
         "sparse": tf.sparse.from_dense(dense),
         "for all rows": tf.constant(7),
     }
-    batch = batches.plain((inputs, tf.experimental.Optional.empty(None)))
+    batch = plain((inputs, tf.experimental.Optional.empty(None)))
     spec = graphs.decode_spec(graphs.encode_spec(batches.widened(None, batch)))
     assert batches.rows_of(batch) == 3
     assert batches.fits(spec, batch)
@@ -83,6 +88,9 @@ def numbers():
         (lambda: numbers().shuffle(20).take(10).batch(4), "not-divisible"),
         (lambda: numbers().batch(3, drop_remainder=True), "not-divisible"),
         (lambda: tf.data.Dataset.zip(numbers(), numbers()).batch(4), "not-divisible"),
+        (lambda: numbers().batch(5).map(tf.reduce_mean).batch(2), "not-divisible"),
+        (lambda: numbers().batch(3).filter(lambda batch: tf.size(batch) > 2), "not-divisible"),
+        (lambda: numbers().batch(8).repeat(2), "not-divisible"),
         (lambda: numbers().map(lambda n: tf.random.normal([], seed=1)).batch(4), "seeded"),
         (lambda: numbers().map(lambda n: tf.py_function(abs, [n], tf.int64)).batch(4), "not-portable"),
         (lambda: numbers().map(tf.range).padded_batch(4), "varying-shapes"),
@@ -92,6 +100,11 @@ def test_a_pipeline_that_the_service_would_change_stays_here(make, code):
     with pytest.raises(Rejected) as rejection:
         service.require_divisible(lift(make()).root)
     assert rejection.value.code == code
+
+
+def test_the_service_may_read_what_follows_a_batch_if_any_batches_will_do():
+    dataset = numbers().batch(5).map(abs).unbatch().filter(lambda n: n > 1).repeat(2).batch(4)
+    service.require_divisible(lift(dataset.shuffle(2).repeat().prefetch(1)).root)
 
 
 def test_the_service_needs_permission_to_reorder():
@@ -160,3 +173,25 @@ def test_a_rate_that_the_scripts_own_callback_restores_does_not_make_the_backup_
     backup = Backup(None, team, None, [], [], 0)
     model.fit(np.ones((2, 1)), np.ones(2), callbacks=[Restoring(), backup], verbose=0)
     assert backup._settings["learning rate"] == "0.5"
+
+
+def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():
+    (model := keras.Sequential()).compile(
+        keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1.0, 9))
+    )
+    call, plan = ModelCall("fit", model, {"x": np.ones(4), "epochs": 9}), Recipe(epochs=2, sample_from=0.5)
+    with recipe.changed(call, Plan(recipe=plan), 1, Team()) as changed:
+        assert changed.call.arguments["epochs"] == 2
+        assert [decision.rewrite for decision in changed.decisions] == ["sample-from"]
+
+
+def test_a_progressive_callback_is_refused_and_not_ignored():
+    (model := keras.Sequential()).compile()
+    call = ModelCall("fit", model, {"callbacks": [tfspeed.ProgressiveAugmentation(abs)]})
+    with pytest.raises(Refused, match="progressive callback"):
+        fitting.split(call, None, None)
+
+
+def test_skipping_reaches_the_plan_of_a_launch(tmp_path):
+    (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\ninput_threads = 2")
+    assert worker._plan(Job("train.py", plan=str(plan), skip=("input-threads",)), Seat()) == Plan()

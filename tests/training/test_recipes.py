@@ -1,5 +1,7 @@
 """Carrying out a recipe, and the progressive callbacks alone."""
 
+import collections
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
+from tfspeed.internals import keras_models
 from tfspeed.training import augment, callbacks, data, ramps, rates
 from tfspeed.training.plan import Plan, Recipe, Step
 
@@ -270,3 +273,56 @@ def test_an_optimizer_of_optimizers_has_no_rate_to_set_or_to_find():
         tfspeed.find_learning_rate(model, X, Y)
     fit_by(model, X, Y, plan=Plan(recipe=Recipe(schedule="one-cycle")), declined=declined)
     assert [decision.code for decision in declined] == ["own-schedule"]
+
+
+@pytest.mark.parametrize("steps", [19, 40])
+@pytest.mark.parametrize("as_dataset", [False, True], ids=["arrays", "dataset"])
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_an_epoch_that_is_a_whole_pass_stays_one_with_larger_batches(steps, as_dataset):
+    # 19 batches of 8 become 5 of 32. In epochs of 4, Keras would make every second one of the fifth alone.
+    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+    given = {"x": dataset} if as_dataset else {"x": X, "y": Y, "batch_size": 8}
+    plan = Plan(recipe=Recipe(32, 0, "one-cycle", 1.0))
+    fit_by(model := Drifting(), **given, plan=plan, epochs=2, steps_per_epoch=steps, shuffle=False)
+    assert int(model.optimizer.iterations) == 10
+    assert float(model.total) == pytest.approx(0.04 + 0.424 + 0.808 + 28 / 7.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("given", [{"batch_size": 8}, {}], ids=["the batch's size", "Keras's choice"])
+def test_larger_batches_leave_a_counted_validation_its_examples(given):
+    model, plan = Drifting(), Plan(recipe=Recipe(64))
+    model.test_step = lambda batch: {"rows": tf.shape(batch[0])[0]}
+    history = fit_by(model, X, Y, plan=plan, validation_data=(X, Y), validation_steps=2, **given)
+    assert history["val_rows"] == [8 if given else 75]
+
+
+def test_arrays_are_timed_in_the_batches_that_steps_per_epoch_makes():
+    with keras_models.adapted({"x": X, "y": Y, "steps_per_epoch": 3}) as dataset:
+        assert [len(x) for x, _ in dataset] == [50] * 3
+
+
+def test_joined_batches_keep_their_named_parts():
+    pair = collections.namedtuple("Pair", "x y")
+    dataset = tf.data.Dataset.from_tensor_slices(pair(X, Y)).batch(8)
+    assert data.merged(dataset, 2).element_spec == dataset.element_spec
+
+
+def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
+    class Logged(keras.callbacks.ReduceLROnPlateau):
+        pass
+
+    own = [keras.callbacks.ReduceLROnPlateau(), keras.callbacks.SwapEMAWeights()]
+    assert list(map(type, callbacks.for_a_trial({"callbacks": own}))) == list(map(type, own))
+    assert callbacks.unrepeatable_schedule({"callbacks": own}) is None
+    assert "Logged" in callbacks.unrepeatable_schedule({"callbacks": [Logged()]})
+
+
+def test_the_share_of_augmented_batches_holds_for_a_model_with_its_own_optimizer():
+    model = Drifting()
+    model.own, augmented = keras.optimizers.SGD(), ramps.Augmented(model, 0.5, lambda x: x + 1)
+
+    def step(batch):
+        model.own.apply([tf.ones(())], [model.total])
+        return int(batch)
+
+    assert sum(augmented(step, tf.zeros(())) for _ in range(10)) == 5

@@ -40,9 +40,7 @@ class Contents:
 
     @classmethod
     def of(cls, traced: Any, model: keras.Model) -> "Contents":
-        graph = traced.graph.as_graph_def()
-        nodes = [("", node) for node in graph.node]
-        nodes += [(f.signature.name, node) for f in graph.library.function for node in f.node_def]
+        nodes = nodes_of(traced)
         seeds = [n.attr["seed"].i or n.attr["seed2"].i for _, n in nodes if n.op in families.DRAWS]
         return cls(
             any(seeds),
@@ -51,12 +49,19 @@ class Contents:
             keras_models.operation_seeds() is not None
             or any(vars(layer).get("seed") is not None for layer in keras_models.all_layers(model))
             or any(map(keras_models.was_given_a_seed, state.held_by(model))),
-            any(_is_observable(node.op) for _, node in nodes),
+            any(is_observable(node.op) for _, node in nodes),
             any(_raises(function + node.name, node.op) for function, node in nodes),
         )
 
 
-def _is_observable(op: str) -> bool:
+def nodes_of(traced: Any) -> list[tuple[str, Any]]:
+    """Each with the name of the inner function that holds it, if any."""
+    graph = traced.graph.as_graph_def()
+    inner = ((function.signature.name, n) for function in graph.library.function for n in function.node_def)
+    return [*(("", node) for node in graph.node), *inner]
+
+
+def is_observable(op: str) -> bool:
     return op in families.PYTHON | families.PRINTS or op.startswith(("Write", "LookupTableInsert"))
 
 
@@ -95,25 +100,33 @@ class Effect:
 
     losses: Sequence[float]
     update: np.ndarray
+    # For each weight that is not trainable, whether it changed. A trace holds the `trainable` of its time.
+    others_changed: Sequence[bool] = ()
 
     @classmethod
     def of(cls, model: keras.Model, step: Callable[[], Any], rewind: Callable[[], None]) -> "Effect":
         rewind()
         model.reset_metrics()
-        before = _weights(model)
+        before, others = _weights(model), _samples(model.non_trainable_weights)
         logs = finished(step())
         for _ in range(_MOST_SKIPPED_STEPS):
             if (update := _weights(model) - before).any():
                 break
             step()
         losses = [value for name, value in logs.items() if "loss" in name] if isinstance(logs, dict) else []
-        return cls([float(np.mean(loss)) for loss in losses], update)
+        pairs = zip(others, _samples(model.non_trainable_weights), strict=True)
+        changed = [not np.array_equal(old, new) for old, new in pairs]
+        return cls([float(np.mean(loss)) for loss in losses], update, changed)
 
 
 def _weights(model: keras.Model) -> np.ndarray:
-    """Some of each variable, so that a large model is not held several times over."""
-    parts = [tf.reshape(variable.value, [-1]) for variable in model.trainable_variables]
-    return np.concatenate([[], *(part[:: 1 + len(part) // 100_000].numpy() for part in parts)])
+    return np.concatenate([[], *_samples(model.trainable_variables)])
+
+
+def _samples(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+    """Some of each, so that a large model is not held several times over."""
+    parts = (tf.reshape(variable.value, [-1]) for variable in variables)
+    return [part[:: 1 + len(part) // 100_000].numpy() for part in parts]
 
 
 def require_alike(new: Effect, old: Effect, tolerance: float) -> None:
@@ -121,6 +134,8 @@ def require_alike(new: Effect, old: Effect, tolerance: float) -> None:
     for ours, theirs in zip(new.losses, old.losses, strict=True):
         if not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100):
             raise Rejected("other-results", f"a step's loss was {ours:.6g}, and as written {theirs:.6g}")
+    if new.others_changed != old.others_changed:
+        raise Rejected("other-results", "a step changed other weights, as after a change of `trainable`")
     size, expected = np.linalg.norm(new.update), np.linalg.norm(old.update)
     if tolerance == EXACT and not np.linalg.norm(new.update - old.update) <= _UPDATES_DIFFER_BY * expected:
         raise Rejected("other-results", "a step changed the weights in another way")
