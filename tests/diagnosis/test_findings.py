@@ -183,6 +183,15 @@ def test_a_split_of_a_reshuffling_dataset_leaks(folder):
     assert len(not_read_yet) == 1
 
 
+@pytest.mark.parametrize("anew", [True, False])
+def test_a_global_shuffle_counts_as_any_other(anew):
+    from tensorflow.python.data.experimental.ops.global_shuffle_op import _global_shuffle
+
+    shuffled = _global_shuffle(images(), seed=1, reshuffle_each_iteration=anew)
+    assert ("frozen-shuffle" in codes(shuffled.cache().batch(4))) == anew
+    assert ("leaking-split" in codes(shuffled.take(20), validation_data=shuffled.skip(20))) == anew
+
+
 def test_a_fixed_split_or_a_peek_does_not_leak():
     fixed = images().shuffle(24, reshuffle_each_iteration=False)
     assert codes(fixed.take(20).shuffle(20), validation_data=fixed.skip(20)) == set()

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import importlib
 import importlib.util
 import subprocess
@@ -7,6 +9,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 
 import pytest
 
+from tfspeed.script import collector
 from tfspeed.script.imports import after_import
 
 
@@ -37,6 +40,27 @@ def test_callbacks_run_once_in_order_when_the_module_is_complete(write):
     del sys.modules["sample"]
     importlib.import_module("sample")
     assert calls == [1, 2]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_collector_rests_only_during_the_import(write, fails):
+    write("sample.py", f"import gc, sys\nsys.modules['sample_seen'] = gc.isenabled()\nassert {not fails}")
+    after_import("sample", lambda: None, collector.paused())
+    with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
+        importlib.import_module("sample")
+    assert (sys.modules["sample_seen"], gc.isenabled(), gc.get_freeze_count()) == (False, True, 0)
+    write("sample.py", "")
+    importlib.import_module("sample")
+
+
+def test_a_collector_that_the_script_turned_off_stays_off():
+    gc.disable()
+    try:
+        with collector.paused():
+            pass
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_a_module_that_is_already_there_calls_back_at_once():

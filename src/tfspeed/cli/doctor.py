@@ -20,9 +20,10 @@ def doctor(
 
     from tfspeed.machine.checks import examine
     from tfspeed.machine.stack import survey
+    from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 
     report = examine(survey())
     if not outputs.deliver(report):
         raise typer.Exit(1)
     if strict and report.findings:
-        raise typer.Exit(3)
+        raise typer.Exit(EXIT_WITH_FINDINGS)

@@ -41,6 +41,7 @@ def run(
     outputs = options.checked_outputs(json_path, report_path, quiet)
     csv_path = options.checked_csv(csv_path, outputs)
 
+    from tfspeed.report.outputs import EXIT_WITH_FINDINGS
     from tfspeed.script import session, tuned
     from tfspeed.script.execute import Program, execute_and_then
     from tfspeed.script.watched import Watched
@@ -58,7 +59,7 @@ def run(
 
     def ended() -> None:
         if strict and started[0].report.findings:
-            raise SystemExit(session.EXIT_WITH_FINDINGS)
+            raise SystemExit(EXIT_WITH_FINDINGS)
 
     context.obj.append(
         partial(execute_and_then, Program(script, tuple(arguments or ()), is_module), start, ended)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from tfspeed.inference.errors import CannotCompress
-from tfspeed.pipeline.settings import Settings as PipelineSettings
+from tfspeed.pipeline.settings import bytes_in
 
 GOALS = ("latency", "size")
 IO_DTYPES = ("int8", "uint8")
@@ -80,8 +80,6 @@ def _drop(given: float | str) -> tuple[float, bool]:
 
 def _size(given: float | str | None) -> int | None:
     try:
-        return PipelineSettings.checked(memory=given).memory
-    except ValueError:
-        raise CannotCompress(
-            f"max_size must be a number of bytes, or a size such as 200kB, not {given!r}"
-        ) from None
+        return None if given is None else bytes_in(given, "max_size")
+    except ValueError as error:
+        raise CannotCompress(str(error)) from None

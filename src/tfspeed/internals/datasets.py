@@ -188,6 +188,11 @@ def keeps_files(dataset: Dataset) -> bool:
     return False
 
 
+def reshuffles_globally(dataset: Dataset) -> bool:
+    """Whether it is a `global_shuffle` that gives another order on each pass."""
+    return type(dataset).__name__ == "_GlobalShuffleDataset" and bool(dataset._reshuffle_each_iteration)
+
+
 def source_tensors(dataset: Dataset) -> Sequence[tf.Tensor]:
     """The tensors that an in-memory source holds."""
     return getattr(dataset, "_tensors", ())

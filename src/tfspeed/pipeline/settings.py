@@ -74,7 +74,7 @@ class Settings:
             _words("allow", allow, PERMISSIONS),
             _words("skip", skip, REWRITES + STEP_SETTINGS),
             _cache(cache),
-            _bytes(memory),
+            None if memory is None else bytes_in(memory, "memory"),
         )
 
 
@@ -91,14 +91,12 @@ def _cache(given: object) -> bool | Path:
     return folder
 
 
-def _bytes(given: object) -> int | None:
-    if given is None:
-        return None
+def bytes_in(given: object, option: str) -> int:
     if isinstance(given, str) and (typed := _SIZE.fullmatch(given.strip().lower())):
         unit = (1024 if typed["binary"] else 1000) ** "_kmgt".index(typed["prefix"] or "_")
         return int(float(typed["number"]) * unit)
     if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
-        raise ValueError(f"memory must be a number of bytes, or a size such as 500MB or 2GiB, not {given!r}")
+        raise ValueError(f"{option} must be a number of bytes or a size such as 500MB or 2GiB, not {given!r}")
     return int(float(given))
 
 

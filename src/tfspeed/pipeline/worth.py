@@ -15,8 +15,8 @@ from tfspeed.pipeline.subject import Segment, Version
 
 # No rewrite can be built, verified and measured in less.
 TRIAL_SECONDS = 0.8
-# An input that takes less in all would not repay even one trial.
-LEAST_SECONDS = 4.0
+# A first trial takes two to four seconds and may find nothing. An input that takes less would not repay it.
+LEAST_SECONDS = 8.0
 # Up to this, the rewrites that take work away share one trial.
 _SHORT_SECONDS = 100.0
 # Of the input's time: what may go on a search that finds nothing, and on going on after a gain.

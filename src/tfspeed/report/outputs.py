@@ -8,6 +8,8 @@ from tfspeed.messages import say
 from tfspeed.report import terminal
 from tfspeed.report.record import Report
 
+EXIT_WITH_FINDINGS = 3  # under --strict
+
 
 @dataclass(frozen=True)
 class Outputs:

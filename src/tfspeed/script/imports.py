@@ -7,18 +7,22 @@ module's spec, on which the import system clears `_initializing` when it is done
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
+_surrounding: dict[str, AbstractContextManager[None]] = {}
 
 
-def after_import(name: str, callback: Callable[[], None]) -> None:
+def after_import(
+    name: str, callback: Callable[[], None], meanwhile: AbstractContextManager[None] | None = None
+) -> None:
     """Call `callback` once, as soon as `name` has finished importing; at once if it already has.
 
     A failed import leaves the callback waiting for the next attempt. What the callback raises comes out of
     the import statement. Any module that is importing `name` is itself still unfinished at that moment: to
-    wait for two modules that import each other, nest two calls.
+    wait for two modules that import each other, nest two calls. The first attempt runs within `meanwhile`.
     """
     module = sys.modules.get(name)
     spec = getattr(module, "__spec__", None)
@@ -26,6 +30,8 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
         callback()
         return
     _waiting.setdefault(name, []).append(callback)
+    if meanwhile is not None:
+        _surrounding[name] = meanwhile
     if spec is not None:
         _watch(spec)
     if _FINDER not in sys.meta_path:
@@ -55,10 +61,14 @@ def _watch(spec: ModuleSpec) -> None:
     original = type(spec)
     if original.__module__ == __name__:
         return
+    meanwhile = ExitStack()
 
     def notice(self: ModuleSpec, attribute: str, value: object) -> None:
         original.__setattr__(self, attribute, value)
+        if attribute == "_initializing" and value and self.name in _surrounding:
+            meanwhile.enter_context(_surrounding.pop(self.name))
         if attribute == "_initializing" and not value:
+            meanwhile.close()
             self.__class__ = original
             if self.name in sys.modules:  # a failed import has been removed by now
                 _call_back(self.name)

@@ -14,16 +14,18 @@ import psutil
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
+from tfspeed.machine.processes import descendants
 from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, Proceed, epochs_of
 from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
+from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 from tfspeed.report.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Part, Place, Report
 from tfspeed.script import loops
 from tfspeed.script.chain import as_ours
 from tfspeed.script.muffler import Muffler
 from tfspeed.script.observer import Observer
-from tfspeed.script.session import EXIT_WITH_FINDINGS, Session
+from tfspeed.script.session import Session
 
 _LEAST_SECONDS_TO_SEARCH = 3
 
@@ -131,7 +133,7 @@ class Profiler(Observer, Muffler):
 
 def _exit(code: int) -> NoReturn:
     """At once: the script's `finally` blocks and exit handlers may save too."""
-    for child in psutil.Process().children(recursive=True):
+    for child in descendants(psutil.Process()):
         with contextlib.suppress(psutil.Error):
             child.terminate()
     for stream in (sys.stdout, sys.stderr):

@@ -14,13 +14,11 @@ from tfspeed.models.calls import Participant
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import Report
-from tfspeed.script import hooks
+from tfspeed.script import collector, hooks
 from tfspeed.script.chain import Chain, as_ours
 from tfspeed.script.imports import after_import
 from tfspeed.script.observer import Observer
 from tfspeed.script.uses import Uses
-
-EXIT_WITH_FINDINGS = 3
 
 
 @dataclass(eq=False)
@@ -58,7 +56,7 @@ def start(
     uses.observer.guard = uses.guard
     chain = Chain([uses.observer, *before_input, uses, *after_input], uses.guard)
     for library in ("keras", "tensorflow"):
-        after_import(library, functools.partial(_imported, library, uses, chain))
+        after_import(library, functools.partial(_imported, library, uses, chain), collector.paused())
     after_import("h5py", functools.partial(hooks.install, "h5py", uses, chain))
     session = Session(chain, outputs)
     # Registered first, so it runs after the script's own handlers.

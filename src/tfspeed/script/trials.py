@@ -19,6 +19,7 @@ import psutil
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.engine import Rejected
+from tfspeed.machine.processes import descendants
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import PipelineRecord
 from tfspeed.script.execute import Program
@@ -90,9 +91,7 @@ class _Worker:
 
     def end(self) -> None:
         with contextlib.suppress(psutil.Error):
-            for child in (
-                psutil.Process(self._child.pid).children(recursive=True) if self._child.poll() is None else ()
-            ):
+            for child in descendants(psutil.Process(self._child.pid)) if self._child.poll() is None else ():
                 with contextlib.suppress(psutil.Error):
                     child.kill()
         self._child.kill()

@@ -75,6 +75,13 @@ def test_work_that_sees_the_batch_has_no_form_for_one_example(name):
     assert of_one(TOGETHER[name]) is None
 
 
+def test_the_work_joins_the_maps_before_a_prefetch_so_that_one_cache_holds_both():
+    def build():
+        return slices(CUBES).shuffle(11, seed=1).map(tf.tanh).prefetch(2).batch(3).map(shrink)
+
+    assert_rewrites("unbatch-map", build, "slices | shuffle(11) | map | map | prefetch | batch(3)")
+
+
 def test_texts_are_vectorized_one_by_one_and_cached(tmp_path):
     paths = [str(tmp_path / f"{number}.txt") for number in range(len(TEXTS))]
     for path, text in zip(paths, TEXTS, strict=True):

@@ -84,4 +84,4 @@ def _between(read: Read, first: Stage, last: Stage) -> list[Stage]:
 
 
 def _reshuffles(stage: Stage) -> bool:
-    return is_reshuffle(stage) or stage.op in ("ShuffleAndRepeatDataset", "_GlobalShuffleDataset")
+    return is_reshuffle(stage) or stage.op == "ShuffleAndRepeatDataset"

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tfspeed.diagnosis import origins
+from tfspeed.internals import datasets
 from tfspeed.pipeline.places import place_in_stack
-from tfspeed.pipeline.stages import Shuffle, Stage, walk
+from tfspeed.pipeline.stages import Opaque, Shuffle, Stage, walk
 from tfspeed.report.record import Finding, Place, file_and_line
 
 
@@ -34,7 +35,9 @@ class Read:
 
 
 def is_reshuffle(stage: Stage) -> bool:
-    """Whether it is a `shuffle` that gives another order on each pass."""
+    """Whether it is a `shuffle` or a `global_shuffle` that gives another order on each pass."""
+    if isinstance(stage, Opaque):
+        return datasets.reshuffles_globally(stage.owner)
     return (
         isinstance(stage, Shuffle)
         and bool(stage.arguments["reshuffle_each_iteration"])

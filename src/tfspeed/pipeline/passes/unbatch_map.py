@@ -14,6 +14,7 @@ from tfspeed.pipeline.caching.recurrence import reads_of_each, recurrence
 from tfspeed.pipeline.caching.sites import LEAST_READS
 from tfspeed.pipeline.facts import Facts, element_bytes
 from tfspeed.pipeline.graph import edit, families
+from tfspeed.pipeline.graph.effects import function_effect
 from tfspeed.pipeline.graph.ir import Function, Value
 from tfspeed.pipeline.graph.rowwise import of_one_example
 from tfspeed.pipeline.graph.simplify import simplify
@@ -41,7 +42,10 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
         yield Refusal("ignore-errors", "a bad example would take other examples with it", stage.place)
         return
 
-    result: Stage = batch.source
+    result, buffer = batch.source, []
+    # A cache keeps one run of maps, which a loader's prefetch would cut in two.
+    if result.op == "PrefetchDataset" and not any(function_effect(member.function) for member in maps):
+        result, buffer = result.source, [result]
     for member in maps:
         if (function := _for_each(member.function, result, batch)) is None:
             return
@@ -51,10 +55,10 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
     taken = tuple(value.spec for value in _pinned(maps[0].function, batch.source))
     if not of_text and element_bytes(result.spec) > element_bytes(taken):
         return
-    result = replace(batch, inputs=(result,), spec=stacked_spec(result.spec))
-    for passed in way:
+    for passed in (*buffer, batch, *way):
         if passed not in maps:
-            result = replace(passed, inputs=(result,), spec=result.spec)
+            spec = stacked_spec(result.spec) if passed is batch else result.spec
+            result = replace(passed, inputs=(result,), spec=spec)
     yield Rewrite(result, "it runs on each example before the batch, where it can be cached", stage.place)
 
 

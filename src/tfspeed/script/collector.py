@@ -1,0 +1,21 @@
+"""Python spends a seventh of the import of TensorFlow and Keras looking for garbage, and finds little."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A script that has taken charge of the collector is left in charge."""
+    if not gc.isenabled() or gc.get_freeze_count():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves the new objects to the oldest generation at once. Three collections would walk them all.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
