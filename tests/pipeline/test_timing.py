@@ -9,7 +9,7 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.pipeline.timing import paced
 
 
-def timed(waits, length=None, making=0.0):
+def timed(waits, length=None, making=0.0, patience=4):
     now = [0.0]
 
     def elements():
@@ -21,7 +21,7 @@ def timed(waits, length=None, making=0.0):
         now[0] += making
         return elements()
 
-    return paced(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), 1)
+    return paced(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), patience)
 
 
 def test_the_wait_for_the_first_element_counts_once_a_pass():
@@ -32,6 +32,10 @@ def test_the_wait_for_the_first_element_counts_once_a_pass():
 @pytest.mark.parametrize("at_once", [1, 2, 16])
 def test_elements_that_are_made_side_by_side_share_their_time(at_once):
     assert timed(itertools.cycle([0.3] + [0] * (at_once - 1))) == pytest.approx(0.3 / at_once)
+
+
+def test_a_slow_start_is_not_taken_for_slow_elements():
+    assert timed(itertools.chain([1.5], itertools.repeat(0.001))) == pytest.approx(0.001)
 
 
 def test_a_slow_first_element_is_enough():

@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -29,6 +28,7 @@ from tfspeed.pipeline.probe import Prober
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.search import release, search
 from tfspeed.pipeline.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Source, Stage, label, walk
+from tfspeed.pipeline.timing import paced
 from tfspeed.report.record import Decision
 from tfspeed.training.data import has_steady_shapes
 
@@ -156,17 +156,8 @@ class _Choice:
         return lambda: self._seconds_each(baseline), lambda: self._seconds_each(candidate)
 
     def _seconds_each(self, dataset: tf.data.Dataset) -> float:
-        """The long wait for the first batch counts once an epoch, not in each window as for a probe."""
-        start, batches = time.perf_counter(), datasets.iterator(dataset)
-        next(batches)
-        first, count = time.perf_counter(), 0
-        for _ in batches:
-            self.budget.check()
-            count += 1
-            if time.perf_counter() - first > _WINDOW_SECONDS:
-                lead = (first - start) / self.there.length if self.there.length > 0 else 0
-                return (time.perf_counter() - first) / count + lead
-        return (time.perf_counter() - start) / (count + 1)
+        length = self.there.length if self.there.length > 0 else None
+        return paced(lambda: datasets.iterator(dataset), _WINDOW_SECONDS, length, self.budget)
 
 
 @contextlib.contextmanager

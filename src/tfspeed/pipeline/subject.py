@@ -1,5 +1,6 @@
 """One segment of a pipeline, as the experiment engine sees it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,8 @@ from tfspeed.pipeline.verify import Verifier
 _ASSUMED_PASSES = 10
 _MOST_SERIALIZED_BYTES = 1 << 30
 _LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.08  # seconds for one sample, after its first element
+# From here on an element outweighs the start of its pass, and one is enough for a sample.
+_SLOW_SECONDS = 0.36
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,6 @@ class Segment:
     length: float | None
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[Version, tf.data.Dataset] = field(default_factory=dict)
-    hurried: bool = False  # whether samples are as short as they can be
     _glanced: dict[Version, float] = field(default_factory=dict)  # seconds for each element
     _samplers: dict[Version, Sampler] = field(default_factory=dict)
 
@@ -107,18 +109,20 @@ class Segment:
             # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
             to_fill = max((6 * twins.timing_keys(store) for store in stores_of(end)), default=0)
             least = max(to_fill // (batch_size(end) or 1), 1)
-            self._glanced[version] = seconds_per_element(probe, glance, None, budget, least)
+            self._glanced[version] = seconds_per_element(
+                probe, glance, None, budget, budget.seconds / 5, least
+            )
+            patience = 0 if self._glanced[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in calls.workers_in(end))
             share = startup / (self.reader.elements(self.length) or _ASSUMED_PASSES * (self.length or 100))
             self._samplers[version] = lambda: (
-                seconds_per_element(probe, self._window, self.length, budget) + share
+                seconds_per_element(probe, self._window, self.length, budget, patience) + share
             )
         return self._samplers[version]
 
     @property
     def _window(self) -> float:
-        usual = min(max(self.prober.budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
-        return _LEAST_WINDOW if self.hurried else usual
+        return min(max(self.prober.budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
 
 
 def lower_checked(root: Stage, lifted: Lifted) -> tf.data.Dataset:

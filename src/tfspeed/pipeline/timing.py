@@ -1,5 +1,6 @@
 """How long a probe takes for each of its elements."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -8,15 +9,17 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 
-# A first element that takes this long tells enough, and a second is not worth the wait.
-_SLOW_SECONDS = 0.36
-
 
 def seconds_per_element(
-    probe: tf.data.Dataset, window: float, length: float | None, budget: Budget, least: int = 1
+    probe: tf.data.Dataset,
+    window: float,
+    length: float | None,
+    budget: Budget,
+    patience: float,
+    least: int = 1,
 ) -> float:
     """Each call has its own iterator. One that lived on would fill its buffers during the rival's turn."""
-    return paced(lambda: datasets.flat_iterator(probe), window, length, budget, least)
+    return paced(lambda: datasets.flat_iterator(probe), window, length, budget, patience, least)
 
 
 def paced(
@@ -24,19 +27,21 @@ def paced(
     window: float,
     length: float | None,
     budget: Budget,
-    least: int,
+    patience: float = math.inf,
+    least: int = 1,
 ) -> float:
     """Read for `window` seconds after the first element, and `least` elements at least.
 
     tf.data prepares its functions when the first element is asked for, which can take longer than the
     window. So that wait belongs to the start of a pass, which counts once for each `length` elements.
+    A first element that takes `patience` seconds or more stands for all.
     """
     start = budget.clock()
     iterator = start_pass()
     started = first = now = budget.clock()
     count = 0
     try:
-        while count < least or (first - started < _SLOW_SECONDS and now - first < window):
+        while count < least or (first - started < patience and now - first <= window):
             budget.check()
             next(iterator)
             now, count = budget.clock(), count + 1

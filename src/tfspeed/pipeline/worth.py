@@ -47,14 +47,12 @@ class Course:
         aim = self.budget.spent + _SHARE_TO_RISK * self.at_stake
         self.budget.aim_for(math.inf)
         if self.at_stake < _SHORT_SECONDS:
-            self.segment.hurried = True
             saving = [move for move in moves if move in SAVING_MOVES]
             for trial in engine.together(self.segment, best, saving, self.budget):
                 yield trial
                 if trial.kept and trial.candidate is not None:
                     best, moves = trial.candidate, [move for move in moves if move not in SAVING_MOVES]
                     aim = self._after(trial, aim)
-            self.segment.hurried = False
             self.stopped_early = aim - self.budget.spent < TRIAL_SECONDS
         if self.stopped_early:
             return

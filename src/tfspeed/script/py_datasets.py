@@ -24,7 +24,8 @@ class PyDatasets:
     def faster(
         self, dataset: Any, settings: Settings, reader: Reader, steps: int | None
     ) -> tuple[Any, PipelineRecord | None]:
-        from tfspeed.pipeline.python_loaders.py_dataset import WithWorkers, with_workers
+        from tfspeed.pipeline.python_loaders.py_dataset import with_workers
+        from tfspeed.pipeline.python_loaders.with_workers import WithWorkers
 
         key = (id(dataset), reader, steps)
         if key in self._left or isinstance(dataset, WithWorkers):

@@ -9,7 +9,8 @@ from support.python_loaders import ALLOWED, worker_processes
 
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.python_loaders import py_dataset
-from tfspeed.pipeline.python_loaders.py_dataset import WithWorkers, with_workers
+from tfspeed.pipeline.python_loaders.py_dataset import with_workers
+from tfspeed.pipeline.python_loaders.with_workers import WithWorkers
 from tfspeed.pipeline.python_loaders.workers import Workers
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings

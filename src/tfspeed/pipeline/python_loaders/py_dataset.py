@@ -19,12 +19,13 @@ from tfspeed.experiment.budget import Budget, OutOfTime, run_within
 from tfspeed.experiment.decisions import of_trial
 from tfspeed.experiment.engine import Move, Rejected, Sampler, Trial
 from tfspeed.internals import py_datasets
-from tfspeed.pipeline import decisions, memory
+from tfspeed.pipeline import decisions, memory, worth
 from tfspeed.pipeline.python_loaders.calls import place_of_callable
 from tfspeed.pipeline.python_loaders.examination import Examination, require_independent
 from tfspeed.pipeline.python_loaders.gate import Gate
 from tfspeed.pipeline.python_loaders.permission import PERMISSION, declined, holds_the_gil
 from tfspeed.pipeline.python_loaders.reach import reach_of
+from tfspeed.pipeline.python_loaders.with_workers import WithWorkers
 from tfspeed.pipeline.python_loaders.workers import Workers, worker_count
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings
@@ -32,32 +33,8 @@ from tfspeed.report.record import Decision, PipelineRecord
 
 AS_WRITTEN, THREADS, PROCESSES = "", "parallel-map", "python-workers"
 _WORDS = {THREADS: "threads", PROCESSES: "processes"}
-_SHARE_OF_TRAINING, _LEAST_USEFUL_SECONDS = 0.1, 0.8
+_SHARE_OF_TRAINING = 0.1
 _MOST_QUEUED, _SAMPLE_SECONDS = 10, 0.15
-
-
-class WithWorkers(keras.utils.PyDataset):
-    """The user's dataset with other settings. Their object keeps its own."""
-
-    def __init__(self, dataset: Any, read: Callable[[int], Any], workers: int, queued: int) -> None:
-        super().__init__(workers=workers, use_multiprocessing=False, max_queue_size=queued)
-        self._dataset, self._read = dataset, read
-
-    def __len__(self) -> int:
-        return int(self._dataset.num_batches)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._read(index)
-
-    def on_epoch_end(self) -> None:
-        self._dataset.on_epoch_end()
-        if isinstance(self._read, Workers):
-            self._read.refresh()
-
-    def close(self) -> None:
-        if isinstance(self._read, Workers):
-            self._read.stop()
-        memory.claim(self, 0)
 
 
 @dataclass(frozen=True)
@@ -137,10 +114,10 @@ class _Search:
         self._note(
             AS_WRITTEN, seconds_before=self._seconds, seconds_after=self._seconds, elements=self._elements
         )
-        if (allowed := _SHARE_OF_TRAINING * self._elements * self._seconds) < _LEAST_USEFUL_SECONDS:
-            self._note(AS_WRITTEN, decisions=(decisions.short_job(self._elements * self._seconds),))
+        if (at_stake := self._elements * self._seconds) < worth.LEAST_SECONDS:
+            self._note(AS_WRITTEN, decisions=(decisions.short_job(at_stake),))
             return
-        self.budget.aim_for(self.budget.spent + allowed)
+        self.budget.aim_for(self.budget.spent + _SHARE_OF_TRAINING * at_stake)
         moves = [Move(name) for name in (THREADS, PROCESSES) if name not in self.settings.skip]
         for trial in engine.improve(self, AS_WRITTEN, moves, self.budget):
             self._add(trial)
