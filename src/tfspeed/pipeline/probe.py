@@ -15,7 +15,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets, resources
 from tfspeed.internals.datasets import Element
-from tfspeed.pipeline import barriers
+from tfspeed.pipeline import barriers, memory
 from tfspeed.pipeline.caching import twins
 from tfspeed.pipeline.caching.store import Store, stores_of
 from tfspeed.pipeline.facts import written_variables
@@ -237,6 +237,12 @@ def _made_up_elements(stage: Stage) -> list[Element]:
         ]
         for _ in range(min(max(_SAMPLE_BYTES // 4 // max(size, 1), 2), 37))
     ]
+
+
+def if_there_is_room(element: Element) -> Element:
+    """Raises Rejected for an element that is too large to search with, which its spec may not have shown."""
+    memory.require_room_to_search(sum(map(size_of, element)))
+    return element
 
 
 def size_of(tensor: tf.Tensor) -> int:

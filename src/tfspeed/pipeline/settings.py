@@ -96,7 +96,7 @@ def bytes_in(given: object, option: str) -> int:
         unit = (1024 if typed["binary"] else 1000) ** "_kmgt".index(typed["prefix"] or "_")
         return int(float(typed["number"]) * unit)
     if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
-        raise ValueError(f"{option} must be a number of bytes or a size such as 500MB or 2GiB, not {given!r}")
+        raise ValueError(f"{option} must be bytes, or a size such as 200kB, 500MB or 2GiB, not {given!r}")
     return int(float(given))
 
 

@@ -1,5 +1,6 @@
 """One segment of a pipeline, as the experiment engine sees it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,11 +20,11 @@ from tfspeed.pipeline.lift import Lifted
 from tfspeed.pipeline.lower import lower, needs_serializing
 from tfspeed.pipeline.passes.order import Applied, apply_pass
 from tfspeed.pipeline.passes.proposal import Refusal, Rewrite
-from tfspeed.pipeline.probe import Prober
+from tfspeed.pipeline.probe import Prober, if_there_is_room
 from tfspeed.pipeline.python_loaders import calls
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.stages import Source, Stage, tagged, walk
-from tfspeed.pipeline.timing import seconds_per_element
+from tfspeed.pipeline.timing import paced
 from tfspeed.pipeline.verify import Verifier
 
 _ASSUMED_PASSES = 10
@@ -109,14 +110,16 @@ class Segment:
             # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
             to_fill = max((6 * twins.timing_keys(store) for store in stores_of(end)), default=0)
             least = max(to_fill // (batch_size(end) or 1), 1)
-            self._glanced[version] = seconds_per_element(
-                probe, glance, None, budget, budget.seconds / 5, least
+            # Each sample has its own iterator. One that lived on would fill its buffers in the rival's turn.
+            start = functools.partial(datasets.flat_iterator, probe)
+            self._glanced[version] = paced(
+                lambda: map(if_there_is_room, start()), glance, None, budget, budget.seconds / 5, least
             )
             patience = 0 if self._glanced[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in calls.workers_in(end))
             share = startup / (self.reader.elements(self.length) or _ASSUMED_PASSES * (self.length or 100))
             self._samplers[version] = lambda: (
-                seconds_per_element(probe, self._window, self.length, budget, patience) + share
+                paced(start, self._window, self.length, budget, patience) + share
             )
         return self._samplers[version]
 

@@ -7,19 +7,6 @@ import tensorflow as tf
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import datasets
-
-
-def seconds_per_element(
-    probe: tf.data.Dataset,
-    window: float,
-    length: float | None,
-    budget: Budget,
-    patience: float,
-    least: int = 1,
-) -> float:
-    """Each call has its own iterator. One that lived on would fill its buffers during the rival's turn."""
-    return paced(lambda: datasets.flat_iterator(probe), window, length, budget, patience, least)
 
 
 def paced(

@@ -10,8 +10,7 @@ import tensorflow as tf
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 from tfspeed.internals.datasets import Element
-from tfspeed.pipeline import memory
-from tfspeed.pipeline.probe import Prober, size_of
+from tfspeed.pipeline.probe import Prober, if_there_is_room
 from tfspeed.pipeline.stages import Batch, Stage, tagged, walk
 
 _SHARE_OF_BUDGET = 0.1
@@ -77,8 +76,7 @@ class Verifier:
         try:
             for element in itertools.islice(datasets.flat_iterator(dataset), most):
                 self._prober.budget.check()
-                memory.require_room_to_search(sum(map(size_of, element)))
-                run.append(element)
+                run.append(if_there_is_room(element))
         except tf.errors.OpError as error:
             run.append(error)
         return run
