@@ -142,6 +142,16 @@ STEPS = (
     lambda rows, dice: rows.shard(2, dice.randrange(2)),
     skip_errors,
 )
+AROUND_ERRORS = (
+    arithmetic,
+    any_function,
+    seeded_draw,
+    keras_layer,
+    keep_some,
+    shuffle,
+    shuffle_and_repeat,
+    repeat,
+)
 
 
 def pipeline(seed):
@@ -149,6 +159,11 @@ def pipeline(seed):
     rows = source(dice)
     steps = dice.choices(STEPS, k=dice.randint(2, 5))
     last = dice.choices([arithmetic, shuffle, take, skip_errors], k=dice.random() < 0.3)
+    if seed % 4 == 2:
+        # Skipped errors meet draws and buffers too seldom by chance.
+        steps = dice.choices(AROUND_ERRORS, k=dice.randint(2, 4))
+        steps.insert(dice.randint(0, len(steps)), bad_row)
+        (steps if dice.random() < 0.5 else last).append(skip_errors)
     for position, step in enumerate(steps):
         # As written, tf.data reads ahead of an early stop, which moves a layer's seed on by chance.
         racy = step is keras_layer and {take, zip_with_another}.intersection(steps[position:] + last)

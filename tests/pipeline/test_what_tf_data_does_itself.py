@@ -95,3 +95,20 @@ def test_a_map_that_mixes_a_batch_is_not_reordered_after_it_has_moved(tmp_path):
     fast = apply("shuffle-small", mixing, verify=False)
     assert fast.shape.endswith("shuffle(1000) | map")
     assert fast.root.owner is not None
+
+
+@pytest.mark.parametrize("reshuffles", [False, True])
+@pytest.mark.parametrize("count", [2, None])
+def test_a_shuffle_meets_the_errors_of_the_next_repetition_no_sooner(reshuffles, count):
+    def build():
+        shuffled = slices(NUMBERS).map(tf.strings.to_number).shuffle(99, 1, reshuffles)
+        return shuffled.map(tf.tanh).repeat(count).batch(3).ignore_errors().take(50)
+
+    fast = apply("batch-map", build(), verify=False)
+    assert "batch(3) | map" in fast.shape
+    assert_same_elements(fast, build())
+
+
+def test_a_shuffle_is_not_parted_from_its_repeat_where_skipped_errors_would_come_later():
+    rows = slices(NUMBERS).map(lambda text: large([tf.strings.to_number(text)])).shuffle(99).repeat()
+    assert apply("shuffle-small", rows.batch(3).ignore_errors(), verify=False).codes == {"ignore-errors"}

@@ -7,11 +7,30 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from tfspeed.internals import datasets
-from tfspeed.pipeline.graph.effects import OBSERVABLE, Effect, combined, function_effect, writes_variable
-from tfspeed.pipeline.graph.ir import Op
+from tfspeed.pipeline.graph.effects import (
+    DRAWS_IN_ORDER,
+    OBSERVABLE,
+    Effect,
+    can_fail,
+    combined,
+    function_effect,
+    writes_variable,
+)
+from tfspeed.pipeline.graph.ir import Function, Op
 from tfspeed.pipeline.graph.rounding import sensitive_values
 from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.stages import ENDLESS, Batch, Filter, Map, Opaque, Shuffle, Stage, walk
+from tfspeed.pipeline.stages import (
+    ENDLESS,
+    IN_MEMORY,
+    Batch,
+    Filter,
+    Map,
+    Opaque,
+    Shuffle,
+    Source,
+    Stage,
+    walk,
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,14 @@ class Facts:
         shuffles = [other for other in self.downstream if isinstance(other, Shuffle) and other.keeps_state]
         own = {id(shuffle.owner) for shuffle in shuffles if shuffle in inside}
         return any(id(shuffle.owner) in own for shuffle in shuffles if shuffle not in inside)
+
+    def errors_race_draws(self, stage: Stage, function: Function) -> bool:
+        """Whether the order of the function's ops decides if an example that is skipped uses up a draw.
+
+        An error stops the ops that have not run yet, also those that do not depend on the failing one.
+        """
+        draws = function_effect(function) & DRAWS_IN_ORDER
+        return self.downstream[stage].skips_errors and bool(draws) and any(map(can_fail, function.ops))
 
     def uses_contested_variable(self, op: Op) -> bool:
         """Whether the op's place among the other uses of a written variable matters."""
@@ -132,6 +159,20 @@ def own_effect(stage: Stage) -> Effect:
         # Reading into the next repetition draws its order.
         return effect | Effect.SEEDED
     return effect
+
+
+def may_fail(end: Stage) -> bool:
+    """Whether an error can come out of the stage, its own or an earlier one's."""
+    waiting = [end]
+    while waiting:
+        if (stage := waiting.pop()).op == "IgnoreErrorsDataset":
+            continue
+        if isinstance(stage, Opaque | Source) and stage.op not in IN_MEMORY:
+            return True
+        if any(can_fail(op) for function in stage.functions.values() for op in function.ops):
+            return True
+        waiting.extend(stage.inputs)
+    return False
 
 
 def holds_datasets(stage: Stage) -> bool:

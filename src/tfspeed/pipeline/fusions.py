@@ -1,12 +1,16 @@
 """The neighbouring stages that tf.data fuses by itself, where the fused op does not do quite the same.
 
 A map fused with its batch works ahead, and loses other examples after an error. A shuffle fused with a
-finite repeat draws one order fewer in each pass, so a seeded one goes on differently in the next.
+repeat fills its buffer from the next repetition while it hands out this one, so errors and effects come
+sooner. If the repeat is finite it also draws one order fewer in each pass, so a seeded one goes on
+differently in the next.
 """
 
 from collections.abc import Callable
 
-from tfspeed.pipeline.stages import Map, Shuffle, Stage
+from tfspeed.pipeline.facts import own_effect
+from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, OBSERVABLE
+from tfspeed.pipeline.stages import ENDLESS, Map, Shuffle, Stage, walk
 
 _MAPS = ("MapDataset", "ParallelMapDatasetV2")
 # The argument with which each is removed before any fusing.
@@ -49,9 +53,23 @@ def fuses_with_batch(source: Stage, batch: Stage) -> bool:
     )
 
 
-def fuses_with_seeded_shuffle(stage: Stage) -> bool:
-    """Whether it is such a finite repeat."""
-    if stage.op != "RepeatDataset" or not stage.inputs or stage.number("count") < 2:
+def fuses_with_shuffle(stage: Stage) -> bool:
+    """Whether it is a repeat right behind a shuffle that ends."""
+    if stage.op != "RepeatDataset" or not stage.inputs or stage.number("count") in (0, 1):
         return False
     source = _past_idle(stage.source)
-    return isinstance(source, Shuffle) and source.keeps_state and source.arguments["reshuffle_each_iteration"]
+    return isinstance(source, Shuffle) and source.length != ENDLESS
+
+
+def changes_orders(repeat: Stage) -> bool:
+    """Whether fusing the repeat with its shuffle gives other orders in later passes."""
+    shuffle = _past_idle(repeat.source)
+    assert isinstance(shuffle, Shuffle)
+    return (
+        repeat.number("count") > 1 and shuffle.keeps_state and shuffle.arguments["reshuffle_each_iteration"]
+    )
+
+
+def shows_reading_ahead(repeat: Stage) -> bool:
+    """Whether anything could tell how far the repeat's shuffle has read."""
+    return any(own_effect(stage) & (DRAWS_IN_ORDER | OBSERVABLE) for stage in walk(repeat.source))

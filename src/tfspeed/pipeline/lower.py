@@ -8,7 +8,8 @@ import tensorflow as tf
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 from tfspeed.internals.dataset_kinds import ASK
-from tfspeed.pipeline.fusions import fuses_with_seeded_shuffle
+from tfspeed.pipeline import fusions
+from tfspeed.pipeline.facts import may_fail
 from tfspeed.pipeline.graph.emit import define
 from tfspeed.pipeline.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
 
@@ -23,7 +24,7 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
     inputs = []
     for source in stage.inputs:
         inputs.append(lower(source, written))
-    if fuses_with_seeded_shuffle(stage) and not _was_fused(stage, written):
+    if _must_not_fuse(stage, written):
         inputs = [datasets.build("TakeDataset", inputs, stage.spec, {"count": _ALL}, {})]  # keeps them apart
     dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
@@ -37,8 +38,13 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
     return dataset
 
 
-def _was_fused(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> bool:
-    return any(stage.owner is repeat.owner and fuses_with_seeded_shuffle(stage) for stage in written)
+def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> bool:
+    """Whether a rewrite has brought a shuffle and a repeat together, where their fusion would show."""
+    if not fusions.fuses_with_shuffle(repeat):
+        return False
+    if any(stage.owner is repeat.owner and fusions.fuses_with_shuffle(stage) for stage in written):
+        return False
+    return fusions.changes_orders(repeat) or fusions.shows_reading_ahead(repeat) or may_fail(repeat)
 
 
 def _only_seems_endless(stage: Stage) -> bool:

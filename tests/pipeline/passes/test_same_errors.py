@@ -89,3 +89,26 @@ def test_a_failed_batch_takes_the_same_examples_with_it(seeded):
     fast = apply("batch-map merge-maps", build(), verify=False)
     assert "ignore-errors" in fast.codes
     assert_same_elements(fast, build())
+
+
+def test_a_skipped_example_still_moves_the_seed_of_a_layer_before_it():
+    def build():
+        layer = keras.layers.RandomContrast(0.3, seed=1)
+        rows = slices(np.ones((5, 2, 2, 3), "float32").cumsum(1), ["1", "n/a", "3", "4", "5"])
+        rows = rows.map(lambda x, text: (layer(x), text)).map(lambda x, text: x * tf.strings.to_number(text))
+        return rows.ignore_errors()
+
+    fast = apply("merge-maps fuse", build(), verify=False)
+    assert (fast.shape.count("map"), fast.codes) == (2, {"ignore-errors"})
+    assert_same_elements(fast, build())
+
+
+@pytest.mark.parametrize("name", ["fuse", "move-crop"])
+def test_a_draw_and_an_op_that_can_fail_keep_their_order_where_errors_are_skipped(name):
+    def body(x, text):
+        scaled = (x * 2 + tf.random.uniform([], seed=1)) * tf.strings.to_number(text)
+        return (scaled + 1)[:8, :8]
+
+    rows = slices(np.ones((3, 128, 128), "float32"), ["1", "2", "3"]).map(body)
+    assert not apply(name, rows).codes
+    assert apply(name, rows.ignore_errors()).codes == {"ignore-errors"}

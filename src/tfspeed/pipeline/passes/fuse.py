@@ -18,7 +18,7 @@ from tfspeed.pipeline.graph.effects import effect_of
 from tfspeed.pipeline.graph.ir import CHECKED, Function, Op, Value
 from tfspeed.pipeline.graph.rounding import rounds, sensitive_values
 from tfspeed.pipeline.passes.fusible import fusible_ops
-from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
+from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
 from tfspeed.pipeline.passes.regrouping import ROUNDING
 from tfspeed.pipeline.stages import Map, Stage
 
@@ -47,7 +47,9 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
             fused += len(group)
         else:
             ops.extend(group)
-    if fused:
+    if fused and facts.errors_race_draws(stage, stage.function):
+        yield Refusal(*OTHER_DRAWS, stage.place)
+    elif fused:
         new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
         yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)
     elif _worth_compiling([op for op in function.ops if op in able], size or 1) and exact:

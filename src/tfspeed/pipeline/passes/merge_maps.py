@@ -16,7 +16,7 @@ from tfspeed.pipeline.graph.ir import Function, Op, Value
 from tfspeed.pipeline.graph.simplify import simplify
 from tfspeed.pipeline.passes import runs
 from tfspeed.pipeline.passes.chain import any_can_fail
-from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
+from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
 from tfspeed.pipeline.stages import Filter, Map, Stage, in_parallel, mapped
 
 
@@ -62,9 +62,8 @@ def _why_not(maps: Sequence[Map], facts: Facts) -> tuple[str, str] | None:
     shared = {id(handle) for function in later for handle in function.captures} & facts.written
     if any(effect & OBSERVABLE for effect in effects) or not shared.isdisjoint(map(id, first.captures)):
         return "state", "in one map, their uses of state could change places"
-    draws_later = any(effect & DRAWS_IN_ORDER for effect in effects[1:])
-    if draws_later and facts.downstream[maps[-1]].skips_errors and any_can_fail(first.ops):
-        return "ignore-errors", "a bad example could use up a seeded draw of the next map"
+    if facts.errors_race_draws(maps[-1], runs.run_of(maps).function):
+        return OTHER_DRAWS
     return None
 
 

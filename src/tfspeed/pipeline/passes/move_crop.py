@@ -15,7 +15,7 @@ from tfspeed.pipeline.passes.batch_map import PASSABLE
 from tfspeed.pipeline.passes.crop_regions import FREE, region_of
 from tfspeed.pipeline.passes.crop_writer import with_crops_first
 from tfspeed.pipeline.passes.crops import looks_like_a_crop, window_of
-from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
+from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
 from tfspeed.pipeline.passes.regrouping import delicate_ops, regroups
 from tfspeed.pipeline.places import place_of_op
 from tfspeed.pipeline.stages import Map, Shuffle, Stage, walk
@@ -51,6 +51,8 @@ def _moved(stages: Sequence[Stage], facts: Facts, exempt: Collection[str] = _SAM
         yield from refusals
     elif first := min(run.homes[op] for op in region):
         yield from _moved(stages[first:], facts, exempt)
+    elif facts.errors_race_draws(end, function):
+        yield Refusal(*OTHER_DRAWS, run.place)
     elif regroups(end, new := runs.restaged(with_crops_first(run, lengths, crops, region), facts), facts):
         yield from _moved(stages, facts, ()) if exempt else refusals
     else:

@@ -11,7 +11,7 @@ from tfspeed.pipeline.facts import Facts
 from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, effect_of
 from tfspeed.pipeline.graph.ir import Function, Op
-from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
+from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
 from tfspeed.pipeline.stages import Map, Stage, in_parallel, with_function
 
 
@@ -28,9 +28,7 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
         yield Rewrite(in_parallel(stage), "runs on several elements at once, in order", stage.place)
         return
     if facts.downstream[stage].skips_errors:
-        yield Refusal(
-            "ignore-errors", "a bad example could use up other seeded draws than before", stage.place
-        )
+        yield Refusal(*OTHER_DRAWS, stage.place)
         return
 
     needed = edit.ancestry(function.ops, draws)

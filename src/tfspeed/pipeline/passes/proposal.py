@@ -24,5 +24,7 @@ class Refusal:
     place: Place | None = None
 
 
+OTHER_DRAWS = ("ignore-errors", "a bad example could use up other seeded draws than before")
+
 Proposals = Iterator[Rewrite | Refusal]
 Pass = Callable[[Stage, Facts], Proposals]
