@@ -94,6 +94,19 @@ def test_a_slower_stone_does_not_ride_in_on_a_move_that_helps_any_version():
     assert subject.trials(Move("a", stepping_stone=True), Move("b")) == [("a", "not-faster"), ("b", "faster")]
 
 
+@pytest.mark.parametrize(("stone", "on_it", "again"), [(11, 12, False), (11, 10.5, True), (20, 20, True)])
+def test_a_move_is_tried_without_a_stone_unless_it_added_nothing_to_a_fast_one(stone, on_it, again):
+    subject = Sums({"": 10, "a": stone, "ab": on_it, "b": 10})
+    tried = [version for version, _ in subject.trials(*(Move(n, stepping_stone=True) for n in "ab"))]
+    assert tried == ["a", "ab", *"b" * again]
+
+
+def test_a_move_that_does_the_same_for_any_version_is_tried_once():
+    moves = Move("a", stepping_stone=True), Move("b", once=True)
+    assert Sums({"": 4, "a": 5, "ab": 5, "b": 5}).trials(*moves) == [("a", "not-faster"), ("b", "not-faster")]
+    assert Sums({"": 4, "a": 5, "ab": 1}).trials(*moves) == [("a", "not-faster"), ("ab", "faster")]
+
+
 def test_a_preparatory_move_is_measured_with_the_next_move_or_else_last():
     moves = (Move("a", preparatory=True), Move("b"))
     assert Sums({"": 8, "a": 7, "ab": 1}).trials(*moves) == [("ab", "faster")]

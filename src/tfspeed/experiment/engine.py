@@ -16,6 +16,8 @@ Sampler = Callable[[], float]  # seconds for a fixed amount of work
 
 # A stepping stone that is this much slower is not worth building on.
 _HOPELESS_GAIN = 0.4
+# One that is this close to the best version is not so slow as to hide what the next move gains.
+_CLOSE_GAIN = 0.8
 _GAIN_WORTH_OVERTIME = 1.5
 _SHARE_FOR_A_SMALL_GAIN = 0.2
 
@@ -58,6 +60,7 @@ class Move:
     stepping_stone: bool = False  # later moves are tried on top of it, even if it gains nothing alone
     # It mostly opens the way for later moves, so it is measured with the next one that applies.
     preparatory: bool = False
+    once: bool = False  # it does the same for any version, so one trial tells
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ def improve(
     subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget
 ) -> Iterator[Trial[Version]]:
     """Try each move once on the best version so far. The last trial that is kept has the best candidate."""
-    best, hopeful = start, None
+    best, hopeful, hopeful_gain = start, None, 0.0
     unmeasured: Trial[Version] | None = None
     for move in moves:
         bases = [best] if hopeful is None else [hopeful, best]
@@ -116,7 +119,7 @@ def improve(
         for base in bases if move.stepping_stone or move.preparatory or unmeasured else bases[::-1]:
             trial = _guarded(move.name, budget, functools.partial(_made, subject, move.name, base))
             if trial is not None and trial.code == _MADE and move.preparatory:
-                hopeful, unmeasured = trial.candidate, trial
+                hopeful, hopeful_gain, unmeasured = trial.candidate, 0.0, trial
                 break
             if trial is not None and trial.code == _MADE:
                 unmeasured = None if base is hopeful else unmeasured
@@ -134,9 +137,12 @@ def improve(
             if trial.kept:
                 best, hopeful, unmeasured = cast(Version, trial.candidate), None, None
                 break
-            worth_building_on = (trial.comparison.gain or 0) > _HOPELESS_GAIN
-            if worth_building_on and move.stepping_stone and (hopeful is None or base is hopeful):
-                hopeful = trial.candidate
+            gain = trial.comparison.gain or 0
+            adds_nothing = base is hopeful and 0 < gain <= hopeful_gain and hopeful_gain >= _CLOSE_GAIN
+            if gain > _HOPELESS_GAIN and move.stepping_stone and (hopeful is None or base is hopeful):
+                hopeful, hopeful_gain = trial.candidate, gain
+            if adds_nothing or (gain and move.once and base is best):
+                break
     if unmeasured is not None:
         measure = functools.partial(_measured, subject, unmeasured, best, budget)
         yield from filter(None, [_guarded(unmeasured.move, budget, measure, unmeasured.candidate)])

@@ -44,9 +44,19 @@ def from_concrete(function: Any) -> Traced:
     return Traced(function._inference_function, function.graph, tuple(function.captured_inputs))
 
 
-def trace(body: Callable[..., Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec], compiled: bool) -> Traced:
+def trace(
+    body: Callable[..., Sequence[tf.Tensor]],
+    specs: Sequence[tf.TensorSpec],
+    compiled: bool,
+    direct: bool = False,
+) -> Traced:
+    """Only a dataset's op may call a `direct` function."""
     # Grappler optimizes a function that carries this mark together with its dataset, not on each call.
     marks = {} if compiled else {"_tf_data_function": True}
+    if direct:
+        # On the CPU this changes only how tf.data runs the function: on one device, without Grappler.
+        # With both marks, tf.data's rewrites would take a function with int32 results for a pipeline.
+        marks = {"experimental_ints_on_device": True}
 
     def tfspeed(*arguments: tf.Tensor) -> list[tf.Tensor]:
         return list(body(*arguments))

@@ -5,7 +5,7 @@ import warnings
 
 import tensorflow as tf
 
-from tfspeed.internals import datasets, resources
+from tfspeed.internals import datasets, graphs, resources
 
 
 class Unsupported(Exception):
@@ -30,3 +30,16 @@ def require_supported() -> None:
         warnings.warn(
             "tfspeed cannot tell static lookup tables from mutable ones here, and moves neither", stacklevel=1
         )
+
+
+@functools.cache
+def has_direct_calls() -> bool:
+    """Whether a map can call a function that was traced as `direct`."""
+    spec = (tf.TensorSpec([], tf.int32),) * 2
+    try:
+        function = graphs.trace(lambda a, b: [b, a + b], spec, compiled=False, direct=True)
+        pairs = datasets.of_elements([[tf.constant(1), tf.constant(2)]], spec)
+        [sums] = datasets.flat_iterator(datasets.build("MapDataset", [pairs], spec, {}, {"f": function}))
+    except (ValueError, tf.errors.OpError):
+        return False
+    return list(map(int, sums)) == [2, 3]

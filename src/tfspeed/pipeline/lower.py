@@ -56,7 +56,7 @@ def _only_seems_endless(stage: Stage) -> bool:
 
 
 def build(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
-    functions = {name: define(function) for name, function in stage.functions.items()}
+    functions = {name: define(function, stage.direct) for name, function in stage.functions.items()}
     return datasets.build(stage.op, inputs, stage.spec, stage.arguments, functions, stage.name)
 
 

@@ -33,6 +33,7 @@ class Stage:
     tag: int | None = None
     length: int = UNKNOWN_LENGTH
     too_large: bool = False  # its function has too many ops to be rewritten
+    direct: bool = False  # tf.data calls its function as it is, on the CPU
 
     @property
     def source(self) -> "Stage":

@@ -106,7 +106,7 @@ def _only_buffers(stage: Stage) -> bool:
 
 
 def _identity(stage: Stage) -> tuple[object, ...]:
-    return (stage.op, *stage.functions.values(), *map(id, stage.arguments.values()))
+    return (stage.op, stage.direct, *stage.functions.values(), *map(id, stage.arguments.values()))
 
 
 def _require_same_run(spec: object, expected: Run, got: Run) -> None:

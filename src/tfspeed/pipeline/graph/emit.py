@@ -10,21 +10,21 @@ from tfspeed.internals import graphs
 from tfspeed.pipeline.graph.ir import DRAW_EACH, NEXT_SEED, NUMBER, Function, Op, Value
 
 # XLA keeps what it has compiled by function name, so each function is traced once.
-_definitions: weakref.WeakKeyDictionary[Function, graphs.Traced] = weakref.WeakKeyDictionary()
+_definitions: weakref.WeakKeyDictionary[Function, dict[bool, graphs.Traced]] = weakref.WeakKeyDictionary()
 
 
-def define(function: Function) -> graphs.Traced:
+def define(function: Function, direct: bool = False) -> graphs.Traced:
     """The function in a form that an op can take as an attribute."""
-    if function.traced is not None:
+    if function.traced is not None and not direct:
         return function.traced
-    if function not in _definitions:
+    if direct not in (forms := _definitions.setdefault(function, {})):
         # The trace outlives this call, and must not keep its own key alive.
         alive = weakref.proxy(function)
         specs = [value.spec for value in function.arguments]
-        _definitions[function] = graphs.trace(
-            lambda *tensors: replay(alive, tensors), specs, function.compiled
+        forms[direct] = graphs.trace(
+            lambda *tensors: replay(alive, tensors), specs, function.compiled, direct
         )
-    return _definitions[function]
+    return forms[direct]
 
 
 def replay(function: Function, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:

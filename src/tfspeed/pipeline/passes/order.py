@@ -7,7 +7,7 @@ from tfspeed.experiment.engine import Move
 from tfspeed.pipeline import buffers
 from tfspeed.pipeline.barriers import segment
 from tfspeed.pipeline.facts import analyse
-from tfspeed.pipeline.passes import other_fusions
+from tfspeed.pipeline.passes import direct_calls, other_fusions
 from tfspeed.pipeline.passes.batch_map import batch_map
 from tfspeed.pipeline.passes.cache import cache
 from tfspeed.pipeline.passes.cache_generator import cache_generator
@@ -60,8 +60,8 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
     (Move("python-workers"), python_workers),
     (Move("parallel-read"), parallel_read),
     (Move("reorder"), reorder),
-    (Move("read-ahead"), read_ahead),
-    (Move("prefetch"), prefetch),
+    (Move("read-ahead", once=True), read_ahead),
+    (Move("prefetch", once=True), prefetch),
 )
 MOVES = tuple(move for move, _ in _ORDER)
 SAVING_MOVES = frozenset(move for move, _ in _SAVING)
@@ -84,6 +84,7 @@ def apply_pass(
 ) -> Applied:
     """Apply a pass wherever it fits in the segment that ends at the tag `end`, by default the last one."""
     rewrites, refusals = [], []
+    known = {function for stage in walk(root) for function in stage.functions.values()}
     facts = replace(analyse(root, reader), observed=observed or {})
     # From the end backwards: a rewrite leaves what it reads as it is, and its own stages are not visited.
     for stage in list(segment(root if end is None else tagged(root, end))):
@@ -107,4 +108,8 @@ def apply_pass(
                 root = substitute(root, stage, joined)
     if rewrites:
         root = buffers.within_budget(root, reader.memory)
+        ours = {
+            stage for stage in walk(root) if stage.direct or not known.issuperset(stage.functions.values())
+        }
+        root = direct_calls.settled(root, ours, analyse(root, reader))
     return Applied(root, tuple(rewrites), tuple(refusals))

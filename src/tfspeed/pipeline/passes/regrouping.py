@@ -49,6 +49,10 @@ def regroups(old: Stage, new: Stage, facts: Facts) -> bool:
     return bool(_disturbed(before, after, delicate))
 
 
+def joins_delicate_ops(function: Function, results_too: bool) -> bool:
+    return bool(_links([function], {op.traceback for op in delicate_ops(function, results_too)}))
+
+
 def split_exactly(
     chain: Chain, bound: dict[Op, tuple[str, str]], results_too: bool, paddings: Sequence[Padding] = ()
 ) -> Split:
