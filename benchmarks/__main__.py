@@ -72,7 +72,7 @@ def main() -> int:
     if set(parts) >= set(workloads.NAMES):
         from benchmarks.race import overall
 
-        results.append(overall([result.lead for result in results if result.lead is not None]))
+        results.append(overall(results))
     print(markdown(results))
     misses = [miss for result in results for miss in result.misses]
     if misses:

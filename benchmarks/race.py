@@ -17,7 +17,8 @@ from tfspeed.training.pace import iterator_of
 ROUNDS = 9
 SLOW_ROUNDS = {"plain": 3, "autotuned": 3}  # these take long to time, and no target depends on them
 SAMPLE_SECONDS = 0.4
-MEAN_TARGET = 1.5  # over all the workloads; each has a target of its own too
+MEAN_TARGET = 2  # over all the workloads; each has a target of its own too
+SEARCH_TARGET = 10  # seconds, for the median
 RECORD_TARGET = 0.95
 
 Census = tuple[list[list[tuple[int, ...]]], np.ndarray]
@@ -92,14 +93,24 @@ def race(name: str, workload: Workload, optimize: Callable[..., tf.data.Dataset]
         "tfspeed / expert": f"{lead:.2f}x",
         "Target": f"{workload.target}x",
     }
-    return Result(cells, tuple(misses), lead)
+    return Result(cells, tuple(misses), lead, search)
 
 
-def overall(leads: Sequence[float]) -> Result:
-    mean = statistics.geometric_mean(leads)
-    cells = {"tfspeed / expert, geometric mean": f"{mean:.2f}x", "Target": f"{MEAN_TARGET}x"}
-    miss = f"the race: {mean:.2f}x the expert as a geometric mean, under {MEAN_TARGET}x"
-    return Result(cells, () if mean >= MEAN_TARGET else (miss,))
+def overall(results: Sequence[Result]) -> Result:
+    """Of those results that are races."""
+    mean = statistics.geometric_mean(result.lead for result in results if result.lead is not None)
+    search = statistics.median(result.search for result in results if result.lead is not None)
+    cells = {
+        "tfspeed / expert, geometric mean": f"{mean:.2f}x",
+        "Median search": f"{search:.1f} s",
+        "Targets": f"{MEAN_TARGET}x, {SEARCH_TARGET} s",
+    }
+    misses = []
+    if mean < MEAN_TARGET:
+        misses.append(f"the race: {mean:.2f}x the expert as a geometric mean, under {MEAN_TARGET}x")
+    if search >= SEARCH_TARGET:
+        misses.append(f"the race: a median search of {search:.1f} s, not under {SEARCH_TARGET} s")
+    return Result(cells, tuple(misses))
 
 
 def defend_record(name: str, workload: Workload, optimize: Callable[..., tf.data.Dataset]) -> Result:

@@ -9,6 +9,7 @@ class Result:
     cells: Mapping[str, str]  # one row, by column heading
     misses: tuple[str, ...] = ()
     lead: float | None = None  # in a race, tfspeed's speed over the expert's
+    search: float = 0.0  # and the seconds of its search
 
 
 def markdown(results: Iterable[Result]) -> str:
