@@ -18,6 +18,7 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
 
 _GLANCE_SECONDS = 0.004
+_SETTLING_SECONDS = 0.001
 # A finalizer may run anywhere, even inside a lock, so it only puts into a queue that permits that.
 _dropped: queue.SimpleQueue[tuple[tf.Tensor, threading.Event]] = queue.SimpleQueue()
 _unfinished: set[threading.Event] = set()
@@ -78,6 +79,8 @@ def _hand_on(holder: tf.Tensor, freed: threading.Event) -> None:
 
 
 def _free(holder: tf.Tensor, freed: threading.Event) -> None:
+    # From a thread that has never slept, the autotuner misses most stops, and Python's exit waits for those.
+    time.sleep(_SETTLING_SECONDS)
     try:
         with tf.device(holder.device):
             tf.raw_ops.AssignVariableOp(resource=holder, value=tf.raw_ops.OptionalNone())
