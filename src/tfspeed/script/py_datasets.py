@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfspeed.pipeline.reader import Reader
@@ -19,6 +19,7 @@ def is_py_dataset(value: object) -> bool:
 class PyDatasets:
     # Those left as written, by id and way of reading. A callback may evaluate one after every epoch.
     _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
+    _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
     _closers: list[Callable[[], None]] = field(default_factory=list)
 
     def faster(
@@ -28,11 +29,13 @@ class PyDatasets:
         from tfspeed.pipeline.python_loaders.with_workers import WithWorkers
 
         key = (id(dataset), reader, steps)
-        if key in self._left or isinstance(dataset, WithWorkers):
+        if isinstance(dataset, WithWorkers):
             return dataset, None
+        if key in self._left:
+            return dataset, self._why_left[key]
         fast, record = with_workers(dataset, settings, reader, steps)
         if fast is dataset:
-            self._left[key] = dataset
+            self._left[key], self._why_left[key] = dataset, replace(record, search_seconds=0)
         else:
             self._closers.append(fast.close)
         return fast, record

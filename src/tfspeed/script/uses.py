@@ -15,9 +15,10 @@ from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, Participant, Proceed, epochs_of, is_dataset
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings
-from tfspeed.report.record import Bottleneck, PipelineRecord, Report
+from tfspeed.report.record import PipelineRecord, Report
 from tfspeed.script import loops
 from tfspeed.script.chain import as_ours
+from tfspeed.script.input_time import InputTime
 from tfspeed.script.observer import Observer
 from tfspeed.script.py_datasets import PyDatasets, is_py_dataset
 
@@ -77,6 +78,7 @@ class Uses(Participant):
     fit_seconds: float = 0.0
     broken: bool = False
     py_datasets: PyDatasets = field(default_factory=PyDatasets)
+    _input_time: InputTime = field(default_factory=InputTime)
     _start: float = field(default_factory=time.perf_counter)
     _first_read: float | None = None
     _looking_seconds: float = 0.0
@@ -144,6 +146,7 @@ class Uses(Participant):
         fast, record = self.py_datasets.faster(dataset, self.settings, reader, use.steps)
         if record is not None:
             self._note(record, record.elements or 0)
+            self._input_time.add(use.name, record)
         return fast
 
     def _faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
@@ -170,7 +173,10 @@ class Uses(Participant):
             reader = Reader(use.name, True, passes, steps, may_stop, use.distributed)
             history.outcome, history.searched_for = search(dataset, self.settings, reader, self.quiet), passes
             self._note(self._record(history.outcome), elements)
-        return dataset if history.outcome is None else history.outcome.dataset
+        if history.outcome is None:
+            return dataset
+        self._input_time.add(use.name, history.outcome.record, use.passes / history.searched_for)
+        return history.outcome.dataset
 
     def _record(self, outcome: "Outcome") -> PipelineRecord:
         if not self.lists_stages or [d.code for d in outcome.record.decisions] == ["short-job"]:
@@ -201,16 +207,6 @@ class Uses(Participant):
     def contribute(self, report: Report) -> Report:
         if not self.observer.optimizes:
             return report
-        return replace(
-            report, pipelines=tuple(self.records), bottleneck=report.bottleneck or self._bottleneck()
-        )
-
-    def _bottleneck(self) -> Bottleneck:
-        """Of the script as written, from its input's time alone and the time that the training took."""
         took = self.fit_seconds or time.perf_counter() - (self._first_read or self._start)
-        timed = [r for r in self.records if r.use in ("fit", "validation") or not self.fit_seconds]
-        before = sum((r.elements or 0) * (r.seconds_before or 0) for r in timed)
-        after = sum((r.elements or 0) * (r.seconds_after or 0) for r in timed)
-        if before > 1.25 * took or after > 0.7 * took:
-            return "input"
-        return "balanced" if before > 0.5 * took else "model"
+        bottleneck = report.bottleneck or self._input_time.bottleneck(took, in_fit=self.fit_seconds > 0)
+        return replace(report, pipelines=tuple(self.records), bottleneck=bottleneck)

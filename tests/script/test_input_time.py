@@ -1,0 +1,29 @@
+import sys
+
+import pytest
+import tensorflow as tf
+
+from tfspeed.models.calls import ModelCall
+from tfspeed.pipeline import search
+from tfspeed.pipeline.settings import Settings
+from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.script.observer import Observer
+from tfspeed.script.uses import Uses
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("calls", [[12], [6, 6], [1] * 12, [2, 10]])
+@pytest.mark.parametrize(("took", "verdict"), [(130, "input"), (200, "balanced"), (260, "model")])
+def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt, calls, took, verdict):
+    def a_second_for_each(dataset, settings, reader, quiet):
+        times = {"seconds_before": 1.0, "seconds_after": 1.0, "elements": reader.elements(len(dataset))}
+        return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range", **times))
+
+    monkeypatch.setattr(search, "search", a_second_for_each)
+    uses, dataset = Uses(Settings(), quiet=True), tf.data.Dataset.range(10)
+    uses.observer = Observer(quiet=True)
+    for epochs in calls:
+        dataset = tf.data.Dataset.range(10) if rebuilt else dataset
+        uses.around(ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id)
+    uses.fit_seconds = took
+    assert uses.contribute(Report()).bottleneck == verdict
