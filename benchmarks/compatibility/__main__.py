@@ -17,7 +17,7 @@ def main() -> int:
     parser.add_argument("action", choices=ACTIONS)
     parser.add_argument("names", nargs="*", metavar="SCRIPT", help=f"{', '.join(CASES)} (default: all)")
     parser.add_argument("--longer", type=int, default=1, metavar="N", help="time N times as many epochs")
-    asked = parser.parse_args()
+    asked = parser.parse_intermixed_args()
     if unknown := [name for name in asked.names if name not in CASES]:
         parser.error(f"no script named {unknown[0]!r}; choose from {', '.join(CASES)}")
     print(describe_machine(), end="\n\n", flush=True)
