@@ -7,32 +7,65 @@ import tensorflow as tf
 from support.pipelines import Dataset
 
 from tfspeed.experiment.budget import Budget
-from tfspeed.pipeline import worth
+from tfspeed.experiment.engine import Rejected, Trial
+from tfspeed.pipeline import decisions, worth
 from tfspeed.pipeline.lengths import estimated_length
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.passes.order import MOVES
 from tfspeed.pipeline.probe import Prober
 from tfspeed.pipeline.reader import Reader
+from tfspeed.pipeline.subject import Step, Version
 
 
 class Gains:
     def __init__(self, gains):
-        self.gains, self.now = gains, 0.0
+        self.gains, self.now, self.checked = gains, 0.0, []
+        self.trial_seconds, self.differs = 1, False
 
     def apply(self, move, version):
         return (*version, move) if move in self.gains else None
 
     def check(self, candidate):
-        self.now += 1
+        self.checked.append(candidate)
+        if self.differs:
+            raise Rejected("differs", "other values")
 
     def samplers(self, *versions):
+        self.now += self.trial_seconds
         return [lambda v=v: 1 / math.prod(map(self.gains.get, v)) for v in versions]
+
+
+def trials_of(subject, seconds):
+    return list(worth.Course(subject, Budget(20, lambda: subject.now), seconds).trials((), MOVES))
 
 
 def tried(seconds, **gains):
     subject = Gains({name.replace("_", "-"): gain for name, gain in gains.items()})
-    course = worth.Course(subject, Budget(20, lambda: subject.now), seconds)
-    return [" ".join(trial.candidate) for trial in course.trials((), MOVES) if trial.candidate]
+    return [" ".join(trial.candidate) for trial in trials_of(subject, seconds) if trial.candidate]
+
+
+@pytest.mark.parametrize(
+    ("gain", "differs", "code", "checks"),
+    [(2, False, "faster", 1), (2, True, "differs", 1), (0.5, False, "not-faster", 0)],
+)
+def test_the_shared_trial_is_checked_exactly_when_it_would_be_kept(gain, differs, code, checks):
+    subject = Gains({"cache": gain})
+    subject.differs = differs
+    assert [trial.code for trial in trials_of(subject, 8)] == [code]
+    assert subject.checked == [("cache",)] * checks
+
+
+@pytest.mark.parametrize(("trial_seconds", "moves"), [(1, ["cache", "fuse"]), (7, ["cache"])])
+def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_seconds, moves):
+    subject = Gains({"cache": 1.2, "fuse": 2})
+    subject.trial_seconds = trial_seconds
+    assert [trial.move for trial in trials_of(subject, 36)] == moves
+
+
+def test_a_rejected_trial_names_all_that_it_tried():
+    steps = tuple(Step(name, None) for name in ("cache", "batch-map", "gather-rows"))
+    [decision] = decisions.of([Trial("gather-rows", Version(None, steps), "not-faster")], {})
+    assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
 
 
 def test_a_short_job_gets_one_trial_of_all_that_takes_work_away():

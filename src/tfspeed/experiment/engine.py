@@ -163,7 +163,7 @@ def together(
             if trial.code == "out-of-time":
                 return
     if made is not None:
-        measure = functools.partial(_measured, subject, made, start, budget)
+        measure = functools.partial(_checked_if_faster, subject, made, start, budget)
         yield from filter(None, [_guarded(made.move, budget, measure, made.candidate)])
 
 
@@ -180,6 +180,26 @@ def _measured(
 ) -> Trial[Version]:
     assert made.candidate is not None
     subject.check(made.candidate)
+    return _timed(subject, made, best, budget)
+
+
+def _checked_if_faster(
+    subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget
+) -> Trial[Version]:
+    """The check can take as long as the timing, and is wasted on a candidate that will not be used."""
+    assert made.candidate is not None
+    try:
+        trial = _timed(subject, made, best, budget)
+    except Rejected:
+        subject.check(made.candidate)  # It knows better why a candidate does not run.
+        raise
+    if trial.kept:
+        subject.check(made.candidate)
+    return trial
+
+
+def _timed(subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget) -> Trial[Version]:
+    assert made.candidate is not None
     comparison = compare(*subject.samplers(best, made.candidate), budget)
     cut_short = comparison.verdict == "inconclusive" and (len(comparison.baseline) < 2 or not budget.has_room)
     return replace(made, code="out-of-time" if cut_short else comparison.verdict, comparison=comparison)

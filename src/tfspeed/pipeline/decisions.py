@@ -43,12 +43,16 @@ def of(trials: Sequence[Trial[Version]], refusals: Mapping[str, Sequence[Refusal
 def _of_steps(trial: Trial[Version], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
     steps = trial.candidate.steps if trial.candidate else (Step(trial.move, None),)
     own = steps[-1]
+    decision = replace(of_trial(trial, _summary(own)), **_place(own))
+    beneath = [step for step in steps[:-1] if step.end == own.end]
     if trial.kept:
-        for step in steps[:-1]:
-            if step.end == own.end and (step.name not in earlier or earlier[step.name].outcome != "kept"):
+        for step in beneath:
+            if step.name not in earlier or earlier[step.name].outcome != "kept":
                 reason = f"{_summary(step)}; it pays together with {own.name}"
                 yield Decision(step.name, "kept", "faster", reason, **_place(step))
-    yield replace(of_trial(trial, _summary(own)), **_place(own))
+    elif unreported := [step.name for step in beneath if step.name not in earlier]:
+        decision = replace(decision, reason=f"{decision.reason}; it was tried with {', '.join(unreported)}")
+    yield decision
 
 
 def _summary(step: Step) -> str:

@@ -44,7 +44,8 @@ class Course:
     stopped_early: bool = False
 
     def trials(self, best: Version, moves: Sequence[Move]) -> Iterator[Trial[Version]]:
-        aim = self.budget.spent + _SHARE_TO_RISK * self.at_stake
+        start = self.budget.spent
+        aim = start + _SHARE_TO_RISK * self.at_stake
         self.budget.aim_for(math.inf)
         if self.at_stake < _SHORT_SECONDS:
             saving = [move for move in moves if move in SAVING_MOVES]
@@ -53,7 +54,8 @@ class Course:
                 if trial.kept and trial.candidate is not None:
                     best, moves = trial.candidate, [move for move in moves if move not in SAVING_MOVES]
                     aim = self._after(trial, aim)
-            self.stopped_early = aim - self.budget.spent < TRIAL_SECONDS
+            # The next trial makes one move, and takes about half as long as the shared one did.
+            self.stopped_early = aim - self.budget.spent < max(TRIAL_SECONDS, (self.budget.spent - start) / 2)
         if self.stopped_early:
             return
         self.budget.aim_for(aim)
