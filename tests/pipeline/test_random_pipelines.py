@@ -192,7 +192,7 @@ def test_a_random_pipeline_gives_what_it_gave(seed):
     try:
         iter(pipeline(seed))
     except tf.errors.InvalidArgumentError:
-        pytest.skip("tf.data's own rewrites break the pipeline as written")
+        pytest.skip("TensorFlow cannot start the pipeline as written")
     fast = apply(" ".join(REWRITES), pipeline(seed), DIRECT if seed % 3 else Reader(), verify=False)
     story = f"{apply('', written, verify=False).shape}  became  {fast.shape}"
     assert (fast.element_spec, fast.cardinality()) == (written.element_spec, written.cardinality()), story
