@@ -6,11 +6,10 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 
-import psutil
 import pytest
 
+from tests.support.processes import STUBBORN_CHILD, assert_all_end
 from tfspeed.cluster.team import free_ports
 
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
@@ -50,19 +49,6 @@ def start(tmp_path):
 def ending(process):
     output, errors = process.communicate(timeout=PATIENCE)
     return process.returncode, sorted(output.splitlines()), errors
-
-
-def assert_all_end(pids):
-    def lives(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + PATIENCE
-    while any(map(lives, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_each_worker_runs_the_script_with_its_place_and_labelled_output(start):
@@ -110,20 +96,46 @@ def test_a_worker_that_fails_in_the_last_lines_lets_the_chief_finish(start, tmp_
     assert (tmp_path / "model").exists()
 
 
+WITH_A_CHILD = f"""
+{STUBBORN_CHILD}
+print(os.getpid(), child.pid)
+"""
+
+
+def pids_of(process, workers):
+    return [int(word) for _ in range(workers) for word in process.stdout.readline().split()[-2:]]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_stopping_the_command_leaves_no_process(start, number):
-    source = """
-        child = subprocess.Popen("trap '' INT TERM; echo; exec sleep 9999", shell=True, stdout=-1)
-        child.stdout.readline()
-        print(os.getpid(), child.pid)
-        time.sleep(9999)
-    """
-    process = start(source, "--workers=2")
-    pids = [int(word) for _ in range(2) for word in process.stdout.readline().split()[1:]]
+    process = start(WITH_A_CHILD + "time.sleep(9999)", "--workers=2")
+    pids = pids_of(process, 2)
     process.send_signal(number)
     code, _, errors = ending(process)
     assert (code, len(pids), "Restart" in errors) == (-number, 4, False)
     assert_all_end(pids)
+
+
+def test_a_killed_command_leaves_no_child_of_a_worker_that_ended_first(start):
+    process = start(WITH_A_CHILD + "time.sleep(9999)", "--workers=2")
+    pids = pids_of(process, 2)
+    process.send_signal(signal.SIGSTOP)
+    os.kill(pids[0], signal.SIGKILL)
+    assert_all_end(pids[::2])
+    process.kill()
+    assert_all_end(pids)
+
+
+def test_a_killed_command_leaves_no_worker_that_holds_the_interpreter_lock(start):
+    process = start(WITH_A_CHILD + "__import__('ctypes').PyDLL(None).sleep(9999)", "--workers=2")
+    pids = pids_of(process, 2)
+    process.kill()
+    assert_all_end(pids)
+
+
+def test_a_script_has_no_children_but_its_own(start):
+    source = "print(__import__('psutil').Process().children())"
+    assert ending(start(source, "--workers=2")) == (0, ["[0] []", "[1] []"], "")
 
 
 def test_only_the_chief_writes_and_the_others_can_read_what_it_wrote(start, tmp_path):

@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
+from tests.support.processes import STUBBORN_CHILD, assert_all_end
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.pipeline.settings import Settings
@@ -64,6 +66,19 @@ def test_trials_write_nothing_and_survive_what_happens_to_them(folder):
         assert runs[0].epochs == runs[1].epochs
         assert runs[0].epochs[1]["val_loss"] < runs[0].epochs[0]["val_loss"]
     assert [path.name for path in folder.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize("killed", ["trial", "command"])
+def test_what_a_trial_starts_ends_with_it(folder, killed):
+    last = "os._exit(7)" if killed == "trial" else "time.sleep(9999)"
+    (folder / "train.py").write_text(
+        f"import os, time\n{STUBBORN_CHILD}\nos.symlink(f'{{os.getpid()}} {{child.pid}}', 'pids')\n{last}"
+    )
+    with subprocess.Popen([sys.executable, "-m", "tfspeed", "tune", "train.py"]) as command:
+        while command.poll() is None and not (killed == "command" and (folder / "pids").is_symlink()):
+            time.sleep(0.05)
+        command.kill()
+    assert_all_end([int(word) for word in (folder / "pids").readlink().name.split()])
 
 
 def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from tfspeed.cluster.job import PEER_LOST
+from tfspeed.machine.groups import Group
 from tfspeed.messages import say
 
 _POLL_SECONDS = 0.05
@@ -21,8 +22,6 @@ _GRACE_SECONDS, _GRACE_AFTER_FAILURE_SECONDS = 10.0, 2.0
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LINE_END = re.compile(rb"(?<=\n)|(?<=\r)(?!\n|$)")
 _LONGEST_LINE = 1 << 20
-# The variable with a pipe that closes when the supervisor dies.
-LIFELINE = "TFSPEED_LIFELINE"
 
 
 @dataclass(frozen=True)
@@ -58,17 +57,6 @@ def note_final(notes: str, attempt: int) -> None:
         os.close(os.open(Path(notes) / _final_note(attempt), os.O_CREAT))
 
 
-def die_with_supervisor() -> None:
-    """By a worker. Not even a supervisor that is killed outright leaves a process behind."""
-
-    def wait(lifeline: int) -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    if LIFELINE in os.environ:
-        threading.Thread(target=wait, args=(int(os.environ.pop(LIFELINE)),), daemon=True).start()
-
-
 def _final_note(attempt: int) -> str:
     return f"final-{attempt}"
 
@@ -96,53 +84,46 @@ def _catching_signals() -> Iterator[list[int]]:
 
 def _run(workers: Sequence[Worker], caught: list[int]) -> tuple[int, int] | None:
     """The rank and exit code of the worker that failed first."""
-    processes: dict[int, subprocess.Popen[bytes]] = {}
+    groups: dict[int, Group] = {}
     relays: list[threading.Thread] = []
-    lifeline, held = os.pipe()
     try:
         for worker in workers:
-            processes[worker.rank] = process = _start(worker, lifeline)
+            groups[worker.rank] = group = _start(worker)
             if worker.labelled:
+                process = group.leader
                 relays += [_relay(process.stdout, 1, worker.rank), _relay(process.stderr, 2, worker.rank)]
-        failure = _wait(processes, caught)
-        _signal(processes, caught[0] if caught else signal.SIGTERM)
+        failure = _wait(groups, caught)
+        for group in groups.values():
+            group.send_signal(caught[0] if caught else signal.SIGTERM)
         deadline = time.monotonic() + (_GRACE_SECONDS if caught else _GRACE_AFTER_FAILURE_SECONDS)
         # A second Ctrl-C does not wait.
         while (
-            any(p.poll() is None for p in processes.values())
+            any(group.leader.poll() is None for group in groups.values())
             and time.monotonic() < deadline
             and len(caught) < 2
         ):
             time.sleep(_POLL_SECONDS)
         return failure
     finally:
-        _signal(processes, signal.SIGKILL)
-        for process in processes.values():
-            process.wait()
+        # All at once, or one would report the loss of another.
+        for group in groups.values():
+            group.send_signal(signal.SIGKILL)
+        for group in groups.values():
+            group.kill()
         for relay in relays:
             relay.join(_GRACE_SECONDS)
-        os.close(lifeline)
-        os.close(held)
 
 
-def _start(worker: Worker, lifeline: int) -> "subprocess.Popen[bytes]":
+def _start(worker: Worker) -> Group:
     output = subprocess.PIPE if worker.labelled else None
-    # In a session of its own, a worker and all that it starts can be stopped as one.
-    return subprocess.Popen(
-        worker.command,
-        env={**worker.environment, LIFELINE: str(lifeline)},
-        stdin=subprocess.DEVNULL if worker.rank else None,
-        stdout=output,
-        stderr=output,
-        pass_fds=[lifeline],
-        start_new_session=True,
-    )
+    stdin = subprocess.DEVNULL if worker.rank else None
+    return Group(worker.command, worker.environment, stdin=stdin, stdout=output, stderr=output)
 
 
-def _wait(processes: Mapping[int, "subprocess.Popen[bytes]"], caught: list[int]) -> tuple[int, int] | None:
+def _wait(groups: Mapping[int, Group], caught: list[int]) -> tuple[int, int] | None:
     deadline = None
     while not caught:
-        codes = {rank: process.poll() for rank, process in processes.items()}
+        codes = {rank: group.leader.poll() for rank, group in groups.items()}
         failures = sorted(
             ((rank, code) for rank, code in codes.items() if code), key=lambda f: f[1] == PEER_LOST
         )
@@ -153,12 +134,6 @@ def _wait(processes: Mapping[int, "subprocess.Popen[bytes]"], caught: list[int])
             return failures[0]
         time.sleep(_POLL_SECONDS)
     return None
-
-
-def _signal(processes: Mapping[int, "subprocess.Popen[bytes]"], number: int) -> None:
-    for process in processes.values():
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
 
 
 _writing = threading.Lock()

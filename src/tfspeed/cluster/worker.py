@@ -13,7 +13,7 @@ from tfspeed.cluster.job import PEER_LOST, Orders, Refused
 from tfspeed.cluster.seats import tf_config
 from tfspeed.cluster.team import Team, meet
 from tfspeed.cluster.writes import Writes
-from tfspeed.machine import cpu
+from tfspeed.machine import cpu, groups
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas import Replicas
@@ -38,7 +38,7 @@ class Worker:
 
     @classmethod
     def join(cls, orders: Orders) -> "Worker":
-        supervisor.die_with_supervisor()
+        groups.die_with_parent()
         try:
             team = meet(orders.seat)
         except Refused:

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NoReturn
 
 from tfspeed.experiment.budget import OutOfTime
 from tfspeed.experiment.engine import Rejected
+from tfspeed.machine.groups import die_with_parent
 from tfspeed.models.calls import ModelCall, Participant, Proceed
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import PipelineRecord
@@ -112,6 +113,7 @@ def _listen(stream: BinaryIO, requests: "queue.Queue[Any]") -> None:
 
 
 def main() -> None:
+    die_with_parent()
     stream, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

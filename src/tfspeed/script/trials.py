@@ -19,6 +19,7 @@ import psutil
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.engine import Rejected
+from tfspeed.machine.groups import Group
 from tfspeed.machine.processes import descendants
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import PipelineRecord
@@ -49,14 +50,11 @@ class _Worker:
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)),
         }
         with self.log.open("wb") as log:
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", _ENTRY.format(sys.path[0])],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the search
+            command = [sys.executable, "-c", _ENTRY.format(sys.path[0])]
+            self._group = Group(
+                command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
             )
+        self._child = self._group.leader
         self._answers: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
         self.send((program, settings))
@@ -90,12 +88,12 @@ class _Worker:
         raise TimeoutError
 
     def end(self) -> None:
+        # A descendant may have left the group.
         with contextlib.suppress(psutil.Error):
             for child in descendants(psutil.Process(self._child.pid)) if self._child.poll() is None else ():
                 with contextlib.suppress(psutil.Error):
                     child.kill()
-        self._child.kill()
-        self._child.wait()
+        self._group.kill()
         assert self._child.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._child.stdin.close()
