@@ -127,6 +127,14 @@ def skip_errors(rows, dice):
     return rows.ignore_errors()
 
 
+def work_on_batches(batches, dice):
+    """As behind a Keras loader. The division fails on one example, which may be in a skipped batch."""
+    bad = dice.randrange(2 * ROWS)
+    picked = dice.choice([batches, batches.skip(dice.randint(1, 2)), batches.shard(2, dice.randrange(2))])
+    number = dice.choice([lambda i: i, lambda i: 99 // (i - bad)])
+    return map_with(picked, dice, lambda i, x: (number(i), tf.image.resize(x, [2, 2])))
+
+
 STEPS = (
     *(arithmetic, any_function, seeded_draw, keras_layer, bad_row) * 2,
     *(keep_some, shuffle) * 2,
@@ -174,7 +182,8 @@ def pipeline(seed):
         rows = arithmetic(rows, dice) if racy else step(rows, dice)
     batch = dice.choice([rows.batch, rows.batch, rows.batch, rows.padded_batch])
     rows = batch(dice.choice([3, 4, 5]), drop_remainder=dice.random() < 0.3)
-    return last[0](rows, dice) if last else rows
+    rows = last[0](rows, dice) if last else rows
+    return work_on_batches(rows, dice) if seed % 5 == 1 else rows
 
 
 def until_an_error(dataset):

@@ -82,6 +82,43 @@ def test_the_work_joins_the_maps_before_a_prefetch_so_that_one_cache_holds_both(
     assert_rewrites("unbatch-map", build, "slices | shuffle(11) | map | map | prefetch | batch(3)")
 
 
+PICKS = {
+    "all": (lambda rows: rows, ""),
+    "take": (lambda rows: rows.take(2), " | take(2)"),
+    "skip": (lambda rows: rows.skip(2), " | skip(2)"),
+    "shard": (lambda rows: rows.shard(2, 1), " | shard"),
+}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("name", PICKS)
+def test_work_on_some_of_the_batches_is_cached_whatever_their_order(name, shuffled):
+    pick, shape = PICKS[name]
+
+    def build():
+        return pick(batches() if shuffled else slices(CUBES).batch(3)).map(ON_THEIR_OWN["spectrogram"])
+
+    assert_rewrites("unbatch-map", build, f"slices{' | shuffle(11)' * shuffled} | map | batch(3){shape}")
+    assert_same_elements(apply("unbatch-map cache batch-map", build()), build(), epochs=3)
+
+
+@pytest.mark.parametrize("name", ["skip", "shard"])
+@pytest.mark.parametrize(
+    ("rows", "to_numbers"),
+    [
+        (np.arange(11 * 27).reshape(11, 3, 3, 3), lambda x: 99 // x),
+        (np.arange(11 * 27).reshape(11, 3, 3, 3) - 1, lambda x: x**x),
+        (np.where(np.arange(11 * 27).reshape(11, 3, 3, 3), "1", "n/a"), tf.strings.to_number),
+    ],
+    ids=["division", "power", "parsing"],
+)
+def test_work_that_would_fail_on_a_skipped_batch_stays_behind_the_skip(name, rows, to_numbers):
+    pick, shape = PICKS[name]
+    written = pick(slices(rows).batch(3)).map(lambda x: shrink(to_numbers(x)))
+    result = apply("unbatch-map", written)
+    assert (result.shape, result.codes) == (f"slices | batch(3){shape} | map", {"errors"})
+
+
 def test_texts_are_vectorized_one_by_one_and_cached(tmp_path):
     paths = [str(tmp_path / f"{number}.txt") for number in range(len(TEXTS))]
     for path, text in zip(paths, TEXTS, strict=True):

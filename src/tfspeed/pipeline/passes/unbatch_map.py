@@ -1,7 +1,7 @@
 """Work on examples, not batches: `shuffle | batch | map(f)` becomes `shuffle | map(f of one) | batch`.
 
-That gains nothing by itself. But a batch never comes round again and its examples do, so the cache
-can then keep `f`. Keras's loaders shuffle and batch inside, and leave their users no other place for it.
+That gains nothing by itself. But the cache looks up examples, not batches, and can then keep `f`.
+Keras's loaders batch inside, and leave their users no other place for it.
 """
 
 from dataclasses import replace
@@ -14,8 +14,8 @@ from tfspeed.pipeline.caching.recurrence import reads_of_each, recurrence
 from tfspeed.pipeline.caching.sites import LEAST_READS
 from tfspeed.pipeline.facts import Facts, element_bytes
 from tfspeed.pipeline.graph import edit, families
-from tfspeed.pipeline.graph.effects import function_effect
-from tfspeed.pipeline.graph.ir import Function, Value
+from tfspeed.pipeline.graph.effects import can_fail, fails_on_values, function_effect
+from tfspeed.pipeline.graph.ir import Function, Op, Value
 from tfspeed.pipeline.graph.rowwise import of_one_example
 from tfspeed.pipeline.graph.simplify import simplify
 from tfspeed.pipeline.passes import runs
@@ -23,20 +23,22 @@ from tfspeed.pipeline.passes.batch_map import IN_ORDER
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
 from tfspeed.pipeline.stages import Batch, Map, Stage, stacked_spec, with_function
 
+# These pick whole batches, as when held-out data is split in two.
+_PICKING = frozenset({"SkipDataset", "ShardDataset"})
+
 
 def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
     if not facts.reader.cache or not runs.is_editable(stage):
         return
     way = [stage]
-    while runs.is_editable(batch := way[0].source) or batch.op in IN_ORDER:
+    while runs.is_editable(batch := way[0].source) or batch.op in IN_ORDER | _PICKING:
         way.insert(0, batch)
     if type(batch) is not Batch or batch.drops_remainder or batch.size < 2:
         return
     maps = [member for member in way if isinstance(member, Map)]
     if not any(region.is_costly(op) for member in maps for op in member.function.ops):
         return
-    before = recurrence(batch.source)
-    if before.why_not or before.in_order or reads_of_each(stage, facts, None) < LEAST_READS:
+    if recurrence(batch.source).why_not or reads_of_each(stage, facts, None) < LEAST_READS:
         return
     if facts.downstream[stage].skips_errors:
         yield Refusal("ignore-errors", "a bad example would take other examples with it", stage.place)
@@ -49,6 +51,10 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
     for member in maps:
         if (function := _for_each(member.function, result, batch)) is None:
             return
+        sees_more = any(earlier.op in _PICKING for earlier in way[: way.index(member)])
+        if sees_more and any(map(_fails_on_some_examples, function.ops)):
+            yield Refusal("errors", "it could fail on a batch that is skipped before it", member.place)
+            return
         result = runs.no_further_ahead(with_function(member, result, function), stage, facts)
     # A result that is larger than its example would push others out of the cache.
     of_text = any(part.dtype == tf.string for part in datasets.flat_specs(batch.spec))
@@ -60,6 +66,12 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
             spec = stacked_spec(result.spec) if passed is batch else result.spec
             result = replace(passed, inputs=(result,), spec=spec)
     yield Rewrite(result, "it runs on each example before the batch, where it can be cached", stage.place)
+
+
+def _fails_on_some_examples(op: Op) -> bool:
+    """Of the ops that work on rows, one on numbers of fixed shapes fails for all or none, or divides."""
+    varied = any(not value.given and value.nbytes is None for value in op.inputs)
+    return can_fail(op) and (varied or fails_on_values(op))
 
 
 def _for_each(function: Function, source: Stage, batch: Batch) -> Function | None:
