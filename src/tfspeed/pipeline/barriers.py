@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfspeed.internals import datasets
 from tfspeed.pipeline.facts import own_effect
 from tfspeed.pipeline.graph import families
-from tfspeed.pipeline.graph.effects import Effect, effect_of
+from tfspeed.pipeline.graph.effects import Effect, effect_of, function_effect
 from tfspeed.pipeline.graph.ir import Function, Op, Value
 from tfspeed.pipeline.stages import Map, Opaque, Stage
 
@@ -25,7 +25,7 @@ def is_barrier(stage: Stage) -> bool:
 def cannot_probe(stage: Stage) -> bool:
     """Whether even a copy of the stage, if run, could change what the user's own run will see."""
     for function in stage.functions.values():
-        for op in function.ops:
+        for op in function.ops if function_effect(function) & Effect.PYTHON else ():
             if effect_of(op) & Effect.PYTHON and not (
                 isinstance(stage, Map) and made_up_shapes(op, function)
             ):

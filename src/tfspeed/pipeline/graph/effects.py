@@ -3,6 +3,7 @@
 import enum
 import functools
 import operator
+import weakref
 from collections.abc import Iterable
 
 import numpy as np
@@ -43,8 +44,14 @@ def combined(effects: Iterable[Effect]) -> Effect:
     return functools.reduce(operator.or_, effects, Effect.PURE)
 
 
+# Every pass asks again about every function.
+_function_effects: weakref.WeakKeyDictionary[Function, Effect] = weakref.WeakKeyDictionary()
+
+
 def function_effect(function: Function) -> Effect:
-    return combined(map(effect_of, function.ops))
+    if (effect := _function_effects.get(function)) is None:
+        effect = _function_effects[function] = combined(map(effect_of, function.ops))
+    return effect
 
 
 def effect_of(op: Op) -> Effect:
