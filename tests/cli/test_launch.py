@@ -8,8 +8,8 @@ import sys
 import textwrap
 
 import pytest
+from support.processes import STUBBORN_CHILD, assert_all_end
 
-from tests.support.processes import STUBBORN_CHILD, assert_all_end
 from tfspeed.cluster.team import free_ports
 
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")

@@ -6,8 +6,8 @@ import sys
 import time
 
 import pytest
+from support.processes import STUBBORN_CHILD, assert_all_end
 
-from tests.support.processes import STUBBORN_CHILD, assert_all_end
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected
 from tfspeed.pipeline.settings import Settings

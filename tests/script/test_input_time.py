@@ -27,3 +27,22 @@ def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt,
         uses.around(ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id)
     uses.fit_seconds = took
     assert uses.contribute(Report()).bottleneck == verdict
+
+
+def test_passes_of_one_kind_are_no_reason_to_search_for_another(monkeypatch):
+    searched = []
+
+    def search_in_vain(dataset, settings, reader, quiet):
+        searched.append((reader.use, reader.passes))
+        return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range"))
+
+    monkeypatch.setattr(search, "search", search_in_vain)
+    uses, dataset, here = Uses(Settings(), quiet=True), tf.data.Dataset.range(10), sys._getframe()
+    uses.observer = Observer(quiet=True)
+    fit = ModelCall("fit", None, {"validation_data": dataset, "epochs": 10}, caller=here)
+    uses.around(fit, id)
+    uses.around(fit, id)
+    uses.around(ModelCall("evaluate", None, {"x": dataset}, caller=here), id)
+    assert searched == [("validation", 10)]
+    uses.around(fit, id)
+    assert searched[1:] == [("validation", 30)]

@@ -1,5 +1,6 @@
 """Decide, each time that a script is about to read a dataset, whether a search could repay its time."""
 
+import collections
 import contextlib
 import math
 import sys
@@ -63,7 +64,7 @@ def _uses_of(call: ModelCall) -> dict[str, Use]:
 class _History:
     """Of one dataset, read in one way. It is kept on the dataset, so that both are freed together."""
 
-    passes: int = 0
+    passes: collections.Counter[str] = field(default_factory=collections.Counter)  # by the name of the use
     searched_for: float = 0  # passes
     outcome: "Outcome | None" = None
 
@@ -158,11 +159,12 @@ class Uses(Participant):
         history = vars(dataset).setdefault(HISTORY, {}).setdefault((may_stop, use.distributed), _History())
         # A call that has been here before with another dataset builds a new one on every turn.
         site = (caller.f_code, caller.f_lasti, use.name)
-        recurs = use.recurs and (history.passes > 0 or site not in self._sites)
+        recurs = use.recurs and (history.passes.total() > 0 or site not in self._sites)
         self._sites.add(site)
-        history.passes += use.passes
-        # Where no loop is in sight, a dataset is expected to be read as often again as it has been.
-        passes = max(use.passes * (loops.repetitions(caller) if recurs else 1), history.passes)
+        history.passes[use.name] += use.passes
+        # Where no loop is in sight, a dataset is expected to be read as often again as it has been in this
+        # way. That `fit` has validated on it many times says nothing of a last `evaluate`.
+        passes = max(use.passes * (loops.repetitions(caller) if recurs else 1), history.passes[use.name])
         elements = passes * min(length, use.steps or math.inf)
 
         settled = history.outcome is not None and (
