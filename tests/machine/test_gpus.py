@@ -82,6 +82,31 @@ def test_a_partitioned_gpu_is_read_through_its_instances(monkeypatch):
         assert gpus.read(driver.gpus[0]) == gpus.Reading(None, 3 * GB, 80 * GB, 60, (7, 8))
 
 
+@pytest.mark.parametrize(("errors", "used"), [({}, 3), ({"InstanceId": pynvml.NVML_ERROR_NOT_SUPPORTED}, 4)])
+def test_compute_instances_that_share_a_memory_count_it_once(monkeypatch, errors, used):
+    shared = (Card(memory=GB, pids=(pid,), gpu_instance=0, errors=errors) for pid in (7, 8))
+    nvml.install(monkeypatch, Card(mig=True, instances=(*shared, Card(memory=2 * GB))))
+    with gpus.driver() as driver:
+        reading = gpus.read(driver.gpus[0])
+        assert (reading.memory_bytes, reading.processes) == (used * GB, (7, 8))
+
+
+def test_a_driver_that_cannot_count_its_gpus_says_why(monkeypatch):
+    monkeypatch.setattr(nvml.Library, "_DeviceGetCount", lambda *_: pynvml.NVML_ERROR_UNKNOWN)
+    library = nvml.install(monkeypatch, Card())
+    with gpus.driver() as driver:
+        assert driver == gpus.Driver(problem="Unknown Error")
+    assert library.users == 0
+
+
+@pytest.mark.parametrize(("errors", "index"), [({}, 1), ({"Pci": pynvml.NVML_ERROR_UNKNOWN}, 0)])
+def test_cuda_numbers_gpus_by_slot_whatever_nvmls_order(monkeypatch, errors, index):
+    nvml.install(monkeypatch, Card(bus=0x81), Card(bus=0x3B, errors=errors))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with gpus.driver() as driver:
+        assert [gpu.index for gpu in visibility.visible(driver.gpus)] == [index]
+
+
 @pytest.mark.parametrize(("own", "unreachable"), [([Card()], 0), ([], 1)])
 def test_a_gpu_kept_for_another_job_is_not_lost_and_has_no_number_in_cuda(monkeypatch, own, unreachable):
     nvml.install(monkeypatch, Card(errors={"Handle": pynvml.NVML_ERROR_NO_PERMISSION}), *own)
@@ -99,6 +124,9 @@ def test_a_gpu_kept_for_another_job_is_not_lost_and_has_no_number_in_cuda(monkey
         ("0, 2", [0, 2]),
         ("0,-1,1", [0]),
         ("0,7,1", [0]),
+        ("0,1,0", []),
+        ("0,7,0", [0]),
+        ("1 2", [1]),
         ("GPU-1a", [1]),
         ("GPU-", []),
         ("MIG-4a", [2]),

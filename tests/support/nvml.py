@@ -22,6 +22,8 @@ class Card:
     mig: bool = False
     instances: tuple["Card", ...] = ()
     mps_pids: tuple[int, ...] = ()
+    bus: int | None = None  # by default, in NVML's order
+    gpu_instance: int | None = None  # by default, one of its own
 
 
 class Library:
@@ -82,6 +84,12 @@ class Library:
 
     def _DeviceGetPersistenceMode(self, card, mode):
         mode.value = card.persistent
+
+    def _DeviceGetPciInfo(self, card, pci):
+        pci.bus = self._index(card) if card.bus is None else card.bus
+
+    def _DeviceGetGpuInstanceId(self, card, number):
+        number.value = self._index(card) if card.gpu_instance is None else card.gpu_instance
 
     def _DeviceGetMigMode(self, card, current, pending):
         current.value = pending.value = card.mig

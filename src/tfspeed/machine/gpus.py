@@ -14,6 +14,7 @@ class Instance:
 
     uuid: str | None
     handle: Any = field(default=None, repr=False, compare=False)
+    gpu_instance: int | None = None  # its compute instances share one memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Gpu:
     handle: Any = field(default=None, repr=False, compare=False)
     partitioned: bool = False  # into MIG instances
     instances: tuple[Instance, ...] = ()  # those that this process may see
+    slot: tuple[int, int, int] | None = field(default=None, compare=False)  # PCI domain, bus and device
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def read(gpu: Gpu) -> Reading:
     milliwatts = _asked(pynvml.nvmlDeviceGetPowerUsage, gpu.handle)
     # Under MIG, the memory and the processes of the whole GPU are told only to an administrator.
     parts = [instance.handle for instance in gpu.instances] or [gpu.handle]
-    memories = [memory for memory in map(_memory, parts) if memory is not None]
+    memories = [memory for memory in map(_memory, _one_for_each_memory(gpu)) if memory is not None]
     return Reading(
         None if rates is None else rates.gpu,
         sum(memory.used for memory in memories) if memories else None,
@@ -77,6 +79,11 @@ def read(gpu: Gpu) -> Reading:
         None if milliwatts is None else milliwatts / 1000,
         tuple(pid for part in parts for pid in _processes(part)),
     )
+
+
+def _one_for_each_memory(gpu: Gpu) -> list[Any]:
+    shared = {part.gpu_instance: part.handle for part in gpu.instances if part.gpu_instance is not None}
+    return [*shared.values(), *(p.handle for p in gpu.instances if p.gpu_instance is None)] or [gpu.handle]
 
 
 def _memory(handle: Any) -> Any:
@@ -95,7 +102,10 @@ def _processes(handle: Any) -> Iterator[int]:
 
 
 def _survey() -> Driver:
-    count = _asked(pynvml.nvmlDeviceGetCount) or 0
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return Driver(problem=str(error))
     gpus, withheld = [], 0
     for index in range(count):
         try:
@@ -114,6 +124,7 @@ def _described(index: int, handle: Any) -> Gpu:
     persistence = _asked(pynvml.nvmlDeviceGetPersistenceMode, handle)
     mig_mode, _pending = _asked(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     partitioned = mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE
+    pci = _asked(pynvml.nvmlDeviceGetPciInfo, handle)
     return Gpu(
         index,
         _asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
@@ -123,13 +134,15 @@ def _described(index: int, handle: Any) -> Gpu:
         handle,
         partitioned,
         tuple(_instances(handle)) if partitioned else (),
+        None if pci is None else (pci.domain, pci.bus, pci.device),
     )
 
 
 def _instances(parent: Any) -> Iterator[Instance]:
     for place in range(_asked(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
         if (handle := _asked(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)) is not None:
-            yield Instance(_asked(pynvml.nvmlDeviceGetUUID, handle), handle)
+            uuid = _asked(pynvml.nvmlDeviceGetUUID, handle)
+            yield Instance(uuid, handle, _asked(pynvml.nvmlDeviceGetGpuInstanceId, handle))
 
 
 def _asked(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Which of the driver's GPUs CUDA_VISIBLE_DEVICES leaves to a job. NVML itself takes no notice of it."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from tfspeed.machine.gpus import Gpu
@@ -11,16 +12,18 @@ def visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     if (entries := _entries()) is None:
         return tuple(gpus)
     found: set[Gpu] = set()
-    for entry in entries:
+    for place, entry in enumerate(entries):
         # CUDA stops reading at an entry that does not name one GPU.
         if len(named := _named_by(entry, gpus)) != 1:
             break
+        if entry in entries[:place]:  # and gives none at all for one that is repeated
+            return ()
         found.update(named)
     return tuple(gpu for gpu in gpus if gpu in found)
 
 
 def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
-    """None where that cannot be told: NVML numbers GPUs by their slots, and CUDA puts the fastest first."""
+    """None where that cannot be told: unless told to go by slots, CUDA puts the fastest GPU first."""
     shown = visible(gpus)
     by_slots = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in gpus}) == 1
     if not by_slots and 0 < len(shown) < len(gpus) and any(map(str.isdecimal, _entries() or ())):
@@ -30,12 +33,22 @@ def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
 
 def _entries() -> list[str] | None:
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return None if given is None else [entry.strip() for entry in given.split(",")]
+    return None if given is None else [_as_read(entry.strip()) for entry in given.split(",")]
+
+
+def _as_read(entry: str) -> str:
+    """CUDA takes the number at an entry's start, so "0 1" names one GPU."""
+    return str(int(number[0])) if (number := re.match(r"\+?[0-9]+", entry)) else entry
+
+
+def _by_slot(gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+    """NVML's own numbers usually follow the slots, but it promises no order."""
+    return sorted(gpus, key=lambda gpu: gpu.slot or ()) if all(gpu.slot for gpu in gpus) else gpus
 
 
 def _named_by(entry: str, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
     if entry.isdecimal():  # CUDA counts only the GPUs that it can open
-        return gpus[int(entry) : int(entry) + 1]
+        return _by_slot(gpus)[int(entry) : int(entry) + 1]
     if entry.startswith(("GPU-", "MIG-GPU-")):  # the second goes on with /GPU INSTANCE/COMPUTE INSTANCE
         start = entry.removeprefix("MIG-").partition("/")[0]
         return [gpu for gpu in gpus if (gpu.uuid or "").startswith(start)]
