@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tfspeed
-from tfspeed.cluster import backup_files, batches, fitting, recipe, scaling, service
+from tfspeed.cluster import backup_files, batches, callbacks, fitting, own_training, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.replicas import choose_devices
@@ -190,6 +191,32 @@ def test_a_progressive_callback_is_refused_and_not_ignored():
     call = ModelCall("fit", model, {"callbacks": [tfspeed.ProgressiveAugmentation(abs)]})
     with pytest.raises(Refused, match="progressive callback"):
         fitting.split(call, None, None)
+
+
+@pytest.fixture
+def orbax_checkpoint(monkeypatch):
+    """Keras's own callback, over a stand-in for Orbax."""
+    module = pytest.importorskip("keras.src.callbacks.orbax_checkpoint")
+    monkeypatch.setattr(module, "ocp", mock.MagicMock())
+    return module.OrbaxCheckpoint
+
+
+@pytest.mark.parametrize("is_chief", [True, False])
+def test_an_orbax_checkpoint_runs_on_the_chief_or_where_its_folder_is_another(orbax_checkpoint, is_chief):
+    shared, own = orbax_checkpoint("shared"), orbax_checkpoint("of-this-worker")
+    team = SimpleNamespace(is_chief=is_chief, tell=lambda *_: (["shared", "of-the-chief"], []))
+    assert callbacks.for_worker([shared, own], team) == [shared] * is_chief + [own]
+
+
+def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_saves_none(orbax_checkpoint):
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mse")
+    given = orbax_checkpoint("shared", save_weights_only=True)
+    idle = own_training._off_the_chief(given, "scratch", 1)
+    with mock.patch.object(keras.Model, "get_state_tree", wraps=model.get_state_tree) as reading:
+        model.fit(np.ones((2, 1)), np.ones(2), epochs=2, callbacks=[idle], verbose=0)
+    given.wait_until_finished()
+    assert reading.call_count == 2
+    assert given.checkpointer.method_calls == [mock.call.wait()]
 
 
 def test_skipping_reaches_the_plan_of_a_launch(tmp_path):

@@ -14,7 +14,10 @@ from tfspeed.cluster.team import Team
 from tfspeed.internals import distribute_trainer
 from tfspeed.training.changes import Change
 
+# Older versions of Keras lack it.
+ORBAX = (keras.callbacks.OrbaxCheckpoint,) if hasattr(keras.callbacks, "OrbaxCheckpoint") else ()
 WRITERS = (
+    *ORBAX,
     keras.callbacks.BackupAndRestore,
     keras.callbacks.CSVLogger,
     keras.callbacks.ModelCheckpoint,
@@ -113,12 +116,16 @@ class InStep(keras.callbacks.Callback):
         return tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *outputs)
 
 
+def _target(checkpoint: Any) -> str:
+    return str(checkpoint.directory) if isinstance(checkpoint, ORBAX) else os.fspath(checkpoint.filepath)
+
+
 def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
     """A script's own callbacks run everywhere, as the script may read what they have noted.
 
     So does a checkpoint whose name is not the chief's, such as one in a temporary folder.
     """
-    saving = [callback for callback in callbacks if isinstance(callback, keras.callbacks.ModelCheckpoint)]
-    chiefs, _ = team.tell("the checkpoints", [os.fspath(callback.filepath) for callback in saving])
-    own = [callback for callback in saving if os.fspath(callback.filepath) not in chiefs]
+    saving = [each for each in callbacks if isinstance(each, (keras.callbacks.ModelCheckpoint, *ORBAX))]
+    chiefs, _ = team.tell("the checkpoints", list(map(_target, saving)))
+    own = [callback for callback in saving if _target(callback) not in chiefs]
     return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.cluster.callbacks import WRITERS
+from tfspeed.cluster.callbacks import ORBAX, WRITERS
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.one_plan import agreed
 from tfspeed.cluster.worker import Worker
@@ -78,6 +78,8 @@ def _off_the_chief(callback: Any, scratch: str, rank: int) -> Any:
         callback = copy.copy(callback)
         callback.filepath = os.path.join(scratch, os.path.basename(callback.filepath))
         return callback
+    if isinstance(callback, ORBAX):
+        return distribute_trainer.without_saving(callback)
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         folder = f"{os.fspath(callback.backup_dir).rstrip('/')}-worker{rank}"
         options = ("save_freq", "double_checkpoint", "delete_checkpoint")

@@ -1,6 +1,7 @@
 """Keras's trainer: its epochs, and the mending that it needs under a script's own multi-worker strategy."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,20 @@ def settle_direction(callback: Any) -> None:
     """Keras's monitors do this in their first epoch. After a restore, it would flip `min_delta` again."""
     if getattr(callback, "monitor_op", True) is None:
         callback._set_monitor_op()
+
+
+class _Discarding:
+    """Stands in for Orbax's checkpointer."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
+
+
+def without_saving(orbax_checkpoint: Any) -> Any:
+    """A copy of the callback that reads the model's state whenever it would, and writes nothing."""
+    idle = copy.copy(orbax_checkpoint)
+    idle.checkpointer, idle.save_on_background = _Discarding(), False
+    return idle
 
 
 def join(parts: list[Any]) -> Any:
