@@ -1,5 +1,7 @@
 """Steps in groups give the very weights, steps and callbacks of Keras's own loop."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from support.training import assert_same_state, classifier, fit_by, state_of, ta
 from tensorflow.python.framework import config
 
 from tfspeed.models import state
-from tfspeed.training import callbacks, rows, versions
-from tfspeed.training.plan import Plan, Step
+from tfspeed.models.calls import ModelCall
+from tfspeed.training import callbacks, data, rows, versions
+from tfspeed.training.plan import Plan, Recipe, Step
 from tfspeed.training.stepper import Stepper
 
 X, Y = table()
@@ -218,3 +221,62 @@ def test_a_stop_that_comes_during_the_trials_of_a_fit_holds():
 def test_xla_stays_off_where_the_script_asks_for_deterministic_ops(monkeypatch):
     monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: True)
     assert "deterministic" in versions.obstacles(classifier(), {}, None)["xla"][1]
+
+
+@pytest.fixture
+def cap():
+    if not hasattr(keras.config, "set_max_steps_per_epoch"):
+        pytest.skip("this Keras has no limit on the steps")
+    yield keras.config.set_max_steps_per_epoch
+    keras.config.set_max_steps_per_epoch(None)
+
+
+@pytest.mark.filterwarnings("ignore:Limiting steps", "ignore:Your input ran out")
+@pytest.mark.parametrize("most", [9, 30], ids=["part of a pass", "more than a pass"])
+def test_keras_limit_on_the_steps_leaves_the_arrays_with_keras(cap, most, groups):
+    cap(most)
+    arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
+    plain, ours, declined = classifier(), classifier(), []
+    plain.fit(X, Y, **arguments)
+    fit_by(ours, X, Y, plan=GATHERED, declined=declined, **arguments)
+    assert_same_state(state_of(ours), state_of(plain))
+    assert [decision.code for decision in declined] == ["own-order"]
+    assert ("from_iterator", 8) in groups
+
+
+def test_keras_limit_on_the_steps_sets_the_epochs_length_and_the_default_batch(cap):
+    cap(3)
+    assert (data.batches_of({"x": X}), data.batch_size_of({"x": X})) == (3, 50)
+    assert data.batches_of({"x": batched(), "steps_per_epoch": 11}) == 3
+    assert data.batches_of({"x": batched(), "steps_per_epoch": 2}) == 2
+    cap(6)
+    larger = data.with_larger_batches(ModelCall("fit", None, {"x": X, "batch_size": 8}), 2).arguments
+    assert (larger["batch_size"], larger["steps_per_epoch"]) == (16, 3)
+
+
+@pytest.mark.parametrize(
+    ("at_first", "rows", "later_size"),
+    [(True, 20, 8), (False, 16, 8), (True, 16, 4)],
+    ids=["frozen", "thawed", "frozen, and traced again for new shapes"],
+)
+def test_a_change_of_trainable_after_a_plan_counts_as_it_does_in_keras(at_first, rows, later_size, capsys):
+    def trained(fit):
+        model = classifier()
+        model.layers[0].trainable = at_first
+        fit(model, X[:rows], Y[:rows], batch_size=8, shuffle=False, verbose=0)
+        model.layers[0].trainable = not at_first
+        model.fit(X[:rows], Y[:rows], batch_size=later_size, shuffle=False, verbose=0)
+        assert [layer.trainable for layer in model.layers] == [not at_first, True, True]
+        assert len(model.trainable_weights) == (2 if at_first else 4)
+        return state_of(model)
+
+    assert_same_state(trained(functools.partial(fit_by, plan=GROUPED, declined=[])), trained(keras.Model.fit))
+    assert capsys.readouterr().err.count("Keras needs `compile`") == 1
+
+
+def test_a_recipes_batch_size_does_not_let_a_change_of_trainable_through():
+    model, plan = classifier(), Plan(recipe=Recipe(batch_size=16))
+    fit_by(model, X[:16], Y[:16], batch_size=8, plan=plan, declined=[])
+    model.layers[0].trainable, before = False, model.get_weights()[0]
+    model.fit(X[:16], Y[:16], batch_size=8, verbose=0)
+    assert (model.get_weights()[0] != before).any()

@@ -90,6 +90,12 @@ def way_back(optimizer: keras.Optimizer) -> Callable[[], None]:
     return restore
 
 
+def steps_per_epoch(arguments: Mapping[str, Any]) -> int | None:
+    """Keras's limit for debugging stands in for the argument, even where a pass is shorter than the limit."""
+    most = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
+    return min(filter(None, (arguments.get("steps_per_epoch"), most)), default=None)
+
+
 def split_off_validation(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `fit`, with `validation_split` carried out as it would."""
     if not arguments.get("validation_split") or arguments.get("validation_data") is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -48,6 +48,19 @@ def with_rate(optimizer: keras.Optimizer, rate: tf.Tensor) -> Iterator[None]:
         yield
     finally:
         held["_learning_rate"] = before
+
+
+@contextlib.contextmanager
+def with_trainable(flags: Sequence[tuple[Any, bool]]) -> Iterator[None]:
+    """For these layers and weights alone. A layer's own setter would reach all that it holds."""
+    before = [(part, part._trainable) for part, _ in flags]
+    for part, flag in flags:
+        part._trainable = flag
+    try:
+        yield
+    finally:
+        for part, flag in before:
+            part._trainable = flag
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

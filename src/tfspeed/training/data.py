@@ -84,7 +84,7 @@ def examples_of(arguments: Mapping[str, Any]) -> int:
 
 def batch_size_of(arguments: Mapping[str, Any]) -> int:
     """Of arrays."""
-    steps = arguments.get("steps_per_epoch")
+    steps = keras_models.steps_per_epoch(arguments)
     return arguments.get("batch_size") or (
         -(-examples_of(arguments) // steps) if steps else keras_models.KERAS_BATCH_SIZE
     )
@@ -100,7 +100,7 @@ def batch_size_in(stage: Stage) -> int | None:
 
 def batches_of(arguments: Mapping[str, Any]) -> int | None:
     """In an epoch, where that is known."""
-    limits = (arguments.get("steps_per_epoch"), _batches_in_a_pass(arguments))
+    limits = (keras_models.steps_per_epoch(arguments), _batches_in_a_pass(arguments))
     return min((int(limit) for limit in limits if limit), default=None)
 
 
@@ -190,7 +190,7 @@ def with_larger_batches(call: ModelCall, growth: float) -> ModelCall:
         call = call.with_arguments(x=merged(x, int(growth)))
     else:
         raise _own_batches(x)
-    if not (steps := given.get("steps_per_epoch")):
+    if not (steps := keras_models.steps_per_epoch(given)):
         return call
     # A whole pass must stay one: Keras would make the next epoch of the batch that is left over.
     whole = steps >= (_batches_in_a_pass(given) or math.inf)

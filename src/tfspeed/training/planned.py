@@ -19,6 +19,7 @@ from tfspeed.training.driver import driven
 from tfspeed.training.pace import AsWritten, Pace
 from tfspeed.training.plan import Plan, Recipe, Step
 from tfspeed.training.rows import Rows
+from tfspeed.training.skipped_trace import SkippedTrace, of_any_size
 from tfspeed.training.stepper import Progress
 from tfspeed.training.versions import Versions
 
@@ -49,6 +50,7 @@ class Planned:
         self._written: AsWritten | None = None
         self._pace: Pace | None = None
         self._inner: list[Change] = []
+        self._skipped: SkippedTrace | None = None
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[ModelCall]:
@@ -58,8 +60,12 @@ class Planned:
         if not self._step.changes_function and self._recipe == Recipe(epochs=self._recipe.epochs):
             yield self._call
         else:
-            with driven(self._call, self) as call:
-                yield call
+            try:
+                with driven(self._call, self) as call:
+                    yield call
+            finally:
+                if self._skipped is not None and self._decline is not None:  # a trial leaves nothing behind
+                    self._skipped.leave_with(self._model)
 
     @contextlib.contextmanager
     def _declining(self, name: str) -> Iterator[None]:
@@ -163,6 +169,13 @@ class Planned:
             self._versions.moved = self._moved
         return self._first_steps(self._versions, iterator, batch, index, room)
 
+    def _note_skipped_trace(self, spec: Any) -> None:
+        assert self._written is not None
+        if self._skipped is None or self._skipped.function is not self._written.function:
+            spec = self._moved.spec if self._moved else spec
+            spec = of_any_size(spec) if self._recipe.batch_size else spec
+            self._skipped = SkippedTrace.of(self._model, self._written.function, spec)
+
     def _first_steps(
         self, made: Versions, iterator: Iterator[Any], batch: Any, index: int, room: int
     ) -> Progress:
@@ -184,6 +197,7 @@ class Planned:
                     batch = next(iterator) if batch is None else batch
                     logs = stepper.one(batch)
                 self._pace, self._step = pace, step
+                self._note_skipped_trace(made.spec)
                 break
         else:
             assert self._written is not None

@@ -32,8 +32,8 @@ def batch_of(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any
 def against_rows(arguments: Mapping[str, Any], room: int | None) -> tuple[str, str] | None:
     """A code and a reason, where arrays must stay with Keras."""
     arrays = [a for a in keras.tree.flatten([arguments.get(name) for name in ("x", "y")]) if a is not None]
-    if arguments.get("steps_per_epoch") or arguments.get("shuffle") == "batch":
-        return "own-order", "with steps_per_epoch or shuffle='batch', Keras's order is its own"
+    if keras_models.steps_per_epoch(arguments) or arguments.get("shuffle") == "batch":
+        return "own-order", "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
     if _COPIES * sum(4 * math.prod(size or 1 for size in array.shape) for array in arrays) > memory.unclaimed(
         room
     ):
