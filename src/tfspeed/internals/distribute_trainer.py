@@ -55,7 +55,7 @@ def following_the_chief(
 def read_an_epoch(epochs: Any, reads_on: Callable[[], bool]) -> None:
     """As `fit` would, so that shuffles, seeds and a PyDataset's `on_epoch_end` move on as they did."""
     with epochs.catch_stop_iteration():
-        for _, _, iterator in epochs:
+        for *_, iterator in epochs:  # up to Keras 3.10, a step has one number and not two
             if reads_on():
                 next(iterator)
                 for _ in itertools.islice(iterator, epochs.steps_per_execution - 1):
@@ -127,7 +127,7 @@ def _build_from_a_local_batch(
     """Keras averages the first batch over the workers, which fails for tuples, strings and uneven parts."""
     strategy = model.distribute_strategy
     if iterator is not None and spans_workers(strategy):
-        _, _, batches = next(iter(iterator))
+        *_, batches = next(iter(iterator))
         iterator, data_batch = None, strategy.experimental_local_results(next(batches))[0]
     original(model, iterator=iterator, data_batch=data_batch)
 
