@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import assert_batches, assert_both_fail, noise, split_of, whole
+from support.oracle import assert_batches, assert_both_fail, has_loop, noise, split_of, whole
 
 SQUARES = noise(7, 3, 3)
 ROWS = noise(7, 3, seed=1)
@@ -197,3 +197,48 @@ def test_an_op_that_fails_for_every_example_is_left_to_fail(body):
 )
 def test_a_use_that_would_fail_on_a_batch_only_is_not_batched(body):
     assert split_of(body, SQUARES).unbatchable
+
+
+@pytest.mark.parametrize("size", [1, 45])
+def test_a_float_that_does_not_fit_an_integer_is_cast_as_it_was_alone(size):
+    floats = noise(160, size) * 1e5
+    floats[::5], floats[::7], floats[80:] = np.nan, -np.inf, np.abs(noise(80, size)) * 127
+    assert_batches(
+        lambda x: [tf.cast(x, dtype) for dtype in (tf.uint8, tf.int16, tf.uint32)]
+        + [tf.saturate_cast(x, dtype) for dtype in (tf.uint8, tf.int8)]
+        + [tf.cast(tf.clip_by_value(x, 0, 256), tf.uint8), tf.cast(tf.cast(x, tf.float16), tf.uint16)],
+        floats,
+        size=80,
+    )
+
+
+def test_a_cast_of_clipped_pixels_needs_no_check():
+    def body(x):
+        return tf.saturate_cast(x, tf.uint8), tf.cast(tf.round(tf.clip_by_value(x, 0, 255)), tf.uint8)
+
+    assert not has_loop(body, SQUARES)
+
+
+def test_a_clip_passes_over_a_limit_that_is_not_a_number():
+    def body(x):
+        limits = (x[0, 0], x[0, 1]), (x[::-1], x[:, ::-1]), (np.nan, 0.0)
+        return [tf.raw_ops.ClipByValue(t=x, clip_value_min=low, clip_value_max=high) for low, high in limits]
+
+    assert_batches(body, np.where(whole(3, 7, 3, 3), SQUARES, np.float32("nan")))
+
+
+def test_a_shift_beyond_32_bits_rolls_as_far_as_it_did():
+    assert_batches(lambda x, i: tf.roll(x, i, 0), SQUARES, 2**32 + np.arange(7) * 2**31)
+    assert split_of(lambda x, i: tf.roll(x, [i, i], [0, 0]), SQUARES, PLACES).unbatchable
+
+
+def test_segments_without_values_may_have_any_ids():
+    assert_batches(lambda x, i: tf.math.unsorted_segment_sum(x[:, :0], [i, 5, 0], 3), SQUARES, PLACES)
+
+
+def test_a_window_may_be_given_as_two_vectors():
+    def body(x):
+        corner = tf.random.uniform([2], 0, 2, tf.int32, seed=1)
+        return tf.reduce_sum(tf.strided_slice(x, corner, corner + tf.constant([2, 1])), axis=0)
+
+    assert_batches(body, SQUARES)

@@ -54,7 +54,7 @@ CASES = {
         tf.image.grayscale_to_rgb(tf.image.rgb_to_grayscale(x)),
         tf.image.hsv_to_rgb(tf.image.rgb_to_hsv(x) / 2),
         tf.image.rgb_to_yuv(x),
-        tf.image.convert_image_dtype(x, tf.uint8),
+        tf.image.convert_image_dtype(x, tf.uint8, saturate=True),
         tf.image.per_image_standardization(x),
     ),
     "one-factor-for-all": lambda x, _: (

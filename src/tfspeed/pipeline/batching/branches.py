@@ -23,7 +23,8 @@ _CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | fa
 
 
 def branch_each_example(call: Call) -> Result:
-    if call.rank(0) != 0 or call.op.inputs[0].dtype not in (tf.bool, tf.int32):
+    is_case = "branches" in call.op.functions
+    if call.rank(0) != 0 or call.op.inputs[0].dtype != (tf.int32 if is_case else tf.bool):
         raise Unbatchable("its condition is not a single truth value")
     if effect_of(call.op) & Effect.SEED_STATE:
         raise Unbatchable("a random layer's seed moves on only where its branch is taken")
@@ -31,7 +32,7 @@ def branch_each_example(call: Call) -> Result:
         raise Unbatchable("it gives a value that cannot be stacked")
     branches = branches_of(call.op)
     choices = tf.cast(call.stacked(0), tf.int32)
-    if "branches" in call.op.functions:
+    if is_case:
         # A Case takes its last branch for any index out of range.
         choices = tf.where((choices >= 0) & (choices < len(branches)), choices, len(branches) - 1)
     harmless = effect_of(call.op) in (Effect.PURE, Effect.READS) and not can_fail(call.op)

@@ -1,5 +1,6 @@
 """Ops that treat each element alone."""
 
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.pipeline.batching.call import Call, Result, Rule, Unbatchable, each_reshaped
@@ -52,7 +53,15 @@ def clip(call: Call) -> Result:
     if call.op.inputs[0].dtype.is_complex or any(call.shape(i) not in ([], call.shape(0)) for i in (1, 2)):
         raise Unbatchable("its limits are not real numbers, one for all values or one for each")
     values, low, high = (call.aligned(i, call.rank(0)) for i in range(3))
+    if values.dtype.is_floating and not (_is_number(call.known(1)) and _is_number(call.known(2))):
+        # The kernel passes over a limit that is NaN, where Minimum and Maximum would spread it.
+        below = tf.where(high < values, high, values)
+        return tf.where(below < low, low, below)
     return tf.maximum(tf.minimum(values, high), low)
+
+
+def _is_number(limit: np.ndarray | None) -> bool:
+    return limit is not None and not np.isnan(limit).any()
 
 
 def add_bias(call: Call) -> Result:
@@ -64,7 +73,7 @@ def add_bias(call: Call) -> Result:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(families.UNARY | {"Bitcast", "Softmax", "LogSoftmax"}, same_op),
+    **dict.fromkeys(families.UNARY - {"Cast"} | {"Bitcast", "Softmax", "LogSoftmax"}, same_op),
     **dict.fromkeys(families.BROADCASTING, broadcast_within_examples),
     **dict.fromkeys(("AddN", "Cross", "ApproximateEqual"), all_stacked),
     "Select": select_rows,

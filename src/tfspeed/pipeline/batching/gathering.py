@@ -1,5 +1,7 @@
 """Ops that read or write by index. An index out of range is an error, and never reaches a neighbour."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -81,7 +83,11 @@ def roll(call: Call) -> Result:
     axes = call.axes(2)
     if call.is_shared(1):
         return call.emit(call.stacked(0), call.shared(1), axes + 1)
+    if call.shape(1) != list(axes.shape) or np.unique(axes).size < axes.size:
+        raise Unbatchable("it does not have one shift for each of its axes")
     values, shifts = call.stacked(0), each_reshaped(call.stacked(1), [axes.size])
+    if shifts.dtype == tf.int64 and _roll_narrows_shifts():
+        shifts = tf.cast(shifts, tf.int32)
     for position, axis in enumerate(axes.reshape(-1).tolist()):
         if length := call.shape(0)[axis]:
             shift = shifts[:, position, tf.newaxis] % length
@@ -89,6 +95,13 @@ def roll(call: Call) -> Result:
                 values, (tf.range(length, dtype=shift.dtype) - shift) % length, axis + 1, 1
             )
     return values
+
+
+@functools.cache
+def _roll_narrows_shifts() -> bool:
+    """Whether the kernel reads only the low 32 bits of a shift, such as one made from a hash."""
+    with tf.init_scope(), tf.device("/CPU:0"):
+        return bool(tf.roll([0, 1, 2], tf.constant(2**32, tf.int64), 0)[0] == 0)
 
 
 def count_values(call: Call) -> Result:
@@ -103,7 +116,8 @@ def count_values(call: Call) -> Result:
 def sum_segments(call: Call) -> Result:
     """Give each example its own run of segments."""
     count, ids = int(call.constant(2)), _wide_indices(call, 1)
-    require(ids < count, f"segment_ids is out of range [0, {count})")
+    if 0 not in call.shape(0):  # Without values, the kernel does not look at the ids.
+        require(ids < count, f"segment_ids is out of range [0, {count})")
     starts = each_reshaped(tf.range(call.size, dtype=ids.dtype) * count, [1] * call.rank(1))
     # A negative id drops its value.
     ids = tf.where(ids < 0, -tf.ones_like(ids), ids + starts)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tfspeed.pipeline.batching import (
     branches,
     cached,
+    casts,
     checks,
     colours,
     convolutions,
@@ -29,6 +30,7 @@ from tfspeed.pipeline.batching.rows import slicing as row_slicing
 
 RULES: Mapping[str, Rule] = {
     **elementwise.RULES,
+    **casts.RULES,
     **reductions.RULES,
     **shapes.RULES,
     **slicing.RULES,

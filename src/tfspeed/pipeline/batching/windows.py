@@ -71,9 +71,13 @@ def _size(op: Op, index: Index, length: int, function: Function, bounds: dict[Va
     if stride != 1 or not isinstance(begin, Value) or total is None or total.type not in ("Add", "AddV2"):
         return None
     for start, size in (total.inputs, total.inputs[::-1]):
-        if _same(start, begin, function) and size.constant is not None and size.constant >= 0:
+        if size.constant is None or not _same(start, begin, function):
+            continue
+        # Whole vectors may be added, as in `strided_slice(x, corner, corner + [2, 3])`.
+        count = int(size.constant.flat[index.position if size.constant.size > 1 else 0])
+        if count >= 0:
             # A window that could run past the end would come out shorter there.
-            return int(size.constant) if _within(bounds.get(begin), 0, length - size.constant) else None
+            return count if _within(bounds.get(begin), 0, length - count) else None
     return None
 
 

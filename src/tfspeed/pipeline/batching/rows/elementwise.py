@@ -5,6 +5,7 @@ import functools
 import tensorflow as tf
 
 from tfspeed.pipeline.batching.call import Call, Result, Rows, Rule, Unbatchable, each_reshaped, require
+from tfspeed.pipeline.batching.casts import may_overflow
 from tfspeed.pipeline.batching.elementwise import MOST_BROADCAST_AXES
 from tfspeed.pipeline.batching.rows import layout
 from tfspeed.pipeline.graph import families
@@ -15,6 +16,12 @@ def on_values(call: Call) -> Result:
     rows = layout.first_operand(call)
     results = call.emit(rows.values, *(call.shared(i) for i in range(1, len(call.operands))))
     return [Rows(values, rows.lengths) for values in results]
+
+
+def cast(call: Call) -> Result:
+    if may_overflow(layout.first_operand(call).values, call.op.outputs[0].dtype):
+        raise Unbatchable("what becomes of a float that does not fit depends on its place")
+    return on_values(call)
 
 
 def bitcast(call: Call) -> Result:
@@ -69,7 +76,9 @@ def _stretched(rows: Rows, lengths: tf.Tensor) -> Rows:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(families.UNARY | {"CheckNumerics", "CheckNumericsV2"}, on_values),
-    **dict.fromkeys(families.BROADCASTING, broadcast_along_rows),
+    # ApproximateEqual does not broadcast: a row of one element is an error beside a longer one.
+    **dict.fromkeys(families.BROADCASTING - {"ApproximateEqual"}, broadcast_along_rows),
+    "Cast": cast,
     "Bitcast": bitcast,
     "OneHot": one_hot,
 }

@@ -136,6 +136,8 @@ def gather_nd(call: Call) -> Result:
         return Rows(call.emit(call.stacked(0), numbered)[0], indices.lengths)
     if layout.inner_shape(indices) != [1]:
         raise Unbatchable("it indexes more than the axis that varies in length")
+    if call.op.attr("bad_indices_policy") == b"IGNORE":
+        raise Unbatchable("it gives zeros for an index that is not in its row")
     return Rows(_inside(source, indices.values[:, 0], owners), indices.lengths)
 
 
