@@ -204,9 +204,11 @@ def test_a_float_that_does_not_fit_an_integer_is_cast_as_it_was_alone(size):
     floats = noise(160, size) * 1e5
     floats[::5], floats[::7], floats[80:] = np.nan, -np.inf, np.abs(noise(80, size)) * 127
     assert_batches(
-        lambda x: [tf.cast(x, dtype) for dtype in (tf.uint8, tf.int16, tf.uint32)]
-        + [tf.saturate_cast(x, dtype) for dtype in (tf.uint8, tf.int8)]
-        + [tf.cast(tf.clip_by_value(x, 0, 256), tf.uint8), tf.cast(tf.cast(x, tf.float16), tf.uint16)],
+        lambda x: (
+            [tf.cast(x, dtype) for dtype in (tf.uint8, tf.int16, tf.uint32)]
+            + [tf.saturate_cast(x, dtype) for dtype in (tf.uint8, tf.int8)]
+            + [tf.cast(tf.clip_by_value(x, 0, 256), tf.uint8), tf.cast(tf.cast(x, tf.float16), tf.uint16)]
+        ),
         floats,
         size=80,
     )
