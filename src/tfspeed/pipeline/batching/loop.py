@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from tfspeed.pipeline.batching.call import Call, Result, Unbatchable
+from tfspeed.pipeline.batching.call import Call, Unbatchable
 from tfspeed.pipeline.graph.emit import emit, in_turn
 
 
-def loop_over_examples(call: Call) -> Result:
+def loop_over_examples(call: Call) -> list[tf.Tensor]:
     op = call.op
     if not op.outputs or any(not v.static or v.dtype in (tf.variant, tf.resource) for v in op.outputs):
         raise Unbatchable("its results cannot be stacked")
