@@ -144,6 +144,26 @@ def test_an_op_without_a_rule_for_rows_stays_per_example():
     assert "Mul" in {op.type for op in cut.tail.ops}
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("Cast", lambda x: tf.cast(pairs(x) * 1e3, tf.uint8)),
+        ("ApproximateEqual", lambda x: tf.raw_ops.ApproximateEqual(x=pairs(x), y=pairs(x[:1]))),
+    ],
+)
+def test_an_op_that_would_differ_on_joined_rows_stays_per_example(kind, body):
+    cut = split_of(lambda line: tf.reduce_sum(tf.cast(body(numbers(line)), tf.int32)), FULL)
+    assert kind in {op.type for op in cut.unbatchable}
+
+
+def test_a_gather_that_forgives_a_bad_index_stays_per_example():
+    def body(line):
+        x = numbers(line)
+        return tf.reduce_sum(tf.raw_ops.GatherNd(params=x, indices=x[:, None], bad_indices_policy="IGNORE"))
+
+    assert "GatherNd" in {op.type for op in split_of(body, FULL).unbatchable}
+
+
 def padded_batches(body, shape, padding):
     function, lines = prepared(body, LINES), tf.data.Dataset.from_tensor_slices(LINES)
 
