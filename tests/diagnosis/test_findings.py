@@ -231,6 +231,23 @@ def test_sorted_labels_are_seen_in_records_and_looking_changes_nothing(tmp_path)
     np.testing.assert_equal(epoch(examined), epoch(make()))
 
 
+def sentences(labels):
+    return slices(np.arange(len(labels)) % 7 + 1, labels).map(lambda length, y: (tf.range(length), y))
+
+
+def test_sorted_labels_are_seen_among_examples_of_several_shapes():
+    joined = sentences(np.zeros(300, int)).concatenate(sentences(np.ones(300, int)))
+    assert codes(joined.shuffle(20).padded_batch(8)) == {"small-shuffle"}
+
+
+def test_buckets_are_not_read_as_if_they_were_examples(monkeypatch):
+    read = []
+    monkeypatch.setattr(sorted_labels, "_first_chunks", lambda *given: read.append(given) or [])
+    shuffled = sentences(np.arange(600) // 300).shuffle(20)
+    assert codes(shuffled.bucket_by_sequence_length(lambda x, _: tf.size(x), [4], [8, 8])) == set()
+    assert not read
+
+
 def test_small_files_and_large_images(folder):
     paths = [str(path) for path in folder.rglob("*.png")]
 

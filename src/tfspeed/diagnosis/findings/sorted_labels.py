@@ -83,7 +83,8 @@ def _for_pairs(stage: Stage, distance: int, prober: Prober) -> Stage | None:
         if isinstance(stage, Batch) and not stage.drops_remainder:
             stage = stage.with_arguments(batch_size=min(stage.size, 2 * _LEAST_PAIRS))
         return replace(stage, inputs=inputs)
-    if any("batch_size" in earlier.arguments for earlier in walk(stage)):
+    # Batches are not what the shuffle holds, nor are the buckets or windows that are made after it.
+    if any("batch_size" in earlier.arguments or isinstance(earlier, Shuffle) for earlier in walk(stage)):
         return None
     pairs = _pairs_of(stage, distance, prober)
     return holding(pairs, stage.spec, 1 + _LARGEST_BATCH // len(pairs)) if pairs else None
@@ -101,19 +102,21 @@ def _pairs_of(source: Stage, distance: int, prober: Prober) -> list[Element]:
     if source.op == "TensorSliceDataset":
         columns = datasets.source_tensors(source.owner)
         return [[column[row] for column in columns] for row in _positions(source.length, distance)]
-    if not all(isinstance(part, tf.TensorSpec) for part in tf.nest.flatten(source.spec)):
+    specs = tf.nest.flatten(source.spec)
+    if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
         return []
-    chunks = _first_chunks(source, prober)
+    rows = _CHUNK if all(spec.shape.is_fully_defined() for spec in specs) else 1
+    chunks = _first_chunks(source, rows, prober)
     length = sum(len(chunk[0]) for chunk in chunks)
-    return [[part[row % _CHUNK] for part in chunks[row // _CHUNK]] for row in _positions(length, distance)]
+    return [[part[row % rows] for part in chunks[row // rows]] for row in _positions(length, distance)]
 
 
-def _first_chunks(source: Stage, prober: Prober) -> Sequence[Element]:
+def _first_chunks(source: Stage, rows: int, prober: Prober) -> Sequence[Element]:
     chunks: list[Element] = []
     size, end = 0, time.perf_counter() + _SECONDS
     try:
         for chunk in itertools.islice(
-            datasets.flat_iterator(prober.for_timing(source).batch(_CHUNK)), _MOST_RECORDS // _CHUNK
+            datasets.flat_iterator(prober.for_timing(source).batch(rows)), _MOST_RECORDS // rows
         ):
             chunks.append(chunk)
             size += sum(map(size_of, chunk))
