@@ -1,5 +1,7 @@
 import itertools
 import os
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support.packs import elements, numbered_pictures, picture
 
 import tfspeed
 from tfspeed.records import workspace, writing
+from tfspeed.records.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:tfspeed")
 SMALL_SHARDS = {"shard_megabytes": 0.0004}
@@ -97,6 +100,56 @@ def test_a_pack_is_replaced_only_on_request_and_only_by_a_whole_one(tmp_path, st
     tfspeed.pack(source, folder, channels=1, overwrite=True)
     tfspeed.pack(source, tmp_path / "fresh", channels=1)
     assert contents(folder) == contents(tmp_path / "fresh")
+
+
+THEIRS = dict.fromkeys(("my.labels.txt", "data-mine.tfrecord-00000-of-00001", "kind.labels.txt"), b"mine")
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    """A pack with the label `name`, among files of the user's own."""
+    (tmp_path / "a.csv").write_text("name,kind,size,n\n" + "a,b,c,1\n" * 40)
+    tfspeed.pack(tmp_path / "a.csv", tmp_path / "pack", label="name", **SMALL_SHARDS)
+    for name, content in THEIRS.items():
+        (tmp_path / "pack" / name).write_bytes(content)
+    return tmp_path / "pack"
+
+
+def test_overwriting_removes_the_old_packs_files_and_no_others(
+    tmp_path, shared_folder, stopping, monkeypatch
+):
+    monkeypatch.setattr(writing, "SAVE_SECONDS", 1000)
+    tfspeed.pack(tmp_path / "a.csv", tmp_path / "fresh")
+    for steps in itertools.count():
+        folder = shutil.copytree(shared_folder, tmp_path / str(steps))
+        done = stopping(
+            steps, partial(tfspeed.pack, tmp_path / "a.csv", folder, label="size", overwrite=True)
+        )
+        tfspeed.pack(tmp_path / "a.csv", folder, overwrite=True)
+        assert contents(folder) == contents(tmp_path / "fresh") | THEIRS, steps
+        if done:
+            break
+    assert steps > 5
+
+
+def test_overwriting_stops_at_a_file_that_may_be_the_users(tmp_path, shared_folder):
+    before = contents(shared_folder)
+    with pytest.raises(ValueError, match=r"kind\.labels\.txt is no part of the old pack"):
+        tfspeed.pack(tmp_path / "a.csv", shared_folder, label="kind", overwrite=True)
+    shutil.rmtree(shared_folder / ".unfinished")
+    assert contents(shared_folder) == before
+    (shared_folder / "manifest.json").write_bytes(before["manifest.json"][:99])
+    with pytest.raises(ValueError, match="Nothing else tells the pack's files from yours"):
+        tfspeed.pack(tmp_path / "a.csv", shared_folder, overwrite=True)
+    assert contents(shared_folder).keys() == before.keys()
+
+
+def test_the_recipe_of_a_stored_pack_does_not_change_with_options_that_it_did_not_use():
+    assert ascii(Options().described()) == (
+        "(Options(resize=None, channels=3, quality=90, targets=None, masks=None, label=None, images=None, "
+        "header=None, columns=(), decimal=None, encoding=None, shard_megabytes=100, shuffle=True, seed=0),)"
+    )
+    assert ascii(Options(quotes="text").described()) != ascii(Options().described())
 
 
 def test_folders_that_are_not_ours_to_write_are_refused(tmp_path):

@@ -72,11 +72,42 @@ def test_arrays_named_as_keras_names_them_become_splits_of_pairs(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("arrays", "options"),
+    [
+        ({"n": [0, 1, 2], "classes": ["a", "b", "a"]}, {}),
+        ({"x": [0.5, 1.5], "class_names": ["a", "b"]}, {}),
+        ({"n": [0, 1], "classes": ["a", "b"]}, {"class_names": "none"}),
+        ({"classes": ["a", "b"]}, {}),
+        ({"min_val": [1, 2], "max_val": [3, 4]}, {}),
+        ({"p_val": [0.1], "is_test": [True]}, {}),
+        ({f"a {t}/é": np.array([0, np.iinfo(t).max], t) for t in ("u1", "u2", "u4", ">u8", "i1", "i8")}, {}),
+        ({t: np.array([np.finfo(t).tiny, np.finfo(t).max], t) for t in ("f2", ">f4", "f8", "c8", "c16")}, {}),
+    ],
+)
+def test_an_array_is_a_column_whatever_its_name_and_type(tmp_path, arrays, options):
+    np.savez(tmp_path / "a.npz", **arrays)
+    tfspeed.pack(tmp_path / "a.npz", tmp_path / "pack", shuffle=False, **options)
+    [batch] = elements(tmp_path / "pack", batch_size=5)
+    found = {name: (a.astype(str) if a.dtype == object else a).tolist() for name, a in batch.items()}
+    assert found == {name: np.asarray(array).tolist() for name, array in arrays.items()}
+
+
+@pytest.mark.parametrize(
+    ("names", "options"), [([b"a", b"b"], {}), (["a", "b", "c"], {"class_names": "classes"})]
+)
+def test_an_array_can_name_the_classes(tmp_path, names, options):
+    np.savez(tmp_path / "a.npz", x=np.eye(3), y=[0, 1, 1], classes=names)
+    tfspeed.pack(tmp_path / "a.npz", tmp_path / "pack", **options)
+    assert tfspeed.load(tmp_path / "pack").class_names == ["a", "b", "c"][: len(names)]
+
+
+@pytest.mark.parametrize(
     ("arrays", "options", "message"),
     [
         ({"x": [1, 2], "y": [1]}, {}, "x has 2, y has 1"),
         ({"x": np.array([{}, {}])}, {}, "Python objects"),
         ({"x": np.array(["2024-01-01"], "datetime64[D]")}, {}, "x holds datetime64"),
+        ({"y": [0, 1], "classes": ["a", "b"]}, {}, "--class-names none or --class-names classes"),
         ({"x": [1]}, {"resize": 8}, "--resize does not apply"),
         ({"x": [1], "z": [1]}, {"label": "y"}, "not one of: x, z"),
     ],

@@ -39,10 +39,23 @@ def pack(
         int | None, typer.Option(metavar="LINE", help="The line that names the columns.")
     ] = None,
     columns: Annotated[str, typer.Option(metavar="A,B,...", help="Names for a table without a header.")] = "",
+    lines: Annotated[
+        str | None, typer.Option(metavar="FIRST-LAST", help="The lines of a table that hold examples.")
+    ] = None,
+    separator: Annotated[
+        str | None, typer.Option(metavar="MARK", help="Between a table's cells: one character, or tab.")
+    ] = None,
+    quotes: Annotated[
+        str | None, typer.Option(metavar="cells|text", help="Whether quotes enclose cells or are text.")
+    ] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="A table's decimal mark: . or ,")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A table's, if not UTF-8.")] = None,
+    text: Annotated[str, typer.Option(metavar="A,B,...", help="Columns that stay text.")] = "",
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A table's, if not Unicode.")] = None,
+    class_names: Annotated[
+        str | None, typer.Option(metavar="ARRAY", help="The array that names the classes, or none.")
+    ] = None,
     shard_megabytes: Annotated[
         float, typer.Option(metavar="N", help="About how large each shard is.")
     ] = SHARD_MEGABYTES,
@@ -77,8 +90,13 @@ def pack(
             images=images,
             header=header,
             columns=columns,
+            lines=lines,
+            separator=separator,
+            quotes=quotes,
             decimal=decimal,
+            text=text,
             encoding=encoding,
+            class_names=class_names,
             shard_megabytes=shard_megabytes,
             shuffle=shuffle,
             seed=seed,

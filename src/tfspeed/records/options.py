@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,23 @@ class Options:
     shard_megabytes: float = SHARD_MEGABYTES
     shuffle: bool = True
     seed: int = 0
+    # These stay out of the repr, which is part of the recipe of every stored pack. See `described`.
+    lines: tuple[int, int | None] | None = field(default=None, repr=False)
+    separator: str | None = field(default=None, repr=False)
+    quotes: str | None = field(default=None, repr=False)
+    text: tuple[str, ...] = field(default=(), repr=False)
+    class_names: str | None = field(default=None, repr=False)
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         """From what a person typed. The same request gives equal options, however it was spelled."""
-        columns = given["columns"]
-        names = filter(None, columns.split(",")) if isinstance(columns, str) else columns
         folders = {name: given[name] for name in ("targets", "masks", "images")}
         tidied: dict[str, Any] = {
             "resize": _checked_resize(given["resize"]),
-            "columns": tuple(name.strip() for name in names),
+            "columns": _names(given["columns"]),
+            "text": _names(given["text"]),
+            "lines": _checked_lines(given["lines"]),
+            "separator": "\t" if given["separator"] in ("tab", "\\t") else given["separator"],
             "shard_megabytes": float(given["shard_megabytes"]),
             **{name: local_path(path).resolve() for name, path in folders.items() if path is not None},
         }
@@ -53,6 +60,8 @@ class Options:
             "quality": (self.quality in range(1, 101), "from 1 to 100"),
             "header": (self.header is None or _is_whole(self.header, 1), "a line's number, from 1"),
             "decimal": (self.decimal in (None, ".", ","), "'.' or ','"),
+            "separator": (self.separator is None or _separates(self.separator), "one character, or tab"),
+            "quotes": (self.quotes in (None, "cells", "text"), "cells or text"),
             "shard_megabytes": (0 < self.shard_megabytes < 1e6, "a number above 0"),
             "seed": (_is_whole(self.seed, 0, 2**32 - 1), "a whole number from 0 to 2**32 - 1"),
         }
@@ -64,6 +73,11 @@ class Options:
         if self.header and self.columns:
             raise PackError("--columns is for a table without a header, so it cannot go with --header.")
 
+    def described(self) -> tuple[object, ...]:
+        """For a pack's recipe, which an option that is not used must not change."""
+        later = [(each.name, getattr(self, each.name)) for each in fields(self) if not each.repr]
+        return (self, *((name, value) for name, value in later if value))
+
     def allow_only(self, source: str, *names: str) -> None:
         """An option that would do nothing is a misunderstanding, and is refused."""
         for name, default in vars(Options()).items():
@@ -73,6 +87,27 @@ class Options:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    names = filter(None, given.split(",")) if isinstance(given, str) else given
+    return tuple(name.strip() for name in names)
+
+
+def _separates(given: object) -> bool:
+    return isinstance(given, str) and len(given) == 1 and given not in '"\r\n'
+
+
+def _checked_lines(given: Any) -> tuple[int, int | None] | None:
+    span = given
+    if isinstance(given, str) and (match := re.fullmatch(r"\s*(\d+)\s*-\s*(\d*)\s*", given)):
+        span = int(match[1]), int(match[2]) if match[2] else None
+    match span:
+        case None:
+            return None
+        case (first, last) if _is_whole(first, 1) and (last is None or _is_whole(last, first)):
+            return int(first), last and int(last)
+    raise PackError(f"--lines is FIRST-LAST, such as 2-150, or 2- for all from line 2 on; not {given!r}.")
 
 
 def _checked_resize(given: object) -> Resize | None:

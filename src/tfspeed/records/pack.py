@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tfspeed.records import workspace
 from tfspeed.records.images import refusing_truncated_files
@@ -37,8 +37,13 @@ def pack(
     images: PathLike | None = None,
     header: int | None = None,
     columns: Iterable[str] = (),
+    lines: tuple[int, int | None] | None = None,
+    separator: str | None = None,
+    quotes: Literal["cells", "text"] | None = None,
     decimal: str | None = None,
+    text: Iterable[str] = (),
     encoding: str | None = None,
+    class_names: str | None = None,
     shard_megabytes: float = SHARD_MEGABYTES,
     shuffle: bool = True,
     seed: int = 0,
@@ -63,8 +68,13 @@ def pack(
         images: The folder that a manifest's paths start from, if not its own.
         header: The line of a table that names its columns, if that is not found.
         columns: The names, for a table without a header.
+        lines: The first and the last line that hold examples, or None for the end of the file.
+        separator: The character between a table's cells, if that is not found.
+        quotes: Whether a table's double quotes enclose "cells" or are part of the "text".
         decimal: "." or ",", where a table's numbers could be read either way.
-        encoding: A table's, if not UTF-8.
+        text: Columns that stay text, whatever they look like.
+        encoding: A table's, if not UTF-8, UTF-16 or UTF-32.
+        class_names: The array of an .npz file that names the classes, or "none".
         shard_megabytes: About how large each shard is.
         shuffle: Whether to store the examples in a random order.
         seed: For that order.
@@ -84,8 +94,13 @@ def pack(
         images=images,
         header=header,
         columns=columns,
+        lines=lines,
+        separator=separator,
+        quotes=quotes,
         decimal=decimal,
+        text=text,
         encoding=encoding,
+        class_names=class_names,
         shard_megabytes=shard_megabytes,
         shuffle=shuffle,
         seed=seed,
@@ -101,13 +116,14 @@ def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, q
     _check_destination(folder, given, options)
     with counting("looking at the source", not quiet) as show, refusing_truncated_files():
         source = _source(given, options)
-        described = (source.identity, source.fields, source.structure, options)
+        described = (source.identity, source.fields, source.structure, *options.described())
         recipe = None if source.identity is None else hashlib.sha256(ascii(described).encode()).hexdigest()
         folder.mkdir(parents=True, exist_ok=True)
         with workspace.locked(folder):
             if (folder / MANIFEST).exists() and not overwrite:
                 manifest = _same_pack(folder, recipe)
                 return replace(summary(folder, manifest, time.perf_counter() - start), already_packed=True)
+            workspace.owned_files(folder)  # refuses a manifest that cannot be read, before any work
             packed = _write(source, folder, options, recipe, show)
     return replace(packed, seconds=time.perf_counter() - start)
 

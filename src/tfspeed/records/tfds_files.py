@@ -16,20 +16,25 @@ def shard_name(split: str, number: int, count: int) -> str:
     return f"{_NAME}-{split}.tfrecord-{number:05}-of-{count:05}"
 
 
-def remove(pack: Path) -> None:
-    """An earlier pack's description, and then its shards."""
-    for pattern in (INFO, "features.json", "*.labels.txt", f"{_NAME}-*.tfrecord-?????*-of-?????*"):
-        for path in pack.glob(pattern):
-            path.unlink()
+def written_for(manifest: Manifest) -> list[str]:
+    """The names of the files that `write` makes."""
+    return [INFO, "features.json", *_label_files(manifest)]
 
 
-def write(pack: Path, manifest: Manifest) -> None:
+def _label_files(manifest: Manifest) -> dict[str, str]:
+    files = {}
     for field in manifest.fields:
         # TFDS reads one name a line and strips it. Where that would change them, it gets only their number.
         names, file = field.class_names, f"{field.name.replace('/', '.')}.labels.txt"
         fits = file.isprintable() and len(file.encode()) < 250 and "\\" not in file
         if names and fits and all(name.splitlines() == [name.strip()] for name in names):
-            _write(pack / file, "\n".join(names))
+            files[file] = "\n".join(names)
+    return files
+
+
+def write(pack: Path, manifest: Manifest) -> None:
+    for file, text in _label_files(manifest).items():
+        _write(pack / file, text)
     _write(
         pack / "features.json", json.dumps(_dict({f.name: _feature(f) for f in manifest.fields}), indent=2)
     )

@@ -7,7 +7,7 @@ counts. It is replaced only once that much is on disk, and a resumed run cuts of
 import contextlib
 import json
 import os
-import shutil
+import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,12 +16,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tfspeed.atomic import replacing
-from tfspeed.records.manifest import WORKSPACE, PackError, Shard
-from tfspeed.report.pack import Note
+from tfspeed.records import tfds_files
+from tfspeed.records.manifest import MANIFEST, WORKSPACE, Manifest, PackError, Shard, read_manifest
+from tfspeed.report.pack import NOTES_FILE, Note
 
 _VERSION = 1
 _FRAME = 16  # the bytes of length and checksums around each record
 _PLACE = struct.Struct("<QQ")  # of an example in the spool: its offset and length
+_OWNED = "owned.json"  # the pack's files that are ours to delete, while there is no manifest to say so
+_WORK = re.compile(r"spool|places|notes|progress\.json|.+-\d+\.tfrecord|\.tfspeed-.*\.partial")
 
 
 @dataclass
@@ -120,8 +123,7 @@ def opened(pack: Path, recipe: str | None) -> Iterator[Workspace]:
     if progress is None:
         # The folder itself stays, since it is what marks the files around it as ours.
         folder.mkdir(exist_ok=True)
-        for path in folder.iterdir():
-            path.unlink()
+        _clear(folder)
         progress = Progress(recipe)
     with contextlib.ExitStack() as stack:
         spool, places, notes = (stack.enter_context((folder / name).open("ab")) for name in _sizes(progress))
@@ -131,7 +133,51 @@ def opened(pack: Path, recipe: str | None) -> Iterator[Workspace]:
 
 
 def discard(pack: Path) -> None:
-    shutil.rmtree(pack / WORKSPACE, ignore_errors=True)
+    folder = pack / WORKSPACE
+    with contextlib.suppress(OSError):
+        _clear(folder)
+        if (pack / MANIFEST).exists():
+            (folder / _OWNED).unlink(missing_ok=True)
+        folder.rmdir()
+
+
+def owned_files(pack: Path) -> list[str]:
+    """The files that an earlier run wrote in this folder, even if it was killed. The manifest is first."""
+    if (pack / MANIFEST).exists():
+        try:
+            return _files_of(read_manifest(pack))
+        except PackError as error:
+            raise PackError(
+                f"{error} Nothing else tells the pack's files from yours, so empty {pack} yourself or name "
+                "a new folder."
+            ) from None
+    ledger = pack / WORKSPACE / _OWNED
+    return json.loads(ledger.read_bytes()) if ledger.exists() else []
+
+
+def make_room(pack: Path, manifest: Manifest) -> None:
+    """Delete what an earlier pack wrote, and nothing else, so that this one's files can be written."""
+    old, new = owned_files(pack), _files_of(manifest)
+    for name in new:
+        if name not in old and os.path.lexists(pack / name):
+            raise PackError(
+                f"{pack / name} is no part of the old pack, and the new one needs its name. Move it away "
+                "and run the same command again."
+            )
+    with replacing(pack / WORKSPACE / _OWNED) as partial:
+        partial.write_text(json.dumps(list(dict.fromkeys(old + new))), encoding="utf-8")
+    for name in old:
+        (pack / Path(name).name).unlink(missing_ok=True)
+
+
+def _files_of(manifest: Manifest) -> list[str]:
+    return [MANIFEST, *tfds_files.written_for(manifest), NOTES_FILE, *(each.file for each in manifest.shards)]
+
+
+def _clear(folder: Path) -> None:
+    for path in folder.iterdir():
+        if _WORK.fullmatch(path.name):
+            path.unlink()
 
 
 def _sizes(progress: Progress) -> dict[str, int]:

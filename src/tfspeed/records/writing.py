@@ -14,11 +14,11 @@ import tensorflow as tf
 from tfspeed.atomic import replacing
 from tfspeed.records import tfds_files
 from tfspeed.records.examples import Encoded, encode_all
-from tfspeed.records.manifest import MANIFEST, Field, Manifest, Shard, write_manifest
+from tfspeed.records.manifest import Field, Manifest, Shard, write_manifest
 from tfspeed.records.options import Options
 from tfspeed.records.sources.source import Source
 from tfspeed.records.verify import checksum
-from tfspeed.records.workspace import Progress, Workspace
+from tfspeed.records.workspace import Progress, Workspace, make_room
 from tfspeed.report.pack import NOTES_FILE, Note
 from tfspeed.report.terminal import Show
 
@@ -78,8 +78,7 @@ def publish(pack: Path, workspace: Path, progress: Progress, source: Source, shu
     fields = tuple(_with_size_seen(field, progress) for field in source.fields)
     manifest = Manifest(fields, source.structure, splits, source.class_names, shuffled, progress.recipe)
 
-    (pack / MANIFEST).unlink(missing_ok=True)
-    tfds_files.remove(pack)
+    make_room(pack, manifest)
     moves = zip((shard for shards in written.values() for shard in shards), manifest.shards, strict=True)
     for old, new in moves:
         try:

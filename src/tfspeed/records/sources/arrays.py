@@ -1,6 +1,7 @@
 """The arrays of an .npz file, read a block of rows at a time."""
 
 import contextlib
+import itertools
 import math
 import re
 import zipfile
@@ -16,7 +17,9 @@ import numpy as np
 from tfspeed.records.manifest import Field, PackError
 from tfspeed.records.options import Options
 from tfspeed.records.sources.source import (
+    MOST_CLASSES,
     SPLIT_NAMES,
+    TRAINING_SPLITS,
     Row,
     Source,
     Split,
@@ -48,18 +51,16 @@ class _Array:
 
 
 def arrays(path: Path, options: Options) -> Source:
-    options.allow_only("an .npz file", "label")
+    options.allow_only("an .npz file", "label", "class_names")
     with _opened(path) as archive:
         found = [_header(archive, member) for member in archive.namelist()]
-        notes = []
+        why = "is a single value, with no rows"
+        notes = [Note("left out", "no-rows", array.name, why) for array in found if not array.shape]
+        found = [array for array in found if array.shape]
         class_names: tuple[str, ...] = ()
-        for array in list(found):
-            if array.name in ("classes", "class_names") and array.dtype.kind == "U" and len(array.shape) == 1:
-                class_names = tuple(str(name) for name in _rows_of(archive, array, 0))
-                found.remove(array)
-            elif not array.shape:
-                notes.append(Note("left out", "no-rows", array.name, "is a single value, with no rows"))
-                found.remove(array)
+        if naming := _naming_classes(archive, found, options):
+            class_names = _texts(archive, naming)
+            found.remove(naming)
     if not found:
         raise PackError(f"{path} holds no arrays with rows.")
 
@@ -117,15 +118,58 @@ def _header(archive: zipfile.ZipFile, member: str) -> _Array:
     return array
 
 
+def _naming_classes(archive: zipfile.ZipFile, found: list[_Array], options: Options) -> _Array | None:
+    """The array of class names. One with a row for each example may be a column, whatever it is called."""
+    texts = {array.name: array for array in found if array.dtype.kind in "SU" and len(array.shape) == 1}
+    if options.class_names == "none":
+        return None
+    if options.class_names:
+        return texts[named_label(options.class_names, list(texts), "--class-names")]
+    named = [texts[name] for name in ("class_names", "classes") if name in texts]
+    others = [array for array in found if array not in named]
+    if not named or not others:
+        return None
+    in_splits = others[0].name not in _by_split(others).get("train", {})
+    for array in named:
+        if in_splits or array.shape[0] != others[0].shape[0]:
+            return array
+    for array in named:
+        has_numbers = any(other.dtype.kind in "iu" or other.name.lower() in _LABELS for other in others)
+        if has_numbers and array.name != options.label and _all_differ(_rows_of(archive, array, 0)):
+            raise PackError(
+                f"{array.name} has as many rows as there are examples, so it could be a column or the names "
+                f"of the classes. Pass --class-names none or --class-names {array.name}."
+            )
+    return None
+
+
+def _all_differ(values: Iterator[np.ndarray]) -> bool:
+    """Whether they could be the names of classes, of which there are never very many."""
+    first = list(itertools.islice(values, MOST_CLASSES + 1))
+    return len(set(first)) == len(first) <= MOST_CLASSES
+
+
+def _texts(archive: zipfile.ZipFile, array: _Array) -> tuple[str, ...]:
+    names = _rows_of(archive, array, 0)
+    return tuple(n.decode(errors="backslashreplace") if isinstance(n, bytes) else str(n) for n in names)
+
+
 def _by_split(found: list[_Array]) -> dict[str, dict[str, _Array]]:
-    """Keras's own files have x_train, y_train, x_test and y_test."""
+    """Keras's own files have x_train, y_train, x_test and y_test. min_val and max_val are columns."""
+    unsplit = {"train": {array.name: array for array in found}}
     splits: dict[str, dict[str, _Array]] = {}
     for array in found:
         if not (match := _IN_A_SPLIT.fullmatch(array.name)):
-            return {"train": {array.name: array for array in found}}
+            return unsplit
         split = (match["split"] or match["split_first"]).lower()
         splits.setdefault(split, {})[match["name"] or match["name_last"]] = array
-    return splits if sum(map(len, splits.values())) == len(found) else {"train": {a.name: a for a in found}}
+    names = [name for members in splits.values() for name in members]
+    are_splits = (
+        len(set(names)) < len(names)
+        or not splits.keys().isdisjoint(TRAINING_SPLITS)
+        or any(name.lower() in ("x", "images", *_LABELS) for name in names)
+    )
+    return splits if are_splits and len(names) == len(found) else unsplit
 
 
 def _fields(members: Mapping[str, _Array]) -> tuple[Field, ...]:

@@ -1,68 +1,91 @@
-"""What a table's cells mean: the type of each column, and the value of each cell."""
+"""Give each column of a table the narrowest type that holds all its cells as they were written."""
 
 import collections
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tfspeed.records.manifest import PackError
 from tfspeed.report.pack import Note
 
+MARKS = ".,"
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 _MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "?", "-", *_SPREADSHEET_ERRORS))
 _TRUTHS = {"true": True, "false": False}
 _LONGEST_NUMBER = 64
-# The decimal digits that each type always gives back as they were written.
-_FLOAT32_DIGITS, _FLOAT64_DIGITS = 6, 15
-_OTHER_MARK = {".": ",", ",": "."}
+_FLOAT32_DIGITS = 6  # the decimal digits that it always gives back
 _NUMBERS = {
     mark: re.compile(
         rf"(?P<sign>[-+\u2212]?)(?=[{mark}]?\d)"
         rf"(?P<whole>0|[1-9]\d*|"
         rf"[1-9]\d{{0,2}}(?P<gap>[{other}'\u2019 \u00a0\u202f])\d{{3}}((?P=gap)\d{{3}})*)?"
-        rf"([{mark}](?P<fraction>\d*))?(?P<exponent>[eE][-+]?\d{{1,3}})?",
+        rf"([{mark}](?P<fraction>\d*))?([eE](?P<exponent>[-+]?\d{{1,3}}))?",
         re.ASCII,
     )
-    for mark, other in _OTHER_MARK.items()
+    for mark, other in (MARKS, reversed(MARKS))
 }
-_DRESSED_NUMBER = re.compile(r"[-+(]?[$\u20ac\u00a3\u00a5]? ?[-+]?\d[\d,.]*\s?[%$\u20ac\u00a3\u00a5]?[-)]?")
+_INFINITY = re.compile(r"[-+]?inf(inity)?", re.I | re.ASCII)
+_NUMERIC = re.compile(
+    r"[-+\u2212(]?[$\u20ac\u00a3\u00a5]? ?[-+]?[.,]?\d[-\d\s,.'\u2019/:]*"
+    r"([eE][-+]?\d+)?[%$\u20ac\u00a3\u00a5]?\)?"
+)
 
 Place = tuple[int, str]  # a line and a cell
 
 
 class Number(NamedTuple):
     value: int | float
-    digits: int
+    # Of int64, float32 and float64, those that give it back. "rounded" is float64 less its last decimals.
+    types: frozenset[str]
+    has_fraction: bool = False
+    may_be_code: bool = False  # as 12E34, 192.168.100.200 and 100 200 may
 
 
 def is_missing(cell: str) -> bool:
-    return len(cell) < 8 and cell.lower() in _MISSING
+    return cell.strip().lower() in _MISSING
 
 
-def is_number(cell: str) -> bool:
-    return number(cell, ".") is not None or number(cell, ",") is not None
+def looks_numeric(cell: str) -> bool:
+    """Whether it is a number, an amount, a date or a code of digits, and so hardly a name."""
+    return len(cell) <= _LONGEST_NUMBER and bool(_NUMERIC.fullmatch(cell) or _INFINITY.fullmatch(cell))
 
 
 def number(cell: str, mark: str) -> Number | None:
     """With `mark` for the decimal point. A leading zero makes a code, such as 01234, and not a number."""
-    return _number(cell, mark) if len(cell) <= _LONGEST_NUMBER else None
+    return _number(cell.strip(), mark) if len(cell) <= _LONGEST_NUMBER else None
 
 
 @lru_cache(2**14)
 def _number(cell: str, mark: str) -> Number | None:
-    if cell.lower().lstrip("+-") == "inf" and len(cell) < 5:
-        return Number(float(cell), 0)
+    if _INFINITY.fullmatch(cell):
+        return Number(float(cell), frozenset(("float32", "float64", "rounded")))
     if not (match := _NUMBERS[mark].fullmatch(cell)):
         return None
-    sign, whole = match["sign"].replace("\u2212", "-"), re.sub(r"\D", "", match["whole"] or "0")
-    digits = len((whole + (match["fraction"] or "")).strip("0"))
-    if match["fraction"] is None and not match["exponent"]:
-        return Number(int(sign + whole), len(whole))
-    value = float(f"{sign}{whole}.{match['fraction'] or 0}{match['exponent'] or ''}")
-    return Number(value, digits if value == 0 or 1e-37 < abs(value) < 1e38 else _FLOAT64_DIGITS)
+    whole, fraction, exponent = re.sub(r"\D", "", match["whole"] or "0"), match["fraction"], match["exponent"]
+    sign = match["sign"].replace("\u2212", "-")
+    written = f"{sign}{whole}.{fraction or 0}e{exponent or 0}"
+    value, digits = float(written), len((whole + (fraction or "")).strip("0"))
+    is_whole = fraction is None and exponent is None
+    if is_whole:
+        fits = value == int(sign + whole)
+    else:
+        fits = Decimal(written) in (Decimal(repr(value)), Decimal(f"{value:.{max(digits - 1, 0)}e}"))
+    holds = {
+        "int64": is_whole and -(2**63) <= int(sign + whole) < 2**63,
+        "float32": fits and digits <= _FLOAT32_DIGITS and (not value or 1e-37 < abs(value) < 1e6),
+        "float64": fits,
+        "rounded": fits or (not is_whole and 1e-300 < abs(value) < 2**53),
+    }
+    return Number(
+        int(sign + whole) if is_whole else value,
+        frozenset(name for name in holds if holds[name]),
+        fraction is not None,
+        fraction is None and (match["gap"] in (".", " ") or (len(whole) > 1 and (exponent or "").isdigit())),
+    )
 
 
 @dataclass
@@ -70,15 +93,16 @@ class Reading:
     """A column so far, under one decimal mark."""
 
     failure: Place | None = None
-    whole: bool = True
-    digits: int = 0
-    fits_int64: bool = True
+    # For each type, the first number that it does not hold.
+    misfits: dict[str, Place] = field(default_factory=dict)
+    has_fraction: bool = False
+    code: Place | None = None
 
 
 @dataclass
 class Column:
     name: str
-    readings: dict[str, Reading] = field(default_factory=lambda: {mark: Reading() for mark in _OTHER_MARK})
+    readings: dict[str, Reading] = field(default_factory=lambda: {mark: Reading() for mark in MARKS})
     filled: int = 0
     like_numbers: int = 0
     truths: int = 0
@@ -97,79 +121,88 @@ class Column:
             self.missing += count
             self.first_missing = self.first_missing or line
             return
-        self.filled += count
-        point, comma = number(cell, "."), number(cell, ",")
+        point, comma = (number(cell, mark) for mark in MARKS)
         for reading, found in zip(self.readings.values(), (point, comma), strict=True):
             if found is None:
                 reading.failure = reading.failure or (line, cell)
                 continue
-            reading.whole &= isinstance(found.value, int)
-            reading.fits_int64 &= -(2**63) <= found.value < 2**63
-            reading.digits = max(reading.digits, found.digits)
+            for name in ("int64", "float32", "float64", "rounded"):
+                if name not in found.types:
+                    reading.misfits.setdefault(name, (line, cell))
+            reading.has_fraction |= found.has_fraction
+            reading.code = reading.code or ((line, cell) if found.may_be_code else None)
         if point and comma and point.value != comma.value:
             self.two_ways = self.two_ways or (line, cell)
-        if point or comma:
-            self.like_numbers += count
-        elif len(cell) <= _LONGEST_NUMBER:
-            self.like_numbers += count * bool(_DRESSED_NUMBER.fullmatch(cell))
-            self.truths += count * (cell.lower() in _TRUTHS)
+        self.filled += count
+        # Dates and times are text, and need no note.
+        self.like_numbers += count * (looks_numeric(cell) and not re.search(r"\d[-/:]\d", cell))
+        self.truths += count * (cell.lower() in _TRUTHS)
 
     @property
-    def marks(self) -> list[str]:
+    def marks(self) -> str:
         """Those under which every cell is a number."""
-        return [mark for mark, reading in self.readings.items() if self.filled and not reading.failure]
+        return "".join(mark for mark, reading in self.readings.items() if self.filled and not reading.failure)
 
 
 @dataclass(frozen=True)
 class Type:
     dtype: str
     value: Callable[[str], Any]
-    note: Note | None = None
+    notes: tuple[Note, ...] = ()
+
+
+TEXT = Type("string", str)
 
 
 def types_of(columns: list[Column], separator: str, decimal: str | None) -> list[Type]:
-    evident = {column.marks[0] for column in columns if len(column.marks) == 1}
-    return [_type(column, decimal or _mark(column, evident, separator)) for column in columns]
+    shown = {column.marks for column in columns}
+    # Where the comma is the decimal mark, a point may set off thousands, and cells have another separator.
+    is_continental = ("," in shown and separator != ",") or (separator == ";" and "." not in shown)
+    return [
+        _type(column, decimal or _mark(column, is_continental), has_codes=not decimal and separator != ";")
+        for column in columns
+    ]
 
 
-def _mark(column: Column, evident: set[str], separator: str) -> str:
-    if len(column.marks) == 1:
-        return column.marks[0]
-    if len(evident) == 1:
-        return min(evident)
-    if not column.marks or not column.two_ways:
-        return "."
+def _mark(column: Column, is_continental: bool) -> str:
+    """A column's own cells decide. Other columns can raise a doubt, and never change a value."""
+    if len(column.marks) < 2 or not column.two_ways:
+        return (column.marks or ".")[0]
     line, cell = column.two_ways
-    # Where the comma is the decimal mark, spreadsheets separate cells with semicolons.
-    if "." in cell and separator != ";" and not evident:
+    if "." in cell and not is_continental:
         return "."
-    values = " or ".join(str(found.value) for mark in _OTHER_MARK if (found := number(cell, mark)))
+    values = " or ".join(str(found.value) for mark in MARKS if (found := number(cell, mark)))
     raise PackError(
         f"line {line}: {cell!r} in {column.name} could be {values}. Pass --decimal . or --decimal ,"
     )
 
 
-def _type(column: Column, mark: str) -> Type:
+def _type(column: Column, mark: str, has_codes: bool) -> Type:
     reading, name = column.readings[mark], f"column {column.name}"
     if column.truths and column.truths == column.filled + column.missing:
         return Type("bool", lambda cell: _TRUTHS[cell.lower()])
-    if reading.failure and column.like_numbers * 2 > column.filled:
-        line, cell = reading.failure
-        why = f"is packed as text, because line {line} has {cell[:40]!r}"
-        return Type("string", str, Note("noted", "numbers-as-text", name, why))
-    if reading.failure or not column.filled:
-        return Type("string", str)
-    if reading.whole and reading.fits_int64 and not column.missing:
+    if not column.filled or (reading.failure and column.like_numbers * 2 <= column.filled):
+        return TEXT
+    # Only a column with fractions shows that what may be a code is a number.
+    code = None if reading.has_fraction else reading.code
+    odd = reading.failure or (code if code and (has_codes or "e" in code[1].lower()) else None)
+    if not odd and not column.missing and "int64" not in reading.misfits:
         return Type("int64", partial(_value, mark))
-    if reading.whole and reading.digits > _FLOAT64_DIGITS:
-        why = "is packed as text, because no type of number holds all its digits"
-        return Type("string", str, Note("noted", "numbers-as-text", name, why))
-    why = f"has no value in {column.missing:,} rows, first on line {column.first_missing}: those are NaN"
-    return Type(
-        "float32" if reading.digits <= _FLOAT32_DIGITS else "float64",
-        partial(_value, mark),
-        Note("noted", "missing-values", name, why) if column.missing else None,
-    )
+    # An id that is too long for int64 is no more a float where float64 happens to hold it.
+    too_long = reading.misfits.get("int64")
+    if too_long and (reading.has_fraction or not too_long[1].lstrip("+-").isdigit()):
+        too_long = None
+    if odd := odd or reading.misfits.get("rounded") or too_long:
+        why = f"is packed as text, because line {odd[0]} has {odd[1][:40]!r}"
+        return Type("string", str, (Note("noted", "numbers-as-text", name, why),))
+    notes = []
+    if column.missing:
+        why = f"has no value in {column.missing:,} rows, first on line {column.first_missing}: those are NaN"
+        notes.append(Note("noted", "missing-values", name, why))
+    if long := reading.misfits.get("float64"):
+        why = f"has more decimals than float64 holds, first on line {long[0]}. --text keeps them all"
+        notes.append(Note("noted", "rounded", name, why))
+    return Type("float64" if "float32" in reading.misfits else "float32", partial(_value, mark), tuple(notes))
 
 
 @lru_cache(2**14)

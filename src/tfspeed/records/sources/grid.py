@@ -1,197 +1,213 @@
-"""Find the table in a CSV file as spreadsheets save it: its separator, its header and its rows."""
+"""Tell a table's examples from the rows around them: a title, the header, units, a total and remarks.
+
+A row is left out only where it cannot be an example. Where it could be either, an option must say.
+"""
 
 import collections
-import contextlib
-import csv
-import itertools
+import math
 import re
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfspeed.records.images import has_image_extension
 from tfspeed.records.manifest import PackError
 from tfspeed.records.options import Options
-from tfspeed.records.sources.cells import is_missing, is_number
+from tfspeed.records.sources.cells import MARKS, is_missing, looks_numeric, number
+from tfspeed.records.sources.delimited import Dialect, Line, find_dialect, lines, sample
 from tfspeed.report.pack import Note
 
-# On a tie the comma comes last, since it may be a decimal mark.
-_SEPARATORS = "\t;|,"
-_SAMPLE_ROWS, _TITLE_ROWS = 200, 30
-_LONGEST_CELL = 2**24
+_MOST_AROUND = 30  # rows above or below the table
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
+_REMARK = re.compile(r"[#*]+ |```|\x1a|\w[\w ]*: ")
 
-Line = tuple[int, list[str]]  # where a row starts, and its cells
+Cells = tuple[int, list[str]]  # where a row starts, and one cell a column
 
 
 @dataclass(frozen=True)
 class Grid:
-    path: Path
-    encoding: str
-    separator: str
+    dialect: Dialect
     header_line: int  # 0 if there is none
     names: dict[int, str]  # by position. Columns that hold nothing, not even a name, are not here
-    titles: tuple[Line, ...] = ()
-    units_line: int = 0
+    titles: tuple[Line, ...]
+    first: int  # the lines that hold the examples
+    last: float = math.inf
 
 
 def find_grid(path: Path, options: Options) -> Grid:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    encoding = options.encoding or "utf-8"
-    samples = {each: _sample(path, encoding, each, options.header or 1) for each in _SEPARATORS}
-    scores = {each: _regular_rows(sample) for each, sample in samples.items()}
-    separator = max(scores, key=scores.__getitem__) if any(scores.values()) else ","
-    sample = samples[separator]
-    if not sample:
-        raise PackError(f"{path} has no rows{f' from line {options.header} on' if options.header else ''}.")
+    dialect = find_dialect(path, options)
+    first, last = options.lines or (0, None)
+    start = options.header or (first if options.columns else 1)
+    body = sample(dialect, start)
+    if not body:
+        raise PackError(f"{path} has no rows{f' from line {start} on' if start > 1 else ''}.")
     if options.columns:
-        return Grid(path, encoding, separator, 0, _names(path, list(options.columns), sample))
-    at = 0 if options.header else _header_position(path, sample)
-    line, cells = sample[at]
-    body = sample[at + 1 :]
-    return Grid(
-        path, encoding, separator, line, _names(path, cells, body), tuple(sample[:at]), _units_line(body)
-    )
+        grid = Grid(dialect, 0, _names(path, list(options.columns), body), (), 1)
+    else:
+        at = 0 if options.header else _header_position(path, body)
+        titles, header, body = tuple(body[:at]), body[at], body[at + 1 :]
+        grid = Grid(dialect, header.number, _names(path, header.cells, body), titles, header.number + 1)
+    if options.lines:
+        return replace(grid, first=first, last=last or math.inf)
+    if grid.header_line and _starts_with_units(body):
+        grid = replace(grid, first=body[1].number)
+    return replace(grid, last=_last_line(grid, body))
 
 
-def rows(grid: Grid) -> Iterator[Line | Note]:
-    """The rows under the header, each with one cell a column, and a note for each that is not data."""
+def rows(grid: Grid) -> Iterator[Cells | Note]:
+    """The rows under the header, and a note for each that is no example."""
     width, names = max(grid.names) + 1, list(grid.names.values())
     unnamed = [position for position in range(width) if position not in grid.names]
-    # A remark or a total is data if more data follows it, so such rows wait.
-    waiting: list[Line] = []
-    for line, cells in _lines(grid.path, grid.encoding, grid.separator, strict=True):
+    # A lone word, or a row of numbers, may well be an example too.
+    can_repeat = len(names) > 1 and not all(map(looks_numeric, names))
+    for line, cells, _ in lines(grid.dialect):
         if line <= grid.header_line:
+            continue
+        if not grid.first <= line <= grid.last:
+            code, where = ("units", "above") if line < grid.first else ("footer", "below")
+            yield Note("left out", code, f"line {line}", f"is {where} the examples: {shown(cells)}")
             continue
         cells += [""] * (width - len(cells))
         if stray := next(filter(None, [*cells[width:], *(cells[position] for position in unnamed)]), None):
             raise PackError(
-                f"{grid.path}, line {line}: {stray[:40]!r} lies outside the table's {len(names)} columns. "
-                f"If a cell holds {grid.separator!r}, put it in double quotes."
+                f"{grid.dialect.path}, line {line}: {stray[:40]!r} lies outside the table's {len(names)} "
+                f"columns. If a cell holds {grid.dialect.separator!r}, put it in double quotes, or name "
+                "another --separator."
             )
         cells = [cells[position] for position in grid.names]
-        filled = list(filter(None, cells))
-        if cells == names:
+        if can_repeat and cells == names:
             yield Note("left out", "repeated-header", f"line {line}", "repeats the header")
-        elif line == grid.units_line:
-            yield Note("left out", "units", f"line {line}", f"has words above the numbers: {shown(cells)}")
-        elif len(waiting) < _TITLE_ROWS and (_TOTAL.fullmatch(filled[0]) or _is_remark(cells, filled)):
-            waiting.append((line, cells))
         else:
-            yield from waiting
-            waiting.clear()
             yield line, cells
-    for line, cells in waiting:
-        yield Note("left out", "footer", f"line {line}", f"is a total or a remark: {shown(cells)}")
 
 
 def shown(cells: list[str]) -> str:
     return repr(", ".join(filter(None, cells))[:60])
 
 
-def _is_remark(cells: list[str], filled: list[str]) -> bool:
-    return len(cells) > 2 and filled == cells[:1] and not is_number(filled[0])
-
-
-def _lines(path: Path, encoding: str, separator: str, *, strict: bool) -> Generator[Line, None, None]:
-    """Without empty rows, and without the spaces around cells."""
-    line = 1
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            first = file.readline().removeprefix("\ufeff")
-            reader = csv.reader(
-                itertools.chain([first], file), delimiter=separator, skipinitialspace=True, strict=strict
-            )
-            for row in reader:
-                cells = [cell.strip() for cell in row]
-                if any(cells) and not (line == 1 and re.fullmatch(r'"?sep=."?\s*', first)):
-                    yield line, cells
-                line = reader.line_num + 1
-    except UnicodeError:
-        raise PackError(
-            f"{path} is not {encoding} text. Save it as CSV UTF-8, or name its encoding, as in "
-            "--encoding cp1252 or --encoding utf-16."
-        ) from None
-    except LookupError:
-        raise PackError(f"No text encoding is called {encoding!r}.") from None
-    except csv.Error as error:
-        raise PackError(
-            f"{path}, line {line}: a quote is not closed where its cell ends ({error})."
-        ) from None
-
-
-def _sample(path: Path, encoding: str, separator: str, first_line: int) -> list[Line]:
-    with contextlib.closing(_lines(path, encoding, separator, strict=False)) as lines:
-        return list(itertools.islice((row for row in lines if row[0] >= first_line), _SAMPLE_ROWS))
-
-
-def _regular_rows(sample: list[Line]) -> int:
-    """How many rows a separator cuts into the same number of cells, if it cuts most rows at all."""
-    widths = list(itertools.dropwhile(lambda width: width == 1, (len(cells) for _, cells in sample)))
-    cut = [width for width in widths if width > 1]
-    if not cut or len(cut) * 2 <= len(widths) or len(cut) < min(len(sample), 2):
-        return 0
-    return max(collections.Counter(cut).values())
-
-
-def _header_position(path: Path, sample: list[Line]) -> int:
-    """The last row of words above the numbers, or without numbers the first row that fills most columns."""
-    filled = [{position for position, cell in enumerate(cells) if cell} for _, cells in sample]
+def _header_position(path: Path, start: list[Line]) -> int:
+    """The fullest row of words above the numbers, or without numbers the first that fills most columns."""
+    filled = [{position for position, cell in enumerate(row.cells) if cell} for row in start]
     used = set().union(*filled)
     # pandas gives its index no name.
     wide = [at for at, each in enumerate(filled) if len(each) * 2 > len(used) or each == used - {0}]
-    first = wide[0] if wide and wide[0] < _TITLE_ROWS else 0
-    numeric = [position for position in used if _holds_numbers(sample[first + 1 :], position)]
+    wide = [at for at in wide if at < _MOST_AROUND] or [0]
+    first = start[wide[0]]
+    numeric = [position for position in used if _holds_numbers(start[wide[0] + 1 :], position)]
+    if not numeric and not any(map(has_image_extension, first.cells)):
+        return wide[0]
 
-    def is_words(at: int) -> bool:
-        cells = [_cell(sample[at], position) for position in numeric]
-        return any(cells) and not any(cell and (is_number(cell) or is_missing(cell)) for cell in cells)
+    def is_name(cell: str) -> bool:
+        return not (looks_numeric(cell) or is_missing(cell))
 
-    if not numeric and not any(map(has_image_extension, sample[first][1])):
-        return first
-    # Column names such as 0, 1, 2 or years are told from data only by a word among them, or by counting up.
-    names = [cell for position in sorted(numeric) if (cell := _cell(sample[first], position))]
-    counts_up = len(names) > 2 and names == [str(number) for number in range(len(names))]
-    if (
-        all(is_number(name) or is_missing(name) for name in names)
-        and not counts_up
-        and not any(map(is_words, wide[1:3]))
-    ):
-        raise PackError(
-            f"{path}, line {sample[first][0]}: {shown(sample[first][1])} looks like data, not a header. "
-            f"Name the columns with --columns A,B,..., or pass --header {sample[first][0]} if it is one."
-        )
-    last = first
-    for at in range(first + 1, min(len(sample), _TITLE_ROWS)):
-        if at in wide and is_words(at) and sample[at][1] != sample[first][1]:
-            last = at
-        elif any(is_number(_cell(sample[at], position)) for position in numeric) and at in wide:
+    # Beside names such as years, one word above a column of numbers tells the header.
+    found = wide[:1] if any(is_name(_cell(first, position)) for position in numeric) else []
+    for at in wide[1:]:
+        cells = [cell for position in numeric if (cell := _cell(start[at], position))]
+        if cells and all(map(is_name, cells)) and start[at].cells != first.cells:
+            found.append(at)
+        elif any(map(looks_numeric, cells)) and (found or at != wide[1]):
             break
-    if last != first and len(filled[last]) <= len(filled[first]):
-        (one, ones), (other, others) = sample[first], sample[last]
+    if not found:
         raise PackError(
-            f"{path}: the header could be line {one}, {shown(ones)}, or line {other}, {shown(others)}. "
-            f"Pass --header {one} or --header {other}."
+            f"{path}, line {first.number}: {shown(first.cells)} looks like data, not a header. "
+            f"Name the columns with --columns A,B,..., or pass --header {first.number} if it is one."
         )
+    last = start[found[-1]]
+    if last is not first and len(filled[found[-1]]) <= len(filled[wide[0]]):
+        raise PackError(
+            f"{path}: the header could be line {first.number}, {shown(first.cells)}, or line {last.number}, "
+            f"{shown(last.cells)}. Pass --header {first.number} or --header {last.number}."
+        )
+    return found[-1]
+
+
+def _starts_with_units(body: list[Line]) -> bool:
+    """Whether the first row has no number at all, and words only above columns of numbers."""
+    if len(body) < 3 or any(map(looks_numeric, body[0].cells)):
+        return False
+    words = [position for position, cell in enumerate(body[0].cells) if not is_missing(cell)]
+    return bool(words) and all(_holds_numbers(body[1:], position) for position in words)
+
+
+def _last_line(grid: Grid, body: list[Line]) -> float:
+    """That of the last example, if a total or remarks follow it."""
+    end = collections.deque((row for row in lines(grid.dialect) if row.number >= grid.first), _MOST_AROUND)
+    last = math.inf
+    while len(end) > 1 and len(grid.names) > 1:
+        row = end.pop()
+        if _TOTAL.fullmatch(next(filter(None, row.cells))):
+            is_footer = _is_total(grid, row, body)
+        else:
+            is_footer = _is_remark(grid, row, end[-1], body)
+        if is_footer is None:
+            raise PackError(
+                f"{grid.dialect.path}, line {row.number}: {shown(row.cells)} could be an example, or a total "
+                f"or remark. Pass --lines {grid.first}-{row.number} to pack it, or "
+                f"--lines {grid.first}-{row.number - 1} to leave it out."
+            )
+        if not is_footer:
+            break
+        last = row.number - 1
     return last
 
 
-def _units_line(body: list[Line]) -> int:
-    """The first row, if it has no number at all, and words only above columns of numbers."""
-    if len(body) < 3 or any(map(is_number, body[0][1])):
-        return 0
-    line, cells = body[0]
-    words = [position for position, cell in enumerate(cells) if not is_missing(cell)]
-    return line if words and all(_holds_numbers(body[1:], position) for position in words) else 0
+def _is_total(grid: Grid, row: Line, body: list[Line]) -> bool | None:
+    """Whether its numbers are the sums of their columns. None where that does not settle it."""
+    at, word = next((position, cell) for position, cell in enumerate(row.cells) if cell)
+    numbers = [position for position, cell in enumerate(row.cells) if looks_numeric(cell)]
+    if _holds_numbers([each for each in body if each.number < row.number], at):
+        return True
+    if not numbers:
+        return False if any(row.cells[at + 1 :]) else None
+    sums = sum(_adds_up(grid, row, position) for position in numbers)
+    # In a list of words, `sum` is one more, and a single small number can add up by chance.
+    if sums * 2 >= len(numbers) and (sums > 1 or not word.islower()):
+        return True
+    is_complete = all(_cell(row, position) for position in grid.names)
+    return False if not sums and word.islower() and is_complete else None
+
+
+def _adds_up(grid: Grid, total: Line, position: int) -> bool:
+    for mark in MARKS:
+        if (stated := number(total.cells[position], mark)) is None:
+            continue
+        terms, added = 0, 0.0
+        for row in lines(grid.dialect):
+            if grid.first <= row.number < total.number and (term := number(_cell(row, position), mark)):
+                terms, added = terms + bool(term.value), added + term.value
+        # A spreadsheet adds its numbers before it rounds them.
+        if terms > 1 and math.isclose(added, stated.value, rel_tol=1e-9 if added.is_integer() else 1e-3):
+            return True
+    return False
+
+
+def _is_remark(grid: Grid, row: Line, before: Line, body: list[Line]) -> bool | None:
+    """Whether it is text in the first column alone, unlike the cells above. None where it is like them."""
+    at = min(grid.names)
+    text, is_short = _cell(row, at), len(row.cells) <= max(grid.names)
+    if not text or any(map(looks_numeric, row.cells)) or (any(row.cells[at + 1 :]) and not is_short):
+        return False
+    above = [each for each in body if each.number < row.number and any(each.cells[at + 1 :])]
+    if _REMARK.match(text) and not any(_REMARK.match(_cell(each, at)) for each in above):
+        return True
+    words = len(text.split())
+    if words == 1 or any(row.cells[at + 1 :]):
+        return False
+    if _holds_numbers(above, at):
+        return True
+    stands_apart = is_short or row.number > before.number + len(before.written)
+    is_longer = all(words > len(_cell(each, at).split()) + 1 for each in above)
+    return stands_apart if stands_apart == is_longer else None
 
 
 def _cell(row: Line, position: int) -> str:
-    return row[1][position] if position < len(row[1]) else ""
+    return row.cells[position] if position < len(row.cells) else ""
 
 
-def _holds_numbers(sample: list[Line], position: int) -> bool:
-    cells = [cell for row in sample if not is_missing(cell := _cell(row, position))]
-    return sum(map(is_number, cells)) * 2 > len(cells)
+def _holds_numbers(body: list[Line], position: int) -> bool:
+    cells = [cell for row in body if not is_missing(cell := _cell(row, position))]
+    return sum(map(looks_numeric, cells)) * 2 > len(cells)
 
 
 def _names(path: Path, header: list[str], body: list[Line]) -> dict[int, str]:

@@ -15,6 +15,7 @@ TRAINING_SPLITS = ("train", "training")
 HELD_OUT_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval")
 SPLIT_NAMES = (*TRAINING_SPLITS, *HELD_OUT_SPLITS)
 NO_LABEL = -1
+MOST_CLASSES = 100_000
 _MASK = re.compile(r"(?<![a-z])(mask|segmentation|segment|label|annotation|trimap)s?(?![a-z])")
 # An Example's own lists hold these exactly. Arrays are smaller and quicker to parse as raw bytes.
 _LISTED_SCALARS = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "float32")
@@ -68,12 +69,12 @@ def structure_of(names: Sequence[str], label: str | None) -> Structure:
     return {"tuple": [inputs[0] if len(inputs) == 1 else structure_of(inputs, None), label]}
 
 
-def named_label(label: str, names: Sequence[str]) -> str:
+def named_label(label: str, names: Sequence[str], option: str = "--label") -> str:
     if label in names:
         return label
     alike = [name for name in names if name.casefold() == label.strip().casefold()]
     if len(alike) != 1:
-        raise PackError(f"--label {label!r} is not one of: {', '.join(names[:50])}.")
+        raise PackError(f"{option} {label!r} is not one of: {', '.join(names[:50])}.")
     return alike[0]
 
 

@@ -12,6 +12,7 @@ from tfspeed.records.manifest import PackError
 from tfspeed.records.options import Options
 from tfspeed.records.sources import cells, grid
 from tfspeed.records.sources.source import (
+    MOST_CLASSES,
     Row,
     Source,
     Split,
@@ -27,7 +28,7 @@ from tfspeed.report.pack import Note
 
 _EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".data", "")
 _LABELS = ("label", "class")
-_PATHS_SAMPLED, _MOST_CLASSES, _BLOCK_CELLS = 50, 100_000, 2**15
+_PATHS_SAMPLED, _BLOCK_CELLS = 50, 2**15
 
 
 def table(path: Path, options: Options) -> Source:
@@ -37,16 +38,17 @@ def table(path: Path, options: Options) -> Source:
     names, root = list(found.names.values()), options.images or path.parent
     notes = [
         Note("noted", "title", f"line {line}", f"is above the header, and was skipped: {grid.shown(row)}")
-        for line, row in found.titles
+        for line, row, _ in found.titles
     ]
     pictures = _image_columns(found, root, options, notes)
-    reading = ("label", "header", "columns", "decimal", "encoding")
+    reading = ("label", "header", "columns", "lines", "separator", "quotes", "decimal", "text", "encoding")
     picturing = ("images", "resize", "channels", "quality") if pictures else ()
     options.allow_only(
         "a manifest" if pictures else "a table that names no image files", *reading, *picturing
     )
     label = next((name for name in names if pictures and name.lower() in _LABELS), None)
     label = named_label(options.label, names) if options.label else label
+    kept_as_text = {named_label(name, names, "--text") for name in options.text}
 
     rows = partial(_labelled_rows, found, label)
     columns, length = [cells.Column(name) for name in names], 0
@@ -59,11 +61,13 @@ def table(path: Path, options: Options) -> Source:
             column.see(lines, [texts[position] for _, texts in data])
     if not length:
         raise PackError(f"{path} has a header and no rows.")
+    columns = [column for column in columns if column.name not in kept_as_text]
     try:
-        types = dict(zip(names, cells.types_of(columns, found.separator, options.decimal), strict=True))
+        inferred = cells.types_of(columns, found.dialect.separator, options.decimal)
     except PackError as error:
         raise PackError(f"{path}, {error}") from None
-    notes += [each.note for each in types.values() if each.note]
+    types = dict.fromkeys(names, cells.TEXT) | {c.name: t for c, t in zip(columns, inferred, strict=True)}
+    notes += [note for each in inferred for note in each.notes]
 
     fields = {name: tensor_field(name, types[name].dtype, ()) for name in names}
     values: dict[str, Callable[[str], Any]] = {name: types[name].value for name in names}
@@ -99,7 +103,7 @@ def table(path: Path, options: Options) -> Source:
     )
 
 
-def _labelled_rows(found: grid.Grid, label: str | None) -> Iterator[grid.Line | Note]:
+def _labelled_rows(found: grid.Grid, label: str | None) -> Iterator[grid.Cells | Note]:
     position = None if label is None else list(found.names.values()).index(label)
     for row in grid.rows(found):
         if position is None or isinstance(row, Note) or row[1][position]:
@@ -108,7 +112,7 @@ def _labelled_rows(found: grid.Grid, label: str | None) -> Iterator[grid.Line | 
             yield Note("left out", "no-label", f"line {row[0]}", f"has no {label}")
 
 
-def _cells(rows: Iterator[grid.Line | Note], position: int) -> Iterator[str]:
+def _cells(rows: Iterator[grid.Cells | Note], position: int) -> Iterator[str]:
     return (row[1][position] for row in rows if not isinstance(row, Note))
 
 
@@ -130,7 +134,7 @@ def _image_columns(found: grid.Grid, root: Path, options: Options, notes: list[N
             continue
         why = f"names images, but there is no {_file(root, paths[0])}"
         if options.images or options.resize:
-            raise PackError(f"In {found.path}, column {name} {why}. Name their folder with --images.")
+            raise PackError(f"In {found.dialect.path}, column {name} {why}. Name their folder with --images.")
         cure = "so it is packed as text. To pack the images, name their folder with --images"
         notes.append(Note("noted", "images-not-found", f"column {name}", f"{why}, {cure}"))
     return pictures
@@ -140,11 +144,11 @@ def _classes(labels: Iterator[str], column: str, notes: list[Note]) -> tuple[str
     seen = set()
     for label in labels:
         seen.add(label)
-        if len(seen) > _MOST_CLASSES:
-            raise PackError(f"{column} has over {_MOST_CLASSES:,} different texts: too many for classes.")
+        if len(seen) > MOST_CLASSES:
+            raise PackError(f"{column} has over {MOST_CLASSES:,} different texts: too many for classes.")
     spellings: dict[str, str] = {}
     for name in sorted(seen):
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
+        if (first := spellings.setdefault(name.strip().casefold(), name)) != name:
             why = f"has both {first!r} and {name!r}, which are packed as two classes"
             notes.append(Note("noted", "classes-alike", f"column {column}", why))
     return tuple(sorted(seen))
