@@ -1,6 +1,5 @@
 """The plan as a commented TOML file that people edit. It is a stored format. Imports no TensorFlow."""
 
-import contextlib
 import difflib
 import math
 import os
@@ -34,6 +33,17 @@ def require_replaceable(path: Path) -> None:
     """Raises ValueError unless a plan can be written there, at the loss of nothing but another plan."""
     if not path.parent.is_dir():
         raise ValueError(f"the folder {path.parent} does not exist")
+    if path.exists():
+        _require_plan(path)
+        _require_plan(earlier(path))
+
+
+def earlier(path: str | os.PathLike[str]) -> Path:
+    """Where a plan is kept when another takes its place."""
+    return Path(f"{path}.old")
+
+
+def _require_plan(path: Path) -> None:
     if path.is_file():
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             start = file.read(_MOST_BYTES)
@@ -67,8 +77,9 @@ def write(plan: Plan, path: str | os.PathLike[str]) -> None:
         document.add(name, table)
     with replacing(path) as partial:
         partial.write_text(tomlkit.dumps(document), encoding="utf-8")
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(path, f"{path}.old")
+        if os.path.isfile(path):
+            with replacing(earlier(path), like=path) as kept:
+                shutil.copyfile(path, kept)
 
 
 def read(path: str | os.PathLike[str]) -> Plan:
