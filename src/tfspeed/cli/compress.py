@@ -9,9 +9,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files
 from tfspeed.inference.errors import CannotCompress, require_extra
 from tfspeed.inference.settings import Settings
 from tfspeed.messages import say
+from tfspeed.report.formats import LITERT
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -74,14 +76,12 @@ def compress(
 
     Every candidate is converted, then scored and timed in LiteRT. If none fits, the file is the float one.
     """
-    outputs = options.checked_outputs(json_path, report_path, quiet)
     read = [*models, data, *filter(None, (train_data, code))]
     if absent := [path for path in read if not path.exists()]:
         raise typer.BadParameter(f"{absent[0]} does not exist")
-    options.checked_path(outputs.json, "--json", apart_from=read)
-    options.checked_path(outputs.html, "--report", apart_from=read)
-    target = options.checked_path(output, "--output", apart_from=[*read, outputs.json, outputs.html])
-    assert target is not None
+    files = Files(read)
+    outputs = files.reports(json_path, report_path, quiet)
+    target = files.output(output, "--output", LITERT)
     chosen: dict[str, Any] = {
         "max_drop": max_drop,
         "goal": goal.lower(),

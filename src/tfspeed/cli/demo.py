@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files
 from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
@@ -24,7 +25,7 @@ def demo(
     remembers nothing, so the second time always includes the whole search.
     """
     options.checked_settings(budget)
-    outputs = options.checked_outputs(json_path, report_path, quiet)
+    outputs = Files().reports(json_path, report_path, quiet)
     flags = [f"--budget={budget}"]
     if outputs.json:
         flags.append(f"--json={outputs.json}")

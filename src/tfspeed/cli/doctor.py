@@ -3,6 +3,7 @@
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files
 
 
 def doctor(
@@ -16,7 +17,7 @@ def doctor(
     Compares the CPU, the GPUs and the container's limits with what TensorFlow makes of them, and gives the
     fix for each fault. It changes nothing.
     """
-    outputs = options.checked_outputs(json_path, report_path, quiet)
+    outputs = Files().reports(json_path, report_path, quiet)
 
     from tfspeed.machine.checks import examine
     from tfspeed.machine.stack import survey

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files, of_script
 from tfspeed.machine.command import end_as
 from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
@@ -114,7 +115,8 @@ def launch(
 
         sys.stdout.write(manifests(job, workers or 1, restarts, _text(backup), image))
         return
-    outputs = options.checked_outputs(json_path, report_path, quiet)
+    files = Files([*of_script(script, arguments, is_module), plan, backup, cache])
+    outputs = files.reports(json_path, report_path, quiet)
     _check_plan(plan)
     if not is_module and not os.path.exists(script):
         raise typer.BadParameter(f"there is no file {script}", param_hint="SCRIPT")

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files, of_script
 
 _DEFAULT_BUDGET = 40.0
 
@@ -42,7 +43,7 @@ def profile(
     Options for tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or ())
-    outputs = options.checked_outputs(json_path, report_path, quiet)
+    outputs = Files([*of_script(script, arguments, is_module), trace]).reports(json_path, report_path, quiet)
     if step_time is not None and not 0 < step_time < math.inf:
         raise typer.BadParameter("give the milliseconds of one step, above zero", param_hint="--step-time")
     if trace is not None:

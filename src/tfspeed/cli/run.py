@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files, of_script
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 
 
@@ -38,8 +39,9 @@ def run(
     tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or (), skip or (), cache, memory)
-    outputs = options.checked_outputs(json_path, report_path, quiet)
-    csv_path = options.checked_csv(csv_path, outputs)
+    files = Files([*of_script(script, arguments, is_module), plan, cache])
+    csv_path = files.samples(csv_path)
+    outputs = files.reports(json_path, report_path, quiet)
 
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
     from tfspeed.script import session, tuned

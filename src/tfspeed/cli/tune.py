@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files, of_script
 from tfspeed.messages import say
 from tfspeed.pipeline.settings import DEFAULT_BUDGET
 from tfspeed.training.plan import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
@@ -60,14 +61,17 @@ def tune(
     from tfspeed.training.target import Wish
 
     settings = options.checked_settings(budget, allow or (), skip or ())
-    outputs = options.checked_outputs(json_path, report_path, quiet)
-    path = options.checked_path(plan, "--plan", apart_from=[outputs.json, outputs.html]) or plan
     try:
         wish = Wish.parsed(target, settings.allow)
         checked_price(price)
-        plan_file.require_replaceable(path)
+        plan_file.require_replaceable(plan.resolve() if plan.exists() else plan)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+    files = Files(of_script(script, arguments, is_module))
+    outputs = files.reports(json_path, report_path, quiet)
+    path = files.output(plan, "--plan", None)
+    if path.exists():
+        files.output(plan_file.earlier(path), "--plan", None)
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no {script}", param_hint="SCRIPT")
 

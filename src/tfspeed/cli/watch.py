@@ -1,5 +1,6 @@
 """`tfspeed watch`"""
 
+import shutil
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tfspeed.cli import options
+from tfspeed.cli.files import Files, named_in
 from tfspeed.messages import say
 
 if TYPE_CHECKING:
@@ -34,8 +36,9 @@ def watch(
     if not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
         problem = f"give seconds from {_SHORTEST_INTERVAL} to {_LONGEST_INTERVAL}"
         raise typer.BadParameter(problem, param_hint="--interval")
-    outputs = options.checked_outputs(json_path, report_path, quiet)
-    csv_path = options.checked_csv(csv_path, outputs)
+    files = Files([shutil.which(command[0]), *named_in(command[1:])])
+    csv_path = files.samples(csv_path)
+    outputs = files.reports(json_path, report_path, quiet)
     context.obj.append(partial(_watch, command, interval, csv_path, outputs))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tfspeed.messages import say
-from tfspeed.report import terminal
+from tfspeed.report import formats, terminal
 from tfspeed.report.record import Report
 
 EXIT_WITH_FINDINGS = 3  # under --strict
@@ -22,10 +22,16 @@ class Outputs:
         if not self.quiet and sys.stderr is not None and not sys.stderr.closed:
             terminal.show(report)
         saved = True
-        for path, write in ((self.json, report.save_json), (self.html, report.save_html)):
+        for path, holds, write in (
+            (self.json, formats.JSON, report.save_json),
+            (self.html, formats.PAGE, report.save_html),
+        ):
+            if path is None:
+                continue
             try:
-                if path is not None:
-                    write(path)
+                if not holds.may_replace(path):
+                    raise FileExistsError(0, "something else has been written there meanwhile")
+                write(path)
             except OSError as error:
                 say(f"could not save {path}: {error.strerror}")
                 saved = False
