@@ -2,6 +2,7 @@ import pytest
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.training import live, moves, versions
 
 
 @pytest.fixture
@@ -13,3 +14,12 @@ def all_faster(monkeypatch):
         return Comparison((3.0,) * 3, (1.0,) * 3)
 
     monkeypatch.setattr(engine, "compare", compare)
+
+
+@pytest.fixture
+def worth_it(monkeypatch):
+    """Every setting is worth a trial, however short the job."""
+    monkeypatch.setattr(live, "_PRICES", dict.fromkeys(live._PRICES, (0, 1e9)))
+    monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 1e9)
+    monkeypatch.setattr(moves, "_GROUP_SECONDS", 1e9)
+    monkeypatch.setattr(versions.Trials, "compiling", lambda *_: 0.0)

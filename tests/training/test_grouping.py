@@ -11,9 +11,9 @@ from tensorflow.python.framework import config
 
 from tfspeed.models import state
 from tfspeed.models.calls import ModelCall
-from tfspeed.training import callbacks, data, rows, versions
+from tfspeed.training import callbacks, data, rates, rows, versions
+from tfspeed.training.loop import Loop
 from tfspeed.training.plan import Plan, Recipe, Step
-from tfspeed.training.stepper import Stepper
 
 X, Y = table()
 GROUPED, GATHERED = (
@@ -39,12 +39,12 @@ def groups(monkeypatch):
     taken = []
     for name in ("from_iterator", "from_rows"):
 
-        def noting(self, *arguments, name=name, loop=getattr(Stepper, name)):  # noqa: B008
+        def noting(self, *arguments, name=name, loop=getattr(Loop, name)):  # noqa: B008
             progress = loop(self, *arguments)
             taken.append((name, progress[0]))
             return progress
 
-        monkeypatch.setattr(Stepper, name, noting)
+        monkeypatch.setattr(Loop, name, noting)
     return taken
 
 
@@ -162,12 +162,11 @@ def test_seeded_draws_are_left_alone(step):
     assert_same_state(state_of(ours), state_of(plain))
 
 
-def test_xla_is_declined_where_it_would_hide_a_bad_index():
-    model, declined = keras.Sequential([keras.Input(()), keras.layers.Embedding(2, 1, name="words")]), []
+def test_a_bad_index_is_an_error_with_xla_too():
+    model = keras.Sequential([keras.Input(()), keras.layers.Embedding(2, 1, name="words")])
     model.compile("sgd", "mse")
     with pytest.raises(tf.errors.InvalidArgumentError):
-        fit_by(model, Y, Y, plan=Plan(step=Step(xla=True)), declined=declined)
-    assert [decision.code for decision in declined] == ["hides-errors"]
+        fit_by(model, np.sort(Y), Y, plan=Plan(step=Step(xla=True)), declined=[], shuffle=False)
 
 
 @pytest.mark.parametrize(("dropout", "codes"), [(0.0, []), (0.2, ["seeded-draws"])])
@@ -213,14 +212,14 @@ def test_a_stop_at_an_epochs_start_costs_one_step_as_in_keras():
 def test_a_stop_that_comes_during_the_trials_of_a_fit_holds():
     model = classifier()
     model.stop_training = False
-    with state.preserved(model, X):
+    with state.python_state_kept(model):
         model.stop_training = True
     assert model.stop_training
 
 
 def test_xla_stays_off_where_the_script_asks_for_deterministic_ops(monkeypatch):
     monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: True)
-    assert "deterministic" in versions.obstacles(classifier(), {}, None)["xla"][1]
+    assert "deterministic" in versions.obstacles(classifier(), {})["xla"][1]
 
 
 @pytest.fixture
@@ -259,7 +258,9 @@ def test_keras_limit_on_the_steps_sets_the_epochs_length_and_the_default_batch(c
     [(True, 20, 8), (False, 16, 8), (True, 16, 4)],
     ids=["frozen", "thawed", "frozen, and traced again for new shapes"],
 )
-def test_a_change_of_trainable_after_a_plan_counts_as_it_does_in_keras(at_first, rows, later_size, capsys):
+def test_a_change_of_trainable_after_a_plan_counts_as_it_does_in_keras(
+    at_first, rows, later_size, capsys, monkeypatch
+):
     def trained(fit):
         model = classifier()
         model.layers[0].trainable = at_first
@@ -270,7 +271,10 @@ def test_a_change_of_trainable_after_a_plan_counts_as_it_does_in_keras(at_first,
         assert len(model.trainable_weights) == (2 if at_first else 4)
         return state_of(model)
 
-    assert_same_state(trained(functools.partial(fit_by, plan=GROUPED, declined=[])), trained(keras.Model.fit))
+    # A recipe traces the step itself. Here it leaves the rate alone.
+    plan = Plan(step=GROUPED.step, recipe=Recipe(schedule="warm-up"))
+    monkeypatch.setattr(rates.Scheduled, "__call__", lambda _, step, batch: step(batch))
+    assert_same_state(trained(functools.partial(fit_by, plan=plan, declined=[])), trained(keras.Model.fit))
     assert capsys.readouterr().err.count("Keras needs `compile`") == 1
 
 

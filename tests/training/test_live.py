@@ -10,24 +10,15 @@ from support.training import assert_same_state, classifier, state_of, table
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.models import state
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Report
 from tfspeed.script import tuned
-from tfspeed.training import checks, live, moves, plan_file, precision, versions
+from tfspeed.training import live, moves, plan_file, precision, versions
 from tfspeed.training.plan import Measured, Origin, Plan, Process, Recipe, Step
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
-
-
-@pytest.fixture
-def worth_it(monkeypatch):
-    monkeypatch.setattr(live, "_PRICES", dict.fromkeys(live._PRICES, (0, 1e9)))
-    monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 1e9)
-    monkeypatch.setattr(moves, "_GROUP_SECONDS", 1e9)
-    monkeypatch.setattr(versions.Trials, "compiling", lambda *_: 0.0)
 
 
 def run(model, *, allow=(), skip=("xla",), plan=None, price=None, fits=1, **arguments):
@@ -86,7 +77,7 @@ def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster):
 def test_a_job_with_nothing_to_gain_is_not_even_traced(monkeypatch):
     monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 0)
     monkeypatch.setattr(live, "_LEAST_TRIAL_SECONDS", 1e9)
-    monkeypatch.delattr(versions.Versions, "traced")
+    monkeypatch.delattr(versions.Versions, "pace")
     expected = {"steps-per-execution": ("declined", "long-step"), "xla": ("declined", "short-job")}
     assert outcomes(run(classifier(), skip=())) == expected
 
@@ -135,13 +126,19 @@ def test_a_plan_for_another_machine_is_applied_with_a_warning(tmp_path, capsys):
     assert not report.parts[0].waterfall
 
 
-def test_draws_that_an_input_makes_during_the_search_are_not_made_again():
-    model, drawn = classifier(), []
-    seeds = keras.src.random.seed_generator.global_seed_generator()
-    for _ in range(2):
-        with state.preserved(model, being_read=iter(())):
-            drawn += [np.random.rand(), random.random(), int(seeds.next()[1])]
-    assert len(set(drawn)) == 6
+@pytest.mark.parametrize("allow", [(), ["precision"]])
+def test_draws_that_an_input_makes_during_the_search_are_not_made_again(worth_it, monkeypatch, allow):
+    drawn = []
+
+    def compare(baseline, candidate, budget):
+        drawn.extend([np.random.rand(), random.random()])  # as an input that reads ahead would
+        return Comparison((1.0,) * 3, (3.0,) * 3)
+
+    monkeypatch.setattr(engine, "compare", compare)
+    batches = ((X[:8], Y[:8]) for _ in range(20))
+    run(classifier(), allow=allow, x=batches, y=None, batch_size=None, epochs=1, shuffle=False)
+    assert drawn
+    assert not {np.random.rand(), random.random()} & set(drawn)
 
 
 def test_a_script_that_groups_its_own_steps_keeps_its_seeded_draws(worth_it):
@@ -157,21 +154,6 @@ def test_a_script_that_groups_its_own_steps_keeps_its_seeded_draws(worth_it):
         return state_of(model)
 
     assert_same_state(trained(run), trained(lambda model: model.fit(**ARGUMENTS)))
-
-
-def test_a_seed_generator_with_a_seed_counts_as_a_seed(monkeypatch):
-    monkeypatch.setattr(checks.keras_models, "operation_seeds", lambda: None)
-
-    class Sampling(keras.Layer):
-        def __init__(self, seed):
-            super().__init__()
-            self.generator = keras.random.SeedGenerator(seed)
-
-    traced = tf.function(lambda: None).get_concrete_function()
-    found = [
-        checks.Contents.of(traced, keras.Sequential([Sampling(seed)])).seeds_matter for seed in (7, None)
-    ]
-    assert found == [True, False]
 
 
 def test_skipping_reaches_every_setting_of_a_plan():
@@ -193,7 +175,7 @@ def test_a_second_fit_that_keras_traces_again_trains_what_keras_would(worth_it, 
 
     ours, plain = trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given}))
     assert_same_state(state_of(ours), state_of(plain))
-    assert (ours.train_function.tfspeed.step == Step()) == frozen
+    assert ours.train_function.tfspeed.step.steps_per_execution > 1
 
 
 def test_a_layer_that_is_frozen_after_keras_has_traced_goes_on_training_as_in_keras(worth_it, all_faster):

@@ -13,9 +13,9 @@ from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import Replicas
 from tfspeed.diagnosis import live
 from tfspeed.internals import distribute_step, output_losses
+from tfspeed.models.step_effects import is_repeatable, nodes_of
 from tfspeed.pipeline.graph import families
 from tfspeed.training.changes import Change, changed
-from tfspeed.training.checks import is_observable, nodes_of
 from tfspeed.training.stepper import graph_function
 
 
@@ -34,6 +34,7 @@ class Traced:
     metrics: Sequence[Any]
     op_types: frozenset[str]
     is_half_precision: bool
+    has_only_repeatable_ops: bool
 
     def name(self, variable: tf.Variable) -> str:
         return (
@@ -44,7 +45,7 @@ class Traced:
     def why_not_repeatable(self) -> str | None:
         if self.op_types & families.DRAWS:
             return "it draws from tf.random"
-        return "it prints, writes or calls Python" if any(map(is_observable, self.op_types)) else None
+        return None if self.has_only_repeatable_ops else "it prints, writes or calls Python"
 
 
 def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
@@ -64,11 +65,12 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
     wrappers, metrics = live.instances(keras.Variable), live.instances(keras.metrics.Metric)
     owners = {key: w for w in wrappers if (key := id(distribute_step.value_of(w))) in variables}
     metrics = [m for m in metrics if any(id(distribute_step.value_of(v)) in variables for v in m.variables)]
-    nodes = [node for _, node in nodes_of(function)]
+    nodes = [node for _, node in nodes_of(function.graph)]
     halves = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
     half = any(node.op == "Cast" and node.attr["DstT"].type in halves for node in nodes)
     types = frozenset(node.op for node in nodes)
-    return Traced(spec, function, list(variables.values()), owners, metrics, types, half)
+    repeatable = all(map(is_repeatable, nodes))
+    return Traced(spec, function, list(variables.values()), owners, metrics, types, half, repeatable)
 
 
 def trace_split(

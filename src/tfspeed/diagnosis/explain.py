@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -17,7 +18,7 @@ from tfspeed.internals import graphs, keras_models
 from tfspeed.models import feeds, state
 from tfspeed.pipeline.places import place_in_stack
 from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
-from tfspeed.report.profile import Unmeasured
+from tfspeed.report.profile import Profile, Unmeasured
 from tfspeed.report.record import Part, Report
 
 _SECONDS_TO_MEASURE = 25
@@ -63,13 +64,25 @@ def explain(
         try:
             feed = feeds.feed_of(arguments, Budget(math.inf), "pure-python" in settings.allow)
             job = profile.Job(feed, step_time=step_time and step_time / 1000, place=place)
-            with profile.with_model(job, model) as job:
-                part, shares = profile.measure(job, _SECONDS_TO_MEASURE)
+            part, shares = _measured(job, model)
         except Rejected as rejection:
             part = Unmeasured(rejection.code, str(rejection))
         searched = isinstance(dataset, tf.data.Dataset)
         pipelines = (rewrites.rewritten(dataset, "dataset", shares, settings, False),) if searched else ()
     return Report(pipelines, getattr(part, "bottleneck", None), findings, parts=(part,))
+
+
+def _measured(job: profile.Job, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:
+    """Where the model's step may not be tried, the input is measured alone."""
+    try:
+        with profile.with_model(job, model, borrowed=True) as with_step:
+            return profile.measure(with_step, _SECONDS_TO_MEASURE)
+    except Rejected as rejection:
+        if model is None or rejection.code != "side-effects":
+            raise
+        note = f"The model was not timed: {rejection}. tfspeed profile times it in a process of its own."
+    found, shares = profile.measure(job, _SECONDS_TO_MEASURE)
+    return replace(found, notes=(*found.notes, note)), shares
 
 
 def _arguments_of_fit(data: Any, batch_size: int | None) -> dict[str, Any]:

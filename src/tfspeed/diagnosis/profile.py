@@ -50,15 +50,17 @@ class Job:
 
 
 @contextlib.contextmanager
-def with_model(job: Job, model: keras.Model | None) -> Iterator[Job]:
-    """The model is as it was afterwards."""
+def with_model(job: Job, model: keras.Model | None, borrowed: bool = False) -> Iterator[Job]:
+    """The model is as it was afterwards. A `borrowed` one takes no step that could not be undone."""
     if model is None:
         yield job
         return
     layers = [*keras_models.all_layers(model), *state.optimizers_of(model)]
-    with state.preserved(model) as rewind:
+    with state.preserved(model, borrowed) as snapshot:
         yield replace(
-            job, step=rates.afresh(functools.partial(steps.seconds_per_step, model), rewind), layers=layers
+            job,
+            step=rates.afresh(functools.partial(steps.seconds_per_step, model), snapshot.rewind),
+            layers=layers,
         )
 
 

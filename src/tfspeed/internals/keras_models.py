@@ -24,6 +24,13 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def all_metrics(model: keras.Model) -> list[keras.Metric]:
+    """With those given to `compile`, which Keras lists as one."""
+    compiled = model._compile_metrics
+    given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics]) if compiled else []
+    return [metric for metric in (*model.metrics, *given) if isinstance(metric, keras.Metric)]
+
+
 def overrides(instance: object, base: type, method: str) -> bool:
     return getattr(getattr(instance, method, None), "__func__", None) is not getattr(base, method, None)
 
@@ -57,13 +64,16 @@ def forget_global_seed_generator() -> None:
     global_state.set_global_attribute("global_seed_generator", None)
 
 
-def variables_in_trace() -> list[tf.Variable]:
-    """Those that the function being traced has used so far."""
-    return list(getattr(tf.compat.v1.get_default_graph(), "_watched_variables", ()))
+def parts_of(holder: Any) -> tuple[bool, int]:
+    """Whether a layer or a metric is built, and how many variables, layers and generators it tracks."""
+    return getattr(holder, "built", True), sum(map(len, holder._tracker.stored_ids.values()))
 
 
-def way_back(optimizer: keras.Optimizer) -> Callable[[], None]:
-    """Gives a function that makes the optimizer unbuilt again. Keras has no way to do that."""
+def snapshot_attributes(owner: Any) -> Callable[[], None]:
+    """Gives a function that restores the attributes of an optimizer, a layer or a metric, and their items.
+
+    It makes an optimizer unbuilt again, which Keras has no way to do.
+    """
     saved: list[tuple[Any, Any]] = []
 
     def save(value: Any, depth: int) -> None:
@@ -78,7 +88,7 @@ def way_back(optimizer: keras.Optimizer) -> Callable[[], None]:
             for inner in value.values() if isinstance(value, dict) else value:
                 save(inner, depth - 1)
 
-    for holder in (optimizer, optimizer._tracker):
+    for holder in (owner, owner._tracker):
         save(vars(holder), 2)
 
     def restore() -> None:

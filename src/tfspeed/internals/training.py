@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer import (
     BaseImagePreprocessingLayer,
 )
+from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -28,6 +30,37 @@ def is_supported() -> bool:
 
 def is_made_by_keras(train_function: Callable[..., Any]) -> bool:
     return inspect.isfunction(train_function) and train_function.__module__.startswith("keras.")
+
+
+class Epochs:
+    """Keras's own reader of the input, in the `fit` whose `on_train_begin` is running."""
+
+    def __init__(self) -> None:
+        held = (value for frame, _ in traceback.walk_stack(None) for value in frame.f_locals.values())
+        self._reader = next(value for value in held if issubclass(type(value), EpochIterator))
+
+    @property
+    def dataset(self) -> tf.data.Dataset:
+        return self._reader._distributed_dataset
+
+    def steps_left(self, taken: int) -> int | None:
+        """How many steps Keras will ask for in this epoch, with the one that it is asking for.
+
+        It also ends an epoch where a pass ended before. None means until the input ends.
+        """
+        reader, limits = self._reader, []
+        if reader.steps_per_epoch:
+            limits.append(reader.steps_per_epoch - taken)
+        if reader._num_batches:
+            limits.append(reader._num_batches - reader._steps_seen + 1)
+        return min(limits, default=None)
+
+
+def arrays_in(dataset: tf.data.Dataset) -> tuple[list[tf.Tensor], Any]:
+    """The copies of `fit`'s arrays from which a dataset made by Keras gathers its batches, and their spec."""
+    while inputs := dataset._inputs():
+        dataset = inputs[-1]
+    return list(dataset._tensors), dataset.element_spec
 
 
 def has_fixed_rate(optimizer: keras.Optimizer) -> bool:

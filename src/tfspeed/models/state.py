@@ -9,86 +9,131 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.internals import datasets, keras_models
+from tfspeed.internals import keras_models, step_traces
+from tfspeed.models import step_effects
 
 # A function that has run has used up seeded draws, so the block traces its own.
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
-_SET_BY_FIT = (*_FUNCTIONS, "history", "train_step")
+_STEPS = ("train_step", "test_step")
+_REPLACED = (*_FUNCTIONS, *_STEPS, "history", "stop_training")
 
 
 @contextlib.contextmanager
-def random_state_kept(of_python: bool = True) -> Iterator[None]:
+def random_state_kept() -> Iterator[None]:
     """The seeds that TensorFlow hands to new ops and datasets, and Python's and NumPy's streams."""
-    streams = [stream for stream in (of_python and random, keras_models.operation_seeds()) if stream]
+    streams = [stream for stream in (random, keras_models.operation_seeds()) if stream]
     states, of_numpy = [stream.getstate() for stream in streams], np.random.get_state()
     try:
         yield
     finally:
         for stream, state in zip(streams, states, strict=True):
             stream.setstate(state)
-        if of_python:
-            np.random.set_state(of_numpy)
+        np.random.set_state(of_numpy)
+
+
+class Snapshot:
+    """The values that variables had when they were first noted."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
+
+    def note(self, variables: Iterable[tf.Variable]) -> None:
+        with tf.init_scope():
+            parts = (part for variable in variables for part in getattr(variable, "values", [variable]))
+            self._note([(part.handle, part.dtype) for part in parts])
+
+    def note_written(self, graph: tf.Graph) -> None:
+        """Note each variable that the graph writes, whoever holds it."""
+        self._note(list(step_traces.written_variables(graph)))
+
+    def _note(self, handles: Iterable[tuple[tf.Tensor, tf.DType]]) -> None:
+        with tf.init_scope():
+            for handle, dtype in handles:
+                # One that is being made inside a trace has no value until the step is traced again.
+                if id(handle) not in self._values and tf.raw_ops.VarIsInitializedOp(resource=handle):
+                    self._values[id(handle)] = handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+
+    def holds(self, variable: tf.Variable) -> bool:
+        return id(variable.handle) in self._values
+
+    def rewind(self) -> None:
+        # A variable may have two handles, and its earliest value counts.
+        for handle, value in reversed(self._values.values()):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
 @contextlib.contextmanager
-def preserved(model: keras.Model, being_read: Any = None) -> Iterator[Callable[[], None]]:
-    """Restores weights, optimizers, metrics, seeds and compiled functions. Gives a function that does the
-    same for the variables alone, to start again inside the block.
+def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
+    """Restores variables, optimizers, metrics, seeds, attributes and compiled functions after the block.
 
     A model that the block builds stays built, with its initial weights. An optimizer does not.
-    `being_read` is the input of a `fit` that is under way. It reads ahead meanwhile, so the streams that it
-    may draw from are not put back: it would give the same batches again.
+    A step that does more than can be restored raises Rejected before it runs, if the model is `borrowed`
+    from a program that goes on.
     """
-    no_python = (
-        being_read is None
-        or keras_models.is_arrays(being_read)
-        or (isinstance(being_read, tf.data.Dataset) and datasets.ends_unnoticed(being_read))
-    )
-    # If the step draws from it, it is noted with the trace.
-    global_seeds = keras_models.global_seed_generator() if being_read is None else None
-    values: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
-    # A signal or a thread may ask a `fit` that is under way to stop.
-    names = (*_SET_BY_FIT, "stop_training") if being_read is None else _SET_BY_FIT
-    attributes = {name: vars(model)[name] for name in names if name in vars(model)}
-    unbuild = [keras_models.way_back(optimizer) for optimizer in optimizers_of(model) if not optimizer.built]
-    had_global_seeds = keras_models.global_seed_generator() is not None
-    step = model.train_step
+    if borrowed and (model.run_eagerly or tf.config.functions_run_eagerly()):
+        step_effects.require_only_keras(model)
+    snapshot, global_seeds = Snapshot(), keras_models.global_seed_generator()
+    attributes = {name: vars(model)[name] for name in _REPLACED if name in vars(model)}
+    restorers = [keras_models.snapshot_attributes(each) for each in optimizers_of(model) if not each.built]
 
-    def note(variables: Iterable[Any]) -> None:
-        with tf.init_scope():
-            for variable in variables:
-                # One that is being made inside a trace has no value until the step is traced again.
-                if id(variable) not in values and variable.is_initialized():
-                    values[id(variable)] = (variable, tf.identity(variable.read_value()))
+    def noting(step: Callable[..., Any]) -> Callable[..., Any]:
+        def noting_step(*arguments: Any) -> Any:
+            if tf.executing_eagerly() and not model.built:
+                model(keras.utils.unpack_x_y_sample_weight(*arguments)[0])  # or its first weights are lost
+            snapshot.note(_variables(model, global_seeds))
+            logs = step(*arguments)
+            if not tf.executing_eagerly():
+                graph = tf.compat.v1.get_default_graph()
+                snapshot.note_written(graph)
+                if borrowed:
+                    step_effects.require_repeatable(step_effects.nodes_of(graph))
+            return logs
 
-    def noting_step(*arguments: Any) -> Any:
-        if tf.executing_eagerly() and not model.built:
-            model(keras.utils.unpack_x_y_sample_weight(*arguments)[0])  # or its first weights would be lost
-        note(_variables(model, global_seeds))
-        logs = step(*arguments)
-        if not tf.executing_eagerly():
-            note(keras_models.variables_in_trace())  # also those that the model does not hold
-        return logs
+        return noting_step
 
-    def rewind() -> None:
-        for variable, value in values.values():
-            variable.assign(value)
+    snapshot.note(_variables(model, global_seeds))
+    with python_state_kept(model):
+        vars(model).update(
+            dict.fromkeys(_FUNCTIONS), **{name: noting(getattr(model, name)) for name in _STEPS}
+        )
+        try:
+            yield snapshot
+        finally:
+            model.reset_metrics()
+            snapshot.rewind()
+            for restore in restorers:
+                restore()
+            if global_seeds is None:
+                keras_models.forget_global_seed_generator()
+            for name in _REPLACED:
+                vars(model).pop(name, None)
+            vars(model).update(attributes)
 
-    note(_variables(model, global_seeds))
-    vars(model).update(dict.fromkeys(_FUNCTIONS), train_step=noting_step)
+
+@contextlib.contextmanager
+def python_state_kept(model: keras.Model) -> Iterator[None]:
+    """Undoes what tracing a step does to the random streams, and to the script's own layers and metrics."""
+    restorers = list(map(_python_state, (*keras_models.all_layers(model), *keras_models.all_metrics(model))))
     try:
-        with random_state_kept(no_python):
-            yield rewind
+        with random_state_kept():
+            yield
     finally:
-        model.reset_metrics()
-        rewind()
-        for restore in unbuild:
+        # A signal or a thread may ask a `fit` that is under way to stop.
+        stopping = {name: value for name, value in vars(model).items() if name == "stop_training"}
+        for restore in restorers:
             restore()
-        if not had_global_seeds:
-            keras_models.forget_global_seed_generator()
-        for name in names:
-            vars(model).pop(name, None)
-        vars(model).update(attributes)
+        vars(model).update(stopping)
+
+
+def _python_state(holder: Any) -> Callable[[], None]:
+    """Gives a function that restores the attributes of a layer or metric of the script's own class.
+
+    One that has been built meanwhile keeps them, since they belong with its new weights.
+    """
+    if type(holder).__module__.startswith("keras."):
+        return lambda: None
+    parts, restore = keras_models.parts_of(holder), keras_models.snapshot_attributes(holder)
+    return lambda: restore() if keras_models.parts_of(holder) == parts else None
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:

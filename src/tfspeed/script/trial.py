@@ -54,7 +54,7 @@ class _Server(Participant):
         from tfspeed.training.bench import bench_for
 
         assert self.written.call is not None
-        given = self.written.rewritten(call, None)
+        given = self.written.rewritten(call)
         with bench_for(given, self.written.call.arguments, borrows=False, clock=self._clock) as bench:
             self.answer(("result", tuple(self.pipelines())))
             while True:

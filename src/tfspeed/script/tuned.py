@@ -56,13 +56,13 @@ class Written(Participant):
         finally:
             self.call = outer
 
-    def rewritten(self, call: ModelCall, memory: int | None) -> "Rewritten":
+    def rewritten(self, call: ModelCall) -> "Rewritten":
         from tfspeed.training.planned import Rewritten
 
         given, fast = self.call and self.call.arguments.get("x"), call.arguments.get("x")
         histories = vars(given).get(uses.HISTORY, {}).values() if is_dataset(given) else ()
         roots = (h.outcome.after for h in histories if h.outcome is not None and h.outcome.dataset is fast)
-        return Rewritten(call, next(roots, None), memory)
+        return Rewritten(call, next(roots, None))
 
 
 @dataclass(eq=False)
@@ -125,9 +125,7 @@ class Tuned(Participant):
             if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
                 self._as_planned = False
                 say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
-        planned = Planned(
-            self.written.rewritten(call, self.settings.memory), self.plan, lambda d: self._note([d], call)
-        )
+        planned = Planned(self.written.rewritten(call), self.plan, lambda d: self._note([d], call))
         with planned.fitting() as changed:
             return proceed(changed)
 

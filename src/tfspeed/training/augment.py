@@ -1,6 +1,7 @@
 """Move a pipeline's last batched maps into the train step, so that the smaller form crosses the bus."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from tfspeed.pipeline.graph.ir import CACHED, Function
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.lower import lower
 from tfspeed.pipeline.stages import Map, Stage
-from tfspeed.training.changes import TrainStep
+from tfspeed.training.stepper import graph_function
 
 # They hand on their input's elements, whatever those are.
 _PASSING = ("PrefetchDataset", "OptionsDataset", "RepeatDataset", "TakeDataset", "AssertCardinalityDataset")
@@ -26,17 +27,23 @@ def has_accelerator() -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Moved:
-    """A Change, for the batches of `dataset`."""
+    """A pipeline that ends early, and the maps that are left to do on each of its batches."""
 
     dataset: tf.data.Dataset
     functions: tuple[Function, ...]
     spec: Any  # of the whole pipeline
 
-    def __call__(self, step: TrainStep, batch: Any) -> Any:
-        tensors = datasets.flattened(self.dataset.element_spec, batch)
-        for function in self.functions:
-            tensors = replay(function, tensors)
-        return step(datasets.structured(self.spec, tensors))
+    @functools.cached_property
+    def completed(self) -> Callable[[Any], Any]:
+        """The function from a batch of `dataset` to one of the whole pipeline."""
+
+        def complete(batch: Any) -> Any:
+            tensors = datasets.flattened(self.dataset.element_spec, batch)
+            for function in self.functions:
+                tensors = replay(function, tensors)
+            return datasets.structured(self.spec, tensors)
+
+        return graph_function(complete).get_concrete_function(self.dataset.element_spec)
 
 
 def moved(root: Stage | None, arguments: Mapping[str, Any]) -> Moved:

@@ -52,9 +52,9 @@ def find_batch_size(
     with given.as_value_error("find_batch_size"), given.batches(model, arguments) as batches:
         if (batch := next(iterator_of(batches), None)) is None:
             raise Rejected("no-data", "the input gave no batch")
-        pace = Grouped(Stepper(model, of_any_size(batch), xla=bool(model.jit_compile)))
+        stepper = Stepper(model, of_any_size(batch), xla=bool(model.jit_compile))
         sizes = [_SMALLEST << doublings for doublings in range((largest // _SMALLEST).bit_length())]
-        return BatchReport(parts=(fastest(pace, batch, sizes, seconds),))
+        return BatchReport(parts=(fastest(Grouped(stepper), stepper, batch, sizes, seconds),))
 
 
 def of_any_size(batch: Any) -> Any:
@@ -67,6 +67,7 @@ def of_any_size(batch: Any) -> Any:
 @dataclass
 class _Sizes:
     pace: Grouped
+    stepper: Stepper
     batch: Any
     seconds: dict[int, list[float]] = field(default_factory=dict)  # for each example
     _streams: dict[int, Stream] = field(default_factory=dict)
@@ -78,16 +79,14 @@ class _Sizes:
         # An accelerator raises an error when it is full, but the host would swap or kill the process.
         if (
             not augment.has_accelerator()
-            and candidate * _bytes_per_example(self.pace.stepper) > memory.available()
+            and candidate * _bytes_per_example(self.stepper) > memory.available()
         ):
             raise Rejected("out-of-memory", "it may not fit in memory")
         rows = tf.range(candidate) % feeds.examples_in(self.batch)
         try:
             larger = tf.nest.map_structure(lambda part: tf.gather(part, rows), self.batch)
-            self._streams[candidate] = Stream(
-                self.pace, feeds.resident([larger], self.pace.stepper.spec), None
-            )
-            self._streams[candidate].seconds_per_step(0)
+            self._streams[candidate] = Stream(self.pace, feeds.resident([larger], self.stepper.spec), None)
+            self._streams[candidate].seconds_per_step(0, 2)
         except tf.errors.ResourceExhaustedError:
             raise Rejected("out-of-memory", "it does not fit in memory") from None
 
@@ -107,9 +106,9 @@ def _bytes_per_example(stepper: Stepper) -> int:
     return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
 
 
-def fastest(pace: Grouped, batch: Any, sizes: list[int], budget: Budget) -> BatchSweep:
+def fastest(pace: Grouped, stepper: Stepper, batch: Any, sizes: list[int], budget: Budget) -> BatchSweep:
     """Of a model that is `preserved`. `sizes` rise. Raises Rejected if not even the first can be used."""
-    subject, best, misses = _Sizes(pace, batch), sizes[0], 0
+    subject, best, misses = _Sizes(pace, stepper, batch), sizes[0], 0
     subject.check(best)
     subject.sample(best)
     problems = {}

@@ -34,10 +34,10 @@ from tfspeed.training import (
 )
 from tfspeed.training.job import Job, Run, Source
 from tfspeed.training.moves import Facts
-from tfspeed.training.pace import AsWritten, Grouped, Stream, iterator_of
+from tfspeed.training.pace import Stream, iterator_of
 from tfspeed.training.plan import Origin, Plan, Recipe, Step
 from tfspeed.training.planned import Rewritten
-from tfspeed.training.stepper import finished
+from tfspeed.training.stepper import AsWritten, finished
 from tfspeed.training.versions import Trials, Versions
 
 _SAMPLE_SECONDS = 0.3
@@ -70,14 +70,14 @@ def bench_for(
             needed = borrows or data.writes_files(dataset)
             return stack.enter_context(data.borrowed(dataset, root)) if needed else dataset
 
-        rewind = stack.enter_context(state.preserved(call.model))
+        snapshot = stack.enter_context(state.preserved(call.model, borrows))
         x, held_out = call.arguments.get("x"), call.arguments.get("validation_data")
         call = call.with_arguments(x=lent(x, given.root), validation_data=lent(held_out))
         real = as_written = stack.enter_context(keras_models.adapted(call.arguments))
         if written.get("x") is not x:
             as_written = stack.enter_context(keras_models.adapted({**written, "x": lent(written.get("x"))}))
         given = replace(given, call=call, root=given.root and data.detached(given.root))
-        yield Bench(given, {"written": as_written, "real": real}, rewind, clock)
+        yield Bench(given, {"written": as_written, "real": real}, snapshot, clock)
 
 
 class Bench:
@@ -85,7 +85,7 @@ class Bench:
         self,
         given: Rewritten,
         inputs: dict[Source, tf.data.Dataset],
-        rewind: Callable[[], None],
+        snapshot: state.Snapshot,
         clock: Callable[[], float],
     ) -> None:
         self._given, self._inputs, self._clock = given, inputs, clock
@@ -101,14 +101,14 @@ class Bench:
         if data.is_read_once(self._arguments.get("x")):
             inputs["written"] = inputs["real"] = inputs["resident"]  # a generator has only one reader
         self._model.make_train_function()
-        written = AsWritten(self._model.train_function, self._model.steps_per_execution)
+        written = AsWritten(self._model.train_function, self._model.steps_per_execution, inputs["real"])
         first, *later = _step_times(written, batches[0])
         self._epochs = epochs_of(self._arguments)
         self._batches = data.batches_of(self._arguments) or 0
         steps = self._epochs * self._batches or _STEPS_IF_UNKNOWN
         made = Versions(self._model, spec)
         self._trials = Trials(
-            made, self._arguments, written, rewind, batches, steps, statistics.median(later), first
+            made, self._arguments, written, snapshot, batches, steps, statistics.median(later), first
         )
 
     def answer(self, method: str, *arguments: Any) -> Any:
@@ -119,9 +119,7 @@ class Bench:
 
     def describe(self) -> Job:
         model, arguments, x = self._model, self._arguments, self._arguments.get("x")
-        obstacles = versions.obstacles(model, arguments, self._given.memory) | rehearsal.obstacles(
-            model, arguments
-        )
+        obstacles = versions.obstacles(model, arguments) | rehearsal.obstacles(model, arguments)
         if not augment.has_accelerator():
             obstacles["augment-on-device"] = (
                 "no-accelerator",
@@ -219,14 +217,14 @@ class Bench:
 
     def batch_sizes(self, step: Step, sizes: list[int], seconds: float) -> BatchSweep:
         batch, step = self._trials.batches[0], replace(step, arrays=False, augment_on_device=False)
-        stepper = Versions(self._model, batch_size.of_any_size(batch)).traced(step)[0]
-        return batch_size.fastest(
-            Grouped(stepper, min(step.steps_per_execution, 4)), batch, sizes, Budget(seconds, self._clock)
-        )
+        made = Versions(self._model, batch_size.of_any_size(batch))
+        stepper = made.retraced(step)
+        pace = made.pace(replace(step, steps_per_execution=min(step.steps_per_execution, 4)), stepper, None)
+        return batch_size.fastest(pace, stepper, batch, sizes, Budget(seconds, self._clock))
 
     def rates(self, recipe: Recipe, seconds: float) -> RateSweep:
         """At the recipe's batch size, with its optimizer."""
-        self._trials.rewind()
+        self._trials.snapshot.rewind()
         outer = [] if recipe.optimizer == "script" else [rates.LayerWise.of(self._model, recipe.optimizer)]
         call = self._given.call
         if recipe.batch_size:
@@ -238,7 +236,7 @@ class Bench:
     def train(self, plan: Plan, seed: int, seconds: float) -> Run:
         """From the weights that the script starts with. Raises OutOfTime after `seconds`."""
         self._streams.clear()
-        self._trials.rewind()
+        self._trials.snapshot.rewind()
         return rehearsal.train(self._given, plan, seed, Budget(seconds, self._clock))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import keras_models
-from tfspeed.models import state
+from tfspeed.models import step_effects
+from tfspeed.models.state import Snapshot
 from tfspeed.pipeline.graph import families
 from tfspeed.training.plan import Step
 from tfspeed.training.stepper import finished
@@ -27,69 +27,29 @@ _UPDATES_DIFFER_BY, _SIZES_DIFFER_BY = 0.05, 2.0
 
 @dataclass(frozen=True)
 class Contents:
-    """Of a traced step."""
+    """What a traced step holds."""
 
+    nodes: list[tuple[str, Any]] = field(repr=False)
     seeded: bool  # it has draws whose place in their stream is held by a kernel of this very trace
     unseeded: bool
-    keyed: (
-        bool  # it has Keras's draws, from a seed variable, which XLA and half precision make in another way
-    )
-    seeds_matter: bool  # the script has set a seed
-    observable: bool  # it calls Python, prints, or writes a summary or a table
-    raises: bool  # on bad values, where XLA would go on
+    keyed: bool  # it draws from a key, as Keras does, of which half precision makes other numbers
 
     @classmethod
-    def of(cls, traced: Any, model: keras.Model) -> "Contents":
-        nodes = nodes_of(traced)
+    def of(cls, trace: Any) -> "Contents":
+        nodes = step_effects.nodes_of(trace.graph)
         seeds = [n.attr["seed"].i or n.attr["seed2"].i for _, n in nodes if n.op in families.DRAWS]
-        return cls(
-            any(seeds),
-            not all(seeds),
-            any(node.op.startswith(_KEYED_DRAWS) for _, node in nodes),
-            keras_models.operation_seeds() is not None
-            or any(vars(layer).get("seed") is not None for layer in keras_models.all_layers(model))
-            or any(map(keras_models.was_given_a_seed, state.held_by(model))),
-            any(is_observable(node.op) for _, node in nodes),
-            any(_raises(function + node.name, node.op) for function, node in nodes),
-        )
+        return cls(nodes, any(seeds), not all(seeds), any(n.op.startswith(_KEYED_DRAWS) for _, n in nodes))
 
-
-def nodes_of(traced: Any) -> list[tuple[str, Any]]:
-    """Each with the name of the inner function that holds it, if any."""
-    graph = traced.graph.as_graph_def()
-    inner = ((function.signature.name, n) for function in graph.library.function for n in function.node_def)
-    return [*(("", node) for node in graph.node), *inner]
-
-
-def is_observable(op: str) -> bool:
-    return op in families.PYTHON | families.PRINTS or op.startswith(("Write", "LookupTableInsert"))
-
-
-def _raises(name: str, op: str) -> bool:
-    # That loss's assertion is of shapes, which XLA checks too.
-    return op in families.CHECKS and "SparseSoftmaxCrossEntropyWithLogits" not in name
-
-
-def require_legal(step: Step, contents: Contents) -> None:
-    """Raises Rejected."""
-    if contents.seeded and (step.steps_per_execution > 1 or step.xla is not None):
-        raise Rejected("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
-    if contents.keyed and contents.seeds_matter and step.xla is not None:
-        raise Rejected("seeded-draws", "the script sets a seed, and XLA would make other draws of it")
-    if step.xla and contents.observable:
-        raise Rejected("not-compilable", "the step calls Python or writes, which XLA cannot")
-    if step.xla and contents.raises:
-        raise Rejected("hides-errors", "XLA would drop the step's assertions")
+    def require_loopable(self) -> None:
+        """Raises Rejected where the step would not do the same inside another graph."""
+        step_effects.require_repeatable(self.nodes)
+        if self.seeded:
+            raise Rejected("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
 
 
 def tolerance(step: Step, contents: Contents) -> float:
     halved = step.precision != "float32"
-    if (
-        contents.seeded
-        or contents.unseeded
-        or step.augment_on_device
-        or (contents.keyed and (halved or step.xla is not None))
-    ):
+    if contents.seeded or contents.unseeded or step.augment_on_device or (contents.keyed and halved):
         return OTHER_DRAWS
     return HALF_PRECISION if halved else EXACT
 
@@ -104,9 +64,12 @@ class Effect:
     others_changed: Sequence[bool] = ()
 
     @classmethod
-    def of(cls, model: keras.Model, step: Callable[[], Any], rewind: Callable[[], None]) -> "Effect":
-        rewind()
-        model.reset_metrics()
+    def of(cls, model: keras.Model, step: Callable[[], Any], snapshot: Snapshot) -> "Effect":
+        snapshot.rewind()
+        # Keras logs a loss as the mean so far. A metric of another class would run the script's Python.
+        for metric in model.metrics:
+            if type(metric) is keras.metrics.Mean and all(snapshot.holds(v.value) for v in metric.variables):
+                metric.reset_state()
         before, others = _weights(model), _samples(model.non_trainable_weights)
         logs = finished(step())
         for _ in range(_MOST_SKIPPED_STEPS):

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import keras
+import tensorflow as tf
 
 from tfspeed.internals import training as internals
 from tfspeed.models.calls import ModelCall
 from tfspeed.training import callbacks
-from tfspeed.training.pace import UNLIMITED, AsWritten
-from tfspeed.training.stepper import Progress
+from tfspeed.training.pace import UNLIMITED
+from tfspeed.training.stepper import AsWritten, Progress
 
 
 class Course(Protocol):
@@ -32,15 +33,21 @@ class _Driver(keras.callbacks.Callback):
         self._course, self._function = course, self._steps
         self._written: AsWritten | None = None
         self._announced, self._taken, self._ahead = False, 0, 0
-        self._quota = self._shortest_epoch = UNLIMITED
+        self._quota = UNLIMITED
         self._logs: Any = None
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._epochs = internals.Epochs()
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if tf.config.functions_run_eagerly():  # as a callback may have set it
+            self.leave()
+            return
         current = self.model.train_function
         if current is not self._function:
             if not internals.is_made_by_keras(current):
                 return
-            self._written = AsWritten(current, self.model.steps_per_execution)
+            self._written = AsWritten(current, self.model.steps_per_execution, self._epochs.dataset)
             self.model.train_function = self._function
         assert self._written is not None
         self._taken = self._ahead = 0
@@ -52,12 +59,11 @@ class _Driver(keras.callbacks.Callback):
     def _steps(self, iterator: Iterator[Any]) -> Any:
         assert self._written is not None
         if not self._announced:
-            return self._written.function(iterator)  # a callback's `train_on_batch`
+            return self._written.train_function(iterator)  # a callback's `train_on_batch`
         self._announced, wanted = False, self._written.steps_per_call
         while self._ahead < wanted and self._taken < self._quota:
             if not self._advance(iterator, self._room() if wanted == 1 else wanted - self._ahead):
                 if not self._ahead:
-                    self._shortest_epoch = min(self._shortest_epoch, self._taken)
                     raise StopIteration
                 break
         self._ahead = max(self._ahead - wanted, 0)
@@ -66,8 +72,7 @@ class _Driver(keras.callbacks.Callback):
     def _room(self) -> int:
         if self.model.stop_training:
             return 1  # Keras looks only after a step
-        # Keras takes the first epoch of an input of unknown length as the limit for the later ones.
-        return max(min(self.params["steps"] or self._shortest_epoch, self._quota) - self._taken, 1)
+        return max(min(self._epochs.steps_left(self._taken) or UNLIMITED, self._quota - self._taken), 1)
 
     def _advance(self, iterator: Iterator[Any], room: int) -> bool:
         try:
@@ -80,7 +85,7 @@ class _Driver(keras.callbacks.Callback):
 
     def leave(self) -> None:
         if self._written is not None and self.model.train_function is self._function:
-            self.model.train_function = self._written.function
+            self.model.train_function = self._written.train_function
 
 
 @contextlib.contextmanager

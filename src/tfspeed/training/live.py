@@ -19,16 +19,17 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Rejected, Sampler, Trial
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.failures import raises_failures
-from tfspeed.internals import keras_models
+from tfspeed.internals import datasets, keras_models
 from tfspeed.models import feeds, state
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Decision
 from tfspeed.training import data, identity, moves, precision, versions
 from tfspeed.training.moves import Facts
-from tfspeed.training.pace import UNLIMITED, AsWritten, Grouped, Pace, Stream
+from tfspeed.training.pace import UNLIMITED, Grouped, Pace, Stream
 from tfspeed.training.plan import Plan, Step
-from tfspeed.training.stepper import Progress, finished
+from tfspeed.training.rows import Rows
+from tfspeed.training.stepper import AsWritten, Progress, finished
 from tfspeed.training.versions import Trials, Versions
 
 _WATCHED_STEPS, _WATCHED_SECONDS, _BATCHES_KEPT = 16, 1.0, 16
@@ -84,7 +85,7 @@ class _Subject:
             )
         stream, compiling = Stream(pace, self.dataset, self.length), self.trials.compiling(step)
         steady = data.has_steady_shapes(self.trials.versions.spec)
-        stream.seconds_per_step(0, 1 if steady else len(self.trials.batches))
+        stream.seconds_per_step(0, 2 if steady else len(self.trials.batches))
         return lambda: stream.seconds_per_step(_SAMPLE_SECONDS) + compiling
 
 
@@ -125,8 +126,9 @@ class Live:
 
     def begin_epoch(self, epoch: int, written: AsWritten) -> None:
         if written is not self._written:
-            self.experience = vars(written.function).setdefault("tfspeed", Experience())
+            self.experience = vars(written.train_function).setdefault("tfspeed", Experience())
             self._written, self._pace, self._times, self._next_look = written, None, [], 0
+            self._batches.clear()
         self._epochs_left = self._call.arguments.get("epochs", 1) - epoch
         if self._pace is not None:
             self._pace.begin_epoch()
@@ -183,7 +185,7 @@ class Live:
             statistics.median(self._times),
             bool(model.jit_compile),
             keras_models.is_arrays(arguments.get("x")),
-            obstacles=versions.obstacles(model, arguments, self._settings.memory),
+            obstacles=versions.obstacles(model, arguments),
         )
         if known.versions is None or known.versions.spec != spec:
             usual_rows = max(map(feeds.examples_in, self._batches))
@@ -202,23 +204,36 @@ class Live:
         known.searched, known.step, known.gains = True, Step(), {}
         with self._trials(facts, steps) as trials:
             known.step = self._search(trials, facts, names)
-            pace = None if known.step == Step() else trials.pace(known.step)
+            pace = None if known.step == Step() else trials.pace(known.step, self._declining)
         if pace is not None:
             pace.begin_epoch()
         self._pace = pace
 
     @contextlib.contextmanager
+    def _declining(self, name: str) -> Iterator[None]:
+        """For a trace that comes after the search, and rules out what it found."""
+        try:
+            yield
+        except Rejected as refusal:
+            self.decisions.append(self._declined(name, refusal.code, str(refusal)))
+
+    @contextlib.contextmanager
     def _trials(self, facts: Facts, steps: int) -> Iterator[Trials]:
-        call, known = self._call, self.experience
+        call, known, snapshot = self._call, self.experience, state.Snapshot()
         assert self._written is not None
         assert known.versions is not None
         assert known.first_step_seconds is not None
-        with state.preserved(call.model, call.arguments.get("x")) as rewind:
+        with contextlib.ExitStack() as stack:
+            stack.callback(snapshot.rewind)
+            # Only a precision runs the script's Python. An input reads ahead meanwhile, so state that it
+            # may use is not put back: it would give the same batches again.
+            if "precision" in self._settings.allow and _has_no_python(call.arguments.get("x")):
+                stack.enter_context(state.python_state_kept(call.model))
             yield Trials(
                 known.versions,
                 call.arguments,
                 self._written,
-                rewind,
+                snapshot,
                 list(self._batches),
                 steps,
                 facts.step_seconds,
@@ -227,23 +242,28 @@ class Live:
             )
 
     def _resume(self, facts: Facts, steps: int, has_new_shapes: bool) -> None:
-        """With what an earlier `fit` of this model has found. Its arrays were others."""
-        known, step = self.experience, replace(self.experience.step, arrays=False)
+        """Go on with what an earlier `fit` of this model has found."""
+        known, step, rows = self.experience, self.experience.step, None
+        assert self._written is not None
         if "steps-per-execution" in facts.obstacles:
-            step = replace(step, steps_per_execution=1)
+            step = replace(step, steps_per_execution=1, arrays=False)
         if step == Step() or known.versions is None:
             return
         # For a new shape Keras may trace again, and so see what the script has changed since, such as a
-        # layer's `trainable`. Our step was traced for any size.
-        if has_new_shapes:
+        # layer's `trainable`. The step with another precision was traced for any size.
+        if has_new_shapes and step.precision != "float32":
             try:
                 with self._trials(facts, steps) as trials:
-                    trials.check(step)
+                    trials.check(replace(step, arrays=False))
             except Rejected as refusal:
                 known.step, known.gains = Step(), {}
                 self.decisions = [self._declined("step", refusal.code, str(refusal))]
                 return
-        self._pace = known.versions.pace(step, known.versions.traced(step)[0], None)
+        if step.arrays and facts.is_arrays and "arrays" not in facts.obstacles:
+            with self._declining("arrays"):
+                rows = Rows.of(self._written.dataset, self._call.arguments)
+        stepper = known.versions.stepper(step, self._written)
+        self._pace = known.versions.pace(step, stepper, rows, self._declining)
 
     def _worth_trying(self, facts: Facts, steps: int) -> tuple[list[str], list[Decision]]:
         names, declined = [], []
@@ -275,21 +295,27 @@ class Live:
         key = repr(
             (identity.machine(), identity.training(call.model, call.arguments), trials.versions.spec, names)
         )
-        with contextlib.ExitStack() as stack:
-            if "arrays" in names:
-                dataset, length = stack.enter_context(keras_models.adapted(call.arguments)), self._length
-            else:
-                dataset, length = feeds.resident(trials.batches, trials.versions.spec), None
-            subject = _Subject(trials, facts, dataset, length)
-            found = _recalled(key, subject)
-            if found is None:
-                found = list(engine.improve(subject, Plan(), moves.moves(names), budget))
-                if all(trial.code != "out-of-time" for trial in found):
-                    remembered.remember(key, [_stored(trial) for trial in found])
+        subject = _Subject(trials, facts, *self._trial_input(trials, "arrays" in names))
+        found = _recalled(key, subject)
+        if found is None:
+            found = list(engine.improve(subject, Plan(), moves.moves(names), budget))
+            if all(trial.code != "out-of-time" for trial in found):
+                remembered.remember(key, [_stored(trial) for trial in found])
         self.decisions += moves.decisions(found, Plan(), call.place)
         kept = [trial for trial in found if trial.kept and trial.candidate]
         self.experience.gains = {trial.move: trial.comparison.gain or 1 for trial in kept}
         return kept[-1].candidate.step if kept and kept[-1].candidate else Step()
+
+    def _trial_input(self, trials: Trials, of_arrays: bool) -> tuple[Any, int | None]:
+        """A dataset and its length. Keras has taken batches of all its shapes, so no trial makes it trace."""
+        with contextlib.suppress(Rejected):
+            if of_arrays:
+                return trials.rows.dataset, max(trials.rows.full_batches, 1)
+        return feeds.resident(trials.batches, trials.versions.spec), None
+
+
+def _has_no_python(x: Any) -> bool:
+    return keras_models.is_arrays(x) or (isinstance(x, tf.data.Dataset) and datasets.ends_unnoticed(x))
 
 
 def _stored(trial: Trial[Plan]) -> list[Any]:

@@ -1,16 +1,19 @@
 """Take an epoch's steps, one at a time or in groups; and time that."""
 
+import collections
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
+from tfspeed.training.augment import Moved
+from tfspeed.training.loop import Loop
 from tfspeed.training.rows import Rows
-from tfspeed.training.stepper import Progress, Stepper, finished
+from tfspeed.training.stepper import AsWritten, Progress, Stepper, finished
 
 UNLIMITED = 1 << 30
 
@@ -25,52 +28,69 @@ class Pace(Protocol):
         """Take at most `room` steps, from this step of the epoch on. May raise StopIteration."""
 
 
-@dataclass
-class AsWritten:
-    function: Callable[[Iterator[Any]], Any]  # Keras's own
-    steps_per_call: int = 1
-
-    def begin_epoch(self) -> None:
-        pass
-
-    def one(self, batch: Any) -> Any:
-        return self.function(iter([batch]))
-
-    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        if room < self.steps_per_call:
-            return 1, self.one(next(iterator))
-        return self.steps_per_call, self.function(iterator)
-
-
-@dataclass
+@dataclass(eq=False)
 class Grouped:
-    stepper: Stepper
+    """Takes steps in the loop of the trace that most batches need. The stepper takes the other batches."""
+
+    stepper: AsWritten | Stepper
     group: int = 1
+    # Gives the loop for a batch that the stepper has just taken, or None where there can be none.
+    loop_for: Callable[[Any], Loop | None] | None = None
     rows: Rows | None = None  # dropped once Keras's batches turn out to be others
+    moved: Moved | None = None
+    _loop: Loop | None = None
+    _trace: Any = None  # the loop's, as the stepper has it
+    _steps: collections.Counter[Any] = field(default_factory=collections.Counter)  # by trace
+    _has_ended: bool = False
 
     def begin_epoch(self) -> None:
+        self._has_ended = False
+        if self.loop_for is None:
+            self.rows = None
         if self.rows is not None:
             self.rows.begin_epoch()
 
     def one(self, batch: Any) -> Any:
-        return self.stepper.one(batch)
+        return self._alone(self.moved.completed(batch) if self.moved else batch)
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        if self.group == 1:
-            return 1, self.one(next(iterator))
+        if self._has_ended:
+            raise StopIteration  # Some inputs would go on if they were asked again.
         count = min(self.group, room)
         if self.rows is not None and not self.rows.trusted:
             given = next(iterator)
-            if not self.rows.agrees(index, given):
+            if self.loop_for is None or not self.rows.agrees(index, given):
                 self.rows = None
                 return 1, self.one(given)
             count = count if self.rows.trusted else 1
+        if self._loop is None:
+            return 1, self.one(next(iterator) if self.rows is None else self.rows.batch(index))
         if self.rows is None:
-            done, logs = self.stepper.from_iterator(iterator, count)
+            done, logs, other = self._loop.from_iterator(iterator, count)
         else:
-            done, logs = self.stepper.from_rows(self.rows, index, count)
+            done, logs, other = self._loop.from_rows(self.rows, index, count)
+        self._steps[self._trace] += done
+        self._has_ended = other is None and done < count
+        if other is not None:
+            done, logs = done + 1, self._alone(other)
         # Keras converts them for every step of the group.
         return done, finished(logs)
+
+    def _alone(self, batch: Any) -> Any:
+        logs = self.stepper.one(batch)
+        if self.loop_for is not None:
+            self._steps[trace := self.stepper.trace_for(batch)] += 1
+            if self._loop is None or self._steps[trace] > self._steps[self._trace]:
+                self.loop_with(batch)
+        return logs
+
+    def loop_with(self, batch: Any, head_start: int = 0) -> None:
+        """Take batches like this one in a loop from now on. The stepper has taken it before."""
+        if self.loop_for is not None:
+            self._trace, self._loop = self.stepper.trace_for(batch), self.loop_for(batch)
+            self._steps[self._trace] += head_start
+            if self._loop is None:
+                self.loop_for = None
 
 
 def iterator_of(dataset: tf.data.Dataset) -> Iterator[Any]:

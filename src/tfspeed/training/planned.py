@@ -16,11 +16,11 @@ from tfspeed.report.record import Decision
 from tfspeed.training import applying, augment, data, moves, ramps, rates, versions
 from tfspeed.training.changes import Change
 from tfspeed.training.driver import driven
-from tfspeed.training.pace import AsWritten, Pace
+from tfspeed.training.pace import Pace
 from tfspeed.training.plan import Plan, Recipe, Step
 from tfspeed.training.rows import Rows
 from tfspeed.training.skipped_trace import SkippedTrace, of_any_size
-from tfspeed.training.stepper import Progress
+from tfspeed.training.stepper import AsWritten, Progress, Stepper
 from tfspeed.training.versions import Versions
 
 
@@ -30,7 +30,6 @@ class Rewritten:
 
     call: ModelCall
     root: Stage | None = None  # of the dataset that it has now
-    memory: int | None = None
 
 
 class Planned:
@@ -97,7 +96,7 @@ class Planned:
 
     def _settle_step(self) -> None:
         wanted, arguments = self._step, self._call.arguments
-        blocked = versions.obstacles(self._model, arguments, self._given.memory)
+        blocked = versions.obstacles(self._model, arguments)
         is_dataset = isinstance(arguments.get("x"), tf.data.Dataset)
         self._step = Step(input_threads=wanted.input_threads if is_dataset else 0)
         for name, key in (
@@ -109,7 +108,7 @@ class Planned:
         ):
             if getattr(wanted, key) != getattr(Step(), key):
                 with self._declining(name):
-                    if name in blocked and getattr(wanted, key):
+                    if name in blocked and (key != "xla" or wanted.xla != self._model.jit_compile):
                         raise Rejected(*blocked[name])
                     self._prepare(name)
                     self._step = replace(self._step, **{key: getattr(wanted, key)})
@@ -123,7 +122,6 @@ class Planned:
         if name == "arrays":
             if not keras_models.is_arrays(arguments.get("x")) or self._step.steps_per_execution == 1:
                 raise Rejected("not-arrays", "it needs arrays, and steps that are taken in groups")
-            self._rows = Rows.of(arguments)
         elif name == "augment-on-device":
             if arguments.get("x") is not self._given.call.arguments.get("x"):
                 raise Rejected("own-batches", "the maps were traced for the pipeline's own batch size")
@@ -142,6 +140,9 @@ class Planned:
         ):
             if (share := ramps.share_in(epoch, epochs, start, stages=ramps.TRACED_STAGES)) < 1:
                 inner.append(kind(self._model, share))
+        if self._step.arrays and self._written is None:
+            with self._declining("arrays"):
+                self._rows = Rows.of(written.dataset, self._call.arguments)
         if written is not self._written:
             self._written, self._versions, self._pace = written, None, None
         if inner != self._inner:
@@ -161,46 +162,43 @@ class Planned:
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._pace is not None:
             return self._pace.advance(iterator, index, room)
-        batch = None
-        if self._versions is None:
-            batch = next(iterator) if output_losses.may_have_several(self._model) else None
-            usual_rows = None if batch is None else feeds.examples_in(batch)
-            self._versions = Versions(self._model, iterator.element_spec, usual_rows)  # type: ignore[attr-defined]
-            self._versions.moved = self._moved
-        return self._first_steps(self._versions, iterator, batch, index, room)
-
-    def _note_skipped_trace(self, spec: Any) -> None:
         assert self._written is not None
-        if self._skipped is None or self._skipped.function is not self._written.function:
-            spec = self._moved.spec if self._moved else spec
-            spec = of_any_size(spec) if self._recipe.batch_size else spec
-            self._skipped = SkippedTrace.of(self._model, self._written.function, spec)
+        batch = next(iterator)
+        if self._versions is None:
+            spec = self._moved.spec if self._moved else iterator.element_spec  # type: ignore[attr-defined]
+            usual_rows = feeds.examples_in(batch) if output_losses.may_have_several(self._model) else None
+            self._versions = Versions(self._model, spec, usual_rows)
+            self._versions.moved = self._moved
+        if self._rows is not None and not self._rows.agrees(index, batch):
+            self._rows = None
+        return 1, self._first_step(self._versions, self._written, batch)
 
-    def _first_steps(
-        self, made: Versions, iterator: Iterator[Any], batch: Any, index: int, room: int
-    ) -> Progress:
-        """A version that fails has not trained, so a plainer one can take over. `batch`: one already read."""
-        plain = Step(augment_on_device=self._step.augment_on_device)
+    def _first_step(self, made: Versions, written: AsWritten, batch: Any) -> Any:
+        """A version that fails has not trained, so a plainer one can take over."""
+        in_float32 = replace(self._step, precision="float32")
         scheduled: list[Change] = [self._schedule] if self._schedule else []
-        attempts = [(self._step, self._inner), (self._step, scheduled), (plain, scheduled)]
+        attempts = [(self._step, self._inner), (self._step, scheduled), (in_float32, scheduled)]
         for step, inner in dict.fromkeys((step, tuple(inner)) for step, inner in attempts):
-            if not (step.changes_function or inner or self._outer):
+            if step.precision == "float32" and not (inner or self._outer):
                 continue
             with (
                 self._declining("recipe" if len(inner) > len(scheduled) else "step"),
-                rejecting_failures(StopIteration),
+                rejecting_failures(),
             ):
-                stepper = made.traced(step, self._outer, inner)[0]
-                pace = made.pace(step, stepper, self._rows)
-                # XLA finds what it cannot compile only when it is given a batch.
-                if batch is not None or made.uses_xla(step):
-                    batch = next(iterator) if batch is None else batch
-                    logs = stepper.one(batch)
-                self._pace, self._step = pace, step
-                self._note_skipped_trace(made.spec)
-                break
-        else:
-            assert self._written is not None
-            self._pace = self._written
-            logs = None if batch is None else self._written.one(batch)
-        return self._pace.advance(iterator, index, room) if batch is None else (1, logs)
+                stepper = made.retraced(step, self._outer, inner)
+                self._note_skipped_trace(made.spec, written)
+                return self._start(made, step, stepper, batch)
+        self._skipped = None
+        if in_float32.changes_function:
+            return self._start(made, in_float32, written, batch)
+        self._pace = written
+        return written.one(batch)
+
+    def _start(self, made: Versions, step: Step, stepper: AsWritten | Stepper, batch: Any) -> Any:
+        self._pace, self._step = made.pace(step, stepper, self._rows, self._declining), step
+        return self._pace.one(batch)
+
+    def _note_skipped_trace(self, spec: Any, written: AsWritten) -> None:
+        if self._skipped is None or self._skipped.function is not written.train_function:
+            spec = of_any_size(spec) if self._recipe.batch_size else spec
+            self._skipped = SkippedTrace.of(self._model, written.train_function, spec)

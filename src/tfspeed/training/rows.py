@@ -1,10 +1,9 @@
-"""NumPy inputs held as tensors, so that a train loop gathers its batches without tf.data.
+"""Gather the batches of NumPy inputs inside a train loop, without tf.data.
 
-Keras's own adapter converts the arrays and draws the order, and each epoch is compared with the batches that
-Keras would have given before it is used.
+The arrays are the copies that Keras took as `fit` began, so later edits of the originals count for neither.
+Keras's own adapter draws the order, and each epoch is compared with Keras's batches before it is used.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +14,11 @@ import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets, keras_models
+from tfspeed.internals import training as internals
 from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
-from tfspeed.pipeline import memory
 
 # Two orders that agree on this many examples are the same order.
 _EXAMPLES_TO_COMPARE = 32
-# While they are converted, the arrays are held twice more.
-_COPIES = 2
 
 
 def batch_of(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any:
@@ -29,15 +26,10 @@ def batch_of(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, chosen), tensors)
 
 
-def against_rows(arguments: Mapping[str, Any], room: int | None) -> tuple[str, str] | None:
+def against_rows(arguments: Mapping[str, Any]) -> tuple[str, str] | None:
     """A code and a reason, where arrays must stay with Keras."""
-    arrays = [a for a in keras.tree.flatten([arguments.get(name) for name in ("x", "y")]) if a is not None]
     if keras_models.steps_per_epoch(arguments) or arguments.get("shuffle") == "batch":
         return "own-order", "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
-    if _COPIES * sum(4 * math.prod(size or 1 for size in array.shape) for array in arrays) > memory.unclaimed(
-        room
-    ):
-        return "no-memory", "another copy of the arrays does not fit the memory budget"
     return None
 
 
@@ -50,21 +42,31 @@ class Rows:
     _agreed: int = 0  # examples of this epoch
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Rows":
-        everything = int(keras.tree.flatten(arguments["x"])[0].shape[0])
-        with keras_models.adapted({**arguments, "batch_size": everything, "shuffle": False}) as whole:
-            specs = tf.nest.flatten(whole.element_spec)
-            if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs):
-                raise Rejected("not-dense", "only dense arrays of numbers are gathered")
-            tensors = next(datasets.iterator(whole))
+    def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "Rows":
+        """`dataset` is the one that Keras has made of these arguments. Raises Rejected."""
+        held, spec = internals.arrays_in(dataset)
+        if not all(
+            isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in tf.nest.flatten(spec)
+        ):
+            raise Rejected("not-dense", "only dense arrays of numbers are gathered")
+        tensors = tf.nest.pack_sequence_as(dataset.element_spec, held)
         count = len(tf.nest.flatten(tensors)[0])
         numbers = {"x": np.arange(count), "batch_size": count, "shuffle": arguments.get("shuffle", True)}
         with keras_models.adapted(numbers) as orders:
             return cls(tensors, arguments.get("batch_size") or KERAS_BATCH_SIZE, _next_order(orders), orders)
 
     @property
-    def batches(self) -> int:
-        return -(-len(self.order) // self.batch_size)
+    def full_batches(self) -> int:
+        return len(self.order) // self.batch_size
+
+    @property
+    def dataset(self) -> tf.data.Dataset:
+        """Another dataset like Keras's, over the same tensors."""
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(self.tensors)
+        with keras_models.adapted(
+            {"x": x, "y": y, "sample_weight": weights, "batch_size": self.batch_size}
+        ) as made:
+            return made
 
     @property
     def trusted(self) -> bool:

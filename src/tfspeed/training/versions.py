@@ -1,151 +1,208 @@
 """The versions of one model's train step: making them, checking them, and what their compiling costs."""
 
 import collections
+import contextlib
 import functools
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import keras_models
-from tfspeed.models import feeds
-from tfspeed.training import callbacks, checks, data, precision
+from tfspeed.experiment.engine import Rejected, rejecting_failures
+from tfspeed.internals import keras_models, step_traces
+from tfspeed.models import feeds, step_effects
+from tfspeed.models.state import Snapshot
+from tfspeed.training import callbacks, checks, data, precision, xla
 from tfspeed.training.augment import Moved
 from tfspeed.training.changes import Change, LoggedAsByKeras
 from tfspeed.training.checks import Contents, Effect
+from tfspeed.training.loop import Loop
 from tfspeed.training.moves import OF_PRECISION, Obstacle, failure
 from tfspeed.training.pace import Grouped, Pace, iterator_of
 from tfspeed.training.plan import Step
 from tfspeed.training.rows import Rows, against_rows
-from tfspeed.training.stepper import Stepper
+from tfspeed.training.stepper import AsWritten, Stepper, finished, plain
+
+# Gives a context, for the move of this name, that reports a Rejected and goes on.
+Declining = Callable[[str], contextlib.AbstractContextManager[None]]
 
 
-def obstacles(model: keras.Model, arguments: Mapping[str, Any], memory: int | None) -> dict[str, Obstacle]:
+def obstacles(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Obstacle]:
     """By move: what can be told without a trace."""
     found = {name: precision.against(model, name.removeprefix("precision-")) for name in OF_PRECISION}
     found["steps-per-execution"] = callbacks.against_grouping(model, arguments)
     if keras_models.is_arrays(arguments.get("x")):
-        found["arrays"] = against_rows(arguments, memory)
-    if not all(layer.supports_jit for layer in keras_models.all_layers(model)):
+        found["arrays"] = against_rows(arguments)
+    if model.steps_per_execution != 1:
+        found["xla"] = found["augment-on-device"] = found["steps-per-execution"]
+    elif not all(layer.supports_jit for layer in keras_models.all_layers(model)):
         found["xla"] = "not-compilable", "a layer of the model does not support XLA"
     elif not model.jit_compile and keras_models.is_deterministic():
         found["xla"] = "not-compilable", "the script asks for deterministic ops, and XLA lacks some of those"
-    elif not model.jit_compile and any(
-        isinstance(layer, keras.layers.Embedding) for layer in keras_models.all_layers(model)
-    ):
-        found["xla"] = "hides-errors", "XLA would clamp an embedding's bad indices, which now raise an error"
     return {name: obstacle for name, obstacle in found.items() if obstacle is not None}
 
 
 class Versions:
+    """Settings that keep the results use Keras's own traces, so they run none of the script's Python."""
+
     def __init__(self, model: keras.Model, spec: Any, usual_rows: int | None = None) -> None:
-        """`usual_rows` is needed where the script will see the logs."""
+        """`spec` is that of the script's batches. `usual_rows` is needed where it will see the logs."""
         self.model, self.spec = model, spec
         self._logging: list[Change] = [LoggedAsByKeras(model, usual_rows)] if usual_rows else []
         self.moved: Moved | None = None
-        self._mixed = functools.cache(
-            lambda dtype: precision.Mixed.of(model, dtype, self.moved.spec if self.moved else spec)
-        )
-        self._steppers: dict[object, tuple[Stepper, Contents]] = {}
+        self.contents = functools.cache(Contents.of)
+        self.compile_seconds: dict[Any, float] = {}  # by trace, where XLA was switched
+        self._mixed = functools.cache(functools.partial(precision.Mixed.of, model, spec=spec))
+        self._steppers: dict[object, Stepper] = {}
+        self._loops: dict[object, Loop] = {}
 
     def uses_xla(self, step: Step) -> bool:
         return bool(self.model.jit_compile) if step.xla is None else step.xla
 
-    def traced(
-        self, step: Step, outer: Sequence[Change] = (), inner: Sequence[Change] = ()
-    ) -> tuple[Stepper, Contents]:
+    def _switches_xla(self, step: Step) -> bool:
+        return self.uses_xla(step) != bool(self.model.jit_compile)
+
+    def retraced(self, step: Step, outer: Sequence[Change] = (), inner: Sequence[Change] = ()) -> Stepper:
         """The changes lie outside and inside that of the precision. Raises Rejected."""
         try:
             mixed: list[Change] = [] if step.precision == "float32" else [self._mixed(step.precision)]
             changes = (*self._logging, *outer, *mixed, *inner)
-            moved = self.moved if step.augment_on_device else None
-            key = (changes, self.uses_xla(step), moved)
-            if key not in self._steppers:
-                spec, on_host = (moved.dataset.element_spec, [moved]) if moved else (self.spec, [])
-                stepper = Stepper(self.model, spec, changes, self.uses_xla(step), on_host)
-                self._steppers[key] = stepper, Contents.of(stepper.traced, self.model)
+            if changes not in self._steppers:
+                stepper = Stepper(self.model, self.spec, changes, bool(self.model.jit_compile))
+                self.contents(stepper.traced)
+                self._steppers[changes] = stepper
         except (TypeError, ValueError) as error:
             # Such as that of a model which needs to know its batch size.
             raise Rejected("cannot-trace", f"the step cannot be traced so: {failure(error)[1]}") from error
-        checks.require_legal(step, self._steppers[key][1])
-        return self._steppers[key]
+        return self._steppers[changes]
 
-    def pace(self, step: Step, stepper: Stepper, rows: Rows | None) -> Grouped:
+    def stepper(self, step: Step, written: AsWritten) -> AsWritten | Stepper:
+        """Raises Rejected."""
+        return written if step.precision == "float32" else self.retraced(step)
+
+    def pace(
+        self, step: Step, stepper: AsWritten | Stepper, rows: Rows | None, declining: Declining | None = None
+    ) -> Grouped:
+        """Each trace is vetted as it comes. What it rules out raises Rejected inside `declining`."""
         group = max(step.steps_per_execution, self.model.steps_per_execution)
-        return Grouped(stepper, group, rows if step.arrays else None)
+        attempts = [("xla", step)] * self._switches_xla(step)
+        attempts += [("steps-per-execution", replace(step, xla=None))] * (group > 1)
+
+        def loop_for(batch: Any) -> Loop | None:
+            while attempts:
+                name, wanted = attempts[0]
+                with declining(name) if declining else contextlib.nullcontext(), rejecting_failures():
+                    return self._loop(wanted, stepper, batch)
+                attempts.pop(0)
+            return None
+
+        moved = self.moved if step.augment_on_device else None
+        return Grouped(stepper, group, loop_for if attempts else None, rows if step.arrays else None, moved)
+
+    def _loop(self, step: Step, stepper: AsWritten | Stepper, batch: Any) -> Loop:
+        trace, moved = stepper.trace_for(batch), self.moved if step.augment_on_device else None
+        if (key := (trace, self.uses_xla(step), moved)) not in self._loops:
+            self.contents(trace).require_loopable()
+            used, guard = trace, None
+            if self._switches_xla(step):
+                guard = xla.guard_for(trace, self.contents(trace).nodes)
+                used = self._switched(trace, self.uses_xla(step), batch)
+            self._loops[key] = Loop(used, step_traces.narrower_specs(stepper.function, trace), guard, moved)
+        return self._loops[key]
+
+    def _switched(self, trace: Any, on: bool, batch: Any) -> Any:
+        """One step shows what XLA cannot compile, or what has no kernel without it. It is taken back."""
+        switched, snapshot, start = step_traces.with_xla(trace, on), Snapshot(), time.perf_counter()
+        snapshot.note_written(trace.graph)
+        try:
+            finished(switched(plain(batch)))
+        except tf.errors.OpError as error:
+            reason = f"the step does not run {'with' if on else 'without'} XLA: {failure(error)[1]}"
+            raise Rejected("not-compilable", reason) from error
+        finally:
+            snapshot.rewind()
+        self.compile_seconds[trace] = time.perf_counter() - start
+        return switched
 
 
 @dataclass
 class Trials:
-    """Checks and paces for a model that is `preserved`, with `rewind` to start again."""
+    """Checks and paces whose steps `snapshot` can take back. Keras has taken the first of `batches`."""
 
     versions: Versions
     arguments: Mapping[str, Any]
-    written: Pace
-    rewind: Callable[[], None]
+    written: AsWritten
+    snapshot: Snapshot
     batches: Sequence[Any]
     steps: float  # over which compiling has to be repaid
     step_seconds: float
     first_step_seconds: float
-    live: bool = False  # whether the script's own training goes on afterwards
-    _compile_seconds: dict[Stepper, float] = field(default_factory=dict)
-    _seeded: bool = False
+    live: bool = False  # whether the script's own training goes on afterwards. Keras has taken every batch.
 
     @functools.cached_property
     def rows(self) -> Rows:
-        return Rows.of(self.arguments)
+        return Rows.of(self.written.dataset, self.arguments)
 
-    def pace(self, step: Step) -> Pace:
-        # A step of the script's own function would use up its seeded draws.
-        if not step.changes_function and not (self.live and self._seeded):
-            return self.written
-        return self.versions.pace(step, self.versions.traced(step)[0], self.rows if step.arrays else None)
+    @functools.cached_property
+    def _batch(self) -> Any:
+        """A batch for the trace that most of them need."""
+        return self.batches[self._traces.index(statistics.mode(self._traces))]
+
+    @functools.cached_property
+    def _traces(self) -> list[Any]:
+        return [self.written.trace_for(batch) for batch in self.batches[: None if self.live else 1]]
+
+    def _admit(self, trace: Any) -> None:
+        """Raises Rejected unless the trace's steps can be taken back. Others are `preserved`."""
+        if self.live:
+            step_effects.require_repeatable(self.versions.contents(trace).nodes)
+            self.snapshot.note_written(trace.graph)
+
+    def pace(self, step: Step, declining: Declining | None = None) -> Pace:
+        """Raises Rejected."""
+        stepper = self.versions.stepper(step, self.written)
+        if not step.changes_function:
+            if not (self.live and any(self.versions.contents(trace).seeded for trace in self._traces)):
+                return self.written
+            stepper = self.versions.retraced(step)  # A step of Keras's own would use up its seeded draws.
+        if isinstance(stepper, Stepper):
+            self._admit(stepper.traced)
+        pace = self.versions.pace(step, stepper, self.rows if step.arrays else None, declining)
+        pace.loop_with(self._batch, len(self.batches))
+        return pace
 
     def check(self, step: Step) -> None:
         """Raises Rejected."""
         if not step.changes_function:
             return
-        stepper, contents = self.versions.traced(step)
-        self._seeded |= contents.seeded
-        if self.live and contents.observable:
-            raise Rejected("side-effects", "the step calls Python or writes, so it cannot be tried out")
-        model, batch = self.versions.model, self.batches[0]
-        given = (
-            next(iterator_of(self.versions.moved.dataset))
-            if self.versions.moved and step.augment_on_device
-            else batch
-        )
-        start = time.perf_counter()
-        new = Effect.of(model, self._one_step(step, stepper, given), self.rewind)
-        if self.versions.uses_xla(step):
-            self._compile_seconds.setdefault(stepper, time.perf_counter() - start)
-            if (compiling := self.compiling(step)) > self.step_seconds:
-                reason = f"compiling for every shape would take about {compiling * self.steps:.0f} s"
-                raise Rejected("compile-time", reason)
-        reference, batch = self.pace(Step()), self.rows.batch(0) if step.arrays else batch
-        old = Effect.of(model, lambda: reference.one(batch), self.rewind)
+        for trace in set(self._traces):
+            self._admit(trace)
+            if step.precision == "float32" and not step.augment_on_device:
+                self.versions.contents(trace).require_loopable()
+        pace, model, batch = self.pace(step), self.versions.model, self._batch
+        if (compiling := self.compiling(step)) > self.step_seconds:
+            reason = f"compiling for every shape would take about {compiling * self.steps:.0f} s"
+            raise Rejected("compile-time", reason)
+        assert isinstance(pace, Grouped)
+        source = pace.moved.dataset if pace.moved else feeds.resident([batch], self.versions.spec)
+        iterator, pace.rows = iterator_of(source), None
+        new = Effect.of(model, lambda: pace.advance(iterator, 0, 1)[1], self.snapshot)
+        reference = self.pace(Step())
+        old = Effect.of(model, lambda: reference.one(batch), self.snapshot)
+        contents = self.versions.contents(pace.stepper.trace_for(batch))
         checks.require_alike(new, old, checks.tolerance(step, contents))
-
-    def _one_step(self, step: Step, stepper: Stepper, batch: Any) -> Callable[[], Any]:
-        """In the very graph that would be used."""
-        if step.arrays:
-            return lambda: stepper.from_rows(self.rows, 0, 1)[1]
-        if step.steps_per_execution == 1:
-            return lambda: stepper.one(batch)
-        iterator = iterator_of(feeds.resident([batch], stepper.spec))
-        return lambda: stepper.from_iterator(iterator, 1)[1]
 
     def compiling(self, step: Step) -> float:
         """XLA's seconds for all the shapes of the training, shared out over its steps."""
         if not self.versions.uses_xla(step):
             return 0.0
-        seconds = self.first_step_seconds
-        if step.changes_function:
-            seconds = self._compile_seconds.get(self.versions.traced(step)[0], seconds)
+        trace = self.versions.stepper(step, self.written).trace_for(self._batch)
+        is_as_written = self.versions.model.jit_compile or trace not in self.versions.compile_seconds
+        seconds = self.first_step_seconds if is_as_written else self.versions.compile_seconds[trace]
         return seconds * _shapes_to_expect(self.batches, self.versions.spec, self.steps) / self.steps
 
 
