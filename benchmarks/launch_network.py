@@ -1,4 +1,4 @@
-"""Network namespaces for the launch benchmarks. TensorFlow's servers listen on every interface."""
+"""Network namespaces for the launch benchmarks."""
 
 import contextlib
 import shutil

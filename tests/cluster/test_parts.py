@@ -14,7 +14,6 @@ import tfspeed
 from tfspeed.cluster import backup_files, batches, callbacks, fitting, own_training, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
 from tfspeed.cluster.job import Job, Refused, Seat
-from tfspeed.cluster.replicas import choose_devices
 from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_step, graphs
@@ -57,26 +56,6 @@ def test_a_batch_whose_parts_differ_in_length_is_not_cut():
 def test_a_spec_keeps_the_sizes_that_have_never_varied():
     spec = batches.widened(batches.widened(None, tf.zeros([4, 5, 6])), tf.zeros([4, 7, 6]))
     assert spec.shape.as_list() == [None, None, 6]
-
-
-@pytest.mark.parametrize(
-    ("gpus", "wanted", "seat", "chosen"),
-    [
-        (4, None, Seat(), [0, 1, 2, 3]),
-        (4, 2, Seat(), [0, 1]),
-        (4, None, Seat(1, 2, "", 1, 2), [2, 3]),
-        (4, 1, Seat(5, 6, "", 2, 3), [2]),
-        (1, None, Seat(1, 2, "", 1, 2), [0]),
-    ],
-)
-def test_workers_on_one_host_take_different_gpus(monkeypatch, gpus, wanted, seat, chosen):
-    taken = []
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: list(range(gpus)))
-    monkeypatch.setattr(tf.config, "set_visible_devices", lambda devices, kind: taken.extend(devices))
-    choose_devices(wanted, seat)
-    assert taken == chosen
-    with pytest.raises(Refused, match=f"sees {gpus} GPUs"):
-        choose_devices(5, seat)
 
 
 def numbers():

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import namespaces
 
 SCRIPTS = Path(__file__).parent / "scripts"
-LAUNCH = (sys.executable, SCRIPTS / "loopback.py", sys.executable, "-m", "tfspeed", "launch")
+LAUNCH = (sys.executable, "-m", "tfspeed", "launch")
 COMPARED = ("classifier", "sequences", "own_step", "two_heads")
 
 
@@ -41,8 +42,19 @@ def run(folder, *command, **variables):
     return Ran(folder, done.stdout, done.stderr)
 
 
-def launch(folder, *arguments, **variables):
-    return run(folder, *LAUNCH, "--json=report.json", "--budget=0", *arguments, **variables)
+@pytest.fixture
+def network():
+    with namespaces.two_hosts() as made:
+        yield made
+
+
+@pytest.fixture
+def launch(network):
+    def launch(folder, *arguments, **variables):
+        options = ("--json=report.json", "--budget=0")
+        return run(folder, *network.inside, *LAUNCH, *options, *arguments, **variables)
+
+    return launch
 
 
 def flat(value):
@@ -57,7 +69,7 @@ def assert_same(got, expected):
         np.testing.assert_allclose(flat(got[name]), flat(value), atol=1e-4, err_msg=name)
 
 
-def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path):
+def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path, launch, network):
     script = SCRIPTS / "trainings.py"
     alone = run(tmp_path / "alone", sys.executable, script, *COMPARED)
 
@@ -71,7 +83,9 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path):
     assert all(weights_untouched for _, weights_untouched in refusals.values())
 
     # Worker 1 dies in the third epoch of the second training, so the first is not trained again.
-    workers = launch(tmp_path / "workers", "--workers=2", script, "unseeded", *COMPARED, KILL="1")
+    with network.watched() as ports:
+        workers = launch(tmp_path / "workers", "--workers=2", script, "unseeded", *COMPARED, KILL="1")
+    assert (len(ports.listening) >= 2, ports.reached) == (bool(network.inside), set())
     for name in COMPARED:
         chiefs, others = workers.results(name)
         assert_same(chiefs, *alone.results(name))
@@ -98,8 +112,10 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path):
     assert splits == [splits[0]] * 4  # on both workers, before and after the restart
 
 
-def test_a_script_keeps_its_own_multi_worker_strategy_and_keras_is_mended_for_it(tmp_path):
-    ran = launch(tmp_path / "own", "--workers=2", SCRIPTS / "own_strategy.py")
+def test_a_script_keeps_its_own_multi_worker_strategy_and_keras_is_mended_for_it(tmp_path, launch, network):
+    with network.watched() as ports:
+        ran = launch(tmp_path / "own", "--workers=2", SCRIPTS / "own_strategy.py")
+    assert not ports.reached
 
     x = np.linspace(-1, 1, 48).reshape(16, 3)
     rows, y, weights = np.c_[x, np.ones(16)], x.sum(1), np.zeros(4)
@@ -120,7 +136,7 @@ def test_a_script_keeps_its_own_multi_worker_strategy_and_keras_is_mended_for_it
     assert (ran.folder / "last.keras").exists()
 
 
-def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate(tmp_path):
+def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate(tmp_path, launch):
     (plan := tmp_path / "plan.toml").write_text(
         "version = 1\n[step]\nxla = true\n[recipe]\nbatch_size = 8\nepochs = 5"
     )
@@ -142,12 +158,21 @@ def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate(tmp_path):
     assert outcomes == {"xla": "declined", "recipe": "kept"}
 
 
-def test_the_data_service_gives_every_example_once_an_epoch(tmp_path):
-    ran = launch(
-        tmp_path / "served", "--input-workers=2", "--allow=reorder", "--budget=600", SCRIPTS / "served.py"
-    )
+def test_the_data_service_gives_every_example_once_and_no_port_is_open_to_the_network(
+    tmp_path, launch, network
+):
+    options = ("--input-workers=2", "--allow=reorder", "--budget=600")
+    with network.watched() as ports:
+        ran = launch(tmp_path / "served", *options, SCRIPTS / "served.py", *network.neighbour)
     [result] = ran.results("served")
     assert [sorted(order) for order in result["orders"]] == [list(range(37))] * 2
     assert result["orders"][0] != result["orders"][1]
     assert result["sizes"] == [8, 8, 8, 8, 5] * 2
     assert [d["outcome"] for d in ran.report["decisions"] if d["rewrite"] == "data-service"] == ["kept"]
+
+    if not network.inside:
+        pytest.skip("the ports were not tried, since no network namespace can be made here")
+    # The script reaches the host that it names, and the port that it opens itself is its own affair.
+    [scripts] = ran.results("network")
+    assert (scripts["download"], ports.reached) == ("weights", {scripts["port"]})
+    assert len(ports.listening - ports.reached) == 1 + 2  # the dispatcher and its workers

@@ -82,8 +82,8 @@ def launch(
     """Train a one-device script on several devices or hosts.
 
     Each batch is split among the replicas, so the weights come out as in one process. On a cluster, run the
-    same command on every host: it takes its place from TF_CONFIG, srun or mpirun. The ports that it opens
-    are unauthenticated, and TensorFlow's listen on every interface.
+    same command on every host: it takes its place from TF_CONFIG, srun or mpirun. On one host, nothing is
+    reachable from the network. Across hosts, the ports are unauthenticated and listen on every interface.
     """
     from dataclasses import replace
 
@@ -122,6 +122,11 @@ def launch(
         raise typer.BadParameter(f"there is no file {script}", param_hint="SCRIPT")
     job = replace(job, json=_text(outputs.json), report=_text(outputs.html))
     seat = _seat(workers, chief and _address(chief, "--chief"))
+    if sys.platform != "linux" and (seat.on_one_host if seat else (workers or 1) > 1):
+        raise typer.BadParameter(
+            "several workers on one host need Linux: elsewhere, TensorFlow's ports cannot be kept off "
+            "the network. Use --devices"
+        )
     if scaling:
         if seat is not None or max(workers or 1, devices or 1) == 1:
             raise typer.BadParameter(

@@ -1,7 +1,7 @@
 """What was asked of a launch, as the supervisor hands it to each worker. Imports no TensorFlow."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tfspeed.pipeline.settings import Settings
@@ -47,10 +47,12 @@ class Seat:
 
     rank: int = 0
     size: int = 1
-    chief: str = ""  # HOST:PORT
+    chief: str = ""  # HOST:PORT, or empty where the workers meet on a Unix socket that `job_id` names
     local_rank: int = 0  # among the workers on its host
     local_size: int = 1
-    own_cores: bool = False  # it is to keep to its share of this host's, as no scheduler has seen to that
+    own_cores: bool = False  # it is to keep to its share of this host's, as there is no scheduler
+    on_one_host: bool = True  # all the workers are, so that none may listen on the network
+    job_id: str = field(default="", compare=False)  # keeps two jobs' workers from joining each other
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from tfspeed.cluster import backup_files
 from tfspeed.cluster.job import Job, Orders, Seat
-from tfspeed.cluster.seats import join_address, tf_config
+from tfspeed.cluster.seats import LOOPBACK, join_address, tf_config
 from tfspeed.cluster.supervisor import Worker, supervise
 from tfspeed.cluster.team import free_ports
-from tfspeed.machine.cpu import usable_cores
 
 ORDERS = "TFSPEED_ORDERS"
 # Files in the current folder must not stand in for the modules that we import. The script's folder takes
@@ -33,7 +32,7 @@ def launch_in(notes: Path, job: Job, workers: int | Seat, restarts: int, backup:
     seed = backup_files.open_folder(kept, job) if kept else backup_files.new_seed()
 
     def workers_of(attempt: int) -> Sequence[Worker]:
-        seats = _local_seats(workers) if isinstance(workers, int) else [(workers, {})]
+        seats = _local_seats(workers, str(notes)) if isinstance(workers, int) else [(workers, {})]
         return [
             _worker(Orders(job, seat, str(notes), str(kept) if kept else None, seed, attempt), environment)
             for seat, environment in seats
@@ -45,15 +44,14 @@ def launch_in(notes: Path, job: Job, workers: int | Seat, restarts: int, backup:
     return code
 
 
-def _local_seats(count: int) -> list[tuple[Seat, dict[str, str]]]:
+def _local_seats(count: int, job_id: str) -> list[tuple[Seat, dict[str, str]]]:
     if count == 1:
         return [(Seat(), {})]
-    addresses = [join_address("127.0.0.1", port) for port in free_ports(count)]
-    threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(usable_cores() // count, 1)))
+    addresses = [join_address(LOOPBACK, port) for port in free_ports(count)]
     return [
         (
-            Seat(rank, count, addresses[0], rank, count, own_cores=True),
-            {"TF_CONFIG": tf_config(addresses, rank), "TF_NUM_INTRAOP_THREADS": threads},
+            Seat(rank, count, addresses[0], rank, count, own_cores=True, job_id=job_id),
+            {"TF_CONFIG": tf_config(addresses, rank)},
         )
         for rank in range(count)
     ]

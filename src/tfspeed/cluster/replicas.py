@@ -4,6 +4,7 @@ The script's own variables, on the chief, hold the truth. Steps keep every copy 
 update. Whatever else changes a variable, such as a callback, has it sent again before the next step.
 """
 
+import collections
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,31 +12,42 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.cluster import batches
+from tfspeed.cluster import batches, gpu_sharing
 from tfspeed.cluster.job import Refused, Seat
 from tfspeed.cluster.team import Team
 from tfspeed.internals import distribute_step
+from tfspeed.messages import say
 
 # Hosts with different processors round an update differently.
 _DRIFT = 1e-3
 
 
-def choose_devices(wanted: int | None, seat: Seat) -> None:
-    """Before TensorFlow starts: this worker's GPUs, or else as many logical CPUs as are wanted."""
-    gpus = tf.config.get_visible_devices("GPU")
-    if not gpus:
-        if (wanted or 1) > 1 and seat.size > 1:
-            raise Refused("a worker can have several devices only if they are GPUs. Use more --workers.")
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        if (wanted or 1) > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
-            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * wanted)  # type: ignore[operator]
-        return
-    count = wanted or max(len(gpus) // seat.local_size, 1)
-    # A scheduler may have given each worker its own GPUs already.
-    first = count * seat.local_rank if len(gpus) >= count * seat.local_size else 0
-    if count > len(gpus):
-        raise Refused(f"--devices {count} was given, and TensorFlow sees {len(gpus)} GPUs here.")
-    tf.config.set_visible_devices(gpus[first : first + count], "GPU")
+def choose_cpus(wanted: int | None, seat: Seat) -> None:
+    """Make as many logical CPUs as are wanted, before TensorFlow starts."""
+    if (wanted or 1) > 1 and seat.size > 1:
+        raise Refused("a worker can have several devices only if they are GPUs. Use more --workers.")
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if (wanted or 1) > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * wanted)  # type: ignore[operator]
+
+
+def choose_gpus(wanted: int | None, team: Team) -> bool:
+    """Take this worker's share of the GPUs, before TensorFlow starts. Tells whether any GPU is shared."""
+    visible, every = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
+    names = gpu_sharing.names_of([every.index(gpu) for gpu in visible], team.seat)
+    seen, _ = team.tell("the GPUs", [each for each, _ in team.collect("the GPUs", names)])
+    chosen = gpu_sharing.shares(seen, wanted)
+    users = collections.Counter(name for share in chosen for name in share)
+    own = {name: gpu for name, gpu in zip(names, visible, strict=True) if name in chosen[team.seat.rank]}
+    tf.config.set_visible_devices(list(own.values()), "GPU")
+    # The first worker on a GPU would otherwise reserve all its memory. A script's own limit stays.
+    if any(users[name] > 1 for name in own):
+        for gpu in own.values():
+            if not tf.config.get_logical_device_configuration(gpu):
+                tf.config.experimental.set_memory_growth(gpu, True)
+    if team.is_chief and not wanted and (idle := len(set().union(*seen)) - len(users)):
+        say(f"uses {len(users)} of {len(users) + idle} GPUs, since every worker needs the same number.")
+    return max(users.values()) > 1
 
 
 def has_gpus() -> bool:

@@ -1,12 +1,20 @@
-"""Find this process's place in a cluster from its environment. Contacts nothing."""
+"""Find this process's place in a cluster from its environment. Contacts no other host."""
 
+import contextlib
+import ipaddress
 import json
 import re
-from collections.abc import Mapping
+import socket
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import psutil
 
 from tfspeed.cluster.job import Seat
 
-DEFAULT_PORT = 29400
+DEFAULT_PORT, LOOPBACK = 29400, "127.0.0.1"
 # For each launcher: the variables with the rank, the size, and the same two within a host.
 _RANKS = (
     (
@@ -17,6 +25,8 @@ _RANKS = (
     ),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+# Each of these is the same for all ranks of one mpirun, and another for the next.
+_MPI_JOB_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "I_MPI_HYDRA_UUID")
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -33,10 +43,12 @@ def join_address(host: str, port: int) -> str:
 def find_seat(environment: Mapping[str, str], chief: str | None = None) -> Seat | None:
     """None outside a cluster. Raises ValueError, with a message for the user."""
     seat = _from_tf_config(environment) or _from_slurm(environment, chief) or _from_mpi(environment, chief)
-    if seat is not None:
-        if not 0 <= seat.rank < seat.size:
-            raise ValueError(f"the environment makes this worker number {seat.rank} of {seat.size}")
-        split_address(seat.chief)
+    if seat is None:
+        return None
+    if not 0 <= seat.rank < seat.size:
+        raise ValueError(f"the environment makes this worker number {seat.rank} of {seat.size}")
+    if seat.on_one_host and seat.chief:
+        return replace(seat, chief=join_address(LOOPBACK, split_address(seat.chief)[1]))
     return seat
 
 
@@ -67,7 +79,29 @@ def _from_tf_config(environment: Mapping[str, str]) -> Seat | None:
     hosts = [split_address(str(address))[0] for address in addresses]
     if not 0 <= rank < len(hosts):
         raise ValueError(f"TF_CONFIG makes this worker number {rank} of {len(hosts)}; the first is 0")
-    return Seat(rank, len(hosts), addresses[0], hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]))
+    if _are_this_host(hosts):
+        return Seat(rank, len(hosts), addresses[0], rank, len(hosts))
+    local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    return Seat(rank, len(hosts), addresses[0], local_rank, local_size, on_one_host=False)
+
+
+def _are_this_host(hosts: Sequence[str]) -> bool:
+    """One name for all is not enough: it may be that of a host which passes ports on to containers."""
+    own = {address.address for each in psutil.net_if_addrs().values() for address in each}
+    own |= {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
+
+    def is_own(host: str) -> bool:
+        with contextlib.suppress(ValueError):
+            if (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified:
+                return True
+        return host in own
+
+    if all(map(is_own, hosts)):
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        if len(set(hosts)) == 1:
+            return any(is_own(str(found[4][0])) for found in socket.getaddrinfo(hosts[0], None))
+    return False
 
 
 def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Seat | None:
@@ -82,15 +116,19 @@ def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Seat | Non
     counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
     per_node = [int(count) for count, times in counts for _ in range(int(times or 1))]
     local_size = per_node[node] if node < len(per_node) else 1
-    return Seat(rank, size, chief or _slurm_chief(environment, "SLURM_STEP_NODELIST"), local_rank, local_size)
+    job_id = f"slurm {environment.get('SLURM_JOB_ID')} {environment.get('SLURM_STEP_ID')}"
+    if size == local_size or environment.get("SLURM_STEP_NUM_NODES") == "1":
+        return Seat(rank, size, chief or "", local_rank, size, job_id=job_id)
+    chief = chief or _slurm_chief(environment, "SLURM_STEP_NODELIST", _number(environment, "SLURM_STEP_ID"))
+    return Seat(rank, size, chief, local_rank, local_size, on_one_host=False, job_id=job_id)
 
 
-def _slurm_chief(environment: Mapping[str, str], variable: str) -> str:
+def _slurm_chief(environment: Mapping[str, str], variable: str, step: int) -> str:
     """The first host of a list such as "gpu[08-11,15],cpu3". Jobs that share it get different ports."""
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environment.get(variable, ""))
     if not (host := nodes.partition(",")[0]):
         raise ValueError(f"{variable} names no host. Give --chief HOST:PORT")
-    job = _number(environment, "SLURM_JOB_ID") + _number(environment, "SLURM_STEP_ID") * 101
+    job = _number(environment, "SLURM_JOB_ID") + step * 101
     return join_address(host, DEFAULT_PORT + job % 2000)
 
 
@@ -98,14 +136,31 @@ def _from_mpi(environment: Mapping[str, str], chief: str | None) -> Seat | None:
     for names in _RANKS:
         if names[0] in environment:
             rank, size, local_rank, local_size = (_number(environment, name) for name in names)
-            if chief is None and size in (1, local_size):
-                chief = join_address("127.0.0.1", DEFAULT_PORT)
-            elif chief is None and "SLURM_JOB_NODELIST" in environment:
-                chief = _slurm_chief(environment, "SLURM_JOB_NODELIST")
+            job_id = " ".join(environment[name] for name in _MPI_JOB_IDS if name in environment)
+            if size in (1, local_size):
+                job_id = f"mpi {job_id} {_starter(environment)}"
+                return Seat(rank, size, chief or "", local_rank, size, job_id=job_id)
+            if chief is None and "SLURM_JOB_NODELIST" in environment:
+                # Open MPI starts the ranks on its own host outside any step, and the others in one.
+                step = zlib.crc32(job_id.encode()) if job_id else _number(environment, "SLURM_STEP_ID")
+                chief = _slurm_chief(environment, "SLURM_JOB_NODELIST", step)
             elif chief is None:
                 raise ValueError("mpirun does not say where rank 0 runs. Give its host as --chief HOST:PORT")
-            return Seat(rank, size, chief, local_rank, local_size or 1)
+            return Seat(rank, size, chief, local_rank, local_size or 1, on_one_host=False, job_id=job_id)
     return None
+
+
+def _starter(environment: Mapping[str, str]) -> str:
+    """Tell this host's mpiruns apart, since Open MPI 4's id has 16 bits and MPICH has none."""
+    if key := environment.get("OMPI_MCA_orte_precondition_transports"):
+        return key
+    # MPICH hands each rank a socket, whose other end belongs to the process that started them all.
+    with (
+        contextlib.suppress(AttributeError, KeyError, OSError, ValueError),
+        socket.fromfd(int(environment["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as to_starter,
+    ):
+        return str(struct.unpack("3i", to_starter.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    return ""
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.cluster.job import Job
-from tfspeed.cluster.seats import split_address
+from tfspeed.cluster.seats import LOOPBACK, join_address, split_address
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import of_trial
 from tfspeed.experiment.engine import Rejected, Sampler
 from tfspeed.failures import first_line
-from tfspeed.internals import datasets, distribute_start
+from tfspeed.internals import datasets, distribute_start, loopback
 from tfspeed.models.calls import ModelCall, epochs_of, is_dataset
 from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.facts import batch_size, holds_datasets
@@ -45,8 +45,10 @@ _COUNT = "AssertCardinalityDataset"
 _FOR_ANY_BATCHES = ("OptionsDataset", "PrefetchDataset", "UnbatchDataset", _COUNT)
 _INPUT_WORKER = """
 import sys, tensorflow as tf
+from tfspeed.internals import loopback
 service = tf.data.experimental.service
-server = service.WorkerServer(service.WorkerConfig(sys.argv[1], worker_address="localhost:%port%"))
+with loopback.confined():
+    server = service.WorkerServer(service.WorkerConfig(sys.argv[1], worker_address="127.0.0.1:%port%"))
 print(flush=True)
 sys.stdin.read()
 """
@@ -203,8 +205,12 @@ def _require_listening(address: str) -> None:
 @contextlib.contextmanager
 def _local_service(count: int) -> Iterator[str]:
     """The workers must stop before their dispatcher, or the process hangs at exit."""
-    dispatcher = tf.data.experimental.service.DispatchServer()
-    address = dispatcher.target.partition("://")[2]
+    try:
+        with loopback.confined():
+            dispatcher = tf.data.experimental.service.DispatchServer()
+    except loopback.CannotConfine as error:
+        raise Rejected("not-confined", str(error)) from None
+    address = join_address(LOOPBACK, split_address(dispatcher.target)[1])
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
     with contextlib.ExitStack() as running:
         running.callback(dispatcher.stop)

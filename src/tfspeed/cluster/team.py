@@ -1,10 +1,12 @@
 """The chief's connections to the other workers, for batches, decisions and signs of life.
 
 Gradients do not pass here. The workers meet on the chief's TensorFlow port before TensorFlow takes it, so a
-cluster needs no other. Messages are JSON and plain bytes: nothing that arrives is unpickled or run.
+cluster needs no other. Where a scheduler has put them all on one host, they meet on a Unix socket that is
+named after their job. Messages are JSON and plain bytes: nothing that arrives is unpickled or run.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import selectors
@@ -18,12 +20,12 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from tfspeed.cluster.job import Refused, Seat
-from tfspeed.cluster.seats import join_address, split_address
+from tfspeed.cluster.seats import LOOPBACK, join_address, split_address
 from tfspeed.messages import say
 
 MEETING_SECONDS = 600.0
 _GREETING_SECONDS, _RETRY_SECONDS = 10.0, 0.2
-_GREETING = b"tfspeed launch 1"
+_GREETING = b"tfspeed launch 2"
 _LENGTH, _MOST_HEADER_BYTES = struct.Struct("!I"), 1 << 26
 # A host that vanishes without closing its connections is noticed after about a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}
@@ -137,6 +139,8 @@ def meet(seat: Seat) -> Team:
     links = _accept(seat, deadline) if seat.rank == 0 else [_connect(seat, deadline)]
     for connection in (each for link in links for each in (link.talk, link.pulse)):
         connection.settimeout(None)
+        if connection.family == socket.AF_UNIX:
+            continue
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in filter(lambda name: hasattr(socket, name), _KEEP_ALIVE):
@@ -144,43 +148,69 @@ def meet(seat: Seat) -> Team:
     team = Team(seat, links)
     # The chief speaks only once its port is free again, and all have come.
     team.tell("met")
-    host = links[0].talk.getsockname()[0]
-    own = seat.chief if team.is_chief else join_address(host, free_ports(1, host)[0])
-    team.addresses, _ = team.tell("addresses", [address for address, _ in team.collect("address", own)])
+    if seat.on_one_host:
+        addresses = [join_address(LOOPBACK, port) for port in free_ports(seat.size)]
+        addresses[0] = seat.chief or addresses[0]
+    else:
+        host = links[0].talk.getsockname()[0]
+        own = seat.chief if team.is_chief else join_address(host, free_ports(1, host)[0])
+        addresses = [address for address, _ in team.collect("address", own)]
+    team.addresses, _ = team.tell("addresses", addresses)
     return team
 
 
-def free_ports(count: int, host: str = "127.0.0.1") -> list[int]:
+def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
     with contextlib.ExitStack() as held:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return [
-            held.enter_context(socket.create_server((host, 0), family=family)).getsockname()[1]
-            for _ in range(count)
-        ]
+        probes = [held.enter_context(socket.socket(family)) for _ in range(count)]
+        for probe in probes:
+            probe.bind((host, 0))
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def _terms(seat: Seat) -> list[Any]:
     return [seat.size, metadata.version("tfspeed")]
 
 
-def _accept(seat: Seat, deadline: float) -> list[Link]:
+def _job(seat: Seat) -> str:
+    """A digest, since the id may hold a key of MPI's."""
+    return hashlib.sha256(seat.job_id.encode()).hexdigest()[:32]
+
+
+def _socket_name(seat: Seat) -> str:
+    """In Linux's abstract namespace, where a name needs no shared folder and ends with its process."""
+    return f"\0tfspeed-{os.getuid()}-{_job(seat)}"
+
+
+def _meeting_place(seat: Seat) -> str:
+    return seat.chief or _socket_name(seat).replace("\0", "@")
+
+
+def _listen(seat: Seat) -> socket.socket:
+    if not seat.chief:
+        return socket.create_server(_socket_name(seat), family=socket.AF_UNIX)
     host, port = split_address(seat.chief)
-    arrived: dict[tuple[int, str], socket.socket] = {}
-    wanted = {(rank, role) for rank in range(1, seat.size) for role in ("talk", "pulse")}
     # A host often knows itself by another address than the others do.
-    interface = host if host in ("127.0.0.1", "::1", "localhost") else ""
+    interface = host if host in (LOOPBACK, "::1", "localhost") else ""
     both = not interface and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((interface, port), family=family, dualstack_ipv6=both)
+
+
+def _accept(seat: Seat, deadline: float) -> list[Link]:
+    arrived: dict[tuple[int, str], socket.socket] = {}
+    wanted = {(rank, role) for rank in range(1, seat.size) for role in ("talk", "pulse")}
+    place = _meeting_place(seat)
     try:
-        server = socket.create_server((interface, port), family=family, dualstack_ipv6=both)
+        server = _listen(seat)
     except OSError as error:
-        raise Refused(f"the chief cannot listen on port {port}: {os.strerror(error.errno or 0)}.") from None
+        raise Refused(f"the chief cannot listen at {place}: {os.strerror(error.errno or 0)}.") from None
     with server:
         while late := wanted - arrived.keys():
             if time.monotonic() > deadline:
                 ranks = ", ".join(map(str, sorted({rank for rank, _ in late})))
                 raise Refused(
-                    f"after {MEETING_SECONDS:.0f} s these workers have not reached {seat.chief}: {ranks}."
+                    f"after {MEETING_SECONDS:.0f} s these workers have not reached {place}: {ranks}."
                 )
             server.settimeout(1)
             # Whatever else knocks, such as TensorFlow on a worker of the last attempt, is turned away.
@@ -189,7 +219,10 @@ def _accept(seat: Seat, deadline: float) -> list[Link]:
                 connection.settimeout(_GREETING_SECONDS)
                 if _read(connection, len(_GREETING)) != _GREETING:
                     continue
-                role, (rank, terms), _ = _receive(connection)
+                role, (rank, terms, job), _ = _receive(connection)
+                if job != _job(seat):
+                    connection.close()
+                    continue
                 if terms != _terms(seat):
                     raise Refused(
                         f"worker {rank} expects {terms[0]} workers and tfspeed {terms[1]}; "
@@ -211,21 +244,25 @@ def _connect(seat: Seat, deadline: float) -> Link:
         except OSError as error:
             problem = error.strerror or str(error)
         if time.monotonic() > told:
-            say(f"waiting for the chief at {seat.chief} ({problem})")
+            say(f"waiting for the chief at {_meeting_place(seat)} ({problem})")
             told = deadline
         time.sleep(_RETRY_SECONDS)
-    raise Refused(f"no chief has answered at {seat.chief} in {MEETING_SECONDS:.0f} s: {problem}.")
+    raise Refused(f"no chief has answered at {_meeting_place(seat)} in {MEETING_SECONDS:.0f} s: {problem}.")
 
 
 def _greet(seat: Seat, role: str) -> socket.socket:
     with contextlib.ExitStack() as opened:
-        connection = opened.enter_context(
-            socket.create_connection(split_address(seat.chief), _GREETING_SECONDS)
-        )
+        if seat.chief:
+            address = split_address(seat.chief)
+            connection = opened.enter_context(socket.create_connection(address, _GREETING_SECONDS))
+        else:
+            connection = opened.enter_context(socket.socket(socket.AF_UNIX))
+            connection.settimeout(_GREETING_SECONDS)
+            connection.connect(_socket_name(seat))
         connection.sendall(_GREETING)
-        _send(connection, role, [seat.rank, _terms(seat)], ())
+        _send(connection, role, [seat.rank, _terms(seat), _job(seat)], ())
         if _read(connection, len(_GREETING)) != _GREETING:
-            raise ConnectionError("something else listens there")
+            raise ConnectionError("another job or another version listens there")
         opened.pop_all()
         return connection
 

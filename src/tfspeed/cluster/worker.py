@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tfspeed.cluster import supervisor
+from tfspeed.cluster import core_binding, supervisor
 from tfspeed.cluster.chance import Chance
 from tfspeed.cluster.job import PEER_LOST, Orders, Refused
 from tfspeed.cluster.seats import tf_config
@@ -27,6 +27,7 @@ class Worker:
     team: Team
     chance: Chance
     writes: Writes | None
+    shares_cores: bool = False  # it may use the same cores as its host's other workers
     has_own_strategy: bool = False  # the script's multi-worker strategy has started TensorFlow
     interruption: BaseException | None = None  # what ended the last call, if it did not return
     ending: BaseException | None = None  # what ended the script, likewise
@@ -49,12 +50,15 @@ class Worker:
             if not json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}").get("cluster"):
                 os.environ["TF_CONFIG"] = tf_config(list(team.addresses), orders.seat.rank)
         seed, _ = team.tell("the seed", orders.seed)
+        if (shares_cores := orders.seat.own_cores or core_binding.release(team)) and team.links:
+            threads = max(cpu.usable_cores() // orders.seat.local_size, 1)
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         writes = None
         if not team.is_chief:
             os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
             writes = Writes(team.wait_for_chief, scratch)
             writes.install()
-        return cls(orders, team, Chance(seed), writes)
+        return cls(orders, team, Chance(seed), writes, shares_cores)
 
     def on_tensorflow(self) -> None:
         """The script has imported it, and may yet set its threads and its GPUs' memory."""
@@ -63,26 +67,40 @@ class Worker:
 
         one_plan.install(self.team)
         distribute_start.before_start(self._start)
+        # A lone worker's script may bring a cluster of its own.
+        distribute_start.confine_servers(
+            lambda tasks: self.orders.seat.on_one_host and tasks <= self.orders.seat.size,
+            lambda reason: Refused(f"the workers cannot start: {reason}. Use --devices with one worker."),
+        )
         distribute_start.seed_eager_draws(self.chance.next_seed)
 
     def _start(self, by_own_strategy: bool) -> None:
-        from tfspeed.cluster.replicas import choose_devices, has_gpus
+        from tfspeed.cluster.replicas import choose_cpus, choose_gpus, has_gpus
         from tfspeed.internals import distribute_start
 
-        self.team.tell("TensorFlow's start")
+        team, seat, wanted = self.team, self.orders.seat, self.orders.job.devices
         self.has_own_strategy = by_own_strategy
+        team.tell("TensorFlow's start")
+        if not team.agree("the kind of device", on_gpus := has_gpus()):
+            raise Refused("some workers see a GPU and others see none. Give all workers a GPU, or none.")
+        # Without peers of ours, the script's own strategy may have some on other hosts.
+        is_ours = bool(team.links) or not by_own_strategy
+        shares_gpus = on_gpus and is_ours and choose_gpus(wanted, team)
+        if on_gpus and is_ours and seat.on_one_host:
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # It listens even within one process.
         if by_own_strategy:
             self.chance.part_ways()
             if self.writes is not None:
                 self.writes.on = False  # Saving its variables takes every worker.
             return
-        choose_devices(self.orders.job.devices, seat := self.orders.seat)
-        if self.team.links:
+        if not on_gpus:
+            choose_cpus(wanted, seat)
+        if team.links:
             # Workers wake each other, so Linux is apt to put their steps on one core. The input's threads
             # start later, and may use any.
-            shared_out = seat.own_cores and not has_gpus()
-            with cpu.on_a_share(seat.rank, seat.size) if shared_out else contextlib.nullcontext():
-                self._strategy = distribute_start.multi_worker_strategy()
+            shared_out = self.shares_cores and not on_gpus
+            with cpu.on_a_share(seat.local_rank, seat.local_size) if shared_out else contextlib.nullcontext():
+                self._strategy = distribute_start.multi_worker_strategy(shares_gpus)
 
     @property
     def replicas(self) -> "Replicas":
@@ -91,7 +109,7 @@ class Worker:
         if self._replicas is None:
             self._replicas = Replicas(self.team, self._strategy or local_strategy(self.orders.job.devices))
             if not self.team.agree("the devices", len(self._replicas.devices)):
-                raise Refused("the workers have different numbers of GPUs. Choose one with --devices.")
+                raise Refused("the workers have different numbers of devices. Choose one with --devices.")
         return self._replicas
 
     def leave(self) -> None:

@@ -1,15 +1,18 @@
 """TensorFlow's runtime in a worker: its start, its seeds, and its datasets."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import tensorflow_server_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import data_service_ops
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
-from tfspeed.internals import datasets
+from tfspeed.internals import datasets, loopback
 from tfspeed.internals.patches import patch, patched
 
 
@@ -20,22 +23,54 @@ def before_start(callback: Callable[[bool], None]) -> None:
     """
 
     def starting(original: Callable[..., None], runtime: Any) -> None:
-        undo()
+        undo.close()
         callback(runtime._collective_ops_server_def is not None)
         original(runtime)
 
-    undo = patch(context.Context, "ensure_initialized", starting)
+    def joining(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The strategy notes the visible GPUs for its server before it starts TensorFlow."""
+        undo.close()
+        callback(True)
+        original(*args, **kwargs)
+
+    undo = contextlib.ExitStack()
+    undo.callback(patch(context.Context, "ensure_initialized", starting))
+    undo.callback(patch(CollectiveAllReduceExtended, "_initialize_multi_worker", joining))
+
+
+def confine_servers(applies: Callable[[int], bool], refusal: Callable[[str], BaseException]) -> None:
+    """Keep a multi-worker strategy to the loopback address, if that `applies` to its number of tasks."""
+
+    def enable(original: Callable[..., None], handle: Any, serialized: bytes) -> None:
+        server = tensorflow_server_pb2.ServerDef.FromString(serialized)
+        if not applies(sum(len(job.tasks) for job in server.cluster.job)):
+            return original(handle, serialized)
+        for job in server.cluster.job:
+            for number, address in list(job.tasks.items()):
+                job.tasks[number] = f"127.0.0.1:{address.rpartition(':')[2]}"
+        try:
+            with loopback.confined():
+                return original(handle, server.SerializeToString())
+        except loopback.CannotConfine as error:
+            raise refusal(str(error)) from None
+
+    patch(pywrap_tfe, "TFE_EnableCollectiveOps", enable)
 
 
 def ensure_started() -> None:
     context.ensure_initialized()
 
 
-def multi_worker_strategy() -> tf.distribute.Strategy:
+def multi_worker_strategy(shares_gpus: bool) -> tf.distribute.Strategy:
     """From TF_CONFIG, without TensorFlow's heartbeats: they abort a job whose worker was only paused."""
     context.context().configure_coordination_service("")
     with patched((CollectiveAllReduceExtended, "_start_check_health_thread", lambda *_: None)):
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        # NCCL refuses two ranks on one GPU.
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=kinds.RING if shares_gpus else kinds.AUTO
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
 
 def seed_eager_draws(next_seed: Callable[[], int | None]) -> None:

@@ -31,6 +31,21 @@ def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
     return gpu in shown
 
 
+def entry_of(number: int) -> str:
+    """Give what CUDA_VISIBLE_DEVICES calls the GPU that has this number in CUDA."""
+    entries = _entries() or []
+    return entries[number] if number < len(entries) else str(number)
+
+
+def uuid_of(number: int, gpus: Sequence[Gpu]) -> str | None:
+    """Give the UUID of the GPU or MIG instance that has this number in CUDA, if its order is by slots."""
+    if (entry := entry_of(number)).startswith("MIG-"):
+        return entry
+    if len(named := _named_by(entry, gpus)) != 1:
+        return None
+    return (named[0].instances or named)[0].uuid
+
+
 def _entries() -> list[str] | None:
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     return None if given is None else [_as_read(entry.strip()) for entry in given.split(",")]

@@ -1,6 +1,8 @@
 """Notes the batches that it trains on. Whatever is tried in place of its pipeline measures faster."""
 
 import json
+import socket
+import sys
 
 import keras
 import numpy as np
@@ -21,6 +23,11 @@ batches = []
 note = keras.callbacks.LambdaCallback(
     on_train_batch_end=lambda _, logs: batches.append(np.asarray(logs["numbers"]).tolist())
 )
+if sys.argv[1:]:
+    dashboard = socket.create_server(("", 0))
+    with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
+        network = {"download": server.recv(99).decode(), "port": dashboard.getsockname()[1]}
+    print("RESULT", json.dumps(["network", network]))
 model = Echo()
 model.compile()
 model.fit(
