@@ -52,6 +52,17 @@ def test_the_command_writes_the_file_and_both_reports(tmp_path):
     np.testing.assert_allclose(run_file(content, x)["out"], model(x), atol=2)
 
 
+@pytest.mark.parametrize(("words", "code"), [("", 0), ("--max-size 1MB", 0), ("--max-size 100B --quiet", 1)])
+def test_the_exit_code_tells_whether_the_file_keeps_the_limits(tmp_path, monkeypatch, words, code):
+    monkeypatch.chdir(tmp_path)
+    chain(layers.Dense(2), shape=(3,)).save("model.keras")
+    np.savez("data.npz", x=np.random.default_rng(0).normal(size=(40, 3)))
+    command = f"compress model.keras --data data.npz -o best.tflite --budget 0 --no-serving {words}"
+    result = CliRunner().invoke(app, command)
+    assert (result.exit_code, "misses --max-size" in result.output) == (code, bool(code))
+    assert (tmp_path / "best.tflite").exists()
+
+
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -180,6 +180,46 @@ def test_mixed_precision_is_widened_and_integer_ends_are_given_when_asked():
     assert (record.batch_size, record.input_shapes) == (4, ((None, 6, 6, 3),))
 
 
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_a_recurrent_model_gets_integer_ends(kind):
+    model = chain(kind(8), layers.Dense(3, name="out"), shape=(5, 4))
+    x = inputs_for(model, 60)
+    result, record, _ = compress(model, x, io_dtype="int8", max_drop=0.2)
+    file = Interpreter(model_content=result.tflite)
+    [given], [made] = file.get_input_details(), file.get_output_details()
+    assert (record.met, given["dtype"], made["dtype"]) == (True, np.int8, np.int8)
+    (scale, zero), (out_scale, out_zero) = given["quantization"], made["quantization"]
+    found = run_file(result.tflite, np.clip(np.round(x / scale + zero), -128, 127).astype("int8"))["out"]
+    assert np.abs((found.astype(int) - out_zero) * out_scale - model(x)).mean() < 0.1 * np.std(model(x))
+
+
+def test_a_missed_limit_is_named(classifier):
+    with pytest.warns(UserWarning, match="misses --max-size and --io-dtype"):
+        record = compress(classifier[0], classifier[1][:40], max_size=100, io_dtype="int8", budget=0)[1]
+    assert record.missed == ("max_size", "io_dtype")
+
+
+def test_a_stateful_layer_is_named():
+    model = keras.Sequential([keras.Input((2, 3), batch_size=1), layers.GRU(2, stateful=True, name="memory")])
+    with pytest.raises(ValueError, match=r"'memory' of .* is stateful"):
+        compress(model, np.ones((40, 2, 3)))
+
+
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5", "ignore:Do not pass an")
+def test_keras_2_is_named_and_the_advice_works(tmp_path):
+    old = pytest.importorskip("tf_keras")
+    model = old.Sequential([old.layers.LSTM(3, input_shape=(4, 2))])
+    x = np.random.default_rng(0).normal(size=(40, 4, 2)).astype("float32")
+    for name in ("old.keras", "old.h5"):
+        model.save(str(tmp_path / name))
+    for given in (model, tmp_path / "old.keras", tmp_path / "old.h5"):
+        with pytest.raises(ValueError, match=r"Keras 2.*model\.export"):
+            compress(given, x)
+    model.export(str(tmp_path / "folder"))
+    content = compress(tmp_path / "folder", x, budget=0)[0].tflite
+    np.testing.assert_allclose(*run_file(content, x).values(), model(x), atol=1e-5)
+
+
 def test_saved_models_and_h5_files_are_compared_against_the_best(classifier, tmp_path):
     model, x, y = classifier
     model.export(tmp_path / "good", verbose=False)

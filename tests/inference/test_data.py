@@ -22,8 +22,8 @@ def model():
     return chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(4, 4, 1))
 
 
-def entered(model, data, train_data=None, **options):
-    [entrant], notes = entrants(model, data, train_data, Settings.checked(**options), None)
+def entered(model, data, train_data=None, pixel_range=(0, 255)):
+    [entrant], notes = entrants(model, data, train_data, Settings.checked(pixel_range=pixel_range), None)
     return entrant, notes
 
 
@@ -101,6 +101,15 @@ def test_data_beyond_the_memory_is_sampled_with_a_note(model, monkeypatch):
     ]
 
 
+def test_a_sample_of_sorted_data_has_every_class(model, monkeypatch):
+    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 18_000)
+    x, y = X.repeat(10, axis=0), Y.repeat(10)
+    parts = entered(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(2))[0].parts
+    assert {*parts.search.y[0], *parts.final.y[0]} == {0, 1, 2}
+    assert (parts.final.y[0] == parts.final.x[0][:, 0, 0, 0] // 20).all()
+    assert len(parts.final) < 20
+
+
 def nameless(labels, outputs):
     return tf.abs(labels - outputs)
 
@@ -140,7 +149,9 @@ def test_models_of_different_sizes_get_the_same_examples_where_not_all_fit(model
     monkeypatch.setattr("tfspeed.inference.reading._BATCH", 4)
     monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 180_000)
     large = chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(8, 8, 1))
-    (small, big), notes = entrants([model, large], images(tmp_path), None, Settings.checked(), None)
+    (small, big), notes = entrants(
+        [model, large], images(tmp_path), None, Settings.checked(pixel_range=(0, 1)), None
+    )
     assert notes
     np.testing.assert_allclose(small.parts.final.x[0][:, 0, 0], big.parts.final.x[0][:, 0, 0])
 

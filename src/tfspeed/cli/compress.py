@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -10,7 +11,7 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import Files
-from tfspeed.inference.errors import CannotCompress, require_extra
+from tfspeed.inference.errors import CannotCompress, MissedLimit, require_extra
 from tfspeed.inference.settings import Settings
 from tfspeed.messages import say
 from tfspeed.report.formats import LITERT
@@ -74,7 +75,7 @@ def compress(
 ) -> None:
     """Write the fastest LiteRT file within a budget of accuracy.
 
-    Every candidate is converted, then scored and timed in LiteRT. If none fits, the file is the float one.
+    Every candidate is converted, then scored and timed in LiteRT. If the file misses a limit, exit with 1.
     """
     read = [*models, data, *filter(None, (train_data, code))]
     if absent := [path for path in read if not path.exists()]:
@@ -104,6 +105,7 @@ def compress(
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from tfspeed.inference.compress import compress as run
 
+    warnings.simplefilter("ignore", MissedLimit)  # the verdict and the exit code tell it
     known = _definitions(code) if code else {}
     try:
         result = run(
@@ -126,7 +128,7 @@ def compress(
         say(f"wrote {output}")
     elif not getattr(record, "met", True):
         say(str(record.verdict()))
-    if not saved:
+    if not saved or getattr(record, "missed", None):
         raise typer.Exit(1)
 
 

@@ -2,14 +2,16 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tfspeed.atomic import replacing
-from tfspeed.inference.errors import require_extra
+from tfspeed.inference.errors import MissedLimit, require_extra
 from tfspeed.inference.settings import Settings
+from tfspeed.report.compress import Compression
 from tfspeed.report.record import Report
 
 
@@ -52,6 +54,8 @@ def compress(
 ) -> Compressed:
     """The fastest, or the smallest, LiteRT file whose score is within `max_drop` of the model's.
 
+    If no file keeps every limit, the nearest is returned with a warning.
+
     Args:
         model: A Keras model, or the path of a .keras file, an .h5 file or a SavedModel. Several, in a list
             or a dict by name, are compared.
@@ -68,7 +72,8 @@ def compress(
         batch_size: To time at. By default 1, or the model's own if it has one.
         threads: To time with.
         io_dtype: Give the file integer inputs and outputs in place of float ones.
-        pixel_range: What the model expects 0 and 255 of images and uint8 arrays to become, such as (0, 1).
+        pixel_range: What the model expects 0 and 255 of pixels to become, such as (0, 1). By default the
+            labels or the model's first layers must show it.
         custom_objects: For loading a model's file.
         serving: Also find the fastest way to call the model in TensorFlow itself.
         budget: The seconds after which no more candidates are made.
@@ -100,4 +105,7 @@ def compress(
         chosen, report = contest(
             ready, notes, settings, metric, higher_is_better, serving, Path(scratch), show
         )
+    [record] = report.parts
+    if isinstance(record, Compression) and record.missed:
+        warnings.warn(f"tfspeed: {record.verdict()}", MissedLimit, stacklevel=2)
     return Compressed(chosen.content, chosen.source.model if chosen.source.is_keras else None, report)

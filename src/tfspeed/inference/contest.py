@@ -11,6 +11,7 @@ from tfspeed.inference.convert import convert, first_file
 from tfspeed.inference.entrants import Entrant
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.measures import measures_for
+from tfspeed.inference.pixels import WHITE, Range
 from tfspeed.inference.recipes import Base
 from tfspeed.inference.scoring import Scale, scale_of
 from tfspeed.inference.search import search
@@ -48,7 +49,18 @@ def contest(
     leader = max(range(len(entrants)), key=lambda number: sign * scales[number].values[0])
 
     all_trials = [
-        Trials(e.source, e.parts, scales[leader], settings, e.batch_size, budget, scratch, show, prefix)
+        Trials(
+            e.source,
+            e.parts,
+            scales[leader],
+            settings,
+            e.batch_size,
+            budget,
+            scratch,
+            show,
+            _ranges(e),
+            prefix,
+        )
         for e in entrants
         for prefix in [f"{e.source.name}: " if len(entrants) > 1 else ""]
     ]
@@ -60,7 +72,9 @@ def contest(
     best = entrants[leader]
     final = scale_of(measures, first.parts.final.y, best.source.predict(best.parts.final.x), settings)
     candidates = [candidate for trials in all_trials for candidate in trials.candidates]
-    chosen, is_met, files, decisions = judge(candidates, all_trials[leader].candidates[0], final, settings)
+    chosen, is_met, missed, files, decisions = judge(
+        candidates, all_trials[leader].candidates[0], final, settings
+    )
 
     own, calls = chosen.trials, None
     if serving:
@@ -68,6 +82,7 @@ def contest(
         calls = own.guarded(
             "serving from TensorFlow", lambda: serving_calls(own.original, batch, settings.threads, scratch)
         )
+    scaling = entrants[all_trials.index(own)].scaling
     record = Compression(
         goal=settings.goal,
         met=is_met,
@@ -83,9 +98,19 @@ def contest(
         files=files,
         serving=calls or (),
         notes=(*notes, *_doubts(final)),
+        missed=missed,
+        pixel_range=scaling.to if scaling else None,
     )
     untried = [decision for trials in all_trials for decision in trials.decisions]
     return chosen, Report().adding(record, decisions=decisions + untried)
+
+
+def _ranges(entrant: Entrant) -> dict[int, Range]:
+    """With these, each of the 256 levels of a pixel has its own integer, however dark the calibration was."""
+    scaling = entrant.scaling
+    return (
+        dict.fromkeys(scaling.pixels.inputs, scaling.to) if scaling and scaling.pixels.white == WHITE else {}
+    )
 
 
 def _own_file(trials: Trials, entrant: Entrant) -> Base:

@@ -19,7 +19,7 @@ from tfspeed.inference import flatbuffer
 from tfspeed.inference.runtime import Runner, rejecting_errors
 from tfspeed.inference.silence import silenced
 from tfspeed.inference.sources import Source, batch_at
-from tfspeed.internals import keras_models
+from tfspeed.internals import keras_models, litert_converter
 
 Weights = Literal["float32", "float16", "int8"]
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -46,6 +46,8 @@ def export(source: Source, shapes: Shapes, scratch: Path) -> Exported:
         archive.track(source.owner)
         archive.add_endpoint("serving_default", serve, specs)
         archive.write_out(folder, verbose=False)
+    if not source.is_keras:
+        litert_converter.unmark_recurrent_layers(Path(folder))
     return Exported(source, shapes, folder)
 
 
@@ -56,6 +58,8 @@ def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | No
     try:
         with silenced(), warnings.catch_warnings(action="ignore"):
             converter = tf.lite.TFLiteConverter.from_saved_model(exported.folder, ["serving_default"])
+            if not source.is_keras and all(shape[0] == 1 for shape in exported.shapes):
+                litert_converter.assume_single_examples(converter)
             if weights != "float32":
                 converter.optimizations = [tf.lite.Optimize.DEFAULT]
             if weights == "float16":

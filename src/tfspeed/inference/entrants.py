@@ -17,6 +17,8 @@ from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.examples import Examples, Parts
 from tfspeed.inference.fake_quantization import RoundedActivation
 from tfspeed.inference.measures import losses_of, name_of
+from tfspeed.inference.pixel_range import Scaling, settled
+from tfspeed.inference.pixels import Range, as_target, pixels_in
 from tfspeed.inference.settings import Settings
 from tfspeed.inference.sources import Source, as_source, declared_inputs, open_model
 from tfspeed.internals import keras_models
@@ -24,6 +26,7 @@ from tfspeed.pipeline import memory
 
 _SHARE_OF_MEMORY = 0.15  # for each kind of data; while it is gathered it takes twice that
 _SUSPICIOUS_OVERLAP = 0.05
+_FIRST_EXAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Entrant:
     parts: Parts
     batch_size: int
     searched: list[np.ndarray]  # its outputs in TensorFlow, on the search's part of the data
+    scaling: Scaling | None
 
 
 def entrants(
@@ -65,22 +69,31 @@ def entrants(
     # Fewer large images fit in memory than small ones, and every model must get the same.
     rows = min((gathered("held-out", specs)[1].rows for _, specs in shaped), key=len)
 
-    fed: list[tuple[Source, Examples, Examples | None]] = []
+    fed: list[tuple[Source, Examples, Examples | None, Scaling | None]] = []
     for source, specs in shaped:
         stream, collected = gathered("held-out", specs)
-        held_out = _examples(source, stream, collected.at(rows), settings)
-        training = None if train_data is None else _examples(source, *gathered("training", specs), settings)
-        fed.append((source, held_out, training))
+        held_out, scaling = _examples(source, stream, collected.at(rows), settings.pixel_range)
+        training = None
+        if train_data is not None:
+            known = scaling.to if scaling else settings.pixel_range
+            training, also = _examples(source, *gathered("training", specs), known)
+            scaling = scaling or also
+        if scaling is None and settings.pixel_range:
+            raise CannotCompress("--pixel-range applies to pixels from 0 to 255, and the data has none")
+        if scaling and scaling.evidence:
+            low, high = scaling.to
+            notes.append(f"{source.name} takes pixels from {low:g} to {high:g}: {scaling.evidence}.")
+        fed.append((source, held_out, training, scaling))
 
-    _require_comparable([held_out for _, held_out, _ in fed], [source for source, _, _ in fed])
-    _, held_out, training = fed[0]
+    _require_comparable([held_out for _, held_out, *_ in fed], [source for source, *_ in fed])
+    _, held_out, training, _ = fed[0]
     shared = examples.overlap(held_out, training) if training else 0
     if shared > _SUSPICIOUS_OVERLAP * len(held_out):
         notes.append(
             f"{shared:,} of the {len(held_out):,} held-out examples are in the training data too, so "
             "the scores of fine-tuned files are too good."
         )
-    ready = [_entrant(source, examples.split(h, t), settings) for source, h, t in fed]
+    ready = [_entrant(source, examples.split(h, t), scaling, settings) for source, h, t, scaling in fed]
     return ready, list(dict.fromkeys(notes))
 
 
@@ -107,16 +120,31 @@ def _require_ready(name: str, model: Any) -> None:
     for layer in keras_models.all_layers(model):
         if isinstance(layer, RoundedActivation) and not layer.batches.numpy():
             raise CannotCompress(f"{name} is quantization-aware, and has learned no ranges yet: fit it first")
+        if getattr(layer, "stateful", False) and isinstance(layer, keras.layers.RNN):
+            raise CannotCompress(
+                f"the layer {layer.name!r} of {name} is stateful, so its examples cannot be scored apart: "
+                "give a copy with stateful=False, which takes its state as an input if it needs one"
+            )
 
 
 def _examples(
-    source: Source, stream: reading.Stream, data: examples.Collected, settings: Settings
-) -> Examples:
-    x = examples.as_inputs(data.x, source.structure, settings.pixel_range, stream.is_images)
+    source: Source, stream: reading.Stream, data: examples.Collected, pixel_range: Range | None
+) -> tuple[Examples, Scaling | None]:
+    arrays = examples.as_inputs(data.x, source.structure)
     y = examples.as_labels(data.y, source.output_names)
-    outputs = _outputs(source, [array[:2] for array in x])
+    scaling = None
+    if pixels := pixels_in(arrays, stream.is_images):
+        scaling = (
+            Scaling(pixels, pixel_range)
+            if pixel_range
+            else settled(source, pixels, Examples(tuple(arrays), y))
+        )
+    if scaling:
+        arrays = scaling.pixels.scaled(arrays, scaling.to)
+    x = examples.in_dtypes(arrays, source.inputs, stream.is_images)
+    outputs = _outputs(source, [array[:_FIRST_EXAMPLES] for array in x])
     if y is None:
-        return Examples(x)
+        return Examples(x), scaling
     widths = [output.shape[-1] for output in outputs]
     if stream.class_names and len(widths) == 1 and len(stream.class_names) != max(widths[0], 2):
         raise CannotCompress(
@@ -126,14 +154,11 @@ def _examples(
     labels = []
     for label, output, loss in zip(y, outputs, losses_of(source), strict=True):
         is_dense = name_of(loss).startswith("categorical") and label.ndim == output.ndim - 1
-        # The target of a denoiser is scaled as its input is. A mask of zeros and ones is not.
-        is_picture = label.ndim == 4 and label.shape[1:] == output.shape[1:] and label.max() > 1
         if is_dense and label.dtype.kind in "iu":
-            label = (label[..., None] == np.arange(output.shape[-1])).astype(np.float32)
-        elif settings.pixel_range and is_picture and (stream.is_images or label.dtype == np.uint8):
-            label = examples.rescaled(label, settings.pixel_range)
-        labels.append(label)
-    return Examples(x, tuple(labels))
+            labels.append((label[..., None] == np.arange(output.shape[-1])).astype(np.float32))
+        else:
+            labels.append(as_target(label, output, scaling.to if scaling else None))
+    return Examples(x, tuple(labels)), scaling
 
 
 def _require_comparable(data: Sequence[Examples], sources: Sequence[Source]) -> None:
@@ -158,8 +183,10 @@ def _outputs(source: Source, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return outputs
 
 
-def _entrant(source: Source, parts: Parts, settings: Settings) -> Entrant:
+def _entrant(source: Source, parts: Parts, scaling: Scaling | None, settings: Settings) -> Entrant:
     fixed = source.inputs[0].shape[0]
     if fixed and settings.batch_size not in (None, fixed):
         raise CannotCompress(f"{source.name} takes batches of {fixed} only, not {settings.batch_size}")
-    return Entrant(source, parts, fixed or settings.batch_size or 1, _outputs(source, parts.search.x))
+    return Entrant(
+        source, parts, fixed or settings.batch_size or 1, _outputs(source, parts.search.x), scaling
+    )

@@ -7,6 +7,10 @@ class CannotCompress(ValueError):
     """The cause is in the model, the data or the settings, and the message names it."""
 
 
+class MissedLimit(UserWarning):
+    """The file is larger than `max_size`, drops more than `max_drop`, or lacks the `io_dtype`."""
+
+
 def require_extra() -> None:
     if not (find_spec("ai_edge_litert") and find_spec("ai_edge_quantizer")):
         raise ImportError(

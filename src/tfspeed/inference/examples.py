@@ -1,7 +1,8 @@
 """Data in memory, in the order, dtypes and shapes of the model's inputs, and its separate parts."""
 
+import heapq
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.pixels import Likeness, pixels_in
 from tfspeed.inference.reading import Role, Stream
 
 LEAST_EXAMPLES = 30
@@ -56,34 +58,61 @@ class Collected:
         return Collected(x, y, False, rows)
 
 
+@dataclass(frozen=True, order=True)
+class _Batch:
+    draw: float  # the lowest is the first to make room
+    rows: range = field(compare=False)
+    bytes: int = field(compare=False)
+    pair: tuple[Any, Any] = field(compare=False)
+
+
 def collect(stream: Stream, most_bytes: int, role: Role) -> Collected:
-    batches, size, is_whole = [], 0, True
     try:
-        for batch in stream.batches:
-            if size > most_bytes:
-                is_whole = False
-                break
-            batches.append(_pair(batch, role))
-            # Small integers may yet become floats.
-            size += sum(array.size * max(array.itemsize, 4) for array in _leaves(batches[-1]))
+        batches, is_whole = _sampled(stream, most_bytes, role)
     except tf.errors.OpError as error:
         raise CannotCompress(f"the {role} data cannot be read: {first_line(error)}") from error
-    lengths = {len(array) if array.ndim else 0 for array in _leaves(batches[:1])}
-    if len(lengths) > 1:
-        raise CannotCompress(f"the {role} data's arrays differ in length: {sorted(lengths)}")
-    if not any(lengths):
+    pairs = [batch.pair for batch in batches]
+    if not any(batch.rows for batch in batches):
         raise CannotCompress(f"the {role} data is empty")
-    if len({tuple(array.shape[1:] for array in _leaves(batch)) for batch in batches}) > 1:
+    if len({tuple(array.shape[1:] for array in _leaves(pair)) for pair in pairs}) > 1:
         raise CannotCompress(f"the {role} data's batches differ in shape: pad or resize them to one")
-    count = sum(len(_leaves(batch)[0]) for batch in batches)
+    places = np.concatenate([np.arange(batch.rows.start, batch.rows.stop) for batch in batches])
+    count, size = len(places), sum(batch.bytes for batch in batches)
     kept = count if len(batches) > 1 else min(count, max(count * most_bytes // max(size, 1), LEAST_EXAMPLES))
     rows = np.random.default_rng(0).permutation(count)[:kept]
 
     def joined(*arrays: Any) -> Any:
         return None if arrays[0] is None else (np.concatenate(arrays) if len(arrays) > 1 else arrays[0])[rows]
 
-    x, y = keras.tree.map_structure(joined, *batches)
-    return Collected(x, y, is_whole and kept == count, rows)
+    x, y = keras.tree.map_structure(joined, *pairs)
+    return Collected(x, y, is_whole and kept == count, places[rows])
+
+
+def _sampled(stream: Stream, most_bytes: int, role: Role) -> tuple[list[_Batch], bool]:
+    """As many batches as fit, and whether that is all. They come from all over, since data may be sorted."""
+    rng, heap = np.random.default_rng(0), list[_Batch]()
+    read = read_bytes = held = 0
+    bar = 0.0  # the highest draw that has lost its place, so that less memory keeps a subset of the same
+    for given in stream.batches:
+        if read_bytes > most_bytes * stream.most_read:
+            bar = 1
+            break
+        pair = _pair(given, role)
+        lengths = {len(array) if array.ndim else 0 for array in _leaves(pair)}
+        if len(lengths) > 1:
+            raise CannotCompress(f"the {role} data's arrays differ in length: {sorted(lengths)}")
+        # Small integers may yet become floats.
+        size = sum(array.size * max(array.itemsize, 4) for array in _leaves(pair))
+        draw = 1 / (read + 1) if stream.most_read == 1 else rng.random()
+        batch = _Batch(draw, range(read, read + sum(lengths)), size, pair)
+        read, read_bytes = batch.rows.stop, read_bytes + size
+        if draw > bar:
+            heapq.heappush(heap, batch)
+            held += size
+        while heap and held - heap[0].bytes > most_bytes:
+            lost = heapq.heappop(heap)
+            bar, held = lost.draw, held - lost.bytes
+    return sorted(heap, key=lambda batch: batch.rows.start), not bar
 
 
 def _leaves(structure: Any) -> list[np.ndarray]:
@@ -118,7 +147,7 @@ def specs_for(x: Any) -> Any:
     specs = [
         tf.TensorSpec(
             (None, *array.shape[1:]),
-            "float32" if array.dtype in (np.float64, np.uint8) else tf.as_dtype(array.dtype),
+            "float32" if array.dtype == np.float64 or _is_pixels(array) else tf.as_dtype(array.dtype),
             "_".join(["input", *map(str, path)]) if not isinstance(x, dict) else "_".join(map(str, path)),
         )
         for path, array in keras.tree.flatten_with_path(x)
@@ -126,9 +155,13 @@ def specs_for(x: Any) -> Any:
     return keras.tree.pack_sequence_as(x, specs)
 
 
-def as_inputs(
-    x: Any, structure: Any, pixel_range: tuple[float, float] | None, is_images: bool
-) -> tuple[np.ndarray, ...]:
+def _is_pixels(array: np.ndarray) -> bool:
+    pixels = pixels_in([array], is_images=False) if array.ndim > 2 and array.dtype.kind in "iu" else None
+    return array.dtype == np.uint8 or (pixels is not None and pixels.likeness == Likeness.IMAGE)
+
+
+def as_inputs(x: Any, structure: Any) -> list[np.ndarray]:
+    """In the model's order and shapes, and still in the data's dtypes."""
     specs = keras.tree.flatten(structure)
     names = [spec.name for spec in specs]
     if isinstance(structure, dict) and len(specs) > 1 and not isinstance(x, dict):
@@ -138,18 +171,11 @@ def as_inputs(
     if isinstance(structure, dict) and isinstance(x, dict) and x.keys() >= structure.keys():
         x = keras.tree.flatten({key: x[key] for key in structure})
     arrays = _in_order(x, names, "input")
-    if pixel_range and not is_images and not any(array.dtype == np.uint8 for array in arrays):
-        raise CannotCompress(
-            "pixel_range applies to image files and to uint8 arrays, and the data has neither"
-        )
-    if pixel_range:
-        arrays = [rescaled(a, pixel_range) if is_images or a.dtype == np.uint8 else a for a in arrays]
-    return tuple(_fitted(array, spec, is_images) for array, spec in zip(arrays, specs, strict=True))
+    return [_shaped(array, spec) for array, spec in zip(arrays, specs, strict=True)]
 
 
-def rescaled(pixels: np.ndarray, pixel_range: tuple[float, float]) -> np.ndarray:
-    low, high = pixel_range
-    return pixels.astype(np.float32) * np.float32((high - low) / 255) + np.float32(low)
+def in_dtypes(arrays: Sequence[np.ndarray], specs: Sequence[Any], is_images: bool) -> tuple[np.ndarray, ...]:
+    return tuple(_cast(array, spec, is_images) for array, spec in zip(arrays, specs, strict=True))
 
 
 def as_labels(y: Any, names: Sequence[str]) -> tuple[np.ndarray, ...] | None:
@@ -171,7 +197,7 @@ def _in_order(given: Any, names: Sequence[str], side: str) -> list[np.ndarray]:
     return arrays
 
 
-def _fitted(array: np.ndarray, spec: Any, is_images: bool) -> np.ndarray:
+def _shaped(array: np.ndarray, spec: Any) -> np.ndarray:
     if spec.dtype == tf.string or array.dtype.kind not in "biuf":
         raise CannotCompress(
             f"the input {spec.name!r} is not numbers: LiteRT cannot look up text, so compress the model that "
@@ -189,7 +215,11 @@ def _fitted(array: np.ndarray, spec: Any, is_images: bool) -> np.ndarray:
         )
     if not np.isfinite(array).all():
         raise CannotCompress(f"the data for the input {spec.name!r} holds NaN or infinity")
-    if is_images and not spec.dtype.is_floating:
+    return array
+
+
+def _cast(array: np.ndarray, spec: Any, is_images: bool) -> np.ndarray:
+    if is_images and array.dtype.kind == "f" and not spec.dtype.is_floating:
         array = np.round(array)  # resizing leaves fractions
     fitted = array.astype(spec.dtype.as_numpy_dtype, copy=False)
     if not spec.dtype.is_floating and not np.array_equal(fitted, array):

@@ -26,7 +26,13 @@ class Calibration:
     clipped: Ranges  # without the extremes of the tenth of the batches that go furthest
 
 
-def calibrate(content: bytes, inputs: Sequence[np.ndarray], batch_size: int) -> Calibration:
+def calibrate(
+    content: bytes,
+    inputs: Sequence[np.ndarray],
+    batch_size: int,
+    known: Mapping[int, tuple[float, float]] | None = None,
+) -> Calibration:
+    """`known` has the ranges of some inputs, by their places, which hold whatever the sample shows."""
     model = flatbuffer.parse(content)
     made = {
         *model.subgraphs[0].inputs,
@@ -44,9 +50,12 @@ def calibrate(content: bytes, inputs: Sequence[np.ndarray], batch_size: int) -> 
         seen.append([_extremes(runner.interpreter, detail["index"]) for detail in details])
     lows, highs = np.array(seen).reshape(len(seen), len(details), 2).transpose(2, 0, 1)
 
+    ends = runner.interpreter.get_input_details()
+    fixed = {ends[n]["name"]: pair for n, pair in (known or {}).items() if ends[n]["dtype"] == np.float32}
+
     def ranges(share: float) -> Ranges:
         pairs = zip(np.quantile(lows, share, axis=0), np.quantile(highs, 1 - share, axis=0), strict=True)
-        return {detail["name"]: pair for detail, pair in zip(details, pairs, strict=True)}
+        return {detail["name"]: pair for detail, pair in zip(details, pairs, strict=True)} | fixed
 
     return Calibration(ranges(0), ranges(_CLIPPED_SHARE))
 
@@ -98,10 +107,10 @@ def quantize(
             for kind in (operation.CONV_2D, operation.FULLY_CONNECTED) if layer in in_four_bits else ():
                 recipe.add_static_config(scope, kind, 8, 4)
     for side in (operation.INPUT, operation.OUTPUT):
-        if io_dtype is None:
-            recipe.update_quantization_recipe(".*", side, algorithm_key="no_quantize")
-        else:
-            recipe.update_quantization_recipe(".*", side, _edge(io_dtype))
+        recipe.update_quantization_recipe(".*", side, algorithm_key="no_quantize")
+        if io_dtype is not None:
+            # A loop's body has inputs and outputs too. Only the main graph's names hold a colon.
+            recipe.update_quantization_recipe(r":\d+;", side, _edge(io_dtype))
     extremes = {
         name: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
         for name, (low, high) in ranges.items()

@@ -141,6 +141,14 @@ def applied(step: Step, tensors: Mapping[Value, Any]) -> list[Any]:
     return keras.tree.flatten(layer(*args, **kwargs))
 
 
+def inferred(step: Step, tensors: Mapping[Value, Any]) -> list[Any]:
+    """The results of the step's own layer on real tensors, outside training."""
+    args, kwargs = _filled(step.arguments, tensors)
+    if "training" in inspect.signature(step.operation.call).parameters:
+        kwargs = {**kwargs, "training": False}
+    return keras.tree.flatten(step.operation(*args, **kwargs))
+
+
 def _filled(structure: Any, tensors: Mapping[Value, Any]) -> Any:
     return keras.tree.map_structure(
         lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf, structure

@@ -1,5 +1,6 @@
 """Every kind of data that `compress` takes, as (x, y) arrays or a stream of such batches."""
 
+import math
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +24,7 @@ Role = Literal["held-out", "training"]
 _SPLITS = {"held-out": HELD_OUT_SPLITS, "training": TRAINING_SPLITS}
 _COLOURS = {1: "grayscale", 3: "rgb", 4: "rgba"}
 _BATCH = 64
+_MAY_BE_ENDLESS = 10
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Stream:
     batches: Iterable[Any]  # each is x, or (x, y)
     is_images: bool = False  # so that its floats are pixels from 0 to 255
     class_names: tuple[str, ...] = ()
+    # How far to read for a fair sample, in multiples of what fits in memory. 1 for data in a random order.
+    most_read: float = 1
 
 
 def stream(data: Any, specs: list[Any] | None, role: Role) -> Stream:
@@ -37,9 +41,11 @@ def stream(data: Any, specs: list[Any] | None, role: Role) -> Stream:
     if isinstance(data, str | os.PathLike):
         return _from_path(Path(data), specs, role)
     if isinstance(data, tf.data.Dataset):
-        return Stream(_batched(data, specs), class_names=tuple(getattr(data, "class_names", None) or ()))
+        names = tuple(getattr(data, "class_names", None) or ())
+        most_read = math.inf if data.cardinality() >= 0 else _MAY_BE_ENDLESS
+        return Stream(_batched(data, specs), class_names=names, most_read=most_read)
     if isinstance(data, keras.utils.PyDataset):
-        return Stream(data[number] for number in range(len(data)))
+        return Stream((data[number] for number in range(len(data))), most_read=math.inf)
     if isinstance(data, tuple | list | Mapping) or hasattr(data, "__array__"):
         return Stream([data])
     raise CannotCompress(
@@ -131,9 +137,10 @@ def _pack(path: Path, specs: list[Any] | None, role: Role) -> Stream:
     # Where the inputs fit as they are, targets of another size keep theirs.
     resizes = stored is not None and all(size) and tuple(stored[:2]) != size
     dataset = load(path, split=split, batch_size=_BATCH, shuffle=True, image_size=size if resizes else None)
+    most_read = 1 if pack.shuffled else math.inf
     if not has_labels(split):
-        return Stream(dataset.map(lambda x, _: x), stored is not None)
-    return Stream(dataset, stored is not None, pack.class_names)
+        return Stream(dataset.map(lambda x, _: x), stored is not None, most_read=most_read)
+    return Stream(dataset, stored is not None, pack.class_names, most_read)
 
 
 def _image_shape(specs: list[Any] | None) -> tuple[Any, ...]:

@@ -39,7 +39,8 @@ def integers(trials: Trials, base: Base, rescue: bool) -> bool:
     """Whether int8 fits without the help of `rescue`."""
     sample = trials.parts.calibration[:_EXAMPLES].x
     calibration = trials.guarded(
-        f"{base.label}int8", lambda: int8.calibrate(base.content, sample, trials.batch_size)
+        f"{base.label}int8",
+        lambda: int8.calibrate(base.content, sample, trials.batch_size, trials.input_ranges),
     )
     if calibration is None:
         return False

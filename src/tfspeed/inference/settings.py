@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.pipeline.settings import bytes_in
@@ -48,7 +49,7 @@ class Settings:
                 raise CannotCompress(f"{name} must be a whole number above 0, not {count!r}")
         if budget is not None and not (isinstance(budget, Real) and budget >= 0):
             raise CannotCompress(f"budget must be a number of seconds, zero or more, not {budget!r}")
-        if pixel_range is not None and not (len(pixel_range) == 2 and pixel_range[0] < pixel_range[1]):
+        if pixel_range is not None and not _is_range(pixel_range):
             raise CannotCompress(f"pixel_range must be a low and a high value, not {pixel_range!r}")
         return cls(
             *_drop(max_drop),
@@ -57,10 +58,18 @@ class Settings:
             batch_size and int(batch_size),
             int(threads),
             io_dtype,
-            pixel_range,
+            None if pixel_range is None else (float(pixel_range[0]), float(pixel_range[1])),
             int(epochs),
             math.inf if budget is None else budget,
         )
+
+
+def _is_range(given: Any) -> bool:
+    try:
+        low, high = given
+        return bool(-math.inf < low < high < math.inf)
+    except (TypeError, ValueError):
+        return False
 
 
 def _drop(given: float | str) -> tuple[float, bool]:

@@ -1,12 +1,17 @@
 """The model to compress, from a file or from memory, as a function of a flat list of inputs."""
 
+import contextlib
 import functools
+import json
 import os
+import textwrap
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -18,6 +23,7 @@ from tfspeed.inference.quantization_aware import is_quantization_aware
 from tfspeed.internals import infer_keras, keras_models
 
 _BATCH = 32
+_EXPORT_IT = "With tf_keras, write it as a SavedModel, by model.export('folder'), and compress that folder"
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,8 @@ def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> bool:
 def open_model(model: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     if isinstance(model, keras.Model):
         return model
+    if any(kind.__module__.partition(".")[0] == "tf_keras" for kind in type(model).__mro__):
+        raise CannotCompress(f"the model is a Keras 2 model, and compress reads Keras 3. {_EXPORT_IT}")
     if not isinstance(model, str | os.PathLike):
         raise CannotCompress(f"the model must be a Keras 3 model or a path, not {type(model).__name__}")
     path = Path(model)
@@ -108,7 +116,23 @@ def open_model(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
         )
         return keras.saving.load_model(path.absolute(), {**short, **(custom_objects or {})}, safe_mode=True)
     except Exception as error:
+        if (version := _keras_version(path)).startswith("2."):
+            raise CannotCompress(
+                f"{path} was saved by Keras 2 ({version}). {_EXPORT_IT}. Keras 3 cannot load it: "
+                f"{textwrap.shorten(_why_not_loaded(error), 160)}"
+            ) from error
         raise CannotCompress(f"{path} cannot be loaded: {_why_not_loaded(error)}") from error
+
+
+def _keras_version(path: Path) -> str:
+    """Empty if the file does not say. Before TensorFlow 2.13, a .keras file was an HDF5 file."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
+        if h5py.is_hdf5(path):
+            with h5py.File(path) as file:
+                return tf.compat.as_str(file.attrs["keras_version"])
+        with zipfile.ZipFile(path) as archive:
+            return str(json.loads(archive.read("metadata.json"))["keras_version"])
+    return ""
 
 
 def _why_not_loaded(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import gzip
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,6 +56,7 @@ class Trials:
     budget: Budget
     scratch: Path
     show: Callable[[str], None]
+    input_ranges: Mapping[int, tuple[float, float]]  # of the inputs that hold 8-bit pixels, by place
     prefix: str = ""  # names the model, where there are several
     candidates: list[Candidate] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)

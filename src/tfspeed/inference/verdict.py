@@ -17,8 +17,8 @@ Why = tuple[str, str]  # a code and a reason
 
 def judge(
     candidates: Sequence[Candidate], baseline: Candidate, final: Scale, settings: Settings
-) -> tuple[Candidate, bool, tuple[File, ...], list[Decision]]:
-    """The file to deliver, whether it is what was asked for, and the record of each."""
+) -> tuple[Candidate, bool, tuple[str, ...], tuple[File, ...], list[Decision]]:
+    """The file to deliver, whether it is what was asked for, the limits it misses, and the records."""
     runners = {candidate: candidate.trials.runner(candidate.content) for candidate in candidates}
     calls = {candidate: runner.time_one_call for candidate, runner in runners.items()}
     latency = dict(zip(calls, timing.latencies(list(calls.values())), strict=True))
@@ -62,7 +62,14 @@ def judge(
         )
         for c in listed
     )
-    return chosen, is_met, files, [_decision(c, chosen, baseline, out, latency, settings) for c in candidates]
+    limits = {
+        "max_drop": chosen.fits and _holds(scores[chosen], final),
+        "max_size": settings.max_size is None or len(chosen.content) <= settings.max_size,
+        "io_dtype": settings.io_dtype is None or runners[chosen].has_integer_ends,
+    }
+    missed = tuple(name for name, is_kept in limits.items() if not is_kept)
+    decisions = [_decision(c, chosen, baseline, out, latency, settings) for c in candidates]
+    return chosen, is_met, missed, files, decisions
 
 
 def _scores(candidate: Candidate, final: Scale) -> tuple[Score, ...]:

@@ -85,6 +85,8 @@ class Compression(Part):
     files: tuple[File, ...]
     serving: tuple[ServingCall, ...] = ()
     notes: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()  # those of max_drop, max_size and io_dtype that the chosen file breaks
+    pixel_range: tuple[float, float] | None = None  # what the file takes for black and for white
 
     @property
     def chosen(self) -> File:
@@ -111,7 +113,9 @@ class Compression(Part):
             limits += [f"with {self.io_dtype} inputs and outputs"] if self.io_dtype else []
             instead = "the smallest that fits the drop" if chosen is not baseline else "the model as it is"
             wanted = " ".join(["Nothing compressed fits the budget", " and ".join(limits)]).strip()
-            return f"{wanted}. The file is {instead}: {self._name(chosen)}, {size(chosen.bytes)}."
+            options = " and ".join(f"--{name.replace('_', '-')}" for name in self.missed)
+            misses = f" It misses {options}." if options else ""
+            return f"{wanted}. The file is {instead}: {self._name(chosen)}, {size(chosen.bytes)}.{misses}"
         scores = "; ".join(
             f"{self._label(metric)} {metric.shown(score.value)}{'%' * metric.is_share} against "
             f"{metric.shown(metric.original)}{'%' * metric.is_share}"
@@ -199,6 +203,8 @@ class Compression(Part):
     def _about_the_file(self) -> Iterator[str]:
         shapes = (", ".join("any" if n is None else str(n) for n in s) for s in self.input_shapes)
         yield f"It takes {' and '.join(f'({shape})' for shape in shapes)}."
+        if self.pixel_range:
+            yield "Its scores are for pixels scaled from {:g} to {:g}.".format(*self.pixel_range)
         if self.chosen.detail:
             yield f"Layers {self.chosen.detail}."
         for metric, score in zip(self.metrics, self.chosen.scores, strict=True):

@@ -26,7 +26,7 @@ _NUMBERS = {
         rf"([{mark}](?P<fraction>\d*))?([eE](?P<exponent>[-+]?\d{{1,3}}))?",
         re.ASCII,
     )
-    for mark, other in (MARKS, reversed(MARKS))
+    for mark, other in zip(MARKS, reversed(MARKS), strict=True)
 }
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.I | re.ASCII)
 _NUMERIC = re.compile(
