@@ -12,7 +12,7 @@ from support.processes import STUBBORN_CHILD, assert_all_end
 
 from tfspeed.cluster.team import free_ports
 
-LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
+LAUNCH = (sys.executable, "-m", "tfspeed", "launch")
 PRELUDE = """
 import json, os, pathlib, random, shutil, signal, subprocess, sys, tempfile, time
 config = json.loads(os.environ.get("TF_CONFIG", "{}"))
@@ -25,11 +25,11 @@ PATIENCE = 600
 def start(tmp_path):
     started = []
 
-    def start(source, *arguments, after=(), **variables):
+    def start(source, *arguments, before=(), after=(), quiet=True, **variables):
         if not started:
             (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(source))
         process = subprocess.Popen(
-            [*LAUNCH, *arguments, "train.py", *after],
+            [*before, *LAUNCH, *["--quiet"] * quiet, *arguments, "train.py", *after],
             cwd=tmp_path,
             env={**os.environ, **variables},
             stdout=subprocess.PIPE,
@@ -160,6 +160,127 @@ def test_only_the_chief_writes_and_the_others_can_read_what_it_wrote(start, tmp_
     files = {path.name: path.read_text() for path in (tmp_path / "out").iterdir() if path.is_file()}
     assert files == {"log": "by 0\n", "model": "weights 0", "own-0": "first second", "own-1": "first second"}
     assert not (tmp_path / "old").exists()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_workers_own_files_replace_those_of_the_last_run(start, tmp_path):
+    source = """
+        import threading
+        os.chdir("out")
+        pathlib.Path(f"result-rank{rank}.txt").write_text("new")
+        with open(f"log-{rank}", "a") as log:
+            log.write(" new")
+        os.remove(f"removed-{rank}")
+        shutil.rmtree(f"cleared-{rank}")
+        os.rename(f"moved-{rank}", f"arrived-{rank}")
+        pathlib.Path("partial").write_text(f"new {rank}")
+        os.replace("partial", f"published-{rank}")
+        subprocess.run(f"printf new > native-{rank}", shell=True)
+        os.replace(f"native-{rank}", f"from-native-{rank}")
+        thread = threading.Thread(target=pathlib.Path(f"threaded-{rank}").write_text, args=["new"])
+        thread.start(), thread.join()
+        if rank == 2:
+            pathlib.Path("by-the-last").write_text("new")
+        pathlib.Path("shared").write_text(f"new {rank}")
+    """
+    new = {"result-rank{}.txt": "new", "log-{}": "old new", "arrived-{}": "old", "published-{}": "new {}"}
+    new |= {"from-native-{}": "new", "threaded-{}": "new", "by-the-last": "new", "shared": "new 0"}
+    for name in (*new, "removed-{}", "moved-{}", "cleared-{}/file"):
+        for rank in range(3):
+            (path := tmp_path / "out" / name.format(rank)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("old")
+    assert ending(start(source, "--workers=3")) == (0, [], "")
+    found = {name: text for name, text in contents(tmp_path / "out").items() if not name.startswith("native")}
+    assert found == {name.format(rank): text.format(rank) for name, text in new.items() for rank in range(3)}
+
+
+def test_a_script_that_knows_no_rank_leaves_the_files_of_one_process(start, tmp_path):
+    source = """
+        import glob, threading
+        def read(name):
+            return pathlib.Path(name).read_text()
+        os.chdir("out")
+        for name in glob.glob("*.png"):
+            os.remove(name)
+        open("plot.png", "w").write("new")
+        if os.path.exists("table"):
+            open("table", "a").write("row ")
+        else:
+            open("table", "w").write("header row ")
+        for fold in "ab":
+            pathlib.Path("fold").write_text(fold)
+            pathlib.Path("temporary").write_text(fold)
+            print(read("fold"), read("temporary"))
+            os.remove("temporary")
+        os.mkdir("work")
+        pathlib.Path("work/file").touch()
+        shutil.rmtree("work")
+        os.mkdir("work")
+        thread = threading.Thread(target=lambda: open("threaded", "a").write("once"))
+        thread.start(), thread.join()
+    """
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "old.png").touch()
+    lines = [f"[{rank}] {fold} {fold}" for rank in range(3) for fold in "ab"]
+    assert ending(start(source, "--workers=3")) == (0, lines, "")
+    expected = {"plot.png": "new", "table": "header row ", "fold": "b", "threaded": "once"}
+    assert contents(tmp_path / "out") == expected
+
+
+def test_a_late_worker_that_clears_a_folder_spares_what_the_chiefs_child_has_made(start, tmp_path):
+    source = """
+        while rank and not os.path.exists("plot.png"):
+            time.sleep(0.05)
+        for path in pathlib.Path().glob("*.png"):
+            path.unlink()
+        rank or subprocess.run("printf new > plot.png", shell=True)
+    """
+    assert ending(start(source, "--workers=2")) == (0, [], "")
+    assert (tmp_path / "plot.png").read_text() == "new"
+
+
+def test_the_chief_can_wait_for_a_workers_file_and_no_appended_line_is_lost(start, tmp_path):
+    source = """
+        print("by", rank, file=open("log", "a"))
+        pathlib.Path(f"done-{rank}").touch()
+        while not os.path.exists("done-1"):
+            time.sleep(0.05)
+    """
+    code, _, errors = ending(start(source, "--workers=2", quiet=False, TMPDIR=str(tmp_path)))
+    [kept] = tmp_path.glob("tfspeed-*-log")
+    assert (code, (tmp_path / "log").read_text(), kept.read_text()) == (0, "by 0\n", "by 1\n")
+    assert f"This worker's differ, and are in {kept}" in errors
+
+
+def test_workers_on_another_disk_write_it_once(start, tmp_path):
+    if subprocess.run("unshare --map-root-user --mount true", shell=True, capture_output=True).returncode:
+        pytest.skip("no mount namespace can be made here")
+    source = """
+        os.remove("disk/removed")
+        open("disk/log", "a").write(" new")
+        open("disk/model", "w").write("new")
+        print(open("disk/model").read())
+    """
+    for name in ("model", "log", "removed"):
+        for disk in ("disk", "chiefs"):
+            (tmp_path / disk).mkdir(exist_ok=True)
+            (tmp_path / disk / name).write_text("old")
+    apart = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind chiefs disk && exec "$@"',
+        "-",
+    ]
+    job = {"PMI_SIZE": "3", "MPI_LOCALNRANKS": "3", "I_MPI_HYDRA_UUID": str(tmp_path)}
+    started = [start(source, before=() if rank else apart, PMI_RANK=str(rank), **job) for rank in range(3)]
+    assert list(map(ending, started)) == [(0, [f"[{rank}] new"], "") for rank in range(3)]
+    assert contents(tmp_path / "disk") == contents(tmp_path / "chiefs") == {"model": "new", "log": "old new"}
 
 
 @pytest.mark.parametrize("scheduler", ["srun", "mpirun", "TF_CONFIG"])

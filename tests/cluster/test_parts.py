@@ -13,6 +13,7 @@ import tensorflow as tf
 import tfspeed
 from tfspeed.cluster import backup_files, batches, callbacks, fitting, own_training, recipe, scaling, service
 from tfspeed.cluster.backup import Backup
+from tfspeed.cluster.folders import Folder, folder_at
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.team import Team
 from tfspeed.experiment.engine import Rejected
@@ -180,11 +181,34 @@ def orbax_checkpoint(monkeypatch):
     return module.OrbaxCheckpoint
 
 
-@pytest.mark.parametrize("is_chief", [True, False])
-def test_an_orbax_checkpoint_runs_on_the_chief_or_where_its_folder_is_another(orbax_checkpoint, is_chief):
-    shared, own = orbax_checkpoint("shared"), orbax_checkpoint("of-this-worker")
-    team = SimpleNamespace(is_chief=is_chief, tell=lambda *_: (["shared", "of-the-chief"], []))
-    assert callbacks.for_worker([shared, own], team) == [shared] * is_chief + [own]
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("kind", ["CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "TensorBoard"])
+def test_keras_writers_run_on_the_chief_and_where_it_does_not_write_for_them(request, tmp_path, kind, rank):
+    make = request.getfixturevalue("orbax_checkpoint") if "Orbax" in kind else getattr(keras.callbacks, kind)
+    names = [str(tmp_path / f"{name}.keras") for name in ("shared", "of-this-worker", "on-each-disk")]
+    shared, own, unshared = map(make, names)
+    here = folder_at(str(tmp_path))
+    elsewhere = here._replace(kernel="another host", inode=here.inode + 1)
+    chiefs = {names[0]: [str(tmp_path), here], names[2]: [str(tmp_path), elsewhere]}
+    team = SimpleNamespace(is_chief=rank == 0, seat=Seat(rank, 2), tell=lambda *_: (chiefs, []))
+    expected = [shared, own, unshared] if rank == 0 else [own] + [unshared] * (kind != "TensorBoard")
+    assert callbacks.for_worker([shared, own, unshared], team) == expected
+
+
+@pytest.mark.parametrize(
+    ("chiefs", "workers", "is_same"),
+    [
+        (("a", "ext4", 1, 7), ("a", "ext4", 1, 7), True),
+        (("a", "ext4", 1, 7), ("b", "ext4", 1, 7), False),  # two hosts from one image
+        (("a", "overlay", 1, 7), ("a", "overlay", 2, 7), False),  # two containers from one image
+        (("a", "nfs4", 1, 7), ("b", "nfs4", 2, 7), True),
+        (("a", "ext4", 1, 7), ("b", "nfs4", 2, 7), True),  # the chief's host exports it
+        (("a", "lustre", 1, 7), ("b", "ext4", 2, 8), False),
+        (("a", "fuse.gcsfuse", 1, 7), ("b", "fuse.gcsfuse", 2, 8), True),
+    ],
+)
+def test_workers_tell_a_shared_folder_from_two_of_one_name(chiefs, workers, is_same):
+    assert Folder(*workers).is_same_as(Folder(*chiefs)) == is_same
 
 
 def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_saves_none(orbax_checkpoint):

@@ -1,13 +1,14 @@
 """The script's callbacks on several workers, and ours that keeps them in step."""
 
 import collections
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfspeed.cluster.folders import Folder, folder_at, spelled_out
 from tfspeed.cluster.replicas import Replicas
 from tfspeed.cluster.steps import Kind, Steps, Tally
 from tfspeed.cluster.team import Team
@@ -24,6 +25,12 @@ WRITERS = (
     keras.callbacks.ProgbarLogger,
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
+)
+_TARGETS = (
+    (ORBAX, "directory"),
+    (keras.callbacks.CSVLogger, "filename"),
+    (keras.callbacks.ModelCheckpoint, "filepath"),
+    (keras.callbacks.TensorBoard, "log_dir"),
 )
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _STEPS = "_tfspeed_steps"
@@ -116,16 +123,40 @@ class InStep(keras.callbacks.Callback):
         return tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *outputs)
 
 
-def _target(checkpoint: Any) -> str:
-    return str(checkpoint.directory) if isinstance(checkpoint, ORBAX) else os.fspath(checkpoint.filepath)
+def _target(callback: Any) -> str | None:
+    """Give the file or folder that one of Keras's writers leaves behind."""
+    for kind, attribute in _TARGETS:
+        if isinstance(callback, kind):
+            return spelled_out(str(getattr(callback, attribute)))
+    return None
+
+
+def own_writers(callbacks: Sequence[Any], team: Team) -> list[Any]:
+    """Pick Keras's writers whose files the chief does not write for this worker.
+
+    They have another name than the chief's, or lie on another host's own disk.
+    """
+    targets = [(each, target) for each in callbacks if (target := _target(each))]
+    chiefs, _ = team.tell("the writers", {target: _nearest_folder(target) for _, target in targets})
+
+    def is_own(callback: Any, target: str) -> bool:
+        if target not in chiefs:
+            return True
+        if "://" in target or team.seat.local_rank or isinstance(callback, keras.callbacks.TensorBoard):
+            return False
+        path, folder = chiefs[target]
+        return (here := folder_at(path)) is None or not here.is_same_as(Folder(*folder))
+
+    return [each for each, target in targets if is_own(each, target)]
+
+
+def _nearest_folder(target: str) -> tuple[str, Folder] | None:
+    return next(
+        ((str(path), found) for path in Path(target).parents if (found := folder_at(str(path)))), None
+    )
 
 
 def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
-    """A script's own callbacks run everywhere, as the script may read what they have noted.
-
-    So does a checkpoint whose name is not the chief's, such as one in a temporary folder.
-    """
-    saving = [each for each in callbacks if isinstance(each, (keras.callbacks.ModelCheckpoint, *ORBAX))]
-    chiefs, _ = team.tell("the checkpoints", list(map(_target, saving)))
-    own = [callback for callback in saving if _target(callback) not in chiefs]
+    """A script's own callbacks run everywhere, as the script may read what they have noted."""
+    own = own_writers(callbacks, team)
     return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

@@ -8,10 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.cluster.callbacks import ORBAX, WRITERS
+from tfspeed.cluster.callbacks import ORBAX, WRITERS, own_writers
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.one_plan import agreed
 from tfspeed.cluster.worker import Worker
+from tfspeed.cluster.writes import Writes
 from tfspeed.internals import distribute_start, distribute_trainer
 from tfspeed.internals.patches import patch
 from tfspeed.messages import say
@@ -65,9 +66,12 @@ def in_step(call: ModelCall, worker: Worker) -> ModelCall:
     team = worker.team
     if team.is_chief:
         team.tell("the chief's plan")
-    elif worker.writes is not None:
-        own = (_off_the_chief(each, worker.writes.scratch, team.seat.rank) for each in listed(call.arguments))
-        call = call.with_arguments(callbacks=[each for each in own if each is not None], verbose=0)
+    own = own_writers(given := listed(call.arguments), team)
+    if isinstance(writes := worker.writes, Writes):
+        kept = (
+            each if each in own else _off_the_chief(each, writes.scratch, team.seat.rank) for each in given
+        )
+        call = call.with_arguments(callbacks=[each for each in kept if each is not None], verbose=0)
     names = [name for name in ("x", "validation_data") if is_dataset(call.arguments.get(name))]
     return call.with_arguments(**{name: agreed(call.arguments[name], team) for name in names})
 

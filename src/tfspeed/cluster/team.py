@@ -14,7 +14,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any, NoReturn
@@ -29,7 +29,8 @@ _GREETING = b"tfspeed launch 2"
 _LENGTH, _MOST_HEADER_BYTES = struct.Struct("!I"), 1 << 26
 # A host that vanishes without closing its connections is noticed after about a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}
-_DONE, _GIVEN_UP = b"D", b"G"
+# The words of a pulse: how a worker has ended; a note of the chief's; and whether the notes have been read.
+_DONE, _GIVEN_UP, _NOTE, _ALL_READ, _YES = b"D", b"G", b"N", b"?", b"Y"
 
 Message = tuple[Any, Sequence[bytes]]
 
@@ -38,8 +39,10 @@ Message = tuple[Any, Sequence[bytes]]
 class Link:
     rank: int  # of the worker at the other end
     talk: socket.socket
-    pulse: socket.socket  # silent until that worker ends
+    pulse: socket.socket  # read by a thread, whatever the script is doing
     ended: threading.Event = field(default_factory=threading.Event)  # and in good order
+    has_read: threading.Event = field(default_factory=threading.Event)
+    notes_read: int = 0
 
 
 @dataclass
@@ -47,6 +50,13 @@ class Team:
     seat: Seat = field(default_factory=Seat)
     links: Sequence[Link] = ()
     addresses: Sequence[str] = ()
+    met_at: float = field(default_factory=time.time)  # or a little before
+    phase: int = 0  # how many messages have gone from the chief to this worker, or to the first
+    phase_began_after: float = field(default_factory=time.time)
+    before_talking: Callable[[], None] = lambda: None
+    _heard_at: float = field(default_factory=time.time)
+    _notes: int = 0
+    _pulsing: threading.RLock = field(default_factory=threading.RLock)
 
     @property
     def is_chief(self) -> bool:
@@ -75,27 +85,54 @@ class Team:
         value = json.loads(json.dumps(value))
         return bool(self.tell(topic, all(other == value for other, _ in self.collect(topic, value)))[0])
 
-    def wait_for_chief(self) -> bool:
+    def note(self, value: Any) -> None:
+        """Send from any thread of the chief. The workers read it before the chief's next message."""
+        with self._pulsing:
+            self._notes += 1
+            for link in self.links:
+                self._pulse(link, _NOTE + _header("note", value, ()))
+
+    def _pulse(self, link: Link, words: bytes) -> None:
+        with self._pulsing, contextlib.suppress(OSError):
+            link.pulse.sendall(words)
+
+    def wait_for_chief(self, is_in_vain: Callable[[], bool] = lambda: False) -> bool:
         """Until the chief has come as far as its next message, or has ended. Whether it goes on."""
         if self.is_chief:
             return False
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), selectors.DefaultSelector() as selector:
+            selector.register(self.links[0].talk, selectors.EVENT_READ)
+            while not selector.select(0):
+                if is_in_vain():
+                    return True
+                selector.select(_RETRY_SECONDS)
             if self.links[0].talk.recv(1, socket.MSG_PEEK):
                 return True
         self.links[0].ended.wait()  # If it died, `watch` ends this process first.
         return False
 
     def send(self, link: Link, topic: str, value: Any, blobs: Sequence[bytes] = ()) -> None:
+        self.before_talking()
+        if link.notes_read < (notes := self._notes):
+            link.has_read.clear()
+            self._pulse(link, _ALL_READ)
+            while not (link.ended.is_set() or link.has_read.wait(_RETRY_SECONDS)):
+                pass
+            link.notes_read = notes
         try:
             _send(link.talk, topic, value, blobs)
         except OSError:
             self._gone(link)
+        self.phase += link.rank == 1
 
     def _receive(self, link: Link, topic: str) -> Message:
+        self.before_talking()
         try:
             heard, value, blobs = _receive(link.talk)
         except OSError:
             self._gone(link)
+        if not self.is_chief:
+            self.phase, self.phase_began_after, self._heard_at = self.phase + 1, self._heard_at, time.time()
         if heard != topic:
             raise Refused(
                 f"the workers took different paths through the script: worker {self.seat.rank} came to "
@@ -108,27 +145,35 @@ class Team:
         link.ended.wait()  # If it died, `watch` ends this process first.
         raise Refused(f"worker {link.rank} left the script before a call that needs every worker.")
 
-    def watch(self) -> tuple[int, bool] | None:
+    def watch(self, on_note: Callable[[Any], None]) -> tuple[int, bool] | None:
         """Wait for a worker to fail: its rank, and whether a restart is pointless. None if all end well."""
         with selectors.DefaultSelector() as selector:
             for link in self.links:
                 selector.register(link.pulse, selectors.EVENT_READ, link)
             while selector.get_map():
                 for key, _ in selector.select():
-                    word = b""
-                    with contextlib.suppress(OSError):
-                        word = key.data.pulse.recv(1)
-                    if word != _DONE:
-                        return key.data.rank, word == _GIVEN_UP
-                    key.data.ended.set()
-                    selector.unregister(key.fileobj)
+                    link = key.data
+                    try:
+                        if (word := link.pulse.recv(1)) == _NOTE:
+                            on_note(_receive(link.pulse)[1])
+                    except OSError:
+                        word = b""
+                    if word == _ALL_READ:
+                        self._pulse(link, _YES)
+                    elif word == _YES:
+                        link.has_read.set()
+                    elif word == _DONE:
+                        link.ended.set()
+                        selector.unregister(link.pulse)
+                    elif word != _NOTE:
+                        return link.rank, word == _GIVEN_UP
         return None
 
     def leave(self, well: bool) -> None:
         """A worker that ends without this has died, and the job may restart."""
         for link in self.links:
+            self._pulse(link, _DONE if well else _GIVEN_UP)
             with contextlib.suppress(OSError):
-                link.pulse.sendall(_DONE if well else _GIVEN_UP)
                 link.talk.shutdown(socket.SHUT_WR)
 
 
@@ -267,9 +312,13 @@ def _greet(seat: Seat, role: str) -> socket.socket:
         return connection
 
 
+def _header(topic: str, value: Any, blobs: Sequence[bytes]) -> bytes:
+    text = json.dumps([topic, value, [len(blob) for blob in blobs]]).encode()
+    return _LENGTH.pack(len(text)) + text
+
+
 def _send(connection: socket.socket, topic: str, value: Any, blobs: Sequence[bytes]) -> None:
-    header = json.dumps([topic, value, [len(blob) for blob in blobs]]).encode()
-    for piece in (_LENGTH.pack(len(header)) + header, *blobs):
+    for piece in (_header(topic, value, blobs), *blobs):
         connection.sendall(piece)
 
 

@@ -3,15 +3,20 @@
 import contextlib
 import json
 import os
+import secrets
 import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tfspeed.cluster import core_binding, supervisor
+from tfspeed.cluster import core_binding, folders, supervisor
 from tfspeed.cluster.chance import Chance
+from tfspeed.cluster.chief_writes import ChiefWrites
+from tfspeed.cluster.file_hooks import FileHooks
 from tfspeed.cluster.job import PEER_LOST, Orders, Refused
+from tfspeed.cluster.ledger import Ledger
 from tfspeed.cluster.seats import tf_config
 from tfspeed.cluster.team import Team, meet
+from tfspeed.cluster.turns import Turns
 from tfspeed.cluster.writes import Writes
 from tfspeed.machine import cpu, groups
 
@@ -26,7 +31,7 @@ class Worker:
     orders: Orders
     team: Team
     chance: Chance
-    writes: Writes | None
+    writes: FileHooks | None
     shares_cores: bool = False  # it may use the same cores as its host's other workers
     has_own_strategy: bool = False  # the script's multi-worker strategy has started TensorFlow
     interruption: BaseException | None = None  # what ended the last call, if it did not return
@@ -45,20 +50,18 @@ class Worker:
         except Refused:
             supervisor.note_final(orders.folder, orders.attempt)
             raise
+        ledger = Ledger(team)
         if team.links:
-            threading.Thread(target=_stop_with_peers, args=(team, orders), daemon=True).start()
+            threading.Thread(target=_stop_with_peers, args=(ledger, orders), daemon=True).start()
             if not json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}").get("cluster"):
                 os.environ["TF_CONFIG"] = tf_config(list(team.addresses), orders.seat.rank)
         seed, _ = team.tell("the seed", orders.seed)
         if (shares_cores := orders.seat.own_cores or core_binding.release(team)) and team.links:
             threads = max(cpu.usable_cores() // orders.seat.local_size, 1)
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
-        writes = None
-        if not team.is_chief:
-            os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
-            writes = Writes(team.wait_for_chief, scratch)
-            writes.install()
-        return cls(orders, team, Chance(seed), writes, shares_cores)
+        return cls(
+            orders, team, Chance(seed), _hook_files(ledger, orders) if team.links else None, shares_cores
+        )
 
     def on_tensorflow(self) -> None:
         """The script has imported it, and may yet set its threads and its GPUs' memory."""
@@ -125,14 +128,34 @@ class Worker:
                 self.team.leave(well=False)
             return
         # A worker that fails in the script's last lines must not cut the chief off while it saves.
+        self.team.before_talking()
         self.team.wait_for_chief()
+        if isinstance(self.writes, Writes):
+            self.writes.finish(self.orders.job.quiet)
         supervisor.note_final(self.orders.folder, self.orders.attempt)
         self.team.leave(well=True)
 
 
-def _stop_with_peers(team: Team, orders: Orders) -> None:
+def _hook_files(ledger: Ledger, orders: Orders) -> FileHooks:
+    team = ledger.team
+    (chiefs_kernel, token), _ = team.tell("the chief's host", [folders.kernel(), secrets.token_hex(8)])
+    turns = Turns(token) if team.seat.size > 2 and not team.is_chief else None
+    team.agree("the start", True)
+    if turns is not None:
+        team.before_talking = turns.give_back
+    if team.is_chief:
+        hooks: FileHooks = ChiefWrites(team)
+    else:
+        os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
+        hooks = Writes(ledger, scratch, chiefs_kernel, turns)
+    hooks.install()
+    return hooks
+
+
+def _stop_with_peers(ledger: Ledger, orders: Orders) -> None:
     """The main thread may be inside an all-reduce that will never end."""
-    if (lost := team.watch()) is None:
+    team = ledger.team
+    if (lost := team.watch(ledger.add)) is None:
         return
     rank, final = lost
     if final:

@@ -166,7 +166,8 @@ def own_step():
         seen.append(model.predict(np.ones((40, 6)), verbose=0)[0])
 
     callback = keras.callbacks.LambdaCallback(on_epoch_end=after_epoch)
-    saving = keras.callbacks.ModelCheckpoint(f"{os.getpid()}.weights.h5", save_weights_only=True)
+    saving = keras.callbacks.ModelCheckpoint(f"own-{RANK}.weights.h5", save_weights_only=True)
+    os.system(f"echo from an earlier run > {saving.filepath}")
     fit = model.fit(Reshuffled(*table(31)), epochs=3, callbacks=[callback, saving], verbose=0)
     model.load_weights(saving.filepath)
     return {**fit.history, "seen": seen, "weights": model.get_weights(), "next draw": np.random.rand()}
