@@ -48,7 +48,7 @@ for epoch in range(9):
         tf.io.write_file("note", "text")
         with tf.io.gfile.GFile("log", "w") as log, tf.io.TFRecordWriter("records") as records:
             log.write("text"), records.write(b"")
-        __import__("os").remove("launch.py")
+        __import__("pathlib").Path("launch.py").unlink(missing_ok=True)
 """,
     "captured": """
 @tf.function
@@ -85,7 +85,8 @@ def tfspeed(folder, body, *options):
 
 
 @pytest.mark.parametrize("form", SCRIPTS)
-def test_each_form_of_training_is_measured_and_stopped_before_it_writes(tmp_path, form):
+def test_each_form_of_training_is_measured_and_leaves_the_files(tmp_path, form, monkeypatch):
+    monkeypatch.setenv("TFSPEED_OVERLAY", "0" if form == "loop" else "1")
     done, report, findings = tfspeed(tmp_path, SCRIPTS[form], "profile", "--budget", "2", "--strict")
     assert all(report["profile"][f"{rate}_seconds"] > 0 for rate in ("input", "model", "both")), done.stderr
     assert report["bottleneck"] in ("input", "model", "balanced")

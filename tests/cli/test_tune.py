@@ -1,9 +1,9 @@
 """Trials in fresh processes. tests/training/test_search.py has the search itself."""
 
 import json
+import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
@@ -16,7 +16,7 @@ from tfspeed.script.execute import Program
 from tfspeed.training.plan import Plan, Process, Recipe, Step
 
 SCRIPT = """
-import os, pathlib, signal, time
+import os, pathlib, signal, time; pathlib.Path("train.py").write_text("")
 threads = os.environ.get("TF_NUM_INTRAOP_THREADS")
 if threads == "2": os._exit(7)
 if threads == "3": os.kill(os.getpid(), signal.SIGKILL)
@@ -65,20 +65,24 @@ def test_trials_write_nothing_and_survive_what_happens_to_them(folder):
         runs = [led.ask(Process(), "train", plan, 0, 3600) for _ in range(2)]
         assert runs[0].epochs == runs[1].epochs
         assert runs[0].epochs[1]["val_loss"] < runs[0].epochs[0]["val_loss"]
-    assert [path.name for path in folder.iterdir()] == ["train.py"]
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"train.py": SCRIPT}
 
 
 @pytest.mark.parametrize("killed", ["trial", "command"])
 def test_what_a_trial_starts_ends_with_it(folder, killed):
     last = "os._exit(7)" if killed == "trial" else "time.sleep(9999)"
-    (folder / "train.py").write_text(
-        f"import os, time\n{STUBBORN_CHILD}\nos.symlink(f'{{os.getpid()}} {{child.pid}}', 'pids')\n{last}"
+    tell = (
+        "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'%d %d' % (os.getpid(), child.pid), 'pids')"
     )
-    with subprocess.Popen([sys.executable, "-m", "tfspeed", "tune", "train.py"]) as command:
-        while command.poll() is None and not (killed == "command" and (folder / "pids").is_symlink()):
-            time.sleep(0.05)
-        command.kill()
-    assert_all_end([int(word) for word in (folder / "pids").readlink().name.split()])
+    (folder / "train.py").write_text(f"import os, socket, time\n{STUBBORN_CHILD}\n{tell}\n{last}")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("pids")
+        listener.settimeout(600)
+        with subprocess.Popen([sys.executable, "-m", "tfspeed", "tune", "train.py", "pids"]) as command:
+            pids = listener.recv(100).split()
+            if killed == "command":
+                command.kill()
+    assert_all_end(list(map(int, pids)))
 
 
 def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
@@ -106,6 +110,7 @@ def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
     ("source", "options", "code", "message"),
     [
         ("print('done')", [], 1, "ended without calling a Keras model's `fit`"),
+        ("import tf_keras as k; m = k.Sequential(); m.save_weights('w.h5'); m.fit()", [], 1, "with Keras 2"),
         ("raise KeyError('lost')", [], 1, "KeyError: 'lost'"),
         ("", ["--plan=tfspeed.toml", "--target=high or low", "--allow=recipe"], 2, "target must be"),
         ("import keras", ["--plan=train.py"], 2, "is not a plan"),

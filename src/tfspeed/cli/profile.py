@@ -39,7 +39,7 @@ def profile(
 ) -> None:
     """Say where the time goes, and what is silently wrong.
 
-    Runs the script up to its first training, measures that, and stops it there, so that it saves nothing.
+    Runs the script up to its first training, measures that, and stops it there. Your files stay as they are.
     Options for tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or ())

@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _NOTICE = (
-    "Trials run the script in fresh processes, several times, up to its first `fit`. What it does before "
-    "that, such as writing files, happens each time. Its callbacks write nothing, and nothing after `fit` "
-    "runs. This takes up to {:.0f} s; Ctrl-C keeps the best so far."
+    "Trials run the script in fresh processes, several times, up to its first `fit`. Your files stay as "
+    "they are, and nothing after `fit` runs. This takes up to {:.0f} s; Ctrl-C keeps the best so far."
 )
 
 

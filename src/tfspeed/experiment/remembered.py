@@ -21,6 +21,10 @@ from tfspeed.machine import cpu
 _FORMAT_VERSION = 1
 
 
+def folder() -> Path:
+    return Path(os.environ.get("TFSPEED_CACHE_DIR") or platformdirs.user_cache_dir("tfspeed"), "decisions")
+
+
 def _path(subject: str) -> Path:
     machine = (
         platform.system(),
@@ -31,8 +35,7 @@ def _path(subject: str) -> Path:
         psutil.virtual_memory().total >> 30,
     )
     key = hashlib.sha256(repr((subject, machine, metadata.version("tfspeed"))).encode()).hexdigest()
-    folder = os.environ.get("TFSPEED_CACHE_DIR") or platformdirs.user_cache_dir("tfspeed")
-    return Path(folder) / "decisions" / f"{key[:32]}.json"
+    return folder() / f"{key[:32]}.json"
 
 
 def recall(subject: str) -> Any:

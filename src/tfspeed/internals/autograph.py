@@ -12,3 +12,8 @@ def loop_module() -> ModuleType:
 
 def iterator_class() -> type:
     return importlib.import_module("tensorflow.python.data.ops.iterator_ops").OwnedIterator
+
+
+def leave_unconverted(function: object) -> None:
+    """As `tf.autograph.experimental.do_not_convert` marks its wrapper."""
+    vars(function)["autograph_info__"] = None

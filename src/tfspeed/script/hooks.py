@@ -4,12 +4,8 @@ Each swaps a dataset for its faster version, passes a model's call through the p
 observer look.
 """
 
-import builtins
 import functools
 import inspect
-import io
-import os
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +16,6 @@ from tfspeed.internals import autograph
 from tfspeed.internals.frames import is_keras
 from tfspeed.internals.patches import owner_of
 from tfspeed.models.calls import ModelCall, is_dataset
-from tfspeed.models.savers import SAVERS
 from tfspeed.report.record import Place
 from tfspeed.script import loops
 from tfspeed.script.chain import Chain, is_ours
@@ -79,29 +74,18 @@ class Hook:
     # a model, whose calls go through the participants.
     how: Swap | str | None = None
     only_given_a_dataset: bool = False  # for a method that is called on every step
-    given: tuple[Any, ...] = ()  # to the observer's method, before the call's own arguments
 
 
 def _compiled(tf: Any) -> type:
     return type(tf.function(len))
 
 
-_CHANGES_OF_GFILE = ("copy", "remove", "rename", "rmtree")
-_CHANGES_OF_OS = ("remove", "rename", "replace", "rmdir", "unlink")
-_CHANGES_OF_SHUTIL = ("copy", "copy2", "copyfile", "copytree", "move", "rmtree")
 # A later hook of the same method is put around an earlier one.
 HOOKS = (
     Hook("keras", lambda keras: keras.Model, "fit"),
     Hook("keras", lambda keras: keras.Model, "evaluate"),
     Hook("keras", lambda keras: keras.Model, "predict"),
     Hook("keras", lambda keras: keras.Optimizer, "apply", "updating"),
-    *(Hook(saver.library, saver.owner, saver.name, "saving", given=(saver,)) for saver in SAVERS),
-    Hook("tensorflow", lambda tf: tf.train.CheckpointManager, "save", "changing"),
-    *(Hook("tensorflow", lambda tf: tf.io.gfile, name, "changing") for name in _CHANGES_OF_GFILE),
-    *(Hook("tensorflow", lambda _: os, name, "changing") for name in _CHANGES_OF_OS),
-    *(Hook("tensorflow", lambda _: shutil, name, "changing") for name in _CHANGES_OF_SHUTIL),
-    Hook("tensorflow", lambda _: builtins, "open", "opening"),
-    Hook("tensorflow", lambda _: io, "open", "opening"),
     Hook("tensorflow", lambda tf: tf.data.Dataset, "__init__", "dataset_made"),
     Hook("tensorflow", lambda _: autograph.iterator_class(), "__next__", "next_element"),
     Hook("tensorflow", lambda tf: tf.GradientTape, "__enter__", "recording"),
@@ -131,9 +115,7 @@ def install(library: str, uses: Uses, chain: Chain) -> None:
             if hook.how is None:
                 wrapper = _chained(original, hook, uses, chain)
             elif isinstance(hook.how, str):
-                wrapper = _observed(
-                    original, functools.partial(getattr(uses.observer, hook.how), *hook.given)
-                )
+                wrapper = _observed(original, getattr(uses.observer, hook.how))
             else:
                 wrapper = _swapping(original, hook, hook.how, uses)
             setattr(owner, hook.method, functools.wraps(original)(wrapper))

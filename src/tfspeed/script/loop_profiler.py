@@ -23,6 +23,8 @@ from tfspeed.script.chain import as_ours
 from tfspeed.script.execute import Program, execute_and_then
 from tfspeed.script.observer import LOOP, TRAINS, Loop, Original, place_of
 from tfspeed.script.profiler import Profiler, Wishes
+from tfspeed.script.sandbox.enter import enter
+from tfspeed.script.sandbox.kept_files import Kept
 from tfspeed.script.watched import Watched
 
 if TYPE_CHECKING:
@@ -32,12 +34,17 @@ if TYPE_CHECKING:
 # A loop that has taken no gradient in this many seconds is taken for the job all the same.
 _PATIENCE = 20
 _REQUESTS = 12  # that a measurement makes of a loop, about
+_TRACE = ("plugins/profile", "*.profile-empty")  # what TensorFlow's profiler writes
 _NO_GRADIENT = "No gradient was taken, so the body of the loop at line {} stands for the model."
 _INSIDE = "The compiled step builds its own dataset from this one, so the model could not be timed apart."
 
 
 def run(program: Program, wishes: Wishes, outputs: Outputs) -> None:
     profiler = LoopProfiler(wishes, outputs.quiet)
+    profiler.sandbox = enter(
+        program, [Kept.of(wishes.trace, name) for name in _TRACE] if wishes.trace else ()
+    )
+    outputs = replace(outputs, call=profiler.sandbox.outside.call)
 
     def start() -> None:
         profiler.session = session.start(wishes.settings, outputs, after_input=[Watched()], observer=profiler)
@@ -61,7 +68,7 @@ class LoopProfiler(Profiler):
 
     def trained(self, loop: Loop | None = None) -> None:
         super().trained(loop)
-        self.muffled, self._training = True, self._training or loop or self.feeding
+        self._training = self._training or loop or self.feeding
 
     def script_ended(self) -> None:
         if self._handover is not None and self._measuring is not None:
@@ -265,7 +272,7 @@ class LoopProfiler(Profiler):
         from tfspeed.models.feeds import examples_in
 
         meter, wishes, examples = turns.Meter(), self.wishes, examples_in(args)
-        self._turns, self._first_site, self.muffled = meter, site, True
+        self._turns, self._first_site = meter, site
         self._start(
             lambda handover, budget: Report(
                 parts=(turns.measure(meter, handover.step, examples, wishes.step_time, wishes.trace, budget),)

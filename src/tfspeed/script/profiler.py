@@ -23,8 +23,8 @@ from tfspeed.report.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Part, Place, Report
 from tfspeed.script import loops
 from tfspeed.script.chain import as_ours
-from tfspeed.script.muffler import Muffler
 from tfspeed.script.observer import Observer
+from tfspeed.script.sandbox.enter import Sandbox
 from tfspeed.script.session import Session
 
 _LEAST_SECONDS_TO_SEARCH = 3
@@ -38,11 +38,12 @@ class Wishes:
     strict: bool = False
 
 
-class Profiler(Observer, Muffler):
+class Profiler(Observer):
     """Knows `fit`. Its subclass in loop_profiler.py knows hand-written loops too."""
 
     optimizes = False
     session: Session
+    sandbox: Sandbox
 
     def __init__(self, wishes: Wishes, quiet: bool) -> None:
         super().__init__(quiet)
@@ -52,7 +53,6 @@ class Profiler(Observer, Muffler):
     def around(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
             return super().around(call, proceed)
-        self.muffled = True
         epochs = epochs_of(call.arguments) * loops.repetitions(call.caller)
 
         def measure(budget: Budget) -> Report:
@@ -91,7 +91,7 @@ class Profiler(Observer, Muffler):
         return Report((record,), parts=(found,))
 
     def conclude(self, measure: Callable[[Budget], Report]) -> NoReturn:
-        """The script must not go on: its weights have been trained on, and it would save them."""
+        """The script must not go on: its weights have been trained on."""
         code, self._found = (
             1,
             Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),)),
@@ -109,16 +109,13 @@ class Profiler(Observer, Muffler):
         except Exception:  # noqa: BLE001  Mostly the script's own fault, which its training would have met.
             traceback.print_exc()
         finally:
-            self._end(code)
+            _exit(code)
 
     def script_ended(self) -> None:
-        self._end(self._deliver())
-
-    def _end(self, code: int) -> NoReturn:
-        self.discard_writes()
-        _exit(code)
+        _exit(self._deliver())
 
     def _deliver(self) -> int:
+        self.sandbox.keep()
         if not self.session.finish() or not any(isinstance(part, Profile) for part in self._found.parts):
             return 1
         return EXIT_WITH_FINDINGS if self.wishes.strict and self.session.report.findings else 0
@@ -132,7 +129,7 @@ class Profiler(Observer, Muffler):
 
 
 def _exit(code: int) -> NoReturn:
-    """At once: the script's `finally` blocks and exit handlers may save too."""
+    """At once: the script's `finally` blocks and exit handlers may take long, or upload."""
     for child in descendants(psutil.Process()):
         with contextlib.suppress(psutil.Error):
             child.terminate()

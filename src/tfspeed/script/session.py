@@ -57,7 +57,6 @@ def start(
     chain = Chain([uses.observer, *before_input, uses, *after_input], uses.guard)
     for library in ("keras", "tensorflow"):
         after_import(library, functools.partial(_imported, library, uses, chain), collector.paused())
-    after_import("h5py", functools.partial(hooks.install, "h5py", uses, chain))
     session = Session(chain, outputs)
     # Registered first, so it runs after the script's own handlers.
     atexit.register(session.finish)

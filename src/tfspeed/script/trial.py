@@ -18,13 +18,16 @@ from typing import Any, BinaryIO, NoReturn
 
 from tfspeed.experiment.budget import OutOfTime
 from tfspeed.experiment.engine import Rejected
+from tfspeed.internals.patches import patch
 from tfspeed.machine.groups import die_with_parent
 from tfspeed.models.calls import ModelCall, Participant, Proceed
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import PipelineRecord
 from tfspeed.script import session
 from tfspeed.script.execute import execute
+from tfspeed.script.imports import after_import
 from tfspeed.script.observer import Observer, Original
+from tfspeed.script.sandbox.enter import Sandbox, enter
 from tfspeed.script.tuned import Written
 from tfspeed.script.uses import Uses
 from tfspeed.training import moves
@@ -37,6 +40,7 @@ class _Server(Participant):
     written: Written
     requests: "queue.Queue[Any]"
     answers: BinaryIO
+    sandbox: Sandbox
     pipelines: Callable[[], Sequence[PipelineRecord]] = tuple
     _last_answer: float = 0.0
 
@@ -55,6 +59,7 @@ class _Server(Participant):
 
         assert self.written.call is not None
         given = self.written.rewritten(call)
+        self.sandbox.keep()
         with bench_for(given, self.written.call.arguments, borrows=False, clock=self._clock) as bench:
             self.answer(("result", tuple(self.pipelines())))
             while True:
@@ -70,6 +75,11 @@ class _Server(Participant):
             self.answer(("working", None))
         return time.perf_counter()
 
+    def refuse(self, reason: str) -> NoReturn:
+        self.sandbox.keep()
+        self.answer(("rejected", ("no-training", reason)))
+        _end()
+
     def answer(self, answer: tuple[str, Any]) -> None:
         self._last_answer = time.perf_counter()
         pickle.dump(answer, self.answers)
@@ -77,17 +87,23 @@ class _Server(Participant):
 
 
 class _Guard(Observer):
-    """A loop of the script's own would really train, and save over what its last run left."""
+    """A loop of the script's own would train to its end, and never come to a trial."""
 
     def __init__(self, server: _Server) -> None:
         super().__init__(quiet=True)
         self._server = server
 
     def updating(self, original: Original, *args: Any, **kwargs: Any) -> NoReturn:
-        self._server.answer(
-            ("rejected", ("no-training", "the script trains in a loop of its own, not by `fit`"))
-        )
-        _end()
+        self._server.refuse("the script trains in a loop of its own, not by `fit`")
+
+    def watch_keras_2(self) -> None:
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            self._server.refuse("the script trains with Keras 2 (tf_keras), and tuning needs Keras 3")
+
+        keras = sys.modules["tf_keras"]
+        patch(keras.Model, "fit", refuse)
+        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer):
+            patch(optimizer, "apply_gradients", refuse)
 
 
 def _failure(error: Exception) -> tuple[str, Any]:
@@ -100,7 +116,7 @@ def _failure(error: Exception) -> tuple[str, Any]:
 
 
 def _end() -> NoReturn:
-    """Without the script's `finally` blocks and exit handlers, which might save the untrained model."""
+    """Without the script's `finally` blocks and exit handlers, which might upload the untrained model."""
     os._exit(0)
 
 
@@ -114,18 +130,22 @@ def _listen(stream: BinaryIO, requests: "queue.Queue[Any]") -> None:
 
 def main() -> None:
     die_with_parent()
-    stream, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    stream = os.fdopen(os.dup(0), "rb")
+    program, settings = pickle.load(stream)
+    sandbox = enter(program)
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     if sys.platform == "linux":
         # If memory runs out, the kernel is to end this process and no other.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
-    program, settings = pickle.load(stream)
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
     written = Written()
-    server = _Server(written, requests, answers)
+    server = _Server(written, requests, answers, sandbox)
+    guard = _Guard(server)
+    after_import("tf_keras", guard.watch_keras_2)
 
     def start() -> None:
         chain = session.start(
@@ -133,7 +153,7 @@ def main() -> None:
             Outputs(quiet=True),
             before_input=[written],
             after_input=[server],
-            observer=_Guard(server),
+            observer=guard,
         ).chain
         [uses] = (participant for participant in chain.participants if isinstance(participant, Uses))
         server.pipelines = lambda: uses.records

@@ -12,8 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -37,8 +36,7 @@ _ENTRY = "import sys; sys.path[0] = {!r}; from tfspeed.script.trial import main;
 
 
 class _Worker:
-    def __init__(self, program: Program, settings: Settings, process: Process, folder: Path) -> None:
-        self.log = folder / "output"
+    def __init__(self, program: Program, settings: Settings, process: Process, log: BinaryIO) -> None:
         environment = {
             # Two trials share the accelerator.
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -46,14 +44,9 @@ class _Worker:
             "MPLBACKEND": "agg",
             **os.environ,
             **process.environment(),
-            # A trial is killed, and would leave its temporary files behind.
-            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)),
         }
-        with self.log.open("wb") as log:
-            command = [sys.executable, "-c", _ENTRY.format(sys.path[0])]
-            self._group = Group(
-                command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
-            )
+        command = [sys.executable, "-c", _ENTRY.format(sys.path[0])]
+        self._group = Group(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         self._child = self._group.leader
         self._answers: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -100,12 +93,12 @@ class _Worker:
 
 
 class Trials:
-    def __init__(self, program: Program, settings: Settings, budget: Budget, folder: Path) -> None:
+    def __init__(self, program: Program, settings: Settings, budget: Budget) -> None:
         self.pipelines: tuple[PipelineRecord, ...] = ()
-        self._program, self._settings, self._budget, self._folder = program, settings, budget, folder
+        self._program, self._settings, self._budget = program, settings, budget
         self._workers: collections.OrderedDict[Process, _Worker] = collections.OrderedDict()
         self._patience: float | None = None
-        self._last: _Worker | None = None
+        self._log: BinaryIO | None = None  # of the latest process
 
     def ask(self, process: Process, method: str, *arguments: Any) -> Any:
         """An Ask. Raises Rejected or OutOfTime."""
@@ -118,8 +111,10 @@ class Trials:
     def _start(self, process: Process) -> None:
         while len(self._workers) >= _MOST_ALIVE:
             self._workers.popitem(last=False)[1].end()
-        start, folder = time.perf_counter(), Path(tempfile.mkdtemp(dir=self._folder))
-        self._workers[process] = self._last = _Worker(self._program, self._settings, process, folder)
+        self._close_log()
+        # It has no name, so not even a kill leaves it behind.
+        start, self._log = time.perf_counter(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._workers[process] = _Worker(self._program, self._settings, process, self._log)
         records = self._result(process, starting=True)
         if self._patience is None:
             self.pipelines = records
@@ -148,19 +143,25 @@ class Trials:
 
     def last_output(self) -> str:
         """The end of what the script last printed."""
-        text = self._last.log.read_text(errors="replace") if self._last else ""
-        return "\n".join(text.splitlines()[-_LINES_SHOWN:])
+        if self._log is None:
+            return ""
+        self._log.seek(0)
+        return "\n".join(self._log.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:])
+
+    def _close_log(self) -> None:
+        if self._log is not None:
+            self._log.close()
 
     def end(self) -> None:
         while self._workers:
             self._workers.popitem()[1].end()
+        self._close_log()
 
 
 @contextlib.contextmanager
 def trials_of(program: Program, settings: Settings, budget: Budget) -> Iterator[Trials]:
-    with tempfile.TemporaryDirectory(prefix="tfspeed-", ignore_cleanup_errors=True) as folder:
-        trials = Trials(program, settings, budget, Path(folder))
-        try:
-            yield trials
-        finally:
-            trials.end()
+    trials = Trials(program, settings, budget)
+    try:
+        yield trials
+    finally:
+        trials.end()

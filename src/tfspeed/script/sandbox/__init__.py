@@ -1,0 +1,1 @@
+"""Let a script read its own writes, while the files on disk stay as they are. Imports no TensorFlow."""
