@@ -89,7 +89,7 @@ main(2, {str(results)!r}, "ram://out")
 print(*(backend.ReadFileToString(f"ram://out/{{name}}") for name in ("moved", "op", "cleared/inner/1")))
 """
     local, remote, untouched = printed(command_for(way, script(work, source)), work).splitlines()
-    assert (local.split(), remote.split(), untouched) == (["2"] * 18, ["2"] * 7, "b'1' b'1' b'1'")
+    assert (local.split(), remote.split(), untouched) == (["2"] * 19, ["2"] * 7, "b'1' b'1' b'1'")
     assert state_of(results) == before
 
 

@@ -1,4 +1,4 @@
-"""Saves a value with TensorFlow, both Kerases, h5py and NumPy, and prints what it reads back."""
+"""Saves a value with TensorFlow, both Kerases, h5py, Arrow and NumPy, and prints what it reads back."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import sys
 import h5py
 import keras
 import numpy as np
+import pyarrow.parquet
 import tensorflow as tf
 import tf_keras
 
@@ -64,6 +65,8 @@ def save_and_load(out, value):
         table.attrs["last"] = value
     with h5py.File(f"{out}/table.h5") as table:
         yield table.attrs["last"]
+    pyarrow.parquet.write_table(pyarrow.table({"last": [value]}), f"{out}/table.parquet")
+    yield pyarrow.parquet.read_table(f"{out}/table.parquet")["last"][0].as_py()
     if not os.path.exists(f"{out}/array"):
         np.zeros(1, "uint8").tofile(f"{out}/array")
     np.memmap(f"{out}/array", mode="r+")[:] = value

@@ -1,7 +1,10 @@
 """Put this process into a sandbox: an overlay where the system allows one, and otherwise a mirror."""
 
+import atexit
+import errno
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -16,6 +19,8 @@ from tfspeed.script.sandbox import kept_files, library_files, overlay, write_red
 from tfspeed.script.sandbox.kept_files import Kept
 from tfspeed.script.sandbox.outside import Outside
 from tfspeed.script.sandbox.paths import Paths
+
+_REFUSALS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.EXDEV)
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,22 @@ def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
     changes = None if os.environ.get("TFSPEED_OVERLAY") == "0" else overlay.enter(scratch, words)
     if changes is None:
         changes = {"/": write_redirect.enter(scratch)}
+        atexit.register(
+            _explain_refusal, "this system has no overlay for it, so other programs cannot change them"
+        )
     else:
         library_files.install(Paths(), scratch)
+        atexit.register(_explain_refusal, "if that is why it failed, set TFSPEED_OVERLAY=0")
     return Sandbox(outside, changes, kept)
+
+
+def _explain_refusal(advice: str) -> None:
+    """A script that works under `python` may have ended at a write that the sandbox could not take."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, subprocess.CalledProcessError) or any(
+        os.strerror(n) in str(error) for n in _REFUSALS
+    ):
+        say(f"the script ran on a throwaway copy of your files; {advice}")
 
 
 def _roomiest_folder() -> str:

@@ -14,6 +14,14 @@ from tfspeed.script.sandbox.paths import Paths
 from tfspeed.script.sandbox.stand_ins import replace_everywhere
 
 Original = Callable[..., Any]
+# A module, a function or method in it, the position and name of its path, and whether it writes there.
+_PATH_TAKERS = (
+    ("cv2", "imread", 0, "filename", False),
+    ("cv2", "imwrite", 0, "filename", True),
+    ("pyarrow.parquet", "read_table", 0, "source", False),
+    ("pyarrow.parquet", "ParquetFile.__init__", 1, "source", False),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", True),
+)
 
 
 def install(paths: Paths, scratch: str) -> None:
@@ -23,9 +31,31 @@ def install(paths: Paths, scratch: str) -> None:
     def for_sqlite() -> None:
         replace_everywhere({sys.modules["sqlite3"].connect: partial(_connect, paths)})
 
+    def for_function(module: str, name: str, *path: Any) -> None:
+        kind, _, name = name.rpartition(".")
+        owner = getattr(sys.modules[module], kind) if kind else sys.modules[module]
+        if hasattr(owner, name):
+            patch(owner, name, partial(_call, paths, *path))
+
     after_import("tensorflow", partial(tensorflow_files.install, paths, scratch))
+    if type(paths) is Paths:
+        return  # The overlay covers the rest.
+    for row in _PATH_TAKERS:
+        after_import(row[0], partial(for_function, *row))
     after_import("h5py", for_h5py)
     after_import("sqlite3", for_sqlite)
+
+
+def _call(
+    paths: Paths, position: int, name: str, writes: bool, original: Original, /, *args: Any, **kwargs: Any
+) -> Any:
+    def placed(path: Any) -> Any:
+        if not isinstance(path, str | os.PathLike) or "://" in (path := os.fsdecode(path)):
+            return path
+        return paths.to_write(path) if writes else paths.to_read(path)
+
+    given = (placed(value) if at == position else value for at, value in enumerate(args))
+    return original(*given, **{key: placed(value) if key == name else value for key, value in kwargs.items()})
 
 
 def _open_hdf5(

@@ -54,7 +54,7 @@ class Mirror(Paths):
             place = self._walk(path, follows, unfolds=True)
             self._unfold(place.rstrip("/"))
             source = self._source(place)
-            if source is not None and stat.S_ISREG(_mode(source)):
+            if source is not None and stat.S_ISREG(_mode(source, follows=True)):
                 self._copy(source, place, keeps_content)
             return place
 
@@ -167,7 +167,7 @@ class Mirror(Paths):
         """Whether it is a folder of the view now."""
         if (source := self._source(place)) is None:
             return stat.S_ISDIR(_mode(place))
-        if not stat.S_ISDIR(mode := _mode(f"{source}/")):
+        if not stat.S_ISDIR(mode := _mode(source, follows=True)):
             return False
         real.mkdir(folder := self._temporary())
         with contextlib.suppress(PermissionError):
@@ -210,8 +210,8 @@ def _reversed_names(path: str) -> list[str]:
     return [name for name in reversed(path.split("/")) if name not in ("", ".")]
 
 
-def _mode(path: str) -> int:
+def _mode(path: str, follows: bool = False) -> int:
     try:
-        return real.lstat(path).st_mode
+        return real.stat(path, follow_symlinks=follows).st_mode
     except OSError:
         return 0

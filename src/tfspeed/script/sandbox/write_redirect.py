@@ -25,6 +25,7 @@ try:
 except ImportError:
     sys.modules["sitecustomize"] = ours
 """
+_NO_FILES = ("/dev", "/proc", "/sys", "/dev/stdout", "/dev/stderr")
 # Sockets are made in the temporary folder, and their paths are limited to about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 64
 
@@ -44,7 +45,8 @@ def enter(scratch: str) -> str:
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            linux.write_only_within((scratch, "/dev", "/proc", "/sys", "/dev/stdout", "/dev/stderr"))
+            kernels = os.environ.get("CUDA_CACHE_PATH") or os.path.expanduser("~/.nv")
+            linux.write_only_within((scratch, kernels, *_NO_FILES))
     join(scratch)
     return mirror.view
 
