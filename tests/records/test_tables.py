@@ -55,6 +55,8 @@ def read(tmp_path):
         ("Weights, by name\n" + CLEAN.replace(",", ";"), [("title", "line 1")]),
         (CLEAN.replace("Björk", "name,weight,count\nBjörk"), [("repeated-header", "line 3")]),
         (CLEAN.replace("Ana", ",kg,\nAna"), [("units", "line 2")]),
+        (CLEAN.replace("Ana", ",kg,pieces\nAna"), [("units", "line 2")]),
+        (CLEAN.replace("Ana", ",-,-\nAna"), [("units", "line 2")]),
         (CLEAN + "Total,1235.75,-1\nSource: our scales\n", [("footer", "line 4"), ("footer", "line 5")]),
         (CLEAN + "sum,1235.75,-1\n", [("footer", "line 4")]),
         (CLEAN + "\nWeighed on Monday,,\n", [("footer", "line 5")]),
@@ -122,6 +124,11 @@ def test_a_table_may_have_any_of_its_extensions(read, name):
         ("a,b\nmin,2\nmax,5\nsum,9\n", [("min", 2), ("max", 5), ("sum", 9)]),
         ("a,b\ncat,chat\nTotal,entier\n", [("cat", "chat"), ("Total", "entier")]),
         ("a,b,c\nAl,x,y\nBo,,\nMary Ann,,\n", [("Al", "x", "y"), ("Bo", "", ""), ("Mary Ann", "", "")]),
+        ("id,n\nA1,NA\n2,3\n4,5\n", [("A1", math.nan), ("2", 3), ("4", 5)]),
+        ('a\n1\n""\n\n3\n', [(1,), (math.nan,), (3,)]),
+        (",0,1\n0,5,6\n1,7,8\n", [(0, 5, 6), (1, 7, 8)]),
+        ("0,1,2\n0.5,1.5,2\n", [(0.5, 1.5, 2)]),
+        ("a,b\n#x,1\ny,2\n#z,3\n", [("#x", 1), ("y", 2), ("#z", 3)]),
         ("word\nsum\nword\ntotal\n", [("sum",), ("word",), ("total",)]),
         ("id,name\n007,\n8,x\n9,y\n", [("007", ""), ("8", "x"), ("9", "y")]),
     ],
@@ -175,7 +182,7 @@ def test_any_table_that_a_program_writes_comes_back_as_it_was(read):
             text := io.StringIO(), delimiter=separator, quoting=quoting, lineterminator=ending
         )
         writer.writerows([columns, *zip(*columns.values(), strict=True)])
-        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+        encoding = rng.choice(["utf-8", "utf-8-sig"])
         try:
             types, rows, _ = read(text.getvalue(), encoding)
         except ValueError:
@@ -208,6 +215,7 @@ def test_what_changes_a_type_is_noted(read):
         ("x,1\ny,2\n", "looks like data", {"columns": ("a", "b")}, [("x", 1), ("y", 2)]),
         ("x,NA\ny,2\n", "looks like data", {"columns": ("a", "b")}, [("x", math.nan), ("y", 2)]),
         ("1.png,x\n2.png,y\n", "looks like data", {"columns": ("a", "b")}, [("1.png", "x"), ("2.png", "y")]),
+        ("ham,a\nham,b\nham,c\n", "looks like data", {"columns": ("y", "x")}, [("ham", c) for c in "abc"]),
         ("a,2024\nx,1\n", "--header 1", {"header": 1}, [("x", 1)]),
         ("By,me\na,b\nx,1\ny,2\n", "--header 1 or --header 2", {"header": 2}, [("x", 1), ("y", 2)]),
         ("a;b\n3,5;1.250\n", "could be 1.25 or 1250", {"decimal": ","}, [(3.5, 1250)]),
@@ -225,6 +233,8 @@ def test_what_changes_a_type_is_noted(read):
             [("x", 4), ("y", 5), ("sum", 9)],
         ),
         ("a,b\nx,4\ny,5\nTotal,7\n", "--lines 2-3 to leave", {"lines": (2, 3)}, [("x", 4), ("y", 5)]),
+        ("a,b\nx,4\nRe: it,\n", "line 3", {"lines": (2, None)}, [("x", 4), ("Re: it", math.nan)]),
+        ("text\nhi, you\nso, no\n", "--separator tab", {"separator": "\t"}, [("hi, you",), ("so, no",)]),
         ("a,b\nx,4\nvan der Berg,\n", "line 3", {"lines": (2, None)}, [("x", 4), ("van der Berg", math.nan)]),
     ],
 )
@@ -234,15 +244,16 @@ def test_an_ambiguous_table_is_refused_until_an_option_settles_it(read, text, me
     assert [tuple(row.values()) for row in read(text, **options)[1]] == rows
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
-def test_unicode_needs_no_option(read, encoding):
-    assert read(CLEAN, encoding)[1] == read(CLEAN, encoding, encoding=encoding)[1] == ROWS
-
-
-def test_another_encoding_has_to_be_named(read):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_has_to_be_named(read, encoding):
     with pytest.raises(ValueError, match="--encoding"):
-        read(CLEAN, "cp1252")
-    assert read(CLEAN, "cp1252", encoding="cp1252")[1] == ROWS
+        read(CLEAN, encoding)
+    assert read(CLEAN, encoding, encoding=encoding)[1] == ROWS
+
+
+def test_text_with_zero_bytes_is_not_taken_for_utf_8(read):
+    with pytest.raises(ValueError, match="--encoding"):
+        read("a,b\nx,y\n", "utf-16-le")
 
 
 @pytest.mark.parametrize(
@@ -266,6 +277,16 @@ def test_numbers_come_back_from_the_pack_as_they_were_written(tmp_path):
         tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack", separator=" ", lines=(2, 2))
     [row] = elements(tmp_path / "pack")
     assert (float(row["time"]), row["id"], int(row["n"])) == (1700010000, b"12E345", 9007199254740993)
+
+
+def test_a_pack_that_lacks_rows_of_its_table_does_not_pass_for_it(tmp_path, monkeypatch):
+    (tmp_path / "t.csv").write_text("a,b\nmin,2\nsum,9\n")
+    with monkeypatch.context() as patch:
+        patch.setattr("tfspeed.records.sources.grid._last_line", lambda *_: 2)
+        with pytest.warns(UserWarning, match="1 left out"):
+            tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack")
+    with pytest.raises(ValueError, match=r"the source has 2\. Replace it with --overwrite"):
+        tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack")
 
 
 def test_a_table_comes_back_as_inputs_and_label(tmp_path):

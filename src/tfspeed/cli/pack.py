@@ -55,7 +55,7 @@ def pack(
         str | None, typer.Option(metavar="MARK", help="A table's decimal mark: . or ,")
     ] = None,
     text: Annotated[str, typer.Option(metavar="A,B,...", help="Columns that stay text.")] = "",
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A table's, if not Unicode.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A table's, if not UTF-8.")] = None,
     class_names: Annotated[
         str | None, typer.Option(metavar="ARRAY", help="The array that names the classes, or none.")
     ] = None,

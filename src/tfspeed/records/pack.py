@@ -73,7 +73,7 @@ def pack(
         quotes: Whether a table's double quotes enclose "cells" or are part of the "text".
         decimal: "." or ",", where a table's numbers could be read either way.
         text: Columns that stay text, whatever they look like.
-        encoding: A table's, if not UTF-8, UTF-16 or UTF-32.
+        encoding: A table's, if not UTF-8.
         class_names: The array of an .npz file that names the classes, or "none".
         shard_megabytes: About how large each shard is.
         shuffle: Whether to store the examples in a random order.
@@ -121,7 +121,7 @@ def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, q
         folder.mkdir(parents=True, exist_ok=True)
         with workspace.locked(folder):
             if (folder / MANIFEST).exists() and not overwrite:
-                manifest = _same_pack(folder, recipe)
+                manifest = _same_pack(folder, recipe, source.examples)
                 return replace(summary(folder, manifest, time.perf_counter() - start), already_packed=True)
             workspace.owned_files(folder)  # refuses a manifest that cannot be read, before any work
             packed = _write(source, folder, options, recipe, show)
@@ -199,12 +199,16 @@ def _check_destination(folder: Path, given: Any, options: Options) -> None:
             )
 
 
-def _same_pack(folder: Path, recipe: str | None) -> Manifest:
+def _same_pack(folder: Path, recipe: str | None, examples: int | None) -> Manifest:
     manifest = read_manifest(folder)
     if recipe is None or manifest.recipe != recipe:
         other = "" if recipe is None else " of other files, or made with other options"
         raise PackError(
             f"{folder} already holds a pack{other}. Replace it with --overwrite, or name a new folder."
+        )
+    if examples not in (None, held := sum(shard.examples for shard in manifest.shards)):
+        raise PackError(
+            f"{folder} holds {held:,} examples, and the source has {examples:,}. Replace it with --overwrite."
         )
     require_whole(folder, manifest.shards, read=False)
     return manifest

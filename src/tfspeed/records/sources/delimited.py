@@ -1,10 +1,13 @@
-"""Cut a text file into rows of cells with the `csv` module, once its separator and its quoting are known."""
+"""Cut a text file into rows of cells with the `csv` module, once its separator and its quoting are known.
+
+Readers that detect a dialect themselves, as DuckDB's does, take the likeliest one without a word, and it can
+cost rows. Here a file that fits two dialects is refused.
+"""
 
 import collections
 import contextlib
 import csv
 import itertools
-import json
 import re
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -42,20 +45,23 @@ class Dialect:
 
 def find_dialect(path: Path, options: Options) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    with path.open("rb") as file:
-        # Only UTF-8, UTF-16 and UTF-32 can be told for certain, by their first bytes.
-        dialect = Dialect(path, options.encoding or json.detect_encoding(file.read(4)))
+    dialect = Dialect(path, options.encoding or "utf-8")
     separator = options.separator or _separator(dialect, options)
     dialect = replace(dialect, separator=separator)
     quoted = options.quotes == "cells" if options.quotes else _is_quoted(dialect, options.header or 1)
     return replace(dialect, quoted=quoted)
 
 
-def lines(dialect: Dialect, *, strict: bool = True) -> Generator[Line, None, None]:
-    """Every row that is not empty. Spaces around a cell go, unless they are inside its quotes."""
+def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Generator[Line, None, None]:
+    """Every row that is not empty. Spaces around a cell go, unless they are inside its quotes.
+
+    In a table of one column (`is_list`), programs write an empty cell as two quotes, and that is a row.
+    """
     number, written = 1, []
 
     def recorded(text: str) -> str:
+        if number == 1 and "\0" in text:  # as in UTF-16, which can pass for UTF-8
+            raise UnicodeError
         written.append(text.removeprefix("\ufeff") if number == 1 else text)
         return written[-1]
 
@@ -72,13 +78,14 @@ def lines(dialect: Dialect, *, strict: bool = True) -> Generator[Line, None, Non
                 if cells != row and dialect.quoted:
                     whole = "".join(written).replace('""', '"')
                     cells = [cell if f'"{cell}"' in whole else cell.strip() for cell in row]
-                if any(cells) and not (number == 1 and _EXCEL_HINT.fullmatch(written[0])):
+                is_row = any(cells) or (is_list and written[0].strip() == '""')
+                if is_row and not (number == 1 and _EXCEL_HINT.fullmatch(written[0])):
                     yield Line(number, cells, written)
                 number, written = number + len(written), []
     except UnicodeError:
         raise PackError(
             f"{dialect.path} is not {dialect.encoding} text. Save it as CSV UTF-8, or name its encoding, as "
-            "in --encoding cp1252."
+            "in --encoding cp1252 or --encoding utf-16."
         ) from None
     except LookupError:
         raise PackError(f"No text encoding is called {dialect.encoding!r}.") from None

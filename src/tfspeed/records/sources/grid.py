@@ -60,7 +60,7 @@ def rows(grid: Grid) -> Iterator[Cells | Note]:
     unnamed = [position for position in range(width) if position not in grid.names]
     # A lone word, or a row of numbers, may well be an example too.
     can_repeat = len(names) > 1 and not all(map(looks_numeric, names))
-    for line, cells, _ in lines(grid.dialect):
+    for line, cells, _ in lines(grid.dialect, is_list=width == 1):
         if line <= grid.header_line:
             continue
         if not grid.first <= line <= grid.last:
@@ -94,17 +94,24 @@ def _header_position(path: Path, start: list[Line]) -> int:
     wide = [at for at in wide if at < _MOST_AROUND] or [0]
     first = start[wide[0]]
     numeric = [position for position in used if _holds_numbers(start[wide[0] + 1 :], position)]
-    if not numeric and not any(map(has_image_extension, first.cells)):
+    if not (numeric or any(map(has_image_extension, first.cells)) or _recurs(first, start[wide[0] + 1 :])):
+        # A list of sentences under one name looks like a title above a table that commas separate.
+        if wide[0] == 1 and len(start[0].cells) == 1 and all(map(_is_prose, start[1:])):
+            raise PackError(
+                f"{path}: {shown(start[0].cells)} could be a title, or the name of a single column. Pass "
+                f"--header {first.number} for a title, or --separator tab for a single column."
+            )
+        return wide[0]
+    if _is_from_pandas(start[wide[0] :]):
         return wide[0]
 
-    def is_name(cell: str) -> bool:
-        return not (looks_numeric(cell) or is_missing(cell))
-
     # Beside names such as years, one word above a column of numbers tells the header.
-    found = wide[:1] if any(is_name(_cell(first, position)) for position in numeric) else []
+    found = wide[:1] if any(_is_name(_cell(first, position)) for position in numeric) else []
     for at in wide[1:]:
         cells = [cell for position in numeric if (cell := _cell(start[at], position))]
-        if cells and all(map(is_name, cells)) and start[at].cells != first.cells:
+        if found and filled[at] < filled[found[-1]] and _starts_with_units(start[at:]):
+            break
+        if cells and all(map(_is_name, cells)) and start[at].cells != first.cells:
             found.append(at)
         elif any(map(looks_numeric, cells)) and (found or at != wide[1]):
             break
@@ -122,12 +129,38 @@ def _header_position(path: Path, start: list[Line]) -> int:
     return found[-1]
 
 
+def _is_prose(row: Line) -> bool:
+    return row.written[0].count(", ") == row.written[0].count(",") >= len(row.cells) - 1
+
+
+def _is_from_pandas(rows: list[Line]) -> bool:
+    """Whether the first row lacks a name above an index, or counts 0, 1, 2 above fractions."""
+    names, body = rows[0].cells, rows[1:]
+    if not names[0]:
+        return all(names[1:]) and len(body) > 1 and all(row.cells[0] == str(n) for n, row in enumerate(body))
+    counts_up = len(names) > 2 and names == [str(n) for n in range(len(names))]
+    return counts_up and all("." in cell for row in body for cell in row.cells[:-1])
+
+
 def _starts_with_units(body: list[Line]) -> bool:
-    """Whether the first row has no number at all, and words only above columns of numbers."""
-    if len(body) < 3 or any(map(looks_numeric, body[0].cells)):
-        return False
-    words = [position for position, cell in enumerate(body[0].cells) if not is_missing(cell)]
-    return bool(words) and all(_holds_numbers(body[1:], position) for position in words)
+    """Whether the first row has nothing but dashes, and words above columns of numbers."""
+    return len(body) > 2 and all(
+        _is_name(cell) and _holds_numbers(body[1:], position)
+        for position, cell in enumerate(body[0].cells)
+        if cell.strip("-")
+    )
+
+
+def _is_name(cell: str) -> bool:
+    return not (looks_numeric(cell) or is_missing(cell))
+
+
+def _recurs(row: Line, body: list[Line]) -> bool:
+    """Whether one of its cells is also one of the few values below it, as a label is and a name is not."""
+    body = [each for each in body if each.cells != row.cells]
+    columns = [[_cell(each, position) for each in body] for position in range(len(row.cells))]
+    pairs = zip(row.cells, columns, strict=True)
+    return any(cell and cell in below and len(set(below)) < len(below) * 0.7 for cell, below in pairs)
 
 
 def _last_line(grid: Grid, body: list[Line]) -> float:
@@ -175,9 +208,9 @@ def _adds_up(grid: Grid, total: Line, position: int) -> bool:
         terms, added = 0, 0.0
         for row in lines(grid.dialect):
             if grid.first <= row.number < total.number and (term := number(_cell(row, position), mark)):
-                terms, added = terms + bool(term.value), added + term.value
+                terms, added = terms + 1, added + term
         # A spreadsheet adds its numbers before it rounds them.
-        if terms > 1 and math.isclose(added, stated.value, rel_tol=1e-9 if added.is_integer() else 1e-3):
+        if terms > 1 and math.isclose(added, stated, rel_tol=1e-9 if added.is_integer() else 1e-3):
             return True
     return False
 
@@ -189,16 +222,15 @@ def _is_remark(grid: Grid, row: Line, before: Line, body: list[Line]) -> bool | 
     if not text or any(map(looks_numeric, row.cells)) or (any(row.cells[at + 1 :]) and not is_short):
         return False
     above = [each for each in body if each.number < row.number and any(each.cells[at + 1 :])]
-    if _REMARK.match(text) and not any(_REMARK.match(_cell(each, at)) for each in above):
-        return True
-    words = len(text.split())
-    if words == 1 or any(row.cells[at + 1 :]):
-        return False
-    if _holds_numbers(above, at):
-        return True
+    is_marked = bool(_REMARK.match(text)) and not any(_REMARK.match(_cell(each, at)) for each in above)
+    if any(row.cells[at + 1 :]):
+        return is_marked
+    is_longer = all(len(text.split()) > len(_cell(each, at).split()) + 1 for each in above)
     stands_apart = is_short or row.number > before.number + len(before.written)
-    is_longer = all(words > len(_cell(each, at).split()) + 1 for each in above)
-    return stands_apart if stands_apart == is_longer else None
+    if _holds_numbers(above, at) and (stands_apart or " " in text):
+        return True
+    signs = is_marked + is_longer + stands_apart
+    return True if signs > 1 or (is_marked and len(grid.names) > 2) else None if signs else False
 
 
 def _cell(row: Line, position: int) -> str:

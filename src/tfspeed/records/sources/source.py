@@ -45,6 +45,7 @@ class Source:
     notes: Sequence[Note] = ()
     in_final_order: bool = False
     turn_upright: bool = True  # whether EXIF orientation applies
+    examples: int | None = None  # how many the pack will hold, where that is known beforehand
 
 
 def tensor_field(name: str, dtype: str, shape: Shape | None, class_names: Sequence[str] = ()) -> Field:

@@ -51,12 +51,12 @@ def table(path: Path, options: Options) -> Source:
     kept_as_text = {named_label(name, names, "--text") for name in options.text}
 
     rows = partial(_labelled_rows, found, label)
-    columns, length = [cells.Column(name) for name in names], 0
+    columns, length, examples = [cells.Column(name) for name in names], 0, 0
     unread = rows()
     while block := list(itertools.islice(unread, _BLOCK_CELLS // len(names) + 1)):
         length += len(block)
         data = [row for row in block if not isinstance(row, Note)]
-        lines = [line for line, _ in data]
+        lines, examples = [line for line, _ in data], examples + len(data)
         for position, column in enumerate(columns):
             column.see(lines, [texts[position] for _, texts in data])
     if not length:
@@ -100,6 +100,7 @@ def table(path: Path, options: Options) -> Source:
         identity_of(itertools.chain([path], files)),
         classes,
         notes,
+        examples=None if pictures else examples,
     )
 
 
