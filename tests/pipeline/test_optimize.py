@@ -14,7 +14,7 @@ from support.pipelines import Dataset, apply, assert_same_elements, epoch, slice
 import tfspeed
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.pipeline import memory, search
+from tfspeed.pipeline import memory, plans, search
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import REWRITES, Settings
 from tfspeed.pipeline.subject import Segment
@@ -64,6 +64,29 @@ def test_a_second_search_measures_nothing_and_another_pipeline_is_not_taken_for_
     second = tfspeed.explain(centred(), budget=PLENTY).pipelines[0]
     assert (second.remembered, second.after, trials) == (True, first.after, [])
     assert not tfspeed.explain(centred().map(tf.abs), budget=PLENTY).pipelines[0].remembered
+
+
+def with_one_wrong_type(stored):
+    yield from (wrong for wrong in (None, "text", 1.5, [[]], {"a": 1}) if type(wrong) is not type(stored))
+    if isinstance(stored, dict):
+        yield from ({**stored, key: wrong} for key in stored for wrong in with_one_wrong_type(stored[key]))
+    elif isinstance(stored, list):
+        for n, item in enumerate(stored):
+            yield from ([*stored[:n], wrong, *stored[n + 1 :]] for wrong in with_one_wrong_type(item))
+
+
+def test_a_remembered_decision_with_any_field_of_the_wrong_type_is_made_again(trials, tmp_path):
+    first = search.search(centred(), Settings.checked(PLENTY), Reader())
+    [file] = tmp_path.rglob("*.json")
+    stored = json.loads(file.read_text())
+    recollection = plans.Memory(first.before, Settings.checked(PLENTY), Reader())
+    assert recollection.recall() is not None
+    for damaged in with_one_wrong_type(stored):
+        file.write_text(json.dumps(damaged))
+        assert recollection.recall() is None, damaged
+    again = tfspeed.explain(centred(), budget=PLENTY).pipelines[0]
+    assert (again.remembered, again.after) == (False, first.record.after)
+    assert recollection.recall() is not None
 
 
 @pytest.mark.parametrize("thorough", [False, True])

@@ -1,6 +1,7 @@
 """Decisions kept from one run to the next, for each subject, machine and version.
 
-These files are only a cache. One that is missing, damaged or unwritable means another search.
+These files are only a cache. One that is missing, damaged or unwritable means another search. Each
+carries a checksum, so what is recalled is exactly what was remembered, and no reader has to check its fields.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import psutil
 from tfspeed import atomic
 from tfspeed.machine import cpu
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def folder() -> Path:
@@ -38,16 +39,19 @@ def _path(subject: str) -> Path:
     return folder() / f"{key[:32]}.json"
 
 
+def _text(subject: str, decided: Any) -> str:
+    checksum = hashlib.sha256(json.dumps([subject, decided]).encode()).hexdigest()
+    return json.dumps({"version": _FORMAT_VERSION, "decided": decided, "checksum": checksum})
+
+
 def recall(subject: str) -> Any:
+    """What was remembered of the subject, as JSON gives it back, or None."""
     try:
-        stored = json.loads(_path(subject).read_bytes())
-    except (OSError, ValueError):
+        text = _path(subject).read_text(encoding="utf-8")
+        decided = json.loads(text)["decided"]
+        return decided if text == _text(subject, decided) else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
-    return (
-        stored.get("decided")
-        if isinstance(stored, dict) and stored.get("version") == _FORMAT_VERSION
-        else None
-    )
 
 
 def remember(subject: str, decided: Any) -> None:
@@ -55,4 +59,4 @@ def remember(subject: str, decided: Any) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(path) as partial:
-            partial.write_text(json.dumps({"version": _FORMAT_VERSION, "decided": decided}), encoding="utf-8")
+            partial.write_text(_text(subject, decided), encoding="utf-8")

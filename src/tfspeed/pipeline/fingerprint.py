@@ -51,6 +51,9 @@ def _lines(function: Function) -> Iterator[str]:
         yield repr((op.type, effect_of(op), operands, [value.shape for value in op.outputs], attrs))
         if op.type in families.PYTHON:
             yield repr(python_calls.outline_of(op.attr("token")))
-        for body in op.bodies:
-            yield from _lines(body)
+        # A protobuf map's order differs between processes.
+        for name in sorted(op.functions):
+            for body in op.functions[name]:
+                yield name
+                yield from _lines(body)
     yield repr([numbers.get(value) for value in function.results])
