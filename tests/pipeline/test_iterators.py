@@ -69,7 +69,7 @@ def test_an_iterator_that_something_else_refers_to_reads_on():
 
 def test_a_caches_own_python_does_not_make_the_next_pass_wait():
     def reading(call):
-        return tf.data.Dataset.range(3).map(lambda i: call(abs, [i], tf.int64))
+        return tf.data.Dataset.range(3).map(lambda i: call(abs, [i], [tf.int64]))
 
     assert datasets.ends_unnoticed(reading(graphs.own_python))
     assert not datasets.ends_unnoticed(reading(tf.numpy_function))

@@ -81,7 +81,7 @@ def test_no_iterator_is_made_ahead_that_would_start_by_itself():
     options.experimental_warm_start = True
     dataset = slices(ROWS).map(keras.layers.GaussianNoise(1, seed=1)).prefetch(2).with_options(options)
     lifted = lift(dataset)
-    assert not epochs.Epochs(lifted.root, dataset, lifted)._may_prepare
+    assert not epochs.Epochs(lifted.root, dataset)._may_prepare
 
 
 def test_a_map_that_mixes_a_batch_is_not_reordered_after_it_has_moved(tmp_path):

@@ -8,12 +8,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_library, op_def_registry, random_seed
+from tensorflow.python.ops import script_ops
 from tensorflow.python.util import tf_stack
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 MUST_COMPILE = "_XlaMustCompile"
 
-_OWN_PYTHON = "tfspeed_own_python"
+_own_tokens: dict[Callable[..., Any], bytes] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +79,21 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
     return Traced(definition, inner)
 
 
-def own_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], types: Any) -> Any:
-    """A `numpy_function` that no user can notice, and that may run in any thread at any time."""
-    return tf.numpy_function(function, arguments, types, name=_OWN_PYTHON)
+def own_python(
+    function: Callable[..., Any], arguments: Sequence[Any], types: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """A `numpy_function` that no user can notice, and that may run in any thread at any time.
+
+    An iterator can outlive every Python object of its dataset. So `function` is kept for good, and must
+    refer to nothing large.
+    """
+    if function not in _own_tokens:
+        _own_tokens.setdefault(function, script_ops._py_funcs.insert(function).encode())
+    return list(tf.raw_ops.PyFunc(input=arguments, token=_own_tokens[function], Tout=types))
+
+
+def _is_own_python(node: Any) -> bool:
+    return bool(node.op == "PyFunc" and node.attr["token"].s in list(_own_tokens.values()))
 
 
 def op_types(function: Traced) -> set[str]:
@@ -88,7 +101,7 @@ def op_types(function: Traced) -> set[str]:
     waiting, found = [function.definition], set()
     while waiting:
         definition = waiting.pop()
-        found |= {node.op for node in definition.cached_definition.node_def if _OWN_PYTHON not in node.name}
+        found |= {node.op for node in definition.cached_definition.node_def if not _is_own_python(node)}
         waiting += definition.children
     return found
 
@@ -175,10 +188,23 @@ def rare_branch(
     return list(results)
 
 
+def rare_call(
+    body: Callable[..., Sequence[tf.Tensor]], arguments: Sequence[tf.Tensor]
+) -> Callable[[], list[tf.Tensor]]:
+    """A branch that calls `body`. An iterator prepares it only when it is first taken."""
+
+    def tfspeed(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return list(body(*tensors))
+
+    marks = {"_tf_data_function": True, "_noinline": True}
+    function = tf.function(tfspeed, autograph=False, experimental_attributes=marks)
+    return lambda: list(function(*arguments))
+
+
 def for_each_at_once(
     body: Callable[..., Sequence[tf.Tensor]], batches: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]
-) -> tuple[list[tf.Tensor], Traced]:
-    """Call `body` on the examples of a batch in parallel. Python callbacks last as long as the trace does."""
+) -> list[tf.Tensor]:
+    """Call `body` on the examples of a batch in parallel."""
     traced = trace(body, [tf.TensorSpec(batch.shape[1:], batch.dtype) for batch in batches], compiled=False)
     stacked = tf.raw_ops.MapDefun(
         arguments=batches,
@@ -187,7 +213,7 @@ def for_each_at_once(
         output_shapes=[spec.shape for spec in results],
         f=add_function(tf.compat.v1.get_default_graph(), traced),
     )
-    return list(stacked), traced
+    return list(stacked)
 
 
 def encode_spec(spec: Any) -> bytes:

@@ -18,9 +18,11 @@ _MOST_PREFETCHED = 8
 
 def within_budget(root: Stage, budget: int | None) -> Stage:
     # A candidate's caches have not yet claimed their share.
-    caches = sum(store.plan.room - memory.claimed(store) for store in stores_of(root))
+    caches = sum(store.lacking() for store in stores_of(root))
+    # They take it from idle caches if they must.
+    idle = memory.reclaimable() if any(not store.storage.room for store in stores_of(root)) else 0
     ours = [(stage, name) for stage in walk(root) if (name := _depth_argument(stage)) is not None]
-    room = max(memory.unclaimed(budget) - caches, 0) // max(len(ours), 1)
+    room = max(memory.unclaimed(budget, idle) - caches, 0) // max(len(ours), 1)
     for stage, name in ours:
         fitting = room // max(_element_bytes(stage), 1)
         if not fitting:

@@ -10,16 +10,14 @@ import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.failures import raises_failures
 from tfspeed.internals import datasets
-from tfspeed.pipeline import barriers
-from tfspeed.pipeline.caching.complete import WhenComplete
+from tfspeed.pipeline import barriers, buffers, memory
+from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.facts import own_effect
 from tfspeed.pipeline.graph.effects import Effect
 from tfspeed.pipeline.lift import Lifted
@@ -30,12 +28,17 @@ _NICENESS = 15
 
 
 def optimized(root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> tf.data.Dataset:
-    return datasets.Optimized(lowered, lifted.written[lifted.root], Epochs(root, lowered, lifted).start)
+    """The dataset for the user, with its share of the memory budget."""
+    fast = datasets.Optimized(lowered, lifted.written[lifted.root], Epochs(root, lowered).start)
+    memory.claim(fast, buffers.held_bytes(root))
+    for store in stores_of(root):
+        store.open()
+    return fast
 
 
 class Epochs:
-    def __init__(self, root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> None:
-        self._lowered, self._leaner = lowered, WhenComplete.of(root, lifted)
+    def __init__(self, root: Stage, lowered: tf.data.Dataset) -> None:
+        self._lowered = lowered
         # A pool of the dataset's own would be started by the preparing thread, and inherit its low priority.
         own_pool = lowered.options().threading.private_threadpool_size is not None
         starts_reading = lowered.options().experimental_warm_start
@@ -43,44 +46,29 @@ class Epochs:
             not own_pool and not starts_reading and all(map(_starts_without_a_trace, walk(root)))
         )
         self._last_start = -math.inf
-        self._prepared: list[tuple[tf.data.Dataset, Iterator[Any]]] = []
+        self._prepared: list[Iterator[Any]] = []
         self._preparing: threading.Thread | None = None
         self._lock = threading.Lock()
 
     def start(self) -> Iterator[Any]:
         with self._lock:
-            dataset = self._leanest()
             if self._preparing is not None:
                 self._preparing.join(_MOST_WAIT_SECONDS)
             # On a busy machine it may not have had its turn.
             busy = self._preparing is not None and self._preparing.is_alive()
-            made_from, iterator = self._prepared.pop() if self._prepared else (None, None)
-            if iterator is None or made_from is not dataset:
-                iterator = datasets.iterator(dataset)
+            iterator = self._prepared.pop() if self._prepared else datasets.iterator(self._lowered)
             previous, self._last_start = self._last_start, time.perf_counter()
             if self._may_prepare and not busy and self._last_start - previous < _SHORT_PASS_SECONDS:
-                self._preparing = threading.Thread(
-                    target=self._prepare, args=(dataset,), name="tfspeed-next-pass"
-                )
+                self._preparing = threading.Thread(target=self._prepare, name="tfspeed-next-pass")
                 self._preparing.start()
             return iterator
 
-    def _leanest(self) -> tf.data.Dataset:
-        try:
-            return (self._leaner and self._leaner()) or self._lowered
-        except Exception as error:
-            if raises_failures():
-                raise
-            self._leaner = None
-            warnings.warn(f"tfspeed failed to shorten the start of a pass: {error!r}", RuntimeWarning, 2)
-            return self._lowered
-
-    def _prepare(self, dataset: tf.data.Dataset) -> None:
+    def _prepare(self) -> None:
         # It is to use idle time, not the pass's. Only Linux gives each thread a priority of its own.
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.nice(_NICENESS)
-        self._prepared.append((dataset, datasets.iterator(dataset)))
+        self._prepared.append(datasets.iterator(self._lowered))
 
 
 def _starts_without_a_trace(stage: Stage) -> bool:

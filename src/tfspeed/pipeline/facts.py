@@ -18,6 +18,7 @@ from tfspeed.pipeline.graph.effects import (
 )
 from tfspeed.pipeline.graph.ir import Function, Op
 from tfspeed.pipeline.graph.rounding import sensitive_values
+from tfspeed.pipeline.on_demand import is_on_demand, may_read_files
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.stages import (
     ENDLESS,
@@ -60,6 +61,8 @@ class Facts:
         effect, after = self.effects[stage], self.downstream[stage]
         if effect & OBSERVABLE:
             return f"reading ahead would change when {_OBSERVED[next(iter(effect & OBSERVABLE))]}"
+        if self.reads_files_on_demand(stage):
+            return "the options switch reading ahead off, and it would change when a file is read"
         if effect & Effect.SEEDED and after.stops_early:
             return "reading ahead of an early stop would use up seeded draws"
         if effect & Effect.SEEDED and self._shares_a_shuffle(stage):
@@ -69,6 +72,10 @@ class Facts:
             if after.stops_early or not self.reader.direct or handles & self.written & self.shared:
                 return "reading ahead would move a Keras layer's seed on"
         return None
+
+    def reads_files_on_demand(self, stage: Stage) -> bool:
+        root = next(iter(self.downstream))
+        return is_on_demand(root) and may_read_files(stage)
 
     def _shares_a_shuffle(self, stage: Stage) -> bool:
         inside = set(walk(stage))

@@ -9,6 +9,7 @@ from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import datasets
 from tfspeed.internals.dataset_kinds import ASK
 from tfspeed.pipeline import fusions
+from tfspeed.pipeline.caching.store import unsealed
 from tfspeed.pipeline.facts import may_fail
 from tfspeed.pipeline.graph.emit import define
 from tfspeed.pipeline.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
@@ -56,7 +57,7 @@ def _only_seems_endless(stage: Stage) -> bool:
 
 
 def build(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
-    functions = {name: define(function, stage.direct) for name, function in stage.functions.items()}
+    functions = {name: define(unsealed(f), stage.direct) for name, f in stage.functions.items()}
     return datasets.build(stage.op, inputs, stage.spec, stage.arguments, functions, stage.name)
 
 

@@ -68,7 +68,7 @@ class Memory:
 
 
 def _survey(stored: Any) -> Survey:
-    cuts = [Cut(list(map(int, c["ops"])), float(c["bytes"]), float(c["seconds"])) for c in stored["cuts"]]
+    cuts = [Cut(**cut) for cut in stored["cuts"]]
     return Survey(cuts, stored["examples"] and float(stored["examples"]), bool(stored["counted"]))
 
 

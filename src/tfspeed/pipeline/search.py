@@ -48,6 +48,7 @@ def known_length(dataset: tf.data.Dataset) -> float | None:
 
 def search(dataset: tf.data.Dataset, settings: Settings, reader: Reader, quiet: bool = False) -> Outcome:
     """The dataset itself comes back where nothing is faster."""
+    memory.collect_dropped_caches()
     budget = Budget(settings.budget * _SHARE_BEFORE_TIDYING)
     reader = replace(reader, allow=settings.allow, cache=settings.cache, memory=settings.memory)
     work = _Search(dataset, settings, reader, budget, Outcome(dataset, PipelineRecord(reader.use, "", "")))
@@ -83,8 +84,9 @@ def search(dataset: tf.data.Dataset, settings: Settings, reader: Reader, quiet: 
 
 def release(outcome: Outcome) -> None:
     """Give up the memory set aside for an outcome that will not be read."""
-    for owner in (outcome.dataset, *(stores_of(outcome.after) if outcome.after else ())):
-        memory.claim(owner, 0)
+    memory.claim(outcome.dataset, 0)
+    for store in stores_of(outcome.after) if outcome.after else ():
+        store.empty()
 
 
 _TIME_CODES = ("out-of-time", "short-job")
@@ -200,11 +202,8 @@ class _Search:
         self.outcome = replace(self.outcome, record=record)
 
     def _adopt(self, root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> None:
-        fast = epochs.optimized(root, lowered, lifted)
         memory.claim(self.outcome.dataset, 0)
-        memory.claim(fast, buffers.held_bytes(root))
-        for store in stores_of(root):
-            memory.claim(store, store.plan.room)
+        fast = epochs.optimized(root, lowered, lifted)
         self.outcome = replace(self.outcome, dataset=fast, after=root)
 
     def _add(self, decision: Decision) -> None:

@@ -10,20 +10,12 @@ import tensorflow as tf
 from support.oracle import whole
 from support.pipelines import DIRECT, Dataset, apply, assert_rewrites, assert_same_elements, epoch, slices
 
-from tfspeed.pipeline.caching.complete import WhenComplete
+from tfspeed.pipeline.caching import disk
 from tfspeed.pipeline.caching.store import stores_of
-from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.passes import cache as cache_pass
 from tfspeed.pipeline.reader import Reader
 
 COUNT = 12
-
-
-@pytest.fixture(autouse=True)
-def costs_that_no_timing_changes(monkeypatch):
-    """Every hit counts as free, so the cut depends on sizes alone."""
-    monkeypatch.setattr(cache_pass, "_seconds_saved", lambda cut, *_: -cut.bytes)
-    monkeypatch.setattr(cache_pass, "_disk_saves", lambda cut: 1)
 
 
 def write_picture(path, seed):
@@ -90,27 +82,9 @@ def test_the_search_leaves_the_cache_empty_and_a_short_pass_loses_nothing(paths)
     assert_same_elements(fast, slices(paths).map(shrink), epochs=2)
 
 
-@pytest.mark.parametrize("body", [shrink, crop], ids=["columns", "boxes"])
-@pytest.mark.parametrize(
-    ("names", "derived"), [("cache", False), ("cache batch-map", False), ("cache batch-map", True)]
-)
-def test_a_file_that_changes_between_epochs_is_read_anew(paths, body, names, derived, tmp_path):
-    fast, written = apply(names, slices(paths).map(body).batch(5)), slices(paths).map(body).batch(5)
-    leaner = WhenComplete.of(fast.root, lift(written))
-    assert leaner() is None
-    assert_same_elements(fast, written, epochs=2)
-    assert leaner() is not None, "a complete cache is read by a leaner dataset"
-    fast = fast.take(3) if derived else fast
-    write_picture(tmp_path / paths[3], 99)
-    assert_same_elements(fast, written, epochs=2)
-    os.remove(paths[4])
-    with pytest.raises(tf.errors.NotFoundError):
-        list(fast)
-
-
 @pytest.mark.parametrize("body", [shrink, decode], ids=["columns", "boxes"])
 def test_when_only_a_part_fits_that_part_is_kept(paths, body, monkeypatch):
-    monkeypatch.setattr(cache_pass.memory, "unclaimed", lambda budget: budget)
+    monkeypatch.setattr(cache_pass.memory, "unclaimed", lambda budget, *_: budget)
     room = 2000 if body is shrink else 12_000
     fast = apply("cache", slices(paths).map(body), replace(DIRECT, memory=room))
     assert_same_elements(fast, slices(paths).map(body), epochs=2)
@@ -256,6 +230,17 @@ def test_another_function_does_not_get_this_ones_entries(paths, tmp_path):
     assert_same_elements(on_disk(paths, tmp_path / "kept", darker), slices(paths).map(darker).batch(5))
 
 
+def test_swapped_branches_do_not_get_each_others_entries(tmp_path):
+    def choosing(one, other):
+        return lambda n: tf.cond(n > 1, lambda: invert(n + one), lambda: invert(n + other))
+
+    for body in (choosing(1, 2), choosing(2, 1)):
+        assert_same_elements(
+            on_disk([1, 2], tmp_path / "kept", body, "cache"), slices([1, 2]).map(body).batch(5)
+        )
+    assert len(entries(tmp_path / "kept")) == 4
+
+
 def test_another_vocabulary_does_not_get_this_ones_entries(tmp_path):
     for words, expected in ((["a", "b"], [1, 2]), (["b", "a"], [2, 1])):
         lookup = keras.layers.StringLookup(vocabulary=words)
@@ -274,10 +259,22 @@ def test_damaged_entries_and_leftovers_of_a_kill_are_made_again(paths, tmp_path)
     cut.write_bytes(cut.read_bytes()[:-9])
     flipped.write_bytes(flipped.read_bytes()[:-9] + b"123456789")
     empty.write_bytes(b"")
-    (folder / "partial" / "abandoned").write_bytes(b"half")
-    os.utime(folder / "partial" / "abandoned", (0, 0))
+    abandoned, users = folder / "v2" / "partial" / "a.tfspeed-partial", folder / "v2" / "partial" / "notes"
+    for old in (abandoned, users):
+        old.write_bytes(b"half")
+        os.utime(old, (0, 0))
     assert_same_elements(on_disk(paths, folder), slices(paths).map(shrink).batch(5))
-    assert len(entries(folder)) == COUNT
+    assert (len(entries(folder)), users.exists()) == (COUNT + 1, True)
+
+
+def test_an_entry_of_an_earlier_format_is_never_served(tmp_path, monkeypatch):
+    key, check, parts = np.int64(5), np.int64(6), np.array([b"old"], object)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(disk, "FORMAT_VERSION", 1)
+        assert disk.Folder(tmp_path, "work", 1).save(key, check, parts)
+        assert disk.Folder(tmp_path, "work", 1).load(key, check)[0]
+    shutil.copytree(tmp_path / "v1", tmp_path / "v2")
+    assert not disk.Folder(tmp_path, "work", 1).load(key, check)[0]
 
 
 def test_two_jobs_fill_one_folder_at_once(paths, tmp_path):

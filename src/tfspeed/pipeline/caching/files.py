@@ -1,66 +1,122 @@
-"""Notice when a file that a cached example was made from has changed."""
+"""Prove that a file is as it was, without reading it.
 
-import functools
+A cached example is valid for the contents of its files. Reading and hashing those is always right, and a
+*stamp* only spares that: a number that is sure to change when the contents do. A file's times alone are
+no stamp. They tick coarsely, a network's are out of date, and a write through a memory map sets them only
+if it finds its page clean. So a file is given one only on a local disk, once it has been still for a
+while and its pages have been written out.
+"""
+
+import contextlib
+import ctypes
 import os
-import threading
+import re
+import stat
+import struct
+import sys
+import time
+from itertools import repeat
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-# What Python spends on remembering one example's files.
-NOTE_BYTES = 384
+NO_STAMP = 0
+# In a probe's cache, which gives the data of other examples on purpose, this stands for any stamp.
+ANY_STAMP = 1
+# Longer than a tick of any file system's clock.
+_STILL_SECONDS = 2.0
+_LOCAL_DISKS = (0xEF53, 0x58465342, 0x9123683E)  # ext4, XFS and Btrfs, by the numbers of statfs(2)
+_WAIT_WRITE_AND_WAIT = 7  # the flags of sync_file_range(2)
+_WORKING_FOLDER, _BASIC_FIELDS = -100, 0x7FF  # for statx(2)
+# Of its record: the inode and size; then the times of birth, change and modification, and the device.
+_RECORD = struct.Struct("32x 16s 32x 64s 112x")
+_STEPS_BACK = re.compile(rb"(^|/)(?!\.\.?/)[^/]+/+(\./+)*\.\./")
+
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+# os.stat gives up Python's lock for each file, and getting it back takes longer than the call.
+_statx = getattr(ctypes.PyDLL(None), "statx", None) if _libc else None
+_other_devices: set[int] = set()  # known not to be local disks
+_spare: list[tuple[bytearray, list[Any]]] = []  # room for records, and a pointer to each
 
 
-def stamp(names: list[bytes]) -> int:
-    """A number that changes when any of the files does."""
-    return hash(tuple(map(_times_and_size, names)))
+def unchanged(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None = None) -> bool:
+    """Whether the files of a batch all have the stamps of their entries.
+
+    `names` has a name or a row of them for each example. A salt stands for whatever else its key holds.
+    """
+    old = entries[:, 2].tolist()
+    if NO_STAMP in old:
+        return False
+    return (now := _stamps(names, salts)) == old or (bool(now) and set(old) == {ANY_STAMP})
 
 
-def _times_and_size(name: bytes) -> tuple[int, ...]:
+def stamps(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None = None) -> np.ndarray:
+    """One for each example, to be asked for before its files are read.
+
+    An example that is not in the cache gets none, so that a file that is never kept costs nothing here.
+    """
+    found = np.full(len(names), NO_STAMP, np.int64)
+    for row, (slot, _, old) in enumerate(entries.tolist()):
+        files = names[row : row + 1]
+        if slot < 0 or (old == NO_STAMP and not all(map(_may_be_stamped, files.flat))):
+            continue
+        for stamp in _stamps(files, None if salts is None else salts[row : row + 1]):
+            # A change from here on gives another stamp, or is too recent to pass.
+            if old in (stamp, ANY_STAMP) or all(map(_settle, files.flat)):
+                found[row] = stamp
+    return found
+
+
+def _stamps(names: np.ndarray, salts: np.ndarray | None) -> list[int]:
+    """Empty if a file cannot be found. This runs for every batch, so no line of it runs for each file."""
+    if _statx is None:
+        return []
+    records, pointers = _records(names.size)
+    calls = map(_statx, repeat(_WORKING_FOLDER), names.flat, repeat(0), repeat(_BASIC_FIELDS), pointers)
+    fields: Any = () if any(calls) else _RECORD.iter_unpack(records[: names.size * _RECORD.size])
+    _spare.append((records, pointers))
+    if names.ndim > 1:
+        fields = zip(*[iter(fields)] * names.shape[1], strict=True)
+    return list(map(hash, fields if salts is None else zip(fields, salts.tolist(), strict=False)))
+
+
+def _records(count: int) -> tuple[bytearray, list[Any]]:
+    with contextlib.suppress(IndexError):
+        if len((spare := _spare.pop())[1]) >= count:
+            return spare
+    records = bytearray(count * _RECORD.size)
+    start = ctypes.c_char.from_buffer(records)
+    return records, [ctypes.byref(start, number * _RECORD.size) for number in range(count)]
+
+
+def _may_be_stamped(name: bytes) -> bool:
+    # TensorFlow resolves `link/..` by its spelling, and the system by following the link.
+    if _statx is None or b"://" in name or _STEPS_BACK.search(name):
+        return False
     try:
         found = os.stat(name)
     except (OSError, ValueError):
-        return _remote(name) if b"://" in name else ()
-    # A copy can set the time of modification, but not that of the last change.
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        return False
+    return _is_still(found) and found.st_dev not in _other_devices
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def _remote(name: bytes) -> tuple[int, ...]:
-    """Asking costs about as much as reading, so a recent answer is used again."""
-    try:
-        found = tf.io.gfile.stat(name)
-    except tf.errors.OpError:
-        return ()
-    return found.length, found.mtime_nsec
+def _is_still(found: os.stat_result) -> bool:
+    now = time.clock_gettime(time.CLOCK_REALTIME)
+    return stat.S_ISREG(found.st_mode) and now - found.st_ctime > _STILL_SECONDS
 
 
-class Watch:
-    """The files behind the examples in one cache."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._changes = most, 0
-        self._noted: dict[int, tuple[list[bytes], int | None]] = {}
-        self._lock = threading.Lock()
-
-    def note(self, keys: np.ndarray, names: np.ndarray) -> np.ndarray:
-        """Called before the files are read. Says which examples are now watched, and so may be kept."""
-        watched = []
-        for key, files in zip(keys.tolist(), names.tolist(), strict=True):
-            watched.append(key in self._noted or len(self._noted) < self._most)
-            # An earlier note stands, since what is held under the key may be that old.
-            if watched[-1] and self._noted.get(key, (None, None))[1] is None:
-                local = [name for name in files if b"://" not in name]
-                self._noted[key] = (local, stamp(local))
-        return np.array(watched, bool)
-
-    def drop_changed(self, table: tf.Tensor) -> int:
-        """Gives the number of changes so far. A second caller waits until the first has dropped them."""
-        with self._lock:
-            changed = [key for key, (names, old) in self._noted.copy().items() if stamp(names) != old]
-            if changed:
-                tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=np.array(changed, "int64"))
-            # They count as changed until they are read again, in case a call is about to store the old data.
-            self._noted.update((key, (self._noted[key][0], None)) for key in changed)
-            self._changes += len(changed)
-            return self._changes
+def _settle(name: bytes) -> bool:
+    """Write the file's pages out, after which the next write to any of them sets its times."""
+    assert _libc is not None
+    # Merely opening a pipe would wake its writer.
+    if not _may_be_stamped(name):
+        return False
+    with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:
+        system = (ctypes.c_long * 32)()
+        if _libc.fstatfs(file.fileno(), system) or system[0] & 0xFFFFFFFF not in _LOCAL_DISKS:
+            _other_devices.add(os.fstat(file.fileno()).st_dev)
+            return False
+        whole = ctypes.c_int64(0), ctypes.c_int64(0)
+        failed = _libc.sync_file_range(file.fileno(), *whole, _WAIT_WRITE_AND_WAIT)
+        return not failed and _is_still(os.fstat(file.fileno()))
+    return False

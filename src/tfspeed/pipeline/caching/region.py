@@ -1,6 +1,5 @@
 """Which ops of a function may be cached, and the places where it could be cut."""
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -46,7 +45,8 @@ def _can_be_key(value: Value) -> bool:
 
 
 def _hides_files(op: Op) -> bool:
-    if op.type == "MatchingFiles" or (op.type == "ReadFile" and op.inputs[0].given):
+    """A cache reads an example's files itself, first of all, by names that are part of its key."""
+    if op.type == "MatchingFiles" or (op.type == "ReadFile" and (op.inputs[0].given or op.after)):
         return True
     inner = (other.type for body in op.bodies for other in body.all_ops())
     return op.type in families.DATASET_BUILDERS or not (
@@ -95,41 +95,3 @@ def cuts(function: Function, ops: Sequence[Op], sizes: Mapping[Value, float]) ->
 
 def _kept_bytes(function: Function, region: Collection[Op], sizes: Mapping[Value, float]) -> float:
     return sum(sizes.get(value, float("inf")) for value in body_of(function, region).results)
-
-
-def identity(body: Function) -> str | None:
-    """A name for exactly this work, to find its results by in another run; None if it calls Python."""
-    digest = hashlib.sha256(tf.__version__.encode())
-    if any(op.type in families.PYTHON for op in body.all_ops()):
-        return None
-    for part in _spelled_out(body):
-        digest.update(len(part).to_bytes(8, "little") + part)
-    return digest.hexdigest()[:32]
-
-
-def _spelled_out(function: Function) -> Iterator[bytes]:
-    numbers = {value: number for number, value in enumerate((*function.arguments, *function.producers))}
-    yield repr([value.spec for value in function.arguments]).encode()
-    for op in function.ops:
-        yield op.type.encode()
-        for name in sorted(op.attrs):
-            if name[0] != "_" and name not in op.functions:
-                yield name.encode() + op.attrs[name].SerializeToString(deterministic=True)
-        for value in op.inputs:
-            yield _contents(value, op) if value.given else b"%d" % numbers[value]
-        for body in op.bodies:
-            yield from _spelled_out(body)
-    yield from (
-        _contents(value, None) if value.given else b"%d" % numbers[value] for value in function.results
-    )
-
-
-def _contents(value: Value, op: Op | None) -> bytes:
-    if value.constant is not None:
-        return bytes(tf.io.serialize_tensor(tf.constant(value.constant, value.dtype)).numpy())
-    if op is None or op.type != "LookupTableFindV2":
-        return b"handle"  # passed on to a branch, which spells out its own use of it
-    table = tf.raw_ops.LookupTableExportV2(
-        table_handle=value.captured, Tkeys=op.attr("Tin"), Tvalues=op.attr("Tout")
-    )
-    return repr(sorted(zip(*(column.numpy().tolist() for column in table), strict=True))).encode()

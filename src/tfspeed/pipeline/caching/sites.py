@@ -30,6 +30,7 @@ class Cut:
     ops: list[int]  # positions in the chain's function
     bytes: float  # for one example
     seconds: float
+    file_bytes: float  # that an example reads
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,12 @@ def survey(site: Site, prober: Prober) -> Survey | None:
     seconds = {cut: _seconds(function, cut, source, examples) for cut in front[:_MOST_CUTS]}
     # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
     cuts = [
-        Cut(sorted(positions[op] for op in cut), kept(cut), min(s for c, s in seconds.items() if cut <= c))
+        Cut(
+            sorted(positions[op] for op in cut),
+            kept(cut),
+            min(s for c, s in seconds.items() if cut <= c),
+            sum(sizes[op.outputs[0]] for op in cut if op.type == "ReadFile"),
+        )
         for cut in seconds
     ]
     return Survey(cuts, estimated_length(source, prober, once=True), source.length >= 0)

@@ -1,7 +1,8 @@
 """Private caches for probes, so that the user's cache starts empty and its budget goes to real data."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
+from tfspeed.pipeline.caching.storage import EVERY_KEY
 from tfspeed.pipeline.caching.store import Store
 
 _MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 8, 0.25
@@ -9,7 +10,7 @@ _MOST_BYTES = 256 << 20
 
 
 def for_comparing(store: Store) -> Store:
-    return Store(replace(store.plan, room=min(store.plan.room, _MOST_BYTES)))
+    return _twin(store, min(store.plan.room, _MOST_BYTES), EVERY_KEY)
 
 
 def for_timing(store: Store) -> Store:
@@ -20,7 +21,13 @@ def for_timing(store: Store) -> Store:
     """
     keys = timing_keys(store)
     room = int(min(_MOST_BYTES, 32 * keys * (store.plan.example_bytes + 1024)))
-    return Store(replace(store.plan, room=room), (keys - 1, 0, max(round(keys * store.plan.hit_rate), 1) - 1))
+    return _twin(store, room, (keys - 1, 0, max(round(keys * store.plan.hit_rate), 1) - 1))
+
+
+def _twin(store: Store, room: int, knobs: Sequence[int]) -> Store:
+    twin = Store(store.plan, knobs)
+    twin.storage.start_anew(room)
+    return twin
 
 
 def timing_keys(store: Store) -> int:

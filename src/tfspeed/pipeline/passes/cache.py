@@ -8,19 +8,19 @@ from pathlib import Path
 
 from tfspeed.pipeline import memory
 from tfspeed.pipeline.caching import region
-from tfspeed.pipeline.caching.complete import always_the_same_examples
 from tfspeed.pipeline.caching.disk import Folder
+from tfspeed.pipeline.caching.identity import identity
 from tfspeed.pipeline.caching.recurrence import reads_of_each
 from tfspeed.pipeline.caching.shelves import ENTRY_OVERHEAD
 from tfspeed.pipeline.caching.sites import LEAST_READS, Cut, Site, Survey, site_at
 from tfspeed.pipeline.caching.store import Plan, Store
 from tfspeed.pipeline.facts import Facts
-from tfspeed.pipeline.graph import edit, families
+from tfspeed.pipeline.graph import edit
 from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of
-from tfspeed.pipeline.graph.ir import Function, Op
+from tfspeed.pipeline.graph.ir import Op
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
 from tfspeed.pipeline.places import place_of_op
-from tfspeed.pipeline.stages import Map, Stage, in_parallel, mapped, with_function
+from tfspeed.pipeline.stages import Map, Stage, in_parallel, with_function
 from tfspeed.report import units
 
 # What a hit costs, to weigh cuts by. Whether the cache pays at all is measured afterwards.
@@ -42,7 +42,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     if (reads := reads_of_each(stage, facts, survey.examples)) < LEAST_READS or survey.examples == math.inf:
         yield Refusal("read-once", "each example is read only once", chain.place)
         return
-    free = int(memory.unclaimed(facts.reader.memory) * _SHARE_FOR_CACHES)
+    free = int(memory.unclaimed(facts.reader.memory, memory.reclaimable()) * _SHARE_FOR_CACHES)
     on_disk = isinstance(facts.reader.cache, Path)
     legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
     if not legal:
@@ -51,7 +51,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     ops = {function.ops[position] for position in cut.ops}
     body, held = region.body_of(function, ops), _share_held(cut, survey, free)
 
-    name = region.identity(body) if on_disk and _disk_saves(cut) > 0 else None
+    name = identity(body) if on_disk and _disk_saves(cut) > 0 else None
     folder = Folder(Path(str(facts.reader.cache)), name, len(body.results)) if name else None
     if folder is None and held < _least_share(site, ops):
         need = units.size((survey.examples or 0) * cut.bytes)
@@ -61,8 +61,9 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
     room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
     examples, hit_rate = int(survey.examples or _UNKNOWN_EXAMPLES), (1 if folder else held) * (1 - 1 / reads)
+    budget = facts.reader.memory
     store = Store(
-        Plan(body, room, folder, examples, cut.bytes, cut.seconds, hit_rate, _arguments(site, body))
+        Plan(body, room, budget, folder, examples, cut.bytes, cut.seconds, cut.file_bytes, hit_rate)
     )
     memory.claim(store, room)
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
@@ -74,20 +75,6 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         + (", and on disk" if folder else "")
     )
     yield Rewrite(_with_cache(site, ops, store, facts), f"the work up to {last.type} is kept: {where}", place)
-
-
-def _arguments(site: Site, body: Function) -> Stage | None:
-    function, source = site.chain.function, site.chain.source
-    naming = edit.ancestry(function.ops, values=body.arguments)
-    if not always_the_same_examples(source) or any(
-        op.type in families.FILE_READS | families.PYTHON for op in naming
-    ):
-        return None
-    return mapped(
-        source,
-        Function(function.arguments, tuple(op for op in function.ops if op in naming), body.arguments),
-        None,
-    )
 
 
 def _is_legal(cut: Cut, site: Site) -> bool:
@@ -135,10 +122,13 @@ def _with_cache(site: Site, cached: set[Op], store: Store, facts: Facts) -> Stag
     for model, part in zip(models, edit.in_parts(function.arguments, groups, function.results), strict=True):
         first, result = result is chain.source, with_function(model, result, part)
         # tf.data would have run the pure work in parallel, and no longer sees that it can.
-        if first and isinstance(model, Map) and not model.parallel and _may_run_ahead(model, facts):
+        serial = isinstance(model, Map) and not model.parallel
+        if first and serial and _may_run_ahead(model, chain.stages[-1], facts):
             result = in_parallel(result)
     return result
 
 
-def _may_run_ahead(first: Map, facts: Facts) -> bool:
-    return not first.arguments.get("force_synchronous") and facts.why_not_ahead(first.source) is None
+def _may_run_ahead(first: Stage, last: Stage, facts: Facts) -> bool:
+    if first.arguments.get("force_synchronous") or facts.reads_files_on_demand(last):
+        return False
+    return facts.why_not_ahead(first.source) is None
