@@ -9,6 +9,7 @@ from functools import partial
 
 import tfspeed
 from benchmarks import workloads
+from benchmarks.folds import thirty_folds
 from benchmarks.machine import describe_machine
 from benchmarks.memory import cache_size, ten_times
 from benchmarks.results import Result, markdown
@@ -16,7 +17,7 @@ from benchmarks.startup import time_help
 from benchmarks.whole_script import SCRIPTS, time_script
 
 RECORDS = {f"record-{name}": name for name in workloads.NAMES}
-MEMORY = {"cache-size": cache_size, "ten-times": ten_times}
+MEMORY = {"cache-size": cache_size, "ten-times": ten_times, "folds": thirty_folds}
 # Each of these modules has PARTS: for each name, a function that gives the rows of its table.
 SUITES = {
     name: importlib.import_module(f"benchmarks.{name}").PARTS
