@@ -153,3 +153,56 @@ model().fit(data(2), callbacks=[Broken()], verbose=0)
         run[1][run[1].index("Traceback") : run[1].index("KeyError: 'mine'")] for run in (plain, ours)
     ]
     assert (ours[2], tracebacks[1]) == (1, tracebacks[0])
+
+
+def test_forks_threads_and_saved_iterators_are_as_under_python(tmp_path):
+    body = """
+import gc, multiprocessing, os, signal, sys, threading
+
+def manager(**things):
+    return tf.train.CheckpointManager(tf.train.Checkpoint(**things), f"saved{os.getpid()}", 1)
+
+def train():
+    batches = iter(tf.data.Dataset.range(90).shuffle(90).map(lambda n: n * 2).batch(4).repeat())
+    for step in range(12):
+        show("batch", next(batches))
+        if step == 3:
+            saver = manager(iterator=batches)
+            saver.save()
+        if step == 8:
+            saver.restore_or_initialize()
+
+train()
+unordered = iter(tf.data.Dataset.range(90).map(lambda n: n * 2, 2, deterministic=False).batch(90).repeat())
+for step in range(12):
+    next(unordered)
+manager(iterator=unordered).save()
+# With an iterator of its own still alive, a child of plain Python hangs too.
+del unordered
+gc.collect()
+rows = tf.data.Dataset.from_tensor_slices(ROWS).map(lambda x: x * 2).batch(9)
+for epoch in range(4):
+    show("epoch", sum(np.sum(batch) for batch in rows))
+sys.stdout.flush()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+process = multiprocessing.get_context("fork").Process(target=sys.exit, args=(5,))
+process.start()
+process.join()
+print(process.exitcode)
+for thread in threading.enumerate():
+    if thread is not threading.current_thread():
+        thread.join(60)
+print(threading.active_count())
+"""
+    plain, ours, report = run_both(tmp_path, body)
+    assert (ours[0], ours[2]) == (plain[0], 0)
+    assert plain[0].split()[-3:] == ["7", "5", "1"]
+    assert [pipeline["after"] != pipeline["before"] for pipeline in report["pipelines"]] == [
+        True,
+        False,
+        True,
+    ]
+    assert [d["pipeline"] for d in report["decisions"] if d["code"] == "read-as-written"] == [0, 1]

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from support.oracle import assert_close
 from tfspeed.experiment.budget import Budget
+from tfspeed.internals.datasets import Optimized
 from tfspeed.pipeline.epochs import optimized
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.probe import Prober
@@ -21,7 +22,14 @@ def slices(*arrays):
     return Dataset.from_tensor_slices(arrays[0] if len(arrays) == 1 else arrays)
 
 
-def apply(names, dataset, reader=DIRECT, verify=True):
+class _NeverTakenOver(Optimized):
+    """The pipeline as written would take over at an error, and hide a rewrite's fault."""
+
+    def __iter__(self):
+        return self._start() if tf.executing_eagerly() else super().__iter__()
+
+
+def apply(names, dataset, reader=DIRECT, verify=True, takeover=False):
     """The rewritten dataset, with its `shape` and the `codes` of the refusals. It has passed verification."""
     lifted = lift(dataset)
     prober, version = Prober(Budget(600)), Version(lifted.root)
@@ -32,6 +40,8 @@ def apply(names, dataset, reader=DIRECT, verify=True):
     if verify:
         segment.verifier.check(root)
     result = optimized(root, lower_checked(root, lifted), lifted)
+    if not takeover:
+        result.__class__ = _NeverTakenOver
     result.shape, result.codes, result.root = describe(root), codes, root
     return result
 

@@ -11,7 +11,7 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import op_def_registry, ops
 
-from tfspeed.internals import graphs, iterators
+from tfspeed.internals import forks, graphs, iterators
 from tfspeed.internals.dataset_kinds import ASK, SOURCES, TRANSFORMATIONS, WRAPPERS
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -56,8 +56,7 @@ class Optimized(Built):
         self.__dict__.update({name: value for name, value in vars(original).items() if name[0] != "_"})
 
     def __iter__(self) -> Iterator[Any]:
-        # An iterator made inside a tf.function is made again on every call, whatever has changed by then.
-        return self._start() if tf.executing_eagerly() else iterator(self)
+        return _bare_iterator(self)  # handles.py chooses what it reads.
 
 
 def iterator(dataset: Dataset) -> Iterator[Any]:
@@ -66,8 +65,10 @@ def iterator(dataset: Dataset) -> Iterator[Any]:
 
 
 def _bare_iterator(dataset: Dataset) -> Iterator[Any]:
-    with ops.colocate_with(dataset._variant_tensor):
-        return OwnedIterator(dataset)
+    with forks.postponed(), ops.colocate_with(dataset._variant_tensor):
+        made = OwnedIterator(dataset)
+        forks.never_free_in_a_child(iterators.resource_of(made))
+    return made
 
 
 def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[Any]:
@@ -121,10 +122,15 @@ def unwrapped(dataset: Dataset) -> Dataset:
     while True:
         if isinstance(dataset, Optimized):
             dataset = dataset._original
-        elif attribute := WRAPPERS.get(_builtin_class(dataset, WRAPPERS)):
-            dataset = getattr(dataset, attribute)
+        elif (inner := wrapped_by(dataset)) is not None:
+            dataset = inner
         else:
             return dataset
+
+
+def wrapped_by(dataset: Dataset) -> Dataset | None:
+    attribute = WRAPPERS.get(_builtin_class(dataset, WRAPPERS))
+    return getattr(dataset, attribute) if attribute else None
 
 
 def _builtin_class(dataset: Dataset, table: Mapping[str, object]) -> str:
@@ -244,9 +250,11 @@ def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
 
     Given that handle, a new op shares the user's state. Serializing copies all arrays upstream.
     """
-    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
     graph = tf.compat.v1.GraphDef.FromString(
-        dataset._as_serialized_graph(external_state_policy=policy).numpy()
+        tf.raw_ops.DatasetToGraphV2(
+            input_dataset=dataset._variant_tensor, external_state_policy=policy
+        ).numpy()
     )
     nodes = {node.name: node for node in graph.node}
     [node] = (nodes[result.input[0].partition(":")[0]] for result in graph.node if result.op == "_Retval")

@@ -1,6 +1,7 @@
 """Tell the libraries' code in a stack by their private names. Imports no TensorFlow."""
 
-from types import FrameType
+from collections.abc import Iterator
+from types import FrameType, TracebackType
 
 
 def is_keras(frame: FrameType) -> bool:
@@ -13,3 +14,25 @@ def is_keras(frame: FrameType) -> bool:
 def is_autographs(file: str) -> bool:
     """Whether AutoGraph generated it from a function."""
     return "__autograph_generated" in file
+
+
+def without_our_frames(frames: TracebackType | None) -> TracebackType | None:
+    """The script's traceback should read as it does without us."""
+    theirs = []
+    while frames is not None:
+        if not module_of(frames.tb_frame).startswith("tfspeed."):
+            theirs.append(frames)
+        frames = frames.tb_next
+    for frame in reversed(theirs):
+        frames = TracebackType(frames, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+    return frames
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -6,6 +6,7 @@ lock. So a variable takes a second reference, and an op in another thread drops 
 Nothing is closed: an iterator that something else still refers to lives on.
 """
 
+import _thread
 import functools
 import queue
 import threading
@@ -17,6 +18,8 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
 
+from tfspeed.internals import forks
+
 _GLANCE_SECONDS = 0.004
 _SETTLING_SECONDS = 0.001
 # A finalizer may run anywhere, even inside a lock, so it only puts into a queue that permits that.
@@ -24,10 +27,15 @@ _dropped: queue.SimpleQueue[tuple[tf.Tensor, threading.Event]] = queue.SimpleQue
 _unfinished: set[threading.Event] = set()
 
 
+def resource_of(iterator: OwnedIterator) -> tf.Tensor:
+    """Taken so that a `Switchable` does not notice."""
+    return vars(iterator)["_iterator_resource"]
+
+
 def free_in_background(iterator: Any) -> threading.Event:
     """Once Python has done with it. The event is set when that is over, or at once if it cannot be done."""
     freed = threading.Event()
-    resource = iterator._iterator_resource if isinstance(iterator, OwnedIterator) else None
+    resource = resource_of(iterator) if isinstance(iterator, OwnedIterator) and not forks.is_child() else None
     if resource is None or not tf.executing_eagerly() or not resource.device.startswith("/job:localhost"):
         freed.set()
         return freed
@@ -36,6 +44,7 @@ def free_in_background(iterator: Any) -> threading.Event:
         tf.raw_ops.AssignVariableOp(
             resource=holder, value=tf.raw_ops.OptionalFromValue(components=[resource])
         )
+    forks.never_free_in_a_child(holder)
     _start_dispatcher()
     weakref.finalize(iterator, _drop, holder, freed).atexit = False
     return freed
@@ -51,7 +60,7 @@ def wait_while_busy(freed: threading.Event) -> None:
 
 def wait_for_all() -> None:
     """Until no dropped iterator can still write to a variable."""
-    for freed in _unfinished.copy():
+    for freed in () if forks.is_child() else _unfinished.copy():
         freed.wait()
 
 
@@ -62,7 +71,8 @@ def _drop(holder: tf.Tensor, freed: threading.Event) -> None:
 
 @functools.cache
 def _start_dispatcher() -> None:
-    threading.Thread(target=_dispatch, name="tfspeed-iterators", daemon=True).start()
+    # Not a threading.Thread, which a script that joins all its threads would wait for.
+    _thread.start_new_thread(_dispatch, ())
 
 
 def _dispatch() -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.internals import datasets
-from tfspeed.pipeline import barriers, buffers, memory
+from tfspeed.pipeline import barriers, buffers, memory, takeover
 from tfspeed.pipeline.caching.store import stores_of
 from tfspeed.pipeline.facts import own_effect
 from tfspeed.pipeline.graph.effects import Effect
@@ -33,7 +33,7 @@ def optimized(root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> tf.data.
     memory.claim(fast, buffers.held_bytes(root))
     for store in stores_of(root):
         store.open()
-    return fast
+    return takeover.watched(fast, root, lifted)
 
 
 class Epochs:

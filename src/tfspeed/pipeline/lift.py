@@ -1,7 +1,7 @@
 """Walk a Dataset's Python objects into stages."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +27,8 @@ class Lifted:
     written: Mapping[Stage, tf.data.Dataset]
 
 
-def lift(dataset: tf.data.Dataset) -> Lifted:
-    """A dataset that is used twice becomes two stages, as it gets two iterators."""
+def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = lambda _: False) -> Lifted:
+    """A dataset that is used twice becomes two stages, as it gets two iterators. A leaf stays opaque."""
     written: dict[Stage, tf.data.Dataset] = {}
     tags = itertools.count()
 
@@ -37,7 +37,7 @@ def lift(dataset: tf.data.Dataset) -> Lifted:
         length = int(inner.cardinality())
         common: dict[str, Any] = {"spec": outer.element_spec, "owner": inner, "tag": tag, "length": length}
         parts = datasets.take_apart(inner) if depth < MOST_DEPTH and tag < MOST_STAGES else None
-        if parts is None:
+        if parts is None or is_leaf(outer):
             stage: Stage = Opaque(op=type(inner).__name__, **common)
         elif any(len(traced.graph.get_operations()) > _MOST_NODES for traced in parts.functions.values()):
             stage = Opaque(op=parts.op, place=place_of_function(parts.code, ()), too_large=True, **common)
@@ -71,7 +71,9 @@ def lift(dataset: tf.data.Dataset) -> Lifted:
         written[stage] = outer
         return stage
 
-    return Lifted(visit(dataset, 0), written)
+    lifted = Lifted(visit(dataset, 0), dict(written))
+    written.clear()  # `visit` refers to itself, and would keep the datasets until the next collection.
+    return lifted
 
 
 def _is_too_large(function: Function) -> bool:

@@ -130,9 +130,8 @@ class Segment:
 
 def lower_checked(root: Stage, lifted: Lifted) -> tf.data.Dataset:
     """The real dataset. Building it reads nothing."""
-    limit = min(_MOST_SERIALIZED_BYTES, memory.available() // 8)
     for stage in walk(root):
-        if stage not in lifted.written and needs_serializing(stage) and _array_bytes(stage, lifted) > limit:
+        if stage not in lifted.written and needs_serializing(stage) and too_large_to_serialize(stage, lifted):
             raise Rejected(
                 "too-large", "taking over the state of a shuffle or cache would copy the arrays before it"
             )
@@ -142,7 +141,7 @@ def lower_checked(root: Stage, lifted: Lifted) -> tf.data.Dataset:
     return dataset
 
 
-def _array_bytes(stage: Stage, lifted: Lifted) -> int:
+def too_large_to_serialize(stage: Stage, lifted: Lifted) -> bool:
     written = next(other for other in lifted.written if other.owner is stage.owner)
     tensors = [
         t
@@ -150,4 +149,5 @@ def _array_bytes(stage: Stage, lifted: Lifted) -> int:
         if isinstance(source, Source)
         for t in datasets.source_tensors(source.owner)
     ]
-    return sum(t.shape.num_elements() * t.dtype.size for t in tensors if tf.is_tensor(t))
+    size = sum(t.shape.num_elements() * t.dtype.size for t in tensors if tf.is_tensor(t))
+    return bool(size > min(_MOST_SERIALIZED_BYTES, memory.available() // 8))

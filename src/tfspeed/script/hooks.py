@@ -8,12 +8,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import FrameType, TracebackType
+from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, cast
 
-from tfspeed.internals import autograph
-from tfspeed.internals.frames import is_keras
+from tfspeed.internals import autograph, callers
+from tfspeed.internals.frames import is_keras, without_our_frames
 from tfspeed.internals.patches import owner_of
 from tfspeed.models.calls import ModelCall, is_dataset
 from tfspeed.report.record import Place
@@ -31,7 +31,7 @@ def _iterate(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
     reading = loops.reading_at(caller)
     if reading is not None and not is_keras(caller):
         use = Use("loop", 1, reading.steps, may_stop=reading.may_stop, recurs=not reading.built_here)
-        call["self"] = uses.for_loop(call["self"], use, caller)
+        call["self"] = uses.for_loop(call["self"], replace(use, holder=callers.holder_of_iterator()), caller)
 
 
 def _loop_compiled(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
@@ -43,6 +43,9 @@ def _call_compiled(uses: Uses, call: dict[str, Any], caller: FrameType) -> None:
     def faster(value: object) -> object:
         return uses.for_loop(value, Use("loop", 1, may_stop=True), caller) if is_dataset(value) else value
 
+    # A stage that the function adds to its argument is hidden from the search.
+    if "ignore_errors" in getattr(getattr(call["self"].python_function, "__code__", None), "co_names", ()):
+        return
     call["args"] = tuple(map(faster, call.get("args", ())))
     call["kwds"] = {name: faster(value) for name, value in call.get("kwds", {}).items()}
 
@@ -126,7 +129,7 @@ def _observed(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Cal
         try:
             return original(*args, **kwargs) if is_ours() else stand_in(original, *args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
+            error.__traceback__ = without_our_frames(error.__traceback__)
             raise
 
     return wrapper
@@ -153,7 +156,7 @@ def _swapping(original: Callable[..., Any], hook: Hook, swap: Swap, uses: Uses) 
                 uses.spare_the_wait(args[0], result)
             return result
         except BaseException as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
+            error.__traceback__ = without_our_frames(error.__traceback__)
             raise
 
     return wrapper
@@ -175,22 +178,10 @@ def _chained(original: Callable[..., Any], hook: Hook, uses: Uses, chain: Chain)
             )
             return chain.run(call, lambda made: original(made.model, **made.arguments))
         except BaseException as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
+            error.__traceback__ = without_our_frames(error.__traceback__)
             raise
 
     return wrapper
-
-
-def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
-    """The script's traceback should read as it does without us."""
-    theirs = []
-    while frames is not None:
-        if not str(frames.tb_frame.f_globals.get("__name__")).startswith("tfspeed."):
-            theirs.append(frames)
-        frames = frames.tb_next
-    for frame in reversed(theirs):
-        frames = TracebackType(frames, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
-    return frames
 
 
 def _bound(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -12,11 +13,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from tfspeed.failures import raises_failures
+from tfspeed.internals import callers
 from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, Participant, Proceed, epochs_of, is_dataset
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import Settings
-from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.report.record import Decision, PipelineRecord, Report
 from tfspeed.script import loops
 from tfspeed.script.chain import as_ours
 from tfspeed.script.input_time import InputTime
@@ -41,9 +43,14 @@ class Use:
     may_stop: bool = False
     distributed: bool = False
     recurs: bool = True  # whether the loops around the call read this same dataset again
+    holder: callers.Holder | None = None
 
     def shared(self, distributed: bool) -> "Use":
         return replace(self, distributed=distributed)
+
+
+def _read_as_written(reason: str) -> Decision:
+    return Decision("all", "declined", "read-as-written", reason)
 
 
 def _uses_of(call: ModelCall) -> dict[str, Use]:
@@ -128,7 +135,8 @@ class Uses(Participant):
                 datasets.spare_the_wait(dataset, iterator)
 
     def faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
-        if not self.observer.optimizes:
+        # Replicas read through an iterator that nothing can take over after an error.
+        if not self.observer.optimizes or (use.distributed and callers.catches_errors()):
             return dataset
         # Another thread of the script that is reading meanwhile does not wait for our search.
         if self.broken or not self._lock.acquire(blocking=False):
@@ -152,6 +160,7 @@ class Uses(Participant):
 
     def _faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
         from tfspeed.pipeline.search import known_length, search
+        from tfspeed.pipeline.takeover import ON_TAKEOVER, why_not_search
 
         if (length := known_length(dataset)) is None:
             return dataset
@@ -171,10 +180,15 @@ class Uses(Participant):
             history.outcome.complete or passes <= 2 * history.searched_for
         )
         if not settled and elements > _PEEK_ELEMENTS and not self._has_looked_enough(elements):
+            if (reason := why_not_search(dataset, use.holder)) is not None:
+                self._note(PipelineRecord(use.name, "", "", (_read_as_written(reason),)), elements)
+                return dataset
             steps = None if use.steps is None else passes * use.steps
             reader = Reader(use.name, True, passes, steps, may_stop, use.distributed)
             history.outcome, history.searched_for = search(dataset, self.settings, reader, self.quiet), passes
-            self._note(self._record(history.outcome), elements)
+            self._note(record := self._record(history.outcome), elements)
+            if history.outcome.dataset is not dataset:
+                vars(history.outcome.dataset)[ON_TAKEOVER] = functools.partial(self._taken_over, record)
         if history.outcome is None:
             return dataset
         self._input_time.add(use.name, history.outcome.record, use.passes / history.searched_for)
@@ -187,6 +201,12 @@ class Uses(Participant):
 
         with sys.modules["tensorflow"].init_scope():
             return cast(PipelineRecord, as_ours(rewrites.with_measured_stages, outcome))
+
+    def _taken_over(self, record: PipelineRecord, reason: str) -> None:
+        decision = _read_as_written(reason)
+        for row, old in enumerate(self.records):
+            if (old.use, old.before) == (record.use, record.before) and decision not in old.decisions:
+                self.records[row] = replace(old, decisions=(*old.decisions, decision))
 
     def _has_looked_enough(self, elements: float) -> bool:
         allowed = 1 + _SHARE_FOR_LOOKING * (time.perf_counter() - self._start)

@@ -1,0 +1,127 @@
+"""Tell from the stack what a program may do with a dataset or an iterator. Imports no TensorFlow."""
+
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from tfspeed.internals.frames import module_of, outwards
+
+# Their frames lie between the code that asks for a stage or an iterator and its making.
+_GO_BETWEENS = (
+    "tensorflow.python.data.",
+    "tensorflow.python.util.",
+    "tfspeed.internals.",
+    "tfspeed.script.hooks",
+)
+# These read a dataset, and let nobody else have what they make of it.
+_READERS = ("keras.src.", "tf_keras.src.", "tensorflow.python.distribute.", "tfspeed.")
+_LIBRARIES = (*_READERS, "tensorflow.")
+# These make a dataset a value inside another one.
+_EMBEDDERS = tuple(
+    f"tensorflow.python.data.ops.{name}"
+    for name in ("structured_function", "from_tensors_op", "from_tensor_slices_op")
+)
+_LOOPING = ("GET_ITER", "GET_YIELD_FROM_ITER")
+_CONSUMERS = ("list", "tuple", "sum", "min", "max", "sorted")
+_WRAPPERS = ("enumerate", "zip", "itertools", "islice")
+# The errors that a bad example raises, as against those of the machine or the network.
+DATA_ERRORS = tuple(
+    f"{name}Error"
+    for name in ("InvalidArgument", "DataLoss", "NotFound", "FailedPrecondition", "Unimplemented", "Unknown")
+)
+
+
+class Holder(enum.Enum):
+    """How a program can have an iterator in its hands, and so could save it, or read on after an error."""
+
+    ITER = enum.auto()
+    NUMPY = enum.auto()
+
+
+def _asking() -> tuple[FrameType | None, Holder]:
+    holder = Holder.ITER
+    for frame in outwards(sys._getframe()):
+        if frame.f_code.co_qualname == "NumpyIterator.__init__":
+            holder = Holder.NUMPY
+        elif not module_of(frame).startswith(_GO_BETWEENS):
+            return frame, holder
+    return None, holder
+
+
+def is_a_reader_asking() -> bool:
+    """Whether it is Keras, a strategy or tfspeed that is adding a stage, and not the program."""
+    frame, _ = _asking()
+    return frame is not None and module_of(frame).startswith(_READERS)
+
+
+def holder_of_iterator() -> Holder | None:
+    """For the iterator that is being made. None where only a loop gets it, which is most."""
+    frame, holder = _asking()
+    if frame is None:
+        return holder
+    only_read = module_of(frame).startswith(_READERS) or _only_loops(frame.f_code, frame.f_lasti, holder)
+    return None if only_read else holder
+
+
+def is_embedding(frame: FrameType | None) -> bool:
+    """Whether the code under `frame` is putting a dataset into another's elements or functions."""
+    nearest = (name for name in map(module_of, outwards(frame)) if name.startswith(("tfspeed.", *_EMBEDDERS)))
+    return next(nearest, "") in _EMBEDDERS
+
+
+def catches_errors() -> bool:
+    """Whether a caller names one of TensorFlow's errors, or the nearest may be about to catch any error."""
+    frames = list(_programs_frames())
+    if any(not {"OpError", *DATA_ERRORS}.isdisjoint(frame.f_code.co_names) for frame in frames):
+        return True
+    return any(_catches_everything(frame.f_code, frame.f_lasti) for frame in frames[:1])
+
+
+def _programs_frames() -> Iterator[FrameType]:
+    return (frame for frame in outwards(sys._getframe()) if not module_of(frame).startswith(_LIBRARIES))
+
+
+@functools.lru_cache(maxsize=256)
+def _catches_everything(code: CodeType, offset: int) -> bool:
+    bytecode = dis.Bytecode(code)
+    if not any(entry.start <= offset < entry.end for entry in bytecode.exception_entries):  # type: ignore[attr-defined]
+        return False
+    names = " ".join(instruction.opname for instruction in bytecode)
+    is_bare = "PUSH_EXC_INFO POP_TOP" in names or "RERAISE POP_TOP" in names
+    return is_bare or not {"Exception", "BaseException"}.isdisjoint(code.co_names)
+
+
+@functools.lru_cache(maxsize=256)
+def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
+    """Whether the instruction is that of a loop's header, of `list(dataset)` or of `next(iter(dataset))`."""
+    instructions = list(dis.get_instructions(code))
+    now = max(place for place, instruction in enumerate(instructions) if instruction.offset <= offset)
+    now += instructions[now].opname == "PRECALL"  # Python 3.11 makes some calls from there.
+    if instructions[now].opname in _LOOPING:
+        return True
+    call, *others = _names_in(instructions, now) or [""]
+    if holder is Holder.ITER and call in _CONSUMERS:
+        return "iter" not in others
+    if holder is Holder.ITER and call not in ("iter", *_WRAPPERS):
+        return False
+    taker = next(
+        place for place in range(now + 1, len(instructions)) if instructions[place].opname != "PRECALL"
+    )
+    if instructions[taker].opname == "CALL":
+        return _names_in(instructions, taker)[:1] in [[name] for name in ("next", *_CONSUMERS)]
+    return instructions[taker].opname in _LOOPING
+
+
+def _names_in(instructions: list[dis.Instruction], place: int) -> list[str]:
+    """Those in the source of a call, from its function's on."""
+    start, end = _span(instructions[place])
+    inside = (one for one in instructions[:place] if start <= _span(one)[0] and _span(one)[1] <= end)
+    return [one.argval for one in inside if one.opname.startswith("LOAD_") and isinstance(one.argval, str)]
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, last_line, column, last_column = (number or 0 for number in instruction.positions or (0,) * 4)
+    return (line, column), (last_line, last_column)

@@ -1,0 +1,63 @@
+"""Leave nothing in a forked child that it would not have under plain `python`. Imports no TensorFlow.
+
+A child has none of its parent's threads. Freeing an iterator, as Python does on its way out, joins that
+iterator's threads, and so hangs or crashes. A lock that one of our threads held stays taken for ever.
+"""
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+_PATIENCE_SECONDS = 10
+_PARENT = os.getpid()
+_threaded: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+_held: list[object] = []
+_under_way: set[threading.Event] = set()
+_gate = threading.RLock()
+
+
+def is_child() -> bool:
+    return os.getpid() != _PARENT
+
+
+def never_free_in_a_child(value: object) -> None:
+    _threaded[id(value)] = value
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """A fork by another thread waits for the end of this block."""
+    done = threading.Event()
+    with _gate:
+        _under_way.add(done)
+    try:
+        yield
+    finally:
+        _under_way.discard(done)
+        done.set()
+
+
+def _before() -> None:
+    _gate.acquire()
+    for done in _under_way.copy():
+        done.wait(_PATIENCE_SECONDS)
+    # The child drops what the other threads held before it calls us.
+    _held.extend(reference() for reference in _threaded.valuerefs())
+
+
+def _in_parent() -> None:
+    _held.clear()
+    _gate.release()
+
+
+def _in_child() -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tuple(_held)))
+    _under_way.clear()
+    _in_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,84 @@
+"""Put the pipeline as written under a stage that is added after `optimize`, where that stage could tell."""
+
+import warnings
+
+import tensorflow as tf
+
+from tfspeed.failures import raises_failures
+from tfspeed.internals import datasets, rebuilding
+from tfspeed.pipeline import fusions, replay
+from tfspeed.pipeline.facts import Facts, analyse, may_fail, own_effect
+from tfspeed.pipeline.graph import families
+from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER
+from tfspeed.pipeline.lift import lift
+from tfspeed.pipeline.reader import Reader
+from tfspeed.pipeline.stages import Stage, substitute, walk
+
+# Of an optimized dataset: the pipeline as lifted, and the root of its rewritten stages.
+STAGES = "_tfspeed_stages"
+_EXACT = families.EXACT_UNARY.union(families.MOVES)
+# These take elements by their place.
+_SELECTING = families.names("SkipDataset ShardDataset ZipDataset")
+
+
+def check(dataset: tf.data.Dataset) -> None:
+    """Called as the stage is made. The analysis is the one that the rewrites would have had to obey."""
+    try:
+        lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
+        facts = analyse(lifted.root, Reader())
+        uses = {use: vars(one)[STAGES] for use, one in lifted.written.items() if STAGES in vars(one)}
+        if _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) or any(
+            _could_tell(use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
+        ):
+            rebuilding.put_back(dataset)
+    except Exception as error:
+        if raises_failures():
+            raise
+        warnings.warn(f"tfspeed failed to check a stage added after optimize: {error!r}", RuntimeWarning, 2)
+
+
+def _could_tell(use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
+    after, later = facts.downstream[use], _later_stages(use, facts)
+    selects = after.stops_early or any(stage.op in _SELECTING for stage in later)
+    return (
+        (after.skips_errors and may_fail(written))
+        or (after.rounds and _computes_floats(written))
+        or (selects and replay.keeps_order(written) and not replay.keeps_order(fast))
+        or any(_repeats_otherwise(stage, use, written) for stage in later if "Repeat" in stage.op)
+    )
+
+
+def _repeats_otherwise(repeat: Stage, use: Stage, written: Stage) -> bool:
+    # A pass that is cut short and begun again goes on with the draws that reading ahead has left.
+    if analyse(repeat, Reader()).downstream[use].stops_early and any(map(_draws_in_order, walk(written))):
+        return True
+    whole = substitute(repeat, use, written)
+    return fusions.fuses_with_shuffle(whole) and (
+        fusions.changes_orders(whole) or fusions.shows_reading_ahead(whole)
+    )
+
+
+def _share_draws(roots: list[Stage]) -> bool:
+    """Whether two uses of one stage take turns at its seeded draws, and one of them is optimized."""
+    added, *optimized = ([id(s.owner) for s in walk(root) if _draws_in_order(s)] for root in roots)
+    owners = [*set(added), *(owner for some in optimized for owner in set(some))]
+    return len(set(owners)) < len(owners)
+
+
+def _later_stages(stage: Stage, facts: Facts) -> list[Stage]:
+    later: list[Stage] = []
+    while (consumer := facts.downstream[later[-1] if later else stage].consumer) is not None:
+        later.append(consumer)
+    return later
+
+
+def _draws_in_order(stage: Stage) -> bool:
+    return bool(own_effect(stage) & DRAWS_IN_ORDER)
+
+
+def _computes_floats(root: Stage) -> bool:
+    ops = (op for stage in walk(root) for function in stage.functions.values() for op in function.all_ops())
+    return any(
+        op.type not in _EXACT and any(v.dtype.is_floating or v.dtype.is_complex for v in op.inputs)
+        for op in ops
+    )
