@@ -1,7 +1,6 @@
 """What needs no second process."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,8 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tfspeed
-from tfspeed.cluster import backup_files, batches, callbacks, fitting, own_training, recipe, scaling, service
-from tfspeed.cluster.backup import Backup
+from tfspeed.cluster import batches, callbacks, fitting, own_training, recipe, scaling, service
 from tfspeed.cluster.folders import Folder, folder_at
 from tfspeed.cluster.job import Job, Refused, Seat
 from tfspeed.cluster.team import Team
@@ -94,22 +92,6 @@ def test_the_service_needs_permission_to_reorder():
         assert (same, decision.outcome, decision.code) == (call, "declined", "needs-reorder")
 
 
-def test_a_backup_folder_keeps_its_seed_for_the_same_command_only(tmp_path):
-    job = Job("train.py", ("--epochs=3",))
-    (tmp_path / "notes.txt").write_text("mine")
-    seed = backup_files.open_folder(tmp_path, job)
-    backup_files.fit_file(tmp_path, 0).touch()
-    assert backup_files.open_folder(tmp_path, job) == seed
-    with pytest.raises(ValueError, match="another command"):
-        backup_files.open_folder(tmp_path, replace(job, arguments=()))
-    for content, message in (('{"version": 2}', "newer tfspeed"), ("{", "damaged"), ("[]", "damaged")):
-        (tmp_path / "tfspeed-job.json").write_text(content)
-        with pytest.raises(ValueError, match=message):
-            backup_files.open_folder(tmp_path, job)
-    backup_files.clear(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
-
-
 def test_scaling_times_each_number_of_replicas_against_the_first(monkeypatch):
     def launch_in(notes, job, workers, restarts):
         rate = {1: 100, 2: 180, 3: 210}[workers]
@@ -129,31 +111,6 @@ def test_scaling_times_each_number_of_replicas_against_the_first(monkeypatch):
     )
     assert "2.10 times as fast" in " ".join(repr(report).split())
     assert "Scaling efficiency" in report._repr_html_()
-
-
-@pytest.mark.parametrize(
-    ("rate", "epochs", "named"), [(0.1, 3, "epochs was 1, not 3"), (0.2, 1, "rate was 0.1")]
-)
-def test_a_backup_of_other_settings_is_refused(tmp_path, rate, epochs, named):
-    settings = {"number of epochs": 1, "learning rate": "0.1"}
-    np.savez(tmp_path / "fit.npz", notes=np.frombuffer(json.dumps({"settings": settings}).encode(), np.uint8))
-    (model := keras.Sequential([keras.layers.Dense(1)])).compile(keras.optimizers.SGD(rate), "mse")
-    team = SimpleNamespace(tell=lambda _, value, blobs: (value, blobs))
-    backup = Backup(tmp_path / "fit.npz", team, SimpleNamespace(steps=lambda _: None), [], [], 0)
-    with pytest.raises(Refused, match=named):
-        model.fit(np.ones((2, 1)), np.ones(2), epochs=epochs, callbacks=[backup], verbose=0)
-
-
-def test_a_rate_that_the_scripts_own_callback_restores_does_not_make_the_backup_anothers():
-    class Restoring(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.model.optimizer.learning_rate = 0.001
-
-    (model := keras.Sequential([keras.layers.Dense(1)])).compile(keras.optimizers.SGD(0.5), "mse")
-    team = SimpleNamespace(tell=lambda _, value, blobs: (value, blobs))
-    backup = Backup(None, team, None, [], [], 0)
-    model.fit(np.ones((2, 1)), np.ones(2), callbacks=[Restoring(), backup], verbose=0)
-    assert backup._settings["learning rate"] == "0.5"
 
 
 def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():

@@ -1,7 +1,7 @@
 """The script's callbacks on several workers, and ours that keeps them in step."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class InStep(keras.callbacks.Callback):
         self._swapped: dict[Kind, tuple[Any, Any]] = {}
         self._predictions_ended = False
         self.changes: Sequence[Change] = ()  # of the train step, in this call only
+        self.on_train_data: Callable[[Any], None] | None = None
         self.used: dict[Kind, Steps] = {}
         self.tallies: dict[Kind, Tally] = collections.defaultdict(Tally)
 
@@ -80,7 +81,7 @@ class InStep(keras.callbacks.Callback):
         distribute_trainer.set_initial_epoch(self.model, first)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.steps("train")
+        self.steps("train").on_data = self.on_train_data
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._stop_with_chief("train")

@@ -2,12 +2,15 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tfspeed.cluster.worker import Worker
 from tfspeed.report.launch import CallRecord
 from tfspeed.report.record import Decision
 from tfspeed.training.plan import Plan
+
+if TYPE_CHECKING:
+    from tfspeed.cluster.recovery.identity import Identity
 
 Way = Literal["split", "own-strategy", "alone"]
 
@@ -20,6 +23,7 @@ class Calls:
     plan: Plan
     ways: list[Way] = field(default_factory=list)  # of the calls under way, the outermost first
     made: int = 0
+    identity: "Identity | None" = None  # of the fit under way, on a chief that keeps its backups
     own_replicas: int | None = None
     records: list[CallRecord] = field(default_factory=list)
     decisions: dict[object, Decision] = field(default_factory=dict)

@@ -8,10 +8,11 @@ from typing import Any
 
 import keras
 
-from tfspeed.cluster import backup_files, callbacks, recipe, service, timing
-from tfspeed.cluster.backup import Backup
+from tfspeed.cluster import callbacks, recipe, service, timing
 from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Refused
+from tfspeed.cluster.recovery import backup_files
+from tfspeed.cluster.recovery.backup import Backup, Keeping
 from tfspeed.cluster.steps import Kind, Steps
 from tfspeed.internals import distribute_step, distribute_trainer
 from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
@@ -59,9 +60,10 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
                 call, scripts = timing.for_timing(call, in_step, team, Path(worker.orders.folder))
             else:
                 scripts += [] if _has_history(scripts) else [keras.callbacks.History()]
-                folder = worker.orders.backup if team.is_chief else None
-                path = backup_files.fit_file(folder, call.number) if folder else None
-                backup = Backup(path, team, in_step, scripts, epochs, call.arguments.get("initial_epoch", 0))
+                skipped = call.arguments.get("initial_epoch", 0)
+                backup = Backup(
+                    _keeping(call, calls), team, in_step, scripts, epochs, skipped, worker.start_again
+                )
                 first = distribute_trainer.initial_epoch(call.model)
                 stack.callback(distribute_trainer.set_initial_epoch, call.model, first)
         own = [*callbacks.for_worker(scripts, team), in_step, *([backup] if backup else [])]
@@ -82,6 +84,12 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
             worker.has_trained |= in_step.tallies["train"].steps > 0
             worker.is_out_of_step |= bool(team.links) and any(steps.broken for steps in in_step.used.values())
             _note(calls.records, call, in_step.used.get(_KINDS[call.method]), backup)
+
+
+def _keeping(call: ModelCall, calls: Calls) -> Keeping | None:
+    if (orders := calls.worker.orders).backup is None or not calls.worker.team.is_chief:
+        return None
+    return Keeping(backup_files.fit_file(orders.backup, call.number), Path(orders.folder), calls.identity)
 
 
 def _changed(call: ModelCall, calls: Calls, stack: contextlib.ExitStack) -> recipe.Changed:

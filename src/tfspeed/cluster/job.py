@@ -63,6 +63,7 @@ class Orders:
     backup: str | None
     seed: int
     attempt: int = 0
+    keeps_backup: bool = False  # for a later launch
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

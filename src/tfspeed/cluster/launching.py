@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfspeed.cluster import backup_files
 from tfspeed.cluster.job import Job, Orders, Seat
+from tfspeed.cluster.recovery import backup_files
 from tfspeed.cluster.seats import LOOPBACK, join_address, tf_config
 from tfspeed.cluster.supervisor import Worker, supervise
 from tfspeed.cluster.team import free_ports
@@ -30,11 +30,12 @@ def launch_in(notes: Path, job: Job, workers: int | Seat, restarts: int, backup:
     has_chief = isinstance(workers, int) or workers.rank == 0
     kept = (backup or (notes / "backup" if restarts else None)) if has_chief else None
     seed = backup_files.open_folder(kept, job) if kept else backup_files.new_seed()
+    folder = str(kept) if kept else None
 
     def workers_of(attempt: int) -> Sequence[Worker]:
         seats = _local_seats(workers, str(notes)) if isinstance(workers, int) else [(workers, {})]
         return [
-            _worker(Orders(job, seat, str(notes), str(kept) if kept else None, seed, attempt), environment)
+            _worker(Orders(job, seat, str(notes), folder, seed, attempt, backup is not None), environment)
             for seat, environment in seats
         ]
 

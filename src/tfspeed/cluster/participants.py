@@ -77,7 +77,11 @@ class Arrival(Participant):
         return "split"
 
     def _prepared(self, call: ModelCall) -> ModelCall:
-        team = self.calls.worker.team
+        team, orders = self.calls.worker.team, self.calls.worker.orders
+        if team.is_chief and orders.keeps_backup and (self.calls.way, call.method) == ("split", "fit"):
+            from tfspeed.cluster.recovery.identity import Identity
+
+            self.calls.identity = _ours(Identity.of, call, orders.backup, orders.job.plan)
         if team.is_chief or self.calls.way == "alone":
             return call
         if self.calls.way == "own-strategy":

@@ -47,6 +47,7 @@ class Steps:
     broken: bool = False  # a step has failed, and other workers may still be in it
     last_parts: Sequence[Any] = ()
     usual_rows: int = 0  # those of the first batch
+    on_data: Callable[[Any], None] | None = None  # gets each batch that the chief reads
     _split: Callable[..., Sequence[Results]] | None = None
     _chief_alone: bool = False
 
@@ -69,6 +70,8 @@ class Steps:
         team, rows, spec = self.replicas.team, None, []
         if team.is_chief and batch is not None:
             batch = plain(batch)
+            if self.on_data is not None:
+                self.on_data(batch)
             rows, known = batches.rows_of(batch), self.traced and self.traced.spec
             if not (known and batches.same_layout(known, batch) and batches.fits(known, batch)):
                 spec = [graphs.encode_spec(batches.widened(known, batch))]

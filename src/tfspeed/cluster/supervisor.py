@@ -34,31 +34,38 @@ class Worker:
 
 def supervise(workers_of: Callable[[int], Sequence[Worker]], restarts: int, notes: Path) -> int:
     """`workers_of` gets the number of the attempt. Gives an exit code, or minus the stopping signal."""
-    attempt = 0
+    attempt = failures = 0
     with _catching_signals() as caught:
         while True:
             failure = _run(workers_of(attempt), caught)
             if caught or failure is None:
                 return -caught[0] if caught else 0
             rank, code = failure
-            if (notes / _final_note(attempt)).exists():
+            if (notes / f"final-{attempt}").exists():
                 return code if code > 0 else 128 - code
-            what = "another worker was lost" if code == PEER_LOST else f"worker {rank} {_ending(code)}"
-            if attempt == restarts:
-                say(what + (f", after {restarts} restart{'s' * (restarts > 1)}." if restarts else "."))
-                return code if code > 0 else 128 - code
+            if not (notes / f"again-{attempt}").exists():
+                what = "another worker was lost" if code == PEER_LOST else f"worker {rank} {_ending(code)}"
+                if failures == restarts:
+                    say(what + (f", after {restarts} restart{'s' * (restarts > 1)}." if restarts else "."))
+                    return code if code > 0 else 128 - code
+                failures += 1
+                say(f"{what}. Restart {failures} of {restarts}.")
             attempt += 1
-            say(f"{what}. Restart {attempt} of {restarts}.")
 
 
 def note_final(notes: str, attempt: int) -> None:
     """By a worker: the script has ended by its own doing, and would do so again."""
+    _note(Path(notes) / f"final-{attempt}")
+
+
+def note_again(notes: str, attempt: int) -> None:
+    """By a worker: it ends in order to be started again."""
+    _note(Path(notes) / f"again-{attempt}")
+
+
+def _note(path: Path) -> None:
     with contextlib.suppress(OSError):
-        os.close(os.open(Path(notes) / _final_note(attempt), os.O_CREAT))
-
-
-def _final_note(attempt: int) -> str:
-    return f"final-{attempt}"
+        os.close(os.open(path, os.O_CREAT))
 
 
 def _ending(code: int) -> str:

@@ -36,6 +36,10 @@ class Traced:
     is_half_precision: bool
     has_only_repeatable_ops: bool
 
+    @property
+    def graph(self) -> tf.Graph:
+        return self.whole.graph  # type: ignore[attr-defined]
+
     def name(self, variable: tf.Variable) -> str:
         return (
             self.owners[id(variable)].path if id(variable) in self.owners else variable.name.partition(":")[0]

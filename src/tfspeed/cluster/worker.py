@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tfspeed.cluster import core_binding, folders, supervisor
 from tfspeed.cluster.chance import Chance
@@ -114,6 +114,13 @@ class Worker:
             if not self.team.agree("the devices", len(self._replicas.devices)):
                 raise Refused("the workers have different numbers of devices. Choose one with --devices.")
         return self._replicas
+
+    def start_again(self) -> NoReturn:
+        """Have the script run from its first line, at no cost of a restart. Every worker must call this."""
+        supervisor.note_again(self.orders.folder, self.orders.attempt)
+        self.team.agree("a new start", True)
+        self.team.leave(well=True)
+        os._exit(PEER_LOST)
 
     def leave(self) -> None:
         """At exit. Whether the job restarts depends on how."""

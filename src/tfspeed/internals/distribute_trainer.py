@@ -52,14 +52,14 @@ def following_the_chief(
     return patched((trainer.TFEpochIterator, "__init__", create))
 
 
-def read_an_epoch(epochs: Any, reads_on: Callable[[], bool]) -> None:
+def read_an_epoch(epochs: Any, reads_on: Callable[[], bool], on_batch: Callable[[Any], None]) -> None:
     """As `fit` would, so that shuffles, seeds and a PyDataset's `on_epoch_end` move on as they did."""
     with epochs.catch_stop_iteration():
         for *_, iterator in epochs:  # up to Keras 3.10, a step has one number and not two
             if reads_on():
-                next(iterator)
-                for _ in itertools.islice(iterator, epochs.steps_per_execution - 1):
-                    pass
+                on_batch(next(iterator))
+                for batch in itertools.islice(iterator, epochs.steps_per_execution - 1):
+                    on_batch(batch)
             elif epochs.num_batches is None:
                 break
 

@@ -16,6 +16,15 @@ def fit_file(folder: str | Path, number: int) -> Path:
     return Path(folder) / f"tfspeed-fit-{number}.npz"
 
 
+def set_aside(path: Path) -> Path:
+    """Rename a fit's backup and those of later fits, which build on it. Gives its new name."""
+    first = int(path.stem.rpartition("-")[2])
+    for each in list(path.parent.glob(_FITS)):
+        if (number := each.stem.rpartition("-")[2]).isdecimal() and int(number) >= first:
+            each.replace(each.with_suffix(".old.npz"))
+    return path.with_suffix(".old.npz")
+
+
 def new_seed() -> int:
     return secrets.randbits(32)
 

@@ -1,0 +1,96 @@
+"""What a `fit` was given, by which a later launch tells whether a backup is of the same training."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.cluster.recovery import user_code
+from tfspeed.cluster.recovery.sources import Sources, spelled
+from tfspeed.cluster.tracing import Traced
+from tfspeed.messages import say
+from tfspeed.models.calls import ModelCall, is_dataset
+from tfspeed.models.step_effects import nodes_of
+from tfspeed.training.callbacks import listed
+
+_DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
+_NO_SETTINGS = (*_DATA, "callbacks", "verbose")
+_STEERING = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
+
+
+@dataclass
+class Identity:
+    digests: dict[str, str]  # by the words for what has changed
+    files: dict[str, str] = field(default_factory=dict)
+    has_unseen_input: bool = False  # a pipeline or a loader may read more than we have found
+    cannot_repeat: bool = False  # its pipeline draws without a seed, and calls no Python
+
+    @classmethod
+    def of(cls, call: ModelCall, backup_folder: str, plan: str | None) -> "Identity":
+        """To be taken before anything reads the data."""
+        training, x = Sources(backup_folder), call.arguments.get("x")
+        cannot_repeat = has_unseen_input = False
+        try:
+            training.add(x)
+            cannot_repeat = training.draws and not training.calls_python
+            has_unseen_input = is_dataset(x) or training.calls_python
+            training.add([call.arguments.get(name) for name in _DATA[1:]])
+        except (OSError, RuntimeError, TypeError, ValueError, tf.errors.OpError) as error:
+            say(f"a later launch will train this fit afresh, since its data cannot be looked at: {error!r}")
+            training.add(uuid.uuid4().int)
+        settings = {name: value for name, value in call.arguments.items() if name not in _NO_SETTINGS}
+        digests = {
+            "the script": user_code.digest(call.caller),
+            "the data": training.hexdigest(),
+            "an argument of fit": _digest([json.dumps(settings, sort_keys=True, default=str)]),
+            "a callback": _digest(map(_settings_of, listed(call.arguments))),
+            "the plan": _digest([Path(plan).read_bytes()] if plan else []),
+        }
+        return cls(digests, training.named, has_unseen_input, cannot_repeat)
+
+    def add_weights(self, model: keras.Model) -> None:
+        """Once the model is built. They are drawn from the job's seed, or loaded."""
+        self.digests.setdefault("the model", _digest(np.asarray(w.numpy()) for w in model.weights))
+
+    def change_since(self, stored: Mapping[str, Any]) -> str | None:
+        for name, digest in self.digests.items():
+            if stored["digests"].get(name, digest) != digest:
+                return name
+        changed = (name for name, digest in self.files.items() if stored["files"].get(name, digest) != digest)
+        return next(changed, None)
+
+
+def step_digest(traced: Traced) -> str:
+    """Hash the ops and constants of a step, among them the loss and the optimizer's settings."""
+    return _digest(sorted({spelled(node) for _, node in nodes_of(traced.graph)}))
+
+
+def _settings_of(callback: Any) -> object:
+    """A script's own callback may hold a time or a name that differs in every run."""
+    found: Iterable[Any] = vars(callback).values() if isinstance(callback, _STEERING) else ()
+    if isinstance(callback, keras.callbacks.LearningRateScheduler) and user_code.is_function(
+        callback.schedule
+    ):
+        function = callback.schedule
+        found = [
+            *user_code.cells_of(function),
+            *map(function.__globals__.get, user_code.names_in(function.__code__)),
+        ]
+    return [value for value in found if isinstance(value, int | float | str)] or None
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray) and part.dtype != object:
+            digest.update(repr(part.shape).encode() + part.tobytes())
+        elif part is not None:
+            digest.update(repr(part).encode())
+    return digest.hexdigest()
