@@ -73,14 +73,20 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path, launc
     script = SCRIPTS / "trainings.py"
     alone = run(tmp_path / "alone", sys.executable, script, *COMPARED)
 
-    devices = launch(tmp_path / "devices", "--devices=3", script, "classifier", "own_step", "refused")
+    devices = launch(
+        tmp_path / "devices", "--devices=3", script, "classifier", "own_step", "refused", "effects"
+    )
     for name in ("classifier", "own_step"):
         assert_same(*devices.results(name), *alone.results(name))
     assert devices.report["launch"]["replicas"] == 3
     [refusals] = devices.results("refused")
     assert "its gradients differ" in refusals["SummedPenalty"][0]
+    assert "its gradients differ" in refusals["MixUp"][0]
     assert "needs a fixed batch size" in refusals["FixedSize"][0]
     assert all(weights_untouched for _, weights_untouched in refusals.values())
+    noisy, counted = devices.report["launch"]["calls"][-2:]
+    assert (noisy["check"], noisy["unsplit_steps"], counted["unsplit_steps"]) == ("same", 0, 2)
+    assert devices.results("effects") == [{"sizes": [8, 8]}]
 
     # Worker 1 dies in the third epoch of the second training, so the first is not trained again.
     with network.watched() as ports:

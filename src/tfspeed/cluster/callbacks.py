@@ -1,7 +1,7 @@
 """The script's callbacks on several workers, and ours that keeps them in step."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,10 @@ _STEPS = "_tfspeed_steps"
 class InStep(keras.callbacks.Callback):
     """Stands in for the model's step functions during a call. It comes last, and the chief's word holds."""
 
-    def __init__(self, model: Any, replicas: Replicas, may_differ: bool) -> None:
+    def __init__(self, model: Any, replicas: Replicas, allowed: Collection[str]) -> None:
         super().__init__()
         self.set_model(model)
-        self._replicas, self._team, self._may_differ = replicas, replicas.team, may_differ
+        self._replicas, self._team, self._allowed = replicas, replicas.team, allowed
         self._swapped: dict[Kind, tuple[Any, Any]] = {}
         self._predictions_ended = False
         self.changes: Sequence[Change] = ()  # of the train step, in this call only
@@ -57,7 +57,7 @@ class InStep(keras.callbacks.Callback):
             getattr(self.model, f"make_{name}")()
             keras_own = getattr(self.model, name)
             steps = Steps(
-                self.model, kind, self._replicas, self._may_differ, self.changes if kind == "train" else ()
+                self.model, kind, self._replicas, self._allowed, self.changes if kind == "train" else ()
             )
             self.used[kind] = steps = steps if steps.changes else vars(keras_own).setdefault(_STEPS, steps)
             steps.tally = self.tallies[kind]

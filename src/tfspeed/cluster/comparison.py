@@ -1,18 +1,32 @@
 """Whether a split step gave what one device gives."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.cluster.tracing import Results, Traced
+from tfspeed.internals import distribute_stand_ins
+from tfspeed.training.changes import TrainStep
 
 # As a share of the length of the vector. Rounding grows on its way back through a deep network.
 _FORWARD, _BACKWARD, _HALF_PRECISION = 2e-3, 2e-2, 10
 
 
 State = list[tuple[str, tf.Tensor]]  # what a step changes without a gradient, such as moving averages
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """A Change, after which a step that draws or prints gives the same result twice."""
+
+    rows_draw_alike: bool
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        with distribute_stand_ins.standing_in(self.rows_draw_alike):
+            return step(batch)
 
 
 def rewinder(model: Any, traced: Traced) -> Callable[[], State]:

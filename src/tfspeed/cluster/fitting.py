@@ -50,7 +50,7 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
         raise Refused(reason)
     worker, team, replicas = calls.worker, calls.worker.team, calls.worker.replicas
     replicas.anything_may_have_changed()
-    in_step = callbacks.InStep(call.model, replicas, may_differ="recipe" in worker.orders.job.allow)
+    in_step = callbacks.InStep(call.model, replicas, worker.orders.job.allow)
     scripts, backup, epochs = listed(call.arguments), None, list[Any]()
     with contextlib.ExitStack() as stack:
         if call.method == "fit":

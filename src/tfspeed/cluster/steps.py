@@ -1,7 +1,7 @@
 """Run a model's steps on all replicas. The chief reads each batch as one process would, and deals it out."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from tfspeed.cluster.tracing import Results, Traced
 from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import distribute_trainer, graphs
 from tfspeed.messages import say
+from tfspeed.pipeline.graph import families
 from tfspeed.training.changes import Change, LoggedAsByKeras, changed
 from tfspeed.training.stepper import plain
 
@@ -39,7 +40,7 @@ class Steps:
     model: Any
     kind: Kind
     replicas: Replicas
-    may_differ: bool = False  # from one device's result
+    allowed: Collection[str] = ()  # by --allow
     changes: Sequence[Change] = ()
     tally: Tally = field(default_factory=Tally)
     traced: Traced | None = None
@@ -50,6 +51,11 @@ class Steps:
     on_data: Callable[[Any], None] | None = None  # gets each batch that the chief reads
     _split: Callable[..., Sequence[Results]] | None = None
     _chief_alone: bool = False
+
+    @property
+    def may_differ(self) -> bool:
+        """From one device's result."""
+        return "recipe" in self.allowed
 
     def on_iterator(self, iterator: Iterator[Any]) -> Any:
         """Stands in for Keras's `train_function` or `test_function`."""
@@ -203,15 +209,31 @@ class Steps:
 
     def _compare_with_one_device(self, batch: Any, rows: int) -> None:
         """Run the step both ways on some rows of the first batch, and put every variable back."""
-        traced, team = self.traced, self.replicas.team
-        assert traced is not None
-        why_not, differs = traced.why_not_repeatable, None
-        if why_not is None:
-            rows = min(rows, _CHECKED_ROWS_EACH * self.replicas.count - 1)  # in unequal parts, if it can be
-            why_not, differs = team.tell("the comparison", self._difference(batch, rows))[0]
+        team = self.replicas.team
+        rows = min(rows, _CHECKED_ROWS_EACH * self.replicas.count - 1)  # in unequal parts, if it can be
+        why_not = differs = None
+        for steps in self._comparable_versions():
+            assert steps.traced is not None
+            if ops := team.tell("the effects", steps._ops_with_effects())[0]:
+                why_not = "it calls Python" if families.PYTHON.issuperset(ops) else f"it has the op {ops[0]}"
+                continue
+            try:
+                why_not, differs = team.tell("the comparison", steps._difference(batch, rows))[0]
+            finally:
+                self.broken = steps.broken
+            if why_not is None:
+                break
         self.check = f"not compared: {why_not}" if why_not else differs or "same"
-        if why_not and self.kind == "train":
+        if why_not and self.may_differ:
             _warn(team.is_chief, f"the split step was not compared with one device's, because {why_not}.")
+        elif why_not:
+            self._chief_alone = True
+            cure = "pure-python" if "Python" in why_not else "recipe"
+            _warn(
+                team.is_chief,
+                f"the chief runs each {self.kind} step alone: {why_not}, so a split step cannot be compared "
+                f"with it. --allow {cure} splits it.",
+            )
         elif differs and self.kind != "train":
             self._chief_alone = True
             _warn(team.is_chief, f"the chief runs each {self.kind} step alone: when it is split, {differs}.")
@@ -226,6 +248,26 @@ class Steps:
                 "differ. Take means over the batch, not sums, and put a loss that needs the whole batch in a "
                 "keras.losses.Loss. --allow recipe trains it all the same."
             )
+
+    def _comparable_versions(self) -> Iterator["Steps"]:
+        """Give the step itself, and then copies in which more and more of it has a stand-in."""
+        assert self.traced is not None
+        yield self
+        for rows_draw_alike in (False, True):
+            changes = [*self.changes, comparison.StandIns(rows_draw_alike)]
+            copy = Steps(
+                self.model, self.kind, self.replicas, self.allowed, changes, usual_rows=self.usual_rows
+            )
+            copy.prepare(self.traced.spec)
+            copy.equalize()
+            yield copy
+            if copy._ops_with_effects():
+                return
+
+    def _ops_with_effects(self) -> list[str]:
+        assert self.traced is not None
+        pure = families.PYTHON if "pure-python" in self.allowed else {"PyFuncStateless"}
+        return sorted(self.traced.unrepeatable_ops - pure)
 
     def _difference(self, batch: Any, rows: int) -> tuple[str | None, str | None]:
         """Why the two cannot be compared, and how they differ. Only the chief's answer counts."""

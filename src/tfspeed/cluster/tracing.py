@@ -32,9 +32,10 @@ class Traced:
     variables: Sequence[tf.Variable]  # in the same order on every worker
     owners: dict[int, Any]  # by a variable's id, the Keras variable around it
     metrics: Sequence[Any]
-    op_types: frozenset[str]
     is_half_precision: bool
-    has_only_repeatable_ops: bool
+    unrepeatable_ops: frozenset[
+        str
+    ]  # the types of those whose effects a restore of the variables does not undo
 
     @property
     def graph(self) -> tf.Graph:
@@ -44,12 +45,6 @@ class Traced:
         return (
             self.owners[id(variable)].path if id(variable) in self.owners else variable.name.partition(":")[0]
         )
-
-    @property
-    def why_not_repeatable(self) -> str | None:
-        if self.op_types & families.DRAWS:
-            return "it draws from tf.random"
-        return None if self.has_only_repeatable_ops else "it prints, writes or calls Python"
 
 
 def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
@@ -72,9 +67,10 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> Traced:
     nodes = [node for _, node in nodes_of(function.graph)]
     halves = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
     half = any(node.op == "Cast" and node.attr["DstT"].type in halves for node in nodes)
-    types = frozenset(node.op for node in nodes)
-    repeatable = all(map(is_repeatable, nodes))
-    return Traced(spec, function, list(variables.values()), owners, metrics, types, half, repeatable)
+    unrepeatable = frozenset(
+        node.op for node in nodes if node.op in families.DRAWS or not is_repeatable(node)
+    )
+    return Traced(spec, function, list(variables.values()), owners, metrics, half, unrepeatable)
 
 
 def trace_split(

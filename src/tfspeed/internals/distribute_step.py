@@ -34,7 +34,7 @@ class Combiner(Protocol):
 
 
 _here = threading.local()
-_DRAWS = {
+DRAWS = {
     gen_random_ops: ("random_standard_normal", "random_uniform", "random_uniform_int", "truncated_normal"),
     gen_stateless_random_ops_v2: (
         "stateless_random_normal_v2",
@@ -110,13 +110,16 @@ def _gathered(combiner: Combiner, y_true: Any, y_pred: Any, sample_weight: Any) 
     return y_true, y_pred, sample_weight
 
 
+def needs_whole_batch(metric: keras.metrics.MeanMetricWrapper) -> bool:
+    """A script's own function, such as an F1 score, may be no mean over the rows."""
+    is_builtin = str(getattr(metric._fn, "__module__", "")).startswith("keras.")
+    return not is_builtin or getattr(metric._fn, "__name__", "") in _ACROSS_EXAMPLES
+
+
 def _update_by_function(
     original: Callable[..., Any], metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    """A script's own function, such as an F1 score, may be no mean over the rows."""
-    combiner, function = _combiner(), metric._fn
-    is_builtin = str(getattr(function, "__module__", "")).startswith("keras.")
-    if combiner is None or (is_builtin and getattr(function, "__name__", "") not in _ACROSS_EXAMPLES):
+    if (combiner := _combiner()) is None or not needs_whole_batch(metric):
         return original(metric, y_true, y_pred, sample_weight)
     gathered = _gathered(combiner, y_true, y_pred, sample_weight)
     _here.share_of_whole = combiner.share
@@ -234,7 +237,7 @@ def catching() -> Iterator[None]:
             (loss_module, "reduce_weighted_values", _reduce),
             (keras.metrics.Mean, "update_state", _update_mean),
             (keras.metrics.MeanMetricWrapper, "update_state", _update_by_function),
-            *((module, name, _draw) for module, names in _DRAWS.items() for name in names),
+            *((module, name, _draw) for module, names in DRAWS.items() for name in names),
         ),
     ):
         yield

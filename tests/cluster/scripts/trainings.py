@@ -214,9 +214,47 @@ class FixedSize(layers.Layer):
         return shape
 
 
+class MixUp(layers.Layer):
+    def call(self, x):
+        return x + tf.gather(x, tf.random.shuffle(tf.range(tf.shape(x)[0])))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class Noisy(MixUp):
+    """It draws several times for each example, and prints."""
+
+    def call(self, x):
+        tf.print(end="")
+        return x + tf.reduce_sum(tf.reshape(tf.random.normal([tf.shape(x)[0] * 2]), [2, -1, 1]), 0)
+
+
+def effects():
+    """The second model's Python must see whole batches, each once."""
+    sizes = []
+
+    class Counted(MixUp):
+        def call(self, x):
+            tf.py_function(lambda rows: sizes.append(len(rows)), [x], [])
+            return x
+
+    def by_python(truth, guess):
+        return tf.ensure_shape(tf.numpy_function(np.median, [guess], tf.float32), [])
+
+    noisy, counted = (
+        keras.Sequential([keras.Input((6,)), layers.Dense(1), each()]) for each in (Noisy, Counted)
+    )
+    noisy.compile("sgd", "mse", metrics=[by_python])
+    noisy.fit(*table(16), batch_size=8, verbose=0)
+    counted.compile("sgd", "mse")
+    counted.fit(*table(16), batch_size=8, verbose=0)
+    return {"sizes": sizes}
+
+
 def refused():
     messages = {}
-    for layer in (SummedPenalty, FixedSize):
+    for layer in (SummedPenalty, FixedSize, MixUp):
         model = keras.Sequential([keras.Input((6,)), layers.Dense(1), layer()])
         model.compile("sgd", "mse")
         before = model.get_weights()[0]
