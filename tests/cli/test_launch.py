@@ -12,7 +12,7 @@ from support.processes import STUBBORN_CHILD, assert_all_end
 
 from tfspeed.cluster.team import free_ports
 
-LAUNCH = (sys.executable, "-m", "tfspeed", "launch")
+LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 PRELUDE = """
 import json, os, pathlib, random, shutil, signal, subprocess, sys, tempfile, time
 config = json.loads(os.environ.get("TF_CONFIG", "{}"))
@@ -25,11 +25,11 @@ PATIENCE = 600
 def start(tmp_path):
     started = []
 
-    def start(source, *arguments, before=(), after=(), quiet=True, **variables):
+    def start(source, *arguments, before=(), after=(), **variables):
         if not started:
             (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(source))
         process = subprocess.Popen(
-            [*before, *LAUNCH, *["--quiet"] * quiet, *arguments, "train.py", *after],
+            [*before, *LAUNCH, *arguments, "train.py", *after],
             cwd=tmp_path,
             env={**os.environ, **variables},
             stdout=subprocess.PIPE,
@@ -145,7 +145,7 @@ def test_only_the_chief_writes_and_the_others_can_read_what_it_wrote(start, tmp_
         shutil.rmtree("old")
         os.makedirs("out/deep")
         with open("out/log", "a") as log:
-            print("by", rank, file=log)
+            print("once", file=log)
         pathlib.Path("out/model.partial").write_text(f"weights {rank}")
         os.replace("out/model.partial", "out/model")
         with open(f"out/own-{rank}", "x") as own:
@@ -158,7 +158,7 @@ def test_only_the_chief_writes_and_the_others_can_read_what_it_wrote(start, tmp_
     """
     assert ending(start(source, "--workers=2")) == (0, ["[0] weights 0 kept", "[1] weights 0 kept"], "")
     files = {path.name: path.read_text() for path in (tmp_path / "out").iterdir() if path.is_file()}
-    assert files == {"log": "by 0\n", "model": "weights 0", "own-0": "first second", "own-1": "first second"}
+    assert files == {"log": "once\n", "model": "weights 0", "own-0": "first second", "own-1": "first second"}
     assert not (tmp_path / "old").exists()
 
 
@@ -249,7 +249,7 @@ def test_the_chief_can_wait_for_a_workers_file_and_no_appended_line_is_lost(star
         while not os.path.exists("done-1"):
             time.sleep(0.05)
     """
-    code, _, errors = ending(start(source, "--workers=2", quiet=False, TMPDIR=str(tmp_path)))
+    code, _, errors = ending(start(source, "--workers=2", TMPDIR=str(tmp_path)))
     [kept] = tmp_path.glob("tfspeed-*-log")
     assert (code, (tmp_path / "log").read_text(), kept.read_text()) == (0, "by 0\n", "by 1\n")
     assert f"This worker's differ, and are in {kept}" in errors
@@ -281,6 +281,20 @@ def test_workers_on_another_disk_write_it_once(start, tmp_path):
     started = [start(source, before=() if rank else apart, PMI_RANK=str(rank), **job) for rank in range(3)]
     assert list(map(ending, started)) == [(0, [f"[{rank}] new"], "") for rank in range(3)]
     assert contents(tmp_path / "disk") == contents(tmp_path / "chiefs") == {"model": "new", "log": "old new"}
+
+
+def test_timing_the_replicas_leaves_the_last_runs_files(start, tmp_path):
+    source = """
+        shutil.rmtree("out")
+        os.mkdir("out")
+        open("out/log", "w").write("new")
+        print(open("out/log").read())
+    """
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "model").write_text("old")
+    code, lines, errors = ending(start(source, "--scaling", "--workers=2"))
+    assert (code, lines, contents(tmp_path / "out")) == (1, ["new"], {"model": "old"})
+    assert "nothing to time" in errors
 
 
 @pytest.mark.parametrize("scheduler", ["srun", "mpirun", "TF_CONFIG"])

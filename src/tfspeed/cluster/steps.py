@@ -254,7 +254,7 @@ class Steps:
         assert self.traced is not None
         yield self
         for rows_draw_alike in (False, True):
-            changes = [*self.changes, comparison.StandIns(rows_draw_alike)]
+            changes: list[Change] = [*self.changes, comparison.StandIns(rows_draw_alike)]
             copy = Steps(
                 self.model, self.kind, self.replicas, self.allowed, changes, usual_rows=self.usual_rows
             )

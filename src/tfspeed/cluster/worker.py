@@ -18,7 +18,7 @@ from tfspeed.cluster.seats import tf_config
 from tfspeed.cluster.team import Team, meet
 from tfspeed.cluster.turns import Turns
 from tfspeed.cluster.writes import Writes
-from tfspeed.machine import cpu, groups
+from tfspeed.machine import cpu
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas import Replicas
@@ -44,7 +44,6 @@ class Worker:
 
     @classmethod
     def join(cls, orders: Orders) -> "Worker":
-        groups.die_with_parent()
         try:
             team = meet(orders.seat)
         except Refused:
@@ -59,9 +58,9 @@ class Worker:
         if (shares_cores := orders.seat.own_cores or core_binding.release(team)) and team.links:
             threads = max(cpu.usable_cores() // orders.seat.local_size, 1)
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
-        return cls(
-            orders, team, Chance(seed), _hook_files(ledger, orders) if team.links else None, shares_cores
-        )
+        # A worker that is timed has a sandbox of its own.
+        writes = _hook_files(ledger, orders) if team.links and not orders.job.timing else None
+        return cls(orders, team, Chance(seed), writes, shares_cores)
 
     def on_tensorflow(self) -> None:
         """The script has imported it, and may yet set its threads and its GPUs' memory."""
@@ -138,7 +137,7 @@ class Worker:
         self.team.before_talking()
         self.team.wait_for_chief()
         if isinstance(self.writes, Writes):
-            self.writes.finish(self.orders.job.quiet)
+            self.writes.finish()
         supervisor.note_final(self.orders.folder, self.orders.attempt)
         self.team.leave(well=True)
 

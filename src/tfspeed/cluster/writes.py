@@ -57,14 +57,14 @@ class Writes(FileHooks):
         for name in ("flock", "lockf"):
             patch(fcntl, name, self._after_the_chief)
 
-    def finish(self, quiet: bool) -> None:
+    def finish(self) -> None:
         """At the end, save what this worker has appended to the chief's files, if they lack it."""
         if self._turns is not None:
             self._turns.close()
-        for name, appended in () if quiet else self._appended.items():
+        for name, appended in self._appended.items():
             with contextlib.suppress(OSError):
-                chiefs = set(Path(name).read_bytes().splitlines())
-                if not chiefs.issuperset((text := Path(appended).read_bytes()).splitlines()):
+                chiefs, text = Path(name).read_bytes(), Path(appended).read_bytes()
+                if text not in chiefs and not set(chiefs.splitlines()).issuperset(text.splitlines()):
                     descriptor, kept = tempfile.mkstemp(f"-{Path(name).name}", "tfspeed-")
                     with open(descriptor, "wb") as file:
                         file.write(text)

@@ -10,18 +10,25 @@ from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Job, Orders, Seat
 from tfspeed.cluster.launching import ORDERS
 from tfspeed.cluster.participants import Arrival, Distribution
+from tfspeed.cluster.scaling import TIMING_FILE
 from tfspeed.cluster.worker import Worker
+from tfspeed.machine.groups import die_with_parent
 from tfspeed.models.savers import LIBRARIES
 from tfspeed.report.outputs import Outputs
 from tfspeed.script import session
 from tfspeed.script.execute import Program, execute
 from tfspeed.script.imports import after_import
+from tfspeed.script.sandbox.enter import enter
+from tfspeed.script.sandbox.kept_files import Kept
 from tfspeed.training import moves, plan_file
 from tfspeed.training.plan import Plan
 
 
 def main() -> None:
     orders = Orders.loads(os.environ.pop(ORDERS))
+    die_with_parent()
+    if orders.job.timing:
+        _spare_the_files(orders)
     worker, job = Worker.join(orders), orders.job
     # Registered first, so that it runs after the script's own handlers and the report.
     atexit.register(worker.leave)
@@ -30,6 +37,17 @@ def main() -> None:
     except BaseException as ending:
         worker.ending = ending
         raise
+
+
+def _spare_the_files(orders: Orders) -> None:
+    """A script that is only timed may still begin by clearing its last results."""
+    job = orders.job
+    sandbox = enter(Program(job.script, job.arguments, job.is_module), [Kept.of(orders.folder)])
+
+    @atexit.register
+    def keep_the_timing() -> None:
+        if os.path.exists(os.path.join(orders.folder, TIMING_FILE)):
+            sandbox.keep()
 
 
 def _prepare(worker: Worker) -> None:
