@@ -110,7 +110,12 @@ def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
     ("source", "options", "code", "message"),
     [
         ("print('done')", [], 1, "ended without calling a Keras model's `fit`"),
-        ("import tf_keras as k; k.Sequential([k.Input([1])]).fit()", [], 1, "with Keras 2"),
+        (
+            "import tf_keras as k; (m := k.Sequential([k.Input([1])])).save('m'); m.fit()",
+            [],
+            1,
+            "with Keras 2",
+        ),
         ("raise KeyError('lost')", [], 1, "KeyError: 'lost'"),
         ("", ["--plan=tfspeed.toml", "--target=high or low", "--allow=recipe"], 2, "target must be"),
         ("import keras", ["--plan=train.py"], 2, "is not a plan"),

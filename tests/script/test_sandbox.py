@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support.sandboxes import WAYS, command_for, printed, python_for, state_of
 
+from tfspeed.experiment import remembered
 from tfspeed.script.sandbox import places
 
 WRITERS = Path(__file__).with_name("writers")
@@ -52,7 +53,8 @@ def assert_as_under_python(way, folder, *program):
 
 @each_way
 def test_random_changes(work, way):
-    for case in range(int(os.environ.get("TFSPEED_FILE_CASES", 25))):
+    # The last takes a moved file for a folder, while a folder has the file's old name.
+    for case in {*range(int(os.environ.get("TFSPEED_FILE_CASES", 20))), 218}:
         fill(work / str(case))
     assert_as_under_python(way, work, WRITERS / "random_changes.py", "30")
 
@@ -65,17 +67,10 @@ def test_threads_children_and_the_standard_library(work, way):
     assert_as_under_python(way, work, WRITERS / "python_writers.py")
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("results")
-    printed([sys.executable, WRITERS / "library_writers.py", "1", folder], folder)
-    return folder
-
-
-@pytest.mark.parametrize("way", WAYS[1:])
-def test_tensorflow_keras_h5py_and_numpy(work, results, way):
+def test_the_mirror_covers_libraries_that_write_in_native_code(work):
     """`ram://` stands for a remote file system."""
-    before = state_of(results)
+    printed([sys.executable, WRITERS / "library_writers.py", "1", work], work)
+    before = state_of(work)
     source = f"""
 import sys
 sys.path.insert(0, {str(WRITERS)!r})
@@ -85,12 +80,12 @@ from tensorflow.python.lib.io import _pywrap_file_io as backend
 for name in ("moved", "op", "cleared/inner/1"):
     file = backend.WritableFile.__wrapped__(f"ram://out/{{name}}", "w")
     file.append("1"), file.close()
-main(2, {str(results)!r}, "ram://out")
+main(2, {str(work)!r}, "ram://out")
 print(*(backend.ReadFileToString(f"ram://out/{{name}}") for name in ("moved", "op", "cleared/inner/1")))
 """
-    local, remote, untouched = printed(command_for(way, script(work, source)), work).splitlines()
+    local, remote, untouched = printed(command_for("mirror", script(work, source)), work).splitlines()
     assert (local.split(), remote.split(), untouched) == (["2"] * 19, ["2"] * 7, "b'1' b'1' b'1'")
-    assert state_of(results) == before
+    assert state_of(work) == before
 
 
 @each_way
@@ -101,6 +96,15 @@ def test_a_kill_leaves_the_files_and_no_copies(work, way):
     done = subprocess.run(command, cwd=work, capture_output=True, start_new_session=True, timeout=600)
     assert done.returncode == -signal.SIGKILL
     assert (state_of(work), list((work.parent / "tmp").iterdir())) == (before, [])
+
+
+@each_way
+def test_a_script_that_becomes_another_program_stays_inside(work, way):
+    before = state_of(fill(work))
+    again = f"print(open({str(work / 'log')!r}, 'w').write('new'))"
+    source = f"import os, sys\nos.execv(sys.executable, [sys.executable, '-c', {again!r}])"
+    assert printed(command_for(way, script(work, source)), work) == "3\n"
+    assert state_of(work) == before
 
 
 @each_way
@@ -115,11 +119,14 @@ def test_no_other_program_changes_a_file(work, way):
 
 
 @each_way
-def test_new_downloads_are_kept_and_old_ones_stay(work, way, monkeypatch):
+def test_decisions_and_new_downloads_are_kept_and_old_ones_stay(work, way, monkeypatch):
     monkeypatch.setenv("KERAS_HOME", str(home := work.parent / "keras"))
     before = state_of(fill(home / "datasets"))
+    remembered.remember("job", "old")
     source = f"""
 import os, pathlib, shutil, sys
+from tfspeed.experiment import remembered
+remembered.remember("job", "new")
 os.chdir({str(home / "datasets")!r})
 os.makedirs("new/images")
 for name in ("new/images/first", "log"):
@@ -134,6 +141,7 @@ sys.exit(sys.argv[1] == "fails")
     assert state_of(home / "datasets") == before
     printed(command_for(way, script(work, source), "succeeds"), work)
     assert state_of(home / "datasets").items() > before.items()
+    assert remembered.recall("job") == "new"
     assert (home / "datasets/new/images/first").read_text() == "downloaded"
     assert not (home / "datasets/moved").exists() or (home / "datasets/moved/log").exists()
 

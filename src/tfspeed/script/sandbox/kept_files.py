@@ -42,7 +42,9 @@ def downloads() -> Iterator[Kept]:
     places = {"temporary": tempfile.gettempdir(), "cache": os.environ.get("XDG_CACHE_HOME") or "~/.cache"}
     for variable, default, within in _DOWNLOADS:
         kept = Kept.of(os.path.expanduser(Path(os.environ.get(variable) or default.format(**places), within)))
-        if not Path.cwd().is_relative_to(kept.folder):  # or the script's results would count as downloads
+        # In one of these, the script's results would count as downloads.
+        general = (os.getcwd(), os.path.realpath(places["temporary"]), os.path.expanduser("~"))
+        if not any(Path(folder).is_relative_to(kept.folder) for folder in general):
             yield kept
 
 

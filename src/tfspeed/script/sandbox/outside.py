@@ -29,8 +29,9 @@ class Outside:
         with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
             os.waitpid(between, 0)
         theirs.close()
-        # Never closed, since the script's last exit handler still needs its files.
+        # Never closed: the script's last exit handler needs its files, and so does a program that it becomes.
         self._descriptor = ours.detach()
+        os.set_inheritable(self._descriptor, True)
         self._lock = threading.Lock()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:

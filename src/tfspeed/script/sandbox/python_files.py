@@ -184,7 +184,9 @@ class _Files:
 
     def _folder(self, descriptor: int) -> str:
         name, opened = self._folders.get(descriptor, ("", None))
-        if opened is not None and os.path.samestat(opened, os.fstat(descriptor)):
+        if not stat.S_ISDIR((found := os.fstat(descriptor)).st_mode):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), descriptor)
+        if opened is not None and os.path.samestat(opened, found):
             return name
         return real.readlink(f"/proc/self/fd/{descriptor}")
 
