@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,11 +31,13 @@ def fill(folder):
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch):
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    (tmp_path / "work").mkdir()
-    return tmp_path / "work"
+def work(monkeypatch):
+    """Its path is short enough for sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        (folder := Path(name).resolve()).joinpath("tmp").mkdir()
+        monkeypatch.setenv("TMPDIR", str(folder / "tmp"))
+        (folder / "work").mkdir()
+        yield folder / "work"
 
 
 def script(folder, source):

@@ -31,6 +31,9 @@ if __name__ == "__main__":
         child.join()
     print(Path("log").read_text(), Path("out/log").read_text(), multiprocessing.Value("i", 3).value)
 
+    with multiprocessing.Manager() as manager:
+        print(manager.list([1]))
+
     for count, database in enumerate(["runs.db", os.path.abspath("runs.db"), "file:runs.db?mode=rw"]):
         with contextlib.closing(sqlite3.connect(database, uri=count == 2)) as runs, runs:
             runs.execute("insert into runs values (?)", [count])
@@ -60,4 +63,5 @@ if __name__ == "__main__":
     subprocess.run(["cp", os.path.abspath("log"), os.path.abspath("old/copy")], check=True)
     print(sorted(os.listdir("old")), Path("old/log").read_text())
     shutil.rmtree("before")
+    print([name for name in os.listdir(tempfile.gettempdir()) if name.startswith("tfspeed")])
     print(sorted(set(os.listdir()) - {"__pycache__"}))

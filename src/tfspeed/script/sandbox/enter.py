@@ -71,6 +71,8 @@ def _explain_refusal(advice: str) -> None:
 
 def _roomiest_folder() -> str:
     """/tmp is often small, and held in memory."""
+    if sys.platform == "darwin" and tempfile.gettempdir().startswith("/var/folders/"):
+        return "/tmp"  # which is on the same disk, and short enough for a socket's path
     folders = [Path(tempfile.gettempdir())]
     if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
         folders.append(Path("/var/tmp"))

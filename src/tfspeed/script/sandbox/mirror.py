@@ -36,6 +36,8 @@ class Mirror(Paths):
     def create(self) -> None:
         real.symlink("/", self.view)
         self._unfold(self.view)
+        # A script that clears the temporary folder must not come upon the view itself.
+        real.unlink(self.to_fill(self._scratch, 0))
 
     def found(self, path: str, follows: bool = True) -> str:
         """Where this is now, for reading: in the view, or on the real disk."""

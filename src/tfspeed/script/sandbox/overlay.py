@@ -135,12 +135,18 @@ class _Root:
             linux.mount("tmpfs", folder)
         os.mkdir(upper := f"{folder}/upper")
         os.mkdir(work := f"{folder}/work")
-        for place in () if self._privileged else self._found.folders:
+        for place in (
+            path,
+            os.path.dirname(self._scratch),
+            *(() if self._privileged else self._found.folders),
+        ):
             if Path(place).is_relative_to(path):
                 within = Path(place).relative_to(path)
                 for part in (*reversed(within.parents), within):
                     self._make_like(Path(path, part), Path(upper, part))
-        self._make_like(Path(path), Path(upper))
+        if Path(path) in Path(self._scratch).parents:
+            # This device is how overlayfs marks a removal. The script could not list or clear the folder.
+            os.mknod(Path(upper, Path(self._scratch).relative_to(path)), stat.S_IFCHR)
         lower, changed, work = (re.sub(r"[\\,:]", r"\\\g<0>", name) for name in (path, upper, work))
         # With `volatile`, nothing is flushed to disk.
         for more in ("redirect_dir=on,volatile", "volatile") if self._privileged else ("userxattr,volatile",):
@@ -157,6 +163,8 @@ class _Root:
         linux.bind(folder, self.path + path)
         for entry in (os.path.join(path, name) for name in names):
             target = self.path + entry
+            if entry == self._scratch:
+                continue
             if os.path.islink(entry):
                 os.symlink(os.readlink(entry), target)
             elif os.path.isfile(entry) and entry not in self._mounts and self._copied(entry, target):

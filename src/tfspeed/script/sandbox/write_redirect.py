@@ -1,6 +1,7 @@
 """Where there is no overlay, send this process and its children to a mirror of the disk."""
 
 import contextlib
+import multiprocessing.util
 import os
 import sys
 import tempfile
@@ -26,8 +27,6 @@ except ImportError:
     sys.modules["sitecustomize"] = ours
 """
 _NO_FILES = ("/dev", "/proc", "/sys", "/dev/stdout", "/dev/stderr")
-# Sockets are made in the temporary folder, and their paths are limited to about 100 bytes.
-_LONGEST_TEMPORARY_FOLDER = 64
 
 
 def enter(scratch: str) -> str:
@@ -40,8 +39,9 @@ def enter(scratch: str) -> str:
     # From here on, native code and other programs find their relative and temporary paths in the mirror.
     os.chdir(mirror.to_fill(".", 1))
     temporary = mirror.to_fill(tempfile.gettempdir(), 1)
-    if len(temporary) > _LONGEST_TEMPORARY_FOLDER:
-        temporary = mirror.to_fill("/tmp", 1)
+    # multiprocessing makes sockets in a folder that it picks once, and their paths must be short.
+    tempfile.tempdir = scratch
+    multiprocessing.util.get_temp_dir()
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
