@@ -36,8 +36,13 @@ def cannot_probe(stage: Stage) -> bool:
 def may_write_files(stage: Stage) -> bool:
     if isinstance(stage, Opaque):
         return datasets.keeps_files(stage.owner)
-    writers = ("WriteFile", "CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2")
-    return any(op.type in writers for function in stage.functions.values() for op in function.all_ops())
+    return any(_writes_files(op) for function in stage.functions.values() for op in function.all_ops())
+
+
+def _writes_files(op: Op) -> bool:
+    if op.type == "PrintV2":
+        return "file://" in str(op.attr("output_stream"))
+    return op.type.startswith(("Write", "Save", "CacheDataset", "Snapshot", "DatasetToTFRecord", "MergeV2"))
 
 
 def made_up_shapes(op: Op, function: Function) -> list[tf.TensorShape] | None:
