@@ -62,6 +62,7 @@ class Script:
             "outside": [np.asarray(look()) for look in self.lookups],
             "notes": self.notes,
             "streams": (random.random(), np.random.random()),
+            "seeds": int(tf.random.uniform([], 0, 9999, tf.int32)) if self.seeding is not random.seed else 0,
         }
 
     def targets(self, y):
@@ -82,6 +83,8 @@ class Script:
         hidden = keras.layers.Dense(3, "tanh", name="body")(keras.layers.GlobalAveragePooling1D()(given))
         if self.dice.random() < 0.2:
             hidden = keras.layers.Dropout(0.3)(hidden)
+        if self.dice.random() < 0.2:
+            hidden = keras.layers.Activation(self.dice.choice(["relu", "selu", distance]))(hidden)
         width = 3 if self.has_classes else 1
         heads = [keras.layers.Dense(width, name=name)(hidden) for name in "ab"[: self.heads]]
         model = Model(given, heads[0] if self.heads == 1 else tuple(heads))
@@ -96,6 +99,12 @@ class Script:
         )
         self.compile()
         return model
+
+
+def distance(x):
+    """Its gradient is 0 / 0 in places, of which only XLA makes NaN."""
+    kept = tf.cast(x > -0.9, x.dtype)
+    return kept * tf.sqrt(kept * (x + 2))
 
 
 def arrays(script):
@@ -268,7 +277,15 @@ def asserts(script):
     return effect
 
 
-HARMLESS = [outside_variable, counts_traces, python_constant, static_size]
+def inner_function(script):
+    return tf.function(outside_variable(script), autograph=False)
+
+
+def rounds_at_an_edge(script):
+    return lambda x: x + tf.sqrt(1 - tf.where(x > 1.5, 255.0, 0.0) / 255)
+
+
+HARMLESS = [outside_variable, counts_traces, python_constant, static_size, inner_function, rounds_at_an_edge]
 NOT_FOR_XLA = {seeded_draws, second_iterator, mutable_table, queue, stateless_python}
 RISKY = [generator, keras_draws, stateless_draws, gathers, asserts]
 RISKY += sorted(NOT_FOR_XLA, key=lambda effect: effect.__name__)
@@ -348,6 +365,14 @@ def recompiles(script, model):
     return keras.callbacks.LambdaCallback(on_epoch_end=recompile)
 
 
+def wraps_the_train_function(script, model):
+    def wrap():
+        inner = model.train_function
+        model.train_function = lambda iterator: inner(iterator)
+
+    return _at(script, "on_epoch_end", wrap)
+
+
 def schedules(script, model):
     return keras.callbacks.LearningRateScheduler(lambda epoch: 0.02 / (1 + epoch))
 
@@ -368,6 +393,7 @@ CALLBACKS = [
     stops,
     trains_a_batch,
     recompiles,
+    wraps_the_train_function,
     schedules,
     notes_steps,
 ]

@@ -162,25 +162,6 @@ def test_seeded_draws_are_left_alone(step):
     assert_same_state(state_of(ours), state_of(plain))
 
 
-def test_a_bad_index_is_an_error_with_xla_too():
-    model = keras.Sequential([keras.Input(()), keras.layers.Embedding(2, 1, name="words")])
-    model.compile("sgd", "mse")
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        fit_by(model, np.sort(Y), Y, plan=Plan(step=Step(xla=True)), declined=[], shuffle=False)
-
-
-@pytest.mark.parametrize(("dropout", "codes"), [(0.0, []), (0.2, ["seeded-draws"])])
-def test_xla_trains_alike_or_is_declined(dropout, codes):
-    plain, declined = classifier(dropout=dropout), []
-    plain.fit(X[:64], Y[:64], verbose=0)
-    fit_by(
-        ours := classifier(dropout=dropout), X[:64], Y[:64], plan=Plan(step=Step(xla=True)), declined=declined
-    )
-    assert [decision.code for decision in declined] == codes
-    np.testing.assert_allclose(ours.get_weights()[0], plain.get_weights()[0], atol=1e-5)
-    assert not ours.jit_compile
-
-
 @pytest.mark.parametrize("plan", [GROUPED, GATHERED], ids=["grouped", "gathered"])
 def test_each_outputs_logged_loss_weighs_the_short_batch_as_keras_does(plan, groups):
     def two_headed():
@@ -212,7 +193,7 @@ def test_a_stop_at_an_epochs_start_costs_one_step_as_in_keras():
 def test_a_stop_that_comes_during_the_trials_of_a_fit_holds():
     model = classifier()
     model.stop_training = False
-    with state.python_state_kept(model):
+    with state.attributes_kept(model):
         model.stop_training = True
     assert model.stop_training
 

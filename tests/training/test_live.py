@@ -60,7 +60,7 @@ def test_trials_that_lose_leave_no_trace(worth_it, as_written, monkeypatch):
 
     monkeypatch.setattr(engine, "compare", compare)
     report = run(model := classifier("adam", metrics=["accuracy"]), skip=())
-    assert outcomes(report) == {"arrays": ("rejected", "not-faster"), "xla": ("rejected", "seeded-draws")}
+    assert outcomes(report) == {"arrays": ("rejected", "not-faster"), "xla": ("rejected", "not-faster")}
     assert model.history.history == as_written[0]
     assert_same_state(state_of(model), as_written[1])
     assert not report.parts

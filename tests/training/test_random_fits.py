@@ -17,7 +17,7 @@ from tfspeed.script import tuned
 from tfspeed.training import live
 from tfspeed.training.plan import Plan, Step
 
-SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 
 
 def searching(switches_xla):

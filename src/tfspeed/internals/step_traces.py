@@ -1,21 +1,41 @@
-"""The traces that Keras has made of a train step, and the variables that a trace writes."""
+"""The traces that Keras has made of a train step: what they accept, what they write, and copies of them."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.ops import resource_variable_ops
 
-_COMPILED = {"_XlaMustCompile": True, "_noinline": True}
+from tfspeed.internals.patches import patched
 
 
 def step_function(train_function: Callable[..., Any]) -> Any:
     """The tf.function that Keras's train function calls with each batch."""
     held = inspect.getclosurevars(inspect.unwrap(train_function)).nonlocals["one_step_on_data"]
     return inspect.unwrap(held, stop=lambda function: hasattr(function, "get_concrete_function"))
+
+
+def inner_functions_apart() -> contextlib.AbstractContextManager[None]:
+    """A tf.function that is called in the block is traced afresh, and keeps nothing of that trace.
+
+    The script would otherwise be served our trace later, with our rate or precision in it.
+    """
+    clones: dict[Function, Function] = {}
+    thread = threading.get_ident()
+
+    def call(original: Callable[..., Any], function: Function, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is Function and threading.get_ident() == thread:
+            if function not in clones:
+                clones[function] = function._clone(None)
+            function = clones[function]
+        return original(function, *args, **kwargs)
+
+    return patched((Function, "__call__", call))
 
 
 def spec_of(trace: Any) -> Any:
@@ -34,16 +54,41 @@ def _accepts(wide: Any, narrow: Any) -> bool:
     return bool(theirs.type_constraint.is_subtype_of(ours.type_constraint))
 
 
-def with_xla(trace: Any, xla: bool) -> Any:
-    """The same graph as a function that is compiled, or is not. No Python is traced again."""
-    return ConcreteFunction.from_func_graph(trace.graph, trace.function_type, _COMPILED if xla else {})
+def batch_inputs(trace: Any) -> list[tf.Tensor]:
+    """The placeholders for the batch, which come before those for what the trace has captured."""
+    return list(trace.graph.inputs[: len(trace.graph.inputs) - len(trace.captured_inputs)])
 
 
-def arguments_by_placeholder(trace: Any, batch: Any) -> dict[Any, tf.Tensor]:
-    """What each of the graph's inputs would hold in a call with this batch, by the input's `ref()`."""
-    given = trace.function_type.unpack_inputs(trace.function_type.bind(batch))
-    pairs = zip(trace.graph.inputs, (*given, *trace.captured_inputs), strict=True)
-    return {placeholder.ref(): value for placeholder, value in pairs}
+def flattened(trace: Any, batch: Any) -> list[tf.Tensor]:
+    """The values of `batch_inputs` in a call with this batch."""
+    return list(trace.function_type.unpack_inputs(trace.function_type.bind(batch)))
+
+
+def reads_python_at_each_call(trace: Any) -> bool:
+    return bool(trace.graph.deferred_external_captures)
+
+
+def live_operations(graph: Any) -> list[tf.Operation]:
+    """Those that a call runs, in the order in which they were made."""
+    waiting = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
+    live = set(waiting)
+    for op in waiting:
+        waiting += (new := {*(given.op for given in op.inputs), *op.control_inputs} - live)
+        live |= new
+    return [op for op in graph.get_operations() if op in live]
+
+
+def functions_called_by(op: tf.Operation) -> Iterator[Any]:
+    """Their definitions, with those of the functions that they call."""
+    nodes = [op.node_def]
+    for node in nodes:
+        for name in _function_names(node):
+            yield (definition := op.graph._get_function(name).cached_definition)
+            nodes += definition.node_def
+
+
+def _function_names(node: Any) -> list[str]:
+    return [held.name for value in node.attr.values() for held in (value.func, *value.list.func) if held.name]
 
 
 def written_variables(graph: Any) -> Iterator[tuple[tf.Tensor, tf.DType]]:
@@ -51,19 +96,58 @@ def written_variables(graph: Any) -> Iterator[tuple[tf.Tensor, tf.DType]]:
     written = {id(used) for op in graph.get_operations() for used in get_read_write_resource_inputs(op)[1]}
     for handle, placeholder in graph.captures:
         if id(placeholder) in written and not tf.is_symbolic_tensor(handle):
-            held = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
-            # A mutable table has two entries, and a static one none.
+            held = _held_by(handle)
+            # A mutable table has two entries. A static one, and an iterator, have none.
             if len(held) == 1 or (held and held[0].dtype == tf.variant):
                 yield handle, tf.as_dtype(held[0].dtype)
 
 
-def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
-    """The shape of the variable that has this handle."""
-    held = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+def _held_by(handle: tf.Tensor) -> Sequence[Any]:
+    return getattr(resource_variable_ops.get_eager_safe_handle_data(handle), "shape_and_type", ())
+
+
+def static_shape(tensor: tf.Tensor) -> tf.TensorShape:
+    """Of a handle, that of its variable."""
+    if tensor.dtype != tf.resource:
+        return tensor.shape
+    held = _held_by(tensor)
     return tf.TensorShape(held[0].shape if held else None)
 
 
-def copied(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The results of the same op on other inputs, in the graph that is being traced."""
-    types, graph = [output.dtype for output in op.outputs], tf.compat.v1.get_default_graph()
-    return list(graph._create_op_internal(op.type, inputs, types, attrs=dict(op.node_def.attr)).outputs)
+class Copy:
+    """Copies ops of a trace into the graph that is being traced, with `values` in place of `tensors`."""
+
+    def __init__(self, trace: Any, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
+        pairs = (
+            *zip(tensors, values, strict=True),
+            *((inner, outer) for outer, inner in trace.graph.captures),
+        )
+        self._tensors = {tensor.ref(): value for tensor, value in pairs}
+        self._operations: dict[tf.Operation, tf.Operation] = {}
+
+    def replace(self, tensor: tf.Tensor, value: tf.Tensor) -> None:
+        self._tensors[tensor.ref()] = value
+
+    def tensor(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Its op is copied if need be."""
+        if tensor.ref() not in self._tensors:
+            self.operation(tensor.op)
+        return self._tensors[tensor.ref()]
+
+    def awaited_by(self, operations: Iterable[tf.Operation]) -> list[tf.Operation]:
+        """The copies of the ops that must run before these, although they may give them no value."""
+        earlier = (before for op in operations for before in op.control_inputs)
+        return [self._operations[before] for before in earlier if before in self._operations]
+
+    def operation(self, op: tf.Operation) -> None:
+        graph, inputs = tf.compat.v1.get_default_graph(), list(map(self.tensor, op.inputs))
+        for name in _function_names(op.node_def):
+            graph._add_function_recursive(op.graph._get_function(name))
+        # `_class` names other ops of the old graph.
+        attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+        with graph.device(op.device), graph.control_dependencies(self.awaited_by([op])):
+            types = [output.dtype for output in op.outputs]
+            self._operations[op] = graph._create_op_internal(op.type, inputs, types, attrs=attributes)
+        for old, new in zip(op.outputs, self._operations[op].outputs, strict=True):
+            new.set_shape(old.shape)
+            self.replace(old, new)

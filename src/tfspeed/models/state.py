@@ -67,8 +67,8 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
     """Restores variables, optimizers, metrics, seeds, attributes and compiled functions after the block.
 
     A model that the block builds stays built, with its initial weights. An optimizer does not.
-    A step that does more than can be restored raises Rejected before it runs, if the model is `borrowed`
-    from a program that goes on.
+    A step that would leave more behind raises Rejected before it runs. A model that is not `borrowed` from a
+    program that goes on may change anything in its process.
     """
     if borrowed and (model.run_eagerly or tf.config.functions_run_eagerly()):
         step_effects.require_only_keras(model)
@@ -81,18 +81,19 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
             if tf.executing_eagerly() and not model.built:
                 model(keras.utils.unpack_x_y_sample_weight(*arguments)[0])  # or its first weights are lost
             snapshot.note(_variables(model, global_seeds))
-            logs = step(*arguments)
-            if not tf.executing_eagerly():
-                graph = tf.compat.v1.get_default_graph()
-                snapshot.note_written(graph)
-                if borrowed:
-                    step_effects.require_repeatable(step_effects.nodes_of(graph))
+            if tf.executing_eagerly():
+                return step(*arguments)
+            with step_traces.inner_functions_apart():
+                logs = step(*arguments)
+            graph = tf.compat.v1.get_default_graph()
+            snapshot.note_written(graph)
+            step_effects.require_harmless(step_effects.nodes_of(graph), borrowed)
             return logs
 
         return noting_step
 
     snapshot.note(_variables(model, global_seeds))
-    with python_state_kept(model):
+    with attributes_kept(model), random_state_kept():
         vars(model).update(
             dict.fromkeys(_FUNCTIONS), **{name: noting(getattr(model, name)) for name in _STEPS}
         )
@@ -111,12 +112,11 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
 
 
 @contextlib.contextmanager
-def python_state_kept(model: keras.Model) -> Iterator[None]:
-    """Undoes what tracing a step does to the random streams, and to the script's own layers and metrics."""
+def attributes_kept(model: keras.Model) -> Iterator[None]:
+    """Undoes what tracing a step does to the script's own layers and metrics."""
     restorers = list(map(_python_state, (*keras_models.all_layers(model), *keras_models.all_metrics(model))))
     try:
-        with random_state_kept():
-            yield
+        yield
     finally:
         # A signal or a thread may ask a `fit` that is under way to stop.
         stopping = {name: value for name, value in vars(model).items() if name == "stop_training"}

@@ -1,6 +1,6 @@
 """Whether a step can be taken for a trial and then undone. What is not listed as safe is not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -23,6 +23,12 @@ _REPEATABLE = (
     | families.names("StatelessRandomGetAlg CudnnRNN CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV3")
 )
 _UPDATES = ("ResourceApply", "ResourceSparseApply", "ResourceScatter")
+# What these change ends with the process. Summaries go to a file that it has made.
+_IN_PROCESS = families.PYTHON | families.names(
+    "Timestamp FractionalMaxPool FractionalAvgPool WriteSummary WriteScalarSummary WriteHistogramSummary "
+    "WriteImageSummary WriteAudioSummary FlushSummaryWriter ReadFile"
+)
+_OF_HELD_DATA = ("Iterator", "LookupTable", "Queue")
 _LIBRARIES = ("keras.", "tensorflow.")
 
 
@@ -44,7 +50,29 @@ def is_repeatable(node: Any) -> bool:
 
 def require_repeatable(nodes: list[tuple[str, Any]]) -> None:
     """Raises Rejected."""
-    if op := next((node.op for _, node in nodes if not is_repeatable(node)), None):
+    _require(is_repeatable, nodes)
+
+
+def require_harmless(nodes: list[tuple[str, Any]], borrowed: bool) -> None:
+    """For steps that the user has asked for, which may print. Raises Rejected.
+
+    Unless the model is `borrowed`, the process ends with the trials.
+    """
+
+    def is_harmless(node: Any) -> bool:
+        if node.op == "PrintV2":
+            return not node.attr["output_stream"].s.startswith(b"file://")
+        return is_repeatable(node) or (not borrowed and _stays_in_process(node.op))
+
+    _require(is_harmless, nodes)
+
+
+def _stays_in_process(op: str) -> bool:
+    return op in _IN_PROCESS or op.startswith(_OF_HELD_DATA) or not graphs.is_stateful(op)
+
+
+def _require(is_safe: Callable[[Any], bool], nodes: list[tuple[str, Any]]) -> None:
+    if op := next((node.op for _, node in nodes if not is_safe(node)), None):
         what = "calls Python" if op in families.PYTHON else f"has the op {op}"
         raise Rejected("side-effects", f"the step {what}, whose effect could not be undone after a trial")
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.engine import Rejected
+from tfspeed.internals import step_traces
 from tfspeed.models import step_effects
 from tfspeed.models.state import Snapshot
 from tfspeed.pipeline.graph import families
@@ -40,11 +41,16 @@ class Contents:
         seeds = [n.attr["seed"].i or n.attr["seed2"].i for _, n in nodes if n.op in families.DRAWS]
         return cls(nodes, any(seeds), not all(seeds), any(n.op.startswith(_KEYED_DRAWS) for _, n in nodes))
 
-    def require_loopable(self) -> None:
-        """Raises Rejected where the step would not do the same inside another graph."""
-        step_effects.require_repeatable(self.nodes)
-        if self.seeded:
-            raise Rejected("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
+
+def require_loopable(trace: Any, contents: Contents) -> None:
+    """Raises Rejected where the step would not do the same inside another graph."""
+    step_effects.require_repeatable(contents.nodes)
+    if contents.seeded:
+        raise Rejected("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
+    if step_traces.reads_python_at_each_call(trace):
+        raise Rejected("side-effects", "the step takes a value from Python at each call")
+    if not all(isinstance(value, tf.Tensor) for value in tf.nest.flatten(trace.structured_outputs)):
+        raise Rejected("cannot-trace", "the step logs something that is not a dense tensor")
 
 
 def tolerance(step: Step, contents: Contents) -> float:

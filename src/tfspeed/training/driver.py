@@ -33,6 +33,7 @@ class _Driver(keras.callbacks.Callback):
         self._course, self._function = course, self._steps
         self._written: AsWritten | None = None
         self._announced, self._taken, self._ahead = False, 0, 0
+        self._is_driving = False  # It is not where a callback has wrapped the train function.
         self._quota = UNLIMITED
         self._logs: Any = None
 
@@ -40,6 +41,7 @@ class _Driver(keras.callbacks.Callback):
         self._epochs = internals.Epochs()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._is_driving = False
         if tf.config.functions_run_eagerly():  # as a callback may have set it
             self.leave()
             return
@@ -50,11 +52,11 @@ class _Driver(keras.callbacks.Callback):
             self._written = AsWritten(current, self.model.steps_per_execution, self._epochs.dataset)
             self.model.train_function = self._function
         assert self._written is not None
-        self._taken = self._ahead = 0
+        self._is_driving, self._taken, self._ahead = True, 0, 0
         self._quota = self._course.begin_epoch(epoch, self._written) or UNLIMITED
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._announced = True
+        self._announced = self._is_driving
 
     def _steps(self, iterator: Iterator[Any]) -> Any:
         assert self._written is not None

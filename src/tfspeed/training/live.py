@@ -24,7 +24,7 @@ from tfspeed.models import feeds, state
 from tfspeed.models.calls import ModelCall
 from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Decision
-from tfspeed.training import data, identity, moves, precision, versions
+from tfspeed.training import data, identity, moves, precision, signals, versions
 from tfspeed.training.moves import Facts
 from tfspeed.training.pace import UNLIMITED, Grouped, Pace, Stream
 from tfspeed.training.plan import Plan, Step
@@ -52,6 +52,7 @@ class Experience:
     """Of one compiled model. It lives on Keras's train function, which the next `compile` replaces."""
 
     first_step_seconds: float | None = None
+    first_rows: int | None = None  # Keras's first trace is for batches of this size
     steps: int = 0
     searched: bool = False
     step: Step = Step()  # noqa: RUF009  It is frozen.
@@ -154,6 +155,7 @@ class Live:
         self._batches.append(batch)
         if self.experience.first_step_seconds is None:
             self.experience.first_step_seconds = seconds
+            self.experience.first_rows = feeds.examples_in(batch)
         else:
             self._times.append(seconds)
         if len(self._times) >= _WATCHED_STEPS or (
@@ -188,8 +190,7 @@ class Live:
             obstacles=versions.obstacles(model, arguments),
         )
         if known.versions is None or known.versions.spec != spec:
-            usual_rows = max(map(feeds.examples_in, self._batches))
-            known.versions, known.searched = Versions(model, spec, usual_rows), False
+            known.versions, known.searched = Versions(model, spec, known.first_rows), False
         shapes = {
             str([part.shape for part in tf.nest.flatten(b) if tf.is_tensor(part)]) for b in self._batches
         }
@@ -224,11 +225,14 @@ class Live:
         assert known.versions is not None
         assert known.first_step_seconds is not None
         with contextlib.ExitStack() as stack:
+            stack.enter_context(signals.held_back())
             stack.callback(snapshot.rewind)
-            # Only a precision runs the script's Python. An input reads ahead meanwhile, so state that it
-            # may use is not put back: it would give the same batches again.
-            if "precision" in self._settings.allow and _has_no_python(call.arguments.get("x")):
-                stack.enter_context(state.python_state_kept(call.model))
+            # Only a precision runs the script's Python.
+            if "precision" in self._settings.allow:
+                stack.enter_context(state.attributes_kept(call.model))
+                # An input reads ahead meanwhile. If its streams were put back, it would repeat its batches.
+                if _has_no_python(call.arguments.get("x")):
+                    stack.enter_context(state.random_state_kept())
             yield Trials(
                 known.versions,
                 call.arguments,

@@ -9,28 +9,34 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
 from tfspeed.internals import step_traces
 from tfspeed.training.augment import Moved
 from tfspeed.training.rows import Rows, batch_of
 from tfspeed.training.stepper import graph_function, plain
-from tfspeed.training.xla import Guard
+from tfspeed.training.switched import Switched
 
 Taken = tuple[int, Any, Any]  # the number of steps, the last one's logs, and the batch handed back or None
+Outcome = tuple[tf.Tensor, Any]  # whether a step was taken, and the latest logs
 
 
 class Loop:
-    """`narrower` are the specs of the batches that belong to other traces. `guard` may refuse more."""
+    """`narrower` are the specs of the batches that belong to other traces. `switched` may refuse more."""
 
     def __init__(
-        self, trace: Any, narrower: Sequence[Any], guard: Guard | None = None, moved: Moved | None = None
+        self,
+        trace: Any,
+        narrower: Sequence[Any],
+        switched: Switched | None = None,
+        moved: Moved | None = None,
     ) -> None:
-        if not all(isinstance(value, tf.Tensor) for value in tf.nest.flatten(trace.structured_outputs)):
-            raise Rejected("cannot-trace", "the step logs something that is not a dense tensor")
-        self.trace, self._narrower, self._guard, self._moved = trace, narrower, guard, moved
+        self.trace, self._narrower, self._switched, self._moved = trace, narrower, switched, moved
         self._spec = step_traces.spec_of(trace)
         self._iterator_loop = graph_function(self._over_iterator)
         self._rows_loop = graph_function(self._over_rows)
+
+    def prepare(self, spec: Any) -> None:
+        """Trace for an iterator of this spec, so that a failure comes before any batch is read."""
+        self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
 
     def from_iterator(self, iterator: Iterator[Any], count: int) -> Taken:
         """Fewer than `count` steps with no batch handed back mean that the input has ended."""
@@ -61,9 +67,8 @@ class Loop:
 
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any, __: Any) -> Any:
             item = read()
-            takes = _both(item.has_value(), lambda: self._takes(plain(item.get_value())))
-            logs = _if(takes, lambda: self._step(plain(item.get_value())), lambda: logs)
-            return done + tf.cast(takes, done.dtype), tf.convert_to_tensor(takes), logs, item
+            taken, logs = _if(item.has_value(), lambda: self._take(item.get_value, logs), logs)
+            return done + tf.cast(taken, done.dtype), taken, logs, item
 
         done, _, logs, last = self._repeat(body, count, empty(spec))
         return done, logs, last
@@ -74,9 +79,8 @@ class Loop:
             batch = tf.nest.map_structure(
                 lambda part: tf.ensure_shape(part, [batch_size, *part.shape[1:]]), batch
             )
-            takes = self._takes(batch)
-            logs = _if(takes, lambda: self._step(batch), lambda: logs)
-            return done + tf.cast(takes, done.dtype), tf.convert_to_tensor(takes), logs
+            taken, logs = self._take(lambda: batch, logs)
+            return done + tf.cast(taken, done.dtype), taken, logs
 
         done, _, logs = self._repeat(body, bounds[1] - bounds[0])
         return done, logs
@@ -95,31 +99,30 @@ class Loop:
             parallel_iterations=1,
         )
 
-    def _takes(self, batch: Any) -> Any:
-        takes = _fits(batch, self._spec)
+    def _take(self, get: Callable[[], Any], logs: Any) -> Outcome:
+        # The step gets tensors of its own. Grappler would carry its shapes back, and fold the test to true.
+        batch = plain(get())
+        fits = _fits(batch, self._spec)
         for spec in self._narrower:
             other = _fits(batch, spec)
-            takes = _and(takes, not other if isinstance(other, bool) else ~other)
-        guard = self._guard
-        return takes if guard is None else _both(takes, lambda: guard(_shaped(batch, self._spec)))
+            fits = _and(fits, not other if isinstance(other, bool) else ~other)
+        return _if(fits, lambda: self._step(_shaped(plain(get()), self._spec), logs), logs)
 
-    def _step(self, batch: Any) -> Any:
-        return self.trace(_shaped(batch, self._spec))
+    def _step(self, batch: Any, logs: Any) -> Outcome:
+        if (switched := self._switched) is None:
+            return tf.constant(True), self.trace(batch)
+        allowed, values = switched.prelude(batch)
+        return _if(allowed, lambda: switched.rest(values), logs)
 
 
 # Conditions are Python's booleans where they are known while tracing, since each branch costs time in a step.
-def _if(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def _if(condition: Any, take: Callable[[], Outcome], logs: Any) -> Outcome:
+    def leave() -> Outcome:
+        return tf.constant(False), logs
+
     if isinstance(condition, bool):
-        return then() if condition else otherwise()
-    return tf.cond(condition, then, otherwise)
-
-
-def _both(condition: Any, further: Callable[[], Any]) -> Any:
-    return (
-        condition and further()
-        if isinstance(condition, bool)
-        else tf.cond(condition, lambda: tf.convert_to_tensor(further()), lambda: tf.constant(False))
-    )
+        return take() if condition else leave()
+    return tf.cond(condition, take, leave)
 
 
 def _and(first: Any, second: Any) -> Any:

@@ -63,8 +63,11 @@ class Stepper:
     def __init__(
         self, model: keras.Model, spec: Any, changes: Sequence[Change] = (), xla: bool = False
     ) -> None:
-        self.spec = spec
-        self.function = graph_function(lambda batch: changed(model.train_step, changes)(batch), xla or None)
+        def train_step(batch: Any) -> Any:
+            with step_traces.inner_functions_apart():
+                return changed(model.train_step, changes)(batch)
+
+        self.spec, self.function = spec, graph_function(train_step, xla or None)
 
     def trace(self) -> Any:
         """Raises whatever the model does."""

@@ -16,7 +16,7 @@ from tfspeed.experiment.engine import Rejected, rejecting_failures
 from tfspeed.internals import keras_models, step_traces
 from tfspeed.models import feeds, step_effects
 from tfspeed.models.state import Snapshot
-from tfspeed.training import callbacks, checks, data, precision, xla
+from tfspeed.training import callbacks, checks, data, precision
 from tfspeed.training.augment import Moved
 from tfspeed.training.changes import Change, LoggedAsByKeras
 from tfspeed.training.checks import Contents, Effect
@@ -26,6 +26,7 @@ from tfspeed.training.pace import Grouped, Pace, iterator_of
 from tfspeed.training.plan import Step
 from tfspeed.training.rows import Rows, against_rows
 from tfspeed.training.stepper import AsWritten, Stepper, finished, plain
+from tfspeed.training.switched import Switched
 
 # Gives a context, for the move of this name, that reports a Rejected and goes on.
 Declining = Callable[[str], contextlib.AbstractContextManager[None]]
@@ -106,20 +107,20 @@ class Versions:
     def _loop(self, step: Step, stepper: AsWritten | Stepper, batch: Any) -> Loop:
         trace, moved = stepper.trace_for(batch), self.moved if step.augment_on_device else None
         if (key := (trace, self.uses_xla(step), moved)) not in self._loops:
-            self.contents(trace).require_loopable()
-            used, guard = trace, None
-            if self._switches_xla(step):
-                guard = xla.guard_for(trace, self.contents(trace).nodes)
-                used = self._switched(trace, self.uses_xla(step), batch)
-            self._loops[key] = Loop(used, step_traces.narrower_specs(stepper.function, trace), guard, moved)
+            checks.require_loopable(trace, self.contents(trace))
+            switched = self._switched(trace, self.uses_xla(step), batch) if self._switches_xla(step) else None
+            loop = Loop(trace, step_traces.narrower_specs(stepper.function, trace), switched, moved)
+            loop.prepare(moved.dataset.element_spec if moved else self.spec)
+            self._loops[key] = loop
         return self._loops[key]
 
-    def _switched(self, trace: Any, on: bool, batch: Any) -> Any:
+    def _switched(self, trace: Any, on: bool, batch: Any) -> Switched:
         """One step shows what XLA cannot compile, or what has no kernel without it. It is taken back."""
-        switched, snapshot, start = step_traces.with_xla(trace, on), Snapshot(), time.perf_counter()
+        start = time.perf_counter()
+        switched, snapshot = Switched(trace, on), Snapshot()
         snapshot.note_written(trace.graph)
         try:
-            finished(switched(plain(batch)))
+            finished(switched.rest(switched.prelude(plain(batch))[1]))
         except tf.errors.OpError as error:
             reason = f"the step does not run {'with' if on else 'without'} XLA: {failure(error)[1]}"
             raise Rejected("not-compilable", reason) from error
@@ -182,7 +183,7 @@ class Trials:
         for trace in set(self._traces):
             self._admit(trace)
             if step.precision == "float32" and not step.augment_on_device:
-                self.versions.contents(trace).require_loopable()
+                checks.require_loopable(trace, self.versions.contents(trace))
         pace, model, batch = self.pace(step), self.versions.model, self._batch
         if (compiling := self.compiling(step)) > self.step_seconds:
             reason = f"compiling for every shape would take about {compiling * self.steps:.0f} s"
