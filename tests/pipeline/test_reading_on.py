@@ -111,7 +111,7 @@ def from_python():
 @pytest.mark.parametrize(
     ("build", "compiled"),
     [
-        (lambda: parsed(texts()).shuffle(9, seed=1).batch(4), False),
+        (lambda: parsed(texts([2, 20])).shuffle(9, seed=1).batch(4), False),
         (lambda: parsed(from_python()).repeat(2).batch(4), False),
         (lambda: filtered(texts()), True),
     ],

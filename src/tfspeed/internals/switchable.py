@@ -32,11 +32,12 @@ class Listener(Protocol):
 def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"], Any]:
     def read(self: "Switchable") -> Any:
         try:
-            if (listener := self.listener) is None or not tf.executing_eagerly():
+            if self.listener is None or not tf.executing_eagerly():
                 return method(self)
             if not self.used:
-                listener.reading(self, compiled=False)
+                self._tell("reading", False)
                 self.used = True
+            listener = self.listener
             try:
                 element = method(self._plain)
             except tf.errors.OpError as error:
