@@ -145,9 +145,11 @@ def test_a_resumed_fit_has_the_lists_and_files_of_an_unbroken_one(launch):
         os.mkdir("out")
         LOSSES.clear()
         table, count = np.zeros(3), 0
+        latest = first = np.zeros(1)
 
         def note(epoch, logs):
-            nonlocal count
+            nonlocal count, latest
+            latest = np.array([logs["loss"]])
             LOSSES.append(logs["loss"])
             table[epoch], count = logs["loss"], count + 1
 
@@ -163,7 +165,7 @@ def test_a_resumed_fit_has_the_lists_and_files_of_an_unbroken_one(launch):
         )
         (model := keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])).load_weights(best.filepath)
         logged = np.loadtxt("out/log", delimiter=",", skiprows=1, usecols=1)
-        return [*LOSSES, *table, count, *logged, *model.get_weights()[0].ravel()]
+        return [*LOSSES, *table, count, *first, *latest, *logged, *model.get_weights()[0].ravel()]
 
     run(launch, stop_at=2)
     assert run(launch) == pytest.approx(run(lambda script: script()))

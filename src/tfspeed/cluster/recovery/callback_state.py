@@ -33,24 +33,19 @@ class _Variable:
             return self.holder.cell_contents
         return _UNSET
 
-    def restore(self, value: Any) -> None:
+    def restore(self, value: Any, was_filled: bool) -> None:
         """The script may hold the same list, dict or array under a name of its own."""
         held = self.get()
         if isinstance(held, list) and isinstance(value, list):
             held[:] = value
         elif isinstance(held, dict) and isinstance(value, dict):
             held.update(value)
-        elif _is_alike(held, value):
+        elif was_filled and isinstance(held, np.ndarray):
             held[...] = value
         elif isinstance(self.holder, dict):
             self.holder[self.name] = value
         else:
             self.holder.cell_contents = value
-
-
-def _is_alike(held: Any, value: Any) -> bool:
-    both = isinstance(held, np.ndarray) and isinstance(value, np.ndarray)
-    return both and held.flags.writeable and (held.shape, held.dtype) == (value.shape, value.dtype)
 
 
 class CallbackState:
@@ -59,6 +54,7 @@ class CallbackState:
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback, self._at_start = callback, dict(vars(callback))
         self._named = dict(_named_by(callback))
+        self._objects_at_start = {key: variable.get() for key, variable in self._named.items()}
         self._named_at_start = {
             key: _spelling(value)
             for key, variable in self._named.items()
@@ -81,6 +77,8 @@ class CallbackState:
             own = list(arrays)
             with contextlib.suppress(TypeError, RecursionError):
                 state[key], arrays[:] = _encoded(value, own), own
+                if isinstance(value, np.ndarray) and value is self._objects_at_start.get(key):
+                    state[key] = {"filled": state[key]["array"]}
         return state
 
     def restore(self, state: Mapping[str, Any], stored: Any) -> None:
@@ -88,7 +86,8 @@ class CallbackState:
             distribute_trainer.settle_direction(self._callback)
         for key, encoded in state.items():
             if key in self._named or ":" not in key:
-                self._named.get(key, _Variable(vars(self._callback), key)).restore(_decoded(encoded, stored))
+                variable = self._named.get(key, _Variable(vars(self._callback), key))
+                variable.restore(_decoded(encoded, stored), isinstance(encoded, dict) and "filled" in encoded)
 
 
 def _named_by(callback: keras.callbacks.Callback) -> Iterator[tuple[str, _Variable]]:
@@ -151,7 +150,7 @@ def _decoded(encoded: Any, stored: Any) -> Any:
     if not isinstance(encoded, dict):
         return encoded
     [(kind, content)] = encoded.items()
-    if kind == "array":
+    if kind in ("array", "filled"):
         return stored[f"arr_{content}"][()]
     if kind == "tensor":
         return tf.constant(_decoded(content, stored))
