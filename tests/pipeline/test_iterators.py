@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset
 
-from tfspeed.internals import datasets, graphs, iterators
+from tfspeed.internals import datasets, iterators, own_python
 
 
 def generated(ended=None):
@@ -71,5 +71,5 @@ def test_a_caches_own_python_does_not_make_the_next_pass_wait():
     def reading(call):
         return tf.data.Dataset.range(3).map(lambda i: call(abs, [i], [tf.int64]))
 
-    assert datasets.ends_unnoticed(reading(graphs.own_python))
+    assert datasets.ends_unnoticed(reading(own_python.call))
     assert not datasets.ends_unnoticed(reading(tf.numpy_function))

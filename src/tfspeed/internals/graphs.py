@@ -8,13 +8,12 @@ import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_library, op_def_registry, random_seed
-from tensorflow.python.ops import script_ops
 from tensorflow.python.util import tf_stack
+
+from tfspeed.internals import own_python
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 MUST_COMPILE = "_XlaMustCompile"
-
-_own_tokens: dict[Callable[..., Any], bytes] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,29 +78,12 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
     return Traced(definition, inner)
 
 
-def own_python(
-    function: Callable[..., Any], arguments: Sequence[Any], types: Sequence[tf.DType]
-) -> list[tf.Tensor]:
-    """A `numpy_function` that no user can notice, and that may run in any thread at any time.
-
-    An iterator can outlive every Python object of its dataset. So `function` is kept for good, and must
-    refer to nothing large.
-    """
-    if function not in _own_tokens:
-        _own_tokens.setdefault(function, script_ops._py_funcs.insert(function).encode())
-    return list(tf.raw_ops.PyFunc(input=arguments, token=_own_tokens[function], Tout=types))
-
-
-def _is_own_python(node: Any) -> bool:
-    return bool(node.op == "PyFunc" and node.attr["token"].s in list(_own_tokens.values()))
-
-
 def op_types(function: Traced) -> set[str]:
     """Those in the functions that it calls too, except for calls of our own Python."""
     waiting, found = [function.definition], set()
     while waiting:
         definition = waiting.pop()
-        found |= {node.op for node in definition.cached_definition.node_def if not _is_own_python(node)}
+        found |= {node.op for node in definition.cached_definition.node_def if not own_python.is_call(node)}
         waiting += definition.children
     return found
 

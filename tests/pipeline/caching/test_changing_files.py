@@ -3,6 +3,8 @@
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -221,3 +223,29 @@ def test_a_file_that_has_just_changed_gets_no_stamp(paths, monkeypatch):
     monkeypatch.setattr(files, "_STILL_SECONDS", 3600)
     names = np.array([os.fsencode(paths[0])], object)
     assert files.stamps(names, np.zeros((1, 3), "int64")).tolist() == [files.NO_STAMP]
+
+
+# The iterator lies in a cycle, which Python collects after it has begun to end other threads.
+STILL_READING = """
+import atexit, gc, time
+atexit.register(lambda: print(sum(1 for _ in numbers.take(3))))
+import tensorflow as tf
+from tfspeed.internals import own_python
+
+def slowly(n):
+    time.sleep(0.01)
+    return n
+
+numbers = tf.data.Dataset.counter().map(lambda n: own_python.call(slowly, [n], [tf.int64])[0] + n, 2)
+cycle = [iter(numbers.prefetch(10**7))]
+cycle.append(cycle)
+next(cycle[0])
+gc.disable()
+atexit.register(gc.enable)
+del cycle
+"""
+
+
+def test_a_program_ends_while_files_are_being_checked_and_its_exit_functions_can_still_read():
+    ended = subprocess.run([sys.executable, "-c", STILL_READING], capture_output=True, text=True, timeout=300)
+    assert (ended.returncode, ended.stdout) == (0, "3\n")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.internals import graphs
+from tfspeed.internals import graphs, own_python
 from tfspeed.pipeline.caching import files
 from tfspeed.pipeline.caching.disk import Folder
 from tfspeed.pipeline.caching.keys import first_hash, second_hash
@@ -97,7 +97,7 @@ class LookUp:
         others = [value for position, value in enumerate(values) if position not in self._names]
         arguments = [names[0] if len(names) == 1 else tf.stack(names, axis=1), entries]
         salts = [first_hash(others)] if others else []
-        [result] = graphs.own_python(question, [*arguments, *salts], [answer.dtype])
+        [result] = own_python.call(question, [*arguments, *salts], [answer.dtype])
         result.set_shape(answer.shape)
         return result
 
@@ -148,7 +148,7 @@ class LookUp:
         """One example's results: from the folder, or else by doing the work."""
         if (folder := self._folder) is None:
             return replay(self._work, inputs)
-        found, parts = graphs.own_python(folder.load, [key, check], [tf.bool, tf.string])
+        found, parts = own_python.call(folder.load, [key, check], [tf.bool, tf.string])
 
         def load() -> list[tf.Tensor]:
             return [
@@ -159,7 +159,7 @@ class LookUp:
         def make_and_save() -> list[tf.Tensor]:
             made = replay(self._work, inputs)
             serialized = tf.stack([tf.io.serialize_tensor(part) for part in made])
-            graphs.own_python(folder.save, [key, check, serialized], [tf.bool])
+            own_python.call(folder.save, [key, check, serialized], [tf.bool])
             return made
 
         return graphs.rare_branch(tf.reshape(found, []), load, make_and_save)

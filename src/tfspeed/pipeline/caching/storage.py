@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.internals import graphs
+from tfspeed.internals import graphs, own_python
 from tfspeed.pipeline import memory
 from tfspeed.pipeline.caching.shelves import Shelf
 
@@ -123,7 +123,7 @@ class Storage:
         done = graphs.rare_branch(
             self._tally.read_value()[0] > 0,
             lambda: [tf.constant(False)],
-            lambda: graphs.own_python(_review, [tf.constant(self._number, tf.int64)], [tf.bool]),
+            lambda: own_python.call(_review, [tf.constant(self._number, tf.int64)], [tf.bool]),
         )
         with tf.control_dependencies(done):
             return self.contents()

@@ -1,0 +1,79 @@
+"""Calls of tfspeed's own Python from a graph, which no user can notice and which any thread may make.
+
+Python ends a thread that calls it while it shuts down, and freeing the iterator then waits for that call
+for ever. So each call passes a gate first, which is closed after the program's last exit function.
+"""
+
+import atexit
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import script_ops
+
+_QUIET_SECONDS = 0.05  # for a thread that has passed the gate to reach Python
+_tokens: set[bytes] = set()
+_running: list[None] = []
+
+
+def call(
+    function: Callable[..., Any], arguments: Sequence[tf.Tensor], types: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """As `tf.numpy_function`.
+
+    An iterator can outlive every Python object of its dataset. So `function` is kept for good, and must
+    refer to nothing large.
+    """
+    gate = _gate(tf.config.list_logical_devices("CPU")[0].name)
+    with tf.control_dependencies(arguments):
+        passed = tf.raw_ops.ResourceGather(resource=gate.handle, indices=0, dtype=tf.int64)
+    with tf.control_dependencies([passed]):
+        return list(tf.raw_ops.PyFunc(input=arguments, token=_registered(function)[0], Tout=types))
+
+
+def is_call(node: Any) -> bool:
+    """Whether `call` wrote this node of a function's definition."""
+    return bool(node.op == "PyFunc" and node.attr["token"].s in _tokens)
+
+
+@functools.cache
+def _registered(function: Callable[..., Any]) -> tuple[bytes, Callable[..., Any]]:
+    """Its token, and what the token stands for, which TensorFlow refers to only weakly."""
+
+    def counted(*arrays: Any) -> Any:
+        _running.append(None)
+        try:
+            return function(*arrays)
+        finally:
+            _running.pop()
+
+    _tokens.add(token := script_ops._py_funcs.insert(counted).encode())
+    return token, counted
+
+
+@functools.cache
+def _gate(device: str) -> tf.Variable:
+    """Its one value cannot be read once it has been emptied."""
+    with tf.init_scope(), tf.device(device):
+        gate = tf.Variable([0], dtype=tf.int64, shape=[None], trainable=False)
+    # atexit lets go of its arguments when it has called every function, also those registered earlier.
+    atexit.register(id, _Closer(gate))
+    return gate
+
+
+class _Closer:
+    def __init__(self, gate: tf.Variable) -> None:
+        self._gate, self._process = gate, os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() != self._process or threading.main_thread().is_alive():
+            return
+        with tf.init_scope():
+            self._gate.assign(tf.zeros([0], tf.int64))
+        time.sleep(_QUIET_SECONDS)
+        while _running:
+            time.sleep(_QUIET_SECONDS)
