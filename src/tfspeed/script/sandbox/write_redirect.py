@@ -54,4 +54,5 @@ def enter(scratch: str) -> str:
 def join(scratch: str) -> None:
     mirror = Mirror(scratch)
     python_files.install(mirror, scratch)
-    library_files.install(mirror, scratch)
+    # Copies of remote files lie in the view, where graphs look for every absolute path.
+    library_files.install(mirror, f"{mirror.view}/.tfspeed")
