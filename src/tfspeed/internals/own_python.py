@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
@@ -32,7 +33,7 @@ def call(
     with tf.control_dependencies(arguments):
         passed = tf.raw_ops.ResourceGather(resource=gate.handle, indices=0, dtype=tf.int64)
     with tf.control_dependencies([passed]):
-        return list(tf.raw_ops.PyFunc(input=arguments, token=_registered(function)[0], Tout=types))
+        return list(tf.raw_ops.PyFunc(input=arguments, token=_callback(function).token, Tout=types))
 
 
 def is_call(node: Any) -> bool:
@@ -40,19 +41,24 @@ def is_call(node: Any) -> bool:
     return bool(node.op == "PyFunc" and node.attr["token"].s in _tokens)
 
 
-@functools.cache
-def _registered(function: Callable[..., Any]) -> tuple[bytes, Callable[..., Any]]:
-    """Its token, and what the token stands for, which TensorFlow refers to only weakly."""
+class _Callback(script_ops.EagerFunc):
+    """TensorFlow takes the results of this class as they are. Its conversion of other results is slow."""
 
-    def counted(*arrays: Any) -> Any:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.token = script_ops._py_funcs.insert(self).encode()
+        _tokens.add(self.token)
+
+    def __call__(self, device: str | None, token: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         _running.append(None)
         try:
-            return function(*arrays)
+            results = self._function(*arrays)
+            return list(map(np.asarray, results if isinstance(results, tuple) else [results]))
         finally:
             _running.pop()
 
-    _tokens.add(token := script_ops._py_funcs.insert(counted).encode())
-    return token, counted
+
+_callback = functools.cache(_Callback)  # TensorFlow refers to it only weakly.
 
 
 @functools.cache
