@@ -183,6 +183,16 @@ gc.collect()
 rows = tf.data.Dataset.from_tensor_slices(ROWS).map(lambda x: x * 2).batch(9)
 for epoch in range(4):
     show("epoch", sum(np.sum(batch) for batch in rows))
+@tf.function
+def total(batches):
+    return batches.ignore_errors().reduce(0.0, lambda sum, x: sum + tf.reduce_sum(x))
+
+texts = tf.data.Dataset.from_tensor_slices(["1"] * 5 + ["n/a"] + ["1"] * 90).map(tf.strings.to_number)
+show("total", total(texts.repeat(2).batch(4)))
+# As grouped steps do, which plain Python does not run.
+if "tfspeed" in sys.modules:
+    step = tf.function(lambda batches: batches.get_next_as_optional().has_value())
+    step(iter(rows))
 sys.stdout.flush()
 if (child := os.fork()) == 0:
     signal.alarm(60)

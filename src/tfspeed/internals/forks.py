@@ -1,18 +1,20 @@
 """Leave nothing in a forked child that it would not have under plain `python`. Imports no TensorFlow.
 
-A child has none of its parent's threads. Freeing an iterator, as Python does on its way out, joins that
-iterator's threads, and so hangs or crashes. A lock that one of our threads held stays taken for ever.
+A child has none of its parent's threads. Freeing an iterator, or a compiled function that has read one, as
+Python does on its way out, joins their threads, and so hangs or crashes. A lock that one of our threads held
+stays taken for ever.
 """
 
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 
 _PATIENCE_SECONDS = 10
-_PARENT = os.getpid()
+_is_child = False
 _threaded: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _held: list[object] = []
 _under_way: set[threading.Event] = set()
@@ -20,7 +22,8 @@ _gate = threading.RLock()
 
 
 def is_child() -> bool:
-    return os.getpid() != _PARENT
+    """Whether this process was forked after TensorFlow had started, and so lacks its thread pools."""
+    return _is_child
 
 
 def never_free_in_a_child(value: object) -> None:
@@ -54,6 +57,12 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
+    global _is_child
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    if context is not None and context._initialized:
+        _is_child = True
+        context.remove_function = lambda *_: None
+        _held.append(context)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(tuple(_held)))
     _under_way.clear()
     _in_parent()

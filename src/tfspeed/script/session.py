@@ -4,7 +4,6 @@ import atexit
 import functools
 import importlib
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -61,14 +60,7 @@ def start(
     session = Session(chain, outputs)
     # Registered first, so it runs after the script's own handlers.
     atexit.register(session.finish)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=functools.partial(_forked, uses))
     return session
-
-
-def _forked(uses: Uses) -> None:
-    """TensorFlow's thread pools do not survive a fork, and rewrites need them where the script may not."""
-    uses.broken = uses.broken or "tensorflow" in sys.modules
 
 
 def _imported(library: Literal["keras", "tensorflow"], uses: Uses, chain: Chain) -> None:

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from tfspeed.failures import raises_failures
-from tfspeed.internals import callers
+from tfspeed.internals import callers, forks
 from tfspeed.messages import say
 from tfspeed.models.calls import ModelCall, Participant, Proceed, epochs_of, is_dataset
 from tfspeed.pipeline.reader import Reader
@@ -139,7 +139,7 @@ class Uses(Participant):
         if not self.observer.optimizes or (use.distributed and callers.catches_errors()):
             return dataset
         # Another thread of the script that is reading meanwhile does not wait for our search.
-        if self.broken or not self._lock.acquire(blocking=False):
+        if self.broken or forks.is_child() or not self._lock.acquire(blocking=False):
             return dataset
         try:
             with self.guard():
