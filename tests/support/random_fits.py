@@ -94,7 +94,7 @@ class Script:
         self.compile = lambda: model.compile(
             keras.optimizers.SGD(0.02, momentum=0.5),
             [loss] * self.heads,
-            metrics=metric and [[metric], []][: self.heads],
+            metrics=metric and ([metric] if self.heads == 1 else [[metric], []]),
             jit_compile=self.uses_xla and not set(self.kinds["effects"]) & NOT_FOR_XLA,
         )
         self.compile()

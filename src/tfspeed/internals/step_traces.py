@@ -20,6 +20,14 @@ def step_function(train_function: Callable[..., Any]) -> Any:
     return inspect.unwrap(held, stop=lambda function: hasattr(function, "get_concrete_function"))
 
 
+def reads_in_graph(train_function: Callable[..., Any]) -> bool:
+    """Whether it traces the step for a tf.data iterator's spec, not for each batch, as Keras 3.10 does.
+
+    A batch from a Python iterator would then get another trace, with other seeded draws.
+    """
+    return "get_next_as_optional" not in inspect.unwrap(train_function).__code__.co_names
+
+
 def inner_functions_apart() -> contextlib.AbstractContextManager[None]:
     """A tf.function that is called in the block is traced afresh, and keeps nothing of that trace.
 

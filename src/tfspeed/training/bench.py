@@ -101,7 +101,7 @@ class Bench:
         if data.is_read_once(self._arguments.get("x")):
             inputs["written"] = inputs["real"] = inputs["resident"]  # a generator has only one reader
         self._model.make_train_function()
-        written = AsWritten(self._model.train_function, self._model.steps_per_execution, inputs["real"])
+        written = AsWritten(self._model.train_function, self._model.steps_per_execution, inputs["real"], spec)
         first, *later = _step_times(written, batches[0])
         self._epochs = epochs_of(self._arguments)
         self._batches = data.batches_of(self._arguments) or 0

@@ -49,7 +49,8 @@ class _Driver(keras.callbacks.Callback):
         if current is not self._function:
             if not internals.is_made_by_keras(current):
                 return
-            self._written = AsWritten(current, self.model.steps_per_execution, self._epochs.dataset)
+            dataset = self._epochs.dataset
+            self._written = AsWritten(current, self.model.steps_per_execution, dataset, dataset.element_spec)
             self.model.train_function = self._function
         assert self._written is not None
         self._is_driving, self._taken, self._ahead = True, 0, 0

@@ -56,6 +56,8 @@ class Grouped:
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._has_ended:
             raise StopIteration  # Some inputs would go on if they were asked again.
+        if isinstance(self.stepper, AsWritten) and not (self.loop_for or self.moved):
+            return self.stepper.advance(iterator, index, room)
         count = min(self.group, room)
         if self.rows is not None and not self.rows.trusted:
             given = next(iterator)

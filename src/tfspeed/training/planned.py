@@ -141,7 +141,7 @@ class Planned:
             if (share := ramps.share_in(epoch, epochs, start, stages=ramps.TRACED_STAGES)) < 1:
                 inner.append(kind(self._model, share))
         if self._step.arrays and self._written is None:
-            with self._declining("arrays"):
+            with self._declining("arrays"), rejecting_failures():
                 self._rows = Rows.of(written.dataset, self._call.arguments)
         if written is not self._written:
             self._written, self._versions, self._pace = written, None, None
@@ -168,7 +168,7 @@ class Planned:
             spec = self._moved.spec if self._moved else iterator.element_spec  # type: ignore[attr-defined]
             usual_rows = feeds.examples_in(batch) if output_losses.may_have_several(self._model) else None
             self._versions = Versions(self._model, spec, usual_rows)
-            self._versions.moved = self._moved
+            self._versions.moved, self._written.spec = self._moved, spec
         if self._rows is not None and not self._rows.agrees(index, batch):
             self._rows = None
         return 1, self._first_step(self._versions, self._written, batch)

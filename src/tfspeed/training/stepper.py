@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.internals import step_traces
+from tfspeed.internals import datasets, step_traces
+from tfspeed.models import feeds
 from tfspeed.training.changes import Change, changed
 
 Progress = tuple[int, Any]  # the steps that were taken, and the last one's logs
@@ -36,6 +37,7 @@ class AsWritten:
     train_function: Callable[[Iterator[Any]], Any]
     steps_per_call: int = 1
     dataset: Any = field(default=None, repr=False)  # that Keras has made of the input
+    spec: Any = None  # of the script's batches
 
     @cached_property
     def function(self) -> Any:
@@ -49,6 +51,8 @@ class AsWritten:
         pass
 
     def one(self, batch: Any) -> Any:
+        if self.steps_per_call == 1 and step_traces.reads_in_graph(self.train_function):
+            return self.train_function(datasets.iterator(feeds.resident([batch], self.spec)))
         return self.train_function(iter([batch]))
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
