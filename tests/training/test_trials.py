@@ -8,6 +8,7 @@ import tensorflow as tf
 from support.training import assert_same_state, state_of, table
 
 import tfspeed
+from tfspeed.diagnosis import explain
 from tfspeed.experiment.engine import Rejected
 from tfspeed.models import state
 from tfspeed.training import signals
@@ -69,3 +70,11 @@ def test_a_signal_handler_runs_after_the_trials():
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert events == ["tried", "handled"]
+
+
+def test_explain_measures_the_input_alone_where_the_step_may_not_be_taken(monkeypatch):
+    monkeypatch.setattr(explain, "_SECONDS_TO_MEASURE", 0.5)
+    numbers = iter(tf.data.Dataset.range(99))
+    report = tfspeed.explain((X, Y), model_with(numbers.get_next))
+    assert any("The model was not timed" in note for note in report.parts[0].notes)
+    assert int(next(numbers)) == 0
