@@ -140,22 +140,7 @@ show("mirrored", net.fit(data(12), epochs=2, verbose=0).history["loss"])
     assert "train.py:12" in ours[1]
 
 
-def test_an_error_in_fit_shows_the_traceback_that_python_shows(tmp_path):
-    body = """
-class Broken(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch, logs):
-        raise KeyError("mine")
-
-model().fit(data(2), callbacks=[Broken()], verbose=0)
-"""
-    plain, ours, _ = run_both(tmp_path, body)
-    tracebacks = [
-        run[1][run[1].index("Traceback") : run[1].index("KeyError: 'mine'")] for run in (plain, ours)
-    ]
-    assert (ours[2], tracebacks[1]) == (1, tracebacks[0])
-
-
-def test_forks_threads_and_saved_iterators_are_as_under_python(tmp_path):
+def test_saved_iterators_forks_threads_and_tracebacks_are_as_under_python(tmp_path):
     body = """
 import gc, multiprocessing, os, signal, sys, threading
 
@@ -206,13 +191,20 @@ for thread in threading.enumerate():
     if thread is not threading.current_thread():
         thread.join(60)
 print(threading.active_count())
+
+class Broken(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs):
+        raise KeyError("mine")
+
+model().fit(data(2), callbacks=[Broken()], verbose=0)
 """
     plain, ours, report = run_both(tmp_path, body)
-    assert (ours[0], ours[2]) == (plain[0], 0)
+    assert (ours[0], ours[2]) == (plain[0], 1)
     assert plain[0].split()[-3:] == ["7", "5", "1"]
-    assert [pipeline["after"] != pipeline["before"] for pipeline in report["pipelines"]] == [
-        True,
-        False,
-        True,
-    ]
+    rewritten = [pipeline["after"] != pipeline["before"] for pipeline in report["pipelines"]]
+    assert rewritten == [True, False, True, True]
     assert [d["pipeline"] for d in report["decisions"] if d["code"] == "read-as-written"] == [0, 1]
+    tracebacks = [
+        run[1][run[1].index("Traceback") : run[1].index("KeyError: 'mine'")] for run in (plain, ours)
+    ]
+    assert tracebacks[1] == tracebacks[0]
