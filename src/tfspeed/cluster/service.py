@@ -95,7 +95,7 @@ def _versions(call: ModelCall, job: Job) -> tuple[Stage, Stage]:
 def require_divisible(root: Stage) -> None:
     for stage in walk(root):
         effect = combined(map(function_effect, stage.functions.values()))
-        if effect & (Effect.SEEDED | Effect.SEED_STATE):
+        if effect & (Effect.SEEDED | Effect.SEED_STATE) and not effect & Effect.UNLISTED:
             raise Rejected("seeded", "its workers would all repeat the same seeded draws, in every epoch")
         if effect & ~Effect.RANDOM:
             raise Rejected("not-portable", f"{label(stage)} calls Python or uses state of this process")

@@ -32,7 +32,10 @@ def draws(op: Op) -> bool:
     of_generator = op.type == "RngReadAndSkip" or (
         op.type.startswith("Stateful") and op.type not in families.CALLS
     )
-    random = of_generator or bool(effect_of(op) & (Effect.RANDOM | DRAWS_IN_ORDER))
+    effect = effect_of(op)
+    random = of_generator or (
+        bool(effect & (Effect.RANDOM | DRAWS_IN_ORDER)) and not effect & Effect.UNLISTED
+    )
     return random and all(value.dtype != tf.variant for value in op.outputs[:1])
 
 

@@ -22,6 +22,7 @@ from tfspeed.pipeline.graph.ir import (
     Op,
     Value,
 )
+from tfspeed.pipeline.graph.pure_ops import PURE_OPS
 
 
 class Effect(enum.Flag):
@@ -33,6 +34,7 @@ class Effect(enum.Flag):
     WRITES = enum.auto()  # a variable, or the terminal
     PYTHON = enum.auto()
     UNKNOWN = enum.auto()
+    UNLISTED = enum.auto()  # an op that is not flagged stateful, but might draw; it counts as SEEDED too
 
 
 DRAWS_IN_ORDER = Effect.SEEDED | Effect.SEED_STATE
@@ -81,9 +83,14 @@ def _own_effect(op: Op) -> Effect:
         return Effect.WRITES
     if any(value.dtype == tf.variant and value.captured is not None for value in op.inputs):
         return Effect.UNKNOWN  # a captured dataset, which may hold a shuffle or a generator
-    if op.type in _STATELESS_ALL_THE_SAME or not graphs.is_stateful(op.type):
+    if op.type in _STATELESS_ALL_THE_SAME:
         return Effect.PURE
-    return Effect.UNKNOWN
+    if graphs.is_stateful(op.type):
+        return Effect.UNKNOWN
+    if op.type in PURE_OPS:
+        return Effect.PURE
+    # Written again with constant operands, it would be run once and for all.
+    return Effect.UNKNOWN if all(value.given for value in op.inputs) else Effect.SEEDED | Effect.UNLISTED
 
 
 _STATELESS_ALL_THE_SAME = (
