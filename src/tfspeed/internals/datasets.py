@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework.dataset_metadata_pb2 import Metadata
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import op_def_registry, ops
@@ -280,6 +281,20 @@ def flattened(spec: Any, element: Any) -> Element:
 
 def of_elements(elements: Sequence[Element], spec: Any) -> Dataset:
     return build("ListDataset", [], spec, {"tensors": [part for element in elements for part in element]}, {})
+
+
+def without_elements(spec: Any) -> Dataset:
+    """It takes no memory, whatever the spec."""
+    arrays = []
+    for part in flat_specs(spec):
+        shape = tf.TensorShape([0, *(size or 0 for size in part.shape or ())])
+        proto = TensorProto(dtype=part.dtype.as_datatype_enum, tensor_shape=shape.as_proto())
+        arrays.append(tf.io.parse_tensor(proto.SerializeToString(), part.dtype))
+    with tf.device("/CPU:0"):
+        variant = tf.raw_ops.TensorSliceDataset(
+            components=arrays, output_shapes=[a.shape[1:] for a in arrays]
+        )
+    return Built(variant, spec, Parts("TensorSliceDataset"))
 
 
 def holding_on(dataset: Dataset, spec: Any, held: object = None) -> Dataset:

@@ -13,9 +13,6 @@ from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.probe import Prober, size_of
 from tfspeed.pipeline.stages import ENDLESS, Stage, walk
 
-_READERS = families.names(
-    "TFRecordDataset TFRecordDatasetV2 TextLineDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2"
-)
 _REPEATS = ("RepeatDataset", "ShuffleAndRepeatDataset")
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 
@@ -31,7 +28,7 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
         return math.inf if stage.length == ENDLESS else float(stage.length)
     if stage.op == "TakeDataset" and stage.number("count") >= 0:
         return min(float(stage.number("count")), estimated_length(stage.source, prober, once) or math.inf)
-    if stage.op in _READERS:
+    if stage.op in families.RECORD_READERS:
         names = [name for held in file_names(stage.owner) for name in tf.reshape(held, [-1]).numpy()]
         each = _records_for_each(names[:_FILES], stage, prober)
         return None if each is None else len(names) * each
@@ -79,7 +76,7 @@ def _examples_in_a_group(stage: Stage) -> float:
 
 
 def _records_in_a_file(stage: Stage, prober: Prober) -> float | None:
-    reads_files = any(op.type in _READERS for op in stage.functions["f"].all_ops())
+    reads_files = any(op.type in families.RECORD_READERS for op in stage.functions["f"].all_ops())
     if not reads_files or any(map(barriers.cannot_probe, walk(stage))):
         return None
     names = [

@@ -10,7 +10,9 @@ from tfspeed.internals import datasets
 from tfspeed.internals.dataset_kinds import ASK
 from tfspeed.pipeline import fusions
 from tfspeed.pipeline.caching.store import unsealed
+from tfspeed.pipeline.declared_length import asserted, declared
 from tfspeed.pipeline.facts import may_fail
+from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.emit import define
 from tfspeed.pipeline.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
 
@@ -33,10 +35,15 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
             raise Rejected(
                 "false-length", "a mixture that ends is said to be endless, so no length can be kept"
             )
-        return datasets.build(
-            "AssertCardinalityDataset", [dataset], stage.spec, {"cardinality": stage.length}, {}
-        )
+        # tf.distribute shares record files out among its workers only through the stages that it expects.
+        shorter = may_fail(stage) and not any(map(_reads_records, walk(stage)))
+        return (declared if shorter else asserted)(dataset, stage.length)
     return dataset
+
+
+def _reads_records(stage: Stage) -> bool:
+    inner = (op.type for function in stage.functions.values() for op in function.all_ops())
+    return not families.RECORD_READERS.isdisjoint((stage.op, *inner))
 
 
 def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> bool:

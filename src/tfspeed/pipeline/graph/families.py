@@ -28,6 +28,7 @@ BROADCASTING = (
     )
 )
 ELEMENTWISE = UNARY | BROADCASTING
+COMMUTATIVE = names("Add AddV2 Mul Equal NotEqual")
 # Elementwise on strings or into strings. Any other operand is a parameter.
 STRING_UNARY = names(
     "StringLower StringUpper StringStrip StringLength StaticRegexReplace StaticRegexFullMatch RegexReplace "
@@ -35,6 +36,11 @@ STRING_UNARY = names(
     "AsString EncodeBase64 DecodeBase64 DecodeCompressed UnicodeTranscode UnicodeScript"
 )
 REDUCTIONS = names("Sum Mean Prod Min Max All Any EuclideanNorm")
+# Each pixel of the result follows from a few pixels of one image.
+IMAGE_FILTERS = names(
+    "ResizeBilinear ResizeBicubic ResizeArea ScaleAndTranslate CropAndResize ImageProjectiveTransformV2 "
+    "ImageProjectiveTransformV3 RGBToHSV HSVToRGB AdjustHue AdjustSaturation AdjustContrastv2"
+)
 SHAPE_QUERIES = names("Shape ShapeN Size Rank")
 CALLS = names("PartitionedCall StatefulPartitionedCall")
 BRANCHES = names("If StatelessIf Case StatelessCase")
@@ -56,6 +62,13 @@ MOVES = {
     "Pack": ALL,
     "ConcatV2": ALL_BUT_LAST,
 }
+# Each number in the results of these is one from an operand, or a zero.
+COPIES = (frozenset(MOVES) - {"Bitcast"}) | names(
+    "Identity IdentityN StopGradient Snapshot PreventGradient Select SelectV2 OneHot Gather "
+    "TensorScatterUpdate ResizeNearestNeighbor SpaceToBatchND BatchToSpaceND ExtractImagePatches "
+    "ExtractVolumePatches MatrixBandPart MatrixDiagV3 MatrixDiagPartV3 SparseToDense "
+    "RaggedTensorToTensor RandomShuffle"
+)
 # Every op that accepts any values in its data operands, with their positions.
 DATA_OPERANDS = {
     **MOVES,
@@ -99,6 +112,7 @@ DRAWS = names(
     "RandomGamma RandomPoisson RandomPoissonV2 RandomShuffle Multinomial RandomCrop "
     "SampleDistortedBoundingBox SampleDistortedBoundingBoxV2"
 )
+NORMAL_DRAWS = names("RandomStandardNormal StatelessRandomNormal StatelessRandomNormalV2")
 CHECKS = names("Assert CheckNumerics CheckNumericsV2")
 PYTHON = names("PyFunc PyFuncStateless EagerPyFunc")
 TABLE_READS = names("LookupTableFindV2 LookupTableSizeV2 LookupTableExportV2")
@@ -111,6 +125,9 @@ VARIABLE_WRITES = names(
 )
 PRINTS = names("PrintV2 Print")
 FILE_READS = names("ReadFile MatchingFiles")
+RECORD_READERS = names(
+    "TFRecordDataset TFRecordDatasetV2 TextLineDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2"
+)
 # Ops that describe a dataset inside a function. Some are flagged stateful, but hold nothing between calls.
 DATASET_BUILDERS = names(
     "TensorDataset TensorSliceDataset SparseTensorSliceDataset RangeDataset "
