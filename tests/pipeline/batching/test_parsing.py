@@ -200,3 +200,25 @@ def test_arithmetic_on_a_value_of_unknown_rank_is_batched_once_its_shape_is_chec
     prepared = prepare(simplify(function_of(body, tf.TensorSpec([2, 3]))))
     [got] = tf.function(lambda x: replay(prepared, [x]))(arrays[0])
     np.testing.assert_array_equal(got, body(tf.constant(arrays[0])))
+
+
+@pytest.mark.parametrize("kind", [tf.io.VarLenFeature, tf.io.RaggedFeature])
+def test_a_key_that_comes_twice_is_parsed_as_in_a_single_example(kind):
+    def record(*numbers):
+        feature = tf.train.Feature(int64_list={"value": numbers}) if numbers else tf.train.Feature()
+        return tf.train.Example(features={"feature": {"a.b": feature}}).SerializeToString()
+
+    def body(serialized):
+        found = tf.io.parse_single_example(serialized, {"a.b": kind(tf.int64)})["a.b"]
+        return found.values if kind is tf.io.VarLenFeature else found
+
+    records = [
+        record(1),
+        record(),
+        record(2, 3),
+        record(200, 5) + record(),
+        record(6) + record(7),
+        record(),
+        b"",
+    ]
+    assert_same_rows(body, texts(*records))

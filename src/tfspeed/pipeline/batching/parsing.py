@@ -9,6 +9,7 @@ from tfspeed.internals import graphs
 from tfspeed.pipeline.batching.call import Batched, Call, Result, Rows, Rule, Stacked, Unbatchable
 from tfspeed.pipeline.batching.elementwise import same_op
 from tfspeed.pipeline.batching.pins import PINNED
+from tfspeed.pipeline.batching.repeated_keys import as_parsed_singly
 from tfspeed.pipeline.batching.rows import layout
 
 
@@ -43,7 +44,12 @@ def parse_examples(call: Call) -> Result:
         ragged_split_types=[tf.int32] * len(varying),
         dense_shapes=[shapes[i] for i in fixed],
     )
-    found = map(layout.from_splits, parsed.ragged_values, parsed.ragged_row_splits)
+    # The op gives the indices, values and shapes of its sparse features, then the dense and the ragged ones.
+    count = len(sparse_keys)
+    positions = [*range(count, 2 * count), *(3 * count + i for i in sequences)]
+    positions += [3 * count + len(shapes) + i for i in range(len(ragged_keys))]
+    in_batch = list(map(layout.from_splits, parsed.ragged_values, parsed.ragged_row_splits))
+    found = iter(as_parsed_singly(call, varying, positions, in_batch) if varying else ())
     sparse = [next(found) for _ in sparse_keys]
     dense: dict[int, Batched] = {i: _in_steps(next(found), shapes[i], dense_keys[i]) for i in sequences}
     for i, values in zip(fixed, parsed.dense_values, strict=True):

@@ -1,0 +1,53 @@
+"""An Example may hold a key twice, as when two serialized ones are joined.
+
+If its last feature of that name has no kind, the parser for batches gives no values and the one for single
+examples takes the earlier feature. A batch with such an Example is therefore parsed one by one.
+"""
+
+import re
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfspeed.internals import graphs
+from tfspeed.pipeline.batching.call import Call, Rows
+from tfspeed.pipeline.graph.emit import emit
+
+
+def as_parsed_singly(
+    call: Call, keys: Sequence[bytes], positions: Sequence[int], found: Sequence[Rows]
+) -> list[Rows]:
+    """`found` has the values for the keys of varying length, which the op gives at these `positions`."""
+    records = call.stacked(0)
+    has_empty = tf.reduce_any([rows.lengths == 0 for rows in found], axis=0)
+    repeats = tf.strings.regex_full_match(tf.gather(records, tf.where(has_empty)), _twice(keys))
+    usual = [tensor for rows in found for tensor in (rows.values, rows.lengths)]
+    parts = graphs.rare_branch(~tf.reduce_any(repeats), lambda: usual, lambda: _one_by_one(call, positions))
+    return list(map(Rows, parts[::2], parts[1::2]))
+
+
+def _twice(keys: Sequence[bytes]) -> str:
+    """In a record, a key follows a tag and its own length."""
+    lengths = (rf"\n\x{len(key):02x}" if len(key) < 128 else "" for key in keys)
+    entries = (
+        length + re.escape(key.decode(errors="replace")) for length, key in zip(lengths, keys, strict=True)
+    )
+    return r"\C*(?:" + "|".join(rf"{entry}\C*{entry}" for entry in entries) + r")\C*"
+
+
+def _one_by_one(call: Call, positions: Sequence[int]) -> list[tf.Tensor]:
+    records, parameters = call.stacked(0), [call.shared(i) for i in range(1, len(call.operands))]
+
+    def parse_next(index: tf.Tensor, parts: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        results = emit(call.op, [records[index], *parameters])[1]
+        rows = (tf.reshape(results[position], [-1]) for position in positions)
+        new = (tensor for row in rows for tensor in (row, tf.shape(row)))
+        return index + 1, [tf.concat(pair, 0) for pair in zip(parts, new, strict=True)]
+
+    empty = [
+        tf.zeros([0], dtype)
+        for position in positions
+        for dtype in (call.op.outputs[position].dtype, tf.int32)
+    ]
+    shapes = (tf.TensorShape([]), [tf.TensorShape([None])] * len(empty))
+    return list(tf.while_loop(lambda index, _: index < call.size, parse_next, (0, empty), shapes)[1])
