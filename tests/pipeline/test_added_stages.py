@@ -24,6 +24,10 @@ def seeded():
     )
 
 
+def logarithms():
+    return Dataset.range(1, 40).map(lambda n: tf.math.log(tf.cast(n, tf.float32))).batch(16)
+
+
 def shuffled():
     return Dataset.range(20).map(lambda n: n * 2).batch(2).shuffle(5, seed=1)
 
@@ -51,7 +55,7 @@ def epochs(dataset):
         (seeded, lambda d: d.take(2).repeat(3)),
         (seeded, lambda d: Dataset.zip(d, Dataset.range(2)).map(lambda x, _: x).repeat(3)),
         (seeded, lambda d: d.concatenate(d)),
-        (seeded, lambda d: d.map(lambda x: tf.cast(x * 1e6, tf.int32))),
+        (logarithms, lambda d: d.map(lambda x: tf.cast(x * 1e6, tf.int32))),
         (shuffled, lambda d: d.repeat(2)),
     ],
 )

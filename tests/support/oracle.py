@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfspeed.pipeline.batching.delicate import Delicate
 from tfspeed.pipeline.batching.prepare import prepare
 from tfspeed.pipeline.batching.split import split
 from tfspeed.pipeline.graph.emit import replay
@@ -29,7 +30,7 @@ def function_of(body, *specs):
 
 def split_of(body, *arrays):
     specs = tf.data.Dataset.from_tensor_slices(arrays).element_spec
-    return split(prepare(with_counted_seeds(simplify(function_of(body, *specs)))))
+    return split(prepare(with_counted_seeds(simplify(function_of(body, *specs)))), Delicate())
 
 
 def looped(body, *arrays, size=3):

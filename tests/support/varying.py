@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from support.oracle import as_written, assert_close, function_of
 from tfspeed.pipeline.batching.call import Rows, Stacked, stack
-from tfspeed.pipeline.batching.interpreter import batch_body
+from tfspeed.pipeline.batching.interpreter import Interpreter
 from tfspeed.pipeline.batching.prepare import prepare
 from tfspeed.pipeline.graph.emit import replay
 from tfspeed.pipeline.graph.simplify import simplify
@@ -20,7 +20,8 @@ def prepared(body, *arrays):
 
 
 def batched_results(function, batch):
-    return batch_body(function, [Stacked(tensor) for tensor in batch], tf.shape(batch[0])[0])
+    size = tf.shape(batch[0])[0]
+    return Interpreter(size).run_body(function, [Stacked(tensor) for tensor in batch], size)
 
 
 def assert_same_rows(body, *arrays, size=3):

@@ -25,6 +25,10 @@ class Traced:
     captures: tuple[tf.Tensor, ...] = ()
 
     @property
+    def input_names(self) -> list[str]:
+        return [argument.name for argument in self.definition.cached_definition.signature.input_arg]
+
+    @property
     def compiled(self) -> bool:
         attrs = self.definition.cached_definition.attr
         return MUST_COMPILE in attrs and attrs[MUST_COMPILE].b
@@ -127,6 +131,19 @@ def operand_groups(op_type: str, attrs: Mapping[str, AttrValue]) -> dict[str, sl
     return groups
 
 
+def output_types(op_type: str, attrs: Mapping[str, AttrValue]) -> list[tf.DType]:
+    definition = op_def_registry.get(op_type)
+    given = {attr.name: attr.default_value for attr in definition.attr} | dict(attrs)
+    types: list[int] = []
+    for output in definition.output_arg:
+        if output.type_list_attr:
+            types += given[output.type_list_attr].list.type
+        else:
+            count = given[output.number_attr].i if output.number_attr else 1
+            types += [given[output.type_attr].type if output.type_attr else output.type] * count
+    return list(map(tf.as_dtype, types))
+
+
 def encode_attr(op_type: str, name: str, value: Any) -> AttrValue:
     if name.startswith("_"):
         kind = "bool" if isinstance(value, bool) else "int"
@@ -187,7 +204,12 @@ def for_each_at_once(
     body: Callable[..., Sequence[tf.Tensor]], batches: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]
 ) -> list[tf.Tensor]:
     """Call `body` on the examples of a batch in parallel."""
-    traced = trace(body, [tf.TensorSpec(batch.shape[1:], batch.dtype) for batch in batches], compiled=False)
+
+    def one(*example: tf.Tensor) -> list[tf.Tensor]:
+        # MapDefun's own function gets none of oneDNN's kernels. One that it calls does, like a map's.
+        return rare_call(body, example)()
+
+    traced = trace(one, [tf.TensorSpec(batch.shape[1:], batch.dtype) for batch in batches], compiled=False)
     stacked = tf.raw_ops.MapDefun(
         arguments=batches,
         captured_inputs=list(traced.captures),

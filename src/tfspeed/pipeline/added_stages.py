@@ -11,12 +11,12 @@ from tfspeed.pipeline.facts import Facts, analyse, may_fail, own_effect
 from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER
 from tfspeed.pipeline.lift import lift
+from tfspeed.pipeline.numerics.precision import inexact_ops
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.stages import Stage, substitute, walk
 
 # Of an optimized dataset: the pipeline as lifted, and the root of its rewritten stages.
 STAGES = "_tfspeed_stages"
-_EXACT = families.EXACT_UNARY.union(families.MOVES)
 # These take elements by their place.
 _SELECTING = families.names("SkipDataset ShardDataset ZipDataset")
 
@@ -28,7 +28,7 @@ def check(dataset: tf.data.Dataset) -> None:
         facts = analyse(lifted.root, Reader())
         uses = {use: vars(one)[STAGES] for use, one in lifted.written.items() if STAGES in vars(one)}
         if _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) or any(
-            _could_tell(use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
+            _could_tell(lifted.root, use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
         ):
             rebuilding.put_back(dataset)
     except Exception as error:
@@ -37,12 +37,12 @@ def check(dataset: tf.data.Dataset) -> None:
         warnings.warn(f"tfspeed failed to check a stage added after optimize: {error!r}", RuntimeWarning, 2)
 
 
-def _could_tell(use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
+def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
     after, later = facts.downstream[use], _later_stages(use, facts)
     selects = after.stops_early or any(stage.op in _SELECTING for stage in later)
     return (
         (after.skips_errors and may_fail(written))
-        or (after.rounds and _computes_floats(written))
+        or not inexact_ops(written) <= inexact_ops(substitute(root, use, written))
         or (selects and replay.keeps_order(written) and not replay.keeps_order(fast))
         or any(_repeats_otherwise(stage, use, written) for stage in later if "Repeat" in stage.op)
     )
@@ -74,11 +74,3 @@ def _later_stages(stage: Stage, facts: Facts) -> list[Stage]:
 
 def _draws_in_order(stage: Stage) -> bool:
     return bool(own_effect(stage) & DRAWS_IN_ORDER)
-
-
-def _computes_floats(root: Stage) -> bool:
-    ops = (op for stage in walk(root) for function in stage.functions.values() for op in function.all_ops())
-    return any(
-        op.type not in _EXACT and any(v.dtype.is_floating or v.dtype.is_complex for v in op.inputs)
-        for op in ops
-    )

@@ -17,7 +17,7 @@ from tfspeed.pipeline.graph.effects import (
     writes_variable,
 )
 from tfspeed.pipeline.graph.ir import Function, Op
-from tfspeed.pipeline.graph.rounding import sensitive_values
+from tfspeed.pipeline.numerics.precision import Precision
 from tfspeed.pipeline.on_demand import is_on_demand, may_read_files
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.stages import (
@@ -41,7 +41,6 @@ class Downstream:
     consumer: Stage | None = None
     stops_early: bool = False  # some of the stage's elements may never be asked for
     skips_errors: bool = False
-    rounds: bool = False  # a float's last bit could decide a comparison or an integer
     batch: Batch | None = None  # the nearest
 
 
@@ -53,6 +52,7 @@ class Facts:
     # Handles, by id, of the variables that the pipeline writes, and of those that two stages use.
     written: frozenset[int]
     shared: frozenset[int]
+    precision: Precision
     # What the search has measured on a pass's behalf.
     observed: Mapping[Stage, object] = field(default_factory=dict)
 
@@ -141,7 +141,7 @@ def analyse(root: Stage, reader: Reader) -> Facts:
     functions = [function for stage in stages for function in stage.functions.values()]
     uses = collections.Counter(id(handle) for function in functions for handle in function.captures)
     shared = frozenset(handle for handle, count in uses.items() if count > 1)
-    return Facts(reader, downstream, effects, frozenset(written_variables(root)), shared)
+    return Facts(reader, downstream, effects, frozenset(written_variables(root)), shared, Precision(root))
 
 
 def written_variables(root: Stage) -> dict[int, tf.Tensor]:
@@ -187,9 +187,6 @@ def holds_datasets(stage: Stage) -> bool:
 
 
 def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downstream]]:
-    rounds = after.rounds or stage.op == "UniqueDataset"
-    for function in stage.functions.values():
-        rounds = rounds or not sensitive_values(function, False).isdisjoint(function.arguments)
     reads_all = isinstance(stage, Map | Filter | Batch | Shuffle) or stage.op in _READ_ALL
     for source in stage.inputs:
         in_step = stage.op == "ZipDataset" and ends_with_zip(source, stage)
@@ -201,7 +198,6 @@ def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downst
                 consumer=stage,
                 stops_early=after.stops_early or not (reads_all or in_step),
                 skips_errors=after.skips_errors or stage.op == "IgnoreErrorsDataset",
-                rounds=rounds,
                 batch=stage if isinstance(stage, Batch) else after.batch,
             ),
         )

@@ -1,5 +1,6 @@
 """Walk a Dataset's Python objects into stages."""
 
+import collections
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.internals import datasets
-from tfspeed.pipeline.graph.ir import Function
+from tfspeed.pipeline.graph.arithmetic import as_run
+from tfspeed.pipeline.graph.effects import Effect, combined, function_effect
+from tfspeed.pipeline.graph.ir import Function, computes_with_floats
 from tfspeed.pipeline.graph.read import read
 from tfspeed.pipeline.graph.simplify import simplify
 from tfspeed.pipeline.places import place_of_function
-from tfspeed.pipeline.stages import MOST_OPS, Filter, Map, Opaque, Source, Stage, class_of
+from tfspeed.pipeline.stages import MOST_OPS, Filter, Map, Opaque, Source, Stage, class_of, walk
 
 # What lies further from the end than this is left as written.
 MOST_DEPTH, MOST_STAGES = 210, 2000
@@ -29,6 +32,31 @@ class Lifted:
 
 def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = lambda _: False) -> Lifted:
     """A dataset that is used twice becomes two stages, as it gets two iterators. A leaf stays opaque."""
+    lifted = _lift(dataset, is_leaf)
+    if fixed := _entangled(lifted.root, dataset.options().experimental_optimization):
+        return _lift(dataset, lambda other: is_leaf(other) or id(datasets.unwrapped(other)) in fixed)
+    return lifted
+
+
+def _entangled(root: Stage, optimization: Any) -> set[int]:
+    """The datasets, by id, whose elements depend on another stage in a way that these options bring about."""
+    with_functions = [stage for stage in walk(root) if stage.functions]
+    found = []
+    if optimization.apply_default_optimizations is False:
+        # Unless tf.data rewrites the pipeline, both uses of a function share its kernels and their streams.
+        uses = collections.Counter(id(stage.owner) for stage in with_functions)
+        drawing = (
+            s for s in with_functions if combined(map(function_effect, s.functions.values())) & Effect.SEEDED
+        )
+        found += [stage for stage in drawing if uses[id(stage.owner)] > 1]
+    if optimization.map_fusion or optimization.map_and_filter_fusion:
+        # Grappler regroups the arithmetic of the functions that tf.data joins.
+        computing = [s for s in with_functions if any(map(_computes_with_floats, s.functions.values()))]
+        found += computing if len(computing) > 1 else []
+    return {id(stage.owner) for stage in found}
+
+
+def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) -> Lifted:
     written: dict[Stage, tf.data.Dataset] = {}
     tags = itertools.count()
 
@@ -53,6 +81,8 @@ def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = 
             too_large = any(map(_is_too_large, functions.values()))
             if too_large:
                 kind = Stage
+            else:
+                functions = {name: as_run(function) for name, function in functions.items()}
             if kind in (Map, Filter):
                 functions = {name: simplify(function) for name, function in functions.items()}
             inputs = []
@@ -78,3 +108,7 @@ def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = 
 
 def _is_too_large(function: Function) -> bool:
     return any(itertools.islice(function.all_ops(), MOST_OPS, None))
+
+
+def _computes_with_floats(function: Function) -> bool:
+    return any(map(computes_with_floats, function.all_ops()))

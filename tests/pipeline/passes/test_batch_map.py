@@ -166,11 +166,3 @@ def test_a_source_read_through_a_cache_is_left_alone():
         return slices(IMAGES).map(tf.exp).cache().map(centre).batch(3)
 
     assert_rewrites("batch-map", build, "slices | map | cache | batch(3) | map")
-
-
-def test_the_constants_of_two_maps_are_not_joined_where_that_changes_an_integer():
-    def build():
-        shrunk = slices(np.arange(256, dtype="float32").reshape(4, 64)).map(lambda x: x * (1 / 41))
-        return shrunk.map(lambda x: tf.cast(x * 41, tf.int32)).batch(2)
-
-    assert assert_rewrites("batch-map", build, "slices | map | batch(2) | map").codes == {"rounding"}

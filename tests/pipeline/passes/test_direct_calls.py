@@ -13,6 +13,7 @@ from tfspeed.internals import graphs, selfcheck
 from tfspeed.pipeline.stages import Map, walk
 
 ROWS, LABELS = noise(7, 3), np.arange(7, dtype="int32")
+IMAGES = noise(8, 2000, 3)
 
 
 def scaled():
@@ -32,30 +33,12 @@ def test_a_rewritten_map_is_direct_and_one_of_the_users_is_not():
     assert_same_elements(fast, build())
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda x: tf.math.log(tf.abs(x) * 1e-9 + 1) * 1e9,
-        lambda x: (tf.exp(x * 1e-9) - 1) * 1e9,
-        lambda x: tf.math.log(tf.nn.softmax(x * 999)),
-    ],
-)
-def test_what_grappler_mends_stays_mended(body):
-    fast = apply("batch-map", slices(ROWS).map(body).batch(3))
-    assert direct(fast) == [False]
+def test_onednn_keeps_its_kernels_where_their_rounding_could_decide():
+    def classes(batches):
+        return tf.argmax(tf.square(batches) @ ROWS.T, axis=1)
 
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda x: tf.cast(x * x[0] * x[1], tf.int32),
-        lambda x: tf.floor(x**3),
-        lambda x: tf.floor(x / 3),
-        lambda x: tf.argmax(x[None] @ ROWS.T, axis=1),
-    ],
-)
-def test_grappler_stays_where_its_rounding_could_decide(body):
-    assert direct(apply("batch-map", slices(ROWS).map(body).batch(3))) == [False]
+    assert direct(apply("merge-maps", slices(IMAGES).batch(8).map(tf.abs).map(classes))) == [False]
+    assert direct(apply("merge-maps", slices(IMAGES).batch(8).map(tf.abs).map(tf.math.log))) == [True]
 
 
 def test_a_map_that_uses_another_device_or_is_distributed_is_placed_as_usual():

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import noise, whole
+from support.oracle import noise
 from support.pipelines import apply, assert_rewrites, epoch, slices
 
 IMAGES = noise(20, 32, 32, 3)
-BYTES = whole(256, 20, 32, 32, 3, dtype="uint8")
 
 
 def normalize(x):
@@ -60,15 +59,12 @@ def test_an_error_survives_compilation(body):
 
 
 @pytest.mark.parametrize("later", [False, True], ids=["same-map", "later-map"])
-def test_arithmetic_that_decides_an_integer_is_not_compiled(later):
-    def scale(x):
-        return tf.cast(x, tf.float32) / 255 * 3 / 3 * 255
-
+def test_a_kernel_of_xlas_own_does_not_decide_an_integer(later):
     def build():
-        batches = slices(BYTES).batch(8)
+        batches = slices(IMAGES).batch(8)
         if later:
-            return batches.map(scale).map(lambda x: tf.cast(x, tf.uint8))
-        return batches.map(lambda x: tf.cast(scale(x), tf.uint8))
+            return batches.map(lambda x: tf.tanh(tf.exp(x))).map(lambda x: x > 0.5)
+        return batches.map(lambda x: tf.argmax(tf.tanh(tf.exp(x)), 1))
 
     assert assert_rewrites("fuse", build, "slices | batch(8) | map" + " | map" * later).codes == {"rounding"}
 

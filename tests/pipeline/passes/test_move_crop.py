@@ -132,9 +132,8 @@ def test_a_shuffle_is_not_made_to_hold_more():
         (lambda a, b: ((a - tf.reduce_mean(b))[:4, :4], b[:4, :4]), "needs-whole"),
         (lambda a, b: (tf.cast(a, tf.int16) // tf.cast(b + 1, tf.int16))[:4, :4], "errors"),
         (lambda a, b: tf.cast(tf.exp(a + b)[:4, :4], tf.uint8), "rounding"),
-        (lambda a, b: tf.cast(a[:4, :4] * 255, tf.uint8), "rounding"),
     ],
-    ids=["needs-whole", "errors", "rounding", "regrouping"],
+    ids=["needs-whole", "errors", "rounding"],
 )
 def test_refusals(body, code):
     assert assert_rewrites("move-crop", lambda: pairs(body), "slices | map | map", epochs=1).codes == {code}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import as_written, whole
-from support.pipelines import DIRECT, apply, assert_rewrites, assert_same_elements, slices
+from support.pipelines import DIRECT, apply, assert_rewrites, slices
 
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.passes.order import apply_pass
@@ -121,20 +121,6 @@ def test_maps_of_batches_are_compiled_as_one():
         return slices(IMAGES).batch(4).map(enlarge).map(lambda x: tf.tanh(x) * 2)
 
     assert_rewrites("merge-maps fuse", build, "slices | batch(4) | map(xla)")
-
-
-def test_arithmetic_that_decides_an_integer_is_neither_joined_nor_parted():
-    def stepped(x, label):
-        scaled = enlarge(x) * 0.1
-        return tf.cast(scaled * 2550, tf.uint8), label, scaled[0, 0, 0]
-
-    tenths = (
-        slices(LABELS).map(lambda n: tf.cast(n, tf.float32) * 0.1).map(lambda x: tf.cast(x * 10, tf.int32))
-    )
-    assert apply("merge-maps", tenths).codes == {"rounding"}
-    tested = slices(IMAGES, LABELS).map(stepped).filter(lambda x, label, corner: corner > 0.01)
-    # The test reads the first product too, so TensorFlow never joined it with the second.
-    assert_same_elements(apply("hoist-filter", tested), tested)
 
 
 def test_filters_run_as_one_unless_the_second_could_fail():

@@ -112,3 +112,45 @@ def test_a_draw_and_an_op_that_can_fail_keep_their_order_where_errors_are_skippe
     rows = slices(np.ones((3, 128, 128), "float32"), ["1", "2", "3"]).map(body)
     assert not apply(name, rows).codes
     assert apply(name, rows.ignore_errors()).codes == {"ignore-errors"}
+
+
+@pytest.mark.parametrize("name", ["batch-map", "chunk-map"])
+def test_a_pass_that_has_lost_a_batch_still_ends(name):
+    rows = slices(["n/a" if i == 50 else str(i) for i in range(70)]).map(tf.strings.to_number)
+    written = (rows.skip(1) if name == "chunk-map" else rows).batch(8, drop_remainder=True)
+    fast = apply(name, written, verify=False)
+    assert "batch(8) | map" in fast.shape
+    assert fast.cardinality() == written.cardinality()
+    batches, errors = iter(fast), 0
+    while errors < 5:
+        try:
+            next(batches)
+        except StopIteration:
+            break
+        except tf.errors.OpError:
+            errors += 1
+    assert errors == 1
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda images: images.filter(
+            lambda x: tf.size(tf.reshape(x, [-1]), tf.int64) + tf.reduce_min(x) < 99
+        ),
+        lambda images: images.map(lambda x: tf.reduce_max(x) * 2 + 1),
+        lambda images: images.shuffle(3, 1).map(lambda x: tf.reduce_max(x) * 2 + 1),
+    ],
+    ids=["filter", "map", "shuffle"],
+)
+def test_a_false_set_shape_raises_no_error_that_it_did_not(rest):
+    def decode(text):
+        numbers = tf.io.parse_tensor(text, tf.int64)
+        numbers.set_shape([3])
+        return numbers + 1
+
+    def build():
+        rows = [np.arange(3)] * 9 + [np.arange(200, 205)]
+        return rest(slices([tf.io.serialize_tensor(row) for row in rows]).map(decode)).batch(4)
+
+    assert_same_elements(apply("cache chunk-map batch-map", build(), verify=False), build())

@@ -33,7 +33,7 @@ def of_one(function, rows=CUBES) -> Function | None:
 ON_THEIR_OWN = {
     "resize": lambda x: shrink(x / 255.0),
     "luminance": lambda x: tf.split(tf.image.rgb_to_yuv(x), 3, axis=-1)[0],
-    "standardized": lambda x: shrink(x - tf.reduce_mean(x, [1, 2], keepdims=True)),
+    "standardized": lambda x: shrink(x - tf.reduce_mean(x, [1, 2, 3], keepdims=True)),
     "slices": lambda x: shrink(x[:, ::-1, 1:][..., :2]),
     "stacked": lambda x: tf.stack([shrink(x), -shrink(x)], axis=1),
     "flattened": lambda x: tf.reshape(shrink(x), [tf.shape(x)[0], -1]),

@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from tfspeed.pipeline.batching.call import Call, Result, Rule, Stacked, Unbatchable, stack
 from tfspeed.pipeline.caching.store import store_of
-from tfspeed.pipeline.graph.emit import emit, given_tensor
+from tfspeed.pipeline.graph.emit import emit, given_tensor, replay
 from tfspeed.pipeline.graph.ir import CACHED
+from tfspeed.pipeline.graph.read import trace
 
 
 def look_up_batch(call: Call) -> Result:
@@ -18,9 +19,12 @@ def look_up_batch(call: Call) -> Result:
         raise Unbatchable("what it holds is large or varies in shape")
     body = store.plan.body
 
-    def batched(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def on_batch(*values: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(values[0])[0]
         return [stack(result, size) for result in call.batch_body(body, list(map(Stacked, values)), size)]
+
+    def batched(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return replay(trace(on_batch, list(map(tf.TensorSpec.from_tensor, values))), values)
 
     try:
         op = store.for_batch(batched)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfspeed.pipeline.batching import rows
 from tfspeed.pipeline.batching.call import Batched, Call, Result, Rows, Shared, Stacked, Unbatchable
+from tfspeed.pipeline.batching.delicate import Delicate
 from tfspeed.pipeline.batching.loop import loop_over_examples
 from tfspeed.pipeline.batching.rules import ROW_RULES, ROW_SOURCES, RULES
 from tfspeed.pipeline.graph.effects import Effect, effect_of
@@ -19,39 +20,39 @@ class Interpreter:
     size: tf.Tensor
     looped: Collection[Op] = ()  # ops to call once an example, inside the batch
     values: dict[Value, Batched] = field(default_factory=dict)
+    delicate: Delicate = field(default_factory=Delicate)
 
     def operand(self, value: Value) -> Batched:
         return self.values[value] if value in self.values else Shared(value)
 
     def run(self, op: Op) -> None:
         """Raises Unbatchable, and may leave unused ops in the graph when it does."""
-        call = Call(op, tuple(map(self.operand, op.inputs)), self.size, batch_body)
-        result = loop_over_examples(call) if op in self.looped else _apply_rule(call)
+        call = Call(op, tuple(map(self.operand, op.inputs)), self.size, self.run_body)
+        result = loop_over_examples(call) if op in self.looped else _apply_rule(call, self.delicate)
         parts = result if isinstance(result, Sequence) else [result]
         settled = [_settled(part, value) for part, value in zip(parts, op.outputs, strict=True)]
         self.values.update(zip(op.outputs, settled, strict=True))
 
+    def run_body(self, function: Function, operands: Sequence[Batched], size: tf.Tensor) -> list[Batched]:
+        inner = Interpreter(size, (), dict(zip(function.arguments, operands, strict=True)), self.delicate)
+        for op in function.ops:
+            inner.run(op)
+        return [inner.operand(value) for value in function.results]
 
-def batch_body(function: Function, operands: Sequence[Batched], size: tf.Tensor) -> list[Batched]:
-    interpreter = Interpreter(size, values=dict(zip(function.arguments, operands, strict=True)))
-    for op in function.ops:
-        interpreter.run(op)
-    return [interpreter.operand(value) for value in function.results]
 
-
-def _apply_rule(call: Call) -> Result:
+def _apply_rule(call: Call, delicate: Delicate) -> Result:
     op = call.op
     if all(isinstance(operand, Shared) for operand in call.operands) and effect_of(op) in _SAME_FOR_ALL:
         return [Shared(tensor) for tensor in emit(op, [call.shared(i) for i in range(len(op.inputs))])[1]]
     if _makes_rows(op) or any(isinstance(operand, Rows) for operand in call.operands):
         if op.type not in ROW_RULES:
             raise Unbatchable("it has no batched form for values of varying length")
-        return ROW_RULES[op.type](call)
+        return delicate.apply(ROW_RULES[op.type], call)
     if op.type not in RULES:
         raise Unbatchable("it has no batched form")
     if any((value.shape.rank or 0) > _MOST_AXES for value in (*op.inputs, *op.outputs)):
         raise Unbatchable("its kernel has no room for another axis")
-    return RULES[op.type](call)
+    return delicate.apply(RULES[op.type], call)
 
 
 def _makes_rows(op: Op) -> bool:

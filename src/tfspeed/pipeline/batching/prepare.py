@@ -1,19 +1,19 @@
 """Rewrite a per-example function into an equivalent one that more batching rules apply to."""
 
 from tfspeed.pipeline.batching.boxes import mask_boxes
+from tfspeed.pipeline.batching.doubtful_shapes import doubt_shapes
 from tfspeed.pipeline.batching.fields import decode_fields
 from tfspeed.pipeline.batching.idioms import collapse_idioms
 from tfspeed.pipeline.batching.keys import draw_from_seeds
 from tfspeed.pipeline.batching.pins import hoist_reshapes, pin_shapes
 from tfspeed.pipeline.batching.windows import prove_windows
-from tfspeed.pipeline.batching.wordless import doubt_padded_lengths
 from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.ir import Function
 from tfspeed.pipeline.graph.simplify import simplify
 
 # Each takes a simplified function, and returns that same object where it has nothing to do.
 STEPS = (
-    doubt_padded_lengths,
+    doubt_shapes,
     mask_boxes,
     collapse_idioms,
     pin_shapes,

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfspeed.pipeline.batching import rows
 from tfspeed.pipeline.batching.call import Batched, Rows, Shared, Stacked, Unbatchable, stack
+from tfspeed.pipeline.batching.delicate import Delicate
 from tfspeed.pipeline.batching.interpreter import Interpreter
 from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.effects import OBSERVABLE, Effect, calls_python, effect_of
@@ -43,7 +44,9 @@ class Split:
     unbatchable: Mapping[Op, str]  # the ops that forced the cut or a loop, each with its reason
 
 
-def split(function: Function, per_example: Collection[Op] = (), paddings: Sequence[Padding] = ()) -> Split:
+def split(
+    function: Function, delicate: Delicate, per_example: Collection[Op] = (), paddings: Sequence[Padding] = ()
+) -> Split:
     """`per_example` are ops that the caller needs in the head.
 
     With `paddings`, one for each result, the tail pads its results, but for carried ones of varying shape.
@@ -58,7 +61,7 @@ def split(function: Function, per_example: Collection[Op] = (), paddings: Sequen
             continue
         carried = _carried(function, ops)
         failures: dict[Op, str] = {}
-        tail = _trace_tail(ops, carried, function.results, paddings, looped, failures)
+        tail = _trace_tail(ops, carried, function.results, paddings, looped, delicate, failures)
         if not failures:
             return Split(frozenset(head), carried, simplify(tail), len(ops) - len(looped - head), reasons)
         for op, reason in failures.items():
@@ -112,13 +115,16 @@ def _trace_tail(
     results: Sequence[Value],
     paddings: Sequence[Padding],
     looped: Collection[Op],
+    delicate: Delicate,
     failures: dict[Op, str],
 ) -> Function:
     """Goes on past an op that cannot be batched, so that one trace finds all of them for `failures`."""
 
     def body(*tensors: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(tensors[0])[0]
-        interpreter = Interpreter(size, looped, dict(zip(carried, map(Stacked, tensors), strict=True)))
+        interpreter = Interpreter(
+            size, looped, dict(zip(carried, map(Stacked, tensors), strict=True)), delicate
+        )
         lost: set[Value] = set()
         for number, op in enumerate(ops):
             if lost.isdisjoint(op.inputs):

@@ -10,8 +10,9 @@ from tfspeed.pipeline.caching.recurrence import reads_of_each, recurrence
 from tfspeed.pipeline.facts import Facts
 from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
 from tfspeed.pipeline.graph.ir import Op
-from tfspeed.pipeline.passes.chain import Chain, chain_of
+from tfspeed.pipeline.passes.chain import Chain, chain_of, with_doubted_shapes
 from tfspeed.pipeline.passes.proposal import Refusal
+from tfspeed.pipeline.passes.stacking import may_not_stack
 from tfspeed.pipeline.stages import Map, Stage
 
 # Below this many reads of each example, filling the cache costs more than the hits save.
@@ -64,11 +65,18 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     if not any(region.is_costly(op) and not effect_of(op) for member in maps for op in member.function.ops):
         return None
     chain = chain_of(maps)
+    # Examples of one shape are kept in one array, so a shape that nothing checks must stay outside.
+    declaring = set[Op]()
+    if may_not_stack(stage, facts):
+        chain = with_doubted_shapes(chain)
+        declaring = {op for op in chain.function.ops if op.type == "Identity" and not op.inputs[0].static}
     # The cached work moves to the start of the run, which must not take it past an effect in an earlier map.
     last = next(
         (i for i, member in enumerate(maps) if function_effect(member.function) & OBSERVABLE), len(maps)
     )
-    ops = region.cacheable(chain.function, {op for op, home in chain.homes.items() if home <= last})
+    ops = region.cacheable(
+        chain.function, {op for op, home in chain.homes.items() if home <= last} - declaring
+    )
     if not _outweighs_batching(ops):
         return None
     if why := recurrence(chain.source).why_not:

@@ -1,13 +1,22 @@
-"""Write ops and functions back into a TensorFlow graph."""
+"""Write ops and functions back into a TensorFlow graph, where each op then runs just as it stands."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from tfspeed.internals import graphs
-from tfspeed.pipeline.graph.ir import DRAW_EACH, NEXT_SEED, NUMBER, Function, Op, Value
+from tfspeed.pipeline.graph.ir import (
+    DRAW_EACH,
+    NEXT_SEED,
+    NUMBER,
+    Function,
+    Op,
+    Value,
+    computes_with_floats,
+    is_float,
+)
 
 # XLA keeps what it has compiled by function name, so each function is traced once.
 _definitions: weakref.WeakKeyDictionary[Function, dict[bool, graphs.Traced]] = weakref.WeakKeyDictionary()
@@ -21,30 +30,47 @@ def define(function: Function, direct: bool = False) -> graphs.Traced:
         # The trace outlives this call, and must not keep its own key alive.
         alive = weakref.proxy(function)
         specs = [value.spec for value in function.arguments]
+        optimized = not (direct or function.compiled)
         forms[direct] = graphs.trace(
-            lambda *tensors: replay(alive, tensors), specs, function.compiled, direct
+            lambda *tensors: replay(alive, tensors, optimized), specs, function.compiled, direct
         )
     return forms[direct]
 
 
-def replay(function: Function, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Add the function's ops to the graph being built."""
+def replay(function: Function, arguments: Sequence[tf.Tensor], optimized: bool = True) -> list[tf.Tensor]:
+    """Add the function's ops to the graph being built. `optimized` says that Grappler will see that graph."""
     tensors = dict(zip(function.arguments, arguments, strict=True))
     finished: dict[object, tf.Operation] = {}
+    fenced: set[Value] = set()
 
     def tensor_of(value: Value) -> tf.Tensor:
         if value not in tensors:
             tensors[value] = given_tensor(value)
         return tensors[value]
 
+    def fence(values: Iterable[Value]) -> None:
+        for value in values:
+            if value not in fenced:
+                tensors[value] = _fenced(tensor_of(value))
+                fenced.add(value)
+
     for op in function.ops:
+        computes = optimized and computes_with_floats(op)
+        fence(filter(is_float, op.inputs) if computes else ())
         inputs = [tensor_of(value) for value in op.inputs]
         with waiting_for([finished[earlier] for earlier in op.after if earlier in finished]):
             finished[op.done], outputs = emit(op, inputs)
         for value, tensor in zip(op.outputs, outputs, strict=True):
             tensor.set_shape(value.shape)
             tensors.setdefault(value, tensor)
+        fence(value for value in op.outputs if computes and (is_float(value) or value.dtype.is_bool))
     return [tensor_of(value) for value in function.results]
+
+
+def _fenced(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor behind a check of its rank, which copies nothing and which Grappler cannot see through."""
+    rank = tensor.shape.rank
+    return tf.raw_ops.EnsureShape(input=tensor, shape=tf.TensorShape(None if rank is None else [None] * rank))
 
 
 def waiting_for(earlier: Sequence[tf.Operation]) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +103,7 @@ def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Ten
             attrs[name] = graphs.AttrValue(list=graphs.AttrValue.ListValue(func=callees))
         else:
             attrs[name] = graphs.AttrValue(func=callees[0])
-    named = f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in attrs else None
+    named = f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in attrs else op.type.lstrip("_")
     with tf.device(op.device) if op.device else contextlib.nullcontext():
         made = graph.create_op(
             op.type, list(inputs), [value.dtype for value in op.outputs], name=named, attrs=attrs

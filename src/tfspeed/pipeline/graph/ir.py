@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.internals import graphs
+from tfspeed.pipeline.graph import families
 
 # Marks on ops. They are private attributes, so they survive a trip through a TensorFlow graph.
 DRAW = "_tfspeed_draw"  # numbers a random op, so that two versions can be given equal draws
@@ -17,6 +18,10 @@ STREAM = "_tfspeed_stream"  # this op keeps the place in the stream of a seeded 
 CHECKED = "_tfspeed_checked"  # this op's indices are known to be in range
 CACHED = "_tfspeed_cached"  # this call is a cache: pure to its callers, whatever it does inside
 REPEATABLE = "_tfspeed_repeatable"  # this Python call has no side effects; if false, it draws
+UNORDERED = (
+    "_tfspeed_unordered"  # TensorFlow takes the terms of this sum or product in an order that we cannot tell
+)
+INLINED = "_tfspeed_inlined"  # this Identity comes from a function that was called
 NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's trace knows it
 LOADER = "_tfspeed_loader"  # numbers what is known of that call
 
@@ -31,6 +36,9 @@ class Value:
     shape: tf.TensorShape
     constant: np.ndarray | None = field(default=None, repr=False)
     captured: tf.Tensor | None = field(default=None, repr=False)
+    name: str = field(
+        default="", repr=False
+    )  # of an argument or a constant, in the graph that it was read from
 
     @classmethod
     def of(cls, constant: Any, dtype: tf.DType) -> "Value":
@@ -71,6 +79,7 @@ class Op:
     after: frozenset[object] = field(default=frozenset(), repr=False)
     device: str = field(default="", repr=False)
     traceback: Any = field(default=None, repr=False)
+    name: str = field(default="", repr=False)  # in the graph that it was read from
 
     def attr(self, name: str, default: Any = None) -> Any:
         return graphs.decode_attr(self.attrs[name]) if name in self.attrs else default
@@ -118,3 +127,22 @@ class Function:
             yield op
             for body in op.bodies:
                 yield from body.all_ops()
+
+
+def is_float(value: Value) -> bool:
+    return bool(value.dtype.is_floating or value.dtype.is_complex)
+
+
+def computes_with_floats(op: Op) -> bool:
+    """Whether the op does more with a float than to move it or to look at its shape."""
+    return op.type not in _NO_ARITHMETIC and any(map(is_float, op.inputs))
+
+
+_NO_ARITHMETIC = (
+    families.COPIES
+    | families.SHAPE_QUERIES
+    | families.BRANCHES
+    | families.CALLS
+    | families.LOOPS
+    | {"Assert"}
+)

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tfspeed.internals import graphs
 from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.effects import must_run
-from tfspeed.pipeline.graph.emit import emit
-from tfspeed.pipeline.graph.ir import CACHED, Function, Op, Value
+from tfspeed.pipeline.graph.inference import with_inferred_shapes
+from tfspeed.pipeline.graph.ir import CACHED, INLINED, Function, Op, Value, is_float
 
 _LARGEST_FOLDED = 1 << 18  # elements
 _NO_OPS = families.names(
@@ -23,6 +23,13 @@ _NO_OPS = families.names(
 
 def simplify(function: Function) -> Function:
     return _specialized(function, function.arguments)
+
+
+def inlined(function: Function) -> Function:
+    """With the ops of the functions that it calls in place of the calls, and nothing else changed."""
+    builder = _Inliner()
+    results = builder.inline(edit.pruned(function), function.arguments, frozenset())
+    return replace(function, ops=tuple(builder.ops), results=tuple(results))
 
 
 def _specialized(function: Function, operands: Sequence[Value]) -> Function:
@@ -46,7 +53,6 @@ class _Builder:
         self.ops: list[Op] = []
         # An op that is dropped hands on the checks that it waited for: by its outputs and by its `done`.
         self._waits: dict[object, frozenset[object]] = {}
-        self._scratch = tf.Graph()
         self.measured: list[Value] = []  # the operands of the shape queries that were folded
 
     def inline(self, function: Function, operands: Sequence[Value], after: frozenset[object]) -> list[Value]:
@@ -65,8 +71,7 @@ class _Builder:
         return [renames.get(value, value) for value in function.results]
 
     def _add(self, op: Op) -> Sequence[Value]:
-        sealed = op.attr(graphs.MUST_COMPILE) or CACHED in op.attrs
-        if op.type in families.CALLS and not op.bodies[0].compiled and not sealed:
+        if _can_be_inlined(op):
             return self.inline(edit.pruned(op.bodies[0]), op.inputs, op.after)
         if op.type in families.BRANCHES:
             return self._add_branch(op)
@@ -76,7 +81,7 @@ class _Builder:
         is_check = op.type == "Assert" and op.attr("summarize") != 0
         if is_check and op.inputs[0].constant is not None and op.inputs[0].constant.all():
             return ()
-        op = self._with_inferred_shapes(op)
+        op = with_inferred_shapes(op)
         if (folded := _folded(op)) is not None:
             if op.type in families.SHAPE_QUERIES:
                 self.measured.extend(op.inputs)
@@ -108,27 +113,34 @@ class _Builder:
         self.ops.append(Op("Identity", (value,), (shaped,), traceback=op.traceback).with_attrs(T=value.dtype))
         return shaped
 
-    def _with_inferred_shapes(self, op: Op) -> Op:
-        """Operands that have become constants may settle shapes that tracing left open."""
-        if all(value.static for value in op.outputs) or op.functions or op.type.startswith("tfspeed."):
-            return op
-        with self._scratch.as_default():
-            inputs = [
-                tf.constant(v.constant, v.dtype)
-                if _is_small_constant(v)
-                else tf.raw_ops.Placeholder(dtype=v.dtype, shape=v.shape)
-                for v in op.inputs
-            ]
-            try:
-                inferred = emit(op, inputs)[1]
-                shapes = [
-                    value.shape.merge_with(t.shape) for value, t in zip(op.outputs, inferred, strict=True)
-                ]
-            except ValueError:
-                return op  # It fails when it runs, and is left to do so.
-        return replace(
-            op, outputs=tuple(replace(v, shape=s) for v, s in zip(op.outputs, shapes, strict=True))
+
+class _Inliner(_Builder):
+    def _add(self, op: Op) -> Sequence[Value]:
+        if not _can_be_inlined(op):
+            self.ops.append(op)
+            return op.outputs
+        start, operands = len(self.ops), self._handed(op.inputs, f"Func/{op.name}/input")
+        results = self.inline(edit.pruned(op.bodies[0]), operands, op.after)
+        results = self._handed(results, f"Func/{op.name}/output")
+        self.ops[start:] = (
+            new.with_attrs(**{INLINED: True}) if new.type == "Identity" else new for new in self.ops[start:]
         )
+        return results
+
+    def _handed(self, values: Sequence[Value], scope: str) -> list[Value]:
+        """Floats go into and out of the function through an Identity, as they do in TensorFlow's graph."""
+        copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
+        for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
+            if copy is not value:
+                self.ops.append(
+                    Op("Identity", (value,), (copy,), name=f"{scope}/_{number}").with_attrs(T=value.dtype)
+                )
+        return copies
+
+
+def _can_be_inlined(op: Op) -> bool:
+    sealed = op.attr(graphs.MUST_COMPILE) or CACHED in op.attrs
+    return op.type in families.CALLS and not op.bodies[0].compiled and not sealed
 
 
 def branches_of(op: Op) -> tuple[Function, ...]:

@@ -10,7 +10,8 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.pipeline.barriers import is_barrier
-from tfspeed.pipeline.batching.split import Split
+from tfspeed.pipeline.batching.delicate import Delicate
+from tfspeed.pipeline.batching.split import Split, split
 from tfspeed.pipeline.facts import Facts, element_bytes
 from tfspeed.pipeline.graph.effects import (
     DRAWS_IN_ORDER,
@@ -23,8 +24,7 @@ from tfspeed.pipeline.graph.read import trace
 from tfspeed.pipeline.passes import chain as chains
 from tfspeed.pipeline.passes import padding
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
-from tfspeed.pipeline.passes.regrouping import split_exactly
-from tfspeed.pipeline.passes.stacking import WORDLESS, hides_a_shortfall, may_fall_short
+from tfspeed.pipeline.passes.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_fall_short
 from tfspeed.pipeline.passes.zips import with_maps_after
 from tfspeed.pipeline.stages import (
     ENDLESS,
@@ -58,7 +58,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
     chain, after = chains.chain_of(stages), facts.downstream[stage]
     results, paddings = chain.function.results, padding.paddings_of(stage)
     if hides_a_shortfall(stages) or (paddings and may_fall_short(stages[-1])):
-        yield Refusal(*WORDLESS, chain.place)
+        yield Refusal(*UNCHECKED_SHAPE, chain.place)
         return
     if paddings and not padding.can_share(results, paddings):
         yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
@@ -71,13 +71,14 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         elif after.skips_errors and (can_fail(op) or effect_of(op) & DRAWS_IN_ORDER):
             bound.setdefault(op, _IGNORED)
 
+    delicate = Delicate.among(chain.function, facts.precision.of(chain.function, chain.source, stage))
     synchronous = facts.why_not_ahead(stage) is not None
-    cut = split_exactly(chain, bound, after.rounds, paddings)
+    cut = split(chain.function, delicate, bound, paddings)
     head = chains.with_head_only(chain, cut, synchronous)
     if (swollen := _swollen_shuffle(chain, head)) is not None:
         why = ("shuffle-memory", "the shuffle would hold larger elements without it")
         bound |= {op: why for op, home in chain.homes.items() if home < swollen and op not in bound}
-        cut = split_exactly(chain, bound, after.rounds, paddings)
+        cut = split(chain.function, delicate, bound, paddings)
         head = chains.with_head_only(chain, cut, synchronous)
     yield from chains.cut_refusals(chain, cut, bound)
     if not cut.batched:

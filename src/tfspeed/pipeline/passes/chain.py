@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tfspeed.pipeline.batching.delicate import ROUNDS
+from tfspeed.pipeline.batching.doubtful_shapes import doubt_shapes
 from tfspeed.pipeline.batching.prepare import prepare
 from tfspeed.pipeline.batching.split import Split
 from tfspeed.pipeline.facts import Facts
@@ -65,11 +67,23 @@ def chain_of(stages: Sequence[Stage]) -> Chain:
     ]
     function = composed(runs)
     written_in = {op.done: i for i, part in functions.items() for op in part.ops}
-    # An op that preparing has added goes with the op before it.
+    return Chain(stages[0].source, tuple(stages), function, homes_of(function, written_in))
+
+
+def homes_of(function: Function, known: Mapping[object, int]) -> dict[Op, int]:
+    """`known` has the ops by their `done`. One that was added on the way goes with the op before it."""
     homes, home = {}, 0
     for op in function.ops:
-        homes[op] = home = max(home, written_in.get(op.done, home))
-    return Chain(stages[0].source, tuple(stages), function, homes)
+        homes[op] = home = max(home, known.get(op.done, home))
+    return homes
+
+
+def with_doubted_shapes(chain: Chain) -> Chain:
+    """The shapes that nothing checks are declared only at its very end."""
+    function = simplify(doubt_shapes(chain.function, results_are_stacked=False))
+    return replace(
+        chain, function=function, homes=homes_of(function, {op.done: i for op, i in chain.homes.items()})
+    )
 
 
 def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
@@ -173,7 +187,7 @@ def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, tuple[str, str]]) 
     """Why the map is cut: the first op of each kind that stays per example."""
     # The check of a shape is where batching starts again, and no loss.
     reasons = {
-        op: ("unbatchable", why)
+        op: ("rounding" if why == ROUNDS else "unbatchable", why)
         for op, why in cut.unbatchable.items()
         if op.type not in _SHAPE_CHECKS and CACHED not in op.attrs
     }

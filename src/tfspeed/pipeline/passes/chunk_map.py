@@ -10,18 +10,18 @@ import tensorflow as tf
 
 from tfspeed.internals import datasets
 from tfspeed.pipeline.barriers import is_barrier
+from tfspeed.pipeline.batching.delicate import Delicate
+from tfspeed.pipeline.batching.split import split
 from tfspeed.pipeline.facts import Facts, batch_size
 from tfspeed.pipeline.graph import edit
 from tfspeed.pipeline.graph.ir import Function
 from tfspeed.pipeline.passes import chain as chains
 from tfspeed.pipeline.passes.batch_map import PASSABLE, why_not_past
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
-from tfspeed.pipeline.passes.regrouping import split_exactly
-from tfspeed.pipeline.passes.stacking import WORDLESS, hides_a_shortfall, may_fall_short
+from tfspeed.pipeline.passes.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_not_stack
 from tfspeed.pipeline.stages import Batch, Filter, Map, Stage, after, mapped, stacked_spec, walk
 
 _USUAL_SIZE, _CHUNK_BYTES = 256, 16 << 20
-_KEEP_ALL = ("ShuffleDatasetV3", "RepeatDataset", "PrefetchDataset", "OptionsDataset", "CacheDatasetV2")
 
 
 def chunk_map(stage: Stage, facts: Facts) -> Proposals:
@@ -42,7 +42,7 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
         yield from [replace(refusal, place=stage.place)] if way is None else []
         return
     if hides_a_shortfall(stages):
-        yield Refusal(*WORDLESS, stage.place)
+        yield Refusal(*UNCHECKED_SHAPE, stage.place)
         return
     if refusal := chains.why_too_large(stages):
         yield refusal
@@ -51,7 +51,8 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     chain = chains.chain_of(stages)
     size = _chunk_size(chain.function, later.batch)
     bound = chains.bound_to_examples(chain, facts, stage, size)
-    cut = split_exactly(chain, bound, facts.downstream[stage].rounds)
+    tolerances = facts.precision.of(chain.function, chain.source, stage)
+    cut = split(chain.function, Delicate.among(chain.function, tolerances), bound)
     yield from chains.cut_refusals(chain, cut, bound)
     if not cut.batched or size < 2:
         return
@@ -112,8 +113,8 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
     if any(0 in part.shape for part in parts):
         # TensorFlow 2.18 crashes when it takes such a batch apart.
         return Refusal("empty-part", "a part of its elements has no values, and cannot be unbatched")
-    if may_fall_short(stage) and not _is_stacked_anyway(stage, facts):
-        return Refusal(*WORDLESS)
+    if may_not_stack(stage, facts):
+        return Refusal(*UNCHECKED_SHAPE)
     if reason := facts.why_not_ahead(stage):
         return Refusal("read-ahead", reason)
     if later.skips_errors:
@@ -126,16 +127,6 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
             "not-batched", "it can fail, and the dataset is not finished: optimize it after its batch"
         )
     return None
-
-
-def _is_stacked_anyway(stage: Stage, facts: Facts) -> bool:
-    """Whether each of its elements goes into a plain batch as it is."""
-    if isinstance(stage, Filter):
-        return False
-    consumer = facts.downstream[stage].consumer
-    while consumer is not None and consumer.op in _KEEP_ALL:
-        consumer = facts.downstream[consumer].consumer
-    return type(consumer) is Batch and consumer.size > 1 and not consumer.drops_remainder
 
 
 def _chunk_size(function: Function, batch: Batch | None) -> int:

@@ -16,10 +16,10 @@ from tfspeed.pipeline.facts import Facts, batch_size
 from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.effects import effect_of
 from tfspeed.pipeline.graph.ir import CHECKED, Function, Op, Value
-from tfspeed.pipeline.graph.rounding import rounds, sensitive_values
+from tfspeed.pipeline.numerics.kernels import same_in_xla
 from tfspeed.pipeline.passes.fusible import fusible_ops
 from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
-from tfspeed.pipeline.passes.regrouping import ROUNDING
+from tfspeed.pipeline.passes.xla_arithmetic import as_in_tensorflow, is_secret
 from tfspeed.pipeline.stages import Map, Stage
 
 # Below both of these, the call into XLA costs more than it saves.
@@ -35,15 +35,16 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     function = prepare(stage.function)
     function = _with_index_checks(function, fusible_ops(function, batched=size is not None))
     able = fusible_ops(function, batched=size is not None)
-    sensitive = sensitive_values(function, facts.downstream[stage].rounds)
-    exact = {op for op in able if rounds(op) and not sensitive.isdisjoint(op.outputs)}
+    tolerances = facts.precision.of(function, stage.source, stage)
+    exact = {op for op in able if not same_in_xla(op, tolerances.ranges) and not tolerances.allow(op)}
 
     ops: list[Op] = []
     groups, fused = _alternating_groups(function, able - exact), 0
     for number, group in enumerate(groups):
         if group[0] in able - exact and _worth_compiling(group, size or 1):
             later = [op for rest in groups[number + 1 :] for op in rest]
-            ops.append(_compiled_call(group, edit.needed_from_outside(later, function.results)))
+            needed = edit.needed_from_outside(later, function.results)
+            ops.append(_compiled_call(as_in_tensorflow(group, tolerances.ranges), needed))
             fused += len(group)
         else:
             ops.extend(group)
@@ -53,7 +54,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
         new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
         yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)
     elif _worth_compiling([op for op in function.ops if op in able], size or 1) and exact:
-        yield Refusal(*ROUNDING, stage.place)
+        yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
 
 
 def _with_index_checks(function: Function, able: Collection[Op]) -> Function:
@@ -105,9 +106,8 @@ def _worth_compiling(ops: Sequence[Op], batch: int) -> bool:
 def _compiled_call(ops: Sequence[Op], needed_later: Sequence[Value]) -> Op:
     made = {value for op in ops for value in op.outputs}
     results = tuple(value for value in needed_later if value in made)
-    embedded = {
-        v for op in ops for v in op.inputs if v.constant is not None and v.constant.size <= _LARGEST_EMBEDDED
-    }
+    constants = {v: v.constant.size for op in ops for v in op.inputs if v.constant is not None}
+    embedded = {v for v, size in constants.items() if size <= _LARGEST_EMBEDDED and not is_secret(v)}
     operands = tuple(dict.fromkeys(v for op in ops for v in op.inputs if v not in made and v not in embedded))
     renames = {v: Value(v.dtype, v.shape) for v in operands} | {
         v: replace(v, captured=None) for v in embedded

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.pipeline.graph import families
-from tfspeed.pipeline.graph.effects import fails_on_values, parameters
-from tfspeed.pipeline.graph.ir import CHECKED, Function, Op, Value
-from tfspeed.pipeline.graph.rounding import is_float
+from tfspeed.pipeline.graph.effects import parameters
+from tfspeed.pipeline.graph.ir import CHECKED, Function, Op, Value, is_float
+from tfspeed.pipeline.numerics.errors import ULPS
 
 # Half precision is left out because XLA keeps extra bits between ops.
 _TYPES = (
@@ -22,18 +22,25 @@ _TYPES = (
     tf.float32,
     tf.float64,
 )
-# These differ at the edges of their domain, check their input, or have no fast XLA form on a CPU.
-_LEFT_OUT = families.names(
-    "Bucketize ApproximateEqual Igamma Igammac Zeta Polygamma NextAfter Lgamma Digamma Erfinv Ndtri "
-    "GatherNd EnsureShape EuclideanNorm Roll"
+# XLA has a fast form of these on a CPU, which checks nothing. For floats, `numerics` has a say as well.
+_FOR_ANY_TYPE = (
+    families.SHAPE_QUERIES
+    | families.COMPARISONS - {"ApproximateEqual"}
+    | families.MOVES.keys() - families.names("GatherNd EnsureShape Roll")
+    | families.names(
+        "Identity StopGradient Snapshot ZerosLike OnesLike Cast Select SelectV2 OneHot Neg Abs Sign Square "
+        "Add AddV2 AddN BiasAdd Sub Mul SquaredDifference Maximum Minimum Relu Relu6 ClipByValue Sum Max Min"
+    )
 )
-_OPS = (
-    families.ELEMENTWISE
-    | families.REDUCTIONS
-    | families.MOVES.keys()
-    | families.SHAPE_QUERIES
-    | families.names("Select OneHot AddN BiasAdd ClipByValue Softmax LogSoftmax")
-) - _LEFT_OUT
+_FOR_INTEGERS = families.DIVISIONS | families.names(
+    "LogicalNot LogicalAnd LogicalOr All Any Prod Invert PopulationCount BitwiseAnd BitwiseOr BitwiseXor "
+    "LeftShift RightShift"
+)
+_FOR_FLOATS = frozenset(ULPS) - families.NORMAL_DRAWS | families.names(
+    "Div RealDiv DivNoNan MulNoNan Sqrt Floor Ceil Round Rint IsNan IsInf IsFinite LeakyRelu Softsign "
+    "Mean Softmax"
+)
+_OPS = _FOR_ANY_TYPE | _FOR_INTEGERS | _FOR_FLOATS
 # The number of rows that these give depends on the data.
 _DATA_SIZED = families.names("Where Unique DynamicPartition StringSplit StringSplitV2 RaggedRange")
 
@@ -61,7 +68,7 @@ def fusible_ops(function: Function, batched: bool) -> set[Op]:
             steady.update(v for v in op.outputs if _only_rows_vary(v) and (inputs_steady or v.shape.rank > 1))
             if op.type in ("DecodeRaw", "Range") and not all(map(is_fixed, op.inputs)):
                 steady.difference_update(v for v in op.outputs if v.shape.rank == 1)
-        if op.type in _OPS and inputs_steady and all(map(is_steady, op.outputs)) and _same_in_xla(op):
+        if op.type in _OPS and inputs_steady and all(map(is_steady, op.outputs)) and _is_defined_alike(op):
             steered = [value for value in parameters(op) if not is_fixed(value)]
             if not steered or (steered == [op.inputs[1]] and _index_is_safe(op)):
                 found.add(op)
@@ -79,16 +86,23 @@ def _index_is_safe(op: Op) -> bool:
     return op.type == "Slice" and CHECKED in op.attrs
 
 
-def _same_in_xla(op: Op) -> bool:
-    if any(value.dtype not in _TYPES for value in (*op.inputs, *op.outputs)) or fails_on_values(op):
+def _is_defined_alike(op: Op) -> bool:
+    if any(value.dtype not in _TYPES for value in (*op.inputs, *op.outputs)):
         return False
-    first, result = op.inputs[0], op.outputs[0]
-    if op.type == "Cast":
-        # A float beyond the integer's range has no agreed value.
-        return not (is_float(first) and result.dtype.is_integer)
+    first, last, result = op.inputs[0], op.inputs[-1].constant, op.outputs[0]
+    if is_float(first):
+        # A reduction's axes say where a NaN spreads. A limit that is NaN does not spread at all.
+        is_plain = op.type not in ("Max", "Min", "ClipByValue") or all(
+            value.constant is not None and not np.isnan(value.constant).any() for value in op.inputs[1:]
+        )
+        return is_plain and (op.type in _FOR_ANY_TYPE or op.type in _FOR_FLOATS)
+    if op.type == "OneHot":
+        # XLA counts through the classes in the type of the indices.
+        depth = op.inputs[1].constant
+        return depth is not None and int(depth) - 1 <= first.dtype.max
     if op.type in ("LeftShift", "RightShift"):
-        by = op.inputs[1].constant
-        return by is not None and bool(np.all((by >= 0) & (by < 8 * result.dtype.size)))
+        return last is not None and bool(np.all((last >= 0) & (last < 8 * result.dtype.size)))
     if op.type in families.DIVISIONS:
-        return op.type in ("Div", "RealDiv") if is_float(result) else True
-    return is_float(result) or op.type not in ("Pow", "Mean")
+        # Zero is an error, and the least integer over -1 has no agreed value.
+        return last is not None and bool(np.all(last > 0))
+    return op.type in _FOR_ANY_TYPE or op.type in _FOR_INTEGERS

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfspeed.internals import graphs
 from tfspeed.pipeline.facts import Facts, own_effect
 from tfspeed.pipeline.graph import edit
+from tfspeed.pipeline.graph.arithmetic import as_run
 from tfspeed.pipeline.graph.effects import calls_python, can_fail, function_effect
 from tfspeed.pipeline.graph.ir import Function, Op
 from tfspeed.pipeline.graph.simplify import simplify
@@ -75,7 +76,7 @@ def _on_its_own(op: Op) -> Function | None:
     arguments = body.arguments[: len(body.arguments) - len(captured)]
     if any(value.dtype == tf.resource for value in arguments):
         return None
-    return simplify(Function(arguments, *edit.applied(body, (*arguments, *captured))))
+    return simplify(Function(arguments, *edit.applied(as_run(body), (*arguments, *captured))))
 
 
 def _why_not(function: Function, stage: Stage, facts: Facts) -> tuple[str, str] | None:

@@ -3,25 +3,22 @@
 The work may lie in an earlier map, also one before a shuffle. Draws stay where they are.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tfspeed.pipeline.batching.lengths import Lengths
 from tfspeed.pipeline.facts import Facts
 from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.effects import fails_on_values
 from tfspeed.pipeline.graph.ir import Function, Op
+from tfspeed.pipeline.numerics.kernels import same_anywhere
 from tfspeed.pipeline.passes import runs
 from tfspeed.pipeline.passes.batch_map import PASSABLE
 from tfspeed.pipeline.passes.crop_regions import FREE, region_of
 from tfspeed.pipeline.passes.crop_writer import with_crops_first
 from tfspeed.pipeline.passes.crops import looks_like_a_crop, window_of
 from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
-from tfspeed.pipeline.passes.regrouping import delicate_ops, regroups
 from tfspeed.pipeline.places import place_of_op
 from tfspeed.pipeline.stages import Map, Shuffle, Stage, walk
-
-# IEEE 754 fixes these. Others may be computed one way in a vector register and another way after the last.
-_SAME_ANYWHERE = families.names("Add AddV2 Sub Mul Div RealDiv Square SquaredDifference DivNoNan MulNoNan")
 
 
 def move_crop(stage: Stage, facts: Facts) -> Proposals:
@@ -35,28 +32,28 @@ def move_crop(stage: Stage, facts: Facts) -> Proposals:
     yield from proposals
 
 
-def _moved(stages: Sequence[Stage], facts: Facts, exempt: Collection[str] = _SAME_ANYWHERE) -> Proposals:
-    """Arithmetic whose last bit matters stays where it is, but for the `exempt` kinds."""
+def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
     run = runs.run_of(stages)
     function, lengths = run.function, Lengths(run.function)
     crops = {op: window for op in function.ops if (window := window_of(op, lengths)) is not None}
     if not crops:
         return
     end = stages[-1]
-    rounds = facts.downstream[end].rounds
-    inexact = {op for op in delicate_ops(function, rounds) if op.type not in exempt}
+    tolerances = facts.precision.of(function, run.source, end)
+    inexact = {
+        op for op in function.ops if not same_anywhere(op, tolerances.ranges) and not tolerances.allow(op)
+    }
     region = region_of(crops, lengths, inexact)
     refusals = _refusals(function, [*crops, *region], inexact, run.stages[-1])
     if not (moves := [op for op in region if op.type not in FREE]):
         yield from refusals
     elif first := min(run.homes[op] for op in region):
-        yield from _moved(stages[first:], facts, exempt)
+        yield from _moved(stages[first:], facts)
     elif facts.errors_race_draws(end, function):
         yield Refusal(*OTHER_DRAWS, run.place)
-    elif regroups(end, new := runs.restaged(with_crops_first(run, lengths, crops, region), facts), facts):
-        yield from _moved(stages, facts, ()) if exempt else refusals
     else:
         yield from refusals
+        new = runs.restaged(with_crops_first(run, lengths, crops, region), facts)
         crop = next(op for op in crops if function.producers.get(op.inputs[0]) in region)
         summary = f"{len(moves)} op{'s run' if len(moves) > 1 else ' runs'} on the crop, not on the whole"
         yield Rewrite(new, summary, place_of_op(crop) or run.place)
@@ -71,7 +68,7 @@ def _refusals(function: Function, moved: Sequence[Op], inexact: set[Op], stage: 
         place = place_of_op(op) or stage.place
         if op in inexact:
             yield Refusal(
-                "rounding", f"on a crop, {op.type} could round another way and change an integer", place
+                "rounding", f"on a crop, {op.type} could round another way where that matters", place
             )
         elif fails_on_values(op):
             yield Refusal("errors", f"{op.type} could fail on a value outside the crop", place)

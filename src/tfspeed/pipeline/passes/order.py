@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from tfspeed.experiment.engine import Move
 from tfspeed.pipeline import buffers
 from tfspeed.pipeline.barriers import segment
-from tfspeed.pipeline.facts import analyse
+from tfspeed.pipeline.facts import Facts, analyse
+from tfspeed.pipeline.graph.ir import UNORDERED
 from tfspeed.pipeline.passes import direct_calls, other_fusions
 from tfspeed.pipeline.passes.batch_map import batch_map
 from tfspeed.pipeline.passes.cache import cache
@@ -27,12 +28,11 @@ from tfspeed.pipeline.passes.parallel_read import parallel_read
 from tfspeed.pipeline.passes.prefetch import prefetch, read_ahead
 from tfspeed.pipeline.passes.proposal import Pass, Refusal, Rewrite
 from tfspeed.pipeline.passes.python_workers import python_workers
-from tfspeed.pipeline.passes.regrouping import ROUNDING, regroups
 from tfspeed.pipeline.passes.reorder import reorder
 from tfspeed.pipeline.passes.shuffle_small import shuffle_small
 from tfspeed.pipeline.passes.unbatch_map import unbatch_map
 from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.stages import Stage, substitute, tagged, walk
+from tfspeed.pipeline.stages import Filter, Map, Stage, substitute, tagged, walk
 
 # These take work away, and seldom fail to pay.
 _SAVING: tuple[tuple[Move, Pass], ...] = (
@@ -66,6 +66,10 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
 MOVES = tuple(move for move, _ in _ORDER)
 SAVING_MOVES = frozenset(move for move, _ in _SAVING)
 _PASSES: Mapping[str, Pass] = {move.name: function for move, function in _ORDER}
+_UNORDERED = (
+    "rounding",
+    "TensorFlow's order for a sum or a product cannot be told, and its last bit matters",
+)
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,8 @@ def apply_pass(
         for proposal in _PASSES[name](stage, facts):
             if isinstance(proposal, Refusal):
                 refusals.append(proposal)
-            elif regroups(stage, proposal.new, facts):
-                refusals.append(Refusal(*ROUNDING, proposal.place))
+            elif _changes_unordered_sums(stage, proposal.new, facts):
+                refusals.append(Refusal(*_UNORDERED, proposal.place))
             elif why := other_fusions.why_not(root, stage, proposal.new, facts):
                 refusals.append(Refusal(*why, proposal.place))
             else:
@@ -113,3 +117,16 @@ def apply_pass(
         }
         root = direct_calls.settled(root, ours, analyse(root, reader))
     return Applied(root, tuple(rewrites), tuple(refusals))
+
+
+def _changes_unordered_sums(old: Stage, new: Stage, facts: Facts) -> bool:
+    """Such ops keep their bits only in the function that TensorFlow was given."""
+    kept = {function for stage in walk(new) for function in stage.functions.values()}
+    for stage in walk(old):
+        for function in set(stage.functions.values()) - kept:
+            if unordered := [op for op in function.all_ops() if UNORDERED in op.attrs]:
+                if not isinstance(stage, Map | Filter):
+                    return True
+                if not all(map(facts.precision.of(function, stage.source, stage).allow, unordered)):
+                    return True
+    return False

@@ -16,7 +16,7 @@ from tfspeed.pipeline.graph import edit
 from tfspeed.pipeline.graph.effects import Effect, can_fail, function_effect, must_run
 from tfspeed.pipeline.graph.ir import Function, Op, Value
 from tfspeed.pipeline.graph.simplify import simplify
-from tfspeed.pipeline.passes.chain import Chain, composed
+from tfspeed.pipeline.passes.chain import Chain, composed, homes_of
 from tfspeed.pipeline.stages import Map, Stage, in_parallel, mapped, with_function
 
 # Work that makes fewer bytes than this costs about as much as calling a map.
@@ -46,14 +46,14 @@ def run_of(stages: Sequence[Stage]) -> Chain:
     functions = {i: stage.function for i, stage in enumerate(stages) if isinstance(stage, Map)}
     function = composed(list(functions.values()))
     written_in = {op.done: i for i, part in functions.items() for op in part.ops}
-    return Chain(stages[0].source, tuple(stages), function, _homes(function, written_in))
+    return Chain(stages[0].source, tuple(stages), function, homes_of(function, written_in))
 
 
 def edited(run: Chain, ops: Iterable[tuple[Op, int]]) -> Chain:
     """The run with these ops in place of its own; each comes with its map's position, in order."""
     placed = dict(ops)
     function = simplify(Function(run.function.arguments, tuple(placed), run.function.results))
-    homes = _homes(function, {op.done: home for op, home in placed.items()})
+    homes = homes_of(function, {op.done: home for op, home in placed.items()})
     return replace(run, function=function, homes=homes)
 
 
@@ -107,14 +107,6 @@ def resumed(run: Chain, source: Stage, function: Function, old: Stage, facts: Fa
 def owner_among(stages: Sequence[Stage]) -> tf.data.Dataset | None:
     """A map with an owner holds code of the user's, which may mix the examples of a batch."""
     return next((stage.owner for stage in stages if isinstance(stage, Map) and stage.owner is not None), None)
-
-
-def _homes(function: Function, known: dict[object, int]) -> dict[Op, int]:
-    """An op that was added on the way goes with the op before it."""
-    homes, home = {}, 0
-    for op in function.ops:
-        homes[op] = home = max(home, known.get(op.done, home))
-    return homes
 
 
 def with_errors_kept(

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 
-from tfspeed.pipeline.batching.wordless import gives_too_few
-from tfspeed.pipeline.stages import Batch, Map, Stage
+from tfspeed.pipeline.batching.doubtful_shapes import gives_too_few
+from tfspeed.pipeline.facts import Facts
+from tfspeed.pipeline.stages import Batch, Filter, Map, Stage
 
-WORDLESS = ("varying-shape", "TextVectorization gives no tokens at all for a text without words")
+_KEEP_ALL = ("ShuffleDatasetV3", "RepeatDataset", "PrefetchDataset", "OptionsDataset", "CacheDatasetV2")
+UNCHECKED_SHAPE = (
+    "varying-shape",
+    "nothing checks a shape from set_shape, or from TextVectorization for an empty text",
+)
 
 
 def may_fall_short(stage: Stage) -> bool:
-    """Whether an element may be shorter than the stage's spec says."""
+    """Whether an element may have another shape than the stage's spec says."""
     if isinstance(stage, Batch):
         return False
     given = False
@@ -19,6 +24,20 @@ def may_fall_short(stage: Stage) -> bool:
         return gives_too_few(stage.function, given)
     inner = (body for f in stage.functions.values() for op in f.all_ops() for body in op.bodies)
     return given or any(gives_too_few(body, False) for body in inner)
+
+
+def may_not_stack(stage: Stage, facts: Facts) -> bool:
+    """Whether stacking the stage's elements could fail where the user's own batch would not."""
+    if not may_fall_short(stage):
+        return False
+    consumer = None if isinstance(stage, Filter) else facts.downstream[stage].consumer
+    while consumer is not None and (consumer.op in _KEEP_ALL or _keeps_shapes(consumer)):
+        consumer = facts.downstream[consumer].consumer
+    return type(consumer) is not Batch or consumer.size < 2 or consumer.drops_remainder
+
+
+def _keeps_shapes(stage: Stage) -> bool:
+    return isinstance(stage, Map) and gives_too_few(stage.function, True)
 
 
 def hides_a_shortfall(stages: Sequence[Stage]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.internals import datasets
+from tfspeed.pipeline.batching.delicate import Delicate
 from tfspeed.pipeline.caching import region
 from tfspeed.pipeline.caching.recurrence import reads_of_each, recurrence
 from tfspeed.pipeline.caching.sites import LEAST_READS
@@ -18,6 +19,7 @@ from tfspeed.pipeline.graph.effects import can_fail, fails_on_values, function_e
 from tfspeed.pipeline.graph.ir import Function, Op, Value
 from tfspeed.pipeline.graph.rowwise import of_one_example
 from tfspeed.pipeline.graph.simplify import simplify
+from tfspeed.pipeline.numerics.kernels import same_anywhere
 from tfspeed.pipeline.passes import runs
 from tfspeed.pipeline.passes.batch_map import IN_ORDER
 from tfspeed.pipeline.passes.proposal import Proposals, Refusal, Rewrite
@@ -51,6 +53,11 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
     for member in maps:
         if (function := _for_each(member.function, result, batch)) is None:
             return
+        if _rounds_another_way(function, member, facts):
+            yield Refusal(
+                "rounding", "on single examples it could round another way where that matters", member.place
+            )
+            return
         sees_more = any(earlier.op in _PICKING for earlier in way[: way.index(member)])
         if sees_more and any(map(_fails_on_some_examples, function.ops)):
             yield Refusal("errors", "it could fail on a batch that is skipped before it", member.place)
@@ -66,6 +73,14 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
             spec = stacked_spec(result.spec) if passed is batch else result.spec
             result = replace(passed, inputs=(result,), spec=spec)
     yield Rewrite(result, "it runs on each example before the batch, where it can be cached", stage.place)
+
+
+def _rounds_another_way(for_each: Function, stage: Map, facts: Facts) -> bool:
+    tolerances = facts.precision.of(for_each, stage.source, stage)
+    casts = (op for op in for_each.ops if op.type == "Cast")
+    return Delicate.among(for_each, tolerances) != Delicate() or not all(
+        same_anywhere(op, tolerances.ranges) for op in casts
+    )
 
 
 def _fails_on_some_examples(op: Op) -> bool:

@@ -1,23 +1,31 @@
-"""TextVectorization promises `output_sequence_length` tokens, but gives none for a text without words.
+"""Shapes that are promised and may not be kept.
 
-Where the tokens go on to be batched that is an error either way. Where they are only summed up it is not,
-so there the promise must not be believed.
+TextVectorization promises `output_sequence_length` tokens, but gives none for a text without words. Nothing
+checks what `set_shape` says of a decoded file or of a Python function's result. Where such a value goes on to
+be batched, a broken promise is an error either way. Elsewhere it is not, and must not be believed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import tensorflow as tf
 
 from tfspeed.pipeline.batching.lengths import Lengths
+from tfspeed.pipeline.batching.pins import PINNED
 from tfspeed.pipeline.graph import edit, families
-from tfspeed.pipeline.graph.ir import Function, Op, Value
+from tfspeed.pipeline.graph.effects import calls_python
+from tfspeed.pipeline.graph.ir import CACHED, Function, Op, Value
 
 _KEEP_A_SHORTFALL = families.ELEMENTWISE | families.MOVES.keys() | {"OneHot", "ResourceGather"}
+_SHAPED_BY_THE_DATA = families.PYTHON | families.names(
+    "DecodeBmp DecodeGif DecodeImage DecodeJpeg DecodePng DecodeWebP DecodeRaw ParseTensor"
+)
 
 
-def doubt_padded_lengths(function: Function) -> Function:
-    doubted = {op for op in _short_pads(function) if not _reach_a_result(op.outputs, function)}
+def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Function:
+    # A probe needs the shapes of Python's results, for what stands in for them.
+    promising = (op for op in _promising(function) if not calls_python(op))
+    doubted = {op for op in promising if not (results_are_stacked and _reach_a_result(op.outputs, function))}
     if not doubted:
         return function
     renames: dict[Value, Value] = {}
@@ -36,9 +44,26 @@ def doubt_padded_lengths(function: Function) -> Function:
 
 
 def gives_too_few(function: Function, given_too_few: bool) -> bool:
-    """Whether a result may be shorter than its shape says; `given_too_few` says that of the arguments."""
-    short = [value for pad in _short_pads(function) for value in pad.outputs]
+    """Whether a result may not have the shape that it is said to; `given_too_few` says that of arguments."""
+    short = [value for op in _promising(function) for value in op.outputs]
     return _reach_a_result([*short, *(function.arguments if given_too_few else ())], function)
+
+
+def _promising(function: Function) -> list[Op]:
+    return [*_short_pads(function), *_declared(function)]
+
+
+def _declared(function: Function) -> Iterator[Op]:
+    """The ops with a fixed shape that only `set_shape` can have given them."""
+    unchecked: set[Value] = set()
+    for op in function.ops:
+        hands_on = op.type in families.ELEMENTWISE and not unchecked.isdisjoint(op.inputs)
+        if CACHED in op.attrs:
+            unchecked.update(value for value in op.outputs if not value.static)
+        elif hands_on or op.type in _SHAPED_BY_THE_DATA:
+            unchecked.update(value for value in op.outputs if not value.static)
+            if PINNED not in op.attrs and any(value.static and value.shape.rank for value in op.outputs):
+                yield op
 
 
 def _short_pads(function: Function) -> list[Op]:
