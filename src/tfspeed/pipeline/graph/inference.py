@@ -45,7 +45,7 @@ def _shapes(
         inputs = [
             tf.raw_ops.Placeholder(dtype=dtype, shape=sizes)
             if data is None
-            else tf.constant(np.frombuffer(data, dtype.as_numpy_dtype).reshape(sizes or ()), dtype)
+            else tf.constant(np.frombuffer(data, dtype.as_numpy_dtype), dtype, sizes)
             for dtype, sizes, data in operands
         ]
         parsed = {name: graphs.AttrValue.FromString(value) for name, value in attrs}
