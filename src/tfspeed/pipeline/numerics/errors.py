@@ -75,6 +75,19 @@ def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> Error |
     return None
 
 
+def regrouping_error(op: Op, ranges: Ranges) -> Error | None:
+    """Of a sum, a product or a quotient that a compiler may join with its neighbours, or not round at all."""
+    result, floats = op.outputs[0], [ranges[value] for value in (*op.inputs, *op.outputs) if is_float(value)]
+    if not result.dtype.is_floating or not _is_tame(union(floats)):
+        return None
+    ulp, underflow = float(limits(result.dtype).eps), float(limits(result.dtype).tiny) * _TAME
+    if op.type in ("Add", "AddV2", "Sub"):
+        return Error(2 * ulp * union(floats).largest + underflow)
+    divides = op.type in ("Div", "RealDiv") and floats[1].smallest > 1 / _TAME
+    widens = op.type == "Cast" and op.inputs[0].dtype.is_integer
+    return Error(underflow, 4 * ulp) if op.type == "Mul" or divides or widens else None
+
+
 def _of_sum(term: Interval, count: float, ulp: float, flushed: float, largest: float) -> Error | None:
     """Each addition rounds by half a unit of the sum so far. Terms of both signs may leave just that."""
     if not term.finite or not count * term.largest < largest / 2:

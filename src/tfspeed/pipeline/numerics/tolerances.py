@@ -14,7 +14,7 @@ from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.families import names
 from tfspeed.pipeline.graph.ir import Function, Op, Value, is_float
 from tfspeed.pipeline.numerics import terms
-from tfspeed.pipeline.numerics.errors import SELECTING, Error, kernel_error
+from tfspeed.pipeline.numerics.errors import SELECTING, Error, kernel_error, regrouping_error
 from tfspeed.pipeline.numerics.interval import Interval, limits
 from tfspeed.pipeline.numerics.ranges import Ranges, open_bodies, operands_of_bodies
 
@@ -65,6 +65,9 @@ class Tolerances:
         """Whether any correct kernel may compute the op."""
         error = kernel_error(op, self.ranges, no_subnormals)
         return bool(op.outputs) and self[op.outputs[0]].allows(error, self.ranges[op.outputs[0]])
+
+    def allow_regrouping(self, op: Op) -> bool:
+        return self[op.outputs[0]].allows(regrouping_error(op, self.ranges), self.ranges[op.outputs[0]])
 
     def _require(self, values: Sequence[Value], tolerances: Sequence[Tolerance]) -> None:
         for value, tolerance in zip(values, tolerances, strict=False):

@@ -19,7 +19,7 @@ from tfspeed.pipeline.graph.ir import CHECKED, Function, Op, Value
 from tfspeed.pipeline.numerics.kernels import same_in_xla
 from tfspeed.pipeline.passes.fusible import fusible_ops
 from tfspeed.pipeline.passes.proposal import OTHER_DRAWS, Proposals, Refusal, Rewrite
-from tfspeed.pipeline.passes.xla_arithmetic import as_in_tensorflow, is_secret
+from tfspeed.pipeline.passes.xla_arithmetic import as_in_tensorflow
 from tfspeed.pipeline.stages import Map, Stage
 
 # Below both of these, the call into XLA costs more than it saves.
@@ -44,7 +44,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
         if group[0] in able - exact and _worth_compiling(group, size or 1):
             later = [op for rest in groups[number + 1 :] for op in rest]
             needed = edit.needed_from_outside(later, function.results)
-            ops.append(_compiled_call(as_in_tensorflow(group, tolerances.ranges), needed))
+            ops.append(_compiled_call(*as_in_tensorflow(group, tolerances), needed))
             fused += len(group)
         else:
             ops.extend(group)
@@ -103,11 +103,11 @@ def _worth_compiling(ops: Sequence[Op], batch: int) -> bool:
     return len(sizes) >= _ENOUGH_OPS or (len(sizes) > 1 and sum(sizes) >= _ENOUGH_ELEMENTS)
 
 
-def _compiled_call(ops: Sequence[Op], needed_later: Sequence[Value]) -> Op:
+def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: Sequence[Value]) -> Op:
     made = {value for op in ops for value in op.outputs}
     results = tuple(value for value in needed_later if value in made)
     constants = {v: v.constant.size for op in ops for v in op.inputs if v.constant is not None}
-    embedded = {v for v, size in constants.items() if size <= _LARGEST_EMBEDDED and not is_secret(v)}
+    embedded = {v for v, size in constants.items() if size <= _LARGEST_EMBEDDED and v not in secret}
     operands = tuple(dict.fromkeys(v for op in ops for v in op.inputs if v not in made and v not in embedded))
     renames = {v: Value(v.dtype, v.shape) for v in operands} | {
         v: replace(v, captured=None) for v in embedded

@@ -1,7 +1,7 @@
 """Write ops so that XLA computes what TensorFlow's kernels do.
 
 Left to itself, XLA rounds `1 - x / 255` once where they round twice, regroups constants, and passes over NaN
-in a minimum or a maximum.
+in a minimum or a maximum. Preventing the first two costs a tenth to a third of the compiled code's speed.
 """
 
 from collections.abc import Sequence
@@ -14,24 +14,27 @@ from tfspeed.pipeline.graph import edit, families
 from tfspeed.pipeline.graph.ir import Op, Value
 from tfspeed.pipeline.numerics.errors import SELECTING
 from tfspeed.pipeline.numerics.ranges import Ranges
+from tfspeed.pipeline.numerics.tolerances import Tolerances
 
 _ZEROS = {tf.float32: Value.of(0, tf.int32), tf.float64: Value.of(0, tf.int64)}
 _QUOTIENTS = families.names("Div RealDiv DivNoNan")
 
 
-def as_in_tensorflow(ops: Sequence[Op], ranges: Ranges) -> list[Op]:
-    """They must be compiled without the values of the constants that `is_secret` names."""
+def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op], set[Value]]:
+    """The ops, and the operands whose values XLA must not be told. It has its way where that is tolerated."""
+    strict = [op for op in ops if op.type not in families.COPIES and not tolerances.allow_regrouping(op)]
+    guarded = {value for op in strict for value in (*op.inputs, *op.outputs) if value.dtype in _ZEROS}
     used = {value for op in ops for value in op.inputs}
     written: list[Op] = []
     for op in ops:
-        if op.type in _QUOTIENTS and op.inputs[0].dtype in _ZEROS:
+        if op.type in _QUOTIENTS and op in strict and op.inputs[0].dtype in _ZEROS:
             written += _divisor_for_each(op.inputs[0], op.inputs[1], op.outputs[0])
             op = replace(op, inputs=(op.inputs[0], *written[-1].outputs))
         result = op.outputs[0]
         value = Value(result.dtype, result.shape)
         if op.type in SELECTING:
-            steps = _with_nan(op, value, ranges)
-        elif result.dtype in _ZEROS and result in used and op.type not in families.COPIES:
+            steps = _with_nan(op, value, tolerances.ranges)
+        elif result in guarded and result in used and op.type not in families.COPIES:
             steps = _rounded(value)
         else:
             steps = ()
@@ -39,11 +42,7 @@ def as_in_tensorflow(ops: Sequence[Op], ranges: Ranges) -> list[Op]:
             written += [replace(op, outputs=(value,)), *steps[:-1], replace(steps[-1], outputs=(result,))]
         else:
             written.append(op)
-    return written
-
-
-def is_secret(constant: Value) -> bool:
-    return constant.dtype in _ZEROS or constant in _ZEROS.values()
+    return written, guarded.union(_ZEROS.values())
 
 
 def _rounded(value: Value) -> Sequence[Op]:
