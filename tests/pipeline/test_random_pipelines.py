@@ -5,6 +5,7 @@ Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other pipelines.
 
 import gc
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from tfspeed.pipeline.passes import fuse
 from tfspeed.pipeline.reader import Reader
 from tfspeed.pipeline.settings import REWRITES
 
-SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:90").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:132").split(":")))
 TRIES_OF_THE_ORIGINAL = 30
 
 
@@ -72,7 +73,8 @@ def test_a_random_pipeline_gives_what_it_gave(seed, monkeypatch):
     if expected[0][1] in (tf.errors.InternalError, tf.errors.NotFoundError):
         pytest.skip("TensorFlow's graph optimizer breaks the pipeline as written")
     unread = pipeline(seed) if has_state(seed) else written
-    fast = apply(" ".join(REWRITES), unread, DIRECT if seed % 7 > 1 else Reader(), verify=False)
+    reader = replace(DIRECT if seed % 7 > 1 else Reader(), cache=has_state(seed) or seed % 3 == 0)
+    fast = apply(" ".join(REWRITES), unread, reader, verify=False)
     assert (fast.element_spec, fast.cardinality()) == (written.element_spec, written.cardinality())
     try:
         assert_same_epochs(epochs(fast, len(expected)), expected)

@@ -194,7 +194,7 @@ def batched(rows, dice, batch=Dataset.batch):
         if dice.random() < 0.15
         else rows
     )
-    return batch(rows, dice.choice([16, 16, 24, 48, 20]), drop_remainder=dice.random() < 0.2)
+    return batch(rows, dice.choice([16, 16, 24, 24, 48, 48, 20]), drop_remainder=dice.random() < 0.2)
 
 
 def of_floats(seed, dice):
@@ -211,7 +211,7 @@ def of_floats(seed, dice):
         rows = rows.map(as_written(lambda *row: tuple(map(tf.io.serialize_tensor, row))))
         rows = rows.map(as_written(lambda *row: tuple(map(parsed, row, parts))))
     first = random_arithmetic(
-        dice.random(), dice.choice([1, 1, 2, 2, 3, 5]), endings=(alone := dice.random() < 0.7)
+        dice.random(), dice.choice([1, 1, 1, 2, 2, 2, 3, 5]), endings=(alone := dice.random() < 0.75)
     )
     scale = 255 if stored == "uint8" and dice.random() < 0.8 else 1
     rows = map_with(rows, dice, lambda *row: first(*(tf.cast(part, dtype) / scale for part in row)))
@@ -220,7 +220,7 @@ def of_floats(seed, dice):
     if dice.random() < 0.25:
         limit = dice.choice([0, 0, 0.5, 1])
         rows = rows.filter(as_written(lambda x, *_: tf.reshape(x, [-1])[0] >= limit))
-    second = random_arithmetic(dice.random(), dice.choice([1, 1, 2]), endings=True)
+    second = random_arithmetic(dice.random(), dice.choice([1, 1, 1, 2]), endings=True)
     if dice.random() < 0.25:
         return batched(rows, dice).map(as_written(lambda x, *_: second(tf.reshape(x, [-1])[:1], x[0])))
     return batched(map_with(rows, dice, second), dice)
@@ -313,7 +313,7 @@ def with_options(dataset, dice):
     return dataset.with_options(options)
 
 
-KINDS = (of_stages, of_floats, of_integers, of_floats, of_floats, of_rows, of_floats, of_integers, of_floats)
+KINDS = (of_stages, of_rows, *(of_floats, of_floats, of_integers) * 3)
 
 
 def has_state(seed):
