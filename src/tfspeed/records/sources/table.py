@@ -29,6 +29,8 @@ from tfspeed.report.pack import Note
 _EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".data", "")
 _LABELS = ("label", "class")
 _PATHS_SAMPLED, _BLOCK_CELLS = 50, 2**15
+# Counts the changes to how cells are read. A pack from another reader is not taken for up to date.
+_READER = 2
 
 
 def table(path: Path, options: Options) -> Source:
@@ -97,7 +99,7 @@ def table(path: Path, options: Options) -> Source:
         tuple(fields.values()),
         structure_of(names, label),
         {"train": Split(length, converted)},
-        identity_of(itertools.chain([path], files)),
+        f"{_READER}:{identity_of(itertools.chain([path], files))}",
         classes,
         notes,
         examples=None if pictures else examples,
