@@ -1,5 +1,6 @@
 """An error comes where it does in the pipeline as written, and reading goes on from the same example."""
 
+import contextlib
 import traceback
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset, apply, slices
 
+from tfspeed.internals import callers
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.stages import describe
 
@@ -152,3 +154,54 @@ def test_reading_that_meets_no_error_stays_fast():
     except tf.errors.OpError:
         pytest.fail("no example is bad")
     assert iterator.listener is not None
+
+
+def test_an_error_is_not_lost_when_a_file_has_gone_that_was_read_before(tmp_path):
+    def script(change, rest):
+        paths = [tmp_path / str(number) for number in range(400)]
+        for path in paths:
+            path.write_text(path.name)
+        rows = slices(list(map(str, paths))).repeat(2).map(lambda p: tf.strings.to_number(tf.io.read_file(p)))
+        iterator = iter(change(rest(rows).batch(4)))
+        for step in range(200):
+            if step == 70:
+                paths[200].unlink()
+            try:
+                next(iterator)
+            except tf.errors.NotFoundError:
+                return step
+
+    def fast(dataset):
+        return apply("chunk-map batch-map", dataset, verify=False, takeover=True)
+
+    for rest in (lambda rows: rows, lambda rows: rows.filter(lambda n: n >= 0)):
+        assert script(fast, rest) == script(lambda dataset: dataset, rest) == 150
+
+
+def test_an_error_that_is_in_its_place_is_raised_before_anything_is_read_again():
+    written = parsed(texts([13])).prefetch(1).batch(4)
+    iterator = iter(optimized(written))
+    with pytest.raises(Bad):
+        list(iterator)
+    assert iterator.listener is not None
+    assert next(iterator).numpy().tolist() == [14, 15, 16, 17]
+
+
+@pytest.mark.parametrize(
+    ("source", "catches"),
+    [
+        ("with nullcontext():\n ask()", False),
+        ("try:\n ask()\nfinally:\n pass", False),
+        ("try:\n ask()\nexcept KeyboardInterrupt:\n raise Exception", False),
+        ("try:\n ask()\nexcept (KeyError, OSError):\n pass\nexcept:\n pass", True),
+        ("try:\n with nullcontext():\n  ask()\nexcept (KeyError, Exception) as e:\n pass", True),
+        ("try:\n (lambda: ask())()\nexcept Exception:\n pass", False),
+        ("for _ in 'a':\n try:\n  (lambda: ask())()\n except Exception:\n  pass", True),
+    ],
+)
+def test_only_a_handler_that_could_go_on_counts_as_catching(source, catches):
+    answers = []
+    asking = {"__name__": "tfspeed.asking", "answers": answers, "callers": callers}
+    exec("def ask():\n answers.append(callers.catches_errors())", asking)
+    exec(source, {"__name__": "script", "ask": asking["ask"], "nullcontext": contextlib.nullcontext})
+    assert answers == [catches]

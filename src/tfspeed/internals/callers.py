@@ -3,8 +3,9 @@
 import dis
 import enum
 import functools
+import itertools
 import sys
-from collections.abc import Iterator
+import sysconfig
 from types import CodeType, FrameType
 
 from tfspeed.internals.frames import module_of, outwards
@@ -24,6 +25,8 @@ _EMBEDDERS = tuple(
     f"tensorflow.python.data.ops.{name}"
     for name in ("structured_function", "from_tensors_op", "from_tensor_slices_op")
 )
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+_NAMING = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")
 _LOOPING = ("GET_ITER", "GET_YIELD_FROM_ITER")
 _CONSUMERS = ("list", "tuple", "sum", "min", "max", "sorted")
 _WRAPPERS = ("enumerate", "zip", "itertools", "islice")
@@ -73,25 +76,49 @@ def is_embedding(frame: FrameType | None) -> bool:
 
 
 def catches_errors() -> bool:
-    """Whether a caller names one of TensorFlow's errors, or the nearest may be about to catch any error."""
-    frames = list(_programs_frames())
+    """Whether a caller names one of TensorFlow's errors, or may be about to catch any error and go on.
+
+    Further out than the nearest caller, that takes a loop: many programs catch everything only to report it.
+    """
+    frames = [frame for frame in outwards(sys._getframe()) if not module_of(frame).startswith(_LIBRARIES)]
     if any(not {"OpError", *DATA_ERRORS}.isdisjoint(frame.f_code.co_names) for frame in frames):
         return True
-    return any(_catches_everything(frame.f_code, frame.f_lasti) for frame in frames[:1])
+    looping = (f for f in frames[1:] if not f.f_code.co_filename.startswith(_INSTALLED) and _is_in_a_loop(f))
+    return any(_catches_everything(frame.f_code, frame.f_lasti) for frame in (*frames[:1], *looping))
 
 
-def _programs_frames() -> Iterator[FrameType]:
-    return (frame for frame in outwards(sys._getframe()) if not module_of(frame).startswith(_LIBRARIES))
+def _is_in_a_loop(frame: FrameType) -> bool:
+    jumps = (one for one in dis.get_instructions(frame.f_code) if "JUMP_BACKWARD" in one.opname)
+    return any(jump.argval <= frame.f_lasti < jump.offset for jump in jumps)
 
 
 @functools.lru_cache(maxsize=256)
 def _catches_everything(code: CodeType, offset: int) -> bool:
+    """The handlers of `with` and `finally` are passed on the way out, like those for other errors."""
     bytecode = dis.Bytecode(code)
-    if not any(entry.start <= offset < entry.end for entry in bytecode.exception_entries):  # type: ignore[attr-defined]
-        return False
-    names = " ".join(instruction.opname for instruction in bytecode)
-    is_bare = "PUSH_EXC_INFO POP_TOP" in names or "RERAISE POP_TOP" in names
-    return is_bare or not {"Exception", "BaseException"}.isdisjoint(code.co_names)
+    entries, seen = bytecode.exception_entries, set()  # type: ignore[attr-defined]
+    while (target := next((e.target for e in entries if e.start <= offset < e.end), None)) not in (
+        None,
+        *seen,
+    ):
+        seen.add(offset := target)
+        start, *clauses = (one for one in bytecode if one.offset >= offset)
+        if start.opname == "PUSH_EXC_INFO" and _has_a_clause_for_everything(clauses):
+            return True
+    return False
+
+
+def _has_a_clause_for_everything(instructions: list[dis.Instruction]) -> bool:
+    while instructions[0].opname != "POP_TOP":  # a bare `except`
+        types = list(itertools.takewhile(lambda one: one.opname.startswith(_NAMING), instructions))
+        rest = instructions[len(types) :]
+        if rest[0].opname != "CHECK_EXC_MATCH":
+            return False
+        if any(one.argval in ("Exception", "BaseException") for one in types):
+            return True
+        following = next(one.argval for one in rest if "JUMP" in one.opname)
+        instructions = [one for one in rest if one.offset >= following]
+    return True
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,6 +22,9 @@ class Listener(Protocol):
     def failed(self, iterator: "Switchable", error: tf.errors.OpError) -> None:
         """A read by Python has raised. It is tried again if the iterator has changed over."""
 
+    def reading_on(self, iterator: "Switchable") -> None:
+        """Before the read by Python that follows an error."""
+
     def tracked(self, iterator: "Switchable") -> None: ...
 
     def saving(self, iterator: "Switchable") -> None: ...
@@ -37,6 +40,8 @@ def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"],
             if not self.used:
                 self._tell("reading", False)
                 self.used = True
+            elif self.failures and not self.ended:
+                self._tell("reading_on")
             listener = self.listener
             try:
                 element = method(self._plain)
@@ -44,7 +49,8 @@ def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"],
                 self.ended = isinstance(error, tf.errors.OutOfRangeError)
                 if not self.ended:
                     self._tell("failed", error)
-                if self.listener is listener or self.ended:
+                # If the data has changed, the error may not come again.
+                if self.listener is listener or self.ended or self.surprised:
                     self.failures += 1
                     raise
             else:
@@ -66,6 +72,7 @@ class Switchable(OwnedIterator):
     # Of Python's own reads: how many have raised since the last element, and whether one met the end.
     failures: int
     ended: bool
+    surprised: bool  # whether winding has met an error where the first reading had an element
     _count: int
     _plain: OwnedIterator  # on the same resource
 
@@ -73,7 +80,7 @@ class Switchable(OwnedIterator):
     def adopt(cls, iterator: OwnedIterator, listener: Listener) -> None:
         iterator.__class__ = cls
         vars(iterator).update(
-            listener=listener, used=False, compiled=False, failures=0, ended=False, _count=0
+            listener=listener, used=False, compiled=False, failures=0, ended=False, surprised=False, _count=0
         )
 
     _next_internal = _counted(OwnedIterator._next_internal)
@@ -137,8 +144,11 @@ class Switchable(OwnedIterator):
             tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=resource)
         self._dataset = dataset
 
-    def skip(self, elements: float, failures: int) -> None:
-        """Read past so many elements and any errors among them, and then past so many errors."""
+    def skip(self, elements: float, failures: int, had_errors: bool) -> None:
+        """Read past so many elements, and then past so many errors.
+
+        Unless it `had_errors` among the elements, one there takes an element's place: a file has changed.
+        """
         in_a_row = 0
         while elements or failures:
             try:
@@ -147,6 +157,9 @@ class Switchable(OwnedIterator):
             except tf.errors.OutOfRangeError:
                 return
             except tf.errors.OpError:
-                failures, in_a_row = failures - (not elements), in_a_row + 1
-                if in_a_row > _MOST_ERRORS_IN_A_ROW:
+                if not elements:
+                    failures -= 1
+                elif not had_errors:
+                    elements, self.surprised = elements - 1, True
+                if (in_a_row := in_a_row + 1) > _MOST_ERRORS_IN_A_ROW:
                     raise

@@ -7,6 +7,7 @@ written starts with the same shuffle orders and seeds, and is wound forward past
 
 import copy
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from tfspeed.pipeline.subject import too_large_to_serialize
 _FORMS = "_tfspeed_forms"
 # A function that `tfspeed run` may hang on an optimized dataset, to hear why an iterator reads the original.
 ON_TAKEOVER = "_tfspeed_on_takeover"
+_LONGEST_WAIT_FOR_A_CRASH = 10.0  # seconds of reading to do again, for the last batches before an error
 _SAVED, _CAUGHT, _FAILED = (
     "the program holds an iterator that it may save",
     "the program catches errors, whose place the rewrites could change",
@@ -43,9 +45,17 @@ def watched(dataset: datasets.Optimized, fast: Stage, lifted: Lifted) -> dataset
     return dataset
 
 
-def why_not_search(dataset: tf.data.Dataset, holder: Holder | None) -> str | None:
-    """Why this holder's iterator would read the dataset as written, whatever a search found."""
+def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
+    """Why the reader would get the dataset as written, whatever a search found."""
+    # Replicas read through an iterator that nothing can take over after an error.
+    if distributed and callers.catches_errors() and _Forms(dataset).may_fail:
+        return _CAUGHT
     return None if holder is None or _Forms(dataset).may_be_held(holder) else _SAVED
+
+
+def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
+    """Whether the holder would get the dataset as written, if a rewrite gave up its order."""
+    return holder is not None and not _Forms(dataset).is_never_saved(holder)
 
 
 class _Forms:
@@ -86,8 +96,12 @@ class _Forms:
 
     def may_be_held(self, holder: Holder) -> bool:
         """Whether an iterator could be taken over at any place where it can be saved."""
-        never_saved = self.can_start_again and replay.cannot_be_saved(self.root, self.options, holder)
-        return not replay.expects_checkpoints(self.options) and (self.replayable or never_saved)
+        return not replay.expects_checkpoints(self.options) and (
+            self.replayable or self.is_never_saved(holder)
+        )
+
+    def is_never_saved(self, holder: Holder) -> bool:
+        return self.can_start_again and replay.cannot_be_saved(self.root, self.options, holder)
 
     def positions(self) -> dict[Orders, tf.Tensor]:
         return {orders: orders.position() for orders in self.orders.values()}
@@ -160,6 +174,9 @@ class _Takeover:
     when_made: dict[Orders, tf.Tensor] = field(init=False)
     when_first_used: dict[Orders, tf.Tensor] = field(default_factory=dict)
     first_seeds: list[tuple[tf.Tensor, tf.Variable]] = field(default_factory=list)  # of Keras's layers
+    started: float = field(default_factory=time.perf_counter)
+    winds_on: bool = False  # whether the last error is one to take over from
+    had_errors: bool = False  # others
 
     def __post_init__(self) -> None:
         self.when_made = self.forms.positions()
@@ -177,8 +194,16 @@ class _Takeover:
             ]
 
     def failed(self, iterator: Switchable, error: tf.errors.OpError) -> None:
+        """Winding takes as long as reading did. An error that is in its place need not wait for that."""
         exact = self._can_wind(iterator) and not (self.forms.errors_come_late or iterator.failures)
-        if exact and type(error).__name__ in callers.DATA_ERRORS:
+        self.winds_on = exact and type(error).__name__ in callers.DATA_ERRORS
+        self.had_errors |= not self.winds_on
+        is_short = time.perf_counter() - self.started < _LONGEST_WAIT_FOR_A_CRASH
+        if self.winds_on and self.forms.errors_come_early and (is_short or callers.catches_errors()):
+            self._take_over(iterator, _FAILED)
+
+    def reading_on(self, iterator: Switchable) -> None:
+        if self.winds_on:
             self._take_over(iterator, _FAILED)
 
     def tracked(self, iterator: Switchable) -> None:
@@ -219,7 +244,7 @@ class _Takeover:
             _move(self.when_first_used)
             for handle, seed in self.first_seeds:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=seed)
-            iterator.skip(position, iterator.failures)
+            iterator.skip(position, iterator.failures, self.had_errors or iterator.compiled)
         # Where nothing has been read again, the first read still has its orders to draw.
         if position != 0 or iterator.failures:
             _move(now)

@@ -135,8 +135,7 @@ class Uses(Participant):
                 datasets.spare_the_wait(dataset, iterator)
 
     def faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
-        # Replicas read through an iterator that nothing can take over after an error.
-        if not self.observer.optimizes or (use.distributed and callers.catches_errors()):
+        if not self.observer.optimizes:
             return dataset
         # Another thread of the script that is reading meanwhile does not wait for our search.
         if self.broken or forks.is_child() or not self._lock.acquire(blocking=False):
@@ -160,12 +159,16 @@ class Uses(Participant):
 
     def _faster(self, dataset: Any, use: Use, caller: FrameType) -> Any:
         from tfspeed.pipeline.search import known_length, search
-        from tfspeed.pipeline.takeover import ON_TAKEOVER, why_not_search
+        from tfspeed.pipeline.takeover import ON_TAKEOVER, needs_its_order, why_not_search
 
         if (length := known_length(dataset)) is None:
             return dataset
         may_stop = use.may_stop or use.steps is not None
-        history = vars(dataset).setdefault(HISTORY, {}).setdefault((may_stop, use.distributed), _History())
+        settings = self.settings
+        if "reorder" in settings.allow and needs_its_order(dataset, use.holder):
+            settings = replace(settings, allow=settings.allow - {"reorder"})
+        way = (may_stop, use.distributed, settings.allow)
+        history = vars(dataset).setdefault(HISTORY, {}).setdefault(way, _History())
         # A call that has been here before with another dataset builds a new one on every turn.
         site = (caller.f_code, caller.f_lasti, use.name)
         recurs = use.recurs and (history.passes.total() > 0 or site not in self._sites)
@@ -180,12 +183,12 @@ class Uses(Participant):
             history.outcome.complete or passes <= 2 * history.searched_for
         )
         if not settled and elements > _PEEK_ELEMENTS and not self._has_looked_enough(elements):
-            if (reason := why_not_search(dataset, use.holder)) is not None:
+            if (reason := why_not_search(dataset, use.holder, use.distributed)) is not None:
                 self._note(PipelineRecord(use.name, "", "", (_read_as_written(reason),)), elements)
                 return dataset
             steps = None if use.steps is None else passes * use.steps
             reader = Reader(use.name, True, passes, steps, may_stop, use.distributed)
-            history.outcome, history.searched_for = search(dataset, self.settings, reader, self.quiet), passes
+            history.outcome, history.searched_for = search(dataset, settings, reader, self.quiet), passes
             self._note(record := self._record(history.outcome), elements)
             if history.outcome.dataset is not dataset:
                 vars(history.outcome.dataset)[ON_TAKEOVER] = functools.partial(self._taken_over, record)
