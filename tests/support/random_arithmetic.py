@@ -1,5 +1,6 @@
 """Float arithmetic composed at random, and the odd numbers to give it."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -78,7 +79,9 @@ class _Pool:
         number = self.dice.choice(CONSTANTS)
         if like.shape.rank and like.shape[-1] and self.dice.random() < 0.15:
             return tf.constant(np.linspace(number, number + 1, like.shape[-1]), like.dtype)
-        return tf.constant(number, like.dtype)
+        # One from outside the function is an argument to Grappler.
+        with tf.init_scope() if self.dice.random() < 0.15 else contextlib.nullcontext():
+            return tf.constant(number, like.dtype)
 
     def beside(self, x):
         fitting = [v for v in self.values if v.shape.rank == 0 or v.shape == x.shape[-v.shape.rank :]]
@@ -174,12 +177,15 @@ def _move(pool):
 
 def _branch(pool):
     x, seed = pool.last(), pool.dice.random()
+    outer = tf.constant(pool.pick(1.0, 2.0, 3.0), x.dtype)
 
     def side(number):
         inner = _Pool(random.Random(seed + number), [x])
-        return lambda: inner.pick(_chain, _unary, _idiom)(inner)
+        uses_outer = inner.pick(lambda _: x**outer, lambda _: tf.math.log(x + outer), lambda _: x + outer)
+        return lambda: inner.pick(_chain, _unary, _idiom, uses_outer)(inner)
 
-    return tf.cond(tf.reduce_max(x) > 0.6, side(0), side(1))
+    settled = pool.dice.random() < 0.25
+    return tf.cond(tf.constant(True) if settled else tf.reduce_max(x) > 0.6, side(0), side(1))
 
 
 _STEPS = (*[_binary] * 5, *[_unary] * 3, _chain, _chain, _other_binary, _idiom, _idiom, _reduction)

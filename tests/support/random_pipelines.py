@@ -205,8 +205,8 @@ def of_floats(seed, dice):
     )
     dtype = stored if stored.startswith("float") else "float32"
     rows = slices(*(late_oddities(dice, ODD_ROWS, dice.choice([shape, shape, ()]), stored) for _ in range(2)))
-    if dice.random() < 0.15:
-        # Read back from bytes, nothing is known of their range.
+    if dice.random() < 0.2:
+        # Read back from bytes, they are worth a cache, and nothing is known of their range.
         parts = rows.element_spec
         rows = rows.map(as_written(lambda *row: tuple(map(tf.io.serialize_tensor, row))))
         rows = rows.map(as_written(lambda *row: tuple(map(parsed, row, parts))))

@@ -10,7 +10,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_library, op_def_registry, random_seed
 from tensorflow.python.util import tf_stack
 
-from tfspeed.internals import own_python
+from tfspeed.internals import grappler, own_python
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 MUST_COMPILE = "_XlaMustCompile"
@@ -197,7 +197,14 @@ def rare_call(
 
     marks = {"_tf_data_function": True, "_noinline": True}
     function = tf.function(tfspeed, autograph=False, experimental_attributes=marks)
-    return lambda: list(function(*arguments))
+
+    def call() -> list[tf.Tensor]:
+        results, config = list(function(*arguments)), grappler.config_of_tf_data()
+        config.allow_soft_placement = True
+        results[0].op._set_attr("config_proto", AttrValue(s=config.SerializeToString()))
+        return results
+
+    return call
 
 
 def for_each_at_once(

@@ -14,6 +14,14 @@ NodeDef: TypeAlias = tf.compat.v1.NodeDef
 _CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
+def config_of_tf_data() -> Any:
+    """Elsewhere Grappler also folds constants, and then multiplies by a divisor's reciprocal."""
+    config = tf.compat.v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.constant_folding = options.layout_optimizer = rewriter_config_pb2.RewriterConfig.OFF
+    return config
+
+
 def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
     """Nothing is run. The nodes named in `fetches` keep their names and values."""
     item = tf.compat.v1.MetaGraphDef(graph_def=graph)
@@ -21,11 +29,9 @@ def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
     for node in item.graph_def.node:
         node.device = _CPU
     item.collection_def["train_op"].node_list.value.extend(fetches)
-    config = tf.compat.v1.ConfigProto()
-    options = config.graph_options.rewrite_options
-    options.constant_folding = options.layout_optimizer = rewriter_config_pb2.RewriterConfig.OFF
+    config = config_of_tf_data()
     # A part of a function must be treated as the whole would be, and the smallest have nothing to change.
-    options.min_graph_nodes = -1
+    config.graph_options.rewrite_options.min_graph_nodes = -1
     return tf_optimizer.OptimizeGraph(config, item, verbose=False, cluster=_described_cpu())
 
 

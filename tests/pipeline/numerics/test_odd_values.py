@@ -12,6 +12,7 @@ from tfspeed.pipeline.stages import walk
 
 EVERY_BYTE = np.resize(np.arange(256, dtype="uint8"), (9, 32, 32, 3))
 FLAT = np.broadcast_to(np.arange(3, 256, 7, dtype="uint8")[:, None, None, None], (37, 40, 40, 3))
+EAGER_THREE = tf.constant(3.0)
 POWERS = np.resize(10.0 ** np.arange(12), 48).astype("float32")
 
 
@@ -162,6 +163,59 @@ def test_a_model_inside_a_map_gives_the_same_classes_also_through_a_cache():
         images = slices(noise(30, 8, 8, 3))
         body = as_written(lambda x, network=network: tf.bitcast(network(x[None])[0], tf.int32))
         assert stage in assert_same_bits(lambda images=images, body=body: images.map(body).batch(4)).shape
+
+
+def with_outer_constant(number, body):
+    def branching(x):
+        outer = tf.constant(number)
+        return tf.cond(x[0] >= 0, lambda: body(x, outer), lambda: x)
+
+    return branching
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        with_outer_constant(2.0, tf.pow),
+        with_outer_constant(1.0, lambda x, one: tf.math.log(x * 1e-8 + one)),
+        lambda x: tf.function(lambda y, p: tf.cond(y[0] >= 0, lambda: y**p, lambda: y))(x, tf.constant(3.0)),
+        lambda x: tf.math.log(tf.cond(tf.constant(True), lambda: x * 1e-8 + 1, lambda: x)),
+        lambda x: tf.math.log(
+            tf.function(lambda y, t: tf.cond(t, lambda: y * 1e-8 + 1, lambda: y))(x, tf.constant(True))
+        ),
+        lambda x: x**EAGER_THREE,
+        lambda x: tf.cond(x[0] >= 0, lambda: x**EAGER_THREE, lambda: x),
+    ],
+    ids=[
+        "power",
+        "log1p",
+        "argument",
+        "settled",
+        "settled-by-the-caller",
+        "captured",
+        "captured-in-a-branch",
+    ],
+)
+def test_grappler_sees_through_a_branch_what_it_saw(body):
+    rows = slices(np.arange(384, dtype="float32").reshape(-1, 3))
+    assert_same_bits(lambda: rows.map(as_written(lambda x: tf.bitcast(body(x), tf.int32))).batch(16))
+
+
+@pytest.mark.parametrize("from_files", [False, True])
+def test_a_cache_divides_as_the_map_did(from_files, tmp_path):
+    images = [tf.io.encode_png(image) for image in EVERY_BYTE[:4]]
+    paths = [str(tmp_path / f"{number}.png") for number in range(4)]
+    for path, image in zip(paths, images, strict=True):
+        tf.io.write_file(path, image)
+
+    def load(given):
+        image = tf.io.decode_png(tf.io.read_file(given) if from_files else given, 3)
+        levels = tf.cast(tf.ensure_shape(image, [32, 32, 3]), tf.float32) / 41
+        return tf.cast(tf.image.resize(levels, [32, 32], "area"), tf.uint8)
+
+    assert (
+        "cache" in assert_same_bits(lambda: slices(paths if from_files else images).map(load).batch(2)).shape
+    )
 
 
 def test_keras_rotates_by_the_very_same_matrix():

@@ -19,20 +19,20 @@ def as_parsed_singly(
 ) -> list[Rows]:
     """`found` has the values for the keys of varying length, which the op gives at these `positions`."""
     records = call.stacked(0)
-    has_empty = tf.reduce_any([rows.lengths == 0 for rows in found], axis=0)
-    repeats = tf.strings.regex_full_match(tf.gather(records, tf.where(has_empty)), _twice(keys))
+    repeats = [
+        _holds_twice(tf.gather(records, tf.where(rows.lengths == 0)), key)
+        for key, rows in zip(keys, found, strict=True)
+    ]
     usual = [tensor for rows in found for tensor in (rows.values, rows.lengths)]
     parts = graphs.rare_branch(~tf.reduce_any(repeats), lambda: usual, lambda: _one_by_one(call, positions))
     return list(map(Rows, parts[::2], parts[1::2]))
 
 
-def _twice(keys: Sequence[bytes]) -> str:
-    """In a record, a key follows a tag and its own length."""
-    lengths = (rf"\n\x{len(key):02x}" if len(key) < 128 else "" for key in keys)
-    entries = (
-        length + re.escape(key.decode(errors="replace")) for length, key in zip(lengths, keys, strict=True)
-    )
-    return r"\C*(?:" + "|".join(rf"{entry}\C*{entry}" for entry in entries) + r")\C*"
+def _holds_twice(records: tf.Tensor, key: bytes) -> tf.Tensor:
+    """A key follows a tag and its own length. Replacing plain text is far quicker than matching it."""
+    entry = (b"\n" + bytes([len(key)]) if len(key) < 128 else b"") + key
+    without = tf.strings.regex_replace(records, re.escape(entry.decode(errors="replace")), "")
+    return tf.reduce_any(tf.strings.length(records) - tf.strings.length(without) > len(entry))
 
 
 def _one_by_one(call: Call, positions: Sequence[int]) -> list[tf.Tensor]:

@@ -5,9 +5,10 @@ and on neighbouring ops, which rewrites change. So it is asked once, about the f
 answer becomes the function. `emit` then keeps it from changing anything more.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tfspeed.pipeline.graph import families, grappler, sums
+from tfspeed.pipeline.graph import edit, families, grappler, sums
 from tfspeed.pipeline.graph.ir import UNORDERED, Function, Op, Value, computes_with_floats, is_float
 from tfspeed.pipeline.graph.simplify import inlined
 
@@ -35,10 +36,21 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
 def _with_branches_as_run(op: Op) -> Op:
     if op.type not in families.BRANCHES | families.LOOPS:
         return op
+    operands = op.inputs[1:] if op.type in families.BRANCHES else ()
     functions = {
-        name: tuple(as_run(f, in_branch=True) for f in group) for name, group in op.functions.items()
+        name: tuple(as_run(_with_constants(body, operands), in_branch=True) for body in group)
+        for name, group in op.functions.items()
     }
     return replace(op, functions=functions)
+
+
+def _with_constants(branch: Function, operands: Sequence[Value]) -> Function:
+    pairs = zip(branch.arguments, operands, strict=False)
+    known = {
+        argument: replace(value, name="") for argument, value in pairs if is_float(value) and value.literal
+    }
+    ops, results = edit.applied(branch, [known.get(argument, argument) for argument in branch.arguments])
+    return replace(branch, ops=ops, results=results)
 
 
 def _optimized(function: Function, names: dict[Value, str]) -> Function:
@@ -49,10 +61,11 @@ def _optimized(function: Function, names: dict[Value, str]) -> Function:
 
 def _optimized_branch(branch: Function) -> Function:
     """The order of terms may follow the names that its arguments get in the caller, which are not known."""
-    first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(branch.arguments)})
+    given = [*branch.arguments, *(value for value in branch.consumers if value.given and not value.name)]
+    first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(given)})
     if not any(op.type in _ASSOCIATIVE for op in first.ops):
         return first
-    last = _optimized(branch, {value: f"zzz{n:04}" for n, value in enumerate(reversed(branch.arguments))})
+    last = _optimized(branch, {value: f"zzz{n:04}" for n, value in enumerate(reversed(given))})
     if _calculations(first) == _calculations(last):
         return first
     doubtful = {op for op in first.ops if op.type in _ASSOCIATIVE and computes_with_floats(op)}

@@ -93,7 +93,7 @@ class _Graph:
         if value in self._tensors:
             return self._tensors[value]
         wanted = self._names.get(value, value.name)
-        if value.captured is None and value.constant is not None and value.constant.size <= LARGEST_SHOWN:
+        if value.literal and value.constant is not None and value.constant.size <= LARGEST_SHOWN:
             name = self._tensors[value] = self._unused(wanted)
             proto = tf.make_tensor_proto(value.constant, value.dtype)
             self._add(name, "Const", [], dtype=value.dtype, value=proto)
@@ -117,8 +117,12 @@ def _tensor_name(node: str, index: int) -> str:
 
 
 def _is_hidden(op: Op) -> bool:
-    """Whether Grappler is shown only the op's types and shapes, as it lacks functions and variables."""
-    return bool(op.functions) or any(value.dtype in (tf.resource, tf.variant) for value in op.inputs)
+    """Whether Grappler is shown only the op's types and shapes, as it lacks functions and variables.
+
+    It would fuse AsString with a hash, to no other result but an op that has no batched form.
+    """
+    has_handles = any(value.dtype in (tf.resource, tf.variant) for value in op.inputs)
+    return bool(op.functions) or has_handles or op.type == "AsString"
 
 
 def _read(

@@ -39,6 +39,7 @@ class Value:
     name: str = field(
         default="", repr=False
     )  # of an argument or a constant, in the graph that it was read from
+    passed: bool = False  # a small captured constant, which that graph takes as an argument all the same
 
     @classmethod
     def of(cls, constant: Any, dtype: tf.DType) -> "Value":
@@ -49,6 +50,11 @@ class Value:
     def given(self) -> bool:
         """Whether it comes from outside the function's arguments and ops."""
         return self.constant is not None or self.captured is not None
+
+    @property
+    def literal(self) -> bool:
+        """Whether it is a constant in TensorFlow's graph too."""
+        return self.constant is not None and self.captured is None and not self.passed
 
     @property
     def static(self) -> bool:

@@ -36,7 +36,7 @@ PURE_OPS |= families.names(
     "SparseSoftmaxCrossEntropyWithLogits CombinedNonMaxSuppression NonMaxSuppressionV3 NonMaxSuppressionV4 "
     "NonMaxSuppressionV5 DrawBoundingBoxes DrawBoundingBoxesV2 _FusedBatchNormEx _FusedConv2D _FusedConv3D "
     "_FusedDepthwiseConv2dNative _FusedMatMul _MklFusedBatchMatMulV2 _MklFusedInstanceNorm _MklFusedMish "
-    "_MklLayerNorm _MklSwish _TensorToHashBucketFast "
+    "_MklLayerNorm _MklSwish "
     # Ragged and sparse tensors
     "RaggedBincount RaggedCross RaggedFillEmptyRows RaggedGather RaggedRange RaggedTensorFromVariant "
     "RaggedTensorToSparse RaggedTensorToVariant DenseToDenseSetOperation DenseToSparseSetOperation "
@@ -51,6 +51,13 @@ PURE_OPS |= families.names(
     "TensorListResize TensorListScatterIntoExistingList TensorListScatterV2 TensorListSetItem "
     "TensorListSplit TensorListStack OptionalFromValue OptionalGetValue OptionalHasValue OptionalNone "
     "FakeParam MapDefun PlaceholderWithDefault "
+    # Gradients, as of an adversarial example, and the later forms of some ops above
+    "AvgPoolGrad BiasAddGrad BroadcastGradientArgs Conv2DBackpropFilter DepthwiseConv2dNativeBackpropInput "
+    "EluGrad LeakyReluGrad MaxPoolGrad MirrorPadGrad ReciprocalGrad Relu6Grad ReluGrad ResizeBilinearGrad "
+    "RsqrtGrad SigmoidGrad SoftplusGrad SqrtGrad StridedSliceGrad TanhGrad FFTND IFFTND RFFTND IRFFTND "
+    "SegmentMaxV2 SegmentMinV2 SegmentProdV2 SegmentSumV2 SparseSegmentMeanWithNumSegments "
+    "SparseSegmentSumWithNumSegments SparseSegmentSqrtNWithNumSegments SparseSoftmax "
+    "NonMaxSuppressionWithOverlaps CompositeTensorVariantFromComponents CompositeTensorVariantToComponents "
     # Draws that follow from their operands
     "RandomIndexShuffle SobolSample StatelessMultinomial StatelessParameterizedTruncatedNormal "
     "StatelessRandomBinomial StatelessRandomGammaV2 StatelessRandomGammaV3 StatelessRandomGetAlg "

@@ -44,8 +44,8 @@ def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: st
         handle = operand.captured if operand is not None and operand.dtype in _HANDLES else None
         values[tensor.name] = Value(tensor.dtype, tensor.shape, captured=handle, name=names[tensor.name])
     for tensor, captured in zip(graph.inputs[count:], traced.captures, strict=True):
-        constant = None if captured.dtype in _HANDLES else np.asarray(captured)
-        values[tensor.name] = Value(captured.dtype, captured.shape, constant, captured, names[tensor.name])
+        array = None if captured.dtype in _HANDLES else np.asarray(captured)
+        values[tensor.name] = Value(captured.dtype, captured.shape, array, captured, names[tensor.name])
 
     ops: dict[str, Op] = {}
     waits: dict[str, frozenset[object]] = {}
@@ -53,9 +53,9 @@ def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: st
         after = frozenset().union(*(waits.get(earlier.name, ()) for earlier in source.control_inputs))
         if source.type == "Const":
             [tensor] = source.outputs
-            values[tensor.name] = replace(
-                Value.of(_constant_of(source), tensor.dtype), name=scope + source.name
-            )
+            name = names.get(tensor.name, scope + source.name)
+            constant = Value.of(_constant_of(source), tensor.dtype)
+            values[tensor.name] = replace(constant, name=name, passed=tensor.name in names)
             waits[source.name] = after
         elif source.type == "NoOp":
             waits[source.name] = after

@@ -115,21 +115,36 @@ class _Builder:
 
 
 class _Inliner(_Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._literals: dict[Value, Value] = {}  # the constants that have only passed through an Identity
+
     def _add(self, op: Op) -> Sequence[Value]:
-        if not _can_be_inlined(op):
-            self.ops.append(op)
-            return op.outputs
-        start, operands = len(self.ops), self._handed(op.inputs, f"Func/{op.name}/input")
-        results = self.inline(edit.pruned(op.bodies[0]), operands, op.after)
-        results = self._handed(results, f"Func/{op.name}/output")
+        if _can_be_inlined(op):
+            return self._called(op, op.bodies[0], op.inputs)
+        if op.type in families.BRANCHES:
+            # Grappler sees a constant through the edge of a branch, and drops a branch that is never taken.
+            op = replace(op, inputs=tuple(self._literals.get(value, value) for value in op.inputs))
+            choice = op.inputs[0]
+            if choice.literal and choice.dtype == tf.bool and choice.shape.rank == 0:
+                return self._called(op, branches_of(op)[bool(choice.constant)], op.inputs[1:])
+        source = self._literals.get(op.inputs[0], op.inputs[0]) if op.type == "Identity" else None
+        if source is not None and source.literal and not op.after:
+            self._literals[op.outputs[0]] = source
+        self.ops.append(op)
+        return op.outputs
+
+    def _called(self, op: Op, body: Function, operands: Sequence[Value]) -> Sequence[Value]:
+        start, operands = len(self.ops), self._handed(operands, f"Func/{op.name}/input")
+        results = self._handed(self.inline(edit.pruned(body), operands, op.after), f"Func/{op.name}/output")
         self.ops[start:] = (
             new.with_attrs(**{INLINED: True}) if new.type == "Identity" else new for new in self.ops[start:]
         )
         return results
 
     def _handed(self, values: Sequence[Value], scope: str) -> list[Value]:
-        """Floats go into and out of the function through an Identity, as they do in TensorFlow's graph."""
-        copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
+        """Values go into and out of the function through an Identity, as they do in TensorFlow's graph."""
+        copies = [Value(v.dtype, v.shape) if is_float(v) or v.dtype.is_bool else v for v in values]
         for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
             if copy is not value:
                 self.ops.append(
