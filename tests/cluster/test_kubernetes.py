@@ -58,7 +58,7 @@ def test_each_pod_finds_its_place_and_only_the_jobs_pods_reach_it(manifests):
     [container] = job["template"]["spec"]["containers"]
     index, config = container["env"]
     seat = find_seat({"TF_CONFIG": expanded(config["value"], {index["name"]: "2"})})
-    assert seat == Seat(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}")
+    assert seat == Seat(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}", on_one_host=False)
     assert container["resources"] == {"limits": {"nvidia.com/gpu": "2"}}
 
 

@@ -154,6 +154,7 @@ def test_files_whose_times_prove_nothing_are_judged_by_their_contents(place):
             tf.io.write_file(path, filled(0))
         fast = apply("cache batch-map", named(paths).map(value_of).batch(2), verify=False)
         assert (warm(fast), stores_of(fast.root)[0].held()) == (0, 2)
+        tf.io.gfile.remove(paths[1])  # TensorFlow's ram:// would append.
         tf.io.write_file(paths[1], filled(7))
         assert values(fast) == [0, 7]
     finally:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support.pipelines import epoch, slices
 from support.random_arithmetic import SHAPES, arithmetic, late_oddities
 
-from tfspeed.pipeline.graph.ir import UNORDERED, is_float
+from tfspeed.pipeline.graph.ir import DOUBTFUL, is_float
 from tfspeed.pipeline.lift import lift
 from tfspeed.pipeline.lower import build
 from tfspeed.pipeline.numerics.precision import ranges_in
@@ -29,8 +29,8 @@ def random_map(seed):
 def test_a_function_that_is_written_again_gives_the_same_bits(seed):
     rows, written = random_map(seed)
     stage = lift(written).root
-    if any(UNORDERED in op.attrs for op in stage.function.all_ops()):
-        pytest.skip("the order of a sum cannot be told")
+    if any(DOUBTFUL in op.attrs for op in stage.function.all_ops()):
+        pytest.skip("the form of its arithmetic cannot be told")
     again = build(replace(stage, functions={"f": replace(stage.function, traced=None)}), [rows])
     for got, expected in zip(epoch(again.batch(ROWS)), epoch(written.batch(ROWS)), strict=True):
         np.testing.assert_array_equal(got, expected)

@@ -97,7 +97,7 @@ def test_another_kernel_stays_within_the_listed_error(name, dtype):
     function = function_of(kernel(name), *[tf.TensorSpec([], dtype)] * 2)
     given, limits = numbers(dtype), np.finfo(dtype)
     # Only the bound is asked for, and so with operands for which there is one.
-    tame = replace(anything(tf.as_dtype(dtype)), low=0, high=2, infinite=False)
+    tame = replace(anything(tf.as_dtype(dtype)), low=0, high=2, infinite=False, subnormal=False)
     error = kernel_error(function.ops[0], Ranges(function, [tame, tame]), no_subnormals=True)
     expected = np.asarray(results(dtype, "one by one")[name])
     covered = np.ones(given.shape[1], bool)

@@ -183,6 +183,10 @@ def with_outer_constant(number, body):
         lambda x: tf.math.log(
             tf.function(lambda y, t: tf.cond(t, lambda: y * 1e-8 + 1, lambda: y))(x, tf.constant(True))
         ),
+        lambda x: with_outer_constant(1.0, lambda y, one: tf.math.log(y + one))(x * 1e-8),
+        lambda x: (lambda y: tf.cond(tf.constant(True), lambda: tf.tanh(y), lambda: y))(
+            tf.math.log(tf.nn.softmax(x / 7))
+        ),
         lambda x: x**EAGER_THREE,
         lambda x: tf.cond(x[0] >= 0, lambda: x**EAGER_THREE, lambda: x),
     ],
@@ -192,6 +196,8 @@ def with_outer_constant(number, body):
         "argument",
         "settled",
         "settled-by-the-caller",
+        "log",
+        "log-softmax",
         "captured",
         "captured-in-a-branch",
     ],

@@ -64,7 +64,7 @@ def test_a_kernel_of_xlas_own_does_not_decide_an_integer(later):
         batches = slices(IMAGES).batch(8)
         if later:
             return batches.map(lambda x: tf.tanh(tf.exp(x))).map(lambda x: x > 0.5)
-        return batches.map(lambda x: tf.argmax(tf.tanh(tf.exp(x)), 1))
+        return batches.map(lambda x: tf.tanh(tf.exp(x)) > 0.5)
 
     assert assert_rewrites("fuse", build, "slices | batch(8) | map" + " | map" * later).codes == {"rounding"}
 

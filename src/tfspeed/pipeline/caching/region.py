@@ -15,7 +15,7 @@ _CHEAP = (
     | families.SHAPE_QUERIES
     | families.CHECKS
     | families.REDUCTIONS
-    | families.names("OneHot Select Range ArgMax")
+    | families.names("AddN OneHot Select Range ArgMax")
 )
 _UNKEYED = (tf.variant, tf.resource)
 

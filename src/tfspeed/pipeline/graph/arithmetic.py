@@ -5,52 +5,95 @@ and on neighbouring ops, which rewrites change. So it is asked once, about the f
 answer becomes the function. `emit` then keeps it from changing anything more.
 """
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tfspeed.pipeline.graph import edit, families, grappler, sums
-from tfspeed.pipeline.graph.ir import UNORDERED, Function, Op, Value, computes_with_floats, is_float
-from tfspeed.pipeline.graph.simplify import inlined
+from tfspeed.pipeline.graph.ir import DOUBTFUL, Function, Op, Value, computes_with_floats, is_float
+from tfspeed.pipeline.graph.simplify import branches_of, inlined
 
 # Grappler moves casts past these and removes them, which changes no number.
 _TRANSPARENT = families.names("Identity StopGradient Snapshot Reshape ExpandDims Squeeze Transpose ReverseV2")
-_ASSOCIATIVE = families.names("Add AddV2 AddN Mul")
 
 
 def as_run(function: Function, in_branch: bool = False) -> Function:
     """An equivalent function whose ops, run one by one just as they stand, give the very same bits.
 
-    `in_branch` says that it is a part of a conditional or a loop.
+    Where that cannot be told, they are marked. `in_branch` says that it is part of a conditional or a loop.
     """
     if function.compiled or not any(map(computes_with_floats, function.all_ops())):
         return function
     result = inlined(function)
-    result = replace(result, ops=tuple(map(_with_branches_as_run, result.ops)))
+    result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
     if any(map(computes_with_floats, result.ops)):
         result = _optimized_branch(result) if in_branch else _optimized(result, {})
     result = sums.spelled_out(result)
+    # Grappler may drop a branch that is never taken, and then work across the edge of the other.
+    if (settled := _settled(result)) is not result and _optimized(settled, {}) is not settled:
+        result = _doubted(result)
     # A branch is optimized with its caller, and so TensorFlow's copy of it is not what runs.
     return replace(result, traced=None) if in_branch else result
 
 
-def _with_branches_as_run(op: Op) -> Op:
+def _with_branches_as_run(op: Op, caller: Function) -> Op:
     if op.type not in families.BRANCHES | families.LOOPS:
         return op
-    operands = op.inputs[1:] if op.type in families.BRANCHES else ()
+    operands = [_source(value, caller) for value in op.inputs[1:]] if op.type in families.BRANCHES else []
     functions = {
-        name: tuple(as_run(_with_constants(body, operands), in_branch=True) for body in group)
-        for name, group in op.functions.items()
+        name: tuple(_branch_as_run(f, operands) for f in group) for name, group in op.functions.items()
     }
     return replace(op, functions=functions)
 
 
-def _with_constants(branch: Function, operands: Sequence[Value]) -> Function:
+def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
+    """Grappler sees some of the caller's constants through the edge of a branch, and not others."""
+    result = as_run(branch, in_branch=True)
     pairs = zip(branch.arguments, operands, strict=False)
     known = {
         argument: replace(value, name="") for argument, value in pairs if is_float(value) and value.literal
     }
-    ops, results = edit.applied(branch, [known.get(argument, argument) for argument in branch.arguments])
-    return replace(branch, ops=ops, results=results)
+    if not known:
+        return result
+    ops, results = edit.applied(result, [known.get(argument, argument) for argument in branch.arguments])
+    shown = replace(result, ops=ops, results=results)
+    # A sum or a product is regrouped by its shapes, constant or not.
+    before, after = (
+        collections.Counter(
+            op.type for op in f.all_ops() if computes_with_floats(op) and op.type not in families.ASSOCIATIVE
+        )
+        for f in (shown, as_run(shown, in_branch=True))
+    )
+    return result if before == after else _doubted(result)
+
+
+def _source(value: Value, function: Function) -> Value:
+    while (op := function.producers.get(value)) is not None and op.type == "Identity":
+        [value] = op.inputs
+    return value
+
+
+def _settled(function: Function) -> Function:
+    """With the branch that is taken in place of each conditional whose choice is a constant."""
+    ops: list[Op] = []
+    for op in function.ops:
+        choice = _source(op.inputs[0], function) if "then_branch" in op.functions else None
+        if choice is None or not choice.literal or choice.shape.rank != 0:
+            ops.append(op)
+            continue
+        taken, results = edit.applied(branches_of(op)[bool(choice.constant)], op.inputs[1:])
+        pairs = zip(results, op.outputs, strict=True)
+        ops += [*taken, *(Op("Identity", (a,), (b,)).with_attrs(T=b.dtype) for a, b in pairs)]
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
+
+
+def _doubted(function: Function, types: Container[str] | None = None) -> Function:
+    def marked(op: Op) -> Op:
+        chosen = computes_with_floats(op) and (types is None or op.type in types)
+        return op.with_attrs(**{DOUBTFUL: True}) if chosen else op
+
+    # TensorFlow's own copy is still right.
+    return replace(edit.with_each_op(function, marked), traced=function.traced)
 
 
 def _optimized(function: Function, names: dict[Value, str]) -> Function:
@@ -63,14 +106,10 @@ def _optimized_branch(branch: Function) -> Function:
     """The order of terms may follow the names that its arguments get in the caller, which are not known."""
     given = [*branch.arguments, *(value for value in branch.consumers if value.given and not value.name)]
     first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(given)})
-    if not any(op.type in _ASSOCIATIVE for op in first.ops):
+    if not any(op.type in families.ASSOCIATIVE for op in first.ops):
         return first
     last = _optimized(branch, {value: f"zzz{n:04}" for n, value in enumerate(reversed(given))})
-    if _calculations(first) == _calculations(last):
-        return first
-    doubtful = {op for op in first.ops if op.type in _ASSOCIATIVE and computes_with_floats(op)}
-    ops = (op.with_attrs(**{UNORDERED: True}) if op in doubtful else op for op in first.ops)
-    return replace(first, ops=tuple(ops))
+    return first if _calculations(first) == _calculations(last) else _doubted(first, families.ASSOCIATIVE)
 
 
 def _calculations(function: Function) -> set[int]:

@@ -28,6 +28,7 @@ BROADCASTING = (
     )
 )
 ELEMENTWISE = UNARY | BROADCASTING
+ASSOCIATIVE = names("Add AddV2 AddN Mul")
 COMMUTATIVE = names("Add AddV2 Mul Equal NotEqual")
 # Elementwise on strings or into strings. Any other operand is a parameter.
 STRING_UNARY = names(

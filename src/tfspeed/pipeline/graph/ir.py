@@ -18,9 +18,7 @@ STREAM = "_tfspeed_stream"  # this op keeps the place in the stream of a seeded 
 CHECKED = "_tfspeed_checked"  # this op's indices are known to be in range
 CACHED = "_tfspeed_cached"  # this call is a cache: pure to its callers, whatever it does inside
 REPEATABLE = "_tfspeed_repeatable"  # this Python call has no side effects; if false, it draws
-UNORDERED = (
-    "_tfspeed_unordered"  # TensorFlow takes the terms of this sum or product in an order that we cannot tell
-)
+DOUBTFUL = "_tfspeed_doubtful"  # TensorFlow may run this op in another form or order, and we cannot tell
 INLINED = "_tfspeed_inlined"  # this Identity comes from a function that was called
 NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's trace knows it
 LOADER = "_tfspeed_loader"  # numbers what is known of that call

@@ -115,22 +115,9 @@ class _Builder:
 
 
 class _Inliner(_Builder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._literals: dict[Value, Value] = {}  # the constants that have only passed through an Identity
-
     def _add(self, op: Op) -> Sequence[Value]:
         if _can_be_inlined(op):
             return self._called(op, op.bodies[0], op.inputs)
-        if op.type in families.BRANCHES:
-            # Grappler sees a constant through the edge of a branch, and drops a branch that is never taken.
-            op = replace(op, inputs=tuple(self._literals.get(value, value) for value in op.inputs))
-            choice = op.inputs[0]
-            if choice.literal and choice.dtype == tf.bool and choice.shape.rank == 0:
-                return self._called(op, branches_of(op)[bool(choice.constant)], op.inputs[1:])
-        source = self._literals.get(op.inputs[0], op.inputs[0]) if op.type == "Identity" else None
-        if source is not None and source.literal and not op.after:
-            self._literals[op.outputs[0]] = source
         self.ops.append(op)
         return op.outputs
 
@@ -143,8 +130,8 @@ class _Inliner(_Builder):
         return results
 
     def _handed(self, values: Sequence[Value], scope: str) -> list[Value]:
-        """Values go into and out of the function through an Identity, as they do in TensorFlow's graph."""
-        copies = [Value(v.dtype, v.shape) if is_float(v) or v.dtype.is_bool else v for v in values]
+        """Floats go into and out of the function through an Identity, as they do in TensorFlow's graph."""
+        copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
         for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
             if copy is not value:
                 self.ops.append(

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tfspeed.pipeline.graph import edit, families
-from tfspeed.pipeline.graph.ir import UNORDERED, Function, Op, Value, is_float
+from tfspeed.pipeline.graph.ir import DOUBTFUL, Function, Op, Value, is_float
 
 _GROUP = 8  # operands that the kernel adds in one go
 _ALIGNMENT = 64  # bytes; only a part whose size is a multiple of this shares memory with its whole
@@ -24,10 +24,10 @@ def spelled_out(function: Function) -> Function:
     """A sum whose order cannot be told is marked so."""
     ops: list[Op] = []
     for op in function.ops:
-        if op.type != "AddN" or len(op.inputs) < 2 or not is_float(op.outputs[0]) or UNORDERED in op.attrs:
+        if op.type != "AddN" or len(op.inputs) < 2 or not is_float(op.outputs[0]) or DOUBTFUL in op.attrs:
             ops.append(op)
         elif (terms := _in_order(op, function)) is None:
-            ops.append(op.with_attrs(**{UNORDERED: True}))
+            ops.append(op.with_attrs(**{DOUBTFUL: True}))
         else:
             ops.extend(_additions(op, terms))
     return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.families import names
-from tfspeed.pipeline.graph.ir import UNORDERED, Op, is_float
+from tfspeed.pipeline.graph.ir import DOUBTFUL, Op, is_float
 from tfspeed.pipeline.numerics import terms
 from tfspeed.pipeline.numerics.interval import Interval, limits, union
 from tfspeed.pipeline.numerics.ranges import Ranges
@@ -27,12 +27,13 @@ ROUNDED_ONCE = names(
 )
 # These pick one of their operands, and differ only in which of two zeros that is.
 SELECTING = names("Maximum Minimum Max Min Relu Relu6 ClipByValue")
-# Units in the last place. The test of this table measures every entry.
+# Units in the last place of a float32. The test of this table measures every entry.
 ULPS: Mapping[str, int] = {
     **dict.fromkeys(names("Log Log1p Exp Rsqrt Reciprocal Inv Sin Cos Asin Acos Atan Atan2 ComplexAbs"), 4),
     **dict.fromkeys(names("Expm1 Tan Atanh Tanh Sigmoid Softplus Pow"), 16),
     **dict.fromkeys(families.NORMAL_DRAWS, 4),
 }
+_ULPS_OF_FLOAT64 = 512  # for all of them; XLA's log1p is off by about a hundred
 # Some kernels take a subnormal operand for zero and some do not, and here the results are far apart.
 STEEP_AT_ZERO = names("Log Pow Atan2 Sign")
 # A result of these is zero only where the operand settles that.
@@ -48,20 +49,23 @@ def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> Error |
     operands = [ranges[value] for value in op.inputs if is_float(value)]
     if op.type in STEEP_AT_ZERO and not no_subnormals and union(operands).subnormal:
         return None
+    if DOUBTFUL in op.attrs and op.type not in families.ASSOCIATIVE:
+        return None
     if op.type in SELECTING or op.type == "Sign":
         odd = union(operands).negative_zero or union(operands).subnormal
         return Error(zeros=odd and not ranges[result].smallest)
     ulp, largest = float(limits(result.dtype).eps), float(limits(result.dtype).max)
     flushed = 0.0 if op.type in _NEVER_UNDERFLOW else 4 * float(limits(result.dtype).tiny)
-    if UNORDERED in op.attrs and op.type == "Mul":
+    if DOUBTFUL in op.attrs and op.type == "Mul":
         return Error(flushed, 2 * ulp) if _is_tame(union([*operands, ranges[result]])) else None
-    if UNORDERED in op.attrs:
+    if DOUBTFUL in op.attrs:
         return _of_sum(union(operands), len(operands), ulp, flushed, largest)
     if op.type in ROUNDED_ONCE or (op.type == "AddN" and len(operands) <= 2):
         return Error(flushed, ulp)
     if op.type in ULPS:
+        ulps = _ULPS_OF_FLOAT64 if result.dtype.size == 8 else ULPS[op.type]
         unsure = op.type in ("Pow", "ComplexAbs") and ranges[result].largest > largest / 2
-        return None if unsure else Error(flushed, ULPS[op.type] * ulp)
+        return None if unsure else Error(flushed, ulps * ulp)
     if op.type == "Softmax" and _is_tame(operands[0]):
         return Error(flushed, (terms.count(op) + 16) * ulp)
     if op.type in terms.CONTRACTIONS and union(operands).finite:

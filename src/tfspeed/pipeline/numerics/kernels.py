@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfspeed.pipeline.graph import families
 from tfspeed.pipeline.graph.effects import Effect, effect_of
 from tfspeed.pipeline.graph.families import names
-from tfspeed.pipeline.graph.ir import UNORDERED, Op, computes_with_floats, is_float
+from tfspeed.pipeline.graph.ir import DOUBTFUL, Op, computes_with_floats, is_float
 from tfspeed.pipeline.numerics import terms
 from tfspeed.pipeline.numerics.errors import ROUNDED_ONCE, SELECTING, ULPS
 from tfspeed.pipeline.numerics.ranges import Ranges, fits
@@ -82,7 +82,7 @@ def same_without_onednn(op: Op) -> bool:
 
 
 def _is_real(op: Op) -> bool:
-    return UNORDERED not in op.attrs and not any(is_float(v) and v.dtype.is_complex for v in op.inputs)
+    return DOUBTFUL not in op.attrs and not any(is_float(v) and v.dtype.is_complex for v in op.inputs)
 
 
 def _reduces_last_axes(op: Op) -> bool:

@@ -7,7 +7,7 @@ from tfspeed.experiment.engine import Move
 from tfspeed.pipeline import buffers
 from tfspeed.pipeline.barriers import segment
 from tfspeed.pipeline.facts import Facts, analyse
-from tfspeed.pipeline.graph.ir import UNORDERED
+from tfspeed.pipeline.graph.ir import DOUBTFUL
 from tfspeed.pipeline.passes import direct_calls, other_fusions
 from tfspeed.pipeline.passes.batch_map import batch_map
 from tfspeed.pipeline.passes.cache import cache
@@ -66,9 +66,9 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
 MOVES = tuple(move for move, _ in _ORDER)
 SAVING_MOVES = frozenset(move for move, _ in _SAVING)
 _PASSES: Mapping[str, Pass] = {move.name: function for move, function in _ORDER}
-_UNORDERED = (
+_DOUBTFUL = (
     "rounding",
-    "TensorFlow's order for a sum or a product cannot be told, and its last bit matters",
+    "the form in which TensorFlow runs its arithmetic cannot be told",
 )
 
 
@@ -97,8 +97,8 @@ def apply_pass(
         for proposal in _PASSES[name](stage, facts):
             if isinstance(proposal, Refusal):
                 refusals.append(proposal)
-            elif _changes_unordered_sums(stage, proposal.new, facts):
-                refusals.append(Refusal(*_UNORDERED, proposal.place))
+            elif _changes_doubtful_ops(stage, proposal.new, facts):
+                refusals.append(Refusal(*_DOUBTFUL, proposal.place))
             elif why := other_fusions.why_not(root, stage, proposal.new, facts):
                 refusals.append(Refusal(*why, proposal.place))
             else:
@@ -119,14 +119,14 @@ def apply_pass(
     return Applied(root, tuple(rewrites), tuple(refusals))
 
 
-def _changes_unordered_sums(old: Stage, new: Stage, facts: Facts) -> bool:
+def _changes_doubtful_ops(old: Stage, new: Stage, facts: Facts) -> bool:
     """Such ops keep their bits only in the function that TensorFlow was given."""
     kept = {function for stage in walk(new) for function in stage.functions.values()}
     for stage in walk(old):
         for function in set(stage.functions.values()) - kept:
-            if unordered := [op for op in function.all_ops() if UNORDERED in op.attrs]:
+            if doubtful := [op for op in function.all_ops() if DOUBTFUL in op.attrs]:
                 if not isinstance(stage, Map | Filter):
                     return True
-                if not all(map(facts.precision.of(function, stage.source, stage).allow, unordered)):
+                if not all(map(facts.precision.of(function, stage.source, stage).allow, doubtful)):
                     return True
     return False
