@@ -166,10 +166,10 @@ def _move(pool):
     x = pool.vector()
     return pool.pick(
         lambda: x[0],
-        lambda: x[1:] if x.shape[0] > 1 else x,
+        lambda: x[1:] if (x.shape[0] or 0) > 1 else x,
         lambda: tf.reverse(x, [0]),
         lambda: tf.transpose(x),
-        lambda: tf.reshape(tf.reshape(x, [-1]), x.shape),
+        lambda: tf.reshape(tf.reshape(x, [-1]), tf.shape(x)),
         lambda: tf.concat([tf.exp(x), tf.exp(x / 2)], 0),
         lambda: tf.stack([x, x * 3])[1],
     )()

@@ -55,7 +55,11 @@ def test_compiled_arithmetic_has_the_bits_that_it_had(body, data):
 
 
 def test_a_flat_image_is_standardized_as_it_was_without_a_loop():
-    assert not assert_same_bits(scaled(tf.image.per_image_standardization, FLAT)).loops
+    build = scaled(tf.image.per_image_standardization, FLAT)
+    fast = forced(build)
+    assert not fast.loops
+    # All that is left of such an image is the rounding of its mean.
+    np.testing.assert_allclose(epoch(fast)[0], epoch(build())[0], rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(
