@@ -96,12 +96,9 @@ def _is_in_a_loop(frame: FrameType) -> bool:
 def _catches_everything(code: CodeType, offset: int) -> bool:
     """The handlers of `with` and `finally` are passed on the way out, like those for other errors."""
     bytecode = dis.Bytecode(code)
-    entries, seen = bytecode.exception_entries, set()  # type: ignore[attr-defined]
-    while (target := next((e.target for e in entries if e.start <= offset < e.end), None)) not in (
-        None,
-        *seen,
-    ):
-        seen.add(offset := target)
+    entries, seen = bytecode.exception_entries, set[int]()  # type: ignore[attr-defined]
+    while handlers := [e.target for e in entries if e.start <= offset < e.end and e.target not in seen]:
+        seen.add(offset := handlers[0])
         start, *clauses = (one for one in bytecode if one.offset >= offset)
         if start.opname == "PUSH_EXC_INFO" and _has_a_clause_for_everything(clauses):
             return True

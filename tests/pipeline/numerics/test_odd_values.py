@@ -141,6 +141,17 @@ def test_grappler_regroups_what_it_did_and_nothing_else(maps):
     assert "batch(2) | map" in assert_same_bits(build).shape.replace("parallel_", "")
 
 
+def test_a_product_across_a_call_stays_as_written_where_it_decides():
+    def body(x, y):
+        tenth = tf.function(lambda z: z * 0.1, autograph=False)(x / 255)
+        return tf.bitcast(tenth * 10 * (y / 255), tf.int32)
+
+    assert (
+        "rounding"
+        in assert_same_bits(lambda: slices(noise(9, 5), noise(9, 5, seed=1)).map(body).batch(4)).codes
+    )
+
+
 def test_a_sum_in_an_order_that_cannot_be_told_stays_as_written_where_it_decides():
     def build(ending):
         numbers = noise(20)

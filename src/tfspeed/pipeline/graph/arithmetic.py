@@ -10,7 +10,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tfspeed.pipeline.graph import edit, families, grappler, sums
-from tfspeed.pipeline.graph.ir import DOUBTFUL, Function, Op, Value, computes_with_floats, is_float
+from tfspeed.pipeline.graph.ir import DOUBTFUL, INLINED, Function, Op, Value, computes_with_floats, is_float
 from tfspeed.pipeline.graph.simplify import branches_of, inlined
 
 # Grappler moves casts past these and removes them, which changes no number.
@@ -25,10 +25,12 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
     if function.compiled or not any(map(computes_with_floats, function.all_ops())):
         return function
     result = inlined(function)
+    crosses_a_call = _regroups_across_a_call(result)
     result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
     if any(map(computes_with_floats, result.ops)):
         result = _optimized_branch(result) if in_branch else _optimized(result, {})
     result = sums.spelled_out(result)
+    result = _doubted(result, families.ASSOCIATIVE) if crosses_a_call else result
     # Grappler may drop a branch that is never taken, and then work across the edge of the other.
     if (settled := _settled(result)) is not result and _optimized(settled, {}) is not settled:
         result = _doubted(result)
@@ -65,6 +67,14 @@ def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
         for f in (shown, as_run(shown, in_branch=True))
     )
     return result if before == after else _doubted(result)
+
+
+def _regroups_across_a_call(function: Function) -> bool:
+    """The order of terms then follows from the names that TensorFlow makes up when it inlines the call."""
+    terms = (v for op in function.ops if op.type in families.ASSOCIATIVE for v in op.inputs if is_float(v))
+    handed = (v for v in terms if v in function.producers and INLINED in function.producers[v].attrs)
+    makers = (function.producers.get(_source(value, function)) for value in handed)
+    return any(maker is not None and maker.type in families.ASSOCIATIVE for maker in makers)
 
 
 def _source(value: Value, function: Function) -> Value:
