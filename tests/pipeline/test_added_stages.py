@@ -99,3 +99,11 @@ def test_nothing_but_the_program_keeps_an_optimized_dataset_alive():
     alive = weakref.ref(fast)
     del fast, longer, iterators
     assert alive() is None
+
+
+def test_a_root_that_is_added_behind_compiled_arithmetic_gets_no_negative_number():
+    written = slices(np.full((8, 64, 64, 3), 255, "uint8")).map(lambda x: 1 - tf.cast(x, tf.float32) / 255)
+    fast = apply("batch-map fuse", written.batch(4), Reader(), verify=False, takeover=True)
+    assert "xla" in fast.shape
+    assert reads_optimized(fast.map(lambda x: x * 2))
+    assert [np.unique(batch).tolist() for batch in fast.map(tf.sqrt)] == [[0], [0]]

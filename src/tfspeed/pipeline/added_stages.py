@@ -39,10 +39,12 @@ def check(dataset: tf.data.Dataset) -> None:
 
 def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
     after, later = facts.downstream[use], _later_stages(use, facts)
+    ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
+    compiled = any(body.compiled for op in ops for body in op.bodies)
     selects = after.stops_early or any(stage.op in _SELECTING for stage in later)
     return (
         (after.skips_errors and may_fail(written))
-        or not inexact_ops(written) <= inexact_ops(substitute(root, use, written))
+        or not inexact_ops(written, compiled) <= inexact_ops(substitute(root, use, written), compiled)
         or (selects and replay.keeps_order(written) and not replay.keeps_order(fast))
         or any(_repeats_otherwise(stage, use, written) for stage in later if "Repeat" in stage.op)
     )

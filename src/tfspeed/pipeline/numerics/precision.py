@@ -44,15 +44,17 @@ class Precision:
         return needed
 
 
-def inexact_ops(root: Stage) -> set[Op]:
-    """The ops that a rewrite of the pipeline is allowed to compute with other rounding."""
+def inexact_ops(root: Stage, compiled: bool) -> set[Op]:
+    """The ops that a rewrite of the pipeline may compute with other rounding. XLA may also regroup some."""
     precision, found = Precision(root), set[Op]()
     for stage in walk(root):
         if isinstance(stage, Map | Filter):
             tolerances = precision.of(stage.function, stage.source, stage)
             for op in stage.function.all_ops():
                 varies = op.type in NORMAL_DRAWS or not same_anywhere(op, tolerances.ranges)
-                found.update([op] if varies and tolerances.allow(op, no_subnormals=True) else [])
+                regrouped = compiled and op.outputs and tolerances.allow_regrouping(op)
+                if regrouped or (varies and tolerances.allow(op, no_subnormals=True)):
+                    found.add(op)
     return found
 
 
