@@ -5,10 +5,9 @@ import enum
 import functools
 import itertools
 import sys
-import sysconfig
 from types import CodeType, FrameType
 
-from tfspeed.internals.frames import module_of, outwards
+from tfspeed.internals.frames import INSTALLED, module_of, outwards
 
 # Their frames lie between the code that asks for a stage or an iterator and its making.
 _GO_BETWEENS = (
@@ -25,7 +24,6 @@ _EMBEDDERS = tuple(
     f"tensorflow.python.data.ops.{name}"
     for name in ("structured_function", "from_tensors_op", "from_tensor_slices_op")
 )
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _NAMING = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")
 _LOOPING = ("GET_ITER", "GET_YIELD_FROM_ITER")
 _CONSUMERS = ("list", "tuple", "sum", "min", "max", "sorted")
@@ -83,7 +81,7 @@ def catches_errors() -> bool:
     frames = [frame for frame in outwards(sys._getframe()) if not module_of(frame).startswith(_LIBRARIES)]
     if any(not {"OpError", *DATA_ERRORS}.isdisjoint(frame.f_code.co_names) for frame in frames):
         return True
-    looping = (f for f in frames[1:] if not f.f_code.co_filename.startswith(_INSTALLED) and _is_in_a_loop(f))
+    looping = (f for f in frames[1:] if not f.f_code.co_filename.startswith(INSTALLED) and _is_in_a_loop(f))
     return any(_catches_everything(frame.f_code, frame.f_lasti) for frame in (*frames[:1], *looping))
 
 

@@ -1,7 +1,12 @@
 """Tell the libraries' code in a stack by their private names. Imports no TensorFlow."""
 
+import os
+import sysconfig
 from collections.abc import Iterator
 from types import FrameType, TracebackType
+
+# The folders of Python's own modules and of installed packages.
+INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 
 
 def is_keras(frame: FrameType) -> bool:

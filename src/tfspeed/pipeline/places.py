@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sysconfig
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.internals.frames import is_autographs
+from tfspeed.internals.frames import INSTALLED, is_autographs
 from tfspeed.pipeline.graph.ir import Op
 from tfspeed.report.record import Place
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
-_INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 
 
 @functools.cache
@@ -25,7 +23,7 @@ def is_users(file: str) -> bool:
         return False
     if file.startswith(_OURS + os.sep):
         return False
-    return not file.startswith((*_INSTALLED, "<frozen"))
+    return not file.startswith((*INSTALLED, "<frozen"))
 
 
 def place_of_op(op: Op) -> Place | None:
