@@ -18,9 +18,9 @@ import tensorflow as tf
 import tfspeed
 from benchmarks import compress_models as models
 from benchmarks.results import Result
-from tfspeed.inference import timing
-from tfspeed.inference.runtime import Runner
-from tfspeed.inference.silence import silenced
+from tfspeed.inference.litert.runtime import Runner
+from tfspeed.inference.litert.silence import silenced
+from tfspeed.inference.scoring import timing
 
 EPOCHS = {"cnn": 1, "mobilenet": 3, "resnet": 3}  # of each fine-tuning
 MAX_DROP = 0.01
@@ -120,7 +120,7 @@ def fine_tuned():
 def rescued():
     model, training = models.uneven(), data()[0]
     # Narrowing would add minutes of training, and is measured above.
-    with mock.patch("tfspeed.inference.search._narrow", return_value=[]):
+    with mock.patch("tfspeed.inference.search.candidates._narrow", return_value=[]):
         result = tfspeed.compress(
             model, data()[1], max_drop=MAX_DROP, train_data=training, epochs=1, serving=False
         )
@@ -189,7 +189,8 @@ def _noise(count):
 @kept
 def mobilenet_files():
     """Random weights, so only size and latency mean anything."""
-    from tfspeed.inference import convert, flatbuffer, int8, sources
+    from tfspeed.inference import sources
+    from tfspeed.inference.litert import convert, flatbuffer, int8
 
     keras.utils.set_random_seed(0)
     model, x = keras.applications.MobileNet(weights=None), _noise(8)

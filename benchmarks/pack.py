@@ -156,7 +156,7 @@ def _from_files(folder: Path, side: int):
 
 def _epoch(dataset) -> None:
     """Without the wait for tf.data's autotuner at its end, which would favour the shorter epoch."""
-    from tfspeed.internals import datasets
+    from tfspeed.internals.data import datasets
 
     for _ in datasets.iterator(dataset):
         pass

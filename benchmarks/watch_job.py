@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from benchmarks.watch import INTERVAL
 from tfspeed.machine.sampler import Sampler
-from tfspeed.report.timeline import Timeline
+from tfspeed.report.parts.timeline import Timeline
 
 _TURN_SECONDS = 4.2 * INTERVAL
 

@@ -6,8 +6,8 @@ import pytest
 
 from tfspeed.atomic import replacing
 from tfspeed.report.record import Report
-from tfspeed.training import plan_file
-from tfspeed.training.plan import Plan
+from tfspeed.training.plan import plan_file
+from tfspeed.training.plan.settings import Plan
 
 
 def mode(path):

@@ -4,39 +4,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tfspeed.autotune.optimize import optimize as optimize
     from tfspeed.diagnosis.explain import explain as explain
-    from tfspeed.inference.channels import prune_channels as prune_channels
     from tfspeed.inference.compress import compress as compress
-    from tfspeed.inference.folding import fold_batch_norm as fold_batch_norm
-    from tfspeed.inference.pruning import GradualPruning as GradualPruning
-    from tfspeed.inference.quantization_aware import quantization_aware as quantization_aware
-    from tfspeed.pipeline.optimize import optimize as optimize
+    from tfspeed.inference.surgery.channels import prune_channels as prune_channels
+    from tfspeed.inference.surgery.folding import fold_batch_norm as fold_batch_norm
+    from tfspeed.inference.surgery.pruning import GradualPruning as GradualPruning
+    from tfspeed.inference.surgery.quantization_aware import quantization_aware as quantization_aware
     from tfspeed.records.load import load as load
     from tfspeed.records.pack import pack as pack
-    from tfspeed.training.batch_size import find_batch_size as find_batch_size
-    from tfspeed.training.learning_rate import find_learning_rate as find_learning_rate
-    from tfspeed.training.progressive import ProgressiveAugmentation as ProgressiveAugmentation
-    from tfspeed.training.progressive import ProgressiveResizing as ProgressiveResizing
-    from tfspeed.training.progressive import ProgressiveSampling as ProgressiveSampling
+    from tfspeed.training.recipes.batch_size import find_batch_size as find_batch_size
+    from tfspeed.training.recipes.learning_rate import find_learning_rate as find_learning_rate
+    from tfspeed.training.recipes.progressive import ProgressiveAugmentation as ProgressiveAugmentation
+    from tfspeed.training.recipes.progressive import ProgressiveResizing as ProgressiveResizing
+    from tfspeed.training.recipes.progressive import ProgressiveSampling as ProgressiveSampling
     from tfspeed.training.tune import tune as tune
 
 # All that is public. Each is imported on first use, because it imports TensorFlow, which takes seconds.
 _HOMES = {
-    "optimize": "pipeline.optimize",
+    "optimize": "autotune.optimize",
     "explain": "diagnosis.explain",
     "tune": "training.tune",
-    "find_batch_size": "training.batch_size",
-    "find_learning_rate": "training.learning_rate",
-    "ProgressiveAugmentation": "training.progressive",
-    "ProgressiveResizing": "training.progressive",
-    "ProgressiveSampling": "training.progressive",
+    "find_batch_size": "training.recipes.batch_size",
+    "find_learning_rate": "training.recipes.learning_rate",
+    "ProgressiveAugmentation": "training.recipes.progressive",
+    "ProgressiveResizing": "training.recipes.progressive",
+    "ProgressiveSampling": "training.recipes.progressive",
     "pack": "records.pack",
     "load": "records.load",
     "compress": "inference.compress",
-    "fold_batch_norm": "inference.folding",
-    "prune_channels": "inference.channels",
-    "GradualPruning": "inference.pruning",
-    "quantization_aware": "inference.quantization_aware",
+    "fold_batch_norm": "inference.surgery.folding",
+    "prune_channels": "inference.surgery.channels",
+    "GradualPruning": "inference.surgery.pruning",
+    "quantization_aware": "inference.surgery.quantization_aware",
 }
 __all__ = sorted(_HOMES)
 

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
 
-from tfspeed.cluster.team import free_ports
+from tfspeed.cluster.transport.team import free_ports
 
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 PRELUDE = """

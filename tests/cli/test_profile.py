@@ -8,7 +8,7 @@ import pytest
 
 LAUNCHER = """
 import sys
-from tfspeed.script.imports import after_import
+from tfspeed.internals.imports import after_import
 
 for module, name, value in [("rates", "WINDOWS", (0.0,)), ("stage_costs", "WINDOW", 0.01)]:
     module = f"tfspeed.diagnosis.{module}"

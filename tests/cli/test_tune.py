@@ -9,11 +9,11 @@ import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
 
 from tfspeed.experiment.budget import Budget
-from tfspeed.experiment.engine import Rejected
-from tfspeed.pipeline.settings import Settings
-from tfspeed.script import trials
-from tfspeed.script.execute import Program
-from tfspeed.training.plan import Plan, Process, Recipe, Step
+from tfspeed.refusal import Refusal
+from tfspeed.session.execute import Program
+from tfspeed.session.tune import trial_client
+from tfspeed.settings import Settings
+from tfspeed.training.plan.settings import Plan, Process, Recipe, StepSettings
 
 SCRIPT = """
 import os, pathlib, signal, time; pathlib.Path("train.py").write_text("")
@@ -51,16 +51,16 @@ def tfspeed(*arguments):
 
 
 def test_trials_write_nothing_and_survive_what_happens_to_them(folder):
-    with trials.trials_of(Program("train.py"), Settings(), Budget(3600)) as led:
+    with trial_client.trials_of(Program("train.py"), Settings(), Budget(3600)) as led:
         job = led.ask(Process(), "describe")
         assert (job.steps, job.batch_size, job.place.line) == (24, 8, 14)
         for threads, code in ((2, "crashed"), (3, "out-of-memory"), (4, "hung")):
             led._patience = 0.5 if code == "hung" else 3600
-            with pytest.raises(Rejected) as refusal:
-                led.ask(Process(threads), "check", Step())
+            with pytest.raises(Refusal) as refusal:
+                led.ask(Process(threads), "check", StepSettings())
             assert refusal.value.code == code
         led._patience = 3600
-        assert led.ask(Process(), "sample", Step(steps_per_execution=4)) > 0
+        assert led.ask(Process(), "sample", StepSettings(steps_per_execution=4)) > 0
         plan = Plan(recipe=Recipe(16, 2, "one-cycle", 0.1), tuned_for=job.origin)
         runs = [led.ask(Process(), "train", plan, 0, 3600) for _ in range(2)]
         assert runs[0].epochs == runs[1].epochs
@@ -88,7 +88,7 @@ def test_what_a_trial_starts_ends_with_it(folder, killed):
 def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
     # The search is interrupted as it starts, so that no measurement decides what the test sees.
     launcher = (
-        "import signal, tfspeed.cli, tfspeed.training.search as s\n"
+        "import signal, tfspeed.cli, tfspeed.training.search.tuning as s\n"
         "s.Search.run = lambda _: signal.default_int_handler(signal.SIGINT, None)\n"
         "tfspeed.cli.main()"
     )
@@ -132,8 +132,8 @@ def test_a_loop_of_the_scripts_own_is_stopped_at_its_first_update(folder):
     loop = "model.train_on_batch(x, x[:, 0])\npathlib.Path('saved').touch()\n"
     (folder / "train.py").write_text(SCRIPT.partition("try:")[0] + loop)
     with (
-        trials.trials_of(Program("train.py"), Settings(), Budget(3600)) as led,
-        pytest.raises(Rejected, match="a loop of its own"),
+        trial_client.trials_of(Program("train.py"), Settings(), Budget(3600)) as led,
+        pytest.raises(Refusal, match="a loop of its own"),
     ):
         led.ask(Process(), "describe")
     assert not (folder / "saved").exists()

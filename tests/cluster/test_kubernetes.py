@@ -7,8 +7,8 @@ import typer
 import yaml
 
 from tfspeed.cli import app
-from tfspeed.cluster.job import Seat
-from tfspeed.cluster.seats import find_seat
+from tfspeed.cluster.job import Rank
+from tfspeed.cluster.rank import find_seat
 
 AWKWARD = ["1e-3", "y", "no", "$(HOME)", "$$", "a: b", "#x", "two\nlines", "数据 😀", "", "--"]
 
@@ -58,7 +58,7 @@ def test_each_pod_finds_its_place_and_only_the_jobs_pods_reach_it(manifests):
     [container] = job["template"]["spec"]["containers"]
     index, config = container["env"]
     seat = find_seat({"TF_CONFIG": expanded(config["value"], {index["name"]: "2"})})
-    assert seat == Seat(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}", on_one_host=False)
+    assert seat == Rank(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}", on_one_host=False)
     assert container["resources"] == {"limits": {"nvidia.com/gpu": "2"}}
 
 

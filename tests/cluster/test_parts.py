@@ -10,18 +10,22 @@ import pytest
 import tensorflow as tf
 
 import tfspeed
-from tfspeed.cluster import batches, callbacks, fitting, own_training, recipe, scaling, service
-from tfspeed.cluster.folders import Folder, folder_at
-from tfspeed.cluster.job import Job, Refused, Seat
-from tfspeed.cluster.team import Team
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import distribute_step, graphs
-from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.lift import lift
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.cluster import fitting, own_training, service
+from tfspeed.cluster.files.folders import FolderIdentity, folder_at
+from tfspeed.cluster.job import LaunchJob, Rank, Refused
+from tfspeed.cluster.launcher import scaling
+from tfspeed.cluster.replicas import callbacks, recipe
+from tfspeed.cluster.transport import batches
+from tfspeed.cluster.transport.team import Team
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.internals.distribute import distribute_step
+from tfspeed.internals.graph import graphs
+from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
-from tfspeed.script import worker
-from tfspeed.training.plan import Plan, Recipe
-from tfspeed.training.stepper import plain
+from tfspeed.session.launch import worker
+from tfspeed.training.plan.settings import Plan, Recipe
+from tfspeed.training.step.stepper import plain
 
 
 def test_this_keras_is_known():
@@ -76,7 +80,7 @@ def numbers():
     ],
 )
 def test_a_pipeline_that_the_service_would_change_stays_here(make, code):
-    with pytest.raises(Rejected) as rejection:
+    with pytest.raises(Refusal) as rejection:
         service.require_divisible(lift(make()).root)
     assert rejection.value.code == code
 
@@ -88,7 +92,7 @@ def test_the_service_may_read_what_follows_a_batch_if_any_batches_will_do():
 
 def test_the_service_needs_permission_to_reorder():
     call = ModelCall("fit", keras.Sequential(), {"x": numbers().batch(4)})
-    with service.offered(call, Job("train.py", input_workers=1)) as (same, decision):
+    with service.offered(call, LaunchJob("train.py", input_workers=1)) as (same, decision):
         assert (same, decision.outcome, decision.code) == (call, "declined", "needs-reorder")
 
 
@@ -105,7 +109,7 @@ def test_scaling_times_each_number_of_replicas_against_the_first(monkeypatch):
         return int(not job.timing)
 
     monkeypatch.setattr(scaling, "launch_in", launch_in)
-    report = Report(parts=(scaling.measure(Job("train.py", quiet=True), 3),))
+    report = Report(parts=(scaling.measure(LaunchJob("train.py", quiet=True), 3),))
     assert [point["efficiency"] for point in report.to_dict()["scaling"]["points"]] == pytest.approx(
         [1, 0.9, 0.7]
     )
@@ -147,7 +151,7 @@ def test_keras_writers_run_on_the_chief_and_where_it_does_not_write_for_them(req
     here = folder_at(str(tmp_path))
     elsewhere = here._replace(kernel="another host", inode=here.inode + 1)
     chiefs = {names[0]: [str(tmp_path), here], names[2]: [str(tmp_path), elsewhere]}
-    team = SimpleNamespace(is_chief=rank == 0, seat=Seat(rank, 2), tell=lambda *_: (chiefs, []))
+    team = SimpleNamespace(is_chief=rank == 0, seat=Rank(rank, 2), tell=lambda *_: (chiefs, []))
     expected = [shared, own, unshared] if rank == 0 else [own] + [unshared] * (kind != "TensorBoard")
     assert callbacks.for_worker([shared, own, unshared], team) == expected
 
@@ -165,7 +169,7 @@ def test_keras_writers_run_on_the_chief_and_where_it_does_not_write_for_them(req
     ],
 )
 def test_workers_tell_a_shared_folder_from_two_of_one_name(chiefs, workers, is_same):
-    assert Folder(*workers).is_same_as(Folder(*chiefs)) == is_same
+    assert FolderIdentity(*workers).is_same_as(FolderIdentity(*chiefs)) == is_same
 
 
 def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_saves_none(orbax_checkpoint):
@@ -181,4 +185,4 @@ def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_sa
 
 def test_skipping_reaches_the_plan_of_a_launch(tmp_path):
     (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\ninput_threads = 2")
-    assert worker._plan(Job("train.py", plan=str(plan), skip=("input-threads",)), Seat()) == Plan()
+    assert worker._plan(LaunchJob("train.py", plan=str(plan), skip=("input-threads",)), Rank()) == Plan()

@@ -14,17 +14,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.calls import Calls
-from tfspeed.cluster.job import Job, Orders, Refused, Seat
-from tfspeed.cluster.participants import Arrival, Distribution
+from tfspeed.cluster.job import LaunchJob, Rank, Refused, WorkerConfig
 from tfspeed.cluster.recovery import backup_files, user_code
 from tfspeed.cluster.recovery.epoch_sums import EpochSums, differing
 from tfspeed.cluster.recovery.identity import Identity
-from tfspeed.cluster.team import Team
+from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import Worker
 from tfspeed.internals.patches import owner_of, patched
-from tfspeed.models.calls import ModelCall
-from tfspeed.training.plan import Plan
+from tfspeed.session.launch.participants import Arrival, Distributor
+from tfspeed.training.plan.settings import Plan
 
 HERE = Path(__file__).parent
 X = np.linspace(0, 1, 36, dtype="float32").reshape(12, 3)
@@ -52,15 +52,15 @@ def launch(tmp_path, monkeypatch):
 
         def fit(original, model, x, y=None, **arguments):
             call = ModelCall("fit", model, {"x": x, "y": y, **arguments}, number=calls.made)
-            split = Distribution(calls).around
+            split = Distributor(calls).around
             return Arrival(calls).around(call, lambda c: split(c, lambda c: original(c.model, **c.arguments)))
 
         with patched((owner_of(keras.Model, "fit"), "fit", fit)):
             return script(), calls.records[0].resumed_at_epoch
 
     def launch(script):
-        orders = Orders(
-            Job("train.py"), Seat(), tempfile.mkdtemp(dir=tmp_path), "backup", 0, keeps_backup=True
+        orders = WorkerConfig(
+            LaunchJob("train.py"), Rank(), tempfile.mkdtemp(dir=tmp_path), "backup", 0, keeps_backup=True
         )
         while True:
             try:
@@ -174,7 +174,7 @@ def test_a_resumed_fit_has_the_lists_and_files_of_an_unbroken_one(launch):
 def test_a_backup_of_the_first_format_opens_whole(launch, capsys):
     """`STOP=1 tfspeed launch --backup first_backup interrupted.py` wrote it, with no identity."""
     shutil.copytree(HERE / "first_backup", "backup", dirs_exist_ok=True)
-    assert backup_files.open_folder(Path("backup"), Job("interrupted.py")) == 2261698223
+    assert backup_files.open_folder(Path("backup"), LaunchJob("interrupted.py")) == 2261698223
     train = runpy.run_path(str(HERE / "scripts" / "interrupted.py"))["train"]
     ((history, weights), resumed_at), (unbroken, its_weights) = launch(train), train()
     assert resumed_at == 2
@@ -291,7 +291,7 @@ def test_an_epochs_sums_ignore_order_and_rounding_but_not_which_row_has_which_la
 
 
 def test_a_backup_folder_keeps_its_seed_for_the_same_command_only(tmp_path):
-    job = Job("train.py", ("--epochs=3",))
+    job = LaunchJob("train.py", ("--epochs=3",))
     (tmp_path / "notes.txt").write_text("mine")
     seed = backup_files.open_folder(tmp_path, job)
     for number in (0, 2, 10):

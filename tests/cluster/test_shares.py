@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 from support import nvml
 
-from tfspeed.cluster import core_binding, gpu_sharing
-from tfspeed.cluster.job import Refused, Seat
-from tfspeed.cluster.replicas import choose_gpus
-from tfspeed.cluster.team import Team
+from tfspeed.cluster.job import Rank, Refused
+from tfspeed.cluster.launcher import core_binding, gpu_sharing
+from tfspeed.cluster.replicas.devices import choose_gpus
+from tfspeed.cluster.transport.team import Team
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_workers_take_their_gpus(monkeypatch, visible, variables, has_driver, ta
     def seats():
         for rank, entries in enumerate(visible):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", entries)
-            yield Seat(rank, len(visible), "", rank, len(visible))
+            yield Rank(rank, len(visible), "", rank, len(visible))
 
     seen = [gpu_sharing.names_of(devices, seat) for seat in seats()]
     for seat in seats():
@@ -89,5 +89,5 @@ def test_only_open_mpis_default_binding_is_undone(monkeypatch, options, variable
     monkeypatch.setattr(core_binding, "_launcher", lambda: (command, list(range(8))))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores, raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, new: cores.__init__(new), raising=False)
-    core_binding.release(Team(Seat(0, 2, "", 0, 2)))
+    core_binding.release(Team(Rank(0, 2, "", 0, 2)))
     assert cores == list(afterwards)

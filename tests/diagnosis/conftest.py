@@ -1,6 +1,6 @@
 import pytest
 
-from tfspeed.diagnosis import rates, stage_costs
+from tfspeed.diagnosis.profile import rates, stage_costs
 
 
 @pytest.fixture(autouse=True)

@@ -11,14 +11,15 @@ import tensorflow as tf
 from support.pipelines import Dataset, slices
 
 import tfspeed
-from tfspeed.diagnosis import explain, model_costs, op_costs, profile, rates, stage_costs, tracing
+from tfspeed.adapters import feeds, state, step_timing
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import label
+from tfspeed.diagnosis import explain
+from tfspeed.diagnosis.profile import measure, model_costs, op_costs, rates, stage_costs, tracing
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals import infer_keras
-from tfspeed.models import feeds, state, steps
-from tfspeed.pipeline.lift import lift
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.stages import label
-from tfspeed.report.profile import Profile, StageCost
+from tfspeed.internals.keras import infer_keras
+from tfspeed.report.parts.profile import Profile, StageCost
 
 X = np.random.default_rng(0).random((64, 4), "float32")
 Y = X.sum(1)
@@ -131,10 +132,12 @@ def test_a_trace_has_steps_and_gives_the_layers(monkeypatch):
     model, batches = network(), feeds.resident([(tf.constant(X), tf.constant(Y))])
     with state.preserved(model):
         with tracing.recorded(
-            lambda: steps.seconds_per_step(model, batches, 0, 3, tracing.step_marker)
+            lambda: step_timing.seconds_per_step(model, batches, 0, 3, tracing.step_marker)
         ) as trace:
             viewed, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "trace_viewer", {})
-        ops, layers = model_costs.measure(lambda: steps.seconds_per_step(model, batches, 0), {"out": "Dense"})
+        ops, layers = model_costs.measure(
+            lambda: step_timing.seconds_per_step(model, batches, 0), {"out": "Dense"}
+        )
     assert {"train 1", "train 2"} <= {event.get("name") for event in json.loads(viewed)["traceEvents"]}
     assert ops
     assert [(layer.name, layer.kind) for layer in layers] == [("out", "Dense")]
@@ -164,7 +167,7 @@ def test_an_op_belongs_to_its_innermost_layer(op, layer):
     ],
 )
 def test_the_verdict_follows_from_the_three_rates(times, bottleneck, words):
-    found = profile.judged(Profile(8, times[0]), *times[1:])
+    found = measure.judged(Profile(8, times[0]), *times[1:])
     assert found.bottleneck == bottleneck
     assert words in found.verdict()
 
@@ -173,15 +176,15 @@ def test_the_verdict_follows_from_the_three_rates(times, bottleneck, words):
 def test_a_stages_gain_counts_the_input_that_remains(shared_cores, gains):
     stages = [StageCost("map", None, None, cpu, cpu, 1, cpu / 16) for cpu in (15.5, 0.5)]
     stages.append(StageCost("decode", None, None, 99, 99, 1, 0, first_epoch_only=True))
-    found = profile.with_stage_gains(
-        profile.judged(Profile(8, 64, stages=tuple(stages)), 10, 60), shared_cores
+    found = measure.with_stage_gains(
+        measure.judged(Profile(8, 64, stages=tuple(stages)), 10, 60), shared_cores
     )
     assert [stage.gain for stage in found.stages] == [*gains, None]
 
 
 def test_a_simulated_accelerator_says_how_many_cores_it_needs():
     stages = (StageCost("map", None, None, 1, 1, 1, 1),)
-    found = profile.judged(Profile(8, 0.04, 0.075, simulated=True, stages=stages), 0.01, 0.04)
+    found = measure.judged(Profile(8, 0.04, 0.075, simulated=True, stages=stages), 0.01, 0.04)
     assert "simulated accelerator that takes 10 ms a step busy for only 25%" in found.verdict()
     assert "about 8 cores" in found.verdict()
     assert "no number of cores" in replace(found, serial_stage="map at a.py:3").verdict()
@@ -194,8 +197,8 @@ def test_every_sample_starts_from_the_first_weights(monkeypatch):
         seen.append(float(model.weights[-1][0]))
         model.weights[-1].assign_add([1.0])
 
-    monkeypatch.setattr(steps, "seconds_per_step", train)
-    with profile.with_model(profile.Job(None), model) as job:
+    monkeypatch.setattr(step_timing, "seconds_per_step", train)
+    with measure.with_model(measure.ProfiledJob(None), model) as job:
         job.step(None, 0, 1), job.step(None, 0, 1)
     assert seen == [0, 0]
 

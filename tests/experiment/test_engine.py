@@ -8,7 +8,8 @@ import pytest
 
 from tfspeed.experiment import remembered
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.experiment.engine import Move, Rejected, compare, improve
+from tfspeed.experiment.engine import Move, compare, improve
+from tfspeed.refusal import Refusal
 
 
 class Machine:
@@ -120,7 +121,7 @@ def test_a_small_gain_on_slow_samples_leaves_time_for_later_moves():
 
 def test_a_wrong_or_broken_candidate_is_never_timed_or_built_on(monkeypatch):
     monkeypatch.delenv("TFSPEED_RAISE")
-    subject = Sums({"": 4, "a": Rejected("differs", "why"), "b": KeyError(), "ac": 1, "bc": 1})
+    subject = Sums({"": 4, "a": Refusal("differs", "why"), "b": KeyError(), "ac": 1, "bc": 1})
     moves = [Move(name, stepping_stone=True) for name in "abc"]
     assert subject.trials(*moves) == [("a", "differs"), ("b", "failed")]
     assert not subject.machine.order

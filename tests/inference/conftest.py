@@ -1,7 +1,7 @@
 import keras
 import pytest
 
-from tfspeed.inference.runtime import Runner
+from tfspeed.inference.litert.runtime import Runner
 
 
 @pytest.fixture(autouse=True, scope="module")

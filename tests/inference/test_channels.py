@@ -7,12 +7,12 @@ from keras import layers
 from support.keras_models import assert_same_outputs, chain, inputs_for, of_image, residual
 
 import tfspeed
-from tfspeed.inference.channel_ranking import masks_by_cost
-from tfspeed.inference.channel_ties import makes_channels
-from tfspeed.inference.channels import kept_channels, narrowed
-from tfspeed.inference.kernels import kernel_of
-from tfspeed.inference.network import build, read
-from tfspeed.inference.refitting import refitted
+from tfspeed.inference.surgery.channel_ranking import masks_by_cost
+from tfspeed.inference.surgery.channel_ties import makes_channels
+from tfspeed.inference.surgery.channels import kept_channels, narrowed
+from tfspeed.inference.surgery.kernels import kernel_of
+from tfspeed.inference.surgery.network import build, read
+from tfspeed.inference.surgery.refitting import refitted
 
 
 def deafened(model, keep):

@@ -10,7 +10,9 @@ from keras import layers
 from support.keras_models import chain, inputs_for, of_image, randomized, residual, run_file
 
 import tfspeed
-from tfspeed.inference import convert, flatbuffer, int8, runtime, serving, sources, trials
+from tfspeed.inference import sources
+from tfspeed.inference.litert import convert, flatbuffer, int8, runtime
+from tfspeed.inference.search import serving, trials
 
 
 def compress(model, data, **options):
@@ -63,8 +65,8 @@ def test_channels_go_without_training_where_there_is_data_enough(classifier):
 
 
 def test_training_data_brings_pruned_files(classifier, monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.search._TRAINED_SHARES", (0.6,))
-    monkeypatch.setattr("tfspeed.inference.search._SPARSITIES", (0.5,))
+    monkeypatch.setattr("tfspeed.inference.search.candidates._TRAINED_SHARES", (0.6,))
+    monkeypatch.setattr("tfspeed.inference.search.candidates._SPARSITIES", (0.5,))
     model, x, y = classifier
     result, record, files = compress(
         model, (x[::3], y[::3]), train_data=(x[1::3], y[1::3]), max_drop=0.3, goal="size"
@@ -77,13 +79,13 @@ def test_training_data_brings_pruned_files(classifier, monkeypatch):
 
 def test_a_file_that_fails_only_on_the_final_examples_is_not_delivered(classifier, monkeypatch):
     model, x, y = classifier
-    honest = trials.Trials.outputs
+    honest = trials.ModelTrials.outputs
 
     def outputs(self, content, examples):
         spoiled = examples is self.parts.final and content != self.candidates[0].content
         return [np.roll(output, int(spoiled), axis=1) for output in honest(self, content, examples)]
 
-    monkeypatch.setattr(trials.Trials, "outputs", outputs)
+    monkeypatch.setattr(trials.ModelTrials, "outputs", outputs)
     result, record, _ = compress(model, (x[:100], y[:100]))
     assert codes(result)["int8"] == "not-confirmed"
     assert (record.met, record.chosen.recipe) == (False, "float32")
@@ -91,7 +93,7 @@ def test_a_file_that_fails_only_on_the_final_examples_is_not_delivered(classifie
 
 
 def test_the_layer_that_int8_ruins_is_found(monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.search._TRAINED_SHARES", ())
+    monkeypatch.setattr("tfspeed.inference.search.candidates._TRAINED_SHARES", ())
     # One channel of the first layer is huge and is never read, so the other channels round to nothing.
     names = ("loud", "deaf", "calm", "last")
     model = chain(*(layers.Dense(32, "relu", name=name) for name in names), shape=(32,))

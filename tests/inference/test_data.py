@@ -7,10 +7,10 @@ from PIL import Image
 from support.keras_models import chain
 
 import tfspeed
-from tfspeed.inference import measures
-from tfspeed.inference.entrants import entrants
-from tfspeed.inference.scoring import scale_of
-from tfspeed.inference.settings import Settings
+from tfspeed.inference.scoring import measures
+from tfspeed.inference.scoring.scores import scale_of
+from tfspeed.inference.search.entrants import entrants
+from tfspeed.inference.settings import CompressSettings
 
 # Each image is filled with its own number, and its label follows from that.
 NUMBERS = np.arange(60, dtype="uint8")
@@ -23,7 +23,9 @@ def model():
 
 
 def entered(model, data, train_data=None, pixel_range=(0, 255)):
-    [entrant], notes = entrants(model, data, train_data, Settings.checked(pixel_range=pixel_range), None)
+    [entrant], notes = entrants(
+        model, data, train_data, CompressSettings.checked(pixel_range=pixel_range), None
+    )
     return entrant, notes
 
 
@@ -95,14 +97,14 @@ def test_training_on_the_held_out_examples_is_pointed_out(model):
 
 
 def test_data_beyond_the_memory_is_sampled_with_a_note(model, monkeypatch):
-    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 18_000)
+    monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 18_000)
     assert entered(model, (X, Y))[1] == [
         "Only 39 examples of the held-out data were used, as no more fit in memory."
     ]
 
 
 def test_a_sample_of_sorted_data_has_every_class(model, monkeypatch):
-    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 18_000)
+    monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 18_000)
     x, y = X.repeat(10, axis=0), Y.repeat(10)
     parts = entered(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(2))[0].parts
     assert {*parts.search.y[0], *parts.final.y[0]} == {0, 1, 2}
@@ -137,7 +139,7 @@ def test_an_interval_has_the_binomial_width_and_a_drop_is_paired():
     original = (rng.random(8000) > 0.9).astype(int)
     worse = np.maximum(original, rng.random(8000) > 0.99)
     accuracy = measures.Measure(0, "accuracy", True, lambda a, b: np.mean(a == b))
-    scale = scale_of((accuracy,), [labels], [original], Settings.checked(max_drop=0.005))
+    scale = scale_of((accuracy,), [labels], [original], CompressSettings.checked(max_drop=0.005))
     [score] = scale.scores([worse])
     assert score.drop == pytest.approx(np.mean(worse != original))
     assert score.margin == pytest.approx(1.96 * np.sqrt(0.89 * 0.11 / 8000), rel=0.35)
@@ -146,11 +148,11 @@ def test_an_interval_has_the_binomial_width_and_a_drop_is_paired():
 
 
 def test_models_of_different_sizes_get_the_same_examples_where_not_all_fit(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.reading._BATCH", 4)
-    monkeypatch.setattr("tfspeed.pipeline.memory.available", lambda: 180_000)
+    monkeypatch.setattr("tfspeed.inference.data.reading._BATCH", 4)
+    monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 180_000)
     large = chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(8, 8, 1))
     (small, big), notes = entrants(
-        [model, large], images(tmp_path), None, Settings.checked(pixel_range=(0, 1)), None
+        [model, large], images(tmp_path), None, CompressSettings.checked(pixel_range=(0, 1)), None
     )
     assert notes
     np.testing.assert_allclose(small.parts.final.x[0][:, 0, 0], big.parts.final.x[0][:, 0, 0])

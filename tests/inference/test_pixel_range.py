@@ -8,8 +8,8 @@ from PIL import Image
 from support.keras_models import chain, run_file
 
 import tfspeed
-from tfspeed.inference.entrants import entrants
-from tfspeed.inference.settings import Settings
+from tfspeed.inference.search.entrants import entrants
+from tfspeed.inference.settings import CompressSettings
 
 # The class is the brightness, so only the right range gives the right answers.
 SHAPE, Y = (4, 4, 1), np.arange(90) % 3
@@ -30,7 +30,7 @@ def trained_on(to, *first):
 
 
 def entered(model, data, train_data=None, **options):
-    return entrants(model, data, train_data, Settings.checked(**options), None)[0][0]
+    return entrants(model, data, train_data, CompressSettings.checked(**options), None)[0][0]
 
 
 def npz(folder):

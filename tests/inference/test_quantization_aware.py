@@ -5,8 +5,8 @@ import tensorflow as tf
 from support.keras_models import inputs_for, kinds, of_image, residual, run_file
 
 import tfspeed
-from tfspeed.inference import flatbuffer
-from tfspeed.inference.fake_quantization import RoundedActivation
+from tfspeed.inference.litert import flatbuffer
+from tfspeed.inference.surgery.fake_quantization import RoundedActivation
 
 
 @pytest.fixture(scope="module")

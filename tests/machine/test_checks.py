@@ -7,12 +7,12 @@ import pytest
 
 from tfspeed.machine.checks import examine
 from tfspeed.machine.gpus import Driver, Gpu
-from tfspeed.machine.stack import Installation, Stack
+from tfspeed.machine.stack import Installation, SystemInfo
 
 A100 = Gpu(0, "NVIDIA A100", None, (8, 0), persistent=True)
 MIG = replace(A100, partitioned=True)
 DRIVER = Driver((A100,), "550.54", 12040)
-SOUND = Stack(
+SOUND = SystemInfo(
     cpu="Xeon",
     features=frozenset({"sse2", "avx2", "avx512f", "avx512_vnni"}),
     allowed_cores=16,

@@ -11,7 +11,7 @@ def test_a_gpu_is_described_and_read(monkeypatch):
     with gpus.driver() as driver:
         assert (driver.version, driver.cuda, driver.problem) == ("550.54", 12040, None)
         assert driver.gpus[1] == gpus.Gpu(1, "Tesla T4", "GPU-1abc-def", (7, 5), persistent=False)
-        assert gpus.read(driver.gpus[1]) == gpus.Reading(40, 3 * GB, 40 * GB, 71.5, (7, 8))
+        assert gpus.read(driver.gpus[1]) == gpus.GpuReading(40, 3 * GB, 40 * GB, 71.5, (7, 8))
     assert library.users == 0
 
 
@@ -51,14 +51,14 @@ def test_what_a_gpu_refuses_is_missing_and_not_zero(monkeypatch, error):
     with gpus.driver() as driver:
         [gpu] = driver.gpus
         assert (gpu.name, gpu.persistent) == ("NVIDIA GPU", None)
-        assert gpus.read(gpu) == gpus.Reading(None, GB, 40 * GB, None)
+        assert gpus.read(gpu) == gpus.GpuReading(None, GB, 40 * GB, None)
 
 
 def test_an_old_driver_may_lack_a_function(monkeypatch):
     monkeypatch.delattr(nvml.Library, "_DeviceGetComputeRunningProcesses")
     nvml.install(monkeypatch, Card(percent=9, pids=(1,)))
     with gpus.driver() as driver:
-        assert gpus.read(driver.gpus[0]) == gpus.Reading(9, 0, 40 * GB, 60)
+        assert gpus.read(driver.gpus[0]) == gpus.GpuReading(9, 0, 40 * GB, 60)
 
 
 def test_a_driver_that_refuses_the_newer_memory_query_gets_the_older(monkeypatch):
@@ -79,7 +79,7 @@ def test_a_partitioned_gpu_is_read_through_its_instances(monkeypatch):
     instances = (Card(memory=GB, pids=(7,)), Card(memory=2 * GB, pids=(8,)))
     nvml.install(monkeypatch, Card(mig=True, instances=instances, errors=refusals))
     with gpus.driver() as driver:
-        assert gpus.read(driver.gpus[0]) == gpus.Reading(None, 3 * GB, 80 * GB, 60, (7, 8))
+        assert gpus.read(driver.gpus[0]) == gpus.GpuReading(None, 3 * GB, 80 * GB, 60, (7, 8))
 
 
 @pytest.mark.parametrize(("errors", "used"), [({}, 3), ({"InstanceId": pynvml.NVML_ERROR_NOT_SUPPORTED}, 4)])

@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 
-from tfspeed.machine.gpus import Gpu, Reading
+from tfspeed.machine.gpus import Gpu, GpuReading
 from tfspeed.machine.history import MOST_POINTS, History
 from tfspeed.machine.samples import GpuSample, Sample
+from tfspeed.report.parts.timeline import Timeline, WatchedCommand
 from tfspeed.report.record import Report
-from tfspeed.report.timeline import Timeline, WatchedCommand
 
 
 @pytest.fixture(autouse=True)
@@ -18,11 +18,11 @@ def _all_visible(monkeypatch):
 
 
 def ours(percents):
-    return [GpuSample(Reading(percent, 10**9, 10**10, 100), ours=True) for percent in percents]
+    return [GpuSample(GpuReading(percent, 10**9, 10**10, 100), ours=True) for percent in percents]
 
 
 def not_ours(percents):
-    return [GpuSample(Reading(percent, 0, 10**10, 50), ours=False) for percent in percents]
+    return [GpuSample(GpuReading(percent, 0, 10**10, 50), ours=False) for percent in percents]
 
 
 def lived(*cards, cores=1.0, io_wait=0.0):
@@ -86,7 +86,7 @@ def test_a_gpu_that_the_user_hid_is_not_missed(monkeypatch):
 
 
 def test_a_gpu_that_tells_nothing_is_not_called_unused():
-    timeline = lived([GpuSample(Reading(), ours=False)] * 60).timeline(WatchedCommand)
+    timeline = lived([GpuSample(GpuReading(), ours=False)] * 60).timeline(WatchedCommand)
     assert timeline.gpus[0].state == "unknown"
     assert "too few GPU readings" in timeline.verdict()
 

@@ -16,7 +16,7 @@ from tfspeed.machine import cpu, gpus, live
 from tfspeed.machine.processes import Tree, descendants
 from tfspeed.machine.sampler import CsvLog, Sampler
 from tfspeed.machine.samples import Meter
-from tfspeed.report.timeline import Timeline
+from tfspeed.report.parts.timeline import Timeline
 
 NO_SUCH_PROCESS = 2**31 - 2
 BURN = "import time\nwhile time.process_time() < 0.3: pass"

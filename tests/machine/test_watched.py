@@ -7,11 +7,11 @@ import sys
 LAUNCHER = """
 from pathlib import Path
 from tfspeed.machine.sampler import Sampler
-from tfspeed.pipeline.settings import Settings
+from tfspeed.settings import Settings
 from tfspeed.report.outputs import Outputs
 from tfspeed.script import session
-from tfspeed.script.execute import Program, execute
-from tfspeed.script.watched import Watched
+from tfspeed.session.execute import Program, execute
+from tfspeed.session.machine_watcher import Watched
 
 Sampler.start.__defaults__ = (0.002,)
 outputs = Outputs(Path("out.json").absolute(), Path("out.html").absolute())

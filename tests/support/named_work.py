@@ -3,9 +3,9 @@
 import tensorflow as tf
 
 from support.random_functions import random_function
-from tfspeed.pipeline.caching.identity import identity
-from tfspeed.pipeline.graph.ir import Function
-from tfspeed.pipeline.graph.read import trace
+from tfspeed.compiler.analysis.caching.identity import identity
+from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.ops import Function
 
 
 def random_work(seed: int) -> Function:

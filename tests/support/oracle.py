@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.pipeline.batching.delicate import Delicate
-from tfspeed.pipeline.batching.prepare import prepare
-from tfspeed.pipeline.batching.split import split
-from tfspeed.pipeline.graph.emit import replay
-from tfspeed.pipeline.graph.read import trace
-from tfspeed.pipeline.graph.seeds import with_counted_seeds
-from tfspeed.pipeline.graph.simplify import simplify
+from tfspeed.compiler.analysis.seeds import with_counted_seeds
+from tfspeed.compiler.backend.emit import replay
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.vectorize.prepare.steps import prepare
+from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.split import split
 
 # AutoGraph would spend seconds converting the compiler itself.
 as_written = tf.autograph.experimental.do_not_convert

@@ -4,18 +4,18 @@ import numpy as np
 import tensorflow as tf
 
 from support.oracle import assert_close
+from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.segment import Segment, Version, lower_checked
+from tfspeed.autotune.verify import Verifier
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import describe
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.datasets import Optimized
-from tfspeed.pipeline.epochs import optimized
-from tfspeed.pipeline.lift import lift
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.stages import describe
-from tfspeed.pipeline.subject import Segment, Version, lower_checked
-from tfspeed.pipeline.verify import Verifier
+from tfspeed.internals.data.datasets import Optimized
+from tfspeed.optimized.epochs import optimized
 
 Dataset = tf.data.Dataset
-DIRECT = Reader(direct=True, passes=10)
+DIRECT = AccessPattern(direct=True, passes=10)
 
 
 def slices(*arrays):

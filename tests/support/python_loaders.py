@@ -2,22 +2,22 @@
 
 import psutil
 
+from tfspeed.autotune.loaders.permission import Permission
+from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.segment import Segment, Version
+from tfspeed.autotune.verify import Verifier
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import describe
 from tfspeed.experiment.budget import Budget
-from tfspeed.pipeline.epochs import optimized
-from tfspeed.pipeline.lift import lift
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.python_loaders.permission import Permission
-from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.stages import describe
-from tfspeed.pipeline.subject import Segment, Version
-from tfspeed.pipeline.verify import Verifier
+from tfspeed.optimized.epochs import optimized
 
 ALLOWED = frozenset({"pure-python"})
 
 
 def permitted(names, dataset, **reading):
     """The rewritten dataset, with its `shape`, its `decisions`, and the `codes` of these and of refusals."""
-    reader = Reader(**{"direct": True, "passes": 10, "allow": ALLOWED, **reading})
+    reader = AccessPattern(**{"direct": True, "passes": 10, "allow": ALLOWED, **reading})
     permission, budget, result, version = Permission(), Budget(600), None, None
     try:
         lifted, decisions = permission.apply(lift(dataset), reader, budget)

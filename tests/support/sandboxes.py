@@ -12,8 +12,8 @@ WAYS = ("overlay", "overlay without privileges", "mirror")
 _WITHOUT_PRIVILEGES = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]
 _LAUNCHER = """
 import sys
-from tfspeed.script.execute import Program, execute_and_then
-from tfspeed.script.sandbox.enter import enter
+from tfspeed.session.execute import Program, execute_and_then
+from tfspeed.session.sandbox.enter import enter
 
 program = Program(sys.argv[2], tuple(sys.argv[3:]))
 sandbox = enter(program)

@@ -4,11 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from support.oracle import as_written, assert_close, function_of
-from tfspeed.pipeline.batching.call import Rows, Stacked, stack
-from tfspeed.pipeline.batching.interpreter import Interpreter
-from tfspeed.pipeline.batching.prepare import prepare
-from tfspeed.pipeline.graph.emit import replay
-from tfspeed.pipeline.graph.simplify import simplify
+from tfspeed.compiler.backend.emit import replay
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.vectorize.call import RaggedBatch, Stacked, stack
+from tfspeed.compiler.vectorize.interpreter import Interpreter
+from tfspeed.compiler.vectorize.prepare.steps import prepare
 
 
 def texts(*items):
@@ -33,7 +33,7 @@ def assert_same_rows(body, *arrays, size=3):
     def on_batch(*batch):
         return tuple(
             tf.RaggedTensor.from_row_lengths(result.values, result.lengths)
-            if isinstance(result, Rows)
+            if isinstance(result, RaggedBatch)
             else stack(result, tf.shape(batch[0])[0])
             for result in batched_results(function, batch)
         )

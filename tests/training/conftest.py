@@ -2,7 +2,8 @@ import pytest
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.training import live, moves, versions
+from tfspeed.training.search import in_fit, moves
+from tfspeed.training.step import versions
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def all_faster(monkeypatch):
 @pytest.fixture
 def worth_it(monkeypatch):
     """Every setting is worth a trial, however short the job."""
-    monkeypatch.setattr(live, "_PRICES", dict.fromkeys(live._PRICES, (0, 1e9)))
+    monkeypatch.setattr(in_fit, "_PRICES", dict.fromkeys(in_fit._PRICES, (0, 1e9)))
     monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 1e9)
     monkeypatch.setattr(moves, "_GROUP_SECONDS", 1e9)
-    monkeypatch.setattr(versions.Trials, "compiling", lambda *_: 0.0)
+    monkeypatch.setattr(versions.StepTrials, "compiling", lambda *_: 0.0)

@@ -7,8 +7,10 @@ import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
 
 import tfspeed
-from tfspeed.training import batch_size, data, learning_rate, plan_file
-from tfspeed.training.pace import Stream
+from tfspeed.training import data
+from tfspeed.training.plan import plan_file
+from tfspeed.training.recipes import batch_size, learning_rate
+from tfspeed.training.step.pace import EpochStream
 
 X, Y = table(256)
 
@@ -53,7 +55,7 @@ def test_the_fastest_batch_is_found_and_one_that_does_not_fit_is_a_result(monkey
         stream._advance()
         return max(size, 64) * 1e-3
 
-    monkeypatch.setattr(Stream, "seconds_per_step", seconds_per_step)
+    monkeypatch.setattr(EpochStream, "seconds_per_step", seconds_per_step)
     before = state_of(model := classifier())
     found = tfspeed.find_batch_size(model, X, Y, budget=1e6)
     assert found.suggestion == expected
@@ -90,11 +92,11 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_tune_leaves_the_model_and_the_data_and_can_train_by_its_plan(all_faster, monkeypatch, tmp_path):
-    monkeypatch.setattr("tfspeed.training.bench._SAMPLE_SECONDS", 0.0)
-    monkeypatch.setattr("tfspeed.training.moves.LONGEST_STEP_TO_GROUP", 1e9)
-    monkeypatch.setattr("tfspeed.training.moves._GROUP_SECONDS", 1e9)
-    monkeypatch.setattr("tfspeed.training.search.Comparison.verdict", "faster")
-    monkeypatch.setattr("tfspeed.training.search._MOST_ROUNDS", 1)
+    monkeypatch.setattr("tfspeed.training.search.bench._SAMPLE_SECONDS", 0.0)
+    monkeypatch.setattr("tfspeed.training.search.moves.LONGEST_STEP_TO_GROUP", 1e9)
+    monkeypatch.setattr("tfspeed.training.search.moves._GROUP_SECONDS", 1e9)
+    monkeypatch.setattr("tfspeed.training.search.tuning.Comparison.verdict", "faster")
+    monkeypatch.setattr("tfspeed.training.search.tuning._MOST_ROUNDS", 1)
     plain = classifier("adam")
     plain.fit(shuffled(), epochs=2, shuffle=False, verbose=0)
     model, path = classifier("adam"), tmp_path / "plan.toml"

@@ -9,16 +9,18 @@ import tensorflow as tf
 from support.training import assert_same_state, classifier, fit_by, state_of, table
 from tensorflow.python.framework import config
 
-from tfspeed.models import state
-from tfspeed.models.calls import ModelCall
-from tfspeed.training import callbacks, data, rates, rows, versions
-from tfspeed.training.loop import Loop
-from tfspeed.training.plan import Plan, Recipe, Step
+from tfspeed.adapters import state
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.training import callbacks, data
+from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
+from tfspeed.training.recipes import rates
+from tfspeed.training.step import rows, versions
+from tfspeed.training.step.loop import CompiledSteps
 
 X, Y = table()
 GROUPED, GATHERED = (
-    Plan(step=Step(steps_per_execution=8)),
-    Plan(step=Step(steps_per_execution=8, arrays=True)),
+    Plan(step=StepSettings(steps_per_execution=8)),
+    Plan(step=StepSettings(steps_per_execution=8, arrays=True)),
 )
 
 
@@ -39,12 +41,12 @@ def groups(monkeypatch):
     taken = []
     for name in ("from_iterator", "from_rows"):
 
-        def noting(self, *arguments, name=name, loop=getattr(Loop, name)):  # noqa: B008
+        def noting(self, *arguments, name=name, loop=getattr(CompiledSteps, name)):  # noqa: B008
             progress = loop(self, *arguments)
             taken.append((name, progress[0]))
             return progress
 
-        monkeypatch.setattr(Loop, name, noting)
+        monkeypatch.setattr(CompiledSteps, name, noting)
     return taken
 
 
@@ -147,7 +149,9 @@ class Noisy(keras.Layer):
         return inputs + tf.random.normal(tf.shape(inputs))
 
 
-@pytest.mark.parametrize("step", [Step(steps_per_execution=8), Step(xla=True)], ids=["group", "xla"])
+@pytest.mark.parametrize(
+    "step", [StepSettings(steps_per_execution=8), StepSettings(xla=True)], ids=["group", "xla"]
+)
 def test_seeded_draws_are_left_alone(step):
     def noisy():
         keras.utils.set_random_seed(0)

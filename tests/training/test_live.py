@@ -8,21 +8,23 @@ import pytest
 import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
 
+from tfspeed.adapters.calls import ModelCall
 from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.settings import Settings
 from tfspeed.report.record import Report
-from tfspeed.script import tuned
-from tfspeed.training import live, moves, plan_file, precision, versions
-from tfspeed.training.plan import Measured, Origin, Plan, Process, Recipe, Step
+from tfspeed.session import step_optimizer
+from tfspeed.settings import Settings
+from tfspeed.training.plan import plan_file
+from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
+from tfspeed.training.search import in_fit, moves
+from tfspeed.training.step import precision, versions
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
 
 
 def run(model, *, allow=(), skip=("xla",), plan=None, price=None, fits=1, **arguments):
-    _, [participant] = tuned.participants(Settings.checked(1e6, allow, skip), plan, price)
+    _, [participant] = step_optimizer.participants(Settings.checked(1e6, allow, skip), plan, price)
     for number in range(fits):
         call = ModelCall("fit", model, {**ARGUMENTS, **arguments}, number=number)
         participant.around(call, lambda made: made.model.fit(**made.arguments))
@@ -76,7 +78,7 @@ def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster):
 
 def test_a_job_with_nothing_to_gain_is_not_even_traced(monkeypatch):
     monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 0)
-    monkeypatch.setattr(live, "_LEAST_TRIAL_SECONDS", 1e9)
+    monkeypatch.setattr(in_fit, "_LEAST_TRIAL_SECONDS", 1e9)
     monkeypatch.delattr(versions.Versions, "pace")
     expected = {"steps-per-execution": ("declined", "long-step"), "xla": ("declined", "short-job")}
     assert outcomes(run(classifier(), skip=())) == expected
@@ -98,7 +100,7 @@ def test_a_step_that_calls_python_is_called_no_more_often(worth_it, all_faster):
 
 def test_a_failed_search_leaves_the_training_as_written(worth_it, as_written, monkeypatch):
     monkeypatch.delenv("TFSPEED_RAISE")
-    monkeypatch.setattr(live, "Trials", None)
+    monkeypatch.setattr(in_fit, "StepTrials", None)
     report = run(model := classifier("adam", metrics=["accuracy"]))
     assert outcomes(report) == {"step": ("declined", "failed")}
     assert_same_state(state_of(model), as_written[1])
@@ -117,7 +119,10 @@ def test_precision_is_tried_only_with_the_hardware(worth_it, all_faster, monkeyp
 
 def test_a_plan_for_another_machine_is_applied_with_a_warning(tmp_path, capsys):
     plan = Plan(
-        step=Step(), recipe=Recipe(epochs=1), tuned_for=Origin("an abacus"), measured=Measured(9, recipe=3)
+        step=StepSettings(),
+        recipe=Recipe(epochs=1),
+        tuned_for=Origin("an abacus"),
+        measured=MeasuredTimes(9, recipe=3),
     )
     plan_file.write(plan, tmp_path / "plan.toml")
     report = run(model := classifier(), plan=tmp_path / "plan.toml")
@@ -157,7 +162,7 @@ def test_a_script_that_groups_its_own_steps_keeps_its_seeded_draws(worth_it):
 
 
 def test_skipping_reaches_every_setting_of_a_plan():
-    plan = Plan(Process(2, 2, True), Step(2, 8, True, True, True))
+    plan = Plan(Process(2, 2, True), StepSettings(2, 8, True, True, True))
     assert moves.without(plan, set(moves.NAMES) - {"arrays"}) == Plan()
     assert moves.without(plan, {"onednn"}) == Plan(Process(2, 2), plan.step)
 

@@ -1,14 +1,14 @@
 import pytest
 
-from tfspeed.training import plan_file
-from tfspeed.training.plan import Measured, Origin, Plan, Process, Recipe, Step
+from tfspeed.training.plan import plan_file
+from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 
 PLAN = Plan(
     Process(2, 1, False),
-    Step(1, 32, True, True, False, "bfloat16"),
+    StepSettings(1, 32, True, True, False, "bfloat16"),
     Recipe(256, 2, "one-cycle", 0.008, "lamb", 0.5, 0.25, 0.0),
     Origin('a "CPU"\n[step] \\ é', "model # not a comment", 32, 1875),
-    Measured(100.0, 0.0, 80.0, 50.0, 17.0, 300.0),
+    MeasuredTimes(100.0, 0.0, 80.0, 50.0, 17.0, 300.0),
 )
 
 
@@ -28,7 +28,7 @@ def test_a_plan_may_be_typed_loosely(path):
     text = 'Version = 1\n\n[Step]\nSteps-Per-Execution = 8\nprecision = "Mixed_BFloat16"\n[recipe]\n'
     path.write_text(text + 'schedule = "one_cycle"\nlearning_rate = 1\n', "utf-8-sig", newline="\r\n")
     expected = Plan(
-        step=Step(steps_per_execution=8, precision="bfloat16"), recipe=Recipe(0, 0, "one-cycle", 1.0)
+        step=StepSettings(steps_per_execution=8, precision="bfloat16"), recipe=Recipe(0, 0, "one-cycle", 1.0)
     )
     assert plan_file.read(path) == expected
 

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from support.training import classifier, fit_by, table
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.training import checks, precision
-from tfspeed.training.plan import Plan, Step
+from tfspeed.refusal import Refusal
+from tfspeed.training.plan.settings import Plan, StepSettings
+from tfspeed.training.step import checks, precision
 
 X, Y = table(64)
 
@@ -64,7 +64,7 @@ def test_only_the_inner_layers_change_and_only_in_training(build, dtype):
     plain.fit(X, Y, batch_size=8, verbose=0)
     model, layers = made()
     optimizer = model.optimizer
-    fit_by(model, X, Y, plan=Plan(step=Step(precision=dtype)), batch_size=8)
+    fit_by(model, X, Y, plan=Plan(step=StepSettings(precision=dtype)), batch_size=8)
     assert [layer.last_dtype for layer in layers] == ["float32", dtype, dtype, "float32"]
     for ours, theirs in zip(model.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.01)
@@ -76,7 +76,7 @@ def test_only_the_inner_layers_change_and_only_in_training(build, dtype):
 
 def test_checkpoints_and_exports_are_those_of_a_float32_model(tmp_path):
     model, saver = classifier("adam"), keras.callbacks.ModelCheckpoint(tmp_path / "during.keras")
-    fit_by(model, X, Y, plan=Plan(step=Step(precision="float16")), callbacks=[saver])
+    fit_by(model, X, Y, plan=Plan(step=StepSettings(precision="float16")), callbacks=[saver])
     loaded = keras.saving.load_model(tmp_path / "during.keras")
     assert {layer.dtype_policy.name for layer in loaded.layers} == {"float32"}
     assert type(loaded.optimizer) is keras.optimizers.Adam
@@ -99,7 +99,13 @@ def test_float16_is_refused_for_a_step_that_does_not_scale_its_loss(scales):
     model, declined = Own([keras.Input((5,)), keras.layers.Dense(4), keras.layers.Dense(1)]), []
     model.compile(keras.optimizers.SGD(0.05))
     history = fit_by(
-        model, X, Y, plan=Plan(step=Step(precision="float16")), declined=declined, batch_size=8, epochs=4
+        model,
+        X,
+        Y,
+        plan=Plan(step=StepSettings(precision="float16")),
+        declined=declined,
+        batch_size=8,
+        epochs=4,
     )
     assert [decision.code for decision in declined] == ([] if scales else ["would-stall"])
     assert history["own_loss"][-1] < history["own_loss"][0] / 2
@@ -107,7 +113,7 @@ def test_float16_is_refused_for_a_step_that_does_not_scale_its_loss(scales):
 
 @pytest.mark.parametrize(("loss", "factor"), [(1.2, 1), (1, 1e-4), (np.nan, 1), (1, np.nan)])
 def test_another_loss_or_size_of_update_is_rejected(loss, factor):
-    written = checks.Effect([1.0], np.ones(4))
-    checks.require_alike(checks.Effect([1.01], np.ones(4) * 0.9), written, checks.HALF_PRECISION)
-    with pytest.raises(Rejected):
-        checks.require_alike(checks.Effect([loss], np.ones(4) * factor), written, checks.HALF_PRECISION)
+    written = checks.StepResult([1.0], np.ones(4))
+    checks.require_alike(checks.StepResult([1.01], np.ones(4) * 0.9), written, checks.HALF_PRECISION)
+    with pytest.raises(Refusal):
+        checks.require_alike(checks.StepResult([loss], np.ones(4) * factor), written, checks.HALF_PRECISION)

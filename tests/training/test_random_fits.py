@@ -11,17 +11,19 @@ import pytest
 from support.random_fits import Script
 from support.training import fit_by
 
-from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.settings import Settings
-from tfspeed.script import tuned
-from tfspeed.training import live
-from tfspeed.training.plan import Plan, Step
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.session import step_optimizer
+from tfspeed.settings import Settings
+from tfspeed.training.plan.settings import Plan, StepSettings
+from tfspeed.training.search import in_fit
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 
 
 def searching(switches_xla):
-    _, [participant] = tuned.participants(Settings.checked(1e6, (), () if switches_xla else ("xla",)))
+    _, [participant] = step_optimizer.participants(
+        Settings.checked(1e6, (), () if switches_xla else ("xla",))
+    )
 
     def fit(model, **arguments):
         call = ModelCall("fit", model, arguments)
@@ -32,7 +34,9 @@ def searching(switches_xla):
 
 def by_a_plan(switches_xla):
     def fit(model, **arguments):
-        step = Step(steps_per_execution=8, arrays=True, xla=not model.jit_compile if switches_xla else None)
+        step = StepSettings(
+            steps_per_execution=8, arrays=True, xla=not model.jit_compile if switches_xla else None
+        )
         return fit_by(model, plan=Plan(step=step), declined=[], **arguments)
 
     return fit
@@ -58,9 +62,9 @@ def assert_alike(ours, theirs, tolerance, path=""):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_training_is_that_of_keras(seed, worth_it, all_faster, monkeypatch):
-    monkeypatch.setattr(live, "_SAMPLE_SECONDS", 0.002)
-    monkeypatch.setattr(live, "_WATCHED_SECONDS", 1e9)
-    monkeypatch.setattr(live, "_WATCHED_STEPS", (3, 16, 25)[seed % 3])
+    monkeypatch.setattr(in_fit, "_SAMPLE_SECONDS", 0.002)
+    monkeypatch.setattr(in_fit, "_WATCHED_SECONDS", 1e9)
+    monkeypatch.setattr(in_fit, "_WATCHED_STEPS", (3, 16, 25)[seed % 3])
     switches_xla = seed % 2 == 1
     print(Script(seed))
     expected = Script(seed).run(lambda model, **arguments: model.fit(**arguments).history)

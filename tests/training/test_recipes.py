@@ -9,9 +9,11 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
-from tfspeed.internals import keras_models
-from tfspeed.training import augment, callbacks, data, ramps, rates
-from tfspeed.training.plan import Plan, Recipe, Step
+from tfspeed.internals.keras import keras_models
+from tfspeed.training import callbacks, data
+from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
+from tfspeed.training.recipes import ramps, rates
+from tfspeed.training.step import augment
 
 X, Y = table()
 IMAGES = np.random.default_rng(0).random((16, 16, 16, 1), "float32")
@@ -40,7 +42,10 @@ class Drifting(keras.Model):
 )
 @pytest.mark.parametrize("as_dataset", [False, True], ids=["arrays", "dataset"])
 def test_a_recipe_sets_each_steps_rate_and_leaves_the_optimizers(recipe, steps, rates_of_steps, as_dataset):
-    model, plan = Drifting(), Plan(step=Step(steps_per_execution=1 if as_dataset else 4), recipe=recipe)
+    model, plan = (
+        Drifting(),
+        Plan(step=StepSettings(steps_per_execution=1 if as_dataset else 4), recipe=recipe),
+    )
     given = (
         {"x": tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)}
         if as_dataset
@@ -143,7 +148,7 @@ def test_the_last_batched_maps_move_into_the_step():
     assert [spec.dtype for spec in tf.nest.flatten(moved.dataset.element_spec)] == [tf.uint8, tf.int64]
     plain = classifier()
     plain.fit(made(), shuffle=False, verbose=0)
-    fit_by(ours := classifier(), made(), plan=Plan(step=Step(augment_on_device=True)), shuffle=False)
+    fit_by(ours := classifier(), made(), plan=Plan(step=StepSettings(augment_on_device=True)), shuffle=False)
     np.testing.assert_allclose(ours.get_weights()[0], plain.get_weights()[0], atol=1e-6)
 
 

@@ -5,19 +5,24 @@ from dataclasses import replace
 import pytest
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.experiment.engine import Rejected
-from tfspeed.pipeline.settings import Settings
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.report.record import PipelineRecord
-from tfspeed.report.training_sweeps import BatchSweep, RateSweep
-from tfspeed.training.job import Job, Run
-from tfspeed.training.moves import Facts
-from tfspeed.training.plan import Origin, Process, Recipe, Step
-from tfspeed.training.search import Search
-from tfspeed.training.target import Target, Wish
+from tfspeed.settings import Settings
+from tfspeed.training.plan.settings import Origin, Process, Recipe, StepSettings
+from tfspeed.training.recipes.target import Target, Wish
+from tfspeed.training.search.job import Run, TuningJob
+from tfspeed.training.search.moves import FitFacts
+from tfspeed.training.search.tuning import Search
 
 OBSTACLES = dict.fromkeys(("precision-float16", "augment-on-device", "progressive-resizing"), ("no", "no"))
-JOB = Job(
-    Facts(0.01, is_dataset=True, cores=2, obstacles=OBSTACLES), Origin("m", "n", 32, 1000), None, 6, 0, True
+JOB = TuningJob(
+    FitFacts(0.01, is_dataset=True, cores=2, obstacles=OBSTACLES),
+    Origin("m", "n", 32, 1000),
+    None,
+    6,
+    0,
+    True,
 )
 
 
@@ -35,7 +40,7 @@ class Machine:
 
     def check(self, process, step):
         if process.intra_op_threads:
-            raise Rejected("crashed", "its process ended")
+            raise Refusal("crashed", "its process ended")
 
     def sample(self, process, step, source):
         gain = (2 if process.onednn else 1) * (1.25 if step.precision == "bfloat16" else 1)
@@ -75,7 +80,7 @@ def codes(report, name):
 
 def test_the_winners_make_the_plan_and_the_waterfall():
     plan, report = searched(Machine())
-    assert (plan.process, plan.step) == (Process(onednn=True), Step(precision="bfloat16"))
+    assert (plan.process, plan.step) == (Process(onednn=True), StepSettings(precision="bfloat16"))
     assert plan.recipe == Recipe(128, 2, "one-cycle", 0.022)
     expected = (("as written", 120), ("input", 60), ("step settings", 30), ("precision", 24), ("recipe", 8))
     assert plan.measured.waterfall() == expected

@@ -8,10 +8,10 @@ import tensorflow as tf
 from support.training import assert_same_state, state_of, table
 
 import tfspeed
+from tfspeed.adapters import state
 from tfspeed.diagnosis import explain
-from tfspeed.experiment.engine import Rejected
-from tfspeed.models import state
-from tfspeed.training import signals
+from tfspeed.refusal import Refusal
+from tfspeed.training.step import signals
 
 X, Y = table(32)
 
@@ -53,7 +53,7 @@ def test_a_process_of_trials_may_call_python_but_writes_no_file(tmp_path):
         model.train_on_batch(X, Y)
     with (
         state.preserved(model := model_with(lambda: tf.io.write_file(str(path), "new")), False),
-        pytest.raises(Rejected, match="WriteFile"),
+        pytest.raises(Refusal, match="WriteFile"),
     ):
         model.train_on_batch(X, Y)
     assert calls == [1]

@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 from support.training import fit_by, state_of
 
-from tfspeed.training import xla
-from tfspeed.training.loop import Loop
-from tfspeed.training.plan import Plan, Step
+from tfspeed.training.plan.settings import Plan, StepSettings
+from tfspeed.training.step import xla
+from tfspeed.training.step.loop import CompiledSteps
 
 X = np.random.default_rng(0).integers(1, 9, (12, 3)).astype("float32")
 Y = np.arange(12) % 2
@@ -26,16 +26,23 @@ def model_with(*layers, own_xla=False):
 
 def compared(make, monkeypatch, x=X, y=Y):
     """Trains as Keras does, and gives the number of switched steps and the codes of what was declined."""
-    steps, declined, states, loop = [], [], [], Loop.from_iterator
+    steps, declined, states, loop = [], [], [], CompiledSteps.from_iterator
 
     def counted(*arguments):
         steps.append((taken := loop(*arguments))[0])
         return taken
 
     def switched(model):
-        fit_by(model, x, y, plan=Plan(step=Step(xla=not model.jit_compile)), declined=declined, **ARGUMENTS)
+        fit_by(
+            model,
+            x,
+            y,
+            plan=Plan(step=StepSettings(xla=not model.jit_compile)),
+            declined=declined,
+            **ARGUMENTS,
+        )
 
-    monkeypatch.setattr(Loop, "from_iterator", counted)
+    monkeypatch.setattr(CompiledSteps, "from_iterator", counted)
     for fit in (lambda model: model.fit(x, y, **ARGUMENTS), switched):
         tf.random.set_seed(None)
         random.seed(0)
@@ -88,13 +95,13 @@ def test_a_step_that_meets_zero_over_zero_is_left_to_keras(monkeypatch):
 
 def test_a_bad_label_is_still_an_error():
     with pytest.raises(tf.errors.InvalidArgumentError, match="label value of 7"):
-        fit_by(model_with(), X, np.append(Y[:-1], 7), plan=Plan(step=Step(xla=True)), **ARGUMENTS)
+        fit_by(model_with(), X, np.append(Y[:-1], 7), plan=Plan(step=StepSettings(xla=True)), **ARGUMENTS)
 
 
 def test_a_bad_index_is_still_an_error():
     model, x = model_with(keras.layers.Embedding(9, 2)), np.concatenate([X[:-1], [[1, 9, 1]]])
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, 9\)"):
-        fit_by(model, x, Y, plan=Plan(step=Step(xla=True)), **ARGUMENTS)
+        fit_by(model, x, Y, plan=Plan(step=StepSettings(xla=True)), **ARGUMENTS)
 
 
 def test_a_bad_index_that_the_scripts_xla_lets_pass_is_no_error(monkeypatch):

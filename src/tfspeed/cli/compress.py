@@ -12,7 +12,7 @@ import typer
 from tfspeed.cli import options
 from tfspeed.cli.files import Files
 from tfspeed.inference.errors import CannotCompress, MissedLimit, require_extra
-from tfspeed.inference.settings import Settings
+from tfspeed.inference.settings import CompressSettings
 from tfspeed.messages import say
 from tfspeed.report.formats import LITERT
 
@@ -95,7 +95,7 @@ def compress(
         "budget": budget,
     }
     try:
-        Settings.checked(**chosen)
+        CompressSettings.checked(**chosen)
         require_extra()
     except CannotCompress as error:
         raise typer.BadParameter(str(error)) from None

@@ -9,7 +9,7 @@ import typer
 from tfspeed.cli import options
 from tfspeed.cli.files import Files
 from tfspeed.messages import say
-from tfspeed.pipeline.settings import DEFAULT_BUDGET
+from tfspeed.settings import DEFAULT_BUDGET
 
 
 def demo(

@@ -12,10 +12,10 @@ from tfspeed.cli import options
 from tfspeed.cli.files import Files, of_script
 from tfspeed.machine.command import end_as
 from tfspeed.messages import say
-from tfspeed.pipeline.settings import DEFAULT_BUDGET
+from tfspeed.settings import DEFAULT_BUDGET
 
 if TYPE_CHECKING:
-    from tfspeed.cluster.job import Job, Seat
+    from tfspeed.cluster.job import LaunchJob, Rank
     from tfspeed.report.outputs import Outputs
 
 _MOST = 1024
@@ -87,13 +87,13 @@ def launch(
     """
     from dataclasses import replace
 
-    from tfspeed.cluster.job import Job
+    from tfspeed.cluster.job import LaunchJob
 
     if os.name != "posix":
         raise typer.BadParameter("launch needs Linux or macOS")
     settings = options.checked_settings(budget, allow or (), skip or (), cache, memory)
     _refuse_clashes(context, script)
-    job = Job(
+    job = LaunchJob(
         script=script,
         arguments=tuple(arguments or ()),
         is_module=is_module,
@@ -111,7 +111,7 @@ def launch(
         quiet=quiet,
     )
     if kubernetes:
-        from tfspeed.cluster.kubernetes import manifests
+        from tfspeed.cluster.launcher.kubernetes import manifests
 
         sys.stdout.write(manifests(job, workers or 1, restarts, _text(backup), image))
         return
@@ -153,7 +153,7 @@ def _refuse_clashes(context: typer.Context, script: str) -> None:
 
 
 def _check_plan(path: Path | None) -> None:
-    from tfspeed.training import plan_file
+    from tfspeed.training.plan import plan_file
 
     try:
         if path is not None:
@@ -163,7 +163,7 @@ def _check_plan(path: Path | None) -> None:
 
 
 def _address(text: str, option: str) -> str:
-    from tfspeed.cluster.seats import join_address, split_address
+    from tfspeed.cluster.rank import join_address, split_address
 
     try:
         return join_address(*split_address(text))
@@ -171,8 +171,8 @@ def _address(text: str, option: str) -> str:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
-def _seat(workers: int | None, chief: str | None) -> "Seat | None":
-    from tfspeed.cluster.seats import find_seat
+def _seat(workers: int | None, chief: str | None) -> "Rank | None":
+    from tfspeed.cluster.rank import find_seat
 
     try:
         seat = find_seat(os.environ, chief)
@@ -189,8 +189,8 @@ def _seat(workers: int | None, chief: str | None) -> "Seat | None":
     return seat
 
 
-def _train(job: "Job", workers: "int | Seat", restarts: int, backup: Path | None) -> NoReturn:
-    from tfspeed.cluster.launching import launch
+def _train(job: "LaunchJob", workers: "int | Rank", restarts: int, backup: Path | None) -> NoReturn:
+    from tfspeed.cluster.launcher.launch import launch
 
     try:
         _end(launch(job, workers, restarts, backup))
@@ -199,8 +199,8 @@ def _train(job: "Job", workers: "int | Seat", restarts: int, backup: Path | None
         _end(2)
 
 
-def _scale(job: "Job", workers: int, outputs: "Outputs") -> NoReturn:
-    from tfspeed.cluster.scaling import measure
+def _scale(job: "LaunchJob", workers: int, outputs: "Outputs") -> NoReturn:
+    from tfspeed.cluster.launcher.scaling import measure
     from tfspeed.report.record import Report
 
     measured = measure(job, workers)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tfspeed.pipeline.settings import PERMISSIONS, REWRITES, STEP_SETTINGS, Settings
+from tfspeed.settings import PERMISSIONS, REWRITES, STEP_SETTINGS, Settings
 
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Save the findings and decisions as JSON.")

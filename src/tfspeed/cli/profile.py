@@ -56,10 +56,10 @@ def profile(
                 f"{nearest} is not a folder that can be written to", param_hint="--trace"
             )
 
-    from tfspeed.script import loop_profiler
-    from tfspeed.script.execute import Program
-    from tfspeed.script.profiler import Wishes
+    from tfspeed.session.execute import Program
+    from tfspeed.session.profile import loop_profiler
+    from tfspeed.session.profile.profiler import ProfileOptions
 
-    wishes = Wishes(settings, step_time and step_time / 1000, trace, strict)
+    wishes = ProfileOptions(settings, step_time and step_time / 1000, trace, strict)
     program = Program(script, tuple(arguments or ()), is_module)
     context.obj.append(partial(loop_profiler.run, program, wishes, outputs))

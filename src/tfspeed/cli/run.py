@@ -8,7 +8,7 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import Files, of_script
-from tfspeed.pipeline.settings import DEFAULT_BUDGET
+from tfspeed.settings import DEFAULT_BUDGET
 
 
 def run(
@@ -44,19 +44,21 @@ def run(
     outputs = files.reports(json_path, report_path, quiet)
 
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
-    from tfspeed.script import session, tuned
-    from tfspeed.script.execute import Program, execute_and_then
-    from tfspeed.script.watched import Watched
+    from tfspeed.session import session, step_optimizer
+    from tfspeed.session.execute import Program, execute_and_then
+    from tfspeed.session.machine_watcher import MachineWatcher
 
     try:
-        before, after = tuned.participants(settings, plan, price)
+        before, after = step_optimizer.participants(settings, plan, price)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     started: list[session.Session] = []
 
     def start() -> None:
         started.append(
-            session.start(settings, outputs, before_input=before, after_input=[*after, Watched(csv_path)])
+            session.start(
+                settings, outputs, before_input=before, after_input=[*after, MachineWatcher(csv_path)]
+            )
         )
 
     def ended() -> None:

@@ -10,13 +10,13 @@ import typer
 from tfspeed.cli import options
 from tfspeed.cli.files import Files, of_script
 from tfspeed.messages import say
-from tfspeed.pipeline.settings import DEFAULT_BUDGET
-from tfspeed.training.plan import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
+from tfspeed.settings import DEFAULT_BUDGET
+from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
 
 if TYPE_CHECKING:
     from tfspeed.report.record import Decision
-    from tfspeed.script.trials import Trials
-    from tfspeed.training.job import Job
+    from tfspeed.session.tune.trial_client import TrialClient
+    from tfspeed.training.search.job import TuningJob
 
 _INTERRUPTED = 130
 _NOTICE = (
@@ -52,12 +52,12 @@ def tune(
     precision and the recipe. Apply the plan with `tfspeed run --plan tfspeed.toml SCRIPT`.
     """
     from tfspeed.experiment.budget import Budget
-    from tfspeed.report.training import checked_price
-    from tfspeed.script.execute import Program
-    from tfspeed.script.trials import trials_of
-    from tfspeed.training import plan_file
-    from tfspeed.training.search import Search
-    from tfspeed.training.target import Wish
+    from tfspeed.report.parts.training import checked_price
+    from tfspeed.session.execute import Program
+    from tfspeed.session.tune.trial_client import trials_of
+    from tfspeed.training.plan import plan_file
+    from tfspeed.training.recipes.target import Wish
+    from tfspeed.training.search.tuning import Search
 
     settings = options.checked_settings(budget, allow or (), skip or ())
     try:
@@ -97,15 +97,15 @@ def tune(
     raise typer.Exit(status or int(not saved))
 
 
-def _job(trials: "Trials") -> "Job":
+def _job(trials: "TrialClient") -> "TuningJob":
     from tfspeed.experiment.budget import OutOfTime
-    from tfspeed.experiment.engine import Rejected
+    from tfspeed.refusal import Refusal
 
     try:
         return replace(trials.ask(Process(), "describe"), pipelines=trials.pipelines)
     except OutOfTime:
         _stop("the script had not started to train when the budget ran out; raise --budget")
-    except Rejected as refusal:
+    except Refusal as refusal:
         if refusal.code in ("crashed", "failed", "out-of-memory"):
             print(trials.last_output(), file=sys.stderr)
         _stop(f"there is nothing to tune: {refusal}")

@@ -46,8 +46,8 @@ def _watch(arguments: Sequence[str], interval: float, csv_path: Path | None, out
     from tfspeed.machine import live
     from tfspeed.machine.command import Command, end_as
     from tfspeed.machine.sampler import CsvLog, Sampler
+    from tfspeed.report.parts.timeline import WatchedCommand
     from tfspeed.report.record import Report
-    from tfspeed.report.timeline import WatchedCommand
 
     status = live.StatusLine() if live.is_possible() and not outputs.quiet else None
     log = None if csv_path is None else CsvLog(csv_path)

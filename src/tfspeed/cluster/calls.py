@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from tfspeed.cluster.worker import Worker
-from tfspeed.report.launch import CallRecord
+from tfspeed.report.parts.launch import CallRecord
 from tfspeed.report.record import Decision
-from tfspeed.training.plan import Plan
+from tfspeed.training.plan.settings import Plan
 
 if TYPE_CHECKING:
     from tfspeed.cluster.recovery.identity import Identity

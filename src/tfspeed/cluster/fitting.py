@@ -8,18 +8,19 @@ from typing import Any
 
 import keras
 
-from tfspeed.cluster import callbacks, recipe, service, timing
+from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.cluster import service
 from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.recovery import backup_files
 from tfspeed.cluster.recovery.backup import Backup, Keeping
-from tfspeed.cluster.steps import Kind, Steps
-from tfspeed.internals import distribute_step, distribute_trainer
-from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
-from tfspeed.models.calls import ModelCall, Proceed
-from tfspeed.report.launch import CallRecord
+from tfspeed.cluster.replicas import callbacks, recipe, timing
+from tfspeed.cluster.replicas.steps import Kind, Steps
+from tfspeed.internals.distribute import distribute_step, distribute_trainer
+from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
+from tfspeed.report.parts.launch import CallRecord
 from tfspeed.training.callbacks import listed, replaces_train_function
-from tfspeed.training.plan import Plan
+from tfspeed.training.plan.settings import Plan
 
 _KINDS: dict[str, Kind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tfspeed.pipeline.settings import Settings
+from tfspeed.settings import Settings
 
 # The exit code of a worker that stops because another has.
 PEER_LOST = 75
@@ -18,7 +18,7 @@ class Refused(SystemExit):
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchJob:
     script: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
@@ -42,7 +42,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rank:
     """One worker's place in the job."""
 
     rank: int = 0
@@ -56,9 +56,9 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Orders:
-    job: Job
-    seat: Seat
+class WorkerConfig:
+    job: LaunchJob
+    seat: Rank
     folder: str  # for the notes that workers leave their supervisor
     backup: str | None
     seed: int
@@ -69,9 +69,9 @@ class Orders:
         return json.dumps(asdict(self))
 
     @classmethod
-    def loads(cls, text: str) -> "Orders":
+    def loads(cls, text: str) -> "WorkerConfig":
         fields = json.loads(text)
         job: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value for name, value in fields["job"].items()
         }
-        return cls(**{**fields, "job": Job(**job), "seat": Seat(**fields["seat"])})
+        return cls(**{**fields, "job": LaunchJob(**job), "seat": Rank(**fields["seat"])})

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.cluster.team import Team
-from tfspeed.internals import datasets, distribute_start
+from tfspeed.adapters.calls import is_dataset
+from tfspeed.cluster.transport.team import Team
+from tfspeed.internals.data import datasets
+from tfspeed.internals.distribute import distribute_start
 from tfspeed.internals.patches import owner_of, patch
-from tfspeed.models.calls import is_dataset
 
 
 def agreed(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:

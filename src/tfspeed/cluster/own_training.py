@@ -8,15 +8,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.cluster.callbacks import ORBAX, WRITERS, own_writers
+from tfspeed.adapters.calls import ModelCall, is_dataset
+from tfspeed.cluster.files.writes import Writes
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.one_plan import agreed
+from tfspeed.cluster.replicas.callbacks import ORBAX, WRITERS, own_writers
 from tfspeed.cluster.worker import Worker
-from tfspeed.cluster.writes import Writes
-from tfspeed.internals import distribute_start, distribute_trainer
+from tfspeed.internals.distribute import distribute_start, distribute_trainer
 from tfspeed.internals.patches import patch
 from tfspeed.messages import say
-from tfspeed.models.calls import ModelCall, is_dataset
 from tfspeed.training.callbacks import listed
 
 

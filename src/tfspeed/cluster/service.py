@@ -10,26 +10,28 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from tfspeed.cluster.job import Job
-from tfspeed.cluster.seats import LOOPBACK, join_address, split_address
+from tfspeed.adapters.calls import ModelCall, epochs_of, is_dataset
+from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.search import release, search
+from tfspeed.autotune.timing import paced
+from tfspeed.cluster.job import LaunchJob
+from tfspeed.cluster.rank import LOOPBACK, join_address, split_address
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.effects import Effect, combined, function_effect
+from tfspeed.compiler.analysis.facts import batch_size, holds_datasets
+from tfspeed.compiler.backend.lower import lower
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Source, Stage, label, walk
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import of_trial
-from tfspeed.experiment.engine import Rejected, Sampler
+from tfspeed.experiment.engine import Sampler
 from tfspeed.failures import first_line
-from tfspeed.internals import datasets, distribute_start, loopback
-from tfspeed.models.calls import ModelCall, epochs_of, is_dataset
-from tfspeed.pipeline.caching.store import stores_of
-from tfspeed.pipeline.facts import batch_size, holds_datasets
-from tfspeed.pipeline.graph.effects import Effect, combined, function_effect
-from tfspeed.pipeline.lift import lift
-from tfspeed.pipeline.lower import lower
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.search import release, search
-from tfspeed.pipeline.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Source, Stage, label, walk
-from tfspeed.pipeline.timing import paced
+from tfspeed.internals.data import datasets
+from tfspeed.internals.distribute import distribute_start, loopback
+from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
+from tfspeed.runtime.cache.store import stores_of
 from tfspeed.training.data import has_steady_shapes
 
 _NAME = "data-service"
@@ -55,13 +57,13 @@ sys.stdin.read()
 
 
 @contextlib.contextmanager
-def offered(call: ModelCall, job: Job) -> Iterator[tuple[ModelCall, Decision]]:
+def offered(call: ModelCall, job: LaunchJob) -> Iterator[tuple[ModelCall, Decision]]:
     with contextlib.ExitStack() as running:
         try:
             here, there = _versions(call, job)
             address = job.dispatcher or running.enter_context(_local_service(job.input_workers))
             _require_listening(address)
-        except Rejected as rejection:
+        except Refusal as rejection:
             running.close()
             served, decision = None, Decision(_NAME, "declined", rejection.code, str(rejection))
         else:
@@ -71,23 +73,23 @@ def offered(call: ModelCall, job: Job) -> Iterator[tuple[ModelCall, Decision]]:
         yield (call if served is None else call.with_arguments(x=served)), decision
 
 
-def _versions(call: ModelCall, job: Job) -> tuple[Stage, Stage]:
+def _versions(call: ModelCall, job: LaunchJob) -> tuple[Stage, Stage]:
     """The fastest for this process, and the fastest that the service can run."""
     if not is_dataset(given := call.arguments.get("x")):
-        raise Rejected("not-a-dataset", "the service runs tf.data pipelines only")
+        raise Refusal("not-a-dataset", "the service runs tf.data pipelines only")
     if "reorder" not in job.allow:
-        raise Rejected("needs-reorder", "the service changes the order of the examples; give --allow reorder")
+        raise Refusal("needs-reorder", "the service changes the order of the examples; give --allow reorder")
     written = datasets.unwrapped(given) if isinstance(given, datasets.Optimized) else given
     require_divisible(root := lift(written).root)
     epochs, steps = epochs_of(call.arguments), call.arguments.get("steps_per_epoch")
-    reader = Reader("fit", True, epochs, steps and steps * epochs, steps is not None)
+    reader = AccessPattern("fit", True, epochs, steps and steps * epochs, steps is not None)
     release(outcome := search(written, job.settings, reader, job.quiet))  # It recalls the search just made.
     here = there = outcome.after or root
     if stores_of(here):
         there = search(written, replace(job.settings, cache=False), reader, job.quiet).after or root
     try:
         require_divisible(there)
-    except Rejected:
+    except Refusal:
         there = root
     return here, there
 
@@ -96,9 +98,9 @@ def require_divisible(root: Stage) -> None:
     for stage in walk(root):
         effect = combined(map(function_effect, stage.functions.values()))
         if effect & (Effect.SEEDED | Effect.SEED_STATE) and not effect & Effect.UNLISTED:
-            raise Rejected("seeded", "its workers would all repeat the same seeded draws, in every epoch")
+            raise Refusal("seeded", "its workers would all repeat the same seeded draws, in every epoch")
         if effect & ~Effect.RANDOM:
-            raise Rejected("not-portable", f"{label(stage)} calls Python or uses state of this process")
+            raise Refusal("not-portable", f"{label(stage)} calls Python or uses state of this process")
         splits = isinstance(stage, Source) and stage.op in _SPLIT_SOURCES and not holds_datasets(stage)
         keeps_all = isinstance(stage, Batch) and not stage.drops_remainder
         if not (
@@ -107,9 +109,9 @@ def require_divisible(root: Stage) -> None:
             or isinstance(stage, Map | Filter | Shuffle)
             or stage.op in {*_DIVISIBLE, _COUNT}
         ) or _minds_the_batches(stage):
-            raise Rejected("not-divisible", f"{label(stage)} would give other examples on several workers")
+            raise Refusal("not-divisible", f"{label(stage)} would give other examples on several workers")
     if batch_size(root) is None or not has_steady_shapes(root.spec):
-        raise Rejected("varying-shapes", "each worker's short last batch could not be joined to the others")
+        raise Refusal("varying-shapes", "each worker's short last batch could not be joined to the others")
 
 
 def _minds_the_batches(stage: Stage) -> bool:
@@ -151,7 +153,7 @@ class _Choice:
     def check(self, candidate: tf.data.Dataset) -> None:
         with _rejecting_errors():
             if next(datasets.iterator(candidate), None) is None:
-                raise Rejected("no-data", "the service gave no elements")
+                raise Refusal("no-data", "the service gave no elements")
 
     def samplers(self, baseline: tf.data.Dataset, candidate: tf.data.Dataset) -> tuple[Sampler, Sampler]:
         self._seconds_each(baseline)
@@ -167,7 +169,7 @@ def _rejecting_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        raise Rejected("failed", first_line(error)) from None
+        raise Refusal("failed", first_line(error)) from None
 
 
 def _measured(
@@ -197,7 +199,7 @@ def _require_listening(address: str) -> None:
     try:
         socket.create_connection(split_address(address), _CONNECT_SECONDS).close()
     except OSError as error:
-        raise Rejected(
+        raise Refusal(
             "unreachable", f"no dispatcher answers at {address}: {error.strerror or error}"
         ) from None
 
@@ -209,7 +211,7 @@ def _local_service(count: int) -> Iterator[str]:
         with loopback.confined():
             dispatcher = tf.data.experimental.service.DispatchServer()
     except loopback.CannotConfine as error:
-        raise Rejected("not-confined", str(error)) from None
+        raise Refusal("not-confined", str(error)) from None
     address = join_address(LOOPBACK, split_address(dispatcher.target)[1])
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
     with contextlib.ExitStack() as running:
@@ -221,5 +223,5 @@ def _local_service(count: int) -> Iterator[str]:
             workers.append(running.enter_context(worker))
             running.callback(worker.kill)
         if not all(worker.stdout and worker.stdout.readline() for worker in workers):
-            raise Rejected("failed", "an input worker did not start")
+            raise Refusal("failed", "an input worker did not start")
         yield address

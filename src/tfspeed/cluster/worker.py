@@ -8,27 +8,28 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tfspeed.cluster import core_binding, folders, supervisor
-from tfspeed.cluster.chance import Chance
-from tfspeed.cluster.chief_writes import ChiefWrites
-from tfspeed.cluster.file_hooks import FileHooks
-from tfspeed.cluster.job import PEER_LOST, Orders, Refused
-from tfspeed.cluster.ledger import Ledger
-from tfspeed.cluster.seats import tf_config
-from tfspeed.cluster.team import Team, meet
-from tfspeed.cluster.turns import Turns
-from tfspeed.cluster.writes import Writes
+from tfspeed.cluster.files import folders
+from tfspeed.cluster.files.chief_writes import ChiefWrites
+from tfspeed.cluster.files.file_hooks import FileHooks
+from tfspeed.cluster.files.ledger import Ledger
+from tfspeed.cluster.files.turns import Turns
+from tfspeed.cluster.files.writes import Writes
+from tfspeed.cluster.job import PEER_LOST, Refused, WorkerConfig
+from tfspeed.cluster.launcher import core_binding, supervisor
+from tfspeed.cluster.rank import tf_config
+from tfspeed.cluster.seed_sync import Chance
+from tfspeed.cluster.transport.team import Team, meet
 from tfspeed.machine import cpu
 
 if TYPE_CHECKING:
-    from tfspeed.cluster.replicas import Replicas
+    from tfspeed.cluster.replicas.devices import Replicas
 
 _WOULD_RECUR = (Refused, AttributeError, ImportError, LookupError, NameError, TypeError)
 
 
 @dataclass(eq=False)
 class Worker:
-    orders: Orders
+    orders: WorkerConfig
     team: Team
     chance: Chance
     writes: FileHooks | None
@@ -43,7 +44,7 @@ class Worker:
     _process: int = field(default_factory=os.getpid)
 
     @classmethod
-    def join(cls, orders: Orders) -> "Worker":
+    def join(cls, orders: WorkerConfig) -> "Worker":
         try:
             team = meet(orders.seat)
         except Refused:
@@ -65,7 +66,7 @@ class Worker:
     def on_tensorflow(self) -> None:
         """The script has imported it, and may yet set its threads and its GPUs' memory."""
         from tfspeed.cluster import one_plan
-        from tfspeed.internals import distribute_start
+        from tfspeed.internals.distribute import distribute_start
 
         one_plan.install(self.team)
         distribute_start.before_start(self._start)
@@ -77,8 +78,8 @@ class Worker:
         distribute_start.seed_eager_draws(self.chance.next_seed)
 
     def _start(self, by_own_strategy: bool) -> None:
-        from tfspeed.cluster.replicas import choose_cpus, choose_gpus, has_gpus
-        from tfspeed.internals import distribute_start
+        from tfspeed.cluster.replicas.devices import choose_cpus, choose_gpus, has_gpus
+        from tfspeed.internals.distribute import distribute_start
 
         team, seat, wanted = self.team, self.orders.seat, self.orders.job.devices
         self.has_own_strategy = by_own_strategy
@@ -106,7 +107,7 @@ class Worker:
 
     @property
     def replicas(self) -> "Replicas":
-        from tfspeed.cluster.replicas import Replicas, local_strategy
+        from tfspeed.cluster.replicas.devices import Replicas, local_strategy
 
         if self._replicas is None:
             self._replicas = Replicas(self.team, self._strategy or local_strategy(self.orders.job.devices))
@@ -142,7 +143,7 @@ class Worker:
         self.team.leave(well=True)
 
 
-def _hook_files(ledger: Ledger, orders: Orders) -> FileHooks:
+def _hook_files(ledger: Ledger, orders: WorkerConfig) -> FileHooks:
     team = ledger.team
     (chiefs_kernel, token), _ = team.tell("the chief's host", [folders.kernel(), secrets.token_hex(8)])
     turns = Turns(token) if team.seat.size > 2 and not team.is_chief else None
@@ -158,7 +159,7 @@ def _hook_files(ledger: Ledger, orders: Orders) -> FileHooks:
     return hooks
 
 
-def _stop_with_peers(ledger: Ledger, orders: Orders) -> None:
+def _stop_with_peers(ledger: Ledger, orders: WorkerConfig) -> None:
     """The main thread may be inside an all-reduce that will never end."""
     team = ledger.team
     if (lost := team.watch(ledger.add)) is None:

@@ -16,7 +16,7 @@ class TrainingError(Exception):
 
 
 @dataclass(frozen=True)
-class Training:
+class TimedRun:
     seconds: float
     loss: float
 
@@ -28,7 +28,7 @@ def copy_job(folder: Path) -> str:
     return "job.py"
 
 
-def time_training(arguments: Sequence[str], folder: Path, *, echo: bool) -> Training:
+def time_training(arguments: Sequence[str], folder: Path, *, echo: bool) -> TimedRun:
     """Run `python ARGUMENTS` in `folder`, and read the script's "final loss: ..." line.
 
     Decisions are remembered inside `folder`, so the first run there pays for its whole search.
@@ -56,4 +56,4 @@ def time_training(arguments: Sequence[str], folder: Path, *, echo: bool) -> Trai
         raise TrainingError(f"`{command}` ended with exit code {process.returncode}")
     if loss is None:
         raise TrainingError(f"`{command}` printed no final loss")
-    return Training(seconds, loss)
+    return TimedRun(seconds, loss)

@@ -10,16 +10,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.diagnosis import profile, rewrites
+from tfspeed.adapters import feeds, state
+from tfspeed.compiler.ir.places import place_in_stack
+from tfspeed.diagnosis import rewrites
 from tfspeed.diagnosis.findings.rules import Examiner, distinct
+from tfspeed.diagnosis.profile import measure
 from tfspeed.experiment.budget import Budget
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import graphs, keras_models
-from tfspeed.models import feeds, state
-from tfspeed.pipeline.places import place_in_stack
-from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
-from tfspeed.report.profile import Profile, Unmeasured
+from tfspeed.internals.graph import graphs
+from tfspeed.internals.keras import keras_models
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.profile import Profile, Unmeasured
 from tfspeed.report.record import Part, Report
+from tfspeed.settings import DEFAULT_BUDGET, Settings
 
 _SECONDS_TO_MEASURE = 25
 _EPOCHS = 10  # any number above one
@@ -63,25 +65,25 @@ def explain(
         part: Part
         try:
             feed = feeds.feed_of(arguments, Budget(math.inf), "pure-python" in settings.allow)
-            job = profile.Job(feed, step_time=step_time and step_time / 1000, place=place)
+            job = measure.ProfiledJob(feed, step_time=step_time and step_time / 1000, place=place)
             part, shares = _measured(job, model)
-        except Rejected as rejection:
+        except Refusal as rejection:
             part = Unmeasured(rejection.code, str(rejection))
         searched = isinstance(dataset, tf.data.Dataset)
         pipelines = (rewrites.rewritten(dataset, "dataset", shares, settings, False),) if searched else ()
     return Report(pipelines, getattr(part, "bottleneck", None), findings, parts=(part,))
 
 
-def _measured(job: profile.Job, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:
+def _measured(job: measure.ProfiledJob, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:
     """Where the model's step may not be tried, the input is measured alone."""
     try:
-        with profile.with_model(job, model, borrowed=True) as with_step:
-            return profile.measure(with_step, _SECONDS_TO_MEASURE)
-    except Rejected as rejection:
+        with measure.with_model(job, model, borrowed=True) as with_step:
+            return measure.measure(with_step, _SECONDS_TO_MEASURE)
+    except Refusal as rejection:
         if model is None or rejection.code != "side-effects":
             raise
         note = f"The model was not timed: {rejection}. tfspeed profile times it in a process of its own."
-    found, shares = profile.measure(job, _SECONDS_TO_MEASURE)
+    found, shares = measure.measure(job, _SECONDS_TO_MEASURE)
     return replace(found, notes=(*found.notes, note)), shares
 
 

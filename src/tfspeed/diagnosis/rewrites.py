@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.diagnosis import stage_costs
+from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.search import Outcome, release, search
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.ir.stages import Stage, describe
+from tfspeed.diagnosis.listing import listing
+from tfspeed.diagnosis.profile import stage_costs
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.pipeline.listing import listing
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.search import Outcome, release, search
-from tfspeed.pipeline.settings import Settings
-from tfspeed.pipeline.stages import Stage, describe
 from tfspeed.report.record import PipelineRecord
+from tfspeed.settings import Settings
 
 _SECONDS_FOR_STAGES = 5
 
@@ -25,7 +25,7 @@ def as_written(root: Stage, use: str, shares: Mapping[int | None, float]) -> Pip
 def rewritten(
     dataset: tf.data.Dataset, use: str, shares: Mapping[int | None, float], settings: Settings, quiet: bool
 ) -> PipelineRecord:
-    outcome = search(dataset, settings, Reader(), quiet)
+    outcome = search(dataset, settings, AccessPattern(), quiet)
     release(outcome)
     return replace(_listed(outcome, shares), use=use)
 

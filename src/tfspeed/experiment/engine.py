@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar, cast
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.statistics import MOST_PAIRS, Comparison
 from tfspeed.failures import described, raises_failures
+from tfspeed.refusal import Refusal
 
 Version = TypeVar("Version")
 Result = TypeVar("Result")
@@ -22,23 +23,15 @@ _GAIN_WORTH_OVERTIME = 1.5
 _SHARE_FOR_A_SMALL_GAIN = 0.2
 
 
-class Rejected(Exception):
-    """A candidate cannot be used, whatever its speed."""
-
-    def __init__(self, code: str, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
-
-
 @contextlib.contextmanager
 def rejecting_failures(*but: type[Exception]) -> Iterator[None]:
     """Any other error only costs the candidate."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, (Rejected, OutOfTime, *but)) or raises_failures():
+        if isinstance(error, (Refusal, OutOfTime, *but)) or raises_failures():
             raise
-        raise Rejected("failed", described(error)) from error
+        raise Refusal("failed", described(error)) from error
 
 
 class Subject(Protocol[Version]):
@@ -48,7 +41,7 @@ class Subject(Protocol[Version]):
         """None where the move has nothing to change."""
 
     def check(self, candidate: Version) -> None:
-        """Raises Rejected."""
+        """Raises Refusal."""
 
     def samplers(self, baseline: Version, candidate: Version) -> tuple[Sampler, Sampler]:
         """Both are warm: whatever is paid only once has been paid."""
@@ -67,7 +60,7 @@ class Move:
 class Trial(Generic[Version]):
     move: str
     candidate: Version | None
-    code: str  # a Verdict, the code of a Rejected, "failed" or "out-of-time"
+    code: str  # a Verdict, the code of a Refusal, "failed" or "out-of-time"
     reason: str = ""
     comparison: Comparison = Comparison()  # noqa: RUF009  It is frozen.
 
@@ -190,7 +183,7 @@ def _checked_if_faster(
     assert made.candidate is not None
     try:
         trial = _timed(subject, made, best, budget)
-    except Rejected:
+    except Refusal:
         subject.check(made.candidate)  # It knows better why a candidate does not run.
         raise
     if trial.kept:
@@ -215,5 +208,5 @@ def _guarded(
             return step()
     except OutOfTime:
         return Trial(move, candidate, "out-of-time")
-    except Rejected as rejection:
+    except Refusal as rejection:
         return Trial(move, candidate, rejection.code, str(rejection))

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from tfspeed.atomic import replacing
 from tfspeed.inference.errors import MissedLimit, require_extra
-from tfspeed.inference.settings import Settings
-from tfspeed.report.compress import Compression
+from tfspeed.inference.settings import CompressSettings
+from tfspeed.report.parts.compress import Compression
 from tfspeed.report.record import Report
 
 
@@ -82,7 +82,7 @@ def compress(
     Raises:
         ValueError: If the settings, the model or the data cannot be used, or LiteRT lacks one of its ops.
     """
-    settings = Settings.checked(
+    settings = CompressSettings.checked(
         max_drop=max_drop,
         goal=goal,
         max_size=max_size,
@@ -95,8 +95,8 @@ def compress(
     )
     require_extra()
     # These import the extra.
-    from tfspeed.inference.contest import contest
-    from tfspeed.inference.entrants import entrants
+    from tfspeed.inference.search.contest import contest
+    from tfspeed.inference.search.entrants import entrants
     from tfspeed.report.terminal import progress
 
     with progress(not quiet) as show, tempfile.TemporaryDirectory(prefix="tfspeed-compress-") as scratch:

@@ -6,14 +6,14 @@ from numbers import Integral, Real
 from typing import Any
 
 from tfspeed.inference.errors import CannotCompress
-from tfspeed.pipeline.settings import bytes_in
+from tfspeed.settings import bytes_in
 
 GOALS = ("latency", "size")
 IO_DTYPES = ("int8", "uint8")
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompressSettings:
     max_drop: float
     relative: bool  # whether max_drop is a share of the original's score
     goal: str
@@ -38,7 +38,7 @@ class Settings:
         pixel_range: tuple[float, float] | None = None,
         epochs: int = 2,
         budget: float | None = None,
-    ) -> "Settings":
+    ) -> "CompressSettings":
         if goal not in GOALS:
             raise CannotCompress(f"goal must be {' or '.join(GOALS)}, not {goal!r}")
         if io_dtype not in (None, *IO_DTYPES):

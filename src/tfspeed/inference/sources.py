@@ -17,17 +17,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.failures import first_line
-from tfspeed.inference import network
 from tfspeed.inference.errors import CannotCompress
-from tfspeed.inference.quantization_aware import is_quantization_aware
-from tfspeed.internals import infer_keras, keras_models
+from tfspeed.inference.surgery import network
+from tfspeed.inference.surgery.quantization_aware import is_quantization_aware
+from tfspeed.internals.keras import infer_keras, keras_models
 
 _BATCH = 32
 _EXPORT_IT = "With tf_keras, write it as a SavedModel, by model.export('folder'), and compress that folder"
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     name: str
     model: Any  # a Keras model, or a loaded SavedModel
     structure: Any  # a named TensorSpec for each input, nested as the model takes them
@@ -165,7 +165,7 @@ def declared_inputs(model: Any) -> Any:
     return [specs[name] for name in order] if set(order) == set(specs) else specs
 
 
-def as_source(name: str, model: Any, structure: Any) -> Source:
+def as_source(name: str, model: Any, structure: Any) -> SourceModel:
     specs = keras.tree.flatten(structure)
     if not isinstance(model, keras.Model):
         signature = _signature(model)
@@ -175,7 +175,7 @@ def as_source(name: str, model: Any, structure: Any) -> Source:
             outputs = signature(**{spec.name: x for spec, x in zip(specs, inputs, strict=True)})
             return [outputs[name] for name in names]
 
-        return Source(name, model, structure, names, call_signature, model)
+        return SourceModel(name, model, structure, names, call_signature, model)
 
     runs = model
     if infer_keras.functional(model) and any(map(network.is_half_precision, keras_models.all_layers(model))):
@@ -184,7 +184,7 @@ def as_source(name: str, model: Any, structure: Any) -> Source:
     def call(inputs: Sequence[Any]) -> list[Any]:
         return keras.tree.flatten(runs(keras.tree.pack_sequence_as(structure, inputs), training=False))
 
-    return Source(
+    return SourceModel(
         name, model, structure, _output_names(model, output_structure(model, structure)), call, runs
     )
 

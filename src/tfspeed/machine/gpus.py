@@ -40,7 +40,7 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Reading:
+class GpuReading:
     """Any of these may be missing: a MIG instance tells no use, and some boards tell no power."""
 
     percent: float | None = None
@@ -66,13 +66,13 @@ def driver() -> Iterator[Driver]:
     yield failure
 
 
-def read(gpu: Gpu) -> Reading:
+def read(gpu: Gpu) -> GpuReading:
     rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
     milliwatts = _asked(pynvml.nvmlDeviceGetPowerUsage, gpu.handle)
     # Under MIG, the memory and the processes of the whole GPU are told only to an administrator.
     parts = [instance.handle for instance in gpu.instances] or [gpu.handle]
     memories = [memory for memory in map(_memory, _one_for_each_memory(gpu)) if memory is not None]
-    return Reading(
+    return GpuReading(
         None if rates is None else rates.gpu,
         sum(memory.used for memory in memories) if memories else None,
         sum(memory.total for memory in memories) if memories else None,

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tfspeed.machine import gpus, visibility
 from tfspeed.machine.samples import GpuSample, Sample
-from tfspeed.report.timeline import GpuState, GpuUse, Limit, Timeline
+from tfspeed.report.parts.timeline import GpuState, GpuUse, Limit, Timeline
 
 Kind = TypeVar("Kind", bound=Timeline)
 

@@ -15,7 +15,7 @@ _CONTEXT_BYTES = 100_000_000  # less than any CUDA program takes
 
 @dataclass(frozen=True)
 class GpuSample:
-    reading: gpus.Reading
+    reading: gpus.GpuReading
     ours: bool  # whether the job holds it
 
 

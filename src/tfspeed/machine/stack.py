@@ -52,7 +52,7 @@ class Installation:
 
 
 @dataclass(frozen=True)
-class Stack:
+class SystemInfo:
     cpu: str
     features: frozenset[str]
     allowed_cores: int
@@ -68,11 +68,11 @@ class Stack:
     platform: str = sys.platform
 
 
-def survey() -> Stack:
+def survey() -> SystemInfo:
     with gpus.driver() as driver:
         visible = tuple(gpu.index for gpu in visibility.visible(driver.gpus))
     cores = cpu.allowed_cores()
-    return Stack(
+    return SystemInfo(
         cpu.name(),
         cpu.features(),
         len(cores),

@@ -14,8 +14,8 @@ from tfspeed.machine.cpu import allowed_cores
 from tfspeed.records.images import Prepared, Unusable, prepare_all
 from tfspeed.records.manifest import Field
 from tfspeed.records.options import Options
-from tfspeed.records.sources.source import Row, Source
-from tfspeed.report.pack import Note
+from tfspeed.records.sources.source import PackSource, Row
+from tfspeed.report.parts.pack import Note
 
 # Finished tasks wait in memory, so those of whole photos are short.
 _RESIZED_IN_A_TASK, _WHOLE_IN_A_TASK = 16, 4
@@ -30,7 +30,7 @@ class Encoded:
 
 
 def encode_all(
-    rows: Iterator[Row | Note], source: Source, options: Options
+    rows: Iterator[Row | Note], source: PackSource, options: Options
 ) -> Generator[Encoded, None, None]:
     """In order. Images are prepared on every core, a few tasks ahead, since codecs let other threads run."""
     if not any(field.encoding == "image" for field in source.fields):
@@ -54,7 +54,7 @@ def encode_all(
         pool.shutdown(cancel_futures=True)
 
 
-def encode(rows: Sequence[Row | Note], source: Source, options: Options) -> list[Encoded]:
+def encode(rows: Sequence[Row | Note], source: PackSource, options: Options) -> list[Encoded]:
     pictures = [field for field in source.fields if field.encoding == "image"]
     files = [(row.values[field.name], field) for row in rows if isinstance(row, Row) for field in pictures]
     prepared = prepare_all(files, options, source.turn_upright)

@@ -14,10 +14,10 @@ from tfspeed.records.images import refusing_truncated_files
 from tfspeed.records.manifest import MANIFEST, Manifest, PackError, is_pack, read_manifest
 from tfspeed.records.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 from tfspeed.records.sources import arrays, folders, table, tfds
-from tfspeed.records.sources.source import Source, readable
+from tfspeed.records.sources.source import PackSource, readable
 from tfspeed.records.summary import note_groups, summary
 from tfspeed.records.verify import require_whole
-from tfspeed.report.pack import Packed
+from tfspeed.report.parts.pack import Packed
 from tfspeed.report.record import Report
 from tfspeed.report.terminal import Show, counting
 
@@ -128,7 +128,7 @@ def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, q
     return replace(packed, seconds=time.perf_counter() - start)
 
 
-def _write(source: Source, folder: Path, options: Options, recipe: str | None, show: Show) -> Packed:
+def _write(source: PackSource, folder: Path, options: Options, recipe: str | None, show: Show) -> Packed:
     import tensorflow as tf
 
     from tfspeed.records.savings import savings
@@ -157,7 +157,7 @@ def _write(source: Source, folder: Path, options: Options, recipe: str | None, s
     return replace(summary(folder, manifest, 0), resumed_after=resumed_after, savings=saved)
 
 
-def _source(given: Any, options: Options) -> Source:
+def _source(given: Any, options: Options) -> PackSource:
     if not isinstance(given, str | os.PathLike):
         import tensorflow as tf
 

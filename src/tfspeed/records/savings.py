@@ -10,14 +10,14 @@ import tensorflow as tf
 from tfspeed.records import images
 from tfspeed.records.examples import encode
 from tfspeed.records.options import Options
-from tfspeed.records.sources.source import Row, Source
+from tfspeed.records.sources.source import PackSource, Row
 from tfspeed.records.workspace import Progress
-from tfspeed.report.pack import Savings
+from tfspeed.report.parts.pack import Savings
 
 _SAMPLE, _LEAST_SAMPLE, _TURNS, _SECONDS = 8, 2, 2, 0.1
 
 
-def savings(source: Source, options: Options, progress: Progress) -> Savings:
+def savings(source: PackSource, options: Options, progress: Progress) -> Savings:
     timed, deadline = [], time.monotonic() + _SECONDS
     for row in itertools.islice(next(iter(source.splits.values())).rows(0), _SAMPLE):
         if isinstance(row, Row) and (seconds := _decode_seconds(row, source, options)):
@@ -28,7 +28,7 @@ def savings(source: Source, options: Options, progress: Progress) -> Savings:
     return Savings(progress.image_bytes_before, progress.image_bytes_after, len(timed), before, after)
 
 
-def _decode_seconds(row: Row, source: Source, options: Options) -> tuple[float, float] | None:
+def _decode_seconds(row: Row, source: PackSource, options: Options) -> tuple[float, float] | None:
     """As it came and as it is packed. None for a file that TensorFlow could not have read as it came."""
     pairs = [
         (tf.constant(images.contents(row.values[name])), tf.constant(image.data), tf.constant(image.size))

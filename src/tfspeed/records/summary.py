@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfspeed.records.manifest import Manifest, Structure
 from tfspeed.records.sources.source import readable
-from tfspeed.report.pack import NOTES_FILE, Note, NoteGroup, Packed, PackedField, PackedSplit
+from tfspeed.report.parts.pack import NOTES_FILE, Note, NoteGroup, Packed, PackedField, PackedSplit
 
 _NOTES_KEPT, _NAMES_SHOWN = 100, 6
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tfspeed.records.manifest import PackError, Shard, read_manifest
-from tfspeed.report.pack import DamagedShard, Verified
+from tfspeed.report.parts.pack import DamagedShard, Verified
 
 _NAMED = 5
 

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from tfspeed.atomic import replacing
 from tfspeed.records import tfds_files
 from tfspeed.records.manifest import MANIFEST, WORKSPACE, Manifest, PackError, Shard, read_manifest
-from tfspeed.report.pack import NOTES_FILE, Note
+from tfspeed.report.parts.pack import NOTES_FILE, Note
 
 _VERSION = 1
 _FRAME = 16  # the bytes of length and checksums around each record

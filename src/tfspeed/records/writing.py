@@ -16,16 +16,16 @@ from tfspeed.records import tfds_files
 from tfspeed.records.examples import Encoded, encode_all
 from tfspeed.records.manifest import Field, Manifest, Shard, write_manifest
 from tfspeed.records.options import Options
-from tfspeed.records.sources.source import Source
+from tfspeed.records.sources.source import PackSource
 from tfspeed.records.verify import checksum
 from tfspeed.records.workspace import Progress, Workspace, make_room
-from tfspeed.report.pack import NOTES_FILE, Note
+from tfspeed.report.parts.pack import NOTES_FILE, Note
 from tfspeed.report.terminal import Show
 
 SAVE_SECONDS = 1.0
 
 
-def write_split(workspace: Workspace, source: Source, split: str, options: Options, show: Show) -> None:
+def write_split(workspace: Workspace, source: PackSource, split: str, options: Options, show: Show) -> None:
     progress, length = workspace.progress, source.splits[split].length
     if split in progress.finished:
         return
@@ -65,7 +65,7 @@ def write_split(workspace: Workspace, source: Source, split: str, options: Optio
     workspace.save_with_empty_spool()
 
 
-def publish(pack: Path, workspace: Path, progress: Progress, source: Source, shuffled: bool) -> Manifest:
+def publish(pack: Path, workspace: Path, progress: Progress, source: PackSource, shuffled: bool) -> Manifest:
     """The manifest goes first and comes last, so the folder is never a mixture that looks whole."""
     written = {split: shards for split, shards in progress.shards.items() if shards}
     splits = {

@@ -8,8 +8,8 @@ import jinja2
 
 from tfspeed.report import plots, wording
 from tfspeed.report.blocks import Block, Plot, Waterfall
+from tfspeed.report.parts.timeline import Timeline
 from tfspeed.report.record import PipelineRecord, Report
-from tfspeed.report.timeline import Timeline
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -60,13 +60,13 @@ def _verdicts(report: Report) -> list[str]:
     return [wording.sentence(verdict) for verdict in said]
 
 
-def _listings(record: PipelineRecord) -> dict[str, list[wording.Stage]]:
+def _listings(record: PipelineRecord) -> dict[str, list[wording.StageRow]]:
     if listed := wording.listings(record):
         return listed
     described = {"As written": record.before}
     if record.after != record.before:
         described["Rewritten"] = record.after
-    return {title: [wording.Stage(label) for label in _labels(text)] for title, text in described.items()}
+    return {title: [wording.StageRow(label) for label in _labels(text)] for title, text in described.items()}
 
 
 def _labels(pipeline: str) -> Iterator[str]:

@@ -17,16 +17,6 @@ Bottleneck = Literal["input", "model", "balanced"]
 
 
 @dataclass(frozen=True)
-class Place:
-    file: str
-    line: int
-
-
-def file_and_line(place: Place | None) -> tuple[str | None, int | None]:
-    return (None, None) if place is None else (place.file, place.line)
-
-
-@dataclass(frozen=True)
 class Decision:
     """A rewrite was kept, rejected by a check or a measurement, or declined by analysis."""
 

@@ -133,7 +133,7 @@ def _pipeline(record: PipelineRecord) -> Iterator[RenderableType]:
         yield _decisions("rewrite", record.decisions)
 
 
-def _stage(stage: wording.Stage) -> Iterator[Text]:
+def _stage(stage: wording.StageRow) -> Iterator[Text]:
     indent = "  " * (stage.depth + 1)
     label = _text(indent + stage.label, "bold red" if stage.hot else "")
     if share := wording.share_of_work(stage):

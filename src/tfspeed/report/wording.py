@@ -23,23 +23,23 @@ _BOUND = {
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceRow:
     how: str
     place: str
     source: str
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageRow:
     label: str
     depth: int = 0
-    lines: tuple[Line, ...] = ()
+    lines: tuple[SourceRow, ...] = ()
     share: float | None = None
     hot: bool = False
 
 
 @dataclass(frozen=True)
-class Step:
+class WaterfallBar:
     """One bar of a waterfall. Its ends are shares of the longest time."""
 
     label: str
@@ -106,7 +106,7 @@ def _was_changed(record: PipelineRecord) -> bool:
     return record.after != record.before or any(d.outcome == "kept" for d in record.decisions)
 
 
-def listings(record: PipelineRecord) -> dict[str, list[Stage]]:
+def listings(record: PipelineRecord) -> dict[str, list[StageRow]]:
     """By title. Empty where the record lists no stages."""
     found = {"As written": _stages(record.stages_before)} if record.stages_before else {}
     if found and record.stages_after and record.stages_after != record.stages_before:
@@ -114,25 +114,25 @@ def listings(record: PipelineRecord) -> dict[str, list[Stage]]:
     return found
 
 
-def _stages(stages: Sequence[ListedStage]) -> list[Stage]:
+def _stages(stages: Sequence[ListedStage]) -> list[StageRow]:
     # Where a cut falls inside a line, its ops tell which part runs where.
     parts = collections.Counter((line.file, line.line) for stage in stages for line in stage.lines)
     hottest = max(stages, key=lambda stage: stage.share or 0)
 
-    def lines(stage: ListedStage) -> Iterator[Line]:
+    def lines(stage: ListedStage) -> Iterator[SourceRow]:
         for line in stage.lines:
             only = f"  # only {', '.join(line.ops)}" if parts[line.file, line.line] > 1 else ""
-            yield Line(line.how, place(line.file, line.line), line.source + only)
+            yield SourceRow(line.how, place(line.file, line.line), line.source + only)
 
     return [
-        Stage(
+        StageRow(
             stage.label, stage.depth, tuple(lines(stage)), stage.share, stage is hottest and bool(stage.share)
         )
         for stage in stages
     ]
 
 
-def share_of_work(stage: Stage) -> str:
+def share_of_work(stage: StageRow) -> str:
     if stage.share is None:
         return ""
     return f"{stage.share:.0%} of the work{': the hot stage' if stage.hot else ''}"
@@ -156,11 +156,11 @@ def gains(record: PipelineRecord) -> Waterfall | None:
     return Waterfall(f"What each change gained: {record.use}", tuple(steps), note)
 
 
-def steps(waterfall: Waterfall) -> list[Step]:
+def steps(waterfall: Waterfall) -> list[WaterfallBar]:
     times = [seconds for _, seconds in waterfall.steps]
     longest = max(times, default=0) or 1
     return [
-        Step(
+        WaterfallBar(
             label,
             units.duration(after),
             f"{before / after:.2f}x" if number and after else "",

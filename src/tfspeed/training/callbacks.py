@@ -12,11 +12,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import training as internals
-from tfspeed.internals.keras_models import overrides
-from tfspeed.models.state import optimizers_of
-from tfspeed.training.progressive import Progressive
+from tfspeed.adapters.state import optimizers_of
+from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import overrides
+from tfspeed.refusal import Refusal
+from tfspeed.training.recipes.progressive import Progressive
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
@@ -41,21 +41,21 @@ def listed(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
 
 
 def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
-    """Raises Rejected where the train function cannot be stood in for."""
+    """Raises Refusal where the train function cannot be stood in for."""
     if keras.backend.backend() != "tensorflow":
-        raise Rejected("other-backend", f"Keras is running on {keras.backend.backend()}")
+        raise Refusal("other-backend", f"Keras is running on {keras.backend.backend()}")
     if not internals.is_supported():
-        raise Rejected("old-keras", "tuning the step needs Keras 3.7 or later")
+        raise Refusal("old-keras", "tuning the step needs Keras 3.7 or later")
     if not model.compiled:
-        raise Rejected("not-compiled", "the model has not been compiled")
+        raise Refusal("not-compiled", "the model has not been compiled")
     if internals.has_strategy(model):
-        raise Rejected("distributed", "the model trains under a tf.distribute strategy")
+        raise Refusal("distributed", "the model trains under a tf.distribute strategy")
     if model.run_eagerly or tf.config.functions_run_eagerly():
-        raise Rejected("eager", "the script runs its steps eagerly")
+        raise Refusal("eager", "the script runs its steps eagerly")
     if overrides(model, keras.Model, "make_train_function") or replaces_train_function(model, arguments):
-        raise Rejected("own-function", "the script makes its own train function")
+        raise Refusal("own-function", "the script makes its own train function")
     if isinstance(arguments.get("callbacks"), keras.callbacks.CallbackList):
-        raise Rejected("own-callback-list", "the script passes a CallbackList of its own")
+        raise Refusal("own-callback-list", "the script passes a CallbackList of its own")
 
 
 def replaces_train_function(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
@@ -66,9 +66,9 @@ def replaces_train_function(model: keras.Model, arguments: Mapping[str, Any]) ->
 
 
 def require_single_steps(model: keras.Model) -> None:
-    """Raises Rejected. Watching a step alone takes another trace, in which seeded draws would start anew."""
+    """Raises Refusal. Watching a step alone takes another trace, in which seeded draws would start anew."""
     if model.steps_per_execution != 1:
-        raise Rejected("own-setting", _own_grouping(model))
+        raise Refusal("own-setting", _own_grouping(model))
 
 
 def _own_grouping(model: keras.Model) -> str:

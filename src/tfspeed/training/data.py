@@ -10,15 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import datasets, iterators, keras_models, resources, selfcheck
-from tfspeed.models import feeds
-from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.barriers import may_write_files
-from tfspeed.pipeline.facts import batch_size, written_variables
-from tfspeed.pipeline.lift import lift
-from tfspeed.pipeline.lower import lower
-from tfspeed.pipeline.stages import Shuffle, Stage, walk
+from tfspeed.adapters import feeds
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.compiler.analysis.barriers import may_write_files
+from tfspeed.compiler.analysis.facts import batch_size, written_variables
+from tfspeed.compiler.backend.lower import lower
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import Shuffle, Stage, walk
+from tfspeed.internals.data import datasets, iterators, selfcheck
+from tfspeed.internals.graph import resources
+from tfspeed.internals.keras import keras_models
+from tfspeed.refusal import Refusal
 
 ARRAYS = ("x", "y", "sample_weight")
 
@@ -28,7 +30,7 @@ def borrowed(data: Any, root: Stage | None = None) -> Iterator[Any]:
     """The same examples, fully shuffled, to train on without moving a dataset's own shuffles and seeds on.
 
     Unlike a probe, it runs the Python stages, and fills a cache in memory. It writes no cache file,
-    and raises Rejected where one cannot be left out. `root` is the dataset's rewritten form, if it has one.
+    and raises Refusal where one cannot be left out. `root` is the dataset's rewritten form, if it has one.
     """
     if not isinstance(data, tf.data.Dataset):
         yield feeds.copied(data) if isinstance(data, keras.utils.PyDataset) else data
@@ -37,7 +39,7 @@ def borrowed(data: Any, root: Stage | None = None) -> Iterator[Any]:
     lifted = lift(data)
     root = detached(root or lifted.root)
     if any(map(may_write_files, walk(root))):
-        raise Rejected("side-effects", "a trial would write the pipeline's files")
+        raise Refusal("side-effects", "a trial would write the pipeline's files")
     handles = filter(resources.is_variable, written_variables(lifted.root).values())
     values = [(handle, resources.copy_variable(handle)) for handle in handles]
     try:
@@ -138,7 +140,7 @@ def merged(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
     if count == 1:
         return dataset
     if not has_steady_shapes(dataset.element_spec):
-        raise Rejected("varying-shapes", "batches of different shapes cannot be joined")
+        raise Refusal("varying-shapes", "batches of different shapes cannot be joined")
 
     def with_length(*parts: Any) -> Any:
         batch = parts if type(dataset.element_spec) is tuple else parts[0]
@@ -161,7 +163,7 @@ def with_threads(dataset: tf.data.Dataset, threads: int) -> tf.data.Dataset:
 
 
 def growth_to(size: int, arguments: Mapping[str, Any], assumed: int) -> float:
-    """Of the batches. `assumed` is their size where a pipeline does not show it. Raises Rejected."""
+    """Of the batches. `assumed` is their size where a pipeline does not show it. Raises Refusal."""
     x = arguments.get("x")
     if keras_models.is_arrays(x):
         return size / batch_size_of(arguments)
@@ -169,12 +171,12 @@ def growth_to(size: int, arguments: Mapping[str, Any], assumed: int) -> float:
         raise _own_batches(x)
     written = batch_size_in(lift(x).root) or assumed
     if not written or size % written:
-        raise Rejected("own-batches", f"batch_size must be a multiple of the pipeline's {written or 'own'}")
+        raise Refusal("own-batches", f"batch_size must be a multiple of the pipeline's {written or 'own'}")
     return size / written
 
 
-def _own_batches(x: Any) -> Rejected:
-    return Rejected("own-batches", f"a {type(x).__name__} makes its own batches")
+def _own_batches(x: Any) -> Refusal:
+    return Refusal("own-batches", f"a {type(x).__name__} makes its own batches")
 
 
 def with_larger_batches(call: ModelCall, growth: float) -> ModelCall:

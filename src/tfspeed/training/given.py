@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import keras_models
-from tfspeed.models import state
+from tfspeed.adapters import state
+from tfspeed.internals.keras import keras_models
+from tfspeed.refusal import Refusal
 from tfspeed.training import callbacks, data
 
 
@@ -34,7 +34,7 @@ def fit_arguments(function: str, model: keras.Model, arguments: Mapping[str, Any
 def as_value_error(function: str) -> Iterator[None]:
     try:
         yield
-    except Rejected as refusal:
+    except Refusal as refusal:
         raise ValueError(f"tfspeed.{function} cannot go on: {refusal}") from None
 
 

@@ -11,19 +11,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters.calls import ModelCall, epochs_of
+from tfspeed.autotune import search as pipelines
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment.budget import Budget
-from tfspeed.models.calls import ModelCall, epochs_of
-from tfspeed.pipeline import search as pipelines
-from tfspeed.pipeline.reader import Reader
-from tfspeed.pipeline.settings import DEFAULT_BUDGET, Settings
+from tfspeed.report.parts.training import checked_price
 from tfspeed.report.record import Decision, PipelineRecord, Report
-from tfspeed.report.training import checked_price
-from tfspeed.training import given, moves, plan_file
-from tfspeed.training.bench import bench_for
-from tfspeed.training.plan import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
-from tfspeed.training.planned import Planned, Rewritten
-from tfspeed.training.search import Search
-from tfspeed.training.target import Wish
+from tfspeed.settings import DEFAULT_BUDGET, Settings
+from tfspeed.training import given
+from tfspeed.training.plan import plan_file
+from tfspeed.training.plan.apply import Planned, Rewritten
+from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
+from tfspeed.training.recipes.target import Wish
+from tfspeed.training.search import moves
+from tfspeed.training.search.bench import bench_for
+from tfspeed.training.search.tuning import Search
 
 _NEEDS_PROCESS = ("needs-process", "it is fixed once TensorFlow has started; `tfspeed tune SCRIPT` tries it")
 
@@ -88,7 +90,7 @@ def tune(
     seconds, fast = Budget(settings.budget), Rewritten(ModelCall("fit", model, written))
     records: tuple[PipelineRecord, ...] = ()
     if isinstance(dataset, tf.data.Dataset):
-        reader = Reader("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
+        reader = AccessPattern("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
         outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), reader)
         records = (outcome.record,)
         if outcome.dataset is not dataset:

@@ -19,17 +19,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.atomic import replacing
-from tfspeed.cluster import batches
-from tfspeed.cluster.callbacks import WRITERS, InStep
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.recovery import backup_files, callback_files
 from tfspeed.cluster.recovery.callback_state import CallbackState
 from tfspeed.cluster.recovery.epoch_sums import EpochSums, alike, differing
 from tfspeed.cluster.recovery.identity import Identity, step_digest
-from tfspeed.cluster.team import Team
-from tfspeed.internals import distribute_trainer, graphs
+from tfspeed.cluster.replicas.callbacks import WRITERS, InStep
+from tfspeed.cluster.transport import batches
+from tfspeed.cluster.transport.team import Team
+from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
-from tfspeed.training.stepper import plain
+from tfspeed.training.step.stepper import plain
 
 # Past epochs' input is read again for this long at most. After that, only their shuffles are moved on.
 _MOST_REREADING_SECONDS = 120.0

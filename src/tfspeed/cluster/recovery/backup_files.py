@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 
 from tfspeed.atomic import replacing
-from tfspeed.cluster.job import Job
+from tfspeed.cluster.job import LaunchJob
 
 FORMAT_VERSION = 1
 _INDEX, _FITS = "tfspeed-job.json", "tfspeed-fit-*.npz"
@@ -29,7 +29,7 @@ def new_seed() -> int:
     return secrets.randbits(32)
 
 
-def open_folder(folder: Path, job: Job) -> int:
+def open_folder(folder: Path, job: LaunchJob) -> int:
     """The job's seed: that of its unfinished run, if the folder holds one. Raises ValueError."""
     command = hashlib.sha256(json.dumps([job.script, job.arguments, sorted(job.allow)]).encode()).hexdigest()
     index = folder / _INDEX

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.cluster.recovery import user_code
-from tfspeed.internals import distribute_trainer
+from tfspeed.internals.distribute import distribute_trainer
 
 # Something larger that a callback names at the start is data, and no record of the training.
 _MOST_ITEMS = 10_000

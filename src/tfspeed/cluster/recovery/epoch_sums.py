@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.cluster import batches
+from tfspeed.cluster.transport import batches
 
 # As a share of the sum of the magnitudes. A rewritten pipeline may round its floats differently.
 _ROUNDING, _EXACT = 1e-5, 1e-11

@@ -12,12 +12,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.adapters.calls import ModelCall, is_dataset
+from tfspeed.adapters.step_effects import nodes_of
 from tfspeed.cluster.recovery import user_code
 from tfspeed.cluster.recovery.sources import Sources, spelled
-from tfspeed.cluster.tracing import Traced
+from tfspeed.cluster.replicas.tracing import TracedStep
 from tfspeed.messages import say
-from tfspeed.models.calls import ModelCall, is_dataset
-from tfspeed.models.step_effects import nodes_of
 from tfspeed.training.callbacks import listed
 
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
@@ -67,7 +67,7 @@ class Identity:
         return next(changed, None)
 
 
-def step_digest(traced: Traced) -> str:
+def step_digest(traced: TracedStep) -> str:
     """Hash the ops and constants of a step, among them the loss and the optimizer's settings."""
     return _digest(sorted({spelled(node) for _, node in nodes_of(traced.graph)}))
 

@@ -17,12 +17,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.adapters.calls import is_dataset
+from tfspeed.adapters.step_effects import nodes_of
 from tfspeed.cluster.recovery import user_code
-from tfspeed.diagnosis import live
-from tfspeed.internals import datasets, distribute_start, python_calls, resources
-from tfspeed.models.calls import is_dataset
-from tfspeed.models.step_effects import nodes_of
-from tfspeed.pipeline.graph import families
+from tfspeed.compiler.ir import families
+from tfspeed.diagnosis import live_objects
+from tfspeed.internals.data import datasets
+from tfspeed.internals.distribute import distribute_start
+from tfspeed.internals.graph import python_calls, resources
 
 # Files beyond these are known by their size and time, so that copying them counts as a change.
 _MOST_BYTES_READ, _MOST_FILES_READ = 1 << 30, 20_000
@@ -146,7 +148,7 @@ class Sources:
             if resources.is_variable(tensor):
                 return _all([resources.copy_variable(tensor)], True)
             # Only the table knows its types, and exporting it with others aborts the process.
-            for table in live.instances(tf.lookup.StaticHashTable):
+            for table in live_objects.instances(tf.lookup.StaticHashTable):
                 if table.resource_handle is tensor:
                     self._update(
                         sorted(zip(*(column.numpy().tolist() for column in table.export()), strict=True))

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeGuard
 
-from tfspeed.pipeline.places import is_users
-from tfspeed.pipeline.python_loaders.reach import is_users_module
+from tfspeed.compiler.ir.places import is_users
+from tfspeed.runtime.loaders.reach import is_users_module
 
 
 def is_function(value: object) -> TypeGuard[FunctionType]:

@@ -10,16 +10,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.diagnosis import live
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.compiler.ir.places import is_users, place_in_stack
+from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.read import finding
-from tfspeed.internals import graphs, keras_models
 from tfspeed.internals.frames import is_autographs
-from tfspeed.internals.keras_models import KERAS_BATCH_SIZE
-from tfspeed.models.calls import ModelCall
-from tfspeed.pipeline.places import is_users, place_in_stack
+from tfspeed.internals.graph import graphs
+from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
+from tfspeed.place import Place
 from tfspeed.report import units
-from tfspeed.report.record import Finding, Place
+from tfspeed.report.record import Finding
 
 # Fewer could be one call for each of a few examples, folds or shapes.
 _MANY_PREDICTS, _MANY_TRACES, _MANY_FUNCTIONS, _MANY_EAGER_STEPS = 10, 5, 12, 5
@@ -87,7 +89,7 @@ class Habits:
         if count == _MANY_EAGER_STEPS and tf.executing_eagerly():
             yield steps.eager_step(place_in_stack(graphs.current_stack()), "Put the step in a tf.function.")
         if count == 1 and keras.config.dtype_policy().compute_dtype == "float16" and not _is_keras_step():
-            wrapped = bool(live.instances(keras.optimizers.LossScaleOptimizer))
+            wrapped = bool(live_objects.instances(keras.optimizers.LossScaleOptimizer))
             code = [(frame.f_code, frame.f_globals) for frame in frames[:2]]
             yield from steps.unscaled_step(code, wrapped, place_in_stack(graphs.current_stack()))
 

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from tfspeed.diagnosis import live
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Stage, walk
+from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import flow
 from tfspeed.diagnosis.findings.read import Read, finding, line_of, mention
-from tfspeed.internals import graphs, keras_models, resources
-from tfspeed.pipeline.facts import batch_size
-from tfspeed.pipeline.graph import families
-from tfspeed.pipeline.graph.ir import Function, Op
-from tfspeed.pipeline.places import place_of_op
-from tfspeed.pipeline.stages import Map, Stage, walk
+from tfspeed.internals.graph import graphs, resources
+from tfspeed.internals.keras import keras_models
 from tfspeed.report.record import Finding
 
 
@@ -107,7 +108,7 @@ def _seeds_of_ops(function: Function) -> list[object]:
 
 def _seeds_of_layers(function: Function) -> list[object]:
     handles = {id(handle) for handle in function.captures if resources.is_seed_variable(handle)}
-    layers = live.instances(keras.Layer) if handles else ()
+    layers = live_objects.instances(keras.Layer) if handles else ()
     return [
         layer.seed
         for layer in layers

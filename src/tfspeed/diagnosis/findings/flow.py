@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from tfspeed.pipeline.graph import families
-from tfspeed.pipeline.graph.effects import DRAWS_IN_ORDER, Effect, effect_of
-from tfspeed.pipeline.graph.ir import Function, Op, Value
-from tfspeed.pipeline.places import is_users
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, Effect, effect_of
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir.places import is_users
 
 
 def reached(

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from tfspeed.compiler.analysis.barriers import is_cache
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Stage, label, walk
 from tfspeed.diagnosis.findings import flow
 from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of, mention
-from tfspeed.pipeline.barriers import is_cache
-from tfspeed.pipeline.facts import batch_size
-from tfspeed.pipeline.graph.ir import Op
-from tfspeed.pipeline.places import place_of_op
-from tfspeed.pipeline.stages import Map, Stage, label, walk
 from tfspeed.report.record import Finding
 
 

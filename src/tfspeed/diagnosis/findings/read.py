@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tfspeed.compiler.ir.places import place_in_stack
+from tfspeed.compiler.ir.stages import Opaque, Shuffle, Stage, walk
 from tfspeed.diagnosis import origins
-from tfspeed.internals import datasets
-from tfspeed.pipeline.places import place_in_stack
-from tfspeed.pipeline.stages import Opaque, Shuffle, Stage, walk
-from tfspeed.report.record import Finding, Place, file_and_line
+from tfspeed.internals.data import datasets
+from tfspeed.place import Place, file_and_line
+from tfspeed.report.record import Finding
 
 
 @dataclass(frozen=True)

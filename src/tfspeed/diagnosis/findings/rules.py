@@ -6,15 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.adapters.calls import epochs_of
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.frontend.lift import lift
 from tfspeed.diagnosis.findings import draws, frozen, sorted_labels, sources, splits, steps
 from tfspeed.diagnosis.findings.read import Read
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.experiment.engine import Rejected
-from tfspeed.internals import keras_models, selfcheck
-from tfspeed.models.calls import epochs_of
-from tfspeed.pipeline.facts import batch_size
-from tfspeed.pipeline.lift import lift
-from tfspeed.report.record import Finding, Place
+from tfspeed.internals.data import selfcheck
+from tfspeed.internals.keras import keras_models
+from tfspeed.place import Place
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Finding
 
 _OF_THE_GRAPH = (
     frozen.frozen_augmentation,
@@ -33,7 +35,7 @@ _MOST_SECONDS = 10
 class Examiner:
     """Remembers just enough to see a fault that spans two datasets."""
 
-    _cuts: list[splits.Cut] = field(default_factory=list)
+    _cuts: list[splits.SplitSide] = field(default_factory=list)
 
     def dataset(
         self, dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool = True
@@ -66,7 +68,7 @@ class Examiner:
             for rule in _OF_THE_DATA:
                 try:
                     found.extend(rule(read))
-                except Rejected:
+                except Refusal:
                     continue  # There is nothing to read.
 
         if read.trains:

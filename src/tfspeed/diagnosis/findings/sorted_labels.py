@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.autotune.probe import Prober, holding, size_of
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
 from tfspeed.diagnosis.findings.read import Read, finding
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals import datasets
-from tfspeed.internals.datasets import Element
-from tfspeed.pipeline import barriers
-from tfspeed.pipeline.facts import batch_size
-from tfspeed.pipeline.probe import Prober, holding, size_of
-from tfspeed.pipeline.stages import Batch, Filter, Map, Shuffle, Stage, walk
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Element
 from tfspeed.report.record import Finding
 
 _PAIRS, _LEAST_PAIRS = 40, 16

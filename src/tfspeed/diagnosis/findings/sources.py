@@ -10,18 +10,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.effects import OBSERVABLE, function_effect
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Stage, mapped, walk
 from tfspeed.diagnosis.findings.read import Read, finding
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals import datasets
-from tfspeed.pipeline import barriers
-from tfspeed.pipeline.graph import edit
-from tfspeed.pipeline.graph.effects import OBSERVABLE, function_effect
-from tfspeed.pipeline.graph.ir import Function, Op
-from tfspeed.pipeline.places import place_of_op
-from tfspeed.pipeline.probe import Prober
-from tfspeed.pipeline.stages import Map, Stage, mapped, walk
+from tfspeed.internals.data import datasets
+from tfspeed.place import Place
 from tfspeed.report import units
-from tfspeed.report.record import Finding, Place
+from tfspeed.report.record import Finding
 
 _MANY_FILES, _SMALL_FILE, _FILES_TO_LOOK_AT = 1000, 250_000, 32
 _FAR_LARGER = 4  # in pixels

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tfspeed.diagnosis import live
+from tfspeed.compiler.analysis.barriers import is_cache
+from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of
-from tfspeed.internals import datasets
-from tfspeed.pipeline.barriers import is_cache
-from tfspeed.pipeline.stages import Stage, walk
+from tfspeed.internals.data import datasets
 from tfspeed.report.record import Finding
 
 _CUTS = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
@@ -17,7 +17,7 @@ _MOST_PEEKED = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class SplitSide:
     """One side of what may be a split."""
 
     name: str
@@ -28,7 +28,7 @@ class Cut:
     def is_a_peek(self) -> bool:
         return self.name == "take" and 0 <= self.numbers[0] <= _MOST_PEEKED
 
-    def complements(self, other: "Cut", both_are_read: bool) -> bool:
+    def complements(self, other: "SplitSide", both_are_read: bool) -> bool:
         """A `take` that is not known to be read may be a peek, unless it ends where the `skip` does."""
         if self.source is not other.source:
             return False
@@ -39,7 +39,7 @@ class Cut:
         )
 
 
-def cuts_of(read: Read) -> dict[Cut, Stage]:
+def cuts_of(read: Read) -> dict[SplitSide, Stage]:
     """Each with the shuffle that undoes it."""
     found = {}
     for stage in walk(read.root):
@@ -49,11 +49,11 @@ def cuts_of(read: Read) -> dict[Cut, Stage]:
     return found
 
 
-def leaking_split(read: Read, earlier: Sequence[Cut] = ()) -> Iterator[Finding]:
+def leaking_split(read: Read, earlier: Sequence[SplitSide] = ()) -> Iterator[Finding]:
     """`earlier` are the cuts of the datasets that the job has read before."""
     if not (cuts := cuts_of(read)):
         return
-    existing = list(filter(None, map(_cut, live.instances(tf.data.Dataset))))
+    existing = list(filter(None, map(_cut, live_objects.instances(tf.data.Dataset))))
     for cut, shuffle in cuts.items():
         other = next((other for other in earlier if cut.complements(other, not cut.is_a_peek)), None)
         if other := other or next((other for other in existing if cut.complements(other, False)), None):
@@ -69,13 +69,13 @@ def leaking_split(read: Read, earlier: Sequence[Cut] = ()) -> Iterator[Finding]:
             )
 
 
-def _cut(dataset: tf.data.Dataset) -> Cut | None:
+def _cut(dataset: tf.data.Dataset) -> SplitSide | None:
     if not any(name in type(dataset).__name__ for name in _CUTS) or not datasets.is_eager(dataset):
         return None
     parts = datasets.take_apart(dataset)
     if parts is None or parts.op not in _CUTS:
         return None
-    return Cut(
+    return SplitSide(
         _CUTS[parts.op], tuple(map(int, parts.arguments.values())), datasets.unwrapped(parts.inputs[0])
     )
 

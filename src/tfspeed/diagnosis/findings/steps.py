@@ -9,12 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters.state import optimizers_of
+from tfspeed.compiler.ir.places import is_users
 from tfspeed.diagnosis.findings.read import finding
 from tfspeed.diagnosis.findings.sources import oversized
-from tfspeed.internals.keras_models import all_layers
-from tfspeed.models.state import optimizers_of
-from tfspeed.pipeline.places import is_users
-from tfspeed.report.record import Finding, Place
+from tfspeed.internals.keras.keras_models import all_layers
+from tfspeed.place import Place
+from tfspeed.report.record import Finding
 
 _SCALING = re.compile(r"scale_loss|scaled_loss|loss_scal|dynamic_scale|unscale", re.IGNORECASE)
 _WIDTHS = ("units", "filters", "output_dim")

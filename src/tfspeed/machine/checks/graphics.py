@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import Line, faulty, fine
+from tfspeed.machine.checks.lines import CheckResult, faulty, fine
 from tfspeed.machine.gpus import Gpu
-from tfspeed.machine.stack import Stack
+from tfspeed.machine.stack import SystemInfo
 from tfspeed.report import units
 
 _OLDEST_CUDA = 12000  # that every supported TensorFlow needs
@@ -14,7 +14,7 @@ _ON_THE_CPU = "training runs on the CPU"
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT\d{3,4}\b")
 
 
-def driver(stack: Stack) -> Iterator[Line]:
+def driver(stack: SystemInfo) -> Iterator[CheckResult]:
     found = stack.driver
     if found.problem or (stack.nvidia_on_the_bus and not found.version):
         stale = "mismatch" in (found.problem or "")
@@ -40,7 +40,7 @@ def driver(stack: Stack) -> Iterator[Line]:
         yield fine("GPU driver", f"{found.version or 'of unknown version'}{cuda}")
 
 
-def seen_by_tensorflow(stack: Stack) -> Iterator[Line]:
+def seen_by_tensorflow(stack: SystemInfo) -> Iterator[CheckResult]:
     present, seen = len(stack.driver.gpus), stack.installation.gpus
     if seen is None:
         return
@@ -72,11 +72,11 @@ def seen_by_tensorflow(stack: Stack) -> Iterator[Line]:
         yield fine("GPUs", f"TensorFlow sees {seen}{hidden}", advice)
 
 
-def _visible(stack: Stack) -> list[Gpu]:
+def _visible(stack: SystemInfo) -> list[Gpu]:
     return [gpu for gpu in stack.driver.gpus if gpu.index in stack.visible_gpus]
 
 
-def _cure_for_unseen(stack: Stack) -> str:
+def _cure_for_unseen(stack: SystemInfo) -> str:
     if stack.platform == "win32":
         return "TensorFlow has no GPU build for Windows. Run it under WSL 2."
     if not stack.installation.cuda_build:
@@ -91,7 +91,7 @@ def _cure_for_unseen(stack: Stack) -> str:
     return f"TensorFlow's log has the reason: `TF_CPP_MIN_LOG_LEVEL=0 python -c '{listing}'`."
 
 
-def tensor_cores(stack: Stack) -> Iterator[Line]:
+def tensor_cores(stack: SystemInfo) -> Iterator[CheckResult]:
     for gpu in stack.driver.gpus:
         formats = _tensor_core_formats(gpu)
         cores = f"Tensor Cores for {', '.join(formats)}" if formats else "no Tensor Cores"
@@ -114,7 +114,7 @@ def _tensor_core_formats(gpu: Gpu) -> tuple[str, ...]:
     return ("float16", "bfloat16", "TF32") if gpu.capability >= (8, 0) else ("float16",)
 
 
-def persistence(stack: Stack) -> Iterator[Line]:
+def persistence(stack: SystemInfo) -> Iterator[CheckResult]:
     if off := [str(gpu.index) for gpu in stack.driver.gpus if gpu.persistent is False]:
         yield faulty(
             "Persistence",
@@ -127,7 +127,7 @@ def persistence(stack: Stack) -> Iterator[Line]:
         yield fine("Persistence", "on")
 
 
-def blocking_launches(stack: Stack) -> Iterator[Line]:
+def blocking_launches(stack: SystemInfo) -> Iterator[CheckResult]:
     if stack.driver.gpus and stack.environment.get("CUDA_LAUNCH_BLOCKING") == "1":
         yield faulty(
             "Launches",

@@ -3,21 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tfspeed.report.checkup import Check
+from tfspeed.report.parts.checkup import Check
 from tfspeed.report.record import Finding
 
 
 @dataclass(frozen=True)
-class Line:
+class CheckResult:
     check: Check
     finding: Finding | None = None
 
 
-def fine(topic: str, found: str, advice: str = "") -> Line:
-    return Line(Check(topic, found, advice))
+def fine(topic: str, found: str, advice: str = "") -> CheckResult:
+    return CheckResult(Check(topic, found, advice))
 
 
 def faulty(
     topic: str, code: str, *, cause: str, cost: str, cure: str, kind: Literal["wrong", "slow"] = "slow"
-) -> Line:
-    return Line(Check(topic, cause, finding=code), Finding(code, kind, None, None, cause, cost, cure))
+) -> CheckResult:
+    return CheckResult(Check(topic, cause, finding=code), Finding(code, kind, None, None, cause, cost, cure))

@@ -4,13 +4,13 @@ import re
 import signal
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import Line, faulty, fine
-from tfspeed.machine.stack import KERASES, PLATFORM_BUILDS, TENSORFLOWS, Stack
+from tfspeed.machine.checks.lines import CheckResult, faulty, fine
+from tfspeed.machine.stack import KERASES, PLATFORM_BUILDS, TENSORFLOWS, SystemInfo
 
 _OLDEST_TENSORFLOW = (2, 18)
 
 
-def tensorflow(stack: Stack) -> Iterator[Line]:
+def tensorflow(stack: SystemInfo) -> Iterator[CheckResult]:
     told = stack.installation
     if not (told.tensorflow and told.computes):
         if str(signal.strsignal(signal.SIGILL)) in (told.failure or ""):
@@ -39,7 +39,7 @@ def tensorflow(stack: Stack) -> Iterator[Line]:
         yield fine("TensorFlow", f"{told.tensorflow}, built {'with' if told.cuda_build else 'without'} CUDA")
 
 
-def clashes(stack: Stack) -> Iterator[Line]:
+def clashes(stack: SystemInfo) -> Iterator[CheckResult]:
     installed = stack.packages
     strays = [name for name in PLATFORM_BUILDS if installed.get(name) not in map(installed.get, TENSORFLOWS)]
     for library, names in (("TensorFlow", (*TENSORFLOWS, *strays)), ("Keras", KERASES)):
@@ -57,7 +57,7 @@ def clashes(stack: Stack) -> Iterator[Line]:
             )
 
 
-def keras(stack: Stack) -> Iterator[Line]:
+def keras(stack: SystemInfo) -> Iterator[CheckResult]:
     told = stack.installation
     backend = told.backend or stack.environment.get("KERAS_BACKEND") or "tensorflow"
     if not told.computes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import Line, faulty, fine
+from tfspeed.machine.checks.lines import CheckResult, faulty, fine
 from tfspeed.machine.cpu import BFLOAT16
-from tfspeed.machine.stack import Stack
+from tfspeed.machine.stack import SystemInfo
 from tfspeed.report import units
 
 _X86 = {
@@ -19,12 +19,12 @@ _NEED_ONEDNN = ("AVX-512", "VNNI", "bfloat16", "AMX")
 _UNCAPPED = ("ALL", "DEFAULT")
 
 
-def _has(stack: Stack) -> dict[str, bool]:
+def _has(stack: SystemInfo) -> dict[str, bool]:
     known = _X86 if "sse2" in stack.features else _ARM
     return {name: bool(stack.features & flags) for name, flags in known.items()}
 
 
-def instructions(stack: Stack) -> Iterator[Line]:
+def instructions(stack: SystemInfo) -> Iterator[CheckResult]:
     if not stack.features:
         yield fine("CPU", f"{stack.cpu}; this system does not tell its instructions")
         return
@@ -41,7 +41,7 @@ def instructions(stack: Stack) -> Iterator[Line]:
         yield fine("Build", f"its plain kernels do not use {', '.join(unused)}", advice)
 
 
-def onednn(stack: Stack) -> Iterator[Line]:
+def onednn(stack: SystemInfo) -> Iterator[CheckResult]:
     enabled = stack.installation.onednn
     if enabled is None:
         return
@@ -78,7 +78,7 @@ def onednn(stack: Stack) -> Iterator[Line]:
         yield fine("oneDNN", f"off, {why}", "To train on the CPU, time TF_ENABLE_ONEDNN_OPTS=1 too.")
 
 
-def cores(stack: Stack) -> Iterator[Line]:
+def cores(stack: SystemInfo) -> Iterator[CheckResult]:
     found = f"{stack.allowed_cores} logical, on {units.counted(stack.sockets, 'socket')}"
     if stack.quota is not None:
         found += f", with a quota of {stack.quota:g}"
@@ -86,7 +86,7 @@ def cores(stack: Stack) -> Iterator[Line]:
     yield fine("Cores", found, advice if stack.sockets > 1 else "")
 
 
-def threads(stack: Stack) -> Iterator[Line]:
+def threads(stack: SystemInfo) -> Iterator[CheckResult]:
     usable = stack.usable_cores
     # TensorFlow counts the cores of its affinity, and knows nothing of a quota.
     asked = _number(stack, "TF_NUM_INTRAOP_THREADS")
@@ -116,6 +116,6 @@ def threads(stack: Stack) -> Iterator[Line]:
         yield fine("Threads", f"{inside} inside an op, {between} between ops")
 
 
-def _number(stack: Stack, variable: str) -> int:
+def _number(stack: SystemInfo, variable: str) -> int:
     text = stack.environment.get(variable, "").strip()
     return int(text) if text.isdecimal() else 0

@@ -20,15 +20,15 @@ from tfspeed.records.sources.source import (
     MOST_CLASSES,
     SPLIT_NAMES,
     TRAINING_SPLITS,
+    PackSource,
     Row,
-    Source,
-    Split,
+    SourceSplit,
     identity_of,
     named_label,
     structure_of,
     tensor_field,
 )
-from tfspeed.report.pack import Note
+from tfspeed.report.parts.pack import Note
 
 _BLOCK_BYTES = 2**20
 _LABELS = ("y", "label", "labels")
@@ -50,7 +50,7 @@ class _Array:
         return self.member.removesuffix(".npy")
 
 
-def arrays(path: Path, options: Options) -> Source:
+def arrays(path: Path, options: Options) -> PackSource:
     options.allow_only("an .npz file", "label", "class_names")
     with _opened(path) as archive:
         found = [_header(archive, member) for member in archive.namelist()]
@@ -78,11 +78,11 @@ def arrays(path: Path, options: Options) -> Source:
     names = [field.name for field in fields]
     labels = [name for name in names if name.lower() in _LABELS and len(names) == 2]
     label = named_label(options.label, names) if options.label else labels[0] if len(labels) == 1 else None
-    return Source(
+    return PackSource(
         fields,
         structure_of(names, label),
         {
-            s: Split(members[names[0]].shape[0], partial(_rows, path, members))
+            s: SourceSplit(members[names[0]].shape[0], partial(_rows, path, members))
             for s, members in splits.items()
         },
         identity_of([path]),

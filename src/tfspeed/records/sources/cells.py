@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tfspeed.records.manifest import PackError
-from tfspeed.report.pack import Note
+from tfspeed.report.parts.pack import Note
 
 MARKS, _MINUS = ".,", "\u2212"
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")

@@ -8,16 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.internals import datasets as internals
+from tfspeed.internals.data import datasets as internals
 from tfspeed.records.manifest import Field, PackError, Structure
 from tfspeed.records.options import Options
-from tfspeed.records.sources.source import Row, Source, Split, tensor_field
-from tfspeed.report.pack import Note
+from tfspeed.records.sources.source import PackSource, Row, SourceSplit, tensor_field
+from tfspeed.report.parts.pack import Note
 
 _BLOCK_VALUES, _BLOCK_ROWS = 2**18, 256
 
 
-def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> Source:
+def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> PackSource:
     options.allow_only("a tf.data.Dataset")
     for name, dataset in splits.items():
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name) or name == "all":
@@ -32,7 +32,7 @@ def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> Source:
     if isinstance(first.element_spec, tuple) and all(f.shape and f.shape[0] is None for f in fields):
         why = "may be batched, and each element is one example. If so, call unbatch() first"
         notes.append(Note("noted", "looks-batched", "the dataset", why))
-    return Source(
+    return PackSource(
         fields,
         structure,
         {name: split_of(dataset) for name, dataset in splits.items()},
@@ -69,10 +69,10 @@ def flattened(dataset: tf.data.Dataset) -> tuple[Structure, tuple[Field, ...], t
     return structure, fields, flat
 
 
-def split_of(dataset: tf.data.Dataset) -> Split:
+def split_of(dataset: tf.data.Dataset) -> SourceSplit:
     length = int(dataset.cardinality())
     _, fields, flat = flattened(dataset)
-    return Split(length if length >= 0 else None, partial(_rows, flat, fields))
+    return SourceSplit(length if length >= 0 else None, partial(_rows, flat, fields))
 
 
 def _taken_apart(value: Any, path: tuple[str, ...], tensors: dict[str, tf.Tensor]) -> Structure:

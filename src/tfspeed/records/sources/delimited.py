@@ -29,7 +29,7 @@ class BrokenQuote(PackError):
     """The file cannot be read with quotes around its cells."""
 
 
-class Line(NamedTuple):
+class TextRow(NamedTuple):
     number: int  # where the row starts
     cells: list[str]
     written: list[str]  # the file's own lines
@@ -52,7 +52,7 @@ def find_dialect(path: Path, options: Options) -> Dialect:
     return replace(dialect, quoted=quoted)
 
 
-def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Generator[Line, None, None]:
+def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Generator[TextRow, None, None]:
     """Every row that is not empty. Spaces around a cell go, unless they are inside its quotes.
 
     In a table of one column (`is_list`), programs write an empty cell as two quotes, and that is a row.
@@ -80,7 +80,7 @@ def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Ge
                     cells = [cell if f'"{cell}"' in whole else cell.strip() for cell in row]
                 is_row = any(cells) or (is_list and written[0].strip() == '""')
                 if is_row and not (number == 1 and _EXCEL_HINT.fullmatch(written[0])):
-                    yield Line(number, cells, written)
+                    yield TextRow(number, cells, written)
                 number, written = number + len(written), []
     except UnicodeError:
         raise PackError(
@@ -96,8 +96,8 @@ def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Ge
         ) from None
 
 
-def sample(dialect: Dialect, first_line: int) -> list[Line]:
-    found: list[Line] = []
+def sample(dialect: Dialect, first_line: int) -> list[TextRow]:
+    found: list[TextRow] = []
     with contextlib.closing(lines(dialect, strict=False)) as rows, contextlib.suppress(BrokenQuote):
         found += itertools.islice((row for row in rows if row.number >= first_line), _SAMPLE_ROWS)
     return found
@@ -123,7 +123,7 @@ def _separator(dialect: Dialect, options: Options) -> str:
     )
 
 
-def _regular_rows(rows: list[Line]) -> int:
+def _regular_rows(rows: list[TextRow]) -> int:
     """How many rows have the commonest number of cells, if most rows below any title are cut at all."""
     widths = list(itertools.dropwhile(lambda width: width == 1, (len(row.cells) for row in rows)))
     cut = [width for width in widths if width > 1]
@@ -162,7 +162,7 @@ def _is_quoted(dialect: Dialect, first_line: int) -> bool:
     return True
 
 
-def _is_whole_without_quotes(row: Line, separator: str, width: int) -> bool:
+def _is_whole_without_quotes(row: TextRow, separator: str, width: int) -> bool:
     """Whether quotes have joined what would otherwise be complete rows."""
     plain = [text.split(separator) for text in row.written if text.strip()]
     if any(len(cells) != width for cells in plain) or (len(plain) == 1 and len(row.cells) == width):

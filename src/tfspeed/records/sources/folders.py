@@ -16,20 +16,20 @@ from tfspeed.records.sources.source import (
     NO_LABEL,
     SPLIT_NAMES,
     TRAINING_SPLITS,
+    PackSource,
     Row,
-    Source,
-    Split,
+    SourceSplit,
     identity_of,
     image_field,
     readable,
     tensor_field,
 )
-from tfspeed.report.pack import Note
+from tfspeed.report.parts.pack import Note
 
 _FILE = tensor_field("file", "string", ())
 
 
-def class_folders(root: Path, options: Options) -> Source:
+def class_folders(root: Path, options: Options) -> PackSource:
     options.allow_only("a folder of images", "resize", "channels", "quality")
     notes: list[Note] = []
     splits = _by_split(_image_files(root, notes), notes)
@@ -40,7 +40,7 @@ def class_folders(root: Path, options: Options) -> Source:
 
     found = {class_of(file, split) for split, files in splits.items() for file in files} - {None}
     if not found:
-        return Source(
+        return PackSource(
             (image_field("image", options.channels), _FILE),
             "image",
             _splits(splits, lambda _split, file: _row(file, image=root / file), options),
@@ -76,7 +76,7 @@ def class_folders(root: Path, options: Options) -> Source:
     def row(split: str, file: str) -> Row:
         return _row(file, image=root / file, label=numbers[class_of(file, split)])
 
-    return Source(
+    return PackSource(
         (image_field("image", options.channels), tensor_field("label", "int64", (), classes), _FILE),
         {"tuple": ["image", "label"]},
         _splits(splits, row, options),
@@ -87,7 +87,7 @@ def class_folders(root: Path, options: Options) -> Source:
     )
 
 
-def paired_folders(root: Path, other: Path, options: Options) -> Source:
+def paired_folders(root: Path, other: Path, options: Options) -> PackSource:
     """Files pair up by their path inside each folder, whatever their extensions."""
     options.allow_only("paired folders", "resize", "channels", "quality", "targets", "masks")
     if not other.is_dir():
@@ -118,7 +118,7 @@ def paired_folders(root: Path, other: Path, options: Options) -> Source:
     def row(_split: str, file: str) -> Row:
         return _row(file, image=root / file, **{second.name: other / partners[file]})
 
-    return Source(
+    return PackSource(
         (image_field("image", options.channels), second, _FILE),
         {"tuple": ["image", second.name]},
         _splits(_by_split(list(partners), notes), row, options),
@@ -134,7 +134,7 @@ def _row(file: str, **values: object) -> Row:
 
 def _splits(
     splits: Mapping[str, Sequence[str]], row: Callable[[str, str], Row], options: Options
-) -> dict[str, Split]:
+) -> dict[str, SourceSplit]:
     def rows(split: str, start: int) -> Iterator[Row]:
         files = splits[split]
         # RandomState's stream is frozen, so a pack can be resumed under another NumPy.
@@ -143,7 +143,8 @@ def _splits(
         return (row(split, files[position]) for position in order[start:])
 
     return {
-        split.lower() or "train": Split(len(files), partial(rows, split)) for split, files in splits.items()
+        split.lower() or "train": SourceSplit(len(files), partial(rows, split))
+        for split, files in splits.items()
     }
 
 

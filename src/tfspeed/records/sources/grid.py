@@ -14,8 +14,8 @@ from tfspeed.records.images import has_image_extension
 from tfspeed.records.manifest import PackError
 from tfspeed.records.options import Options
 from tfspeed.records.sources.cells import MARKS, is_missing, looks_numeric, number
-from tfspeed.records.sources.delimited import Dialect, Line, find_dialect, lines, sample
-from tfspeed.report.pack import Note
+from tfspeed.records.sources.delimited import Dialect, TextRow, find_dialect, lines, sample
+from tfspeed.report.parts.pack import Note
 
 _MOST_AROUND = 30  # rows above or below the table
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
@@ -29,7 +29,7 @@ class Grid:
     dialect: Dialect
     header_line: int  # 0 if there is none
     names: dict[int, str]  # by position. Columns that hold nothing, not even a name, are not here
-    titles: tuple[Line, ...]
+    titles: tuple[TextRow, ...]
     first: int  # the lines that hold the examples
     last: float = math.inf
 
@@ -85,7 +85,7 @@ def shown(cells: list[str]) -> str:
     return repr(", ".join(filter(None, cells))[:60])
 
 
-def _header_position(path: Path, start: list[Line]) -> int:
+def _header_position(path: Path, start: list[TextRow]) -> int:
     """The fullest row of words above the numbers, or without numbers the first that fills most columns."""
     filled = [{position for position, cell in enumerate(row.cells) if cell} for row in start]
     used = set().union(*filled)
@@ -129,11 +129,11 @@ def _header_position(path: Path, start: list[Line]) -> int:
     return found[-1]
 
 
-def _is_prose(row: Line) -> bool:
+def _is_prose(row: TextRow) -> bool:
     return row.written[0].count(", ") == row.written[0].count(",") >= len(row.cells) - 1
 
 
-def _is_from_pandas(rows: list[Line]) -> bool:
+def _is_from_pandas(rows: list[TextRow]) -> bool:
     """Whether the first row lacks a name above an index, or counts 0, 1, 2 above fractions."""
     names, body = rows[0].cells, rows[1:]
     if not names[0]:
@@ -142,7 +142,7 @@ def _is_from_pandas(rows: list[Line]) -> bool:
     return counts_up and all("." in cell for row in body for cell in row.cells[:-1])
 
 
-def _starts_with_units(body: list[Line]) -> bool:
+def _starts_with_units(body: list[TextRow]) -> bool:
     """Whether the first row has nothing but dashes, and words above columns of numbers."""
     return len(body) > 2 and all(
         _is_name(cell) and _holds_numbers(body[1:], position)
@@ -155,7 +155,7 @@ def _is_name(cell: str) -> bool:
     return not (looks_numeric(cell) or is_missing(cell))
 
 
-def _recurs(row: Line, body: list[Line]) -> bool:
+def _recurs(row: TextRow, body: list[TextRow]) -> bool:
     """Whether one of its cells is also one of the few values below it, as a label is and a name is not."""
     body = [each for each in body if each.cells != row.cells]
     columns = [[_cell(each, position) for each in body] for position in range(len(row.cells))]
@@ -163,7 +163,7 @@ def _recurs(row: Line, body: list[Line]) -> bool:
     return any(cell and cell in below and len(set(below)) < len(below) * 0.7 for cell, below in pairs)
 
 
-def _last_line(grid: Grid, body: list[Line]) -> float:
+def _last_line(grid: Grid, body: list[TextRow]) -> float:
     """That of the last example, if a total or remarks follow it."""
     end = collections.deque((row for row in lines(grid.dialect) if row.number >= grid.first), _MOST_AROUND)
     last = math.inf
@@ -185,7 +185,7 @@ def _last_line(grid: Grid, body: list[Line]) -> float:
     return last
 
 
-def _is_total(grid: Grid, row: Line, body: list[Line]) -> bool | None:
+def _is_total(grid: Grid, row: TextRow, body: list[TextRow]) -> bool | None:
     """Whether its numbers are the sums of their columns. None where that does not settle it."""
     at, word = next((position, cell) for position, cell in enumerate(row.cells) if cell)
     numbers = [position for position, cell in enumerate(row.cells) if looks_numeric(cell)]
@@ -201,7 +201,7 @@ def _is_total(grid: Grid, row: Line, body: list[Line]) -> bool | None:
     return False if not sums and word.islower() and is_complete else None
 
 
-def _adds_up(grid: Grid, total: Line, position: int) -> bool:
+def _adds_up(grid: Grid, total: TextRow, position: int) -> bool:
     for mark in MARKS:
         if (stated := number(total.cells[position], mark)) is None:
             continue
@@ -215,7 +215,7 @@ def _adds_up(grid: Grid, total: Line, position: int) -> bool:
     return False
 
 
-def _is_remark(grid: Grid, row: Line, before: Line, body: list[Line]) -> bool | None:
+def _is_remark(grid: Grid, row: TextRow, before: TextRow, body: list[TextRow]) -> bool | None:
     """Whether it is text in the first column alone, unlike the cells above. None where it is like them."""
     at = min(grid.names)
     text, is_short = _cell(row, at), len(row.cells) <= max(grid.names)
@@ -233,16 +233,16 @@ def _is_remark(grid: Grid, row: Line, before: Line, body: list[Line]) -> bool | 
     return True if signs > 1 or (is_marked and len(grid.names) > 2) else None if signs else False
 
 
-def _cell(row: Line, position: int) -> str:
+def _cell(row: TextRow, position: int) -> str:
     return row.cells[position] if position < len(row.cells) else ""
 
 
-def _holds_numbers(body: list[Line], position: int) -> bool:
+def _holds_numbers(body: list[TextRow], position: int) -> bool:
     cells = [cell for row in body if not is_missing(cell := _cell(row, position))]
     return sum(map(looks_numeric, cells)) * 2 > len(cells)
 
 
-def _names(path: Path, header: list[str], body: list[Line]) -> dict[int, str]:
+def _names(path: Path, header: list[str], body: list[TextRow]) -> dict[int, str]:
     names = {}
     for position, name in enumerate(header):
         if name or any(_cell(row, position) for row in body):

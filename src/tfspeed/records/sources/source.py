@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfspeed.records.manifest import Field, PackError, Shape, Structure
-from tfspeed.report.pack import Note
+from tfspeed.report.parts.pack import Note
 
 TRAINING_SPLITS = ("train", "training")
 HELD_OUT_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval")
@@ -30,16 +30,16 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Split:
+class SourceSplit:
     length: int | None
     rows: Callable[[int], Iterator[Row | Note]]  # from this position on. A note stands for a row left out
 
 
 @dataclass(frozen=True)
-class Source:
+class PackSource:
     fields: tuple[Field, ...]
     structure: Structure
-    splits: Mapping[str, Split]
+    splits: Mapping[str, SourceSplit]
     identity: str | None  # changes when the data does. None where that cannot be told
     class_names: tuple[str, ...] = ()
     notes: Sequence[Note] = ()

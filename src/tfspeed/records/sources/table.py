@@ -13,9 +13,9 @@ from tfspeed.records.options import Options
 from tfspeed.records.sources import cells, grid
 from tfspeed.records.sources.source import (
     MOST_CLASSES,
+    PackSource,
     Row,
-    Source,
-    Split,
+    SourceSplit,
     identity_of,
     image_field,
     mask_notes,
@@ -24,7 +24,7 @@ from tfspeed.records.sources.source import (
     structure_of,
     tensor_field,
 )
-from tfspeed.report.pack import Note
+from tfspeed.report.parts.pack import Note
 
 _EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".data", "")
 _LABELS = ("label", "class")
@@ -33,7 +33,7 @@ _PATHS_SAMPLED, _BLOCK_CELLS = 50, 2**15
 _READER = 2
 
 
-def table(path: Path, options: Options) -> Source:
+def table(path: Path, options: Options) -> PackSource:
     if path.suffix.lower() not in _EXTENSIONS:
         raise PackError(f"{path} is not a folder, a .csv or .tsv table, or an .npz file. Save it as one.")
     found = grid.find_grid(path, options)
@@ -95,10 +95,10 @@ def table(path: Path, options: Options) -> Source:
             yield Row(name, {column: values[column](text) for column, text in texts.items()})
 
     files = (_file(root, cell) for name in pictures for cell in _cells(rows(), names.index(name)))
-    return Source(
+    return PackSource(
         tuple(fields.values()),
         structure_of(names, label),
-        {"train": Split(length, converted)},
+        {"train": SourceSplit(length, converted)},
         f"{_READER}:{identity_of(itertools.chain([path], files))}",
         classes,
         notes,

@@ -7,7 +7,7 @@ from typing import Any
 from tfspeed.records.manifest import Field, PackError, Structure
 from tfspeed.records.options import Options
 from tfspeed.records.sources.source import (
-    Source,
+    PackSource,
     identity_of,
     image_field,
     mask_notes,
@@ -29,7 +29,7 @@ def built_in(folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def tfds_dataset(folder: Path, options: Options) -> Source:
+def tfds_dataset(folder: Path, options: Options) -> PackSource:
     options.allow_only("a TFDS dataset", "resize", "quality", "label")
     try:
         import tensorflow_datasets as tfds
@@ -80,7 +80,7 @@ def tfds_dataset(folder: Path, options: Options) -> Source:
     labels = [field for field in fields if field.class_names]
     target = structure.get("tuple", [None])[-1] if isinstance(structure, dict) else None
     labels = [field for field in labels if field.name == target or len(labels) == 1]
-    return Source(
+    return PackSource(
         fields,
         structure,
         {name: split_of(dataset) for name, dataset in splits.items()},

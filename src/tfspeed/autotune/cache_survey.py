@@ -1,0 +1,108 @@
+"""Measure, on a few examples, what each possible cut of a map would hold and would save."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.autotune.lengths import estimated_length
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.analysis.caching import region
+from tfspeed.compiler.analysis.caching.sites import Cut, Site, Survey
+from tfspeed.compiler.backend.lower import build
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir.stages import Stage, mapped
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Element
+from tfspeed.runtime.cache.slots import bytes_of
+
+_EXAMPLES, _SECONDS = 24, 0.12
+_MOST_CUTS = 3
+
+
+def survey(site: Site, prober: Prober) -> Survey | None:
+    """None where no example could be read."""
+    function, source = site.chain.function, site.chain.source
+    if not (examples := prober.sample(source, _EXAMPLES, _SECONDS)):
+        return None
+    values = [v for op in site.ops for v in op.outputs if v.dtype not in (tf.variant, tf.resource)]
+    if not (sizes := _mean_sizes(function, values, source, examples)):
+        return None
+
+    def kept(cut: frozenset[Op]) -> float:
+        return sum(sizes[value] for value in region.body_of(function, cut).results)
+
+    # A cut is of interest only if every later one, which saves more work, holds more.
+    front: list[frozenset[Op]] = []
+    for cut in reversed(list(region.cuts(function, site.ops, sizes))):
+        if not front or kept(cut) < 0.8 * kept(front[-1]):
+            front.append(cut)
+    positions = {op: position for position, op in enumerate(function.ops)}
+    seconds = {cut: _seconds(function, cut, source, examples) for cut in front[:_MOST_CUTS]}
+    # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
+    cuts = [
+        Cut(
+            sorted(positions[op] for op in cut),
+            kept(cut),
+            min(s for c, s in seconds.items() if cut <= c),
+            sum(sizes[op.outputs[0]] for op in cut if op.type == "ReadFile"),
+        )
+        for cut in seconds
+    ]
+    return Survey(cuts, estimated_length(source, prober, once=True), source.length >= 0)
+
+
+def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tuple[list[Element], list[float]]:
+    """The function's results for as many examples as there is time for, and the seconds that each took."""
+    stage = mapped(source, edit.pruned(function), None).with_arguments(force_synchronous=True)
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    dataset = (
+        build(stage, [datasets.of_elements(examples, source.spec)]).ignore_errors().with_options(options)
+    )
+    results, seconds, iterator = [], [], datasets.flat_iterator(dataset)
+    before = time.perf_counter()
+    for result in iterator:
+        seconds.append(time.perf_counter() - before)
+        results.append(result)
+        if sum(seconds[1:]) > _SECONDS:
+            break
+        before = time.perf_counter()
+    return results, seconds
+
+
+def _needed(
+    function: Function, values: Sequence[Value], more: Sequence[Op], results: Sequence[Value]
+) -> Function:
+    """Only the ops that `values` need, so that nothing with an effect runs."""
+    wanted = edit.ancestry([replace(op, after=frozenset()) for op in function.ops], values=values)
+    done = {op.done for op in wanted}
+    return Function(
+        function.arguments, (*(op for op in function.ops if op.done in done), *more), tuple(results)
+    )
+
+
+def _mean_sizes(
+    function: Function, values: Sequence[Value], source: Stage, examples: Sequence[Element]
+) -> dict[Value, float]:
+    varying = [value for value in values if value.nbytes is None]
+    sizes: dict[Value, float] = {value: value.nbytes for value in values if value.nbytes is not None}
+    if not varying:
+        return sizes
+    ops, results = edit.spliced(lambda *tensors: [tf.stack([bytes_of(t) for t in tensors])], varying)
+    rows, _ = _run(_needed(function, varying, ops, results), source, examples)
+    if not rows:
+        return {}
+    means = tf.reduce_mean(tf.cast(tf.stack([row for [row] in rows]), tf.float64), axis=0).numpy().tolist()
+    return sizes | dict(zip(varying, means, strict=True))
+
+
+def _seconds(function: Function, cut: frozenset[Op], source: Stage, examples: Sequence[Element]) -> float:
+    results = region.body_of(function, cut).results
+    _, seconds = _run(_needed(function, results, (), results), source, examples)
+    # The first call also builds the function.
+    return statistics.fmean(seconds[1:] or seconds or [0.0])

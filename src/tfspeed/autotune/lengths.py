@@ -1,0 +1,99 @@
+"""Estimate how many elements a stage gives, without reading them all."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfspeed.autotune.probe import Prober, size_of
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.stages import ENDLESS, Stage, walk
+from tfspeed.internals.data.datasets import PRACTICALLY_ENDLESS, file_names
+
+_REPEATS = ("RepeatDataset", "ShuffleAndRepeatDataset")
+_FILES, _RECORDS, _SECONDS = 8, 64, 0.1
+
+
+def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float | None:
+    """Infinite for endless data, and None where nothing tells. A filter is taken to keep everything.
+
+    With `once`, what a repeat gives again is not counted.
+    """
+    if once and stage.op in _REPEATS:
+        return estimated_length(stage.source, prober, once)
+    if stage.length >= ENDLESS and not (once and any(earlier.op in _REPEATS for earlier in walk(stage))):
+        return math.inf if stage.length == ENDLESS else float(stage.length)
+    if stage.op == "TakeDataset" and stage.number("count") >= 0:
+        return min(float(stage.number("count")), estimated_length(stage.source, prober, once) or math.inf)
+    if stage.op in families.RECORD_READERS:
+        names = [name for held in file_names(stage.owner) for name in tf.reshape(held, [-1]).numpy()]
+        each = _records_for_each(names[:_FILES], stage, prober)
+        return None if each is None else len(names) * each
+    lengths = [estimated_length(source, prober, once) for source in stage.inputs]
+    known = [length for length in lengths if length is not None]
+    if stage.op == "ZipDataset" and once:
+        # A branch that repeats comes round with the longest.
+        return max((length for length in known if length < PRACTICALLY_ENDLESS), default=math.inf)
+    if stage.op == "ZipDataset":
+        return min(known, default=None) if len(known) == len(lengths) or math.inf not in known else None
+    if not known or len(known) < len(lengths):
+        return None
+    if "batch_size" in stage.arguments:
+        return known[0] / stage.number("batch_size")
+    match stage.op:
+        case "RepeatDataset":
+            return known[0] * stage.number("count")
+        case "SkipDataset":
+            return max(known[0] - stage.number("count"), 0)
+        case "ShardDataset":
+            return known[0] / stage.number("num_shards")
+        case "ConcatenateDataset":
+            return sum(known)
+        case "DirectedInterleaveDataset":
+            return min(known[0], sum(known[1:]))
+        case "UnbatchDataset" | "RebatchDatasetV2":
+            return known[0] * (batch_size(stage.source) or 1) / (batch_size(stage) or 1)
+        case "FlatMapDataset" if stage.source.op == "WindowDataset":
+            return known[0]
+        case "GroupByWindowDataset":
+            return known[0] / _examples_in_a_group(stage)
+        case _ if "Interleave" in stage.op or stage.op == "FlatMapDataset":
+            each = _records_in_a_file(stage, prober)
+            return None if each is None else known[0] * each
+    return known[0]
+
+
+def _examples_in_a_group(stage: Stage) -> float:
+    """Groups that are batched, as buckets are, have the size that their function picks from."""
+    batches = any("Batch" in op.type for op in stage.functions["reduce_func"].ops)
+    sizing = stage.functions["window_size_func"]
+    tables = (op.inputs[0] for op in sizing.ops if op.type in ("StridedSlice", "Identity"))
+    sizes = next((value.constant for value in (*tables, *sizing.results) if value.constant is not None), None)
+    return max(float(sizes.mean()), 1.0) if batches and sizes is not None and sizes.size else 1.0
+
+
+def _records_in_a_file(stage: Stage, prober: Prober) -> float | None:
+    reads_files = any(op.type in families.RECORD_READERS for op in stage.functions["f"].all_ops())
+    if not reads_files or any(map(barriers.cannot_probe, walk(stage))):
+        return None
+    names = [
+        part.numpy()
+        for element in prober.sample(stage.source, _FILES, _SECONDS)
+        for part in [part for part in element if part.dtype == tf.string and part.shape.rank == 0][:1]
+    ]
+    return _records_for_each(names, stage, prober)
+
+
+def _records_for_each(names: Sequence[bytes], stage: Stage, prober: Prober) -> float | None:
+    """From the sizes of a few files and of a few records; too few where the files are compressed."""
+    records = prober.sample(stage, _RECORDS, _SECONDS)
+    try:
+        sizes = [tf.io.gfile.stat(name).length for name in names]
+    except tf.errors.OpError:
+        return None
+    if not sizes or not records:
+        return None
+    return statistics.fmean(sizes) / (statistics.fmean(sum(map(size_of, record)) for record in records) + 1)

@@ -1,0 +1,1 @@
+"""Decide whether a Python loader may be rewritten under `pure-python`, and whether workers help it."""

@@ -1,0 +1,161 @@
+"""Act on `pure-python`: examine a pipeline's Python calls, and mark them for the passes if all of them pass.
+
+It is all or none, because a call that keeps state may share it with any other.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tfspeed.autotune import decisions
+from tfspeed.autotune.loaders import calls
+from tfspeed.autotune.loaders.calls import Loader, PythonCall
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.frontend.lift import Lifted
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.graph import python_calls
+from tfspeed.place import Place
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Decision
+from tfspeed.runtime.loaders.examination import Examination, require_independent
+from tfspeed.runtime.loaders.gate import Gate
+from tfspeed.runtime.loaders.reach import reach_of
+
+PERMISSION, REWRITE = "pure-python", "python-workers"
+_INPUTS, _SHARE_OF_BUDGET = 4, 0.1
+
+
+def holds_the_gil(what: str, place: Place | None) -> Decision:
+    reason = (
+        f"{what} runs Python, one call at a time under the GIL; "
+        f"if it has no side effects, --allow {PERMISSION} lets tfspeed try workers"
+    )
+    return Decision(REWRITE, "declined", "python-gil", reason, **decisions.at(place))
+
+
+def declined(rejection: Refusal, place: Place | None) -> Decision:
+    return Decision(REWRITE, "declined", rejection.code, str(rejection), **decisions.at(place))
+
+
+class Permission:
+    """For one search, which must end with `close`."""
+
+    def __init__(self) -> None:
+        self._gate = Gate()
+        self._loaders: list[Loader] = []
+        self._family: list[Loader] = []
+        self._examining, self._turn = True, threading.RLock()
+        self._failure: tuple[Refusal, PythonCall] | None = None
+
+    def apply(
+        self, lifted: Lifted, reader: AccessPattern, budget: Budget
+    ) -> tuple[Lifted, tuple[Decision, ...]]:
+        found = calls.calls_in(lifted.root)
+        if not found:
+            return lifted, ()
+        if PERMISSION not in reader.allow:
+            named = (
+                holds_the_gil("the generator" if c.is_generator else "the function", c.place) for c in found
+            )
+            return lifted, tuple(dict.fromkeys(named))
+        call = found[0]
+        try:
+            for call in found:
+                self._loaders.append(self._loader(call))
+            trial = self._marked(lifted, lambda _: False)
+            if any(map(barriers.cannot_probe, walk(trial.root))):
+                raise Refusal("cannot-sample", "the pipeline has a stage that a trial may not read")
+            stages = {stage.tag: stage for stage in walk(trial.root)}
+            for loader in self._loaders:
+                call = loader.call
+                Prober(budget).sample(stages[call.stage.tag], _INPUTS, budget.seconds * _SHARE_OF_BUDGET)
+                if self._failure is not None:
+                    rejection, call = self._failure
+                    raise rejection
+                if not loader.examination.samples:
+                    raise Refusal(
+                        "cannot-sample", "the first examples did not reach it, or it failed on them"
+                    )
+            require_independent([loader.examination for loader in self._loaders], reader.direct)
+        except Refusal as rejection:
+            self.close()
+            self._loaders = []
+            return lifted, (declined(rejection, call.place),)
+        self._examining = False
+        # A generator has no inputs to look its elements up by, so only its own pass caches it.
+        return self._marked(lifted, lambda one: not (one.call.is_generator or one.examination.draws)), ()
+
+    def close(self, kept: Stage | None = None, dataset: object = None) -> Decision | None:
+        """Undo the probes. Only the workers in `kept` live on, for as long as `dataset` does.
+
+        Timing has called each loader on many more inputs than the examination did. If that showed a fault,
+        this gives the decision, and nothing may be kept after all.
+        """
+        moved, problem = self._gate.close(), None
+        for loader in self._loaders:
+            try:
+                loader.examination.require_unchanged()
+                if moved and not any(other.examination.draws for other in self._loaders):
+                    raise Refusal("python-state", "it drew random numbers only on some later inputs")
+            except Refusal as rejection:
+                problem = problem or declined(rejection, loader.call.place)
+            loader.examination.reach.watched.clear()  # They hold copies of the user's arrays.
+            loader.examination.drawn.clear()
+        wanted = [] if kept is None or problem else calls.workers_in(kept)
+        for workers in {loader.workers for loader in self._family if loader.workers}:
+            if workers in wanted:
+                weakref.finalize(dataset, workers.stop)
+            else:
+                workers.stop()
+        return problem
+
+    def _loader(self, call: PythonCall) -> Loader:
+        code, function = call.code, python_calls.function_of(call.token)
+        composite = call.is_generator and call.part("next").type == "EagerPyFunc"
+        if code is None or function is None or not call.op.outputs or composite:
+            raise Refusal("cannot-sample", "it gives no plain tensors to compare")
+        examination = Examination(reach_of(code))
+        self._gate.protect(examination.reach.all_streams)
+
+        def read(*arguments: Any) -> Iterator[Any]:
+            if call.is_generator:
+                yield from itertools.islice(call.elements(*arguments), _INPUTS)
+            else:
+                yield function(*arguments)
+
+        def probed(*arguments: Any) -> Any:
+            if not self._examining:
+                return function(*arguments)
+            # The streams are shared, so a parallel map must not call anything else meanwhile.
+            with self._turn:
+                if self._failure is None and len(examination.samples) < _INPUTS:
+                    try:
+                        examination.twice(read, arguments)
+                    except Refusal as rejection:
+                        self._failure = rejection, call
+                if self._failure is not None:
+                    raise StopIteration
+                return function(*arguments)
+
+        comparing = probed if call.is_generator else examination.with_equal_draws(probed)
+        return Loader(call, examination, self._gate, self._family).probed_as(call.token, probed, comparing)
+
+    def _marked(self, lifted: Lifted, repeatable: Callable[[Loader], bool]) -> Lifted:
+        marks: dict[object, Callable[[Op], Op]] = {}
+        for loader in self._loaders:
+            marks.update(calls.marks_for(loader, repeatable(loader)))
+        written = {}
+
+        def visit(stage: Stage) -> Stage:
+            new = calls.with_marks(replace(stage, inputs=tuple(map(visit, stage.inputs))), marks)
+            written[new] = lifted.written[stage]
+            return new
+
+        return replace(lifted, root=visit(lifted.root), written=written)

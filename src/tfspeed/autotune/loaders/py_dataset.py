@@ -1,0 +1,244 @@
+"""Find out whether Keras's workers read a PyDataset faster.
+
+Keras's `use_multiprocessing` forks a process in which TensorFlow runs, and every fork then repeats the same
+NumPy draws. So Keras is only ever asked for threads, and for processes those threads call workers of ours.
+"""
+
+import inspect
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import keras
+
+from tfspeed.autotune import decisions, search_policy
+from tfspeed.autotune.loaders.calls import place_of_callable
+from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.experiment import engine, remembered
+from tfspeed.experiment.budget import Budget, OutOfTime, run_within
+from tfspeed.experiment.decisions import of_trial
+from tfspeed.experiment.engine import Move, Sampler, Trial
+from tfspeed.internals.keras import py_datasets
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Decision, PipelineRecord
+from tfspeed.runtime import memory
+from tfspeed.runtime.loaders.examination import Examination, require_independent
+from tfspeed.runtime.loaders.gate import Gate
+from tfspeed.runtime.loaders.reach import reach_of
+from tfspeed.runtime.loaders.with_workers import WithWorkers
+from tfspeed.runtime.loaders.workers import Workers, worker_count
+from tfspeed.settings import Settings
+
+AS_WRITTEN, THREADS, PROCESSES = "", "parallel-map", "python-workers"
+_WORDS = {THREADS: "threads", PROCESSES: "processes"}
+_SHARE_OF_TRAINING = 0.1
+_MOST_QUEUED, _SAMPLE_SECONDS = 10, 0.15
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    num_batches: int
+
+
+def with_workers(
+    dataset: Any, settings: Settings, reader: AccessPattern, steps: int | None
+) -> tuple[Any, PipelineRecord]:
+    """The dataset itself comes back where nothing is faster. `steps` are those of one epoch."""
+    name = type(dataset).__name__
+    record, place = PipelineRecord(reader.use, name, name), place_of_callable(type(dataset).__getitem__)
+    try:
+        if not py_datasets.has_default_settings(dataset):
+            raise Refusal(
+                "own-settings", "it has its own `workers`, `use_multiprocessing` or `max_queue_size`"
+            )
+        if PERMISSION not in settings.allow:
+            return dataset, replace(record, decisions=(holds_the_gil(f"{name}.__getitem__", place),))
+        _require_same_order(dataset, reader, steps)
+    except Refusal as rejection:
+        return dataset, replace(record, decisions=(declined(rejection, place),))
+    search = _WorkerSearch(dataset, settings, reader, Budget(settings.budget), (AS_WRITTEN, record))
+    try:
+        run_within(search.budget, search.run, lambda: None)
+    except BaseException:
+        search.outcome = AS_WRITTEN, record
+        raise
+    finally:
+        fast, record = search.finish()
+    located = tuple(replace(decision, **decisions.at(place)) for decision in record.decisions)
+    return fast, replace(record, decisions=located, search_seconds=search.budget.spent)
+
+
+def _require_same_order(dataset: Any, reader: AccessPattern, steps: int | None) -> None:
+    if dataset.num_batches is None or steps not in (None, dataset.num_batches) or reader.distributed:
+        reason = "Keras's workers hand the batches that they read ahead of an early stop to the next epoch"
+        raise Refusal("read-ahead", reason)
+    if type(dataset).on_epoch_begin is not keras.utils.PyDataset.on_epoch_begin:
+        raise Refusal("read-ahead", "some versions of Keras start their workers before `on_epoch_begin`")
+
+
+@dataclass
+class _WorkerSearch:
+    """Also the engine's subject, whose versions are AS_WRITTEN, THREADS and PROCESSES."""
+
+    dataset: Any
+    settings: Settings
+    reader: AccessPattern
+    budget: Budget
+    outcome: tuple[str, PipelineRecord]  # always fit to be used, as the search may be abandoned
+    _gate: Gate = field(default_factory=Gate)
+    _examination: Examination | None = None
+    _workers: Workers | None = None
+    _seconds: float = 0.0  # for one batch, roughly
+    _batch_bytes: int = 1
+
+    @property
+    def _elements(self) -> float:
+        return max(self.dataset.num_batches * (self.reader.passes or 1), 1)
+
+    @property
+    def _queued(self) -> int:
+        room = memory.unclaimed(self.settings.memory) // self._batch_bytes
+        return min(room - worker_count(), _MOST_QUEUED)
+
+    def run(self) -> None:
+        try:
+            self._examine()
+        except Refusal as rejection:
+            self._note(AS_WRITTEN, decisions=(declined(rejection, None),))
+            return
+        subject = self._fingerprint()
+        if self._recalled(remembered.recall(subject)):
+            return
+        self._note(
+            AS_WRITTEN, seconds_before=self._seconds, seconds_after=self._seconds, elements=self._elements
+        )
+        if (at_stake := self._elements * self._seconds) < search_policy.LEAST_SECONDS:
+            self._note(AS_WRITTEN, decisions=(decisions.short_job(at_stake),))
+            return
+        self.budget.aim_for(self.budget.spent + _SHARE_OF_TRAINING * at_stake)
+        moves = [Move(name) for name in (THREADS, PROCESSES) if name not in self.settings.skip]
+        for trial in engine.improve(self, AS_WRITTEN, moves, self.budget):
+            self._add(trial)
+        version, record = self.outcome
+        remembered.remember(subject, {"version": version, "record": asdict(record)})
+
+    def _examine(self) -> None:
+        self._examination = examination = Examination(reach_of(self.dataset))
+        self._gate.protect(examination.reach.all_streams)
+        read = self._gate.through(self.dataset.__getitem__)
+        try:
+            for index in sorted({0, self.dataset.num_batches // 2}):
+                self.budget.check()
+                self._gate.through(examination.twice)(lambda i: [self.dataset[i]], (index,))
+            start = time.perf_counter()
+            read(0)
+        except (Refusal, OutOfTime):
+            raise
+        except Exception as error:
+            raise Refusal("cannot-sample", f"a trial raised {error!r}") from error
+        self._seconds = time.perf_counter() - start
+        require_independent([examination], whole_pipeline=True)
+        self._batch_bytes = max(sum(part.nbytes for part in examination.samples[0].parts), 1)
+        self._workers = Workers(
+            self.dataset.__getitem__, examination.samples, examination.draws, self.settings.memory
+        )
+        if self._queued < 1:
+            raise Refusal("memory", "the batches that workers make ahead would not fit the memory budget")
+
+    def _fingerprint(self) -> str:
+        """It only says what to try: the loader is examined again in every run."""
+        assert self._examination is not None
+        code = getattr(inspect.unwrap(type(self.dataset).__getitem__), "__code__", None)
+        shapes = [(part.shape, part.dtype.str) for part in self._examination.samples[0].parts]
+        loader = (
+            type(self.dataset).__qualname__,
+            code and code.co_code,
+            sorted(self._examination.reach.names),
+        )
+        effort = (round(math.log2(self._elements)), self.settings.budget, sorted(self.settings.skip))
+        return repr((loader, shapes, self.dataset.num_batches, effort, keras.__version__))
+
+    def _recalled(self, stored: Any) -> bool:
+        try:
+            found = tuple(Decision(**decision) for decision in stored["record"]["decisions"])
+            record = PipelineRecord(**{**stored["record"], "decisions": found})
+            if stored["version"] not in (AS_WRITTEN, *_WORDS):
+                return False
+            self.check(stored["version"])
+        except (KeyError, TypeError, Refusal):
+            return False
+        self.outcome = (
+            stored["version"],
+            replace(record, use=self.reader.use, remembered=True, elements=self._elements),
+        )
+        return True
+
+    def apply(self, move: str, version: str) -> str:
+        return move
+
+    def check(self, candidate: str) -> None:
+        if candidate == PROCESSES and self._workers is not None:
+            self._workers.start(self.budget)
+
+    def samplers(self, baseline: str, candidate: str) -> tuple[Sampler, Sampler]:
+        return lambda: self._sample(baseline), lambda: self._sample(candidate)
+
+    def _sample(self, version: str) -> float:
+        """Seconds for a batch, with its share of what is paid once an epoch and once in all."""
+        length, count = self.dataset.num_batches, 1 if version == AS_WRITTEN else worker_count()
+        batches = min(count * math.ceil(_SAMPLE_SECONDS / self._seconds), length)
+        read = self._gate.through(self._reading(version))
+        start = last = time.perf_counter()
+        for _ in py_datasets.one_epoch(WithWorkers(_Stretch(batches), read, count, self._queued)):
+            last = time.perf_counter()
+            self.budget.check()
+        each_epoch, once = time.perf_counter() - last, 0.0
+        if version == PROCESSES and self._workers is not None:
+            each_epoch, once = each_epoch + self._workers.refresh_seconds, self._workers.startup_seconds
+        return (last - start) / batches + each_epoch / length + once / self._elements
+
+    def _reading(self, version: str) -> Callable[[int], Any]:
+        return self._workers if version == PROCESSES and self._workers else self.dataset.__getitem__
+
+    def _add(self, trial: Trial[str]) -> None:
+        (version, record), measured = self.outcome, trial.comparison
+        summary = f"batches are made by {worker_count()} {_WORDS[trial.move]}, in order"
+        decision = of_trial(trial, summary)
+        if trial.kept:
+            before = statistics.median(measured.baseline) if version == AS_WRITTEN else record.seconds_before
+            after = (before if version == AS_WRITTEN else record.seconds_after) or 0
+            version = trial.move
+            record = replace(
+                record,
+                after=f"{record.before} | {_WORDS[version]}({worker_count()})",
+                seconds_before=before,
+                seconds_after=after / (measured.gain or 1),
+            )
+        self.outcome = version, replace(record, decisions=(*record.decisions, decision))
+
+    def _note(self, version: str, **changes: Any) -> None:
+        self.outcome = version, replace(self.outcome[1], **changes)
+
+    def finish(self) -> tuple[Any, PipelineRecord]:
+        version, record = self.outcome
+        self._gate.close()
+        try:
+            if self._examination is not None:
+                self._examination.require_unchanged()
+        except Refusal as rejection:
+            version = AS_WRITTEN
+            record = PipelineRecord(record.use, record.before, record.before, (declined(rejection, None),))
+        if version != PROCESSES and self._workers is not None:
+            self._workers.stop()
+        if self.budget.left <= 0 and not any(d.code == "out-of-time" for d in record.decisions):
+            record = replace(record, decisions=(*record.decisions, decisions.out_of_time(self.budget.spent)))
+        if version == AS_WRITTEN:
+            return self.dataset, record
+        queued = max(self._queued, 1)
+        fast = WithWorkers(self.dataset, self._reading(version), worker_count(), queued)
+        memory.claim(fast, (queued + worker_count()) * self._batch_bytes)
+        return fast, record

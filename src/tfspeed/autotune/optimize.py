@@ -1,0 +1,47 @@
+"""The compiler's public entry."""
+
+import os
+import warnings
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.failures import raises_failures
+from tfspeed.settings import DEFAULT_BUDGET, Settings
+
+
+def optimize(
+    dataset: tf.data.Dataset,
+    *,
+    cache: bool | str | os.PathLike[str] = True,
+    budget: float = DEFAULT_BUDGET,
+    memory: int | str | None = None,
+    allow: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+) -> tf.data.Dataset:
+    """Return a faster dataset with the same elements, or `dataset` itself if nothing measures faster.
+
+    Args:
+        dataset: The finished pipeline, with its batch.
+        cache: Whether pure work may be kept in memory; a folder also keeps it on disk, between runs.
+        budget: The most seconds that the search may take.
+        memory: Bytes, or a size such as "2GB", for all of this process's caches and buffers together.
+            By default a quarter of what is available.
+        allow: "reorder" permits another order of examples, and "pure-python" treats Python loaders as
+            free of side effects.
+        skip: Names of rewrites to leave out.
+    """
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(f"tfspeed.optimize takes a tf.data.Dataset, not {type(dataset).__name__}")
+    settings = Settings.checked(budget, allow, skip, cache, memory)
+    try:
+        # Imported here because it uses TensorFlow's private names, which a new version may have moved.
+        from tfspeed.autotune.search import search
+
+        return search(dataset, settings, AccessPattern()).dataset
+    except Exception as error:
+        if raises_failures():
+            raise
+        warnings.warn(f"tfspeed failed, and left the dataset as written: {error!r}", RuntimeWarning, 2)
+        return dataset

@@ -1,0 +1,258 @@
+"""Copies of a pipeline that can be read without changing anything of the user's.
+
+A copy has its own shuffles and variables, calls no Python, and writes no cache. It also starts
+quickly, because long shuffle buffers and skips are shortened.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.autotune import probe_caches
+from tfspeed.autotune.loaders import calls
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.effects import Effect, function_effect
+from tfspeed.compiler.analysis.facts import written_variables
+from tfspeed.compiler.backend.lower import build
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, Function, Op, Value
+from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Shuffle, Source, Stage, walk
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Element
+from tfspeed.internals.graph import resources
+from tfspeed.refusal import Refusal
+from tfspeed.runtime import memory
+from tfspeed.runtime.cache.store import Store, stores_of
+
+_SAMPLE_BYTES = 128 << 20
+_RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.05
+_UNKNOWN_LENGTH_STANDS_FOR = 100_000
+# How far a probe reads before its first element: of plain records, and of elements that took work.
+_CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
+
+
+@dataclass
+class Prober:
+    """Makes probes of the versions of one pipeline."""
+
+    budget: Budget
+    # Call Python and read unknown stages after all: for a process that ends with the measurement.
+    runs_python: bool = False
+    stood_in: bool = False  # whether any probe has used made-up data
+    _timing_twins: dict[Store, Store] = field(default_factory=dict)
+    _resident: dict[int | None, list[Element]] = field(default_factory=dict)
+
+    def for_timing(self, stage: Stage) -> tf.data.Dataset:
+        for store in set(stores_of(stage)).difference(self._timing_twins):
+            self._timing_twins[store] = probe_caches.for_timing(store)
+        return _Copy(self, stage, {}, self._timing_twins, exact=False).dataset
+
+    def for_comparing(
+        self,
+        stage: Stage,
+        samples: Mapping[int | None, Sequence[Element]],
+        caches: Mapping[Store, Store] | None = None,
+    ) -> "_Copy":
+        """Stages with a tag in `samples` give just those elements, and every random op a fixed stream.
+
+        `caches` are those of an earlier copy, to be used again.
+        """
+        return _Copy(
+            self,
+            stage,
+            samples,
+            caches or {s: probe_caches.for_comparing(s) for s in stores_of(stage)},
+            exact=True,
+        )
+
+    def sample(self, stage: Stage, count: int, seconds: float) -> list[Element]:
+        """The stage's first elements: fewer if they are large or slow, or if one of them is bad."""
+        elements: list[Element] = []
+        size, end = 0, self.budget.spent + seconds
+        try:
+            for element in itertools.islice(datasets.flat_iterator(self.for_timing(stage)), count):
+                self.budget.check()
+                elements.append(element)
+                size += sum(map(size_of, element))
+                if size > _SAMPLE_BYTES or self.budget.spent > end:
+                    break
+        except tf.errors.OpError:
+            pass
+        return elements
+
+    def release(self) -> None:
+        """Give memory back now: graphs hold on to it until Python next collects cycles."""
+        for twin in self._timing_twins.values():
+            twin.empty()
+        self._resident.clear()
+
+    def behind(self, barrier: Stage) -> tf.data.Dataset:
+        """What a barrier gives once it is warm: a few elements held in memory, over and over."""
+        if barrier.tag not in self._resident:
+            if barriers.is_cache(barrier):
+                seconds = self.budget.seconds * _RESIDENT_SHARE_OF_BUDGET
+                self._resident[barrier.tag] = self.sample(barrier.source, _RESIDENT_ELEMENTS, seconds)
+            else:
+                self._resident[barrier.tag] = _made_up_elements(barrier)
+                self.stood_in = True
+        if not (elements := self._resident[barrier.tag]):
+            raise Refusal("no-data", "the pipeline gave no elements")
+        length = barrier.length if barrier.length >= ENDLESS else _UNKNOWN_LENGTH_STANDS_FOR
+        return datasets.of_elements(elements, barrier.spec).repeat().take(length)
+
+
+class _Copy:
+    def __init__(
+        self,
+        prober: Prober,
+        root: Stage,
+        samples: Mapping[int | None, Sequence[Element]],
+        caches: Mapping[Store, Store],
+        exact: bool,
+    ):
+        self._prober, self._samples, self._exact = prober, samples, exact
+        handles = written_variables(root)
+        self.variables = {
+            key: resources.copy_variable(h) for key, h in handles.items() if resources.is_variable(h)
+        }
+        self._handles = {key: variable.handle for key, variable in self.variables.items()}
+        self.caches = caches
+        for store, twin in caches.items():
+            self._handles.update(zip(map(id, store.handles), twin.handles, strict=True))
+        copied = self._of(root)
+        self.dataset = datasets.holding_on(copied, root.spec, self.variables)
+
+    def _of(self, stage: Stage) -> tf.data.Dataset:
+        if stage.tag in self._samples:
+            return datasets.of_elements(self._samples[stage.tag], stage.spec)
+        runs = (
+            self._prober.runs_python and not barriers.is_cache(stage) and not barriers.may_write_files(stage)
+        )
+        if barriers.is_barrier(stage) and not runs:
+            return self._prober.behind(stage)
+        if isinstance(stage, Source | Opaque):
+            return stage.owner
+        if stage.op == "AssertCardinalityDataset" or (stage.op == "OptionsDataset" and self._exact):
+            return self._of(stage.source)
+        inputs = []
+        for source in stage.inputs:
+            inputs.append(self._of(source))
+        functions = {name: self._harmless(function) for name, function in stage.functions.items()}
+        return build(self._settled(replace(stage, functions=functions)), inputs)
+
+    def _settled(self, stage: Stage) -> Stage:
+        worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
+        lead = _COSTLY_LEAD if worked or self._exact else _CHEAP_LEAD
+        if isinstance(stage, Shuffle) or stage.op == "ShuffleAndRepeatDataset":
+            held = stage.number("buffer_size")
+            return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=1)
+        if stage.op == "SkipDataset":
+            return stage.with_arguments(count=min(stage.number("count"), 1 if self._exact else lead))
+        if stage.op == "IgnoreErrorsDataset":
+            return stage.with_arguments(log_warning=False)
+        if self._exact and isinstance(stage, Map) and function_effect(stage.function) & Effect.SEEDED:
+            return replace(stage, op="MapDataset", arguments={"preserve_cardinality": True})
+        return stage.with_arguments(deterministic="true") if self._exact else stage
+
+    def _harmless(self, function: Function) -> Function:
+        def without_effects(op: Op) -> Op | Sequence[Op]:
+            if op.type in families.PYTHON and self._prober.runs_python:
+                return op
+            if REPEATABLE in op.attrs:
+                return calls.for_probe(op, self._exact)
+            if op.type in families.PYTHON:
+                self._prober.stood_in = True
+                return _made_up_call(op, function)
+            if op.type == "PrintV2":
+                return ()
+            return _with_fixed_stream(op) if self._exact and op.type in families.DRAWS else op
+
+        function = edit.with_each_op(function, without_effects)
+        copies = {
+            value: replace(value, captured=self._handles[id(value.captured)])
+            for value in function.consumers
+            if id(value.captured) in self._handles
+        }
+        if not copies:
+            return function
+        return replace(function, ops=tuple(edit.rewired(op, copies) for op in function.ops), traced=None)
+
+
+def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
+    """A source that gives these elements from memory, so many times over."""
+    return Source(op="ListDataset", spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
+
+
+def _with_fixed_stream(op: Op) -> Op:
+    """Give an unseeded op a stream that its counterpart in any other version gets too."""
+    if op.attr("seed") or op.attr("seed2"):
+        return op
+    seeded = op.with_attrs(seed=op.attr(DRAW), seed2=1)
+    if BULK not in op.attrs:
+        return seeded
+    shape, *bounds = op.inputs
+    arguments = (
+        Value(shape.dtype, tf.TensorShape([shape.shape[0] - 1])),
+        *(Value(v.dtype, v.shape) for v in bounds),
+    )
+    drawn = Value(op.outputs[0].dtype, op.outputs[0].shape[1:])
+    one = Function(arguments, (replace(seeded, inputs=arguments, outputs=(drawn,)),), (drawn,))
+    return Op(DRAW_EACH, op.inputs, op.outputs, functions={"draw": (one,)}, done=op.done, after=op.after)
+
+
+def _made_up_call(op: Op, function: Function) -> list[Op]:
+    """Seeded numbers in place of what Python would give; 0 or 1 for integers, which may be indices."""
+    ops = []
+    for position, (value, shape) in enumerate(
+        zip(op.outputs, barriers.made_up_shapes(op, function) or (), strict=True)
+    ):
+        numbers, doubled = Value(tf.float32, shape), Value(tf.float32, shape)
+        seeds = {"seed": hash(op.attr("token")) % 2**31 + 1, "seed2": position + 1}
+        ops += [
+            Op("RandomUniform", (Value.of(shape.as_list(), tf.int32),), (numbers,)).with_attrs(
+                T=tf.int32, dtype=tf.float32, **seeds
+            ),
+            Op("AddV2", (numbers, numbers), (doubled,)).with_attrs(T=tf.float32),
+            Op("Cast", (doubled,), (value,)).with_attrs(SrcT=tf.float32, DstT=value.dtype),
+        ]
+    return ops
+
+
+def _made_up_elements(stage: Stage) -> list[Element]:
+    parts = [tf.TensorSpec(barriers.made_up_shape(p.shape), p.dtype) for p in datasets.flat_specs(stage.spec)]
+    if not all(
+        part.shape.is_fully_defined() and (part.dtype.is_numeric or part.dtype.is_bool) for part in parts
+    ):
+        raise Refusal(
+            "cannot-sample",
+            "a Python or unknown stage cannot be read, and its elements are not numbers of a known rank",
+        )
+    size = sum(part.shape.num_elements() * part.dtype.size for part in parts)
+    random = np.random.default_rng(0)
+    return [
+        [
+            tf.cast(
+                random.random(part.shape.as_list(), "float32") * (1 if part.dtype.is_floating else 2),
+                part.dtype,
+            )
+            for part in parts
+        ]
+        for _ in range(min(max(_SAMPLE_BYTES // 4 // max(size, 1), 2), 37))
+    ]
+
+
+def if_there_is_room(element: Element) -> Element:
+    """Raises Refusal for an element that is too large to search with, which its spec may not have shown."""
+    memory.require_room_to_search(sum(map(size_of, element)))
+    return element
+
+
+def size_of(tensor: tf.Tensor) -> int:
+    if tensor.dtype == tf.string:
+        text = tensor.numpy()
+        return len(text) if isinstance(text, bytes) else sum(map(len, text.flat))
+    return 0 if tensor.dtype == tf.variant else int(tensor.shape.num_elements() * tensor.dtype.size)

@@ -1,0 +1,74 @@
+"""How much searching a job can repay, from the time that its input would take."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tfspeed.autotune.segment import Segment, Version
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.passes.order import SAVING_MOVES
+from tfspeed.experiment import engine
+from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.engine import Move, Trial
+
+# No rewrite can be built, verified and measured in less.
+TRIAL_SECONDS = 0.8
+# A first trial takes two to four seconds and may find nothing. An input that takes less would not repay it.
+LEAST_SECONDS = 8.0
+# Up to this, the rewrites that take work away share one trial.
+_SHORT_SECONDS = 100.0
+# Of the input's time: what may go on a search that finds nothing, and on going on after a gain.
+_SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
+
+
+def input_seconds(end: Stage, each: float, length: float | None, reader: AccessPattern, last: bool) -> float:
+    """For the whole job, of a segment whose probe takes so long for `each` element. Infinite if unknown."""
+    # What lies behind a cache is read once.
+    elements = reader.elements(length) if last else length
+    if not reader.direct or elements is None:
+        return math.inf
+    # A probe skips only a few elements, and the job makes all that it skips.
+    skips = (stage for stage in barriers.segment(end) if stage.op == "SkipDataset" and stage.length > 0)
+    return elements * each * max((skip.source.length / skip.length for skip in skips), default=1)
+
+
+@dataclass
+class SearchPolicy:
+    """The trials of one segment, for as long as they are likely to be repaid."""
+
+    segment: Segment
+    budget: Budget
+    at_stake: float  # the input's seconds, in the best version so far
+    stopped_early: bool = False
+
+    def trials(self, best: Version, moves: Sequence[Move]) -> Iterator[Trial[Version]]:
+        start = self.budget.spent
+        aim = start + _SHARE_TO_RISK * self.at_stake
+        self.budget.aim_for(math.inf)
+        if self.at_stake < _SHORT_SECONDS:
+            saving = [move for move in moves if move in SAVING_MOVES]
+            for trial in engine.together(self.segment, best, saving, self.budget):
+                yield trial
+                if trial.kept and trial.candidate is not None:
+                    best, moves = trial.candidate, [move for move in moves if move not in SAVING_MOVES]
+                    aim = self._after(trial, aim)
+            # The next trial makes one move, and takes about half as long as the shared one did.
+            self.stopped_early = aim - self.budget.spent < max(TRIAL_SECONDS, (self.budget.spent - start) / 2)
+        if self.stopped_early:
+            return
+        self.budget.aim_for(aim)
+        for trial in engine.improve(self.segment, best, moves, self.budget):
+            yield trial
+            if trial.kept:
+                self.budget.aim_for(aim := self._after(trial, aim))
+                self.stopped_early = aim - self.budget.spent < TRIAL_SECONDS
+            if self.stopped_early:
+                return
+
+    def _after(self, gain: Trial[Version], aim: float) -> float:
+        """The time until which new trials may start, once this one has been kept."""
+        self.at_stake /= gain.comparison.gain or 1
+        repaid = _SHARE_AFTER_A_GAIN * self.at_stake
+        return self.budget.spent if repaid < TRIAL_SECONDS else max(aim, self.budget.spent + repaid)

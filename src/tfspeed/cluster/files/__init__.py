@@ -1,0 +1,1 @@
+"""Let several workers run a script that writes files as if it ran once."""

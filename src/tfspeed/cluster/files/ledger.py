@@ -1,0 +1,112 @@
+"""The files that the chief has changed, as it tells the other workers. Imports no TensorFlow.
+
+All workers run one script, so most of a worker's writes repeat one of the chief's. A write is such a repeat
+if the chief has changed that path in the same phase (between the same two messages), or from the same line.
+"""
+
+import os
+import sys
+import threading
+import time
+import zlib
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from tfspeed.cluster.files.folders import FolderIdentity, folder_at
+from tfspeed.cluster.transport.team import Team
+
+_STALL_LASTS_SECONDS, _THREAD_PATIENCE_SECONDS = 1.0, 2.0
+
+
+@dataclass
+class Entry:
+    folder: FolderIdentity | None = None  # that holds the path
+    phase: int = -1  # of the last change
+    in_phase: int = 0  # how many changes that phase had
+    changes: int = 0
+    sites: set[int] = field(default_factory=set)
+
+
+def call_site() -> int:
+    """Number the stack of calls that has led here. Our own frames differ between the workers."""
+    frame: FrameType | None = sys._getframe()
+    lines = []
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith("tfspeed."):
+            lines.append((frame.f_code.co_name, frame.f_lineno))
+        frame = frame.f_back
+    return zlib.crc32(repr(lines).encode())
+
+
+def report_change(team: Team, path: str) -> None:
+    team.note([path, folder_at(os.path.dirname(path)), team.phase, call_site()])
+
+
+@dataclass(eq=False)
+class Ledger:
+    """A worker's copy."""
+
+    team: Team
+    _by_path: dict[str, Entry] = field(default_factory=dict)
+    # Hosts may mount one share at different paths.
+    _by_inode: dict[tuple[int, str], Entry] = field(default_factory=dict)
+    _stalls: int = 0
+    _own_stalls: int = 0  # A sleep that both make is no wait for the other.
+    _stalled_until: float = 0.0
+    _own_sites: set[int] = field(default_factory=set)
+    _news: threading.Condition = field(default_factory=threading.Condition)
+
+    def add(self, note: Any) -> None:
+        """Take in a change, or None for a stall of the chief."""
+        with self._news:
+            if note is None:
+                self._stalls += 1
+                return
+            path, folder, phase, site = note
+            entry = self._by_path.setdefault(path, Entry())
+            entry.in_phase = entry.in_phase * (entry.phase == phase) + 1
+            entry.folder, entry.phase = folder and FolderIdentity(*folder), phase
+            entry.changes += 1
+            entry.sites.add(site)
+            if entry.folder is not None:
+                self._by_inode[entry.folder.inode, os.path.basename(path)] = entry
+            self._stalled_until = 0.0
+            self._news.notify_all()
+
+    def count_own_stall(self) -> None:
+        self._own_stalls += 1
+
+    def entry_of(self, path: str) -> Entry | None:
+        if path in self._by_path or (folder := folder_at(os.path.dirname(path))) is None:
+            return self._by_path.get(path)
+        entry = self._by_inode.get((folder.inode, os.path.basename(path)))
+        return entry if entry and entry.folder and entry.folder.is_same_as(folder) else None
+
+    def wait_for_chief(self) -> None:
+        """Let the chief get to the end of this phase, unless it stands still from one stall to the next."""
+        stalls = max(self._stalls, self._own_stalls)
+
+        def stands_still() -> bool:
+            if has_stalled := self._stalls >= stalls + 2 or time.monotonic() < self._stalled_until:
+                self._stalled_until = time.monotonic() + _STALL_LASTS_SECONDS
+            return has_stalled
+
+        self.team.wait_for_chief(stands_still)
+
+    def repeated_by(self, path: str) -> Entry | None:
+        """Find the chief's change that a change of this path, from the calling line, would repeat."""
+        site, phase = call_site(), self.team.phase
+
+        def repeated() -> Entry | None:
+            entry = self.entry_of(path)
+            return entry if entry and (entry.phase >= phase or site in entry.sites) else None
+
+        if threading.current_thread() is threading.main_thread():
+            self.wait_for_chief()
+            return repeated()
+        # The chief may need this thread's work to get ahead, as inside a step. So it waits only a little.
+        with self._news:
+            entry = self._news.wait_for(repeated, _THREAD_PATIENCE_SECONDS * (site not in self._own_sites))
+        (self._own_sites.discard if entry else self._own_sites.add)(site)
+        return entry

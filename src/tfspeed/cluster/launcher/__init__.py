@@ -1,0 +1,1 @@
+"""Start and supervise a job's workers. Imports no TensorFlow."""

@@ -1,0 +1,163 @@
+"""The script's callbacks on several workers, and ours that keeps them in step."""
+
+import collections
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.cluster.files.folders import FolderIdentity, folder_at, spelled_out
+from tfspeed.cluster.replicas.devices import Replicas
+from tfspeed.cluster.replicas.steps import Kind, Steps, Tally
+from tfspeed.cluster.transport.team import Team
+from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.training.step.changes import Change
+
+# Older versions of Keras lack it.
+ORBAX = (keras.callbacks.OrbaxCheckpoint,) if hasattr(keras.callbacks, "OrbaxCheckpoint") else ()
+WRITERS = (
+    *ORBAX,
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+_TARGETS = (
+    (ORBAX, "directory"),
+    (keras.callbacks.CSVLogger, "filename"),
+    (keras.callbacks.ModelCheckpoint, "filepath"),
+    (keras.callbacks.TensorBoard, "log_dir"),
+)
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+_STEPS = "_tfspeed_steps"
+
+
+class InStep(keras.callbacks.Callback):
+    """Stands in for the model's step functions during a call. It comes last, and the chief's word holds."""
+
+    def __init__(self, model: Any, replicas: Replicas, allowed: Collection[str]) -> None:
+        super().__init__()
+        self.set_model(model)
+        self._replicas, self._team, self._allowed = replicas, replicas.team, allowed
+        self._swapped: dict[Kind, tuple[Any, Any]] = {}
+        self._predictions_ended = False
+        self.changes: Sequence[Change] = ()  # of the train step, in this call only
+        self.on_train_data: Callable[[Any], None] | None = None
+        self.used: dict[Kind, Steps] = {}
+        self.tallies: dict[Kind, Tally] = collections.defaultdict(Tally)
+
+    def steps(self, kind: Kind) -> Steps:
+        """They live as long as Keras's own function, so `compile` starts afresh."""
+        name = f"{kind}_function"
+        if kind not in self._swapped or getattr(self.model, name) is not self._swapped[kind][1]:
+            getattr(self.model, f"make_{name}")()
+            keras_own = getattr(self.model, name)
+            steps = Steps(
+                self.model, kind, self._replicas, self._allowed, self.changes if kind == "train" else ()
+            )
+            self.used[kind] = steps = steps if steps.changes else vars(keras_own).setdefault(_STEPS, steps)
+            steps.tally = self.tallies[kind]
+            self._swapped[kind] = keras_own, self._predict if kind == "predict" else steps.on_iterator
+            setattr(self.model, name, self._swapped[kind][1])
+        return self.used[kind]
+
+    def hand_back(self, *kinds: Kind) -> None:
+        for kind in kinds or tuple(self._swapped):
+            keras_own, ours = self._swapped.pop(kind, (None, None))
+            if ours is not None and getattr(self.model, f"{kind}_function") is ours:
+                setattr(self.model, f"{kind}_function", keras_own)
+
+    def _stop_with_chief(self, kind: Kind) -> None:
+        flag = _STOP_FLAGS[kind]
+        setattr(self.model, flag, self._team.tell(flag, bool(getattr(self.model, flag, False)))[0])
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # The script's own BackupAndRestore runs on the chief.
+        first, _ = self._team.tell("the first epoch", distribute_trainer.initial_epoch(self.model))
+        distribute_trainer.set_initial_epoch(self.model, first)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.steps("train").on_data = self.on_train_data
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._stop_with_chief("train")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stop_with_chief("train")
+        self.steps("train").refuse_drift()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.steps("train").equalize()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.steps("test")
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._stop_with_chief("test")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self.hand_back("test")
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.steps("predict")
+
+    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._stop_with_chief("predict")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        # Only the chief's Keras can have noticed the end of data of unknown length.
+        if not self._predictions_ended:
+            self._team.tell("predictions", 0)
+
+    def _predict(self, data: Sequence[Any]) -> Any:
+        count, _ = self._team.tell("predictions", len(data))
+        if not count:
+            self._predictions_ended = True
+            raise StopIteration
+        outputs = [output for batch in data[:count] for output in self.used["predict"].on_batch(batch)]
+        if count == 1:
+            return outputs[0]
+        return tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *outputs)
+
+
+def _target(callback: Any) -> str | None:
+    """Give the file or folder that one of Keras's writers leaves behind."""
+    for kind, attribute in _TARGETS:
+        if isinstance(callback, kind):
+            return spelled_out(str(getattr(callback, attribute)))
+    return None
+
+
+def own_writers(callbacks: Sequence[Any], team: Team) -> list[Any]:
+    """Pick Keras's writers whose files the chief does not write for this worker.
+
+    They have another name than the chief's, or lie on another host's own disk.
+    """
+    targets = [(each, target) for each in callbacks if (target := _target(each))]
+    chiefs, _ = team.tell("the writers", {target: _nearest_folder(target) for _, target in targets})
+
+    def is_own(callback: Any, target: str) -> bool:
+        if target not in chiefs:
+            return True
+        if "://" in target or team.seat.local_rank or isinstance(callback, keras.callbacks.TensorBoard):
+            return False
+        path, folder = chiefs[target]
+        return (here := folder_at(path)) is None or not here.is_same_as(FolderIdentity(*folder))
+
+    return [each for each, target in targets if is_own(each, target)]
+
+
+def _nearest_folder(target: str) -> tuple[str, FolderIdentity] | None:
+    return next(
+        ((str(path), found) for path in Path(target).parents if (found := folder_at(str(path)))), None
+    )
+
+
+def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
+    """A script's own callbacks run everywhere, as the script may read what they have noted."""
+    own = own_writers(callbacks, team)
+    return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

@@ -1,0 +1,72 @@
+"""Time the script's first `fit` on this job's replicas, for `--scaling`."""
+
+import json
+import statistics
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.cluster.launcher.scaling import TIMING_FILE
+from tfspeed.cluster.replicas.callbacks import InStep
+from tfspeed.cluster.transport.team import Team
+from tfspeed.report.parts.launch import ScalingPoint
+
+_WARM_UP_STEPS, _LEAST_STEPS, _SECONDS = 3, 8, 4.0
+
+
+def for_timing(call: ModelCall, in_step: InStep, team: Team, notes: Path) -> tuple[ModelCall, list[Any]]:
+    """With no validation and none of the script's callbacks, so that nothing is saved."""
+    endless = call.with_arguments(epochs=1 << 30, initial_epoch=0, validation_freq=[], verbose=0)
+    return endless, [_Timer(in_step, team, notes)]
+
+
+class _Timer(keras.callbacks.Callback):
+    def __init__(self, in_step: InStep, team: Team, notes: Path) -> None:
+        super().__init__()
+        self._in_step, self._team, self._notes = in_step, team, notes
+        self._start: tuple[float, Any] | None = None
+        self._steps_before = 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        tally, now = self._in_step.steps("train").tally, time.perf_counter()
+        if self._start is None:
+            self._start = (now, replace(tally)) if tally.steps >= _WARM_UP_STEPS else None
+        elif now - self._start[0] > _SECONDS and tally.steps - self._start[1].steps >= _LEAST_STEPS:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        steps = self._in_step.steps("train").tally.steps
+        self.model.stop_training |= steps == self._steps_before  # A generator has run dry.
+        self._steps_before = steps
+
+    def on_train_end(self, logs: Any = None) -> None:
+        steps = self._in_step.steps("train")
+        if self._start is not None and (count := steps.tally.steps - self._start[1].steps):
+            (start, before), after = self._start, steps.tally
+            seconds, in_steps = time.perf_counter() - start, after.step_seconds - before.step_seconds
+            alone = self._seconds_alone(steps) * count if steps.last_parts else in_steps
+            point = ScalingPoint(
+                replicas=steps.replicas.count,
+                examples_per_second=(after.examples - before.examples) / seconds,
+                input_share=(after.input_seconds - before.input_seconds) / seconds,
+                communication_share=max(in_steps - alone, 0) / seconds,
+            )
+            if self._team.is_chief:
+                (self._notes / TIMING_FILE).write_text(json.dumps(asdict(point)))
+        self._team.agree("the end of the timing", True)
+        raise SystemExit(0)
+
+    def _seconds_alone(self, steps: Any) -> float:
+        """For this replica's rows with no all-reduce, while the other workers do the same."""
+        samples = []
+        for _ in range(_LEAST_STEPS):
+            start = time.perf_counter()
+            keras.tree.map_structure(
+                keras.ops.convert_to_numpy, steps.traced.whole(steps.last_parts[0]).outputs
+            )
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples)

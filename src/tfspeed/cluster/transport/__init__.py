@@ -1,0 +1,1 @@
+"""Carry batches and decisions between the chief and the other workers."""

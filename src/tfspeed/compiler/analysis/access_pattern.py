@@ -1,0 +1,25 @@
+"""What is known of the code that reads a dataset."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class AccessPattern:
+    use: str = "optimize"
+    # Whether it iterates this very dataset. The caller of `optimize` may add stages of their own.
+    direct: bool = False
+    passes: float | None = None
+    steps: float | None = None  # in all, where it counts them
+    may_stop: bool = False  # before the end of a pass
+    distributed: bool = False
+    allow: frozenset[str] = frozenset()  # the words of `allow`
+    cache: bool | Path = True
+    memory: int | None = None  # bytes, for the whole process
+
+    def elements(self, length: float | None) -> float | None:
+        """How many it is expected to read of a dataset of this length, if that can be told."""
+        whole = math.inf if length is None or self.passes is None else length * self.passes
+        planned = min(whole, self.steps or math.inf)
+        return planned if math.isfinite(planned) else None

@@ -1,0 +1,1 @@
+"""Which work of a pipeline may be cached, and under which key."""

@@ -1,0 +1,90 @@
+"""Runs of maps that may be cached, and what has been measured of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfspeed.compiler.analysis.barriers import is_barrier
+from tfspeed.compiler.analysis.caching import region
+from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.rewriting.chain import Chain, chain_of, with_doubted_shapes
+from tfspeed.compiler.rewriting.stacking import may_not_stack
+from tfspeed.compiler.vectorize.registry import ROW_RULES, RULES
+from tfspeed.refusal import Refusal
+
+# Below this many reads of each example, filling the cache costs more than the hits save.
+LEAST_READS = 1.5
+_HEAVY_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Site:
+    chain: Chain
+    ops: list[Op]  # that may be cached
+
+
+@dataclass(frozen=True)
+class Cut:
+    ops: list[int]  # positions in the chain's function
+    bytes: float  # for one example
+    seconds: float
+    file_bytes: float  # that an example reads
+
+
+@dataclass(frozen=True)
+class Survey:
+    cuts: list[Cut]
+    examples: float | None  # distinct ones
+    counted: bool  # or only estimated
+
+
+def _outweighs_batching(ops: Sequence[Op]) -> bool:
+    """On small values, as in parsing a record, a batched op costs no more than a look-up does."""
+    costly = list(filter(region.is_costly, ops))
+    values = [value for op in costly for value in (*op.inputs, *op.outputs) if not value.given]
+    images = any(not value.static and (value.shape.rank or 0) > 2 for value in values)
+    unbatchable = any(op.type not in RULES and op.type not in ROW_RULES for op in costly)
+    return images or unbatchable or sum(value.nbytes or 0 for value in values) >= _HEAVY_BYTES
+
+
+def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
+    """For the run of maps that ends with `stage`. None where there is nothing worth caching."""
+    consumer = facts.downstream[stage].consumer
+    if (
+        not facts.reader.cache
+        or not isinstance(stage, Map)
+        or (isinstance(consumer, Map) and not is_barrier(consumer))
+    ):
+        return None
+    maps = [stage]
+    while isinstance(earlier := maps[0].source, Map) and not is_barrier(earlier):
+        maps.insert(0, earlier)
+    if not any(region.is_costly(op) and not effect_of(op) for member in maps for op in member.function.ops):
+        return None
+    chain = chain_of(maps)
+    # Examples of one shape are kept in one array, so a shape that nothing checks must stay outside.
+    declaring = set[Op]()
+    if may_not_stack(stage, facts):
+        chain = with_doubted_shapes(chain)
+        declaring = {op for op in chain.function.ops if op.type == "Identity" and not op.inputs[0].static}
+    # The cached work moves to the start of the run, which must not take it past an effect in an earlier map.
+    last = next(
+        (i for i, member in enumerate(maps) if function_effect(member.function) & OBSERVABLE), len(maps)
+    )
+    ops = region.cacheable(
+        chain.function, {op for op, home in chain.homes.items() if home <= last} - declaring
+    )
+    if not _outweighs_batching(ops):
+        return None
+    if why := recurrence(chain.source).why_not:
+        return Refusal(*why, chain.place)
+    if reads_of_each(stage, facts, None) < LEAST_READS:
+        return Refusal("read-once", "each example is read only once", chain.place)
+    if facts.downstream[stage].skips_errors and function_effect(chain.function) & (
+        DRAWS_IN_ORDER | OBSERVABLE
+    ):
+        return Refusal("ignore-errors", "a bad example could use up other draws than before", chain.place)
+    return Site(chain, ops)

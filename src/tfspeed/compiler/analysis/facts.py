@@ -1,0 +1,240 @@
+"""What a pass must know of the stages before and after the one that it looks at."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.effects import (
+    DRAWS_IN_ORDER,
+    OBSERVABLE,
+    Effect,
+    can_fail,
+    combined,
+    function_effect,
+    writes_variable,
+)
+from tfspeed.compiler.analysis.numerics.precision import Precision
+from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.stages import (
+    ENDLESS,
+    IN_MEMORY,
+    Batch,
+    Filter,
+    Map,
+    Opaque,
+    Shuffle,
+    Source,
+    Stage,
+    walk,
+)
+from tfspeed.internals.data import datasets
+
+
+@dataclass(frozen=True)
+class Downstream:
+    """What lies between a stage and the reader."""
+
+    consumer: Stage | None = None
+    stops_early: bool = False  # some of the stage's elements may never be asked for
+    skips_errors: bool = False
+    batch: Batch | None = None  # the nearest
+
+
+@dataclass(frozen=True)
+class Facts:
+    reader: AccessPattern
+    downstream: Mapping[Stage, Downstream]
+    effects: Mapping[Stage, Effect]  # of a stage and all that it reads
+    # Handles, by id, of the variables that the pipeline writes, and of those that two stages use.
+    written: frozenset[int]
+    shared: frozenset[int]
+    precision: Precision
+    # What the search has measured on a pass's behalf.
+    observed: Mapping[Stage, object] = field(default_factory=dict)
+
+    def why_not_ahead(self, stage: Stage) -> str | None:
+        """Why the stage's elements must not be made before they are asked for, if they must not."""
+        effect, after = self.effects[stage], self.downstream[stage]
+        if effect & OBSERVABLE:
+            return f"reading ahead would change when {_OBSERVED[next(iter(effect & OBSERVABLE))]}"
+        if self.reads_files_on_demand(stage):
+            return "the options switch reading ahead off, and it would change when a file is read"
+        if effect & Effect.SEEDED and after.stops_early:
+            return "reading ahead of an early stop would use up seeded draws"
+        if effect & Effect.SEEDED and self._shares_a_shuffle(stage):
+            return "reading ahead would take a seeded shuffle's next order from its other use"
+        if effect & Effect.SEED_STATE:
+            handles = {id(h) for s in walk(stage) for f in s.functions.values() for h in f.captures}
+            if after.stops_early or not self.reader.direct or handles & self.written & self.shared:
+                return "reading ahead would move a Keras layer's seed on"
+        return None
+
+    def reads_files_on_demand(self, stage: Stage) -> bool:
+        root = next(iter(self.downstream))
+        return is_on_demand(root) and may_read_files(stage)
+
+    def _shares_a_shuffle(self, stage: Stage) -> bool:
+        inside = set(walk(stage))
+        shuffles = [other for other in self.downstream if isinstance(other, Shuffle) and other.keeps_state]
+        own = {id(shuffle.owner) for shuffle in shuffles if shuffle in inside}
+        return any(id(shuffle.owner) in own for shuffle in shuffles if shuffle not in inside)
+
+    def errors_race_draws(self, stage: Stage, function: Function) -> bool:
+        """Whether the order of the function's ops decides if an example that is skipped uses up a draw.
+
+        An error stops the ops that have not run yet, also those that do not depend on the failing one.
+        """
+        draws = function_effect(function) & DRAWS_IN_ORDER
+        return self.downstream[stage].skips_errors and bool(draws) and any(map(can_fail, function.ops))
+
+    def uses_contested_variable(self, op: Op) -> bool:
+        """Whether the op's place among the other uses of a written variable matters."""
+        return any(id(value.captured) in self.written for value in op.inputs)
+
+
+_OBSERVED = {
+    Effect.READS: "a variable or a table is read",
+    Effect.WRITES: "a variable is written or text is printed",
+    Effect.PYTHON: "Python code runs",
+    Effect.UNKNOWN: "a stage with unknown effects runs",
+}
+# These read each of their inputs to its end, if they are read to theirs.
+_READ_ALL = frozenset(
+    [
+        "UnbatchDataset",
+        "RebatchDatasetV2",
+        "RepeatDataset",
+        "SkipDataset",
+        "ShardDataset",
+        "PrefetchDataset",
+        "CacheDatasetV2",
+        "ConcatenateDataset",
+        "FlatMapDataset",
+        "InterleaveDataset",
+        "ParallelInterleaveDatasetV4",
+        "WindowDataset",
+        "UniqueDataset",
+        "IgnoreErrorsDataset",
+        "AssertCardinalityDataset",
+        "OptionsDataset",
+        "GroupByWindowDataset",
+        "GroupByReducerDataset",
+        "DenseToSparseBatchDataset",
+        "ScanDataset",
+        "SnapshotDatasetV2",
+    ]
+)
+
+
+def analyse(root: Stage, reader: AccessPattern) -> Facts:
+    stages = list(walk(root))
+    downstream = {root: Downstream(stops_early=reader.may_stop and root.length != ENDLESS)}
+    for stage in stages:
+        downstream.update(_for_inputs(stage, downstream[stage]))
+    effects: dict[Stage, Effect] = {}
+    for stage in reversed(stages):
+        effects[stage] = own_effect(stage) | combined(effects[source] for source in stage.inputs)
+    functions = [function for stage in stages for function in stage.functions.values()]
+    uses = collections.Counter(id(handle) for function in functions for handle in function.captures)
+    shared = frozenset(handle for handle, count in uses.items() if count > 1)
+    return Facts(reader, downstream, effects, frozenset(written_variables(root)), shared, Precision(root))
+
+
+def written_variables(root: Stage) -> dict[int, tf.Tensor]:
+    """An op that writes somewhere in its branches is taken to write every handle that it is given."""
+    return {
+        id(value.captured): value.captured
+        for stage in walk(root)
+        for function in stage.functions.values()
+        for op in filter(writes_variable, function.ops)
+        for value in op.inputs
+        if value.captured is not None and value.dtype == tf.resource
+    }
+
+
+def own_effect(stage: Stage) -> Effect:
+    if isinstance(stage, Opaque):
+        return Effect.UNKNOWN
+    effect = combined(map(function_effect, stage.functions.values()))
+    if not stage.inputs and holds_datasets(stage):
+        return effect | Effect.UNKNOWN
+    if stage.op == "RepeatDataset" and any(isinstance(s, Shuffle) and s.keeps_state for s in walk(stage)):
+        # Reading into the next repetition draws its order.
+        return effect | Effect.SEEDED
+    return effect
+
+
+def may_fail(end: Stage) -> bool:
+    """Whether an error can come out of the stage, its own or an earlier one's."""
+    waiting = [end]
+    while waiting:
+        if (stage := waiting.pop()).op == "IgnoreErrorsDataset":
+            continue
+        if isinstance(stage, Opaque | Source) and stage.op not in IN_MEMORY:
+            return True
+        if any(can_fail(op) for function in stage.functions.values() for op in function.ops):
+            return True
+        waiting.extend(stage.inputs)
+    return False
+
+
+def holds_datasets(stage: Stage) -> bool:
+    return any(isinstance(part, tf.data.DatasetSpec) for part in tf.nest.flatten(stage.spec))
+
+
+def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downstream]]:
+    reads_all = isinstance(stage, Map | Filter | Batch | Shuffle) or stage.op in _READ_ALL
+    for source in stage.inputs:
+        in_step = stage.op == "ZipDataset" and ends_with_zip(source, stage)
+        in_step = in_step or (source is not stage.inputs[0] and _samples_all(stage))
+        yield (
+            source,
+            replace(
+                after,
+                consumer=stage,
+                stops_early=after.stops_early or not (reads_all or in_step),
+                skips_errors=after.skips_errors or stage.op == "IgnoreErrorsDataset",
+                batch=stage if isinstance(stage, Batch) else after.batch,
+            ),
+        )
+
+
+def _samples_all(stage: Stage) -> bool:
+    """Whether it is a `sample_from_datasets`, with fixed weights, that goes on while any input does."""
+    if stage.op != "DirectedInterleaveDataset":
+        return False
+    chooser, *sampled = stage.inputs
+    while isinstance(chooser, Map | Batch) and not own_effect(chooser):
+        chooser = chooser.source
+    goes_on = not stage.arguments["stop_on_empty_dataset"] or all(s.length == ENDLESS for s in sampled)
+    return chooser.op == "RandomDatasetV2" and goes_on
+
+
+def ends_with_zip(branch: Stage, zipped: Stage) -> bool:
+    """A longer branch is cut short, after being asked for one element more than the zip gives."""
+    others = [other.length for other in zipped.inputs if other is not branch]
+    outlasted = all(length == ENDLESS or length > datasets.PRACTICALLY_ENDLESS for length in others)
+    return outlasted or branch.length == zipped.length >= ENDLESS
+
+
+def batch_size(stage: Stage) -> int | None:
+    """The most examples in one of the stage's elements, if they are batches."""
+    while True:
+        if "batch_size" in stage.arguments:
+            return stage.number("batch_size")
+        if stage.op == "RebatchDatasetV2":
+            return int(tf.reduce_max(stage.arguments["batch_sizes"]))
+        if not stage.inputs or stage.op in ("UnbatchDataset", "FlatMapDataset"):
+            return None
+        # A mixture's first input only chooses among the others.
+        stage = stage.inputs[stage.op == "DirectedInterleaveDataset"]
+
+
+def element_bytes(spec: object) -> int:
+    """Counting only the parts whose type and shape tell."""
+    sized = (p for p in datasets.flat_specs(spec) if p.shape.is_fully_defined() and p.dtype.is_numeric)
+    return sum(part.shape.num_elements() * part.dtype.size for part in sized)

@@ -1,0 +1,75 @@
+"""The neighbouring stages that tf.data fuses by itself, where the fused op does not do quite the same.
+
+A map fused with its batch works ahead, and loses other examples after an error. A shuffle fused with a
+repeat fills its buffer from the next repetition while it hands out this one, so errors and effects come
+sooner. If the repeat is finite it also draws one order fewer in each pass, so a seeded one goes on
+differently in the next.
+"""
+
+from collections.abc import Callable
+
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
+from tfspeed.compiler.analysis.facts import own_effect
+from tfspeed.compiler.ir.stages import ENDLESS, Map, Shuffle, Stage, walk
+
+_MAPS = ("MapDataset", "ParallelMapDatasetV2")
+# The argument with which each is removed before any fusing.
+_IDLE = {
+    "TakeDataset": ("count", -1),
+    "SkipDataset": ("count", 0),
+    "RepeatDataset": ("count", 1),
+    "ShardDataset": ("num_shards", 1),
+    "PrefetchDataset": ("buffer_size", 0),
+}
+
+
+def _past_idle(stage: Stage) -> Stage:
+    while _does_nothing(stage):
+        stage = stage.source
+    return stage
+
+
+def _does_nothing(stage: Stage) -> bool:
+    if not stage.inputs:
+        return False
+    if isinstance(stage, Map):
+        return not stage.function.ops and stage.function.results == stage.function.arguments
+    return stage.op in _IDLE and stage.number(_IDLE[stage.op][0]) == _IDLE[stage.op][1]
+
+
+def reader_past_idle(stage: Stage, consumer_of: Callable[[Stage], Stage | None]) -> Stage | None:
+    consumer = consumer_of(stage)
+    while consumer is not None and consumer.op in _IDLE and _does_nothing(consumer):
+        consumer = consumer_of(consumer)
+    return consumer
+
+
+def fuses_with_batch(source: Stage, batch: Stage) -> bool:
+    source = _past_idle(source)
+    return (
+        source.op in _MAPS
+        and batch.op == "BatchDatasetV2"
+        and not source.arguments.get("use_unbounded_threadpool")
+    )
+
+
+def fuses_with_shuffle(stage: Stage) -> bool:
+    """Whether it is a repeat right behind a shuffle that ends."""
+    if stage.op != "RepeatDataset" or not stage.inputs or stage.number("count") in (0, 1):
+        return False
+    source = _past_idle(stage.source)
+    return isinstance(source, Shuffle) and source.length != ENDLESS
+
+
+def changes_orders(repeat: Stage) -> bool:
+    """Whether fusing the repeat with its shuffle gives other orders in later passes."""
+    shuffle = _past_idle(repeat.source)
+    assert isinstance(shuffle, Shuffle)
+    return (
+        repeat.number("count") > 1 and shuffle.keeps_state and shuffle.arguments["reshuffle_each_iteration"]
+    )
+
+
+def shows_reading_ahead(repeat: Stage) -> bool:
+    """Whether anything could tell how far the repeat's shuffle has read."""
+    return any(own_effect(stage) & (DRAWS_IN_ORDER | OBSERVABLE) for stage in walk(repeat.source))

@@ -1,0 +1,107 @@
+"""The ranges and tolerances of a pipeline's floats, from its sources to its reader."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+from tfspeed.compiler.analysis.numerics import interval
+from tfspeed.compiler.analysis.numerics.interval import Interval, anything, union
+from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
+from tfspeed.compiler.analysis.numerics.ranges import Ranges
+from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, of_output
+from tfspeed.compiler.ir.families import NORMAL_DRAWS, names
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.stages import Filter, Map, PaddedBatch, Source, Stage, walk
+from tfspeed.internals.data import datasets
+
+# These hand on the parts of their elements without looking at a number.
+_HANDING_ON = names(
+    "BatchDatasetV2 ParallelBatchDataset PaddedBatchDatasetV2 UnbatchDataset RebatchDatasetV2 RepeatDataset "
+    "ShuffleDatasetV3 ShuffleAndRepeatDataset TakeDataset SkipDataset ShardDataset PrefetchDataset "
+    "CacheDatasetV2 OptionsDataset IgnoreErrorsDataset AssertCardinalityDataset ConcatenateDataset "
+    "DirectedInterleaveDataset"
+)
+_of_stages: weakref.WeakKeyDictionary[Stage, tuple[Interval, ...]] = weakref.WeakKeyDictionary()
+_of_functions: weakref.WeakKeyDictionary[Function, dict[object, Ranges]] = weakref.WeakKeyDictionary()
+
+
+class Precision:
+    """It is worked out when a pass first asks."""
+
+    def __init__(self, root: Stage) -> None:
+        self._root = root
+
+    def of(self, function: Function, source: Stage, end: Stage) -> Tolerances:
+        """For a function from the elements of `source` to those of `end`."""
+        return Tolerances(function, ranges_in(function, source), self._needed[end])
+
+    @functools.cached_property
+    def _needed(self) -> dict[Stage, Sequence[Tolerance]]:
+        parts = zip(datasets.flat_specs(self._root.spec), ranges_of(self._root), strict=True)
+        needed: dict[Stage, Sequence[Tolerance]] = {self._root: [of_output(p.dtype, r) for p, r in parts]}
+        for stage in walk(self._root):
+            needed.update(zip(stage.inputs, _of_inputs(stage, needed[stage]), strict=True))
+        return needed
+
+
+def inexact_ops(root: Stage, compiled: bool) -> set[Op]:
+    """The ops that a rewrite of the pipeline may compute with other rounding. XLA may also regroup some."""
+    precision, found = Precision(root), set[Op]()
+    for stage in walk(root):
+        if isinstance(stage, Map | Filter):
+            tolerances = precision.of(stage.function, stage.source, stage)
+            for op in stage.function.all_ops():
+                varies = op.type in NORMAL_DRAWS or not same_anywhere(op, tolerances.ranges)
+                regrouped = compiled and op.outputs and tolerances.allow_regrouping(op)
+                if regrouped or (varies and tolerances.allow(op, no_subnormals=True)):
+                    found.add(op)
+    return found
+
+
+def ranges_in(function: Function, source: Stage) -> Ranges:
+    arguments, known = ranges_of(source), _of_functions.setdefault(function, {})
+    if arguments not in known:
+        known[arguments] = Ranges(function, arguments)
+    return known[arguments]
+
+
+def ranges_of(stage: Stage) -> tuple[Interval, ...]:
+    """One for each part of its elements."""
+    for earlier in reversed(list(walk(stage)) if stage not in _of_stages else ()):
+        if earlier not in _of_stages:
+            _of_stages[earlier] = tuple(_from_inputs(earlier))
+    return _of_stages[stage]
+
+
+def _from_inputs(stage: Stage) -> Sequence[Interval]:
+    parts = datasets.flat_specs(stage.spec)
+    if isinstance(stage, Map) and not stage.function.compiled:
+        return ranges_in(stage.function, stage.source).results
+    given = [_of_stages[source] for source in _data_inputs(stage)]
+    if isinstance(stage, PaddedBatch):
+        given.append(tuple(interval.of_array(t, t.dtype) for t in stage.arguments["padding_values"]))
+    if given and stage.op == "ZipDataset":
+        return [numbers for each in given for numbers in each]
+    if given and (stage.op in _HANDING_ON or isinstance(stage, Filter)):
+        return list(map(union, zip(*given, strict=True)))
+    arrays = datasets.source_tensors(stage.owner) if isinstance(stage, Source) else ()
+    if stage.op in ("TensorSliceDataset", "TensorDataset") and len(arrays) == len(parts):
+        # The range of an integer's type tells enough.
+        return [interval.of_array(a, a.dtype) if a.dtype.is_floating else anything(a.dtype) for a in arrays]
+    return [anything(part.dtype) for part in parts]
+
+
+def _of_inputs(stage: Stage, needed: Sequence[Tolerance]) -> list[Sequence[Tolerance]]:
+    if isinstance(stage, Map | Filter) and not stage.function.compiled:
+        own = Tolerances(stage.function, ranges_in(stage.function, stage.source), needed).arguments
+        return [own if isinstance(stage, Map) else [a & b for a, b in zip(own, needed, strict=True)]]
+    counts = [len(datasets.flat_specs(source.spec)) for source in stage.inputs]
+    if stage.op == "ZipDataset":
+        return [needed[sum(counts[:number]) :][:count] for number, count in enumerate(counts)]
+    handed_on = _data_inputs(stage) if stage.op in _HANDING_ON else ()
+    return [needed if s in handed_on else [EXACT] * n for s, n in zip(stage.inputs, counts, strict=True)]
+
+
+def _data_inputs(stage: Stage) -> Sequence[Stage]:
+    """A mixture's first input only chooses among the others."""
+    return stage.inputs[stage.op == "DirectedInterleaveDataset" :]

@@ -1,0 +1,198 @@
+"""Follow the ranges of numbers forward through a function. An op that is not listed may give anything."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.numerics import interval, terms
+from tfspeed.compiler.analysis.numerics.interval import ZERO, Interval, anything, mapped, union, widened
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.families import names
+from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
+from tfspeed.runtime.cache.store import store_of
+
+# NumPy rounds these as TensorFlow does.
+_EXACT: Mapping[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Add", "AddV2", "BiasAdd"), np.add),
+    **dict.fromkeys(("Div", "RealDiv"), np.divide),
+    **dict.fromkeys(("Round", "Rint"), np.rint),
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Square": np.square,
+    "Sqrt": np.sqrt,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "ZerosLike": np.zeros_like,
+    "OnesLike": np.ones_like,
+}
+# These hand on an operand's bits, or all but the sign.
+_SELECTING: Mapping[str, Callable[..., Any]] = {
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Sign": np.sign,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Relu6": lambda x: np.clip(x, 0, 6),
+}
+_LOGARITHMS: Mapping[str, Callable[..., Any]] = {"Log": np.log, "Log1p": np.log1p, "Atanh": np.arctanh}
+_APPROXIMATE: Mapping[str, Callable[..., Any]] = {
+    **_LOGARITHMS,
+    **dict.fromkeys(("Reciprocal", "Inv"), np.reciprocal),
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "Exp": np.exp,
+    "Expm1": np.expm1,
+    "Sinh": np.sinh,
+    "Cosh": np.cosh,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Softplus": lambda x: np.logaddexp(x, 0),
+}
+# Whatever finite numbers they are given.
+_BOUNDED: Mapping[str, Interval] = {
+    **dict.fromkeys(names("Sin Cos Tanh Softsign DecodeWav"), Interval(-1, 1, negative_zero=True)),
+    **dict.fromkeys(names("Sigmoid Softmax RandomUniform"), Interval(0, 1)),
+    **dict.fromkeys(names("StatelessRandomUniform StatelessRandomUniformV2"), Interval(0, 1)),
+    **dict.fromkeys(names("Atan Atan2"), Interval(-4, 4, negative_zero=True)),
+    **dict.fromkeys(families.NORMAL_DRAWS, Interval(-6, 6, negative_zero=True)),
+}
+_PADDING = names("Pad SpaceToBatchND ExtractImagePatches ExtractVolumePatches MatrixBandPart")
+_INTERPOLATING = names("ResizeBilinear ResizeArea")
+_OVERSHOOT = 4  # of a bicubic or Lanczos filter, at most
+_given: weakref.WeakKeyDictionary[Value, Interval] = weakref.WeakKeyDictionary()
+
+
+class Ranges:
+    """Of every value in a function, and in the branches and caches inside it."""
+
+    def __init__(self, function: Function, arguments: Sequence[Interval]) -> None:
+        self._known: dict[Value, Interval] = {}
+        self.results = self._through(function, arguments)
+
+    def __getitem__(self, value: Value) -> Interval:
+        if not value.given:
+            return self._known.get(value) or anything(value.dtype)
+        if value not in _given:
+            _given[value] = interval.of_array(
+                value.captured if value.constant is None else value.constant, value.dtype
+            )
+        return _given[value]
+
+    def _through(self, function: Function, arguments: Sequence[Interval]) -> tuple[Interval, ...]:
+        self._known.update(zip(function.arguments, arguments, strict=False))
+        for op in function.ops:
+            if bodies := open_bodies(op):
+                operands = [self[value] for value in operands_of_bodies(op)]
+                results = zip(*(self._through(body, operands) for body in bodies), strict=True)
+                self._known.update(zip(op.outputs, map(union, results), strict=True))
+            elif op.outputs and (found := self._of_results(op)) is not None:
+                self._known.update((v, found) for v in op.outputs if v.dtype == op.outputs[0].dtype)
+        return tuple(self[value] for value in function.results)
+
+    def _of_results(self, op: Op) -> Interval | None:
+        dtype = op.outputs[0].dtype
+        if op.type in families.COPIES:
+            copied = [self[value] for value in op.inputs if value.dtype == dtype]
+            return union(copied + [ZERO] * (op.type in _PADDING)) if copied else None
+        operands = [self[value] for value in op.inputs]
+        if op.type == "Cast":
+            return _cast(operands[0], op.inputs[0].dtype, dtype)
+        if op.type in terms.TRANSFORMS:
+            return _scaled(operands[0], 2 * terms.count(op), dtype, either_sign=True)
+        if op.type == "ComplexAbs":
+            return replace(widened(operands[0], dtype), low=0.0, negative_zero=False, subnormal=True)
+        if not dtype.is_floating or any(value.dtype.is_complex for value in op.inputs):
+            return None
+        return _elementwise(op, operands, dtype) or _combined(op, operands, dtype)
+
+
+def open_bodies(op: Op) -> Sequence[Function]:
+    """The functions that stand for the op, where their ops are run as they stand."""
+    if CACHED in op.attrs:
+        return [store_of(op).plan.body]
+    ours = op.type in families.CALLS and op.bodies[0].traced is None
+    return op.bodies if ours or op.type in families.BRANCHES else ()
+
+
+def operands_of_bodies(op: Op) -> Sequence[Value]:
+    return op.inputs[op.type in families.BRANCHES :]
+
+
+def fits(numbers: Interval, dtype: tf.DType) -> bool:
+    """Whether they can all be cut to whole numbers of the integer type."""
+    return numbers.finite and dtype.min - 1 < numbers.low and numbers.high < dtype.max + 1
+
+
+def _cast(numbers: Interval, source: tf.DType, dtype: tf.DType) -> Interval | None:
+    if dtype.is_integer:
+        return Interval(math.trunc(numbers.low), math.trunc(numbers.high)) if fits(numbers, dtype) else None
+    if not dtype.is_floating or source.is_complex:
+        return None
+    return replace(
+        mapped(np.positive, [numbers], dtype), subnormal=source.is_floating and not numbers.smallest
+    )
+
+
+def _elementwise(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval | None:
+    both = union(operands) if operands else ZERO
+    if op.type in _EXACT:
+        return replace(mapped(_EXACT[op.type], operands, dtype), subnormal=dtype.size == 2)
+    if op.type == "SquaredDifference":
+        return mapped(np.square, [mapped(np.subtract, operands, dtype)], dtype)
+    if op.type in _SELECTING or op.type == "ClipByValue":
+        result = mapped(_SELECTING.get(op.type, np.clip), operands, dtype)
+        signed = op.type != "Abs" and (result.negative_zero or both.negative_zero)
+        odd = not result.smallest
+        return replace(result, negative_zero=odd and signed, subnormal=odd and both.subnormal)
+    if op.type in _APPROXIMATE:
+        result = mapped(_APPROXIMATE[op.type], operands, dtype, overflows=op.type not in _LOGARITHMS)
+        # On a processor that takes it for zero, a subnormal number may get a logarithm below all others.
+        low = result.low - (op.type == "Log" and both.subnormal)
+        return replace(widened(replace(result, low=low), dtype), subnormal=not result.smallest)
+    if op.type == "Pow" and operands[0].sign > 0 and not both.subnormal:
+        result = widened(mapped(np.power, operands, dtype), dtype)
+        return replace(result, nan=not both.finite, subnormal=not result.smallest)
+    if op.type in _BOUNDED:
+        floats = [numbers for numbers, value in zip(operands, op.inputs, strict=True) if value.dtype == dtype]
+        return replace(_BOUNDED[op.type], nan=not all(x.finite for x in floats), subnormal=bool(floats))
+    return None
+
+
+def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval | None:
+    """For the ops that make each number from several of their first operand's."""
+    if not operands:
+        return None
+    first = operands[0]
+    if op.type in ("Max", "Min"):
+        return replace(first, infinite=first.infinite or not 0 < terms.count(op) < math.inf)
+    if op.type in terms.SUMS:
+        return _scaled(union([ZERO, *operands[: None if op.type == "AddN" else 1]]), terms.count(op), dtype)
+    if op.type in terms.MEANS:
+        # The sum on the way may overflow, and the mean of nothing is NaN.
+        sound = _scaled(first, terms.count(op), dtype).finite and terms.count(op) > 0
+        return _scaled(first, 1, dtype) if sound else None
+    if op.type in terms.CONTRACTIONS:
+        return _scaled(union([ZERO, mapped(np.multiply, operands, dtype)]), terms.count(op), dtype)
+    if op.type in _INTERPOLATING:
+        return _scaled(first, 1, dtype) if _scaled(first, 1 << 24, dtype).finite else None
+    if op.type in ("ResizeBicubic", "ScaleAndTranslate"):
+        return _scaled(first, _OVERSHOOT, dtype, either_sign=True)
+    if op.type == "ImageProjectiveTransformV3" and union(operands).finite:
+        return _scaled(union([ZERO, first, operands[3]]), 1, dtype)
+    if op.type == "AdjustContrastv2" and operands[1].finite and _scaled(first, 1 << 32, dtype).finite:
+        return _scaled(first, 1 + 2 * operands[1].largest, dtype, either_sign=True)
+    return None
+
+
+def _scaled(numbers: Interval, factor: float, dtype: tf.DType, either_sign: bool = False) -> Interval:
+    """A weighted sum of the numbers, whose weights add up to `factor` at most."""
+    if either_sign:
+        numbers = replace(numbers, low=-numbers.largest, high=numbers.largest)
+    if not math.isfinite(factor) or not (result := widened(numbers, dtype, factor)).finite:
+        return anything(dtype)
+    return result

@@ -1,0 +1,174 @@
+"""Show that a function of a batch treats each example on its own, and give that function of one example.
+
+The function is specialized for one example and for each size of batch, which folds all arithmetic on
+shapes away. Every value that is left must then be, for n examples, the n values of one example joined
+along axis 0. Unknown means no.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import function_effect, must_run
+from tfspeed.compiler.analysis.word_tables import split_behind
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.indexing import indices_of
+from tfspeed.compiler.ir.ops import Function, Op, Value
+
+_RESHAPES = families.names("Reshape ExpandDims Squeeze EnsureShape")
+_ELEMENTWISE = families.ELEMENTWISE | families.STRING_UNARY | {"ClipByValue"}
+# The operands that may spell out the size of the batch.
+_SIZED_OPERANDS = {"Reshape": (1,), "StridedSlice": (1, 2)}
+# These work on the last axes of their first operand, so many of them.
+_LAST_AXES = {
+    **dict.fromkeys(families.names("RGBToHSV HSVToRGB FFT IFFT RFFT IRFFT Softmax LogSoftmax"), 1),
+    **dict.fromkeys(families.names("ResizeBilinear ResizeBicubic ResizeNearestNeighbor ResizeArea"), 3),
+    **dict.fromkeys(families.names("AdjustContrastv2 AdjustHue AdjustSaturation"), 3),
+}
+# These work along the axes that one of their operands names.
+_AXES_OPERAND = {
+    **dict.fromkeys(families.REDUCTIONS | families.names("ArgMax ArgMin Cumsum Cumprod ReverseV2"), 1),
+    "Split": 0,
+    "SplitV": 2,
+    "GatherV2": 2,
+    "ConcatV2": -1,
+}
+
+
+def of_one_example(
+    function: Function, shapes: Sequence[tf.TensorShape], sizes: Collection[int]
+) -> Function | None:
+    """For examples of these shapes in batches of these sizes. None unless its results stack up the same."""
+    if function.compiled or function_effect(function):
+        return None
+    try:
+        one, *others = (_specialized(function, shapes, size) for size in (1, *sizes))
+    except ValueError:
+        return None  # It declares a size for the batch.
+    if any(value.given or not value.static or value.shape[:1] != [1] for value in one.results):
+        return None
+    if not all(_joins(one, many, size) for many, size in zip(others, sizes, strict=True)):
+        return None
+    examples = tuple(Value(v.dtype, shape) for v, shape in zip(one.arguments, shapes, strict=True))
+    before, batches = edit.spliced(lambda *parts: [tf.expand_dims(part, 0) for part in parts], examples)
+    ops, results = edit.applied(one, batches)
+    after, results = edit.spliced(lambda *parts: [tf.squeeze(part, 0) for part in parts], results)
+    return simplify(Function(examples, (*before, *ops, *after), results))
+
+
+def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int) -> Function:
+    def with_count(op: Op) -> Op | Sequence[Op]:
+        """TensorFlow cannot tell how many texts a table of their words is for."""
+        if (split := split_behind(op, simple)) is None:
+            return op
+        [table] = op.outputs
+        sized = Value(table.dtype, split.inputs[0].shape.concatenate(table.shape[1:]))
+        return replace(op, outputs=(sized,)), Op("Identity", (sized,), (table,)).with_attrs(T=table.dtype)
+
+    batches = tuple(
+        Value(value.dtype, tf.TensorShape([size, *shape]))
+        for value, shape in zip(function.arguments, shapes, strict=True)
+    )
+    simple = simplify(Function(batches, *edit.applied(function, batches)))
+    counted = edit.with_each_op(simple, with_count)
+    return simple if counted is simple else simplify(counted)
+
+
+def _joins(one: Function, many: Function, size: int) -> bool:
+    """Whether `many` is `one` for each of so many examples."""
+    if [op.done for op in one.ops] != [op.done for op in many.ops] or any(map(must_run, one.ops)):
+        return False
+    twins = dict(zip((*one.arguments, *one.producers), (*many.arguments, *many.producers), strict=True))
+    rows, tables, of_words = set(one.arguments), set[Op](), set[Op]()
+    for op in one.ops:
+        if (split := split_behind(op, one)) is not None:
+            tables.add(op)
+            of_words |= edit.ancestry(one.ops, [op]) - edit.ancestry(one.ops, values=split.inputs)
+    for op, twin in zip(one.ops, many.ops, strict=True):
+        free = () if op in of_words else _SIZED_OPERANDS.get(op.type, ())
+        for position, (value, other) in enumerate(zip(op.inputs, twin.inputs, strict=True)):
+            if not value.given:
+                among_words = of_words.issuperset((op, one.producers.get(value)))
+                if twins[value] is not other or not (value in rows or among_words):
+                    return False
+            elif not other.given or (position not in free and not _same(value, other)):
+                return False
+        if op in of_words and op not in tables:
+            continue
+        if op not in of_words and not (_keeps_rows(op) and _keeps_rows(twin) and _cut_alike(op, twin)):
+            return False
+        for value in op.outputs:
+            if not value.static or not value.shape.rank or not value.shape[0]:
+                return False
+            if twins[value].shape != [value.shape[0] * size, *value.shape[1:]]:
+                return False
+            rows.add(value)
+    return rows.issuperset(one.results) and tuple(twins[value] for value in one.results) == many.results
+
+
+def _same(value: Value, other: Value) -> bool:
+    if value.constant is None or other.constant is None:
+        return value.captured is other.captured
+    return value.shape == other.shape and bool(np.array_equal(value.constant, other.constant))
+
+
+def _keeps_rows(op: Op) -> bool:
+    """Whether each place along axis 0 of its results comes from that place in its operands alone."""
+    data = [value for value in op.inputs if not value.given]
+    if not data or not op.outputs or not all(value.static for value in op.outputs):
+        return False
+    first, result = data[0], op.outputs[0]
+    if op.type in _ELEMENTWISE:
+        # Neither is a batch stretched along its axis, nor has a constant a row for each example.
+        return all(
+            v.shape.rank < result.shape.rank or v.shape[0] == 1
+            if v.given
+            else v.shape.rank == result.shape.rank and v.shape[0] == result.shape[0]
+            for v in op.inputs
+        )
+    if op.type in ("Pack", "Unpack"):
+        return len(data) == len(op.inputs) and _spares_rows(op.attr("axis", 0), first, op.type == "Pack")
+    if op.type == "ConcatV2":
+        return data == list(op.inputs[:-1]) and _spares_rows(op.inputs[-1].constant, first)
+    if data != [op.inputs[op.type == "Split"]]:
+        return False
+    if op.type in _AXES_OPERAND:
+        return not op.attr("batch_dims") and _spares_rows(op.inputs[_AXES_OPERAND[op.type]].constant, first)
+    if op.type in _LAST_AXES:
+        return bool(first.shape.rank > _LAST_AXES[op.type])
+    if any(value.constant is None for value in op.inputs[1:]):
+        return False
+    parameter = np.asarray(op.inputs[1].constant) if len(op.inputs) > 1 else np.zeros(1)
+    match op.type:
+        case "Transpose" | "Pad" | "PadV2" | "MirrorPad":
+            return not parameter[0].any()
+        case "Tile":
+            return bool(parameter[0] == 1)
+        case "MatMul":
+            return not op.attr("transpose_a")
+        case "OneHot":
+            return _spares_rows(op.attr("axis", -1), first, adds_one=True)
+        case "StridedSlice":
+            index = indices_of(op, first.shape.rank)[0]
+            forwards = index.position is None or np.asarray(op.inputs[3].constant)[index.position] == 1
+            return index.axis == 0 and not index.shrinks and forwards and result.shape[0] == first.shape[0]
+    # A reshape keeps the order of the values, and so the examples apart.
+    return op.type in _RESHAPES
+
+
+def _spares_rows(axes: object, value: Value, adds_one: bool = False) -> bool:
+    return axes is not None and bool(np.all(np.asarray(axes) % (value.shape.rank + adds_one)))
+
+
+def _cut_alike(op: Op, twin: Op) -> bool:
+    """A slice's bounds may differ with the size of the batch only along the batch, all of which it takes."""
+    if op.type != "StridedSlice":
+        return True
+    along = indices_of(op, op.inputs[0].shape.rank)[0].position
+    differing = (
+        np.flatnonzero(op.inputs[bound].constant != twin.inputs[bound].constant).tolist() for bound in (1, 2)
+    )
+    return all(positions in ([], [along]) for positions in differing)

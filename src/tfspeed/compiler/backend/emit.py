@@ -1,0 +1,127 @@
+"""Write ops and functions back into a TensorFlow graph, where each op then runs just as it stands."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import tensorflow as tf
+
+from tfspeed.compiler.ir.ops import (
+    DRAW_EACH,
+    NEXT_SEED,
+    NUMBER,
+    Function,
+    Op,
+    Value,
+    computes_with_floats,
+    is_float,
+)
+from tfspeed.internals.graph import graphs
+
+# XLA keeps what it has compiled by function name, so each function is traced once.
+_definitions: weakref.WeakKeyDictionary[Function, dict[bool, graphs.Traced]] = weakref.WeakKeyDictionary()
+
+
+def define(function: Function, direct: bool = False) -> graphs.Traced:
+    """The function in a form that an op can take as an attribute."""
+    if function.traced is not None and not direct:
+        return function.traced
+    if direct not in (forms := _definitions.setdefault(function, {})):
+        # The trace outlives this call, and must not keep its own key alive.
+        alive = weakref.proxy(function)
+        specs = [value.spec for value in function.arguments]
+        optimized = not (direct or function.compiled)
+        forms[direct] = graphs.trace(
+            lambda *tensors: replay(alive, tensors, optimized), specs, function.compiled, direct
+        )
+    return forms[direct]
+
+
+def replay(function: Function, arguments: Sequence[tf.Tensor], optimized: bool = True) -> list[tf.Tensor]:
+    """Add the function's ops to the graph being built. `optimized` says that Grappler will see that graph."""
+    tensors = dict(zip(function.arguments, arguments, strict=True))
+    finished: dict[object, tf.Operation] = {}
+    fenced: set[Value] = set()
+
+    def tensor_of(value: Value) -> tf.Tensor:
+        if value not in tensors:
+            tensors[value] = given_tensor(value)
+        return tensors[value]
+
+    def fence(values: Iterable[Value]) -> None:
+        for value in values:
+            if value not in fenced:
+                tensors[value] = _fenced(tensor_of(value))
+                fenced.add(value)
+
+    for op in function.ops:
+        computes = optimized and computes_with_floats(op)
+        fence(filter(is_float, op.inputs) if computes else ())
+        inputs = [tensor_of(value) for value in op.inputs]
+        with waiting_for([finished[earlier] for earlier in op.after if earlier in finished]):
+            finished[op.done], outputs = emit(op, inputs)
+        for value, tensor in zip(op.outputs, outputs, strict=True):
+            tensor.set_shape(value.shape)
+            tensors.setdefault(value, tensor)
+        fence(value for value in op.outputs if computes and (is_float(value) or value.dtype.is_bool))
+    return [tensor_of(value) for value in function.results]
+
+
+def _fenced(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor behind a check of its rank, which copies nothing and which Grappler cannot see through."""
+    rank = tensor.shape.rank
+    return tf.raw_ops.EnsureShape(input=tensor, shape=tf.TensorShape(None if rank is None else [None] * rank))
+
+
+def waiting_for(earlier: Sequence[tf.Operation]) -> contextlib.AbstractContextManager[None]:
+    return tf.control_dependencies(earlier) if earlier else contextlib.nullcontext()
+
+
+def given_tensor(value: Value) -> tf.Tensor:
+    if value.captured is not None:
+        return tf.compat.v1.get_default_graph().capture(value.captured)
+    return tf.constant(value.constant, value.dtype)
+
+
+def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
+    """Add one op. Its outputs have the shapes that TensorFlow infers, not those that `op` records."""
+    if op.type == NEXT_SEED:
+        variable, step = inputs
+        seed = tf.raw_ops.ReadVariableOp(resource=variable, dtype=step.dtype)
+        return tf.raw_ops.AssignVariableOp(resource=variable, value=seed + step), [seed]
+    if op.type == DRAW_EACH:
+        [draw] = op.bodies
+        drawn = in_turn(inputs[0][0], lambda _: replay(draw, [inputs[0][1:], *inputs[1:]]), draw.results)
+        return drawn[0].op, drawn
+    graph = tf.compat.v1.get_default_graph()
+    attrs = dict(op.attrs)
+    for name, bodies in op.functions.items():
+        callees = [
+            tf.compat.v1.NameAttrList(name=graphs.add_function(graph, define(body))) for body in bodies
+        ]
+        if name in attrs and attrs[name].HasField("list"):
+            attrs[name] = graphs.AttrValue(list=graphs.AttrValue.ListValue(func=callees))
+        else:
+            attrs[name] = graphs.AttrValue(func=callees[0])
+    named = f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in attrs else op.type.lstrip("_")
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        made = graph.create_op(
+            op.type, list(inputs), [value.dtype for value in op.outputs], name=named, attrs=attrs
+        )
+    return made, list(made.outputs)
+
+
+def in_turn(
+    count: tf.Tensor, body: Callable[[tf.Tensor], Sequence[tf.Tensor]], results: Sequence[Value]
+) -> list[tf.Tensor]:
+    """Stack body(0), body(1), ... strictly one after the other, as a seeded stream needs."""
+
+    def step(index: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
+        parts = body(index)
+        with tf.control_dependencies(parts):
+            following = index + 1
+        return following, [array.write(index, part) for array, part in zip(arrays, parts, strict=True)]
+
+    empty = [tf.TensorArray(value.dtype, count, element_shape=value.shape) for value in results]
+    _, arrays = tf.while_loop(lambda index, _: index < count, step, (0, empty), parallel_iterations=1)
+    return [array.stack() for array in arrays]

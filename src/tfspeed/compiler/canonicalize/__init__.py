@@ -1,0 +1,1 @@
+"""Bring a traced function into the one form that analyses and passes expect."""

@@ -1,0 +1,146 @@
+"""Find the arithmetic that TensorFlow really runs for a function that tf.data calls.
+
+Grappler turns `x * a * b` into `x * (a * b)` and `log(1 + x)` into `log1p(x)`. What it does depends on shapes
+and on neighbouring ops, which rewrites change. So it is asked once, about the function as written, and its
+answer becomes the function. `emit` then keeps it from changing anything more.
+"""
+
+import collections
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from tfspeed.compiler.canonicalize import grappler, sums
+from tfspeed.compiler.canonicalize.simplify import branches_of, inlined
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import DOUBTFUL, INLINED, Function, Op, Value, computes_with_floats, is_float
+
+# Grappler moves casts past these and removes them, which changes no number.
+_TRANSPARENT = families.names("Identity StopGradient Snapshot Reshape ExpandDims Squeeze Transpose ReverseV2")
+
+
+def as_run(function: Function, in_branch: bool = False) -> Function:
+    """An equivalent function whose ops, run one by one just as they stand, give the very same bits.
+
+    Where that cannot be told, they are marked. `in_branch` says that it is part of a conditional or a loop.
+    """
+    if function.compiled or not any(map(computes_with_floats, function.all_ops())):
+        return function
+    result = inlined(function)
+    crosses_a_call = _regroups_across_a_call(result)
+    result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
+    if any(map(computes_with_floats, result.ops)):
+        result = _optimized_branch(result) if in_branch else _optimized(result, {})
+    result = sums.spelled_out(result)
+    result = _doubted(result, families.ASSOCIATIVE) if crosses_a_call else result
+    # Grappler may drop a branch that is never taken, and then work across the edge of the other.
+    if (settled := _settled(result)) is not result and _optimized(settled, {}) is not settled:
+        result = _doubted(result)
+    # A branch is optimized with its caller, and so TensorFlow's copy of it is not what runs.
+    return replace(result, traced=None) if in_branch else result
+
+
+def _with_branches_as_run(op: Op, caller: Function) -> Op:
+    if op.type not in families.BRANCHES | families.LOOPS:
+        return op
+    operands = [_source(value, caller) for value in op.inputs[1:]] if op.type in families.BRANCHES else []
+    functions = {
+        name: tuple(_branch_as_run(f, operands) for f in group) for name, group in op.functions.items()
+    }
+    return replace(op, functions=functions)
+
+
+def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
+    """Grappler sees some of the caller's constants through the edge of a branch, and not others."""
+    result = as_run(branch, in_branch=True)
+    pairs = zip(branch.arguments, operands, strict=False)
+    known = {
+        argument: replace(value, name="") for argument, value in pairs if is_float(value) and value.literal
+    }
+    if not known:
+        return result
+    ops, results = edit.applied(result, [known.get(argument, argument) for argument in branch.arguments])
+    shown = replace(result, ops=ops, results=results)
+    # A sum or a product is regrouped by its shapes, constant or not.
+    before, after = (
+        collections.Counter(
+            op.type for op in f.all_ops() if computes_with_floats(op) and op.type not in families.ASSOCIATIVE
+        )
+        for f in (shown, as_run(shown, in_branch=True))
+    )
+    return result if before == after else _doubted(result)
+
+
+def _regroups_across_a_call(function: Function) -> bool:
+    """The order of terms then follows from the names that TensorFlow makes up when it inlines the call."""
+    terms = (v for op in function.ops if op.type in families.ASSOCIATIVE for v in op.inputs if is_float(v))
+    handed = (v for v in terms if v in function.producers and INLINED in function.producers[v].attrs)
+    makers = (function.producers.get(_source(value, function)) for value in handed)
+    return any(maker is not None and maker.type in families.ASSOCIATIVE for maker in makers)
+
+
+def _source(value: Value, function: Function) -> Value:
+    while (op := function.producers.get(value)) is not None and op.type == "Identity":
+        [value] = op.inputs
+    return value
+
+
+def _settled(function: Function) -> Function:
+    """With the branch that is taken in place of each conditional whose choice is a constant."""
+    ops: list[Op] = []
+    for op in function.ops:
+        choice = _source(op.inputs[0], function) if "then_branch" in op.functions else None
+        if choice is None or not choice.literal or choice.shape.rank != 0:
+            ops.append(op)
+            continue
+        taken, results = edit.applied(branches_of(op)[bool(choice.constant)], op.inputs[1:])
+        pairs = zip(results, op.outputs, strict=True)
+        ops += [*taken, *(Op("Identity", (a,), (b,)).with_attrs(T=b.dtype) for a, b in pairs)]
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
+
+
+def _doubted(function: Function, types: Container[str] | None = None) -> Function:
+    def marked(op: Op) -> Op:
+        chosen = computes_with_floats(op) and (types is None or op.type in types)
+        return op.with_attrs(**{DOUBTFUL: True}) if chosen else op
+
+    # TensorFlow's own copy is still right.
+    return replace(edit.with_each_op(function, marked), traced=function.traced)
+
+
+def _optimized(function: Function, names: dict[Value, str]) -> Function:
+    """Other changes of Grappler's are not taken over, as they would hide idioms that batching looks for."""
+    answer = grappler.optimized(function, names)
+    return function if _calculations(answer) == _calculations(function) else answer
+
+
+def _optimized_branch(branch: Function) -> Function:
+    """The order of terms may follow the names that its arguments get in the caller, which are not known."""
+    given = [*branch.arguments, *(value for value in branch.consumers if value.given and not value.name)]
+    first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(given)})
+    if not any(op.type in families.ASSOCIATIVE for op in first.ops):
+        return first
+    last = _optimized(branch, {value: f"zzz{n:04}" for n, value in enumerate(reversed(given))})
+    return first if _calculations(first) == _calculations(last) else _doubted(first, families.ASSOCIATIVE)
+
+
+def _calculations(function: Function) -> set[int]:
+    """What it computes from floats, in a form that two functions share if they get the same bits."""
+    known: dict[Value, object] = {}
+
+    def of(value: Value) -> object:
+        if value.constant is not None and value.constant.size <= grappler.LARGEST_SHOWN and is_float(value):
+            return value.dtype, value.constant.shape, value.constant.tobytes()
+        return known.get(value, value)
+
+    found = set()
+    for op in function.ops:
+        if op.type in _TRANSPARENT or (op.type == "Cast" and not is_float(op.inputs[0])):
+            known[op.outputs[0]] = of(op.inputs[0])
+            continue
+        source = op.done
+        if computes_with_floats(op) and not op.bodies:
+            operands = [hash(of(value)) for value in op.inputs if is_float(value)]
+            source = hash((op.type, *(sorted(operands) if op.type in families.COMMUTATIVE else operands)))
+            found.add(source)
+        known.update((value, (source, index)) for index, value in enumerate(op.outputs))
+    return found

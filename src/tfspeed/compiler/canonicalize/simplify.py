@@ -1,0 +1,200 @@
+"""Bring a function into the form that analysis and batching expect. Its meaning stays the same.
+
+Calls are inlined, constants folded, shapes inferred again, and unused ops dropped.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import must_run
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import CACHED, INLINED, Function, Op, Value, is_float
+from tfspeed.compiler.ir.shape_inference import with_inferred_shapes
+from tfspeed.internals.graph import graphs
+
+_LARGEST_FOLDED = 1 << 18  # elements
+_NO_OPS = families.names(
+    "Identity StopGradient Snapshot PreventGradient EnsureShape Reshape BroadcastTo Cast"
+)
+
+
+def simplify(function: Function) -> Function:
+    return _specialized(function, function.arguments)
+
+
+def inlined(function: Function) -> Function:
+    """With the ops of the functions that it calls in place of the calls, and nothing else changed."""
+    builder = _Inliner()
+    results = builder.inline(edit.pruned(function), function.arguments, frozenset())
+    return replace(function, ops=tuple(builder.ops), results=tuple(results))
+
+
+def _specialized(function: Function, operands: Sequence[Value]) -> Function:
+    """Simplified for a caller that passes `operands`, some of which may be constants."""
+    builder = _Builder()
+    known = [
+        Value.of(operand.constant, operand.dtype) if _is_small_constant(operand) else argument
+        for argument, operand in zip(function.arguments, operands, strict=True)
+    ]
+    results = builder.inline(edit.pruned(function), known, frozenset())
+    simple = replace(function, ops=tuple(builder.ops), results=tuple(results))
+    return edit.pruned(edit.with_kept(simple, builder.measured))
+
+
+def _is_small_constant(value: Value) -> bool:
+    return value.constant is not None and value.constant.size <= _LARGEST_FOLDED
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        # An op that is dropped hands on the checks that it waited for: by its outputs and by its `done`.
+        self._waits: dict[object, frozenset[object]] = {}
+        self.measured: list[Value] = []  # the operands of the shape queries that were folded
+
+    def inline(self, function: Function, operands: Sequence[Value], after: frozenset[object]) -> list[Value]:
+        renames = dict(zip(function.arguments, operands, strict=True))
+        for written in function.ops:
+            inherited = (self._waits.get(key, ()) for key in (*written.after, *written.inputs))
+            op = replace(edit.rewired(written, renames), after=after.union(*inherited))
+            start = len(self.ops)
+            outputs = self._add(op)
+            added = self.ops[start:]
+            self._waits[op.done] = frozenset(new.done for new in added if must_run(new)) or op.after
+            for old, new in zip(written.outputs, outputs, strict=True):
+                renames[old] = new if old.given else self._with_shape(new, old.shape, op)
+                if not added and not old.given:
+                    self._waits[old] = op.after
+        return [renames.get(value, value) for value in function.results]
+
+    def _add(self, op: Op) -> Sequence[Value]:
+        if _can_be_inlined(op):
+            return self.inline(edit.pruned(op.bodies[0]), op.inputs, op.after)
+        if op.type in families.BRANCHES:
+            return self._add_branch(op)
+        if op.type == "IdentityN" or _changes_nothing(op):
+            return op.inputs[: len(op.outputs)]
+        # With `summarize` 0 it is edit.keep_alive, which is there to run.
+        is_check = op.type == "Assert" and op.attr("summarize") != 0
+        if is_check and op.inputs[0].constant is not None and op.inputs[0].constant.all():
+            return ()
+        op = with_inferred_shapes(op)
+        if (folded := _folded(op)) is not None:
+            if op.type in families.SHAPE_QUERIES:
+                self.measured.extend(op.inputs)
+            return folded
+        self.ops.append(op)
+        return op.outputs
+
+    def _add_branch(self, op: Op) -> Sequence[Value]:
+        choice, *operands = op.inputs
+        if choice.constant is not None and choice.shape.rank == 0 and choice.dtype in (tf.bool, tf.int32):
+            branches = branches_of(op)
+            index = int(choice.constant)
+            return self.inline(branches[index if 0 <= index < len(branches) else -1], operands, op.after)
+        functions = {
+            name: tuple(_specialized(f, operands) for f in group) for name, group in op.functions.items()
+        }
+        op = replace(op, functions=functions)
+        if (check := _guarded_assertion(op)) is not None:
+            self.ops.append(check)
+            return [choice]
+        self.ops.append(op)
+        return op.outputs
+
+    def _with_shape(self, value: Value, shape: tf.TensorShape, op: Op) -> Value:
+        """Keep what `set_shape` said of an output that is now another value."""
+        if value.given or value.shape.is_subtype_of(shape):
+            return value
+        shaped = Value(value.dtype, value.shape.merge_with(shape))
+        self.ops.append(Op("Identity", (value,), (shaped,), traceback=op.traceback).with_attrs(T=value.dtype))
+        return shaped
+
+
+class _Inliner(_Builder):
+    def _add(self, op: Op) -> Sequence[Value]:
+        if _can_be_inlined(op):
+            return self._called(op, op.bodies[0], op.inputs)
+        self.ops.append(op)
+        return op.outputs
+
+    def _called(self, op: Op, body: Function, operands: Sequence[Value]) -> Sequence[Value]:
+        start, operands = len(self.ops), self._handed(operands, f"Func/{op.name}/input")
+        results = self._handed(self.inline(edit.pruned(body), operands, op.after), f"Func/{op.name}/output")
+        self.ops[start:] = (
+            new.with_attrs(**{INLINED: True}) if new.type == "Identity" else new for new in self.ops[start:]
+        )
+        return results
+
+    def _handed(self, values: Sequence[Value], scope: str) -> list[Value]:
+        """Floats go into and out of the function through an Identity, as they do in TensorFlow's graph."""
+        copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
+        for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
+            if copy is not value:
+                self.ops.append(
+                    Op("Identity", (value,), (copy,), name=f"{scope}/_{number}").with_attrs(T=value.dtype)
+                )
+        return copies
+
+
+def _can_be_inlined(op: Op) -> bool:
+    sealed = op.attr(graphs.MUST_COMPILE) or CACHED in op.attrs
+    return op.type in families.CALLS and not op.bodies[0].compiled and not sealed
+
+
+def branches_of(op: Op) -> tuple[Function, ...]:
+    """The branches of an If or a Case, in the order in which its first operand indexes them."""
+    if "branches" in op.functions:
+        return op.functions["branches"]
+    return op.functions["else_branch"] + op.functions["then_branch"]
+
+
+def _changes_nothing(op: Op) -> bool:
+    if op.type not in _NO_OPS or op.inputs[0].dtype != op.outputs[0].dtype:
+        return False
+    if op.type in ("Reshape", "BroadcastTo"):
+        target = op.inputs[1].constant
+        return op.inputs[0].static and target is not None and op.inputs[0].shape.as_list() == target.tolist()
+    return op.type != "EnsureShape" or bool(op.inputs[0].shape.is_subtype_of(op.attr("shape")))
+
+
+def _folded(op: Op) -> list[Value] | None:
+    if op.type in families.SHAPE_QUERIES:
+        if not all(
+            value.shape.rank is not None if op.type == "Rank" else value.static for value in op.inputs
+        ):
+            return None
+        answer = {"Rank": len, "Size": tf.TensorShape.num_elements}.get(op.type, tf.TensorShape.as_list)
+        return [Value.of(answer(v.shape), out.dtype) for v, out in zip(op.inputs, op.outputs, strict=True)]
+    if op.type in families.DATA_OPERANDS or op.type in _FOLDED_TOO:
+        small = all(v.static and v.shape.num_elements() <= _LARGEST_FOLDED for v in op.outputs)
+        if small and not graphs.is_stateful(op.type) and all(v.constant is not None for v in op.inputs):
+            try:
+                inputs = [(value.constant, value.dtype) for value in op.inputs]
+                arrays = graphs.run_kernel(op.type, inputs, op.attrs, len(op.outputs))
+            except tf.errors.OpError:
+                return None  # The error belongs to the run.
+            return [Value.of(np.asarray(a), v.dtype) for a, v in zip(arrays, op.outputs, strict=True)]
+    return None
+
+
+_FOLDED_TOO = families.names(
+    "Range LinSpace BroadcastArgs InvertPermutation MatrixDiagV3 MatrixInverse MatrixBandPart StringFormat "
+    "StatelessRandomGetAlg TensorScatterUpdate ScatterNd ConcatOffset"
+)
+
+
+def _guarded_assertion(op: Op) -> Op | None:
+    """tf.debugging wraps its Assert in a branch, only to spare copies from a GPU."""
+    if "then_branch" not in op.functions or op.inputs[0].dtype != tf.bool or op.inputs[0].shape.rank != 0:
+        return None
+    failing, passing = branches_of(op)
+    if passing.ops or [inner.type for inner in failing.ops] != ["Assert"]:
+        return None
+    [check], _ = edit.applied(failing, op.inputs[1:])
+    if check.inputs[0] is not op.inputs[0] or edit.applied(passing, op.inputs[1:])[1] != op.inputs[:1]:
+        return None
+    return replace(check, after=op.after)

@@ -1,0 +1,114 @@
+"""Walk a Dataset's Python objects into stages."""
+
+import collections
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import Effect, combined, function_effect
+from tfspeed.compiler.canonicalize.arithmetic import as_run
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.frontend.read import read
+from tfspeed.compiler.ir.ops import Function, computes_with_floats
+from tfspeed.compiler.ir.places import place_of_function
+from tfspeed.compiler.ir.stages import MOST_OPS, Filter, Map, Opaque, Source, Stage, class_of, walk
+from tfspeed.internals.data import datasets
+
+# What lies further from the end than this is left as written.
+MOST_DEPTH, MOST_STAGES = 210, 2000
+# A function with more ops and constants than this is not even read.
+_MOST_NODES = 4 * MOST_OPS
+
+
+@dataclass(frozen=True)
+class Lifted:
+    root: Stage
+    # A stage is in here only while it, and all that it reads, is as the user wrote it.
+    written: Mapping[Stage, tf.data.Dataset]
+
+
+def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = lambda _: False) -> Lifted:
+    """A dataset that is used twice becomes two stages, as it gets two iterators. A leaf stays opaque."""
+    lifted = _lift(dataset, is_leaf)
+    if fixed := _entangled(lifted.root, dataset.options().experimental_optimization):
+        return _lift(dataset, lambda other: is_leaf(other) or id(datasets.unwrapped(other)) in fixed)
+    return lifted
+
+
+def _entangled(root: Stage, optimization: Any) -> set[int]:
+    """The datasets, by id, whose elements depend on another stage in a way that these options bring about."""
+    with_functions = [stage for stage in walk(root) if stage.functions]
+    found = []
+    if optimization.apply_default_optimizations is False:
+        # Unless tf.data rewrites the pipeline, both uses of a function share its kernels and their streams.
+        uses = collections.Counter(id(stage.owner) for stage in with_functions)
+        drawing = (
+            s for s in with_functions if combined(map(function_effect, s.functions.values())) & Effect.SEEDED
+        )
+        found += [stage for stage in drawing if uses[id(stage.owner)] > 1]
+    if optimization.map_fusion or optimization.map_and_filter_fusion:
+        # Grappler regroups the arithmetic of the functions that tf.data joins.
+        computing = [s for s in with_functions if any(map(_computes_with_floats, s.functions.values()))]
+        found += computing if len(computing) > 1 else []
+    return {id(stage.owner) for stage in found}
+
+
+def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) -> Lifted:
+    written: dict[Stage, tf.data.Dataset] = {}
+    tags = itertools.count()
+
+    def visit(outer: tf.data.Dataset, depth: int) -> Stage:
+        inner, tag = datasets.unwrapped(outer), next(tags)
+        length = int(inner.cardinality())
+        common: dict[str, Any] = {"spec": outer.element_spec, "owner": inner, "tag": tag, "length": length}
+        parts = datasets.take_apart(inner) if depth < MOST_DEPTH and tag < MOST_STAGES else None
+        if parts is None or is_leaf(outer):
+            stage: Stage = Opaque(op=type(inner).__name__, **common)
+        elif any(len(traced.graph.get_operations()) > _MOST_NODES for traced in parts.functions.values()):
+            stage = Opaque(op=parts.op, place=place_of_function(parts.code, ()), too_large=True, **common)
+        elif not parts.inputs and not parts.arguments:
+            stage = Source(op=parts.op, **common)
+        else:
+            kind = class_of(parts.op)
+            # Without this flag, a map's OutOfRangeError quietly ends the data: TensorFlow 1's way.
+            if not parts.arguments.get("preserve_cardinality", True):
+                kind = Stage
+            functions = {name: read(traced) for name, traced in parts.functions.items()}
+            place = place_of_function(parts.code, (op for f in functions.values() for op in f.ops[:20]))
+            too_large = any(map(_is_too_large, functions.values()))
+            if too_large:
+                kind = Stage
+            else:
+                functions = {name: as_run(function) for name, function in functions.items()}
+            if kind in (Map, Filter):
+                functions = {name: simplify(function) for name, function in functions.items()}
+            inputs = []
+            for source in parts.inputs:
+                inputs.append(visit(source, depth + 1))
+            stage = kind(
+                op=parts.op,
+                inputs=tuple(inputs),
+                arguments=parts.arguments,
+                functions=functions,
+                name=parts.name,
+                place=place,
+                too_large=too_large,
+                **common,
+            )
+        written[stage] = outer
+        return stage
+
+    lifted = Lifted(visit(dataset, 0), dict(written))
+    written.clear()  # `visit` refers to itself, and would keep the datasets until the next collection.
+    return lifted
+
+
+def _is_too_large(function: Function) -> bool:
+    return any(itertools.islice(function.all_ops(), MOST_OPS, None))
+
+
+def _computes_with_floats(function: Function) -> bool:
+    return any(map(computes_with_floats, function.all_ops()))

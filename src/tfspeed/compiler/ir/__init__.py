@@ -1,0 +1,1 @@
+"""The intermediate representation: a tree of stages, whose functions are frozen graphs of ops."""

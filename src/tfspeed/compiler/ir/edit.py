@@ -1,0 +1,95 @@
+"""Build functions out of other functions."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import can_fail, must_run
+from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.ops import Function, Op, Value
+
+
+def rewired(op: Op, renames: Mapping[Value, Value]) -> Op:
+    return replace(op, inputs=tuple(renames.get(value, value) for value in op.inputs))
+
+
+def applied(function: Function, operands: Sequence[Value]) -> tuple[tuple[Op, ...], tuple[Value, ...]]:
+    """The function's ops and results in terms of `operands`, to be placed in another function once."""
+    renames = dict(zip(function.arguments, operands, strict=True))
+    ops = tuple(rewired(op, renames) for op in function.ops)
+    return ops, tuple(renames.get(value, value) for value in function.results)
+
+
+def spliced(
+    body: Callable[..., Sequence[tf.Tensor]], operands: Sequence[Value]
+) -> tuple[tuple[Op, ...], tuple[Value, ...]]:
+    """The ops and results of a few lines of TensorFlow code."""
+    return applied(trace(body, [value.spec for value in operands]), operands)
+
+
+def ancestry(ops: Sequence[Op], roots: Iterable[Op] = (), values: Iterable[Value] = ()) -> set[Op]:
+    """`roots`, the producers of `values`, and all among `ops` that these need or wait for."""
+    found, needed = set(roots), set[object](values)
+    for op in reversed(ops):
+        if op in found or op.done in needed or any(v in needed and not v.given for v in op.outputs):
+            found.add(op)
+            needed.update(op.inputs, op.after)
+    return found
+
+
+def pruned(function: Function) -> Function:
+    """Without the ops that TensorFlow would not run."""
+    live = ancestry(function.ops, filter(must_run, function.ops), function.results)
+    return replace(function, ops=tuple(op for op in function.ops if op in live))
+
+
+def needed_from_outside(ops: Collection[Op], results: Iterable[Value]) -> list[Value]:
+    """What `ops` and `results` use that is neither given nor made by `ops`, in order of first use."""
+    made = {value for op in ops for value in op.outputs}
+    used = (*(value for op in ops for value in op.inputs), *results)
+    return [value for value in dict.fromkeys(used) if value not in made and not value.given]
+
+
+def keep_alive(values: Sequence[Value]) -> Op:
+    """An op that makes TensorFlow compute `values`, so that an error on the way is still raised."""
+    check = Op("Assert", (Value.of(True, tf.bool), *values), ())
+    return check.with_attrs(T=[value.dtype for value in values], summarize=0)
+
+
+def with_kept(function: Function, values: Collection[Value], idle: Collection[str] = ()) -> Function:
+    """What can fail on the way to `values` still runs, though only ops of the `idle` types may need it."""
+    if not values:
+        return function
+    busy = [op for op in function.ops if op.type not in idle]
+    live = ancestry(busy, filter(must_run, busy), function.results)
+    wanted, checks = ancestry(function.ops, values=values), []
+    for op in reversed(busy):
+        if op in wanted and op not in live and op.outputs and can_fail(op):
+            checks.append(replace(keep_alive(op.outputs[:1]), traceback=op.traceback))
+            live |= ancestry(busy, [op])
+    return replace(function, ops=(*function.ops, *checks)) if checks else function
+
+
+def with_each_op(function: Function, change: Callable[[Op], Op | Sequence[Op]]) -> Function:
+    """Apply `change` to every op, also in branches and loops. What is unchanged stays the same object."""
+    ops: list[Op] = []
+    for op in function.ops:
+        bodies = {name: tuple(with_each_op(f, change) for f in group) for name, group in op.functions.items()}
+        changed = change(op if bodies == op.functions else replace(op, functions=bodies))
+        ops.extend([changed] if isinstance(changed, Op) else changed)
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops), traced=None)
+
+
+def in_parts(
+    arguments: Sequence[Value], groups: Sequence[Sequence[Op]], results: Sequence[Value]
+) -> list[Function]:
+    """One function for each group of ops. Each hands on just what the later ones need."""
+    parts, available = [], tuple(arguments)
+    for number, ops in enumerate(groups):
+        later = [op for group in groups[number + 1 :] for op in group]
+        handed = tuple(results if number + 1 == len(groups) else needed_from_outside(later, results))
+        # A dataset's element cannot be empty.
+        parts.append(Function(available, tuple(ops), handed or (Value.of(False, tf.bool),)))
+        available = tuple(Value(v.dtype, v.shape) if v.given else v for v in parts[-1].results)
+    return parts

@@ -1,0 +1,152 @@
+"""Values, ops and functions. All are frozen, and equal only to themselves."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.ir import families
+from tfspeed.internals.graph import graphs
+
+# Marks on ops. They are private attributes, so they survive a trip through a TensorFlow graph.
+DRAW = "_tfspeed_draw"  # numbers a random op, so that two versions can be given equal draws
+BULK = "_tfspeed_bulk"  # this random op stands for one draw for each example of a batch
+STREAM = "_tfspeed_stream"  # this op keeps the place in the stream of a seeded random op
+CHECKED = "_tfspeed_checked"  # this op's indices are known to be in range
+CACHED = "_tfspeed_cached"  # this call is a cache: pure to its callers, whatever it does inside
+REPEATABLE = "_tfspeed_repeatable"  # this Python call has no side effects; if false, it draws
+DOUBTFUL = "_tfspeed_doubtful"  # TensorFlow may run this op in another form or order, and we cannot tell
+INLINED = "_tfspeed_inlined"  # this Identity comes from a function that was called
+NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's trace knows it
+LOADER = "_tfspeed_loader"  # numbers what is known of that call
+
+# Ops of our own, which emit.py spells out.
+NEXT_SEED = "tfspeed.NextSeed"  # (variable, step): the variable's value, which then grows by the step
+DRAW_EACH = "tfspeed.DrawEach"  # (shape, ...): its function `draw`, called shape[0] times in turn
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    dtype: tf.DType
+    shape: tf.TensorShape
+    constant: np.ndarray | None = field(default=None, repr=False)
+    captured: tf.Tensor | None = field(default=None, repr=False)
+    name: str = field(
+        default="", repr=False
+    )  # of an argument or a constant, in the graph that it was read from
+    passed: bool = False  # a small captured constant, which that graph takes as an argument all the same
+
+    @classmethod
+    def of(cls, constant: Any, dtype: tf.DType) -> "Value":
+        array = np.asarray(constant, dtype.as_numpy_dtype)
+        return cls(dtype, tf.TensorShape(array.shape), array)
+
+    @property
+    def given(self) -> bool:
+        """Whether it comes from outside the function's arguments and ops."""
+        return self.constant is not None or self.captured is not None
+
+    @property
+    def literal(self) -> bool:
+        """Whether it is a constant in TensorFlow's graph too."""
+        return self.constant is not None and self.captured is None and not self.passed
+
+    @property
+    def static(self) -> bool:
+        return bool(self.shape.is_fully_defined())
+
+    @property
+    def nbytes(self) -> int | None:
+        """Its size, where the type and shape tell."""
+        if not self.static or self.dtype in (tf.string, tf.variant, tf.resource):
+            return None
+        return int(self.shape.num_elements() * self.dtype.size)
+
+    @property
+    def spec(self) -> tf.TensorSpec:
+        return tf.TensorSpec(self.shape, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    type: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: Mapping[str, graphs.AttrValue] = field(default_factory=dict, repr=False)
+    # By attribute name; a tuple of several only for the attributes that list functions.
+    functions: Mapping[str, tuple["Function", ...]] = field(default_factory=dict, repr=False)
+    # `done` outlives copies of the op, and `after` names by it the checks and writes to wait for.
+    done: object = field(default_factory=object, repr=False)
+    after: frozenset[object] = field(default=frozenset(), repr=False)
+    device: str = field(default="", repr=False)
+    traceback: Any = field(default=None, repr=False)
+    name: str = field(default="", repr=False)  # in the graph that it was read from
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return graphs.decode_attr(self.attrs[name]) if name in self.attrs else default
+
+    def with_attrs(self, **attrs: Any) -> "Op":
+        encoded = {name: graphs.encode_attr(self.type, name, value) for name, value in attrs.items()}
+        return replace(self, attrs={**self.attrs, **encoded})
+
+    @property
+    def bodies(self) -> tuple["Function", ...]:
+        return tuple(function for group in self.functions.values() for function in group)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Ops in an order in which they can run. Each op runs, whether or not a result needs it."""
+
+    arguments: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Value, ...]
+    compiled: bool = False  # by XLA
+    # An equivalent function that TensorFlow already holds. Whoever changes the meaning must drop it.
+    traced: graphs.Traced | None = field(default=None, repr=False)
+
+    @cached_property
+    def producers(self) -> Mapping[Value, Op]:
+        return {value: op for op in self.ops for value in op.outputs}
+
+    @cached_property
+    def consumers(self) -> Mapping[Value, list[Op]]:
+        found: dict[Value, list[Op]] = {}
+        for op in self.ops:
+            for value in op.inputs:
+                found.setdefault(value, []).append(op)
+        return found
+
+    @cached_property
+    def captures(self) -> tuple[tf.Tensor, ...]:
+        used = (*self.consumers, *self.results)
+        return tuple({id(v.captured): v.captured for v in used if v.captured is not None}.values())
+
+    def all_ops(self) -> Iterator[Op]:
+        """Its ops and those of every function that they call."""
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.all_ops()
+
+
+def is_float(value: Value) -> bool:
+    return bool(value.dtype.is_floating or value.dtype.is_complex)
+
+
+def computes_with_floats(op: Op) -> bool:
+    """Whether the op does more with a float than to move it or to look at its shape."""
+    return op.type not in _NO_ARITHMETIC and any(map(is_float, op.inputs))
+
+
+_NO_ARITHMETIC = (
+    families.COPIES
+    | families.SHAPE_QUERIES
+    | families.BRANCHES
+    | families.CALLS
+    | families.LOOPS
+    | {"Assert"}
+)

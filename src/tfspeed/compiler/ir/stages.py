@@ -1,0 +1,212 @@
+"""A pipeline as a tree of frozen stages, one for each dataset op."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.compiler.ir.ops import CACHED, Function
+from tfspeed.internals.data import datasets
+from tfspeed.place import Place
+
+UNKNOWN_LENGTH, ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
+# Batching takes about two milliseconds an op, and nothing can interrupt it.
+MOST_OPS = 1500
+
+IN_MEMORY = ("TensorSliceDataset", "TensorDataset", "RangeDataset", "ListDataset")  # the ops of such sources
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stage:
+    op: str
+    inputs: tuple["Stage", ...] = ()
+    spec: Any = field(repr=False)
+    arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    functions: Mapping[str, Function] = field(default_factory=dict, repr=False)
+    name: str | None = None
+    place: Place | None = None
+    # The user's object, for what it holds: arrays, the state of a shuffle, the contents of a cache.
+    owner: tf.data.Dataset | None = field(default=None, repr=False)
+    # Stages with the same tag give the same elements. Only the user's stages and their stand-ins have one.
+    tag: int | None = None
+    length: int = UNKNOWN_LENGTH
+    too_large: bool = False  # its function has too many ops to be rewritten
+    direct: bool = False  # tf.data calls its function as it is, on the CPU
+
+    @property
+    def source(self) -> "Stage":
+        [only] = self.inputs
+        return only
+
+    def number(self, argument: str) -> int:
+        return int(self.arguments[argument])
+
+    def with_arguments(self, **arguments: Any) -> "Stage":
+        return replace(self, arguments={**self.arguments, **arguments})
+
+
+class Source(Stage):
+    """Holds no state and is never rebuilt."""
+
+
+class Opaque(Stage):
+    """Unknown to us. It is used as it is, with all that lies behind it, and never read by a probe."""
+
+
+class Map(Stage):
+    @property
+    def function(self) -> Function:
+        return self.functions["f"]
+
+    @property
+    def parallel(self) -> bool:
+        return "num_parallel_calls" in self.arguments
+
+
+class Filter(Stage):
+    @property
+    def function(self) -> Function:
+        return self.functions["predicate"]
+
+
+class Batch(Stage):
+    @property
+    def size(self) -> int:
+        return self.number("batch_size")
+
+    @property
+    def drops_remainder(self) -> bool:
+        return bool(self.arguments["drop_remainder"])
+
+
+class PaddedBatch(Batch):
+    pass
+
+
+class Shuffle(Stage):
+    @property
+    def keeps_state(self) -> bool:
+        """Whether a new shuffle with the same arguments would give other orders than this one must."""
+        seeded = self.number("seed") or self.number("seed2")
+        return bool(seeded) == bool(self.arguments["reshuffle_each_iteration"])
+
+
+_CLASSES: Mapping[str, type[Stage]] = {
+    "MapDataset": Map,
+    "ParallelMapDatasetV2": Map,
+    "FilterDataset": Filter,
+    "BatchDatasetV2": Batch,
+    "ParallelBatchDataset": Batch,
+    "PaddedBatchDatasetV2": PaddedBatch,
+    "ShuffleDatasetV3": Shuffle,
+}
+
+
+def class_of(op: str) -> type[Stage]:
+    return _CLASSES.get(op, Stage)
+
+
+def after(source: Stage, op: str, spec: Any = None, **arguments: Any) -> Stage:
+    """A new stage that reads `source`; by default its elements look the same."""
+    return class_of(op)(
+        op=op, inputs=(source,), spec=source.spec if spec is None else spec, arguments=arguments
+    )
+
+
+def mapped(source: Stage, function: Function, place: Place | None, spec: Any = None) -> Map:
+    """A new serial map."""
+    return Map(
+        op="MapDataset",
+        inputs=(source,),
+        spec=results_spec(function) if spec is None else spec,
+        arguments={"preserve_cardinality": True},
+        functions={"f": function},
+        place=place,
+    )
+
+
+def with_function(stage: Stage, source: Stage, function: Function) -> Stage:
+    """A map with the settings of `stage`."""
+    return replace(stage, inputs=(source,), functions={"f": function}, spec=results_spec(function))
+
+
+def in_parallel(stage: Stage) -> Stage:
+    arguments = {
+        "preserve_cardinality": True,
+        "num_parallel_calls": tf.data.AUTOTUNE,
+        "deterministic": "true",
+    }
+    return replace(stage, op="ParallelMapDatasetV2", arguments=arguments)
+
+
+def results_spec(function: Function) -> tuple[tf.TensorSpec, ...]:
+    return tuple(value.spec for value in function.results)
+
+
+def stacked_spec(spec: Any, size: int | None = None) -> tuple[tf.TensorSpec, ...]:
+    leading = tf.TensorShape([size])
+    return tuple(
+        tf.TensorSpec(leading.concatenate(part.shape), part.dtype) for part in datasets.flat_specs(spec)
+    )
+
+
+def walk(root: Stage) -> Iterator[Stage]:
+    """Every stage, each before its inputs."""
+    waiting = [root]
+    while waiting:
+        yield (stage := waiting.pop())
+        waiting.extend(reversed(stage.inputs))
+
+
+def substitute(root: Stage, old: Stage, new: Stage) -> Stage:
+    """`new` gives the same elements as `old`, and takes its place, its tag and its spec."""
+    untouched = set(walk(old))
+
+    def untagged(stage: Stage) -> Stage:
+        if stage in untouched:
+            return stage
+        return replace(stage, inputs=tuple(map(untagged, stage.inputs)), tag=None, length=UNKNOWN_LENGTH)
+
+    def rebuilt(stage: Stage) -> Stage:
+        if stage is old:
+            return replace(untagged(new), tag=old.tag, length=old.length, spec=old.spec)
+        inputs = tuple(map(rebuilt, stage.inputs))
+        return stage if inputs == stage.inputs else replace(stage, inputs=inputs)
+
+    return rebuilt(root)
+
+
+def describe(stage: Stage) -> str:
+    """Such as "slices | shuffle(100) | batch(32) | map"."""
+    sources: Sequence[str] = [describe(source) for source in stage.inputs]
+    if len(sources) > 1:
+        return f"{label(stage)}({', '.join(sources)})"
+    return " | ".join([*sources, label(stage)])
+
+
+_LABELS = {"TensorSliceDataset": "slices", "TFRecordDatasetV2": "tfrecords", "TFRecordDataset": "tfrecords"}
+_LABELS |= {"TextLineDataset": "lines", "CSVDatasetV2": "csv", "GeneratorDataset": "generator"}
+
+
+def label(stage: Stage) -> str:
+    inner = [op for function in stage.functions.values() for op in function.ops]
+    op = next((op.type for op in inner if op.type in _LABELS and op.type != "TensorSliceDataset"), stage.op)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Dataset(V\d)?$", "", op.lstrip("_"))).lower()
+    name = _LABELS.get(op, words or "dataset")
+    marks = ["cache"] * any(CACHED in op.attrs for op in inner)
+    marks += ["xla"] * any(body.compiled and body.traced is None for op in inner for body in op.bodies)
+    if marks:
+        return f"{name}({', '.join(marks)})"
+    if op == "PrefetchDataset":
+        return name
+    size = next(
+        (key for key in ("batch_size", "batch_sizes", "buffer_size", "count") if key in stage.arguments), None
+    )
+    shown = [int(n) for n in tf.reshape(stage.arguments[size], [-1]) if n >= 0] if size else []
+    return f"{name}({', '.join(map(str, shown))})" if shown else name
+
+
+def tagged(root: Stage, tag: int | None) -> Stage:
+    return next(stage for stage in walk(root) if stage.tag == tag)

@@ -1,0 +1,1 @@
+"""The passes. A pass is a pure function: it never runs or times a pipeline."""

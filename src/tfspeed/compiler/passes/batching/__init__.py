@@ -1,0 +1,1 @@
+"""Passes that do work for whole batches in place of single examples."""

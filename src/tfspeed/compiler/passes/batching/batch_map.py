@@ -1,0 +1,141 @@
+"""Batch first and map afterwards: `map(f) | batch` becomes `map(head) | batch | map(tail)`.
+
+The tail is all of `f` that has a batched form, and the head is often empty. The map may lie some
+way before the batch: behind other maps, a shuffle, a repeat, or in the branches of a zip.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.barriers import is_barrier
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
+from tfspeed.compiler.analysis.facts import Facts, element_bytes
+from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Shuffle, Stage, stacked_spec, walk
+from tfspeed.compiler.rewriting import chain as chains
+from tfspeed.compiler.rewriting import padding
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_fall_short
+from tfspeed.compiler.rewriting.zips import with_maps_after
+from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.split import Split, split
+from tfspeed.refusal import Refusal
+
+# These hand on their elements one by one, in order, and drop none from the middle.
+IN_ORDER = frozenset(
+    {"RepeatDataset", "TakeDataset", "PrefetchDataset", "OptionsDataset", "AssertCardinalityDataset"}
+)
+_DROPPING = frozenset({"SkipDataset", "ShardDataset", "IgnoreErrorsDataset"})
+PASSABLE = IN_ORDER | _DROPPING | {"ShuffleDatasetV3"}
+_MOST_EXTRA_SHUFFLE_BYTES = 64 << 20
+
+
+def batch_map(stage: Stage, facts: Facts) -> Proposals:
+    if not isinstance(stage, Batch) or stage.size < 2:
+        return
+    yield from (Refusal(*chains.TOO_LARGE, earlier.place) for earlier in walk(stage) if earlier.too_large)
+    if not (stages := _stages_before(stage.source, facts)):
+        return
+    if refusal := chains.why_too_large(stages):
+        yield refusal
+        return
+    chain, after = chains.chain_of(stages), facts.downstream[stage]
+    results, paddings = chain.function.results, padding.paddings_of(stage)
+    if hides_a_shortfall(stages) or (paddings and may_fall_short(stages[-1])):
+        yield Refusal(*UNCHECKED_SHAPE, chain.place)
+        return
+    if paddings and not padding.can_share(results, paddings):
+        yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
+        return
+    bound = chains.bound_to_examples(chain, facts, stage, stage.size)
+    for op, home in chain.homes.items():
+        passed = [later for later in chain.stages[home:] if not isinstance(later, Map)]
+        if why := why_not_past(op, passed, after.stops_early):
+            bound.setdefault(op, why)
+        elif after.skips_errors and (can_fail(op) or effect_of(op) & DRAWS_IN_ORDER):
+            bound.setdefault(op, _IGNORED)
+
+    delicate = Delicate.among(chain.function, facts.precision.of(chain.function, chain.source, stage))
+    synchronous = facts.why_not_ahead(stage) is not None
+    cut = split(chain.function, delicate, bound, paddings)
+    head = chains.with_head_only(chain, cut, synchronous)
+    if (swollen := _swollen_shuffle(chain, head)) is not None:
+        why = ("shuffle-memory", "the shuffle would hold larger elements without it")
+        bound |= {op: why for op, home in chain.homes.items() if home < swollen and op not in bound}
+        cut = split(chain.function, delicate, bound, paddings)
+        head = chains.with_head_only(chain, cut, synchronous)
+    yield from chains.cut_refusals(chain, cut, bound)
+    if not cut.batched:
+        return
+
+    # The examples of a dropped remainder still raise their errors and use up their draws.
+    runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _leaves_a_trace(chain, cut)
+    if runs_remainder and (padding.may_not_fit(results, paddings) or may_fall_short(stages[-1])):
+        yield Refusal("varying-shape", "the dropped remainder might not make a batch", chain.place)
+        return
+    drops = stage.drops_remainder and not runs_remainder
+    spec = stacked_spec(head.spec, stage.size if drops else None)
+    batches = replace(padding.batch_of_carried(stage, cut.carried, results), inputs=(head,), spec=spec)
+    result = chains.tail_map(chain, batches.with_arguments(drop_remainder=drops), cut.tail, synchronous)
+    if runs_remainder:
+        full = trace(lambda first, *_: [tf.shape(first)[0] == stage.size], result.spec)
+        result = Filter(op="FilterDataset", inputs=(result,), spec=stage.spec, functions={"predicate": full})
+    yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
+
+
+_IGNORED = ("ignore-errors", "in a batch, one bad example would take the others with it")
+
+
+def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> tuple[str, str] | None:
+    """Why the op cannot be moved from before these passable stages to after them."""
+    effect, passed = effect_of(op), {stage.op for stage in stages}
+    if passed <= IN_ORDER:
+        return ("state", "it would run at another time") if passed and effect & OBSERVABLE else None
+    if effect:
+        return "order", "it draws or reads state, and a later stage reorders or drops examples"
+    if can_fail(op) and "IgnoreErrorsDataset" in passed:
+        return _IGNORED
+    if can_fail(op) and (stops_early or passed & (_DROPPING | {"TakeDataset"})):
+        return "errors", "it could fail on an example that a later stage drops"
+    return None
+
+
+def _stages_before(stage: Stage, facts: Facts) -> list[Stage]:
+    """The longest run of maps and passable stages that ends with `stage` and starts with a map."""
+    found, skips_errors = [], facts.downstream[stage].skips_errors
+    while True:
+        if stage.op == "ZipDataset":
+            stage = with_maps_after(stage, facts, skips_errors)
+        if not (stage.op in PASSABLE or (isinstance(stage, Map) and not is_barrier(stage))):
+            break
+        found.append(stage)
+        skips_errors |= stage.op == "IgnoreErrorsDataset"
+        stage = stage.source
+    while found and not isinstance(found[-1], Map):
+        found.pop()
+    return found[::-1]
+
+
+def _swollen_shuffle(chain: chains.Chain, head: Stage) -> int | None:
+    """The position of the last shuffle whose buffer would grow by much."""
+    old = [(position, stage) for position, stage in enumerate(chain.stages) if isinstance(stage, Shuffle)]
+    new = (stage for stage in walk(head) if isinstance(stage, Shuffle))
+    for (position, was), now in zip(reversed(old), new, strict=False):
+        held = was.number("buffer_size")
+        held = min(held, was.length) if held > 0 and was.length > 0 else max(held, was.length, 1)
+        if (element_bytes(now.spec) - element_bytes(was.spec)) * held > _MOST_EXTRA_SHUFFLE_BYTES:
+            return position
+    return None
+
+
+def _leaves_remainder(batch: Batch) -> bool:
+    length = batch.source.length
+    return length != ENDLESS and (length < 0 or length % batch.size != 0)
+
+
+def _leaves_a_trace(chain: chains.Chain, cut: Split) -> bool:
+    tail = [op for op in chain.function.ops if op not in cut.head]
+    return chains.any_can_fail(tail) or any(effect_of(op) & DRAWS_IN_ORDER for op in tail)

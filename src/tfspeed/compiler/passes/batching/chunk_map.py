@@ -1,0 +1,138 @@
+"""Batch a map where it stands: `map(f) | filter(p)` becomes `batch(k) | map(f, then drop by p) | unbatch`.
+
+This is for filters, and for maps that cannot be moved to a batch: random ones before a shuffle, or
+those before a cache or a window. The order of examples and of draws is unchanged.
+"""
+
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.barriers import is_barrier
+from tfspeed.compiler.analysis.facts import Facts, batch_size
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage, after, mapped, stacked_spec, walk
+from tfspeed.compiler.passes.batching.batch_map import PASSABLE, why_not_past
+from tfspeed.compiler.rewriting import chain as chains
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_not_stack
+from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.split import split
+from tfspeed.internals.data import datasets
+from tfspeed.refusal import Refusal
+
+_USUAL_SIZE, _CHUNK_BYTES = 256, 16 << 20
+
+
+def chunk_map(stage: Stage, facts: Facts) -> Proposals:
+    if not isinstance(stage, Map | Filter) or batch_size(stage) is not None:
+        return
+    later = facts.downstream[stage]
+    if isinstance(stage, Map) and isinstance(later.consumer, Map) and not is_barrier(later.consumer):
+        return
+    stages = [_with_verdict(stage) if isinstance(stage, Filter) else stage]
+    while isinstance(earlier := stages[0].source, Map) and not is_barrier(earlier):
+        stages.insert(0, earlier)
+    ops = [op for member in stages for op in member.functions["f"].ops]
+    way = _way_to_batch(stage, facts) if isinstance(stage, Map) else None
+    if way is not None and not any(why_not_past(op, way, later.stops_early) for op in ops):
+        return
+    if refusal := _why_not(stage, facts):
+        # Where there is a way to the batch, batch-map says what stays behind.
+        yield from [replace(refusal, place=stage.place)] if way is None else []
+        return
+    if hides_a_shortfall(stages):
+        yield Refusal(*UNCHECKED_SHAPE, stage.place)
+        return
+    if refusal := chains.why_too_large(stages):
+        yield refusal
+        return
+
+    chain = chains.chain_of(stages)
+    size = _chunk_size(chain.function, later.batch)
+    bound = chains.bound_to_examples(chain, facts, stage, size)
+    tolerances = facts.precision.of(chain.function, chain.source, stage)
+    cut = split(chain.function, Delicate.among(chain.function, tolerances), bound)
+    yield from chains.cut_refusals(chain, cut, bound)
+    if not cut.batched or size < 2:
+        return
+    head = chains.with_head_only(chain, cut, synchronous=False)
+    chunks = after(head, "BatchDatasetV2", stacked_spec(head.spec), batch_size=size, drop_remainder=False)
+    tail = _dropping_rejected(cut.tail) if isinstance(stage, Filter) else cut.tail
+    result = after(chains.tail_map(chain, chunks, tail, synchronous=False), "UnbatchDataset", stage.spec)
+    yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
+
+
+def rejoined(stage: Stage) -> Stage | None:
+    """`unbatch | batch` after a chunk as `rebatch`, which does not take the examples apart."""
+    if type(stage) is not Batch or stage.source.op != "UnbatchDataset" or stage.source.owner is not None:
+        return None
+    arguments = {"batch_sizes": [stage.size], "drop_remainder": stage.drops_remainder}
+    return after(stage.source.source, "RebatchDatasetV2", stage.spec, **arguments)
+
+
+def _with_verdict(stage: Filter) -> Map:
+    """A map that adds the filter's verdict to each element."""
+    test = stage.function
+    return mapped(
+        stage.source, Function(test.arguments, test.ops, (*test.arguments, *test.results)), stage.place
+    )
+
+
+def _dropping_rejected(tail: Function) -> Function:
+    def keep(*parts: tf.Tensor) -> list[tf.Tensor]:
+        kept = tf.where(parts[-1])[:, 0]
+        return [tf.gather(part, kept) for part in parts[:-1]]
+
+    ops, results = edit.spliced(keep, tail.results)
+    return Function(tail.arguments, (*tail.ops, *ops), results)
+
+
+def _way_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
+    """The stages that batch-map would move the map past, or None if it does not reach the map."""
+    way: list[Stage] = []
+    while (consumer := facts.downstream[stage].consumer) is not None and not is_barrier(consumer):
+        if isinstance(consumer, Batch):
+            return way
+        if consumer.op in PASSABLE:
+            way.append(consumer)
+        elif consumer.op == "ZipDataset":
+            if consumer.length < 0 or not (not way or (way == [stage] and stage.op == "PrefetchDataset")):
+                return None
+        elif not isinstance(consumer, Map):
+            return None
+        stage = consumer
+    return None
+
+
+def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
+    later = facts.downstream[stage]
+    parts = datasets.flat_specs(stage.spec)
+    if not all(part.shape.is_fully_defined() and part.dtype != tf.variant for part in parts):
+        return Refusal("varying-shape", "its elements may differ in shape, and cannot be stacked")
+    if any(0 in part.shape for part in parts):
+        # TensorFlow 2.18 crashes when it takes such a batch apart.
+        return Refusal("empty-part", "a part of its elements has no values, and cannot be unbatched")
+    if may_not_stack(stage, facts):
+        return Refusal(*UNCHECKED_SHAPE)
+    if reason := facts.why_not_ahead(stage):
+        return Refusal("read-ahead", reason)
+    if later.skips_errors:
+        return Refusal("ignore-errors", "in a chunk, one bad example would take the others with it")
+    fallible = any(chains.any_can_fail(f.ops) for earlier in walk(stage) for f in earlier.functions.values())
+    if fallible and later.stops_early:
+        return Refusal("errors", "a chunk could reach a bad example that is never asked for")
+    if fallible and later.batch is None and not facts.reader.direct:
+        return Refusal(
+            "not-batched", "it can fail, and the dataset is not finished: optimize it after its batch"
+        )
+    return None
+
+
+def _chunk_size(function: Function, batch: Batch | None) -> int:
+    values = (*function.arguments, *function.producers)
+    fitting = _CHUNK_BYTES // max((value.nbytes or 1 for value in values), default=1)
+    # A chunk the size of the batch lets through all the batches before a bad example.
+    wanted = batch.size if batch is not None and batch.size > 1 else _USUAL_SIZE
+    return min(wanted, fitting)

@@ -1,0 +1,1 @@
+"""Passes that keep results from one epoch for the next."""

@@ -1,0 +1,135 @@
+"""Do an example's pure work once: `map(decode; augment)` becomes `map(cached(decode); augment)`.
+
+The cut goes where it saves most time for the memory that there is.
+"""
+
+import math
+from pathlib import Path
+
+from tfspeed.compiler.analysis.caching import region
+from tfspeed.compiler.analysis.caching.identity import identity
+from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
+from tfspeed.compiler.analysis.caching.sites import LEAST_READS, Cut, Site, Survey, site_at
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, with_function
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.refusal import Refusal
+from tfspeed.report import units
+from tfspeed.runtime import memory
+from tfspeed.runtime.cache.disk import DiskCache
+from tfspeed.runtime.cache.slots import ENTRY_OVERHEAD
+from tfspeed.runtime.cache.store import CacheSpec, Store
+
+# What a hit costs, to weigh cuts by. Whether the cache pays at all is measured afterwards.
+_MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
+_SHARE_FOR_CACHES = 0.9  # of the memory budget; buffers get the rest
+_LEAST_SHARE_HELD = 0.03
+_UNKNOWN_EXAMPLES = 100_000
+# Cropping inside the JPEG decoder saves about this share, and a cache hides the decoder from it.
+_SHARE_TO_BEAT_CROPPING = 0.35
+
+
+def cache(stage: Stage, facts: Facts) -> Proposals:
+    site = site_at(stage, facts)
+    if isinstance(site, Refusal):
+        yield site
+    if not isinstance(site, Site) or not isinstance(survey := facts.observed.get(stage), Survey):
+        return
+    chain, function = site.chain, site.chain.function
+    if (reads := reads_of_each(stage, facts, survey.examples)) < LEAST_READS or survey.examples == math.inf:
+        yield Refusal("read-once", "each example is read only once", chain.place)
+        return
+    free = int(memory.unclaimed(facts.reader.memory, memory.reclaimable()) * _SHARE_FOR_CACHES)
+    on_disk = isinstance(facts.reader.cache, Path)
+    legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
+    if not legal:
+        return
+    cut = max(legal, key=lambda cut: _seconds_saved(cut, survey, free, on_disk))
+    ops = {function.ops[position] for position in cut.ops}
+    body, held = region.body_of(function, ops), _share_held(cut, survey, free)
+
+    name = identity(body) if on_disk and _disk_saves(cut) > 0 else None
+    folder = DiskCache(Path(str(facts.reader.cache)), name, len(body.results)) if name else None
+    if folder is None and held < _least_share(site, ops):
+        need = units.size((survey.examples or 0) * cut.bytes)
+        yield Refusal("memory", f"it needs {need}, and {units.size(free)} of the budget is free", chain.place)
+        return
+    # An example's size and the number of examples are estimates. The room is what holds.
+    slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
+    room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
+    examples, hit_rate = int(survey.examples or _UNKNOWN_EXAMPLES), (1 if folder else held) * (1 - 1 / reads)
+    budget = facts.reader.memory
+    store = Store(
+        CacheSpec(body, room, budget, folder, examples, cut.bytes, cut.seconds, cut.file_bytes, hit_rate)
+    )
+    memory.claim(store, room)
+    place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
+    last = next(op for op in reversed(body.ops) if region.is_costly(op))
+    amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
+    where = (
+        f"{amount} in memory"
+        + (f", {held:.0%} of the examples" if held < 1 else "")
+        + (", and on disk" if folder else "")
+    )
+    yield Rewrite(_with_cache(site, ops, store, facts), f"the work up to {last.type} is kept: {where}", place)
+
+
+def _is_legal(cut: Cut, site: Site) -> bool:
+    """A cut may have been remembered from an earlier run."""
+    written = site.chain.function.ops
+    ops = {written[position] for position in cut.ops if position < len(written)}
+    return len(ops) == len(cut.ops) and ops <= set(site.ops) and edit.ancestry(site.ops, ops) == ops
+
+
+def _share_held(cut: Cut, survey: Survey, free: int) -> float:
+    return min(free / ((survey.examples or 1) * (cut.bytes + ENTRY_OVERHEAD)), 1.0)
+
+
+def _disk_saves(cut: Cut) -> float:
+    return cut.seconds - _DISK_SECONDS - cut.bytes / _DISK_BYTES_A_SECOND
+
+
+def _seconds_saved(cut: Cut, survey: Survey, free: int, on_disk: bool) -> float:
+    held = _share_held(cut, survey, free)
+    from_disk = max(_disk_saves(cut), 0) if on_disk else 0
+    return held * (cut.seconds - cut.bytes / _MEMORY_BYTES_A_SECOND) + (1 - held) * from_disk
+
+
+def _least_share(site: Site, ops: set[Op]) -> float:
+    decodes = any(op.type in ("DecodeJpeg", "DecodeImage") for op in ops)
+    crops = any(
+        op.type == "Slice" and op not in ops and not op.inputs[0].static for op in site.chain.function.ops
+    )
+    return _SHARE_TO_BEAT_CROPPING if decodes and crops else _LEAST_SHARE_HELD
+
+
+def _with_cache(site: Site, cached: set[Op], store: Store, facts: Facts) -> Stage:
+    chain, function = site.chain, site.chain.function
+    call = store.for_one()
+    naming = edit.ancestry(function.ops, values=call.inputs)
+    rest = [op for op in function.ops if op not in naming and op not in cached]
+    groups, models = [[*(op for op in function.ops if op in naming), call]], [chain.stages[0]]
+    if any(effect_of(op) & (DRAWS_IN_ORDER | OBSERVABLE) for op in rest):
+        for home in sorted({chain.homes[op] for op in rest}):
+            groups.append([op for op in rest if chain.homes[op] == home])
+            models.append(chain.stages[home])
+    else:
+        groups[0].extend(rest)
+    result = chain.source
+    for model, part in zip(models, edit.in_parts(function.arguments, groups, function.results), strict=True):
+        first, result = result is chain.source, with_function(model, result, part)
+        # tf.data would have run the pure work in parallel, and no longer sees that it can.
+        serial = isinstance(model, Map) and not model.parallel
+        if first and serial and _may_run_ahead(model, chain.stages[-1], facts):
+            result = in_parallel(result)
+    return result
+
+
+def _may_run_ahead(first: Stage, last: Stage, facts: Facts) -> bool:
+    if first.arguments.get("force_synchronous") or facts.reads_files_on_demand(last):
+        return False
+    return facts.why_not_ahead(first.source) is None

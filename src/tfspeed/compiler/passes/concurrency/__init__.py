@@ -1,0 +1,1 @@
+"""Passes that let parts of a pipeline run at the same time."""

@@ -1,0 +1,79 @@
+"""Read record files in the background, in the same order: `interleave(read)` gets parallel calls.
+
+A list of files that is read one after the other is an interleave with a cycle of one.
+"""
+
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import function_effect
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.stages import Source, Stage, walk
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.internals.data import datasets
+from tfspeed.refusal import Refusal
+
+PARALLEL_INTERLEAVE = "ParallelInterleaveDatasetV4"
+SERIAL_READS = ("FlatMapDataset", "InterleaveDataset")
+# Each with the position of its compression type among its operands.
+_READERS = {
+    **dict.fromkeys(
+        ("TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2"), 1
+    ),
+    "FixedLengthRecordDatasetV2": 5,
+}
+_WORKERS = families.names("MapDataset FilterDataset CSVDataset CSVDatasetV2")
+_RECORDS_AHEAD = 64
+
+
+def parallel_read(stage: Stage, facts: Facts) -> Proposals:
+    if stage.op not in SERIAL_READS or not reads_slowly(stage):
+        return
+    if why := why_not_at_once(stage, facts):
+        yield Refusal(*why, stage.place)
+    elif stage.op == "InterleaveDataset" and stage.number("cycle_length") < 0:
+        reason = "without a cycle_length, a parallel interleave picks another one, and so another order"
+        yield Refusal("cycle-length", reason, stage.place)
+    else:
+        yield Rewrite(at_once(stage), "files are read in the background, in order", stage.place)
+
+
+def reads_slowly(stage: Stage) -> bool:
+    """A plain record from a local file takes less time to read than to hand from one thread to another."""
+    ops = list(stage.functions["f"].all_ops())
+    kinds = [op.inputs[_READERS[op.type]].constant for op in ops if op.type in _READERS]
+    if not kinds:
+        return False
+    compressed = any(kind is None or kind.item() for kind in kinds)
+    return compressed or any(op.type in _WORKERS for op in ops) or any(map(_names_remote_files, walk(stage)))
+
+
+def _names_remote_files(stage: Stage) -> bool:
+    lists = datasets.file_names(stage.owner) if isinstance(stage, Source) else ()
+    names = (name for tensor in lists for name in tf.reshape(tensor, [-1])[:1].numpy())
+    return any(b"://" in name and not name.startswith(b"file://") for name in names)
+
+
+def why_not_at_once(stage: Stage, facts: Facts) -> tuple[str, str] | None:
+    if reason := facts.why_not_ahead(stage):
+        return "read-ahead", reason
+    if function_effect(stage.functions["f"]):
+        return "not-pure", "the files would take their draws in another order"
+    if facts.downstream[stage].skips_errors:
+        return "ignore-errors", "after a bad record, the files could take their turns in another order"
+    return None
+
+
+def at_once(stage: Stage) -> Stage:
+    arguments = {
+        "cycle_length": 1,
+        "block_length": 1,
+        "buffer_output_elements": _RECORDS_AHEAD,
+        "prefetch_input_elements": 1,
+        "num_parallel_calls": tf.data.AUTOTUNE,
+        **stage.arguments,
+        "deterministic": "true",
+    }
+    return replace(stage, op=PARALLEL_INTERLEAVE, arguments=arguments)

@@ -1,0 +1,1 @@
+"""Passes that make the calls of functions fewer and cheaper."""

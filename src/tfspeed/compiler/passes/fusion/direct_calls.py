@@ -1,0 +1,54 @@
+"""Let tf.data call the functions that rewrites have written without placing and optimizing them first.
+
+It would do that again for every iterator, at about 0.2 ms an op, and route each call between devices.
+These functions are simplified already, and run on the CPU alone.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import calls_python
+from tfspeed.compiler.analysis.facts import Facts, holds_datasets
+from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.rewriting import runs
+from tfspeed.internals.data import selfcheck
+
+
+def settled(stage: Stage, among: Collection[Stage], facts: Facts) -> Stage:
+    """The pipeline in which those of the stages `among` are direct that may be."""
+    inputs = tuple(settled(source, among, facts) for source in stage.inputs)
+    direct = _may_be_direct(stage, facts) if stage in among else stage.direct
+    return (
+        stage
+        if (inputs, direct) == (stage.inputs, stage.direct)
+        else replace(stage, inputs=inputs, direct=direct)
+    )
+
+
+def _may_be_direct(stage: Stage, facts: Facts) -> bool:
+    if not runs.is_editable(stage) or holds_datasets(stage) or facts.reader.distributed:
+        return False
+    function = stage.functions["f"]
+    if not _is_on_the_cpu(function):
+        return False
+    # A dataset inside a function has rewrites of its own to wait for.
+    if any(op.type in families.DATASET_BUILDERS or calls_python(op) for op in function.all_ops()):
+        return False
+    replaced = [op for op in function.all_ops() if not same_without_onednn(op)]
+    if replaced and not all(map(facts.precision.of(function, stage.source, stage).allow, replaced)):
+        return False
+    return selfcheck.has_direct_calls()
+
+
+def _is_on_the_cpu(function: Function) -> bool:
+    """Keras puts a layer's variables on an accelerator if there is one, which a direct call cannot reach."""
+    names = {*(op.device for op in function.all_ops()), *(tensor.device for tensor in function.captures)}
+    return all(
+        device.job in (None, "localhost") and device.device_type in (None, "CPU") and not device.device_index
+        for device in map(tf.DeviceSpec.from_string, names)
+    )

@@ -1,0 +1,119 @@
+"""Decode only what a crop keeps: `slice(decode_jpeg(file))` becomes `slice(decode_and_crop_jpeg(file))`."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, Effect, function_effect
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.indexing import indices_of
+from tfspeed.compiler.ir.ops import Op, Value
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.rewriting import jpeg_windows, runs
+from tfspeed.compiler.rewriting.chain import Chain
+from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
+from tfspeed.compiler.rewriting.crop_writer import with_crops_first
+from tfspeed.compiler.rewriting.crops import looks_like_a_crop, window_of
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.refusal import Refusal
+
+_DECODERS = ("DecodeJpeg", "DecodeImage")
+
+
+def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
+    if not isinstance(stage, Map) or not any(map(looks_like_a_crop, stage.function.ops)):
+        return
+    stages = runs.maps_up_to(stage, {"PrefetchDataset"})
+    while stages and not any(op.type in _DECODERS for f in stages[0].functions.values() for op in f.ops):
+        del stages[0]
+    if not stages:
+        return
+    run = _with_bare_crops(runs.run_of(stages))
+    lengths, pairs = Lengths(run.function), {}
+    for decode in (op for op in run.function.ops if op.type in _DECODERS):
+        uses = [op for op in run.function.consumers.get(decode.outputs[0], ()) if op.type != "Shape"]
+        if not (crops := [op for op in uses if _cuts_rows_or_columns(op, decode.outputs[0], lengths)]):
+            continue
+        if why := _why_not(decode, uses, run, facts.downstream[stage].skips_errors):
+            yield Refusal(*why, place_of_op(decode) or run.place)
+        else:
+            pairs[decode] = crops[0]
+    if pairs:
+        new = runs.restaged(runs.edited(run, _decoding_windows(run, pairs)), facts)
+        yield Rewrite(new, "only the crop of a JPEG is decoded", place_of_op(next(iter(pairs))) or run.place)
+
+
+def _with_bare_crops(run: Chain) -> Chain:
+    """tf.image wraps a crop in a new axis and in checks of its shape."""
+    lengths = Lengths(run.function)
+    crops = {op: window for op in run.function.ops if (window := window_of(op, lengths)) is not None}
+    region = region_of(crops, lengths, [op for op in run.function.ops if op.type not in FREE])
+    return with_crops_first(run, lengths, crops, region) if region else run
+
+
+def _cuts_rows_or_columns(op: Op, image: Value, lengths: Lengths) -> bool:
+    if op.inputs[0] is not image or image.shape.rank != 3 or image.dtype != tf.uint8:
+        return False
+    if op.type == "StridedSlice" and (op.inputs[3].constant is None or any(op.inputs[3].constant != 1)):
+        return False
+    return any((window_of(op, lengths) or ())[:2])
+
+
+def _why_not(decode: Op, uses: Sequence[Op], run: Chain, skips_errors: bool) -> tuple[str, str] | None:
+    if len(uses) > 1 or decode.outputs[0] in run.function.results:
+        return "needs-whole", "more of the image is used than one crop"
+    if decode.attr("fancy_upscaling") is False or decode.attr("ratio", 1) != 1:
+        return "decoder-setting", "with a ratio or without fancy_upscaling, a window may get other colours"
+    if skips_errors and function_effect(run.function) & (DRAWS_IN_ORDER | Effect.WRITES):
+        return "ignore-errors", "a bad file could use up a seeded draw before it fails"
+    return None
+
+
+def _decoding_windows(run: Chain, pairs: dict[Op, Op]) -> list[tuple[Op, int]]:
+    states: dict[Value, tuple[Value, ...]] = {}
+    placed: list[tuple[Op, int]] = []
+    for op in run.function.ops:
+        image = op.inputs[0] if op.inputs else None
+        if op in pairs:
+            bare = replace(op, after=frozenset())
+            added, state = edit.spliced(functools.partial(jpeg_windows.opened, bare), op.inputs)
+            states[op.outputs[0]] = (*op.inputs, *state)
+        elif image is None or image not in states:
+            placed.append((op, run.homes[op]))
+            continue
+        elif op.type == "Shape":
+            cast = Op("Cast", states[image][2:3], op.outputs)
+            added = (cast.with_attrs(SrcT=tf.int32, DstT=op.outputs[0].dtype),)
+        else:
+            body = functools.partial(_cropped, run.function.producers[image], op)
+            added, [part] = edit.spliced(body, (*states[image], *op.inputs[1:]))
+            added = (*added, runs.same_as(part, op.outputs[0]))
+        placed += [
+            (replace(new, after=new.after | op.after, traceback=op.traceback), run.homes[op]) for new in added
+        ]
+    return placed
+
+
+def _cropped(decode: Op, crop: Op, contents: tf.Tensor, *operands: tf.Tensor) -> list[tf.Tensor]:
+    state, (begin, size, *_) = operands[:3], operands[3:]
+    if crop.type == "StridedSlice":
+        begin, size = _as_slice(crop, tf.cast(state[1], begin.dtype), begin, size)
+    return [jpeg_windows.window(decode, contents, state, begin, size)]
+
+
+def _as_slice(crop: Op, shape: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Python's rules: a negative index counts from the end, and one that is out of range is clamped."""
+
+    def settled(indices: list[tf.Tensor]) -> tf.Tensor:
+        given = tf.stack(indices)
+        return tf.minimum(tf.maximum(tf.where(given < 0, given + shape, given), 0), shape)
+
+    axes, zero = indices_of(crop, 3), tf.zeros([], shape.dtype)
+    first = settled([zero if index.from_start else begin[index.position] for index in axes])
+    last = settled([shape[index.axis] if index.to_end else end[index.position] for index in axes])
+    return first, tf.maximum(last - first, 0)

@@ -1,0 +1,88 @@
+"""Crop first and work afterwards: `crop(stack([a / 255, b / 255]))` becomes `stack([crop(a) / 255, ...])`.
+
+The work may lie in an earlier map, also one before a shuffle. Draws stay where they are.
+"""
+
+from collections.abc import Sequence
+
+from tfspeed.compiler.analysis.effects import fails_on_values
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Map, Shuffle, Stage, walk
+from tfspeed.compiler.passes.batching.batch_map import PASSABLE
+from tfspeed.compiler.rewriting import runs
+from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
+from tfspeed.compiler.rewriting.crop_writer import with_crops_first
+from tfspeed.compiler.rewriting.crops import looks_like_a_crop, window_of
+from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.refusal import Refusal
+
+
+def move_crop(stage: Stage, facts: Facts) -> Proposals:
+    if not isinstance(stage, Map) or not any(map(looks_like_a_crop, stage.function.ops)):
+        return
+    if not runs.is_editable(stage):
+        return
+    proposals = list(_moved(runs.maps_up_to(stage, PASSABLE), facts))
+    if any(isinstance(p, Rewrite) and _shuffles_more(p.new, stage) for p in proposals):
+        proposals = list(_moved(runs.maps_up_to(stage), facts))
+    yield from proposals
+
+
+def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
+    run = runs.run_of(stages)
+    function, lengths = run.function, Lengths(run.function)
+    crops = {op: window for op in function.ops if (window := window_of(op, lengths)) is not None}
+    if not crops:
+        return
+    end = stages[-1]
+    tolerances = facts.precision.of(function, run.source, end)
+    inexact = {
+        op for op in function.ops if not same_anywhere(op, tolerances.ranges) and not tolerances.allow(op)
+    }
+    region = region_of(crops, lengths, inexact)
+    refusals = _refusals(function, [*crops, *region], inexact, run.stages[-1])
+    if not (moves := [op for op in region if op.type not in FREE]):
+        yield from refusals
+    elif first := min(run.homes[op] for op in region):
+        yield from _moved(stages[first:], facts)
+    elif facts.errors_race_draws(end, function):
+        yield Refusal(*OTHER_DRAWS, run.place)
+    else:
+        yield from refusals
+        new = runs.restaged(with_crops_first(run, lengths, crops, region), facts)
+        crop = next(op for op in crops if function.producers.get(op.inputs[0]) in region)
+        summary = f"{len(moves)} op{'s run' if len(moves) > 1 else ' runs'} on the crop, not on the whole"
+        yield Rewrite(new, summary, place_of_op(crop) or run.place)
+
+
+def _refusals(function: Function, moved: Sequence[Op], inexact: set[Op], stage: Stage) -> Proposals:
+    """For the first elementwise op that the crop stops at."""
+    reached = {value for op in moved for value in op.inputs[: 1 if "Slice" in op.type else None]}
+    for op in function.ops:
+        if op in moved or op.type not in families.ELEMENTWISE - FREE or op.outputs[0] not in reached:
+            continue
+        place = place_of_op(op) or stage.place
+        if op in inexact:
+            yield Refusal(
+                "rounding", f"on a crop, {op.type} could round another way where that matters", place
+            )
+        elif fails_on_values(op):
+            yield Refusal("errors", f"{op.type} could fail on a value outside the crop", place)
+        elif any(use.type in ("Slice", "StridedSlice") for use in function.consumers[op.outputs[0]]):
+            yield Refusal("needs-whole", f"all of the result of {op.type} is used, besides its crop", place)
+        else:
+            continue
+        return
+
+
+def _shuffles_more(new: Stage, old: Stage) -> bool:
+    now, before = (
+        [runs.relative_bytes(s.spec) for s in walk(end) if isinstance(s, Shuffle)] for end in (new, old)
+    )
+    # A few shapes may be handed on as well.
+    return any(size > was * 1.1 + 256 for size, was in zip(now, before, strict=True))

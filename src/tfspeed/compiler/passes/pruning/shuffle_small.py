@@ -1,0 +1,59 @@
+"""Shuffle the small form of an example: `map(decode) | shuffle` becomes `shuffle | map(decode)`.
+
+The buffer then fills sooner and takes less memory. A shuffle's order does not depend on what it holds.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tfspeed.compiler.analysis.effects import can_fail, effect_of
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Shuffle, Stage
+from tfspeed.compiler.rewriting import runs
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.refusal import Refusal
+
+_LEAST_SAVED_BYTES = 64 << 20
+
+
+def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
+    if not isinstance(stage, Shuffle) or not (maps := runs.maps_up_to(stage.source)):
+        return
+    held = min((n for n in (stage.number("buffer_size"), stage.length) if n > 0), default=1)
+    now = runs.relative_bytes(stage.spec)
+    most = min(now // 2, now - _LEAST_SAVED_BYTES // held)
+    if most < 0:
+        return
+    run, after = runs.run_of(maps), facts.downstream[stage]
+    function = run.function
+    # Behind the shuffle, a bad example would take a place in its order, or might never be reached.
+    errors_stay = after.skips_errors or after.stops_early
+    stuck = [op for op in function.ops if effect_of(op) or (errors_stay and can_fail(op))]
+    size, late = _smallest_cut(function, edit.ancestry(function.ops, stuck))
+    if size <= most:
+        head, rest = runs.split_off(run, late, facts)
+        shuffled = replace(stage, inputs=(head,), spec=head.spec)
+        summary = f"{len(late)} of {len(function.ops)} ops run after the shuffle, which holds less"
+        new = runs.resumed(run, shuffled, rest, stage, facts)
+        yield Rewrite(new, summary, run.place)
+    elif stuck and _smallest_cut(function, ())[0] <= most:
+        op = stuck[-1]
+        code, why = ("order", "it draws or reads state") if effect_of(op) else _ERRORS
+        yield Refusal(code, f"{op.type} stays before the shuffle: {why}", place_of_op(op) or run.place)
+
+
+_ERRORS = ("errors", "it could fail on an example that is later dropped")
+
+
+def _smallest_cut(function: Function, early: Collection[Op]) -> tuple[int, list[Op]]:
+    """The fewest bytes that the last ops take, and those ops. More ops win a tie: strings hide their size."""
+    free = [op for op in function.ops if op not in early]
+    cuts = (free[start:] for start in range(len(free) + 1))
+    sized = (
+        (runs.relative_bytes(tuple(v.spec for v in edit.needed_from_outside(late, function.results))), late)
+        for late in cuts
+    )
+    return min(sized, key=lambda cut: cut[0])

@@ -1,0 +1,1 @@
+"""Edits and checks of the IR that passes share."""

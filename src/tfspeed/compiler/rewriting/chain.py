@@ -1,0 +1,210 @@
+"""Several maps, and the stages between them, seen as one function of an example."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tfspeed.compiler.analysis.effects import (
+    DRAWS_IN_ORDER,
+    OBSERVABLE,
+    Effect,
+    can_fail,
+    effect_of,
+    function_effect,
+)
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.seeds import with_counted_seeds
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import CACHED, NEXT_SEED, REPEATABLE, Function, Op, Value
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import MOST_OPS, Map, Stage, in_parallel, mapped, with_function
+from tfspeed.compiler.vectorize.prepare.steps import prepare
+from tfspeed.compiler.vectorize.rounding import ROUNDS
+from tfspeed.compiler.vectorize.split import Split
+from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
+from tfspeed.place import Place
+from tfspeed.refusal import Refusal
+
+# A batch of one value may take this much. Beyond it, batching risks memory and gains nothing.
+_MOST_BATCH_BYTES = 256 << 20
+# From this size on, copying an example into a batch costs more than calling an op on it.
+_LARGE_EXAMPLE_BYTES = 128 << 10
+TOO_LARGE = ("too-large", f"it has more than {MOST_OPS} ops, which would take too long to compile")
+_SHAPE_CHECKS = ("EnsureShape", "Identity")
+
+
+@dataclass(frozen=True)
+class Chain:
+    source: Stage
+    stages: tuple[Stage, ...]  # in the order of the data; the first is a map
+    function: Function
+    homes: Mapping[Op, int]  # the position in `stages` of each op's map
+
+    @property
+    def place(self) -> Place | None:
+        return next((stage.place for stage in self.stages if stage.place), None)
+
+
+def why_too_large(stages: Sequence[Stage]) -> Refusal | None:
+    """Maps that are each small enough may be too much together."""
+    if sum(len(stage.function.ops) for stage in stages if isinstance(stage, Map)) > MOST_OPS:
+        return Refusal(*TOO_LARGE, stages[0].place)
+    return None
+
+
+def chain_of(stages: Sequence[Stage]) -> Chain:
+    functions: dict[int, Function] = {}
+    given: tuple[Value, ...] = ()
+    for i, stage in enumerate(stages):
+        if isinstance(stage, Map):
+            functions[i] = with_counted_seeds(_narrowed(stage.function, given))
+            given = functions[i].results
+    runs = [
+        prepare(composed([functions[i] for i in positions]))
+        for is_map, positions in itertools.groupby(range(len(stages)), functions.__contains__)
+        if is_map
+    ]
+    function = composed(runs)
+    written_in = {op.done: i for i, part in functions.items() for op in part.ops}
+    return Chain(stages[0].source, tuple(stages), function, homes_of(function, written_in))
+
+
+def homes_of(function: Function, known: Mapping[object, int]) -> dict[Op, int]:
+    """`known` has the ops by their `done`. One that was added on the way goes with the op before it."""
+    homes, home = {}, 0
+    for op in function.ops:
+        homes[op] = home = max(home, known.get(op.done, home))
+    return homes
+
+
+def with_doubted_shapes(chain: Chain) -> Chain:
+    """The shapes that nothing checks are declared only at its very end."""
+    function = simplify(doubt_shapes(chain.function, results_are_stacked=False))
+    return replace(
+        chain, function=function, homes=homes_of(function, {op.done: i for op, i in chain.homes.items()})
+    )
+
+
+def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
+    """An earlier rewrite may have settled shapes that were open when the function was traced."""
+    if not any(new.static and not old.static for new, old in zip(operands, function.arguments, strict=False)):
+        return function
+    arguments = tuple(
+        Value(old.dtype, new.shape if new.static and new.shape.is_subtype_of(old.shape) else old.shape)
+        for new, old in zip(operands, function.arguments, strict=True)
+    )
+    ops, results = edit.applied(function, arguments)
+    return simplify(replace(function, arguments=arguments, ops=ops, results=results, traced=None))
+
+
+def composed(functions: Sequence[Function]) -> Function:
+    """One after the other. A result that the next one ignores is still computed if that can fail."""
+    ops, results = list(functions[0].ops), functions[0].results
+    for function in functions[1:]:
+        more, results = edit.applied(function, results)
+        ops.extend(more)
+    whole = Function(functions[0].arguments, tuple(ops), results)
+    dropped = set(ops).difference(edit.pruned(whole).ops)
+    kept = []
+    for op in ops:
+        kept.append(op)
+        if op in dropped and op.outputs and can_fail(op):
+            kept.append(edit.keep_alive(op.outputs[:1]))
+    return edit.pruned(replace(whole, ops=tuple(kept)))
+
+
+def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, tuple[str, str]]:
+    """The ops that must stay per example wherever the batch is made, with a refusal's code and reason."""
+    bound = {}
+    # Python code or an unknown op could write to anything between two examples.
+    others_write = facts.effects[end] & (Effect.PYTHON | Effect.UNKNOWN)
+    counted = [id(op.inputs[0].captured) for op in chain.function.ops if op.type == NEXT_SEED]
+    for op in chain.function.ops:
+        effect = effect_of(op)
+        if (
+            op.type == NEXT_SEED
+            and id(op.inputs[0].captured) not in facts.shared
+            and len(set(counted)) == len(counted)
+        ):
+            continue
+        if effect & Effect.PYTHON or any(REPEATABLE in o.attrs for o in Function((), (op,), ()).all_ops()):
+            bound[op] = ("python", "it runs Python code")
+        elif effect & (OBSERVABLE & ~Effect.READS) or facts.uses_contested_variable(op):
+            bound[op] = ("state", "it depends on state that changes from one example to the next")
+        elif effect & Effect.READS and others_write:
+            bound[op] = ("state", "Python code in the pipeline could change what it reads")
+        elif _is_too_large(op, size):
+            bound[op] = ("", "")
+    return bound
+
+
+def _is_too_large(op: Op, size: int) -> bool:
+    read = max((value.nbytes or 0 for value in op.inputs if not value.given), default=0)
+    made = sum(value.nbytes or 0 for value in op.outputs)
+    shrinks = (
+        read >= _LARGE_EXAMPLE_BYTES
+        and op.type.startswith(("Resize", "Slice", "CropAndResize"))
+        and made * 2 < read
+    )
+    return shrinks or max(read, made) * size > _MOST_BATCH_BYTES
+
+
+def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:
+    """The chain's stages with only the head's ops left in its maps. It gives what the cut carries."""
+    groups: dict[int, list[Op]] = {}
+    for op in chain.function.ops:
+        if op in cut.head:
+            groups.setdefault(chain.homes[op], []).append(op)
+    if not groups and cut.carried != chain.function.arguments:
+        groups[0] = []
+    parts = dict(
+        zip(groups, edit.in_parts(chain.function.arguments, list(groups.values()), cut.carried), strict=True)
+    )
+    result = chain.source
+    for position, stage in enumerate(chain.stages):
+        if position in parts:
+            result = with_function(stage, result, parts[position])
+            if synchronous and "num_parallel_calls" not in stage.arguments:
+                result = result.with_arguments(force_synchronous=True)
+        elif not isinstance(stage, Map):
+            result = replace(stage, inputs=(result,), spec=result.spec)
+    return result
+
+
+def tail_map(chain: Chain, batches: Stage, tail: Function, synchronous: bool) -> Stage:
+    """`synchronous` stops tf.data from making the map parallel, which would read whole batches ahead."""
+    maps = [stage for stage in chain.stages if isinstance(stage, Map)]
+    result = replace(mapped(batches, tail, chain.place), name=next((m.name for m in maps if m.name), None))
+    if synchronous:
+        return result.with_arguments(force_synchronous=True)
+    if any(stage.parallel for stage in maps) and not function_effect(tail) & DRAWS_IN_ORDER:
+        return in_parallel(result)
+    return result
+
+
+def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, tuple[str, str]]) -> list[Refusal]:
+    """Why the map is cut: the first op of each kind that stays per example."""
+    # The check of a shape is where batching starts again, and no loss.
+    reasons = {
+        op: ("rounding" if why == ROUNDS else "unbatchable", why)
+        for op, why in cut.unbatchable.items()
+        if op.type not in _SHAPE_CHECKS and CACHED not in op.attrs
+    }
+    reasons.update(bound)
+    first: dict[str, Refusal] = {}
+    for op in chain.function.ops:
+        code, reason = reasons.get(op, ("", ""))
+        if code and code not in first:
+            place = place_of_op(op) or chain.stages[chain.homes[op]].place
+            first[code] = Refusal(code, f"{op.type} stays per example: {reason}", place)
+    return list(first.values())
+
+
+def summary(cut: Split, function: Function) -> str:
+    total = len(function.ops)
+    return f"{'all' if cut.batched == total else f'{cut.batched} of'} {total} ops run once a batch"
+
+
+def any_can_fail(ops: Collection[Op]) -> bool:
+    return any(map(can_fail, ops))

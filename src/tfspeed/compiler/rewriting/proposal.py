@@ -1,0 +1,24 @@
+"""What a pass yields."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.place import Place
+from tfspeed.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`new` gives the same elements as the stage that the pass was shown."""
+
+    new: Stage
+    summary: str
+    place: Place | None = None
+
+
+OTHER_DRAWS = ("ignore-errors", "a bad example could use up other seeded draws than before")
+
+Proposals = Iterator[Rewrite | Refusal]
+Pass = Callable[[Stage, Facts], Proposals]

@@ -1,0 +1,87 @@
+"""Write ops so that XLA computes what TensorFlow's kernels do.
+
+Left to itself, XLA rounds `1 - x / 255` once where they round twice, regroups constants, and passes over NaN
+in a minimum or a maximum. Preventing the first two costs a tenth to a third of the compiled code's speed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.numerics.errors import SELECTING
+from tfspeed.compiler.analysis.numerics.ranges import Ranges
+from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import Op, Value
+
+_ZEROS = {tf.float32: Value.of(0, tf.int32), tf.float64: Value.of(0, tf.int64)}
+_QUOTIENTS = families.names("Div RealDiv DivNoNan")
+
+
+def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op], set[Value]]:
+    """The ops, and the operands whose values XLA must not be told. It has its way where that is tolerated."""
+    strict = [op for op in ops if op.type not in families.COPIES and not tolerances.allow_regrouping(op)]
+    guarded = {value for op in strict for value in (*op.inputs, *op.outputs) if value.dtype in _ZEROS}
+    used = {value for op in ops for value in op.inputs}
+    written: list[Op] = []
+    for op in ops:
+        if op.type in _QUOTIENTS and op in strict and op.inputs[0].dtype in _ZEROS:
+            written += _divisor_for_each(op.inputs[0], op.inputs[1], op.outputs[0])
+            op = replace(op, inputs=(op.inputs[0], *written[-1].outputs))
+        result = op.outputs[0]
+        value = Value(result.dtype, result.shape)
+        if op.type in SELECTING:
+            steps = _with_nan(op, value, tolerances.ranges)
+        elif result in guarded and result in used and op.type not in families.COPIES:
+            steps = _rounded(value)
+        else:
+            steps = ()
+        if steps:
+            written += [replace(op, outputs=(value,)), *steps[:-1], replace(steps[-1], outputs=(result,))]
+        else:
+            written.append(op)
+    return written, guarded.union(_ZEROS.values())
+
+
+def _rounded(value: Value) -> Sequence[Op]:
+    """The same bits, by way of an integer op whose effect the compiler cannot know."""
+    return _flipped(value, _ZEROS[value.dtype], value)
+
+
+def _divisor_for_each(dividend: Value, divisor: Value, quotient: Value) -> Sequence[Op]:
+    """XLA multiplies by the reciprocal of a divisor that many numbers share. This one seems not to be."""
+    bits = _bits(dividend)
+    nothing = _on_bits("BitwiseAnd", bits.outputs[0], _ZEROS[divisor.dtype], dividend)
+    return [bits, nothing, *_flipped(divisor, nothing.outputs[0], quotient)]
+
+
+def _flipped(value: Value, mask: Value, like: Value) -> list[Op]:
+    bits = _bits(value)
+    flipped = _on_bits("BitwiseXor", bits.outputs[0], mask, like)
+    back = Op("Bitcast", flipped.outputs, (Value(value.dtype, like.shape),))
+    return [bits, flipped, back.with_attrs(T=mask.dtype, type=value.dtype)]
+
+
+def _bits(value: Value) -> Op:
+    dtype = _ZEROS[value.dtype].dtype
+    return Op("Bitcast", (value,), (Value(dtype, value.shape),)).with_attrs(T=value.dtype, type=dtype)
+
+
+def _on_bits(op_type: str, left: Value, right: Value, like: Value) -> Op:
+    return Op(op_type, (left, right), (Value(left.dtype, like.shape),)).with_attrs(T=left.dtype)
+
+
+def _with_nan(op: Op, picked: Value, ranges: Ranges) -> Sequence[Op]:
+    doubtful = [value for value in op.inputs if ranges[value].nan]
+
+    def spread(result: tf.Tensor, *operands: tf.Tensor) -> list[tf.Tensor]:
+        for operand in operands:
+            is_nan = tf.math.is_nan(operand)
+            if op.type in families.REDUCTIONS:
+                is_nan = tf.reduce_any(is_nan, op.inputs[1].constant, op.attr("keep_dims"))
+            result = tf.where(is_nan, tf.constant(np.nan, result.dtype), result)
+        return [result]
+
+    return edit.spliced(spread, [picked, *doubtful])[0] if doubtful else ()

@@ -1,0 +1,1 @@
+"""Turn a function of one example into a function of a batch."""

@@ -1,0 +1,60 @@
+"""Replace ops by equivalent ones without losing an error that the old ones could raise."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import can_fail, must_run
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.indexing import indices_of
+from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+
+# New ops, and the values that stand for the outputs of the old one.
+Replacement = tuple[Sequence[Op], Sequence[Value]]
+
+
+def written_as(body: Callable[..., tf.Tensor], *operands: Value) -> Replacement:
+    return edit.spliced(lambda *tensors: [body(*tensors)], operands)
+
+
+def replaced(lengths: Lengths, replacements: Mapping[Op, Replacement]) -> Function:
+    """Each replacement must raise where its op does. The ops that it no longer needs are seen to here."""
+    function = lengths.function
+    if not replacements:
+        return function
+    ops: list[Op] = []
+    for op in function.ops:
+        if op not in replacements:
+            ops.append(op)
+            continue
+        added, results = replacements[op]
+        ops.extend(replace(new, after=op.after, traceback=op.traceback) for new in added)
+        for result, output in zip(results, op.outputs, strict=True):
+            ops.append(Op("Identity", (result,), (output,), after=op.after).with_attrs(T=output.dtype))
+    live = edit.ancestry(ops, filter(must_run, ops), function.results)
+    for op in ops[::-1]:
+        if op not in live and not _is_harmless(op, lengths):
+            ops.append(edit.keep_alive(op.outputs))
+            live |= edit.ancestry(ops, [op])
+    return replace(function, ops=tuple(ops), traced=None)
+
+
+def _is_harmless(op: Op, lengths: Lengths) -> bool:
+    if not can_fail(op) or op.type == "StringFormat" or lengths.worked_out.issuperset(op.outputs):
+        return True
+    source = op.inputs[0] if op.inputs else None
+    if source is None or source.shape.rank is None:
+        return False
+    if op.type == "DecodeRaw":
+        return bool(op.outputs[0].dtype.size == 1)
+    if op.type == "Reshape":
+        return op.inputs[1].constant is not None and op.inputs[1].constant.tolist() == [-1]
+    if op.type in families.REDUCTIONS | {"ExpandDims"}:
+        return op.inputs[1].constant is not None
+    if op.type == "StridedSlice" and op.inputs[3].constant is not None and op.inputs[3].constant.all():
+        picked = [index.axis for index in indices_of(op, source.shape.rank) if index.shrinks]
+        # Tracing has checked a constant index against a dimension that it knew.
+        return all(op.inputs[1].constant is not None and source.shape[axis] for axis in picked)
+    return False

@@ -1,0 +1,39 @@
+"""Rewrite a per-example function into an equivalent one that more batching rules apply to."""
+
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.vectorize.prepare.bounds_checks import prove_windows
+from tfspeed.compiler.vectorize.prepare.boxes import mask_boxes
+from tfspeed.compiler.vectorize.prepare.fields import decode_fields
+from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
+from tfspeed.compiler.vectorize.prepare.pinned_shapes import hoist_reshapes, pin_shapes
+from tfspeed.compiler.vectorize.prepare.random_keys import draw_from_seeds
+from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
+
+# Each takes a simplified function, and returns that same object where it has nothing to do.
+STEPS = (
+    doubt_shapes,
+    mask_boxes,
+    collapse_idioms,
+    pin_shapes,
+    hoist_reshapes,
+    decode_fields,
+    draw_from_seeds,
+    prove_windows,
+)
+# One step clears the way for another, and real maps settle in two or three rounds.
+_MOST_ROUNDS = 6
+
+
+def prepare(function: Function) -> Function:
+    for _ in range(_MOST_ROUNDS):
+        before = function
+        for step in STEPS:
+            if (changed := step(function)) is not function:
+                function = simplify(changed)
+        if function is before:
+            break
+    # A batching rule may tell a shape without the value, and the value's error must outlive that.
+    measured = [value for op in function.ops if op.type in families.SHAPE_QUERIES for value in op.inputs]
+    return edit.with_kept(function, measured, idle=families.SHAPE_QUERIES)

@@ -1,0 +1,153 @@
+"""Find, cut and stack the rows of a batch, which lie end to end."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Unbatchable, require, stack
+
+
+def starts(lengths: tf.Tensor) -> tf.Tensor:
+    return tf.cumsum(lengths, exclusive=True)
+
+
+def splits(lengths: tf.Tensor) -> tf.Tensor:
+    return tf.pad(tf.cumsum(lengths), [[1, 0]])
+
+
+def from_splits(values: tf.Tensor, row_splits: tf.Tensor) -> RaggedBatch:
+    return RaggedBatch(values, tf.cast(row_splits[1:] - row_splits[:-1], tf.int32))
+
+
+def checked(lengths: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    """Lengths that no op sees unless `condition` holds, as they may not add up to the values otherwise."""
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])]):
+        return tf.identity(lengths)
+
+
+def counted(numbers: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The length of each row, from the number of the row that each element is in."""
+    none = tf.constant([], tf.int32)
+    counts = tf.raw_ops.DenseBincount(input=numbers, size=tf.cast(size, numbers.dtype), weights=none)
+    counts.set_shape([None])
+    return counts
+
+
+def _runs(first: tf.Tensor | int, limits: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.RaggedRange(starts=first, limits=limits, deltas=1).rt_dense_values
+
+
+def places(lengths: tf.Tensor) -> tf.Tensor:
+    """For each element, its place in its row."""
+    return _runs(0, lengths)
+
+
+def owners(lengths: tf.Tensor) -> tf.Tensor:
+    """For each element, the number of its row: how many rows have ended before it."""
+    ends = tf.cumsum(lengths)
+    return tf.cumsum(counted(ends, ends[-1]))
+
+
+def spread(each: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """One value for each example, repeated for each element of its row."""
+    return tf.gather(each, owners(lengths))
+
+
+def windows(rows: RaggedBatch, first: tf.Tensor | int, lengths: tf.Tensor) -> RaggedBatch:
+    """`lengths` elements of each row from `first` on. The caller sees to it that they lie inside the row."""
+    begin = starts(rows.lengths) + first
+    return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
+
+
+def chosen(rows: RaggedBatch, examples: tf.Tensor) -> RaggedBatch:
+    """The rows of some of the examples."""
+    begin, lengths = tf.gather(starts(rows.lengths), examples), tf.gather(rows.lengths, examples)
+    return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
+
+
+def joined(parts: Sequence[RaggedBatch]) -> RaggedBatch:
+    """Each example's parts, one after the other."""
+    every = tf.stack([part.lengths for part in parts])
+    begin = tf.reshape(starts(tf.reshape(every, [-1])), [len(parts), -1])
+    order = _runs(*(tf.reshape(tf.transpose(ends), [-1]) for ends in (begin, begin + every)))
+    values = tf.concat([part.values for part in parts], axis=0)
+    return RaggedBatch(tf.gather(values, order), tf.reduce_sum(every, axis=0))
+
+
+def inner_shape(rows: RaggedBatch) -> list[int]:
+    """The shape of one element of a row."""
+    if rows.values.shape.rank is None or not rows.values.shape[1:].is_fully_defined():
+        raise Unbatchable("more than its first axis differs from one example to the next")
+    return list(rows.values.shape[1:])
+
+
+def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
+    if isinstance(operand, RaggedBatch):
+        return operand
+    if not operand.shape.rank:
+        raise Unbatchable("a scalar has no length")
+    stacked = stack(operand, size)
+    length, *inner = operand.shape.as_list()
+    return RaggedBatch(tf.reshape(stacked, [size * length, *inner]), tf.fill([size], length))
+
+
+def first_operand(call: Call) -> RaggedBatch:
+    """For ops that may have their data in rows, but not their parameters."""
+    if not isinstance(call.operands[0], RaggedBatch):
+        raise Unbatchable("a parameter has another length in each example")
+    return call.operands[0]
+
+
+def as_lengths(numbers: tf.Tensor) -> tf.Tensor:
+    """int32, in which a number too large to be a length or an index stays too large."""
+    if numbers.dtype == tf.int64:
+        numbers = tf.clip_by_value(numbers, -tf.int32.max, tf.int32.max)
+    return tf.cast(numbers, tf.int32)
+
+
+def to_stacked(rows: RaggedBatch, shape: tf.TensorShape) -> tf.Tensor:
+    """Rows that must all have one length, as they must where their shape is fixed or `batch` stacks them."""
+    if shape.rank is None or shape[0] is None:
+        length, message = rows.lengths[0], "Cannot batch tensors with different shapes"
+    else:
+        length, message = shape[0], f"Expected shape {shape}, but an example has another length"
+    require(rows.lengths == length, message)
+    return tf.reshape(rows.values, [tf.size(rows.lengths), length, *inner_shape(rows)])
+
+
+def fitted(rows: RaggedBatch, shape: Sequence[int], filler: tf.Tensor) -> tf.Tensor:
+    """Each row cut or padded to a shape, where -1 stands for the largest size in the batch."""
+    dense = tf.raw_ops.RaggedTensorToTensor(
+        shape=tf.constant([-1, *shape], tf.int64),
+        values=rows.values,
+        default_value=filler,
+        row_partition_tensors=[splits(rows.lengths)],
+        row_partition_types=["ROW_SPLITS"],
+    )
+    dense.set_shape([None, *(None if size < 0 else size for size in shape)])
+    return dense
+
+
+def to_padded(rows: RaggedBatch, shape: list[int], padding: tf.Tensor) -> tf.Tensor:
+    """What `padded_batch` makes of the rows. In `shape`, -1 stands for the largest size in the batch."""
+    inner = inner_shape(rows)
+    if len(shape) != 1 + len(inner) or any(
+        0 <= want < have for want, have in zip(shape[1:], inner, strict=True)
+    ):
+        raise Unbatchable("the padded shape does not hold its values")
+    if shape[0] >= 0:
+        rows = _no_longer_than(rows, shape[0])
+    dense = fitted(rows, [shape[0], *inner], padding)
+    extra = [[0, max(want - have, 0)] for want, have in zip(shape[1:], inner, strict=True)]
+    return tf.pad(dense, [[0, 0], [0, 0], *extra], constant_values=padding) if any(map(any, extra)) else dense
+
+
+def _no_longer_than(rows: RaggedBatch, length: int) -> RaggedBatch:
+    longest = tf.reduce_max(rows.lengths)
+
+    def fail() -> tf.Tensor:
+        # An assertion cannot raise DataLossError, so `padded_batch` is left to raise its own.
+        too_long = tf.data.Dataset.from_tensors(tf.zeros([longest], tf.int32))
+        return too_long.padded_batch(1, [length]).get_single_element()[0]
+
+    return RaggedBatch(rows.values, tf.cond(longest <= length, lambda: rows.lengths, fail))

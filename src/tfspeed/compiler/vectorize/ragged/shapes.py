@@ -1,0 +1,178 @@
+"""Measure, reshape, join and pad rows, and make new ones."""
+
+import math
+
+import tensorflow as tf
+
+from tfspeed.compiler.ir.ops import Value
+from tfspeed.compiler.vectorize.call import (
+    Call,
+    RaggedBatch,
+    Result,
+    Rule,
+    Shared,
+    Unbatchable,
+    each_reshaped,
+    require,
+)
+from tfspeed.compiler.vectorize.prepare.idioms import ONE_ROW
+from tfspeed.compiler.vectorize.ragged import layout
+
+_NOT_FIRST = "the axis that varies in length would not be the first"
+
+
+def measure(call: Call) -> Result:
+    rows, dtype = layout.first_operand(call), call.op.outputs[0].dtype
+    # Only the lengths are read here, and TensorFlow would skip the values along with any error in them.
+    tf.raw_ops.Assert(condition=True, data=[rows.values], summarize=0)
+    if call.op.type == "Rank":
+        return Shared(Value.of(call.rank(0), dtype))
+    lengths, inner = tf.cast(rows.lengths, dtype), layout.inner_shape(rows)
+    if call.op.type == "Size":
+        return lengths * math.prod(inner) if inner else lengths
+    column = tf.expand_dims(lengths, 1)
+    return column * [1, *[0] * len(inner)] + [0, *inner] if inner else column
+
+
+def ensure_shape(call: Call) -> Result:
+    rows, shape = layout.first_operand(call), call.op.attr("shape")
+    if not shape.is_compatible_with(rows.shape):
+        raise Unbatchable("it fails for every example")
+    return rows if shape.rank is None or shape[0] is None else layout.to_stacked(rows, shape)
+
+
+def reshape(call: Call) -> Result:
+    rows, target = layout.first_operand(call), call.constant(1).reshape(-1).tolist()
+    width = math.prod(layout.inner_shape(rows))
+    if -1 in target[1:] or not width or 0 in target[1:]:
+        raise Unbatchable(_NOT_FIRST)
+    message = f"Input to reshape does not fit the requested shape {target}"
+    if target[:1] != [-1]:
+        count = rows.lengths * width if width > 1 else rows.lengths
+        require(count == math.prod(target), message)
+        return tf.reshape(rows.values, [call.size, *target])
+    step, lengths = math.prod(target[1:]), rows.lengths
+    if step != width:
+        lengths = layout.checked(lengths * width // step, lengths * width % step == 0, message)
+    return RaggedBatch(tf.reshape(rows.values, target), lengths)
+
+
+def expand_dims(call: Call) -> Result:
+    rows = layout.first_operand(call)
+    if int(call.constant(1).item()) % (call.rank(0) + 1) == 0:
+        raise Unbatchable(_NOT_FIRST)
+    return RaggedBatch(call.emit(rows.values, call.constant(1))[0], rows.lengths)
+
+
+def squeeze(call: Call) -> Result:
+    rows, axes = layout.first_operand(call), [axis % call.rank(0) for axis in call.op.attr("squeeze_dims")]
+    if not axes:
+        raise Unbatchable("the rank of its result depends on the length")
+    if 0 not in axes:
+        return RaggedBatch(call.emit(rows.values)[0], rows.lengths)
+    require(rows.lengths == 1, "Can not squeeze dim[0], expected a dimension of 1")
+    return each_reshaped(rows.values, call.result_shape())
+
+
+def _side_by_side(call: Call, count: int) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """The values of operands that must be of one length."""
+    first, *others = (layout.as_rows(operand, call.size) for operand in call.operands[:count])
+    for rows in others:
+        if rows.lengths is not first.lengths:
+            require(rows.lengths == first.lengths, "Shapes of all inputs must match")
+    return [rows.values for rows in (first, *others)], first.lengths
+
+
+def pack(call: Call) -> Result:
+    if call.op.attr("axis") % (call.rank(0) + 1) == 0:
+        raise Unbatchable(_NOT_FIRST)
+    values, lengths = _side_by_side(call, len(call.operands))
+    return RaggedBatch(call.emit(*values)[0], lengths)
+
+
+def unpack(call: Call) -> Result:
+    rows = layout.first_operand(call)
+    if call.op.attr("axis") % call.rank(0):
+        return [RaggedBatch(values, rows.lengths) for values in call.emit(rows.values)]
+    return list(tf.unstack(layout.to_stacked(rows, tf.TensorShape([call.op.attr("num")])), axis=1))
+
+
+def concatenate(call: Call) -> Result:
+    last = len(call.operands) - 1
+    if call.axis(last) == 0:
+        return layout.joined([layout.as_rows(operand, call.size) for operand in call.operands[:last]])
+    values, lengths = _side_by_side(call, last)
+    return RaggedBatch(call.emit(*values, call.axis(last))[0], lengths)
+
+
+def pad(call: Call) -> Result:
+    rows = layout.as_rows(call.operands[0], call.size)
+    dtype = rows.values.dtype
+    filler = call.shared(2) if call.op.type == "PadV2" else tf.zeros([], dtype)
+    if call.rank(0) > 1:
+        inner = [[0, 0], *call.constant(1)[1:].tolist()]
+        rows = RaggedBatch(tf.pad(rows.values, inner, constant_values=filler), rows.lengths)
+    amounts = layout.as_lengths(call.stacked(1)[:, 0])
+    amounts = layout.checked(amounts, amounts >= 0, "Paddings must be non-negative")
+    before, after = tf.unstack(amounts, 2, axis=1)
+    lengths = before + rows.lengths + after
+    places = layout.spread(layout.starts(lengths) + before, rows.lengths) + layout.places(rows.lengths)
+    padded = tf.fill([tf.reduce_sum(lengths), *layout.inner_shape(rows)], filler)
+    return RaggedBatch(tf.tensor_scatter_nd_update(padded, places[:, None], rows.values), lengths)
+
+
+def fit_row(call: Call) -> Result:
+    """`to_tensor` of one row, which is how the idioms for cutting and padding to a length are written."""
+    rows, shape = call.operands[1], call.constant(0).tolist()
+    if ONE_ROW not in call.op.attrs:
+        raise Unbatchable("it pads several rows of varying length")
+    return tf.expand_dims(layout.fitted(layout.as_rows(rows, call.size), shape[1:], call.shared(2)), 1)
+
+
+def tile(call: Call) -> Result:
+    rows = layout.as_rows(call.operands[0], call.size)
+    if call.rank(0) != 1:
+        raise Unbatchable("it repeats more than the axis that varies in length")
+    copies = layout.as_lengths(call.stacked(1)[:, 0])
+    copies = layout.checked(copies, copies >= 0, "Expected multiples[0] >= 0")
+    examples = layout.owners(copies)
+    if isinstance(call.operands[0], RaggedBatch):
+        return RaggedBatch(layout.chosen(rows, examples).values, rows.lengths * copies)
+    return RaggedBatch(tf.reshape(tf.gather(call.stacked(0), examples), [-1]), copies * call.shape(0)[0])
+
+
+def fill(call: Call) -> Result:
+    if call.shape(0) != [1]:
+        raise Unbatchable("it fills more than one axis of unknown length")
+    lengths = layout.as_lengths(call.stacked(0)[:, 0])
+    lengths = layout.checked(lengths, lengths >= 0, "Dimension must be >= 0")
+    if call.is_shared(1):
+        return RaggedBatch(tf.fill([tf.reduce_sum(lengths)], call.shared(1)), lengths)
+    return RaggedBatch(layout.spread(call.stacked(1), lengths), lengths)
+
+
+def count_up(call: Call) -> Result:
+    dtype = call.op.outputs[0].dtype
+    if dtype not in (tf.int32, tf.int64) or call.constant(2) < 1:
+        raise Unbatchable("it does not count up in whole numbers")
+    first, limits = call.stacked(0), call.stacked(1)
+    require(first <= limits, "Requires start <= limit when delta > 0")
+    splits, values = tf.raw_ops.RaggedRange(starts=first, limits=limits, deltas=call.shared(2))
+    return layout.from_splits(values, splits)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Shape", "Size", "Rank"), measure),
+    **dict.fromkeys(("Pad", "PadV2"), pad),
+    "EnsureShape": ensure_shape,
+    "Reshape": reshape,
+    "ExpandDims": expand_dims,
+    "Squeeze": squeeze,
+    "Pack": pack,
+    "Unpack": unpack,
+    "ConcatV2": concatenate,
+    "RaggedTensorToTensor": fit_row,
+    "Tile": tile,
+    "Fill": fill,
+    "Range": count_up,
+}

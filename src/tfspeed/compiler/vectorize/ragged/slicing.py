@@ -1,0 +1,168 @@
+"""Slices and gathers inside each row. An index out of range is an error, and never reaches a neighbour."""
+
+import tensorflow as tf
+
+from tfspeed.compiler.ir.indexing import Index, indices_of
+from tfspeed.compiler.vectorize.call import (
+    Call,
+    RaggedBatch,
+    Result,
+    Rule,
+    Unbatchable,
+    each_reshaped,
+    require,
+)
+from tfspeed.compiler.vectorize.ragged import layout
+
+
+def slice_by_strides(call: Call) -> Result:
+    rows = layout.as_rows(call.operands[0], call.size)
+    strides = call.constant(3).tolist()
+    first, *others = indices_of(call.op, call.rank(0))
+    if first.axis is None:
+        raise Unbatchable("the axis that varies in length would not be the first")
+    if any(index.axis is None or index.position is not None for index in others):
+        inner = tuple(_written(call, index) for index in others)
+        rows = RaggedBatch(rows.values[(slice(None), *inner)], rows.lengths)
+    if first.position is None:
+        return rows
+    stride, lengths = strides[first.position], rows.lengths
+    if first.shrinks:
+        if first.from_start or stride != 1:
+            raise Unbatchable("its index is not a plain one")
+        return _element(rows, _bound(call, 1, first.position))
+    if not stride:
+        raise Unbatchable("its step is zero")
+    # Python's rules: negative bounds count from the end, and bounds past an end stop there.
+    low, high = (0, lengths) if stride > 0 else (-1, lengths - 1)
+    begin, end = (low, high) if stride > 0 else (high, low)
+    if not first.from_start:
+        begin = _clipped(_bound(call, 1, first.position), lengths, low, high)
+    if not first.to_end:
+        end = _clipped(_bound(call, 2, first.position), lengths, low, high)
+    if stride == 1:
+        whole = first.from_start and first.to_end
+        return rows if whole else layout.windows(rows, begin, tf.maximum(end - begin, 0))
+    stride = max(min(stride, tf.int32.max), -tf.int32.max)
+    counts = tf.maximum(-((begin - end) // stride), 0)
+    places = layout.spread(layout.starts(lengths) + begin, counts) + layout.places(counts) * stride
+    return RaggedBatch(tf.gather(rows.values, places), counts)
+
+
+def _element(rows: RaggedBatch, place: tf.Tensor | int) -> tf.Tensor:
+    message = "slice index of dimension 0 out of bounds"
+    if isinstance(place, int):
+        lengths = layout.checked(rows.lengths, rows.lengths > (~place if place < 0 else place), message)
+        return tf.gather(rows.values, tf.cumsum(lengths, exclusive=place >= 0) + place)
+    lengths = layout.checked(rows.lengths, (place >= -rows.lengths) & (place < rows.lengths), message)
+    return tf.gather(rows.values, layout.starts(lengths) + place % lengths)
+
+
+def _written(call: Call, index: Index) -> slice | int | None:
+    if index.axis is None:
+        return None
+    if index.position is None:
+        return slice(None)
+    begin, end, stride = (int(call.constant(i)[index.position]) for i in (1, 2, 3))
+    return (
+        begin
+        if index.shrinks
+        else slice(None if index.from_start else begin, None if index.to_end else end, stride)
+    )
+
+
+def _bound(call: Call, operand: int, position: int) -> tf.Tensor | int:
+    if (known := call.known(operand)) is not None:
+        return max(min(int(known[position]), tf.int32.max), -tf.int32.max)
+    return layout.as_lengths(call.stacked(operand)[:, position])
+
+
+def _clipped(at: tf.Tensor | int, lengths: tf.Tensor, low: int, high: tf.Tensor) -> tf.Tensor:
+    if isinstance(at, int):
+        return tf.maximum(lengths + at, low) if at < 0 else tf.minimum(at, high)
+    return tf.where(at < 0, tf.maximum(lengths + at, low), tf.minimum(at, high))
+
+
+def slice_by_size(call: Call) -> Result:
+    rows = layout.as_rows(call.operands[0], call.size)
+    if call.rank(0) > 1:
+        inner = [[0, *call.constant(1)[1:]], [-1, *call.constant(2)[1:]]]
+        rows = RaggedBatch(call.emit(rows.values, *inner)[0], rows.lengths)
+    begin, size = (layout.as_lengths(call.stacked(i)[:, 0]) for i in (1, 2))
+    room = rows.lengths - begin
+    size = tf.where(size == -1, room, size)
+    inside = (begin >= 0) & (size >= 0) & (size <= room)
+    size = layout.checked(size, inside, "Expected begin and size of a slice to lie within its row")
+    return layout.windows(rows, begin, size)
+
+
+def reverse(call: Call) -> Result:
+    rows = layout.first_operand(call)
+    axes = (call.constant(1) % call.rank(0)).tolist()
+    [values] = call.emit(rows.values, call.constant(1))
+    if 0 not in axes:
+        return RaggedBatch(values, rows.lengths)
+    # That reversed the order of the rows too.
+    turned = layout.chosen(RaggedBatch(values, rows.lengths[::-1]), tf.range(call.size)[::-1])
+    return RaggedBatch(turned.values, rows.lengths)
+
+
+def gather(call: Call) -> Result:
+    source, indices = call.operands[:2]
+    if call.op.attr("batch_dims"):
+        raise Unbatchable("it has batch dimensions of its own")
+    axis = call.axis(2) if call.op.type == "GatherV2" else 0
+    if axis:
+        rows = layout.first_operand(call)
+        return RaggedBatch(call.emit(rows.values, call.shared(1), axis)[0], rows.lengths)
+    if call.is_shared(0) and isinstance(indices, RaggedBatch):
+        rest = map(call.shared, range(2, len(call.operands)))
+        return RaggedBatch(call.emit(call.shared(0), indices.values, *rest)[0], indices.lengths)
+    rows = layout.as_rows(source, call.size)
+    if isinstance(indices, RaggedBatch):
+        return RaggedBatch(_inside(rows, indices.values, layout.owners(indices.lengths)), indices.lengths)
+    return _inside(rows, call.stacked(1), tf.range(call.size))
+
+
+def _inside(rows: RaggedBatch, indices: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
+    """Each entry along the first axis of `indices` looks into the row of its owner."""
+    owners = each_reshaped(owners, [1] * (indices.shape.rank - 1))
+    indices = layout.as_lengths(indices)
+    require((indices >= 0) & (indices < tf.gather(rows.lengths, owners)), "An index is not in its row")
+    return tf.gather(rows.values, indices + tf.gather(layout.starts(rows.lengths), owners))
+
+
+def gather_nd(call: Call) -> Result:
+    source, indices = call.operands
+    if not isinstance(indices, RaggedBatch) or call.rank(1) != 2:
+        raise Unbatchable("its indices are not a list of tuples of varying length")
+    if call.is_shared(0):
+        return RaggedBatch(call.emit(call.shared(0), indices.values)[0], indices.lengths)
+    owners = layout.owners(indices.lengths)
+    if not isinstance(source, RaggedBatch):
+        numbered = tf.concat([tf.cast(owners, indices.values.dtype)[:, None], indices.values], axis=1)
+        return RaggedBatch(call.emit(call.stacked(0), numbered)[0], indices.lengths)
+    if layout.inner_shape(indices) != [1]:
+        raise Unbatchable("it indexes more than the axis that varies in length")
+    if call.op.attr("bad_indices_policy") == b"IGNORE":
+        raise Unbatchable("it gives zeros for an index that is not in its row")
+    return RaggedBatch(_inside(source, indices.values[:, 0], owners), indices.lengths)
+
+
+def where_true(call: Call) -> Result:
+    rows = layout.as_rows(call.operands[0], call.size)
+    [found] = call.emit(rows.values)
+    owners = tf.gather(layout.owners(rows.lengths), found[:, 0])
+    first = tf.gather(tf.cast(layout.starts(rows.lengths), tf.int64), owners)
+    found -= tf.pad(first[:, None], [[0, 0], [0, call.rank(0) - 1]])
+    return RaggedBatch(found, layout.counted(owners, call.size))
+
+
+RULES: dict[str, Rule] = {
+    "StridedSlice": slice_by_strides,
+    "Slice": slice_by_size,
+    "ReverseV2": reverse,
+    **dict.fromkeys(("GatherV2", "ResourceGather"), gather),
+    "GatherNd": gather_nd,
+    "Where": where_true,
+}

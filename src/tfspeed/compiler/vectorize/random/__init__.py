@@ -1,0 +1,1 @@
+"""Batch random ops so that each example gets the numbers that it would have drawn alone."""

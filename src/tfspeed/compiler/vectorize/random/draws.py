@@ -1,0 +1,124 @@
+"""Random ops. Each example gets a draw of its own, and from a seed the very draw that it got before."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import Effect, effect_of
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import BULK, NEXT_SEED
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped
+from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.compiler.vectorize.prepare.random_keys import PHILOX_ON_A_CPU
+from tfspeed.compiler.vectorize.random import distributions, philox
+from tfspeed.compiler.vectorize.random.distributions import Distribution
+from tfspeed.compiler.vectorize.random.philox_check import keyed_words_match, seeded_words_match
+from tfspeed.compiler.vectorize.random.streams import next_streams
+
+# The kernel makes a block faster than we do, so past this many for each example a loop wins.
+_MOST_BLOCKS = 64
+
+_STATEFUL = {
+    "RandomUniform": distributions.UNIFORM,
+    "RandomUniformInt": distributions.INTEGERS,
+    "RandomStandardNormal": distributions.NORMAL,
+}
+# These take a seed. Each has a V2 form, which takes a key, a counter and an algorithm in its place.
+_FROM_SEED = {
+    "StatelessRandomUniform": distributions.UNIFORM,
+    "StatelessRandomUniformInt": distributions.INTEGERS,
+    "StatelessRandomUniformFullInt": distributions.FULL_INTEGERS,
+    "StatelessRandomNormal": distributions.NORMAL,
+}
+_OTHER_STATELESS = families.names(
+    "StatelessRandomGetKeyCounterAlg StatelessTruncatedNormal StatelessTruncatedNormalV2 "
+    "StatelessMultinomial StatelessParameterizedTruncatedNormal StatelessRandomBinomial "
+    "StatelessRandomGammaV2 StatelessRandomGammaV3 StatelessRandomPoisson StatelessShuffle "
+    "StatelessSampleDistortedBoundingBox"
+)
+
+
+def draw_for_each_example(call: Call) -> Result:
+    """For the stateful ops that fill a shape with independent numbers."""
+    op = call.op
+    if effect_of(op) is Effect.SEEDED:
+        # One larger draw would take other numbers from the stream.
+        if op.type not in _STATEFUL or not _computable(call, _STATEFUL[op.type]) or not keyed_words_match():
+            return loop_over_examples(call)
+        streams = next_streams(op.attr("seed"), op.attr("seed2"), math.prod(call.result_shape()), call.size)
+        return _numbers(call, _STATEFUL[op.type], functools.partial(philox.keyed_words, streams))
+    if not all(map(call.is_shared, range(len(call.operands)))):
+        return loop_over_examples(call)
+    shape = tf.cast(tf.stack([call.size, *call.constant(0).tolist()]), op.inputs[0].dtype)
+    return call.emit(shape, *map(call.shared, range(1, len(call.operands))), **{BULK: True})
+
+
+def draw_from_each_seed(call: Call) -> Result:
+    distribution = _FROM_SEED[call.op.type]
+    if not (_computable(call, distribution) and _is_seed(call, 1) and seeded_words_match()):
+        return loop_over_examples(call)
+    return _numbers(call, distribution, functools.partial(philox.seeded_words, call.stacked(1)))
+
+
+def draw_from_each_key(call: Call) -> Result:
+    distribution = _FROM_SEED[call.op.type.removesuffix("V2")]
+    usual = call.known(3) in PHILOX_ON_A_CPU and (call.operands[1].shape, call.operands[2].shape) == (
+        [1],
+        [2],
+    )
+    if not (usual and _computable(call, distribution) and keyed_words_match()):
+        return loop_over_examples(call)
+    streams = tf.concat([call.stacked(1), call.stacked(2)], axis=1)
+    return _numbers(call, distribution, functools.partial(philox.keyed_words, streams))
+
+
+def key_from_each_seed(call: Call) -> Result:
+    if not (_is_seed(call, 0) and keyed_words_match()):
+        return loop_over_examples(call)
+    return philox.key_and_counter(call.stacked(0))
+
+
+def _is_seed(call: Call, index: int) -> bool:
+    return call.op.inputs[index].dtype in (tf.int32, tf.int64) and call.operands[index].shape == [2]
+
+
+def _parameters(call: Call, distribution: Distribution) -> range:
+    return range(len(call.operands) - distribution.parameters, len(call.operands))
+
+
+def _computable(call: Call, distribution: Distribution) -> bool:
+    shape, dtype = call.known(0), call.op.outputs[0].dtype
+    return (
+        shape is not None
+        and shape.tolist() == call.result_shape()
+        and dtype in distribution.dtypes
+        and 0 < distribution.blocks(math.prod(shape.tolist()), dtype) <= _MOST_BLOCKS
+        and all(call.operands[i].shape.rank == 0 for i in _parameters(call, distribution))
+    )
+
+
+def _numbers(call: Call, distribution: Distribution, words: Callable[[int], tf.Tensor]) -> tf.Tensor:
+    shape, dtype = call.result_shape(), call.op.outputs[0].dtype
+    count = math.prod(shape)
+    parameters = [call.aligned(i, 1) for i in _parameters(call, distribution)]
+    numbers = distribution.convert(words(distribution.blocks(count, dtype)), dtype, *parameters)
+    return each_reshaped(numbers[:, :count], shape)
+
+
+def count_seeds(call: Call) -> Result:
+    """The n-th example finds a Keras seed variable n steps further on."""
+    step = call.shared(1)
+    [first] = call.emit(call.shared(0), step * tf.cast(call.size, step.dtype))
+    return first + tf.range(call.size, dtype=step.dtype)[:, tf.newaxis] * step
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(families.DRAWS | _OTHER_STATELESS, loop_over_examples),
+    **dict.fromkeys((*_STATEFUL, "TruncatedNormal"), draw_for_each_example),
+    **dict.fromkeys(_FROM_SEED, draw_from_each_seed),
+    **{f"{name}V2": draw_from_each_key for name in _FROM_SEED},
+    "StatelessRandomGetKeyCounter": key_from_each_seed,
+    NEXT_SEED: count_seeds,
+}

@@ -1,0 +1,85 @@
+"""Check, once in a process, that this TensorFlow draws what `philox` and `distributions` compute.
+
+Nothing promises that it always will, and some builds have no XLA. Raw ops leave the user's seeds alone.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.vectorize.random import distributions, philox
+from tfspeed.compiler.vectorize.random.streams import next_streams
+
+_SEED = (-0x123456789ABCDEF, 0xFEDCBA987654321)
+_LOW, _HIGH = -3, 1000
+_COUNT = 8  # numbers in a draw
+
+Pairs = Iterator[tuple[tf.Tensor, tf.Tensor]]  # ours and the kernel's
+
+
+@functools.cache
+def keyed_words_match() -> bool:
+    return _all_match(_keyed_pairs)
+
+
+@functools.cache
+def seeded_words_match() -> bool:
+    return _all_match(_seeded_pairs)
+
+
+def _keyed_pairs() -> Pairs:
+    seeds = {"seed": _SEED[0], "seed2": _SEED[1]}
+
+    def both() -> tuple[tf.Tensor, tf.Tensor]:
+        stream = next_streams(*_SEED, _COUNT, tf.constant(1))
+        return stream, tf.raw_ops.RandomUniform(shape=[_COUNT], dtype=tf.float32, **seeds)
+
+    # A new function has new kernels, and its second call shows how far they have moved on.
+    draw = tf.function(both, autograph=False).get_concrete_function()
+    for stream, drawn in (draw(), draw()):
+        yield distributions.UNIFORM.convert(philox.keyed_words(stream, 2), tf.float32), drawn
+
+    seed = tf.constant(_SEED, tf.int64)
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+    stream = tf.concat(philox.key_and_counter(seed[tf.newaxis]), axis=1)
+    drawn = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=[_COUNT], key=key, counter=counter, alg=tf.random.Algorithm.AUTO_SELECT.value, dtype=tf.uint32
+    )
+    yield philox.keyed_words(stream, 2), drawn
+    yield from _converted(philox.keyed_words(stream, 4), seed)
+
+
+def _seeded_pairs() -> Pairs:
+    seed = tf.constant(_SEED, tf.int64)
+    return _converted(philox.seeded_words(seed[tf.newaxis], 4), seed)
+
+
+def _converted(words: tf.Tensor, seed: tf.Tensor) -> Pairs:
+    """The stateful and both stateless forms of an op share the code that turns words into numbers."""
+    for distribution, kernel in (
+        (distributions.UNIFORM, tf.raw_ops.StatelessRandomUniform),
+        (distributions.NORMAL, tf.raw_ops.StatelessRandomNormal),
+        (distributions.FULL_INTEGERS, tf.raw_ops.StatelessRandomUniformFullInt),
+    ):
+        for dtype in distribution.dtypes:
+            yield distribution.convert(words, dtype), kernel(shape=[_COUNT], seed=seed, dtype=dtype)
+    for dtype in distributions.INTEGERS.dtypes:
+        low, high = tf.constant(_LOW, dtype), tf.constant(_HIGH, dtype)
+        drawn = tf.raw_ops.StatelessRandomUniformInt(shape=[_COUNT], seed=seed, minval=low, maxval=high)
+        yield distributions.INTEGERS.convert(words, dtype, low, high), drawn
+
+
+def _all_match(pairs: Callable[[], Pairs]) -> bool:
+    with tf.init_scope(), tf.device("/CPU:0"):
+        try:
+            return tf.executing_eagerly() and all(_same(ours[0, :_COUNT], theirs) for ours, theirs in pairs())
+        except tf.errors.OpError:
+            return False
+
+
+def _same(ours: tf.Tensor, theirs: tf.Tensor) -> bool:
+    if ours.dtype == tf.float32:
+        return bool(np.allclose(ours, theirs, rtol=0, atol=2e-6))  # Normals differ in their last bits.
+    return bool(np.array_equal(ours, theirs))

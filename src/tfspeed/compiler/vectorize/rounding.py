@@ -1,0 +1,54 @@
+"""The ops whose batched form could round another way where that is not tolerated."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.numerics.interval import limits
+from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
+from tfspeed.compiler.analysis.numerics.ranges import open_bodies
+from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
+from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, Unbatchable
+from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.internals.graph import graphs
+
+ROUNDS = "in a batch it could round another way, and what follows is not known to keep that small"
+
+
+@dataclass(frozen=True)
+class Delicate:
+    always: frozenset[Op] = frozenset()
+    on_subnormals: frozenset[Op] = frozenset()
+
+    @classmethod
+    def among(cls, function: Function, tolerances: Tolerances) -> "Delicate":
+        ranges = tolerances.ranges
+        found = {op for op in _ops(function) if not same_in_a_batch(op, ranges) and not tolerances.allow(op)}
+        guarded = frozenset(op for op in found if tolerances.allow(op, no_subnormals=True))
+        return cls(frozenset(found - guarded), guarded)
+
+    def apply(self, rule: Rule, call: Call) -> Result:
+        if call.op not in self.always and call.op not in self.on_subnormals:
+            return rule(call)
+        if call.op in self.always or any(isinstance(operand, RaggedBatch) for operand in call.operands):
+            raise Unbatchable(ROUNDS)
+        usual = tf.reduce_all([_lacks_subnormals(call.aligned(i, 0)) for i in range(len(call.operands))])
+        return graphs.rare_branch(
+            usual, lambda: tf.nest.flatten(rule(call)), lambda: loop_over_examples(call)
+        )
+
+
+def _ops(function: Function) -> Iterator[Op]:
+    for op in function.ops:
+        yield op
+        for body in open_bodies(op):
+            yield from _ops(body)
+
+
+def _lacks_subnormals(numbers: tf.Tensor) -> tf.Tensor:
+    """Less one and without the sign, a zero's bits are the greatest and a subnormal number's the least."""
+    bits = tf.bitcast(numbers, f"int{numbers.dtype.size * 8}")
+    sizes = tf.bitwise.bitwise_and(bits - 1, bits.dtype.max)
+    return tf.reduce_min(sizes) >= (1 << limits(numbers.dtype).nmant) - 1

@@ -1,0 +1,93 @@
+"""If and Case, where each example takes its own branch."""
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import Effect, can_fail, effect_of
+from tfspeed.compiler.canonicalize.simplify import branches_of
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.vectorize.call import (
+    Batched,
+    Call,
+    RaggedBatch,
+    Result,
+    Rule,
+    Shared,
+    Stacked,
+    Unbatchable,
+    stack,
+)
+from tfspeed.compiler.vectorize.ragged import layout
+
+_CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | families.BRANCHES
+
+
+def branch_each_example(call: Call) -> Result:
+    is_case = "branches" in call.op.functions
+    if call.rank(0) != 0 or call.op.inputs[0].dtype != (tf.int32 if is_case else tf.bool):
+        raise Unbatchable("its condition is not a single truth value")
+    if effect_of(call.op) & Effect.SEED_STATE:
+        raise Unbatchable("a random layer's seed moves on only where its branch is taken")
+    if any(value.dtype in (tf.variant, tf.resource) for value in call.op.outputs):
+        raise Unbatchable("it gives a value that cannot be stacked")
+    branches = branches_of(call.op)
+    choices = tf.cast(call.stacked(0), tf.int32)
+    if is_case:
+        # A Case takes its last branch for any index out of range.
+        choices = tf.where((choices >= 0) & (choices < len(branches)), choices, len(branches) - 1)
+    harmless = effect_of(call.op) in (Effect.PURE, Effect.READS) and not can_fail(call.op)
+    if harmless and all(op.type in _CHEAP for branch in branches for op in branch.all_ops()):
+        return _select(call, branches, choices)
+    return _partition(call, branches, choices)
+
+
+def _results(call: Call, branch: Function, operands: list[Batched], size: tf.Tensor) -> list[tf.Tensor]:
+    results = [stack(result, size) for result in call.batch_body(branch, operands, size)]
+    if [result.shape[1:].as_list() for result in results] != list(
+        map(call.result_shape, range(len(results)))
+    ):
+        raise Unbatchable("its branches give different shapes")
+    return results
+
+
+def _select(call: Call, branches: tuple[Function, ...], choices: tf.Tensor) -> list[tf.Tensor]:
+    """Run every branch on every example, which XLA can fuse with the ops around it."""
+    chosen, *others = (_results(call, branch, list(call.operands[1:]), call.size) for branch in branches)
+    for number, results in enumerate(others, start=1):
+        for position, result in enumerate(results):
+            # The first Select copies whole examples, where SelectV2 broadcasts element by element.
+            chosen[position] = tf.raw_ops.Select(condition=choices == number, x=result, y=chosen[position])
+    return chosen
+
+
+def _partition(call: Call, branches: tuple[Function, ...], choices: tf.Tensor) -> list[tf.Tensor]:
+    """Run each branch on its own examples only, in their order, so that errors and draws stay theirs."""
+    groups = tf.dynamic_partition(tf.range(call.size), choices, len(branches))
+    parts = [_run_on(call, branch, group) for branch, group in zip(branches, groups, strict=True)]
+    places = tf.math.invert_permutation(tf.concat(groups, axis=0))
+    return [tf.gather(tf.concat(pieces, axis=0), places) for pieces in zip(*parts, strict=True)]
+
+
+def _run_on(call: Call, branch: Function, examples: tf.Tensor) -> list[tf.Tensor]:
+    count = tf.size(examples)
+
+    def some() -> list[tf.Tensor]:
+        operands = [_of_examples(operand, examples) for operand in call.operands[1:]]
+        return [count, *_results(call, branch, operands, count)]
+
+    def none() -> list[tf.Tensor]:
+        return [
+            count,
+            *(tf.zeros([0, *call.result_shape(i)], v.dtype) for i, v in enumerate(call.op.outputs)),
+        ]
+
+    return list(tf.nest.flatten(tf.cond(count > 0, some, none))[1:])
+
+
+def _of_examples(operand: Batched, examples: tf.Tensor) -> Batched:
+    if isinstance(operand, RaggedBatch):
+        return layout.chosen(operand, examples)
+    return operand if isinstance(operand, Shared) else Stacked(tf.gather(operand.tensor, examples))
+
+
+RULES: dict[str, Rule] = dict.fromkeys(families.BRANCHES, branch_each_example)

@@ -1,0 +1,41 @@
+"""Tables. Keys are looked up one by one, so a batch of them is only a longer list."""
+
+import tensorflow as tf
+
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, Unbatchable
+from tfspeed.internals.graph import resources
+
+
+def look_up(call: Call) -> Result:
+    table, keys, default = call.shared(0), call.operands[1], call.shared(2)
+    handle = call.op.inputs[0].captured
+    if handle is None:
+        raise Unbatchable("it is not known which table it reads")
+    static = resources.is_static_table(handle)
+    value_shape = [] if static else _value_shape(handle, call.op.inputs[1].dtype, default)
+    # A mutable table may take a default for each key, and one kind takes only a flat list of keys.
+    if call.shape(2) != value_shape or (not static and call.rank(1) > 1):
+        raise Unbatchable("it looks up a matrix of keys in a mutable table, or has a default for each key")
+    listed = keys.values if isinstance(keys, RaggedBatch) else call.stacked(1)
+    flat = listed if static or listed.shape.rank == 1 else tf.reshape(listed, [-1])
+    [found] = call.emit(table, flat, default)
+    found.set_shape(flat.shape.concatenate(value_shape))
+    if isinstance(keys, RaggedBatch):
+        return RaggedBatch(found, keys.lengths)
+    return found if flat is listed else tf.reshape(found, [call.size, *call.shape(1), *value_shape])
+
+
+def _value_shape(handle: tf.Tensor, key_type: tf.DType, default: tf.Tensor) -> list[int]:
+    """The graph does not record it, so the table is asked for no keys at all."""
+    if default.shape.is_fully_defined():
+        with tf.init_scope():
+            keys, filler = tf.zeros([0], key_type), tf.zeros(default.shape, default.dtype)
+            try:
+                found = tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=keys, default_value=filler)
+                return list(found.shape[1:])
+            except tf.errors.OpError:
+                pass
+    raise Unbatchable("the keys of its table are vectors, or its default does not fit")
+
+
+RULES: dict[str, Rule] = {"LookupTableFindV2": look_up}

@@ -1,0 +1,187 @@
+"""Decide which ops of a per-example function run on the batch, and write that batched function.
+
+The ops that stay per example are the head, and the others the tail. Nothing in the head needs the tail.
+"""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, calls_python, effect_of
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
+from tfspeed.compiler.vectorize import ragged
+from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, Unbatchable, stack
+from tfspeed.compiler.vectorize.interpreter import Interpreter
+from tfspeed.compiler.vectorize.rounding import Delicate
+
+# A loop inside the batch is worth it only to keep this many earlier ops batched.
+_OPS_WORTH_A_LOOP = 3
+# Each cut that fails is traced again. After this many ops in all, the function stays per example.
+_MOST_TRACED_OPS = 6000
+_SCOPE = "batched"
+_VARYING = "it reads a value whose shape differs from one example to the next, or is not known"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What `padded_batch` does to one part of an element."""
+
+    shape: tuple[int, ...]  # -1 stands for the largest size in the batch
+    filler: tf.Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    head: frozenset[Op]
+    carried: tuple[Value, ...]  # what the head hands to the batch; never empty
+    tail: Function  # from the carried values, stacked, to the results, stacked
+    batched: int  # how many ops left the head
+    unbatchable: Mapping[Op, str]  # the ops that forced the cut or a loop, each with its reason
+
+
+def split(
+    function: Function, delicate: Delicate, per_example: Collection[Op] = (), paddings: Sequence[Padding] = ()
+) -> Split:
+    """`per_example` are ops that the caller needs in the head.
+
+    With `paddings`, one for each result, the tail pads its results, but for carried ones of varying shape.
+    """
+    traced = 0
+    head, looped, reasons = set(per_example), set[Op](), dict[Op, str]()
+    while True:
+        head = _closed(function, head, reasons)
+        ops = [op for op in function.ops if op not in head]
+        if ops and (traced := traced + len(ops)) > _MOST_TRACED_OPS:
+            head.update(ops)
+            continue
+        carried = _carried(function, ops)
+        failures: dict[Op, str] = {}
+        tail = _trace_tail(ops, carried, function.results, paddings, looped, delicate, failures)
+        if not failures:
+            return Split(frozenset(head), carried, simplify(tail), len(ops) - len(looped - head), reasons)
+        for op, reason in failures.items():
+            reasons.setdefault(op, reason)
+            (looped if op not in looped and _worth_a_loop(op, ops) else head).add(op)
+
+
+def _carried(function: Function, tail: Sequence[Op]) -> tuple[Value, ...]:
+    needed = edit.needed_from_outside(tail, function.results)
+    whole = len(tail) == len(function.ops)
+    if whole and all(value in needed or _stackable(value) for value in function.arguments):
+        # Stacking an unused argument costs less than a map that drops it.
+        needed = list(function.arguments)
+    # The tail learns the size of the batch from what is carried.
+    return tuple(needed) or (Value.of(False, tf.bool),)
+
+
+def _closed(function: Function, head: set[Op], reasons: dict[Op, str]) -> set[Op]:
+    """Grow the head until `batch` can stack all that the tail needs from it."""
+    while True:
+        head = edit.ancestry(function.ops, head)
+        loose = {
+            v for v in (*function.arguments, *(v for op in head for v in op.outputs)) if not _stackable(v)
+        }
+        stuck = []
+        for op in function.ops:
+            if op not in head and not loose.isdisjoint(op.inputs):
+                stuck.append(op)
+                loose.update(value for value in op.outputs if not _stackable(value))
+        if not stuck:
+            return head
+        reasons.setdefault(stuck[0], _VARYING)
+        head.update(stuck)
+
+
+def _stackable(value: Value) -> bool:
+    return value.given or (value.static and value.dtype not in (tf.variant, tf.resource))
+
+
+def _worth_a_loop(op: Op, ops: Sequence[Op]) -> bool:
+    if effect_of(op) & (Effect.SEED_STATE | OBSERVABLE) or not all(map(_stackable, op.outputs)):
+        return False
+    if CACHED in op.attrs or op.type in families.FILE_READS or calls_python(op):
+        return False  # Waiting is best shared out, example by example.
+    return op.type in families.DRAWS or len(edit.ancestry(ops, [op])) > _OPS_WORTH_A_LOOP
+
+
+def _trace_tail(
+    ops: Sequence[Op],
+    carried: Sequence[Value],
+    results: Sequence[Value],
+    paddings: Sequence[Padding],
+    looped: Collection[Op],
+    delicate: Delicate,
+    failures: dict[Op, str],
+) -> Function:
+    """Goes on past an op that cannot be batched, so that one trace finds all of them for `failures`."""
+
+    def body(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        size = tf.shape(tensors[0])[0]
+        interpreter = Interpreter(
+            size, looped, dict(zip(carried, map(Stacked, tensors), strict=True)), delicate
+        )
+        lost: set[Value] = set()
+        for number, op in enumerate(ops):
+            if lost.isdisjoint(op.inputs):
+                try:
+                    with tf.name_scope(f"{_SCOPE}{number}"):
+                        interpreter.run(op)
+                    continue
+                except Unbatchable as error:
+                    failures[op] = str(error)
+            for value in op.outputs:
+                if _stackable(value):
+                    shape = [None, *value.shape]
+                    interpreter.values[value] = Stacked(
+                        tf.raw_ops.Placeholder(dtype=value.dtype, shape=shape)
+                    )
+                else:
+                    lost.add(value)
+        for op in ops:
+            for value in set(op.outputs).intersection(results) - lost:
+                if isinstance(interpreter.operand(value), Shared) and not _stackable(value):
+                    failures[op] = "its result cannot be repeated for each example"
+                elif paddings and not _can_pad(value):
+                    failures[op] = "the shape of its result is not known well enough to pad it"
+        if failures:
+            return []
+        batches = []
+        for value, padding in itertools.zip_longest(results, paddings):
+            if padding is None or (value in carried and not value.static):
+                batches.append(_as_batch(interpreter.operand(value), value, size))
+            else:
+                batches.append(_as_padded(interpreter.operand(value), padding, size))
+        return batches
+
+    tail = trace(body, [tf.TensorSpec(tf.TensorShape([None]).concatenate(v.shape), v.dtype) for v in carried])
+    return replace(tail, ops=tuple(_credited(op, ops) for op in tail.ops))
+
+
+def _credited(op: Op, sources: Sequence[Op]) -> Op:
+    """Give an op that a rule wrote the source line of the op that it stands for."""
+    number = op.traceback.op.name.partition("/")[0].removeprefix(_SCOPE)
+    return replace(op, traceback=sources[int(number)].traceback if number.isdigit() else None)
+
+
+def _as_batch(result: Batched, value: Value, size: tf.Tensor) -> tf.Tensor:
+    return ragged.to_stacked(result, value.shape) if isinstance(result, RaggedBatch) else stack(result, size)
+
+
+def _can_pad(value: Value) -> bool:
+    return value.static or (value.shape.rank is not None and value.shape[1:].is_fully_defined())
+
+
+def _as_padded(result: Batched, padding: Padding, size: tf.Tensor) -> tf.Tensor:
+    """The caller has seen to it that each size that is known fits the padded shape."""
+    if isinstance(result, RaggedBatch):
+        return ragged.to_padded(result, list(padding.shape), padding.filler)
+    stacked = stack(result, size)
+    extra = [[0, max(want - have, 0)] for want, have in zip(padding.shape, result.shape, strict=True)]
+    if not any(map(any, extra)):
+        return stacked
+    return tf.pad(stacked, [[0, 0], *extra], constant_values=padding.filler)

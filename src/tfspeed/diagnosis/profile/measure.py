@@ -1,0 +1,259 @@
+"""Measure one job, and put the figures together."""
+
+import contextlib
+import functools
+import linecache
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.adapters import feeds, state, step_timing
+from tfspeed.adapters.feeds import Feed
+from tfspeed.autotune.probe import size_of
+from tfspeed.compiler.analysis.effects import calls_python
+from tfspeed.compiler.ir.stages import Stage, label
+from tfspeed.diagnosis import live_objects
+from tfspeed.diagnosis.findings.read import line_of
+from tfspeed.diagnosis.profile import model_costs, op_costs, python_lines, rates, stage_costs, tracing
+from tfspeed.diagnosis.profile.rates import StepTimer, typical
+from tfspeed.diagnosis.profile.stage_costs import StageMeasurement
+from tfspeed.experiment.budget import Budget, run_within
+from tfspeed.internals.keras import keras_models
+from tfspeed.machine import cpu
+from tfspeed.place import Place, file_and_line
+from tfspeed.refusal import Refusal
+from tfspeed.report import units, wording
+from tfspeed.report.parts.profile import Cost, Profile, StageCost
+
+_SHARE_FOR_RATES = 0.55
+_SHARE_WORTH_OPENING = 0.1
+_LEAST_PATIENCE = 45  # seconds, for the first batch
+_SHAPES_TO_HOLD = 8
+_STAND_IN = (
+    "Made-up numbers stood in for the input's Python code, so its time is in none of these figures. Use "
+    'tfspeed profile, or allow="pure-python" if running that code changes nothing.'
+)
+
+
+@dataclass(frozen=True)
+class ProfiledJob:
+    feed: Feed
+    step: StepTimer | None = None
+    step_time: float | None = None  # of a simulated accelerator, which takes the place of `step`
+    trace: Path | None = None  # a folder
+    place: Place | None = None
+    layers: Sequence[Any] | None = field(default=None, repr=False)  # and optimizers; None for all there are
+
+
+@contextlib.contextmanager
+def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = False) -> Iterator[ProfiledJob]:
+    """The model is as it was afterwards. A `borrowed` one takes no step that could not be undone."""
+    if model is None:
+        yield job
+        return
+    layers = [*keras_models.all_layers(model), *state.optimizers_of(model)]
+    with state.preserved(model, borrowed) as snapshot:
+        yield replace(
+            job,
+            step=rates.afresh(functools.partial(step_timing.seconds_per_step, model), snapshot.rewind),
+            layers=layers,
+        )
+
+
+def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None, float]]:
+    """Also gives the stages' shares of the work, by their tags. Raises Refusal where no batch comes."""
+    budget, feed = Budget(seconds), job.feed
+    batches, spec = _first_batches(feed, max(seconds, _LEAST_PATIENCE))
+    resident = feeds.resident(batches, spec)
+    step = job.step if job.step_time is None else rates.simulated_step(job.step_time)
+    taken = rates.measure(feed, resident, step, Budget(_SHARE_FOR_RATES * budget.left))
+    profile = Profile(feeds.examples_in(batches[0]), typical(taken.input) or 0, typical(taken.cpu))
+    profile = judged(profile, job.step_time or typical(taken.model), typical(taken.both))
+
+    measured = (
+        []
+        if feed.root is None
+        else stage_costs.measure(feed.root, feed.prober, Budget(max(budget.left / 2, 5)))
+    )
+    shares = stage_costs.shares(measured)
+    stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
+    profile = replace(profile, stages=tuple(stages or _whole(job, batches[0], profile)))
+    if not feed.prober.stood_in:
+        on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
+        profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
+    notes = [_STAND_IN] * feed.prober.stood_in
+    if (
+        feed.root is not None
+        and not notes
+        and (left := len(stage_costs.busy_stages(feed.root)) - len(measured))
+    ):
+        notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
+    with noted(notes):
+        profile = replace(profile, input_ops=model_costs.costliest(_input_ops(feed, measured, shares)))
+    if job.step_time is not None:
+        slow = (m for m in measured if not m.first_epoch_only and m.seconds > job.step_time and _is_serial(m))
+        serial = next((_named(m.stage) for m in slow), None)
+        profile = replace(profile, simulated=True, serial_stage=serial)
+    elif step is not None:
+        with noted(notes):
+            if job.trace is not None:
+                with feed.reading() as real:
+                    least = steps_to_trace(profile)
+                    tracing.record(lambda: step(real, 0, least, tracing.step_marker), job.trace)
+                profile = replace(profile, trace=str(job.trace))
+            profile = with_model_costs(profile, lambda least: step(resident, 0, least), job.layers, budget)
+    if feed.prober.stood_in and profile.bottleneck != "input":
+        profile = replace(profile, bottleneck=None, gain_from_input=None, gain_from_model=None)
+    return replace(profile, notes=tuple(notes)), shares
+
+
+def judged(profile: Profile, model: float | None, both: float | None) -> Profile:
+    if model is None or both is None:
+        return profile
+    return replace(
+        profile,
+        model_seconds=model,
+        both_seconds=both,
+        bottleneck=rates.bottleneck(profile.input_seconds, model),
+        gain_from_input=max(both / model, 1.0),
+        gain_from_model=max(both / max(profile.input_seconds, 1e-9), 1.0),
+        cores_needed=profile.input_cpu_seconds and profile.input_cpu_seconds / model,
+    )
+
+
+def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
+    """Without one stage the others remain, and take their CPU time from the cores that the model shares."""
+    if profile.model_seconds is None or profile.both_seconds is None:
+        return profile
+    model, both = profile.model_seconds, profile.both_seconds
+    steady = [stage for stage in profile.stages if not stage.first_epoch_only]
+
+    def gain(stage: StageCost) -> float:
+        others = profile.examples * sum(other.cpu_seconds for other in steady if other is not stage)
+        return max(both / max(profile.input_seconds * (1 - stage.share), model + others / shared_cores), 1.0)
+
+    stages = (
+        stage if stage.first_epoch_only else replace(stage, gain=gain(stage)) for stage in profile.stages
+    )
+    return replace(profile, stages=tuple(stages))
+
+
+def with_model_costs(
+    profile: Profile, train: Callable[[int], object], layers: Sequence[Any] | None, budget: Budget
+) -> Profile:
+    """`train` takes a number of steps."""
+    seconds = profile.model_seconds or 0
+    if seconds > 1 and budget.left < 3 * seconds:
+        raise Refusal("out-of-time", "the model's ops and layers need a larger budget")
+    found = (
+        [*live_objects.instances(keras.Layer), *live_objects.instances(keras.Optimizer)]
+        if layers is None
+        else layers
+    )
+    classes = {layer.name: type(layer).__name__ for layer in found if hasattr(layer, "name")}
+    ops, by_layer = model_costs.measure(lambda: train(steps_to_trace(profile)), classes)
+    return replace(profile, model_ops=ops, model_layers=by_layer)
+
+
+def steps_to_trace(profile: Profile) -> int:
+    return 1 if (profile.both_seconds or 0) > 0.5 else 5
+
+
+@contextlib.contextmanager
+def noted(notes: list[str]) -> Iterator[None]:
+    """The rates stand without the details."""
+    try:
+        yield
+    except Refusal as rejection:
+        notes.append(wording.sentence(str(rejection)))
+
+
+def _first_batches(feed: Feed, seconds: float) -> tuple[list[Any], Any]:
+    with feed.reading() as dataset:
+        spec = dataset.element_spec
+    varies = any(
+        not part.shape[1:].is_fully_defined() for part in tf.nest.flatten(spec) if hasattr(part, "shape")
+    )
+    batches: list[Any] = []
+    run_within(
+        Budget(seconds), lambda: batches.extend(feed.first(_SHAPES_TO_HOLD if varies else 1)), lambda: None
+    )
+    if not batches:
+        raise Refusal("stuck", f"the input gave no batch in {seconds:.0f} seconds")
+    return batches, spec
+
+
+def _stage_cost(one: StageMeasurement, share: float, examples: int) -> StageCost:
+    place = line_of(one.stage)
+    seconds, busy, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
+    return StageCost(
+        label(one.stage), *file_and_line(place), seconds, busy, size, share, one.first_epoch_only
+    )
+
+
+def _whole(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:
+    """Arrays and Python loaders are one stage."""
+    if job.feed.root is None:
+        code = getattr(getattr(job.feed.arguments["x"], "__getitem__", None), "__code__", None)
+        place = (
+            Place(code.co_filename, code.co_firstlineno)
+            if code and job.feed.kind == "py-dataset"
+            else job.place
+        )
+        held = sum(
+            size_of(part) for part in tf.nest.flatten(batch, expand_composites=True) if part is not None
+        )
+        seconds, busy, size = (
+            a / profile.examples for a in (profile.input_seconds, profile.input_cpu_seconds or 0, held)
+        )
+        yield StageCost(job.feed.kind, *file_and_line(place), seconds, busy, size, 1.0)
+
+
+def _input_ops(
+    feed: Feed, measured: Sequence[StageMeasurement], shares: Mapping[int | None, float]
+) -> Iterator[Cost]:
+    if feed.kind in ("py-dataset", "generator"):
+        with feed.reading() as batches:
+            yield from _python_costs(batches, 1.0)
+    for one in measured:
+        share, functions = shares[one.stage.tag], one.alone.functions.values()
+        if share < _SHARE_WORTH_OPENING or not functions or one.stage.too_large:
+            continue
+        of_python = 0.0
+        for (kind, place), part in op_costs.shares(one.alone, feed.prober).items():
+            if "PyFunc" in kind and feed.prober.runs_python:
+                of_python += part
+            else:
+                yield Cost(kind, share * part, *file_and_line(place))
+        if of_python:
+            yield from _python_costs(feed.prober.for_timing(one.alone), share * of_python)
+
+
+def _python_costs(batches: tf.data.Dataset, share: float) -> Iterator[Cost]:
+    with python_lines.watching(python_lines.threads_in_users_code()) as counts:
+        rates.read_alone(batches, 2 * stage_costs.WINDOW, 1)
+    return line_costs(counts, share)
+
+
+def line_costs(counts: Mapping[Place, int], share: float = 1.0) -> Iterator[Cost]:
+    for place, count in counts.items():
+        source = linecache.getline(place.file, place.line).strip() or "Python"
+        yield Cost(source, share * count / sum(counts.values()), place.file, place.line)
+
+
+def _is_serial(one: StageMeasurement) -> bool:
+    """tf.data runs a map in parallel by itself only if it holds no state. Python holds a lock."""
+    python = any(calls_python(op) for function in one.stage.functions.values() for op in function.ops)
+    if "num_parallel_calls" in one.stage.arguments:
+        return python and 0.7 < one.cpu_seconds / one.seconds < 1.2
+    return one.cpu_seconds < 1.2 * one.seconds
+
+
+def _named(stage: Stage) -> str:
+    place = line_of(stage)
+    return label(stage) + (f" at {wording.place(place.file, place.line)}" if place else "")

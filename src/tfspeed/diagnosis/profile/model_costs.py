@@ -1,0 +1,53 @@
+"""The costliest ops and layers of a train step, from XProf's statistics of a trace."""
+
+import collections
+import importlib.util
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from tfspeed.diagnosis.profile import tracing
+from tfspeed.internals.keras.infer_keras import layer_of
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.profile import Cost
+
+_SHOWN, _LEAST_SHARE = 6, 0.01
+_NO_WORK = ("IDLE", "Dataset", "IteratorGetNext", "IteratorGetNextAsOptional")
+
+
+def measure(
+    train: Callable[[], object], layers: Mapping[str, str]
+) -> tuple[tuple[Cost, ...], tuple[Cost, ...]]:
+    """Ops, and layers with their gradients. `layers` has the class of each layer and optimizer, by name."""
+    if importlib.util.find_spec("xprof") is None:
+        raise Refusal("no-xprof", 'the model\'s ops and layers need the xprof extra: pip install ".[xprof]"')
+    with tracing.recorded(train) as trace:
+        ops = list(_ops(trace))
+    by_layer: dict[str, float] = collections.defaultdict(float)
+    for name, _, seconds in ops:
+        by_layer[layer_of(name, layers)] += seconds
+    total = sum(by_layer.values())
+    by_layer.pop("", None)
+    return (
+        costliest(Cost(name, seconds / total, kind=kind) for name, kind, seconds in ops),
+        costliest(Cost(name, seconds / total, kind=layers[name]) for name, seconds in by_layer.items()),
+    )
+
+
+def costliest(costs: Iterator[Cost]) -> tuple[Cost, ...]:
+    return tuple(sorted((c for c in costs if c.share >= _LEAST_SHARE), key=lambda c: -c.share)[:_SHOWN])
+
+
+def _ops(trace: Path) -> Iterator[tuple[str, str, float]]:
+    from xprof.convert import raw_to_tool_data
+
+    data, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "framework_op_stats", {})
+    if not data:
+        raise Refusal("no-statistics", "XProf could not read the trace")
+    table = json.loads(data)[0]
+    names = [column["id"] for column in table["cols"]]
+    rows = [dict(zip(names, (cell["v"] for cell in row["c"]), strict=True)) for row in table.get("rows", ())]
+    rows = [row for row in rows if row["type"] not in _NO_WORK and row["total_self_time"] > 0]
+    # With an accelerator, the host's ops only launch its kernels.
+    for row in [row for row in rows if row["host_or_device"] == "Device"] or rows:
+        yield row["operation"], row["type"], row["total_self_time"]

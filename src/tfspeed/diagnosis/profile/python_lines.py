@@ -1,0 +1,49 @@
+"""Which of the user's lines a Python loader spends its time on, by looking at its threads now and then."""
+
+import collections
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from types import FrameType
+
+from tfspeed.compiler.ir.places import is_users
+from tfspeed.place import Place
+
+_SECONDS_BETWEEN_LOOKS = 0.002
+
+
+def _innermost(frame: FrameType | None) -> Place | None:
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def threads_in_users_code() -> set[int]:
+    return {thread for thread, frame in sys._current_frames().items() if _innermost(frame)}
+
+
+@contextlib.contextmanager
+def watching(
+    ignored: Collection[int], wanted: Callable[[], bool] = lambda: True
+) -> Iterator[collections.Counter[Place]]:
+    """Counts, while the block runs, the lines at which threads are found."""
+    counts: collections.Counter[Place] = collections.Counter()
+    done = threading.Event()
+
+    def look() -> None:
+        while not done.wait(_SECONDS_BETWEEN_LOOKS):
+            frames = sys._current_frames() if wanted() else {}
+            counts.update(filter(None, (_innermost(frames[thread]) for thread in frames.keys() - ignored)))
+
+    # A thread that computes in Python would otherwise be seen only where it lets go of the lock.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SECONDS_BETWEEN_LOOKS / 10)
+    watcher = threading.Thread(target=look, name="tfspeed-lines", daemon=True)
+    watcher.start()
+    try:
+        yield counts
+    finally:
+        done.set()
+        watcher.join()
+        sys.setswitchinterval(interval)

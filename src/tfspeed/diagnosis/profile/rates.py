@@ -1,0 +1,131 @@
+"""Three rates, taken in turns: the input alone, the model alone, and both together."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import psutil
+import tensorflow as tf
+
+from tfspeed.adapters.feeds import Feed
+from tfspeed.adapters.step_timing import Marker, Stopwatch
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.data import datasets
+from tfspeed.machine.processes import descendants
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Bottleneck
+
+# Seconds for each sample, round by round. The first round also traces, and counts only if it is the last.
+WINDOWS = (0.05, 0.6, 0.6, 0.6, 0.6, 0.6)
+_CLEARLY_SLOWER = 1.25
+
+
+class StepTimer(Protocol):
+    def __call__(
+        self, batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None
+    ) -> float:
+        """Train on the batches for `window` seconds and `least` steps, and give the seconds of one step."""
+
+
+@dataclass
+class Rates:
+    """Samples, in seconds for each batch."""
+
+    input: list[float] = field(default_factory=list)
+    cpu: list[float] = field(default_factory=list)  # of the input
+    model: list[float] = field(default_factory=list)
+    both: list[float] = field(default_factory=list)
+
+
+def typical(samples: list[float]) -> float | None:
+    """The lower quartile, since a machine that stalls only ever adds time."""
+    counted = sorted(samples[1:] or samples)
+    return counted[(len(counted) - 1) // 4] if counted else None
+
+
+def bottleneck(input_seconds: float, model_seconds: float) -> Bottleneck:
+    if input_seconds > _CLEARLY_SLOWER * model_seconds:
+        return "input"
+    return "model" if model_seconds > _CLEARLY_SLOWER * input_seconds else "balanced"
+
+
+def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budget: Budget) -> Rates:
+    """The first round is always finished. Where data or the script's loop runs out, what there is counts."""
+    rates, longest = Rates(), 0.0
+    try:
+        for number, window in enumerate(WINDOWS):
+            if number and budget.left < longest:
+                break
+            least = 3 if number else 1
+            if step is not None:
+                rates.model.append(step(resident, window, least))
+                with feed.reading() as batches:
+                    rates.both.append(step(batches, window, least))
+            with feed.reading() as batches:
+                seconds, cpu_seconds = read_alone(batches, window, least)
+            rates.input.append(seconds)
+            rates.cpu.append(cpu_seconds)
+            longest = sum(
+                max(4 * samples[-1], WINDOWS[-1])
+                for samples in (rates.input, rates.model, rates.both)
+                if samples
+            )
+    except Refusal:
+        if not rates.input:
+            raise
+    return rates
+
+
+def read_alone(batches: tf.data.Dataset, window: float, least: int, pause: float = 0) -> tuple[float, float]:
+    """Seconds, and seconds of CPU, for each element. The reader waits for `pause` after each."""
+    stopwatch, cpu_time = Stopwatch(window, least), _cpu_clock()
+    spent: list[float] = []
+    for count, _ in enumerate(datasets.flat_iterator(batches)):
+        if pause:
+            time.sleep(pause)
+        if not spent:
+            spent = [cpu_time(), time.perf_counter()]
+        if stopwatch.tick(count):
+            break
+    seconds = stopwatch.seconds_per_step()
+    # Work that ran ahead belongs to no element that was counted, so go by how many cores were busy.
+    return seconds, seconds * (cpu_time() - spent[0]) / (time.perf_counter() - spent[1])
+
+
+def afresh(step: StepTimer, rewind: Callable[[], None]) -> StepTimer:
+    """Many steps on one batch would take the weights where no real training does."""
+
+    def from_the_start(
+        batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None
+    ) -> float:
+        rewind()
+        return step(batches, window, least, marker)
+
+    return from_the_start
+
+
+def simulated_step(seconds: float) -> StepTimer:
+    """An accelerator that takes this long, and none of the host's CPU."""
+
+    def step(batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None) -> float:
+        return read_alone(batches, window, least, seconds)[0]
+
+    return step
+
+
+def _cpu_clock() -> Callable[[], float]:
+    """With the processes that a loader has started."""
+    children: list[psutil.Process] | None = None
+
+    def now() -> float:
+        nonlocal children
+        children = descendants(psutil.Process()) if children is None else children
+        total = time.process_time()
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                total += sum(child.cpu_times()[:2])
+        return total
+
+    return now

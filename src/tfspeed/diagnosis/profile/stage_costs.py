@@ -1,0 +1,181 @@
+"""What each stage costs: it runs alone, on a few of its real inputs held in memory."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import tensorflow as tf
+
+from tfspeed.autotune.probe import Prober, holding, size_of
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
+from tfspeed.diagnosis.profile.rates import read_alone
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Element
+from tfspeed.refusal import Refusal
+
+WINDOW = 0.3
+_SAMPLE, _SAMPLE_SECONDS = 32, 0.15
+_TIMES_OVER = 100_000
+# Asking for an element from Python takes about 40 µs, which must be small beside what is measured.
+_SECONDS_BETWEEN_ASKS, _LONGEST_STRIDE = 2e-3, 256
+# These hand elements on and do no work.
+_FREE = (
+    "Options",
+    "Prefetch",
+    "Take",
+    "Skip",
+    "Repeat",
+    "AssertCardinality",
+    "IgnoreErrors",
+    "Unique",
+    "Shard",
+)
+
+
+@dataclass(frozen=True)
+class StageMeasurement:
+    """For each element at the end of the pipeline."""
+
+    stage: Stage
+    seconds: float
+    cpu_seconds: float
+    bytes: float
+    first_epoch_only: bool
+    alone: Stage = field(repr=False)  # the same work, on inputs in memory
+
+
+def measure(root: Stage, prober: Prober, budget: Budget) -> list[StageMeasurement]:
+    """In the order of the data. Samples shrink to fit the budget, and stop at three times that."""
+    meter = _Meter(prober, budget, len(busy_stages(root)), cast(tf.data.Dataset, root.owner).options())
+    return list(meter.through(root, 1.0, False))[::-1]
+
+
+def shares(measured: Sequence[StageMeasurement]) -> dict[int | None, float]:
+    every_epoch = {one.stage.tag: 0.0 if one.first_epoch_only else one.seconds for one in measured}
+    return {tag: seconds / (sum(every_epoch.values()) or 1) for tag, seconds in every_epoch.items()}
+
+
+def busy_stages(root: Stage) -> list[Stage]:
+    return [stage for stage in walk(root) if not _is_free(stage)]
+
+
+def _is_free(stage: Stage) -> bool:
+    return stage.op.startswith(_FREE) or barriers.is_cache(stage) or stage.op == "ZipDataset"
+
+
+@dataclass
+class _Meter:
+    prober: Prober
+    budget: Budget
+    unmeasured: int
+    options: tf.data.Options
+    _samples: dict[Stage, list[Element]] = field(default_factory=dict)
+    _overhead: tuple[float, float] | None = None
+
+    @property
+    def window(self) -> float:
+        return min(WINDOW, max(self.budget.left / (2 * self.unmeasured + 1), WINDOW / 10))
+
+    def through(self, root: Stage, weight: float, cached: bool) -> Iterator[StageMeasurement]:
+        """`weight` is how many of a stage's elements go into one at the end."""
+        waiting = [(root, weight, cached)]
+        while waiting:
+            stage, weight, cached = waiting.pop()
+            if barriers.cannot_probe(stage) and not self.prober.runs_python:
+                continue
+            if _is_free(stage):
+                ratio = stage.number("num_shards") if stage.op == "ShardDataset" else 1.0
+            elif self.budget.spent > 3 * self.budget.seconds:
+                return
+            elif all(inputs := [self._sample(source) for source in stage.inputs]):
+                try:
+                    ratio = self._inputs_for_one(stage, inputs)
+                    yield self._measured(stage, inputs, weight, ratio, cached)
+                    self.unmeasured -= 1
+                except (Refusal, tf.errors.OpError):
+                    continue  # A bad example, or a generator that has run out.
+            else:
+                continue
+            waiting += [
+                (source, weight * ratio, cached or barriers.is_cache(stage)) for source in stage.inputs
+            ]
+
+    def _sample(self, stage: Stage) -> list[Element]:
+        if stage not in self._samples:
+            self._samples[stage] = self.prober.sample(stage, _SAMPLE, _SAMPLE_SECONDS)
+        return self._samples[stage]
+
+    def _measured(
+        self, stage: Stage, inputs: Sequence[list[Element]], weight: float, ratio: float, cached: bool
+    ) -> StageMeasurement:
+        alone, calls = _on(stage, inputs, _TIMES_OVER), 1.0
+        if isinstance(stage, Filter):
+            # As a map of its test, which ends even if none of these few examples passes.
+            alone, calls = (
+                mapped(alone.source, stage.function, None).with_arguments(force_synchronous=True),
+                ratio,
+            )
+        seconds, cpu_seconds = self._cost(self.prober.for_timing(alone).repeat())
+        idle, idle_cpu = self._cost_of_nothing()
+        handled = max(ratio / calls, 1) if stage.inputs else 0.5
+        outputs = self._sample(stage)
+        size = sum(size_of(part) for element in outputs for part in element) / max(len(outputs), 1)
+        return StageMeasurement(
+            stage,
+            weight * calls * max(seconds - idle * (1 + handled) / 2, 0),
+            weight * calls * max(cpu_seconds - idle_cpu * (1 + handled) / 2, 0),
+            weight * size,
+            cached,
+            alone,
+        )
+
+    def _cost(self, dataset: tf.data.Dataset) -> tuple[float, float]:
+        dataset = dataset.with_options(self.options)
+        rough = read_alone(dataset, self.window / 10, 1)
+        if rough[0] > self.window:
+            return rough
+        stride = int(min(_SECONDS_BETWEEN_ASKS / rough[0], _LONGEST_STRIDE / 4))
+        if stride > 1:
+            stride *= 4
+            dataset = dataset.enumerate().filter(lambda number, _: tf.equal(number % stride, 0))
+        seconds, cpu_seconds = read_alone(dataset, self.window, 3)
+        return seconds / max(stride, 1), cpu_seconds / max(stride, 1)
+
+    def _cost_of_nothing(self) -> tuple[float, float]:
+        """Of our own feeding and draining, about half each."""
+        if self._overhead is None:
+            self._overhead = self._cost(holding([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner)
+        return self._overhead
+
+    def _inputs_for_one(self, stage: Stage, inputs: Sequence[list[Element]]) -> float:
+        """Of each input."""
+        if "batch_size" in stage.arguments:
+            return stage.number("batch_size")
+        if not inputs or isinstance(stage, Map | Shuffle):
+            return 1
+        if len(inputs) > 1:
+            return 1 / (len(inputs) - (stage.op == "DirectedInterleaveDataset"))
+        if stage.length > 0 and stage.source.length > 0:
+            return stage.source.length / stage.length
+        if (count := self._count(_on(stage, [inputs[0][:1]], 1))) > 1:
+            return 1 / count
+        times = 1 if isinstance(stage, Filter) else 8
+        return times * len(inputs[0]) / max(self._count(_on(stage, inputs, times)), 0.5)
+
+    def _count(self, stage: Stage) -> int:
+        count, end = 0, time.perf_counter() + self.window
+        for _ in datasets.flat_iterator(self.prober.for_timing(stage)):
+            count += 1
+            if time.perf_counter() > end:
+                break
+        return count
+
+
+def _on(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:
+    held = (
+        holding(elements, source.spec, times) for elements, source in zip(inputs, stage.inputs, strict=True)
+    )
+    return replace(stage, inputs=tuple(held))

@@ -1,0 +1,1 @@
+"""Intercept a script's writes to files."""

@@ -1,0 +1,1 @@
+"""The examples on which `compress` calibrates and scores a model."""

@@ -1,0 +1,1 @@
+"""Write, quantize and run LiteRT files."""

@@ -1,0 +1,201 @@
+"""How each of a model's outputs is scored."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.failures import first_line
+from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.sources import SourceModel
+from tfspeed.internals.keras import infer_keras
+
+Compute = Callable[[np.ndarray, np.ndarray], float]  # of labels and predictions
+
+_LOWER = re.compile(
+    r"error|loss|entropy|hinge|divergence|poisson|cosh|huber|false|distance|\b(r?mse|ma[pe]+|msle)\b"
+)
+_HIGHER = re.compile(
+    r"acc\b|accuracy|auc|precision|recall|io ?u\b|f1|f ?beta|r2|psnr|ssim|similarity|correlation|true|"
+    r"sensitivity|specificity"
+)
+
+
+@dataclass(frozen=True)
+class Measure:
+    output: int
+    name: str
+    higher_is_better: bool
+    compute: Compute
+    is_share: bool = False  # from 0 to 1, so shown as a percentage
+
+
+def measures_for(
+    source: SourceModel,
+    labels: Sequence[np.ndarray] | None,
+    outputs: Sequence[np.ndarray],
+    metric: Any,
+    higher_is_better: bool | None,
+) -> tuple[Measure, ...]:
+    """One an output. Without labels, the original's outputs stand in for them."""
+    names = source.output_names
+    if isinstance(metric, Mapping) and (unknown := metric.keys() - set(names)):
+        raise CannotCompress(f"metric names the output {min(unknown)!r}; the model's are {', '.join(names)}")
+    own = per_output(metric, names) if isinstance(metric, Mapping) else [metric] * len(names)
+    compiled = per_output(infer_keras.compiled_metrics(source.model), names)
+    found = []
+    for number, (output, loss) in enumerate(zip(outputs, losses_of(source), strict=True)):
+        if labels is None and own[number] in (None, "accuracy", "agreement"):
+            by_class = own[number] is not None or _holds_classes(output, loss)
+            name, compute = ("agreement", _same_class) if by_class else ("closeness", _closeness)
+            found.append(Measure(number, name, True, compute, is_share=True))
+            continue
+        truth = output if labels is None else labels[number]
+        chosen = own[number] or compiled[number] or _default(truth, output, loss)
+        told = higher_is_better if own[number] or not metric else None
+        found.append(_measure(number, chosen, truth, output, told, is_loss=chosen is loss))
+    return tuple(found)
+
+
+def losses_of(source: SourceModel) -> list[Any]:
+    loss, names = getattr(source.model, "loss", None) if source.is_keras else None, source.output_names
+    return per_output(loss, names) if keras.tree.is_nested(loss) else [loss] * len(names)
+
+
+def per_output(given: Any, names: Sequence[str]) -> list[Any]:
+    """The first of what `compile` was given for each output."""
+    if len(names) == 1:
+        parts = [given]
+    elif isinstance(given, Mapping):
+        parts = [given.get(name) for name in names]
+    else:
+        parts = (
+            list(given) if isinstance(given, Sequence) and len(given) == len(names) else [None] * len(names)
+        )
+    return [next(iter(keras.tree.flatten(part)), None) for part in parts]
+
+
+def name_of(thing: Any) -> str:
+    return (
+        thing
+        if isinstance(thing, str)
+        else getattr(thing, "name", None) or getattr(thing, "__name__", "metric")
+    )
+
+
+def are_probabilities(output: np.ndarray) -> bool:
+    return (
+        output.ndim > 1
+        and output.shape[-1] > 1
+        and output.min() >= 0
+        and np.allclose(output.sum(-1), 1, atol=0.02)
+    )
+
+
+def _holds_classes(output: np.ndarray, loss: Any) -> bool:
+    single = output.ndim == 1 or output.shape[-1] == 1
+    kind = "binary" if single else "categorical"
+    return output.dtype.kind in "biu" or are_probabilities(output) or kind in name_of(loss).lower()
+
+
+def _same_class(original: np.ndarray, output: np.ndarray) -> float:
+    if original.dtype.kind in "biu":
+        return float(np.mean(original == output))
+    if original.ndim > 1 and original.shape[-1] > 1:
+        return float(np.mean(original.argmax(-1) == output.argmax(-1)))
+    border = 0.5 if original.min() >= 0 and original.max() <= 1 else 0  # a probability, or a logit
+    return float(np.mean((original > border) == (output > border)))
+
+
+def _closeness(original: np.ndarray, output: np.ndarray) -> float:
+    """One less the root mean square error, as a share of how much the original varies by example."""
+    original = original.astype(np.float64)
+    return float(
+        1 - np.sqrt(np.mean(np.square(output - original))) / (np.sqrt(original.var(axis=0).mean()) or 1)
+    )
+
+
+def _default(labels: np.ndarray, output: np.ndarray, loss: Any) -> Any:
+    whole = bool((labels == np.round(labels)).all())
+    if whole and (labels.size < output.size or _holds_classes(output, loss)):
+        return "accuracy"
+    if loss is None and np.isin(labels, (0, 1)).all() and output.min() >= 0 and output.max() <= 1:
+        return "accuracy"
+    return loss or "mean_absolute_error"
+
+
+def _accuracy(labels: np.ndarray, output: np.ndarray) -> Compute:
+    """What Keras means by the word depends on the shapes."""
+    if output.dtype.kind in "biu":
+        return lambda labels, output: float(np.mean(labels.reshape(output.shape) == output))
+    if output.ndim == 1 or output.shape[-1] == 1:
+        return partial(_by_keras, keras.metrics.BinaryAccuracy())
+    sparse = labels.size < output.size
+    return partial(
+        _by_keras,
+        (keras.metrics.SparseCategoricalAccuracy if sparse else keras.metrics.CategoricalAccuracy)(),
+    )
+
+
+def _measure(
+    number: int, chosen: Any, labels: np.ndarray, output: np.ndarray, higher: bool | None, is_loss: bool
+) -> Measure:
+    name = name_of(chosen)
+    try:
+        if chosen in ("accuracy", "acc"):
+            compute = _accuracy(labels, output)
+        elif chosen in ("psnr", "ssim"):
+            peak = 255.0 if labels.max() > 2 else 2.0 if labels.min() < -0.5 else 1.0
+            compute = partial(_by_function, partial(getattr(tf.image, chosen), max_val=peak))
+        else:
+            found = (
+                (keras.losses if is_loss else keras.metrics).get(chosen)
+                if isinstance(chosen, str)
+                else chosen
+            )
+            compute = partial(_by_keras if isinstance(found, keras.Metric) else _by_function, found)
+        compute(labels, output)
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        shapes = f"labels of shape {labels.shape[1:]} and outputs of shape {output.shape[1:]}"
+        raise CannotCompress(f"the metric {name!r} fails on {shapes}: {first_line(error)}") from error
+    if higher is None:
+        is_loss = is_loss or isinstance(chosen, keras.Loss)
+        higher = not is_loss and _direction(chosen, compute, labels, output)
+    return Measure(number, name, higher, compute, is_share=bool(re.search(r"accuracy|acc$", name)))
+
+
+def _direction(chosen: Any, compute: Compute, labels: np.ndarray, output: np.ndarray) -> bool:
+    kind = type(chosen).__name__ if isinstance(chosen, keras.Metric) else ""
+    words = f"{name_of(chosen)} {kind}".lower().replace("_", " ")
+    if (higher := bool(_HIGHER.search(words))) != bool(_LOWER.search(words)):
+        return higher
+    if labels.shape == output.shape:
+        perfect, actual = compute(labels, labels.astype(output.dtype)), compute(labels, output)
+        if perfect > actual or perfect < actual:
+            return perfect > actual
+    raise CannotCompress(
+        f"cannot tell whether a higher {name_of(chosen)} is better: say so with --higher-is-better or "
+        "--lower-is-better, or higher_is_better="
+    )
+
+
+def _tensors(labels: np.ndarray, output: np.ndarray) -> tuple[Any, Any]:
+    """As `evaluate` would hand them over."""
+    if labels.ndim == output.ndim - 1 and output.shape[-1] == 1:
+        labels = labels[..., None]
+    return tf.constant(labels.astype(np.float32)), tf.constant(output.astype(np.float32))
+
+
+def _by_keras(metric: Any, labels: np.ndarray, output: np.ndarray) -> float:
+    metric.reset_state()
+    metric.update_state(*_tensors(labels, output))
+    return float(np.mean(metric.result()))
+
+
+def _by_function(function: Any, labels: np.ndarray, output: np.ndarray) -> float:
+    return float(np.mean(function(*_tensors(labels, output))))

@@ -1,0 +1,1 @@
+"""Try candidate files, and choose one."""

@@ -1,0 +1,1 @@
+"""Rewrite a Keras model into a smaller one."""

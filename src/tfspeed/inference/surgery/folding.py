@@ -1,0 +1,62 @@
+"""Fold BatchNorm into the layer before it: `conv | batch_norm` becomes one `conv` with a bias."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfspeed.inference.surgery.kernels import channels_last, kernel_of
+from tfspeed.inference.surgery.network import LayerCall, Network, build, read
+
+
+def fold_batch_norm(model: Any) -> Any:
+    """A new model that predicts the same, without the BatchNormalization layers that could be folded.
+
+    One is folded if it alone reads a convolution or dense layer that has no activation and is called once.
+    """
+    return build(folded(read(model)))
+
+
+def folded(network: Network) -> Network:
+    readers, shared = network.readers(), network.shared()
+    steps, gone = [], set()
+    for step in network.steps:
+        if step in gone:
+            continue
+        after = readers[step.outputs[0]]
+        if step not in shared and len(after) == 1 and after[0] is not None and _can_fold(step, after[0]):
+            gone.add(after[0])
+            step = _fold(step, after[0])
+        steps.append(step)
+    return network.with_steps(steps)
+
+
+def _can_fold(step: LayerCall, after: LayerCall) -> bool:
+    layer, norm, rank = step.operation, after.operation, len(step.outputs[0].shape)
+    return (
+        kernel_of(layer) is not None
+        and layer.activation in (None, keras.activations.linear)
+        and type(norm) is keras.layers.BatchNormalization
+        and norm.axis % rank == (rank - 1 if channels_last(layer) else 1)
+        and not after.arguments[1].get("training")
+    )
+
+
+def _fold(step: LayerCall, norm: LayerCall) -> LayerCall:
+    kernel = kernel_of(step.operation)
+    assert kernel is not None
+    weights = step.arrays()
+    moments = {name: array.astype(np.float64) for name, array in norm.arrays().items()}
+    scale = moments.get("gamma", 1.0) / np.sqrt(moments["moving_variance"] + norm.operation.epsilon)
+    shape = [1] * weights[kernel.name].ndim
+    for axis in kernel.writes:
+        shape[axis] = weights[kernel.name].shape[axis]
+    weights[kernel.name] = weights[kernel.name] * scale.reshape(shape)
+    weights["bias"] = (weights.get("bias", 0.0) - moments["moving_mean"]) * scale + moments.get("beta", 0.0)
+    # A constraint or a penalty was meant for the weights before they were scaled.
+    lifted = {
+        key: None for key in step.operation.get_config() if key.endswith(("_constraint", "_regularizer"))
+    }
+    changes = {**step.changes, **lifted, "use_bias": True}
+    return replace(step, outputs=norm.outputs, changes=changes, weights=weights)

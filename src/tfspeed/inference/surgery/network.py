@@ -1,0 +1,246 @@
+"""A Keras model as a flat list of frozen steps, and a new model from such a list.
+
+Nested models are opened, so a rewrite sees a pretrained base's layers as it sees any others.
+"""
+
+import inspect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfspeed.inference.surgery.kernels import kernel_of
+from tfspeed.internals.keras import infer_keras, keras_models
+
+_numbers = itertools.count()
+
+
+class NotAGraph(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Activation:
+    shape: tuple[int | None, ...]
+    dtype: str
+    number: int = field(default_factory=lambda: next(_numbers))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    operation: Any  # a layer or a keras.ops operation; it is only read
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a Value for each tensor
+    outputs: tuple[Activation, ...]
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the layer's config
+    weights: Mapping[str, np.ndarray] | None = None  # by name, in place of the layer's own
+
+    @property
+    def inputs(self) -> list[Activation]:
+        return [leaf for leaf in keras.tree.flatten(self.arguments) if isinstance(leaf, Activation)]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return dict(self.weights or {weight.name: weight.numpy() for weight in self.operation.weights})
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    sources: Any  # Keras's own input tensors, nested as the model takes them
+    inputs: tuple[Activation, ...]
+    steps: tuple[LayerCall, ...]
+    outputs: Any  # Values, nested as the model returns them
+    output_names: tuple[str, ...]
+
+    def readers(self) -> Mapping[Activation, list[LayerCall | None]]:
+        """None stands for the model's caller."""
+        readers: dict[Activation, list[LayerCall | None]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.inputs:
+                readers[value].append(step)
+        for value in keras.tree.flatten(self.outputs):
+            readers[value].append(None)
+        return readers
+
+    def shared(self) -> set[LayerCall]:
+        """The steps whose layer is called more than once."""
+        calls = Counter(id(step.operation) for step in self.steps)
+        return {step for step in self.steps if calls[id(step.operation)] > 1}
+
+    def with_steps(self, steps: Iterable[LayerCall]) -> "Network":
+        return replace(self, steps=tuple(steps))
+
+
+def read(model: Any) -> Network:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"expected a Keras 3 model, not {type(model).__name__}")
+    graph = infer_keras.functional(model)
+    if graph is None:
+        raise NotAGraph(
+            f"the layers of {model.name!r} cannot be rewritten: that takes a Functional model, or a "
+            "Sequential one that has been built, with no call() of its own"
+        )
+    steps: list[LayerCall] = []
+
+    def record(node: Any, args: Any, kwargs: dict[str, Any], inferring: bool = False) -> Any:
+        """`inferring`: inside a model that is called with training=False."""
+        if inferring and "training" in inspect.signature(node.operation.call).parameters:
+            kwargs = {**kwargs, "training": False}
+        inner = infer_keras.functional(node.operation)
+        # A mask or a forced training mode reaches the inner layers only through the inner model.
+        if inner is not None and len(args) == 1 and not any(keras.tree.flatten(kwargs)):
+            given = args[0]
+            if isinstance(given, dict) and not isinstance(infer_keras.input_structure(inner), dict):
+                given = [given[tensor.name] for tensor in inner.inputs]
+            given = keras.tree.flatten(given)
+            if [len(value.shape) for value in given] == [len(tensor.shape) for tensor in inner.inputs]:
+                return infer_keras.replay(
+                    inner, given, partial(record, inferring=kwargs.get("training") is False)
+                )
+        outputs = tuple(Activation(tensor.shape, tensor.dtype) for tensor in node.outputs)
+        steps.append(LayerCall(node.operation, (tuple(args), kwargs), outputs))
+        return outputs
+
+    inputs = [Activation(tensor.shape, tensor.dtype) for tensor in graph.inputs]
+    outputs = infer_keras.replay(graph, inputs, record)
+    sources = infer_keras.input_structure(graph)
+    return Network(model.name, sources, tuple(inputs), tuple(steps), outputs, tuple(graph.output_names))
+
+
+def build(network: Network) -> Any:
+    """A new model, not compiled, with weights of its own."""
+    inputs = keras.tree.map_structure(
+        lambda tensor: keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name),
+        network.sources,
+    )
+    tensors = dict(zip(network.inputs, keras.tree.flatten(inputs), strict=True))
+    names, copies = _names(network), {}
+    for step in network.steps:
+        key = id(step.operation)
+        first = key not in copies
+        if first:
+            copies[key] = copy_of(step, names[key])
+        args, kwargs = _filled(step.arguments, tensors)
+        tensors.update(zip(step.outputs, keras.tree.flatten(copies[key](*args, **kwargs)), strict=True))
+        if first and copies[key] is not step.operation:
+            _set_weights(copies[key], step)
+    return keras.Model(inputs, _filled(network.outputs, tensors), name=network.name)
+
+
+def applied(step: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
+    """The step's results on real tensors."""
+    layer, (args, kwargs) = copy_of(step, step.operation.name), _filled(step.arguments, tensors)
+    if layer is not step.operation and step.operation.weights:
+        first, options = _filled(step.arguments, {value: tensors[value][:1] for value in step.inputs})
+        layer(*first, **options)
+        _set_weights(layer, step)
+    return keras.tree.flatten(layer(*args, **kwargs))
+
+
+def inferred(step: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
+    """The results of the step's own layer on real tensors, outside training."""
+    args, kwargs = _filled(step.arguments, tensors)
+    if "training" in inspect.signature(step.operation.call).parameters:
+        kwargs = {**kwargs, "training": False}
+    return keras.tree.flatten(step.operation(*args, **kwargs))
+
+
+def _filled(structure: Any, tensors: Mapping[Activation, Any]) -> Any:
+    return keras.tree.map_structure(
+        lambda leaf: tensors[leaf] if isinstance(leaf, Activation) else leaf, structure
+    )
+
+
+def _names(network: Network) -> dict[int, str]:
+    """Unique ones. Losses and labels are matched to outputs by name, so whatever makes one takes its name."""
+    wanted = dict(zip(keras.tree.flatten(network.outputs), network.output_names, strict=True))
+    names: dict[int, str] = {}
+    taken = {tensor.name for tensor in keras.tree.flatten(network.sources)}
+    for step in sorted(network.steps, key=lambda step: not any(value in wanted for value in step.outputs)):
+        if id(step.operation) not in names:
+            stem = next((wanted[value] for value in step.outputs if value in wanted), step.operation.name)
+            options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+            names[id(step.operation)] = name = next(name for name in options if name not in taken)
+            taken.add(name)
+    return names
+
+
+def copy_of(step: LayerCall, name: str) -> Any:
+    layer = step.operation
+    if not isinstance(layer, keras.Layer):
+        return layer
+    # These hold code or tables that a config does not carry, and nothing that training changes.
+    holds_code = isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith(
+        ("keras.", "tfspeed.")
+    )
+    if (holds_code and not layer.weights) or hasattr(layer, "get_vocabulary"):
+        return layer
+    config = {**layer.get_config(), **step.changes, "name": name}
+    if type(layer) is keras.layers.Activation or (kernel_of(layer) and "activation" not in step.changes):
+        config["activation"] = layer.activation  # a lambda has no name to be found by
+    with keras.saving.custom_object_scope(custom_objects(layer)):
+        return type(layer).from_config(config)
+
+
+def _set_weights(layer: Any, step: LayerCall) -> None:
+    if step.weights is None:
+        layer.set_weights(step.operation.get_weights())
+    else:
+        layer.set_weights([step.weights[weight.name] for weight in layer.weights])
+    for inner in keras_models.all_layers(layer):
+        if isinstance(inner, keras.layers.Normalization):
+            inner.finalize_state()  # it computes with copies of its weights
+
+
+def custom_objects(model: Any) -> dict[str, Any]:
+    """The classes and functions in a model that Keras could not find by name."""
+    found = []
+    for layer in keras_models.all_layers(model):
+        found.append(type(layer))
+        for part in vars(layer).values():
+            if isinstance(part, keras.Regularizer | keras.Initializer | keras.constraints.Constraint):
+                found.append(type(part))
+        if hasattr(getattr(layer, "activation", None), "__name__"):
+            found.append(layer.activation)
+    return {thing.__name__: thing for thing in found if not thing.__module__.startswith("keras.")}
+
+
+def layers_named(model: Any, names: Iterable[str]) -> set[int]:
+    """The ids of the layers that have these names, and of all layers inside them."""
+    names = {names} if isinstance(names, str) else set(names)
+    layers = [layer for layer in keras_models.all_layers(model) if layer.name in names]
+    if unknown := names - {layer.name for layer in layers}:
+        raise ValueError(f"{model.name!r} has no layer named {min(unknown)!r}")
+    return {id(inner) for layer in layers for inner in keras_models.all_layers(layer)}
+
+
+def is_half_precision(layer: Any) -> bool:
+    return getattr(layer, "compute_dtype", None) in ("float16", "bfloat16")
+
+
+def in_float32(network: Network) -> Network:
+    """Mixed precision is for training: LiteRT has no kernels for it."""
+
+    def widened(config: Any) -> Any:
+        if isinstance(config, list):
+            return [widened(item) for item in config]
+        if not isinstance(config, dict):
+            return config
+        return {
+            key: "float32" if key == "dtype" and "float16" in str(item) else widened(item)
+            for key, item in config.items()
+        }
+
+    def changes(step: LayerCall) -> Mapping[str, Any]:
+        layer = step.operation
+        if not isinstance(layer, keras.Layer) or not any(
+            map(is_half_precision, keras_models.all_layers(layer))
+        ):
+            return step.changes
+        return {**widened(layer.get_config()), **step.changes}
+
+    return network.with_steps(replace(step, changes=changes(step)) for step in network.steps)

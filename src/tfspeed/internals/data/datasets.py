@@ -1,0 +1,329 @@
+"""Take Dataset objects apart, and build new ones from ops and already traced functions."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.core.framework.dataset_metadata_pb2 import Metadata
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.util import structure
+from tensorflow.python.framework import op_def_registry, ops
+
+from tfspeed.internals.data import forks, iterators
+from tfspeed.internals.data.dataset_kinds import ASK, SOURCES, TRANSFORMATIONS, WRAPPERS
+from tfspeed.internals.graph import graphs
+
+Dataset: TypeAlias = tf.data.Dataset
+Element = list[tf.Tensor]  # flat, as a map function's graph sees it
+PRACTICALLY_ENDLESS = 1 << 62
+_ENDS_UNNOTICED = "_tfspeed_ends_unnoticed"
+
+
+@dataclass(frozen=True)
+class DatasetParts:
+    op: str
+    inputs: tuple[Dataset, ...] = ()
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    functions: Mapping[str, graphs.Traced] = field(default_factory=dict)
+    name: str | None = None
+    code: Any = None  # of the Python function that the user passed
+
+
+class Built(Dataset):
+    """A dataset that tfspeed made. It holds on to whatever its op refers to."""
+
+    def __init__(self, variant: tf.Tensor, spec: Any, parts: DatasetParts) -> None:
+        self._spec, self._parts = spec, parts
+        super().__init__(variant)
+
+    def _inputs(self) -> list[Dataset]:
+        return list(self._parts.inputs)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._spec
+
+
+class Optimized(Built):
+    """What the user gets back: it has the spec, options and attributes of the dataset that it replaces."""
+
+    def __init__(self, fast: Dataset, original: Dataset, start: Callable[[], Iterator[Any]]) -> None:
+        """`start` gives the iterator for a pass."""
+        super().__init__(fast._variant_tensor, original.element_spec, DatasetParts("", (fast,)))
+        self._options_attr, self._start, self._original = original._options_attr, start, original
+        # Keras's loaders hang class_names and file_paths on their datasets.
+        self.__dict__.update({name: value for name, value in vars(original).items() if name[0] != "_"})
+
+    def __iter__(self) -> Iterator[Any]:
+        return _bare_iterator(self)  # handles.py chooses what it reads.
+
+
+def iterator(dataset: Dataset) -> Iterator[Any]:
+    """Made without Dataset.__iter__, which `tfspeed run` watches."""
+    return spare_the_wait(dataset, _bare_iterator(dataset))
+
+
+def _bare_iterator(dataset: Dataset) -> Iterator[Any]:
+    with forks.postponed(), ops.colocate_with(dataset._variant_tensor):
+        made = OwnedIterator(dataset)
+        forks.never_free_in_a_child(iterators.resource_of(made))
+    return made
+
+
+def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[Any]:
+    """Have the iterator freed in the background, where nothing could tell."""
+    if tf.executing_eagerly() and ends_unnoticed(dataset):
+        iterators.free_in_background(its_iterator)
+    return its_iterator
+
+
+def ends_unnoticed(dataset: Dataset) -> bool:
+    """Whether the next pass may begin while the last is being freed: it has no Python and no lock file."""
+    if _ENDS_UNNOTICED not in vars(dataset):
+        vars(dataset)[_ENDS_UNNOTICED] = is_eager(dataset) and all(
+            map(_is_self_contained, _all_parts(dataset))
+        )
+    return bool(vars(dataset)[_ENDS_UNNOTICED])
+
+
+def _all_parts(dataset: Dataset) -> Iterator[DatasetParts | None]:
+    waiting, seen = [dataset], set()
+    while waiting:
+        if id(current := unwrapped(waiting.pop())) in seen:
+            continue
+        seen.add(id(current))
+        parts = current._parts if isinstance(current, Built) else take_apart(current)
+        hides_datasets = any(
+            getattr(tensor, "dtype", None) == tf.variant for tensor in source_tensors(current)
+        )
+        yield None if hides_datasets else parts
+        waiting.extend(parts.inputs if parts else ())
+
+
+def _is_self_contained(parts: DatasetParts | None) -> bool:
+    if parts is None or (parts.op.startswith("Cache") and parts.arguments["filename"] != ""):
+        return False
+    functions = parts.functions.values()
+    kinds = {kind for function in functions for kind in graphs.op_types(function)}
+    return not (
+        parts.op.startswith(("Snapshot", "Generator"))
+        or any(word in kind for kind in kinds for word in ("PyFunc", "Generator", "Cache", "Snapshot"))
+        or any(tensor.dtype == tf.variant for function in functions for tensor in function.captures)
+    )
+
+
+def is_eager(dataset: Dataset) -> bool:
+    """Whether the dataset exists now, and is not a node of a graph being traced."""
+    return not tf.is_symbolic_tensor(dataset._variant_tensor)
+
+
+def unwrapped(dataset: Dataset) -> Dataset:
+    while True:
+        if isinstance(dataset, Optimized):
+            dataset = dataset._original
+        elif (inner := wrapped_by(dataset)) is not None:
+            dataset = inner
+        else:
+            return dataset
+
+
+def wrapped_by(dataset: Dataset) -> Dataset | None:
+    attribute = WRAPPERS.get(_builtin_class(dataset, WRAPPERS))
+    return getattr(dataset, attribute) if attribute else None
+
+
+def _builtin_class(dataset: Dataset, table: Mapping[str, object]) -> str:
+    """The class's name in `table`. A subclass from outside TensorFlow may mean anything, and has none."""
+    classes = type(dataset).__mro__
+    if not classes[0].__module__.startswith("tensorflow."):
+        return ""
+    return next((kind.__name__ for kind in classes if kind.__name__ in table), "")
+
+
+def take_apart(dataset: Dataset) -> DatasetParts | None:
+    """None for a dataset that cannot be rebuilt."""
+    if source := SOURCES.get(_builtin_class(dataset, SOURCES)):
+        return DatasetParts(source)
+    if _builtin_class(dataset, {"_VariantDataset": None}) and dataset.cardinality() > PRACTICALLY_ENDLESS:
+        return DatasetParts("RangeDataset")  # the one that enumerate() zips with, which it hides
+    if (kind := TRANSFORMATIONS.get(_builtin_class(dataset, TRANSFORMATIONS))) is None:
+        return None
+    wrappers = {name: getattr(dataset, attribute) for name, attribute in kind.functions.items()}
+    if not all(hasattr(wrapper.function, "_inference_function") for wrapper in wrappers.values()):
+        return None  # a function of TensorFlow 1
+    arguments = {
+        name: getattr(dataset, getter) if isinstance(getter, str) else getter(dataset)
+        for name, getter in kind.arguments.items()
+    }
+    return DatasetParts(
+        kind.op,
+        tuple([getattr(dataset, name) for name in kind.inputs] or dataset._inputs()),
+        arguments,
+        {name: graphs.from_concrete(wrapper.function) for name, wrapper in wrappers.items()},
+        getattr(dataset, "_name", None),
+        next((getattr(wrapper._func, "__code__", None) for wrapper in wrappers.values()), None),
+    )
+
+
+def undistributed(value: Any) -> Any:
+    """The dataset that a strategy was given, for one that it has distributed."""
+    return (
+        getattr(value, "_original_dataset", value)
+        if isinstance(value, tf.distribute.DistributedDataset)
+        else value
+    )
+
+
+def existing_behind(dataset: Dataset) -> Dataset | None:
+    """The nearest dataset that exists now, behind one that is a node of a graph being traced."""
+    waiting = [dataset]
+    while waiting and not is_eager(waiting[0]):
+        waiting = [*waiting[1:], *waiting[0]._inputs()]
+    return waiting[0] if waiting else None
+
+
+def keeps_files(dataset: Dataset) -> bool:
+    """Whether reading it writes a snapshot or a cache file, at any depth."""
+    waiting = [dataset]
+    while waiting:
+        kind = _builtin_class(current := waiting.pop(), TRANSFORMATIONS)
+        if kind == "_SnapshotDataset" or (kind == "CacheDataset" and current._filename != ""):
+            return True
+        waiting.extend(current._inputs())
+    return False
+
+
+def reshuffles_globally(dataset: Dataset) -> bool:
+    """Whether it is a `global_shuffle` that gives another order on each pass."""
+    return type(dataset).__name__ == "_GlobalShuffleDataset" and bool(dataset._reshuffle_each_iteration)
+
+
+def source_tensors(dataset: Dataset) -> Sequence[tf.Tensor]:
+    """The tensors that an in-memory source holds."""
+    return getattr(dataset, "_tensors", ())
+
+
+def file_names(dataset: Dataset) -> Sequence[tf.Tensor]:
+    """The string tensors of a source, which may name files."""
+    held = (*source_tensors(dataset), getattr(dataset, "_filenames", None))
+    return [tensor for tensor in held if getattr(tensor, "dtype", None) == tf.string and tf.is_tensor(tensor)]
+
+
+def build(
+    op: str,
+    inputs: Sequence[Dataset],
+    spec: Any,
+    arguments: Mapping[str, Any],
+    functions: Mapping[str, graphs.Traced],
+    name: str | None = None,
+) -> Dataset:
+    definition = op_def_registry.get(op)
+    flat = flat_specs(spec)
+    given = {
+        "output_types": [part.dtype for part in flat],
+        "output_shapes": [part.shape for part in flat],
+        "metadata": Metadata(name=(name or "").encode()).SerializeToString(),
+        **{key: value for key, value in arguments.items() if value is not ASK},
+    }
+    variants = [dataset._variant_tensor for dataset in inputs]
+    for argument in definition.input_arg:
+        if argument.type == tf.variant:
+            given[argument.name] = variants if argument.number_attr else variants.pop(0)
+        elif argument.type == tf.resource and argument.name not in given:
+            fresh = tf.raw_ops.DummyMemoryCache if op == "CacheDatasetV2" else tf.raw_ops.DummySeedGenerator
+            given[argument.name] = fresh()
+    for attribute, function in functions.items():
+        # Ops name the input for a function's captures in one of three ways.
+        for captures in ("other_arguments", f"{attribute}_other_arguments", f"{attribute}_other_args"):
+            given[captures] = list(function.captures)
+        given[attribute] = tf.compat.as_str(function.definition.name)
+    # An older TensorFlow lacks some attributes, and not every op has metadata.
+    known = {item.name for item in (*definition.input_arg, *definition.attr)}
+    with tf.device(inputs[0]._variant_tensor.device if inputs else "/CPU:0"):
+        variant = getattr(tf.raw_ops, op)(**{key: value for key, value in given.items() if key in known})
+    return Built(variant, spec, DatasetParts(op, tuple(inputs), arguments, functions))
+
+
+def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
+    """The attributes of the dataset's own op, and the handle of its shuffle or cache.
+
+    Given that handle, a new op shares the user's state. Serializing copies all arrays upstream.
+    """
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
+    graph = tf.compat.v1.GraphDef.FromString(
+        tf.raw_ops.DatasetToGraphV2(
+            input_dataset=dataset._variant_tensor, external_state_policy=policy
+        ).numpy()
+    )
+    nodes = {node.name: node for node in graph.node}
+    [node] = (nodes[result.input[0].partition(":")[0]] for result in graph.node if result.op == "_Retval")
+    found = {name: graphs.decode_attr(value) for name, value in node.attr.items()}
+    last = op_def_registry.get(op).input_arg[-1]
+    if last.type == tf.resource and node.op == op:
+        handle = nodes[node.input[-1].partition(":")[0]].attr["value"].tensor
+        found[last.name] = tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
+    return found
+
+
+def flat_specs(spec: Any) -> list[tf.TensorSpec]:
+    return list(structure.get_flat_tensor_specs(spec))
+
+
+def structured(spec: Any, element: Element) -> Any:
+    return structure.from_compatible_tensor_list(spec, element)
+
+
+def flattened(spec: Any, element: Any) -> Element:
+    return list(structure.to_tensor_list(spec, element))
+
+
+def of_elements(elements: Sequence[Element], spec: Any) -> Dataset:
+    return build("ListDataset", [], spec, {"tensors": [part for element in elements for part in element]}, {})
+
+
+def without_elements(spec: Any) -> Dataset:
+    """It takes no memory, whatever the spec."""
+    arrays = []
+    for part in flat_specs(spec):
+        shape = tf.TensorShape([0, *(size or 0 for size in part.shape or ())])
+        proto = TensorProto(dtype=part.dtype.as_datatype_enum, tensor_shape=shape.as_proto())
+        arrays.append(tf.io.parse_tensor(proto.SerializeToString(), part.dtype))
+    with tf.device("/CPU:0"):
+        variant = tf.raw_ops.TensorSliceDataset(
+            components=arrays, output_shapes=[a.shape[1:] for a in arrays]
+        )
+    return Built(variant, spec, DatasetParts("TensorSliceDataset"))
+
+
+def holding_on(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
+    """The same dataset under this spec, which keeps `held` alive."""
+    return Built(dataset._variant_tensor, spec, DatasetParts("", (dataset,), {"held": held}))
+
+
+def flat_iterator(dataset: Dataset) -> Iterator[Element]:
+    flat = tuple(flat_specs(dataset.element_spec))
+    elements = _bare_iterator(holding_on(dataset, flat))
+    if not (tf.executing_eagerly() and ends_unnoticed(dataset)):
+        return map(list, elements)
+    return _then_quiet(map(list, elements), iterators.free_in_background(elements))
+
+
+def _then_quiet(elements: Iterator[Element], freed: threading.Event) -> Iterator[Element]:
+    try:
+        yield from elements
+    finally:
+        del elements
+        iterators.wait_while_busy(freed)
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    """Also behind a filter or the like, where tf.data itself says that it cannot tell."""
+    while (length := int(dataset.cardinality())) == tf.data.UNKNOWN_CARDINALITY:
+        parts = take_apart(unwrapped(dataset))
+        if parts is None or len(parts.inputs) != 1 or parts.op.startswith(("Take", "Unique")):
+            return False
+        [dataset] = parts.inputs
+    return length == tf.data.INFINITE_CARDINALITY

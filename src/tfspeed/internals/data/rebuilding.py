@@ -1,0 +1,124 @@
+"""Rebuild a dataset that has stages of the user's behind an optimized one, over another form of that one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.dataset_kinds import ASK
+from tfspeed.internals.data.datasets import Built, Dataset, DatasetParts, Optimized
+
+# Of a dataset that the program has built: the optimized ones that it reads, and its form as written.
+_READS, _WRITTEN = "_tfspeed_reads", "_tfspeed_written"
+
+
+def optimized_in(dataset: Dataset) -> tuple[Optimized, ...]:
+    """One for each use."""
+    return (dataset,) if isinstance(dataset, Optimized) else getattr(dataset, _READS, ())
+
+
+def reads_optimized(dataset: Dataset) -> bool:
+    return bool(optimized_in(dataset))
+
+
+def note_inputs(new: Dataset) -> bool:
+    """Called as a dataset is made. Gives whether it exists now, and reads an optimized one."""
+    if (found := [fast for source in new._inputs() for fast in optimized_in(source)]) and datasets.is_eager(
+        new
+    ):
+        vars(new)[_READS] = tuple(found)
+    return reads_optimized(new)
+
+
+def as_written(dataset: Dataset) -> Dataset:
+    """The dataset as it would be without tfspeed. It shares the state of its shuffles and caches."""
+    if isinstance(dataset, Optimized):
+        return as_written(dataset._original)
+    if reads_optimized(dataset) and _WRITTEN not in vars(dataset):
+        if (written := _over(dataset, as_written)) is dataset:
+            written = bare(dataset)
+        vars(dataset)[_WRITTEN] = written
+    return getattr(dataset, _WRITTEN, dataset)
+
+
+def put_back(dataset: Dataset) -> None:
+    """Make a dataset that reads an optimized one, and that nothing has used yet, the one as written."""
+    dataset._variant_tensor_attr = as_written(dataset)._variant_tensor
+    del vars(dataset)[_READS]
+
+
+def bare(dataset: Dataset) -> Dataset:
+    """The same graph, in an object that the patches leave alone and that the dataset may keep."""
+    inputs, held = tuple(dataset._inputs()), _contents(dataset)
+    made = Built(dataset._variant_tensor, dataset.element_spec, DatasetParts("", inputs, {"held": held}))
+    made._options_attr = dataset._options_attr
+    return made
+
+
+def with_generators(dataset: Dataset, generators: Mapping[int, tf.Tensor]) -> Dataset:
+    """Some shuffles take their orders from these handles, each found by the id of its `seed` argument."""
+
+    def changed(current: Dataset) -> Dataset:
+        if isinstance(current, Optimized):
+            return _like(current, changed(current._parts.inputs[0]))
+        if not reads_optimized(current):
+            current = as_written(current)
+        parts = _parts_of(current)
+        generator = generators.get(id(parts.arguments.get("seed"))) if parts else None
+        return _over(current, changed, **({} if generator is None else {"seed_generator": generator}))
+
+    return changed(dataset) if generators else dataset
+
+
+def counting(dataset: Dataset) -> Dataset:
+    """With a last stage that only counts, for `iterator_states.elements_handed_out`."""
+    arguments = {"count": datasets.PRACTICALLY_ENDLESS}
+    return _like(dataset, datasets.build("TakeDataset", [bare(dataset)], dataset.element_spec, arguments, {}))
+
+
+def _parts_of(dataset: Dataset) -> DatasetParts | None:
+    if isinstance(dataset, Built):
+        return dataset._parts
+    inner = datasets.wrapped_by(dataset)
+    return datasets.take_apart(dataset) if inner is None else DatasetParts("", (inner,))
+
+
+def _over(dataset: Dataset, change: Callable[[Dataset], Dataset], **arguments: Any) -> Dataset:
+    """The same last stage, over changed inputs. One that cannot be rebuilt stays as it is."""
+    if (parts := _parts_of(dataset)) is None or (not parts.op and not _only_wraps(dataset, parts)):
+        return dataset
+    inputs = list(map(change, parts.inputs))
+    if not arguments and all(new is old for new, old in zip(inputs, parts.inputs, strict=True)):
+        return dataset
+    if not parts.op:
+        return _like(dataset, *inputs)
+    wanted = [] if isinstance(dataset, Built) else [name for name in _hidden(parts) if name not in arguments]
+    found = datasets.hidden_arguments(dataset, parts.op) if wanted else {}
+    arguments = {**parts.arguments, **{name: found[name] for name in wanted}, **arguments}
+    made = datasets.build(parts.op, inputs, dataset.element_spec, arguments, parts.functions, parts.name)
+    return _like(dataset, made)
+
+
+def _only_wraps(dataset: Dataset, parts: DatasetParts) -> bool:
+    return [id(source._variant_tensor) for source in parts.inputs] == [id(dataset._variant_tensor)]
+
+
+def _hidden(parts: DatasetParts) -> Iterator[str]:
+    """The arguments that only the serialized dataset shows."""
+    yield from (name for name, value in parts.arguments.items() if value is ASK)
+    if parts.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
+        yield "seed_generator"
+    elif parts.op == "CacheDatasetV2" and parts.arguments["filename"] == "":
+        yield "cache"
+
+
+def _like(model: Dataset, dataset: Dataset) -> Dataset:
+    made = datasets.holding_on(dataset, model.element_spec, _contents(model))
+    made._options_attr = model._options_attr
+    return made
+
+
+def _contents(dataset: Dataset) -> list[object]:
+    """What its op needs to live. To hold the dataset itself would make a cycle, which keeps caches alive."""
+    return [value for name, value in vars(dataset).items() if not name.startswith("_tfspeed")]

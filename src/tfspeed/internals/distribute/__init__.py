@@ -1,0 +1,1 @@
+"""The private names of tf.distribute, and of TensorFlow's servers."""

@@ -1,0 +1,135 @@
+"""TensorFlow's runtime in a worker: its start, its seeds, and its datasets."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import tensorflow_server_pb2
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.experimental.ops import data_service_ops
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.eager import context
+from tensorflow.python.framework import random_seed
+
+from tfspeed.internals.data import datasets
+from tfspeed.internals.distribute import loopback
+from tfspeed.internals.patches import patch, patched
+
+# A dataset's own tensor, and where it keeps its cache or snapshot.
+_NO_CONTENTS = ("_variant_tensor_attr", "_filename", "_path")
+
+
+def before_start(callback: Callable[[bool], None]) -> None:
+    """Call back after the script has configured TensorFlow, and before its first op.
+
+    The callback is told whether it is the script's own multi-worker strategy that starts it.
+    """
+
+    def starting(original: Callable[..., None], runtime: Any) -> None:
+        undo.close()
+        callback(runtime._collective_ops_server_def is not None)
+        original(runtime)
+
+    def joining(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The strategy notes the visible GPUs for its server before it starts TensorFlow."""
+        undo.close()
+        callback(True)
+        original(*args, **kwargs)
+
+    undo = contextlib.ExitStack()
+    undo.callback(patch(context.Context, "ensure_initialized", starting))
+    undo.callback(patch(CollectiveAllReduceExtended, "_initialize_multi_worker", joining))
+
+
+def confine_servers(applies: Callable[[int], bool], refusal: Callable[[str], BaseException]) -> None:
+    """Keep a multi-worker strategy to the loopback address, if that `applies` to its number of tasks."""
+
+    def enable(original: Callable[..., None], handle: Any, serialized: bytes) -> None:
+        server = tensorflow_server_pb2.ServerDef.FromString(serialized)
+        if not applies(sum(len(job.tasks) for job in server.cluster.job)):
+            return original(handle, serialized)
+        for job in server.cluster.job:
+            for number, address in list(job.tasks.items()):
+                job.tasks[number] = f"127.0.0.1:{address.rpartition(':')[2]}"
+        try:
+            with loopback.confined():
+                return original(handle, server.SerializeToString())
+        except loopback.CannotConfine as error:
+            raise refusal(str(error)) from None
+
+    patch(pywrap_tfe, "TFE_EnableCollectiveOps", enable)
+
+
+def ensure_started() -> None:
+    context.ensure_initialized()
+
+
+def multi_worker_strategy(shares_gpus: bool) -> tf.distribute.Strategy:
+    """From TF_CONFIG, without TensorFlow's heartbeats: they abort a job whose worker was only paused."""
+    context.context().configure_coordination_service("")
+    with patched((CollectiveAllReduceExtended, "_start_check_health_thread", lambda *_: None)):
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        # NCCL refuses two ranks on one GPU.
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=kinds.RING if shares_gpus else kinds.AUTO
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+
+def seed_eager_draws(next_seed: Callable[[], int | None]) -> None:
+    """Let `next_seed` seed the shuffles and draws that the script leaves unseeded, outside any graph.
+
+    A global seed would not do: it makes a map function repeat its draws in every epoch.
+    """
+
+    def get_seed(original: Callable[..., Any], op_seed: Any) -> Any:
+        seeds = original(op_seed)
+        if seeds[0] is None and tf.executing_eagerly() and (seed := next_seed()) is not None:
+            return original(seed)
+        return seeds
+
+    patch(random_seed, "get_seed", get_seed)
+
+
+def outline(dataset: tf.data.Dataset) -> list[Any]:
+    """Tells one plan for a pipeline from another."""
+    parts = dataset._parts if type(dataset) is datasets.Built else None
+    settings = parts and [parts.op, sorted(parts.arguments), sorted(parts.functions)]
+    shapes = str(datasets.flat_specs(dataset.element_spec))
+    return [type(dataset).__name__, shapes, settings, [outline(source) for source in dataset._inputs()]]
+
+
+def contents_of(dataset: tf.data.Dataset) -> tuple[str, list[Any], list[Any], list[tf.data.Dataset]]:
+    """Give any dataset's class, its tensors and settings, its traced functions and its inputs."""
+    held = {name: value for name, value in sorted(vars(dataset).items()) if name not in _NO_CONTENTS}
+    settings = [
+        part
+        for name, value in held.items()
+        if name.startswith("_") and not name.startswith("_tfspeed")
+        for part in (value if isinstance(value, list | tuple) else [value])
+        if isinstance(part, bool | int | float | str | tf.Tensor | tf.SparseTensor | tf.data.Dataset)
+    ]
+    functions = [each.function for each in held.values() if isinstance(each, StructuredFunctionWrapper)]
+    traced = [function for function in functions if hasattr(function, "graph")]
+    return type(dataset).__name__, settings, traced, list(dataset._inputs())
+
+
+def nodes_of_dataset(variant: tf.Tensor) -> list[Any]:
+    """List the ops of a dataset that is known only by its tensor. Raises an OpError for another variant."""
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
+    text = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=policy).numpy()
+    graph = tf.compat.v1.GraphDef.FromString(text)
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    return [node for node in nodes if "dtype" not in node.attr or node.attr["dtype"].type != tf.resource]
+
+
+def on_the_service(dataset: tf.data.Dataset, dispatcher: str) -> tf.data.Dataset:
+    """The public function would notice the end of each epoch up to a second late."""
+    policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
+    return dataset.apply(
+        data_service_ops._distribute(
+            policy, f"grpc://{dispatcher}", task_refresh_interval_hint_ms=50, compression=None
+        )
+    )

@@ -1,0 +1,1 @@
+"""The private names of TensorFlow's graphs and functions."""

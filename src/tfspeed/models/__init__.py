@@ -1,1 +1,0 @@
-"""A Keras model as its script trains it: its calls, its state and its step."""

@@ -1,0 +1,81 @@
+"""Put the pipeline as written under a stage that is added after `optimize`, where that stage could tell."""
+
+import warnings
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis import fusions
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER
+from tfspeed.compiler.analysis.facts import Facts, analyse, may_fail, own_effect
+from tfspeed.compiler.analysis.numerics.precision import inexact_ops
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.stages import Stage, substitute, walk
+from tfspeed.failures import raises_failures
+from tfspeed.internals.data import datasets, rebuilding
+from tfspeed.optimized import replay
+
+# Of an optimized dataset: the pipeline as lifted, and the root of its rewritten stages.
+STAGES = "_tfspeed_stages"
+# These take elements by their place.
+_SELECTING = families.names("SkipDataset ShardDataset ZipDataset")
+
+
+def check(dataset: tf.data.Dataset) -> None:
+    """Called as the stage is made. The analysis is the one that the rewrites would have had to obey."""
+    try:
+        lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
+        facts = analyse(lifted.root, AccessPattern())
+        uses = {use: vars(one)[STAGES] for use, one in lifted.written.items() if STAGES in vars(one)}
+        if _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) or any(
+            _could_tell(lifted.root, use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
+        ):
+            rebuilding.put_back(dataset)
+    except Exception as error:
+        if raises_failures():
+            raise
+        warnings.warn(f"tfspeed failed to check a stage added after optimize: {error!r}", RuntimeWarning, 2)
+
+
+def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
+    after, later = facts.downstream[use], _later_stages(use, facts)
+    ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
+    compiled = any(body.compiled for op in ops for body in op.bodies)
+    selects = after.stops_early or any(stage.op in _SELECTING for stage in later)
+    return (
+        (after.skips_errors and may_fail(written))
+        or not inexact_ops(written, compiled) <= inexact_ops(substitute(root, use, written), compiled)
+        or (selects and replay.keeps_order(written) and not replay.keeps_order(fast))
+        or any(_repeats_otherwise(stage, use, written) for stage in later if "Repeat" in stage.op)
+    )
+
+
+def _repeats_otherwise(repeat: Stage, use: Stage, written: Stage) -> bool:
+    # A pass that is cut short and begun again goes on with the draws that reading ahead has left.
+    if analyse(repeat, AccessPattern()).downstream[use].stops_early and any(
+        map(_draws_in_order, walk(written))
+    ):
+        return True
+    whole = substitute(repeat, use, written)
+    return fusions.fuses_with_shuffle(whole) and (
+        fusions.changes_orders(whole) or fusions.shows_reading_ahead(whole)
+    )
+
+
+def _share_draws(roots: list[Stage]) -> bool:
+    """Whether two uses of one stage take turns at its seeded draws, and one of them is optimized."""
+    added, *optimized = ([id(s.owner) for s in walk(root) if _draws_in_order(s)] for root in roots)
+    owners = [*set(added), *(owner for some in optimized for owner in set(some))]
+    return len(set(owners)) < len(owners)
+
+
+def _later_stages(stage: Stage, facts: Facts) -> list[Stage]:
+    later: list[Stage] = []
+    while (consumer := facts.downstream[later[-1] if later else stage].consumer) is not None:
+        later.append(consumer)
+    return later
+
+
+def _draws_in_order(stage: Stage) -> bool:
+    return bool(own_effect(stage) & DRAWS_IN_ORDER)

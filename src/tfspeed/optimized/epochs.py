@@ -1,0 +1,84 @@
+"""Start each pass over an optimized dataset without a pause.
+
+Making an iterator takes tf.data tens of milliseconds, in which nothing else happens. Where passes
+are short, the next one's iterator is made while this one runs. It reads nothing until it is used.
+"""
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.effects import Effect
+from tfspeed.compiler.analysis.facts import own_effect
+from tfspeed.compiler.frontend.lift import Lifted
+from tfspeed.compiler.ir.stages import Shuffle, Stage, walk
+from tfspeed.compiler.passes.concurrency import buffers
+from tfspeed.internals.data import datasets
+from tfspeed.optimized import takeover
+from tfspeed.runtime import memory
+from tfspeed.runtime.cache.store import stores_of
+
+_SHORT_PASS_SECONDS, _MOST_WAIT_SECONDS = 2.0, 0.05
+_NICENESS = 15
+
+
+def optimized(root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> tf.data.Dataset:
+    """The dataset for the user, with its share of the memory budget."""
+    fast = datasets.Optimized(lowered, lifted.written[lifted.root], EpochStarter(root, lowered).start)
+    memory.claim(fast, buffers.held_bytes(root))
+    for store in stores_of(root):
+        store.open()
+    return takeover.watched(fast, root, lifted)
+
+
+class EpochStarter:
+    def __init__(self, root: Stage, lowered: tf.data.Dataset) -> None:
+        self._lowered = lowered
+        # A pool of the dataset's own would be started by the preparing thread, and inherit its low priority.
+        own_pool = lowered.options().threading.private_threadpool_size is not None
+        starts_reading = lowered.options().experimental_warm_start
+        self._may_prepare = (
+            not own_pool and not starts_reading and all(map(_starts_without_a_trace, walk(root)))
+        )
+        self._last_start = -math.inf
+        self._prepared: list[Iterator[Any]] = []
+        self._preparing: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> Iterator[Any]:
+        with self._lock:
+            if self._preparing is not None:
+                self._preparing.join(_MOST_WAIT_SECONDS)
+            # On a busy machine it may not have had its turn.
+            busy = self._preparing is not None and self._preparing.is_alive()
+            iterator = self._prepared.pop() if self._prepared else datasets.iterator(self._lowered)
+            previous, self._last_start = self._last_start, time.perf_counter()
+            if self._may_prepare and not busy and self._last_start - previous < _SHORT_PASS_SECONDS:
+                self._preparing = threading.Thread(target=self._prepare, name="tfspeed-next-pass")
+                self._preparing.start()
+            return iterator
+
+    def _prepare(self) -> None:
+        # It is to use idle time, not the pass's. Only Linux gives each thread a priority of its own.
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.nice(_NICENESS)
+        self._prepared.append(datasets.iterator(self._lowered))
+
+
+def _starts_without_a_trace(stage: Stage) -> bool:
+    """A new iterator draws a seeded shuffle's next order, and settles whether a cache is read or written."""
+    if isinstance(stage, Shuffle):
+        return not (stage.keeps_state and stage.arguments["reshuffle_each_iteration"])
+    unknown = own_effect(stage) & (Effect.UNKNOWN | Effect.PYTHON)
+    return not (
+        unknown or barriers.is_cache(stage) or stage.op in ("RandomDatasetV2", "LoadDataset", "SqlDataset")
+    )

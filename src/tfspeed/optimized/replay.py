@@ -1,0 +1,121 @@
+"""Tell whether a second reading leads to the same place, where errors can move, and what can be saved."""
+
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, can_fail
+from tfspeed.compiler.analysis.facts import may_fail, own_effect
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
+from tfspeed.internals.callers import Holder
+
+# These read their input for as long as they are read, and have it in their saved state until it ends.
+_STREAMING = families.names(
+    "PrefetchDataset OptionsDataset AssertCardinalityDataset RepeatDataset TakeDataset SkipDataset "
+    "ShardDataset RebatchDatasetV2 ZipDataset"
+)
+# The places of the examples that these give do not depend on the examples' values.
+_BLIND = _STREAMING | families.names("ConcatenateDataset CacheDatasetV2")
+_EXTERNAL_STATE = families.names("PyFunc EagerPyFunc ReadVariableOp") | families.VARIABLE_WRITES
+_GENERATOR = "GeneratorDataset"
+
+
+def expects_checkpoints(options: tf.data.Options) -> bool:
+    """Whether the user has set one of the options that serve nothing else."""
+    return bool(options.experimental_external_state_policy or options.experimental_symbolic_checkpoint)
+
+
+def is_exact(root: Stage, options: tf.data.Options) -> bool:
+    """Whether, from the same seeds, a second reading meets the same examples, and nothing else can tell."""
+    in_order = options.deterministic is not False and not options.experimental_warm_start
+    return in_order and all(map(_repeats_itself, walk(root)))
+
+
+def _repeats_itself(stage: Stage) -> bool:
+    ops = [op for function in stage.functions.values() for op in function.all_ops()]
+    if own_effect(stage) & OBSERVABLE or barriers.may_write_files(stage):
+        return False
+    if barriers.is_cache(stage) and stage.arguments.get("filename") != "":
+        return False
+    if stage.op == "ShuffleAndRepeatDataset" and not is_seeded(stage):
+        return False
+    if "false" in (stage.arguments.get("deterministic"), *(_text(op.attr("deterministic")) for op in ops)):
+        return False
+    # An unseeded draw may give an example other values, but must not decide which examples there are.
+    return (
+        isinstance(stage, Map | Batch | Shuffle)
+        or stage.op in _BLIND
+        or not any(map(_draws_unseeded, walk(stage)))
+    )
+
+
+def _text(attribute: object) -> object:
+    return attribute.decode() if isinstance(attribute, bytes) else attribute
+
+
+def _draws_unseeded(stage: Stage) -> bool:
+    if not own_effect(stage) & Effect.RANDOM:
+        return False
+    ops = [op for function in stage.functions.values() for op in function.all_ops()]
+    inner = [op for op in ops if op.type in families.DATASET_DRAWS]
+    others = any(op.type in families.DRAWS | families.PYTHON for op in ops)
+    return others or not inner or not all(map(_is_seeded_shuffle, inner))
+
+
+def _is_seeded_shuffle(op: Op) -> bool:
+    """A shuffle that a function makes starts from its seeds each time."""
+    return op.type == "ShuffleDatasetV3" and any(seed.constant for seed in op.inputs[2:4])
+
+
+def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> bool:
+    """Whether TensorFlow refuses to save the pipeline's iterator anywhere between its start and its end."""
+    # `NumpyIterator.save` only warns of external state.
+    refused = {_GENERATOR} if holder is Holder.NUMPY else {_GENERATOR, *_EXTERNAL_STATE, *families.DRAWS}
+    if options.experimental_warm_start:
+        return False
+    if any(op.type in refused for function in stage.functions.values() for op in function.all_ops()):
+        return True
+    streams = isinstance(stage, Map | Filter | Batch) or stage.op in _STREAMING
+    return streams and any(cannot_be_saved(source, options, holder) for source in stage.inputs)
+
+
+def keeps_order(root: Stage) -> bool:
+    """Whether no stage hands on whichever element is ready."""
+    return all(stage.arguments.get("deterministic") != "false" for stage in walk(root))
+
+
+def drawing_orders(root: Stage) -> Iterator[Stage]:
+    """The stages that give another order to each iterator."""
+    flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
+    return (stage for stage in walk(root) if any(map(stage.arguments.get, flags)))
+
+
+def is_seeded(stage: Stage) -> bool:
+    return bool(stage.number("seed") or stage.number("seed2"))
+
+
+def errors_may_come_early(fast: Stage) -> bool:
+    """Whether a rewrite works on chunks, which an error takes whole from batches that they straddle."""
+    return any(stage.op in ("UnbatchDataset", "RebatchDatasetV2") and may_fail(stage) for stage in walk(fast))
+
+
+def errors_may_come_late(written: Stage, fast: Stage) -> bool:
+    """Whether work that can fail may have moved behind a shuffle, which holds a bad example back."""
+    before = {id(s.arguments["seed"]) for s in walk(written) if isinstance(s, Shuffle) and _work_can_fail(s)}
+    return any(
+        isinstance(earlier, Shuffle) and id(earlier.arguments["seed"]) in before
+        for stage in walk(fast)
+        if _own_work_can_fail(stage) and stage not in set(walk(written))
+        for earlier in walk(stage)
+    )
+
+
+def _work_can_fail(end: Stage) -> bool:
+    return any(map(_own_work_can_fail, walk(end)))
+
+
+def _own_work_can_fail(stage: Stage) -> bool:
+    return isinstance(stage, Map) and any(map(can_fail, stage.function.ops))

@@ -1,0 +1,262 @@
+"""Let the pipeline as written take over an optimized dataset's iterator where the program could tell.
+
+A saved state fits only the stages that it came from, and an error takes other examples with it once stages
+have moved. So at the first error, or once the iterator is given to anything that can save it, the pipeline as
+written starts with the same shuffle orders and seeds, and is wound forward past what has been handed out.
+"""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.autotune.segment import too_large_to_serialize
+from tfspeed.compiler.analysis.facts import may_fail, written_variables
+from tfspeed.compiler.frontend.lift import Lifted, lift
+from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.failures import raises_failures
+from tfspeed.internals import callers
+from tfspeed.internals.callers import Holder
+from tfspeed.internals.data import datasets, forks, handles, rebuilding
+from tfspeed.internals.data.iterator_states import ShuffleGenerator
+from tfspeed.internals.data.switchable import Switchable
+from tfspeed.internals.graph.resources import copy_variable
+from tfspeed.optimized import added_stages, replay
+
+_FORMS = "_tfspeed_forms"
+# A function that `tfspeed run` may hang on an optimized dataset, to hear why an iterator reads the original.
+ON_TAKEOVER = "_tfspeed_on_takeover"
+_LONGEST_WAIT_FOR_A_CRASH = 10.0  # seconds of reading to do again, for the last batches before an error
+_SAVED, _CAUGHT, _FAILED = (
+    "the program holds an iterator that it may save",
+    "the program catches errors, whose place the rewrites could change",
+    "an example raised an error",
+)
+
+
+def watched(dataset: datasets.Optimized, fast: Stage, lifted: Lifted) -> datasets.Optimized:
+    setattr(dataset, added_stages.STAGES, (lifted, fast))
+    handles.watch(dataset, _start, added_stages.check)
+    return dataset
+
+
+def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
+    """Why the reader would get the dataset as written, whatever a search found."""
+    # Replicas read through an iterator that nothing can take over after an error.
+    if distributed and callers.catches_errors() and _Forms(dataset).may_fail:
+        return _CAUGHT
+    return None if holder is None or _Forms(dataset).may_be_held(holder) else _SAVED
+
+
+def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
+    """Whether the holder would get the dataset as written, if a rewrite gave up its order."""
+    return holder is not None and not _Forms(dataset).is_never_saved(holder)
+
+
+class _Forms:
+    """One pipeline, optimized and as written. The dataset keeps this, so this must not keep the dataset."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        pairs = [vars(fast)[added_stages.STAGES] for fast in rebuilding.optimized_in(dataset)]
+        self._lifted = pairs[0][0] if isinstance(dataset, datasets.Optimized) else lift(copy.copy(dataset))
+        self.root, self.options = self._lifted.root, dataset.options()
+        self.may_fail = may_fail(self.root)
+        self.errors_come_early = any(replay.errors_may_come_early(fast) for _, fast in pairs)
+        self.errors_come_late = any(replay.errors_may_come_late(lifted.root, fast) for lifted, fast in pairs)
+        self._keeps_order = all(replay.keeps_order(fast) for _, fast in pairs)
+        self._drawing = {id(stage.arguments["seed"]): stage for stage in replay.drawing_orders(self.root)}
+        self._unseeded = [key for key, stage in self._drawing.items() if not replay.is_seeded(stage)]
+        self.has_unseeded_orders = bool(self._unseeded)
+        self.held: tuple[tf.data.Dataset, tf.data.Dataset] | None = None
+
+    @cached_property
+    def can_start_again(self) -> bool:
+        seeded = filter(replay.is_seeded, self._drawing.values())
+        return not any(too_large_to_serialize(stage, self._lifted) for stage in seeded)
+
+    @cached_property
+    def replayable(self) -> bool:
+        return self._keeps_order and replay.is_exact(self.root, self.options) and self.can_start_again
+
+    @cached_property
+    def orders(self) -> dict[int, ShuffleGenerator]:
+        """Nobody can tell an unseeded shuffle's own generator from a new one, which costs no serializing."""
+
+        def generator(stage: Stage) -> tf.Tensor | None:
+            if not replay.is_seeded(stage):
+                return None
+            return datasets.hidden_arguments(stage.owner, stage.op)["seed_generator"]
+
+        return {key: ShuffleGenerator(generator(stage)) for key, stage in self._drawing.items()}
+
+    def may_be_held(self, holder: Holder) -> bool:
+        """Whether an iterator could be taken over at any place where it can be saved."""
+        return not replay.expects_checkpoints(self.options) and (
+            self.replayable or self.is_never_saved(holder)
+        )
+
+    def is_never_saved(self, holder: Holder) -> bool:
+        return self.can_start_again and replay.cannot_be_saved(self.root, self.options, holder)
+
+    def positions(self) -> dict[ShuffleGenerator, tf.Tensor]:
+        return {orders: orders.position() for orders in self.orders.values()}
+
+    def positions_of_those_drawn_once(self) -> dict[ShuffleGenerator, tf.Tensor]:
+        """Not those that a later stage starts in mid-stream, which a form that reads ahead does sooner."""
+        starting = (s for s in walk(self.root) if "Repeat" in s.op or s.op == "ConcatenateDataset")
+        again = {id(stage.arguments["seed"]) for end in starting for stage in replay.drawing_orders(end)}
+        return {orders: orders.position() for key, orders in self.orders.items() if key not in again}
+
+    def for_a_holder(self, dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+        """The fast form and the one as written, with the same orders even where they have no seed."""
+        if self.held is None:
+            generators = {key: self.orders[key].handle for key in self._unseeded}
+            fast = rebuilding.with_generators(dataset, generators)
+            self.held = (
+                rebuilding.counting(fast) if self.replayable else rebuilding.bare(fast),
+                rebuilding.with_generators(rebuilding.as_written(dataset), generators),
+            )
+        return self.held
+
+
+def _start(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], "_Takeover | None"]:
+    try:
+        form, listener = _choose(dataset, holder)
+    except Exception as error:
+        if raises_failures():
+            raise
+        warnings.warn(f"tfspeed failed to prepare an iterator: {error!r}", RuntimeWarning, 2)
+        form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
+    if isinstance(form, datasets.Optimized):
+        return form._start(), listener
+    return datasets.iterator(rebuilding.bare(form) if form is dataset else form), listener
+
+
+def _choose(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Dataset, "_Takeover | None"]:
+    """Where no takeover could be exact later, and one may be needed, it is made now."""
+    if forks.is_child():
+        return rebuilding.as_written(dataset), None
+    if _FORMS not in vars(dataset):
+        vars(dataset)[_FORMS] = _Forms(dataset)
+    forms = vars(dataset)[_FORMS]
+    if holder is None:
+        # A loop ends at its first error, so only the place of that matters.
+        if not (forms.errors_come_early or forms.errors_come_late):
+            return dataset, None
+        if not (forms.errors_come_late or forms.has_unseeded_orders) and forms.replayable:
+            return dataset, _Takeover(dataset, forms, None, None)
+        reason = _CAUGHT if callers.catches_errors() else None
+    elif not forms.may_be_held(holder):
+        reason = _SAVED
+    else:
+        fast, written = forms.for_a_holder(dataset)
+        return fast, _Takeover(dataset, forms, holder, written)
+    if reason is None:
+        return dataset, None
+    _note(dataset, reason)
+    return rebuilding.as_written(dataset), None
+
+
+@dataclass
+class _Takeover:
+    """Notes where one iterator of the fast form began, and puts the pipeline as written in its place."""
+
+    dataset: tf.data.Dataset
+    forms: _Forms
+    holder: Holder | None
+    written: tf.data.Dataset | None
+    # The last shuffle draws its order when the iterator is made, and those before it at the first read.
+    when_made: dict[ShuffleGenerator, tf.Tensor] = field(init=False)
+    when_first_used: dict[ShuffleGenerator, tf.Tensor] = field(default_factory=dict)
+    first_seeds: list[tuple[tf.Tensor, tf.Variable]] = field(default_factory=list)  # of Keras's layers
+    started: float = field(default_factory=time.perf_counter)
+    winds_on: bool = False  # whether the last error is one to take over from
+    had_errors: bool = False  # others
+
+    def __post_init__(self) -> None:
+        self.when_made = self.forms.positions()
+
+    def reading(self, iterator: Switchable, compiled: bool) -> None:
+        forms = self.forms
+        # An error inside a graph passes us by.
+        too_late_then = compiled or forms.errors_come_late or not forms.replayable
+        if too_late_then and forms.may_fail and self._can_wind(iterator) and callers.catches_errors():
+            self._take_over(iterator, _CAUGHT)
+        elif forms.replayable and not iterator.used:
+            self.when_first_used = forms.positions()
+            self.first_seeds = [
+                (seed, copy_variable(seed)) for seed in written_variables(forms.root).values()
+            ]
+
+    def failed(self, iterator: Switchable, error: tf.errors.OpError) -> None:
+        """Winding takes as long as reading did. An error that is in its place need not wait for that."""
+        exact = self._can_wind(iterator) and not (self.forms.errors_come_late or iterator.failures)
+        self.winds_on = exact and type(error).__name__ in callers.DATA_ERRORS
+        self.had_errors |= not self.winds_on
+        is_short = time.perf_counter() - self.started < _LONGEST_WAIT_FOR_A_CRASH
+        if self.winds_on and self.forms.errors_come_early and (is_short or callers.catches_errors()):
+            self._take_over(iterator, _FAILED)
+
+    def reading_on(self, iterator: Switchable) -> None:
+        if self.winds_on:
+            self._take_over(iterator, _FAILED)
+
+    def tracked(self, iterator: Switchable) -> None:
+        """Winding takes as long as reading did, so it is not put off until the first save."""
+        savable = self.holder and not replay.cannot_be_saved(self.forms.root, self.forms.options, self.holder)
+        if savable and self._can_wind(iterator):
+            self._take_over(iterator, _SAVED)
+
+    def restoring(self, iterator: Switchable) -> None:
+        self._take_over(iterator, _SAVED)
+
+    def saving(self, iterator: Switchable) -> None:
+        if self._can_wind(iterator) or iterator.ended:  # At the end, a stage that cannot be saved is gone.
+            self._take_over(iterator, _SAVED)
+        else:
+            iterator.require_savable()
+            raise tf.errors.FailedPreconditionError(None, None, "The iterator depends on external state.")
+
+    def _can_wind(self, iterator: Switchable) -> bool:
+        is_counted = self.holder is not None or not iterator.compiled
+        return not iterator.used or (self.forms.replayable and is_counted)
+
+    def _take_over(self, iterator: Switchable, reason: str) -> None:
+        position: float | None = None
+        if iterator.used and self._can_wind(iterator):
+            position = iterator.elements_handed_out() or (
+                None if iterator.compiled and reason == _SAVED else 0
+            )
+        elif iterator.ended:
+            position = math.inf
+        written = rebuilding.as_written(self.dataset) if self.written is None else self.written
+        iterator.stop()
+        # Other iterators may have drawn orders meanwhile, and those stay drawn.
+        now = self.forms.positions() if position is None else self.forms.positions_of_those_drawn_once()
+        _move(self.when_made)
+        iterator.start(written)
+        if position is not None:
+            _move(self.when_first_used)
+            for handle, seed in self.first_seeds:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=seed)
+            iterator.skip(position, iterator.failures, self.had_errors or iterator.compiled)
+        # Where nothing has been read again, the first read still has its orders to draw.
+        if position != 0 or iterator.failures:
+            _move(now)
+        _note(self.dataset, reason)
+
+
+def _move(positions: dict[ShuffleGenerator, tf.Tensor]) -> None:
+    for orders, position in positions.items():
+        orders.move_to(position)
+
+
+def _note(dataset: tf.data.Dataset, reason: str) -> None:
+    if (note := vars(dataset).get(ON_TAKEOVER)) is not None:
+        note(reason)

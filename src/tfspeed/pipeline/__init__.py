@@ -1,1 +1,0 @@
-"""The pipeline compiler: lift, analyse, rewrite, lower, verify, measure."""

@@ -1,1 +1,0 @@
-"""The inside of a map function, as a frozen graph of ops."""

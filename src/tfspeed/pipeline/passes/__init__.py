@@ -1,1 +1,0 @@
-"""The rewrites, one a file. A pass never runs or times the pipeline."""

@@ -1,1 +1,0 @@
-"""Python functions and generators that feed training: name them, and under `pure-python` speed them up."""

@@ -1,0 +1,103 @@
+"""What tuning the training gained, and what it cost."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Real
+
+from tfspeed.report.blocks import Block, Paragraph, Waterfall
+from tfspeed.report.record import Part
+from tfspeed.report.units import counted, duration
+
+
+def checked_price(price: float | None) -> None:
+    if price is not None and (not isinstance(price, Real) or not 0 <= price < math.inf):
+        raise ValueError(f"price must be a number, zero or more, not {price!r}")
+
+
+@dataclass(frozen=True)
+class WaterfallStage:
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Training(Part):
+    KEY = "training"
+
+    machine: str
+    waterfall: tuple[WaterfallStage, ...] = ()  # the first is the training as written
+    basis: str = ""  # how those times were found
+    changes: tuple[str, ...] = ()
+    plan: str | None = None  # the file
+    seconds: float | None = None  # to the target: this run's, or else the waterfall's last
+    tuning_seconds: float | None = None
+    repaid_after_runs: int | None = None
+    metric: str | None = None
+    target: float | None = None
+    reached: tuple[float, ...] = ()  # by the recipe, for each seed
+    examples_per_second: float | None = None
+    share_of_ceiling: float | None = None  # of the speed on a batch that is already in memory
+    price_per_hour: float | None = None
+    cost: float | None = None
+    cost_as_written: float | None = None
+
+    def accounted(self, price: float | None) -> "Training":
+        """With the costs, and the runs after which the tuning is repaid."""
+        times = [stage.seconds for stage in self.waterfall]
+        saved, runs = times[0] - times[-1] if times else 0, None
+        if self.tuning_seconds is not None and saved > 0:
+            runs = max(math.ceil(self.tuning_seconds / saved), 1)
+
+        def cost(seconds: float | None) -> float | None:
+            return None if price is None or seconds is None else price * seconds / 3600
+
+        return replace(
+            self,
+            repaid_after_runs=runs,
+            price_per_hour=price,
+            cost=cost(self.seconds),
+            cost_as_written=cost(times[0] if times else None),
+        )
+
+    def verdict(self) -> str | None:
+        if len(self.waterfall) < 2:
+            return None if self.plan is None or self.changes else "The plan leaves the training as written."
+        before, after = self.waterfall[0].seconds, self.waterfall[-1].seconds
+        subject = "With the plan, the training" if self.plan and self.changes else "The training"
+        times = f"about {duration(after)} in place of {duration(before)}"
+        return f"{subject} takes {times}: {before / after:.2f}x as fast."
+
+    def blocks(self) -> Iterable[Block]:
+        if len(self.waterfall) > 1:
+            steps = tuple((stage.name, stage.seconds) for stage in self.waterfall)
+            yield Waterfall("Training time", steps, self.basis)
+        if self.plan is not None:
+            yield Paragraph(f"{self.plan}: {', '.join(self.changes) or 'all as the script has it'}.", "Plan")
+        if sentences := list(self._results()):
+            yield Paragraph(" ".join(sentences), "Result")
+        if sentences := list(self._costs()):
+            yield Paragraph(" ".join(sentences), "Cost")
+
+    def _results(self) -> Iterator[str]:
+        if self.metric is not None and self.target is not None:
+            yield f"The target was a {self.metric} of {self.target:.4g}."
+        if self.reached:
+            values = ", ".join(f"{value:.4g}" for value in self.reached)
+            yield f"With {counted(len(self.reached), 'seed')}, the recipe reached {values}."
+        if self.examples_per_second is not None and self.share_of_ceiling is not None:
+            yield (
+                f"On the real input the step trains on {self.examples_per_second:,.1f} examples a second, "
+                f"{self.share_of_ceiling:.0%} of its ceiling on a batch held in memory."
+            )
+
+    def _costs(self) -> Iterator[str]:
+        if self.cost is not None:
+            before = "" if self.cost_as_written is None else f", and {self.cost_as_written:.3g} as written"
+            rate = f"At {self.price_per_hour:g} an hour on {self.machine}"
+            yield f"{rate}, the training costs {self.cost:.3g}{before}."
+        if self.tuning_seconds is not None:
+            repaid = "nothing that it found will repay"
+            if self.repaid_after_runs is not None:
+                repaid = f"is repaid after {counted(self.repaid_after_runs, 'run')}"
+            yield f"The tuning took {duration(self.tuning_seconds)}, which {repaid}."

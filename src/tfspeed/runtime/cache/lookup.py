@@ -1,0 +1,194 @@
+"""The ops that look examples up, and that work out and keep those that are missing.
+
+An entry is found by the first hash of an example's values. It holds a slot on the shelf, and a *check*:
+the second hash of those values, with that of the very bytes that were read from the example's files. The
+files are looked at in every look-up, just where the pipeline as written would read them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.backend.emit import replay
+from tfspeed.compiler.ir.ops import Function
+from tfspeed.internals.graph import graphs, own_python
+from tfspeed.runtime.cache import files
+from tfspeed.runtime.cache.disk import DiskCache
+from tfspeed.runtime.cache.keys import first_hash, second_hash
+from tfspeed.runtime.cache.slots import NO_SLOT, Boxes, Shelf
+from tfspeed.runtime.cache.storage import Contents, Storage
+
+Tensors = Sequence[tf.Tensor]
+OnBatch = Callable[[Tensors], Tensors]
+
+
+class LookUp:
+    def __init__(self, body: Function, storage: Storage, shelf: Shelf, folder: DiskCache | None) -> None:
+        self._storage, self._shelf, self._folder = storage, shelf, folder
+        reads = [op for op in body.ops if op.type == "ReadFile"]
+        self._names = [body.arguments.index(op.inputs[0]) for op in reads]  # positions among the values
+        # It takes the values, then the bytes of each file.
+        self._work = Function(
+            (*body.arguments, *(op.outputs[0] for op in reads)),
+            tuple(op for op in body.ops if op not in reads),
+            body.results,
+        )
+
+    def of_one(self, values: Tensors, stamped: bool) -> list[tf.Tensor]:
+        """The results as a batch of one. Unless `stamped`, the files are read each time."""
+        batch = [value[tf.newaxis] for value in values]
+        if stamped and self._names:
+            return self._by_stamps(batch)
+        return self._by_checks(batch, [tf.io.read_file(values[i])[tf.newaxis] for i in self._names], None)
+
+    def of_batch(self, values: Tensors, batched: OnBatch | None) -> list[tf.Tensor]:
+        return self._by_stamps(values) if self._names else self._by_checks(values, [], batched)
+
+    def _by_checks(self, values: Tensors, read: Tensors, batched: OnBatch | None) -> list[tf.Tensor]:
+        self._storage.note_read()
+        contents = self._storage.contents()
+        keys, checks = first_hash(values), _checks(values, read)
+        slots, old, _ = tf.unstack(_entries(contents, keys), axis=1)
+
+        def miss(keys: tf.Tensor, checks: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
+            with tf.device("/CPU:0"):
+                now = self._storage.reviewed_contents()
+                return self._fill(
+                    now, keys, _entries(now, keys), checks, tf.zeros_like(keys), inputs, batched
+                )
+
+        return graphs.rare_branch(
+            tf.reduce_all((slots >= 0) & (old == checks & contents.check_mask)),
+            lambda: self._shelf.get(contents.shelf, slots),
+            graphs.rare_call(miss, [keys, checks, *values, *read]),
+        )
+
+    def _by_stamps(self, values: Tensors) -> list[tf.Tensor]:
+        self._storage.note_read()
+        contents, keys = self._storage.contents(), first_hash(values)
+        entries = _entries(contents, keys)
+        unchanged = self._ask(files.unchanged, values, entries, tf.TensorSpec([], tf.bool))
+
+        def miss(keys: tf.Tensor, *values: tf.Tensor) -> Tensors:
+            with tf.device("/CPU:0"):
+                now = self._storage.reviewed_contents()
+                found = _entries(now, keys)
+                stamps = self._ask(files.stamps, values, found, tf.TensorSpec(keys.shape, tf.int64))
+                stamped = stamps != files.NO_STAMP
+                stamps = tf.where(stamped & (now.check_mask == 0), np.int64(files.ANY_STAMP), stamps)
+                proven = stamped & (stamps == found[:, 2])
+                read = _each(_read_unless, [proven, *(values[position] for position in self._names)])
+                checks = tf.where(proven, found[:, 1], _checks(values, read))
+                return self._fill(now, keys, found, checks, stamps, [*values, *read], None)
+
+        return graphs.rare_branch(
+            unchanged,
+            lambda: self._shelf.get(contents.shelf, entries[:, 0]),
+            graphs.rare_call(miss, [keys, *values]),
+        )
+
+    def _ask(
+        self, question: Callable[..., Any], values: Tensors, entries: tf.Tensor, answer: tf.TensorSpec
+    ) -> tf.Tensor:
+        """Call a function of `files` on a batch."""
+        names = [values[position] for position in self._names]
+        others = [value for position, value in enumerate(values) if position not in self._names]
+        arguments = [names[0] if len(names) == 1 else tf.stack(names, axis=1), entries]
+        salts = [first_hash(others)] if others else []
+        [result] = own_python.call(question, [*arguments, *salts], [answer.dtype])
+        result.set_shape(answer.shape)
+        return result
+
+    def _fill(
+        self,
+        contents: Contents,
+        keys: tf.Tensor,
+        entries: tf.Tensor,
+        checks: tf.Tensor,
+        stamps: tf.Tensor,
+        inputs: Tensors,
+        batched: OnBatch | None,
+    ) -> Tensors:
+        """The results for a batch of which any number may be missing."""
+        slots, masked = entries[:, 0], checks & contents.check_mask
+        held = (slots >= 0) & (entries[:, 1] == masked)
+        admitted = keys & contents.key_mask <= contents.greatest_key
+
+        def with_missing() -> Tensors:
+            self._storage.note_misses(_count(~held), _count(~held & (slots >= 0)))
+            if isinstance(self._shelf, Boxes):
+                made = self._made(keys[0], checks[0], *(part[0] for part in inputs))
+                return [self._shelf.put(contents.shelf, admitted, made), *made]
+            missing, present = tf.dynamic_partition(tf.range(tf.size(slots)), tf.cast(held, tf.int32), 2)
+            wanted = [tf.gather(part, missing) for part in (keys, checks, *inputs)]
+            if batched is not None and self._folder is None:
+                made = list(batched(wanted[2:]))
+            else:
+                made = graphs.for_each_at_once(self._made, wanted, [v.spec for v in self._work.results])
+            new = [self._shelf.put(contents.shelf, tf.gather(admitted, missing), made), *made]
+            old = [tf.gather(slots, present), *self._shelf.get(contents.shelf, tf.gather(slots, present))]
+            order = tf.math.invert_permutation(tf.concat([missing, present], axis=0))
+            return [tf.gather(tf.concat(pair, axis=0), order) for pair in zip(new, old, strict=True)]
+
+        final, *results = graphs.rare_branch(
+            tf.reduce_all(held), lambda: [slots, *self._shelf.get(contents.shelf, slots)], with_missing
+        )
+        # An example that was held is entered again, with the stamp that its files have now.
+        kept = tf.where(final >= 0)[:, 0]
+        tf.raw_ops.LookupTableInsertV2(
+            table_handle=contents.table,
+            keys=tf.gather(keys & contents.key_mask, kept),
+            values=tf.gather(tf.stack([final, masked, stamps], axis=1), kept),
+        )
+        return results
+
+    def _made(self, key: tf.Tensor, check: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        """One example's results: from the folder, or else by doing the work."""
+        if (folder := self._folder) is None:
+            return replay(self._work, inputs)
+        found, parts = own_python.call(folder.load, [key, check], [tf.bool, tf.string])
+
+        def load() -> list[tf.Tensor]:
+            return [
+                tf.ensure_shape(tf.io.parse_tensor(parts[i], value.dtype), value.shape)
+                for i, value in enumerate(self._work.results)
+            ]
+
+        def make_and_save() -> list[tf.Tensor]:
+            made = replay(self._work, inputs)
+            serialized = tf.stack([tf.io.serialize_tensor(part) for part in made])
+            own_python.call(folder.save, [key, check, serialized], [tf.bool])
+            return made
+
+        return graphs.rare_branch(tf.reshape(found, []), load, make_and_save)
+
+
+def _entries(contents: Contents, keys: tf.Tensor) -> tf.Tensor:
+    nothing = tf.constant([NO_SLOT, 0, files.NO_STAMP], tf.int64)
+    entries = tf.raw_ops.LookupTableFindV2(
+        table_handle=contents.table, keys=keys & contents.key_mask, default_value=nothing
+    )
+    entries.set_shape([keys.shape[0], 3])
+    return entries
+
+
+def _checks(values: Tensors, read: Tensors) -> tf.Tensor:
+    return second_hash(values) ^ first_hash(read) if read else second_hash(values)
+
+
+def _read_unless(proven: tf.Tensor, *names: tf.Tensor) -> Tensors:
+    return graphs.rare_branch(
+        proven, lambda: [tf.constant("")] * len(names), lambda: [tf.io.read_file(name) for name in names]
+    )
+
+
+def _each(read: Callable[..., Tensors], batches: Tensors) -> Tensors:
+    if batches[0].shape[0] == 1:
+        return [part[tf.newaxis] for part in read(*(batch[0] for batch in batches))]
+    return graphs.for_each_at_once(read, batches, [tf.TensorSpec([], tf.string)] * (len(batches) - 1))
+
+
+def _count(flags: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(flags, tf.int64))

@@ -1,0 +1,172 @@
+"""The guard on `pure-python`: call a loader twice on a few inputs, watch what it does, and undo it."""
+
+import copy
+import hashlib
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.internals.graph import python_calls
+from tfspeed.refusal import Refusal
+from tfspeed.runtime.loaders import random_streams
+from tfspeed.runtime.loaders.reach import Reach
+
+# Names are read too, because the few inputs may all miss the branch that draws.
+_DRAWING = re.compile(r"(^|_)rand|Random|shuffle|^choices?$|permutation|^rvs$|_rng$|^sample$")
+_SEEDING = frozenset(["seed", "set_state", "setstate", "set_seed", "set_random_seed", "manual_seed"])
+_NATIVE_DRAW = re.compile(r"rand|bernoulli|(normal|uniform)_$")
+_MOST_DRAWN_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class LoaderSample:
+    """What a call gave after every stream was seeded with `seed`."""
+
+    arguments: tuple[Any, ...]
+    seed: int
+    parts: list[np.ndarray]
+    reproducible: bool
+
+
+class _HiddenState(BaseException):
+    """Stops the loader before it touches what we could not restore. Its `except Exception` lets it by."""
+
+
+@dataclass
+class Examination:
+    """Raises Refusal where the loader is not the function of its inputs that the user took it for."""
+
+    reach: Reach
+    samples: list[LoaderSample] = field(default_factory=list)
+    moved: list[random_streams.Stream] = field(default_factory=list)
+    drawn: dict[bytes, Any] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _names: set[str] = field(default_factory=set)
+    _fresh_entropy: bool = False
+
+    def __post_init__(self) -> None:
+        if used_up := self.reach.consumed or next(iter(self.reach.names & {"stdin", "input"}), None):
+            raise Refusal(
+                "one-shot", f"what it reads from `{used_up}` is gone, so a trial would lose examples"
+            )
+
+    @property
+    def draws(self) -> bool:
+        named = any(map(_DRAWING.search, self.reach.names | self._names))
+        return bool(named or self.moved or self.reach.streams or self._fresh_entropy)
+
+    def twice(self, read: Callable[..., Iterable[Any]], arguments: tuple[Any, ...]) -> None:
+        """`read` gives one result of the loader or several."""
+        seed, known = len(self.samples), self.reach.all_streams
+        runs = []
+        with random_streams.restored(known):
+            for _ in range(2):
+                random_streams.seed_all(known, seed)
+                before = [random_streams.state_of(stream) for stream in known]
+                runs.append(self._watched(read, copy.deepcopy(arguments)))
+                self.moved += [
+                    s for s, state in zip(known, before, strict=True) if random_streams.state_of(s) != state
+                ]
+        # A first call also imports modules, whose names say nothing of the loader.
+        (raw, first, _), (_, second, names) = runs
+        self._names |= names
+        if not same(parts_of(raw), first):
+            raise Refusal("python-state", "it writes each result into the same array")
+        if not (reproducible := same(first, second)) and not self._fresh_entropy:
+            raise Refusal("python-state", "two calls differed, and no random stream that we know explains it")
+        if self.draws and _SEEDING & (self.reach.names | self._names):
+            raise Refusal(
+                "python-seeds", "it seeds a random stream, which calls at the same time would share"
+            )
+        self.samples.append(LoaderSample(copy.deepcopy(arguments), seed, first, reproducible))
+
+    def require_unchanged(self) -> None:
+        if (name := self.reach.changed()) is not None:
+            self.reach.restore()
+            raise Refusal("python-state", f"calling it changes {name if ' ' in name else f'`{name}`'}")
+
+    def with_equal_draws(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """So that two versions of a pipeline get the same result of a random loader for the same input."""
+
+        def remembering(*arguments: Any) -> Any:
+            if not self.draws:
+                return function(*arguments)
+            key = digest_of(parts_of(arguments))
+            with self._lock:
+                if key not in self.drawn:
+                    size = sum(part.nbytes for sample in self.samples[:1] for part in sample.parts)
+                    if len(self.drawn) * size > _MOST_DRAWN_BYTES:
+                        del self.drawn[next(iter(self.drawn))]
+                    self.drawn[key] = function(*arguments)
+                return self.drawn[key]
+
+        return remembering
+
+    def _watched(
+        self, read: Callable[..., Iterable[Any]], arguments: tuple[Any, ...]
+    ) -> tuple[list[Any], list[np.ndarray], set[str]]:
+        """The results, copies taken as each was made, and the names in the code that ran."""
+        raw, parts, names = [], [], set[str]()
+
+        def watch(frame: FrameType, event: str, callee: Any) -> None:
+            if event == "call":
+                if frame.f_code.co_filename.endswith(python_calls.HIDDEN_STATE_FILES):
+                    raise _HiddenState
+                if frame.f_globals is not globals():
+                    names.update(frame.f_code.co_names)
+            elif event == "c_call":
+                self._fresh_entropy |= callee.__name__ == "urandom"
+                if _NATIVE_DRAW.match(callee.__name__) and random_streams.stream_in(callee.__self__) is None:
+                    raise _HiddenState
+
+        earlier = sys.getprofile()
+        sys.setprofile(watch)
+        try:
+            for result in read(*arguments):
+                raw.append(result)
+                sys.setprofile(None)
+                parts += parts_of(result)
+                sys.setprofile(watch)
+        except _HiddenState:
+            reason = "it uses a variable, or a random stream other than Python's and NumPy's"
+            raise Refusal("python-state", reason) from None
+        finally:
+            sys.setprofile(earlier)
+            self.require_unchanged()
+        return raw, parts, names
+
+
+def require_independent(examinations: Sequence[Examination], whole_pipeline: bool) -> None:
+    """Two streams with one seed keep an image and its mask together only while each is drawn from in turn."""
+    own = {id(s): s for e in examinations for s in e.reach.streams if not random_streams.is_global(s)}
+    seeded = [stream for stream in own.values() if not random_streams.is_unseeded(stream)]
+    if len(seeded) > whole_pipeline:
+        raise Refusal("python-seeds", "its own random generator may be seeded to stay in step with another")
+
+
+def parts_of(result: Any) -> list[np.ndarray]:
+    """Copies of the arrays in a result."""
+    flat = tf.nest.flatten(result, expand_composites=True)
+    return [np.array(part.numpy() if tf.is_tensor(part) else part) for part in flat]
+
+
+def digest_of(parts: Sequence[np.ndarray]) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(repr(part.shape).encode())
+        digest.update(repr(part.tolist()).encode() if part.dtype == object else part.tobytes())
+    return digest.digest()
+
+
+def same(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> bool:
+    return len(one) == len(other) and all(
+        a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
+        for a, b in zip(one, other, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Run an unmodified script under tfspeed. Importing this package imports no TensorFlow."""

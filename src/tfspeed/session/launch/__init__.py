@@ -1,0 +1,1 @@
+"""`tfspeed launch`: the part that runs the script in each worker."""

@@ -1,0 +1,1 @@
+"""`tfspeed profile`: run a script up to its first training, and measure that."""

@@ -1,0 +1,96 @@
+"""Make a script's own training loop take the steps that a measurement asks for.
+
+The measurement runs in a thread and waits while the loop runs; the loop waits while the measurement does
+anything else. So only one of them is ever at work.
+"""
+
+import contextlib
+import queue
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfspeed.adapters.step_timing import Marker, Stopwatch
+from tfspeed.internals.data import datasets
+from tfspeed.refusal import Refusal
+
+
+@dataclass
+class _Request:
+    batches: Any  # None where the loop makes its own
+    window: float
+    least: int
+    marker: Marker | None
+    steps: int = 0
+    elements: Iterator[Any] | None = None
+    stopwatch: Stopwatch = field(init=False)
+    marked: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+class Handover:
+    def __init__(self, most_steps: int | None = None) -> None:
+        """`most_steps` for one request, where the loop is known to end."""
+        self._most_steps = most_steps
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[float | Refusal] = queue.SimpleQueue()
+        self._current: _Request | None = None
+        self._ended = False
+        self._last_turn = self._left_out = 0.0
+
+    def step(self, batches: Any, window: float, least: int, marker: Marker | None = None) -> float:
+        """For the measurement: the seconds of one step on these batches."""
+        if not self._ended:
+            self._requests.put(_Request(batches, window, least, marker))
+            if not isinstance(answer := self._answers.get(), Refusal):
+                return answer
+            raise answer
+        raise _too_short()
+
+    def turn(self, interrupted: bool = False) -> Any:
+        """For the loop, before each step: its element. `interrupted` if it did more than a step meanwhile."""
+        if (request := self._current) is not None:
+            request.marked.close()
+            if interrupted:
+                self._left_out += time.perf_counter() - self._last_turn
+            elif self._is_answered(request):
+                request = None
+        while True:
+            request = self._current = request or self._next_request()
+            if request.marker is not None:
+                request.marked.enter_context(request.marker(request.steps))
+            self._last_turn = time.perf_counter()
+            try:
+                return None if request.elements is None else next(request.elements)
+            except StopIteration:
+                request.marked.close()
+                self._answer(request, Refusal("no-data", "the input ran out"))
+                request = None
+
+    def end(self) -> None:
+        """The script has ended, and takes no more steps."""
+        self._ended = True
+        self._answers.put(_too_short())
+
+    def _is_answered(self, request: _Request) -> bool:
+        request.steps += 1
+        if request.stopwatch.tick(request.steps) or request.steps == self._most_steps:
+            self._answer(request, request.stopwatch.seconds_per_step())
+            return True
+        return False
+
+    def _answer(self, request: _Request, answer: float | Refusal) -> None:
+        request.elements = self._current = None  # An iterator that lived on would go on reading ahead.
+        self._answers.put(answer)
+
+    def _next_request(self) -> _Request:
+        request = self._requests.get()
+        request.elements = None if request.batches is None else datasets.iterator(request.batches)
+        request.stopwatch = Stopwatch(
+            request.window, request.least, lambda: time.perf_counter() - self._left_out
+        )
+        return request
+
+
+def _too_short() -> Refusal:
+    return Refusal("too-short", "the script ended before enough of its steps could be timed")

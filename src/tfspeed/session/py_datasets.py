@@ -1,0 +1,46 @@
+"""Give Keras a PyDataset with workers in place of the script's, for the length of one call."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.report.record import PipelineRecord
+from tfspeed.settings import Settings
+
+
+def is_py_dataset(value: object) -> bool:
+    return "keras" in sys.modules and sys.modules["keras"].utils.PyDataset in type(value).__mro__
+
+
+@dataclass
+class PyDatasets:
+    # Those left as written, by id and way of reading. A callback may evaluate one after every epoch.
+    _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
+    _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
+    _closers: list[Callable[[], None]] = field(default_factory=list)
+
+    def faster(
+        self, dataset: Any, settings: Settings, reader: AccessPattern, steps: int | None
+    ) -> tuple[Any, PipelineRecord | None]:
+        from tfspeed.autotune.loaders.py_dataset import with_workers
+        from tfspeed.runtime.loaders.with_workers import WithWorkers
+
+        key = (id(dataset), reader, steps)
+        if isinstance(dataset, WithWorkers):
+            return dataset, None
+        if key in self._left:
+            return dataset, self._why_left[key]
+        fast, record = with_workers(dataset, settings, reader, steps)
+        if fast is dataset:
+            self._left[key], self._why_left[key] = dataset, replace(record, search_seconds=0)
+        else:
+            self._closers.append(fast.close)
+        return fast, record
+
+    def take_closers(self) -> list[Callable[[], None]]:
+        """What to call when the call that was just prepared has ended."""
+        closers, self._closers = self._closers, []
+        return closers

@@ -1,0 +1,79 @@
+"""Put this process into a sandbox: an overlay where the system allows one, and otherwise a mirror."""
+
+import atexit
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfspeed.experiment import remembered
+from tfspeed.messages import say
+from tfspeed.session.execute import Program
+from tfspeed.session.sandbox import kept_files, library_files, overlay, write_redirect
+from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.sandbox.outside import Outside
+from tfspeed.session.sandbox.paths import Paths
+
+_REFUSALS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.EXDEV)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    outside: Outside
+    changes: dict[str, str]  # for each folder, the one in which its changed files lie
+    kept: tuple[Kept, ...]
+
+    def keep(self) -> None:
+        """Bring downloads and tfspeed's own files to the real disk. Call it only when they are complete."""
+        self.outside.call(kept_files.bring_out, self.kept, self.changes)
+
+
+def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
+    """Call it before the process has threads. There is no way back."""
+    if sys.platform == "win32":
+        say("this command cannot protect your files on Windows; run it under WSL")
+        raise SystemExit(1)
+    kept = (
+        *kept_files.downloads(),
+        *(Kept.of(sysconfig.get_path(name), "**/__pycache__") for name in ("stdlib", "purelib")),
+        Kept.of(remembered.folder(), replaces=True),
+        *outputs,
+    )
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="tfspeed-", dir=_roomiest_folder()))
+    outside = Outside(scratch)
+    words = (program.target, *program.arguments)
+    changes = None if os.environ.get("TFSPEED_OVERLAY") == "0" else overlay.enter(scratch, words)
+    if changes is None:
+        changes = {"/": write_redirect.enter(scratch)}
+        atexit.register(
+            _explain_refusal, "this system has no overlay for it, so other programs cannot change them"
+        )
+    else:
+        library_files.install(Paths(), scratch)
+        atexit.register(_explain_refusal, "if that is why it failed, set TFSPEED_OVERLAY=0")
+    return Sandbox(outside, changes, kept)
+
+
+def _explain_refusal(advice: str) -> None:
+    """A script that works under `python` may have ended at a write that the sandbox could not take."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, subprocess.CalledProcessError) or any(
+        os.strerror(n) in str(error) for n in _REFUSALS
+    ):
+        say(f"the script ran on a throwaway copy of your files; {advice}")
+
+
+def _roomiest_folder() -> str:
+    """/tmp is often small, and held in memory."""
+    if sys.platform == "darwin" and tempfile.gettempdir().startswith("/var/folders/"):
+        return "/tmp"  # which is on the same disk, and short enough for a socket's path
+    folders = [Path(tempfile.gettempdir())]
+    if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+        folders.append(Path("/var/tmp"))
+    return str(max(folders, key=lambda folder: shutil.disk_usage(folder).free >> 30))

@@ -1,0 +1,58 @@
+"""Where there is no overlay, send this process and its children to a mirror of the disk."""
+
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from tfspeed.session.sandbox import library_files, linux, python_files
+from tfspeed.session.sandbox.mirror import Mirror
+
+# A child that runs Python imports this as it starts, and then the module whose place it has taken.
+_SITECUSTOMIZE = """\
+import os, sys
+sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+try:
+    from tfspeed.session.sandbox.write_redirect import join
+except ImportError:
+    pass
+else:
+    join({scratch!r})
+ours = sys.modules.pop("sitecustomize")
+try:
+    import sitecustomize
+except ImportError:
+    sys.modules["sitecustomize"] = ours
+"""
+_NO_FILES = ("/dev", "/proc", "/sys", "/dev/stdout", "/dev/stderr")
+
+
+def enter(scratch: str) -> str:
+    """Gives the folder that mirrors the root."""
+    mirror = Mirror(scratch)
+    mirror.create()
+    Path(startup := f"{scratch}/startup").mkdir()
+    Path(startup, "sitecustomize.py").write_text(_SITECUSTOMIZE.format(scratch=scratch), encoding="utf-8")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
+    # From here on, native code and other programs find their relative and temporary paths in the mirror.
+    os.chdir(mirror.to_fill(".", 1))
+    temporary = mirror.to_fill(tempfile.gettempdir(), 1)
+    # multiprocessing makes sockets in a folder that it picks once, and their paths must be short.
+    tempfile.tempdir = scratch
+    multiprocessing.util.get_temp_dir()
+    os.environ["TMPDIR"] = tempfile.tempdir = temporary
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            kernels = os.environ.get("CUDA_CACHE_PATH") or os.path.expanduser("~/.nv")
+            linux.write_only_within((scratch, kernels, *_NO_FILES))
+    join(scratch)
+    return mirror.view
+
+
+def join(scratch: str) -> None:
+    mirror = Mirror(scratch)
+    python_files.install(mirror, scratch)
+    # Copies of remote files lie in the view, where graphs look for every absolute path.
+    library_files.install(mirror, f"{mirror.view}/.tfspeed")

@@ -1,0 +1,187 @@
+"""The training step's part in `tfspeed run`: a plan for the first `fit`, and a search in the others.
+
+Imports no TensorFlow.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfspeed.adapters.calls import ModelCall, Participant, Proceed, is_dataset
+from tfspeed.messages import say
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
+from tfspeed.report.record import Decision, Report
+from tfspeed.report.units import duration
+from tfspeed.session import input_optimizer
+from tfspeed.settings import Settings
+from tfspeed.training.plan import plan_file
+from tfspeed.training.plan.settings import Plan
+from tfspeed.training.search import moves
+
+if TYPE_CHECKING:
+    from tfspeed.training.plan.apply import Rewritten
+
+_NEEDS_TUNING = (
+    "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
+)
+
+
+def participants(
+    settings: Settings, plan_path: Path | None = None, price: float | None = None
+) -> tuple[list[Participant], list[Participant]]:
+    """Those before and those after the input's search. Raises ValueError for a faulty plan or price.
+
+    Call it before TensorFlow is imported, since it applies the plan's settings for the process.
+    """
+    checked_price(price)
+    plan = None if plan_path is None else plan_file.read(plan_path)
+    if plan is not None:
+        plan = moves.without(plan, settings.skip)
+        plan.process.apply()
+    written = Written()
+    return [written], [StepOptimizer(settings, written, plan, plan_path, price)]
+
+
+@dataclass(eq=False)
+class Written(Participant):
+    """Holds the `fit` that is under way, as the script wrote it."""
+
+    call: ModelCall | None = None
+
+    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+        outer, self.call = self.call, call
+        try:
+            return proceed(call)
+        finally:
+            self.call = outer
+
+    def rewritten(self, call: ModelCall) -> "Rewritten":
+        from tfspeed.training.plan.apply import Rewritten
+
+        given, fast = self.call and self.call.arguments.get("x"), call.arguments.get("x")
+        histories = vars(given).get(input_optimizer.HISTORY, {}).values() if is_dataset(given) else ()
+        roots = (h.outcome.after for h in histories if h.outcome is not None and h.outcome.dataset is fast)
+        return Rewritten(call, next(roots, None))
+
+
+@dataclass(eq=False)
+class StepOptimizer(Participant):
+    settings: Settings
+    written: Written
+    plan: Plan | None = None
+    plan_path: Path | None = None
+    price: float | None = None
+    _decisions: dict[object, Decision] = field(default_factory=dict)
+    _machine: str | None = None
+    _seconds: float = 0.0
+    _search_seconds: float = 0.0
+    _saved: dict[str, float] = field(default_factory=dict)  # seconds, by the stage of the waterfall
+    _as_planned: bool = True
+
+    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+        if call.method != "fit":
+            return proceed(call)
+        from tfspeed.training import callbacks
+        from tfspeed.training.search import identity
+
+        start, planned = time.perf_counter(), self.plan is not None and call.number == 0
+        try:
+            callbacks.require_usual_fit(call.model, call.arguments)
+            if not (planned or "precision" in self.settings.allow):
+                callbacks.require_single_steps(call.model)
+        except Refusal as refusal:
+            self._note([moves.decision("step", "declined", (refusal.code, str(refusal)), call.place)], call)
+            train = self._as_written
+        else:
+            train = self._planned if planned else self._searched
+        if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
+            say(_NEEDS_TUNING)
+            self._note(
+                [moves.decision("recipe", "declined", ("needs-tuning", _NEEDS_TUNING), call.place)], call
+            )
+        try:
+            return train(call, proceed)
+        finally:
+            self._seconds += time.perf_counter() - start
+            self._machine = self._machine or identity.machine()
+
+    def _note(self, decisions: list[Decision], call: ModelCall) -> None:
+        for decision in decisions:
+            if self.plan is not None and call.number == 0:
+                self._as_planned = False
+                say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
+            self._decisions[decision.rewrite, decision.file, decision.line] = decision
+
+    def _as_written(self, call: ModelCall, proceed: Proceed) -> Any:
+        return proceed(call)
+
+    def _planned(self, call: ModelCall, proceed: Proceed) -> Any:
+        from tfspeed.training.plan.apply import Planned
+        from tfspeed.training.search import identity
+
+        assert self.plan is not None
+        now = {"machine": identity.machine(), "model": identity.training(call.model, call.arguments)}
+        for name, found in now.items():
+            if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
+                self._as_planned = False
+                say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
+        planned = Planned(self.written.rewritten(call), self.plan, lambda d: self._note([d], call))
+        with planned.fitting() as changed:
+            return proceed(changed)
+
+    def _searched(self, call: ModelCall, proceed: Proceed) -> Any:
+        from tfspeed.training.search.in_fit import InFitTuner
+        from tfspeed.training.step.driver import driven
+
+        live = InFitTuner(call, self.settings)
+        try:
+            with driven(call, live) as changed:
+                return proceed(changed)
+        finally:
+            live.finish()
+            self._note(live.decisions, call)
+            self._search_seconds += live.search_seconds
+            for stage, seconds in live.seconds_saved().items():
+                self._saved[stage] = self._saved.get(stage, 0.0) + seconds
+
+    def contribute(self, report: Report) -> Report:
+        if self._machine is None:
+            if self.plan is not None:
+                say("warning: the script called no `fit`, so only the plan's [process] was applied")
+            return report
+        part = Training(self._machine, seconds=self._seconds)
+        if self.plan is not None:
+            part = replace(part, plan=str(self.plan_path), changes=self.plan.changes())
+            if self._as_planned:
+                part = replace(
+                    part,
+                    waterfall=tuple(WaterfallStage(*stage) for stage in self.plan.measured.waterfall()),
+                    basis=f"As measured by the tuning. This run trained for {duration(self._seconds)}.",
+                    tuning_seconds=self.plan.measured.tuning or None,
+                )
+        elif self._saved:
+            part = replace(
+                part,
+                waterfall=self._estimated_waterfall(report),
+                basis="The last is measured, with the search. The others are estimated from the trials.",
+                tuning_seconds=self._search_seconds,
+            )
+        parts = [part.accounted(self.price)] if self.plan or self._saved or self.price is not None else []
+        return report.adding(*parts, decisions=self._decisions.values())
+
+    def _estimated_waterfall(self, report: Report) -> tuple[WaterfallStage, ...]:
+        left = self._seconds - self._search_seconds + sum(self._saved.values())
+        # As written, the training cannot have been faster than its input alone.
+        reading = sum((r.elements or 0) * (r.seconds_before or 0) for r in report.pipelines if r.use == "fit")
+        stages = (
+            [WaterfallStage("as written", reading), WaterfallStage("input", left)]
+            if reading > left
+            else [WaterfallStage("as written", left)]
+        )
+        left += self._search_seconds
+        for name in ("step settings", "precision"):
+            if name in self._saved:
+                stages.append(WaterfallStage(name, left := left - self._saved[name]))
+        return tuple(stages)

@@ -1,0 +1,167 @@
+"""Lead trials in fresh processes. One that crashes, hangs or runs out of memory is a result."""
+
+import collections
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import psutil
+
+from tfspeed.experiment.budget import Budget, OutOfTime
+from tfspeed.machine.groups import Group
+from tfspeed.machine.processes import descendants
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import PipelineRecord
+from tfspeed.session.execute import Program
+from tfspeed.settings import Settings
+from tfspeed.training.plan.settings import Process
+
+# The best so far and its challenger.
+_MOST_ALIVE = 2
+# A trial has hung after this long, or after so many times the script's own start if that is longer.
+_LEAST_PATIENCE, _PATIENCE_IN_STARTS = 60.0, 8
+_SECONDS_PAST_THE_BUDGET = 2.0
+_LINES_SHOWN = 20
+# Not by -m, with which a module in the script's folder could take the place of one of ours.
+_ENTRY = "import sys; sys.path[0] = {!r}; from tfspeed.session.tune.trial_server import main; main()"
+
+
+class _Worker:
+    def __init__(self, program: Program, settings: Settings, process: Process, log: BinaryIO) -> None:
+        environment = {
+            # Two trials share the accelerator.
+            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+            # A script's window must not wait to be closed.
+            "MPLBACKEND": "agg",
+            **os.environ,
+            **process.environment(),
+        }
+        command = [sys.executable, "-c", _ENTRY.format(sys.path[0])]
+        self._group = Group(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        self._child = self._group.leader
+        self._answers: queue.Queue[Any] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.send((program, settings))
+
+    def _listen(self) -> None:
+        assert self._child.stdout is not None
+        with contextlib.suppress(EOFError, pickle.UnpicklingError), self._child.stdout as stream:
+            while True:
+                self._answers.put(pickle.load(stream))
+
+    def send(self, request: object) -> None:
+        assert self._child.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `receive` tells why
+            pickle.dump(request, self._child.stdin)
+            self._child.stdin.flush()
+
+    def receive(self, seconds: float) -> tuple[str, Any]:
+        """Raises TimeoutError, or Refusal if the process has ended."""
+        budget = Budget(seconds)
+        while budget.left > 0:
+            # Its own children may keep the pipe open, so the pipe's end does not tell.
+            code = self._child.poll()
+            with contextlib.suppress(queue.Empty):
+                return self._answers.get(timeout=0.2)
+            if code is not None and code == -getattr(signal, "SIGKILL", 0) != 0:
+                raise Refusal("out-of-memory", "its process was killed, as happens when memory runs out")
+            if code == 0:
+                raise Refusal("no-training", "the script ended without calling a Keras model's `fit`")
+            if code is not None:
+                raise Refusal("crashed", f"its process ended with exit code {code}")
+        raise TimeoutError
+
+    def end(self) -> None:
+        # A descendant may have left the group.
+        with contextlib.suppress(psutil.Error):
+            for child in descendants(psutil.Process(self._child.pid)) if self._child.poll() is None else ():
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        self._group.kill()
+        assert self._child.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._child.stdin.close()
+
+
+class TrialClient:
+    def __init__(self, program: Program, settings: Settings, budget: Budget) -> None:
+        self.pipelines: tuple[PipelineRecord, ...] = ()
+        self._program, self._settings, self._budget = program, settings, budget
+        self._workers: collections.OrderedDict[Process, _Worker] = collections.OrderedDict()
+        self._patience: float | None = None
+        self._log: BinaryIO | None = None  # of the latest process
+
+    def ask(self, process: Process, method: str, *arguments: Any) -> Any:
+        """An Ask. Raises Refusal or OutOfTime."""
+        if process not in self._workers:
+            self._start(process)
+        self._workers.move_to_end(process)
+        self._workers[process].send((method, *arguments))
+        return self._result(process)
+
+    def _start(self, process: Process) -> None:
+        while len(self._workers) >= _MOST_ALIVE:
+            self._workers.popitem(last=False)[1].end()
+        self._close_log()
+        # It has no name, so not even a kill leaves it behind.
+        start, self._log = time.perf_counter(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._workers[process] = _Worker(self._program, self._settings, process, self._log)
+        records = self._result(process, starting=True)
+        if self._patience is None:
+            self.pipelines = records
+            self._patience = max(_LEAST_PATIENCE, _PATIENCE_IN_STARTS * (time.perf_counter() - start))
+
+    def _result(self, process: Process, starting: bool = False) -> Any:
+        value: Any
+        kind, value, in_order = "working", None, False
+        try:
+            while kind == "working":
+                left = self._budget.left + _SECONDS_PAST_THE_BUDGET
+                kind, value = self._workers[process].receive(min(left, self._patience or left))
+            in_order = kind == "result" or not starting
+        except TimeoutError:
+            if self._budget.left <= 0:
+                raise OutOfTime from None
+            raise Refusal("hung", f"its process gave no answer for {self._patience:.0f} s") from None
+        finally:
+            if not in_order:
+                self._workers.pop(process).end()
+        if kind == "out-of-time":
+            raise OutOfTime
+        if kind == "rejected":
+            raise Refusal(*value)
+        return value
+
+    def last_output(self) -> str:
+        """The end of what the script last printed."""
+        if self._log is None:
+            return ""
+        self._log.seek(0)
+        return "\n".join(self._log.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:])
+
+    def _close_log(self) -> None:
+        if self._log is not None:
+            self._log.close()
+
+    def end(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].end()
+        self._close_log()
+
+
+@contextlib.contextmanager
+def trials_of(program: Program, settings: Settings, budget: Budget) -> Iterator[TrialClient]:
+    trials = TrialClient(program, settings, budget)
+    try:
+        yield trials
+    finally:
+        trials.end()

@@ -1,0 +1,163 @@
+"""A process for trials: it runs the script up to its first `fit`, and then answers requests.
+
+Requests and answers are pickles on its standard input and output, which the script does not get.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+from tfspeed.adapters.calls import ModelCall, Participant, Proceed
+from tfspeed.experiment.budget import OutOfTime
+from tfspeed.internals.imports import after_import
+from tfspeed.internals.patches import patch
+from tfspeed.machine.groups import die_with_parent
+from tfspeed.refusal import Refusal
+from tfspeed.report.outputs import Outputs
+from tfspeed.report.record import PipelineRecord
+from tfspeed.session import session
+from tfspeed.session.execute import execute
+from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.observer import Observer, Original
+from tfspeed.session.sandbox.enter import Sandbox, enter
+from tfspeed.session.step_optimizer import Written
+from tfspeed.training.search import moves
+
+_SECONDS_BETWEEN_SIGNS = 1.0
+
+
+@dataclass(eq=False)
+class _Server(Participant):
+    written: Written
+    requests: "queue.Queue[Any]"
+    answers: BinaryIO
+    sandbox: Sandbox
+    pipelines: Callable[[], Sequence[PipelineRecord]] = tuple
+    _last_answer: float = 0.0
+
+    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+        if call.method != "fit":
+            return proceed(call)
+        try:
+            self._serve(call)
+        except Exception as error:  # noqa: BLE001  The script must not go on, and train.
+            self.answer(_failure(error))
+        finally:
+            _end()
+
+    def _serve(self, call: ModelCall) -> NoReturn:
+        from tfspeed.training.search.bench import bench_for
+
+        assert self.written.call is not None
+        given = self.written.rewritten(call)
+        self.sandbox.keep()
+        with bench_for(given, self.written.call.arguments, borrows=False, clock=self._clock) as bench:
+            self.answer(("result", tuple(self.pipelines())))
+            while True:
+                request = self.requests.get()
+                try:
+                    self.answer(("result", bench.answer(*request)))
+                except Exception as error:  # noqa: BLE001  A candidate's failure is a result.
+                    self.answer(_failure(error))
+
+    def _clock(self) -> float:
+        """A long trial looks at it between its steps, which shows that it has not hung."""
+        if time.perf_counter() - self._last_answer > _SECONDS_BETWEEN_SIGNS:
+            self.answer(("working", None))
+        return time.perf_counter()
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.sandbox.keep()
+        self.answer(("rejected", ("no-training", reason)))
+        _end()
+
+    def answer(self, answer: tuple[str, Any]) -> None:
+        self._last_answer = time.perf_counter()
+        pickle.dump(answer, self.answers)
+        self.answers.flush()
+
+
+class _Guard(Observer):
+    """A loop of the script's own would train to its end, and never come to a trial."""
+
+    def __init__(self, server: _Server) -> None:
+        super().__init__(quiet=True)
+        self._server = server
+
+    def updating(self, original: Original, *args: Any, **kwargs: Any) -> NoReturn:
+        self._server.refuse("the script trains in a loop of its own, not by `fit`")
+
+    def watch_keras_2(self) -> None:
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            self._server.refuse("the script trains with Keras 2 (tf_keras), and tuning needs Keras 3")
+
+        keras = sys.modules["tf_keras"]
+        patch(keras.Model, "fit", refuse)
+        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer):
+            patch(optimizer, "apply_gradients", refuse)
+
+
+def _failure(error: Exception) -> tuple[str, Any]:
+    if isinstance(error, OutOfTime):
+        return "out-of-time", None
+    if isinstance(error, Refusal):
+        return "rejected", (error.code, str(error))
+    traceback.print_exc()
+    return "rejected", moves.failure(error)
+
+
+def _end() -> NoReturn:
+    """Without the script's `finally` blocks and exit handlers, which might upload the untrained model."""
+    os._exit(0)
+
+
+def _listen(stream: BinaryIO, requests: "queue.Queue[Any]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        _end()  # the search has gone
+
+
+def main() -> None:
+    die_with_parent()
+    stream = os.fdopen(os.dup(0), "rb")
+    program, settings = pickle.load(stream)
+    sandbox = enter(program)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if sys.platform == "linux":
+        # If memory runs out, the kernel is to end this process and no other.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    requests: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
+    written = Written()
+    server = _Server(written, requests, answers, sandbox)
+    guard = _Guard(server)
+    after_import("tf_keras", guard.watch_keras_2)
+
+    def start() -> None:
+        chain = session.start(
+            settings,
+            Outputs(quiet=True),
+            before_input=[written],
+            after_input=[server],
+            observer=guard,
+        ).chain
+        [uses] = (
+            participant for participant in chain.participants if isinstance(participant, InputOptimizer)
+        )
+        server.pipelines = lambda: uses.records
+
+    execute(program, start)

@@ -1,0 +1,1 @@
+"""A plan holds what `tfspeed tune` decided."""

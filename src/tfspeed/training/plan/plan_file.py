@@ -1,0 +1,171 @@
+"""The plan as a commented TOML file that people edit. It is a stored format. Imports no TensorFlow."""
+
+import difflib
+import math
+import os
+import shutil
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any
+
+from tfspeed.atomic import replacing
+from tfspeed.training.plan.settings import Plan
+
+FORMAT_VERSION = 1
+_MOST_BYTES = 1 << 20
+_AUTO = "auto"  # TOML has no None
+_HEADER = (
+    "Training settings measured by `tfspeed tune`. Apply them with `tfspeed run --plan FILE SCRIPT`.",
+    "Edit freely: a key that is left out stays as the script has it.",
+)
+_SECTIONS = {
+    "process": "For the whole process. They leave results the same up to float rounding.",
+    "step": "For the script's first `fit`. Only the precision changes results.",
+    "recipe": "For the script's first `fit`. These change what is learnt, and are judged by validation.",
+    "tuned_for": "`tfspeed run` warns if the machine or the model is another.",
+    "measured": "For the report only. Editing the settings above makes these stale.",
+}
+
+
+def require_replaceable(path: Path) -> None:
+    """Raises ValueError unless a plan can be written there, at the loss of nothing but another plan."""
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder {path.parent} does not exist")
+    if path.exists():
+        _require_plan(path)
+        _require_plan(earlier(path))
+
+
+def earlier(path: str | os.PathLike[str]) -> Path:
+    """Where a plan is kept when another takes its place."""
+    return Path(f"{path}.old")
+
+
+def _require_plan(path: Path) -> None:
+    if path.is_file():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(_MOST_BYTES)
+        if not start.strip() or _HEADER[0] in start:
+            return
+    if path.exists():
+        try:
+            read(path)
+        except ValueError:
+            raise ValueError(f"{path} exists and is not a plan; name another file") from None
+
+
+def write(plan: Plan, path: str | os.PathLike[str]) -> None:
+    """An earlier file, which may have been edited, is kept as NAME.old."""
+    import tomlkit
+
+    document = tomlkit.document()
+    for line in _HEADER:
+        document.add(tomlkit.comment(line))
+    document.add("version", FORMAT_VERSION)
+    for name, remark in _SECTIONS.items():
+        section, table = getattr(plan, name), tomlkit.table()
+        table.add(tomlkit.comment(remark))
+        for key in fields(section):
+            value = getattr(section, key.name)
+            item = tomlkit.item(_AUTO if value is None else value)
+            if meaning := key.metadata["meaning"]:
+                has_words = key.metadata["choices"] or key.default is None
+                item.comment(f"{meaning}: {_expected(key)}" if has_words else meaning)
+            table.add(key.name, item)
+        document.add(name, table)
+    with replacing(path) as partial:
+        partial.write_text(tomlkit.dumps(document), encoding="utf-8")
+        if os.path.isfile(path):
+            with replacing(earlier(path), like=path) as kept:
+                shutil.copyfile(path, kept)
+
+
+def read(path: str | os.PathLike[str]) -> Plan:
+    """Raises ValueError, with a message for the person who edited the file."""
+    try:
+        if os.path.getsize(path) > _MOST_BYTES:
+            raise ValueError("it is too large to be a plan")
+        return _plan(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise ValueError(f"cannot read the plan {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"the plan {path} is not UTF-8 text; save it as that") from None
+    except ValueError as error:
+        raise ValueError(f"the plan {path} is faulty: {error}") from None
+
+
+def _plan(document: Mapping[str, Any]) -> Plan:
+    given = _normalized(document)
+    version = given.pop("version", None)
+    if type(version) is not int or version < 1:
+        raise ValueError(f"it must start with `version = {FORMAT_VERSION}`")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"version {version} was written by a newer tfspeed; upgrade, or tune again")
+    sections = {}
+    for name, table in given.items():
+        _require_known(name, _SECTIONS, "at the top")
+        if not isinstance(table, dict):
+            raise ValueError(f"{name} must be a section, written [{name}]")
+        kind = type(getattr(Plan(), name))
+        keys, values = {key.name: key for key in fields(kind)}, _normalized(table)
+        for key in values:
+            _require_known(key, keys, f"in [{name}]")
+        sections[name] = kind(**{key: _value(keys[key], value) for key, value in values.items()})
+    return _consistent(Plan(**sections))
+
+
+def _normalized(table: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for written, value in table.items():
+        if (name := written.strip().lower().replace("-", "_")) in found:
+            raise ValueError(f"{name} is given twice")
+        found[name] = value
+    return found
+
+
+def _require_known(name: str, known: Collection[str], where: str) -> None:
+    if name in known:
+        return
+    if home := next((s for s in _SECTIONS if name in vars(getattr(Plan(), s))), None):
+        raise ValueError(f"{name} belongs in [{home}], not {where}")
+    close = difflib.get_close_matches(name, known, 1)
+    hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+    raise ValueError(f"there is no {name!r} {where}; {hint}")
+
+
+def _value(key: Field[Any], given: Any) -> Any:
+    kind: Any = bool if key.default is None else type(key.default)
+    word = given.strip().lower().removeprefix("mixed_").replace("_", "-") if isinstance(given, str) else None
+    if key.default is None and word == _AUTO:
+        return None
+    if key.metadata["choices"]:
+        if word in key.metadata["choices"]:
+            return word
+    elif kind in (bool, str):
+        if type(given) is kind:
+            return given
+    elif type(given) in (int, kind) and key.metadata["least"] <= given <= min(key.metadata["most"], 1e18):
+        return kind(given)
+    raise ValueError(f"{key.name} must be {_expected(key)}, not {given!r}")
+
+
+def _expected(key: Field[Any]) -> str:
+    if choices := [f'"{choice}"' for choice in key.metadata["choices"]]:
+        return f"{', '.join(choices[:-1])} or {choices[-1]}"
+    if key.default is None:
+        return f'true, false or "{_AUTO}"'
+    if isinstance(key.default, bool | str):
+        return "true or false" if isinstance(key.default, bool) else "text in quotes"
+    least, most = key.metadata["least"], key.metadata["most"]
+    noun = "a whole number" if isinstance(key.default, int) else "a number"
+    return f"{noun} from {least}" + (f" to {most}" if math.isfinite(most) else " up")
+
+
+def _consistent(plan: Plan) -> Plan:
+    if plan.step.arrays and plan.step.steps_per_execution == 1:
+        raise ValueError("arrays = true needs steps_per_execution above 1")
+    if plan.recipe.optimizer != "script" and not plan.recipe.learning_rate:
+        raise ValueError(f'optimizer = "{plan.recipe.optimizer}" needs a learning_rate of its own')
+    return plan

@@ -1,0 +1,112 @@
+"""What a tuning decides. Each default means "as the script has it". Imports no TensorFlow."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_PLAN = "tfspeed.toml"
+DEFAULT_TUNING_BUDGET = 1800.0
+
+
+def _key(default: Any, meaning: str, *choices: str, least: float = 0, most: float = float("inf")) -> Any:
+    """A key of the plan file, with its comment and the values that it may have."""
+    return field(
+        default=default, metadata={"meaning": meaning, "choices": choices, "least": least, "most": most}
+    )
+
+
+@dataclass(frozen=True)
+class Process:
+    """Fixed once TensorFlow has started."""
+
+    intra_op_threads: int = _key(0, "threads inside one op; 0 leaves it to TensorFlow", most=4096)
+    inter_op_threads: int = _key(0, "ops that run at once; 0 leaves it to TensorFlow", most=4096)
+    onednn: bool | None = _key(None, "oneDNN's CPU kernels")
+
+    def environment(self) -> Mapping[str, str]:
+        values = {
+            "TF_NUM_INTRAOP_THREADS": self.intra_op_threads or None,
+            "TF_NUM_INTEROP_THREADS": self.inter_op_threads or None,
+            "TF_ENABLE_ONEDNN_OPTS": self.onednn,
+        }
+        return {name: str(int(value)) for name, value in values.items() if value is not None}
+
+    def apply(self) -> None:
+        os.environ.update(self.environment())
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    input_threads: int = _key(0, "the pipeline's own threads; 0 shares TensorFlow's", most=4096)
+    steps_per_execution: int = _key(1, "steps between returns to Python", least=1, most=100_000)
+    arrays: bool = _key(False, "gather the batches of NumPy inputs inside those steps")
+    xla: bool | None = _key(None, "compile the train step")
+    augment_on_device: bool = _key(False, "run the pipeline's last batched maps in the train step")
+    precision: str = _key("float32", "of the train step", "float32", "bfloat16", "float16")
+
+    @property
+    def changes_function(self) -> bool:
+        return self != StepSettings(input_threads=self.input_threads)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    batch_size: int = _key(0, "0 keeps the script's", most=1 << 24)
+    epochs: int = _key(0, "at most this many; 0 keeps the script's")
+    schedule: str = _key("script", "of the learning rate", "script", "warm-up", "one-cycle")
+    learning_rate: float = _key(0.0, "the schedule's peak; 0 scales the script's with the batch")
+    optimizer: str = _key("script", "the others have layer-wise rates", "script", "lamb", "lars")
+    resize_from: float = _key(1.0, "the first epoch's share of the images' sides", least=0.05, most=1)
+    sample_from: float = _key(1.0, "the first epoch's share of the batches", least=0.01, most=1)
+    augment_from: float = _key(1.0, "the first epoch's share of batches that the model augments", most=1)
+
+    @property
+    def changes_rates(self) -> bool:
+        """Whether a schedule of the script's own would be overridden, or would no longer fit."""
+        return self != self.without_rates()
+
+    def without_rates(self) -> "Recipe":
+        return Recipe(epochs=self.epochs, resize_from=self.resize_from, augment_from=self.augment_from)
+
+
+@dataclass(frozen=True)
+class Origin:
+    machine: str = _key("", "")
+    model: str = _key("", "")
+    batch_size: int = _key(0, "as written")
+    batches: int = _key(0, "in an epoch as written; 0 if not known")
+
+
+@dataclass(frozen=True)
+class MeasuredTimes:
+    """The training's time after each kind of change; 0 where there was none."""
+
+    as_written: float = _key(0.0, "seconds of training")
+    input: float = _key(0.0, "with the pipeline rewritten")
+    step_settings: float = _key(0.0, "and with the settings of the process and the step")
+    precision: float = _key(0.0, "and with the precision")
+    recipe: float = _key(0.0, "and with the recipe")
+    tuning: float = _key(0.0, "seconds that the search took")
+
+    def waterfall(self) -> tuple[tuple[str, float], ...]:
+        stages = (name for name in vars(self) if name != "tuning")
+        return tuple((name.replace("_", " "), getattr(self, name)) for name in stages if getattr(self, name))
+
+
+@dataclass(frozen=True)
+class Plan:
+    process: Process = Process()
+    step: StepSettings = StepSettings()
+    recipe: Recipe = Recipe()
+    tuned_for: Origin = Origin()
+    measured: MeasuredTimes = MeasuredTimes()
+
+    def changes(self) -> tuple[str, ...]:
+        """Each setting that is not at its default, as "name = value"."""
+        return tuple(
+            f"{name} = {str(value).lower()}"
+            for section in (self.process, self.step, self.recipe)
+            for name, value in vars(section).items()
+            if value != getattr(type(section)(), name)
+        )

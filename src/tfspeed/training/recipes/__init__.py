@@ -1,0 +1,1 @@
+"""Recipes change what is trained, to reach the same validation score sooner."""

@@ -1,0 +1,107 @@
+"""Learning rates for a larger batch: scaling, warm-up, one cycle, and layer-wise optimizers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.internals.keras import training as internals
+from tfspeed.refusal import Refusal
+from tfspeed.training.step.changes import TrainStep, swapped
+
+_SHARE_TO_RISE = {"warm-up": 0.1, "one-cycle": 0.25}
+_FIRST_SHARE_OF_PEAK = 0.04
+_KEPT_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
+
+
+def _core(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def is_adaptive(optimizer: keras.Optimizer) -> bool:
+    return not isinstance(_core(optimizer), keras.optimizers.SGD)
+
+
+def scaling(optimizer: keras.Optimizer, growth: float) -> float:
+    """Of the rate, for a batch `growth` times as large: in proportion for SGD, and by the root otherwise."""
+    return math.sqrt(growth) if is_adaptive(optimizer) else growth
+
+
+def share_of_peak(schedule: str, progress: Any) -> tf.Tensor:
+    """`progress` runs from 0 to 1 over the whole training."""
+    if schedule not in _SHARE_TO_RISE:
+        return tf.constant(1.0)
+    rise = _SHARE_TO_RISE[schedule]
+    rising = _FIRST_SHARE_OF_PEAK + (1 - _FIRST_SHARE_OF_PEAK) * progress / rise
+    falling = (1 - progress) / (1 - rise) if schedule == "one-cycle" else 1.0
+    return tf.maximum(tf.minimum(rising, falling), 0.0)
+
+
+class Scheduled:
+    """A Change. The optimizer's own learning rate is never written."""
+
+    def __init__(self, model: keras.Model, schedule: str, peak: float) -> None:
+        self._model, self._schedule, self._peak = model, schedule, peak
+        self._place = tf.Variable([0.0, 1.0], dtype=tf.float64, trainable=False)
+
+    def stand_at(self, step: int, steps: int) -> None:
+        self._place.assign([step, steps])
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        taken, steps = tf.unstack(self._place)
+        rate = self._peak * share_of_peak(self._schedule, tf.cast(taken / steps, tf.float32))
+        self._place.assign_add([1.0, 0.0])
+        with internals.with_rate(self._model.optimizer, rate):
+            return step(batch)
+
+
+class Lars(keras.optimizers.SGD):
+    """SGD in which each layer's step is in proportion to its weights (You, Gitman and Ginsburg, 2017)."""
+
+    _TRUST = 0.001
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        gradient = tf.convert_to_tensor(gradient)
+        # Biases and normalizations start at zero or one, so their size says nothing of their scale.
+        weights = tf.norm(variable) if len(variable.shape) > 1 else tf.zeros((), gradient.dtype)
+        ratio = tf.math.divide_no_nan(weights, tf.norm(gradient))
+        super().update_step(gradient * self._TRUST * tf.where(ratio > 0, ratio, 1), variable, learning_rate)
+
+
+def require_replaceable(optimizer: keras.Optimizer) -> None:
+    """Raises Refusal."""
+    core = _core(optimizer)
+    for has, what in (
+        (core.use_ema, "keeps a moving average of the weights"),
+        (core.gradient_accumulation_steps, "accumulates gradients"),
+        (internals.spares_some_from_decay(core), "spares some weights from decay"),
+    ):
+        if has:
+            raise Refusal("own-optimizer", f"the script's optimizer {what}, which another would not")
+
+
+@dataclass(eq=False)
+class LayerWise:
+    """A Change: another optimizer takes the steps, and the script's own is left as it was."""
+
+    model: keras.Model
+    optimizer: keras.Optimizer
+
+    @classmethod
+    def of(cls, model: keras.Model, name: str) -> "LayerWise":
+        """Raises Refusal."""
+        require_replaceable(model.optimizer)
+        written = _core(model.optimizer)
+        settings = {key: getattr(written, key) for key in _KEPT_SETTINGS}
+        if name == "lamb":
+            optimizer = keras.optimizers.Lamb(**settings)
+        else:
+            optimizer = Lars(momentum=getattr(written, "momentum", 0) or 0.9, **settings)
+        wrapped = written is not model.optimizer
+        return cls(model, keras.optimizers.LossScaleOptimizer(optimizer) if wrapped else optimizer)
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        with swapped(self.model, optimizer=self.optimizer):
+            return step(batch)

@@ -1,0 +1,228 @@
+"""Search for a recipe that reaches the validation target sooner. Imports no TensorFlow."""
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tfspeed.experiment import engine
+from tfspeed.experiment.budget import Budget, OutOfTime
+from tfspeed.experiment.engine import Move, Sampler, Trial
+from tfspeed.experiment.statistics import WORTHWHILE_GAIN
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
+from tfspeed.training.plan.settings import Plan, Recipe
+from tfspeed.training.recipes.target import Target, Wish
+from tfspeed.training.search.job import Ask, Run, TuningJob
+
+SEEDS, _LEAST_SEEDS, _MOST_SEEDS = 3, 2, 5
+# Each "one-cycle" tries another length or batch size, by what the earlier ones have shown.
+_MOVES = (
+    *["one-cycle"] * 4,
+    "batch-size",
+    "layer-wise",
+    "fewer-epochs",
+    "progressive-resizing",
+    "progressive-sampling",
+    "progressive-augmentation",
+)
+_OF_RATES = ("one-cycle", "batch-size", "layer-wise", "progressive-sampling")
+# Of the budget that is left. The first training as written must leave room for three short ones.
+_SHARE_FOR_ONE_BASELINE, _SHARE_FOR_MORE_BASELINES, _SHARE_FOR_BATCH_SIZES = 0.5, 0.25, 0.05
+_LEAST_STEPS = 200  # that a larger batch must leave to the script's epochs
+_VERY_LARGE_BATCH = 1024
+_TOWARDS_LOWEST = 2 / 3  # where the peak lies from the steepest descent to the lowest loss, on a log scale
+_CLEAR_GAIN = 1.5  # of the slowest training over the baseline's fastest
+
+
+@dataclass
+class Recipes:
+    """A Subject whose versions differ from `start` only in their recipe."""
+
+    ask: Ask
+    job: TuningJob
+    start: Plan
+    wish: Wish
+    budget: Budget
+    expected_seconds: float  # of a training by `start`
+    target: Target | None = None
+    runs: dict[Recipe, list[Run]] = field(default_factory=dict)
+    batch_sweep: BatchSweep | None = None
+    rate_sweeps: dict[tuple[int, str], RateSweep] = field(default_factory=dict)
+    _cycles: dict[tuple[int, int], Recipe] = field(default_factory=dict)  # by batch size and epochs
+    _too_slow: set[Recipe] = field(default_factory=set)
+    _best: Recipe = Recipe()  # noqa: RUF009  It is frozen.
+
+    def trials(self) -> Iterator[Trial[Plan]]:
+        """Raises Refusal where no recipe can be judged."""
+        if obstacle := self.job.facts.obstacles.get("recipe"):
+            raise Refusal(*obstacle)
+        self._train_as_written()
+        # Trainings look at the budget themselves, so those that have ended still count when it is spent.
+        for trial in engine.improve(self, self.start, [Move(name) for name in _MOVES], Budget(math.inf)):
+            if trial.kept and trial.candidate is not None:
+                self._best = trial.candidate.recipe
+            yield trial
+
+    def seconds(self, recipe: Recipe) -> float:
+        runs = self.runs.get(recipe)
+        return statistics.fmean(run.seconds for run in runs) if runs else self.expected_seconds
+
+    def _train_as_written(self) -> None:
+        if self.expected_seconds > _SHARE_FOR_ONE_BASELINE * self.budget.left:
+            if self.wish.value is None:
+                needed = self.budget.spent + self.expected_seconds / _SHARE_FOR_ONE_BASELINE
+                reason = f"it takes whole trainings; give --budget {needed * 1.5:.0f} or more, or a --target"
+                raise Refusal("out-of-time", reason)
+            return
+        allowed = _SHARE_FOR_MORE_BASELINES * self.budget.left
+        runs = [self._train(Recipe())]
+        while len(runs) < SEEDS and (len(runs) + 1) * runs[0].seconds < allowed:
+            runs.append(self._train(Recipe()))
+        self.target = Target.of(self.wish, [run.final for run in runs])
+
+    def _train(self, recipe: Recipe, longest: float = math.inf) -> Run:
+        runs, plan = self.runs.setdefault(recipe, []), replace(self.start, recipe=recipe)
+        try:
+            runs.append(self._ask("train", plan, len(runs), min(longest, self.budget.left)))
+        except OutOfTime:
+            self.budget.check()
+            self._too_slow.add(recipe)
+            raise Refusal("not-faster", f"it had not ended after {longest:.1f} s") from None
+        return runs[-1]
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self.ask(self.start.process, method, *arguments)
+
+    def apply(self, move: str, version: Plan) -> Plan | None:
+        self.budget.check()
+        obstacles = self.job.facts.obstacles
+        if obstacle := obstacles.get(move) or (move in _OF_RATES and obstacles.get("rates")):
+            raise Refusal(*obstacle)
+        best = version.recipe
+        several = (best.epochs or self.job.epochs) > 1
+        recipe = {
+            "one-cycle": self._one_cycle,
+            "batch-size": lambda: self._larger_batch(best),
+            "layer-wise": lambda: self._layer_wise(best),
+            "fewer-epochs": lambda: self._fewer_epochs(best),
+            "progressive-resizing": lambda: replace(best, resize_from=0.5) if several else None,
+            "progressive-sampling": lambda: replace(best, sample_from=0.5) if several else None,
+            "progressive-augmentation": lambda: replace(best, augment_from=0.0) if several else None,
+        }[move]()
+        return None if recipe is None or recipe in self.runs else replace(version, recipe=recipe)
+
+    @functools.cached_property
+    def _fastest_batch(self) -> int:
+        own = self.job.batch_size
+        if "batch-size" in self.job.facts.obstacles:
+            return own
+        largest = own * max(self.job.steps // _LEAST_STEPS, 1)
+        # A pipeline's batches are joined, and arrays can be cut anywhere.
+        first = 2 * own if self.job.facts.is_dataset else max(1 << own.bit_length(), 8)
+        sizes = itertools.takewhile(lambda size: size <= largest, (first << n for n in itertools.count()))
+        try:
+            seconds = _SHARE_FOR_BATCH_SIZES * self.budget.left
+            self.batch_sweep = self._ask("batch_sizes", self.start.step, [own, *sizes], seconds)
+        except Refusal:
+            return own
+        return self.batch_sweep.suggestion
+
+    def _with_batch(self, size: int, **settings: Any) -> Recipe:
+        return Recipe(batch_size=0 if size == self.job.batch_size else size, **settings)
+
+    def _with_peak(self, recipe: Recipe) -> Recipe:
+        """A cycle may peak above the steepest descent, as long as it stays clear of divergence."""
+        key = (recipe.batch_size, recipe.optimizer)
+        if key not in self.rate_sweeps:
+            self.rate_sweeps[key] = self._ask("rates", recipe, self.budget.left)
+        sweep = self.rate_sweeps[key]
+        if sweep.suggestion is None or sweep.lowest_at is None:
+            raise Refusal("no-rate", "in the sweep of learning rates, the loss fell at none")
+        peak = sweep.suggestion * (sweep.lowest_at / sweep.suggestion) ** _TOWARDS_LOWEST
+        return replace(recipe, learning_rate=float(f"{peak:.2g}"))
+
+    def _one_cycle(self) -> Recipe | None:
+        if not self.job.origin.batches:
+            raise Refusal("unknown-length", "a schedule needs the input's length; give fit steps_per_epoch")
+        if (attempt := self._next_cycle()) is None or attempt in self._cycles:
+            return None
+        self._cycles[attempt] = self._with_batch(attempt[0], epochs=attempt[1], schedule="one-cycle")
+        self._cycles[attempt] = self._with_peak(self._cycles[attempt])
+        return self._cycles[attempt]
+
+    def _next_cycle(self) -> tuple[int, int] | None:
+        """A third of the epochs first. Then fewer after a success; after a miss, more steps."""
+        written = self.runs.get(Recipe())
+        most = len(written[0].epochs) if written else self.job.epochs
+        if not self._cycles:
+            return self._fastest_batch, math.ceil(most / 3)
+        size, epochs = next(reversed(self._cycles))
+        if self._best.schedule == "one-cycle":
+            fewer = epochs * 2 // 3
+            return (size, fewer) if self._cycles[size, epochs] == self._best and fewer else None
+        if self._cycles[size, epochs] in self._too_slow:
+            return None
+        if size >= 8 * self.job.batch_size:
+            return size // 4, epochs
+        return size, min(math.ceil(epochs * 1.3), most)
+
+    def _larger_batch(self, best: Recipe) -> Recipe | None:
+        if best != Recipe() or self._fastest_batch == self.job.batch_size:
+            return None
+        return self._with_batch(self._fastest_batch, schedule="warm-up")
+
+    def _layer_wise(self, best: Recipe) -> Recipe | None:
+        """Only where a very large batch is faster, and the script's optimizer has failed with it."""
+        size = self._fastest_batch
+        if size < _VERY_LARGE_BATCH or size in (best.batch_size, self.job.batch_size):
+            return None
+        optimizer = "lamb" if self.job.adaptive else "lars"
+        return self._with_peak(Recipe(size, best.epochs, "one-cycle", optimizer=optimizer))
+
+    def _fewer_epochs(self, best: Recipe) -> Recipe | None:
+        """Where the script as written reaches the target early."""
+        if best != Recipe() or self.target is None or not (runs := self.runs.get(best)):
+            return None
+        for epochs, results in enumerate(zip(*(run.epochs[:-1] for run in runs), strict=False), 1):
+            if all(self.target.shortfall(metrics) <= 0 for metrics in results):
+                return Recipe(epochs=epochs)
+        return None
+
+    def check(self, candidate: Plan) -> None:
+        """Every seed must reach the target."""
+        seconds = self._judged(candidate.recipe, self.seconds(self._best) / WORTHWHILE_GAIN).seconds
+        runs = self.runs[candidate.recipe]
+        with contextlib.suppress(OutOfTime):
+            while len(runs) < SEEDS and seconds < self.budget.left:
+                self._judged(candidate.recipe)
+        if len(runs) < _LEAST_SEEDS:
+            raise Refusal("out-of-time", f"one seed reached the target in {seconds:.1f} s; no time for more")
+
+    def _judged(self, recipe: Recipe, longest: float = math.inf) -> Run:
+        run = self._train(recipe, longest)
+        self.target = target = self.target or Target.of(self.wish, [run.final])
+        if target.shortfall(run.final) > 0:
+            reached = run.final.get(target.metric, math.nan)
+            raise Refusal(
+                "misses-target", f"a seed ended at a {target.metric} of {reached:.4g}, for {target.value:.4g}"
+            )
+        return run
+
+    def samplers(self, baseline: Plan, candidate: Plan) -> tuple[Sampler, Sampler]:
+        """The trainings that were run are the samples. Only a close candidate is trained again for more."""
+        old = [run.seconds for run in self.runs.get(baseline.recipe, ())] or [self.expected_seconds]
+        new = [run.seconds for run in self.runs[candidate.recipe]]
+        more = (self._judged(candidate.recipe).seconds for _ in range(_MOST_SEEDS - len(new)))
+        samples = itertools.cycle(new) if min(old) > _CLEAR_GAIN * max(new) else itertools.chain(new, more)
+
+        def sample() -> float:
+            if (seconds := next(samples, None)) is None:
+                raise Refusal("inconclusive", f"its gain did not clear the noise of {_MOST_SEEDS} trainings")
+            return seconds
+
+        return itertools.cycle(old).__next__, sample

@@ -1,0 +1,1 @@
+"""Find the fastest settings of the train step and of the process."""

@@ -1,0 +1,39 @@
+"""Words for a machine and a training, by which a plan or a remembered decision is matched to them."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.internals.keras import keras_models
+from tfspeed.machine import cpu
+from tfspeed.report.units import counted
+from tfspeed.training import data
+
+
+def machine() -> str:
+    gpus = tf.config.get_visible_devices("GPU")
+    names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
+    return ", ".join(
+        [cpu.name(), counted(cpu.usable_cores(), "core"), *names, f"TensorFlow {tf.__version__}"]
+    )
+
+
+def training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
+    """It holds no names of layers, which depend on what else the script has built."""
+    layers = keras_models.all_layers(model)
+    kinds = [type(layer).__name__ for layer in layers]
+    shapes = [(tuple(weight.shape), weight.trainable) for weight in model.weights]
+    # A model that is not built yet has no weights.
+    widths = [vars(layer).get(name) for layer in layers for name in ("units", "filters")]
+    digest = hashlib.sha256(repr((kinds, shapes, widths)).encode()).hexdigest()[:8]
+    words = [
+        f"{kinds[0]} {digest}",
+        type(model.optimizer).__name__,
+        counted(arguments.get("epochs", 1), "epoch"),
+    ]
+    if batches := data.batches_of(arguments):
+        words.append(f"{counted(batches, 'step')} in each")
+    return ", ".join(words)

@@ -1,0 +1,53 @@
+"""What a search knows of the training, and how it asks for trials. Imports no TensorFlow."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tfspeed.place import Place
+from tfspeed.report.record import PipelineRecord
+from tfspeed.training.plan.settings import Origin
+from tfspeed.training.search.moves import FitFacts
+
+# The input as the script wrote it, as it is read under tfspeed, and one batch that is held in memory.
+Source = Literal["written", "real", "resident"]
+# Calls a method of a Bench, in a process with the given settings: ask(process, "method", *arguments).
+Ask = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    facts: FitFacts
+    origin: Origin
+    place: Place | None
+    epochs: int
+    first_step_seconds: float
+    rewritten: bool = False  # whether its input has been
+    adaptive: bool = True  # its optimizer, as Adam is and SGD is not
+    pipelines: tuple[PipelineRecord, ...] = ()
+
+    @property
+    def batch_size(self) -> int:
+        return self.origin.batch_size
+
+    @property
+    def caches(self) -> bool:
+        """Whether its rewritten input has a cache."""
+        decisions = (
+            decision for record in self.pipelines if record.use == "fit" for decision in record.decisions
+        )
+        return any((decision.rewrite, decision.outcome) == ("cache", "kept") for decision in decisions)
+
+    @property
+    def steps(self) -> int:
+        """In all; 0 if that is not known."""
+        return self.epochs * self.origin.batches
+
+
+@dataclass(frozen=True)
+class Run:
+    """One whole training."""
+
+    seconds: float
+    epochs: tuple[Mapping[str, float], ...] = field(default=(), repr=False)  # each one's validation metrics
+    final: Mapping[str, float] = field(default_factory=dict)

@@ -1,0 +1,151 @@
+"""The settings that are tried, and the decisions that come of them. Imports no TensorFlow."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tfspeed.experiment.decisions import REASONS, of_trial
+from tfspeed.experiment.engine import Move, Trial
+from tfspeed.failures import described
+from tfspeed.place import Place
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Decision
+from tfspeed.report.units import duration
+from tfspeed.training.plan.settings import Plan
+
+Obstacle = tuple[str, str]  # a code and a reason
+
+# A return to Python costs about a millisecond, which is lost in the noise of a longer step.
+LONGEST_STEP_TO_GROUP = 0.025
+# Short enough for Ctrl-C and the progress bar.
+_GROUP_SECONDS, _LARGEST_GROUP = 0.1, 64
+OUT_OF_TIME = ("out-of-time", REASONS["out-of-time"])
+
+
+@dataclass(frozen=True)
+class FitFacts:
+    """Of one `fit`, as written."""
+
+    step_seconds: float
+    xla: bool = False
+    is_arrays: bool = False
+    is_dataset: bool = False
+    cores: int = 1
+    onednn: bool = False
+    obstacles: Mapping[str, Obstacle] = field(default_factory=dict)  # by move
+
+
+def _step(plan: Plan, **settings: Any) -> Plan:
+    return replace(plan, step=replace(plan.step, **settings))
+
+
+def _process(plan: Plan, **settings: Any) -> Plan:
+    return replace(plan, process=replace(plan.process, **settings))
+
+
+def _group(plan: Plan, facts: FitFacts) -> Plan:
+    if facts.step_seconds > LONGEST_STEP_TO_GROUP:
+        raise Refusal(
+            "long-step", f"a step takes {duration(facts.step_seconds)}, too long for Python to matter"
+        )
+    return _step(
+        plan,
+        steps_per_execution=min(
+            2 ** math.ceil(math.log2(_GROUP_SECONDS / facts.step_seconds)), _LARGEST_GROUP
+        ),
+    )
+
+
+def _arrays(plan: Plan, facts: FitFacts) -> Plan | None:
+    return _step(plan, arrays=True) if facts.is_arrays and plan.step.steps_per_execution > 1 else None
+
+
+def _input_threads(plan: Plan, facts: FitFacts) -> Plan | None:
+    return (
+        _step(plan, input_threads=max(facts.cores // 4, 1)) if facts.is_dataset and facts.cores > 1 else None
+    )
+
+
+def _intra_op(plan: Plan, facts: FitFacts) -> Plan | None:
+    # Where cores are hardware threads, half of them are the physical ones.
+    threads = (plan.process.intra_op_threads or facts.cores) // 2
+    return _process(plan, intra_op_threads=threads) if threads else None
+
+
+def _inter_op(plan: Plan, facts: FitFacts) -> Plan | None:
+    threads = min((plan.process.inter_op_threads or facts.cores) // 2, 2)
+    return _process(plan, inter_op_threads=threads) if threads else None
+
+
+_CHANGES: Mapping[str, Callable[[Plan, FitFacts], Plan | None]] = {
+    "precision-bfloat16": lambda plan, _: _step(plan, precision="bfloat16"),
+    "precision-float16": lambda plan, _: _step(plan, precision="float16"),
+    "steps-per-execution": _group,
+    "arrays": _arrays,
+    "augment-on-device": lambda plan, facts: (
+        _step(plan, augment_on_device=True) if facts.is_dataset else None
+    ),
+    "input-threads": _input_threads,
+    "onednn": lambda plan, facts: _process(plan, onednn=not facts.onednn),
+    "intra-op-threads": _intra_op,
+    "inter-op-threads": _inter_op,
+    "xla": lambda plan, facts: _step(plan, xla=not facts.xla),
+}
+NAMES = tuple(_CHANGES)
+OF_PROCESS = ("onednn", "intra-op-threads", "inter-op-threads")
+OF_PRECISION = ("precision-bfloat16", "precision-float16")
+
+
+def apply(move: str, plan: Plan, facts: FitFacts) -> Plan | None:
+    """None where the move has nothing to change. Raises Refusal where it is declined."""
+    changed = _CHANGES[move](plan, facts)
+    if changed is not None and move in facts.obstacles:
+        raise Refusal(*facts.obstacles[move])
+    return changed
+
+
+def without(plan: Plan, names: Container[str]) -> Plan:
+    """With these moves' settings as the script has them."""
+
+    def reset(section: Any) -> Any:
+        defaults = vars(type(section)()).items()
+        return replace(section, **{key: value for key, value in defaults if key.replace("_", "-") in names})
+
+    plan = replace(plan, process=reset(plan.process), step=reset(plan.step))
+    return _step(plan, arrays=False) if "steps-per-execution" in names else plan
+
+
+def moves(names: Iterable[str]) -> list[Move]:
+    """Arrays are gathered inside a group of steps, so the two are measured together."""
+    names = list(names)
+    return [Move(name, preparatory=name == "steps-per-execution" and "arrays" in names) for name in names]
+
+
+def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -> Iterator[Decision]:
+    best = start
+    for trial in trials:
+        new = [change for change in (trial.candidate or best).changes() if change not in best.changes()]
+        made = replace(of_trial(trial, ", ".join(new)), **(vars(place) if place else {}))
+        if trial.candidate is None:
+            made = replace(made, outcome="declined")
+        elif trial.kept:
+            best = trial.candidate
+        elif new:
+            made = replace(made, reason=f"{made.reason} ({', '.join(new)})")
+        grouped = trial.move != "steps-per-execution" and any(
+            c.startswith("steps_per_execution") for c in new
+        )
+        if trial.kept and grouped:
+            yield decision(
+                "steps-per-execution", "kept", ("faster", f"it pays together with {trial.move}"), place
+            )
+        yield made
+
+
+def decision(name: str, outcome: Any, why: Obstacle, place: Place | None) -> Decision:
+    return Decision(name, outcome, *why, **(vars(place) if place else {}))
+
+
+def failure(error: Exception) -> Obstacle:
+    return "failed", described(error)

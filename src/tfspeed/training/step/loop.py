@@ -1,0 +1,167 @@
+"""Take many steps with one trace, without returning to Python.
+
+Keras traces its step anew for batches of new shapes, and each trace holds the Python values of its time. So a
+loop takes only the batches that its trace would have been given, and hands the first other one back.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.internals.keras import step_traces
+from tfspeed.training.step.augment import Moved
+from tfspeed.training.step.rows import ArrayFeed, batch_of
+from tfspeed.training.step.stepper import graph_function, plain
+from tfspeed.training.step.switched import Switched
+
+Taken = tuple[int, Any, Any]  # the number of steps, the last one's logs, and the batch handed back or None
+Outcome = tuple[tf.Tensor, Any]  # whether a step was taken, and the latest logs
+
+
+class CompiledSteps:
+    """`narrower` are the specs of the batches that belong to other traces. `switched` may refuse more."""
+
+    def __init__(
+        self,
+        trace: Any,
+        narrower: Sequence[Any],
+        switched: Switched | None = None,
+        moved: Moved | None = None,
+    ) -> None:
+        self.trace, self._narrower, self._switched, self._moved = trace, narrower, switched, moved
+        self._spec = step_traces.spec_of(trace)
+        self._iterator_loop = graph_function(self._over_iterator)
+        self._rows_loop = graph_function(self._over_rows)
+
+    def prepare(self, spec: Any) -> None:
+        """Trace for an iterator of this spec, so that a failure comes before any batch is read."""
+        self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
+
+    def from_iterator(self, iterator: Iterator[Any], count: int) -> Taken:
+        """Fewer than `count` steps with no batch handed back mean that the input has ended."""
+        done, logs, last = self._iterator_loop(iterator, tf.constant(count))
+        return (done := int(done)), logs, last.get_value() if done < count and last.has_value() else None
+
+    def from_rows(self, rows: ArrayFeed, first: int, count: int) -> Taken:
+        stop, done, logs = min(first + count, rows.full_batches), 0, None
+        if first < stop:
+            bounds = tf.constant([first, stop], tf.int64)
+            taken, logs = self._rows_loop(rows.tensors, rows.order, rows.batch_size, bounds)
+            done = int(taken)
+        return done, logs, rows.batch(first + done) if done < count else None
+
+    def _over_iterator(self, iterator: Any, count: tf.Tensor) -> Any:
+        empty = tf.experimental.Optional.empty
+        spec = self._moved.spec if self._moved else iterator.element_spec
+
+        def read() -> Any:
+            item = iterator.get_next_as_optional()
+            if (moved := self._moved) is None:
+                return item
+            return tf.cond(
+                item.has_value(),
+                lambda: tf.experimental.Optional.from_value(moved.completed(item.get_value())),
+                lambda: empty(spec),
+            )
+
+        def body(done: tf.Tensor, _: tf.Tensor, logs: Any, __: Any) -> Any:
+            item = read()
+            taken, logs = _if(item.has_value(), lambda: self._take(item.get_value, logs), logs)
+            return done + tf.cast(taken, done.dtype), taken, logs, item
+
+        done, _, logs, last = self._repeat(body, count, empty(spec))
+        return done, logs, last
+
+    def _over_rows(self, tensors: Any, order: tf.Tensor, batch_size: int, bounds: tf.Tensor) -> Any:
+        def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
+            batch = batch_of(tensors, order, batch_size, bounds[0] + done)
+            batch = tf.nest.map_structure(
+                lambda part: tf.ensure_shape(part, [batch_size, *part.shape[1:]]), batch
+            )
+            taken, logs = self._take(lambda: batch, logs)
+            return done + tf.cast(taken, done.dtype), taken, logs
+
+        done, _, logs = self._repeat(body, bounds[1] - bounds[0])
+        return done, logs
+
+    def _repeat(self, body: Callable[..., Any], count: tf.Tensor, *more: Any) -> Any:
+        def zeros(value: Any) -> Any:
+            return tf.zeros([size or 0 for size in value.shape] if value.shape.rank else [], value.dtype)
+
+        logs, scalar = self.trace.structured_outputs, tf.TensorShape([])
+        shapes = tf.nest.map_structure(lambda value: value.shape, logs)
+        return tf.while_loop(
+            lambda done, going, *_: going & (done < count),
+            body,
+            (tf.zeros_like(count), tf.constant(True), tf.nest.map_structure(zeros, logs), *more),
+            shape_invariants=(scalar, scalar, shapes, *map(tf.type_spec_from_value, more)),
+            parallel_iterations=1,
+        )
+
+    def _take(self, get: Callable[[], Any], logs: Any) -> Outcome:
+        # The step gets tensors of its own. Grappler would carry its shapes back, and fold the test to true.
+        batch = plain(get())
+        fits = _fits(batch, self._spec)
+        for spec in self._narrower:
+            other = _fits(batch, spec)
+            fits = _and(fits, not other if isinstance(other, bool) else ~other)
+        return _if(fits, lambda: self._step(_shaped(plain(get()), self._spec), logs), logs)
+
+    def _step(self, batch: Any, logs: Any) -> Outcome:
+        if (switched := self._switched) is None:
+            return tf.constant(True), self.trace(batch)
+        allowed, values = switched.prelude(batch)
+        return _if(allowed, lambda: switched.rest(values), logs)
+
+
+# Conditions are Python's booleans where they are known while tracing, since each branch costs time in a step.
+def _if(condition: Any, take: Callable[[], Outcome], logs: Any) -> Outcome:
+    def leave() -> Outcome:
+        return tf.constant(False), logs
+
+    if isinstance(condition, bool):
+        return take() if condition else leave()
+    return tf.cond(condition, take, leave)
+
+
+def _and(first: Any, second: Any) -> Any:
+    if isinstance(first, bool):
+        return first and second
+    return second and first if isinstance(second, bool) else first & second
+
+
+def _fits(batch: Any, spec: Any) -> Any:
+    """Whether the batch has the shapes of the spec."""
+    fits: Any = True
+    for part, wanted in zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=True):
+        if part is None or wanted.shape.rank is None:
+            continue
+        if not part.shape.is_compatible_with(wanted.shape):
+            return False
+        sizes = part.bounding_shape() if isinstance(part, tf.RaggedTensor) else tf.shape(part)
+        if part.shape.rank is None:
+            fits = _and(fits, tf.equal(tf.size(sizes), wanted.shape.rank))
+            sizes = tf.pad(sizes, [[0, wanted.shape.rank]])
+        for axis, size in enumerate(wanted.shape):
+            if size is not None and part.shape[axis] is None:
+                fits = _and(fits, tf.equal(sizes[axis], size))
+    return fits
+
+
+def _shaped(batch: Any, spec: Any) -> Any:
+    """The batch that fits the spec, with that as its static type."""
+
+    def shaped(part: Any, wanted: Any) -> Any:
+        if isinstance(part, tf.SparseTensor):
+            part = tf.SparseTensor(part.indices, part.values, part.dense_shape)
+            part.set_shape(wanted.shape)
+        elif part is not None:
+            pairs = zip(
+                *(tf.nest.flatten(each, expand_composites=True) for each in (part, wanted)), strict=True
+            )
+            pieces = [tf.ensure_shape(piece, its.shape) for piece, its in pairs]
+            part = tf.nest.pack_sequence_as(wanted, pieces, expand_composites=True)
+        return part
+
+    return tf.nest.pack_sequence_as(spec, list(map(shaped, tf.nest.flatten(batch), tf.nest.flatten(spec))))

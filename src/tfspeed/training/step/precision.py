@@ -1,0 +1,192 @@
+"""Mixed precision for a model that is already built, whether functional, sequential or subclassed."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import training as internals
+from tfspeed.machine import cpu
+from tfspeed.refusal import Refusal
+from tfspeed.training.step.changes import TrainStep, swapped
+from tfspeed.training.step.stepper import Stepper
+
+_FIRST_GPU_WITH = {"float16": (7, 0), "bfloat16": (8, 0)}
+
+
+def against(model: keras.Model, dtype: str) -> tuple[str, str] | None:
+    """A code and a reason, where this machine or this model rules the type out."""
+    if any(layer.compute_dtype in _FIRST_GPU_WITH for layer in keras_models.all_layers(model)):
+        return "own-setting", "the script sets a precision itself"
+    if gpus := tf.config.get_visible_devices("GPU"):
+        capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability")
+        if capability is not None and tuple(capability) < _FIRST_GPU_WITH[dtype]:
+            return "no-hardware", f"this GPU has no fast {dtype}"
+    elif dtype == "float16":
+        return "no-hardware", "float16 is slower than float32 on a CPU"
+    elif not cpu.has_bfloat16():
+        return "no-hardware", "this CPU has no bfloat16 instructions, so it would be slower"
+    return None
+
+
+class _Scaling(keras.optimizers.LossScaleOptimizer):
+    """Notices a step that does not scale its loss, whose gradients this would shrink 32,768 times."""
+
+    scaled = False
+
+    def scale_loss(self, loss: Any) -> Any:
+        self.scaled = True
+        return super().scale_loss(loss)
+
+
+@dataclass(eq=False)
+class Mixed:
+    """A Change. The layers before the first weights and from the last weights on stay in float32."""
+
+    model: keras.Model
+    dtype: str
+    layers: Sequence[keras.Layer]
+    # Code that adds a layer's result to a float32 tensor needs each result cast back.
+    casts_back: bool = False
+    _scaling: dict[int, _Scaling] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: keras.Model, dtype: str, spec: Any) -> "Mixed":
+        """For batches of this spec. Raises Refusal."""
+        if not (layers := _inner_layers(model, spec)):
+            raise Refusal("too-shallow", "the model has no layers before those that make its outputs")
+        mixed = cls(model, dtype, layers)
+        if _has_own_code(model):
+            try:
+                Stepper(model, spec, [mixed]).trace()
+            except (TypeError, ValueError):
+                return cls(model, dtype, layers, casts_back=True)
+        return mixed
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for layer in self._switched():
+                stack.enter_context(_with_policy(layer, f"mixed_{self.dtype}"))
+            for layer in self.layers if self.casts_back else ():
+                stack.enter_context(swapped(layer, call=_in_float32(layer.call, self.dtype)))
+            if self.dtype != "float16":
+                return step(batch)
+            scaling = self._scaling_for(self.model.optimizer)
+            stack.enter_context(swapped(self.model, optimizer=scaling))
+            logs = step(batch)
+        if not scaling.scaled:
+            raise Refusal("would-stall", "the model's own train_step does not call optimizer.scale_loss")
+        return logs
+
+    def _scaling_for(self, optimizer: keras.Optimizer | None) -> _Scaling:
+        if optimizer is None or hasattr(optimizer, "inner_optimizer") or optimizer.loss_scale_factor:
+            raise Refusal("own-setting", "the script has optimizers or a loss scale of its own")
+        if id(optimizer) not in self._scaling:
+            with tf.init_scope():
+                self._scaling[id(optimizer)] = _Scaling(optimizer, name="loss_scaling")
+        return self._scaling[id(optimizer)]
+
+    def _switched(self) -> list[keras.Layer]:
+        """With their parts, and with the blocks that hold nothing else."""
+        chosen = {id(part) for layer in self.layers for part in keras_models.all_layers(layer)}
+        return [
+            layer
+            for layer in keras_models.all_layers(self.model)[1:]
+            if layer.dtype_policy.name == "float32"
+            and (id(layer) in chosen or not (self.casts_back or _has_unit_outside(layer, chosen)))
+        ]
+
+
+def _has_unit_outside(layer: keras.Layer, chosen: set[int]) -> bool:
+    units = list(_units(layer))
+    return not units or any(id(unit) not in chosen for unit in units)
+
+
+@contextlib.contextmanager
+def _with_policy(layer: keras.Layer, name: str) -> Iterator[None]:
+    before, layer.dtype_policy = layer.dtype_policy, name
+    try:
+        yield
+    finally:
+        layer.dtype_policy = before
+
+
+def _in_float32(call: Any, dtype: str) -> Any:
+    def widened(value: Any) -> Any:
+        return tf.cast(value, tf.float32) if getattr(value, "dtype", None) == dtype else value
+
+    return lambda *args, **kwargs: keras.tree.map_structure(widened, call(*args, **kwargs))
+
+
+def _is_builtin(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.")
+
+
+def _has_own_code(model: keras.Model) -> bool:
+    return any(
+        not _is_builtin(layer) or hasattr(layer, "function") for layer in keras_models.all_layers(model)
+    )
+
+
+def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
+    """The layers that are switched whole: Keras's own, and those that are not just made of others."""
+    parts = internals.sublayers(layer)
+    if isinstance(layer, keras.Model) or (
+        parts and not _is_builtin(layer) and not internals.has_own_weights(layer)
+    ):
+        for part in parts:
+            yield from _units(part)
+    elif not isinstance(layer, keras.layers.InputLayer):
+        yield layer
+
+
+def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
+    """Those that have weights in or before them, and weights after them. A trace shows what feeds what."""
+    made_by: dict[Any, keras.Layer] = {}
+    fed_by: dict[keras.Layer, set[keras.Layer]] = {}
+
+    def recording(layer: keras.Layer, call: Any) -> Any:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            results = call(*args, **kwargs)
+            fed_by.setdefault(layer, set()).update(_makers(_tensors((args, kwargs)), made_by))
+            made_by.update(dict.fromkeys((tensor.ref() for tensor in _tensors(results)), layer))
+            return results
+
+        return recorded
+
+    with contextlib.ExitStack() as stack:
+        for layer in dict.fromkeys(_units(model)):
+            stack.enter_context(swapped(layer, call=recording(layer, layer.call)))
+        Stepper(model, spec).trace()
+
+    weighted = {
+        layer for layer in fed_by if any(map(internals.has_own_weights, keras_models.all_layers(layer)))
+    }
+    after_weights: set[keras.Layer] = set()
+    for layer, sources in fed_by.items():
+        if layer in weighted or sources & after_weights:
+            after_weights.add(layer)
+    before_weights: set[keras.Layer] = set()
+    for layer in reversed(fed_by):
+        if layer in weighted or layer in before_weights:
+            before_weights |= fed_by[layer] - {layer}
+    return [layer for layer in fed_by if layer in after_weights and layer in before_weights]
+
+
+def _tensors(values: Any) -> list[tf.Tensor]:
+    return [value for value in keras.tree.flatten(values) if tf.is_symbolic_tensor(value)]
+
+
+def _makers(tensors: Sequence[tf.Tensor], made_by: dict[Any, keras.Layer]) -> Iterator[keras.Layer]:
+    waiting, seen = list(tensors), set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.ref() in made_by:
+            yield made_by[tensor.ref()]
+        elif tensor.op not in seen:
+            seen.add(tensor.op)
+            waiting.extend(tensor.op.inputs)

@@ -1,0 +1,99 @@
+"""Gather the batches of NumPy inputs inside a train loop, without tf.data.
+
+The arrays are the copies that Keras took as `fit` began, so later edits of the originals count for neither.
+Keras's own adapter draws the order, and each epoch is compared with Keras's batches before it is used.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.internals.data import datasets
+from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
+from tfspeed.refusal import Refusal
+
+# Two orders that agree on this many examples are the same order.
+_EXAMPLES_TO_COMPARE = 32
+
+
+def batch_of(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any:
+    chosen = order[index * batch_size : (index + 1) * batch_size]
+    return tf.nest.map_structure(lambda tensor: tf.gather(tensor, chosen), tensors)
+
+
+def against_rows(arguments: Mapping[str, Any]) -> tuple[str, str] | None:
+    """A code and a reason, where arrays must stay with Keras."""
+    if keras_models.steps_per_epoch(arguments) or arguments.get("shuffle") == "batch":
+        return "own-order", "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
+    return None
+
+
+@dataclass(eq=False)
+class ArrayFeed:
+    tensors: Any = field(repr=False)
+    batch_size: int
+    order: tf.Tensor = field(repr=False)
+    _orders: tf.data.Dataset = field(repr=False)
+    _agreed: int = 0  # examples of this epoch
+
+    @classmethod
+    def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "ArrayFeed":
+        """`dataset` is the one that Keras has made of these arguments. Raises Refusal."""
+        held, spec = internals.arrays_in(dataset)
+        if not all(
+            isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in tf.nest.flatten(spec)
+        ):
+            raise Refusal("not-dense", "only dense arrays of numbers are gathered")
+        tensors = tf.nest.pack_sequence_as(dataset.element_spec, held)
+        count = len(tf.nest.flatten(tensors)[0])
+        numbers = {"x": np.arange(count), "batch_size": count, "shuffle": arguments.get("shuffle", True)}
+        with keras_models.adapted(numbers) as orders:
+            return cls(tensors, arguments.get("batch_size") or KERAS_BATCH_SIZE, _next_order(orders), orders)
+
+    @property
+    def full_batches(self) -> int:
+        return len(self.order) // self.batch_size
+
+    @property
+    def dataset(self) -> tf.data.Dataset:
+        """Another dataset like Keras's, over the same tensors."""
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(self.tensors)
+        with keras_models.adapted(
+            {"x": x, "y": y, "sample_weight": weights, "batch_size": self.batch_size}
+        ) as made:
+            return made
+
+    @property
+    def trusted(self) -> bool:
+        return self._agreed >= _EXAMPLES_TO_COMPARE
+
+    def batch(self, index: int) -> Any:
+        return batch_of(self.tensors, self.order, self.batch_size, index)
+
+    def begin_epoch(self) -> None:
+        self._agreed = 0
+
+    def agrees(self, index: int, given: Any) -> bool:
+        """Whether the batch that Keras has given is ours of this number, in this order or the next one."""
+        if not self._equals(index, given):
+            if self._agreed:
+                return False
+            self.order = _next_order(self._orders)
+            if not self._equals(index, given):
+                return False
+        self._agreed += self.batch_size
+        return True
+
+    def _equals(self, index: int, given: Any) -> bool:
+        pairs = zip(tf.nest.flatten(self.batch(index)), tf.nest.flatten(given), strict=True)
+        return all(ours.numpy().tobytes() == theirs.numpy().tobytes() for ours, theirs in pairs)
+
+
+def _next_order(orders: tf.data.Dataset) -> tf.Tensor:
+    return tf.nest.flatten(next(datasets.iterator(orders)))[0]

@@ -1,0 +1,110 @@
+"""How far a search goes, on a fake clock: a version is the moves made, and each trial takes a second."""
+
+import math
+
+import pytest
+import tensorflow as tf
+from support.pipelines import Dataset
+
+from tfspeed.autotune import decisions, search_policy
+from tfspeed.autotune.lengths import estimated_length
+from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.segment import AppliedPass, Version
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.passes.order import MOVES
+from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.engine import Trial
+from tfspeed.refusal import Refusal
+
+
+class Gains:
+    def __init__(self, gains):
+        self.gains, self.now, self.checked = gains, 0.0, []
+        self.trial_seconds, self.differs = 1, False
+
+    def apply(self, move, version):
+        return (*version, move) if move in self.gains else None
+
+    def check(self, candidate):
+        self.checked.append(candidate)
+        if self.differs:
+            raise Refusal("differs", "other values")
+
+    def samplers(self, *versions):
+        self.now += self.trial_seconds
+        return [lambda v=v: 1 / math.prod(map(self.gains.get, v)) for v in versions]
+
+
+def trials_of(subject, seconds):
+    return list(
+        search_policy.SearchPolicy(subject, Budget(20, lambda: subject.now), seconds).trials((), MOVES)
+    )
+
+
+def tried(seconds, **gains):
+    subject = Gains({name.replace("_", "-"): gain for name, gain in gains.items()})
+    return [" ".join(trial.candidate) for trial in trials_of(subject, seconds) if trial.candidate]
+
+
+@pytest.mark.parametrize(
+    ("gain", "differs", "code", "checks"),
+    [(2, False, "faster", 1), (2, True, "differs", 1), (0.5, False, "not-faster", 0)],
+)
+def test_the_shared_trial_is_checked_exactly_when_it_would_be_kept(gain, differs, code, checks):
+    subject = Gains({"cache": gain})
+    subject.differs = differs
+    assert [trial.code for trial in trials_of(subject, 8)] == [code]
+    assert subject.checked == [("cache",)] * checks
+
+
+@pytest.mark.parametrize(("trial_seconds", "moves"), [(1, ["cache", "fuse"]), (7, ["cache"])])
+def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_seconds, moves):
+    subject = Gains({"cache": 1.2, "fuse": 2})
+    subject.trial_seconds = trial_seconds
+    assert [trial.move for trial in trials_of(subject, 36)] == moves
+
+
+def test_a_rejected_trial_names_all_that_it_tried():
+    steps = tuple(AppliedPass(name, None) for name in ("cache", "batch-map", "gather-rows"))
+    [decision] = decisions.of([Trial("gather-rows", Version(None, steps), "not-faster")], {})
+    assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
+
+
+def test_a_short_job_gets_one_trial_of_all_that_takes_work_away():
+    assert tried(8, cache=0.5, batch_map=8, fuse=2) == ["cache batch-map"]
+
+
+def test_it_goes_on_while_enough_of_the_input_is_left():
+    assert tried(90, cache=2, batch_map=2, fuse=4, prefetch=2) == ["cache batch-map", "cache batch-map fuse"]
+
+
+def test_a_short_job_risks_nothing_on_small_gains():
+    assert tried(15, parallel_map=1, prefetch=1) == []
+    assert tried(22, parallel_map=1, prefetch=1) == ["parallel-map"]
+
+
+def test_a_rewrite_that_spoils_the_shared_trial_does_not_take_the_others_with_it():
+    assert tried(90, cache=3, batch_map=0.1)[:2] == ["cache batch-map", "cache"]
+
+
+@pytest.mark.parametrize("seconds", [500, math.inf])
+def test_a_long_job_has_each_rewrite_measured(seconds):
+    assert tried(seconds, cache=2, batch_map=0.1, fuse=2) == ["cache", "cache batch-map", "cache fuse"]
+
+
+def test_what_is_made_and_then_skipped_counts():
+    end = lift(Dataset.range(100).map(tf.negative).skip(80)).root
+    assert search_policy.input_seconds(end, 1.0, 20, AccessPattern(direct=True, passes=3), True) == 300
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda name: tf.data.experimental.make_csv_dataset(name, 1, num_epochs=1, shuffle=False),
+        lambda name: tf.data.experimental.CsvDataset(name, [0.0, ""], header=True),
+    ],
+)
+def test_the_length_of_a_csv_file_is_estimated(read, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("size,kind\n" + "1.25,round\n" * 3000)
+    assert estimated_length(lift(read(str(file))).root, Prober(Budget(600))) == pytest.approx(3000, rel=0.3)

@@ -1,0 +1,53 @@
+"""On a fake clock: a pass is the wait for each of its elements."""
+
+import itertools
+
+import pytest
+
+from tfspeed.autotune.timing import paced
+from tfspeed.experiment.budget import Budget
+from tfspeed.refusal import Refusal
+
+
+def timed(waits, length=None, making=0.0, patience=4):
+    now = [0.0]
+
+    def elements():
+        for wait in waits:
+            now[0] += wait
+            yield wait
+
+    def start_pass():
+        now[0] += making
+        return elements()
+
+    return paced(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), patience)
+
+
+def test_the_wait_for_the_first_element_counts_once_a_pass():
+    waits = itertools.chain([0.101], itertools.repeat(0.001))
+    assert timed(waits, length=100, making=0.1) == pytest.approx(0.003)
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 16])
+def test_elements_that_are_made_side_by_side_share_their_time(at_once):
+    assert timed(itertools.cycle([0.3] + [0] * (at_once - 1))) == pytest.approx(0.3 / at_once)
+
+
+def test_a_slow_start_is_not_taken_for_slow_elements():
+    assert timed(itertools.chain([1.5], itertools.repeat(0.001))) == pytest.approx(0.001)
+
+
+def test_a_slow_first_element_is_enough():
+    waits = iter([5, 7])
+    assert timed(waits) == 5
+    assert list(waits) == [7]
+
+
+def test_a_pass_that_ends_within_the_window_counts_whole():
+    assert timed([0.09, 0, 0], making=0.03) == pytest.approx(0.04)
+
+
+def test_an_empty_pass_is_refused():
+    with pytest.raises(Refusal, match="no elements"):
+        timed([])

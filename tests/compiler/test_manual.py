@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+from tfspeed.compiler.passes.order import MOVES
+from tfspeed.settings import REWRITES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_order_the_options_and_the_manual_list_the_same_rewrites():
+    table = (ROOT / "docs" / "rewrites.md").read_text().partition("## ")[0]
+    assert (
+        tuple(move.name for move in MOVES) == REWRITES == tuple(re.findall(r"^\| `([a-z-]+)`", table, re.M))
+    )
+
+
+def test_every_refusal_code_is_in_the_manual():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    codes = set(re.findall(r'Refusal\(\s*"([a-z-]+)"', source))
+    assert len(codes) > 15
+    assert {code for code in codes if f"`{code}`" not in manual} == set()

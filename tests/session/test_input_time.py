@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+import tensorflow as tf
+
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.autotune import search
+from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.observer import Observer
+from tfspeed.settings import Settings
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("calls", [[12], [6, 6], [1] * 12, [2, 10]])
+@pytest.mark.parametrize(("took", "verdict"), [(130, "input"), (200, "balanced"), (260, "model")])
+def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt, calls, took, verdict):
+    def a_second_for_each(dataset, settings, reader, quiet):
+        times = {"seconds_before": 1.0, "seconds_after": 1.0, "elements": reader.elements(len(dataset))}
+        return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range", **times))
+
+    monkeypatch.setattr(search, "search", a_second_for_each)
+    uses, dataset = InputOptimizer(Settings(), quiet=True), tf.data.Dataset.range(10)
+    uses.observer = Observer(quiet=True)
+    for epochs in calls:
+        dataset = tf.data.Dataset.range(10) if rebuilt else dataset
+        uses.around(ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id)
+    uses.fit_seconds = took
+    assert uses.contribute(Report()).bottleneck == verdict
+
+
+def test_passes_of_one_kind_are_no_reason_to_search_for_another(monkeypatch):
+    searched = []
+
+    def search_in_vain(dataset, settings, reader, quiet):
+        searched.append((reader.use, reader.passes))
+        return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range"))
+
+    monkeypatch.setattr(search, "search", search_in_vain)
+    uses, dataset, here = InputOptimizer(Settings(), quiet=True), tf.data.Dataset.range(10), sys._getframe()
+    uses.observer = Observer(quiet=True)
+    fit = ModelCall("fit", None, {"validation_data": dataset, "epochs": 10}, caller=here)
+    uses.around(fit, id)
+    uses.around(fit, id)
+    uses.around(ModelCall("evaluate", None, {"x": dataset}, caller=here), id)
+    assert searched == [("validation", 10)]
+    uses.around(fit, id)
+    assert searched[1:] == [("validation", 30)]
