@@ -6,6 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["TFSPEED_RAISE"] = "1"
 
 import pytest
+from support.policies import use_policy as use_policy
 
 
 @pytest.fixture(autouse=True)

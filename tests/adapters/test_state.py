@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfspeed.adapters import feeds, step_timing
 from tfspeed.adapters.state import preserved
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 
 X = np.random.default_rng(0).random((24, 5), "float32")
 Y = X.sum(1, keepdims=True)
@@ -86,7 +87,7 @@ def test_a_py_dataset_is_read_through_a_copy():
 
 
 def test_the_stopwatch_leaves_out_the_first_quarter():
-    times = iter([0, 0.1, 0.2, 1.2, 2.2, 3.2, 4.2, 5.2, 6.2])
-    stopwatch = step_timing.Stopwatch(6, clock=lambda: next(times))
-    assert [stopwatch.tick(2 * step) for step in range(1, 10)] == [False] * 8 + [True]
-    assert stopwatch.seconds_per_step() == pytest.approx(0.5)
+    times = iter([-5, 0, 0.1, 0.2, 1.2, 2.2, 3.2, 4.2, 5.2, 6.2])
+    stopwatch = Stopwatch(6, warm_up=1, clock=lambda: next(times))
+    assert [stopwatch.lap(2) for _ in range(9)] == [False] * 8 + [True]
+    assert stopwatch.seconds_per_step(step_timing.SHARE_TO_SETTLE) == pytest.approx(0.5)

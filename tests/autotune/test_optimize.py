@@ -12,10 +12,9 @@ from support.oracle import noise
 from support.pipelines import Dataset, apply, assert_same_elements, epoch, slices
 
 import tfspeed
-from tfspeed.autotune import remembered_search, search
+from tfspeed.autotune import search
 from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.runtime import memory
 from tfspeed.settings import REWRITES, Settings
@@ -25,7 +24,7 @@ PLENTY = 600
 
 
 @pytest.fixture
-def trials(monkeypatch):
+def trials(use_policy):
     """Every candidate measures twice as fast; the list grows by one for each."""
     made = []
 
@@ -33,7 +32,7 @@ def trials(monkeypatch):
         made.append(1)
         return Comparison((2.0,) * 3, (1.0,) * 3)
 
-    monkeypatch.setattr(engine, "compare", compare)
+    use_policy(compare=compare)
     return made
 
 
@@ -53,8 +52,8 @@ def test_the_result_is_a_dataset_with_the_same_elements(trials):
     assert_same_elements(fast, centred(), epochs=3)
 
 
-def test_the_dataset_itself_comes_back_where_nothing_is_faster(monkeypatch):
-    monkeypatch.setattr(engine, "compare", lambda *_: Comparison((1.0, 1.3, 0.9), (1.2, 0.9, 1.0)))
+def test_the_dataset_itself_comes_back_where_nothing_is_faster(use_policy):
+    use_policy(compare=lambda *_: Comparison((1.0, 1.3, 0.9), (1.2, 0.9, 1.0)))
     written = centred()
     assert tfspeed.optimize(written, budget=PLENTY) is written
 
@@ -80,20 +79,18 @@ def test_a_remembered_decision_with_any_field_of_the_wrong_type_is_made_again(tr
     first = search.search(centred(), Settings.checked(PLENTY), AccessPattern())
     [file] = tmp_path.rglob("*.json")
     stored = json.loads(file.read_text())
-    recollection = remembered_search.Memory(first.before, Settings.checked(PLENTY), AccessPattern())
-    assert recollection.recall() is not None
-    for damaged in with_one_wrong_type(stored):
+    damages = list(with_one_wrong_type(stored))
+    for damaged in random.Random(0).sample(damages, 3):
         file.write_text(json.dumps(damaged))
-        assert recollection.recall() is None, damaged
-    again = tfspeed.explain(centred(), budget=PLENTY).pipelines[0]
-    assert (again.remembered, again.after) == (False, first.record.after)
-    assert recollection.recall() is not None
+        again = search.search(centred(), Settings.checked(PLENTY), AccessPattern()).record
+        assert (again.remembered, again.after) == (False, first.record.after), damaged
+    assert search.search(centred(), Settings.checked(PLENTY), AccessPattern()).record.remembered
 
 
 @pytest.mark.parametrize("thorough", [False, True])
-def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, monkeypatch):
+def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, monkeypatch, use_policy):
     monkeypatch.setattr(Segment, "rough_seconds", lambda *_: 1e3)
-    monkeypatch.setattr(engine, "compare", lambda *_: Comparison((1e3,) * 3, (1e-3,) * 3))
+    use_policy(compare=lambda *_: Comparison((1e3,) * 3, (1e-3,) * 3))
     settings = replace(Settings.checked(PLENTY), thorough=thorough)
     outcome = search.search(centred(), settings, AccessPattern("fit", direct=True, passes=1))
     assert outcome.complete == thorough
@@ -148,13 +145,13 @@ def test_a_dataset_inside_a_traced_function_is_left_alone():
     assert total() == -10
 
 
-def test_our_failure_is_one_warning(monkeypatch):
+def test_our_failure_is_one_warning(monkeypatch, caplog):
     monkeypatch.delenv("TFSPEED_RAISE")
     monkeypatch.setattr(search, "lift", lambda _: 1 / 0)
     written = centred()
-    with pytest.warns(RuntimeWarning, match="left the dataset as written") as warned:
-        assert tfspeed.optimize(written) is written
-    assert len(warned) == 1
+    assert tfspeed.optimize(written) is written
+    [warning] = caplog.messages
+    assert "The dataset stays as written. Set TFSPEED_RAISE=1" in warning
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,9 @@ def launch(tmp_path, monkeypatch):
         def fit(original, model, x, y=None, **arguments):
             call = ModelCall("fit", model, {"x": x, "y": y, **arguments}, number=calls.made)
             split = Distributor(calls).around
-            return Arrival(calls).around(call, lambda c: split(c, lambda c: original(c.model, **c.arguments)))
+            return Arrival(calls).around_model_call(
+                call, lambda c: split(c, lambda c: original(c.model, **c.arguments))
+            )
 
         with patched((owner_of(keras.Model, "fit"), "fit", fit)):
             return script(), calls.records[0].resumed_at_epoch

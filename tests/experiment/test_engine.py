@@ -142,11 +142,12 @@ def test_work_that_is_stuck_is_left_behind():
 
 def test_a_damaged_or_unwritable_store_only_means_another_search(tmp_path, monkeypatch):
     remembered.remember("pipeline", [1])
-    assert (remembered.recall("pipeline"), remembered.recall("another")) == ([1], None)
+    assert (remembered.recall("pipeline", list[int]), remembered.recall("another", list[int])) == ([1], None)
+    assert remembered.recall("pipeline", list[str]) is None
     [file] = tmp_path.rglob("*.json")
     for damage in (b"{", b"\xff", b"[]", b'{"version": 99, "decided": 1}'):
         file.write_bytes(damage)
-        assert remembered.recall("pipeline") is None
+        assert remembered.recall("pipeline", list[int]) is None
     monkeypatch.setenv("TFSPEED_CACHE_DIR", str(file))
     remembered.remember("pipeline", [1])
-    assert remembered.recall("pipeline") is None
+    assert remembered.recall("pipeline", list[int]) is None

@@ -7,16 +7,17 @@ import sys
 LAUNCHER = """
 from pathlib import Path
 from tfspeed.machine.sampler import Sampler
-from tfspeed.settings import Settings
 from tfspeed.report.outputs import Outputs
-from tfspeed.script import session
+from tfspeed.settings import Settings
+from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.session import Session
 from tfspeed.session.execute import Program, execute
-from tfspeed.session.machine_watcher import Watched
+from tfspeed.session.machine_watcher import MachineWatcher
 
 Sampler.start.__defaults__ = (0.002,)
 outputs = Outputs(Path("out.json").absolute(), Path("out.html").absolute())
-settings, watched = Settings.checked(1, (), (), True, None), Watched(Path("out.csv"))
-execute(Program("job/train.py"), lambda: session.start(settings, outputs, after_input=[watched]))
+participants = [InputOptimizer(Settings(), quiet=False), MachineWatcher(Path("out.csv"))]
+execute(Program("job/train.py"), Session(participants, outputs).start)
 """
 SCRIPT = """
 import os, sys, threading, time, warnings

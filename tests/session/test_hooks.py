@@ -6,16 +6,12 @@ import subprocess
 import sys
 
 LAUNCHER = """
-import sys
-from tfspeed.experiment import budget, engine, statistics
-from tfspeed.internals.imports import after_import
-
-engine.compare = lambda *_: statistics.Comparison((2e3,) * 3, (1e3,) * 3)
-after_import("tfspeed.autotune.segment", lambda: setattr(
-    sys.modules["tfspeed.autotune.segment"].Segment, "rough_seconds", lambda *_: 1e3
-))
+from support.policies import KEEPS_ALL
 from tfspeed.cli import main
-main()
+from tfspeed.experiment import policy
+
+with policy.using(KEEPS_ALL):
+    main()
 """
 PREAMBLE = """
 import keras, numpy as np, tensorflow as tf
@@ -49,13 +45,13 @@ def run_both(tmp_path, body):
         "--budget",
         "600",
         "--skip",
-        "fuse,parallel-map,read-ahead,prefetch,gather-rows",
+        "fuse,parallel-map,read-ahead,prefetch,gather-rows,steps-per-execution,xla",
     ]
     jobs = [
         subprocess.Popen(
             [sys.executable, *command, "train.py"],
             cwd=tmp_path,
-            env={**os.environ, "COLUMNS": "200"},
+            env={**os.environ, "COLUMNS": "200", "PYTHONPATH": os.pathsep.join(sys.path)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -135,7 +131,8 @@ show("mirrored", net.fit(data(12), epochs=2, verbose=0).history["loss"])
         for use, size in zip(uses, [2, *range(4, 13)], strict=True)
     ]
     assert [(pipeline["use"], pipeline["after"]) for pipeline in report["pipelines"]] == expected
-    assert report["bottleneck"] in ("input", "model", "balanced")
+    # The policy makes each batch seem to take the input a quarter of an hour.
+    assert report["bottleneck"] == "input"
     assert {"rewrite": "batch-map", "outcome": "kept", "line": 12}.items() <= report["decisions"][0].items()
     assert "train.py:12" in ours[1]
 

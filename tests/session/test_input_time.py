@@ -7,7 +7,6 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.autotune import search
 from tfspeed.report.record import PipelineRecord, Report
 from tfspeed.session.input_optimizer import InputOptimizer
-from tfspeed.session.observer import Observer
 from tfspeed.settings import Settings
 
 
@@ -21,10 +20,11 @@ def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt,
 
     monkeypatch.setattr(search, "search", a_second_for_each)
     uses, dataset = InputOptimizer(Settings(), quiet=True), tf.data.Dataset.range(10)
-    uses.observer = Observer(quiet=True)
     for epochs in calls:
         dataset = tf.data.Dataset.range(10) if rebuilt else dataset
-        uses.around(ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id)
+        uses.around_model_call(
+            ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id
+        )
     uses.fit_seconds = took
     assert uses.contribute(Report()).bottleneck == verdict
 
@@ -38,11 +38,10 @@ def test_passes_of_one_kind_are_no_reason_to_search_for_another(monkeypatch):
 
     monkeypatch.setattr(search, "search", search_in_vain)
     uses, dataset, here = InputOptimizer(Settings(), quiet=True), tf.data.Dataset.range(10), sys._getframe()
-    uses.observer = Observer(quiet=True)
     fit = ModelCall("fit", None, {"validation_data": dataset, "epochs": 10}, caller=here)
-    uses.around(fit, id)
-    uses.around(fit, id)
-    uses.around(ModelCall("evaluate", None, {"x": dataset}, caller=here), id)
+    uses.around_model_call(fit, id)
+    uses.around_model_call(fit, id)
+    uses.around_model_call(ModelCall("evaluate", None, {"x": dataset}, caller=here), id)
     assert searched == [("validation", 10)]
-    uses.around(fit, id)
+    uses.around_model_call(fit, id)
     assert searched[1:] == [("validation", 30)]

@@ -144,7 +144,7 @@ sys.exit(sys.argv[1] == "fails")
     assert state_of(home / "datasets") == before
     printed(command_for(way, script(work, source), "succeeds"), work)
     assert state_of(home / "datasets").items() > before.items()
-    assert remembered.recall("job") == "new"
+    assert remembered.recall("job", str) == "new"
     assert (home / "datasets/new/images/first").read_text() == "downloaded"
     assert not (home / "datasets/moved").exists() or (home / "datasets/moved/log").exists()
 

@@ -39,4 +39,4 @@ def permitted(names, dataset, **reading):
 
 def worker_processes():
     children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return {child.pid for child in children if "python_loaders.worker" in " ".join(child.cmdline())}
+    return {child.pid for child in children if "loaders.worker" in " ".join(child.cmdline())}

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.training.plan.apply import Planned, Rewritten
+from tfspeed.training.plan.apply import Planned
 from tfspeed.training.plan.settings import Plan
 
 
@@ -25,9 +25,7 @@ def classifier(optimizer="sgd", dropout=0.2, **options):
 def fit_by(model, x, y=None, *, declined=None, plan=None, **arguments):
     """What cannot be carried out raises Refusal, or is added to the list `declined`."""
     call = ModelCall("fit", model, {"x": x, "y": y, "verbose": 0, **arguments})
-    with Planned(
-        Rewritten(call), plan or Plan(), None if declined is None else declined.append
-    ).fitting() as made:
+    with Planned(call, plan or Plan(), None if declined is None else declined.append).fitting() as made:
         return model.fit(**made.arguments).history
 
 

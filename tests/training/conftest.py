@@ -1,20 +1,19 @@
 import pytest
 
-from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.training.search import in_fit, moves
 from tfspeed.training.step import versions
 
 
 @pytest.fixture
-def all_faster(monkeypatch):
+def all_faster(use_policy):
     """Every candidate that passes its check is sampled once, and wins."""
 
-    def compare(baseline, candidate, budget):
+    def compare(baseline, candidate):
         baseline(), candidate()
         return Comparison((3.0,) * 3, (1.0,) * 3)
 
-    monkeypatch.setattr(engine, "compare", compare)
+    use_policy(compare=compare)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.report.record import Report
 from tfspeed.session import step_optimizer
@@ -24,10 +23,10 @@ ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
 
 
 def run(model, *, allow=(), skip=("xla",), plan=None, price=None, fits=1, **arguments):
-    _, [participant] = step_optimizer.participants(Settings.checked(1e6, allow, skip), plan, price)
+    participant = step_optimizer.StepOptimizer(Settings.checked(1e6, allow, skip), plan, price)
     for number in range(fits):
         call = ModelCall("fit", model, {**ARGUMENTS, **arguments}, number=number)
-        participant.around(call, lambda made: made.model.fit(**made.arguments))
+        participant.around_model_call(call, lambda made: made.model.fit(**made.arguments))
     return participant.contribute(Report())
 
 
@@ -42,25 +41,25 @@ def as_written():
 
 
 def test_what_wins_is_used_and_remembered_and_the_results_are_the_same(
-    worth_it, all_faster, as_written, monkeypatch
+    worth_it, all_faster, as_written, use_policy
 ):
     for _ in range(2):
         report = run(model := classifier("adam", metrics=["accuracy"]), price=3600)
         assert outcomes(report) == dict.fromkeys(("steps-per-execution", "arrays"), ("kept", "faster"))
         assert model.history.history == as_written[0]
         assert_same_state(state_of(model), as_written[1])
-        monkeypatch.delattr(engine, "compare", raising=False)
+        use_policy(compare=pytest.fail)
     training = report.to_dict()["training"]
     assert [stage["name"] for stage in training["waterfall"]] == ["as written", "step settings"]
     assert training["cost"] == pytest.approx(training["seconds"])
 
 
-def test_trials_that_lose_leave_no_trace(worth_it, as_written, monkeypatch):
-    def compare(baseline, candidate, budget):
+def test_trials_that_lose_leave_no_trace(worth_it, as_written, use_policy):
+    def compare(baseline, candidate):
         baseline(), candidate()
         return Comparison((1.0,) * 3, (3.0,) * 3)
 
-    monkeypatch.setattr(engine, "compare", compare)
+    use_policy(compare=compare)
     report = run(model := classifier("adam", metrics=["accuracy"]), skip=())
     assert outcomes(report) == {"arrays": ("rejected", "not-faster"), "xla": ("rejected", "not-faster")}
     assert model.history.history == as_written[0]
@@ -132,14 +131,14 @@ def test_a_plan_for_another_machine_is_applied_with_a_warning(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("allow", [(), ["precision"]])
-def test_draws_that_an_input_makes_during_the_search_are_not_made_again(worth_it, monkeypatch, allow):
+def test_draws_that_an_input_makes_during_the_search_are_not_made_again(worth_it, use_policy, allow):
     drawn = []
 
-    def compare(baseline, candidate, budget):
+    def compare(baseline, candidate):
         drawn.extend([np.random.rand(), random.random()])  # as an input that reads ahead would
         return Comparison((1.0,) * 3, (3.0,) * 3)
 
-    monkeypatch.setattr(engine, "compare", compare)
+    use_policy(compare=compare)
     batches = ((X[:8], Y[:8]) for _ in range(20))
     run(classifier(), allow=allow, x=batches, y=None, batch_size=None, epochs=1, shuffle=False)
     assert drawn

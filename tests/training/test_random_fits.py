@@ -21,13 +21,11 @@ SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 
 
 def searching(switches_xla):
-    _, [participant] = step_optimizer.participants(
-        Settings.checked(1e6, (), () if switches_xla else ("xla",))
-    )
+    participant = step_optimizer.StepOptimizer(Settings.checked(1e6, (), () if switches_xla else ("xla",)))
 
     def fit(model, **arguments):
         call = ModelCall("fit", model, arguments)
-        return participant.around(call, lambda made: made.model.fit(**made.arguments)).history
+        return participant.around_model_call(call, lambda made: made.model.fit(**made.arguments)).history
 
     return fit
 

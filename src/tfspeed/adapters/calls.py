@@ -1,50 +1,58 @@
-"""A script's call of `fit`, `evaluate` or `predict`, and those who take part in it. Imports no TensorFlow."""
+"""A call of a model's `fit`, `evaluate` or `predict`, as a typed object. Imports no TensorFlow."""
 
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tfspeed.place import Place
-from tfspeed.report.record import Report
+
+if TYPE_CHECKING:
+    from tfspeed.compiler.ir.stages import Stage
+
+Method = Literal["fit", "evaluate", "predict"]
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    method: Literal["fit", "evaluate", "predict"]
+    method: Method
     model: Any = field(repr=False)
     arguments: Mapping[str, Any] = field(repr=False)  # by Keras's names, and only those that were given
     place: Place | None = None
     number: int = 0  # how many calls of this method the script has made before
     caller: FrameType | None = field(default=None, repr=False)
+    ir: "Stage | None" = field(default=None, repr=False)  # of `x`, if that is a compiled dataset
+    _original: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def original_arguments(self) -> Mapping[str, Any]:
+        """The arguments as the script gave them, before any change."""
+        return self.arguments if self._original is None else self._original
 
     def with_arguments(self, **arguments: Any) -> "ModelCall":
-        return replace(self, arguments={**self.arguments, **arguments})
+        """Return the call with some arguments changed. Another `x` has no IR."""
+        keeps_input = arguments.get("x", self.arguments.get("x")) is self.arguments.get("x")
+        return replace(
+            self,
+            arguments={**self.arguments, **arguments},
+            ir=self.ir if keeps_input else None,
+            _original=self.original_arguments,
+        )
+
+    def with_input(self, dataset: Any, ir: "Stage | None") -> "ModelCall":
+        """Return the call with a compiled dataset as its `x`."""
+        return replace(self.with_arguments(x=dataset), ir=ir)
+
+
+# Makes the call, or hands it on to whoever is next.
+Proceed = Callable[[ModelCall], Any]
 
 
 def epochs_of(arguments: Mapping[str, Any]) -> int:
-    """How many a `fit` will run. Its `epochs` is the number of the last."""
+    """Return how many epochs a `fit` will run. Its `epochs` argument is the number of the last one."""
     return max(arguments.get("epochs", 1) - arguments.get("initial_epoch", 0), 0)
 
 
 def is_dataset(value: object) -> bool:
     return "tensorflow" in sys.modules and sys.modules["tensorflow"].data.Dataset in type(value).__mro__
-
-
-Proceed = Callable[[ModelCall], Any]
-
-
-class Participant:
-    """Takes part in a script's run. The calls that it makes itself, on any model, go straight to Keras."""
-
-    def on_import(self, library: Literal["tensorflow", "keras"]) -> None:
-        """The script has just imported it."""
-
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
-        """Gives the call's result. If this fails before it has proceeded, the call goes on without it."""
-        return proceed(call)
-
-    def contribute(self, report: Report) -> Report:
-        """The script has ended."""
-        return report

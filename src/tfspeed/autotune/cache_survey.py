@@ -1,7 +1,6 @@
 """Measure, on a few examples, what each possible cut of a map would hold and would save."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Stage, mapped
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.runtime.cache.slots import bytes_of
@@ -64,15 +64,9 @@ def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tupl
     dataset = (
         build(stage, [datasets.of_elements(examples, source.spec)]).ignore_errors().with_options(options)
     )
-    results, seconds, iterator = [], [], datasets.flat_iterator(dataset)
-    before = time.perf_counter()
-    for result in iterator:
-        seconds.append(time.perf_counter() - before)
-        results.append(result)
-        if sum(seconds[1:]) > _SECONDS:
-            break
-        before = time.perf_counter()
-    return results, seconds
+    iterator = datasets.flat_iterator(dataset)
+    stopwatch = Stopwatch(_SECONDS, warm_up=1)
+    return list(stopwatch.over(iterator)), stopwatch.laps
 
 
 def _needed(

@@ -1,13 +1,12 @@
 """The compiler's public entry."""
 
 import os
-import warnings
 from collections.abc import Iterable
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.failures import raises_failures
+from tfspeed.failures import Guard
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 
 
@@ -35,13 +34,9 @@ def optimize(
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"tfspeed.optimize takes a tf.data.Dataset, not {type(dataset).__name__}")
     settings = Settings.checked(budget, allow, skip, cache, memory)
-    try:
+    with Guard("optimizing a dataset", "The dataset stays as written."):
         # Imported here because it uses TensorFlow's private names, which a new version may have moved.
         from tfspeed.autotune.search import search
 
         return search(dataset, settings, AccessPattern()).dataset
-    except Exception as error:
-        if raises_failures():
-            raise
-        warnings.warn(f"tfspeed failed, and left the dataset as written: {error!r}", RuntimeWarning, 2)
-        return dataset
+    return dataset

@@ -22,7 +22,7 @@ from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir.stages import Source, Stage, tagged, walk
 from tfspeed.compiler.passes.order import Applied, apply_pass
 from tfspeed.compiler.rewriting.proposal import Rewrite
-from tfspeed.experiment.engine import Sampler
+from tfspeed.experiment.policy import Sampler
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.refusal import Refusal
 
 
@@ -23,22 +24,22 @@ def paced(
     window. So that wait belongs to the start of a pass, which counts once for each `length` elements.
     A first element that takes `patience` seconds or more stands for all.
     """
-    start = budget.clock()
+    making = Stopwatch(clock=budget.clock)
     iterator = start_pass()
-    started = first = now = budget.clock()
-    count = 0
+    making.lap()
+    stopwatch = Stopwatch(window, max(least - 1, 1), warm_up=1, clock=budget.clock)
+    laps = stopwatch.laps
     try:
-        while count < least or (first - started < patience and now - first <= window):
+        while not stopwatch.enough and not (len(laps) >= least and laps[0] >= patience):
             budget.check()
             next(iterator)
-            now, count = budget.clock(), count + 1
-            first = now if count == 1 else first
+            stopwatch.lap()
     except (StopIteration, tf.errors.OpError) as end:
-        if not count:
+        if not laps:
             raise Refusal("no-data", "the pipeline gave no elements") from end
         # The last elements may all have lain in a buffer.
-        each = (now - started) / count
-        length = max(count, length or 0) if isinstance(end, StopIteration) else length
+        each = sum(laps) / len(laps)
+        length = max(len(laps), length or 0) if isinstance(end, StopIteration) else length
     else:
-        each = (now - first) / (count - 1) if count > 1 else now - started
-    return each + (max(now - start - count * each, started - start) / length if length else 0)
+        each = stopwatch.seconds_per_step() if stopwatch.steps else laps[0]
+    return each + ((making.seconds + max(sum(laps) - len(laps) * each, 0)) / length if length else 0)

@@ -44,27 +44,24 @@ def run(
     outputs = files.reports(json_path, report_path, quiet)
 
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
-    from tfspeed.session import session, step_optimizer
     from tfspeed.session.execute import Program, execute_and_then
+    from tfspeed.session.input_optimizer import InputOptimizer
     from tfspeed.session.machine_watcher import MachineWatcher
+    from tfspeed.session.observer import Observer
+    from tfspeed.session.session import Session
+    from tfspeed.session.step_optimizer import StepOptimizer
 
     try:
-        before, after = step_optimizer.participants(settings, plan, price)
+        steps = StepOptimizer(settings, plan, price)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    started: list[session.Session] = []
-
-    def start() -> None:
-        started.append(
-            session.start(
-                settings, outputs, before_input=before, after_input=[*after, MachineWatcher(csv_path)]
-            )
-        )
+    inputs = InputOptimizer(settings, quiet, lists_stages=outputs.html is not None)
+    session = Session([Observer(warns_at_once=not quiet), inputs, steps, MachineWatcher(csv_path)], outputs)
 
     def ended() -> None:
-        if strict and started[0].report.findings:
+        if strict and session.report.findings:
             raise SystemExit(EXIT_WITH_FINDINGS)
 
     context.obj.append(
-        partial(execute_and_then, Program(script, tuple(arguments or ()), is_module), start, ended)
+        partial(execute_and_then, Program(script, tuple(arguments or ()), is_module), session.start, ended)
     )

@@ -25,7 +25,7 @@ from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuff
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import of_trial
-from tfspeed.experiment.engine import Sampler
+from tfspeed.experiment.policy import Sampler
 from tfspeed.failures import first_line
 from tfspeed.internals.data import datasets
 from tfspeed.internals.distribute import distribute_start, loopback

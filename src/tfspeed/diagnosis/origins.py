@@ -1,23 +1,23 @@
-"""Where the script made each dataset. TensorFlow keeps that only for the ops inside a function."""
+"""Record where the script made each dataset. TensorFlow keeps that only for the ops inside a function."""
 
 import collections
+import itertools
 import sys
+import weakref
 from collections.abc import Sequence
-from typing import Any
+
+from tfspeed.internals.frames import outwards
 
 Frame = collections.namedtuple("Frame", "filename lineno")
-_ORIGIN, _MOST_FRAMES = "_tfspeed_origin", 40
+_MOST_FRAMES = 40
+_stacks: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDictionary()
 
 
 def remember(dataset: object) -> None:
-    frames: list[Frame] = []
-    frame = sys._getframe().f_back
-    while frame is not None and len(frames) < _MOST_FRAMES:
-        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    vars(dataset)[_ORIGIN] = frames[::-1]
+    frames = itertools.islice(outwards(sys._getframe()), _MOST_FRAMES)
+    _stacks[dataset] = [Frame(frame.f_code.co_filename, frame.f_lineno) for frame in frames][::-1]
 
 
-def stack_of(dataset: Any) -> Sequence[Frame]:
-    """Outermost first. Empty unless the dataset was made under one of our commands."""
-    return getattr(dataset, _ORIGIN, ())
+def stack_of(dataset: object) -> Sequence[Frame]:
+    """Return the frames, outermost first. There are none unless the dataset was made in a session."""
+    return () if dataset is None else _stacks.get(dataset, ())

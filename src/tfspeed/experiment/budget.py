@@ -3,9 +3,10 @@
 import atexit
 import math
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from tfspeed.experiment.policy import Clock, Policy, current
 
 _POLL_SECONDS = 0.2
 _EXIT_WAIT_SECONDS = 5.0
@@ -18,7 +19,8 @@ class OutOfTime(Exception):
 @dataclass
 class Budget:
     seconds: float
-    clock: Callable[[], float] = time.perf_counter
+    clock: Clock = field(default_factory=lambda: current().clock)
+    policy: Policy = field(default_factory=current)
     start: float = field(init=False)
     _aim: float = field(default=math.inf, init=False)
 

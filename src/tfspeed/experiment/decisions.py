@@ -1,10 +1,12 @@
-"""Word a trial as a decision of the report."""
+"""Word trials and refusals as the decisions of a report."""
 
 from dataclasses import replace
 from typing import Any
 
 from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.place import Place, file_and_line
+from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 
 REASONS = {
@@ -14,12 +16,34 @@ REASONS = {
 }
 
 
-def of_trial(trial: Trial[Any], summary: str) -> Decision:
+def of_trial(trial: Trial[Any], summary: str, place: Place | None = None) -> Decision:
     """`summary` says what the move does, and is the reason if it is kept."""
     reason = summary if trial.kept else trial.reason or REASONS.get(trial.code, "")
-    decision = Decision(trial.move, "kept" if trial.kept else "rejected", trial.code, reason)
+    outcome = "kept" if trial.kept else "rejected"
+    decision = Decision(trial.move, outcome, trial.code, reason, *file_and_line(place))  # type: ignore[arg-type]
     return with_times(decision, trial.comparison)
 
 
 def with_times(made: Decision, times: Comparison) -> Decision:
     return replace(made, gain=times.gain, baseline_seconds=times.baseline, candidate_seconds=times.candidate)
+
+
+def declined(rewrite: str, refusal: Refusal, place: Place | None = None) -> Decision:
+    """`place` is used if the refusal has none of its own."""
+    return Decision(rewrite, "declined", refusal.code, refusal.reason, *file_and_line(refusal.place or place))
+
+
+def kept_with(rewrite: str, reason: str, place: Place | None) -> Decision:
+    """For a change that was measured only together with a later one."""
+    return Decision(rewrite, "kept", "faster", reason, *file_and_line(place))
+
+
+def out_of_time(seconds: float) -> Decision:
+    return declined(
+        "all", Refusal("out-of-time", f"the search stopped after {seconds:.1f} s, with more to try")
+    )
+
+
+def short_job(seconds: float) -> Decision:
+    reason = f"the input takes about {seconds:.1f} s in all, too little to repay more searching"
+    return declined("all", Refusal("short-job", reason))

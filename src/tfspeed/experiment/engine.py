@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar, cast
 
 from tfspeed.experiment.budget import Budget, OutOfTime
+from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import MOST_PAIRS, Comparison
 from tfspeed.failures import described, raises_failures
 from tfspeed.refusal import Refusal
 
 Version = TypeVar("Version")
 Result = TypeVar("Result")
-Sampler = Callable[[], float]  # seconds for a fixed amount of work
 
 # A stepping stone that is this much slower is not worth building on.
 _HOPELESS_GAIN = 0.4
@@ -78,6 +78,8 @@ def rounds(work: Sequence[Callable[[], Result]]) -> Iterator[list[Result]]:
 
 def compare(baseline: Sampler, candidate: Sampler, budget: Budget) -> Comparison:
     """Take turns until the statistics can tell, cannot hope to, or another pair would not fit."""
+    if budget.policy.compare is not None:
+        return budget.policy.compare(baseline, candidate)
     result, longest, first = Comparison(), 0.0, budget.spent
     turns = rounds([baseline, candidate])
     while len(result.baseline) < MOST_PAIRS and budget.left > longest:

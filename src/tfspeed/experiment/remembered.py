@@ -1,7 +1,7 @@
 """Decisions kept from one run to the next, for each subject, machine and version.
 
 These files are only a cache. One that is missing, damaged or unwritable means another search. Each
-carries a checksum, so what is recalled is exactly what was remembered, and no reader has to check its fields.
+carries a checksum, so what is recalled is exactly what was remembered.
 """
 
 import contextlib
@@ -11,15 +11,17 @@ import os
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import platformdirs
 import psutil
 
 from tfspeed import atomic
 from tfspeed.machine import cpu
 
-_FORMAT_VERSION = 2
+Decided = TypeVar("Decided")
+_FORMAT_VERSION = 3
 
 
 def folder() -> Path:
@@ -44,19 +46,20 @@ def _text(subject: str, decided: Any) -> str:
     return json.dumps({"version": _FORMAT_VERSION, "decided": decided, "checksum": checksum})
 
 
-def recall(subject: str) -> Any:
-    """What was remembered of the subject, as JSON gives it back, or None."""
+def recall(subject: str, kind: type[Decided]) -> Decided | None:
+    """Return what was remembered of the subject, or None if there is nothing of this type."""
     try:
         text = _path(subject).read_text(encoding="utf-8")
         decided = json.loads(text)["decided"]
-        return decided if text == _text(subject, decided) else None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return msgspec.convert(decided, kind, str_keys=True) if text == _text(subject, decided) else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError):
         return None
 
 
-def remember(subject: str, decided: Any) -> None:
-    path = _path(subject)
+def remember(subject: str, decided: object) -> None:
+    """Store plain data or dataclasses."""
+    path, plain = _path(subject), json.loads(json.dumps(decided, default=vars))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(path) as partial:
-            partial.write_text(_text(subject, decided), encoding="utf-8")
+            partial.write_text(_text(subject, plain), encoding="utf-8")

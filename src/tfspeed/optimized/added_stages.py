@@ -1,7 +1,5 @@
 """Put the pipeline as written under a stage that is added after `optimize`, where that stage could tell."""
 
-import warnings
-
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import fusions
@@ -12,7 +10,7 @@ from tfspeed.compiler.analysis.numerics.precision import inexact_ops
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.stages import Stage, substitute, walk
-from tfspeed.failures import raises_failures
+from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets, rebuilding
 from tfspeed.optimized import replay
 
@@ -24,18 +22,16 @@ _SELECTING = families.names("SkipDataset ShardDataset ZipDataset")
 
 def check(dataset: tf.data.Dataset) -> None:
     """Called as the stage is made. The analysis is the one that the rewrites would have had to obey."""
-    try:
+    with Guard("checking a stage that was added after `optimize`", "The dataset stays as written."):
         lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
         facts = analyse(lifted.root, AccessPattern())
         uses = {use: vars(one)[STAGES] for use, one in lifted.written.items() if STAGES in vars(one)}
-        if _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) or any(
+        if not _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) and not any(
             _could_tell(lifted.root, use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
         ):
-            rebuilding.put_back(dataset)
-    except Exception as error:
-        if raises_failures():
-            raise
-        warnings.warn(f"tfspeed failed to check a stage added after optimize: {error!r}", RuntimeWarning, 2)
+            return
+    with Guard("putting back the pipeline as written", "The dataset stays rewritten."):
+        rebuilding.put_back(dataset)
 
 
 def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:

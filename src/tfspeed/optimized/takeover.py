@@ -8,7 +8,6 @@ written starts with the same shuffle orders and seeds, and is wound forward past
 import copy
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,7 +19,7 @@ from tfspeed.autotune.segment import too_large_to_serialize
 from tfspeed.compiler.analysis.facts import may_fail, written_variables
 from tfspeed.compiler.frontend.lift import Lifted, lift
 from tfspeed.compiler.ir.stages import Stage, walk
-from tfspeed.failures import raises_failures
+from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, forks, handles, rebuilding
@@ -38,6 +37,7 @@ _SAVED, _CAUGHT, _FAILED = (
     "the program catches errors, whose place the rewrites could change",
     "an example raised an error",
 )
+_GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
 
 
 def watched(dataset: datasets.Optimized, fast: Stage, lifted: Lifted) -> datasets.Optimized:
@@ -126,13 +126,9 @@ class _Forms:
 
 
 def _start(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], "_Takeover | None"]:
-    try:
+    form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
+    with _GUARD:
         form, listener = _choose(dataset, holder)
-    except Exception as error:
-        if raises_failures():
-            raise
-        warnings.warn(f"tfspeed failed to prepare an iterator: {error!r}", RuntimeWarning, 2)
-        form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
     if isinstance(form, datasets.Optimized):
         return form._start(), listener
     return datasets.iterator(rebuilding.bare(form) if form is dataset else form), listener

@@ -3,10 +3,10 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
 
 import tensorflow as tf
 
+from tfspeed.experiment.timing import seconds_of
 from tfspeed.records import images
 from tfspeed.records.examples import encode
 from tfspeed.records.options import Options
@@ -45,13 +45,7 @@ def _decode_seconds(row: Row, source: PackSource, options: Options) -> tuple[flo
 
     try:
         with tf.device("CPU"):
-            turns = [(_seconds(as_it_came), _seconds(as_packed)) for _ in range(_TURNS)]
+            turns = [(seconds_of(as_it_came), seconds_of(as_packed)) for _ in range(_TURNS)]
     except tf.errors.InvalidArgumentError:
         return None
     return (min(turn[0] for turn in turns), min(turn[1] for turn in turns)) if pairs else None
-
-
-def _seconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

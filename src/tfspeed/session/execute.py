@@ -64,7 +64,7 @@ def execute(program: Program, prepare: Callable[[], object] = lambda: None) -> N
         raise
 
 
-def execute_and_then(program: Program, prepare: Callable[[], object], ended: Callable[[], None]) -> None:
+def execute_and_then(program: Program, prepare: Callable[[], object], ended: Callable[[], object]) -> None:
     """Call `ended` if the program succeeds, before its exit handlers. It may exit with another code."""
     process = os.getpid()
     try:

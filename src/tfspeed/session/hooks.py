@@ -1,198 +1,184 @@
-"""The patches of TensorFlow and Keras that last for a whole script, in one table.
+"""The patches of TensorFlow and Keras that turn a script's calls into events for the participants."""
 
-Each swaps a dataset for its faster version, passes a model's call through the participants, or lets the
-observer look.
-"""
-
+import collections
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import FrameType
-from typing import Any, cast
+from typing import Any, get_args
 
-from tfspeed.adapters.calls import ModelCall, is_dataset
+from tfspeed.adapters.calls import Method, ModelCall, is_dataset
+from tfspeed.failures import Guard
 from tfspeed.internals import callers
-from tfspeed.internals.frames import is_keras, without_our_frames
+from tfspeed.internals.frames import is_keras
 from tfspeed.internals.graph import autograph
-from tfspeed.internals.patches import owner_of
+from tfspeed.internals.patches import Original
 from tfspeed.place import Place
 from tfspeed.session import loops
-from tfspeed.session.chain import CallChain, is_ours
-from tfspeed.session.input_optimizer import InputOptimizer, Use
+from tfspeed.session.dispatch import Dispatcher, is_ours
+from tfspeed.session.participant import CompiledCall, DatasetRead, Library, Participant
 
-# Changes the arguments of a call, given the frame that makes it.
-Swap = Callable[[InputOptimizer, dict[str, Any], FrameType], None]
-# A distributed dataset is read by a training loop whose length we cannot see.
-_ASSUMED_PASSES = 10
+# A distributed dataset is read by a training loop whose length cannot be seen.
+_ASSUMED_EPOCHS = 10
 
 
-def _iterate(uses: InputOptimizer, call: dict[str, Any], caller: FrameType) -> None:
-    reading = loops.reading_at(caller)
-    if reading is not None and not is_keras(caller):
-        use = Use("loop", 1, reading.steps, may_stop=reading.may_stop, recurs=not reading.built_here)
-        call["self"] = uses.for_loop(call["self"], replace(use, holder=callers.holder_of_iterator()), caller)
+class Hooks:
+    """Each private method replaces a function of a library, and gets the original as its first argument."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._calls: collections.Counter[Method] = collections.Counter()
+        self._loop_guard = Guard("judging a loop over a dataset", "That loop reads its dataset as written.")
+        self._freeing_guard = Guard("preparing to free an iterator", "The end of an epoch may take longer.")
+
+    def patches(self, library: Library) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+        """Yield the owner, the name and the replacement of each function that is patched."""
+        module = sys.modules[library]
+        if library == "keras":
+            yield module.Optimizer, "apply", self._update
+            for method in get_args(Method):
+                yield module.Model, method, functools.partial(self._model_call, method)
+            return
+        yield module.data.Dataset, "__init__", self._make_dataset
+        yield module.data.Dataset, "__iter__", self._iterate
+        yield autograph.iterator_class(), "__next__", self._next
+        yield autograph.loop_module(), autograph.LOOP_FUNCTION, self._loop_in_graph
+        yield type(module.function(len)), "__call__", self._call_compiled
+        yield module.distribute.Strategy, "experimental_distribute_dataset", self._distribute
+        yield module.distribute.Strategy, "distribute_datasets_from_function", self._distribute_each
+        yield module.GradientTape, "__enter__", self._enter_tape
+        yield module.GradientTape, "gradient", self._gradient
+
+    def _model_call(self, method: Method, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        caller = _caller()
+        if is_ours() or is_keras(caller) or (bound := _bound(original, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        arguments = dict(bound.arguments)
+        arguments.update(arguments.pop("kwargs", {}))
+        model, place = arguments.pop("self"), Place(caller.f_code.co_filename, caller.f_lineno)
+        call = ModelCall(method, model, arguments, place, self._calls[method], caller)
+        self._calls[method] += 1
+        return self._dispatcher.around(
+            Participant.around_model_call, call, lambda made: original(made.model, **made.arguments)
+        )
+
+    def _make_dataset(self, original: Original, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not is_ours():
+            self._dispatcher.notify(Participant.on_dataset, dataset)
+        original(dataset, *args, **kwargs)
+
+    def _iterate(self, original: Original, dataset: Any) -> Any:
+        from tfspeed.internals.data import datasets
+
+        caller, chosen = _caller(), dataset
+        if not is_ours() and not is_keras(caller):
+            with self._loop_guard:
+                if (extent := loops.reading_at(caller)) is not None:
+                    read = DatasetRead(dataset, caller, "loop", 1, extent.steps, extent.may_stop)
+                    holder = callers.holder_of_iterator()
+                    chosen = self._chosen(replace(read, recurs=not extent.built_here, holder=holder))
+        if chosen is not dataset:
+            return self._started(iter(chosen))  # An optimized dataset has its own way of starting an epoch.
+        iterator = self._started(original(dataset))
+        with self._freeing_guard:
+            datasets.spare_the_wait(dataset, iterator)
+        return iterator
+
+    def _loop_in_graph(self, original: Original, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_ours():
+            dataset = self._chosen(DatasetRead(dataset, _caller(), "loop", may_stop=True, in_graph=True))
+        return self._started(original(dataset, *args, **kwargs))
+
+    def _call_compiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_ours():
+            return original(function, *args, **kwargs)
+        has_dataset, caller = any(map(is_dataset, (*args, *kwargs.values()))), _caller()
+
+        def chosen(value: object) -> object:
+            is_read = is_dataset(value)
+            return self._chosen(DatasetRead(value, caller, "loop", may_stop=True)) if is_read else value
+
+        if has_dataset and not _ignores_errors(function):
+            args, kwargs = tuple(map(chosen, args)), {name: chosen(value) for name, value in kwargs.items()}
+        result = self._dispatcher.around(
+            Participant.around_compiled_call,
+            CompiledCall(function, args, kwargs),
+            lambda made: original(made.function, *made.args, **made.kwargs),
+        )
+        return self._started(result) if has_dataset else result
+
+    def _distribute(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        caller = _caller()
+        if is_ours() or is_keras(caller) or (bound := _bound(original, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        bound.arguments["dataset"] = self._chosen_for_replicas(bound.arguments["dataset"], caller)
+        return self._started(original(*bound.args, **bound.kwargs))
+
+    def _distribute_each(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        caller = _caller()
+        if is_ours() or (bound := _bound(original, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        make = bound.arguments["dataset_fn"]
+        bound.arguments["dataset_fn"] = lambda context: self._chosen_for_replicas(make(context), caller)
+        return self._started(original(*bound.args, **bound.kwargs))
+
+    def _next(self, original: Original, iterator: Any) -> Any:
+        if is_ours():
+            return original(iterator)
+        self._dispatcher.notify(Participant.on_next, iterator)
+        if not self._dispatcher.overriding(Participant.around_next):
+            return original(iterator)
+        return self._dispatcher.around(Participant.around_next, iterator, original)
+
+    def _enter_tape(self, original: Original, tape: Any) -> Any:
+        if not is_ours():
+            self._dispatcher.notify(Participant.on_tape, _caller())
+        return original(tape)
+
+    def _gradient(self, original: Original, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_ours():
+            return original(tape, *args, **kwargs)
+        sources = kwargs.get("sources", args[1:2])
+        return self._dispatcher.around(
+            Participant.around_gradient, sources, lambda _: original(tape, *args, **kwargs)
+        )
+
+    def _update(self, original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_ours():
+            return original(optimizer, *args, **kwargs)
+        return self._dispatcher.around(
+            Participant.around_update, optimizer, lambda _: original(optimizer, *args, **kwargs)
+        )
+
+    def _chosen(self, read: DatasetRead) -> Any:
+        return self._dispatcher.fold(Participant.before_read, read).dataset
+
+    def _chosen_for_replicas(self, dataset: Any, caller: FrameType) -> Any:
+        read = DatasetRead(dataset, caller, "distribution", _ASSUMED_EPOCHS, may_stop=True, distributed=True)
+        return self._chosen(read) if is_dataset(dataset) else dataset
+
+    def _started(self, result: Any) -> Any:
+        if not is_ours():
+            self._dispatcher.notify(Participant.after_read, result)
+        return result
 
 
-def _loop_compiled(uses: InputOptimizer, call: dict[str, Any], caller: FrameType) -> None:
-    name = autograph.LOOP_DATASET
-    call[name] = uses.for_loop(call[name], Use("loop", 1, may_stop=True), caller)
+def _caller() -> FrameType:
+    """Return the frame that called the patched function. The replacement and its wrapper lie between."""
+    return sys._getframe(3)
 
 
-def _call_compiled(uses: InputOptimizer, call: dict[str, Any], caller: FrameType) -> None:
-    def faster(value: object) -> object:
-        return uses.for_loop(value, Use("loop", 1, may_stop=True), caller) if is_dataset(value) else value
-
-    # A stage that the function adds to its argument is hidden from the search.
-    if "ignore_errors" in getattr(getattr(call["self"].python_function, "__code__", None), "co_names", ()):
-        return
-    call["args"] = tuple(map(faster, call.get("args", ())))
-    call["kwds"] = {name: faster(value) for name, value in call.get("kwds", {}).items()}
-
-
-def _distribute(uses: InputOptimizer, call: dict[str, Any], caller: FrameType) -> None:
-    if is_dataset(call["dataset"]) and not is_keras(caller):
-        call["dataset"] = uses.for_loop(call["dataset"], _DISTRIBUTED, caller)
-
-
-def _distribute_each(uses: InputOptimizer, call: dict[str, Any], caller: FrameType) -> None:
-    make = call["dataset_fn"]
-
-    def make_faster(context: object) -> object:
-        dataset = make(context)
-        return uses.for_loop(dataset, _DISTRIBUTED, caller) if is_dataset(dataset) else dataset
-
-    call["dataset_fn"] = make_faster
-
-
-_DISTRIBUTED = Use("distribution", _ASSUMED_PASSES, may_stop=True, distributed=True)
-
-
-@dataclass(frozen=True)
-class Hook:
-    library: str
-    owner: Callable[[Any], Any]  # from the library: a module, or a class that has or inherits the method
-    method: str
-    # A function; or the name of the observer's method that stands in, if it has one; or None for a method of
-    # a model, whose calls go through the participants.
-    how: Swap | str | None = None
-    only_given_a_dataset: bool = False  # for a method that is called on every step
-
-
-def _compiled(tf: Any) -> type:
-    return type(tf.function(len))
-
-
-# A later hook of the same method is put around an earlier one.
-HOOKS = (
-    Hook("keras", lambda keras: keras.Model, "fit"),
-    Hook("keras", lambda keras: keras.Model, "evaluate"),
-    Hook("keras", lambda keras: keras.Model, "predict"),
-    Hook("keras", lambda keras: keras.Optimizer, "apply", "updating"),
-    Hook("tensorflow", lambda tf: tf.data.Dataset, "__init__", "dataset_made"),
-    Hook("tensorflow", lambda _: autograph.iterator_class(), "__next__", "next_element"),
-    Hook("tensorflow", lambda tf: tf.GradientTape, "__enter__", "recording"),
-    Hook("tensorflow", lambda tf: tf.GradientTape, "gradient", "gradient"),
-    Hook("tensorflow", lambda _: autograph.loop_module(), autograph.LOOP_FUNCTION, "looping"),
-    Hook("tensorflow", _compiled, "__call__", "call_compiled"),
-    Hook("tensorflow", lambda tf: tf.data.Dataset, "__iter__", _iterate),
-    Hook("tensorflow", lambda _: autograph.loop_module(), autograph.LOOP_FUNCTION, _loop_compiled),
-    Hook("tensorflow", _compiled, "__call__", _call_compiled, only_given_a_dataset=True),
-    Hook("tensorflow", lambda tf: tf.distribute.Strategy, "experimental_distribute_dataset", _distribute),
-    Hook(
-        "tensorflow", lambda tf: tf.distribute.Strategy, "distribute_datasets_from_function", _distribute_each
-    ),
-)
-
-
-def install(library: str, uses: InputOptimizer, chain: CallChain) -> None:
-    with uses.guard():
-        for hook in HOOKS:
-            if hook.library != library or (
-                isinstance(hook.how, str) and not hasattr(uses.observer, hook.how)
-            ):
-                continue
-            holder = hook.owner(sys.modules[library])
-            owner = owner_of(holder, hook.method)
-            original = vars(owner)[hook.method]
-            if hook.how is None:
-                wrapper = _chained(original, hook, uses, chain)
-            elif isinstance(hook.how, str):
-                wrapper = _observed(original, getattr(uses.observer, hook.how))
-            else:
-                wrapper = _swapping(original, hook, hook.how, uses)
-            setattr(owner, hook.method, functools.wraps(original)(wrapper))
-
-
-def _observed(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs) if is_ours() else stand_in(original, *args, **kwargs)
-        except BaseException as error:
-            error.__traceback__ = without_our_frames(error.__traceback__)
-            raise
-
-    return wrapper
-
-
-def _swapping(
-    original: Callable[..., Any], hook: Hook, swap: Swap, uses: InputOptimizer
-) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        given = args[:1]
-        wanted = not hook.only_given_a_dataset or any(map(is_dataset, (*args, *kwargs.values())))
-        if wanted and not is_ours():
-            with uses.guard():
-                if (call := _bound(signature, args, kwargs)) is not None:
-                    swap(uses, call.arguments, sys._getframe(1))
-                    args, kwargs = call.args, call.kwargs
-        try:
-            # An optimized dataset has its own way of starting a pass.
-            swapped = hook.method == "__iter__" and args[0] is not given[0]
-            result = iter(args[0]) if swapped else original(*args, **kwargs)
-            if wanted and not is_ours():
-                uses.observer.started(result)
-            if hook.method == "__iter__" and not swapped:
-                uses.spare_the_wait(args[0], result)
-            return result
-        except BaseException as error:
-            error.__traceback__ = without_our_frames(error.__traceback__)
-            raise
-
-    return wrapper
-
-
-def _chained(
-    original: Callable[..., Any], hook: Hook, uses: InputOptimizer, chain: CallChain
-) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        try:
-            if is_ours() or is_keras(caller) or (bound := _bound(signature, args, kwargs)) is None:
-                return original(*args, **kwargs)
-            arguments = dict(bound.arguments)
-            arguments.update(arguments.pop("kwargs", {}))
-            model, place = arguments.pop("self"), Place(caller.f_code.co_filename, caller.f_lineno)
-            call = ModelCall(
-                cast(Any, hook.method), model, arguments, place, chain.counts[hook.method], caller
-            )
-            return chain.run(call, lambda made: original(made.model, **made.arguments))
-        except BaseException as error:
-            error.__traceback__ = without_our_frames(error.__traceback__)
-            raise
-
-    return wrapper
+def _ignores_errors(function: Any) -> bool:
+    """Return whether the tf.function may add `ignore_errors` to its argument, which no search could see."""
+    return "ignore_errors" in getattr(getattr(function.python_function, "__code__", None), "co_names", ())
 
 
 def _bound(
-    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Original, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> inspect.BoundArguments | None:
     try:
-        return signature.bind(*args, **kwargs)
+        return inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
-        return None  # The script's mistake, for the real method to report.
+        return None  # It is the script's mistake, for the real function to report.

@@ -1,4 +1,4 @@
-"""Collect findings while a script runs. It only looks: every call goes on as it was made."""
+"""Collect findings while a script runs. The observer only looks: every call goes on as it was made."""
 
 import collections
 import sys
@@ -10,21 +10,19 @@ from functools import cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from tfspeed.adapters.calls import ModelCall, Participant, Proceed, is_dataset
+from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
 from tfspeed.diagnosis import origins
+from tfspeed.failures import Guard
+from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
 from tfspeed.place import Place
 from tfspeed.report import terminal
 from tfspeed.report.record import Finding, Report
 from tfspeed.session import loops
-from tfspeed.session.chain import Guard, as_ours
+from tfspeed.session.participant import CompiledCall, DatasetRead, Participant
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.findings.calls import Habits
     from tfspeed.diagnosis.findings.rules import Examiner
-
-Original = Callable[..., Any]
-# Attributes that we give to the script's iterators and compiled functions.
-LOOP, TRAINS = "_tfspeed_loop", "_tfspeed_trains"
 
 
 @dataclass(eq=False)
@@ -33,29 +31,32 @@ class UserLoop:
 
     dataset: Any = field(repr=False)
     place: Place
-    passes: int
+    epochs: int
     steps: int | None = None
     by_iterator: bool = False
     examined: bool = False
 
 
 class Observer(Participant):
-    """Its methods that take an `original` stand in for those of TensorFlow that hooks.py names."""
+    """Follows which dataset feeds a training, and runs the rules of the findings on what it sees."""
 
-    optimizes = True
+    ACTIVITY = "watching the script for mistakes"
+    CONSEQUENCE = "Findings from here on are missing from the report."
 
-    guard: Guard
-
-    def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
-        self.findings: dict[object, Finding] = {}
-        self._advanced: Callable[[], Any] = _nothing  # a weak reference to the iterator that was read last
+    def __init__(self, warns_at_once: bool) -> None:
+        """With `warns_at_once`, a finding that spoils the training is shown before its hours are spent."""
+        self._warns_at_once = warns_at_once
+        self._findings: dict[object, Finding] = {}
+        self._rules_guard = Guard("looking for mistakes", "Some findings may be missing from the report.")
+        self._looks: collections.Counter[object] = collections.Counter()
+        self._loops: SideTable[UserLoop] = SideTable()  # by iterator
+        self._training_functions: weakref.WeakSet[Any] = weakref.WeakSet()  # those that take gradients
+        self._last_read: Callable[[], Any] = lambda: None  # a weak reference to an iterator
         self._traced: UserLoop | None = None  # in the function that is being traced
-        self.gradients = 0
         self._starting: UserLoop | None = None
         self._distributed: UserLoop | None = None
+        self._gradients = 0
         self._in_keras = 0
-        self._looks: collections.Counter[object] = collections.Counter()
 
     @cached_property
     def _examiner(self) -> "Examiner":
@@ -70,126 +71,113 @@ class Observer(Participant):
         return Habits()
 
     @property
-    def feeding(self) -> UserLoop | None:
+    def _feeding(self) -> UserLoop | None:
         """The loop that gave the latest element, unless it has ended."""
-        return self._traced or getattr(self._advanced(), LOOP, None)
+        return self._traced or self._loops.get(self._last_read())
 
-    def note(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            key = (finding.code, finding.file, finding.line)
-            # What spoils a training should be known before its hours are spent.
-            if key not in self.findings and finding.kind == "wrong" and self.optimizes and not self.quiet:
-                terminal.show(Report(findings=(finding,)))
-            self.findings[key] = finding
-
-    def contribute(self, report: Report) -> Report:
-        return replace(report, findings=(*self.findings.values(), *report.findings))
-
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
-        self.examine(call)
-        self._advanced, self._in_keras, start = _nothing, self._in_keras + 1, time.perf_counter()
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        self._examine(call)
+        self._last_read, self._in_keras, start = lambda: None, self._in_keras + 1, time.perf_counter()
         try:
             result = proceed(call)
         finally:
             self._in_keras -= 1
         if call.method == "predict" and not self._in_keras:
-            self.note(self._habits.predicted(call, time.perf_counter() - start))
+            self._look(lambda: self._habits.predicted(call, time.perf_counter() - start))
         return result
 
-    def examine(self, call: ModelCall) -> None:
-        given = call.arguments
-        if call.method == "fit" and self._is_new("fit", call.place):
-            again = self._looks["fit", call.place] > 1 or loops.repetitions(call.caller) > 1
-            self.note(self._examiner.training(call.model, given, call.place, again))
-        elif is_dataset(given.get("x")) and call.method != "fit" and self._is_new("read", call.place):
-            self.note(self._examiner.dataset(given["x"], call.place, trains=False))
+    def on_dataset(self, dataset: Any) -> None:
+        origins.remember(dataset)
 
-    def _is_new(self, *key: object) -> bool:
-        """Each place is looked at twice: the second time shows that it comes round."""
-        self._looks[key] += 1
-        return self._looks[key] <= 2
-
-    def reads(self, dataset: Any, use: str, steps: int | None, caller: FrameType) -> None:
-        """The script's own code is about to read the dataset."""
+    def before_read(self, read: DatasetRead) -> DatasetRead:
         from tfspeed.internals.data import datasets
 
-        loop = UserLoop(dataset, place_of(caller), loops.repetitions(caller), steps)
-        if use == "distribution":
-            self._distributed = self._distributed or replace(loop, passes=2)
+        loop = UserLoop(read.dataset, place_of(read.caller), loops.repetitions(read.caller), read.steps)
+        if read.distributed:
+            self._distributed = self._distributed or replace(loop, epochs=2)
         elif sys.modules["tensorflow"].inside_function():
             self._traced = loop
         self._starting = loop
-        if datasets.is_eager(dataset) and self._is_new("read", loop.place):
-            self._look(lambda: self._examiner.dataset(dataset, loop.place, trains=False))
+        if datasets.is_eager(read.dataset) and self._is_new("read", loop.place):
+            self._examine_dataset(read.dataset, loop.place, trains=False)
+        return read
 
-    def started(self, iterator: Any) -> None:
-        """What the latest reading has just been given."""
+    def after_read(self, result: Any) -> None:
         loop, self._starting, self._traced = self._starting, None, None
-        if loop is not None and isinstance(iterator, Iterator):
-            vars(iterator)[LOOP], loop.by_iterator = loop, True
+        if loop is not None and isinstance(result, Iterator) and can_be_a_key(result):
+            self._loops.set(result, loop).by_iterator = True
 
-    def _look(self, rules: Callable[[], Iterable[Finding]]) -> None:
-        with sys.modules["tensorflow"].init_scope():
-            self.note(as_ours(lambda: list(rules())))
+    def on_next(self, iterator: Any) -> None:
+        if iterator is not self._last_read() and self._loops.get(iterator) is not None:
+            self._last_read = weakref.ref(iterator)
 
-    def dataset_made(self, original: Original, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        origins.remember(dataset)
-        original(dataset, *args, **kwargs)
+    def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
+        from tfspeed.diagnosis.findings.calls import are_weights
 
-    def next_element(self, original: Original, iterator: Any) -> Any:
-        if LOOP in vars(iterator):
-            self._advanced = weakref.ref(iterator)
-        return original(iterator)
+        if not self._in_keras and are_weights(sources):
+            self._gradients += 1
+            self._look(self._habits.took_gradient)
+            self._note_training()
+        return proceed(sources)
 
-    def gradient(self, original: Original, tape: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._in_keras:
-            with self.guard():
-                from tfspeed.diagnosis.findings.calls import are_weights
+    def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
+        if self._in_keras:
+            return proceed(call)
+        function, gradients, start = call.function, self._gradients, time.perf_counter()
+        traces = function.experimental_get_tracing_count()
+        result = proceed(call)
+        if function.experimental_get_tracing_count() != traces:
+            self._look(lambda: self._habits.traced(function, time.perf_counter() - start))
+            if self._gradients != gradients:
+                self._training_functions.add(function)
+        elif function in self._training_functions:
+            self._note_training()
+        return result
 
-                if are_weights(kwargs.get("sources", args[1:2])):
-                    self.gradients += 1
-                    self.note(self._habits.took_gradient())
-                    self.trained()
-        return original(tape, *args, **kwargs)
+    def contribute(self, report: Report) -> Report:
+        return replace(report, findings=(*self._findings.values(), *report.findings))
 
-    def trained(self, loop: UserLoop | None = None) -> None:
+    def _note_training(self, loop: UserLoop | None = None) -> None:
         """A step is being taken, so whatever gave the latest element is training data."""
         from tfspeed.internals.data import datasets
 
-        loop = loop or self.feeding or self._distributed
+        loop = loop or self._feeding or self._distributed
         if loop is None or loop.examined:
             return
         loop.examined = True
         dataset = datasets.existing_behind(loop.dataset)
         if dataset is not None and self._is_new("train", loop.place):
-            recurs = loop.passes > 1 or self._looks["train", loop.place] > 1
-            self._look(lambda: self._examiner.dataset(dataset, loop.place, True, recurs))
+            recurs = loop.epochs > 1 or self._looks["train", loop.place] > 1
+            self._examine_dataset(dataset, loop.place, True, recurs)
 
-    def call_compiled(self, original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_keras:
-            return original(function, *args, **kwargs)
-        traces, gradients, start = (
-            function.experimental_get_tracing_count(),
-            self.gradients,
-            time.perf_counter(),
-        )
-        result = original(function, *args, **kwargs)
-        if function.experimental_get_tracing_count() != traces:
-            with self.guard():
-                self.note(self._habits.traced(function, time.perf_counter() - start))
-                if self.gradients != gradients:
-                    vars(function)[TRAINS] = True
-        elif TRAINS in vars(function):
-            with self.guard():
-                self.trained()
-        return result
+    def _examine(self, call: ModelCall) -> None:
+        given = call.arguments
+        if call.method == "fit" and self._is_new("fit", call.place):
+            again = self._looks["fit", call.place] > 1 or loops.repetitions(call.caller) > 1
+            self._look(lambda: self._examiner.training(call.model, given, call.place, again))
+        elif is_dataset(given.get("x")) and call.method != "fit" and self._is_new("read", call.place):
+            self._examine_dataset(given["x"], call.place, trains=False)
 
+    def _examine_dataset(self, dataset: Any, place: Place | None, trains: bool, recurs: bool = True) -> None:
+        with sys.modules["tensorflow"].init_scope():
+            self._look(lambda: self._examiner.dataset(dataset, place, trains, recurs))
 
-def _nothing() -> None:
-    return None
+    def _is_new(self, *key: object) -> bool:
+        """Each place is looked at twice: the second time shows that it is in a loop."""
+        self._looks[key] += 1
+        return self._looks[key] <= 2
+
+    def _look(self, rules: Callable[[], Iterable[Finding]]) -> None:
+        with self._rules_guard:
+            for finding in rules():
+                key = (finding.code, finding.file, finding.line)
+                if key not in self._findings and finding.kind == "wrong" and self._warns_at_once:
+                    terminal.show(Report(findings=(finding,)))
+                self._findings[key] = finding
 
 
 def place_of(frame: FrameType) -> Place:
+    """Return the user's innermost line, also in code that AutoGraph has generated; or else the frame's."""
     from tfspeed.compiler.ir.places import place_in_stack
     from tfspeed.internals.graph import graphs
 

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +19,6 @@ class PyDatasets:
     # Those left as written, by id and way of reading. A callback may evaluate one after every epoch.
     _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
     _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
-    _closers: list[Callable[[], None]] = field(default_factory=list)
 
     def faster(
         self, dataset: Any, settings: Settings, reader: AccessPattern, steps: int | None
@@ -36,11 +34,4 @@ class PyDatasets:
         fast, record = with_workers(dataset, settings, reader, steps)
         if fast is dataset:
             self._left[key], self._why_left[key] = dataset, replace(record, search_seconds=0)
-        else:
-            self._closers.append(fast.close)
         return fast, record
-
-    def take_closers(self) -> list[Callable[[], None]]:
-        """What to call when the call that was just prepared has ended."""
-        closers, self._closers = self._closers, []
-        return closers

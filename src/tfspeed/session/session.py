@@ -1,70 +1,76 @@
-"""Watch a script from its first import of TensorFlow to its end, and then report."""
+"""The session of `run`, `profile`, `tune` and `launch`: it patches the libraries, and makes the report."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import get_args
 
 # Imported before the script runs, whose folder may hold modules with the names of our dependencies.
 import tfspeed.experiment.remembered  # noqa: F401
-from tfspeed.adapters.calls import Participant
+from tfspeed.failures import Guard
 from tfspeed.internals.imports import after_import
+from tfspeed.internals.patches import owner_of, patch
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import Report
-from tfspeed.session import gc_pause, hooks
-from tfspeed.session.chain import CallChain, as_ours
-from tfspeed.session.input_optimizer import InputOptimizer
-from tfspeed.session.observer import Observer
-from tfspeed.settings import Settings
+from tfspeed.session import gc_pause
+from tfspeed.session.dispatch import Dispatcher, as_ours
+from tfspeed.session.hooks import Hooks
+from tfspeed.session.participant import Library, Participant
 
 
-@dataclass(eq=False)
 class Session:
-    chain: CallChain
-    outputs: Outputs
-    process: int = field(default_factory=os.getpid)
+    """Shows a script's calls to the participants, in their order, from `start` until `stop`.
+
+    TensorFlow and Keras are patched when the script imports them, or at once if it already has.
+    """
+
+    def __init__(self, participants: Sequence[Participant], outputs: Outputs) -> None:
+        self._dispatcher, self._outputs = Dispatcher(participants), outputs
+        self._hooks = Hooks(self._dispatcher)
+        self._patches: contextlib.ExitStack | None = None
+        self._process = os.getpid()
+
+    def start(self) -> "Session":
+        """Begin, and deliver the report when Python exits."""
+        if self._outputs.html is not None:
+            importlib.import_module("tfspeed.report.page")
+        self._patches = contextlib.ExitStack()
+        for library in get_args(Library):
+            after_import(library, functools.partial(self._patch, library), gc_pause.paused())
+        self._dispatcher.notify(Participant.on_start)
+        # It is registered first, so it runs after the script's own handlers.
+        atexit.register(self.deliver)
+        return self
+
+    def stop(self) -> None:
+        """Undo every patch. The report is then delivered only if `deliver` is called."""
+        atexit.unregister(self.deliver)
+        if self._patches is not None:
+            self._patches.close()
+        self._patches = None
+
+    def __enter__(self) -> "Session":
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     @functools.cached_property
     def report(self) -> Report:
-        report = Report()
-        for participant in self.chain.participants:
-            with self.chain.guard():
-                report = as_ours(participant.contribute, report)
-        return report
+        """The report, made once. A participant that has failed still adds what it had found."""
+        return self._dispatcher.fold(Participant.contribute, Report(), also_failed=True)
 
-    def finish(self) -> bool:
-        """Whether the report could be saved. A child that the script forked has none."""
-        return os.getpid() != self.process or as_ours(self.outputs.deliver, self.report)
+    def deliver(self) -> bool:
+        """Show and save the report, and return whether it could be saved. A forked child has none."""
+        return os.getpid() != self._process or as_ours(self._outputs.deliver, self.report)
 
-
-def start(
-    settings: Settings,
-    outputs: Outputs,
-    *,
-    before_input: Sequence[Participant] = (),
-    after_input: Sequence[Participant] = (),
-    observer: Observer | None = None,
-) -> Session:
-    """Those `before_input` get each call as written, and those `after_input` with its data optimized."""
-    if outputs.html is not None:
-        importlib.import_module("tfspeed.report.page")
-    uses = InputOptimizer(settings, outputs.quiet, lists_stages=outputs.html is not None)
-    uses.observer = observer or Observer(outputs.quiet)
-    uses.observer.guard = uses.guard
-    chain = CallChain([uses.observer, *before_input, uses, *after_input], uses.guard)
-    for library in ("keras", "tensorflow"):
-        after_import(library, functools.partial(_imported, library, uses, chain), gc_pause.paused())
-    session = Session(chain, outputs)
-    # Registered first, so it runs after the script's own handlers.
-    atexit.register(session.finish)
-    return session
-
-
-def _imported(library: Literal["keras", "tensorflow"], uses: InputOptimizer, chain: CallChain) -> None:
-    hooks.install(library, uses, chain)
-    for participant in chain.participants:
-        with chain.guard():
-            as_ours(participant.on_import, library)
+    def _patch(self, library: Library) -> None:
+        if self._patches is None:
+            return
+        with Guard(f"patching {library}", "Some of the script's calls run as written, and are not examined."):
+            for holder, name, replacement in self._hooks.patches(library):
+                self._patches.callback(patch(owner_of(holder, name), name, replacement, hidden=True))
+        self._dispatcher.notify(Participant.on_import, library)

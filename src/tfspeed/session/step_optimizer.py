@@ -6,73 +6,37 @@ Imports no TensorFlow.
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tfspeed.adapters.calls import ModelCall, Participant, Proceed, is_dataset
+from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
 from tfspeed.report.record import Decision, Report
 from tfspeed.report.units import duration
-from tfspeed.session import input_optimizer
+from tfspeed.session.participant import Participant
 from tfspeed.settings import Settings
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
-
-if TYPE_CHECKING:
-    from tfspeed.training.plan.apply import Rewritten
 
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
 )
 
 
-def participants(
-    settings: Settings, plan_path: Path | None = None, price: float | None = None
-) -> tuple[list[Participant], list[Participant]]:
-    """Those before and those after the input's search. Raises ValueError for a faulty plan or price.
-
-    Call it before TensorFlow is imported, since it applies the plan's settings for the process.
-    """
-    checked_price(price)
-    plan = None if plan_path is None else plan_file.read(plan_path)
-    if plan is not None:
-        plan = moves.without(plan, settings.skip)
-        plan.process.apply()
-    written = Written()
-    return [written], [StepOptimizer(settings, written, plan, plan_path, price)]
-
-
-@dataclass(eq=False)
-class Written(Participant):
-    """Holds the `fit` that is under way, as the script wrote it."""
-
-    call: ModelCall | None = None
-
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
-        outer, self.call = self.call, call
-        try:
-            return proceed(call)
-        finally:
-            self.call = outer
-
-    def rewritten(self, call: ModelCall) -> "Rewritten":
-        from tfspeed.training.plan.apply import Rewritten
-
-        given, fast = self.call and self.call.arguments.get("x"), call.arguments.get("x")
-        histories = vars(given).get(input_optimizer.HISTORY, {}).values() if is_dataset(given) else ()
-        roots = (h.outcome.after for h in histories if h.outcome is not None and h.outcome.dataset is fast)
-        return Rewritten(call, next(roots, None))
-
-
 @dataclass(eq=False)
 class StepOptimizer(Participant):
+    """Create it before TensorFlow is imported, since it applies the plan's settings for the process."""
+
+    ACTIVITY = "tuning the train step"
+    CONSEQUENCE = "From here on, the script's steps run as written."
+
     settings: Settings
-    written: Written
-    plan: Plan | None = None
     plan_path: Path | None = None
     price: float | None = None
+    plan: Plan | None = field(default=None, init=False)
     _decisions: dict[object, Decision] = field(default_factory=dict)
     _machine: str | None = None
     _seconds: float = 0.0
@@ -80,7 +44,14 @@ class StepOptimizer(Participant):
     _saved: dict[str, float] = field(default_factory=dict)  # seconds, by the stage of the waterfall
     _as_planned: bool = True
 
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+    def __post_init__(self) -> None:
+        """Raise ValueError for a faulty plan or price."""
+        checked_price(self.price)
+        if self.plan_path is not None:
+            self.plan = moves.without(plan_file.read(self.plan_path), self.settings.skip)
+            self.plan.process.apply()
+
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
             return proceed(call)
         from tfspeed.training import callbacks
@@ -92,17 +63,15 @@ class StepOptimizer(Participant):
             if not (planned or "precision" in self.settings.allow):
                 callbacks.require_single_steps(call.model)
         except Refusal as refusal:
-            self._note([moves.decision("step", "declined", (refusal.code, str(refusal)), call.place)], call)
-            train = self._as_written
+            self._note([declined("step", refusal, call.place)], call)
+            train = None
         else:
             train = self._planned if planned else self._searched
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
             say(_NEEDS_TUNING)
-            self._note(
-                [moves.decision("recipe", "declined", ("needs-tuning", _NEEDS_TUNING), call.place)], call
-            )
+            self._note([declined("recipe", Refusal("needs-tuning", _NEEDS_TUNING), call.place)], call)
         try:
-            return train(call, proceed)
+            return proceed(call) if train is None else train(call, proceed)
         finally:
             self._seconds += time.perf_counter() - start
             self._machine = self._machine or identity.machine()
@@ -114,9 +83,6 @@ class StepOptimizer(Participant):
                 say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
             self._decisions[decision.rewrite, decision.file, decision.line] = decision
 
-    def _as_written(self, call: ModelCall, proceed: Proceed) -> Any:
-        return proceed(call)
-
     def _planned(self, call: ModelCall, proceed: Proceed) -> Any:
         from tfspeed.training.plan.apply import Planned
         from tfspeed.training.search import identity
@@ -127,7 +93,7 @@ class StepOptimizer(Participant):
             if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
                 self._as_planned = False
                 say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
-        planned = Planned(self.written.rewritten(call), self.plan, lambda d: self._note([d], call))
+        planned = Planned(call, self.plan, lambda d: self._note([d], call))
         with planned.fitting() as changed:
             return proceed(changed)
 

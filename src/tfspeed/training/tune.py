@@ -20,7 +20,7 @@ from tfspeed.report.record import Decision, PipelineRecord, Report
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 from tfspeed.training import given
 from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.apply import Planned, Rewritten
+from tfspeed.training.plan.apply import Planned
 from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
 from tfspeed.training.recipes.target import Wish
 from tfspeed.training.search import moves
@@ -35,19 +35,16 @@ class Tuning(Report):
     """The report of `tune`, which can also carry out its plan."""
 
     _plan: Plan = Plan()  # noqa: RUF009  It is frozen.
-    _given: Rewritten | None = field(default=None, compare=False)
+    _given: ModelCall | None = field(default=None, compare=False)
 
     def fit(self, **arguments: Any) -> keras.callbacks.History:
         """Train the model by the plan, with the arguments that `tune` was given and these."""
         assert self._given is not None
-        rewritten = replace(self._given, call=self._given.call.with_arguments(**arguments))
-        if "x" in arguments:
-            rewritten = replace(rewritten, root=None)
 
         def warn(left_out: Decision) -> None:
             warnings.warn(f"the plan's {left_out.rewrite} is left out: {left_out.reason}", RuntimeWarning, 2)
 
-        with Planned(rewritten, self._plan, warn).fitting() as call:
+        with Planned(self._given.with_arguments(**arguments), self._plan, warn).fitting() as call:
             return call.model.fit(**call.arguments)
 
 
@@ -87,17 +84,17 @@ def tune(
     path = None if plan is None else Path(plan).absolute()
     if path is not None:
         plan_file.require_replaceable(path)
-    seconds, fast = Budget(settings.budget), Rewritten(ModelCall("fit", model, written))
+    seconds, fast = Budget(settings.budget), ModelCall("fit", model, written)
     records: tuple[PipelineRecord, ...] = ()
     if isinstance(dataset, tf.data.Dataset):
         reader = AccessPattern("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
         outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), reader)
         records = (outcome.record,)
         if outcome.dataset is not dataset:
-            fast = Rewritten(fast.call.with_arguments(x=outcome.dataset), outcome.after)
+            fast = fast.with_input(outcome.dataset, outcome.after)
     with contextlib.ExitStack() as stack:
         stack.enter_context(given.as_value_error("tune"))
-        bench = stack.enter_context(bench_for(fast, written, borrows=True))
+        bench = stack.enter_context(bench_for(fast, borrows=True))
         job = bench.describe()
         obstacles = {**job.facts.obstacles, **dict.fromkeys(moves.OF_PROCESS, _NEEDS_PROCESS)}
         job = replace(job, facts=replace(job.facts, obstacles=obstacles), pipelines=records)

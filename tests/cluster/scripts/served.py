@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.experiment import engine
+from tfspeed.experiment import policy
 from tfspeed.experiment.statistics import Comparison
 
-engine.compare = lambda *_: Comparison((2.0,) * 3, (1.0,) * 3)
+winning = policy.using(policy.Policy(compare=lambda *_: Comparison((2.0,) * 3, (1.0,) * 3)))
+winning.__enter__()
 
 
 class Echo(keras.Model):

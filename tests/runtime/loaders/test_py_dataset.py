@@ -14,7 +14,6 @@ from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.runtime.loaders.with_workers import WithWorkers
 from tfspeed.runtime.loaders.workers import Workers
 from tfspeed.session.input_optimizer import InputOptimizer
-from tfspeed.session.observer import Observer
 from tfspeed.settings import Settings
 
 LONG_JOB = AccessPattern("fit", True, 1000)
@@ -128,11 +127,10 @@ def test_fit_sees_the_same_batches_in_the_same_order(options, processes):
 def test_a_loader_that_waits_gets_workers_for_one_call_and_again_from_memory(monkeypatch):
     monkeypatch.setattr(py_dataset, "worker_count", lambda: 8)
     rows, uses, given = Rows(400, wait=0.15), InputOptimizer(ALLOWING, quiet=True), []
-    uses.observer = Observer(quiet=True)
     call = ModelCall("fit", None, {"x": rows, "epochs": 10}, caller=sys._getframe())
 
     for _ in range(2):
-        uses.around(call, lambda made: given.append(made.arguments["x"]))
+        uses.around_model_call(call, lambda made: given.append(made.arguments["x"]))
         assert (given[-1].workers, given[-1].use_multiprocessing) == (8, False)
     [record] = uses.records
     assert (record.use, record.after, record.remembered) == ("fit", "Rows | threads(8)", True)

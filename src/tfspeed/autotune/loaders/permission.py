@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfspeed.autotune import decisions
 from tfspeed.autotune.loaders import calls
 from tfspeed.autotune.loaders.calls import Loader, PythonCall
 from tfspeed.autotune.probe import Prober
@@ -19,6 +18,7 @@ from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.experiment import decisions
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import python_calls
 from tfspeed.place import Place
@@ -37,11 +37,11 @@ def holds_the_gil(what: str, place: Place | None) -> Decision:
         f"{what} runs Python, one call at a time under the GIL; "
         f"if it has no side effects, --allow {PERMISSION} lets tfspeed try workers"
     )
-    return Decision(REWRITE, "declined", "python-gil", reason, **decisions.at(place))
+    return declined(Refusal("python-gil", reason), place)
 
 
 def declined(rejection: Refusal, place: Place | None) -> Decision:
-    return Decision(REWRITE, "declined", rejection.code, str(rejection), **decisions.at(place))
+    return decisions.declined(REWRITE, rejection, place)
 
 
 class Permission:

@@ -6,23 +6,24 @@ NumPy draws. So Keras is only ever asked for threads, and for processes those th
 
 import inspect
 import math
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 
-from tfspeed.autotune import decisions, search_policy
+from tfspeed.autotune import search_policy
 from tfspeed.autotune.loaders.calls import place_of_callable
 from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.experiment import engine, remembered
+from tfspeed.experiment import decisions, engine
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
-from tfspeed.experiment.decisions import of_trial
-from tfspeed.experiment.engine import Move, Sampler, Trial
+from tfspeed.experiment.engine import Move, Trial
+from tfspeed.experiment.policy import Sampler
+from tfspeed.experiment.search import Search
+from tfspeed.experiment.timing import Stopwatch, seconds_of
 from tfspeed.internals.keras import py_datasets
+from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision, PipelineRecord
 from tfspeed.runtime import memory
@@ -60,15 +61,16 @@ def with_workers(
         _require_same_order(dataset, reader, steps)
     except Refusal as rejection:
         return dataset, replace(record, decisions=(declined(rejection, place),))
-    search = _WorkerSearch(dataset, settings, reader, Budget(settings.budget), (AS_WRITTEN, record))
+    search = _WorkerSearch(dataset, settings, reader, Budget(settings.budget))
     try:
         run_within(search.budget, search.run, lambda: None)
     except BaseException:
-        search.outcome = AS_WRITTEN, record
+        search.driver.update(choice=AS_WRITTEN)
         raise
     finally:
-        fast, record = search.finish()
-    located = tuple(replace(decision, **decisions.at(place)) for decision in record.decisions)
+        fast, record = search.finish(record)
+    file, line = file_and_line(place)
+    located = tuple(replace(decision, file=file, line=line) for decision in record.decisions)
     return fast, replace(record, decisions=located, search_seconds=search.budget.spent)
 
 
@@ -88,12 +90,14 @@ class _WorkerSearch:
     settings: Settings
     reader: AccessPattern
     budget: Budget
-    outcome: tuple[str, PipelineRecord]  # always fit to be used, as the search may be abandoned
     _gate: Gate = field(default_factory=Gate)
     _examination: Examination | None = None
     _workers: Workers | None = None
     _seconds: float = 0.0  # for one batch, roughly
     _batch_bytes: int = 1
+
+    def __post_init__(self) -> None:
+        self.driver = Search(AS_WRITTEN, self.budget)
 
     @property
     def _elements(self) -> float:
@@ -105,26 +109,24 @@ class _WorkerSearch:
         return min(room - worker_count(), _MOST_QUEUED)
 
     def run(self) -> None:
+        driver = self.driver
         try:
             self._examine()
-        except Refusal as rejection:
-            self._note(AS_WRITTEN, decisions=(declined(rejection, None),))
-            return
-        subject = self._fingerprint()
-        if self._recalled(remembered.recall(subject)):
-            return
-        self._note(
-            AS_WRITTEN, seconds_before=self._seconds, seconds_after=self._seconds, elements=self._elements
-        )
-        if (at_stake := self._elements * self._seconds) < search_policy.LEAST_SECONDS:
-            self._note(AS_WRITTEN, decisions=(decisions.short_job(at_stake),))
-            return
-        self.budget.aim_for(self.budget.spent + _SHARE_OF_TRAINING * at_stake)
-        moves = [Move(name) for name in (THREADS, PROCESSES) if name not in self.settings.skip]
-        for trial in engine.improve(self, AS_WRITTEN, moves, self.budget):
-            self._add(trial)
-        version, record = self.outcome
-        remembered.remember(subject, {"version": version, "record": asdict(record)})
+        except Refusal as refusal:
+            driver.add(declined(refusal, None))
+        else:
+            if (found := driver.recall(self._fingerprint(), check=self.check)) is not None:
+                driver.resume(found)
+                return
+            driver.update(seconds_before=self._seconds, seconds_after=self._seconds)
+            at_stake = self._elements * self._seconds if self.budget.policy.weighs_cost else math.inf
+            if at_stake < search_policy.LEAST_SECONDS:
+                driver.add(decisions.short_job(at_stake))
+                return
+            self.budget.aim_for(self.budget.spent + _SHARE_OF_TRAINING * at_stake)
+            moves = [Move(name) for name in (THREADS, PROCESSES) if name not in self.settings.skip]
+            driver.follow(engine.improve(self, AS_WRITTEN, moves, self.budget), str, _described)
+        driver.reach_the_end()
 
     def _examine(self) -> None:
         self._examination = examination = Examination(reach_of(self.dataset))
@@ -134,13 +136,11 @@ class _WorkerSearch:
             for index in sorted({0, self.dataset.num_batches // 2}):
                 self.budget.check()
                 self._gate.through(examination.twice)(lambda i: [self.dataset[i]], (index,))
-            start = time.perf_counter()
-            read(0)
+            self._seconds = seconds_of(lambda: read(0))
         except (Refusal, OutOfTime):
             raise
         except Exception as error:
             raise Refusal("cannot-sample", f"a trial raised {error!r}") from error
-        self._seconds = time.perf_counter() - start
         require_independent([examination], whole_pipeline=True)
         self._batch_bytes = max(sum(part.nbytes for part in examination.samples[0].parts), 1)
         self._workers = Workers(
@@ -162,21 +162,6 @@ class _WorkerSearch:
         effort = (round(math.log2(self._elements)), self.settings.budget, sorted(self.settings.skip))
         return repr((loader, shapes, self.dataset.num_batches, effort, keras.__version__))
 
-    def _recalled(self, stored: Any) -> bool:
-        try:
-            found = tuple(Decision(**decision) for decision in stored["record"]["decisions"])
-            record = PipelineRecord(**{**stored["record"], "decisions": found})
-            if stored["version"] not in (AS_WRITTEN, *_WORDS):
-                return False
-            self.check(stored["version"])
-        except (KeyError, TypeError, Refusal):
-            return False
-        self.outcome = (
-            stored["version"],
-            replace(record, use=self.reader.use, remembered=True, elements=self._elements),
-        )
-        return True
-
     def apply(self, move: str, version: str) -> str:
         return move
 
@@ -192,39 +177,35 @@ class _WorkerSearch:
         length, count = self.dataset.num_batches, 1 if version == AS_WRITTEN else worker_count()
         batches = min(count * math.ceil(_SAMPLE_SECONDS / self._seconds), length)
         read = self._gate.through(self._reading(version))
-        start = last = time.perf_counter()
-        for _ in py_datasets.one_epoch(WithWorkers(_Stretch(batches), read, count, self._queued)):
-            last = time.perf_counter()
+        stopwatch = Stopwatch(math.inf)
+        for _ in stopwatch.over(
+            py_datasets.one_epoch(WithWorkers(_Stretch(batches), read, count, self._queued))
+        ):
             self.budget.check()
-        each_epoch, once = time.perf_counter() - last, 0.0
+        stopwatch.lap()
+        (*laps, each_epoch), once = stopwatch.laps, 0.0
         if version == PROCESSES and self._workers is not None:
             each_epoch, once = each_epoch + self._workers.refresh_seconds, self._workers.startup_seconds
-        return (last - start) / batches + each_epoch / length + once / self._elements
+        return sum(laps) / batches + each_epoch / length + once / self._elements
 
     def _reading(self, version: str) -> Callable[[int], Any]:
         return self._workers if version == PROCESSES and self._workers else self.dataset.__getitem__
 
-    def _add(self, trial: Trial[str]) -> None:
-        (version, record), measured = self.outcome, trial.comparison
-        summary = f"batches are made by {worker_count()} {_WORDS[trial.move]}, in order"
-        decision = of_trial(trial, summary)
-        if trial.kept:
-            before = statistics.median(measured.baseline) if version == AS_WRITTEN else record.seconds_before
-            after = (before if version == AS_WRITTEN else record.seconds_after) or 0
-            version = trial.move
-            record = replace(
-                record,
-                after=f"{record.before} | {_WORDS[version]}({worker_count()})",
-                seconds_before=before,
-                seconds_after=after / (measured.gain or 1),
-            )
-        self.outcome = version, replace(record, decisions=(*record.decisions, decision))
-
-    def _note(self, version: str, **changes: Any) -> None:
-        self.outcome = version, replace(self.outcome[1], **changes)
-
-    def finish(self) -> tuple[Any, PipelineRecord]:
-        version, record = self.outcome
+    def finish(self, record: PipelineRecord) -> tuple[Any, PipelineRecord]:
+        """Return the dataset to read, and `record` with the result filled in."""
+        result = self.driver.finish()
+        version = result.choice
+        record = replace(
+            record,
+            after=record.before
+            if version == AS_WRITTEN
+            else f"{record.before} | {_WORDS[version]}({worker_count()})",
+            decisions=result.decisions,
+            remembered=self.driver.is_remembered,
+            seconds_before=result.seconds_before,
+            seconds_after=result.seconds_after,
+            elements=None if result.seconds_before is None else self._elements,
+        )
         self._gate.close()
         try:
             if self._examination is not None:
@@ -234,11 +215,16 @@ class _WorkerSearch:
             record = PipelineRecord(record.use, record.before, record.before, (declined(rejection, None),))
         if version != PROCESSES and self._workers is not None:
             self._workers.stop()
-        if self.budget.left <= 0 and not any(d.code == "out-of-time" for d in record.decisions):
-            record = replace(record, decisions=(*record.decisions, decisions.out_of_time(self.budget.spent)))
         if version == AS_WRITTEN:
             return self.dataset, record
         queued = max(self._queued, 1)
         fast = WithWorkers(self.dataset, self._reading(version), worker_count(), queued)
         memory.claim(fast, (queued + worker_count()) * self._batch_bytes)
         return fast, record
+
+
+def _described(trials: Sequence[Trial[str]]) -> list[Decision]:
+    summaries = {
+        move: f"batches are made by {worker_count()} {word}, in order" for move, word in _WORDS.items()
+    }
+    return [decisions.of_trial(trial, summaries[trial.move]) for trial in trials]

@@ -13,6 +13,7 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
 from tfspeed.cluster.replicas.callbacks import InStep
 from tfspeed.cluster.transport.team import Team
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.report.parts.launch import ScalingPoint
 
 _WARM_UP_STEPS, _LEAST_STEPS, _SECONDS = 3, 8, 4.0
@@ -62,11 +63,10 @@ class _Timer(keras.callbacks.Callback):
 
     def _seconds_alone(self, steps: Any) -> float:
         """For this replica's rows with no all-reduce, while the other workers do the same."""
-        samples = []
-        for _ in range(_LEAST_STEPS):
-            start = time.perf_counter()
+
+        def step() -> None:
             keras.tree.map_structure(
                 keras.ops.convert_to_numpy, steps.traced.whole(steps.last_parts[0]).outputs
             )
-            samples.append(time.perf_counter() - start)
-        return statistics.median(samples)
+
+        return statistics.median(Stopwatch(least=_LEAST_STEPS).repeat(step))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir.ops import CACHED, Function
@@ -204,7 +205,7 @@ def label(stage: Stage) -> str:
     size = next(
         (key for key in ("batch_size", "batch_sizes", "buffer_size", "count") if key in stage.arguments), None
     )
-    shown = [int(n) for n in tf.reshape(stage.arguments[size], [-1]) if n >= 0] if size else []
+    shown = [int(n) for n in np.ravel(stage.arguments[size]) if n >= 0] if size else []
     return f"{name}({', '.join(map(str, shown))})" if shown else name
 
 

@@ -1,6 +1,7 @@
 """Every rule that looks at a dataset or a model, and the findings of one job."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,8 @@ from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.diagnosis.findings import draws, frozen, sorted_labels, sources, splits, steps
 from tfspeed.diagnosis.findings.read import Read
-from tfspeed.experiment.budget import Budget, run_within
+from tfspeed.experiment.budget import Budget, OutOfTime, run_within
+from tfspeed.failures import Guard
 from tfspeed.internals.data import selfcheck
 from tfspeed.internals.keras import keras_models
 from tfspeed.place import Place
@@ -36,6 +38,7 @@ class Examiner:
     """Remembers just enough to see a fault that spans two datasets."""
 
     _cuts: list[splits.SplitSide] = field(default_factory=list)
+    _guards: dict[str, Guard] = field(default_factory=dict)  # by the name of the rule
 
     def dataset(
         self, dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool = True
@@ -53,40 +56,49 @@ class Examiner:
             found, batch = self._of(read), batch_size(read.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
         elif keras_models.is_arrays(x):
-            found = list(sources.float64_data(x, place))
+            found = self._apply(sources.float64_data, x, place)
             batch, inputs = arguments.get("batch_size") or keras_models.KERAS_BATCH_SIZE, x
         if isinstance(validation := arguments.get("validation_data"), tf.data.Dataset):
             found += self.dataset(validation, place, trains=False)
-        return found if model is None else [*found, *_of_model(model, batch, inputs, place)]
+        return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]
 
     def _of(self, read: Read) -> list[Finding]:
-        found = [finding for rule in _OF_THE_GRAPH for finding in rule(read)]
-        found += splits.leaking_split(read, self._cuts)
-        self._cuts = [*self._cuts, *(cut for cut in splits.cuts_of(read) if not cut.is_a_peek)][-16:]
+        found = [finding for rule in _OF_THE_GRAPH for finding in self._apply(rule, read)]
+        found += self._apply(self._leaking_split, read)
 
         def look_at_data() -> None:
             for rule in _OF_THE_DATA:
-                try:
-                    found.extend(rule(read))
-                except Refusal:
-                    continue  # There is nothing to read.
+                found.extend(self._apply(rule, read))
 
         if read.trains:
             run_within(Budget(_MOST_SECONDS), look_at_data, lambda: None)
         return list(found)
 
+    def _leaking_split(self, read: Read) -> Iterator[Finding]:
+        yield from splits.leaking_split(read, self._cuts)
+        self._cuts = [*self._cuts, *(cut for cut in splits.cuts_of(read) if not cut.is_a_peek)][-16:]
+
+    def _of_model(self, model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
+        yield from self._apply(steps.unscaled_model_step, model)
+        yield from self._apply(steps.eager_model, model, place)
+        yield from self._apply(steps.off_multiples, model, batch if isinstance(batch, int) else None, place)
+        yield from self._apply(steps.unused_gpus, model, place)
+        yield from self._apply(steps.shrinking_model, model, inputs, place)
+
+    def _apply(self, rule: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Finding]:
+        """A rule that fails costs only its own findings. One with nothing to read finds none."""
+        name = rule.__name__.strip("_").replace("_", "-")
+        guard = self._guards.setdefault(
+            name, Guard(f"looking for {name}", "Only that finding may be missing.")
+        )
+        with guard, contextlib.suppress(Refusal, OutOfTime):
+            return list(rule(*arguments))
+        return []
+
 
 def _read(dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool) -> Read:
     selfcheck.require_supported()
     return Read(lift(dataset).root, place, trains, recurs)
-
-
-def _of_model(model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
-    yield from steps.unscaled_model_step(model)
-    yield from steps.eager_model(model, place)
-    yield from steps.off_multiples(model, batch if isinstance(batch, int) else None, place)
-    yield from steps.unused_gpus(model, place)
-    yield from steps.shrinking_model(model, inputs, place)
 
 
 def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:

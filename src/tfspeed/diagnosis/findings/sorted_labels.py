@@ -1,8 +1,6 @@
 """A shuffle mixes only what its buffer holds. Data that is sorted by label stays nearly sorted."""
 
 import collections
-import itertools
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,6 +13,7 @@ from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
 from tfspeed.diagnosis.findings.read import Read, finding
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.report.record import Finding
@@ -113,14 +112,12 @@ def _pairs_of(source: Stage, distance: int, prober: Prober) -> list[Element]:
 
 def _first_chunks(source: Stage, rows: int, prober: Prober) -> Sequence[Element]:
     chunks: list[Element] = []
-    size, end = 0, time.perf_counter() + _SECONDS
+    size, stopwatch = 0, Stopwatch(_SECONDS, most=_MOST_RECORDS // rows)
     try:
-        for chunk in itertools.islice(
-            datasets.flat_iterator(prober.for_timing(source).batch(rows)), _MOST_RECORDS // rows
-        ):
+        for chunk in stopwatch.over(datasets.flat_iterator(prober.for_timing(source).batch(rows))):
             chunks.append(chunk)
             size += sum(map(size_of, chunk))
-            if size > _MOST_BYTES or time.perf_counter() > end:
+            if size > _MOST_BYTES:
                 break
     except tf.errors.OpError:
         pass  # The script will meet its own bad record.

@@ -1,9 +1,7 @@
 """The costly ops inside a stage's functions, with the user's lines."""
 
 import collections
-import itertools
 import re
-import time
 from dataclasses import replace
 
 from tfspeed.autotune.probe import Prober
@@ -12,6 +10,7 @@ from tfspeed.compiler.ir.ops import NUMBER, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Stage
 from tfspeed.diagnosis.profile import tracing
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import traces
 from tfspeed.place import Place
@@ -36,10 +35,8 @@ def shares(alone: Stage, prober: Prober) -> dict[tuple[str, Place | None], float
     def read() -> None:
         # Made in the trace, or it could have read ahead all that is asked of it.
         elements = datasets.flat_iterator(probe)
-        end = time.perf_counter() + _SECONDS
-        for _ in itertools.islice(elements, _MOST_ELEMENTS):
-            if time.perf_counter() > end:
-                break
+        for _ in Stopwatch(_SECONDS, most=_MOST_ELEMENTS).over(elements):
+            pass
 
     seconds: dict[int, float] = collections.defaultdict(float)
     with tracing.recorded(read, every_op=True) as trace:

@@ -10,8 +10,9 @@ import psutil
 import tensorflow as tf
 
 from tfspeed.adapters.feeds import Feed
-from tfspeed.adapters.step_timing import Marker, Stopwatch
+from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
@@ -80,16 +81,16 @@ def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budge
 
 def read_alone(batches: tf.data.Dataset, window: float, least: int, pause: float = 0) -> tuple[float, float]:
     """Seconds, and seconds of CPU, for each element. The reader waits for `pause` after each."""
-    stopwatch, cpu_time = Stopwatch(window, least), _cpu_clock()
+    stopwatch, cpu_time = Stopwatch(window, least, warm_up=1), _cpu_clock()
     spent: list[float] = []
-    for count, _ in enumerate(datasets.flat_iterator(batches)):
+    for _ in datasets.flat_iterator(batches):
         if pause:
             time.sleep(pause)
         if not spent:
             spent = [cpu_time(), time.perf_counter()]
-        if stopwatch.tick(count):
+        if stopwatch.lap():
             break
-    seconds = stopwatch.seconds_per_step()
+    seconds = stopwatch.seconds_per_step(SHARE_TO_SETTLE)
     # Work that ran ahead belongs to no element that was counted, so go by how many cores were busy.
     return seconds, seconds * (cpu_time() - spent[0]) / (time.perf_counter() - spent[1])
 

@@ -1,6 +1,5 @@
 """What each stage costs: it runs alone, on a few of its real inputs held in memory."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -12,6 +11,7 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
 from tfspeed.diagnosis.profile.rates import read_alone
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.refusal import Refusal
@@ -166,12 +166,9 @@ class _Meter:
         return times * len(inputs[0]) / max(self._count(_on(stage, inputs, times)), 0.5)
 
     def _count(self, stage: Stage) -> int:
-        count, end = 0, time.perf_counter() + self.window
-        for _ in datasets.flat_iterator(self.prober.for_timing(stage)):
-            count += 1
-            if time.perf_counter() > end:
-                break
-        return count
+        return sum(
+            1 for _ in Stopwatch(self.window).over(datasets.flat_iterator(self.prober.for_timing(stage)))
+        )
 
 
 def _on(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:

@@ -1,13 +1,13 @@
 """Run and time a file in LiteRT, as its user will."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from tfspeed.experiment.timing import seconds_of
 from tfspeed.failures import first_line
 from tfspeed.inference.litert.silence import silenced
 from tfspeed.inference.sources import batch_at, in_batches
@@ -68,9 +68,7 @@ class Runner:
 
     def time_one_call(self) -> float:
         self._feed(self._batch)  # the runtime may reuse an input's memory
-        start = time.perf_counter()
-        self.interpreter.invoke()
-        return time.perf_counter() - start
+        return seconds_of(self.interpreter.invoke)
 
     def _feed(self, batch: Sequence[np.ndarray]) -> None:
         for detail, array in zip(self._inputs, batch, strict=True):

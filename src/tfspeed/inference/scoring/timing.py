@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfspeed.experiment.engine import Sampler, rounds
+from tfspeed.experiment.engine import rounds
+from tfspeed.experiment.policy import Sampler
 from tfspeed.report.parts.compress import Latency
 
 _ROUNDS = 10

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.policy import Sampler
 from tfspeed.inference.scoring import timing
 from tfspeed.inference.search.trials import Candidate
 
@@ -28,7 +29,7 @@ class _Race(Generic[Option]):
     def check(self, candidate: Option) -> None:
         pass
 
-    def samplers(self, baseline: Option, candidate: Option) -> tuple[engine.Sampler, engine.Sampler]:
+    def samplers(self, baseline: Option, candidate: Option) -> tuple[Sampler, Sampler]:
         return timing.sampler(self.calls[baseline]), timing.sampler(self.calls[candidate])
 
 

@@ -3,11 +3,11 @@
 It is found in a process of its own, since TensorFlow's threads are fixed once it has started.
 """
 
+import functools
 import os
 import pickle
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.experiment.timing import seconds_of
 from tfspeed.failures import first_line
 from tfspeed.inference.scoring import timing
 from tfspeed.inference.search.choice import fastest
@@ -102,12 +103,7 @@ def _traced(source: SourceModel, batch: Sequence[np.ndarray], jit_compile: bool)
 
 
 def _timed(call: Call) -> timing.TimedCall:
-    def timed() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return timed
+    return functools.partial(seconds_of, call)
 
 
 def _main(job: str, answer: str, threads: str) -> None:

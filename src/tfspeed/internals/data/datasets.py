@@ -1,6 +1,7 @@
 """Take Dataset objects apart, and build new ones from ops and already traced functions."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ from tfspeed.internals.graph import graphs
 Dataset: TypeAlias = tf.data.Dataset
 Element = list[tf.Tensor]  # flat, as a map function's graph sees it
 PRACTICALLY_ENDLESS = 1 << 62
-_ENDS_UNNOTICED = "_tfspeed_ends_unnoticed"
+_ends_unnoticed: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,9 @@ def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[An
 
 def ends_unnoticed(dataset: Dataset) -> bool:
     """Whether the next pass may begin while the last is being freed: it has no Python and no lock file."""
-    if _ENDS_UNNOTICED not in vars(dataset):
-        vars(dataset)[_ENDS_UNNOTICED] = is_eager(dataset) and all(
-            map(_is_self_contained, _all_parts(dataset))
-        )
-    return bool(vars(dataset)[_ENDS_UNNOTICED])
+    if dataset not in _ends_unnoticed:
+        _ends_unnoticed[dataset] = is_eager(dataset) and all(map(_is_self_contained, _all_parts(dataset)))
+    return _ends_unnoticed[dataset]
 
 
 def _all_parts(dataset: Dataset) -> Iterator[DatasetParts | None]:

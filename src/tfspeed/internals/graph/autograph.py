@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-LOOP_FUNCTION, LOOP_DATASET = "_general_purpose_scan", "ds"
+LOOP_FUNCTION = "_general_purpose_scan"
 
 
 def loop_module() -> ModuleType:

@@ -3,28 +3,34 @@
 import sys
 import threading
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from tfspeed.adapters.calls import ModelCall, Participant, Proceed, is_dataset
+from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
 from tfspeed.cluster.calls import Calls, Way
 from tfspeed.cluster.job import Refused
 from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report
+from tfspeed.session.participant import Library, Participant
+
+
+class _LaunchParticipant(Participant):
+    ACTIVITY = "preparing the workers"
+    CONSEQUENCE = "This worker goes on by itself."
 
 
 @dataclass(eq=False)
-class Arrival(Participant):
+class Arrival(_LaunchParticipant):
     """Decides how a call is made, and keeps the other workers from searching a pipeline by themselves."""
 
     calls: Calls
 
-    def on_import(self, library: Literal["tensorflow", "keras"]) -> None:
+    def on_import(self, library: Library) -> None:
         if library == "keras" and sys.modules["keras"].backend.backend() == "tensorflow":
             from tfspeed.cluster import own_training
 
             own_training.install(self.calls.worker, lambda: bool(self.calls.ways))
 
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if threading.current_thread() is not threading.main_thread():
             return proceed(call)
         calls, worker = self.calls, self.calls.worker
@@ -107,10 +113,12 @@ def _ours(work: Any, *arguments: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Distributor(Participant):
+class Distributor(_LaunchParticipant):
+    """Makes the call on all replicas, once its input has been optimized."""
+
     calls: Calls
 
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if self.calls.way == "alone":
             return proceed(call)
         from tfspeed.cluster import fitting, own_training

@@ -15,11 +15,13 @@ from tfspeed.files.savers import LIBRARIES
 from tfspeed.internals.imports import after_import
 from tfspeed.machine.groups import die_with_parent
 from tfspeed.report.outputs import Outputs
-from tfspeed.session import session
 from tfspeed.session.execute import Program, execute
+from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.session.launch.participants import Arrival, Distributor
+from tfspeed.session.observer import Observer
 from tfspeed.session.sandbox.enter import enter
 from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.session import Session
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
@@ -60,7 +62,8 @@ def _prepare(worker: Worker) -> None:
         after_import(library, partial(worker.writes.install_for, library))  # type: ignore[union-attr]
     paths = (path and Path(path) for path in (job.json, job.report))
     outputs = Outputs(*paths, quiet=job.quiet) if worker.team.is_chief else Outputs(quiet=True)  # type: ignore[arg-type,misc]
-    session.start(job.settings, outputs, before_input=[Arrival(calls)], after_input=[Distributor(calls)])
+    optimizer = InputOptimizer(job.settings, outputs.quiet, lists_stages=outputs.html is not None)
+    Session([Observer(not outputs.quiet), Arrival(calls), optimizer, Distributor(calls)], outputs).start()
 
 
 def _plan(job: LaunchJob, seat: Rank) -> Plan:

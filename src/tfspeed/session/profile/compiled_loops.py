@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.adapters.step_timing import Marker, Stopwatch
+from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.refusal import Refusal
 
 _MOST_STEPS = 2000
@@ -52,7 +53,7 @@ class CompiledLoop:
         if not noted:
             raise Refusal("no-data", "the compiled step did not read its input")
         # The first step also starts the function.
-        stopwatch = Stopwatch(window, least, iter(noted[1:]).__next__)
-        for steps in range(len(noted) - 1):
-            stopwatch.tick(steps)
-        return stopwatch.seconds_per_step()
+        stopwatch = Stopwatch(warm_up=1, clock=iter(noted).__next__)
+        for _ in noted[1:]:
+            stopwatch.lap()
+        return stopwatch.seconds_per_step(SHARE_TO_SETTLE)

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfspeed.adapters.step_timing import Marker, Stopwatch
+from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
@@ -74,8 +75,8 @@ class Handover:
 
     def _is_answered(self, request: _Request) -> bool:
         request.steps += 1
-        if request.stopwatch.tick(request.steps) or request.steps == self._most_steps:
-            self._answer(request, request.stopwatch.seconds_per_step())
+        if request.stopwatch.lap() or request.steps == self._most_steps:
+            self._answer(request, request.stopwatch.seconds_per_step(SHARE_TO_SETTLE))
             return True
         return False
 
@@ -87,7 +88,7 @@ class Handover:
         request = self._requests.get()
         request.elements = None if request.batches is None else datasets.iterator(request.batches)
         request.stopwatch = Stopwatch(
-            request.window, request.least, lambda: time.perf_counter() - self._left_out
+            request.window, request.least, warm_up=1, clock=lambda: time.perf_counter() - self._left_out
         )
         return request
 

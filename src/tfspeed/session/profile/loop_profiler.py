@@ -7,9 +7,9 @@ A loop that makes its own batches is only timed, and so is one in which no gradi
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tfspeed.adapters.calls import is_dataset
@@ -18,14 +18,15 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.parts.profile import Profile
 from tfspeed.report.record import Report
-from tfspeed.session import session
-from tfspeed.session.chain import as_ours
+from tfspeed.session.dispatch import as_the_script
 from tfspeed.session.execute import Program, execute_and_then
 from tfspeed.session.machine_watcher import MachineWatcher
-from tfspeed.session.observer import LOOP, TRAINS, Original, UserLoop, place_of
+from tfspeed.session.observer import UserLoop, place_of
+from tfspeed.session.participant import CompiledCall, DatasetRead
 from tfspeed.session.profile.profiler import ProfileOptions, Profiler
 from tfspeed.session.sandbox.enter import enter
 from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.session import Session
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.profile.alternating import ChessClock
@@ -39,24 +40,19 @@ _NO_GRADIENT = "No gradient was taken, so the body of the loop at line {} stands
 _INSIDE = "The compiled step builds its own dataset from this one, so the model could not be timed apart."
 
 
-def run(program: Program, wishes: ProfileOptions, outputs: Outputs) -> None:
-    profiler = LoopProfiler(wishes, outputs.quiet)
+def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
+    profiler = LoopProfiler(options, outputs.quiet)
     profiler.sandbox = enter(
-        program, [Kept.of(wishes.trace, name) for name in _TRACE] if wishes.trace else ()
+        program, [Kept.of(options.trace, name) for name in _TRACE] if options.trace else ()
     )
     outputs = replace(outputs, call=profiler.sandbox.outside.call)
-
-    def start() -> None:
-        profiler.session = session.start(
-            wishes.settings, outputs, after_input=[MachineWatcher()], observer=profiler
-        )
-
-    execute_and_then(program, start, profiler.script_ended)
+    profiler.session = Session([profiler, MachineWatcher()], outputs)
+    execute_and_then(program, profiler.session.start, profiler.script_ended)
 
 
 class LoopProfiler(Profiler):
-    def __init__(self, wishes: ProfileOptions, quiet: bool) -> None:
-        super().__init__(wishes, quiet)
+    def __init__(self, options: ProfileOptions, quiet: bool) -> None:
+        super().__init__(options, quiet)
         self._handover: Handover | None = None
         self._measuring: threading.Thread | None = None
         self._training: UserLoop | None = None
@@ -68,9 +64,9 @@ class LoopProfiler(Profiler):
         self._depth = 0
         self._weights: dict[int, Any] = {}
 
-    def trained(self, loop: UserLoop | None = None) -> None:
-        super().trained(loop)
-        self._training = self._training or loop or self.feeding
+    def _note_training(self, loop: UserLoop | None = None) -> None:
+        super()._note_training(loop)
+        self._training = self._training or loop or self._feeding
 
     def script_ended(self) -> None:
         if self._handover is not None and self._measuring is not None:
@@ -108,25 +104,24 @@ class LoopProfiler(Profiler):
 
     # A loop over a dataset
 
-    def next_element(self, original: Original, iterator: Any) -> Any:
-        loop = vars(iterator).get(LOOP)
+    def around_next(self, iterator: Any, proceed: Callable[[Any], Any]) -> Any:
+        loop = self._loops.get(iterator)
         if self._substitute is not None and loop is self._training:
-            return original(self._substitute)
+            return proceed(self._substitute)
         if loop is None or _tf().inside_function() or self._turns is not None:
-            return super().next_element(original, iterator)
+            return proceed(iterator)
         if self._training is None:
-            return self._timed(original, iterator, loop)
+            return self._timed(loop, functools.partial(proceed, iterator))
         if loop.place != self._training.place:
-            return super().next_element(original, iterator)
-        self._advanced = weakref.ref(iterator)
+            return proceed(iterator)
         if self._handover is None:
-            most = loop.steps and max(loop.steps * loop.passes // _REQUESTS, 3)
+            most = loop.steps and max(loop.steps * loop.epochs // _REQUESTS, 3)
             self._start(lambda handover, budget: self._of_loop(loop, budget, handover.step), most)
         assert self._handover is not None
         interrupted, self._served = loop is not self._served, loop
-        return as_ours(self._handover.turn, interrupted)
+        return self._handover.turn(interrupted)
 
-    def _timed(self, original: Original, iterator: Any, loop: UserLoop) -> Any:
+    def _timed(self, loop: UserLoop, read: Callable[[], Any]) -> Any:
         from tfspeed.diagnosis.profile.alternating import ChessClock
 
         _, meter = self._untrained.setdefault(loop.place, (loop, ChessClock()))
@@ -135,7 +130,7 @@ class LoopProfiler(Profiler):
         meter.switch("input")
         if _total(meter) > _PATIENCE:
             self._conclude_untrained(loop, meter)
-        element = super().next_element(original, iterator)
+        element = read()
         meter.switch("model")
         meter.turns += 1
         return element
@@ -144,7 +139,7 @@ class LoopProfiler(Profiler):
         from tfspeed.diagnosis.profile.measure import judged
 
         def measure(budget: Budget) -> Report:
-            self.note(self._examiner.dataset(loop.dataset, loop.place, True, loop.passes > 1))
+            self._examine_dataset(loop.dataset, loop.place, True, loop.epochs > 1)
             report = self._of_loop(loop, budget)
             [found] = report.parts
             assert isinstance(found, Profile)
@@ -156,49 +151,53 @@ class LoopProfiler(Profiler):
 
     # A tf.function that reads a dataset
 
-    def looping(self, original: Original, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        swapped = self._substitute is not None and self._training and dataset is self._training.dataset
-        return original(self._substitute if swapped else dataset, *args, **kwargs)
+    def before_read(self, read: DatasetRead) -> DatasetRead:
+        read = super().before_read(read)
+        is_training = self._training is not None and read.dataset is self._training.dataset
+        swaps = read.in_graph and is_training and self._substitute is not None
+        return replace(read, dataset=self._substitute) if swaps else read
 
-    def call_compiled(self, original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
+        observed = functools.partial(super().around_compiled_call, call, proceed)
         if self._in_keras or self._depth or _tf().inside_function():
-            return super().call_compiled(original, function, *args, **kwargs)
-        if not function.experimental_get_tracing_count():
-            self._trace(function, args, kwargs)
-        if TRAINS not in vars(function):
-            return super().call_compiled(original, function, *args, **kwargs)
-        self._enter(function, args)
+            return observed()
+        if not call.function.experimental_get_tracing_count():
+            self._trace(call)
+        if call.function not in self._training_functions:
+            return observed()
+        self._enter(call.function, call.args)
         try:
             if self._turns is not None and self._turns.repeats:
                 self._turns.switch("compiled")
-                super().call_compiled(original, function, *args, **kwargs)
+                observed()
                 _tf().test.experimental.sync_devices()
                 self._turns.switch("again")
-            return super().call_compiled(original, function, *args, **kwargs)
+            return observed()
         finally:
             self._leave()
 
-    def _trace(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Before it runs, since one call may be the whole training."""
-        outside, training, gradients = self._advanced, self._training, self.gradients
-        self._advanced, self._training = lambda: None, None
-        function.get_concrete_function(*args, **kwargs)
-        inside, self._advanced, self._training = self._training, outside, training
-        if self.gradients == gradients:
+    def _trace(self, call: CompiledCall) -> None:
+        """Trace the function before it runs, since one call may be the whole training."""
+        outside, training, gradients = self._last_read, self._training, self._gradients
+        self._last_read, self._training = lambda: None, None
+        try:
+            as_the_script(functools.partial(call.function.get_concrete_function, *call.args, **call.kwargs))
+        except Exception:  # noqa: BLE001  It is the script's error, which its own call raises next.
+            gradients = self._gradients
+        inside, self._last_read, self._training = self._training, outside, training
+        if self._gradients == gradients:
             return
-        vars(function)[TRAINS] = True
-        for value in (*args, *kwargs.values()):
+        self._training_functions.add(call.function)
+        for value in (*call.args, *call.kwargs.values()):
             if is_dataset(value):
                 inside = UserLoop(value, place_of(sys._getframe()), 2)
-            inside = getattr(value, LOOP, inside)
+            inside = self._loops.get(value) or inside
         if inside is not None:
             self._training = inside
-            self.trained(inside)
-            self.conclude(functools.partial(self._of_compiled, inside, function, args, kwargs))
+            self._note_training(inside)
+            self.conclude(functools.partial(self._of_compiled, inside, call))
 
-    def _of_compiled(
-        self, loop: UserLoop, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], budget: Budget
-    ) -> Report:
+    def _of_compiled(self, loop: UserLoop, call: CompiledCall, budget: Budget) -> Report:
         from tfspeed.internals.data import datasets
         from tfspeed.session.profile.compiled_loops import CompiledLoop
 
@@ -206,58 +205,58 @@ class LoopProfiler(Profiler):
             raise Refusal("cannot-sample", "the dataset is made inside a tf.function")
         if existing is not loop.dataset:
             return _noting(self._of_loop(loop, budget, dataset=existing), _INSIDE)
-        given = any(
-            value is loop.dataset or getattr(value, LOOP, None) is loop for value in (*args, *kwargs.values())
-        )
+        function, args, kwargs = call.function, call.args, call.kwargs
+
+        def is_input(value: object) -> bool:
+            return value is loop.dataset or self._loops.get(value) is loop
 
         def prepare(dataset: Any) -> Callable[[], object]:
             ours = datasets.iterator(dataset) if loop.by_iterator else dataset
 
             def swapped(value: Any) -> Any:
-                return ours if value is loop.dataset or getattr(value, LOOP, None) is loop else value
+                return ours if is_input(value) else value
 
-            if given:
+            if any(map(is_input, (*args, *kwargs.values()))):
                 return functools.partial(
                     function, *map(swapped, args), **{k: swapped(v) for k, v in kwargs.items()}
                 )
             # What the function captures changes only in a new trace, which passes through our hooks.
             self._substitute, again = ours, _tf().function(function.python_function)
-            as_ours(functools.partial(again.get_concrete_function, *args, **kwargs), ours=False)
+            as_the_script(functools.partial(again.get_concrete_function, *args, **kwargs))
             return functools.partial(again, *args, **kwargs)
 
         return self._of_loop(loop, budget, CompiledLoop(prepare, not loop.by_iterator).step)
 
     # A loop that makes its own batches
 
-    def recording(self, original: Original, tape: Any) -> Any:
-        if not (self._in_keras or self._depth or _tf().inside_function()) and self.gradients:
-            caller = sys._getframe(2)
+    def on_tape(self, caller: FrameType) -> None:
+        if not (self._in_keras or self._depth or _tf().inside_function()) and self._gradients:
             self._enter((caller.f_code, caller.f_lasti), ())
             self._depth -= 1
-        return original(tape)
 
-    def updating(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return self._then_input(original, *args, **kwargs)
+    def around_update(self, optimizer: Any, proceed: Callable[[Any], Any]) -> Any:
+        return self._timed_as_model(functools.partial(proceed, optimizer))
 
-    def gradient(self, original: Original, tape: Any, *args: Any, **kwargs: Any) -> Any:
-        sources = _tf().nest.flatten(kwargs.get("sources", args[1:2]))
-        self._weights.update((id(source), source) for source in sources if hasattr(source, "assign"))
-        return self._then_input(super().gradient, original, tape, *args, **kwargs)
+    def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
+        weights = (source for source in _tf().nest.flatten(sources) if hasattr(source, "assign"))
+        self._weights.update((id(weight), weight) for weight in weights)
+        return self._timed_as_model(functools.partial(super().around_gradient, sources, proceed))
 
-    def _then_input(self, work: Original, *args: Any, **kwargs: Any) -> Any:
+    def _timed_as_model(self, work: Callable[[], Any]) -> Any:
+        """Charge the work to the model, and what follows it to the input."""
         if self._turns is None or self._depth or _tf().inside_function():
-            return work(*args, **kwargs)
+            return work()
         self._depth += 1
         self._turns.switch("model")
         try:
-            return work(*args, **kwargs)
+            return work()
         finally:
             self._leave()
 
     def _enter(self, site: object, args: tuple[Any, ...]) -> None:
         self._depth += 1
-        if self.feeding is not None and self._turns is None:
-            self.trained()
+        if self._feeding is not None and self._turns is None:
+            self._note_training()
             return
         if self._turns is None:
             self._begin_turns(site, args)
@@ -266,20 +265,20 @@ class LoopProfiler(Profiler):
         if site == self._first_site:
             self._turns.switch(None)
             self._turns.turns += 1
-            as_ours(self._handover.turn)
+            self._handover.turn()
         self._turns.switch("model")
 
     def _begin_turns(self, site: object, args: tuple[Any, ...]) -> None:
         from tfspeed.adapters.feeds import examples_in
         from tfspeed.diagnosis.profile import alternating
 
-        meter, wishes, examples = alternating.ChessClock(), self.wishes, examples_in(args)
+        meter, options, examples = alternating.ChessClock(), self.options, examples_in(args)
         self._turns, self._first_site = meter, site
         self._start(
             lambda handover, budget: Report(
                 parts=(
                     alternating.measure(
-                        meter, handover.step, examples, wishes.step_time, wishes.trace, budget
+                        meter, handover.step, examples, options.step_time, options.trace, budget
                     ),
                 )
             )

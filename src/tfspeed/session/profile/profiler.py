@@ -22,7 +22,7 @@ from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 from tfspeed.report.parts.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Part, Report
 from tfspeed.session import loops
-from tfspeed.session.chain import as_ours
+from tfspeed.session.dispatch import as_ours
 from tfspeed.session.observer import Observer
 from tfspeed.session.sandbox.enter import Sandbox
 from tfspeed.session.session import Session
@@ -42,22 +42,24 @@ class ProfileOptions:
 class Profiler(Observer):
     """Knows `fit`. Its subclass in loop_profiler.py knows hand-written loops too."""
 
-    optimizes = False
+    ACTIVITY = "looking for the script's training"
+    CONSEQUENCE = "The script runs to its end, and is not measured."
+
     session: Session
     sandbox: Sandbox
 
-    def __init__(self, wishes: ProfileOptions, quiet: bool) -> None:
-        super().__init__(quiet)
-        self.wishes = wishes
+    def __init__(self, options: ProfileOptions, quiet: bool) -> None:
+        super().__init__(warns_at_once=False)
+        self.options, self.quiet = options, quiet
         self._found = Report(parts=(Unmeasured("no-training", "the script ended without training"),))
 
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
-            return super().around(call, proceed)
+            return super().around_model_call(call, proceed)
         epochs = epochs_of(call.arguments) * loops.repetitions(call.caller)
 
         def measure(budget: Budget) -> Report:
-            self.examine(call)
+            self._examine(call)
             return self.of_input(
                 {**call.arguments, "epochs": epochs, "initial_epoch": 0}, call.place, budget, model=call.model
             )
@@ -77,10 +79,10 @@ class Profiler(Observer):
         from tfspeed.diagnosis.profile import measure
         from tfspeed.internals.data import datasets
 
-        wishes, use = self.wishes, "loop" if model is None else "fit"
+        options, use = self.options, "loop" if model is None else "fit"
         feed = feeds.feed_of(arguments, Budget(math.inf), runs_python=True)
         with measure.with_model(
-            measure.ProfiledJob(feed, step, wishes.step_time, wishes.trace, place), model
+            measure.ProfiledJob(feed, step, options.step_time, options.trace, place), model
         ) as job:
             found, shares = measure.measure(job, budget.left)
         if feed.root is None:
@@ -88,7 +90,7 @@ class Profiler(Observer):
         record = rewrites.as_written(feed.root, use, shares)
         seconds = min(budget.left, DEFAULT_BUDGET)
         if (found.gain_from_input or math.inf) >= LEAST_GAIN and seconds >= _LEAST_SECONDS_TO_SEARCH:
-            settings = replace(wishes.settings, budget=seconds)
+            settings = replace(options.settings, budget=seconds)
             record = rewrites.rewritten(
                 datasets.undistributed(arguments["x"]), use, shares, settings, self.quiet
             )
@@ -104,7 +106,7 @@ class Profiler(Observer):
             if not self.quiet:
                 say("measuring the first training; the script stops here")
             try:
-                self._found = as_ours(measure, Budget(self.wishes.settings.budget))
+                self._found = as_ours(measure, Budget(self.options.settings.budget))
             except Refusal as rejection:
                 self._found = Report(parts=(Unmeasured(rejection.code, str(rejection)),))
             code = self._deliver()
@@ -120,9 +122,9 @@ class Profiler(Observer):
 
     def _deliver(self) -> int:
         self.sandbox.keep()
-        if not self.session.finish() or not any(isinstance(part, Profile) for part in self._found.parts):
+        if not self.session.deliver() or not any(isinstance(part, Profile) for part in self._found.parts):
             return 1
-        return EXIT_WITH_FINDINGS if self.wishes.strict and self.session.report.findings else 0
+        return EXIT_WITH_FINDINGS if self.options.strict and self.session.report.findings else 0
 
     def contribute(self, report: Report) -> Report:
         part: Part = self._found.parts[0]

@@ -8,10 +8,9 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from tfspeed.internals.imports import after_import
-from tfspeed.internals.patches import patch
+from tfspeed.internals.patches import patch, patch_everywhere
 from tfspeed.session.sandbox import tensorflow_files
 from tfspeed.session.sandbox.paths import Paths
-from tfspeed.session.sandbox.stand_ins import replace_everywhere
 
 Original = Callable[..., Any]
 # A module, a function or method in it, the position and name of its path, and whether it writes there.
@@ -29,7 +28,7 @@ def install(paths: Paths, scratch: str) -> None:
         patch(sys.modules["h5py"].File, "__init__", partial(_open_hdf5, paths))
 
     def for_sqlite() -> None:
-        replace_everywhere({sys.modules["sqlite3"].connect: partial(_connect, paths)})
+        patch_everywhere({sys.modules["sqlite3"].connect: partial(_connect, paths)})
 
     def for_function(module: str, name: str, *path: Any) -> None:
         kind, _, name = name.rpartition(".")

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tfspeed.internals.patches import patch_everywhere
 from tfspeed.session.sandbox import linux
-from tfspeed.session.sandbox.stand_ins import replace_everywhere
 
 
 def install(added: set[str]) -> None:
     """`added` are the mount points that the real disk lacks."""
-    replace_everywhere(
+    patch_everywhere(
         {
             **dict.fromkeys((os.rename, os.replace), partial(_move, added)),
             **dict.fromkeys((os.rmdir, os.remove, os.unlink), partial(_remove, added)),

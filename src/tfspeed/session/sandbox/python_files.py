@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from tfspeed.internals.patches import patch
+from tfspeed.internals.patches import patch, patch_everywhere
 from tfspeed.session.sandbox.mirror import Mirror, real
-from tfspeed.session.sandbox.stand_ins import replace_everywhere
 
 Original = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -40,7 +39,7 @@ def install(mirror: Mirror, scratch: str) -> None:
         "symlink": files.symlink,
     }
     present = {getattr(os, name): stand_in for name, stand_in in of_os.items() if hasattr(os, name)}
-    replace_everywhere({**present, io.open: files.open})
+    patch_everywhere({**present, io.open: files.open})
     patch(subprocess.Popen, "__init__", files.start)
     sys.addaudithook(files.audit)
 

@@ -12,10 +12,9 @@ from typing import Any
 
 from tfspeed.internals import file_functions
 from tfspeed.internals.file_functions import Use
-from tfspeed.internals.patches import patch
+from tfspeed.internals.patches import patch, patch_everywhere
 from tfspeed.session.sandbox.paths import Paths
 from tfspeed.session.sandbox.remote_files import RemoteFiles, is_remote
-from tfspeed.session.sandbox.stand_ins import replace_everywhere
 
 Original = Callable[..., Any]
 _DEPTHS = {"prefix": 0, "folder": 1, "tree": 3}
@@ -36,9 +35,7 @@ def install(local: Paths, scratch: str) -> None:
     }
     for function, paths, is_op in file_functions.path_takers():
         replacements[function] = partial(files.call, paths, is_op)
-    replace_everywhere(
-        {function: partial(files.unless_direct, new) for function, new in replacements.items()}
-    )
+    patch_everywhere({function: partial(files.unless_direct, new) for function, new in replacements.items()})
     patch(_tf().io.TFRecordWriter, "__init__", partial(files.call, [(1, "path", "write")], False))
 
 

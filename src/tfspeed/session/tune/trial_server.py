@@ -11,25 +11,23 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-from tfspeed.adapters.calls import ModelCall, Participant, Proceed
+from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.experiment.budget import OutOfTime
 from tfspeed.internals.imports import after_import
 from tfspeed.internals.patches import patch
 from tfspeed.machine.groups import die_with_parent
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
-from tfspeed.report.record import PipelineRecord
-from tfspeed.session import session
 from tfspeed.session.execute import execute
 from tfspeed.session.input_optimizer import InputOptimizer
-from tfspeed.session.observer import Observer, Original
+from tfspeed.session.participant import Participant
 from tfspeed.session.sandbox.enter import Sandbox, enter
-from tfspeed.session.step_optimizer import Written
+from tfspeed.session.session import Session
 from tfspeed.training.search import moves
 
 _SECONDS_BETWEEN_SIGNS = 1.0
@@ -37,14 +35,16 @@ _SECONDS_BETWEEN_SIGNS = 1.0
 
 @dataclass(eq=False)
 class _Server(Participant):
-    written: Written
+    ACTIVITY = "preparing trials"
+    CONSEQUENCE = "The script is not tuned."
+
+    optimizer: InputOptimizer
     requests: "queue.Queue[Any]"
     answers: BinaryIO
     sandbox: Sandbox
-    pipelines: Callable[[], Sequence[PipelineRecord]] = tuple
     _last_answer: float = 0.0
 
-    def around(self, call: ModelCall, proceed: Proceed) -> Any:
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
             return proceed(call)
         try:
@@ -57,11 +57,9 @@ class _Server(Participant):
     def _serve(self, call: ModelCall) -> NoReturn:
         from tfspeed.training.search.bench import bench_for
 
-        assert self.written.call is not None
-        given = self.written.rewritten(call)
         self.sandbox.keep()
-        with bench_for(given, self.written.call.arguments, borrows=False, clock=self._clock) as bench:
-            self.answer(("result", tuple(self.pipelines())))
+        with bench_for(call, borrows=False, clock=self._clock) as bench:
+            self.answer(("result", tuple(self.optimizer.records)))
             while True:
                 request = self.requests.get()
                 try:
@@ -85,20 +83,13 @@ class _Server(Participant):
         pickle.dump(answer, self.answers)
         self.answers.flush()
 
-
-class _Guard(Observer):
-    """A loop of the script's own would train to its end, and never come to a trial."""
-
-    def __init__(self, server: _Server) -> None:
-        super().__init__(quiet=True)
-        self._server = server
-
-    def updating(self, original: Original, *args: Any, **kwargs: Any) -> NoReturn:
-        self._server.refuse("the script trains in a loop of its own, not by `fit`")
+    def around_update(self, optimizer: Any, proceed: Callable[[Any], Any]) -> NoReturn:
+        """A loop of the script's own would train to its end, and never come to a trial."""
+        self.refuse("the script trains in a loop of its own, not by `fit`")
 
     def watch_keras_2(self) -> None:
         def refuse(*_: Any, **__: Any) -> NoReturn:
-            self._server.refuse("the script trains with Keras 2 (tf_keras), and tuning needs Keras 3")
+            self.refuse("the script trains with Keras 2 (tf_keras), and tuning needs Keras 3")
 
         keras = sys.modules["tf_keras"]
         patch(keras.Model, "fit", refuse)
@@ -142,22 +133,6 @@ def main() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
-    written = Written()
-    server = _Server(written, requests, answers, sandbox)
-    guard = _Guard(server)
-    after_import("tf_keras", guard.watch_keras_2)
-
-    def start() -> None:
-        chain = session.start(
-            settings,
-            Outputs(quiet=True),
-            before_input=[written],
-            after_input=[server],
-            observer=guard,
-        ).chain
-        [uses] = (
-            participant for participant in chain.participants if isinstance(participant, InputOptimizer)
-        )
-        server.pipelines = lambda: uses.records
-
-    execute(program, start)
+    server = _Server(InputOptimizer(settings, quiet=True), requests, answers, sandbox)
+    after_import("tf_keras", server.watch_keras_2)
+    execute(program, Session([server.optimizer, server], Outputs(quiet=True)).start)

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from tfspeed.adapters import feeds
 from tfspeed.adapters.calls import ModelCall, epochs_of
-from tfspeed.compiler.ir.stages import Stage
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.internals.keras import keras_models, output_losses
 from tfspeed.refusal import Refusal
@@ -28,23 +27,15 @@ from tfspeed.training.step.stepper import AsWritten, Progress, Stepper
 from tfspeed.training.step.versions import Versions
 
 
-@dataclass(frozen=True)
-class Rewritten:
-    """What is known of a `fit` whose dataset the pipeline's search may have replaced."""
-
-    call: ModelCall
-    root: Stage | None = None  # of the dataset that it has now
-
-
 class Planned:
     """A Course. `decline` is told what is left out; without it, as in a trial, that raises Refusal."""
 
     def __init__(
-        self, given: Rewritten, plan: Plan, decline: Callable[[Decision], None] | None = None
+        self, given: ModelCall, plan: Plan, decline: Callable[[Decision], None] | None = None
     ) -> None:
-        self._given, self._call, self._plan, self._decline = given, given.call, plan, decline
-        self._model, self._step, self._recipe = given.call.model, plan.step, plan.recipe
-        self._batches = data.batches_of(given.call.arguments) or plan.tuned_for.batches
+        self._given, self._call, self._plan, self._decline = given, given, plan, decline
+        self._model, self._step, self._recipe = given.model, plan.step, plan.recipe
+        self._batches = data.batches_of(given.arguments) or plan.tuned_for.batches
         self._outer: list[Change] = []
         self._schedule: rates.Scheduled | None = None
         self._moved: augment.Moved | None = None
@@ -127,9 +118,9 @@ class Planned:
             if not keras_models.is_arrays(arguments.get("x")) or self._step.steps_per_execution == 1:
                 raise Refusal("not-arrays", "it needs arrays, and steps that are taken in groups")
         elif name == "augment-on-device":
-            if arguments.get("x") is not self._given.call.arguments.get("x"):
+            if arguments.get("x") is not self._given.arguments.get("x"):
                 raise Refusal("own-batches", "the maps were traced for the pipeline's own batch size")
-            self._moved = augment.moved(self._given.root, arguments)
+            self._moved = augment.moved(self._given.ir, arguments)
             self._call = self._call.with_arguments(x=self._moved.dataset)
 
     def begin_epoch(self, epoch: int, written: AsWritten) -> int | None:

@@ -10,7 +10,8 @@ import tensorflow as tf
 from tfspeed.adapters import feeds
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
-from tfspeed.experiment.engine import Move, Sampler
+from tfspeed.experiment.engine import Move
+from tfspeed.experiment.policy import Sampler
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSize, BatchSweep
 from tfspeed.report.record import Report

@@ -7,10 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfspeed.adapters.calls import ModelCall
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.keras import keras_models
 from tfspeed.training import callbacks, data
-from tfspeed.training.plan.apply import Planned, Rewritten
+from tfspeed.training.plan.apply import Planned
 from tfspeed.training.plan.settings import Plan
 from tfspeed.training.recipes import ramps
 from tfspeed.training.search.job import Run
@@ -60,15 +61,15 @@ class _Watch(keras.callbacks.Callback):
         self.epochs.append({k: float(v) for k, v in logs.items() if k.startswith("val_") and np.ndim(v) == 0})
 
 
-def train(given: Rewritten, plan: Plan, seed: int, budget: Budget) -> Run:
+def train(given: ModelCall, plan: Plan, seed: int, budget: Budget) -> Run:
     """A seed changes the order of the examples and the model's draws, but not its first weights."""
-    model, arguments = given.call.model, _reseeded(given.call.arguments, seed)
+    model, arguments = given.model, _reseeded(given.arguments, seed)
     for variable in model.variables:
         if keras_models.is_seed_state(variable):
             variable.assign(variable.numpy() + np.array([seed * _SEED_STRIDE, 0], variable.dtype))
     steering = callbacks.for_a_trial(arguments)
     # The script's callbacks still settle what the plan may do.
-    planned = Planned(replace(given, call=replace(given.call, arguments=arguments)), plan)
+    planned = Planned(replace(given, arguments=arguments), plan)
     watch, start = _Watch(budget), budget.spent
     with planned.fitting() as call:
         ours = callbacks.listed(call.arguments)[len(callbacks.listed(arguments)) :]

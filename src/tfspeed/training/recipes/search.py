@@ -11,7 +11,8 @@ from typing import Any
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.experiment.engine import Move, Sampler, Trial
+from tfspeed.experiment.engine import Move, Trial
+from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import WORTHWHILE_GAIN
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep

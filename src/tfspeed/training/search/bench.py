@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.adapters import feeds, state
-from tfspeed.adapters.calls import epochs_of
+from tfspeed.adapters.calls import ModelCall, epochs_of
 from tfspeed.compiler.ir.stages import Stage
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.training import callbacks, data
-from tfspeed.training.plan.apply import Rewritten
 from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
 from tfspeed.training.recipes import batch_size, learning_rate, rates, rehearsal
 from tfspeed.training.search import identity
@@ -46,16 +46,15 @@ _RATES = np.geomspace(1e-5, 100, 105)
 
 @contextlib.contextmanager
 def bench_for(
-    given: Rewritten,
-    written: Mapping[str, Any],
+    given: ModelCall,
     borrows: bool,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Iterator["Bench"]:
-    """`written` are the arguments before the input was rewritten. Raises Refusal.
+    """Prepare trials of a `fit`, or raise a Refusal.
 
     The model ends as it was, and with `borrows` so do the datasets. Long trials look at `clock` as they go.
     """
-    call = given.call
+    call, written = given, given.original_arguments
     callbacks.require_usual_fit(call.model, call.arguments)
     with contextlib.ExitStack() as stack:
 
@@ -65,24 +64,28 @@ def bench_for(
 
         snapshot = stack.enter_context(state.preserved(call.model, borrows))
         x, held_out = call.arguments.get("x"), call.arguments.get("validation_data")
-        call = call.with_arguments(x=lent(x, given.root), validation_data=lent(held_out))
+        call = call.with_arguments(x=lent(x, given.ir), validation_data=lent(held_out))
         real = as_written = stack.enter_context(keras_models.adapted(call.arguments))
         if written.get("x") is not x:
             as_written = stack.enter_context(keras_models.adapted({**written, "x": lent(written.get("x"))}))
-        given = replace(given, call=call, root=given.root and data.detached(given.root))
-        yield Bench(given, {"written": as_written, "real": real}, snapshot, clock)
+        yield Bench(
+            replace(call, ir=given.ir and data.detached(given.ir)),
+            {"written": as_written, "real": real},
+            snapshot,
+            clock,
+        )
 
 
 class Bench:
     def __init__(
         self,
-        given: Rewritten,
+        given: ModelCall,
         inputs: dict[Source, tf.data.Dataset],
         snapshot: state.Snapshot,
         clock: Callable[[], float],
     ) -> None:
         self._given, self._inputs, self._clock = given, inputs, clock
-        self._model, self._arguments = given.call.model, given.call.arguments
+        self._model, self._arguments = given.model, given.arguments
         self._identity = identity.training(self._model, self._arguments)  # before a step builds the model
         self._streams: collections.OrderedDict[tuple[StepSettings, Source], tuple[EpochStream, float]] = (
             collections.OrderedDict()
@@ -135,7 +138,7 @@ class Bench:
                 feeds.examples_in(self._trials.batches[0]),
                 self._batches or self._counted(),
             ),
-            self._given.call.place,
+            self._given.place,
             self._epochs,
             self._trials.first_step_seconds,
             self._inputs["written"] is not self._inputs["real"],
@@ -155,7 +158,7 @@ class Bench:
     def check(self, step: StepSettings) -> None:
         made = self._trials.versions
         if step.augment_on_device and made.moved is None:
-            made.moved = augment.moved(self._given.root, self._arguments)
+            made.moved = augment.moved(self._given.ir, self._arguments)
         self._trials.check(step)
 
     def sample(self, step: StepSettings, source: Source = "real") -> float:
@@ -203,7 +206,7 @@ class Bench:
         rough = stream.seconds_per_step(_SAMPLE_SECONDS / 3, 2)
         if (
             length
-            and self._given.root is not None
+            and self._given.ir is not None
             and source == "real"
             and length * rough < _LONGEST_EPOCH_TO_WARM
         ):
@@ -221,7 +224,7 @@ class Bench:
         """At the recipe's batch size, with its optimizer."""
         self._trials.snapshot.rewind()
         outer = [] if recipe.optimizer == "script" else [rates.LayerWise.of(self._model, recipe.optimizer)]
-        call = self._given.call
+        call = self._given
         if recipe.batch_size:
             written = feeds.examples_in(self._trials.batches[0])
             call = data.with_larger_batches(call, data.growth_to(recipe.batch_size, call.arguments, written))
@@ -246,12 +249,9 @@ def _read(dataset: tf.data.Dataset, count: int, seconds: float) -> list[Any]:
 
 def _step_times(written: AsWritten, batch: Any) -> list[float]:
     """The first includes the trace."""
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < 12 and sum(times[1:]) < _SAMPLE_SECONDS):
-        start = time.perf_counter()
-        finished(written.one(batch))
-        times.append(time.perf_counter() - start)
-    return times
+    stopwatch = Stopwatch(_SAMPLE_SECONDS, most=11, warm_up=1)
+    stopwatch.repeat(lambda: finished(written.one(batch)))
+    return stopwatch.laps
 
 
 def _wait_for_quiet() -> None:

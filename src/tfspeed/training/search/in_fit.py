@@ -16,13 +16,14 @@ import tensorflow as tf
 
 from tfspeed.adapters import feeds, state
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.experiment import engine, remembered
+from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
-from tfspeed.experiment.engine import Sampler, Trial
-from tfspeed.experiment.statistics import Comparison
+from tfspeed.experiment.policy import Sampler
+from tfspeed.experiment.search import Search
 from tfspeed.failures import raises_failures
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import keras_models
+from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 from tfspeed.settings import Settings
@@ -304,15 +305,22 @@ class InFitTuner:
             (identity.machine(), identity.training(call.model, call.arguments), trials.versions.spec, names)
         )
         subject = _Subject(trials, facts, *self._trial_input(trials, "arrays" in names))
-        found = _recalled(key, subject)
-        if found is None:
-            found = list(engine.improve(subject, Plan(), moves.moves(names), budget))
-            if all(trial.code != "out-of-time" for trial in found):
-                remembered.remember(key, [_stored(trial) for trial in found])
-        self.decisions += moves.decisions(found, Plan(), call.place)
-        kept = [trial for trial in found if trial.kept and trial.candidate]
-        self.experience.gains = {trial.move: trial.comparison.gain or 1 for trial in kept}
-        return kept[-1].candidate.step if kept and kept[-1].candidate else StepSettings()
+        driver = Search(StepSettings(), budget)
+        found = driver.recall(
+            key, [budget.seconds], lambda step: None if step == StepSettings() else trials.check(step)
+        )
+        if found is not None:
+            driver.resume(found)
+        else:
+            tried = engine.improve(subject, Plan(), moves.moves(names), budget)
+            driver.follow(tried, lambda plan: plan.step, lambda so_far: moves.decisions(so_far, Plan(), None))
+            driver.reach_the_end()
+        result, (file, line) = driver.finish(), file_and_line(call.place)
+        self.decisions += [replace(decision, file=file, line=line) for decision in result.decisions]
+        self.experience.gains = {
+            d.rewrite: d.gain for d in result.decisions if d.outcome == "kept" and d.gain
+        }
+        return result.choice
 
     def _trial_input(self, trials: StepTrials, of_arrays: bool) -> tuple[Any, int | None]:
         """A dataset and its length. Keras has taken batches of all its shapes, so no trial makes it trace."""
@@ -324,28 +332,3 @@ class InFitTuner:
 
 def _has_no_python(x: Any) -> bool:
     return keras_models.is_arrays(x) or (isinstance(x, tf.data.Dataset) and datasets.ends_unnoticed(x))
-
-
-def _stored(trial: Trial[Plan]) -> list[Any]:
-    step = None if trial.candidate is None else vars(trial.candidate.step)
-    return [trial.move, step, trial.code, trial.reason, trial.comparison.baseline, trial.comparison.candidate]
-
-
-def _recalled(key: str, subject: _Subject) -> list[Trial[Plan]] | None:
-    """The trials of an earlier run, if what it kept still passes its check."""
-    try:
-        found = [
-            Trial(
-                move,
-                step and Plan(step=StepSettings(**step)),
-                code,
-                reason,
-                Comparison(tuple(old), tuple(new)),
-            )
-            for move, step, code, reason, old, new in remembered.recall(key)
-        ]
-        if kept := [trial.candidate for trial in found if trial.kept and trial.candidate]:
-            subject.check(kept[-1])
-    except (TypeError, ValueError, Refusal):
-        return None
-    return found

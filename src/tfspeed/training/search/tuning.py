@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.decisions import with_times
-from tfspeed.experiment.engine import Sampler, Trial
+from tfspeed.experiment.engine import Trial
+from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision, Report

@@ -1,13 +1,13 @@
 """Take an epoch's steps, one at a time or in groups; and time that."""
 
 import collections
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 from tfspeed.training.step.augment import Moved
@@ -131,9 +131,10 @@ class EpochStream:
         return self._timed(window, lambda steps: not steps or self._index < self._length)
 
     def _timed(self, window: float, unfinished: Callable[[int], bool]) -> float:
-        steps, start = 0, time.perf_counter()
-        while unfinished(steps) or time.perf_counter() - start < window:
+        stopwatch = Stopwatch(window)
+        while unfinished(stopwatch.steps) or not stopwatch.enough:
             done, logs = self._advance()
-            steps += done
+            stopwatch.lap(done)
         finished(logs)
-        return (time.perf_counter() - start) / steps
+        stopwatch.lap(0)
+        return stopwatch.seconds_per_step()

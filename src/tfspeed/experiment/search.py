@@ -1,0 +1,110 @@
+"""The one driver of searches: recall an earlier result, or else follow the trials and remember theirs."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from tfspeed.experiment import decisions, remembered
+from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.engine import Trial, Version
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Decision
+
+Choice = TypeVar("Choice")
+
+_CODES_OF_STOPPING_EARLY = ("out-of-time", "short-job")
+# A search that was cut short is done again once this many times the effort could go into it.
+_MUCH_MORE = 2
+
+
+@dataclass(frozen=True)
+class SearchResult(Generic[Choice]):
+    """What a search has decided so far. Decisions are remembered between runs in this form."""
+
+    choice: Choice  # plain data, from which the best version can be made again
+    decisions: tuple[Decision, ...] = ()
+    seconds_before: float | None = None  # for each element or step
+    seconds_after: float | None = None
+    complete: bool = False  # whether more time would have tried nothing more
+    effort: tuple[float, ...] = ()  # what limited the search, such as its budget and the job's length
+
+
+class Search(Generic[Choice]):
+    """Its `result` is fit to be used at any moment, since the thread that searches may be abandoned."""
+
+    def __init__(self, as_written: Choice, budget: Budget) -> None:
+        self.result, self.budget = SearchResult(as_written), budget
+        self.is_remembered = False
+        self.has_tried = False
+        self._key: str | None = None
+
+    def recall(
+        self, key: str, effort: Sequence[float] = (), check: Callable[[Choice], object] = id
+    ) -> SearchResult[Choice] | None:
+        """Return an earlier run's result for this key, unless `check` refuses its choice."""
+        self._key, self.result = key, replace(self.result, effort=tuple(map(float, effort)))
+        kind: Any = SearchResult
+        found: SearchResult[Choice] | None = remembered.recall(key, kind[type(self.result.choice)])
+        if found is None or len(found.effort) != len(effort):
+            return None
+        if not found.complete and any(
+            now > then * _MUCH_MORE for now, then in zip(effort, found.effort, strict=True)
+        ):
+            return None
+        try:
+            check(found.choice)
+        except Refusal:
+            return None
+        return found
+
+    def resume(self, found: SearchResult[Choice]) -> None:
+        """Take what `recall` found in place of searching."""
+        self.result, self.is_remembered = found, True
+
+    def update(self, **changes: Any) -> None:
+        self.result = replace(self.result, **changes)
+
+    def add(self, *made: Decision) -> None:
+        self.update(decisions=(*self.result.decisions, *made))
+
+    def follow(
+        self,
+        trials: Iterable[Trial[Version]],
+        keep: Callable[[Version], Choice],
+        describe: Callable[[Sequence[Trial[Version]]], Iterable[Decision]],
+        times_the_whole: bool = True,
+    ) -> None:
+        """Run the trials. `keep` adopts each winner, and `describe` words all the trials so far."""
+        earlier, done, has_kept = self.result.decisions, [], False
+        self.has_tried = True
+        for trial in trials:
+            done.append(trial)
+            if trial.kept and trial.candidate is not None:
+                self.update(choice=keep(trial.candidate))
+                if times_the_whole and not has_kept:
+                    # These samples are better than the first rough timing.
+                    seconds = statistics.median(trial.comparison.baseline)
+                    self.update(seconds_before=seconds, seconds_after=seconds)
+                if times_the_whole:
+                    self.update(seconds_after=(self.result.seconds_after or 0) / (trial.comparison.gain or 1))
+                has_kept = True
+            self.update(decisions=(*earlier, *describe(done)))
+        self.update(decisions=(*earlier, *describe(done)))
+
+    def reach_the_end(self) -> None:
+        """Note that the search was not abandoned."""
+        self.update(complete=not _stopped_early(self.result))
+
+    def finish(self) -> SearchResult[Choice]:
+        """Return the result as it stands, and remember it if trials went into it."""
+        result = self.result
+        if not (result.complete or self.is_remembered or _stopped_early(result)):
+            result = replace(result, decisions=(*result.decisions, decisions.out_of_time(self.budget.spent)))
+        if self._key is not None and self.has_tried:
+            remembered.remember(self._key, result)
+        return result
+
+
+def _stopped_early(result: SearchResult[Any]) -> bool:
+    return any(decision.code in _CODES_OF_STOPPING_EARLY for decision in result.decisions)

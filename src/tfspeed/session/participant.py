@@ -1,0 +1,96 @@
+"""The hooks through which a participant takes part in a script's run, and the events that they are given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, ClassVar, Literal
+
+from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.internals.callers import Holder
+from tfspeed.report.record import Report
+
+Library = Literal["tensorflow", "keras"]
+
+
+@dataclass(frozen=True)
+class DatasetRead:
+    """A dataset that is about to be read, and what is known of how much will be read."""
+
+    dataset: Any = field(repr=False)
+    caller: FrameType = field(repr=False)
+    use: str  # what reads it: "fit", "validation", "evaluate", "predict", "loop" or "distribution"
+    epochs: int = 1
+    steps: int | None = None  # in each epoch, where the reader counts them
+    may_stop: bool = False  # before the end of an epoch
+    distributed: bool = False
+    recurs: bool = True  # whether the loops around the call read this same dataset again
+    holder: Holder | None = None  # how the script keeps the iterator, if it does
+    in_graph: bool = False  # whether it is a `for` loop inside a tf.function
+
+
+@dataclass(frozen=True)
+class CompiledCall:
+    """A call of a tf.function."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class Participant:
+    """One part of what a command does to a script. Each hook does nothing unless it is overridden.
+
+    An `around_` hook calls `proceed` to let the script's call go on, and returns its result. While a hook
+    runs, its own calls of TensorFlow and Keras reach no hook. A participant that raises is dropped, and the
+    script's call goes on without it.
+    """
+
+    # The words of the warning if it fails: see `failures.Guard`.
+    ACTIVITY: ClassVar[str]
+    CONSEQUENCE: ClassVar[str]
+
+    def on_start(self) -> None:
+        """The script is about to run."""
+
+    def on_import(self, library: Library) -> None:
+        """The script has just imported the library."""
+
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        """The script calls `fit`, `evaluate` or `predict`."""
+        return proceed(call)
+
+    def on_dataset(self, dataset: Any) -> None:
+        """The script is making a dataset."""
+
+    def before_read(self, read: DatasetRead) -> DatasetRead:
+        """The script's own code is about to read a dataset. Return the read, perhaps of another dataset."""
+        return read
+
+    def after_read(self, result: Any) -> None:
+        """The call that began a read has returned this, which is an iterator if one was asked for."""
+
+    def on_next(self, iterator: Any) -> None:
+        """The script is about to take an element from a dataset's iterator."""
+
+    def around_next(self, iterator: Any, proceed: Callable[[Any], Any]) -> Any:
+        """The script takes that element. This hook costs each element more time than `on_next`."""
+        return proceed(iterator)
+
+    def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
+        """The script, or Keras, calls a tf.function."""
+        return proceed(call)
+
+    def on_tape(self, caller: FrameType) -> None:
+        """This frame enters a `tf.GradientTape`."""
+
+    def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
+        """A tape is asked for the gradients of these sources."""
+        return proceed(sources)
+
+    def around_update(self, optimizer: Any, proceed: Callable[[Any], Any]) -> Any:
+        """A Keras optimizer is asked to update weights."""
+        return proceed(optimizer)
+
+    def contribute(self, report: Report) -> Report:
+        """The script has ended. Return the report with this participant's part added."""
+        return report
