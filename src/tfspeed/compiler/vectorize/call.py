@@ -9,10 +9,17 @@ import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit, given_tensor
 from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.refusal import Refusal
 
 
-class Unbatchable(Exception):
-    """A rule does not cover this use of its op. The message finishes "... because"."""
+class Unbatchable(Refusal):
+    def __init__(self, reason: str) -> None:
+        super().__init__("unbatchable", reason)
+
+
+def unbatchable(reason: str) -> Refusal:
+    """Return the refusal of a rule that does not cover this use of its op. `reason` follows "because"."""
+    return Unbatchable(reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +84,7 @@ class Call:
 
     def rank(self, index: int) -> int:
         if (rank := self.operands[index].shape.rank) is None:
-            raise Unbatchable("the rank of an operand is not known")
+            raise unbatchable("the rank of an operand is not known")
         return int(rank)
 
     def result_shape(self, index: int = 0) -> list[int]:
@@ -93,7 +100,7 @@ class Call:
 
     def constant(self, index: int) -> np.ndarray:
         if (value := self.known(index)) is None:
-            raise Unbatchable("a size or an axis is not a constant")
+            raise unbatchable("a size or an axis is not a constant")
         return value
 
     def axis(self, index: int, of: int = 0) -> int:
@@ -104,13 +111,13 @@ class Call:
         """The same for any number of axes. One past either end must not become the batch axis."""
         axes, rank = self.constant(index), max(self.rank(of), 1)
         if np.any((axes < -rank) | (axes >= rank)):
-            raise Unbatchable("an axis is out of range")
+            raise unbatchable("an axis is out of range")
         return np.asarray(axes % rank)
 
     def shared(self, index: int) -> tf.Tensor:
         operand = self.operands[index]
         if not isinstance(operand, Shared):
-            raise Unbatchable("a parameter differs from one example to the next")
+            raise unbatchable("a parameter differs from one example to the next")
         return operand.tensor
 
     def stacked(self, index: int) -> tf.Tensor:
@@ -137,7 +144,7 @@ Rule = Callable[[Call], Result]
 
 def _known(shape: tf.TensorShape) -> list[int]:
     if not shape.is_fully_defined():
-        raise Unbatchable("a shape differs from one example to the next, or is not known")
+        raise unbatchable("a shape differs from one example to the next, or is not known")
     return list(shape.as_list())
 
 
@@ -147,7 +154,7 @@ def stack(operand: Batched, size: tf.Tensor) -> tf.Tensor:
     shape = _known(operand.shape)
     assert isinstance(operand, Shared)
     if operand.source.dtype in (tf.variant, tf.resource):
-        raise Unbatchable("a handle cannot be repeated")
+        raise unbatchable("a handle cannot be repeated")
     return tf.broadcast_to(operand.tensor, tf.stack([size, *shape]))
 
 

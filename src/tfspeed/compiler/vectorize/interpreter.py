@@ -9,7 +9,7 @@ from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize import ragged
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Shared, Stacked, Unbatchable
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Shared, Stacked, unbatchable
 from tfspeed.compiler.vectorize.loop import loop_over_examples
 from tfspeed.compiler.vectorize.registry import ROW_RULES, ROW_SOURCES, RULES
 from tfspeed.compiler.vectorize.rounding import Delicate
@@ -26,7 +26,7 @@ class Interpreter:
         return self.values[value] if value in self.values else Shared(value)
 
     def run(self, op: Op) -> None:
-        """Raises Unbatchable, and may leave unused ops in the graph when it does."""
+        """Add the batched form of the op to the graph, or raise a Refusal, which may leave unused ops."""
         call = Call(op, tuple(map(self.operand, op.inputs)), self.size, self.run_body)
         result = loop_over_examples(call) if op in self.looped else _apply_rule(call, self.delicate)
         parts = result if isinstance(result, Sequence) else [result]
@@ -46,12 +46,12 @@ def _apply_rule(call: Call, delicate: Delicate) -> Result:
         return [Shared(tensor) for tensor in emit(op, [call.shared(i) for i in range(len(op.inputs))])[1]]
     if _makes_rows(op) or any(isinstance(operand, RaggedBatch) for operand in call.operands):
         if op.type not in ROW_RULES:
-            raise Unbatchable("it has no batched form for values of varying length")
+            raise unbatchable("it has no batched form for values of varying length")
         return delicate.apply(ROW_RULES[op.type], call)
     if op.type not in RULES:
-        raise Unbatchable("it has no batched form")
+        raise unbatchable("it has no batched form")
     if any((value.shape.rank or 0) > _MOST_AXES for value in (*op.inputs, *op.outputs)):
-        raise Unbatchable("its kernel has no room for another axis")
+        raise unbatchable("its kernel has no room for another axis")
     return delicate.apply(RULES[op.type], call)
 
 
@@ -69,7 +69,7 @@ def _settled(part: Batched | tf.Tensor, value: Value) -> Batched:
     if isinstance(part, RaggedBatch):
         part.values.set_shape(tf.TensorShape([None]).concatenate(value.shape[1:]))
         if not part.values.shape[1:].is_fully_defined():
-            raise Unbatchable("more than the first axis of its result differs from one example to the next")
+            raise unbatchable("more than the first axis of its result differs from one example to the next")
         return Stacked(ragged.to_stacked(part, value.shape)) if value.static else part
     if isinstance(part, Shared):
         if not isinstance(part.source, Value):
@@ -78,5 +78,5 @@ def _settled(part: Batched | tf.Tensor, value: Value) -> Batched:
     tensor = part.tensor if isinstance(part, Stacked) else part
     tensor.set_shape(tf.TensorShape([None]).concatenate(value.shape))
     if not tensor.shape[1:].is_fully_defined():
-        raise Unbatchable("the shape of its result is not known")
+        raise unbatchable("the shape of its result is not known")
     return Stacked(tensor)

@@ -3,13 +3,13 @@
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit, in_turn
-from tfspeed.compiler.vectorize.call import Call, Unbatchable
+from tfspeed.compiler.vectorize.call import Call, unbatchable
 
 
 def loop_over_examples(call: Call) -> list[tf.Tensor]:
     op = call.op
     if not op.outputs or any(not v.static or v.dtype in (tf.variant, tf.resource) for v in op.outputs):
-        raise Unbatchable("its results cannot be stacked")
+        raise unbatchable("its results cannot be stacked")
     operands = [call.shared(i) if call.is_shared(i) else call.stacked(i) for i in range(len(op.inputs))]
 
     def one(index: tf.Tensor) -> list[tf.Tensor]:

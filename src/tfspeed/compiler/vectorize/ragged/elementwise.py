@@ -10,9 +10,9 @@ from tfspeed.compiler.vectorize.call import (
     RaggedBatch,
     Result,
     Rule,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rules.casts import may_overflow
@@ -28,19 +28,19 @@ def on_values(call: Call) -> Result:
 
 def cast(call: Call) -> Result:
     if may_overflow(layout.first_operand(call).values, call.op.outputs[0].dtype):
-        raise Unbatchable("what becomes of a float that does not fit depends on its place")
+        raise unbatchable("what becomes of a float that does not fit depends on its place")
     return on_values(call)
 
 
 def bitcast(call: Call) -> Result:
     if call.rank(0) == 1 and call.op.inputs[0].dtype.size < call.op.outputs[0].dtype.size:
-        raise Unbatchable("it joins the elements of a row into one")
+        raise unbatchable("it joins the elements of a row into one")
     return on_values(call)
 
 
 def one_hot(call: Call) -> Result:
     if call.op.attr("axis") == 0:
-        raise Unbatchable("the axis that varies in length would not be the first")
+        raise unbatchable("the axis that varies in length would not be the first")
     return on_values(call)
 
 
@@ -50,7 +50,7 @@ def broadcast_along_rows(call: Call) -> Result:
     if rank > MOST_BROADCAST_AXES or any(
         isinstance(call.operands[i], RaggedBatch) and call.rank(i) < rank for i in positions
     ):
-        raise Unbatchable("the axis that varies in length would not be the first")
+        raise unbatchable("the axis that varies in length would not be the first")
     long = {
         i: layout.as_rows(operand, call.size)
         for i, operand in enumerate(call.operands)
@@ -70,7 +70,7 @@ def broadcast_along_rows(call: Call) -> Result:
         return layout.spread(each_reshaped(call.stacked(index), shape[1:]), lengths)
 
     if others and call.op.attr("incompatible_shape_error") is False:
-        raise Unbatchable("it answers with one truth value where two lengths differ")
+        raise unbatchable("it answers with one truth value where two lengths differ")
     return RaggedBatch(call.emit(*map(operand, positions))[0], lengths)
 
 

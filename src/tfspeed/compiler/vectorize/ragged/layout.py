@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Unbatchable, require, stack
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, require, stack, unbatchable
 
 
 def starts(lengths: tf.Tensor) -> tf.Tensor:
@@ -77,7 +77,7 @@ def joined(parts: Sequence[RaggedBatch]) -> RaggedBatch:
 def inner_shape(rows: RaggedBatch) -> list[int]:
     """The shape of one element of a row."""
     if rows.values.shape.rank is None or not rows.values.shape[1:].is_fully_defined():
-        raise Unbatchable("more than its first axis differs from one example to the next")
+        raise unbatchable("more than its first axis differs from one example to the next")
     return list(rows.values.shape[1:])
 
 
@@ -85,7 +85,7 @@ def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
     if isinstance(operand, RaggedBatch):
         return operand
     if not operand.shape.rank:
-        raise Unbatchable("a scalar has no length")
+        raise unbatchable("a scalar has no length")
     stacked = stack(operand, size)
     length, *inner = operand.shape.as_list()
     return RaggedBatch(tf.reshape(stacked, [size * length, *inner]), tf.fill([size], length))
@@ -94,7 +94,7 @@ def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
 def first_operand(call: Call) -> RaggedBatch:
     """For ops that may have their data in rows, but not their parameters."""
     if not isinstance(call.operands[0], RaggedBatch):
-        raise Unbatchable("a parameter has another length in each example")
+        raise unbatchable("a parameter has another length in each example")
     return call.operands[0]
 
 
@@ -134,7 +134,7 @@ def to_padded(rows: RaggedBatch, shape: list[int], padding: tf.Tensor) -> tf.Ten
     if len(shape) != 1 + len(inner) or any(
         0 <= want < have for want, have in zip(shape[1:], inner, strict=True)
     ):
-        raise Unbatchable("the padded shape does not hold its values")
+        raise unbatchable("the padded shape does not hold its values")
     if shape[0] >= 0:
         rows = _no_longer_than(rows, shape[0])
     dense = fitted(rows, [shape[0], *inner], padding)

@@ -8,9 +8,9 @@ from tfspeed.compiler.vectorize.call import (
     RaggedBatch,
     Result,
     Rule,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
 
@@ -32,7 +32,7 @@ def reduce_each_row(call: Call) -> Result:
     if dtype.is_floating or dtype.is_complex:
         return _reduce_floats(call, rows, axes)
     if kind == "Mean":
-        raise Unbatchable("it takes the mean of whole numbers")
+        raise unbatchable("it takes the mean of whole numbers")
     values = tf.cast(rows.values, tf.int32) if dtype == tf.bool else rows.values
     reduced = _SEGMENTED[{"All": "Min", "Any": "Max"}.get(kind, kind)](
         values, layout.owners(rows.lengths), call.size
@@ -45,7 +45,7 @@ def _reduce_floats(call: Call, rows: RaggedBatch, axes: list[int]) -> tf.Tensor:
     """Over padded rows: the segment kernels add less exactly, and differ on NaN, infinity and empty rows."""
     kind, dtype = call.op.type, rows.values.dtype
     if kind == "Mean" and dtype not in (tf.float32, tf.float64):
-        raise Unbatchable("the sum of its values may not fit their type")
+        raise unbatchable("the sum of its values may not fit their type")
     neutral = {"Prod": 1, "Min": np.inf, "Max": -np.inf}.get(kind, 0)
     inner = layout.inner_shape(rows)
     padded, shifted = layout.fitted(rows, [-1, *inner], tf.constant(neutral, dtype)), [a + 1 for a in axes]
@@ -59,7 +59,7 @@ def _reduce_floats(call: Call, rows: RaggedBatch, axes: list[int]) -> tf.Tensor:
 def count_values(call: Call) -> Result:
     rows = layout.first_operand(call)
     if call.rank(0) != 1 or call.shape(2) != [0]:
-        raise Unbatchable("it counts a matrix, or with weights")
+        raise unbatchable("it counts a matrix, or with weights")
     require(rows.values >= 0, "Input arr must be non-negative!")
     return tf.raw_ops.RaggedBincount(
         splits=tf.cast(layout.splits(rows.lengths), tf.int64),

@@ -11,9 +11,9 @@ from tfspeed.compiler.vectorize.call import (
     Result,
     Rule,
     Shared,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.prepare.idioms import ONE_ROW
 from tfspeed.compiler.vectorize.ragged import layout
@@ -37,7 +37,7 @@ def measure(call: Call) -> Result:
 def ensure_shape(call: Call) -> Result:
     rows, shape = layout.first_operand(call), call.op.attr("shape")
     if not shape.is_compatible_with(rows.shape):
-        raise Unbatchable("it fails for every example")
+        raise unbatchable("it fails for every example")
     return rows if shape.rank is None or shape[0] is None else layout.to_stacked(rows, shape)
 
 
@@ -45,7 +45,7 @@ def reshape(call: Call) -> Result:
     rows, target = layout.first_operand(call), call.constant(1).reshape(-1).tolist()
     width = math.prod(layout.inner_shape(rows))
     if -1 in target[1:] or not width or 0 in target[1:]:
-        raise Unbatchable(_NOT_FIRST)
+        raise unbatchable(_NOT_FIRST)
     message = f"Input to reshape does not fit the requested shape {target}"
     if target[:1] != [-1]:
         count = rows.lengths * width if width > 1 else rows.lengths
@@ -60,14 +60,14 @@ def reshape(call: Call) -> Result:
 def expand_dims(call: Call) -> Result:
     rows = layout.first_operand(call)
     if int(call.constant(1).item()) % (call.rank(0) + 1) == 0:
-        raise Unbatchable(_NOT_FIRST)
+        raise unbatchable(_NOT_FIRST)
     return RaggedBatch(call.emit(rows.values, call.constant(1))[0], rows.lengths)
 
 
 def squeeze(call: Call) -> Result:
     rows, axes = layout.first_operand(call), [axis % call.rank(0) for axis in call.op.attr("squeeze_dims")]
     if not axes:
-        raise Unbatchable("the rank of its result depends on the length")
+        raise unbatchable("the rank of its result depends on the length")
     if 0 not in axes:
         return RaggedBatch(call.emit(rows.values)[0], rows.lengths)
     require(rows.lengths == 1, "Can not squeeze dim[0], expected a dimension of 1")
@@ -85,7 +85,7 @@ def _side_by_side(call: Call, count: int) -> tuple[list[tf.Tensor], tf.Tensor]:
 
 def pack(call: Call) -> Result:
     if call.op.attr("axis") % (call.rank(0) + 1) == 0:
-        raise Unbatchable(_NOT_FIRST)
+        raise unbatchable(_NOT_FIRST)
     values, lengths = _side_by_side(call, len(call.operands))
     return RaggedBatch(call.emit(*values)[0], lengths)
 
@@ -125,14 +125,14 @@ def fit_row(call: Call) -> Result:
     """`to_tensor` of one row, which is how the idioms for cutting and padding to a length are written."""
     rows, shape = call.operands[1], call.constant(0).tolist()
     if ONE_ROW not in call.op.attrs:
-        raise Unbatchable("it pads several rows of varying length")
+        raise unbatchable("it pads several rows of varying length")
     return tf.expand_dims(layout.fitted(layout.as_rows(rows, call.size), shape[1:], call.shared(2)), 1)
 
 
 def tile(call: Call) -> Result:
     rows = layout.as_rows(call.operands[0], call.size)
     if call.rank(0) != 1:
-        raise Unbatchable("it repeats more than the axis that varies in length")
+        raise unbatchable("it repeats more than the axis that varies in length")
     copies = layout.as_lengths(call.stacked(1)[:, 0])
     copies = layout.checked(copies, copies >= 0, "Expected multiples[0] >= 0")
     examples = layout.owners(copies)
@@ -143,7 +143,7 @@ def tile(call: Call) -> Result:
 
 def fill(call: Call) -> Result:
     if call.shape(0) != [1]:
-        raise Unbatchable("it fills more than one axis of unknown length")
+        raise unbatchable("it fills more than one axis of unknown length")
     lengths = layout.as_lengths(call.stacked(0)[:, 0])
     lengths = layout.checked(lengths, lengths >= 0, "Dimension must be >= 0")
     if call.is_shared(1):
@@ -154,7 +154,7 @@ def fill(call: Call) -> Result:
 def count_up(call: Call) -> Result:
     dtype = call.op.outputs[0].dtype
     if dtype not in (tf.int32, tf.int64) or call.constant(2) < 1:
-        raise Unbatchable("it does not count up in whole numbers")
+        raise unbatchable("it does not count up in whole numbers")
     first, limits = call.stacked(0), call.stacked(1)
     require(first <= limits, "Requires start <= limit when delta > 0")
     splits, values = tf.raw_ops.RaggedRange(starts=first, limits=limits, deltas=call.shared(2))

@@ -8,9 +8,9 @@ from tfspeed.compiler.vectorize.call import (
     RaggedBatch,
     Result,
     Rule,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
 
@@ -20,7 +20,7 @@ def slice_by_strides(call: Call) -> Result:
     strides = call.constant(3).tolist()
     first, *others = indices_of(call.op, call.rank(0))
     if first.axis is None:
-        raise Unbatchable("the axis that varies in length would not be the first")
+        raise unbatchable("the axis that varies in length would not be the first")
     if any(index.axis is None or index.position is not None for index in others):
         inner = tuple(_written(call, index) for index in others)
         rows = RaggedBatch(rows.values[(slice(None), *inner)], rows.lengths)
@@ -29,10 +29,10 @@ def slice_by_strides(call: Call) -> Result:
     stride, lengths = strides[first.position], rows.lengths
     if first.shrinks:
         if first.from_start or stride != 1:
-            raise Unbatchable("its index is not a plain one")
+            raise unbatchable("its index is not a plain one")
         return _element(rows, _bound(call, 1, first.position))
     if not stride:
-        raise Unbatchable("its step is zero")
+        raise unbatchable("its step is zero")
     # Python's rules: negative bounds count from the end, and bounds past an end stop there.
     low, high = (0, lengths) if stride > 0 else (-1, lengths - 1)
     begin, end = (low, high) if stride > 0 else (high, low)
@@ -110,7 +110,7 @@ def reverse(call: Call) -> Result:
 def gather(call: Call) -> Result:
     source, indices = call.operands[:2]
     if call.op.attr("batch_dims"):
-        raise Unbatchable("it has batch dimensions of its own")
+        raise unbatchable("it has batch dimensions of its own")
     axis = call.axis(2) if call.op.type == "GatherV2" else 0
     if axis:
         rows = layout.first_operand(call)
@@ -135,7 +135,7 @@ def _inside(rows: RaggedBatch, indices: tf.Tensor, owners: tf.Tensor) -> tf.Tens
 def gather_nd(call: Call) -> Result:
     source, indices = call.operands
     if not isinstance(indices, RaggedBatch) or call.rank(1) != 2:
-        raise Unbatchable("its indices are not a list of tuples of varying length")
+        raise unbatchable("its indices are not a list of tuples of varying length")
     if call.is_shared(0):
         return RaggedBatch(call.emit(call.shared(0), indices.values)[0], indices.lengths)
     owners = layout.owners(indices.lengths)
@@ -143,9 +143,9 @@ def gather_nd(call: Call) -> Result:
         numbered = tf.concat([tf.cast(owners, indices.values.dtype)[:, None], indices.values], axis=1)
         return RaggedBatch(call.emit(call.stacked(0), numbered)[0], indices.lengths)
     if layout.inner_shape(indices) != [1]:
-        raise Unbatchable("it indexes more than the axis that varies in length")
+        raise unbatchable("it indexes more than the axis that varies in length")
     if call.op.attr("bad_indices_policy") == b"IGNORE":
-        raise Unbatchable("it gives zeros for an index that is not in its row")
+        raise unbatchable("it gives zeros for an index that is not in its row")
     return RaggedBatch(_inside(source, indices.values[:, 0], owners), indices.lengths)
 
 

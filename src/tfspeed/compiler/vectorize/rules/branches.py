@@ -14,8 +14,8 @@ from tfspeed.compiler.vectorize.call import (
     Rule,
     Shared,
     Stacked,
-    Unbatchable,
     stack,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
 
@@ -25,11 +25,11 @@ _CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | fa
 def branch_each_example(call: Call) -> Result:
     is_case = "branches" in call.op.functions
     if call.rank(0) != 0 or call.op.inputs[0].dtype != (tf.int32 if is_case else tf.bool):
-        raise Unbatchable("its condition is not a single truth value")
+        raise unbatchable("its condition is not a single truth value")
     if effect_of(call.op) & Effect.SEED_STATE:
-        raise Unbatchable("a random layer's seed moves on only where its branch is taken")
+        raise unbatchable("a random layer's seed moves on only where its branch is taken")
     if any(value.dtype in (tf.variant, tf.resource) for value in call.op.outputs):
-        raise Unbatchable("it gives a value that cannot be stacked")
+        raise unbatchable("it gives a value that cannot be stacked")
     branches = branches_of(call.op)
     choices = tf.cast(call.stacked(0), tf.int32)
     if is_case:
@@ -46,7 +46,7 @@ def _results(call: Call, branch: Function, operands: list[Batched], size: tf.Ten
     if [result.shape[1:].as_list() for result in results] != list(
         map(call.result_shape, range(len(results)))
     ):
-        raise Unbatchable("its branches give different shapes")
+        raise unbatchable("its branches give different shapes")
     return results
 
 

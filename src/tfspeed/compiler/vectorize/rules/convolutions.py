@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Unbatchable, each_reshaped
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
 
 
@@ -14,7 +14,7 @@ def convolve_each_channel(call: Call) -> Result:
     if call.is_shared(1):
         return on_merged_first_axis(call)
     if call.op.attr("data_format") != b"NHWC" or 0 in call.shape(0) + call.shape(1):
-        raise Unbatchable("its kernel differs from one example to the next")
+        raise unbatchable("its kernel differs from one example to the next")
     images = tf.reshape(tf.transpose(call.stacked(0), [1, 2, 3, 0, 4]), [*call.shape(0)[:3], -1])
     height, width, _, multiplier = call.shape(1)
     kernels = tf.reshape(tf.transpose(call.stacked(1), [1, 2, 0, 3, 4]), [height, width, -1, multiplier])
@@ -25,7 +25,7 @@ def convolve_each_channel(call: Call) -> Result:
 
 def pool(call: Call) -> Result:
     if call.op.attr("ksize")[0] != 1 or call.op.attr("strides")[0] != 1:
-        raise Unbatchable("its window spans several images")
+        raise unbatchable("its window spans several images")
     return on_merged_first_axis(call)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Unbatchable, each_reshaped
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
 
 
 def same_op(call: Call) -> Result:
@@ -22,7 +22,7 @@ def broadcast_within_examples(call: Call) -> Result:
     positions = range(len(call.operands))
     rank = max(map(call.rank, positions))
     if call.op.attr("incompatible_shape_error") is False and call.op.outputs[0].shape.rank != rank:
-        raise Unbatchable("it compares values whose shapes may not fit")
+        raise unbatchable("it compares values whose shapes may not fit")
     if rank < MOST_BROADCAST_AXES:
         return call.emit(*(call.aligned(i, rank) for i in positions))
     shape = call.result_shape()
@@ -51,7 +51,7 @@ def select_rows(call: Call) -> Result:
 
 def clip(call: Call) -> Result:
     if call.op.inputs[0].dtype.is_complex or any(call.shape(i) not in ([], call.shape(0)) for i in (1, 2)):
-        raise Unbatchable("its limits are not real numbers, one for all values or one for each")
+        raise unbatchable("its limits are not real numbers, one for all values or one for each")
     values, low, high = (call.aligned(i, call.rank(0)) for i in range(3))
     if values.dtype.is_floating and not (_is_number(call.known(1)) and _is_number(call.known(2))):
         # The kernel passes over a limit that is NaN, where Minimum and Maximum would spread it.

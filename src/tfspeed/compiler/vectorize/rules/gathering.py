@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.ops import CHECKED, Op, Value
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, Unbatchable, each_reshaped, require
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, each_reshaped, require, unbatchable
 
 
 def gather_checked(values: tf.Tensor, indices: tf.Tensor, axis: int, batch_dims: int) -> tf.Tensor:
@@ -38,13 +38,13 @@ def gather(call: Call) -> Result:
 
 def gather_from_variable(call: Call) -> Result:
     if call.op.attr("batch_dims"):
-        raise Unbatchable("it has batch dimensions of its own")
+        raise unbatchable("it has batch dimensions of its own")
     return call.emit(call.shared(0), call.stacked(1))
 
 
 def _wide_indices(call: Call, index: int) -> tf.Tensor:
     if call.op.inputs[index].dtype not in (tf.int32, tf.int64):
-        raise Unbatchable("its indices are too narrow to count through a batch")
+        raise unbatchable("its indices are too narrow to count through a batch")
     return call.stacked(index)
 
 
@@ -63,13 +63,13 @@ def gather_nd(call: Call) -> Result:
 
 def _scatter_indices(call: Call, index: int) -> tf.Tensor:
     if call.rank(index) < 2:
-        raise Unbatchable("its indices are not a list of tuples")
+        raise unbatchable("its indices are not a list of tuples")
     return _with_example_numbers(call, index)
 
 
 def scatter_into(call: Call) -> Result:
     if call.rank(2) == 0:
-        raise Unbatchable("its update is a scalar")
+        raise unbatchable("its update is a scalar")
     return call.emit(call.stacked(0), _scatter_indices(call, 1), call.stacked(2))
 
 
@@ -84,7 +84,7 @@ def roll(call: Call) -> Result:
     if call.is_shared(1):
         return call.emit(call.stacked(0), call.shared(1), axes + 1)
     if call.shape(1) != list(axes.shape) or np.unique(axes).size < axes.size:
-        raise Unbatchable("it does not have one shift for each of its axes")
+        raise unbatchable("it does not have one shift for each of its axes")
     values, shifts = call.stacked(0), each_reshaped(call.stacked(1), [axes.size])
     if shifts.dtype == tf.int64 and _roll_narrows_shifts():
         shifts = tf.cast(shifts, tf.int32)
@@ -107,7 +107,7 @@ def _roll_narrows_shifts() -> bool:
 def count_values(call: Call) -> Result:
     """A bincount of each example is one bincount of a matrix."""
     if call.rank(0) != 1 or call.shape(2) != [0]:
-        raise Unbatchable("it counts a matrix, or with weights")
+        raise unbatchable("it counts a matrix, or with weights")
     values = call.stacked(0)
     require(values >= 0, "Input arr must be non-negative!")
     return call.emit(values, call.constant(1), call.shared(2))

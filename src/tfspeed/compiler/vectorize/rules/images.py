@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Unbatchable
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, unbatchable
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
 
 
@@ -11,7 +11,7 @@ def transform_each_image(call: Call) -> Result:
     """A projective transform takes one matrix for all of its images, or one for each."""
     images = call.shape(0)[0]
     if call.shape(1) not in ([1, 8], [images, 8]):
-        raise Unbatchable("its transforms do not fit its images")
+        raise unbatchable("its transforms do not fit its images")
     transforms = tf.reshape(tf.broadcast_to(call.stacked(1), [call.size, images, 8]), [-1, 8])
     parameters = map(call.shared, range(2, len(call.operands)))
     return unmerged(call, call.emit(merged(call, 0), transforms, *parameters))

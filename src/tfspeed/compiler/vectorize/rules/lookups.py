@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, Unbatchable
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, unbatchable
 from tfspeed.internals.graph import resources
 
 
@@ -10,12 +10,12 @@ def look_up(call: Call) -> Result:
     table, keys, default = call.shared(0), call.operands[1], call.shared(2)
     handle = call.op.inputs[0].captured
     if handle is None:
-        raise Unbatchable("it is not known which table it reads")
+        raise unbatchable("it is not known which table it reads")
     static = resources.is_static_table(handle)
     value_shape = [] if static else _value_shape(handle, call.op.inputs[1].dtype, default)
     # A mutable table may take a default for each key, and one kind takes only a flat list of keys.
     if call.shape(2) != value_shape or (not static and call.rank(1) > 1):
-        raise Unbatchable("it looks up a matrix of keys in a mutable table, or has a default for each key")
+        raise unbatchable("it looks up a matrix of keys in a mutable table, or has a default for each key")
     listed = keys.values if isinstance(keys, RaggedBatch) else call.stacked(1)
     flat = listed if static or listed.shape.rank == 1 else tf.reshape(listed, [-1])
     [found] = call.emit(table, flat, default)
@@ -35,7 +35,7 @@ def _value_shape(handle: tf.Tensor, key_type: tf.DType, default: tf.Tensor) -> l
                 return list(found.shape[1:])
             except tf.errors.OpError:
                 pass
-    raise Unbatchable("the keys of its table are vectors, or its default does not fit")
+    raise unbatchable("the keys of its table are vectors, or its default does not fit")
 
 
 RULES: dict[str, Rule] = {"LookupTableFindV2": look_up}

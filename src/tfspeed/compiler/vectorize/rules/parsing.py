@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Rule, Stacked, Unbatchable
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Rule, Stacked, unbatchable
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
 from tfspeed.compiler.vectorize.prepare.repeated_keys import as_parsed_singly
 from tfspeed.compiler.vectorize.ragged import layout
@@ -21,12 +21,12 @@ def parse_examples(call: Call) -> Result:
     defaults = [call.shared(i) for i in range(len(op.inputs))[groups["dense_defaults"]]]
     shapes, dense_types = op.attr("dense_shapes"), op.attr("Tdense")
     if any(shape.rank is None or 0 in shape[1:] for shape in shapes):
-        raise Unbatchable("a feature has no shape, or an empty one")
+        raise unbatchable("a feature has no shape, or an empty one")
     fixed = [i for i, shape in enumerate(shapes) if shape.is_fully_defined()]
     sequences = [i for i in range(len(shapes)) if i not in fixed]
     varying = [*sparse_keys, *(dense_keys[i] for i in sequences), *ragged_keys]
     if call.rank(0) > (0 if varying else 1):
-        raise Unbatchable("it parses several examples at once into values of varying length")
+        raise unbatchable("it parses several examples at once into values of varying length")
     parsed = tf.raw_ops.ParseExampleV2(
         serialized=tf.reshape(call.stacked(0), [-1]) if call.rank(0) else call.stacked(0),
         names=_strings([]),
@@ -96,7 +96,7 @@ def decode_raw(call: Call) -> Result:
     if (length := call.op.attr(PINNED, result.shape[-1] if result.static else None)) is not None:
         return tf.ensure_shape(call.emit(records)[0], [None, *call.shape(0), length])
     if call.rank(0):
-        raise Unbatchable("it decodes several strings of unknown length at once")
+        raise unbatchable("it decodes several strings of unknown length at once")
     # The kernel wants strings of one length, so the batch is decoded as one string.
     sizes, width = tf.strings.length(records), result.dtype.size
     if width > 1:

@@ -4,14 +4,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Unbatchable, each_reshaped
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 
 
 def along_axes_of_each_example(call: Call) -> Result:
     """Work along the same axes of each example, never across examples."""
     if call.rank(0) == 0 and call.constant(1).size:
-        raise Unbatchable("an axis is out of range")
+        raise unbatchable("an axis is out of range")
     return call.emit(call.stacked(0), call.axes(1) + 1)
 
 

@@ -13,9 +13,9 @@ from tfspeed.compiler.vectorize.call import (
     Rule,
     Shared,
     Stacked,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.rules.elementwise import spread
 from tfspeed.compiler.vectorize.rules.slicing import Window, cut_out
@@ -52,7 +52,7 @@ def tile(call: Call) -> Result:
 
 def pad(call: Call) -> Result:
     if call.rank(0) >= (5 if call.op.type == "MirrorPad" else 6):
-        raise Unbatchable("its kernel has no room for another axis")
+        raise unbatchable("its kernel has no room for another axis")
     if call.op.type != "MirrorPad" and not call.is_shared(1):
         return _pad_to_fixed_shape(call)
     filler = [call.shared(2)] if call.op.type == "PadV2" else []

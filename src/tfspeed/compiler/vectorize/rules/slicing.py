@@ -15,10 +15,10 @@ from tfspeed.compiler.vectorize.call import (
     Result,
     Rule,
     Shared,
-    Unbatchable,
     each_reshaped,
     require,
     stack,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.rules.gathering import batch_axis_first, gather_checked
 
@@ -44,7 +44,7 @@ def slice_by_size(call: Call) -> Result:
     if (start := call.known(1)) is not None:
         return call.emit(call.stacked(0), [0, *start], [-1, *sizes])
     if -1 in sizes:
-        raise Unbatchable("the size of the slice depends on where it starts")
+        raise unbatchable("the size of the slice depends on where it starts")
     starts = call.stacked(1)
     room = np.subtract(shape, sizes)
     if CHECKED not in call.op.attrs:
@@ -123,7 +123,7 @@ def _window_of(call: Call, index: Index) -> Window | None:
         require((begin >= -length) & (begin < length), f"slice index of dimension {index.axis} out of bounds")
         return Window(index.axis, begin % length, 1)
     if _step(call, index) != 1:
-        raise Unbatchable("a slice with a step starts at another place in each example")
+        raise unbatchable("a slice with a step starts at another place in each example")
     size = call.result_shape()[index.result_axis]
     # Python's rules: negative bounds count from the end, and bounds past an end stop there.
     begin, end = (tf.clip_by_value(tf.where(at < 0, at + length, at), 0, length) for at in (begin, end))

@@ -9,9 +9,9 @@ from tfspeed.compiler.vectorize.call import (
     RaggedBatch,
     Result,
     Rule,
-    Unbatchable,
     each_reshaped,
     require,
+    unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.ragged.elementwise import on_values
@@ -23,9 +23,9 @@ def pair_up(call: Call) -> Result:
     """For ops whose operands are scalars or have the shape of the result, and do not broadcast otherwise."""
     shape = call.result_shape()
     if any(call.shape(i) not in ([], shape) for i in range(len(call.operands))):
-        raise Unbatchable("its operands have different shapes")
+        raise unbatchable("its operands have different shapes")
     if call.op.type == "Substr" and (call.shape(1) != call.shape(2) or call.shape(0) != shape):
-        raise Unbatchable("its operands have different shapes")
+        raise unbatchable("its operands have different shapes")
     scalars = [call.is_shared(i) and not call.rank(i) for i in range(len(call.operands))]
     if call.op.type == "Substr":
         # Position and length are both scalars or neither is.
@@ -46,11 +46,11 @@ def pair_up(call: Call) -> Result:
 def pair_up_rows(call: Call) -> Result:
     varying = [operand for operand in call.operands if isinstance(operand, RaggedBatch)]
     if any(call.rank(i) and not isinstance(o, RaggedBatch) for i, o in enumerate(call.operands)):
-        raise Unbatchable("it pairs values of varying length with values of a fixed one")
+        raise unbatchable("it pairs values of varying length with values of a fixed one")
     if any(rows.shape.rank != 1 for rows in varying) or (
         call.op.type == "Substr" and call.rank(1) + call.rank(2)
     ):
-        raise Unbatchable("it works on a table of strings of varying length")
+        raise unbatchable("it works on a table of strings of varying length")
     lengths = varying[0].lengths
     for other in varying[1:]:
         require(other.lengths == lengths, "Input shapes do not match")
@@ -78,7 +78,7 @@ def join_row(call: Call) -> Result:
         or call.rank(0) != 1
         or call.constant(1).reshape(-1).tolist() not in ([0], [-1])
     ):
-        raise Unbatchable("it joins a table of strings of varying length")
+        raise unbatchable("it joins a table of strings of varying length")
     # The kernel drops the separators after empty strings at the start, so each part brings its own.
     separator = call.op.attr("separator")
     parts = tf.strings.join([separator, rows.values]) if separator else rows.values
@@ -92,7 +92,7 @@ def join_row(call: Call) -> Result:
 
 def split_strings(call: Call) -> Result:
     if call.rank(0) != 1 or not (count := call.shape(0)[0]):
-        raise Unbatchable("it does not split a vector of strings")
+        raise unbatchable("it does not split a vector of strings")
     indices, parts, _ = call.emit(tf.reshape(call.stacked(0), [-1]), call.shared(1))
     lengths = layout.counted(indices[:, 0], call.size * count if count > 1 else call.size)
     longest = lengths
@@ -109,7 +109,7 @@ def split_strings(call: Call) -> Result:
 
 def decode_unicode(call: Call) -> Result:
     if int(np.prod(call.shape(0))) != 1:
-        raise Unbatchable("it decodes several strings at once")
+        raise unbatchable("it decodes several strings at once")
     splits, *decoded = call.emit(tf.reshape(call.stacked(0), [-1]))
     lengths = layout.from_splits(decoded[0], splits).lengths
     return [_own_splits(lengths, splits.dtype), *(RaggedBatch(values, lengths) for values in decoded)]
@@ -136,7 +136,7 @@ def encode_unicode(call: Call) -> Result:
 
 def make_ngrams(call: Call) -> Result:
     if call.shape(1) != [2]:
-        raise Unbatchable("it works on several rows of words at once")
+        raise unbatchable("it works on several rows of words at once")
     words, dtype = layout.as_rows(call.operands[0], call.size), call.op.inputs[1].dtype
     require(call.stacked(1) == _own_splits(words.lengths, dtype), "Splits must run from 0 to the data size")
     ngrams = layout.from_splits(*call.emit(words.values, tf.cast(layout.splits(words.lengths), dtype)))
