@@ -18,10 +18,10 @@ from tfspeed.compiler.analysis.effects import (
 )
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
+from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import (
     ENDLESS,
-    IN_MEMORY,
     Batch,
     Filter,
     Map,
@@ -174,7 +174,7 @@ def may_fail(end: Stage) -> bool:
     while waiting:
         if (stage := waiting.pop()).op == "IgnoreErrorsDataset":
             continue
-        if isinstance(stage, Opaque | Source) and stage.op not in IN_MEMORY:
+        if isinstance(stage, Opaque | Source) and not stage.has(Trait.IN_MEMORY):
             return True
         if any(can_fail(op) for function in stage.functions.values() for op in function.ops):
             return True

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
 from tfspeed.compiler.ir.ops import CACHED, Function
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
@@ -15,8 +16,6 @@ from tfspeed.place import Place
 UNKNOWN_LENGTH, ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
 # Batching takes about two milliseconds an op, and nothing can interrupt it.
 MOST_OPS = 1500
-
-IN_MEMORY = ("TensorSliceDataset", "TensorDataset", "RangeDataset", "ListDataset")  # the ops of such sources
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +39,14 @@ class Stage:
     def source(self) -> "Stage":
         [only] = self.inputs
         return only
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.op)
+
+    def has(self, traits: Trait) -> bool:
+        """Return whether its kind has any of these traits."""
+        return bool(self.kind.traits & traits)
 
     def number(self, argument: str) -> int:
         return int(self.arguments[argument])
@@ -94,19 +101,19 @@ class Shuffle(Stage):
         return bool(seeded) == bool(self.arguments["reshuffle_each_iteration"])
 
 
-_CLASSES: Mapping[str, type[Stage]] = {
-    "MapDataset": Map,
-    "ParallelMapDatasetV2": Map,
-    "FilterDataset": Filter,
-    "BatchDatasetV2": Batch,
-    "ParallelBatchDataset": Batch,
-    "PaddedBatchDatasetV2": PaddedBatch,
-    "ShuffleDatasetV3": Shuffle,
+_CLASSES: Mapping[Kind, type[Stage]] = {
+    Kind.MAP: Map,
+    Kind.PARALLEL_MAP: Map,
+    Kind.FILTER: Filter,
+    Kind.BATCH: Batch,
+    Kind.PARALLEL_BATCH: Batch,
+    Kind.PADDED_BATCH: PaddedBatch,
+    Kind.SHUFFLE: Shuffle,
 }
 
 
 def class_of(op: str) -> type[Stage]:
-    return _CLASSES.get(op, Stage)
+    return _CLASSES.get(kind_of(op), Stage)
 
 
 def after(source: Stage, op: str, spec: Any = None, **arguments: Any) -> Stage:
@@ -187,20 +194,20 @@ def describe(stage: Stage) -> str:
     return " | ".join([*sources, label(stage)])
 
 
-_LABELS = {"TensorSliceDataset": "slices", "TFRecordDatasetV2": "tfrecords", "TFRecordDataset": "tfrecords"}
-_LABELS |= {"TextLineDataset": "lines", "CSVDatasetV2": "csv", "GeneratorDataset": "generator"}
+# A stage whose function opens one of these is labelled as that source.
+_OPENED = (Kind.TFRECORDS, Kind.TFRECORDS_V1, Kind.LINES, Kind.CSV, Kind.GENERATOR)
 
 
 def label(stage: Stage) -> str:
     inner = [op for function in stage.functions.values() for op in function.ops]
-    op = next((op.type for op in inner if op.type in _LABELS and op.type != "TensorSliceDataset"), stage.op)
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Dataset(V\d)?$", "", op.lstrip("_"))).lower()
-    name = _LABELS.get(op, words or "dataset")
+    kind = next((kind_of(op.type) for op in inner if kind_of(op.type) in _OPENED), stage.kind)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Dataset(V\d)?$", "", stage.op.lstrip("_")))
+    name = (words or "dataset" if kind is Kind.OTHER else kind.name.removesuffix("_V1")).lower()
     marks = ["cache"] * any(CACHED in op.attrs for op in inner)
     marks += ["xla"] * any(body.compiled and body.traced is None for op in inner for body in op.bodies)
     if marks:
         return f"{name}({', '.join(marks)})"
-    if op == "PrefetchDataset":
+    if kind is Kind.PREFETCH:
         return name
     size = next(
         (key for key in ("batch_size", "batch_sizes", "buffer_size", "count") if key in stage.arguments), None

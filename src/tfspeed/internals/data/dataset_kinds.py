@@ -11,7 +11,7 @@ Getter = str | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Kind:
+class DatasetLayout:
     op: str
     arguments: Mapping[str, Getter] = field(default_factory=dict)
     functions: Mapping[str, str] = field(default_factory=dict)  # the op's attribute: the Dataset's
@@ -52,9 +52,11 @@ def _row_shape(dataset: Any) -> list[int]:
     return [-1 if size is None else size for size in dataset.element_spec.shape[1:]]
 
 
-TRANSFORMATIONS: Mapping[str, Kind] = {
-    "_MapDataset": Kind("MapDataset", {**_MAP_FLAGS, "force_synchronous": _flag("_force_synchronous")}, _MAP),
-    "_ParallelMapDataset": Kind(
+TRANSFORMATIONS: Mapping[str, DatasetLayout] = {
+    "_MapDataset": DatasetLayout(
+        "MapDataset", {**_MAP_FLAGS, "force_synchronous": _flag("_force_synchronous")}, _MAP
+    ),
+    "_ParallelMapDataset": DatasetLayout(
         "ParallelMapDatasetV2",
         {
             **_MAP_FLAGS,
@@ -63,12 +65,12 @@ TRANSFORMATIONS: Mapping[str, Kind] = {
         },
         _MAP,
     ),
-    "_FilterDataset": Kind("FilterDataset", {}, {"predicate": "_predicate"}),
-    "_BatchDataset": Kind("BatchDatasetV2", _BATCH),
-    "_ParallelBatchDataset": Kind(
+    "_FilterDataset": DatasetLayout("FilterDataset", {}, {"predicate": "_predicate"}),
+    "_BatchDataset": DatasetLayout("BatchDatasetV2", _BATCH),
+    "_ParallelBatchDataset": DatasetLayout(
         "ParallelBatchDataset", {**_BATCH, **_kept("num_parallel_calls", "deterministic")}
     ),
-    "_PaddedBatchDataset": Kind(
+    "_PaddedBatchDataset": DatasetLayout(
         "PaddedBatchDatasetV2",
         {
             **_BATCH,
@@ -76,36 +78,38 @@ TRANSFORMATIONS: Mapping[str, Kind] = {
             "padding_values": lambda d: nest.flatten(d._padding_values),
         },
     ),
-    "_UnbatchDataset": Kind("UnbatchDataset"),
-    "_RebatchDataset": Kind("RebatchDatasetV2", _kept("batch_sizes", "drop_remainder")),
-    "_ShuffleDataset": Kind(
+    "_UnbatchDataset": DatasetLayout("UnbatchDataset"),
+    "_RebatchDataset": DatasetLayout("RebatchDatasetV2", _kept("batch_sizes", "drop_remainder")),
+    "_ShuffleDataset": DatasetLayout(
         "ShuffleDatasetV3", {**_SEEDS, **_kept("buffer_size"), "reshuffle_each_iteration": _reshuffles}
     ),
-    "_RepeatDataset": Kind("RepeatDataset", _kept("count")),
-    "_TakeDataset": Kind("TakeDataset", _kept("count")),
-    "_SkipDataset": Kind("SkipDataset", _kept("count")),
-    "_ShardDataset": Kind("ShardDataset", _kept("num_shards", "index")),
-    "_PrefetchDataset": Kind(
+    "_RepeatDataset": DatasetLayout("RepeatDataset", _kept("count")),
+    "_TakeDataset": DatasetLayout("TakeDataset", _kept("count")),
+    "_SkipDataset": DatasetLayout("SkipDataset", _kept("count")),
+    "_ShardDataset": DatasetLayout("ShardDataset", _kept("num_shards", "index")),
+    "_PrefetchDataset": DatasetLayout(
         "PrefetchDataset",
         {"buffer_size": "_buffer_size", "legacy_autotune": lambda d: int(d._buffer_size) == -1},
     ),
-    "CacheDataset": Kind("CacheDatasetV2", _kept("filename")),
-    "_ZipDataset": Kind("ZipDataset"),
+    "CacheDataset": DatasetLayout("CacheDatasetV2", _kept("filename")),
+    "_ZipDataset": DatasetLayout("ZipDataset"),
     # Dataset.apply overwrites the list that this class answers `_inputs()` from.
-    "_ConcatenateDataset": Kind("ConcatenateDataset", inputs=("_input_dataset", "_dataset_to_concatenate")),
-    "_DirectedInterleaveDataset": Kind("DirectedInterleaveDataset", _kept("stop_on_empty_dataset")),
-    "_FlatMapDataset": Kind("FlatMapDataset", {}, _MAP),
-    "_InterleaveDataset": Kind("InterleaveDataset", _CYCLE, _MAP),
-    "_ParallelInterleaveDataset": Kind(
+    "_ConcatenateDataset": DatasetLayout(
+        "ConcatenateDataset", inputs=("_input_dataset", "_dataset_to_concatenate")
+    ),
+    "_DirectedInterleaveDataset": DatasetLayout("DirectedInterleaveDataset", _kept("stop_on_empty_dataset")),
+    "_FlatMapDataset": DatasetLayout("FlatMapDataset", {}, _MAP),
+    "_InterleaveDataset": DatasetLayout("InterleaveDataset", _CYCLE, _MAP),
+    "_ParallelInterleaveDataset": DatasetLayout(
         "ParallelInterleaveDatasetV4",
         {**_CYCLE, **_BUFFERS, **_kept("num_parallel_calls"), "deterministic": _ask},
         _MAP,
     ),
-    "ParallelInterleaveDataset": Kind(
+    "ParallelInterleaveDataset": DatasetLayout(
         "LegacyParallelInterleaveDatasetV2", {**_CYCLE, **_BUFFERS, **_kept("deterministic")}, _MAP
     ),
-    "_WindowDataset": Kind("WindowDataset", _kept("size", "shift", "stride", "drop_remainder")),
-    "_ScanDataset": Kind(
+    "_WindowDataset": DatasetLayout("WindowDataset", _kept("size", "shift", "stride", "drop_remainder")),
+    "_ScanDataset": DatasetLayout(
         "ScanDataset",
         {
             "initial_state": lambda d: structure.to_tensor_list(d._state_structure, d._initial_state),
@@ -113,27 +117,29 @@ TRANSFORMATIONS: Mapping[str, Kind] = {
         },
         {"f": "_scan_func"},
     ),
-    "_TakeWhileDataset": Kind("TakeWhileDataset", {}, {"predicate": "_predicate"}),
-    "_UniqueDataset": Kind("UniqueDataset"),
-    "_IgnoreErrorsDataset": Kind("IgnoreErrorsDataset", {"log_warning": _ask}),
-    "_AssertCardinalityDataset": Kind("AssertCardinalityDataset", {"cardinality": "_expected_cardinality"}),
-    "_OptionsDataset": Kind(
+    "_TakeWhileDataset": DatasetLayout("TakeWhileDataset", {}, {"predicate": "_predicate"}),
+    "_UniqueDataset": DatasetLayout("UniqueDataset"),
+    "_IgnoreErrorsDataset": DatasetLayout("IgnoreErrorsDataset", {"log_warning": _ask}),
+    "_AssertCardinalityDataset": DatasetLayout(
+        "AssertCardinalityDataset", {"cardinality": "_expected_cardinality"}
+    ),
+    "_OptionsDataset": DatasetLayout(
         "OptionsDataset", {"serialized_options": lambda d: d.options()._to_proto().SerializeToString()}
     ),
-    "_GroupByWindowDataset": Kind(
+    "_GroupByWindowDataset": DatasetLayout(
         "GroupByWindowDataset",
         {},
         {name: f"_{name}" for name in ("key_func", "reduce_func", "window_size_func")},
     ),
-    "_GroupByReducerDataset": Kind(
+    "_GroupByReducerDataset": DatasetLayout(
         "GroupByReducerDataset",
         {},
         {name: f"_{name}" for name in ("key_func", "init_func", "reduce_func", "finalize_func")},
     ),
-    "_DenseToSparseBatchDataset": Kind(
+    "_DenseToSparseBatchDataset": DatasetLayout(
         "DenseToSparseBatchDataset", {**_kept("batch_size"), "row_shape": _row_shape}
     ),
-    "_MapAndBatchDataset": Kind(
+    "_MapAndBatchDataset": DatasetLayout(
         "MapAndBatchDataset",
         {
             **{name: f"_{name}_t" for name in ("batch_size", "num_parallel_calls", "drop_remainder")},
@@ -141,22 +147,24 @@ TRANSFORMATIONS: Mapping[str, Kind] = {
         },
         _MAP,
     ),
-    "_ShuffleAndRepeatDataset": Kind("ShuffleAndRepeatDataset", {**_SEEDS, **_kept("buffer_size", "count")}),
-    "_SnapshotDataset": Kind(
+    "_ShuffleAndRepeatDataset": DatasetLayout(
+        "ShuffleAndRepeatDataset", {**_SEEDS, **_kept("buffer_size", "count")}
+    ),
+    "_SnapshotDataset": DatasetLayout(
         "SnapshotDatasetV2",
         {"path": "_path", "compression": lambda d: d._compression or ""},
         {"reader_func": "_reader_func", "shard_func": "_shard_func"},
     ),
-    "_ParseExampleDataset": Kind(
+    "_ParseExampleDataset": DatasetLayout(
         "ParseExampleDatasetV2",
         _kept(
             *("num_parallel_calls", "deterministic", "dense_defaults", "dense_keys", "dense_shapes"),
             *("sparse_keys", "sparse_types", "ragged_keys", "ragged_value_types", "ragged_split_types"),
         ),
     ),
-    "_SleepDataset": Kind("SleepDataset", _kept("sleep_microseconds")),
-    "_NonSerializableDataset": Kind("NonSerializableDataset"),
-    "_RandomDataset": Kind(
+    "_SleepDataset": DatasetLayout("SleepDataset", _kept("sleep_microseconds")),
+    "_NonSerializableDataset": DatasetLayout("NonSerializableDataset"),
+    "_RandomDataset": DatasetLayout(
         "RandomDatasetV2", {**_SEEDS, "rerandomize_each_iteration": _flag("_rerandomize")}
     ),
 }
