@@ -7,14 +7,11 @@ import sys
 import pytest
 
 LAUNCHER = """
-import sys
-from tfspeed.internals.imports import after_import
-
-for module, name, value in [("rates", "WINDOWS", (0.0,)), ("stage_costs", "WINDOW", 0.01)]:
-    module = f"tfspeed.diagnosis.{module}"
-    after_import(module, lambda m=module, n=name, v=value: setattr(sys.modules[m], n, v))
 from tfspeed.cli import main
-main()
+from tfspeed.experiment import policy
+
+with policy.using(policy.Policy(window_scale=0)):
+    main()
 """
 PREAMBLE = """import atexit, keras, numpy as np, tensorflow as tf
 X = np.ones((64, 4), "float32")
@@ -89,7 +86,8 @@ def test_each_form_of_training_is_measured_and_leaves_the_files(tmp_path, form, 
     monkeypatch.setenv("TFSPEED_OVERLAY", "0" if form == "loop" else "1")
     done, report, findings = tfspeed(tmp_path, SCRIPTS[form], "profile", "--budget", "2", "--strict")
     assert all(report["profile"][f"{rate}_seconds"] > 0 for rate in ("input", "model", "both")), done.stderr
-    assert report["bottleneck"] in ("input", "model", "balanced")
+    ratio = report["profile"]["input_seconds"] / report["profile"]["model_seconds"]
+    assert report["bottleneck"] == ("input" if ratio > 1.25 else "model" if ratio < 0.8 else "balanced")
     assert findings == {("eager-step", 11) if form == "arrays" else FROZEN}
     assert done.returncode == 3
     assert done.stdout == ("total 64.0\n" if form == "fit" else "")

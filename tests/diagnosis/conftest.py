@@ -1,9 +1,6 @@
 import pytest
 
-from tfspeed.diagnosis.profile import rates, stage_costs
-
 
 @pytest.fixture(autouse=True)
-def brief_samples(monkeypatch):
-    monkeypatch.setattr(rates, "WINDOWS", (0.0,))
-    monkeypatch.setattr(stage_costs, "WINDOW", 0.01)
+def brief_and_unhurried(use_policy):
+    use_policy(window_scale=0, deadline_scale=1000)

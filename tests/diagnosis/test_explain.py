@@ -15,7 +15,6 @@ from tfspeed.adapters import feeds, state, step_timing
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import label
-from tfspeed.diagnosis import explain
 from tfspeed.diagnosis.profile import measure, model_costs, op_costs, rates, stage_costs, tracing
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.keras import infer_keras
@@ -23,12 +22,6 @@ from tfspeed.report.parts.profile import Profile, StageCost
 
 X = np.random.default_rng(0).random((64, 4), "float32")
 Y = X.sum(1)
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(explain, "_SECONDS_TO_MEASURE", 6000)
-    monkeypatch.setattr(stage_costs, "_SAMPLE_SECONDS", 600)
 
 
 def network():
@@ -46,7 +39,6 @@ def test_explaining_leaves_the_training_and_the_files_as_they_were(tmp_path):
         data, model = data.map(lambda x, y: (noise(x[:, :, None, None])[:, :, 0, 0], y)), network()
         if looks:
             report = tfspeed.explain(data, model, budget=0).to_dict()
-            assert report["bottleneck"] in ("input", "model", "balanced")
             assert all(report["profile"][f"{rate}_seconds"] > 0 for rate in ("input", "model", "both"))
             assert [stage["first_epoch_only"] for stage in report["profile"]["stages"]] == [True] + [
                 False
@@ -57,6 +49,31 @@ def test_explaining_leaves_the_training_and_the_files_as_they_were(tmp_path):
         return model.get_weights(), random.random()
 
     np.testing.assert_equal(trained(tmp_path / "a", True), trained(tmp_path / "b", False))
+
+
+@pytest.mark.parametrize(
+    ("loading", "training", "verdict"), [(3, 1, "input"), (1, 3, "model"), (2, 2, "balanced")]
+)
+def test_the_verdict_names_the_side_with_the_planted_cost(
+    use_policy, monkeypatch, loading, training, verdict
+):
+    ticks, pace = [0.0], [loading]
+
+    def clock():
+        ticks[0] += pace[0] * 1e-3
+        return ticks[0]
+
+    def slow_fit(*arguments, fit=keras.Model.fit, **options):
+        pace[0] = training
+        fit(*arguments, **options)
+        pace[0] = loading
+
+    use_policy(clock=clock)
+    monkeypatch.setattr(keras.Model, "fit", slow_fit)
+    report = tfspeed.explain((X, Y), network(), batch_size=8).to_dict()
+    assert report["bottleneck"] == verdict
+    assert report["profile"]["input_seconds"] == pytest.approx(loading * 1e-3)
+    assert report["profile"]["model_seconds"] == pytest.approx(training * 1e-3)
 
 
 def test_arrays_are_timed_in_their_batches_and_examined():
@@ -99,13 +116,14 @@ def test_bad_arguments_are_named(arguments, options, words):
         tfspeed.explain(*arguments, **options)
 
 
-def test_a_stage_is_charged_for_all_the_elements_that_go_into_one_batch(monkeypatch):
+def test_a_stage_is_charged_for_all_the_elements_that_go_into_one_batch(use_policy):
     costs = iter([(1.0, 1.0), (0.0, 0.0)])  # the second is that of doing nothing
-    monkeypatch.setattr(stage_costs._Meter, "_cost", lambda *_: next(costs, (1.0, 1.0)))
-    monkeypatch.setattr(stage_costs, "WINDOW", 600)
+    use_policy(clock=lambda: 0.0)
     data = Dataset.range(64).flat_map(lambda i: Dataset.range(2 * i, 2 * i + 2)).map(lambda i: i + 1)
     root = lift(data.filter(lambda i: i % 4 == 0).batch(5).prefetch(1)).root
-    measured = stage_costs.measure(root, Prober(Budget(6000)), Budget(60_000))
+    measured = stage_costs.measure(
+        root, Prober(Budget(6000)), Budget(60_000), lambda _: next(costs, (1.0, 1.0))
+    )
     calls = [(label(one.stage), one.seconds) for one in measured]
     assert calls == [("range", 10), ("flat_map", 20), ("map", 20), ("filter", 20), ("batch(5)", 1)]
     assert measured[-1].bytes == pytest.approx(5 * 8, rel=0.1)
@@ -126,9 +144,8 @@ def test_ops_are_traced_to_their_lines_through_calls_and_branches():
     assert sum(shares.values()) == pytest.approx(1)
 
 
-def test_a_trace_has_steps_and_gives_the_layers(monkeypatch):
+def test_a_trace_has_steps_and_gives_the_layers():
     raw_to_tool_data = pytest.importorskip("xprof.convert.raw_to_tool_data")
-    monkeypatch.setattr(model_costs, "_LEAST_SHARE", 0)
     model, batches = network(), feeds.resident([(tf.constant(X), tf.constant(Y))])
     with state.preserved(model):
         with tracing.recorded(
@@ -136,7 +153,7 @@ def test_a_trace_has_steps_and_gives_the_layers(monkeypatch):
         ) as trace:
             viewed, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "trace_viewer", {})
         ops, layers = model_costs.measure(
-            lambda: step_timing.seconds_per_step(model, batches, 0), {"out": "Dense"}
+            lambda: step_timing.seconds_per_step(model, batches, 0), {"out": "Dense"}, least_share=0
         )
     assert {"train 1", "train 2"} <= {event.get("name") for event in json.loads(viewed)["traceEvents"]}
     assert ops
@@ -167,7 +184,7 @@ def test_an_op_belongs_to_its_innermost_layer(op, layer):
     ],
 )
 def test_the_verdict_follows_from_the_three_rates(times, bottleneck, words):
-    found = measure.judged(Profile(8, times[0]), *times[1:])
+    found = measure.with_verdict(Profile(8, times[0]), *times[1:])
     assert found.bottleneck == bottleneck
     assert words in found.verdict()
 
@@ -177,14 +194,14 @@ def test_a_stages_gain_counts_the_input_that_remains(shared_cores, gains):
     stages = [StageCost("map", None, None, cpu, cpu, 1, cpu / 16) for cpu in (15.5, 0.5)]
     stages.append(StageCost("decode", None, None, 99, 99, 1, 0, first_epoch_only=True))
     found = measure.with_stage_gains(
-        measure.judged(Profile(8, 64, stages=tuple(stages)), 10, 60), shared_cores
+        measure.with_verdict(Profile(8, 64, stages=tuple(stages)), 10, 60), shared_cores
     )
     assert [stage.gain for stage in found.stages] == [*gains, None]
 
 
 def test_a_simulated_accelerator_says_how_many_cores_it_needs():
     stages = (StageCost("map", None, None, 1, 1, 1, 1),)
-    found = measure.judged(Profile(8, 0.04, 0.075, simulated=True, stages=stages), 0.01, 0.04)
+    found = measure.with_verdict(Profile(8, 0.04, 0.075, simulated=True, stages=stages), 0.01, 0.04)
     assert "simulated accelerator that takes 10 ms a step busy for only 25%" in found.verdict()
     assert "about 8 cores" in found.verdict()
     assert "no number of cores" in replace(found, serial_stage="map at a.py:3").verdict()
@@ -204,4 +221,9 @@ def test_every_sample_starts_from_the_first_weights(monkeypatch):
 
 
 def test_stalled_samples_and_the_first_round_do_not_count():
-    assert rates.typical([1, 170, 7, 600]) == rates.typical([1, 9, 7, 600, 6, 170]) == rates.typical([7]) == 7
+    assert (
+        rates.lower_quartile([1, 170, 7, 600])
+        == rates.lower_quartile([1, 9, 7, 600, 6, 170])
+        == rates.lower_quartile([7])
+        == 7
+    )

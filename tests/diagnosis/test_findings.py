@@ -9,18 +9,12 @@ import tensorflow as tf
 from PIL import Image
 from support.pipelines import Dataset, epoch, slices
 
-from tfspeed.diagnosis.findings import sorted_labels
+from tfspeed.autotune.probe import Prober
 from tfspeed.diagnosis.findings.rules import Examiner
 
 AUTO = tf.data.AUTOTUNE
 IMAGES = np.zeros((24, 6, 6, 3), "float32")
 flip = tf.image.random_flip_left_right
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(sorted_labels, "_SECONDS", 600)
-    monkeypatch.setattr("tfspeed.diagnosis.findings.rules._MOST_SECONDS", 600)
 
 
 def found(x, model=None, epochs=3, **arguments):
@@ -242,7 +236,7 @@ def test_sorted_labels_are_seen_among_examples_of_several_shapes():
 
 def test_buckets_are_not_read_as_if_they_were_examples(monkeypatch):
     read = []
-    monkeypatch.setattr(sorted_labels, "_first_chunks", lambda *given: read.append(given) or [])
+    monkeypatch.setattr(Prober, "for_timing", lambda *given: read.append(given))
     shuffled = sentences(np.arange(600) // 300).shuffle(20)
     assert codes(shuffled.bucket_by_sequence_length(lambda x, _: tf.size(x), [4], [8, 8])) == set()
     assert not read

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tfspeed.session.loops import reading_at, repetitions
+from tfspeed.session.loops import extent_at, repetitions
 
 
 class Data:
@@ -11,7 +11,7 @@ class Data:
 
     def __iter__(self):
         caller = sys._getframe(1)
-        Data.seen = Data.seen or (reading_at(caller), repetitions(caller))
+        Data.seen = Data.seen or (extent_at(caller), repetitions(caller))
         return iter(range(100))
 
     def batch(self):

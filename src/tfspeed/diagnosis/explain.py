@@ -1,4 +1,4 @@
-"""`tfspeed.explain`"""
+"""`tfspeed.explain`: profile a model and its data in the caller's process."""
 
 import math
 import os
@@ -15,6 +15,7 @@ from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import rewrites
 from tfspeed.diagnosis.findings.rules import Examiner, distinct
 from tfspeed.diagnosis.profile import measure
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.keras import keras_models
@@ -39,7 +40,7 @@ def explain(
     allow: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
 ) -> Report:
-    """Where training's time goes, what is silently wrong, and what `optimize` would do about the input.
+    """Report where training's time goes, what is silently wrong, and what `optimize` would do.
 
     The data, the model and its optimizer are left as they were. The report prints as text, renders in a
     notebook, and has `to_dict()` and `save(path)`.
@@ -67,23 +68,25 @@ def explain(
             feed = feeds.feed_of(arguments, Budget(math.inf), "pure-python" in settings.allow)
             job = measure.ProfiledJob(feed, step_time=step_time and step_time / 1000, place=place)
             part, shares = _measured(job, model)
-        except Refusal as rejection:
-            part = Unmeasured(rejection.code, str(rejection))
+        except Refusal as refusal:
+            part = Unmeasured(refusal.code, refusal.reason)
         searched = isinstance(dataset, tf.data.Dataset)
-        pipelines = (rewrites.rewritten(dataset, "dataset", shares, settings, False),) if searched else ()
+        pipelines = (
+            (rewrites.record_of_search(dataset, "dataset", shares, settings, False),) if searched else ()
+        )
     return Report(pipelines, getattr(part, "bottleneck", None), findings, parts=(part,))
 
 
 def _measured(job: measure.ProfiledJob, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:
-    """Where the model's step may not be tried, the input is measured alone."""
+    """Profile the job. Where the model's step may not be tried, measure the input alone."""
     try:
         with measure.with_model(job, model, borrowed=True) as with_step:
-            return measure.measure(with_step, _SECONDS_TO_MEASURE)
-    except Refusal as rejection:
-        if model is None or rejection.code != "side-effects":
+            return measure.measure(with_step, policy.deadline(_SECONDS_TO_MEASURE))
+    except Refusal as refusal:
+        if model is None or refusal.code != "side-effects":
             raise
-        note = f"The model was not timed: {rejection}. tfspeed profile times it in a process of its own."
-    found, shares = measure.measure(job, _SECONDS_TO_MEASURE)
+        note = f"The model was not timed: {refusal}. tfspeed profile times it in a process of its own."
+    found, shares = measure.measure(job, policy.deadline(_SECONDS_TO_MEASURE))
     return replace(found, notes=(*found.notes, note)), shares
 
 

@@ -1,4 +1,4 @@
-"""A pipeline stage by stage, with the user's source lines that each map holds."""
+"""List a pipeline stage by stage, with the user's source lines that each map holds."""
 
 import linecache
 from collections.abc import Iterator, Mapping
@@ -14,9 +14,9 @@ from tfspeed.runtime.cache.store import store_of
 def listing(
     stage: Stage, shares: Mapping[int | None, float] | None = None, depth: int = 0
 ) -> tuple[ListedStage, ...]:
-    """In the order of the data. The branches of a zip come before it, one level deeper.
+    """List the stages in the order of the data. The branches of a zip come before it, one level deeper.
 
-    `shares` of the work are by the tags of the stages.
+    `shares` holds each stage's share of the work, by its tag.
     """
     deeper = depth + (len(stage.inputs) > 1)
     earlier = tuple(listed for source in stage.inputs for listed in listing(source, shares, deeper))

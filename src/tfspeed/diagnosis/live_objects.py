@@ -1,4 +1,4 @@
-"""The user's objects of some class, wherever they are held. A look takes about a tenth of a second."""
+"""Find the user's objects of some class, wherever they are held. That takes about a tenth of a second."""
 
 import gc
 from typing import Any

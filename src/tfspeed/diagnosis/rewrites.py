@@ -1,4 +1,4 @@
-"""A pipeline before and after the compiler, stage by stage, with each stage's share of the work."""
+"""Record a pipeline before and after the compiler, with each stage's share of the work."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,11 +18,11 @@ from tfspeed.settings import Settings
 _SECONDS_FOR_STAGES = 5
 
 
-def as_written(root: Stage, use: str, shares: Mapping[int | None, float]) -> PipelineRecord:
+def record_as_written(root: Stage, use: str, shares: Mapping[int | None, float]) -> PipelineRecord:
     return PipelineRecord(use, describe(root), describe(root), stages_before=listing(root, shares))
 
 
-def rewritten(
+def record_of_search(
     dataset: tf.data.Dataset, use: str, shares: Mapping[int | None, float], settings: Settings, quiet: bool
 ) -> PipelineRecord:
     outcome = search(dataset, settings, AccessPattern(), quiet)
@@ -31,16 +31,12 @@ def rewritten(
 
 
 def with_measured_stages(outcome: Outcome) -> PipelineRecord:
-    """Its time counts as the search's."""
+    """Return a search's record with its stages timed. The time that this takes counts as the search's."""
     if outcome.before is None:
         return outcome.record
     budget, measured = Budget(_SECONDS_FOR_STAGES), []
     root, prober = outcome.before, Prober(budget)
-    run_within(
-        budget,
-        lambda: measured.extend(stage_costs.measure(root, prober, Budget(budget.seconds / 2))),
-        lambda: None,
-    )
+    run_within(budget, lambda: measured.extend(stage_costs.measure(root, prober, Budget(budget.seconds / 2))))
     # A share of only some of the work would mark the wrong stage.
     whole = len(measured) == len(stage_costs.busy_stages(root)) and not prober.stood_in
     record = _listed(outcome, stage_costs.shares(measured) if whole else {})

@@ -51,10 +51,10 @@ class Budget:
             raise OutOfTime
 
 
-def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], None]) -> None:
+def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], object] = tuple) -> None:
     """Return when `work` does or the budget is spent, even if `work` is stuck in a call that never returns.
 
-    `work` runs in a thread, and is expected to stop at its next `budget.check()`.
+    `work` runs in a thread, and should stop at its next `budget.check()`. `waiting` is called now and then.
     """
     failures: list[BaseException] = []
 

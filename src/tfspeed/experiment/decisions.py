@@ -17,7 +17,7 @@ REASONS = {
 
 
 def of_trial(trial: Trial[Any], summary: str, place: Place | None = None) -> Decision:
-    """`summary` says what the move does, and is the reason if it is kept."""
+    """Word a trial. `summary` says what its move does, and is the reason if it is kept."""
     reason = summary if trial.kept else trial.reason or REASONS.get(trial.code, "")
     outcome = "kept" if trial.kept else "rejected"
     decision = Decision(trial.move, outcome, trial.code, reason, *file_and_line(place))  # type: ignore[arg-type]
@@ -29,12 +29,12 @@ def with_times(made: Decision, times: Comparison) -> Decision:
 
 
 def declined(rewrite: str, refusal: Refusal, place: Place | None = None) -> Decision:
-    """`place` is used if the refusal has none of its own."""
+    """Word a refusal. `place` is used if the refusal has none of its own."""
     return Decision(rewrite, "declined", refusal.code, refusal.reason, *file_and_line(refusal.place or place))
 
 
 def kept_with(rewrite: str, reason: str, place: Place | None) -> Decision:
-    """For a change that was measured only together with a later one."""
+    """Word a change that was measured only together with a later one."""
     return Decision(rewrite, "kept", "faster", reason, *file_and_line(place))
 
 

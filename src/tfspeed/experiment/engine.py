@@ -1,4 +1,4 @@
-"""The one loop: make a candidate, check it, sample it in turns with the best so far, keep or reject it."""
+"""The trial loop: make a candidate, check it, time it against the best so far, and keep or reject it."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _SHARE_FOR_A_SMALL_GAIN = 0.2
 
 @contextlib.contextmanager
 def rejecting_failures(*but: type[Exception]) -> Iterator[None]:
-    """Any other error only costs the candidate."""
+    """Turn an error into the refusal of the candidate, unless it is of one of the types `but`."""
     try:
         yield
     except Exception as error:
@@ -35,20 +35,22 @@ def rejecting_failures(*but: type[Exception]) -> Iterator[None]:
 
 
 class Subject(Protocol[Version]):
-    """What is being made faster."""
+    """The thing that is being made faster, such as a pipeline or a train step."""
 
     def apply(self, move: str, version: Version) -> Version | None:
-        """None where the move has nothing to change."""
+        """Return the version with the move made, or None if the move has nothing to change."""
 
     def check(self, candidate: Version) -> None:
-        """Raises Refusal."""
+        """Raise a Refusal unless the candidate gives the same results."""
 
     def samplers(self, baseline: Version, candidate: Version) -> tuple[Sampler, Sampler]:
-        """Both are warm: whatever is paid only once has been paid."""
+        """Return a sampler of each version. Whatever is paid only once has been paid by then."""
 
 
 @dataclass(frozen=True)
 class Move:
+    """A change that can be tried on a version, such as a pass or a setting."""
+
     name: str
     stepping_stone: bool = False  # later moves are tried on top of it, even if it gains nothing alone
     # It mostly opens the way for later moves, so it is measured with the next one that applies.
@@ -58,6 +60,8 @@ class Move:
 
 @dataclass(frozen=True)
 class Trial(Generic[Version]):
+    """A move that was tried, and what came of it."""
+
     move: str
     candidate: Version | None
     code: str  # a Verdict, the code of a Refusal, "failed" or "out-of-time"
@@ -70,7 +74,10 @@ class Trial(Generic[Version]):
 
 
 def rounds(work: Sequence[Callable[[], Result]]) -> Iterator[list[Result]]:
-    """Without end. Every other round runs backwards, so that a machine that drifts favours none."""
+    """Call each piece of work in turn, without end.
+
+    Every other round runs backwards, so that a machine whose speed drifts favours none.
+    """
     while True:
         yield [each() for each in work]
         yield [each() for each in reversed(work)][::-1]
@@ -97,7 +104,7 @@ def compare(baseline: Sampler, candidate: Sampler, budget: Budget) -> Comparison
 
 
 def _has_had_its_share(so_far: Comparison, seconds: float, budget: Budget) -> bool:
-    """A small gain on slow samples must not use up the time of later moves, which may gain much."""
+    """Return whether a small gain on slow samples is using up the time of later moves."""
     small = len(so_far.baseline) > 1 and (so_far.gain or 0) < _GAIN_WORTH_OVERTIME
     return small and seconds > _SHARE_FOR_A_SMALL_GAIN * budget.seconds
 
@@ -181,7 +188,7 @@ def _measured(
 def _checked_if_faster(
     subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget
 ) -> Trial[Version]:
-    """The check can take as long as the timing, and is wasted on a candidate that will not be used."""
+    """Time the candidate, and check it only if it wins. The check can take as long as the timing."""
     assert made.candidate is not None
     try:
         trial = _timed(subject, made, best, budget)

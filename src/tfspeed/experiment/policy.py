@@ -18,6 +18,8 @@ class Policy:
     compare: Callable[[Sampler, Sampler], Comparison] | None = None
     # If false, every change is tried, also where the job is too short to repay the trial.
     weighs_cost: bool = True
+    window_scale: float = 1.0  # multiplies the time for which a profile takes each sample
+    deadline_scale: float = 1.0  # multiplies the time after which a diagnosis stops looking
 
 
 _in_force = [Policy()]
@@ -25,6 +27,14 @@ _in_force = [Policy()]
 
 def current() -> Policy:
     return _in_force[-1]
+
+
+def window(seconds: float) -> float:
+    return seconds * current().window_scale
+
+
+def deadline(seconds: float) -> float:
+    return seconds * current().deadline_scale
 
 
 @contextlib.contextmanager

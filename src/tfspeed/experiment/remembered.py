@@ -1,7 +1,7 @@
-"""Decisions kept from one run to the next, for each subject, machine and version.
+"""Keep decisions from one run to the next, for each subject, machine and version of tfspeed.
 
-These files are only a cache. One that is missing, damaged or unwritable means another search. Each
-carries a checksum, so what is recalled is exactly what was remembered.
+These files are only a cache. One that is missing, damaged or unwritable means another search. Each carries a
+checksum, so what is recalled is exactly what was remembered.
 """
 
 import contextlib

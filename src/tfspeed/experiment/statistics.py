@@ -1,4 +1,4 @@
-"""Whether a gain clears the noise, from times taken in pairs."""
+"""Tell whether a gain clears the noise, from times that were taken in pairs."""
 
 import math
 import statistics
@@ -45,7 +45,7 @@ class Comparison:
 
     @property
     def could_win(self) -> bool:
-        """Whether this gain, at this noise, would be shown with every remaining pair."""
+        """Whether this gain, at this noise, would be shown if every remaining pair were taken."""
         ratios = self._log_ratios
         if len(ratios) >= 4 and statistics.fmean(ratios) < math.log(WORTHWHILE_GAIN):
             return False

@@ -10,19 +10,19 @@ INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "pure
 
 
 def is_keras(frame: FrameType) -> bool:
-    """Its trainer, its backend or its loaders."""
+    """Return whether the frame is in Keras's trainer, its backend or its loaders."""
     return str(frame.f_globals.get("__name__")).startswith(
         ("keras.src.trainers.", "keras.src.backend.", "keras.src.utils.")
     )
 
 
 def is_autographs(file: str) -> bool:
-    """Whether AutoGraph generated it from a function."""
+    """Return whether AutoGraph generated this file from a function."""
     return "__autograph_generated" in file
 
 
 def without_our_frames(frames: TracebackType | None) -> TracebackType | None:
-    """The script's traceback should read as it does without us."""
+    """Return a traceback without tfspeed's frames, so that it reads as it would under plain Python."""
     theirs = []
     while frames is not None:
         if not module_of(frames.tb_frame).startswith("tfspeed."):

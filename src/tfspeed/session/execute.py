@@ -40,22 +40,22 @@ def execute(program: Program, prepare: Callable[[], object] = lambda: None) -> N
     # The interpreter runs its own -m, folders and zips through this function, so messages and frames match.
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     try:
+        is_file = not program.is_module and program.target != "-" and pkgutil.get_importer(path) is None
+        content = _read_or_exit(path) if is_file else b""
+        prepare()
         if program.is_module:
-            prepare()
-            _become(program, None if sys.flags.safe_path else os.getcwd())
+            _set_up_interpreter(program, None if sys.flags.safe_path else os.getcwd())
             run_as_main(program.target)
         elif program.target == "-":
-            prepare()
-            main = _become(program, None if sys.flags.safe_path else "")
+            main = _set_up_interpreter(program, None if sys.flags.safe_path else "")
             _run_source(main, "<stdin>", sys.stdin.buffer.read())
-        elif pkgutil.get_importer(path) is not None:
-            prepare()
-            _become(program, path)
+        elif not is_file:
+            _set_up_interpreter(program, path)
             run_as_main("__main__", alter_argv=False)
         else:
-            content = _read_or_exit(path)
-            prepare()
-            main = _become(program, None if sys.flags.safe_path else os.path.dirname(os.path.realpath(path)))
+            main = _set_up_interpreter(
+                program, None if sys.flags.safe_path else os.path.dirname(os.path.realpath(path))
+            )
             _run_file(main, path, content)
     except SystemExit:
         raise
@@ -77,7 +77,7 @@ def execute_and_then(program: Program, prepare: Callable[[], object], ended: Cal
 
 
 def _absolute(target: str) -> str:
-    """Python neither normalizes the path nor follows links here, and `__file__` shows it."""
+    """Make the path absolute as Python does for `__file__`, without normalizing it or following links."""
     return os.getcwd() if target in ("", ".") else os.path.join(os.getcwd(), target)
 
 
@@ -90,7 +90,7 @@ def _read_or_exit(path: str) -> bytes:
         raise SystemExit(2) from None
 
 
-def _become(program: Program, first_on_path: str | None) -> ModuleType:
+def _set_up_interpreter(program: Program, first_on_path: str | None) -> ModuleType:
     """Give the interpreter the arguments, import path and empty `__main__` that the program would find."""
     if program.is_module:
         sys.argv = ["-m", *program.arguments]  # runpy puts the module's file here once it has found it
@@ -130,7 +130,7 @@ def _forget_modules_shadowed_by(folder: str) -> None:
 
 
 def _supplies(folder: str, name: str) -> bool:
-    """Whether a fresh import of `name` would take a file from `folder` in place of the loaded one."""
+    """Return whether a fresh import of `name` would take a file from `folder` in place of the loaded one."""
     if name in ("__main__", "tfspeed") or name in sys.builtin_module_names:
         return False
     if machinery.FrozenImporter.find_spec(name) is not None:

@@ -1,4 +1,4 @@
-"""Python spends a seventh of the import of TensorFlow and Keras looking for garbage, and finds little."""
+"""Pause the garbage collector, which takes a seventh of the import of TensorFlow and Keras."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """A script that has taken charge of the collector is left in charge."""
+    """Collect no garbage in the block, unless the script has taken charge of the collector."""
     if not gc.isenabled() or gc.get_freeze_count():
         yield
         return

@@ -75,7 +75,7 @@ class Hooks:
         caller, chosen = _caller(), dataset
         if not is_ours() and not is_keras(caller):
             with self._loop_guard:
-                if (extent := loops.reading_at(caller)) is not None:
+                if (extent := loops.extent_at(caller)) is not None:
                     read = DatasetRead(dataset, caller, "loop", 1, extent.steps, extent.may_stop)
                     holder = callers.holder_of_iterator()
                     chosen = self._chosen(replace(read, recurs=not extent.built_here, holder=holder))

@@ -19,30 +19,30 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 # Their frames only pass an iterator on.
-_GO_BETWEENS = ("as_numpy_iterator", "NumpyIterator.__init__")
+_ITERATOR_WRAPPERS = ("as_numpy_iterator", "NumpyIterator.__init__")
 
 
 @dataclass(frozen=True)
 class LoopExtent:
-    """One pass."""
+    """How much of a dataset one loop reads."""
 
     steps: int | None = None  # None: to the end of the data
     may_stop: bool = False
     built_here: bool = False  # the dataset is made in the loop's header, and so anew each time
 
 
-def reading_at(frame: FrameType | None) -> LoopExtent | None:
-    """What the code that is calling `iter` on a dataset goes on to do. None for a peek."""
+def extent_at(frame: FrameType | None) -> LoopExtent | None:
+    """Return how much the code that calls `iter` on a dataset goes on to read, or None for a peek."""
     while frame is not None:
         path = _path_to_call(frame.f_code, frame.f_lasti)
-        if not frame.f_code.co_qualname.endswith(_GO_BETWEENS) and not _hands_elements_on(path):
-            return _reading(path, frame)
+        if not frame.f_code.co_qualname.endswith(_ITERATOR_WRAPPERS) and not _hands_elements_on(path):
+            return _extent(path, frame)
         frame = frame.f_back
     return None
 
 
 def repetitions(frame: FrameType | None) -> int:
-    """How often the counted loops around a call, in all its callers, are going to make it."""
+    """Return how often the counted loops around a call, in all its callers, are going to make it."""
     count = 1
     while frame is not None:
         count *= _turns_around(_path_to_call(frame.f_code, frame.f_lasti), frame)
@@ -50,25 +50,25 @@ def repetitions(frame: FrameType | None) -> int:
     return count
 
 
-def _reading(path: Sequence[ast.AST], frame: FrameType) -> LoopExtent | None:
+def _extent(path: Sequence[ast.AST], frame: FrameType) -> LoopExtent | None:
     if not path:
         return LoopExtent(may_stop=True) if frame.f_code.co_filename.startswith("<") else None
     for node in path:
         if isinstance(node, ast.Call) and _called(node) == "next":
             return None
         if isinstance(node, ast.For):
-            return _reading_of_loop(node, frame)
+            return _extent_of_loop(node, frame)
         if isinstance(node, _COMPREHENSIONS):
             return LoopExtent(_limit(node.generators[0].iter, frame), built_here=True)
         if isinstance(node, ast.Assign) and _called(node.value) in ("iter", "as_numpy_iterator", "enumerate"):
-            return _reading_of_iterator(node, path, frame)
+            return _extent_of_iterator(node, path, frame)
         if isinstance(node, ast.stmt):
             whole = any(_called(inner) in ("list", "tuple", "sum", "max", "min", "sorted") for inner in path)
             return LoopExtent(_limit(node, frame), built_here=True) if whole else None
     return None
 
 
-def _reading_of_loop(loop: ast.For, frame: FrameType) -> LoopExtent | None:
+def _extent_of_loop(loop: ast.For, frame: FrameType) -> LoopExtent | None:
     if any(isinstance(statement, ast.Break | ast.Return) for statement in loop.body):
         return None
     exits = [node for node in _own_nodes(loop.body) if isinstance(node, ast.If) and _leaves(node)]
@@ -81,8 +81,8 @@ def _reading_of_loop(loop: ast.For, frame: FrameType) -> LoopExtent | None:
     return LoopExtent(steps, bool(exits) or steps is not None, built_here)
 
 
-def _reading_of_iterator(made: ast.Assign, path: Sequence[ast.AST], frame: FrameType) -> LoopExtent | None:
-    """`batches = iter(dataset)`: look at the later loops that use the name."""
+def _extent_of_iterator(made: ast.Assign, path: Sequence[ast.AST], frame: FrameType) -> LoopExtent | None:
+    """For `batches = iter(dataset)`, judge by the later loops that use the name."""
     scope = next(node for node in path if isinstance(node, _SCOPES))
     name = ast.unparse(made.targets[0])
     uses = [
@@ -97,7 +97,7 @@ def _reading_of_iterator(made: ast.Assign, path: Sequence[ast.AST], frame: Frame
         around = [node for node in use if node not in path]
         statement = next(node for node in use if isinstance(node, ast.stmt))
         if isinstance(statement, ast.For):
-            return _reading_of_loop(statement, frame)
+            return _extent_of_loop(statement, frame)
         if any(isinstance(node, ast.While) for node in around):
             return LoopExtent(may_stop=True)
         if (turns := _turns_around(around, frame)) > 1:
@@ -106,14 +106,14 @@ def _reading_of_iterator(made: ast.Assign, path: Sequence[ast.AST], frame: Frame
 
 
 def _hands_elements_on(path: Sequence[ast.AST]) -> bool:
-    """A generator, such as tqdm's, reads as much as its own caller does."""
+    """Return whether the call is in a generator, such as tqdm's, which reads as much as its caller does."""
     statement = next((node for node in path if isinstance(node, ast.stmt)), None)
     body = statement.body if isinstance(statement, ast.For) else [statement] if statement else []
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for part in body for node in ast.walk(part))
 
 
 def _own_nodes(body: Sequence[ast.stmt]) -> Iterator[ast.AST]:
-    """Without those of inner loops, whose `break` is their own."""
+    """Yield the nodes of a body, without those of inner loops, whose `break` is their own."""
     waiting: list[ast.AST] = list(body)
     while waiting:
         if not isinstance(node := waiting.pop(), (ast.For, ast.While, *_SCOPES)):
@@ -126,7 +126,7 @@ def _leaves(branch: ast.If) -> bool:
 
 
 def _step_limit(test: ast.expr, loop: ast.For, frame: FrameType) -> int | None:
-    """The 100 of `if step >= 100: break`."""
+    """Return how many steps a test such as `if step >= 100: break` lets the loop take."""
     counters = {
         node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
@@ -143,7 +143,7 @@ def _names(node: ast.AST) -> Iterator[str]:
 
 
 def _limit(node: ast.AST, frame: FrameType) -> int | None:
-    """The n of `zip(range(n), dataset)` or `islice(dataset, n)`."""
+    """Return the n of `zip(range(n), dataset)` or `islice(dataset, n)`."""
     for call in ast.walk(node):
         if isinstance(call, ast.Call) and _called(call) == "islice" and len(call.args) > 1:
             return _number(call.args[min(len(call.args) - 1, 2)], frame)
@@ -175,7 +175,7 @@ def _number(node: ast.expr, frame: FrameType) -> int | None:
 
 
 def _value(node: ast.expr, frame: FrameType) -> object:
-    """Looks names up and does sums, and runs none of the script's code."""
+    """Evaluate names, attributes and sums, without running any of the script's code."""
     match node:
         case ast.Constant(value=value):
             return value
@@ -203,7 +203,7 @@ def _called(node: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=512)
 def _path_to_call(code: CodeType, offset: int) -> tuple[ast.AST, ...]:
-    """The nodes around the instruction at `offset`, innermost first; none where the source is not at hand."""
+    """Return the nodes around the instruction at `offset`, innermost first, if the source is at hand."""
     line, last_line, column, last_column = next(
         itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
     )

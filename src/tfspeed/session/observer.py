@@ -21,7 +21,7 @@ from tfspeed.session import loops
 from tfspeed.session.participant import CompiledCall, DatasetRead, Participant
 
 if TYPE_CHECKING:
-    from tfspeed.diagnosis.findings.calls import Habits
+    from tfspeed.diagnosis.findings.calls import CallStatistics
     from tfspeed.diagnosis.findings.rules import Examiner
 
 
@@ -65,10 +65,10 @@ class Observer(Participant):
         return Examiner()
 
     @cached_property
-    def _habits(self) -> "Habits":
-        from tfspeed.diagnosis.findings.calls import Habits
+    def _habits(self) -> "CallStatistics":
+        from tfspeed.diagnosis.findings.calls import CallStatistics
 
-        return Habits()
+        return CallStatistics()
 
     @property
     def _feeding(self) -> UserLoop | None:

@@ -1,4 +1,4 @@
-"""Faults that show only in how a script calls TensorFlow, again and again."""
+"""Find faults that show only in how a script calls TensorFlow again and again."""
 
 import collections
 import inspect
@@ -14,7 +14,7 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.compiler.ir.places import is_users, place_in_stack
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import steps
-from tfspeed.diagnosis.findings.read import finding
+from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.frames import is_autographs
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.keras import keras_models
@@ -28,13 +28,15 @@ _MANY_PREDICTS, _MANY_TRACES, _MANY_FUNCTIONS, _MANY_EAGER_STEPS = 10, 5, 12, 5
 
 
 def are_weights(sources: Any) -> bool:
-    """As against inputs, whose gradients make saliency maps and penalties."""
+    """Return whether gradients are taken of weights. Those of inputs make saliency maps and penalties."""
     parts = tf.nest.flatten(sources)
     return bool(parts) and isinstance(parts[0], tf.Variable | keras.Variable)
 
 
 @dataclass
-class Habits:
+class CallStatistics:
+    """Counts and times the script's calls, and yields a finding once there have been many of a bad kind."""
+
     _counts: collections.Counter[object] = field(default_factory=collections.Counter)
     _seconds: dict[object, float] = field(default_factory=lambda: collections.defaultdict(float))
 
@@ -79,7 +81,7 @@ class Habits:
             )
 
     def took_gradient(self) -> Iterator[Finding]:
-        """Of weights, in the script's own loop."""
+        """Note that the script's own loop has taken a gradient of weights."""
         frames, frame = [], sys._getframe()
         while frame is not None:
             if is_users(name := frame.f_code.co_filename) or is_autographs(name):
@@ -95,7 +97,7 @@ class Habits:
 
 
 def _is_keras_step() -> bool:
-    """As under train_on_batch, which scales the loss itself."""
+    """Return whether Keras takes the gradient, as in `train_on_batch`, which scales the loss itself."""
     frame = sys._getframe()
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(
         ("tfspeed.", "tensorflow.")

@@ -1,4 +1,4 @@
-"""Random numbers that are shared where they should not be, or not shared where they should."""
+"""Find random numbers that are shared where they should not be, or not shared where they should."""
 
 import collections
 from collections.abc import Iterator
@@ -12,35 +12,39 @@ from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, walk
 from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings import flow
-from tfspeed.diagnosis.findings.read import Read, finding, line_of, mention
+from tfspeed.diagnosis.findings import dataflow
+from tfspeed.diagnosis.findings.subject import Examined, finding, line_that_made, mention
 from tfspeed.internals.graph import graphs, resources
 from tfspeed.internals.keras import keras_models
 from tfspeed.report.record import Finding
 
 
-def shared_draw(read: Read) -> Iterator[Finding]:
-    for stage in walk(read.root):
-        if not (read.trains and isinstance(stage, Map) and (size := _examples_in_element(stage, read)) > 1):
+def shared_draw(pipeline: Examined) -> Iterator[Finding]:
+    for stage in walk(pipeline.root):
+        if not (
+            pipeline.trains and isinstance(stage, Map) and (size := _examples_in_element(stage, pipeline)) > 1
+        ):
             continue
         function = stage.function
         if _mixes_examples(stage):
             continue
         for draw in function.ops:
-            if _is_one_for_all(draw, size) and flow.alters_examples(function, draw, _is_meant_to_be_shared):
+            if _is_one_for_all(draw, size) and dataflow.alters_examples(
+                function, draw, _is_meant_to_be_shared
+            ):
                 yield finding(
                     "shared-draw",
                     "wrong",
-                    place_of_op(draw) or read.place_of(stage),
-                    f"{flow.name_of_draw(draw)} runs after batch(), and draws once for the whole batch",
+                    place_of_op(draw) or pipeline.place_of(stage),
+                    f"{dataflow.name_of_draw(draw)} runs after batch(), and draws once for the whole batch",
                     f"all {size} examples of a batch get the same change",
-                    f"Move {mention('the map', line_of(stage))} above batch(); tfspeed batches it again, "
-                    "with a draw for each example.",
+                    f"Move {mention('the map', line_that_made(stage))} above batch(); tfspeed batches it "
+                    "again, with a draw for each example.",
                 )
 
 
-def _examples_in_element(stage: Stage, read: Read) -> int:
-    for later in read.after(stage):
+def _examples_in_element(stage: Stage, pipeline: Examined) -> int:
+    for later in pipeline.stages_after(stage):
         if later.op == "UnbatchDataset":
             break
         if "batch_size" in later.arguments:
@@ -49,7 +53,7 @@ def _examples_in_element(stage: Stage, read: Read) -> int:
 
 
 def _mixes_examples(stage: Map) -> bool:
-    """MixUp and CutMix may use one ratio or one box for a batch, as their papers' code does."""
+    """Return whether the map looks like MixUp or CutMix, which may use one ratio or box for a batch."""
     source = stage.source
     while source.inputs and source.op != "ZipDataset" and "batch_size" not in source.arguments:
         source = source.inputs[0]
@@ -76,13 +80,13 @@ def _is_one_for_all(op: Op, size: int) -> bool:
 
 
 def _is_meant_to_be_shared(op: Op) -> bool:
-    """A seed for other draws, or a size, of which a batch can have only one."""
+    """Return whether the op takes a seed for other draws, or a size, of which a batch has only one."""
     sizes = op.type.startswith("Resize") and op.inputs[1].constant is None
     return sizes or (op.type.startswith("Stateless") and op.type not in families.BRANCHES | families.LOOPS)
 
 
-def racing_seeds(read: Read) -> Iterator[Finding]:
-    for stage in walk(read.root):
+def racing_seeds(pipeline: Examined) -> Iterator[Finding]:
+    for stage in walk(pipeline.root):
         if not (isinstance(stage, Map) and stage.parallel) or stage.number("num_parallel_calls") == 1:
             continue
         seeds = _seeds_of_ops(stage.function) + _seeds_of_layers(stage.function)
@@ -91,7 +95,7 @@ def racing_seeds(read: Read) -> Iterator[Finding]:
             yield finding(
                 "racing-seeds",
                 "wrong",
-                read.place_of(stage),
+                pipeline.place_of(stage),
                 "a parallel map takes seeded draws in whatever order its threads arrive",
                 "two ops with one seed drift apart, and an image no longer matches its mask or its pair"
                 if twins

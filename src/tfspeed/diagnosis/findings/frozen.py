@@ -1,4 +1,4 @@
-"""A cache repeats its first epoch for ever, with whatever was random in it."""
+"""Find randomness before a cache, which repeats its first epoch for ever."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,18 @@ from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
-from tfspeed.diagnosis.findings import flow
-from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of, mention
+from tfspeed.diagnosis.findings import dataflow
+from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
 from tfspeed.report.record import Finding
 
 
-def _caches(read: Read) -> Iterator[Stage]:
-    """Fixed validation data is what one wants."""
-    return (stage for stage in walk(read.root) if read.trains and is_cache(stage) and read.comes_round(stage))
+def _caches(pipeline: Examined) -> Iterator[Stage]:
+    """Yield the caches that a training reads more than once. Validation data is meant to be fixed."""
+    return (
+        stage
+        for stage in walk(pipeline.root)
+        if pipeline.trains and is_cache(stage) and pipeline.is_read_again(stage)
+    )
 
 
 def _since_last_cache(cache: Stage) -> Iterator[Stage]:
@@ -24,17 +28,17 @@ def _since_last_cache(cache: Stage) -> Iterator[Stage]:
             yield from _since_last_cache(source)
 
 
-def frozen_augmentation(read: Read) -> Iterator[Finding]:
-    for cache in _caches(read):
+def frozen_augmentation(pipeline: Examined) -> Iterator[Finding]:
+    for cache in _caches(pipeline):
         for stage in _since_last_cache(cache):
             if isinstance(stage, Map) and (draw := _augmenting_draw(stage)) is not None:
                 yield finding(
                     "frozen-augmentation",
                     "wrong",
-                    read.place_of(cache),
-                    f"{label(cache)}() comes after {mention(flow.name_of_draw(draw), place_of_op(draw))}",
+                    pipeline.place_of(cache),
+                    f"{label(cache)}() comes after {mention(dataflow.name_of_draw(draw), place_of_op(draw))}",
                     "every epoch sees the very same random changes",
-                    f"Move {label(cache)}() above {mention('the random map', line_of(stage))}.",
+                    f"Move {label(cache)}() above {mention('the random map', line_that_made(stage))}.",
                 )
                 break
 
@@ -46,20 +50,22 @@ def _augmenting_draw(stage: Map) -> Op | None:
         source.op == "RandomDatasetV2" and source.arguments["rerandomize_each_iteration"]
         for source in walk(stage)
     )
-    random = (op for op in function.ops if flow.draws(op) or (seeds_vary and "StatelessRandom" in op.type))
-    return next((op for op in random if flow.alters_examples(function, op)), None)
+    random = (
+        op for op in function.ops if dataflow.is_random(op) or (seeds_vary and "StatelessRandom" in op.type)
+    )
+    return next((op for op in random if dataflow.alters_examples(function, op)), None)
 
 
-def frozen_shuffle(read: Read) -> Iterator[Finding]:
-    for cache in _caches(read):
+def frozen_shuffle(pipeline: Examined) -> Iterator[Finding]:
+    for cache in _caches(pipeline):
         shuffle = next(filter(_reshuffles, _since_last_cache(cache)), None)
         if shuffle is None:
             continue
-        later = read.after(cache)
+        later = pipeline.stages_after(cache)
         again = next(filter(_reshuffles, later), None)
         unbatched = again and any(stage.op == "UnbatchDataset" for stage in later[: later.index(again)])
         # Batches that were formed after the shuffle stay together, however they are shuffled.
-        batched = any("batch_size" in stage.arguments for stage in _between(read, shuffle, cache))
+        batched = any("batch_size" in stage.arguments for stage in _between(pipeline, shuffle, cache))
         if again and (unbatched or not batched or batch_size(again) != batch_size(cache)):
             continue
         of_loader = any(hasattr(stage.owner, "file_paths") for stage in walk(cache))
@@ -67,8 +73,8 @@ def frozen_shuffle(read: Read) -> Iterator[Finding]:
         yield finding(
             "frozen-shuffle",
             "wrong",
-            read.place_of(cache),
-            f"{label(cache)}() comes after {mention(which, line_of(shuffle))}",
+            pipeline.place_of(cache),
+            f"{label(cache)}() comes after {mention(which, line_that_made(shuffle))}",
             "the same examples share a batch in every epoch, and only the order of the batches changes"
             if again
             else "every epoch has the same examples in the same order",
@@ -78,8 +84,8 @@ def frozen_shuffle(read: Read) -> Iterator[Finding]:
         )
 
 
-def _between(read: Read, first: Stage, last: Stage) -> list[Stage]:
-    later = read.after(first)
+def _between(pipeline: Examined, first: Stage, last: Stage) -> list[Stage]:
+    later = pipeline.stages_after(first)
     return later[: later.index(last)]
 
 

@@ -1,4 +1,4 @@
-"""Every rule that looks at a dataset or a model, and the findings of one job."""
+"""Apply every rule that looks at a dataset or a model."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +11,8 @@ from tfspeed.adapters.calls import epochs_of
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.diagnosis.findings import draws, frozen, sorted_labels, sources, splits, steps
-from tfspeed.diagnosis.findings.read import Read
+from tfspeed.diagnosis.findings.subject import Examined
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
 from tfspeed.failures import Guard
 from tfspeed.internals.data import selfcheck
@@ -35,9 +36,9 @@ _MOST_SECONDS = 10
 
 @dataclass
 class Examiner:
-    """Remembers just enough to see a fault that spans two datasets."""
+    """Applies the rules, and remembers just enough to see a fault that spans two datasets."""
 
-    _cuts: list[splits.SplitSide] = field(default_factory=list)
+    _sides: list[splits.SplitSide] = field(default_factory=list)
     _guards: dict[str, Guard] = field(default_factory=dict)  # by the name of the rule
 
     def dataset(
@@ -48,12 +49,12 @@ class Examiner:
     def training(
         self, model: Any, arguments: Mapping[str, Any], place: Place | None, again: bool = False
     ) -> list[Finding]:
-        """`arguments` are those of `fit`. The model may be None. `again`: the call is made more than once."""
+        """Examine a `fit` with these arguments. The model may be None. `again` means that the call recurs."""
         x, found = arguments.get("x"), []
         batch, inputs = getattr(x, "batch_size", None), None
         if isinstance(x, tf.data.Dataset):
-            read = _read(x, place, True, again or epochs_of(arguments) > 1)
-            found, batch = self._of(read), batch_size(read.root)
+            pipeline = _read(x, place, True, again or epochs_of(arguments) > 1)
+            found, batch = self._of(pipeline), batch_size(pipeline.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
         elif keras_models.is_arrays(x):
             found = self._apply(sources.float64_data, x, place)
@@ -62,21 +63,23 @@ class Examiner:
             found += self.dataset(validation, place, trains=False)
         return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]
 
-    def _of(self, read: Read) -> list[Finding]:
-        found = [finding for rule in _OF_THE_GRAPH for finding in self._apply(rule, read)]
-        found += self._apply(self._leaking_split, read)
+    def _of(self, pipeline: Examined) -> list[Finding]:
+        found = [finding for rule in _OF_THE_GRAPH for finding in self._apply(rule, pipeline)]
+        found += self._apply(self._leaking_split, pipeline)
 
         def look_at_data() -> None:
             for rule in _OF_THE_DATA:
-                found.extend(self._apply(rule, read))
+                found.extend(self._apply(rule, pipeline))
 
-        if read.trains:
-            run_within(Budget(_MOST_SECONDS), look_at_data, lambda: None)
+        if pipeline.trains:
+            run_within(Budget(policy.deadline(_MOST_SECONDS)), look_at_data)
         return list(found)
 
-    def _leaking_split(self, read: Read) -> Iterator[Finding]:
-        yield from splits.leaking_split(read, self._cuts)
-        self._cuts = [*self._cuts, *(cut for cut in splits.cuts_of(read) if not cut.is_a_peek)][-16:]
+    def _leaking_split(self, pipeline: Examined) -> Iterator[Finding]:
+        yield from splits.leaking_split(pipeline, self._sides)
+        self._sides = [*self._sides, *(side for side in splits.sides_of(pipeline) if not side.is_a_peek)][
+            -16:
+        ]
 
     def _of_model(self, model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
         yield from self._apply(steps.unscaled_model_step, model)
@@ -86,7 +89,7 @@ class Examiner:
         yield from self._apply(steps.shrinking_model, model, inputs, place)
 
     def _apply(self, rule: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Finding]:
-        """A rule that fails costs only its own findings. One with nothing to read finds none."""
+        """Return the rule's findings. If it fails, or has nothing to read, only those are lost."""
         name = rule.__name__.strip("_").replace("_", "-")
         guard = self._guards.setdefault(
             name, Guard(f"looking for {name}", "Only that finding may be missing.")
@@ -96,9 +99,9 @@ class Examiner:
         return []
 
 
-def _read(dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool) -> Read:
+def _read(dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool) -> Examined:
     selfcheck.require_supported()
-    return Read(lift(dataset).root, place, trains, recurs)
+    return Examined(lift(dataset).root, place, trains, recurs)
 
 
 def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -1,4 +1,4 @@
-"""A shuffle mixes only what its buffer holds. Data that is sorted by label stays nearly sorted."""
+"""Find data that is sorted by label, and stays nearly sorted behind a small shuffle buffer."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,8 @@ from tfspeed.autotune.probe import Prober, holding, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
-from tfspeed.diagnosis.findings.read import Read, finding
+from tfspeed.diagnosis.findings.subject import Examined, finding
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
@@ -26,17 +27,17 @@ _CHUNK, _LARGEST_BATCH = 256, 4096
 _LEFT_OUT = ("Take", "Skip", "Repeat", "Shard", "Prefetch", "Options", "AssertCardinality", "IgnoreErrors")
 
 
-def small_shuffle(read: Read) -> Iterator[Finding]:
-    """Labels one buffer apart should be no more alike than any two."""
-    shuffles = [stage for stage in walk(read.root) if "Shuffle" in stage.op]
-    if not read.trains or len(shuffles) != 1 or not isinstance(shuffle := shuffles[0], Shuffle):
+def small_shuffle(pipeline: Examined) -> Iterator[Finding]:
+    """Report a shuffle if labels that lie one buffer apart are much more alike than any two."""
+    shuffles = [stage for stage in walk(pipeline.root) if "Shuffle" in stage.op]
+    if not pipeline.trains or len(shuffles) != 1 or not isinstance(shuffle := shuffles[0], Shuffle):
         return
     held = shuffle.number("buffer_size")
-    if held < 0 or 0 <= shuffle.length < 4 * held or any(map(barriers.cannot_probe, walk(read.root))):
+    if held < 0 or 0 <= shuffle.length < 4 * held or any(map(barriers.cannot_probe, walk(pipeline.root))):
         return
-    if not isinstance(read.root.spec, tuple) or len(read.root.spec) < 2 or batch_size(shuffle):
+    if not isinstance(pipeline.root.spec, tuple) or len(pipeline.root.spec) < 2 or batch_size(shuffle):
         return
-    labels = _labels_of_pairs(read.root, held)
+    labels = _labels_of_pairs(pipeline.root, held)
     if len(labels) < 2 * _LEAST_PAIRS:
         return
     counts = collections.Counter(labels)
@@ -47,7 +48,7 @@ def small_shuffle(read: Read) -> Iterator[Finding]:
         yield finding(
             "small-shuffle",
             "wrong",
-            read.place_of(shuffle),
+            pipeline.place_of(shuffle),
             f"the data is sorted by label, and shuffle({held}) holds only a small part of it",
             f"batches hold few labels: {alike:.0%} of examples one buffer apart share theirs, against "
             f"{chance:.0%} by chance",
@@ -60,7 +61,7 @@ def _labels_of_pairs(root: Stage, distance: int) -> list[bytes]:
     prober = Prober(Budget(60))
     if (plain := _for_pairs(root, distance, prober)) is None:
         return []
-    elements = prober.sample(plain, -(-2 * _PAIRS // (batch_size(plain) or 1)), _SECONDS)
+    elements = prober.sample(plain, -(-2 * _PAIRS // (batch_size(plain) or 1)), policy.deadline(_SECONDS))
     targets = [tf.nest.flatten(datasets.structured(plain.spec, element)[1]) for element in elements]
     if not all(len(target) == 1 and isinstance(target[0], tf.Tensor) for target in targets):
         return []
@@ -72,7 +73,7 @@ def _labels_of_pairs(root: Stage, distance: int) -> list[bytes]:
 
 
 def _for_pairs(stage: Stage, distance: int, prober: Prober) -> Stage | None:
-    """The pipeline with only its maps and batches, reading pairs of examples that lie `distance` apart."""
+    """Return the pipeline with only its maps and batches, on pairs of examples that lie `distance` apart."""
     if isinstance(stage, Shuffle | Filter) or barriers.is_cache(stage) or stage.op.startswith(_LEFT_OUT):
         return _for_pairs(stage.source, distance, prober)
     if isinstance(stage, Map | Batch) or stage.op == "ZipDataset":
@@ -112,7 +113,7 @@ def _pairs_of(source: Stage, distance: int, prober: Prober) -> list[Element]:
 
 def _first_chunks(source: Stage, rows: int, prober: Prober) -> Sequence[Element]:
     chunks: list[Element] = []
-    size, stopwatch = 0, Stopwatch(_SECONDS, most=_MOST_RECORDS // rows)
+    size, stopwatch = 0, Stopwatch(policy.deadline(_SECONDS), most=_MOST_RECORDS // rows)
     try:
         for chunk in stopwatch.over(datasets.flat_iterator(prober.for_timing(source).batch(rows))):
             chunks.append(chunk)

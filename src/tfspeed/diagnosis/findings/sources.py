@@ -1,4 +1,4 @@
-"""Data that is stored in a form that is slow to read."""
+"""Find data that is stored in a form that is slow to read."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, mapped, walk
-from tfspeed.diagnosis.findings.read import Read, finding
+from tfspeed.diagnosis.findings.subject import Examined, finding
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
@@ -30,7 +30,7 @@ _FILE_READERS = ("ReadFile", "TFRecordDataset", "TFRecordDatasetV2", "TextLineDa
 
 
 def float64_data(inputs: Any, place: Place | None) -> Iterator[Finding]:
-    """`inputs` are a model's: arrays, or the specs of a dataset."""
+    """Report float64 among a model's inputs, which are arrays or the specs of a dataset."""
     wide = [part for part in keras.tree.flatten(inputs) if "float64" in str(getattr(part, "dtype", ""))]
     if wide and keras.config.floatx() != "float64":
         held = sum(getattr(part, "nbytes", 0) for part in wide)
@@ -44,20 +44,20 @@ def float64_data(inputs: Any, place: Place | None) -> Iterator[Finding]:
         )
 
 
-def float64_elements(read: Read) -> Iterator[Finding]:
-    spec = read.root.spec
-    if read.trains:
-        yield from float64_data(spec[0] if isinstance(spec, tuple) else spec, read.place)
+def float64_elements(pipeline: Examined) -> Iterator[Finding]:
+    spec = pipeline.root.spec
+    if pipeline.trains:
+        yield from float64_data(spec[0] if isinstance(spec, tuple) else spec, pipeline.place)
 
 
-def _read_each_epoch(read: Read) -> Iterator[Stage]:
-    for stage in barriers.segment(read.root) if read.trains else ():
+def _read_each_epoch(pipeline: Examined) -> Iterator[Stage]:
+    for stage in barriers.segment(pipeline.root) if pipeline.trains else ():
         if not any(map(barriers.cannot_probe, walk(stage))):
             yield stage
 
 
-def small_files(read: Read) -> Iterator[Finding]:
-    for stage in _read_each_epoch(read):
+def small_files(pipeline: Examined) -> Iterator[Finding]:
+    for stage in _read_each_epoch(pipeline):
         ops = (op for function in stage.functions.values() for op in function.all_ops())
         if (reader := next((op for op in ops if op.type in _FILE_READERS), None)) is None:
             continue
@@ -73,7 +73,7 @@ def small_files(read: Read) -> Iterator[Finding]:
                 yield finding(
                     "small-files",
                     "slow",
-                    place_of_op(reader) or read.place_of(stage),
+                    place_of_op(reader) or pipeline.place_of(stage),
                     f"each epoch opens {len(names):,} files of about {units.size(size)}",
                     "a cold or remote disk spends its time opening files, not reading them",
                     "Pack them into large shards: tfspeed pack SOURCE FOLDER, and then tfspeed.load(FOLDER).",
@@ -82,7 +82,7 @@ def small_files(read: Read) -> Iterator[Finding]:
 
 
 def _mean_size(names: Iterable[bytes]) -> float | None:
-    """Of those on this machine: a look must reach no other."""
+    """Return the mean size of those files that are on this machine. No other machine may be contacted."""
     sizes = []
     for name in names:
         with contextlib.suppress(OSError, ValueError):
@@ -90,15 +90,17 @@ def _mean_size(names: Iterable[bytes]) -> float | None:
     return statistics.fmean(sizes) if sizes else None
 
 
-def oversized_images(read: Read) -> Iterator[Finding]:
-    for stage in _read_each_epoch(read):
+def oversized_images(pipeline: Examined) -> Iterator[Finding]:
+    for stage in _read_each_epoch(pipeline):
         if isinstance(stage, Map) and (resize := next(filter(_resizes, stage.function.ops), None)):
             target = resize.inputs[1].constant
             if target is not None and (sides := _sides_before(resize, stage)) is not None:
                 # Super-resolution shrinks its input on purpose, and keeps the large image as its target.
-                kept = (part.shape[-3:-1] for part in datasets.flat_specs(read.root.spec) if part.shape.rank)
+                kept = (
+                    part.shape[-3:-1] for part in datasets.flat_specs(pipeline.root.spec) if part.shape.rank
+                )
                 if not any(shape == sides for shape in kept):
-                    place = place_of_op(resize) or read.place_of(stage)
+                    place = place_of_op(resize) or pipeline.place_of(stage)
                     yield from oversized(sides, (int(target[0]), int(target[1])), place)
 
 

@@ -1,4 +1,4 @@
-"""`take` and `skip` of a dataset that reshuffles are not a split: each pass deals the examples anew."""
+"""Find a split by `take` and `skip` of a dataset that reshuffles, which each epoch deals out anew."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,17 +8,17 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings.read import Read, finding, is_reshuffle, line_of
+from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made
 from tfspeed.internals.data import datasets
 from tfspeed.report.record import Finding
 
-_CUTS = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
+_SPLITTING = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
 _MOST_PEEKED = 2
 
 
 @dataclass(frozen=True, eq=False)
 class SplitSide:
-    """One side of what may be a split."""
+    """A `take`, `skip` or `shard` that may be one side of a split."""
 
     name: str
     numbers: tuple[int, ...]
@@ -29,7 +29,10 @@ class SplitSide:
         return self.name == "take" and 0 <= self.numbers[0] <= _MOST_PEEKED
 
     def complements(self, other: "SplitSide", both_are_read: bool) -> bool:
-        """A `take` that is not known to be read may be a peek, unless it ends where the `skip` does."""
+        """Return whether the two split one dataset.
+
+        A `take` that is not known to be read may be a peek, unless it ends where the `skip` does.
+        """
         if self.source is not other.source:
             return False
         if self.name == other.name == "shard":
@@ -39,29 +42,29 @@ class SplitSide:
         )
 
 
-def cuts_of(read: Read) -> dict[SplitSide, Stage]:
-    """Each with the shuffle that undoes it."""
+def sides_of(pipeline: Examined) -> dict[SplitSide, Stage]:
+    """Return the pipeline's possible sides of a split, each with the shuffle that undoes the split."""
     found = {}
-    for stage in walk(read.root):
-        shuffle = _reshuffle_behind(stage) if stage.op in _CUTS else None
-        if shuffle is not None and (cut := _cut(stage.owner)) is not None:
-            found[cut] = shuffle
+    for stage in walk(pipeline.root):
+        shuffle = _reshuffle_behind(stage) if stage.op in _SPLITTING else None
+        if shuffle is not None and (side := _side(stage.owner)) is not None:
+            found[side] = shuffle
     return found
 
 
-def leaking_split(read: Read, earlier: Sequence[SplitSide] = ()) -> Iterator[Finding]:
-    """`earlier` are the cuts of the datasets that the job has read before."""
-    if not (cuts := cuts_of(read)):
+def leaking_split(pipeline: Examined, earlier: Sequence[SplitSide] = ()) -> Iterator[Finding]:
+    """Report a side whose other side exists, or is among those that the job has read `earlier`."""
+    if not (sides := sides_of(pipeline)):
         return
-    existing = list(filter(None, map(_cut, live_objects.instances(tf.data.Dataset))))
-    for cut, shuffle in cuts.items():
-        other = next((other for other in earlier if cut.complements(other, not cut.is_a_peek)), None)
-        if other := other or next((other for other in existing if cut.complements(other, False)), None):
-            names = " and ".join(f"{name}()" for name in sorted({cut.name, other.name}, reverse=True))
+    existing = list(filter(None, map(_side, live_objects.instances(tf.data.Dataset))))
+    for side, shuffle in sides.items():
+        other = next((other for other in earlier if side.complements(other, not side.is_a_peek)), None)
+        if other := other or next((other for other in existing if side.complements(other, False)), None):
+            names = " and ".join(f"{name}()" for name in sorted({side.name, other.name}, reverse=True))
             yield finding(
                 "leaking-split",
                 "wrong",
-                line_of(shuffle) or read.place_of(shuffle),
+                line_that_made(shuffle) or pipeline.place_of(shuffle),
                 f"{names} split a dataset that is shuffled anew on every pass",
                 "held-out examples are trained on, and their scores are too good",
                 "Split before shuffling, or give the shuffle reshuffle_each_iteration=False and shuffle the "
@@ -69,14 +72,14 @@ def leaking_split(read: Read, earlier: Sequence[SplitSide] = ()) -> Iterator[Fin
             )
 
 
-def _cut(dataset: tf.data.Dataset) -> SplitSide | None:
-    if not any(name in type(dataset).__name__ for name in _CUTS) or not datasets.is_eager(dataset):
+def _side(dataset: tf.data.Dataset) -> SplitSide | None:
+    if not any(name in type(dataset).__name__ for name in _SPLITTING) or not datasets.is_eager(dataset):
         return None
     parts = datasets.take_apart(dataset)
-    if parts is None or parts.op not in _CUTS:
+    if parts is None or parts.op not in _SPLITTING:
         return None
     return SplitSide(
-        _CUTS[parts.op], tuple(map(int, parts.arguments.values())), datasets.unwrapped(parts.inputs[0])
+        _SPLITTING[parts.op], tuple(map(int, parts.arguments.values())), datasets.unwrapped(parts.inputs[0])
     )
 
 

@@ -1,4 +1,4 @@
-"""Faults of a model and of its train step."""
+"""Find faults of a model and of its train step."""
 
 import inspect
 import re
@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.compiler.ir.places import is_users
-from tfspeed.diagnosis.findings.read import finding
 from tfspeed.diagnosis.findings.sources import oversized
+from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.keras.keras_models import all_layers
 from tfspeed.place import Place
 from tfspeed.report.record import Finding
@@ -47,7 +47,7 @@ def unscaled_model_step(model: keras.Model) -> Iterator[Finding]:
 def unscaled_step(
     code: Iterable[Code], has_scaling_optimizer: bool, place: Place | None
 ) -> Iterator[Finding]:
-    """`code` is the user's part of a step that computes in float16."""
+    """Report a float16 step if the user's `code` in it names nothing that scales a loss."""
     if not any(_SCALING.search(name) for name in _names(code) if name != "LossScaleOptimizer"):
         yield finding(
             "unscaled-float16",
@@ -63,7 +63,7 @@ def unscaled_step(
 
 
 def _names(code: Iterable[Code]) -> set[str]:
-    """Those that the code uses, with those of the user's functions that it names."""
+    """Return the names that the code uses, with those in the user's functions that it names."""
     names: set[str] = set()
     waiting, seen = list(code), set()
     while waiting:
@@ -142,7 +142,7 @@ def unused_gpus(model: keras.Model, place: Place | None) -> Iterator[Finding]:
 
 
 def shrinking_model(model: keras.Model, inputs: Any, place: Place | None) -> Iterator[Finding]:
-    """`inputs` are a batch's arrays or specs."""
+    """Report a model that begins by shrinking its `inputs`, which are the arrays or specs of a batch."""
     resizing = next(
         (layer for layer in all_layers(model)[:5] if isinstance(layer, keras.layers.Resizing)), None
     )

@@ -1,9 +1,8 @@
-"""Profile a loop that takes turns: it makes a batch, and then does something with it."""
+"""Profile a loop that alternates between making a batch and training on it."""
 
 import collections
 import contextlib
 import threading
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -11,6 +10,7 @@ from typing import Literal
 from tfspeed.diagnosis.profile import measure as profiling
 from tfspeed.diagnosis.profile import model_costs, python_lines, rates, tracing
 from tfspeed.diagnosis.profile.rates import StepTimer
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.profile import Profile
@@ -20,8 +20,8 @@ _NOTE = "The loop makes its own batches, so the input's time is all the time bet
 
 
 @dataclass
-class ChessClock:
-    """A chess clock."""
+class SplitTimer:
+    """Charges the time that passes to one side after another, as a chess clock does."""
 
     seconds: dict[Side | None, float] = field(default_factory=lambda: collections.defaultdict(float))
     turns: int = 0
@@ -32,7 +32,7 @@ class ChessClock:
     _since: float = 0.0
 
     def switch(self, side: Side | None) -> None:
-        now = time.perf_counter()
+        now = policy.current().clock()
         self.seconds[self.side] += now - self._since
         self.side, self._since = side, now
 
@@ -45,35 +45,35 @@ class ChessClock:
 
 
 def measure(
-    meter: ChessClock,
+    timer: SplitTimer,
     step: StepTimer,
     examples: int,
     step_time: float | None,
     trace: Path | None,
     budget: Budget,
 ) -> Profile:
-    """`step` lets the loop run, and the loop works `meter`."""
+    """Profile the loop. `step` lets it run for a while, and it switches the `timer` between its sides."""
     taken, notes = rates.Rates(), [_NOTE]
-    meter.repeats = True
+    timer.repeats = True
     with contextlib.suppress(Refusal):
-        for number, window in enumerate(rates.WINDOWS):
-            meter.restart()
+        for number, window in enumerate(rates.windows()):
+            timer.restart()
             step(None, window, 3 if number else 1)
-            taken.input.append(meter.each("input"))
-            taken.model.append(meter.each("model") + meter.each("again"))
-            taken.both.append(meter.each("input") + meter.each("model") + meter.each("compiled"))
+            taken.input.append(timer.each("input"))
+            taken.model.append(timer.each("model") + timer.each("again"))
+            taken.both.append(timer.each("input") + timer.each("model") + timer.each("compiled"))
             if budget.left < budget.spent:
                 break
-    meter.repeats = False
-    of_input, of_model = rates.typical(taken.input), step_time or rates.typical(taken.model)
+    timer.repeats = False
+    of_input, of_model = rates.lower_quartile(taken.input), step_time or rates.lower_quartile(taken.model)
     if of_input is None or of_model is None:
         raise Refusal("too-short", "the script ended before enough of its steps could be timed")
-    both = of_input + step_time if step_time else rates.typical(taken.both)
-    found = profiling.judged(Profile(examples, of_input, simulated=bool(step_time)), of_model, both)
-    with profiling.noted(notes):
+    both = of_input + step_time if step_time else rates.lower_quartile(taken.both)
+    found = profiling.with_verdict(Profile(examples, of_input, simulated=bool(step_time)), of_model, both)
+    with profiling.refusals_as_notes(notes):
         others = python_lines.threads_in_users_code() - {threading.main_thread().ident}
-        with python_lines.watching(others, lambda: meter.side == "input") as counts:
-            step(None, rates.WINDOWS[-1], 1)
+        with python_lines.sampling(others, lambda: timer.side == "input") as counts:
+            step(None, rates.windows()[-1], 1)
         found = replace(found, input_ops=model_costs.costliest(profiling.line_costs(counts)))
         if trace is not None:
             tracing.record(lambda: step(None, 0, profiling.steps_to_trace(found), tracing.step_marker), trace)

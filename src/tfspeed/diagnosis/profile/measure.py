@@ -18,10 +18,11 @@ from tfspeed.autotune.probe import size_of
 from tfspeed.compiler.analysis.effects import calls_python
 from tfspeed.compiler.ir.stages import Stage, label
 from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings.read import line_of
+from tfspeed.diagnosis.findings.subject import line_that_made
 from tfspeed.diagnosis.profile import model_costs, op_costs, python_lines, rates, stage_costs, tracing
-from tfspeed.diagnosis.profile.rates import StepTimer, typical
+from tfspeed.diagnosis.profile.rates import StepTimer, lower_quartile
 from tfspeed.diagnosis.profile.stage_costs import StageMeasurement
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.internals.keras import keras_models
 from tfspeed.machine import cpu
@@ -31,9 +32,10 @@ from tfspeed.report import units, wording
 from tfspeed.report.parts.profile import Cost, Profile, StageCost
 
 _SHARE_FOR_RATES = 0.55
-_SHARE_WORTH_OPENING = 0.1
-_LEAST_PATIENCE = 45  # seconds, for the first batch
+_LEAST_SHARE_TO_LIST_OPS = 0.1
+_FIRST_BATCH_SECONDS = 45
 _SHAPES_TO_HOLD = 8
+_PYTHON_SECONDS = 0.6  # for which the lines of a Python loader are sampled
 _STAND_IN = (
     "Made-up numbers stood in for the input's Python code, so its time is in none of these figures. Use "
     'tfspeed profile, or allow="pure-python" if running that code changes nothing.'
@@ -52,7 +54,10 @@ class ProfiledJob:
 
 @contextlib.contextmanager
 def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = False) -> Iterator[ProfiledJob]:
-    """The model is as it was afterwards. A `borrowed` one takes no step that could not be undone."""
+    """Yield the job with a timer of the model's step, and put the model back afterwards.
+
+    A `borrowed` model takes no step that could not be undone.
+    """
     if model is None:
         yield job
         return
@@ -60,20 +65,24 @@ def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = Fal
     with state.preserved(model, borrowed) as snapshot:
         yield replace(
             job,
-            step=rates.afresh(functools.partial(step_timing.seconds_per_step, model), snapshot.rewind),
+            step=rates.rewinding_first(
+                functools.partial(step_timing.seconds_per_step, model), snapshot.rewind
+            ),
             layers=layers,
         )
 
 
 def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None, float]]:
-    """Also gives the stages' shares of the work, by their tags. Raises Refusal where no batch comes."""
+    """Return the profile, and the stages' shares of the work by their tags. Refuse an input with no batch."""
     budget, feed = Budget(seconds), job.feed
-    batches, spec = _first_batches(feed, max(seconds, _LEAST_PATIENCE))
+    batches, spec = _first_batches(feed, max(seconds, _FIRST_BATCH_SECONDS))
     resident = feeds.resident(batches, spec)
     step = job.step if job.step_time is None else rates.simulated_step(job.step_time)
     taken = rates.measure(feed, resident, step, Budget(_SHARE_FOR_RATES * budget.left))
-    profile = Profile(feeds.examples_in(batches[0]), typical(taken.input) or 0, typical(taken.cpu))
-    profile = judged(profile, job.step_time or typical(taken.model), typical(taken.both))
+    profile = Profile(
+        feeds.examples_in(batches[0]), lower_quartile(taken.input) or 0, lower_quartile(taken.cpu)
+    )
+    profile = with_verdict(profile, job.step_time or lower_quartile(taken.model), lower_quartile(taken.both))
 
     measured = (
         []
@@ -82,7 +91,7 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     )
     shares = stage_costs.shares(measured)
     stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
-    profile = replace(profile, stages=tuple(stages or _whole(job, batches[0], profile)))
+    profile = replace(profile, stages=tuple(stages or _as_one_stage(job, batches[0], profile)))
     if not feed.prober.stood_in:
         on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
         profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
@@ -93,14 +102,14 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
         and (left := len(stage_costs.busy_stages(feed.root)) - len(measured))
     ):
         notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
-    with noted(notes):
+    with refusals_as_notes(notes):
         profile = replace(profile, input_ops=model_costs.costliest(_input_ops(feed, measured, shares)))
     if job.step_time is not None:
         slow = (m for m in measured if not m.first_epoch_only and m.seconds > job.step_time and _is_serial(m))
         serial = next((_named(m.stage) for m in slow), None)
         profile = replace(profile, simulated=True, serial_stage=serial)
     elif step is not None:
-        with noted(notes):
+        with refusals_as_notes(notes):
             if job.trace is not None:
                 with feed.reading() as real:
                     least = steps_to_trace(profile)
@@ -112,7 +121,7 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     return replace(profile, notes=tuple(notes)), shares
 
 
-def judged(profile: Profile, model: float | None, both: float | None) -> Profile:
+def with_verdict(profile: Profile, model: float | None, both: float | None) -> Profile:
     if model is None or both is None:
         return profile
     return replace(
@@ -127,7 +136,10 @@ def judged(profile: Profile, model: float | None, both: float | None) -> Profile
 
 
 def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
-    """Without one stage the others remain, and take their CPU time from the cores that the model shares."""
+    """Add what the job would gain without each stage.
+
+    The other stages remain, and take their CPU time from the `shared_cores` on which the model runs.
+    """
     if profile.model_seconds is None or profile.both_seconds is None:
         return profile
     model, both = profile.model_seconds, profile.both_seconds
@@ -146,7 +158,7 @@ def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
 def with_model_costs(
     profile: Profile, train: Callable[[int], object], layers: Sequence[Any] | None, budget: Budget
 ) -> Profile:
-    """`train` takes a number of steps."""
+    """Add the costliest ops and layers of the model. `train` takes a given number of steps."""
     seconds = profile.model_seconds or 0
     if seconds > 1 and budget.left < 3 * seconds:
         raise Refusal("out-of-time", "the model's ops and layers need a larger budget")
@@ -165,12 +177,12 @@ def steps_to_trace(profile: Profile) -> int:
 
 
 @contextlib.contextmanager
-def noted(notes: list[str]) -> Iterator[None]:
-    """The rates stand without the details."""
+def refusals_as_notes(notes: list[str]) -> Iterator[None]:
+    """Turn a refusal into a note, since the rates stand without the details."""
     try:
         yield
-    except Refusal as rejection:
-        notes.append(wording.sentence(str(rejection)))
+    except Refusal as refusal:
+        notes.append(wording.sentence(str(refusal)))
 
 
 def _first_batches(feed: Feed, seconds: float) -> tuple[list[Any], Any]:
@@ -180,24 +192,22 @@ def _first_batches(feed: Feed, seconds: float) -> tuple[list[Any], Any]:
         not part.shape[1:].is_fully_defined() for part in tf.nest.flatten(spec) if hasattr(part, "shape")
     )
     batches: list[Any] = []
-    run_within(
-        Budget(seconds), lambda: batches.extend(feed.first(_SHAPES_TO_HOLD if varies else 1)), lambda: None
-    )
+    run_within(Budget(seconds), lambda: batches.extend(feed.first(_SHAPES_TO_HOLD if varies else 1)))
     if not batches:
         raise Refusal("stuck", f"the input gave no batch in {seconds:.0f} seconds")
     return batches, spec
 
 
 def _stage_cost(one: StageMeasurement, share: float, examples: int) -> StageCost:
-    place = line_of(one.stage)
+    place = line_that_made(one.stage)
     seconds, busy, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
     return StageCost(
         label(one.stage), *file_and_line(place), seconds, busy, size, share, one.first_epoch_only
     )
 
 
-def _whole(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:
-    """Arrays and Python loaders are one stage."""
+def _as_one_stage(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:
+    """Yield the cost of arrays or of a Python loader, which have no stages of their own."""
     if job.feed.root is None:
         code = getattr(getattr(job.feed.arguments["x"], "__getitem__", None), "__code__", None)
         place = (
@@ -222,7 +232,7 @@ def _input_ops(
             yield from _python_costs(batches, 1.0)
     for one in measured:
         share, functions = shares[one.stage.tag], one.alone.functions.values()
-        if share < _SHARE_WORTH_OPENING or not functions or one.stage.too_large:
+        if share < _LEAST_SHARE_TO_LIST_OPS or not functions or one.stage.too_large:
             continue
         of_python = 0.0
         for (kind, place), part in op_costs.shares(one.alone, feed.prober).items():
@@ -235,8 +245,8 @@ def _input_ops(
 
 
 def _python_costs(batches: tf.data.Dataset, share: float) -> Iterator[Cost]:
-    with python_lines.watching(python_lines.threads_in_users_code()) as counts:
-        rates.read_alone(batches, 2 * stage_costs.WINDOW, 1)
+    with python_lines.sampling(python_lines.threads_in_users_code()) as counts:
+        rates.time_reading(batches, policy.window(_PYTHON_SECONDS), 1)
     return line_costs(counts, share)
 
 
@@ -247,7 +257,7 @@ def line_costs(counts: Mapping[Place, int], share: float = 1.0) -> Iterator[Cost
 
 
 def _is_serial(one: StageMeasurement) -> bool:
-    """tf.data runs a map in parallel by itself only if it holds no state. Python holds a lock."""
+    """Return whether a stage uses about one core, as a map with state does, or Python under its lock."""
     python = any(calls_python(op) for function in one.stage.functions.values() for op in function.ops)
     if "num_parallel_calls" in one.stage.arguments:
         return python and 0.7 < one.cpu_seconds / one.seconds < 1.2
@@ -255,5 +265,5 @@ def _is_serial(one: StageMeasurement) -> bool:
 
 
 def _named(stage: Stage) -> str:
-    place = line_of(stage)
+    place = line_that_made(stage)
     return label(stage) + (f" at {wording.place(place.file, place.line)}" if place else "")

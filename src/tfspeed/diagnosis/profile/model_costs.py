@@ -1,4 +1,4 @@
-"""The costliest ops and layers of a train step, from XProf's statistics of a trace."""
+"""Find the costliest ops and layers of a train step in XProf's statistics of a trace."""
 
 import collections
 import importlib.util
@@ -16,9 +16,12 @@ _NO_WORK = ("IDLE", "Dataset", "IteratorGetNext", "IteratorGetNextAsOptional")
 
 
 def measure(
-    train: Callable[[], object], layers: Mapping[str, str]
+    train: Callable[[], object], layers: Mapping[str, str], least_share: float = _LEAST_SHARE
 ) -> tuple[tuple[Cost, ...], tuple[Cost, ...]]:
-    """Ops, and layers with their gradients. `layers` has the class of each layer and optimizer, by name."""
+    """Return the costliest ops, and the costliest layers with their gradients.
+
+    `layers` holds the class name of each layer and optimizer, by its name.
+    """
     if importlib.util.find_spec("xprof") is None:
         raise Refusal("no-xprof", 'the model\'s ops and layers need the xprof extra: pip install ".[xprof]"')
     with tracing.recorded(train) as trace:
@@ -28,14 +31,13 @@ def measure(
         by_layer[layer_of(name, layers)] += seconds
     total = sum(by_layer.values())
     by_layer.pop("", None)
-    return (
-        costliest(Cost(name, seconds / total, kind=kind) for name, kind, seconds in ops),
-        costliest(Cost(name, seconds / total, kind=layers[name]) for name, seconds in by_layer.items()),
-    )
+    of_ops = (Cost(name, seconds / total, kind=kind) for name, kind, seconds in ops)
+    of_layers = (Cost(name, seconds / total, kind=layers[name]) for name, seconds in by_layer.items())
+    return costliest(of_ops, least_share), costliest(of_layers, least_share)
 
 
-def costliest(costs: Iterator[Cost]) -> tuple[Cost, ...]:
-    return tuple(sorted((c for c in costs if c.share >= _LEAST_SHARE), key=lambda c: -c.share)[:_SHOWN])
+def costliest(costs: Iterator[Cost], least_share: float = _LEAST_SHARE) -> tuple[Cost, ...]:
+    return tuple(sorted((c for c in costs if c.share >= least_share), key=lambda c: -c.share)[:_SHOWN])
 
 
 def _ops(trace: Path) -> Iterator[tuple[str, str, float]]:

@@ -1,4 +1,4 @@
-"""The costly ops inside a stage's functions, with the user's lines."""
+"""Find the costly ops inside a stage's functions, with the user's lines."""
 
 import collections
 import re
@@ -20,7 +20,7 @@ _NUMBERED = re.compile(rf"(?:^|/){NUMBER[1:]}(\d+)x")
 
 
 def shares(alone: Stage, prober: Prober) -> dict[tuple[str, Place | None], float]:
-    """Of the time of all the stage's ops, by type and line. `alone` has its inputs in memory."""
+    """Return the shares of the stage's time, by op type and line. `alone` has its inputs in memory."""
     ops: list[Op] = []
 
     def numbered(op: Op) -> Op:
@@ -33,7 +33,7 @@ def shares(alone: Stage, prober: Prober) -> dict[tuple[str, Place | None], float
     probe = prober.for_timing(replace(alone, functions=functions))
 
     def read() -> None:
-        # Made in the trace, or it could have read ahead all that is asked of it.
+        # An iterator that was made before the trace could have read ahead all that is asked of it.
         elements = datasets.flat_iterator(probe)
         for _ in Stopwatch(_SECONDS, most=_MOST_ELEMENTS).over(elements):
             pass

@@ -1,4 +1,4 @@
-"""Which of the user's lines a Python loader spends its time on, by looking at its threads now and then."""
+"""Find the user's lines on which a Python loader spends its time, by sampling its threads."""
 
 import collections
 import contextlib
@@ -24,10 +24,10 @@ def threads_in_users_code() -> set[int]:
 
 
 @contextlib.contextmanager
-def watching(
+def sampling(
     ignored: Collection[int], wanted: Callable[[], bool] = lambda: True
 ) -> Iterator[collections.Counter[Place]]:
-    """Counts, while the block runs, the lines at which threads are found."""
+    """Count the lines at which threads are found while the block runs."""
     counts: collections.Counter[Place] = collections.Counter()
     done = threading.Event()
 

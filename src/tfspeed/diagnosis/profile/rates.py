@@ -1,4 +1,4 @@
-"""Three rates, taken in turns: the input alone, the model alone, and both together."""
+"""Measure three rates in turns: of the input alone, of the model alone, and of both together."""
 
 import contextlib
 import time
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfspeed.adapters.feeds import Feed
 from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
@@ -18,8 +19,7 @@ from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Bottleneck
 
-# Seconds for each sample, round by round. The first round also traces, and counts only if it is the last.
-WINDOWS = (0.05, 0.6, 0.6, 0.6, 0.6, 0.6)
+_ROUNDS, _FIRST_WINDOW, _WINDOW = 5, 0.05, 0.6
 _CLEARLY_SLOWER = 1.25
 
 
@@ -32,7 +32,7 @@ class StepTimer(Protocol):
 
 @dataclass
 class Rates:
-    """Samples, in seconds for each batch."""
+    """The samples of each rate, in seconds for a batch."""
 
     input: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)  # of the input
@@ -40,8 +40,13 @@ class Rates:
     both: list[float] = field(default_factory=list)
 
 
-def typical(samples: list[float]) -> float | None:
-    """The lower quartile, since a machine that stalls only ever adds time."""
+def windows() -> list[float]:
+    """Return the seconds of each round's samples. The first also traces, and counts only if it is alone."""
+    return [policy.window(_FIRST_WINDOW), *filter(None, [policy.window(_WINDOW)] * _ROUNDS)]
+
+
+def lower_quartile(samples: list[float]) -> float | None:
+    """Return the lower quartile of the samples after the first. A machine that stalls only ever adds time."""
     counted = sorted(samples[1:] or samples)
     return counted[(len(counted) - 1) // 4] if counted else None
 
@@ -53,10 +58,10 @@ def bottleneck(input_seconds: float, model_seconds: float) -> Bottleneck:
 
 
 def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budget: Budget) -> Rates:
-    """The first round is always finished. Where data or the script's loop runs out, what there is counts."""
+    """Sample the rates in rounds. The first is always finished, and if data runs out, the rest count."""
     rates, longest = Rates(), 0.0
     try:
-        for number, window in enumerate(WINDOWS):
+        for number, window in enumerate(windows()):
             if number and budget.left < longest:
                 break
             least = 3 if number else 1
@@ -65,13 +70,11 @@ def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budge
                 with feed.reading() as batches:
                     rates.both.append(step(batches, window, least))
             with feed.reading() as batches:
-                seconds, cpu_seconds = read_alone(batches, window, least)
+                seconds, cpu_seconds = time_reading(batches, window, least)
             rates.input.append(seconds)
             rates.cpu.append(cpu_seconds)
             longest = sum(
-                max(4 * samples[-1], WINDOWS[-1])
-                for samples in (rates.input, rates.model, rates.both)
-                if samples
+                max(4 * samples[-1], _WINDOW) for samples in (rates.input, rates.model, rates.both) if samples
             )
     except Refusal:
         if not rates.input:
@@ -79,8 +82,10 @@ def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budge
     return rates
 
 
-def read_alone(batches: tf.data.Dataset, window: float, least: int, pause: float = 0) -> tuple[float, float]:
-    """Seconds, and seconds of CPU, for each element. The reader waits for `pause` after each."""
+def time_reading(
+    batches: tf.data.Dataset, window: float, least: int, pause: float = 0
+) -> tuple[float, float]:
+    """Return the seconds, and the CPU seconds, for each element. The reader waits for `pause` after each."""
     stopwatch, cpu_time = Stopwatch(window, least, warm_up=1), _cpu_clock()
     spent: list[float] = []
     for _ in datasets.flat_iterator(batches):
@@ -95,8 +100,8 @@ def read_alone(batches: tf.data.Dataset, window: float, least: int, pause: float
     return seconds, seconds * (cpu_time() - spent[0]) / (time.perf_counter() - spent[1])
 
 
-def afresh(step: StepTimer, rewind: Callable[[], None]) -> StepTimer:
-    """Many steps on one batch would take the weights where no real training does."""
+def rewinding_first(step: StepTimer, rewind: Callable[[], None]) -> StepTimer:
+    """Make each sample start from the same weights, which many steps on one batch would lead astray."""
 
     def from_the_start(
         batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None
@@ -108,16 +113,16 @@ def afresh(step: StepTimer, rewind: Callable[[], None]) -> StepTimer:
 
 
 def simulated_step(seconds: float) -> StepTimer:
-    """An accelerator that takes this long, and none of the host's CPU."""
+    """Return the timer of an accelerator that takes this long for a step, and none of the host's CPU."""
 
     def step(batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None) -> float:
-        return read_alone(batches, window, least, seconds)[0]
+        return time_reading(batches, window, least, seconds)[0]
 
     return step
 
 
 def _cpu_clock() -> Callable[[], float]:
-    """With the processes that a loader has started."""
+    """Return a clock of the CPU time of this process and of those that a loader has started."""
     children: list[psutil.Process] | None = None
 
     def now() -> float:

@@ -1,6 +1,6 @@
-"""What each stage costs: it runs alone, on a few of its real inputs held in memory."""
+"""Measure what each stage costs, by running it alone on a few of its real inputs held in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -9,14 +9,15 @@ import tensorflow as tf
 from tfspeed.autotune.probe import Prober, holding, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
-from tfspeed.diagnosis.profile.rates import read_alone
+from tfspeed.diagnosis.profile.rates import time_reading
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.refusal import Refusal
 
-WINDOW = 0.3
+_WINDOW = 0.3
 _SAMPLE, _SAMPLE_SECONDS = 32, 0.15
 _TIMES_OVER = 100_000
 # Asking for an element from Python takes about 40 µs, which must be small beside what is measured.
@@ -34,10 +35,12 @@ _FREE = (
     "Shard",
 )
 
+CostOf = Callable[[tf.data.Dataset], tuple[float, float]]
+
 
 @dataclass(frozen=True)
 class StageMeasurement:
-    """For each element at the end of the pipeline."""
+    """What a stage costs for each element at the end of the pipeline."""
 
     stage: Stage
     seconds: float
@@ -47,10 +50,18 @@ class StageMeasurement:
     alone: Stage = field(repr=False)  # the same work, on inputs in memory
 
 
-def measure(root: Stage, prober: Prober, budget: Budget) -> list[StageMeasurement]:
-    """In the order of the data. Samples shrink to fit the budget, and stop at three times that."""
-    meter = _Meter(prober, budget, len(busy_stages(root)), cast(tf.data.Dataset, root.owner).options())
-    return list(meter.through(root, 1.0, False))[::-1]
+def measure(
+    root: Stage, prober: Prober, budget: Budget, cost: CostOf | None = None
+) -> list[StageMeasurement]:
+    """Measure the stages in the order of the data. Samples shrink to fit the budget, and stop at three times
+    it.
+
+    `cost` can stand in for timing a dataset: it gives the seconds and the CPU seconds for an element.
+    """
+    timer = _StageTimer(
+        prober, budget, len(busy_stages(root)), cast(tf.data.Dataset, root.owner).options(), cost
+    )
+    return list(timer.through(root))[::-1]
 
 
 def shares(measured: Sequence[StageMeasurement]) -> dict[int | None, float]:
@@ -67,21 +78,24 @@ def _is_free(stage: Stage) -> bool:
 
 
 @dataclass
-class _Meter:
+class _StageTimer:
     prober: Prober
     budget: Budget
     unmeasured: int
     options: tf.data.Options
+    cost: CostOf | None
     _samples: dict[Stage, list[Element]] = field(default_factory=dict)
     _overhead: tuple[float, float] | None = None
 
     @property
     def window(self) -> float:
-        return min(WINDOW, max(self.budget.left / (2 * self.unmeasured + 1), WINDOW / 10))
+        return min(_WINDOW, max(self.budget.left / (2 * self.unmeasured + 1), _WINDOW / 10))
 
-    def through(self, root: Stage, weight: float, cached: bool) -> Iterator[StageMeasurement]:
-        """`weight` is how many of a stage's elements go into one at the end."""
-        waiting = [(root, weight, cached)]
+    def through(self, root: Stage) -> Iterator[StageMeasurement]:
+        """Measure from the end backwards. A stage's weight is how many of its elements go into one at the
+        end.
+        """
+        waiting = [(root, 1.0, False)]
         while waiting:
             stage, weight, cached = waiting.pop()
             if barriers.cannot_probe(stage) and not self.prober.runs_python:
@@ -105,13 +119,13 @@ class _Meter:
 
     def _sample(self, stage: Stage) -> list[Element]:
         if stage not in self._samples:
-            self._samples[stage] = self.prober.sample(stage, _SAMPLE, _SAMPLE_SECONDS)
+            self._samples[stage] = self.prober.sample(stage, _SAMPLE, policy.deadline(_SAMPLE_SECONDS))
         return self._samples[stage]
 
     def _measured(
         self, stage: Stage, inputs: Sequence[list[Element]], weight: float, ratio: float, cached: bool
     ) -> StageMeasurement:
-        alone, calls = _on(stage, inputs, _TIMES_OVER), 1.0
+        alone, calls = _on_samples(stage, inputs, _TIMES_OVER), 1.0
         if isinstance(stage, Filter):
             # As a map of its test, which ends even if none of these few examples passes.
             alone, calls = (
@@ -133,25 +147,27 @@ class _Meter:
         )
 
     def _cost(self, dataset: tf.data.Dataset) -> tuple[float, float]:
-        dataset = dataset.with_options(self.options)
-        rough = read_alone(dataset, self.window / 10, 1)
-        if rough[0] > self.window:
+        if self.cost is not None:
+            return self.cost(dataset)
+        dataset, window = dataset.with_options(self.options), policy.window(self.window)
+        rough = time_reading(dataset, window / 10, 1)
+        if rough[0] > window:
             return rough
         stride = int(min(_SECONDS_BETWEEN_ASKS / rough[0], _LONGEST_STRIDE / 4))
         if stride > 1:
             stride *= 4
             dataset = dataset.enumerate().filter(lambda number, _: tf.equal(number % stride, 0))
-        seconds, cpu_seconds = read_alone(dataset, self.window, 3)
+        seconds, cpu_seconds = time_reading(dataset, window, 3)
         return seconds / max(stride, 1), cpu_seconds / max(stride, 1)
 
     def _cost_of_nothing(self) -> tuple[float, float]:
-        """Of our own feeding and draining, about half each."""
+        """Return the cost of feeding and draining a stage, which take about half each."""
         if self._overhead is None:
             self._overhead = self._cost(holding([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner)
         return self._overhead
 
     def _inputs_for_one(self, stage: Stage, inputs: Sequence[list[Element]]) -> float:
-        """Of each input."""
+        """Return how many elements of each input go into one of the stage's own."""
         if "batch_size" in stage.arguments:
             return stage.number("batch_size")
         if not inputs or isinstance(stage, Map | Shuffle):
@@ -160,18 +176,17 @@ class _Meter:
             return 1 / (len(inputs) - (stage.op == "DirectedInterleaveDataset"))
         if stage.length > 0 and stage.source.length > 0:
             return stage.source.length / stage.length
-        if (count := self._count(_on(stage, [inputs[0][:1]], 1))) > 1:
+        if (count := self._count(_on_samples(stage, [inputs[0][:1]], 1))) > 1:
             return 1 / count
         times = 1 if isinstance(stage, Filter) else 8
-        return times * len(inputs[0]) / max(self._count(_on(stage, inputs, times)), 0.5)
+        return times * len(inputs[0]) / max(self._count(_on_samples(stage, inputs, times)), 0.5)
 
     def _count(self, stage: Stage) -> int:
-        return sum(
-            1 for _ in Stopwatch(self.window).over(datasets.flat_iterator(self.prober.for_timing(stage)))
-        )
+        elements = datasets.flat_iterator(self.prober.for_timing(stage))
+        return sum(1 for _ in Stopwatch(self.window).over(elements))
 
 
-def _on(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:
+def _on_samples(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:
     held = (
         holding(elements, source.spec, times) for elements, source in zip(inputs, stage.inputs, strict=True)
     )

@@ -11,7 +11,7 @@ from tfspeed.refusal import Refusal
 
 
 def step_marker(number: int) -> contextlib.AbstractContextManager[object]:
-    """Keras 3 emits none, and without them XProf shows no steps."""
+    """Mark a step in the trace. Keras 3 marks none, and XProf then shows no steps."""
     return tf.profiler.experimental.Trace("train", step_num=number, _r=1)
 
 
@@ -29,7 +29,7 @@ def record(work: Callable[[], object], folder: Path, every_op: bool = False) -> 
 
 @contextlib.contextmanager
 def recorded(work: Callable[[], object], every_op: bool = False) -> Iterator[Path]:
-    """The trace's file, for the length of the block."""
+    """Trace the work, and yield a file with the trace that lasts as long as the block."""
     with tempfile.TemporaryDirectory(prefix="tfspeed-trace-") as name:
         record(work, Path(name), every_op)
         yield next(Path(name).rglob("*.xplane.pb"))

@@ -23,7 +23,7 @@ class CompiledLoop:
     def step(
         self, batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None
     ) -> float:
-        """Python sees no single step, so the dataset notes when each element is asked for."""
+        """Return the seconds of a step. Python sees no single step, so the dataset notes when it is read."""
         count = tf.Variable(0, dtype=tf.int64, trainable=False)
         times = tf.Variable(tf.zeros(_MOST_STEPS, tf.float64), trainable=False)
 

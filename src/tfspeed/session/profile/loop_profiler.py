@@ -29,11 +29,11 @@ from tfspeed.session.sandbox.kept_files import Kept
 from tfspeed.session.session import Session
 
 if TYPE_CHECKING:
-    from tfspeed.diagnosis.profile.alternating import ChessClock
-    from tfspeed.session.profile.handover import Handover
+    from tfspeed.diagnosis.profile.alternating import SplitTimer
+    from tfspeed.session.profile.loop_driver import LoopDriver
 
 # A loop that has taken no gradient in this many seconds is taken for the job all the same.
-_PATIENCE = 20
+_SECONDS_WITHOUT_GRADIENT = 20
 _REQUESTS = 12  # that a measurement makes of a loop, about
 _TRACE = ("plugins/profile", "*.profile-empty")  # what TensorFlow's profiler writes
 _NO_GRADIENT = "No gradient was taken, so the body of the loop at line {} stands for the model."
@@ -53,12 +53,12 @@ def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
 class LoopProfiler(Profiler):
     def __init__(self, options: ProfileOptions, quiet: bool) -> None:
         super().__init__(options, quiet)
-        self._handover: Handover | None = None
+        self._driver: LoopDriver | None = None
         self._measuring: threading.Thread | None = None
         self._training: UserLoop | None = None
-        self._served: UserLoop | None = None  # the pass that last asked for an element
-        self._untrained: dict[object, tuple[UserLoop, ChessClock]] = {}
-        self._turns: ChessClock | None = None
+        self._served: UserLoop | None = None  # the loop that last asked for an element
+        self._untrained: dict[object, tuple[UserLoop, SplitTimer]] = {}
+        self._timer: SplitTimer | None = None
         self._first_site: object = None
         self._substitute: Any = None
         self._depth = 0
@@ -69,29 +69,33 @@ class LoopProfiler(Profiler):
         self._training = self._training or loop or self._feeding
 
     def script_ended(self) -> None:
-        if self._handover is not None and self._measuring is not None:
-            self._handover.end()
+        if self._driver is not None and self._measuring is not None:
+            self._driver.end()
             self._measuring.join()
         elif self._untrained:
-            self._conclude_untrained(*max(self._untrained.values(), key=lambda seen: _total(seen[1])))
+            self._measure_untrained_and_exit(*max(self._untrained.values(), key=lambda seen: _total(seen[1])))
         super().script_ended()
 
-    def _start(self, measure: Callable[["Handover", Budget], Report], most_steps: int | None = None) -> None:
-        from tfspeed.session.profile.handover import Handover
+    def _start(
+        self, measure: Callable[["LoopDriver", Budget], Report], most_steps: int | None = None
+    ) -> None:
+        from tfspeed.session.profile.loop_driver import LoopDriver
 
-        self._handover = Handover(most_steps)
-        work = functools.partial(measure, self._handover)
+        self._driver = LoopDriver(most_steps)
+        work = functools.partial(measure, self._driver)
         self._measuring = threading.Thread(
-            target=self.conclude, args=(work,), name="tfspeed-profile", daemon=True
+            target=self.measure_and_exit, args=(work,), name="tfspeed-profile", daemon=True
         )
         self._measuring.start()
 
-    def _of_loop(self, loop: UserLoop, budget: Budget, step: Any = None, dataset: Any = None) -> Report:
-        from tfspeed.diagnosis.profile.rates import afresh
+    def _profile_loop(self, loop: UserLoop, budget: Budget, step: Any = None, dataset: Any = None) -> Report:
+        from tfspeed.diagnosis.profile.rates import rewinding_first
 
-        # Where no count is in sight, a loop is taken to come round.
+        # Where no count is in sight, a loop is taken to run for more than one epoch.
         arguments = {"x": loop.dataset if dataset is None else dataset, "epochs": 2}
-        return self.of_input(arguments, loop.place, budget, step=step and afresh(step, self._rewinding()))
+        return self.profile_input(
+            arguments, loop.place, budget, step=step and rewinding_first(step, self._rewinding())
+        )
 
     def _rewinding(self) -> Callable[[], None]:
         first = [(weight, _tf().identity(weight)) for weight in self._weights.values()]
@@ -108,46 +112,46 @@ class LoopProfiler(Profiler):
         loop = self._loops.get(iterator)
         if self._substitute is not None and loop is self._training:
             return proceed(self._substitute)
-        if loop is None or _tf().inside_function() or self._turns is not None:
+        if loop is None or _tf().inside_function() or self._timer is not None:
             return proceed(iterator)
         if self._training is None:
             return self._timed(loop, functools.partial(proceed, iterator))
         if loop.place != self._training.place:
             return proceed(iterator)
-        if self._handover is None:
+        if self._driver is None:
             most = loop.steps and max(loop.steps * loop.epochs // _REQUESTS, 3)
-            self._start(lambda handover, budget: self._of_loop(loop, budget, handover.step), most)
-        assert self._handover is not None
+            self._start(lambda driver, budget: self._profile_loop(loop, budget, driver.step), most)
+        assert self._driver is not None
         interrupted, self._served = loop is not self._served, loop
-        return self._handover.turn(interrupted)
+        return self._driver.turn(interrupted)
 
     def _timed(self, loop: UserLoop, read: Callable[[], Any]) -> Any:
-        from tfspeed.diagnosis.profile.alternating import ChessClock
+        from tfspeed.diagnosis.profile.alternating import SplitTimer
 
-        _, meter = self._untrained.setdefault(loop.place, (loop, ChessClock()))
+        _, timer = self._untrained.setdefault(loop.place, (loop, SplitTimer()))
         if loop is not self._served:
-            meter.side, self._served = None, loop  # What happened between two passes is no step.
-        meter.switch("input")
-        if _total(meter) > _PATIENCE:
-            self._conclude_untrained(loop, meter)
+            timer.side, self._served = None, loop  # What happened between two epochs is no step.
+        timer.switch("input")
+        if _total(timer) > _SECONDS_WITHOUT_GRADIENT:
+            self._measure_untrained_and_exit(loop, timer)
         element = read()
-        meter.switch("model")
-        meter.turns += 1
+        timer.switch("model")
+        timer.turns += 1
         return element
 
-    def _conclude_untrained(self, loop: UserLoop, meter: "ChessClock") -> NoReturn:
-        from tfspeed.diagnosis.profile.measure import judged
+    def _measure_untrained_and_exit(self, loop: UserLoop, timer: "SplitTimer") -> NoReturn:
+        from tfspeed.diagnosis.profile.measure import with_verdict
 
         def measure(budget: Budget) -> Report:
             self._examine_dataset(loop.dataset, loop.place, True, loop.epochs > 1)
-            report = self._of_loop(loop, budget)
+            report = self._profile_loop(loop, budget)
             [found] = report.parts
             assert isinstance(found, Profile)
             if not found.simulated:
-                found = judged(found, meter.each("model"), meter.each("model") + meter.each("input"))
+                found = with_verdict(found, timer.each("model"), timer.each("model") + timer.each("input"))
             return _noting(replace(report, parts=(found,)), _NO_GRADIENT.format(loop.place.line))
 
-        self.conclude(measure)
+        self.measure_and_exit(measure)
 
     # A tf.function that reads a dataset
 
@@ -167,11 +171,11 @@ class LoopProfiler(Profiler):
             return observed()
         self._enter(call.function, call.args)
         try:
-            if self._turns is not None and self._turns.repeats:
-                self._turns.switch("compiled")
+            if self._timer is not None and self._timer.repeats:
+                self._timer.switch("compiled")
                 observed()
                 _tf().test.experimental.sync_devices()
-                self._turns.switch("again")
+                self._timer.switch("again")
             return observed()
         finally:
             self._leave()
@@ -195,16 +199,16 @@ class LoopProfiler(Profiler):
         if inside is not None:
             self._training = inside
             self._note_training(inside)
-            self.conclude(functools.partial(self._of_compiled, inside, call))
+            self.measure_and_exit(functools.partial(self._profile_compiled, inside, call))
 
-    def _of_compiled(self, loop: UserLoop, call: CompiledCall, budget: Budget) -> Report:
+    def _profile_compiled(self, loop: UserLoop, call: CompiledCall, budget: Budget) -> Report:
         from tfspeed.internals.data import datasets
         from tfspeed.session.profile.compiled_loops import CompiledLoop
 
         if (existing := datasets.existing_behind(loop.dataset)) is None:
             raise Refusal("cannot-sample", "the dataset is made inside a tf.function")
         if existing is not loop.dataset:
-            return _noting(self._of_loop(loop, budget, dataset=existing), _INSIDE)
+            return _noting(self._profile_loop(loop, budget, dataset=existing), _INSIDE)
         function, args, kwargs = call.function, call.args, call.kwargs
 
         def is_input(value: object) -> bool:
@@ -225,7 +229,7 @@ class LoopProfiler(Profiler):
             as_the_script(functools.partial(again.get_concrete_function, *args, **kwargs))
             return functools.partial(again, *args, **kwargs)
 
-        return self._of_loop(loop, budget, CompiledLoop(prepare, not loop.by_iterator).step)
+        return self._profile_loop(loop, budget, CompiledLoop(prepare, not loop.by_iterator).step)
 
     # A loop that makes its own batches
 
@@ -244,10 +248,10 @@ class LoopProfiler(Profiler):
 
     def _timed_as_model(self, work: Callable[[], Any]) -> Any:
         """Charge the work to the model, and what follows it to the input."""
-        if self._turns is None or self._depth or _tf().inside_function():
+        if self._timer is None or self._depth or _tf().inside_function():
             return work()
         self._depth += 1
-        self._turns.switch("model")
+        self._timer.switch("model")
         try:
             return work()
         finally:
@@ -255,30 +259,30 @@ class LoopProfiler(Profiler):
 
     def _enter(self, site: object, args: tuple[Any, ...]) -> None:
         self._depth += 1
-        if self._feeding is not None and self._turns is None:
+        if self._feeding is not None and self._timer is None:
             self._note_training()
             return
-        if self._turns is None:
-            self._begin_turns(site, args)
-        assert self._turns is not None
-        assert self._handover is not None
+        if self._timer is None:
+            self._start_alternating(site, args)
+        assert self._timer is not None
+        assert self._driver is not None
         if site == self._first_site:
-            self._turns.switch(None)
-            self._turns.turns += 1
-            self._handover.turn()
-        self._turns.switch("model")
+            self._timer.switch(None)
+            self._timer.turns += 1
+            self._driver.turn()
+        self._timer.switch("model")
 
-    def _begin_turns(self, site: object, args: tuple[Any, ...]) -> None:
+    def _start_alternating(self, site: object, args: tuple[Any, ...]) -> None:
         from tfspeed.adapters.feeds import examples_in
         from tfspeed.diagnosis.profile import alternating
 
-        meter, options, examples = alternating.ChessClock(), self.options, examples_in(args)
-        self._turns, self._first_site = meter, site
+        timer, options, examples = alternating.SplitTimer(), self.options, examples_in(args)
+        self._timer, self._first_site = timer, site
         self._start(
-            lambda handover, budget: Report(
+            lambda driver, budget: Report(
                 parts=(
                     alternating.measure(
-                        meter, handover.step, examples, options.step_time, options.trace, budget
+                        timer, driver.step, examples, options.step_time, options.trace, budget
                     ),
                 )
             )
@@ -286,17 +290,17 @@ class LoopProfiler(Profiler):
 
     def _leave(self) -> None:
         self._depth -= 1
-        if self._turns is not None:
+        if self._timer is not None:
             _tf().test.experimental.sync_devices()
-            self._turns.switch("input")
+            self._timer.switch("input")
 
 
 def _tf() -> Any:
     return sys.modules["tensorflow"]
 
 
-def _total(meter: "ChessClock") -> float:
-    return meter.seconds["input"] + meter.seconds["model"]
+def _total(timer: "SplitTimer") -> float:
+    return timer.seconds["input"] + timer.seconds["model"]
 
 
 def _noting(report: Report, note: str) -> Report:

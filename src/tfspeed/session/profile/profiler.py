@@ -40,7 +40,7 @@ class ProfileOptions:
 
 
 class Profiler(Observer):
-    """Knows `fit`. Its subclass in loop_profiler.py knows hand-written loops too."""
+    """Profiles the first `fit`. Its subclass `LoopProfiler` profiles hand-written loops too."""
 
     ACTIVITY = "looking for the script's training"
     CONSEQUENCE = "The script runs to its end, and is not measured."
@@ -60,13 +60,13 @@ class Profiler(Observer):
 
         def measure(budget: Budget) -> Report:
             self._examine(call)
-            return self.of_input(
+            return self.profile_input(
                 {**call.arguments, "epochs": epochs, "initial_epoch": 0}, call.place, budget, model=call.model
             )
 
-        self.conclude(measure)
+        self.measure_and_exit(measure)
 
-    def of_input(
+    def profile_input(
         self,
         arguments: dict[str, Any],
         place: Place | None,
@@ -87,17 +87,17 @@ class Profiler(Observer):
             found, shares = measure.measure(job, budget.left)
         if feed.root is None:
             return Report(parts=(found,))
-        record = rewrites.as_written(feed.root, use, shares)
+        record = rewrites.record_as_written(feed.root, use, shares)
         seconds = min(budget.left, DEFAULT_BUDGET)
         if (found.gain_from_input or math.inf) >= LEAST_GAIN and seconds >= _LEAST_SECONDS_TO_SEARCH:
             settings = replace(options.settings, budget=seconds)
-            record = rewrites.rewritten(
+            record = rewrites.record_of_search(
                 datasets.undistributed(arguments["x"]), use, shares, settings, self.quiet
             )
         return Report((record,), parts=(found,))
 
-    def conclude(self, measure: Callable[[Budget], Report]) -> NoReturn:
-        """The script must not go on: its weights have been trained on."""
+    def measure_and_exit(self, measure: Callable[[Budget], Report]) -> NoReturn:
+        """Measure, report and exit. The script must not go on with weights that were trained on."""
         code, self._found = (
             1,
             Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),)),
@@ -107,8 +107,8 @@ class Profiler(Observer):
                 say("measuring the first training; the script stops here")
             try:
                 self._found = as_ours(measure, Budget(self.options.settings.budget))
-            except Refusal as rejection:
-                self._found = Report(parts=(Unmeasured(rejection.code, str(rejection)),))
+            except Refusal as refusal:
+                self._found = Report(parts=(Unmeasured(refusal.code, str(refusal)),))
             code = self._deliver()
         except KeyboardInterrupt:
             code = 130
@@ -135,7 +135,7 @@ class Profiler(Observer):
 
 
 def _exit(code: int) -> NoReturn:
-    """At once: the script's `finally` blocks and exit handlers may take long, or upload."""
+    """End the process at once: the script's `finally` blocks and exit handlers may take long, or upload."""
     for child in descendants(psutil.Process()):
         with contextlib.suppress(psutil.Error):
             child.terminate()

@@ -29,9 +29,9 @@ class _Request:
     marked: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
-class Handover:
+class LoopDriver:
     def __init__(self, most_steps: int | None = None) -> None:
-        """`most_steps` for one request, where the loop is known to end."""
+        """`most_steps` limits each request, for a loop that is known to end."""
         self._most_steps = most_steps
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[float | Refusal] = queue.SimpleQueue()
@@ -40,7 +40,7 @@ class Handover:
         self._last_turn = self._left_out = 0.0
 
     def step(self, batches: Any, window: float, least: int, marker: Marker | None = None) -> float:
-        """For the measurement: the seconds of one step on these batches."""
+        """Have the loop train on these batches, and return the seconds of a step."""
         if not self._ended:
             self._requests.put(_Request(batches, window, least, marker))
             if not isinstance(answer := self._answers.get(), Refusal):
@@ -49,7 +49,7 @@ class Handover:
         raise _too_short()
 
     def turn(self, interrupted: bool = False) -> Any:
-        """For the loop, before each step: its element. `interrupted` if it did more than a step meanwhile."""
+        """Give the loop its next element. It is `interrupted` if it did more than a step meanwhile."""
         if (request := self._current) is not None:
             request.marked.close()
             if interrupted:
@@ -69,7 +69,7 @@ class Handover:
                 request = None
 
     def end(self) -> None:
-        """The script has ended, and takes no more steps."""
+        """Note that the script has ended, and takes no more steps."""
         self._ended = True
         self._answers.put(_too_short())
 

@@ -1,4 +1,4 @@
-"""A dataset as a rule sees it."""
+"""A pipeline as the rules of the findings see it, and the helpers with which they word a finding."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,31 +12,31 @@ from tfspeed.report.record import Finding
 
 
 @dataclass(frozen=True)
-class Read:
+class Examined:
     root: Stage
     place: Place | None  # of the call or the loop that reads it
     trains: bool
     recurs: bool = True  # whether it is read for more than one epoch
 
     def place_of(self, stage: Stage) -> Place | None:
-        """As near as is known."""
+        """Return the line that made the stage, or else the nearest one that is known."""
         nearby = (earlier.place for earlier in walk(stage))
-        return line_of(stage) or next(filter(None, nearby), self.place)
+        return line_that_made(stage) or next(filter(None, nearby), self.place)
 
-    def after(self, stage: Stage) -> list[Stage]:
-        """The stages between this one and the reader, nearest first."""
+    def stages_after(self, stage: Stage) -> list[Stage]:
+        """Return the stages between this one and the reader, nearest first."""
         consumers = {source: later for later in walk(self.root) for source in later.inputs}
         found = []
         while stage in consumers:
             found.append(stage := consumers[stage])
         return found
 
-    def comes_round(self, stage: Stage) -> bool:
-        return self.recurs or any("Repeat" in later.op for later in self.after(stage))
+    def is_read_again(self, stage: Stage) -> bool:
+        return self.recurs or any("Repeat" in later.op for later in self.stages_after(stage))
 
 
 def is_reshuffle(stage: Stage) -> bool:
-    """Whether it is a `shuffle` or a `global_shuffle` that gives another order on each pass."""
+    """Return whether the stage is a `shuffle` or a `global_shuffle` with another order in each epoch."""
     if isinstance(stage, Opaque):
         return datasets.reshuffles_globally(stage.owner)
     return (
@@ -46,7 +46,7 @@ def is_reshuffle(stage: Stage) -> bool:
     )
 
 
-def line_of(stage: Stage) -> Place | None:
+def line_that_made(stage: Stage) -> Place | None:
     return place_in_stack(origins.stack_of(stage.owner)) or stage.place
 
 

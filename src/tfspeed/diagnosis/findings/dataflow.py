@@ -11,10 +11,10 @@ from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.places import is_users
 
 
-def reached(
+def dependents(
     function: Function, start: Iterable[Value], stops: Callable[[Op], bool] = lambda _: False
 ) -> set[Value]:
-    """The values whose contents, and not only whose shapes, depend on `start`."""
+    """Return the values whose contents, and not only whose shapes, depend on `start`."""
     found = set(start)
     for op in function.ops:
         if op.type not in families.SHAPE_QUERIES and not stops(op) and not found.isdisjoint(op.inputs):
@@ -23,12 +23,12 @@ def reached(
 
 
 def alters_examples(function: Function, draw: Op, stops: Callable[[Op], bool] = lambda _: False) -> bool:
-    """Whether a result mixes the draw with the function's arguments. Made-up data does not."""
-    mixed = reached(function, draw.outputs, stops) & reached(function, function.arguments)
+    """Return whether a result mixes the draw with the function's arguments, as an augmentation does."""
+    mixed = dependents(function, draw.outputs, stops) & dependents(function, function.arguments)
     return not mixed.isdisjoint(function.results)
 
 
-def draws(op: Op) -> bool:
+def is_random(op: Op) -> bool:
     of_generator = op.type == "RngReadAndSkip" or (
         op.type.startswith("Stateful") and op.type not in families.CALLS
     )
@@ -40,7 +40,7 @@ def draws(op: Op) -> bool:
 
 
 def name_of_draw(op: Op) -> str:
-    """The library's function or layer that the user called, such as random_flip."""
+    """Return the name of the function or layer that the user called for this draw, such as random_flip."""
     frames = list(op.traceback or ())
     last = max((number for number, frame in enumerate(frames) if is_users(frame.filename)), default=-1)
     for frame in frames[last + 1 :]:
