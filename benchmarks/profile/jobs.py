@@ -1,7 +1,7 @@
 """Training jobs with a planted bottleneck, each of which can be run without it.
 
-python profile_jobs.py JOB FOLDER          train, as a user's script would
-python profile_jobs.py JOB FOLDER --time   print the gain from taking the bottleneck out
+python jobs.py JOB FOLDER          train, as a user's script would
+python jobs.py JOB FOLDER --time   print the gain from taking the bottleneck out
 
 The line that holds each bottleneck ends with the word "planted".
 """

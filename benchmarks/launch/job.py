@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-IMAGES = Path(__file__).resolve().parent.parent / "examples" / "data" / "fashion_mnist.npz"
+IMAGES = Path(__file__).resolve().parents[2] / "examples" / "data" / "fashion_mnist.npz"
 
 
 class Watch(keras.callbacks.Callback):

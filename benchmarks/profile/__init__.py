@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.results import Result
 
-JOBS = str(Path(__file__).with_name("profile_jobs.py"))
+JOBS = str(Path(__file__).with_name("jobs.py"))
 TOLERANCE, MOST_SECONDS = 0.25, 60
 BUDGET = "--budget=18"  # The rest of the default goes on a search, which is not what is checked.
 # The verdict, and the hot stage: its label and its position among the measured stages. None for no stage.

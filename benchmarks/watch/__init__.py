@@ -18,7 +18,7 @@ _STUDENT = 2.05  # at 95%, for that many rounds
 
 def overhead() -> list[Result]:
     watch = [sys.executable, "-m", "tfspeed", "watch", "--quiet", f"--interval={INTERVAL}", "--"]
-    job = [sys.executable, "-m", "benchmarks.watch_job", str(ROUNDS)]
+    job = [sys.executable, "-m", "benchmarks.watch.job", str(ROUNDS)]
     measured = json.loads(subprocess.run([*watch, *job], stdout=subprocess.PIPE, check=True).stdout)
     results = []
     for name in ("watch", "run"):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import launch_network
+from benchmarks.launch import network
 from benchmarks.results import Result
 
-JOB = str(Path(__file__).with_name("launch_job.py"))
+JOB = str(Path(__file__).with_name("job.py"))
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 TOLERANCE, TARGET_GAIN = 1e-4, 1.6
 TURNS = 5
@@ -35,9 +35,9 @@ def _run(*commands: tuple[Sequence[str], Mapping[str, str]]) -> dict[str, np.nda
 
 
 def _on_two_hosts(*arguments: str) -> dict[str, np.ndarray]:
-    cluster = {"worker": [f"{address}:29400" for address in launch_network.ADDRESSES]}
+    cluster = {"worker": [f"{address}:29400" for address in network.ADDRESSES]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in (0, 1)]
-    with launch_network.two_hosts() as hosts:
+    with network.two_hosts() as hosts:
         pairs = zip(hosts, configs, strict=True)
         return _run(*(([*host, *LAUNCH, JOB, *arguments], {"TF_CONFIG": config}) for host, config in pairs))
 
@@ -47,7 +47,7 @@ def same_weights() -> list[Result]:
     from tfspeed.internals.keras.training import uses_onednn
 
     other_way = str(int(not uses_onednn()))
-    with launch_network.loopback_only() as isolated:
+    with network.loopback_only() as isolated:
         runs = {
             # What rounding alone does.
             "python with oneDNN the other way": _run(
@@ -57,7 +57,7 @@ def same_weights() -> list[Result]:
             "two workers": _run(([*isolated, *LAUNCH, "--workers=2", JOB], {})),
             "two workers, one killed": _run(([*isolated, *LAUNCH, "--workers=2", JOB, "--kill=1"], {})),
         }
-    if launch_network.can_make_namespaces():
+    if network.can_make_namespaces():
         runs["two network namespaces"] = _on_two_hosts()
         runs["two network namespaces, the chief killed"] = _on_two_hosts("--kill=0")
     else:
@@ -84,7 +84,7 @@ def second_worker() -> list[Result]:
         sizes = ("--filters=48", f"--batch={256 // share}", f"--examples={1536 // share}")
         return [*isolated, "taskset", "-c", on, *launcher, JOB, *sizes], {}
 
-    with launch_network.loopback_only() as isolated:
+    with network.loopback_only() as isolated:
         versions = {
             "One worker on one core": [heavy(cores[0], [*LAUNCH, "--workers=1"])],
             "Two workers on two cores": [heavy(",".join(cores), [*LAUNCH, "--workers=2"])],

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfspeed
-from benchmarks import compress_models as models
+from benchmarks.compress import models
 from benchmarks.results import Result
 from tfspeed.inference.litert.runtime import Runner
 from tfspeed.inference.litert.silence import silenced

@@ -5,7 +5,7 @@ from functools import partial
 
 
 def _rows(name):
-    return getattr(importlib.import_module("benchmarks.compress_parts"), name)()
+    return getattr(importlib.import_module("benchmarks.compress.parts"), name)()
 
 
 PARTS = {

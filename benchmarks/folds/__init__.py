@@ -36,6 +36,6 @@ def thirty_folds() -> Result:
 def _peak(*command: str) -> int:
     from benchmarks import files
 
-    job = [str(Path(__file__).with_name("folds_job.py")), str(files.jpeg_folders())]
+    job = [str(Path(__file__).with_name("job.py")), str(files.jpeg_folders())]
     printed = subprocess.run([sys.executable, *command, *job], stdout=subprocess.PIPE, text=True, check=True)
     return int(printed.stdout.split()[-1])
