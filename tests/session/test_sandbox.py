@@ -14,7 +14,7 @@ import pytest
 from support.sandboxes import WAYS, command_for, printed, python_for, state_of
 
 from tfspeed.experiment import remembered
-from tfspeed.session.sandbox import places
+from tfspeed.session.sandbox import write_targets
 
 WRITERS = Path(__file__).with_name("writers")
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -196,6 +196,6 @@ def test_folders_of_other_owners_are_prepared_and_their_files_need_the_mirror(wo
     source = script(work, f"print(open('{runs}/log', 'w').write('new'))")
     assert (printed(command_for(WAYS[1], source), work), list(runs.iterdir())) == ("3\n", [])
     monkeypatch.chdir(fill(work))
-    assert not places.survey([str(source)]).has_foreign_files
+    assert not write_targets.guess([str(source)]).has_foreign_files
     os.chown("out/log", 0, 1234)
-    assert places.survey([str(source)]).has_foreign_files
+    assert write_targets.guess([str(source)]).has_foreign_files

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall, is_dataset
-from tfspeed.cluster.files.writes import Writes
+from tfspeed.cluster.files.follower import FollowerFiles
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.one_plan import agreed
 from tfspeed.cluster.replicas.callbacks import ORBAX, WRITERS, own_writers
@@ -67,9 +67,9 @@ def in_step(call: ModelCall, worker: Worker) -> ModelCall:
     if team.is_chief:
         team.tell("the chief's plan")
     own = own_writers(given := listed(call.arguments), team)
-    if isinstance(writes := worker.writes, Writes):
+    if isinstance(files := worker.files, FollowerFiles):
         kept = (
-            each if each in own else _off_the_chief(each, writes.scratch, team.seat.rank) for each in given
+            each if each in own else _off_the_chief(each, files.scratch, team.seat.rank) for each in given
         )
         call = call.with_arguments(callbacks=[each for each in kept if each is not None], verbose=0)
     names = [name for name in ("x", "validation_data") if is_dataset(call.arguments.get(name))]

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tfspeed.cluster.files import folders
-from tfspeed.cluster.files.chief_writes import ChiefWrites
-from tfspeed.cluster.files.file_hooks import FileHooks
+from tfspeed.cluster.files.chief import ChiefFiles
+from tfspeed.cluster.files.follower import FollowerFiles
 from tfspeed.cluster.files.ledger import Ledger
+from tfspeed.cluster.files.policy import FilePolicy
 from tfspeed.cluster.files.turns import Turns
-from tfspeed.cluster.files.writes import Writes
 from tfspeed.cluster.job import PEER_LOST, Refused, WorkerConfig
 from tfspeed.cluster.launcher import core_binding, supervisor
 from tfspeed.cluster.rank import tf_config
@@ -32,7 +32,7 @@ class Worker:
     orders: WorkerConfig
     team: Team
     chance: Chance
-    writes: FileHooks | None
+    files: FilePolicy | None
     shares_cores: bool = False  # it may use the same cores as its host's other workers
     has_own_strategy: bool = False  # the script's multi-worker strategy has started TensorFlow
     interruption: BaseException | None = None  # what ended the last call, if it did not return
@@ -60,8 +60,8 @@ class Worker:
             threads = max(cpu.usable_cores() // orders.seat.local_size, 1)
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         # A worker that is timed has a sandbox of its own.
-        writes = _hook_files(ledger, orders) if team.links and not orders.job.timing else None
-        return cls(orders, team, Chance(seed), writes, shares_cores)
+        files = _intercept_files(ledger, orders) if team.links and not orders.job.timing else None
+        return cls(orders, team, Chance(seed), files, shares_cores)
 
     def on_tensorflow(self) -> None:
         """The script has imported it, and may yet set its threads and its GPUs' memory."""
@@ -93,8 +93,8 @@ class Worker:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # It listens even within one process.
         if by_own_strategy:
             self.chance.part_ways()
-            if self.writes is not None:
-                self.writes.on = False  # Saving its variables takes every worker.
+            if self.files is not None:
+                self.files.uninstall()  # Saving its variables takes every worker.
             return
         if not on_gpus:
             choose_cpus(wanted, seat)
@@ -137,26 +137,23 @@ class Worker:
         # A worker that fails in the script's last lines must not cut the chief off while it saves.
         self.team.before_talking()
         self.team.wait_for_chief()
-        if isinstance(self.writes, Writes):
-            self.writes.finish()
+        if isinstance(self.files, FollowerFiles):
+            self.files.finish()
         supervisor.note_final(self.orders.folder, self.orders.attempt)
         self.team.leave(well=True)
 
 
-def _hook_files(ledger: Ledger, orders: WorkerConfig) -> FileHooks:
+def _intercept_files(ledger: Ledger, orders: WorkerConfig) -> FilePolicy:
     team = ledger.team
     (chiefs_kernel, token), _ = team.tell("the chief's host", [folders.kernel(), secrets.token_hex(8)])
     turns = Turns(token) if team.seat.size > 2 and not team.is_chief else None
     team.agree("the start", True)
     if turns is not None:
-        team.before_talking = turns.give_back
+        team.before_talking = turns.release
     if team.is_chief:
-        hooks: FileHooks = ChiefWrites(team)
-    else:
-        os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
-        hooks = Writes(ledger, scratch, chiefs_kernel, turns)
-    hooks.install()
-    return hooks
+        return ChiefFiles(team)
+    os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
+    return FollowerFiles(ledger, scratch, chiefs_kernel, turns)
 
 
 def _stop_with_peers(ledger: Ledger, orders: WorkerConfig) -> None:

@@ -1,1 +1,1 @@
-"""Intercept a script's writes to files."""
+"""Intercept a script's use of files. The sandbox and a cluster's workers are policies on this layer."""

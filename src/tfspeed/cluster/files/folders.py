@@ -16,7 +16,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class FolderIdentity(NamedTuple):
-    """A folder as one worker sees it."""
+    """Identifies a folder as one worker sees it."""
 
     kernel: str
     kind: str  # of file system
@@ -54,7 +54,7 @@ def kernel() -> str:
 
 
 def spelled_out(path: str | bytes | os.PathLike[str]) -> str:
-    """Give a URL as it is, and any other path from the root and without links before its last part."""
+    """Return a URL as it is, and any other path from the root and without links before its last part."""
     if "://" in (name := os.fsdecode(path)):
         return name
     parent, last = os.path.split(name.rstrip("/") or name)

@@ -1,4 +1,4 @@
-"""The files that the chief has changed, as it tells the other workers. Imports no TensorFlow.
+"""The record of the files that the chief has changed. Imports no TensorFlow.
 
 All workers run one script, so most of a worker's writes repeat one of the chief's. A write is such a repeat
 if the chief has changed that path in the same phase (between the same two messages), or from the same line.
@@ -10,17 +10,19 @@ import threading
 import time
 import zlib
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at
 from tfspeed.cluster.transport.team import Team
+from tfspeed.internals.frames import module_of, outwards
 
 _STALL_LASTS_SECONDS, _THREAD_PATIENCE_SECONDS = 1.0, 2.0
 
 
 @dataclass
 class Entry:
+    """What the chief has done to one path."""
+
     folder: FolderIdentity | None = None  # that holds the path
     phase: int = -1  # of the last change
     in_phase: int = 0  # how many changes that phase had
@@ -29,14 +31,9 @@ class Entry:
 
 
 def call_site() -> int:
-    """Number the stack of calls that has led here. Our own frames differ between the workers."""
-    frame: FrameType | None = sys._getframe()
-    lines = []
-    while frame is not None:
-        if not str(frame.f_globals.get("__name__")).startswith("tfspeed."):
-            lines.append((frame.f_code.co_name, frame.f_lineno))
-        frame = frame.f_back
-    return zlib.crc32(repr(lines).encode())
+    """Return a hash of the calling stack, without tfspeed's own frames, which differ between the workers."""
+    frames = (each for each in outwards(sys._getframe()) if not module_of(each).startswith("tfspeed."))
+    return zlib.crc32(repr([(each.f_code.co_name, each.f_lineno) for each in frames]).encode())
 
 
 def report_change(team: Team, path: str) -> None:
@@ -45,7 +42,7 @@ def report_change(team: Team, path: str) -> None:
 
 @dataclass(eq=False)
 class Ledger:
-    """A worker's copy."""
+    """Holds the chief's changes on another worker."""
 
     team: Team
     _by_path: dict[str, Entry] = field(default_factory=dict)
@@ -55,11 +52,11 @@ class Ledger:
     _own_stalls: int = 0  # A sleep that both make is no wait for the other.
     _stalled_until: float = 0.0
     _own_sites: set[int] = field(default_factory=set)
-    _news: threading.Condition = field(default_factory=threading.Condition)
+    _updated: threading.Condition = field(default_factory=threading.Condition)
 
     def add(self, note: Any) -> None:
         """Take in a change, or None for a stall of the chief."""
-        with self._news:
+        with self._updated:
             if note is None:
                 self._stalls += 1
                 return
@@ -72,7 +69,7 @@ class Ledger:
             if entry.folder is not None:
                 self._by_inode[entry.folder.inode, os.path.basename(path)] = entry
             self._stalled_until = 0.0
-            self._news.notify_all()
+            self._updated.notify_all()
 
     def count_own_stall(self) -> None:
         self._own_stalls += 1
@@ -94,7 +91,7 @@ class Ledger:
 
         self.team.wait_for_chief(stands_still)
 
-    def repeated_by(self, path: str) -> Entry | None:
+    def find_repeated(self, path: str) -> Entry | None:
         """Find the chief's change that a change of this path, from the calling line, would repeat."""
         site, phase = call_site(), self.team.phase
 
@@ -106,7 +103,7 @@ class Ledger:
             self.wait_for_chief()
             return repeated()
         # The chief may need this thread's work to get ahead, as inside a step. So it waits only a little.
-        with self._news:
-            entry = self._news.wait_for(repeated, _THREAD_PATIENCE_SECONDS * (site not in self._own_sites))
+        with self._updated:
+            entry = self._updated.wait_for(repeated, _THREAD_PATIENCE_SECONDS * (site not in self._own_sites))
         (self._own_sites.discard if entry else self._own_sites.add)(site)
         return entry

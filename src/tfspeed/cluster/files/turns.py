@@ -12,6 +12,8 @@ _lockf, _unlink = fcntl.lockf, os.unlink  # before they are patched
 
 
 class Turns:
+    """A lock among a host's workers, in a file that also holds the last phase in which one has written."""
+
     def __init__(self, job: str) -> None:
         self._path = os.path.join(tempfile.gettempdir(), f"tfspeed-turns-{job}")
         self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -20,7 +22,7 @@ class Turns:
         self._first_in = -1  # the last phase in which this worker was the first to write
 
     @contextlib.contextmanager
-    def looking(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
         """Wait until no other worker is writing. A `claim` in the block keeps the turn afterwards."""
         if not self._is_held:
             _lockf(self._file, fcntl.LOCK_EX, 1, _TURN)
@@ -29,9 +31,10 @@ class Turns:
             yield
         finally:
             if not self._is_writing:
-                self.give_back()
+                self.release()
 
     def follows_another(self, phase: int) -> bool:
+        """Return whether another worker has already written in this phase."""
         return self._first_in != phase and int(os.pread(self._file, 20, 0) or -1) >= phase
 
     def claim(self, phase: int) -> None:
@@ -40,14 +43,14 @@ class Turns:
             self._first_in = phase
             os.pwrite(self._file, b"%20d" % phase, 0)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         if self._is_held:
             _lockf(self._file, fcntl.LOCK_UN, 1, _TURN)
             self._is_held = self._is_writing = False
 
     def close(self) -> None:
-        """The last worker to leave deletes the file."""
-        self.give_back()
+        """Give the lock up for good. The last worker to do so deletes the file."""
+        self.release()
         _lockf(self._file, fcntl.LOCK_UN, 1, _PRESENT)
         with contextlib.suppress(OSError):
             _lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _PRESENT)

@@ -50,7 +50,7 @@ class Team:
     seat: Rank = field(default_factory=Rank)
     links: Sequence[Link] = ()
     addresses: Sequence[str] = ()
-    met_at: float = field(default_factory=time.time)  # or a little before
+    joined_at: float = field(default_factory=time.time)  # or a little before
     phase: int = 0  # how many messages have gone from the chief to this worker, or to the first
     phase_began_after: float = field(default_factory=time.time)
     before_talking: Callable[[], None] = lambda: None

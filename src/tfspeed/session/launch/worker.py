@@ -11,7 +11,6 @@ from tfspeed.cluster.job import LaunchJob, Rank, WorkerConfig
 from tfspeed.cluster.launcher.launch import ORDERS
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
 from tfspeed.cluster.worker import Worker
-from tfspeed.files.savers import LIBRARIES
 from tfspeed.internals.imports import after_import
 from tfspeed.machine.groups import die_with_parent
 from tfspeed.report.outputs import Outputs
@@ -58,8 +57,6 @@ def _prepare(worker: Worker) -> None:
     calls = Calls(worker, _plan(job, worker.orders.seat))
     after_import("numpy.random", worker.chance.seed_numpy)
     after_import("tensorflow", worker.on_tensorflow)
-    for library in LIBRARIES if worker.writes else ():
-        after_import(library, partial(worker.writes.install_for, library))  # type: ignore[union-attr]
     paths = (path and Path(path) for path in (job.json, job.report))
     outputs = Outputs(*paths, quiet=job.quiet) if worker.team.is_chief else Outputs(quiet=True)  # type: ignore[arg-type,misc]
     optimizer = InputOptimizer(job.settings, outputs.quiet, lists_stages=outputs.html is not None)

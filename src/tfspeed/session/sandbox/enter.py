@@ -15,17 +15,18 @@ from pathlib import Path
 from tfspeed.experiment import remembered
 from tfspeed.messages import say
 from tfspeed.session.execute import Program
-from tfspeed.session.sandbox import kept_files, library_files, overlay, write_redirect
+from tfspeed.session.sandbox import kept_files, mirror_entry, overlay
 from tfspeed.session.sandbox.kept_files import Kept
-from tfspeed.session.sandbox.outside import Outside
-from tfspeed.session.sandbox.paths import Paths
+from tfspeed.session.sandbox.outside import OutsideProcess
+from tfspeed.session.sandbox.path_map import PathMap
+from tfspeed.session.sandbox.tensorflow_files import TensorFlowFiles
 
-_REFUSALS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.EXDEV)
+_WRITE_ERRORS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.EXDEV)
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    outside: Outside
+    outside: OutsideProcess
     changes: dict[str, str]  # for each folder, the one in which its changed files lie
     kept: tuple[Kept, ...]
 
@@ -35,7 +36,7 @@ class Sandbox:
 
 
 def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
-    """Call it before the process has threads. There is no way back."""
+    """Put this process into a sandbox for good. It must not have threads yet."""
     if sys.platform == "win32":
         say("this command cannot protect your files on Windows; run it under WSL")
         raise SystemExit(1)
@@ -46,31 +47,31 @@ def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
         *outputs,
     )
     scratch = os.path.realpath(tempfile.mkdtemp(prefix="tfspeed-", dir=_roomiest_folder()))
-    outside = Outside(scratch)
+    outside = OutsideProcess(scratch)
     words = (program.target, *program.arguments)
     changes = None if os.environ.get("TFSPEED_OVERLAY") == "0" else overlay.enter(scratch, words)
     if changes is None:
-        changes = {"/": write_redirect.enter(scratch)}
+        changes = {"/": mirror_entry.enter(scratch)}
         atexit.register(
-            _explain_refusal, "this system has no overlay for it, so other programs cannot change them"
+            _explain_write_error, "this system has no overlay for it, so other programs cannot change them"
         )
     else:
-        library_files.install(Paths(), scratch)
-        atexit.register(_explain_refusal, "if that is why it failed, set TFSPEED_OVERLAY=0")
+        TensorFlowFiles(PathMap(), scratch).install()  # for remote files
+        atexit.register(_explain_write_error, "if that is why it failed, set TFSPEED_OVERLAY=0")
     return Sandbox(outside, changes, kept)
 
 
-def _explain_refusal(advice: str) -> None:
-    """A script that works under `python` may have ended at a write that the sandbox could not take."""
+def _explain_write_error(advice: str) -> None:
+    """Give the advice if the script may have ended at a write that the sandbox could not take."""
     error = getattr(sys, "last_value", None)
     if isinstance(error, subprocess.CalledProcessError) or any(
-        os.strerror(n) in str(error) for n in _REFUSALS
+        os.strerror(n) in str(error) for n in _WRITE_ERRORS
     ):
         say(f"the script ran on a throwaway copy of your files; {advice}")
 
 
 def _roomiest_folder() -> str:
-    """/tmp is often small, and held in memory."""
+    """Return the temporary folder with the most free space, since /tmp is often small and in memory."""
     if sys.platform == "darwin" and tempfile.gettempdir().startswith("/var/folders/"):
         return "/tmp"  # which is on the same disk, and short enough for a socket's path
     folders = [Path(tempfile.gettempdir())]

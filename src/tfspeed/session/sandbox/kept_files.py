@@ -1,4 +1,4 @@
-"""What may leave the sandbox: new files in the folders of downloads, and tfspeed's own."""
+"""Copy out of the sandbox the files that outlive it: new downloads, and tfspeed's own outputs."""
 
 import contextlib
 import errno
@@ -29,6 +29,8 @@ _RENAMED = "trusted.overlay.redirect"
 
 @dataclass(frozen=True)
 class Kept:
+    """A folder whose new files are brought to the real disk."""
+
     folder: Path
     pattern: str = ""  # within the folder; without one, all of it
     replaces: bool = False  # files that exist
@@ -49,7 +51,7 @@ def downloads() -> Iterator[Kept]:
 
 
 def bring_out(all_kept: Iterable[Kept], changes: Mapping[str, str]) -> None:
-    """Runs outside the sandbox. `changes` gives, for each folder, the one in which its changed files lie."""
+    """Copy the kept files out, from outside. `changes` maps each folder to that of its changed files."""
     for kept in all_kept:
         above = max(filter(kept.folder.is_relative_to, changes), key=len, default=None)
         below = {Path(top): Path(upper) for top, upper in changes.items() if kept.folder in Path(top).parents}
@@ -61,7 +63,7 @@ def bring_out(all_kept: Iterable[Kept], changes: Mapping[str, str]) -> None:
 
 
 def _add(changed: Path, real: Path, replaces: bool) -> None:
-    """Each new folder appears whole or not at all, since libraries take its presence for a full download."""
+    # Each new folder appears whole or not at all, since libraries take its presence for a full download.
     with contextlib.suppress(OSError):
         mode = changed.lstat().st_mode
         if stat.S_ISDIR(mode) and real.is_dir():

@@ -30,7 +30,7 @@ def unshare(namespaces: int) -> None:
     _call("unshare", namespaces)
 
 
-def keep_mounts_to_ourselves() -> None:
+def make_mounts_private() -> None:
     _call("mount", None, "/", None, _RECURSIVE | _SLAVE, None)
 
 

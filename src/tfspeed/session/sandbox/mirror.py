@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from tfspeed.session.sandbox.paths import Paths
+from tfspeed.session.sandbox.path_map import PathMap
 
-# As they are before any stand-in takes their place.
+# The functions of `os`, as they are before they are intercepted.
 real: Any = SimpleNamespace(**vars(os))
 _MOST_LINKS = 40
 _SYSTEM = ("dev", "proc", "sys")
@@ -27,25 +27,27 @@ _SYSTEM = ("dev", "proc", "sys")
 _NOT_DATA = (".log", ".json", ".yaml", ".yml", ".toml", ".keras", ".h5", ".py", ".pyc", ".v2")
 
 
-class Mirror(Paths):
+class Mirror(PathMap):
+    is_identity = False
+
     def __init__(self, scratch: str) -> None:
         self.view = f"{scratch}/view"
-        self._scratch, self._lock, self._has_data = scratch, threading.RLock(), False
+        self.scratch, self._lock, self._has_data = scratch, threading.RLock(), False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def create(self) -> None:
         real.symlink("/", self.view)
         self._unfold(self.view)
         # A script that clears the temporary folder must not come upon the view itself.
-        real.unlink(self.to_fill(self._scratch, 0))
+        real.unlink(self.to_fill(self.scratch, 0))
 
-    def found(self, path: str, follows: bool = True) -> str:
-        """Where this is now, for reading: in the view, or on the real disk."""
+    def locate(self, path: str, follows: bool = True) -> str:
+        """Return where a path can be read now: in the view, or on the real disk."""
         with self._lock:
             return self._walk(path, follows, unfolds=False)
 
     def entry(self, path: str) -> str:
-        """The name in the view, to be made, moved or removed. A folder is a true one."""
+        """Return the entry of the view that may be made, moved or removed. A folder is unfolded first."""
         with self._changing():
             place = self._walk(path, follows=False, unfolds=True)
             self._unfold(place.rstrip("/"))
@@ -63,7 +65,7 @@ class Mirror(Paths):
     def to_read(self, path: str) -> str:
         if not path.startswith("/"):
             return path  # The working folder is in the view.
-        place = self.found(path)
+        place = self.locate(path)
         return path if place == os.path.normpath(path) else place
 
     def to_fill(self, path: str, depth: int) -> str:
@@ -77,9 +79,9 @@ class Mirror(Paths):
             return place
 
     def to_match(self, pattern: str) -> str:
-        return self.view + self.shown(pattern) if pattern.startswith("/") else pattern
+        return self.view + self.to_script(pattern) if pattern.startswith("/") else pattern
 
-    def shown(self, path: str) -> str:
+    def to_script(self, path: str) -> str:
         return (path[len(self.view) :] or "/") if self.holds(path) else path
 
     def holds(self, path: str) -> bool:
@@ -93,7 +95,10 @@ class Mirror(Paths):
         with contextlib.suppress(OSError), real.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink():
-                    yield self._source(entry.path) not in (None, self.shown(entry.path))  # It has been moved.
+                    yield self._source(entry.path) not in (
+                        None,
+                        self.to_script(entry.path),
+                    )  # It has been moved.
                 elif entry.is_dir():
                     yield from self._new_data(entry.path)
                 else:
@@ -101,18 +106,18 @@ class Mirror(Paths):
 
     def _walk(self, path: str, follows: bool, unfolds: bool) -> str:
         """Resolve a path as the kernel would if the view were the root."""
-        if not path or (path.startswith(f"{self._scratch}/") and not self.holds(path)):
+        if not path or (path.startswith(f"{self.scratch}/") and not self.holds(path)):
             return path
-        whole = self.shown(path if path.startswith("/") else f"{real.getcwd()}/{path}")
-        waiting, way, links = _reversed_names(whole), [self.view], 0
+        whole = self.to_script(path if path.startswith("/") else f"{real.getcwd()}/{path}")
+        waiting, trail, links = _reversed_names(whole), [self.view], 0
         ending = "/" if path.endswith(("/", "/.")) else ""
         while waiting:
             if (name := waiting.pop()) == "..":
-                del way[max(len(way) - 1, 1) :]
+                del trail[max(len(trail) - 1, 1) :]
                 continue
-            if len(way) == 1 and name in _SYSTEM and waiting[-1:] != ["shm"] and ".." not in waiting:
+            if len(trail) == 1 and name in _SYSTEM and waiting[-1:] != ["shm"] and ".." not in waiting:
                 return "/".join(["", name, *reversed(waiting)])
-            place = f"{way[-1]}/{name}"
+            place = f"{trail[-1]}/{name}"
             target = self._link_at(place)
             if target is not None and target.startswith("/") and self.holds(place) and not self.holds(target):
                 if not unfolds:
@@ -122,17 +127,17 @@ class Mirror(Paths):
             elif target is not None and (waiting or follows or ending):
                 if (links := links + 1) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-                del way[1 if target.startswith("/") else len(way) :]
-                waiting += _reversed_names(self.shown(target))
+                del trail[1 if target.startswith("/") else len(trail) :]
+                waiting += _reversed_names(self.to_script(target))
                 continue
-            way.append(place)
-        return way[-1] + ending
+            trail.append(place)
+        return trail[-1] + ending
 
     def _link_at(self, place: str) -> str | None:
         try:
             return real.readlink(place)
         except FileNotFoundError:
-            if not (self.holds(place) and self._was_unlisted(source := self.shown(place))):
+            if not (self.holds(place) and self._was_unlisted(source := self.to_script(place))):
                 return None
             with contextlib.suppress(OSError):
                 real.symlink(self._target_for(source), place)
@@ -142,7 +147,7 @@ class Mirror(Paths):
         return None
 
     def _was_unlisted(self, source: str) -> bool:
-        """As in a folder that may be entered and not read, or that mounts its entries on demand."""
+        """Return whether `listdir` may have missed it: its folder is unreadable, or mounts on demand."""
         parent = os.path.dirname(source)
         try:
             is_mount = real.lstat(source).st_dev != real.stat(parent).st_dev
@@ -151,7 +156,7 @@ class Mirror(Paths):
         return (is_mount and stat.S_ISDIR(_mode(source))) or not real.access(parent, os.R_OK)
 
     def _source(self, place: str) -> str | None:
-        """The real file, if this is a link of ours."""
+        """Return the real file, if this is one of the mirror's own links."""
         with contextlib.suppress(OSError):
             target = real.readlink(place)
             if self.holds(place) and target.startswith("/") and not self.holds(target):
@@ -166,7 +171,7 @@ class Mirror(Paths):
         return self.view + target if target.startswith("/") else target
 
     def _unfold(self, place: str) -> bool:
-        """Whether it is a folder of the view now."""
+        """Turn a link to a real folder into a folder of links, and return whether it is a folder now."""
         if (source := self._source(place)) is None:
             return stat.S_ISDIR(_mode(place))
         if not stat.S_ISDIR(mode := _mode(source, follows=True)):
@@ -194,12 +199,13 @@ class Mirror(Paths):
         real.rename(copy, place)
 
     def _temporary(self) -> str:
-        return f"{self._scratch}/{uuid.uuid4().hex}"
+        return f"{self.scratch}/{uuid.uuid4().hex}"
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
+        """Keep other threads and processes from changing the view during the block."""
         with self._lock:
-            descriptor = real.open(f"{self._scratch}/lock", os.O_WRONLY | os.O_CREAT, 0o600)
+            descriptor = real.open(f"{self.scratch}/lock", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 with contextlib.suppress(OSError):  # Some file systems have no locks.
                     fcntl.lockf(descriptor, fcntl.LOCK_EX)

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Outside:
+class OutsideProcess:
     def __init__(self, scratch: str) -> None:
-        """It removes `scratch` when this process and its forks have ended."""
+        """Start the process. It removes `scratch` when this process and its forks have ended."""
         ours, theirs = socket.socketpair()
         if not (between := os.fork()):
             try:
@@ -35,6 +35,7 @@ class Outside:
         self._lock = threading.Lock()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a picklable function outside the sandbox, and return its result."""
         with self._lock:
             with open(self._descriptor, "wb", closefd=False) as requests:
                 requests.write(pickle.dumps((function, arguments)))
@@ -67,7 +68,7 @@ def _serve(connection: socket.socket, scratch: str) -> None:
 
 
 def _remove(scratch: str) -> None:
-    """Overlayfs leaves folders that nobody may enter, and so may a script."""
+    # Overlayfs leaves folders that nobody may enter, and so may a script.
     for parent, folders, _ in os.walk(scratch):
         for folder in (os.path.join(parent, name) for name in folders):
             if not os.path.islink(folder):

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tfspeed.session.sandbox import linux, overlay_moves, places
+from tfspeed.session.sandbox import linux, overlay_moves, write_targets
 
 # A folder that is rebuilt entry by entry may have this many, and its files are copied up to these sizes.
 _MOST_ENTRIES, _MOST_BYTES_EACH, _MOST_BYTES = 5000, 64 << 20, 512 << 20
@@ -18,27 +18,27 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 def enter(scratch: str, words: Sequence[str]) -> dict[str, str] | None:
-    """For each folder, the one in which its changed files will lie. None where it cannot be done.
+    """Enter an overlay, and return for each folder the one in which its changed files will lie.
 
-    `words` are the script and its arguments.
+    Return None where the system allows no overlay. `words` are the script and its arguments.
     """
     # Other threads would stay outside.
     if sys.platform != "linux" or not os.path.isdir("/proc/self") or len(os.listdir("/proc/self/task")) > 1:
         return None
-    found = places.survey(words)
-    if not _succeeds_in_a_child(scratch, found):
+    targets = write_targets.guess(words)
+    if not _succeeds_in_a_child(scratch, targets):
         return None
-    root = _entered(scratch, found)
+    root = _enter_new_root(scratch, targets)
     overlay_moves.install(root.added)
     return root.changes
 
 
-def _succeeds_in_a_child(scratch: str, found: places.Places) -> bool:
-    """A system may grant a namespace and then refuse its use, and a process cannot leave one."""
+def _succeeds_in_a_child(scratch: str, targets: write_targets.WriteTargets) -> bool:
+    """Try it in a child, since a system may refuse to use a namespace that no process can leave."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            _entered(scratch, found)
+            _enter_new_root(scratch, targets)
             os.write(writer, b"!")
         finally:
             os._exit(0)
@@ -50,24 +50,24 @@ def _succeeds_in_a_child(scratch: str, found: places.Places) -> bool:
     return succeeded
 
 
-def _entered(scratch: str, found: places.Places) -> "_Root":
+def _enter_new_root(scratch: str, targets: write_targets.WriteTargets) -> "_Root":
     here, user, group = os.getcwd(), os.geteuid(), os.getegid()
     try:
         linux.unshare(linux.NEW_MOUNTS)
         privileged = True
     except PermissionError:
-        if found.has_foreign_files:
+        if targets.has_foreign_files:
             raise
         linux.unshare(linux.NEW_USERS | linux.NEW_MOUNTS)
         privileged = False
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    linux.keep_mounts_to_ourselves()
-    root = _Root(scratch, found, privileged)
+    linux.make_mounts_private()
+    root = _Root(scratch, targets, privileged)
     root.cover("/")
-    for path in {*_sockets(), *found.named}:
-        root.connect(path)
+    for path in {*_sockets(), *targets.named}:
+        root.expose_socket(path)
     os.chroot(root.path)
     os.chdir(here)
     if not privileged:
@@ -76,8 +76,10 @@ def _entered(scratch: str, found: places.Places) -> "_Root":
 
 
 class _Root:
-    def __init__(self, scratch: str, found: places.Places, privileged: bool) -> None:
-        self._scratch, self._found, self._privileged = scratch, found, privileged
+    """Builds the new root, one mount at a time."""
+
+    def __init__(self, scratch: str, targets: write_targets.WriteTargets, privileged: bool) -> None:
+        self._scratch, self._targets, self._privileged = scratch, targets, privileged
         self.path = self._new_folder()
         self.changes: dict[str, str] = {}
         self.added: set[str] = set()  # the mount points that the real root lacks
@@ -95,19 +97,19 @@ class _Root:
             linux.bind(path, target)
         elif not os.path.isdir(path):
             self._cover_file(path)
-        elif not self._overlaid(path):
+        elif not self._try_overlay(path):
             # Without privileges, the kernel refuses to overlay a folder that has mounts within it.
             if inner and os.access(path, os.R_OK) and len(names := os.listdir(path)) <= _MOST_ENTRIES:
                 self._rebuild(path, names)
                 return
-            if any(Path(place).is_relative_to(path) for place in self._found.named):
+            if any(Path(place).is_relative_to(path) for place in self._targets.named):
                 raise OSError(f"{path} cannot be overlaid")
             linux.bind(path, target, read_only=True)
         for point in inner:
             self.cover(point)
 
-    def connect(self, path: str) -> None:
-        """Through an overlay, a socket or a named pipe would have nobody at its other end."""
+    def expose_socket(self, path: str) -> None:
+        """Mount a real socket or named pipe, which through an overlay would have nobody at its other end."""
         with contextlib.suppress(OSError):
             if stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
                 linux.bind(path, self.path + os.path.realpath(path))
@@ -121,7 +123,7 @@ class _Root:
         return is_system or kind == "autofs" or (top == ("run",) and kind in ("tmpfs", "nsfs"))
 
     def _mounts_within(self, path: str) -> list[str]:
-        """The outermost that can be reached."""
+        """Return the outermost mount points below a path that can be reached."""
         if path in ("/proc", "/sys"):
             return []
         start = path.rstrip("/") + "/"
@@ -129,7 +131,7 @@ class _Root:
         outermost = (point for point in within if within.isdisjoint(map(str, Path(point).parents)))
         return sorted(filter(os.path.exists, outermost))
 
-    def _overlaid(self, path: str) -> bool:
+    def _try_overlay(self, path: str) -> bool:
         folder = self._new_folder()
         if path == _SHARED_MEMORY:
             linux.mount("tmpfs", folder)
@@ -138,7 +140,7 @@ class _Root:
         for place in (
             path,
             os.path.dirname(self._scratch),
-            *(() if self._privileged else self._found.folders),
+            *(() if self._privileged else self._targets.folders),
         ):
             if Path(place).is_relative_to(path):
                 within = Path(place).relative_to(path)
@@ -167,7 +169,7 @@ class _Root:
                 continue
             if os.path.islink(entry):
                 os.symlink(os.readlink(entry), target)
-            elif os.path.isfile(entry) and entry not in self._mounts and self._copied(entry, target):
+            elif os.path.isfile(entry) and entry not in self._mounts and self._try_copy(entry, target):
                 continue
             elif os.path.exists(entry):
                 (Path.mkdir if os.path.isdir(entry) else Path.touch)(Path(target))
@@ -177,12 +179,12 @@ class _Root:
 
     def _cover_file(self, path: str) -> None:
         copy = os.path.join(self._new_folder(), "file")
-        if os.path.isfile(path) and self._copied(path, copy):
+        if os.path.isfile(path) and self._try_copy(path, copy):
             linux.bind(copy, self.path + path)
         else:
             linux.bind(path, self.path + path, read_only=True)
 
-    def _copied(self, file: str, copy: str) -> bool:
+    def _try_copy(self, file: str, copy: str) -> bool:
         size = os.path.getsize(file)
         if not os.access(file, os.R_OK | os.W_OK) or size > min(_MOST_BYTES_EACH, self._bytes_left):
             return False
@@ -202,7 +204,7 @@ class _Root:
 
 
 def _mounts() -> dict[str, str]:
-    """The kind of file system at each mount point."""
+    """Return the kind of file system at each mount point."""
     found = {}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         fields = line.split(b" ")

@@ -8,43 +8,37 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from tfspeed.internals.patches import patch_everywhere
+from tfspeed.files import table
+from tfspeed.files.intercept import FileCall, Handlers, intercept
 from tfspeed.session.sandbox import linux
 
 
 def install(added: set[str]) -> None:
-    """`added` are the mount points that the real disk lacks."""
-    patch_everywhere(
-        {
-            **dict.fromkeys((os.rename, os.replace), partial(_move, added)),
-            **dict.fromkeys((os.rmdir, os.remove, os.unlink), partial(_remove, added)),
-            os.link: _link,
-        }
-    )
+    """Retry such a call by other means if it fails. `added` are the mount points that the real disk lacks."""
+    handlers: Handlers = {"move": partial(_move, added), "remove": partial(_remove, added), "link": _link}
+    intercept(table.PYTHON, handlers, everywhere=True)
 
 
-def _remove(added: set[str], original: Callable[..., None], path: Any, *, dir_fd: int | None = None) -> None:
+def _remove(added: set[str], call: FileCall) -> None:
     try:
-        return original(path, dir_fd=dir_fd)
+        return call.proceed()
     except OSError as error:
-        if error.errno != errno.EBUSY or (point := _located(path, dir_fd)) not in added:
+        if error.errno != errno.EBUSY or (point := _absolute_paths(call)[0]) not in added:
             raise
     if os.path.isdir(point) and os.listdir(point):
-        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), call.paths[0])
     linux.unmount(point)
     added.discard(point)
-    original(point)
+    call.proceed(point)
 
 
-def _move(added: set[str], original: Callable[..., None], src: Any, dst: Any, **folders: int | None) -> None:
+def _move(added: set[str], call: FileCall) -> None:
     try:
-        return original(src, dst, **folders)
+        return call.proceed()
     except OSError as error:
-        source, target = _located(src, folders.get("src_dir_fd")), _located(dst, folders.get("dst_dir_fd"))
+        source, target = _absolute_paths(call)
         if error.errno != errno.EXDEV and (error.errno != errno.EBUSY or added.isdisjoint((source, target))):
             raise
     if os.path.isdir(source) and not os.path.islink(source):
@@ -57,20 +51,24 @@ def _move(added: set[str], original: Callable[..., None], src: Any, dst: Any, **
         copy = shutil.copy2(source, os.path.join(folder, "file"), follow_symlinks=False)
         if target in added:
             os.remove(target)
-        original(copy, target)
+        call.proceed(copy, target)
     os.remove(source)
 
 
-def _link(original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
+def _link(call: FileCall) -> None:
     try:
-        original(src, dst, **options)
+        call.proceed()
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        shutil.copy2(_located(src, options.get("src_dir_fd")), _located(dst, options.get("dst_dir_fd")))
+        source, target = _absolute_paths(call)
+        shutil.copy2(source, target)
 
 
-def _located(path: Any, folder: int | None) -> str:
-    start = "." if folder is None else f"/proc/self/fd/{folder}"
-    parent, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
-    return os.path.join(os.path.realpath(parent or "/"), name)
+def _absolute_paths(call: FileCall) -> list[str]:
+    paths = []
+    for path, folder in zip(call.paths, call.dir_fds, strict=True):
+        start = "." if folder is None else f"/proc/self/fd/{folder}"
+        parent, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
+        paths.append(os.path.join(os.path.realpath(parent or "/"), name))
+    return paths

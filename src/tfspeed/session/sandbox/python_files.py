@@ -1,185 +1,179 @@
-"""Send Python's own file functions to the mirror. `shutil`, `pathlib` and imports are built on them."""
+"""The mirror's policy for Python's file functions, and for libraries that open files in native code."""
 
 import contextlib
 import errno
 import fcntl
-import io
 import os
 import stat
-import subprocess
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
-from tfspeed.internals.patches import patch, patch_everywhere
+from tfspeed.files import table
+from tfspeed.files.intercept import FileCall, Handlers, audit, intercept, is_path
 from tfspeed.session.sandbox.mirror import Mirror, real
+from tfspeed.session.sandbox.remote_files import is_remote
 
-Original = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_READERS = ("stat", "lstat", "access", "listdir", "statvfs", "pathconf", "getxattr", "listxattr")
-_EDITORS = ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr")
-_OTHER_EDITORS = ("lchmod", "lchown", "lchflags", "fchmod", "fchown")
 
 
-def install(mirror: Mirror, scratch: str) -> None:
-    files = _PythonFiles(mirror, scratch)
-    of_os: dict[str, Original] = {
-        **dict.fromkeys(_READERS, files.read),
-        **dict.fromkeys((*_EDITORS, *_OTHER_EDITORS), files.edit),
-        **dict.fromkeys(("mkdir", "mkfifo", "mknod"), files.make),
-        **dict.fromkeys(("remove", "unlink", "rmdir"), files.remove),
-        **dict.fromkeys(("rename", "replace"), files.move),
-        **dict.fromkeys(("chdir", "fchdir"), files.change_folder),
-        **dict.fromkeys(("getcwd", "getcwdb", "readlink"), files.tell),
-        "open": files.open_descriptor,
-        "scandir": files.scan,
-        "link": files.link,
-        "symlink": files.symlink,
-    }
-    present = {getattr(os, name): stand_in for name, stand_in in of_os.items() if hasattr(os, name)}
-    patch_everywhere({**present, io.open: files.open})
-    patch(subprocess.Popen, "__init__", files.start)
-    sys.addaudithook(files.audit)
+class PythonFiles:
+    """Sends the paths of each call to the mirror. Those are absolute, so the system ignores a `dir_fd`."""
 
-
-class _PythonFiles:
-    """Each public method stands in for the functions that `install` names."""
-
-    def __init__(self, mirror: Mirror, scratch: str) -> None:
-        self._mirror, self._scratch = mirror, scratch
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
         self._folders: dict[int, tuple[str, os.stat_result]] = {}  # that have been opened, by descriptor
-        self._opening = threading.local()
 
-    def read(self, original: Original, path: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if path is None or not _is_path(path):
-            return original(path, *args, **kwargs)
-        follows = kwargs.get("follow_symlinks", original.__name__ not in ("lstat", "readlink"))
-        place = self._mirror.found(self._named(path, kwargs.pop("dir_fd", None)), follows)
-        with _errors_naming(path):
-            return original(_like(path, place), *args, **kwargs)
+    def install(self) -> None:
+        handlers: Handlers = {
+            "access": self._access,
+            "open": self._open,
+            "open-descriptor": self._open_descriptor,
+            "connect": self._connect,
+            "spawn": self._spawn,
+            "inspect": self._inspect,
+            "resolve": self._resolve,
+            "list": self._scan,
+            "chdir": self._change_folder,
+            "edit": self._edit,
+            "mkdir": partial(self._redirect, self._new),
+            "mknod": partial(self._redirect, self._new),
+            "link": self._link,
+            "symlink": self._symlink,
+            "move": partial(self._redirect, self._mirror.entry),
+            "remove": partial(self._redirect, self._mirror.entry),
+        }
+        intercept(table.PYTHON + table.LIBRARIES, handlers, everywhere=True)
+        audit(["open"], self._guard_raw_open)
 
-    def tell(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        told = self.read(original, *args, **kwargs) if args or kwargs else original()
-        return _like(told, self._mirror.shown(os.fsdecode(told)))
+    def _redirect(self, locate: Callable[[str], str], call: FileCall) -> Any:
+        """Make the call with each of its paths where `locate` puts it."""
+        with _errors_naming(*(paths := call.paths)):
+            return call.proceed(*map(_like, paths, map(locate, self._names(call))))
 
-    def edit(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_path(path):
+    def _inspect(self, call: FileCall) -> Any:
+        if not is_path(call.paths[0]):
+            return call.proceed()
+        follows = call.kwargs.get("follow_symlinks", call.function.name not in ("lstat", "readlink"))
+        return self._redirect(partial(self._mirror.locate, follows=follows), call)
+
+    def _resolve(self, call: FileCall) -> Any:
+        path = self._inspect(call)
+        return _like(path, self._mirror.to_script(os.fsdecode(path)))
+
+    def _edit(self, call: FileCall) -> Any:
+        if not is_path(path := call.paths[0]):
             # What is open only for reading may be the real file.
-            is_ours = fcntl.fcntl(path, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
-            return original(path, *args, **kwargs) if is_ours else None
-        follows = kwargs.get("follow_symlinks", not original.__name__.startswith("l"))
-        with _errors_naming(path):
-            place = self._mirror.to_write(self._named(path, kwargs.pop("dir_fd", None)), follows=follows)
-            return original(place, *args, **kwargs)
+            return call.proceed() if fcntl.fcntl(path, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR) else None
+        follows = call.kwargs.get("follow_symlinks", not call.function.name.startswith("l"))
+        return self._redirect(partial(self._mirror.to_write, follows=follows), call)
 
-    def make(
-        self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
-    ) -> None:
-        with _errors_naming(path):
-            original(self._new(self._named(path, dir_fd)), *args, **kwargs)
-
-    def remove(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
-        with _errors_naming(path):
-            original(self._mirror.entry(self._named(path, dir_fd)))
-
-    def move(self, original: Original, src: Any, dst: Any, **folders: int | None) -> None:
-        with _errors_naming(src, dst):
-            source = self._mirror.entry(self._named(src, folders.get("src_dir_fd")))
-            original(source, self._mirror.entry(self._named(dst, folders.get("dst_dir_fd"))))
-
-    def link(self, original: Original, src: Any, dst: Any, **options: Any) -> None:
-        with _errors_naming(src, dst):
-            source = self._mirror.found(self._named(src, options.get("src_dir_fd")))
-            target = self._new(self._named(dst, options.get("dst_dir_fd")))
+    def _link(self, call: FileCall) -> None:
+        with _errors_naming(*call.paths):
+            source, target = self._names(call)
+            source, target = self._mirror.locate(source), self._new(target)
             is_real = not self._mirror.holds(source) and stat.S_ISREG(real.stat(source).st_mode)
-            (real.symlink if is_real else original)(source, target)
+            (real.symlink if is_real else call.original)(source, target)
 
-    def symlink(
-        self, original: Original, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any
-    ) -> None:
-        with _errors_naming(src, dst):
-            original(self._mirror.to_match(os.fsdecode(src)), self._new(self._named(dst, dir_fd)))
+    def _symlink(self, call: FileCall) -> None:
+        with _errors_naming(*call.paths):
+            call.proceed(self._mirror.to_match(os.fsdecode(call.paths[0])), self._new(self._names(call)[1]))
 
-    def change_folder(self, _: Original, path: Any) -> None:
-        with _errors_naming(path):
-            real.chdir(self._mirror.to_fill(self._named(path) if _is_path(path) else self._folder(path), 1))
+    def _change_folder(self, call: FileCall) -> None:
+        with _errors_naming(path := call.paths[0]):
+            real.chdir(self._mirror.to_fill(os.fsdecode(path) if is_path(path) else self._folder(path), 1))
 
-    def scan(self, original: Original, path: Any = None) -> Any:
-        path = "." if path is None else path
-        name = self._named(path) if _is_path(path) else self._folder(path)
+    def _scan(self, call: FileCall) -> Any:
+        path: Any = "." if call.paths[0] is None else call.paths[0]
+        name = os.fsdecode(path) if is_path(path) else self._folder(path)
         whole = os.path.join(os.getcwd(), name) if name and not name.startswith("/") else name
         with _errors_naming(path):
-            entries = original(_like(path, self._mirror.found(name)))
-        return _Listing(entries, os.fspath(path) if _is_path(path) else "", whole)
+            entries = call.original(_like(path, self._mirror.locate(name)))
+        return _Listing(entries, os.fspath(path) if is_path(path) else "", whole)
 
-    def open_descriptor(
-        self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
-    ) -> int:
-        name, follows = self._named(path, dir_fd), not flags & os.O_NOFOLLOW
-        with _errors_naming(path):
+    def _open_descriptor(self, call: FileCall) -> int:
+        [name], flags = self._names(call), call.argument(1, "flags")
+        follows = not flags & os.O_NOFOLLOW
+        with _errors_naming(*call.paths):
             if flags & os.O_CREAT and flags & os.O_EXCL:
                 place = self._new(name)
             elif flags & _WRITING:
                 place = self._mirror.to_write(name, not flags & os.O_TRUNC, follows)
             else:
-                place = self._mirror.found(name, follows)
-            descriptor = original(place, flags, mode)
+                place = self._mirror.locate(name, follows)
+            descriptor = call.proceed(place)
         if stat.S_ISDIR((found := os.fstat(descriptor)).st_mode):
             self._folders[descriptor] = (
-                os.path.join("/" if name.startswith("/") else os.getcwd(), name),
+                name if name.startswith("/") else os.path.join(os.getcwd(), name),
                 found,
             )
         return descriptor
 
-    def open(self, original: Original, file: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_path(file):
-            return original(file, *args, **kwargs)
-        if len(args) < 7 and kwargs.get("opener") is None:
-            kwargs["opener"] = partial(self.open_descriptor, real.open, mode=0o666)
-        self._opening.name = os.fspath(file)
-        try:
-            return original(file, *args, **kwargs)
-        finally:
-            self._opening.name = None
+    def _open(self, call: FileCall) -> Any:
+        # By way of `os.open`, so that the file keeps the name that the script gave.
+        if len(call.args) < 8 and call.kwargs.get("opener") is None:
+            call.kwargs["opener"] = partial(os.open, mode=0o666)
+        return call.proceed()
 
-    def start(self, original: Original, process: Any, args: Any, *more: Any, **options: Any) -> None:
-        """Another program gets the mirror's folder to work in, and its name for each absolute path."""
-        if options.get("cwd") is not None:
-            options["cwd"] = self._mirror.to_fill(self._named(options["cwd"]), 1)
-        given = args
-        if isinstance(args, list | tuple) and not options.get("shell"):
-            args = [*args[:1], *map(self._as_argument, args[1:])]
-        original(process, args, *more, **options)
-        process.args = given
+    def _access(self, call: FileCall) -> Any:
+        if not is_path(path := call.paths[0]) or is_remote(name := os.fsdecode(path)):
+            return call.proceed()
+        truncates = "open" in call.function.uses and call.mode == "w"
+        return call.proceed(
+            self._mirror.to_write(name, not truncates) if call.writes else self._mirror.to_read(name)
+        )
 
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A file may be opened without `open`, as by `io.FileIO`. Only a relative path is in the mirror."""
-        if event != "open" or not arguments[2] & _WRITING or not _is_path(arguments[0]):
+    def _connect(self, call: FileCall) -> Any:
+        name = os.fsdecode(call.paths[0])
+        uri = urlsplit(name) if call.argument(7, "uri") and name.startswith("file:") else None
+        path = name if uri is None else unquote(uri.path)
+        if path in ("", ":memory:") or (uri and "mode=memory" in uri.query):
+            return call.proceed()
+        # Even a reader may roll a journal back.
+        for ending in ("-journal", "-wal", "-shm"):
+            self._mirror.to_write(os.path.realpath(path) + ending)
+        place = self._mirror.to_write(path)
+        return call.proceed(place if uri is None else f"file:{quote(place)}?{uri.query}")
+
+    def _spawn(self, call: FileCall) -> None:
+        """Give another program the mirror's names for its working folder and its absolute paths."""
+        words, folder = call.paths
+        if folder is not None:
+            folder = self._mirror.to_fill(os.fsdecode(folder), 1)
+        if isinstance(words, list | tuple) and not call.kwargs.get("shell"):
+            words = [*words[:1], *map(self._as_argument, words[1:])]
+        call.proceed(words, folder)
+        call.args[0].args = call.paths[0]
+
+    def _guard_raw_open(self, _: str, arguments: tuple[Any, ...]) -> None:
+        """Catch a write that skips `open`, as `io.FileIO` does. Only a relative path is in the mirror."""
+        if not arguments[2] & _WRITING or not is_path(arguments[0]):
             return
-        name = os.fsdecode(arguments[0])
-        if os.fspath(arguments[0]) == getattr(self._opening, "name", None) or name.startswith(self._scratch):
+        if (name := os.fsdecode(arguments[0])).startswith(self._mirror.scratch):
             return
         if self._mirror.to_write(name) != name and name.startswith("/"):
             raise PermissionError(errno.EACCES, "tfspeed cannot keep this write from the real file", name)
 
     def _as_argument(self, word: Any) -> Any:
-        if not _is_path(word) or not (name := os.fsdecode(word)).startswith("/"):
+        if not is_path(word) or not (name := os.fsdecode(word)).startswith("/"):
             return word
         if os.path.isdir(name) or (not os.path.exists(name) and os.path.dirname(name) != "/"):
             return self._mirror.to_fill(name, 1) if os.path.isdir(os.path.dirname(name)) else word
         return self._mirror.to_read(name) if os.path.exists(name) else word
 
     def _new(self, name: str) -> str:
-        """Asked first, so that making what exists unfolds nothing."""
+        # This is asked first, so that making what exists unfolds nothing.
         if os.path.lexists(name):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
         return self._mirror.entry(name)
 
-    def _named(self, path: Any, folder: int | None = None) -> str:
-        name = os.fsdecode(path)
-        return name if folder is None or name.startswith("/") else os.path.join(self._folder(folder), name)
+    def _names(self, call: FileCall) -> list[str]:
+        """Return the call's paths as text, with the folders that their descriptors stand for."""
+        return [
+            name if folder is None or name.startswith("/") else os.path.join(self._folder(folder), name)
+            for name, folder in zip(map(os.fsdecode, call.paths), call.dir_fds, strict=True)
+        ]
 
     def _folder(self, descriptor: int) -> str:
         name, opened = self._folders.get(descriptor, ("", None))
@@ -191,7 +185,7 @@ class _PythonFiles:
 
 
 class _Listing:
-    """What `os.scandir` gives, with the script's paths, and without the mirror's links."""
+    """Stands in for `os.scandir`'s iterator. It shows the script's paths, and hides the mirror's links."""
 
     def __init__(self, entries: Any, given: Any, whole: str) -> None:
         self._entries, self._given, self._whole = entries, given, whole
@@ -247,20 +241,18 @@ class _Entry:
             return False
 
 
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
-
-
 def _like(given: Any, path: str) -> Any:
-    return os.fsencode(path) if _is_path(given) and isinstance(os.fspath(given), bytes) else path
+    """Return the path as bytes if the given one is bytes."""
+    return os.fsencode(path) if is_path(given) and isinstance(os.fspath(given), bytes) else path
 
 
 @contextlib.contextmanager
 def _errors_naming(first: Any, second: Any = None) -> Iterator[None]:
+    """Put the script's own paths into an OSError of the block."""
     try:
         yield
     except OSError as error:
-        error.filename = os.fspath(first) if _is_path(first) else first
+        error.filename = os.fspath(first) if is_path(first) else first
         if second is not None:
             error.filename2 = os.fspath(second)
         raise

@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tfspeed.session.sandbox.paths import Paths
+from tfspeed.session.sandbox.path_map import PathMap
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.]*)://")
 
@@ -17,8 +17,8 @@ def is_remote(path: str) -> bool:
     return _SCHEME.match(path) is not None
 
 
-class RemoteFiles(Paths):
-    """Its own calls of `tf.io.gfile` must reach the remote files."""
+class RemoteFiles(PathMap):
+    """Maps remote paths to local copies. Its own calls of `tf.io.gfile` must not be intercepted."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -40,7 +40,7 @@ class RemoteFiles(Paths):
         os.makedirs(os.path.dirname(local := self._local(path)), exist_ok=True)
         return local
 
-    def shown(self, path: str) -> str:
+    def to_script(self, path: str) -> str:
         return path.removeprefix(f"{self._folder}/").replace("/", "://", 1)
 
     def remove(self, path: str) -> None:
@@ -48,7 +48,7 @@ class RemoteFiles(Paths):
         with contextlib.suppress(FileNotFoundError):
             (shutil.rmtree if os.path.isdir(self._local(path)) else os.remove)(self._local(path))
 
-    def names_in(self, folder: str) -> list[str]:
+    def list_folder(self, folder: str) -> list[str]:
         tf, local = sys.modules["tensorflow"], self._local(folder)
         try:
             there = tf.io.gfile.listdir(local if self._is_removed(folder) else folder)
@@ -59,11 +59,11 @@ class RemoteFiles(Paths):
         left = {name.rstrip("/"): name for name in there if not self._is_removed(f"{folder}/{name}")}
         return [*left.values(), *(set(os.listdir(local)) - set(left) if os.path.isdir(local) else ())]
 
-    def matches(self, pattern: str) -> list[str]:
+    def match(self, pattern: str) -> list[str]:
         tf, there = sys.modules["tensorflow"], []
         with contextlib.suppress(tf.errors.NotFoundError):
             there = [path for path in tf.io.gfile.glob(pattern) if not self._is_removed(path)]
-        return sorted({*there, *map(self.shown, glob.glob(self._local(pattern)))})
+        return sorted({*there, *map(self.to_script, glob.glob(self._local(pattern)))})
 
     def _local(self, path: str) -> str:
         return self._folder + os.path.normpath("/" + path.replace("://", "/", 1))

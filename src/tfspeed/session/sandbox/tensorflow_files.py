@@ -1,88 +1,85 @@
-"""Send TensorFlow's file functions and ops to the sandbox. The savers of Keras 2 and 3 are built on them."""
+"""The sandbox's policy for TensorFlow's file functions and ops, on local and remote paths."""
 
 import contextlib
 import os
 import re
 import shutil
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tfspeed.internals import file_functions
-from tfspeed.internals.file_functions import Use
-from tfspeed.internals.patches import patch, patch_everywhere
-from tfspeed.session.sandbox.paths import Paths
+from tfspeed.files import table
+from tfspeed.files.intercept import Bypass, FileCall, Handlers, intercept, is_path
+from tfspeed.files.table import Use
+from tfspeed.session.sandbox.path_map import PathMap
 from tfspeed.session.sandbox.remote_files import RemoteFiles, is_remote
 
-Original = Callable[..., Any]
 _DEPTHS = {"prefix": 0, "folder": 1, "tree": 3}
 _LOCAL = "file://"
 
 
-def install(local: Paths, scratch: str) -> None:
-    files, backend = _TensorFlowFiles(local, RemoteFiles(f"{scratch}/remote")), file_functions.gfile_backend()
-    replacements: dict[Any, Original] = {
-        backend.WritableFile: files.open,
-        backend.CopyFile: files.copy,
-        backend.RenameFile: files.move,
-        backend.DeleteFile: files.remove,
-        backend.DeleteRecursively: files.remove,
-        backend.GetChildren: files.names_in,
-        backend.GetMatchingFiles: files.matches,
-        file_functions.print_op(): files.print,
-    }
-    for function, paths, is_op in file_functions.path_takers():
-        replacements[function] = partial(files.call, paths, is_op)
-    patch_everywhere({function: partial(files.unless_direct, new) for function, new in replacements.items()})
-    patch(_tf().io.TFRecordWriter, "__init__", partial(files.call, [(1, "path", "write")], False))
+class TensorFlowFiles:
+    """Sends local paths where `local` says, and keeps the changes to remote files in `scratch`."""
 
+    def __init__(self, local: PathMap, scratch: str) -> None:
+        self._local, self._remote, self._bypass = local, RemoteFiles(f"{scratch}/remote"), Bypass()
 
-class _TensorFlowFiles:
-    """Each public method stands in for the functions that `install` names."""
+    def install(self) -> None:
+        handlers: Handlers = {
+            "access": self._access,
+            "op": self._run_op,
+            "open": lambda call: call.proceed(self._map("write", call.paths[0], "w" not in call.mode)),
+            "print": self._print,
+            "list": self._list,
+            "match": self._match,
+            "copy": self._copy,
+            "move": self._move,
+            "remove": self._remove,
+            "remove-tree": self._remove,
+        }
+        intercept(table.TENSORFLOW, handlers, everywhere=True, bypass=self._bypass)
 
-    def __init__(self, local: Paths, remote: RemoteFiles) -> None:
-        self._local, self._remote, self._thread = local, remote, threading.local()
+    def _access(self, call: FileCall) -> Any:
+        return call.proceed(*map(self._map, call.function.uses, call.paths))
 
-    def unless_direct(self, stand_in: Original, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        is_direct = getattr(self._thread, "is_direct", False)
-        return original(*args, **kwargs) if is_direct else stand_in(original, *args, **kwargs)
-
-    def call(
-        self,
-        paths: Sequence[tuple[int, str, Use]],
-        is_op: bool,
-        original: Original,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        given, place = list(args), self._tensor if is_op else self._place
-        for position, name, use in paths:
-            if position < len(given):
-                given[position] = place(use, given[position])
-            elif name in kwargs:
-                kwargs[name] = place(use, kwargs[name])
-        result = original(*given, **kwargs)
-        if paths[0][2] == "match" and _tf().executing_eagerly() and len(result):
-            return _tf().constant([os.fsencode(self._local.shown(os.fsdecode(p))) for p in result.numpy()])
+    def _run_op(self, call: FileCall) -> Any:
+        result = call.proceed(*map(self._map_tensor, call.function.uses, call.paths))
+        if "match" in call.function.uses and _tf().executing_eagerly() and len(result):
+            return _tf().constant(
+                [os.fsencode(self._local.to_script(os.fsdecode(p))) for p in result.numpy()]
+            )
         return result
 
-    def open(self, original: Original, path: Any, mode: bytes) -> Any:
-        return original(self._place("write", path, keeps_content=b"w" not in mode), mode)
+    def _print(self, call: FileCall) -> Any:
+        if (stream := call.paths[0] or "").startswith(_LOCAL):
+            return call.proceed(_LOCAL + _name(self._map("write", stream)))
+        return call.proceed()
 
-    def copy(self, original: Original, source: Any, target: Any, overwrite: bool) -> None:
+    def _list(self, call: FileCall) -> list[Any]:
+        if not is_remote(folder := _name(call.paths[0])):
+            return self._access(call)
+        with self._bypass:
+            return self._remote.list_folder(folder)
+
+    def _match(self, call: FileCall) -> list[Any]:
+        if not is_remote(pattern := _name(call.paths[0])):
+            return [self._local.to_script(os.fsdecode(path)) for path in self._access(call)]
+        with self._bypass:
+            return self._remote.match(pattern)
+
+    def _copy(self, call: FileCall) -> None:
+        source, target = call.paths
         if _tf().io.gfile.isdir(target):
             target = os.path.join(target, os.path.basename(source))
-        original(self._place("read", source), self._place("write", target), overwrite)
+        call.proceed(self._map("read", source), self._map("write", target))
 
-    def move(self, original: Original, source: Any, target: Any, overwrite: bool) -> None:
-        gfile, errors = _tf().io.gfile, _tf().errors
-        source, target = _name(source), _name(target)
+    def _move(self, call: FileCall) -> None:
+        gfile, overwrite = _tf().io.gfile, call.argument(2, "overwrite")
+        source, target = map(_name, call.paths)
         gfile.stat(source)
         if not overwrite and gfile.exists(target):
-            raise errors.AlreadyExistsError(None, None, "file already exists")
+            raise _tf().errors.AlreadyExistsError(None, None, "file already exists")
         if not (is_remote(source) or is_remote(target)):
             with _as_tensorflows_errors():
                 return os.replace(source, target)
@@ -91,43 +88,24 @@ class _TensorFlowFiles:
         else:
             gfile.makedirs(target)
             for name in gfile.listdir(source):
-                self.move(original, os.path.join(source, name), os.path.join(target, name), overwrite)
+                gfile.rename(os.path.join(source, name), os.path.join(target, name), overwrite)
         gfile.rmtree(source)
 
-    def remove(self, original: Original, path: Any) -> None:
-        """Not by TensorFlow, which would follow a mirror's links to the real files."""
-        if is_remote(path := _name(path)):
+    def _remove(self, call: FileCall) -> None:
+        # Python removes it, since TensorFlow would follow a mirror's links to the real files.
+        if is_remote(path := _name(call.paths[0])):
             _tf().io.gfile.stat(path)
             return self._remote.remove(path)
-        is_tree = (
-            original.__name__ == "DeleteRecursively" and os.path.isdir(path) and not os.path.islink(path)
-        )
+        is_tree = call.function.action == "remove-tree" and os.path.isdir(path) and not os.path.islink(path)
         with _as_tensorflows_errors():
             (shutil.rmtree if is_tree else os.remove)(path)
 
-    def names_in(self, original: Original, folder: Any) -> list[Any]:
-        if not is_remote(_name(folder)):
-            return original(self._place("read", folder))
-        with self._directly():
-            return self._remote.names_in(_name(folder))
-
-    def matches(self, original: Original, pattern: Any) -> list[Any]:
-        if is_remote(_name(pattern)):
-            with self._directly():
-                return self._remote.matches(_name(pattern))
-        return [self._local.shown(os.fsdecode(path)) for path in original(self._place("match", pattern))]
-
-    def print(self, original: Original, text: Any, output_stream: str = "stderr", **options: Any) -> Any:
-        if output_stream.startswith(_LOCAL):
-            output_stream = _LOCAL + _name(self._place("write", output_stream))
-        return original(text, output_stream=output_stream, **options)
-
-    def _place(self, use: Use, path: Any, keeps_content: bool = True) -> Any:
-        """The path itself where it need not change."""
-        if not isinstance(path, str | bytes | os.PathLike) or not (name := _name(path)):
+    def _map(self, use: Use, path: Any, keeps_content: bool = True) -> Any:
+        """Return the path that TensorFlow must be given, which is the same object if it need not change."""
+        if not is_path(path) or not (name := _name(path)):
             return path
         paths = self._remote if is_remote(name) else self._local
-        with self._directly():
+        with self._bypass:
             if use == "read":
                 place = paths.to_read(name)
             elif use == "match":
@@ -142,7 +120,7 @@ class _TensorFlowFiles:
                 place = paths.to_fill(name, _DEPTHS[use])
         return path if place == name else os.fsencode(place) if isinstance(path, bytes) else place
 
-    def _tensor(self, use: Use, paths: Any) -> Any:
+    def _map_tensor(self, use: Use, paths: Any) -> Any:
         tf = _tf()
         try:
             tensor = tf.convert_to_tensor(paths, tf.string)
@@ -150,30 +128,22 @@ class _TensorFlowFiles:
             return paths  # The script's mistake, for the op to report.
         if (known := tf.get_static_value(tensor)) is not None:
             old = sys.modules["numpy"].asarray(known, object)
-            return paths if ((new := self._array(use, old)) == old).all() else tf.constant(new, tf.string)
+            return paths if ((new := self._map_array(use, old)) == old).all() else tf.constant(new, tf.string)
         if use in ("read", "match"):
             if (root := self._local.root_for_graphs()) is None:
                 return paths
             return tf.strings.regex_replace(
                 tensor, f"^({re.escape(root)})?/", f"{root}/", replace_global=False
             )
-        if type(self._local) is Paths:
+        if self._local.is_identity:
             return paths
-        placed = tf.numpy_function(partial(self._array, use), [tensor], tf.string)
+        placed = tf.numpy_function(partial(self._map_array, use), [tensor], tf.string)
         return tf.ensure_shape(placed, tensor.shape)
 
-    def _array(self, use: Use, paths: Any) -> Any:
+    def _map_array(self, use: Use, paths: Any) -> Any:
         numpy = sys.modules["numpy"]
         old = numpy.asarray(paths, object)
-        return numpy.array([self._place(use, path) for path in old.flat], object).reshape(old.shape)
-
-    @contextlib.contextmanager
-    def _directly(self) -> Iterator[None]:
-        was, self._thread.is_direct = getattr(self._thread, "is_direct", False), True
-        try:
-            yield
-        finally:
-            self._thread.is_direct = was
+        return numpy.array([self._map(use, path) for path in old.flat], object).reshape(old.shape)
 
 
 def _name(path: Any) -> str:

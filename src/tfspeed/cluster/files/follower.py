@@ -1,4 +1,4 @@
-"""Keep a worker from repeating the chief's changes to files, and let it make all others.
+"""The other workers' policy for files: discard what repeats a change of the chief's, and make the rest.
 
 Before a worker changes a file, it lets the chief get ahead. If the chief has then changed that very file,
 the write goes to a scratch file. Any other is made: to a name with the rank in it, to another host's own
@@ -16,49 +16,56 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tfspeed.cluster.files import stalls
-from tfspeed.cluster.files.file_hooks import FileHooks, Original
 from tfspeed.cluster.files.folders import folder_at, spelled_out
 from tfspeed.cluster.files.ledger import Entry, Ledger
+from tfspeed.cluster.files.policy import FilePolicy
 from tfspeed.cluster.files.turns import Turns
-from tfspeed.files.savers import Saver, stand_in, writes
-from tfspeed.internals.patches import patch
+from tfspeed.files.intercept import FileCall, audit, is_path
+from tfspeed.internals.patches import Original, patch
 from tfspeed.messages import say
 
 # File systems read a coarser clock.
 _CLOCK_SLACK_SECONDS = 0.02
-# The events of calls that make a file and are not hooked, with the position of its path.
-_CREATING = {"sqlite3.connect": 0, "os.link": 1, "os.symlink": 1}
+# The events of calls that make a file and are not intercepted, with the position of its path.
+_CREATING = {"open": 0, "sqlite3.connect": 0, "os.link": 1, "os.symlink": 1}
 
 
-class Writes(FileHooks):
+class FollowerFiles(FilePolicy):
     def __init__(self, ledger: Ledger, scratch: str, chiefs_kernel: str, turns: Turns | None) -> None:
-        super().__init__()
         self.scratch, self._ledger, self._team, self._turns = scratch, ledger, ledger.team, turns
         self._chiefs_kernel = chiefs_kernel
-        self._temporary.add(spelled_out(scratch))
         # What this worker has written, each with the number of the chief's changes to it at that time.
         self._own: dict[str, int] = {}
         self._discarded: collections.Counter[tuple[str, int]] = collections.Counter()  # by name and phase
         # Likewise, this worker's version of a file that the chief has since written again.
         self._overtaken: dict[tuple[str, int], str] = {}
         self._appended: dict[str, str] = {}
-        self._thread = threading.local()
-
-    def install(self) -> None:
-        super().install()
-        stalls.watch(self._ledger.count_own_stall)
+        super().__init__(
+            {
+                "open": self._open,
+                "access": self._save,
+                "save-checkpoint": self._save_checkpoint,
+                "mkdir": self._make_folder,
+                "copy": lambda call: call.proceed() if self._may_write(call.paths[1]) else None,
+                "move": self._move,
+                **dict.fromkeys(("remove", "remove-tree"), self._remove),
+            }
+        )
+        self._temporary.add(spelled_out(scratch))
+        self._patches.callback(audit(_CREATING, self._note_created))
+        self._patches.callback(stalls.watch(ledger.count_own_stall))
         # A lock taken first would keep the chief from getting ahead.
         for name in ("flock", "lockf"):
-            patch(fcntl, name, self._after_the_chief)
+            self._patches.callback(patch(fcntl, name, self._after_the_chief))
 
     def finish(self) -> None:
-        """At the end, save what this worker has appended to the chief's files, if they lack it."""
+        """Save what this worker has appended to the chief's files, if they lack it."""
         if self._turns is not None:
             self._turns.close()
         for name, appended in self._appended.items():
@@ -70,29 +77,16 @@ class Writes(FileHooks):
                         file.write(text)
                     say(f"{name} has the chief's lines. This worker's differ, and are in {kept}")
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        super()._audit(event, arguments)
-        if event in _CREATING or (event == "open" and arguments[1] is None and arguments[2] & os.O_CREAT):
-            name = self._shared_name(arguments[_CREATING.get(event, 0)])
+    def _note_created(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or (arguments[1] is None and arguments[2] & os.O_CREAT):
+            name = self._shared_name(arguments[_CREATING[event]])
             if name is not None and not os.path.lexists(name):
-                self._take(name)
-
-    def _shared_name(self, path: Any) -> str | None:
-        return None if getattr(self._thread, "is_cleared", False) else super()._shared_name(path)
-
-    @contextlib.contextmanager
-    def _cleared(self) -> Iterator[None]:
-        """Let the calls that make up one change pass, such as the last `rmdir` of `rmtree`."""
-        before, self._thread.is_cleared = getattr(self._thread, "is_cleared", False), True
-        try:
-            yield
-        finally:
-            self._thread.is_cleared = before
+                self._mark_own(name)
 
     def _chiefs_changes(self, name: str) -> int:
         return (self._ledger.entry_of(name) or Entry()).changes
 
-    def _take(self, name: str) -> None:
+    def _mark_own(self, name: str) -> None:
         self._own[name] = self._chiefs_changes(name)
 
     def _owns(self, name: str) -> bool:
@@ -102,7 +96,7 @@ class Writes(FileHooks):
         """Decide in this worker's turn, knowing whether another on its host has been through this phase."""
         if self._turns is None or threading.current_thread() is not threading.main_thread():
             return is_left_to_do(False)
-        with self._turns.looking():
+        with self._turns.waiting():
             if answer := is_left_to_do(self._turns.follows_another(self._team.phase)):
                 self._turns.claim(self._team.phase)
             return answer
@@ -110,24 +104,24 @@ class Writes(FileHooks):
     def _may_write(self, path: Any, is_prefix: bool = False) -> bool:
         if (name := self._shared_name(path)) is None:
             return True
-        entry = self._ledger.repeated_by(name)
+        entry = self._ledger.find_repeated(name)
 
         def is_unwritten(follows_another: bool) -> bool:
             found = glob.glob(glob.escape(name) + "*.index") if is_prefix else []
             found += [name] * os.path.lexists(name)
             if _is_shared(name, entry):
                 return not found
-            return not (follows_another and any(_changed(each, self._team.met_at) for each in found))
+            return not (follows_another and any(_changed_since(each, self._team.joined_at) for each in found))
 
         if entry is not None and not self._owns(name) and ("://" in name or not self._in_turn(is_unwritten)):
             return False
-        self._take(name)
+        self._mark_own(name)
         return True
 
     def _may_remove(self, path: Any) -> bool:
         if (name := self._shared_name(path)) is None:
             return True
-        entry = self._ledger.repeated_by(name)
+        entry = self._ledger.find_repeated(name)
         if self._owns(name):
             return True
         if entry is None:
@@ -137,22 +131,25 @@ class Writes(FileHooks):
         return self._in_turn(lambda follows_another: not follows_another)
 
     def _may_be_the_chiefs(self, name: str) -> bool:
-        """A worker that clears a folder after the chief finds there what the chief's native code has made."""
+        """Return whether the chief's native code may have just made this file, or one in this folder."""
         folder = folder_at(os.path.dirname(name))
         if folder is None or folder.is_hidden_from(self._chiefs_kernel):
             return False
         files = [os.path.join(parent, file) for parent, _, files in os.walk(name) for file in files]
         found = files if os.path.isdir(name) and not os.path.islink(name) else [name]
-        return any(_changed(each, self._team.phase_began_after) and not self._owns(each) for each in found)
+        return any(
+            _changed_since(each, self._team.phase_began_after) and not self._owns(each) for each in found
+        )
 
-    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if writes(mode) and "opener" not in kwargs:
-            file = file if self._may_write(file) else self._opened_in_place_of(spelled_out(file), mode)
+    def _open(self, call: FileCall) -> Any:
+        [file] = call.paths
+        if call.writes and "opener" not in call.kwargs:
+            file = file if self._may_write(file) else self._scratch_file_for(spelled_out(file), call.mode)
         elif self._overtaken and (name := self._shared_name(file)):
             file = self._overtaken.get((name, self._team.phase), file)
-        return original(file, mode, *args, **kwargs)
+        return call.proceed(file)
 
-    def _opened_in_place_of(self, name: str, mode: str) -> str:
+    def _scratch_file_for(self, name: str, mode: str) -> str:
         key, chiefs = (name, self._team.phase), self._ledger.entry_of(name) or Entry()
         self._discarded[key] += 1
         self._overtaken.pop(key, None)
@@ -161,51 +158,58 @@ class Writes(FileHooks):
             return self._appended.setdefault(name, f"{kept}.appended")
         if "w" in mode and chiefs.phase == self._team.phase and chiefs.in_phase > self._discarded[key]:
             return self._overtaken.setdefault(key, kept)
-        return stand_in(self.scratch, name, mode)
+        return self._stand_in(name, mode)
 
-    def _diverted(self, is_prefix: bool, path: Any, mode: str) -> Any:
-        return path if self._may_write(path, is_prefix) else stand_in(self.scratch, path, mode)
+    def _stand_in(self, path: Any, mode: str) -> str:
+        """Return a path in the scratch folder. It replaces the last one of its name, so that none pile up."""
+        name = os.path.basename(os.fsdecode(path).rstrip("/")).strip(".") or "folder"
+        stand_in = os.path.join(self.scratch, name)
+        with contextlib.suppress(OSError):
+            self._delete(stand_in)
+        if "r" in mode and os.path.isfile(path):
+            shutil.copyfile(path, stand_in)
+        return stand_in
 
-    def _save(self, saver: Saver, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        return saver.call(partial(self._diverted, saver.keyword == "file_prefix"), original, *args, **kwargs)
+    def _save(self, call: FileCall) -> Any:
+        if not call.writes or self._may_write(path := call.paths[0], "checkpoint" in call.function.uses):
+            return call.proceed()
+        return call.proceed(self._stand_in(path, call.mode))
 
-    def _save_checkpoint(self, original: Original, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._may_write(manager.directory):
-            with self._cleared():
-                return original(manager, *args, **kwargs)
-        return sys.modules["tensorflow"].train.latest_checkpoint(manager.directory)
+    def _save_checkpoint(self, call: FileCall) -> Any:
+        if self._may_write(folder := call.args[0].directory):
+            with self._bypass:
+                return call.proceed()
+        return sys.modules["tensorflow"].train.latest_checkpoint(folder)
 
-    def _make_folder(self, proceed: Callable[[], None], path: Any) -> None:
+    def _make_folder(self, call: FileCall) -> None:
+        [path] = call.paths
         if self._shared_name(path) is None or (not os.path.isdir(path) and self._may_write(path)):
             try:
-                proceed()
+                call.proceed()
             except FileExistsError:
                 if self._shared_name(path) is None or not os.path.isdir(path):
                     raise
                 self._own.pop(spelled_out(path), None)  # Another worker has just made it.
 
-    def _copy(self, proceed: Callable[[], None], source: Any, target: Any) -> None:
-        if self._may_write(target):
-            proceed()
-
-    def _move(self, proceed: Callable[[], None], source: Any, target: Any) -> None:
+    def _move(self, call: FileCall) -> None:
+        source, target = call.paths
         name = self._shared_name(source)
         if self._may_remove(source):
             if self._may_write(target):
-                proceed()
+                call.proceed()
             elif name is None or self._owns(name):
                 self._delete(source)
-        elif name and self._ledger.repeated_by(name) is None and self._may_write(target):
+        elif name and self._ledger.find_repeated(name) is None and self._may_write(target):
             # Native code has just made it, either this worker's or the chief's. A copy loses neither.
-            with self._cleared():
+            with self._bypass:
                 copy = partial(shutil.copytree, dirs_exist_ok=True) if os.path.isdir(name) else shutil.copy2
                 copy(name, target)
         self._forget(source)
 
-    def _remove(self, proceed: Callable[[], None], path: Any) -> None:
-        if self._may_remove(path):
-            with self._cleared():
-                proceed()
+    def _remove(self, call: FileCall) -> None:
+        if self._may_remove(path := call.paths[0]):
+            with self._bypass:  # The last `rmdir` of `rmtree` is part of the same change.
+                call.proceed()
         else:
             # The chief has cleared the folder before this worker wrote in it.
             inside = spelled_out(path) + os.sep
@@ -216,17 +220,17 @@ class Writes(FileHooks):
         self._forget(path)
 
     def _delete(self, path: Any) -> None:
-        with self._cleared(), contextlib.suppress(FileNotFoundError):
+        with self._bypass, contextlib.suppress(FileNotFoundError):
             (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
 
     def _forget(self, path: Any) -> None:
-        """The next file of this name may be the chief's."""
-        if isinstance(path, str | bytes | os.PathLike):
+        """Stop counting a path as this worker's, since the next file of that name may be the chief's."""
+        if is_path(path):
             self._own.pop(name := spelled_out(path), None)
             self._temporary.discard(name)
 
     def _after_the_chief(self, original: Original, *args: Any) -> Any:
-        if self.on and threading.current_thread() is threading.main_thread() and os.getpid() == self._process:
+        if threading.current_thread() is threading.main_thread() and os.getpid() == self._process:
             self._ledger.wait_for_chief()
         return original(*args)
 
@@ -236,7 +240,7 @@ def _is_shared(name: str, chiefs: Entry | None) -> bool:
     return bool(folder and chiefs and chiefs.folder and folder.is_same_as(chiefs.folder))
 
 
-def _changed(name: str, since: float) -> bool:
+def _changed_since(name: str, since: float) -> bool:
     try:
         return os.lstat(name).st_ctime > since - _CLOCK_SLACK_SECONDS
     except OSError:

@@ -7,15 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tfspeed.session.sandbox import library_files, linux, python_files
+from tfspeed.session.sandbox import linux
 from tfspeed.session.sandbox.mirror import Mirror
+from tfspeed.session.sandbox.python_files import PythonFiles
+from tfspeed.session.sandbox.tensorflow_files import TensorFlowFiles
 
 # A child that runs Python imports this as it starts, and then the module whose place it has taken.
 _SITECUSTOMIZE = """\
 import os, sys
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 try:
-    from tfspeed.session.sandbox.write_redirect import join
+    from tfspeed.session.sandbox.mirror_entry import join
 except ImportError:
     pass
 else:
@@ -30,7 +32,7 @@ _NO_FILES = ("/dev", "/proc", "/sys", "/dev/stdout", "/dev/stderr")
 
 
 def enter(scratch: str) -> str:
-    """Gives the folder that mirrors the root."""
+    """Make a mirror in `scratch`, move this process into it, and return the folder that mirrors the root."""
     mirror = Mirror(scratch)
     mirror.create()
     Path(startup := f"{scratch}/startup").mkdir()
@@ -52,7 +54,7 @@ def enter(scratch: str) -> str:
 
 
 def join(scratch: str) -> None:
-    mirror = Mirror(scratch)
-    python_files.install(mirror, scratch)
+    """Send this process's file functions to the mirror that lies in `scratch`."""
+    PythonFiles(mirror := Mirror(scratch)).install()
     # Copies of remote files lie in the view, where graphs look for every absolute path.
-    library_files.install(mirror, f"{mirror.view}/.tfspeed")
+    TensorFlowFiles(mirror, f"{mirror.view}/.tfspeed").install()

@@ -17,14 +17,14 @@ _PATH_IN_TEXT = re.compile(r"""(?<![\w./}])(?:~|\.\.)?/[^\s"'{},:;()\0]+""")
 
 
 @dataclass(frozen=True)
-class Places:
+class WriteTargets:
     named: frozenset[str]  # by the command, or in the files that it names
     folders: frozenset[str]  # that an overlay must have from its start, in order to write in them
     has_foreign_files: bool  # that the script may well write to
 
 
-def survey(words: Sequence[str]) -> Places:
-    """`words` are the script and its arguments."""
+def guess(words: Sequence[str]) -> WriteTargets:
+    """Guess the targets from `words`, which are the script and its arguments."""
     here = os.getcwd()
     given = [part for word in words for part in (word, *re.split("[=,@]", word)) if part]
     texts = (path for word in given for path in _paths_in(word))
@@ -39,7 +39,7 @@ def survey(words: Sequence[str]) -> Places:
                 folders.add(path)
             elif stat.S_ISREG(found.st_mode) and os.access(path, os.W_OK):
                 has_foreign_files |= found.st_uid == os.geteuid() or top == here
-    return Places(frozenset(named), frozenset(filter(os.path.isdir, folders)), has_foreign_files)
+    return WriteTargets(frozenset(named), frozenset(filter(os.path.isdir, folders)), has_foreign_files)
 
 
 def _paths_in(file: str) -> list[str]:
@@ -51,7 +51,7 @@ def _paths_in(file: str) -> list[str]:
 
 
 def _nearest(path: str) -> str:
-    """The path, or the last folder on its way that exists. A file stands for its folder."""
+    """Return the path, or its nearest ancestor that exists. A file stands for its folder."""
     path = os.path.realpath(os.path.expanduser(path))
     while os.path.isfile(path) or not os.path.exists(path):
         path = os.path.dirname(path)
@@ -59,7 +59,7 @@ def _nearest(path: str) -> str:
 
 
 def _some_within(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """The shallowest entries, and of a large folder only the first."""
+    """Yield the shallowest entries of a tree, and of a large folder only the first ones."""
     waiting, left = collections.deque([top]), _MOST_ENTRIES
     while waiting and left > 0:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
