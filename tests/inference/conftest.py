@@ -1,19 +1,26 @@
 import keras
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
-from tfspeed.inference.litert.runtime import Runner
+from tfspeed.experiment import policy
+from tfspeed.inference.litert import runtime
 
 
 @pytest.fixture(autouse=True, scope="module")
 def a_file_takes_as_long_as_it_is_large():
-    made = Runner.__init__
+    now = [0.0]
 
-    def remembering(self, content, *arguments, **options):
-        made(self, content, *arguments, **options)
-        self.time_one_call = lambda: len(content) * 1e-6
+    class Clocked(Interpreter):
+        def __init__(self, model_content, **options):
+            super().__init__(model_content=model_content, **options)
+            self.seconds = len(model_content) / 2**20
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "__init__", remembering)
+        def invoke(self):
+            super().invoke()
+            now[0] += self.seconds
+
+    with pytest.MonkeyPatch.context() as patch, policy.using(policy.Policy(clock=lambda: now[0])):
+        patch.setattr(runtime, "Interpreter", Clocked)
         yield
 
 

@@ -7,28 +7,28 @@ from keras import layers
 from support.keras_models import assert_same_outputs, chain, inputs_for, of_image, residual
 
 import tfspeed
+from tfspeed.inference.surgery.channel_groups import makes_channels
 from tfspeed.inference.surgery.channel_ranking import masks_by_cost
-from tfspeed.inference.surgery.channel_ties import makes_channels
 from tfspeed.inference.surgery.channels import kept_channels, narrowed
 from tfspeed.inference.surgery.kernels import kernel_of
 from tfspeed.inference.surgery.network import build, read
 from tfspeed.inference.surgery.refitting import refitted
 
 
-def deafened(model, keep):
+def with_pruned_channels_unread(model, keep):
     """The oracle: the whole model, in which no kernel reads a channel that pruning removes."""
     network = read(model)
     masks = kept_channels(network, keep)
 
-    def deaf(step):
-        if not makes_channels(step):
-            return step
-        kernel, weights = kernel_of(step.operation), step.arrays()
-        rows = np.repeat(masks[step.inputs[0]], getattr(step.operation, "depth_multiplier", 1))
+    def unread(call):
+        if not makes_channels(call):
+            return call
+        kernel, weights = kernel_of(call.operation), call.arrays()
+        rows = np.repeat(masks[call.inputs[0]], getattr(call.operation, "depth_multiplier", 1))
         np.moveaxis(weights[kernel.name], kernel.reads, 0)[~rows] = 0
-        return replace(step, weights=weights)
+        return replace(call, weights=weights)
 
-    return build(network.with_steps(map(deaf, network.steps)))
+    return build(network.with_calls(map(unread, network.calls)))
 
 
 def flattened(x):
@@ -59,7 +59,7 @@ def test_removing_channels_equals_not_reading_them(body):
     model = of_image(body)
     pruned = tfspeed.prune_channels(model, keep=0.5)
     assert pruned.count_params() < 0.6 * model.count_params()
-    assert_same_outputs(deafened(model, 0.5), pruned)
+    assert_same_outputs(with_pruned_channels_unread(model, 0.5), pruned)
 
 
 def widths(model):
@@ -114,7 +114,7 @@ def test_copies_of_channels_are_found_and_made_up_for_without_training():
     model.layers[0].set_weights([kernel[..., twins], bias[twins]])
     network, x = read(model), inputs_for(model, 400)
     [masks] = masks_by_cost(network, [x], [0.6], by_size=False).values()
-    assert masks[network.steps[0].outputs[0]].reshape(8, 2).sum(axis=1).tolist() == [1] * 8
+    assert masks[network.calls[0].outputs[0]].reshape(8, 2).sum(axis=1).tolist() == [1] * 8
     cut = narrowed(network, masks)
     assert np.std(build(cut)(x) - model(x)) > 0.2 * np.std(model(x))
     assert np.std(build(refitted(network, cut, masks, [x]))(x) - model(x)) < 0.02 * np.std(model(x))

@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 
@@ -12,7 +13,8 @@ from support.keras_models import chain, inputs_for, of_image, randomized, residu
 import tfspeed
 from tfspeed.inference import sources
 from tfspeed.inference.litert import convert, flatbuffer, int8, runtime
-from tfspeed.inference.search import serving, trials
+from tfspeed.inference.search import driver, model_search, serving
+from tfspeed.inference.settings import CompressSettings
 
 
 def compress(model, data, **options):
@@ -21,8 +23,16 @@ def compress(model, data, **options):
     return result, record, {file.recipe: file for file in record.files}
 
 
-def codes(result):
-    return {decision.rewrite: decision.code for decision in result.report.decisions}
+def search(scratch, model, data, train_data, **options):
+    """As `compress`, with settings that it does not offer."""
+    settings = CompressSettings(serving=False, **options)
+    _, report = driver.run_search(model, data, train_data, settings, scratch, lambda *_: None)
+    [record] = report.parts
+    return report, record, {file.recipe: file for file in record.files}
+
+
+def codes(report):
+    return {decision.rewrite: decision.code for decision in report.decisions}
 
 
 @pytest.fixture(scope="module")
@@ -64,48 +74,44 @@ def test_channels_go_without_training_where_there_is_data_enough(classifier):
     assert np.mean(run_file(result.tflite, x)["kind"].argmax(-1) == y) > 0.85
 
 
-def test_training_data_brings_pruned_files(classifier, monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.search.candidates._TRAINED_SHARES", (0.6,))
-    monkeypatch.setattr("tfspeed.inference.search.candidates._SPARSITIES", (0.5,))
+def test_training_data_brings_pruned_files(classifier, tmp_path):
     model, x, y = classifier
-    result, record, files = compress(
-        model, (x[::3], y[::3]), train_data=(x[1::3], y[1::3]), max_drop=0.3, goal="size"
-    )
+    options = {"max_drop": 0.3, "goal": "size", "trained_shares": (0.6,), "sparsities": (0.5,)}
+    report, record, files = search(tmp_path, model, (x[::3], y[::3]), (x[1::3], y[1::3]), **options)
     dense, sparse = (files[f"narrowed to 60%, fine-tuned, {r}float32"] for r in ("", "50% sparse, "))
     assert sparse.gzipped_bytes < 0.75 * dense.gzipped_bytes
     assert record.chosen.bytes <= 1.02 * min(file.bytes for file in record.files if file.fits)
-    assert codes(result)["int8, quantization-aware"] == "not-needed"
+    assert codes(report)["int8, quantization-aware"] == "not-needed"
 
 
 def test_a_file_that_fails_only_on_the_final_examples_is_not_delivered(classifier, monkeypatch):
     model, x, y = classifier
-    honest = trials.ModelTrials.outputs
+    honest = model_search.ModelSearch.predict
 
-    def outputs(self, content, examples):
-        spoiled = examples is self.parts.final and content != self.candidates[0].content
+    def predict(self, content, examples):
+        spoiled = examples is self.model.splits.final and content != self.candidates[0].content
         return [np.roll(output, int(spoiled), axis=1) for output in honest(self, content, examples)]
 
-    monkeypatch.setattr(trials.ModelTrials, "outputs", outputs)
+    monkeypatch.setattr(model_search.ModelSearch, "predict", predict)
     result, record, _ = compress(model, (x[:100], y[:100]))
-    assert codes(result)["int8"] == "not-confirmed"
+    assert codes(result.report)["int8"] == "not-confirmed"
     assert (record.met, record.chosen.recipe) == (False, "float32")
     assert record.verdict().startswith("Nothing compressed fits the budget. The file is the model as it is")
 
 
-def test_the_layer_that_int8_ruins_is_found(monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.search.candidates._TRAINED_SHARES", ())
+def test_the_layer_that_int8_ruins_is_found(tmp_path):
     # One channel of the first layer is huge and is never read, so the other channels round to nothing.
     names = ("loud", "deaf", "calm", "last")
     model = chain(*(layers.Dense(32, "relu", name=name) for name in names), shape=(32,))
     model.get_layer("loud").bias.assign([1e4] + [0] * 31)
     model.get_layer("deaf").kernel.assign(model.get_layer("deaf").kernel * (np.arange(32) > 0)[:, None])
     x = inputs_for(model, 200)
-    result, record, files = compress(model, x, train_data=-x, epochs=1, max_drop=0.15)
+    report, record, files = search(tmp_path, model, x, -x, epochs=1, max_drop=0.15, trained_shares=())
     assert record.metrics[0].name == "closeness"
     assert files["int8"].scores[0].drop > 0.5
     assert files["int8, sensitive layers in float"].fits
     assert files["int8, sensitive layers in float"].detail == "in float: loud, deaf"
-    assert "int8, quantization-aware" in codes(result)
+    assert "int8, quantization-aware" in codes(report)
 
 
 def test_a_dead_channel_keeps_its_bias_in_int8():
@@ -251,7 +257,7 @@ def test_a_subclassed_model_is_converted_and_a_spent_budget_gives_its_float_file
     model, x = Own(), np.ones((40, 3)).cumsum(axis=0)
     expected = model(x)
     result, record, _ = compress(model, x, budget=0)
-    assert (record.met, codes(result)["int8"]) == (False, "out-of-time")
+    assert (record.met, codes(result.report)["int8"]) == (False, "out-of-time")
     np.testing.assert_allclose(*run_file(result.tflite, x.astype("float32")).values(), expected, atol=1e-4)
 
 
@@ -282,12 +288,13 @@ def test_without_the_extra_one_line_says_how_to_install_it(monkeypatch):
         tfspeed.compress("model.keras", "data.npz")
 
 
-def test_serving_names_the_fastest_call(monkeypatch):
+def test_serving_names_the_fastest_call():
     seconds = iter([0.05, 0.004, 0.004, 0.002, 0.003])
-    monkeypatch.setattr(serving, "_timed", lambda call: lambda own=next(seconds): own)  # noqa: B008
     model = chain(layers.Dense(3), layers.BatchNormalization(), shape=(3,))
     calls = serving.compare_calls(
-        sources.as_source("", model, sources.declared_inputs(model)), [np.ones((2, 3), "f")]
+        sources.as_source("", model, sources.declared_inputs(model)),
+        [np.ones((2, 3), "f")],
+        time_call=functools.cache(lambda call: next(seconds)),
     )
     assert [call.name for call in calls][:3] == ["predict", "tf.function", "XLA"]
     assert [call.name for call in calls if call.fastest] == ["tf.function, BatchNorm folded"]

@@ -7,9 +7,9 @@ from PIL import Image
 from support.keras_models import chain
 
 import tfspeed
-from tfspeed.inference.scoring import measures
-from tfspeed.inference.scoring.scores import scale_of
-from tfspeed.inference.search.entrants import entrants
+from tfspeed.inference.data.preparation import prepare_models
+from tfspeed.inference.scoring import metrics
+from tfspeed.inference.scoring.scores import make_scorer
 from tfspeed.inference.settings import CompressSettings
 
 # Each image is filled with its own number, and its label follows from that.
@@ -22,11 +22,9 @@ def model():
     return chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(4, 4, 1))
 
 
-def entered(model, data, train_data=None, pixel_range=(0, 255)):
-    [entrant], notes = entrants(
-        model, data, train_data, CompressSettings.checked(pixel_range=pixel_range), None
-    )
-    return entrant, notes
+def prepared(model, data, train_data=None, pixel_range=(0, 255)):
+    [one], notes = prepare_models(model, data, train_data, CompressSettings(pixel_range=pixel_range))
+    return one, notes
 
 
 def npz(folder, **arrays):
@@ -34,10 +32,10 @@ def npz(folder, **arrays):
     return folder / "data.npz"
 
 
-def images(folder, classes=3):
-    for number in NUMBERS[classes > Y]:
+def images(folder, classes=3, copies=1):
+    for name, number in enumerate(NUMBERS[classes > Y].repeat(copies)):
         (place := folder / "images" / f"class {Y[number]}").mkdir(parents=True, exist_ok=True)
-        Image.new("L", (7, 5), int(number)).save(place / f"{number}.PNG")
+        Image.new("L", (7, 5), int(number)).save(place / f"{name}.PNG")
     return folder / "images"
 
 
@@ -59,13 +57,13 @@ def pack(folder):
     ],
 )
 def test_every_source_gives_each_example_to_one_part_with_its_label(model, make, tmp_path):
-    parts = entered(model, make(tmp_path), pixel_range=(-1, 1))[0].parts
+    splits = prepared(model, make(tmp_path), pixel_range=(-1, 1))[0].splits
     numbers = [
-        np.round((p.x[0][:, 0, 0, 0] + 1) * 127.5) for p in (parts.calibration, parts.search, parts.final)
+        np.round((p.x[0][:, 0, 0, 0] + 1) * 127.5) for p in (splits.calibration, splits.search, splits.final)
     ]
     assert sorted(np.concatenate(numbers)) == NUMBERS.tolist()
-    assert (parts.final.y[0] == numbers[2] // 20).all()
-    assert set(parts.search.y[0]) == set(parts.final.y[0]) == {0, 1, 2}
+    assert (splits.final.y[0] == numbers[2] // 20).all()
+    assert set(splits.search.y[0]) == set(splits.final.y[0]) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -89,16 +87,16 @@ def test_every_source_gives_each_example_to_one_part_with_its_label(model, make,
 )
 def test_bad_data_is_named(model, make, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        entered(model, make(tmp_path))
+        prepared(model, make(tmp_path))
 
 
 def test_training_on_the_held_out_examples_is_pointed_out(model):
-    assert "30 of the 60 held-out examples" in entered(model, (X, Y), (X[::2], Y[::2]))[1][0]
+    assert "30 of the 60 held-out examples" in prepared(model, (X, Y), (X[::2], Y[::2]))[1][0]
 
 
 def test_data_beyond_the_memory_is_sampled_with_a_note(model, monkeypatch):
     monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 18_000)
-    assert entered(model, (X, Y))[1] == [
+    assert prepared(model, (X, Y))[1] == [
         "Only 39 examples of the held-out data were used, as no more fit in memory."
     ]
 
@@ -106,10 +104,10 @@ def test_data_beyond_the_memory_is_sampled_with_a_note(model, monkeypatch):
 def test_a_sample_of_sorted_data_has_every_class(model, monkeypatch):
     monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 18_000)
     x, y = X.repeat(10, axis=0), Y.repeat(10)
-    parts = entered(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(2))[0].parts
-    assert {*parts.search.y[0], *parts.final.y[0]} == {0, 1, 2}
-    assert (parts.final.y[0] == parts.final.x[0][:, 0, 0, 0] // 20).all()
-    assert len(parts.final) < 20
+    splits = prepared(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(2))[0].splits
+    assert {*splits.search.y[0], *splits.final.y[0]} == {0, 1, 2}
+    assert (splits.final.y[0] == splits.final.x[0][:, 0, 0, 0] // 20).all()
+    assert len(splits.final) < 20
 
 
 def nameless(labels, outputs):
@@ -128,34 +126,33 @@ def nameless(labels, outputs):
     ],
 )
 def test_a_metric_has_its_value_and_its_direction(model, metric, higher, value):
-    source, labels = entered(model, X)[0].source, np.random.default_rng(0).random((8, 4, 4, 1), "float32")
-    [measure] = measures.measures_for(source, [labels], [labels + 0.1], metric, None)
-    assert measure.higher_is_better == higher
-    assert measure.compute(labels, labels + 0.1) == pytest.approx(value, rel=1e-4)
+    source, labels = prepared(model, X)[0].source, np.random.default_rng(0).random((8, 4, 4, 1), "float32")
+    [found] = metrics.choose_metrics(source, [labels], [labels + 0.1], CompressSettings(metric=metric))
+    assert found.higher_is_better == higher
+    assert found.compute(labels, labels + 0.1) == pytest.approx(value, rel=1e-4)
 
 
 def test_an_interval_has_the_binomial_width_and_a_drop_is_paired():
     rng, labels = np.random.default_rng(0), np.zeros(8000, int)
     original = (rng.random(8000) > 0.9).astype(int)
     worse = np.maximum(original, rng.random(8000) > 0.99)
-    accuracy = measures.Measure(0, "accuracy", True, lambda a, b: np.mean(a == b))
-    scale = scale_of((accuracy,), [labels], [original], CompressSettings.checked(max_drop=0.005))
-    [score] = scale.scores([worse])
+    accuracy = metrics.OutputMetric("accuracy", True, lambda a, b: np.mean(a == b))
+    scorer = make_scorer((accuracy,), [labels], [original], CompressSettings(max_drop=0.005))
+    [score] = scorer.scores([worse])
     assert score.drop == pytest.approx(np.mean(worse != original))
     assert score.margin == pytest.approx(1.96 * np.sqrt(0.89 * 0.11 / 8000), rel=0.35)
     assert score.drop_margin == pytest.approx(1.96 * np.sqrt(0.009 / 8000), rel=0.35)
-    assert not scale.fits([score.drop])
+    assert not scorer.fits([score.drop])
 
 
 def test_models_of_different_sizes_get_the_same_examples_where_not_all_fit(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfspeed.inference.data.reading._BATCH", 4)
-    monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 180_000)
+    monkeypatch.setattr("tfspeed.runtime.memory.available", lambda: 360_000)
     large = chain(layers.Flatten(), layers.Dense(3, "softmax", name="kind"), shape=(8, 8, 1))
-    (small, big), notes = entrants(
-        [model, large], images(tmp_path), None, CompressSettings.checked(pixel_range=(0, 1)), None
+    (small, big), notes = prepare_models(
+        [model, large], images(tmp_path, copies=4), None, CompressSettings(pixel_range=(0, 1))
     )
-    assert notes
-    np.testing.assert_allclose(small.parts.final.x[0][:, 0, 0], big.parts.final.x[0][:, 0, 0])
+    assert notes == ["Only 128 examples of the held-out data were used, as no more fit in memory."]
+    np.testing.assert_allclose(small.splits.final.x[0][:, 0, 0], big.splits.final.x[0][:, 0, 0])
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -168,7 +165,7 @@ def test_a_split_without_labels_is_passed_over(model, tmp_path, packed):
     if packed:
         with pytest.warns(UserWarning, match="no class folders"):
             tfspeed.pack(root, root := tmp_path / "pack", channels=1)
-    assert set(entered(model, root)[0].parts.final.y[0]) == {0, 1, 2}
+    assert set(prepared(model, root)[0].splits.final.y[0]) == {0, 1, 2}
 
 
 def test_targets_that_are_larger_than_their_inputs_stay_so(tmp_path):
@@ -177,13 +174,13 @@ def test_targets_that_are_larger_than_their_inputs_stay_so(tmp_path):
         for number in range(40):
             Image.new("L", (side, side), number).save(tmp_path / name / f"{number}.png")
     tfspeed.pack(tmp_path / "low", tmp_path / "pack", targets=tmp_path / "high", channels=1)
-    entrant, _ = entered(chain(layers.UpSampling2D(), shape=(4, 4, 1)), tmp_path / "pack")
-    assert entrant.parts.final.y[0].shape[1:] == (8, 8, 1)
+    one, _ = prepared(chain(layers.UpSampling2D(), shape=(4, 4, 1)), tmp_path / "pack")
+    assert one.splits.final.y[0].shape[1:] == (8, 8, 1)
 
 
 def test_agreement_can_be_asked_of_logits():
-    entrant, _ = entered(chain(layers.Flatten(), layers.Dense(3), shape=(4, 4, 1)), X)
-    assert (
-        measures.measures_for(entrant.source, None, entrant.searched, "agreement", None)[0].name
-        == "agreement"
+    one, _ = prepared(chain(layers.Flatten(), layers.Dense(3), shape=(4, 4, 1)), X)
+    [found] = metrics.choose_metrics(
+        one.source, None, one.search_outputs, CompressSettings(metric="agreement")
     )
+    assert found.name == "agreement"

@@ -8,7 +8,7 @@ from PIL import Image
 from support.keras_models import chain, run_file
 
 import tfspeed
-from tfspeed.inference.search.entrants import entrants
+from tfspeed.inference.data.preparation import prepare_models
 from tfspeed.inference.settings import CompressSettings
 
 # The class is the brightness, so only the right range gives the right answers.
@@ -29,8 +29,8 @@ def trained_on(to, *first):
     return model
 
 
-def entered(model, data, train_data=None, **options):
-    return entrants(model, data, train_data, CompressSettings.checked(**options), None)[0][0]
+def prepared(model, data, train_data=None, **options):
+    return prepare_models(model, data, train_data, CompressSettings(**options).checked())[0][0]
 
 
 def npz(folder):
@@ -66,14 +66,14 @@ def packed(source, **options):
     ],
 )
 def test_the_labels_settle_the_range_for_every_source(make, tmp_path):
-    entrant = entered(trained_on((0, 1)), make(tmp_path))
-    assert entrant.scaling.to == (0, 1)
-    assert 0.8 < entrant.parts.calibration.x[0].max() < 0.9
+    one = prepared(trained_on((0, 1)), make(tmp_path))
+    assert one.scaling.to == (0, 1)
+    assert 0.8 < one.splits.calibration.x[0].max() < 0.9
 
 
 @pytest.mark.parametrize("to", [(0, 255), (-1, 1)])
 def test_the_labels_settle_other_ranges(to):
-    assert entered(trained_on(to), (X, Y)).scaling.to == to
+    assert prepared(trained_on(to), (X, Y)).scaling.to == to
 
 
 @pytest.mark.parametrize("io_dtype", [None, "uint8"])
@@ -100,7 +100,7 @@ def blind_to_scale(flipped):
 
 def test_a_range_under_which_the_model_is_sure_of_its_mistakes_is_ruled_out():
     with pytest.raises(ValueError, match="do not tell 0,1 from -1,1"):
-        entered(*blind_to_scale(flipped=40))
+        prepared(*blind_to_scale(flipped=40))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_a_range_under_which_the_model_is_sure_of_its_mistakes_is_ruled_out():
 def test_without_evidence_the_option_is_asked_for(make, message):
     model, data = make()
     with pytest.raises(ValueError, match=f"{message}.*--pixel-range"):
-        entered(model, data)
-    assert entered(model, data, pixel_range=(0, 2)).scaling.to == (0, 2)
+        prepared(model, data)
+    assert prepared(model, data, pixel_range=(0, 2)).scaling.to == (0, 2)
 
 
 def normalizing(to):
@@ -137,36 +137,36 @@ def normalizing(to):
     ],
 )
 def test_the_first_layers_settle_the_range_without_labels(make, to):
-    assert entered(trained_on((0, 1), *make()), X).scaling.to == to
+    assert prepared(trained_on((0, 1), *make()), X).scaling.to == to
 
 
 def test_the_statistics_of_a_batch_norm_settle_the_range():
     model = chain(layers.Conv2D(4, 2), layers.BatchNormalization(momentum=0), shape=SHAPE)
     model(scaled(X, (0, 1)), training=True)
-    assert entered(model, X).scaling.to == (0, 1)
+    assert prepared(model, X).scaling.to == (0, 1)
 
 
 def test_the_labels_count_for_more_than_a_rescaling_layer():
-    assert entered(trained_on((0, 1 / 255), layers.Rescaling(1 / 255)), (X, Y)).scaling.to == (0, 1)
+    assert prepared(trained_on((0, 1 / 255), layers.Rescaling(1 / 255)), (X, Y)).scaling.to == (0, 1)
 
 
 @pytest.mark.parametrize("x", [X.astype("float32"), scaled(X, (0, 1)), X // 128, X.astype("int64") // 16])
 def test_what_need_not_be_pixels_is_fed_as_it_is(x):
-    assert entered(trained_on((0, 1)), x).parts.final.x[0].max() == pytest.approx(x.max(), rel=0.01)
+    assert prepared(trained_on((0, 1)), x).splits.final.x[0].max() == pytest.approx(x.max(), rel=0.01)
 
 
 def test_training_data_is_scaled_although_the_held_out_data_needs_none():
-    parts = entered(trained_on((0, 1)), (scaled(X, (0, 1)), Y), (X, Y)).parts
-    assert max(parts.calibration.x[0].max(), parts.training.x[0].max()) < 1
+    splits = prepared(trained_on((0, 1)), (scaled(X, (0, 1)), Y), (X, Y)).splits
+    assert max(splits.calibration.x[0].max(), splits.training.x[0].max()) < 1
 
 
 def test_columns_beside_an_image_are_not_scaled():
     given = [keras.Input(SHAPE), keras.Input((1,))]
     model = keras.Model(given, layers.Concatenate()([layers.Flatten()(given[0]), given[1]]))
-    image, column = entered(model, [X, np.uint8(Y[:, None])], pixel_range=(0, 1)).parts.final.x
+    image, column = prepared(model, [X, np.uint8(Y[:, None])], pixel_range=(0, 1)).splits.final.x
     assert (image.max() < 1, column.max()) == (True, 2)
 
 
 def test_a_target_image_is_on_the_scale_of_the_output():
-    final = entered(chain(layers.Rescaling(1 / 255), layers.PReLU(), shape=SHAPE), (X, X)).parts.final
+    final = prepared(chain(layers.Rescaling(1 / 255), layers.PReLU(), shape=SHAPE), (X, X)).splits.final
     np.testing.assert_allclose(final.y[0], final.x[0] / 255, rtol=1e-6)

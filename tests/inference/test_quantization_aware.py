@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -65,3 +67,10 @@ def test_token_numbers_are_not_rounded():
     model, tokens = keras.Sequential(steps), np.array([[[1, 2], [3000, 4999]]], "float32")
     aware = tfspeed.quantization_aware(model)
     np.testing.assert_allclose(aware(tokens, training=True), model(tokens), atol=1e-3)
+
+
+def test_a_model_that_an_earlier_version_saved_loads_and_gives_the_same():
+    folder = Path(__file__).parent / "version1"
+    aware, saved = keras.saving.load_model(folder / "aware.keras"), np.load(folder / "outputs.npz")
+    assert kinds(aware) == ["RoundedActivation", "RoundedKernel", "RoundedActivation"]
+    np.testing.assert_allclose(aware(saved["x"]), saved["y"], atol=1e-5)

@@ -1,4 +1,4 @@
-"""`tfspeed compress`"""
+"""The `tfspeed compress` command."""
 
 import os
 import runpy
@@ -83,7 +83,7 @@ def compress(
     files = Files(read)
     outputs = files.reports(json_path, report_path, quiet)
     target = files.output(output, "--output", LITERT)
-    chosen: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "max_drop": max_drop,
         "goal": goal.lower(),
         "max_size": max_size,
@@ -95,7 +95,7 @@ def compress(
         "budget": budget,
     }
     try:
-        CompressSettings.checked(**chosen)
+        CompressSettings(**settings).checked()
         require_extra()
     except CannotCompress as error:
         raise typer.BadParameter(str(error)) from None
@@ -117,7 +117,7 @@ def compress(
             custom_objects=known,
             serving=serving,
             quiet=quiet,
-            **chosen,
+            **settings,
         )
         result.save(target)
     except (CannotCompress, OSError) as error:

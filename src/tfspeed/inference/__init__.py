@@ -1,1 +1,1 @@
-"""Smaller and faster models for inference: rewrites of Keras models, and the search for the best file."""
+"""Make models smaller and faster for inference. To follow one `compress`, start at `search/driver.py`."""

@@ -1,4 +1,4 @@
-"""`tfspeed.compress`"""
+"""The public `tfspeed.compress`: it checks the options, and hands over to `search.driver`."""
 
 import os
 import tempfile
@@ -13,10 +13,13 @@ from tfspeed.inference.errors import MissedLimit, require_extra
 from tfspeed.inference.settings import CompressSettings
 from tfspeed.report.parts.compress import Compression
 from tfspeed.report.record import Report
+from tfspeed.report.terminal import progress
 
 
 @dataclass(frozen=True, repr=False)
 class Compressed:
+    """The result of `compress`."""
+
     tflite: bytes  # the file
     model: Any  # the Keras model that it was converted from, or None for a SavedModel
     report: Report
@@ -52,7 +55,7 @@ def compress(
     budget: float | None = None,
     quiet: bool = False,
 ) -> Compressed:
-    """The fastest, or the smallest, LiteRT file whose score is within `max_drop` of the model's.
+    """Return the fastest, or the smallest, LiteRT file whose score is within `max_drop` of the model's.
 
     If no file keeps every limit, the nearest is returned with a warning.
 
@@ -62,15 +65,15 @@ def compress(
         data: Held-out examples: `(x, y)`, `x` alone, a Dataset, a PyDataset, or the path of an .npz file, a
             folder of images or a pack.
         max_drop: In the metric's own unit, or as a share of the original's score, such as "2%".
-        goal: What to make least.
+        goal: What to minimize.
         max_size: The largest file to accept, in bytes or as "200kB".
         train_data: Like `data`. With it, pruned and quantization-aware copies are fine-tuned.
-        epochs: Of each fine-tuning.
+        epochs: The epochs of each fine-tuning.
         metric: In place of the compiled one: a name, a Keras metric, a function of labels and predictions,
             or a dict of these by output.
         higher_is_better: Needed only where that cannot be told from the metric.
-        batch_size: To time at. By default 1, or the model's own if it has one.
-        threads: To time with.
+        batch_size: The batch size to time at. By default 1, or the model's own if it has one.
+        threads: The number of threads to time with.
         io_dtype: Give the file integer inputs and outputs in place of float ones.
         pixel_range: What the model expects 0 and 255 of pixels to become, such as (0, 1). By default the
             labels or the model's first layers must show it.
@@ -82,7 +85,7 @@ def compress(
     Raises:
         ValueError: If the settings, the model or the data cannot be used, or LiteRT lacks one of its ops.
     """
-    settings = CompressSettings.checked(
+    settings = CompressSettings(
         max_drop=max_drop,
         goal=goal,
         max_size=max_size,
@@ -92,19 +95,16 @@ def compress(
         pixel_range=pixel_range,
         epochs=epochs,
         budget=budget,
-    )
+        metric=metric,
+        higher_is_better=higher_is_better,
+        custom_objects=custom_objects,
+        serving=serving,
+    ).checked()
     require_extra()
-    # These import the extra.
-    from tfspeed.inference.search.contest import contest
-    from tfspeed.inference.search.entrants import entrants
-    from tfspeed.report.terminal import progress
+    from tfspeed.inference.search.driver import run_search  # It imports the extra.
 
     with progress(not quiet) as show, tempfile.TemporaryDirectory(prefix="tfspeed-compress-") as scratch:
-        show("reading the model and the data", 0)
-        ready, notes = entrants(model, data, train_data, settings, custom_objects)
-        chosen, report = contest(
-            ready, notes, settings, metric, higher_is_better, serving, Path(scratch), show
-        )
+        chosen, report = run_search(model, data, train_data, settings, Path(scratch), show)
     [record] = report.parts
     if isinstance(record, Compression) and record.missed:
         warnings.warn(f"tfspeed: {record.verdict()}", MissedLimit, stacklevel=2)

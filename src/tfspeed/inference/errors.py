@@ -1,14 +1,14 @@
-"""What `compress` refuses. Imports nothing, so that the command can check before TensorFlow starts."""
+"""The error and the warning of `compress`. This imports no TensorFlow, so that the command starts at once."""
 
 from importlib.util import find_spec
 
 
 class CannotCompress(ValueError):
-    """The cause is in the model, the data or the settings, and the message names it."""
+    """Says what in the model, the data or the settings stops `compress`."""
 
 
 class MissedLimit(UserWarning):
-    """The file is larger than `max_size`, drops more than `max_drop`, or lacks the `io_dtype`."""
+    """Warns that the file is larger than `max_size`, drops more than `max_drop`, or lacks the `io_dtype`."""
 
 
 def require_extra() -> None:

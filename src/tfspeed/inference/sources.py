@@ -1,4 +1,4 @@
-"""The model to compress, from a file or from memory, as a function of a flat list of inputs."""
+"""Load the model to compress, and wrap it as a function of a flat list of inputs."""
 
 import contextlib
 import functools
@@ -28,12 +28,14 @@ _EXPORT_IT = "With tf_keras, write it as a SavedModel, by model.export('folder')
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A Keras model or a SavedModel, behind one way to call it."""
+
     name: str
     model: Any  # a Keras model, or a loaded SavedModel
     structure: Any  # a named TensorSpec for each input, nested as the model takes them
     output_names: tuple[str, ...]
     call: Callable[[Sequence[Any]], list[Any]]
-    owner: Any  # of the weights that `call` reads: the model, or its float32 twin
+    runnable: Any  # what `call` runs: the model, or its float32 copy if it has mixed precision
 
     @property
     def inputs(self) -> list[Any]:
@@ -44,7 +46,7 @@ class SourceModel:
         return isinstance(self.model, keras.Model)
 
     @property
-    def is_rounded(self) -> bool:
+    def is_quantization_aware(self) -> bool:
         return self.is_keras and is_quantization_aware(self.model)
 
     @property
@@ -64,7 +66,7 @@ class SourceModel:
 def in_batches(
     run: Callable[[list[np.ndarray]], list[np.ndarray]], inputs: Sequence[np.ndarray], size: int
 ) -> list[np.ndarray]:
-    """Every batch is whole: the last is filled up, and its filling dropped again."""
+    """Run on whole batches only: the last is padded, and its padding is dropped from the results."""
     count = len(inputs[0])
     results = [run(batch_at(inputs, start, size)) for start in range(0, count, size)]
     if any(output.shape[:1] != (size,) for output in results[0]):
@@ -76,8 +78,8 @@ def batch_at(inputs: Sequence[np.ndarray], start: int, size: int) -> list[np.nda
     return [array.take(range(start, start + size), axis=0, mode="wrap") for array in inputs]
 
 
-def agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> bool:
-    """Up to float rounding, which may also tip the odd argmax."""
+def outputs_agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> bool:
+    """Return whether outputs are equal up to float rounding, which may also tip the odd argmax."""
 
     def is_close(old: np.ndarray, new: np.ndarray) -> bool:
         if old.shape != new.shape:
@@ -109,11 +111,7 @@ def open_model(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
         if is_saved_model:
             return tf.saved_model.load(str(path))
         # Legacy files name their losses and metrics by the short names, which Keras's reader does not know.
-        short = (
-            {}
-            if path.suffix == ".keras"
-            else {"mse": keras.losses.get("mse"), "mae": keras.losses.get("mae")}
-        )
+        short = {} if path.suffix == ".keras" else {name: keras.losses.get(name) for name in ("mse", "mae")}
         return keras.saving.load_model(path.absolute(), {**short, **(custom_objects or {})}, safe_mode=True)
     except Exception as error:
         if (version := _keras_version(path)).startswith("2."):
@@ -125,7 +123,7 @@ def open_model(model: Any, custom_objects: Mapping[str, Any] | None = None) -> A
 
 
 def _keras_version(path: Path) -> str:
-    """Empty if the file does not say. Before TensorFlow 2.13, a .keras file was an HDF5 file."""
+    """Return the version of Keras that saved a file, or "". An old .keras file is an HDF5 file."""
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
         if h5py.is_hdf5(path):
             with h5py.File(path) as file:
@@ -150,11 +148,11 @@ def _why_not_loaded(error: BaseException) -> str:
 
 
 def declared_inputs(model: Any) -> Any:
-    """None where only the data can tell, as for a subclassed model."""
+    """Return the model's nested input specs, or None where only data can tell, as for a subclass."""
     if isinstance(model, keras.Model):
         graph = infer_keras.functional(model)
         return graph and keras.tree.map_structure(
-            lambda tensor: tf.TensorSpec(tensor.shape, _plain(tensor.dtype), tensor.name),
+            lambda tensor: tf.TensorSpec(tensor.shape, _widened(tensor.dtype), tensor.name),
             infer_keras.input_structure(graph),
         )
     by_name = _signature(model).structured_input_signature[1]
@@ -177,30 +175,26 @@ def as_source(name: str, model: Any, structure: Any) -> SourceModel:
 
         return SourceModel(name, model, structure, names, call_signature, model)
 
-    runs = model
+    runnable = model
     if infer_keras.functional(model) and any(map(network.is_half_precision, keras_models.all_layers(model))):
-        runs = network.build(network.in_float32(network.read(model)))
+        runnable = network.build(network.in_float32(network.read(model)))
 
     def call(inputs: Sequence[Any]) -> list[Any]:
-        return keras.tree.flatten(runs(keras.tree.pack_sequence_as(structure, inputs), training=False))
+        return keras.tree.flatten(runnable(keras.tree.pack_sequence_as(structure, inputs), training=False))
 
-    return SourceModel(
-        name, model, structure, _output_names(model, output_structure(model, structure)), call, runs
-    )
+    return SourceModel(name, model, structure, _output_names(model, structure), call, runnable)
 
 
-def output_structure(model: Any, inputs: Any) -> Any:
+def _output_names(model: Any, inputs: Any) -> tuple[str, ...]:
     if graph := infer_keras.functional(model):
-        return graph.output
-    zeros = keras.tree.map_structure(lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), inputs)
-    return model(zeros, training=False)
-
-
-def _output_names(model: Any, outputs: Any) -> tuple[str, ...]:
+        outputs = graph.output
+    else:
+        zeros = keras.tree.map_structure(lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), inputs)
+        outputs = model(zeros, training=False)
     paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
     if isinstance(outputs, dict):
         return tuple("_".join(map(str, path)) for path in paths)
-    names = getattr(infer_keras.functional(model), "output_names", ())
+    names = getattr(graph, "output_names", ())
     return tuple(names if len(set(names)) == len(paths) else (f"output_{n}" for n in range(len(paths))))
 
 
@@ -213,5 +207,5 @@ def _signature(model: Any) -> Any:
     return signatures.get("serving_default") or next(iter(signatures.values()))
 
 
-def _plain(dtype: str) -> str:
+def _widened(dtype: str) -> str:
     return "float32" if dtype == "bfloat16" else dtype

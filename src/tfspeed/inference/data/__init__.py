@@ -1,1 +1,1 @@
-"""The examples on which `compress` calibrates and scores a model."""
+"""Read, scale and split the examples on which `compress` calibrates and scores a model."""

@@ -1,4 +1,4 @@
-"""Data in memory, in the order, dtypes and shapes of the model's inputs, and its separate parts."""
+"""Read data into memory, fit it to the model's inputs, and split it."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -10,17 +10,19 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.failures import first_line
-from tfspeed.inference.data.pixels import Likeness, pixels_in
+from tfspeed.inference.data.pixels import PixelLikelihood, pixels_in
 from tfspeed.inference.data.reading import BatchStream, Role
 from tfspeed.inference.errors import CannotCompress
 
-LEAST_EXAMPLES = 30
-MOST_FOR_CALIBRATION = 1000
+_LEAST_EXAMPLES = 30
+_MOST_FOR_CALIBRATION = 1000
 _ENOUGH_FOR_RANGES = 100
 
 
 @dataclass(frozen=True)
 class Examples:
+    """One array for each input of the model, and one for each output if there are labels."""
+
     x: tuple[np.ndarray, ...]
     y: tuple[np.ndarray, ...] | None = None
 
@@ -33,34 +35,36 @@ class Examples:
 
 @dataclass(frozen=True)
 class ExampleSplits:
-    calibration: Examples
-    search: Examples
-    final: Examples
+    calibration: Examples  # sets the ranges of int8, and ranks channels
+    search: Examples  # chooses the file
+    final: Examples  # gives the reported scores, and may veto the choice
     training: Examples | None
 
 
 @dataclass(frozen=True)
 class Collected:
-    """In a random order, and nested as it was given."""
+    """The examples that were read into memory, shuffled, and nested as they were given."""
 
     x: Any
     y: Any
     is_whole: bool  # False where there was more than the memory allows
     rows: np.ndarray  # each example's place in the stream
+    is_images: bool  # as in BatchStream
+    class_names: tuple[str, ...]
 
     def at(self, rows: np.ndarray) -> "Collected":
-        """Only the examples from these places, in this order."""
+        """Return only the examples from these places of the stream, in this order."""
         if np.array_equal(rows, self.rows):
             return self
         order = np.argsort(self.rows)
         chosen = order[np.searchsorted(self.rows, rows, sorter=order)]
         x, y = keras.tree.map_structure(lambda a: None if a is None else a[chosen], (self.x, self.y))
-        return Collected(x, y, False, rows)
+        return replace(self, x=x, y=y, is_whole=False, rows=rows)
 
 
 @dataclass(frozen=True, order=True)
 class _Batch:
-    draw: float  # the lowest is the first to make room
+    priority: float  # the lowest is the first to make room
     rows: range = field(compare=False)
     bytes: int = field(compare=False)
     pair: tuple[Any, Any] = field(compare=False)
@@ -78,24 +82,26 @@ def collect(stream: BatchStream, most_bytes: int, role: Role) -> Collected:
         raise CannotCompress(f"the {role} data's batches differ in shape: pad or resize them to one")
     places = np.concatenate([np.arange(batch.rows.start, batch.rows.stop) for batch in batches])
     count, size = len(places), sum(batch.bytes for batch in batches)
-    kept = count if len(batches) > 1 else min(count, max(count * most_bytes // max(size, 1), LEAST_EXAMPLES))
+    kept = count if len(batches) > 1 else min(count, max(count * most_bytes // max(size, 1), _LEAST_EXAMPLES))
     rows = np.random.default_rng(0).permutation(count)[:kept]
 
     def joined(*arrays: Any) -> Any:
         return None if arrays[0] is None else (np.concatenate(arrays) if len(arrays) > 1 else arrays[0])[rows]
 
     x, y = keras.tree.map_structure(joined, *pairs)
-    return Collected(x, y, is_whole and kept == count, places[rows])
+    return Collected(x, y, is_whole and kept == count, places[rows], stream.is_images, stream.class_names)
 
 
 def _sampled(stream: BatchStream, most_bytes: int, role: Role) -> tuple[list[_Batch], bool]:
-    """As many batches as fit, and whether that is all. They come from all over, since data may be sorted."""
+    """Return as many batches as fit, from all over since data may be sorted, and whether that is all."""
     rng, heap = np.random.default_rng(0), list[_Batch]()
     read = read_bytes = held = 0
-    bar = 0.0  # the highest draw that has lost its place, so that less memory keeps a subset of the same
+    threshold = (
+        0.0  # the highest draw that has lost its place, so that less memory keeps a subset of the same
+    )
     for given in stream.batches:
         if read_bytes > most_bytes * stream.most_read:
-            bar = 1
+            threshold = 1
             break
         pair = _pair(given, role)
         lengths = {len(array) if array.ndim else 0 for array in _leaves(pair)}
@@ -103,16 +109,16 @@ def _sampled(stream: BatchStream, most_bytes: int, role: Role) -> tuple[list[_Ba
             raise CannotCompress(f"the {role} data's arrays differ in length: {sorted(lengths)}")
         # Small integers may yet become floats.
         size = sum(array.size * max(array.itemsize, 4) for array in _leaves(pair))
-        draw = 1 / (read + 1) if stream.most_read == 1 else rng.random()
-        batch = _Batch(draw, range(read, read + sum(lengths)), size, pair)
+        priority = 1 / (read + 1) if stream.most_read == 1 else rng.random()
+        batch = _Batch(priority, range(read, read + sum(lengths)), size, pair)
         read, read_bytes = batch.rows.stop, read_bytes + size
-        if draw > bar:
+        if priority > threshold:
             heapq.heappush(heap, batch)
             held += size
         while heap and held - heap[0].bytes > most_bytes:
-            lost = heapq.heappop(heap)
-            bar, held = lost.draw, held - lost.bytes
-    return sorted(heap, key=lambda batch: batch.rows.start), not bar
+            evicted = heapq.heappop(heap)
+            threshold, held = evicted.priority, held - evicted.bytes
+    return sorted(heap, key=lambda batch: batch.rows.start), not threshold
 
 
 def _leaves(structure: Any) -> list[np.ndarray]:
@@ -133,17 +139,14 @@ def _as_arrays(given: Any) -> Any:
     if isinstance(given, Mapping):
         return {key: _as_arrays(item) for key, item in given.items()}
     # A list of numbers is one array, and a list of arrays is several.
-    if (
-        isinstance(given, list | tuple)
-        and given
-        and (isinstance(given[0], Mapping) or len(getattr(given[0], "shape", ())) > 0)
-    ):
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    if isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 0:
         return [_as_arrays(item) for item in given]
     return None if given is None else np.asarray(given)
 
 
 def specs_for(x: Any) -> Any:
-    """Inputs for a model that declares none."""
+    """Derive input specs from the data, for a model that declares none."""
     specs = [
         tf.TensorSpec(
             (None, *array.shape[1:]),
@@ -157,11 +160,11 @@ def specs_for(x: Any) -> Any:
 
 def _is_pixels(array: np.ndarray) -> bool:
     pixels = pixels_in([array], is_images=False) if array.ndim > 2 and array.dtype.kind in "iu" else None
-    return array.dtype == np.uint8 or (pixels is not None and pixels.likeness == Likeness.IMAGE)
+    return array.dtype == np.uint8 or (pixels is not None and pixels.likelihood == PixelLikelihood.IMAGE)
 
 
 def as_inputs(x: Any, structure: Any) -> list[np.ndarray]:
-    """In the model's order and shapes, and still in the data's dtypes."""
+    """Return the arrays in the order and shapes of the model's inputs, still in the data's dtypes."""
     specs = keras.tree.flatten(structure)
     names = [spec.name for spec in specs]
     if isinstance(structure, dict) and len(specs) > 1 and not isinstance(x, dict):
@@ -230,21 +233,21 @@ def _cast(array: np.ndarray, spec: Any, is_images: bool) -> np.ndarray:
 
 
 def split(held_out: Examples, training: Examples | None) -> ExampleSplits:
-    """No example is in two of the parts that calibrate, choose and prove."""
-    if len(held_out) < LEAST_EXAMPLES:
+    """Split the data so that no example does more than one of calibrating, choosing and confirming."""
+    if len(held_out) < _LEAST_EXAMPLES:
         raise CannotCompress(
             f"{len(held_out)} held-out examples cannot calibrate, choose and prove a file: give at least "
-            f"{LEAST_EXAMPLES}, and thousands to resolve one point of accuracy"
+            f"{_LEAST_EXAMPLES}, and thousands to resolve one point of accuracy"
         )
-    wanted = min(max(len(held_out) // 10, _ENOUGH_FOR_RANGES), MOST_FOR_CALIBRATION, len(held_out) // 3)
+    wanted = min(max(len(held_out) // 10, _ENOUGH_FOR_RANGES), _MOST_FOR_CALIBRATION, len(held_out) // 3)
     first = 0 if training else wanted
     middle = (first + len(held_out)) // 2
-    calibration = training[:MOST_FOR_CALIBRATION] if training else held_out[:first]
+    calibration = training[:_MOST_FOR_CALIBRATION] if training else held_out[:first]
     return ExampleSplits(replace(calibration, y=None), held_out[first:middle], held_out[middle:], training)
 
 
 def overlap(held_out: Examples, training: Examples) -> int:
-    """How many held-out examples are also trained on."""
+    """Count the held-out examples that are also in the training data."""
 
     def keys(examples: Examples) -> list[int]:
         return [hash(tuple(part.tobytes() for part in row)) for row in zip(*examples.x, strict=True)]

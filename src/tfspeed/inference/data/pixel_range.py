@@ -1,10 +1,10 @@
-"""Settle the range of pixels that a model takes, where the user has not given it."""
+"""Infer the range of pixels that a model takes, where the user has not given it."""
 
 from dataclasses import dataclass
 
 from tfspeed.inference.data.examples import Examples
-from tfspeed.inference.data.pixels import Likeness, Pixels, Range
-from tfspeed.inference.data.range_by_labels import centring_does_better, ranges_left
+from tfspeed.inference.data.pixels import PixelLikelihood, Pixels, Range
+from tfspeed.inference.data.range_by_labels import centring_does_better, plausible_ranges
 from tfspeed.inference.data.range_by_layers import range_by_layers
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.sources import SourceModel
@@ -19,22 +19,22 @@ class PixelScaling:
     evidence: str = ""  # empty where the user gave the range
 
 
-def settled(source: SourceModel, pixels: Pixels, data: Examples) -> PixelScaling | None:
-    """None where the values are to be fed as they are, and need not be pixels at all."""
+def infer_scaling(source: SourceModel, pixels: Pixels, data: Examples) -> PixelScaling | None:
+    """Return how to scale the pixels, or None if the values may be fed as they are. Raise if in doubt."""
     is_float = all(source.inputs[number].dtype.is_floating for number in pixels.inputs)
-    if not is_float or pixels.likeness == Likeness.IF_TOLD:
+    if not is_float or pixels.likelihood == PixelLikelihood.IF_TOLD:
         return None
     by_layers = range_by_layers(source, pixels, data.x)
     for count in _SAMPLES:
-        marks = ranges_left(source, pixels, data[:count]) if data.y else {}
-        left = list(marks or pixels.ranges)
+        errors = plausible_ranges(source, pixels, data[:count]) if data.y else {}
+        left = list(errors or pixels.ranges)
         if by_layers and by_layers[0] in left:
             left = [by_layers[0]]
-        if pixels.likeness == Likeness.POSSIBLE and pixels.ranges[0] in left:
+        if pixels.likelihood == PixelLikelihood.POSSIBLE and pixels.ranges[0] in left:
             return None
         if by_layers and by_layers[0] in left:
             return PixelScaling(pixels, *by_layers)
-        if len(left) == 1 and not centring_does_better(source, pixels, data[:count], marks[left[0]]):
+        if len(left) == 1 and not centring_does_better(source, pixels, data[:count], errors[left[0]]):
             return PixelScaling(pixels, left[0], "it predicts the labels best so")
         if count >= len(data):
             break

@@ -14,8 +14,8 @@ _LEAST_IN_A_TARGET = 16
 _BRIGHT, _DIM = 127, 31
 
 
-class Likeness(enum.IntEnum):
-    """How surely an array holds pixels that have not been scaled yet."""
+class PixelLikelihood(enum.IntEnum):
+    """Says how surely an array holds pixels that have not been scaled yet."""
 
     NONE = 0
     IF_TOLD = 1  # bytes that are all 0 or 1
@@ -26,13 +26,15 @@ class Likeness(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Pixels:
+    """Says which of a model's inputs hold raw pixels."""
+
     inputs: tuple[int, ...]  # their places among the model's inputs
-    likeness: Likeness
+    likelihood: PixelLikelihood
     white: int
 
     @property
     def ranges(self) -> tuple[Range, ...]:
-        """Those that models are usually trained on. The first changes nothing."""
+        """Return the ranges that models are usually trained on. The first changes nothing."""
         return (0, self.white), (0, 1), (-1, 1)
 
     def scaled(self, arrays: Sequence[np.ndarray], to: Range) -> list[np.ndarray]:
@@ -40,8 +42,8 @@ class Pixels:
 
 
 def pixels_in(arrays: Sequence[np.ndarray], is_images: bool) -> Pixels | None:
-    """Only the likeliest arrays count, so that the columns beside an image stay as they are."""
-    found = [_likeness(array, is_images) for array in arrays]
+    """Find the arrays that hold pixels. Only the likeliest count, so columns beside an image do not."""
+    found = [_likelihood(array, is_images) for array in arrays]
     if not max(found):
         return None
     inputs = tuple(number for number, each in enumerate(found) if each == max(found))
@@ -54,12 +56,12 @@ def rescaled(pixels: np.ndarray, to: Range, white: int) -> np.ndarray:
 
 
 def as_target(label: np.ndarray, output: np.ndarray, input_range: Range | None) -> np.ndarray:
-    """A target image is scaled as the input is, unless the first examples' `output` has another scale."""
+    """Scale a target image as the input is, unless the first examples' `output` has another scale."""
     pixels = pixels_in([label], is_images=False)
     is_picture = label[0].size == output[0].size >= _LEAST_IN_A_TARGET and output.dtype.kind == "f"
-    if pixels is None or not is_picture or pixels.likeness == Likeness.IF_TOLD:
+    if pixels is None or not is_picture or pixels.likelihood == PixelLikelihood.IF_TOLD:
         return label
-    if input_range is None and (pixels.likeness == Likeness.POSSIBLE or label.max() <= _DIM):
+    if input_range is None and (pixels.likelihood == PixelLikelihood.POSSIBLE or label.max() <= _DIM):
         return label
     first = label[: len(output)].reshape(output.shape)
     usual = input_range or pixels.ranges[0]
@@ -68,17 +70,17 @@ def as_target(label: np.ndarray, output: np.ndarray, input_range: Range | None) 
     return rescaled(label, nearest if errors[nearest] < errors[usual] / 2 else usual, pixels.white)
 
 
-def _likeness(array: np.ndarray, is_images: bool) -> Likeness:
+def _likelihood(array: np.ndarray, is_images: bool) -> PixelLikelihood:
     is_image = array.ndim > 2
-    sure = Likeness.IMAGE if is_image else Likeness.FLAT
+    sure = PixelLikelihood.IMAGE if is_image else PixelLikelihood.FLAT
     if is_images and is_image:
         return sure
     if array.dtype == np.uint8:
-        return sure if array.max() > 1 else Likeness.IF_TOLD
+        return sure if array.max() > 1 else PixelLikelihood.IF_TOLD
     is_large = is_image or array[0].size >= _WIDE_ENOUGH
     if not is_large or array.min() < 0 or not _DIM < array.max() <= _white(array):
-        return Likeness.NONE
-    return sure if array.dtype.kind in "iu" and array.max() > _BRIGHT else Likeness.POSSIBLE
+        return PixelLikelihood.NONE
+    return sure if array.dtype.kind in "iu" and array.max() > _BRIGHT else PixelLikelihood.POSSIBLE
 
 
 def _white(array: np.ndarray) -> int:

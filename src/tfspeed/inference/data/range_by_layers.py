@@ -20,21 +20,21 @@ _NORMALIZING = keras.layers.Normalization | keras.layers.BatchNormalization
 
 
 def range_by_layers(source: SourceModel, pixels: Pixels, x: Sequence[np.ndarray]) -> tuple[Range, str] | None:
-    """With the evidence, in words."""
+    """Return the range that the first layers show, if any, with the evidence in words."""
     unchanged = pixels.ranges[0]
     if not source.is_keras:
         return None
-    if not infer_keras.functional(source.owner):
-        for layer in keras_models.all_layers(source.owner):
+    if not infer_keras.functional(source.runnable):
+        for layer in keras_models.all_layers(source.runnable):
             is_rescaling = isinstance(layer, keras.layers.Rescaling)
             if is_rescaling and np.abs(layer.scale).max() * pixels.white <= _LARGEST_SCALED:
                 return unchanged, f"its layer {layer.name!r} scales them"
         return None
-    graph = network.read(source.owner)
+    graph = network.read(source.runnable)
     count = min(max(_VALUES // x[pixels.inputs[0]][0].size, _LEAST_EXAMPLES), _MOST_EXAMPLES)
     sample = [array[:count] for array in x]
     try:
-        seen = {to: _arrivals(graph, pixels, pixels.scaled(sample, to)) for to in pixels.ranges}
+        seen = {to: _layer_inputs(graph, pixels, pixels.scaled(sample, to)) for to in pixels.ranges}
     except (ValueError, TypeError, tf.errors.OpError):  # a layer may take only some values
         return None
     for layer in seen[unchanged]:
@@ -51,28 +51,28 @@ def range_by_layers(source: SourceModel, pixels: Pixels, x: Sequence[np.ndarray]
     return None
 
 
-def _arrivals(graph: network.Network, pixels: Pixels, x: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
-    """What reaches the first layers with weights, and those that follow them."""
+def _layer_inputs(graph: network.Network, pixels: Pixels, x: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
+    """Return the values that reach the first layers with weights, and the next such layers."""
     tensors = {graph.inputs[n]: tf.constant(x[n], tf.float32) for n in pixels.inputs}
     trained: set[network.Activation] = set()
-    arrivals: dict[Any, np.ndarray] = {}
-    for step in graph.steps:
-        if not step.inputs or not all(value in tensors for value in step.inputs):
+    found: dict[Any, np.ndarray] = {}
+    for call in graph.calls:
+        if not call.inputs or not all(value in tensors for value in call.inputs):
             continue
-        layer, is_late = step.operation, not trained.isdisjoint(step.inputs)
+        layer, is_late = call.operation, not trained.isdisjoint(call.inputs)
         has_weights = bool(getattr(layer, "weights", None)) or isinstance(layer, _NORMALIZING)
         if has_weights:
-            arrivals.setdefault(layer, np.asarray(tensors[step.inputs[0]], np.float32))
+            found.setdefault(layer, np.asarray(tensors[call.inputs[0]], np.float32))
         if (has_weights and is_late) or isinstance(layer, keras.layers.Embedding):
             continue
-        tensors.update(zip(step.outputs, network.inferred(step, tensors), strict=True))
+        tensors.update(zip(call.outputs, network.inferred(call, tensors), strict=True))
         if has_weights or is_late:
-            trained.update(step.outputs)
-    return arrivals
+            trained.update(call.outputs)
+    return found
 
 
 def _distance(layer: Any, values: np.ndarray) -> float:
-    """Between the statistics that the layer has stored and those of `values`, for most of its channels."""
+    """Return how far the statistics of `values` lie from the layer's own, for most of its channels."""
     is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
     stored = (layer.moving_mean, layer.moving_variance) if is_batch_norm else (layer.mean, layer.variance)
     mean, variance = (np.asarray(each, np.float64).ravel() for each in stored)

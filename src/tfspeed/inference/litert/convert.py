@@ -1,4 +1,4 @@
-"""From a model to a .tflite file, by way of a SavedModel: the converter's other ways in can lose weights."""
+"""Convert a model to a .tflite file through a SavedModel: the converter's other inputs can lose weights."""
 
 import keyword
 import re
@@ -27,6 +27,8 @@ Shapes = tuple[tuple[int | None, ...], ...]
 
 @dataclass(frozen=True)
 class Exported:
+    """A model that has been written as a SavedModel with these input shapes."""
+
     source: SourceModel
     shapes: Shapes
     folder: str
@@ -43,7 +45,7 @@ def export(source: SourceModel, shapes: Shapes, scratch: Path) -> Exported:
     folder = tempfile.mkdtemp(dir=scratch)
     with silenced(), warnings.catch_warnings(action="ignore"):
         archive = keras.export.ExportArchive()
-        archive.track(source.owner)
+        archive.track(source.runnable)
         archive.add_endpoint("serving_default", serve, specs)
         archive.write_out(folder, verbose=False)
     if not source.is_keras:
@@ -52,9 +54,9 @@ def export(source: SourceModel, shapes: Shapes, scratch: Path) -> Exported:
 
 
 def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | None = None) -> bytes:
-    """With int8 weights, a quantization-aware model becomes int8 throughout, and any other dynamic range."""
+    """Return the file. "int8" is full int8 for a quantization-aware model, and else dynamic range."""
     source = exported.source
-    layers = {layer.name for layer in keras_models.all_layers(source.owner)} if source.is_keras else set()
+    layers = {layer.name for layer in keras_models.all_layers(source.runnable)} if source.is_keras else set()
     try:
         with silenced(), warnings.catch_warnings(action="ignore"):
             converter = tf.lite.TFLiteConverter.from_saved_model(exported.folder, ["serving_default"])
@@ -69,11 +71,11 @@ def convert(exported: Exported, weights: Weights = "float32", io_dtype: str | No
             content = converter.convert()
     except Exception as error:
         raise _refusal(error, layers) from error
-    return flatbuffer.labelled(content, layers, _input_names(source), source.output_names)
+    return flatbuffer.with_layer_names(content, layers, _input_names(source), source.output_names)
 
 
 def _input_names(source: SourceModel) -> list[str]:
-    """As a signature can spell them."""
+    """Return the names of the inputs as a signature can spell them."""
     names = [re.sub(r"\W", "_", spec.name, flags=re.ASCII) for spec in source.inputs]
     names = [f"{name}_" if keyword.iskeyword(name) or name == "self" else name for name in names]
     usable = len({name.lower() for name in names}) == len(names) and all(map(str.isidentifier, names))
@@ -96,7 +98,7 @@ def _refusal(error: Exception, layers: set[str]) -> Refusal:
 def first_file(
     source: SourceModel, sample: Sequence[np.ndarray], batch_size: int, scratch: Path
 ) -> tuple[Exported, bytes]:
-    """With as many sizes left open as LiteRT can run at full speed."""
+    """Export and convert the original, with as many sizes left open as LiteRT can run at full speed."""
     declared = tuple(
         (None, *spec.shape[1:]) if spec.shape[0] is None else tuple(spec.shape) for spec in source.inputs
     )
@@ -106,7 +108,7 @@ def first_file(
 
     def attempt(shapes: Shapes) -> tuple[Exported, bytes]:
         exported = export(source, shapes, scratch)
-        content = convert(exported, "int8" if source.is_rounded else "float32")
+        content = convert(exported, "int8" if source.is_quantization_aware else "float32")
         with rejecting_errors():
             Runner(content, sample, batch_size, 1).run(batch_at(sample, 0, batch_size))
         return exported, content
@@ -117,6 +119,6 @@ def first_file(
         except Refusal:
             continue
         # Sizes that are worked out at run time keep the ops after them off the fast kernels.
-        if one_batch_size != all_fixed or "SHAPE" not in flatbuffer.kinds(content):
+        if one_batch_size != all_fixed or "SHAPE" not in flatbuffer.op_types(content):
             return exported, content
     return attempt(last)

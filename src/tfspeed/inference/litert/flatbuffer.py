@@ -20,17 +20,17 @@ def parse(content: bytes) -> Any:
 
 
 def operators(model: Any) -> Iterator[tuple[str, Any]]:
-    """The main graph's, each with its kind."""
+    """Yield each operator of the main graph with the name of its type."""
     for operator in model.subgraphs[0].operators or ():
         yield flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex), operator
 
 
-def kinds(content: bytes) -> list[str]:
+def op_types(content: bytes) -> list[str]:
     return [kind for kind, _ in operators(parse(content))]
 
 
 def operands(kind: str, operator: Any) -> tuple[int, int, int]:
-    """The input, the kernel and the bias of a convolution or dense op. -1 stands for no bias."""
+    """Return the input, the kernel and the bias of a convolution or dense op. -1 stands for no bias."""
     inputs = [*operator.inputs, -1]
     # A transposed convolution starts with the shape of its result.
     return (inputs[2], inputs[1], inputs[3]) if kind in TRANSPOSED_OPS else (inputs[0], inputs[1], inputs[2])
@@ -45,20 +45,20 @@ def constant(model: Any, index: int) -> np.ndarray | None:
 
 
 def layer_in(path: str, layers: Collection[str]) -> str | None:
-    """The innermost layer in an op's path, or else, as in a SavedModel, the innermost scope."""
+    """Return the innermost layer in an op's path, or else, as in a SavedModel, the innermost scope."""
     return infer_keras.layer_of(path, layers) or (path.split("/")[-2] if "/" in path else None)
 
 
 def layer_of(model: Any, operator: Any) -> str:
-    """In a labelled file."""
+    """Return the layer that an operator came from, in a file that `with_layer_names` has written."""
     return model.subgraphs[0].tensors[operator.outputs[0]].name.decode().rpartition(":")[0]
 
 
-def labelled(content: bytes, layers: Collection[str], inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
-    """Inputs and outputs in the model's order, and each op's result named `layer:number`.
-
-    The converter shuffles the first, and its names run to kilobytes and say nothing of an output's layer.
-    """
+def with_layer_names(
+    content: bytes, layers: Collection[str], inputs: Sequence[str], outputs: Sequence[str]
+) -> bytes:
+    """Put inputs and outputs in the model's order, and name each op's result `layer:number`."""
+    # The converter shuffles the first, and its names run to kilobytes and say nothing of an output's layer.
     model = parse(content)
     main, [signature] = model.subgraphs[0], model.signatureDefs
     for side, names in (("inputs", inputs), ("outputs", outputs)):
@@ -66,13 +66,13 @@ def labelled(content: bytes, layers: Collection[str], inputs: Sequence[str], out
         setattr(signature, side, [entries[name] for name in names])
         setattr(main, side, [entries[name].tensorIndex for name in names])
     owners = dict(zip(main.inputs, inputs, strict=True))
-    ends = dict(zip(main.outputs, outputs, strict=True))
+    output_names = dict(zip(main.outputs, outputs, strict=True))
     for _, operator in operators(model):
         for index in operator.outputs or ():
             # A fused op lists all that went into it. Its kernel's layer says more than its activation's.
             paths = main.tensors[index].name.decode().split(";")
             paths.sort(key=lambda path: not re.search(r"/(convolution|depthwise|MatMul)[^/]*$", path))
-            owners[index] = layer_in(paths[0], layers) or ends.get(index, "other")
+            owners[index] = layer_in(paths[0], layers) or output_names.get(index, "other")
     for place, graph in enumerate(model.subgraphs):
         for index, tensor in enumerate(graph.tensors):
             tensor.name = (f"{place}.{index}" if place else f"{owners.get(index, '')}:{index}").encode()
@@ -80,15 +80,12 @@ def labelled(content: bytes, layers: Collection[str], inputs: Sequence[str], out
 
 
 def finished(content: bytes) -> bytes:
-    """Of a labelled file: its signature and its graph have the same inputs and outputs, by the same names.
-
-    The quantizer leaves the signature on the int8 form of an output that another op reads too.
-    """
+    """Give the signature and the graph the same inputs and outputs, by the same names."""
+    # The quantizer leaves the signature on the int8 form of an output that another op reads too.
     model = parse(content)
     main, [signature] = model.subgraphs[0], model.signatureDefs
-    for entry, index in zip(
-        (*signature.outputs, *signature.inputs), (*main.outputs, *main.inputs), strict=True
-    ):
+    entries = (*signature.outputs, *signature.inputs)
+    for entry, index in zip(entries, (*main.outputs, *main.inputs), strict=True):
         entry.tensorIndex, main.tensors[index].name = index, entry.name
     return _serialized(model)
 
@@ -120,7 +117,7 @@ def _serialized(model: Any) -> bytes:
 
 
 def multiply_adds(content: bytes, tensor_shapes: Callable[[], Mapping[int, Sequence[int]]]) -> int | None:
-    """Of convolutions and matrix products, in one call. None if loops hide how often they run."""
+    """Count the multiply-adds of one call's convolutions and products, unless loops hide them."""
     model = parse(content)
     if len(model.subgraphs) > 1:
         return None

@@ -1,4 +1,4 @@
-"""Calibrate a labelled float file, and make it int8 but for chosen layers."""
+"""Calibrate a float file whose tensors are named after layers, and quantize it to int8."""
 
 import re
 import warnings
@@ -32,12 +32,10 @@ def calibrate(
     batch_size: int,
     known: Mapping[int, tuple[float, float]] | None = None,
 ) -> Calibration:
-    """`known` has the ranges of some inputs, by their places, which hold whatever the sample shows."""
+    """Find the range of each float tensor. `known` overrides those of some inputs, by position."""
     model = flatbuffer.parse(content)
-    made = {
-        *model.subgraphs[0].inputs,
-        *(i for _, op in flatbuffer.operators(model) for i in op.outputs or ()),
-    }
+    made = {index for _, op in flatbuffer.operators(model) for index in op.outputs or ()}
+    made.update(model.subgraphs[0].inputs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
         runner = Runner(content, inputs, batch_size, 1, experimental_preserve_all_tensors=True)
@@ -50,8 +48,10 @@ def calibrate(
         seen.append([_extremes(runner.interpreter, detail["index"]) for detail in details])
     lows, highs = np.array(seen).reshape(len(seen), len(details), 2).transpose(2, 0, 1)
 
-    ends = runner.interpreter.get_input_details()
-    fixed = {ends[n]["name"]: pair for n, pair in (known or {}).items() if ends[n]["dtype"] == np.float32}
+    entries = runner.interpreter.get_input_details()
+    fixed = {
+        entries[n]["name"]: pair for n, pair in (known or {}).items() if entries[n]["dtype"] == np.float32
+    }
 
     def ranges(share: float) -> Ranges:
         pairs = zip(np.quantile(lows, share, axis=0), np.quantile(highs, 1 - share, axis=0), strict=True)
@@ -70,7 +70,7 @@ def _extremes(interpreter: Any, index: int) -> tuple[float, float]:
 
 
 def layers(content: bytes) -> list[str]:
-    """Those that compute in float, in the order in which they run."""
+    """Return the layers that compute in float, in the order in which they run."""
     model = flatbuffer.parse(content)
     tensors = model.subgraphs[0].tensors
     operators = (
@@ -80,7 +80,7 @@ def layers(content: bytes) -> list[str]:
 
 
 def kernels(content: bytes) -> list[tuple[str, str, tuple[int, ...]]]:
-    """The layer, the kind and the kernel's shape of each convolution and dense op."""
+    """Return the layer, the op type and the kernel's shape of each convolution and dense op."""
     model = flatbuffer.parse(content)
     return [
         (flatbuffer.layer_of(model, op), kind, tuple(model.subgraphs[0].tensors[op.inputs[1]].shape))
@@ -110,7 +110,7 @@ def quantize(
         recipe.update_quantization_recipe(".*", side, algorithm_key="no_quantize")
         if io_dtype is not None:
             # A loop's body has inputs and outputs too. Only the main graph's names hold a colon.
-            recipe.update_quantization_recipe(r":\d+;", side, _edge(io_dtype))
+            recipe.update_quantization_recipe(r":\d+;", side, _io_config(io_dtype))
     extremes = {
         name: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
         for name, (low, high) in ranges.items()
@@ -124,7 +124,7 @@ def quantize(
     return bytes(result.quantized_model)
 
 
-def _edge(io_dtype: str) -> Any:
+def _io_config(io_dtype: str) -> Any:
     kind = qtyping.TensorDataType.UINT if io_dtype == "uint8" else qtyping.TensorDataType.INT
     return qtyping.OpQuantizationConfig(
         activation_tensor_config=qtyping.TensorQuantizationConfig(8, symmetric=False, dtype=kind),
@@ -134,7 +134,8 @@ def _edge(io_dtype: str) -> Any:
 
 
 def _kernel_extremes(content: bytes, ranges: Ranges) -> dict[str, dict[str, np.ndarray]]:
-    """A bias is stored in steps of its kernel's, so that of a nearly dead channel would overflow 32 bits."""
+    """Widen the range of each nearly dead channel, whose bias would overflow 32 bits otherwise."""
+    # A bias is stored in steps of its kernel's scale.
     model, found = flatbuffer.parse(content), {}
     tensors = model.subgraphs[0].tensors
     for kind, operator in flatbuffer.operators(model):

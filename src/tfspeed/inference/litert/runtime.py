@@ -16,6 +16,7 @@ from tfspeed.refusal import Refusal
 
 @contextlib.contextmanager
 def rejecting_errors() -> Iterator[None]:
+    """Turn an error of LiteRT into a Refusal."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -23,7 +24,7 @@ def rejecting_errors() -> Iterator[None]:
 
 
 class Runner:
-    """Takes and gives the model's own dtypes, also where the file has integers in their place."""
+    """Runs a file on arrays of the model's own dtypes, also where the file has integers in their place."""
 
     def __init__(
         self, content: bytes, sample: Sequence[np.ndarray], batch_size: int, threads: int, **options: Any
@@ -42,10 +43,8 @@ class Runner:
         self._outputs = self.interpreter.get_output_details()
 
     @property
-    def has_integer_ends(self) -> bool:
-        return not any(
-            np.issubdtype(detail["dtype"], np.floating) for detail in (*self._inputs, *self._outputs)
-        )
+    def has_integer_io(self) -> bool:
+        return not any(np.issubdtype(each["dtype"], np.floating) for each in self._inputs + self._outputs)
 
     def run(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
         self._feed(batch)
@@ -56,7 +55,8 @@ class Runner:
         return in_batches(self.run, inputs, self.batch_size)
 
     def tensor_shapes(self) -> dict[int, list[int]]:
-        """In a call, by index. Resizing an input does not reach those inside XNNPACK's part of the graph."""
+        """Return the shape that each tensor has in a call, by index."""
+        # Resizing an input does not reach the tensors inside XNNPACK's part of the graph.
         runner = self
         if self._is_resized:
             plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

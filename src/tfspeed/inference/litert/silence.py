@@ -1,4 +1,4 @@
-"""The converter and the runtime log from C++, with no setting to stop them."""
+"""Hide the logs that the converter and the runtime write from C++, which no setting stops."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Their failures come as exceptions, so nothing is lost."""
+    """Discard all that is printed meanwhile. Failures come as exceptions, so none is lost."""
     sys.stderr.flush()
     saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:

@@ -1,1 +1,1 @@
-"""Try candidate files, and choose one."""
+"""Make candidate files, and choose one. `driver.py` calls the rest."""

@@ -1,4 +1,4 @@
-"""What is tried on one model, and in which order. Nothing is timed here."""
+"""Decide which compressed files are made of one model, and in which order. Nothing is timed here."""
 
 import bisect
 import functools
@@ -9,153 +9,143 @@ from typing import Any
 import numpy as np
 
 from tfspeed.inference.litert import flatbuffer
-from tfspeed.inference.litert.convert import convert, export
-from tfspeed.inference.search import recipes
-from tfspeed.inference.search.fine_tuning import Lesson, fine_tune, lesson_for
-from tfspeed.inference.search.recipes import Base
-from tfspeed.inference.search.trials import ModelTrials
-from tfspeed.inference.sources import as_source
+from tfspeed.inference.litert.convert import convert
+from tfspeed.inference.search.fine_tuning import FineTuner
+from tfspeed.inference.search.model_search import FloatModel, ModelSearch
+from tfspeed.inference.search.quantization import try_dynamic_range, try_int8
 from tfspeed.inference.surgery.channel_ranking import masks_by_cost
-from tfspeed.inference.surgery.channels import Masks, NothingToPrune, narrowed
+from tfspeed.inference.surgery.channels import NothingToPrune, narrowed
 from tfspeed.inference.surgery.folding import folded
 from tfspeed.inference.surgery.network import Network, NotAGraph, build, read
 from tfspeed.inference.surgery.pruning import GradualPruning, is_kernel
 from tfspeed.inference.surgery.quantization_aware import quantization_aware
 from tfspeed.inference.surgery.refitting import refitted
 
-# Shares of the original's work. Each list is bisected, so seven shares take three trainings.
-_REFITTED_SHARES = (0.9, 0.8, 0.72, 0.65, 0.58, 0.5, 0.42, 0.35, 0.28, 0.2, 0.14)
-_TRAINED_SHARES = (0.6, 0.42, 0.3, 0.21, 0.15, 0.1, 0.06)
-_SPARSITIES = (0.5, 0.75, 0.875)
 _LEAST_FOR_REFITTING = 450  # examples to search on: with fewer, a narrow model could fit by luck
-_WORTH_THINNING = 1000  # weights
-_PRUNING_RATE, _ROUNDING_RATE = 2e-3, 3e-4
+_WORTH_SPARSITY = 1000  # weights
+_PRUNING_RATE, _QUANTIZATION_RATE = 2e-3, 3e-4  # learning rates
 
 _AWARE, _NARROWED, _SPARSE = "int8, quantization-aware", "narrowed", "sparse"
 
 
-def search(trials: ModelTrials, base: Base) -> None:
-    """`base` is the original, whose own file is a candidate already."""
-    if trials.original.is_rounded:
+def add_candidates(search: ModelSearch, base: FloatModel) -> None:
+    """Quantize the original, `base`, then prune it and quantize what that gives."""
+    if search.model.source.is_quantization_aware:
         return
-    recipes.smaller_weights(trials, base, with_float16=True)
-    network = _network(trials)
+    search.try_file("float16", base, functools.partial(convert, base.exported, "float16"))
+    try_dynamic_range(search, base)
+    network = _read_network(search)
     if network is not None:
-        base, network = _folded(trials, base, network)
-    has_room = trials.candidates[0].fits  # a worse model, among several, does not get better from here
-    int8_fits = recipes.integers(trials, base, rescue=has_room)
-    if network is None or not has_room:
+        base, network = _fold(search, base, network)
+    original_fits = search.candidates[0].fits  # a worse model, among several, does not get better from here
+    int8_fits = try_int8(search, base, recover=original_fits)
+    if network is None or not original_fits:
         return
 
-    lesson = None
-    if (training := trials.parts.training) is not None:
-        lesson = trials.guarded(
-            "fine-tuning", lambda: lesson_for(trials.original, training, trials.settings.epochs)
-        )
+    tuner, epochs = None, search.settings.epochs
+    if search.model.splits.training is not None:
+        tuner = search.attempt("fine-tuning", lambda: FineTuner(search.model, epochs, search.budget))
     else:
-        trials.decline(f"{_AWARE}; {_SPARSE}", "no-training-data", "fine-tuning needs training data")
-    if lesson is not None and int8_fits:
-        trials.decline(_AWARE, "not-needed", "int8 fits the budget without it")
-    elif lesson is not None:
-        _aware(trials, base, lesson)
+        search.decline(f"{_AWARE}; {_SPARSE}", "no-training-data", "fine-tuning needs training data")
+    if tuner and int8_fits:
+        search.decline(_AWARE, "not-needed", "int8 fits the budget without it")
+    elif tuner:
+        _try_quantization_aware(search, base, tuner)
 
-    narrow = trials.guarded(_NARROWED, lambda: _narrow(trials, base, network, lesson)) or []
+    narrow = search.attempt(_NARROWED, lambda: _narrow(search, network, tuner)) or []
     for each in narrow:
-        is_best = each is narrow[-1]
-        recipes.smaller_weights(trials, each)
-        if not recipes.integers(trials, each, rescue=is_best and not int8_fits) and is_best and lesson:
-            _aware(trials, each, lesson)
-    if lesson is not None and trials.settings.goal != "size":
-        trials.decline(_SPARSE, "no-speed", "zeros shrink only the download, so they are tried for size")
-    elif lesson is not None:
-        _thin(trials, narrow[-1] if narrow else base, lesson)
+        is_narrowest = each is narrow[-1]
+        try_dynamic_range(search, each)
+        if not try_int8(search, each, recover=is_narrowest and not int8_fits) and is_narrowest and tuner:
+            _try_quantization_aware(search, each, tuner)
+    if tuner and search.settings.goal != "size":
+        search.decline(_SPARSE, "no-speed", "zeros shrink only the download, so they are tried for size")
+    elif tuner:
+        _sparsify(search, narrow[-1] if narrow else base, tuner)
 
 
-def _network(trials: ModelTrials) -> Network | None:
+def _read_network(search: ModelSearch) -> Network | None:
     try:
-        if trials.original.is_keras:
-            return read(trials.original.owner)
+        if search.model.source.is_keras:
+            return read(search.model.source.runnable)
         reason = "a SavedModel has no layers to rewrite: give the .keras file"
     except NotAGraph as error:
         reason = str(error)
-    trials.decline(f"{_NARROWED}; {_AWARE}; {_SPARSE}", "no-layers", reason)
+    search.decline(f"{_NARROWED}; {_AWARE}; {_SPARSE}", "no-layers", reason)
     return None
 
 
-def _folded(trials: ModelTrials, base: Base, network: Network) -> tuple[Base, Network]:
+def _fold(search: ModelSearch, base: FloatModel, network: Network) -> tuple[FloatModel, Network]:
+    """Fold BatchNorm. The result replaces `base` only if its file has fewer ops."""
     name, after = "BatchNorm folded", folded(network)
-    if len(after.steps) == len(network.steps):
+    if len(after.calls) == len(network.calls):
         return base, network
-    new = trials.guarded(name, lambda: recipes.base_of(trials, name, build(after), base))
-    if new is not None and len(flatbuffer.kinds(new.content)) < len(flatbuffer.kinds(base.content)):
-        trials.attempt(f"{new.label}float32", new.exported.source, lambda: new.content)
+    new = search.attempt(name, lambda: search.float_model(name, build(after)))
+    if new is not None and len(flatbuffer.op_types(new.content)) < len(flatbuffer.op_types(base.content)):
+        search.try_file("float32", new, lambda: new.content)
         return new, after
     if new is not None:
-        trials.decline(name, "not-needed", "the converter has folded as much in every file")
+        search.decline(name, "not-needed", "the converter has folded as much in every file")
     return base, after
 
 
-def _aware(trials: ModelTrials, base: Base, lesson: Lesson) -> None:
+def _try_quantization_aware(search: ModelSearch, base: FloatModel, tuner: FineTuner) -> None:
     def make() -> None:
-        model = fine_tune(
-            quantization_aware(base.exported.source.owner), lesson, _ROUNDING_RATE, trials.budget
-        )
-        source = as_source(trials.original.name, model, trials.original.structure)
-        exported = export(source, base.exported.shapes, trials.scratch)
-        trials.add(base.label + _AWARE, source, convert(exported, "int8", trials.settings.io_dtype))
+        aware = quantization_aware(base.exported.source.runnable)
+        exported = search.export(tuner.fit(aware, _QUANTIZATION_RATE))
+        search.add(base.prefix + _AWARE, exported.source, convert(exported, "int8", search.settings.io_dtype))
 
-    trials.guarded(base.label + _AWARE, make)
+    search.attempt(base.prefix + _AWARE, make)
 
 
-def _float_that_fits(trials: ModelTrials, label: str, make: Callable[[], Any], like: Base) -> Base | None:
-    def work() -> Base | None:
-        base = recipes.base_of(trials, label, make(), like)
-        return base if trials.add(f"{label}, float32", base.exported.source, base.content).fits else None
+def _try_pruned(search: ModelSearch, name: str, make: Callable[[], Any]) -> FloatModel | None:
+    """Add the float32 file of the Keras model from `make`, and return that model if its file fits."""
 
-    return trials.guarded(label, work)
+    def work() -> FloatModel | None:
+        pruned = search.float_model(name, make())
+        return pruned if search.add(f"{name}, float32", pruned.exported.source, pruned.content).fits else None
+
+    return search.attempt(name, work)
 
 
-def _narrow(trials: ModelTrials, like: Base, network: Network, lesson: Lesson | None) -> list[Base]:
-    """Those that were tried and fit, the narrowest last."""
-    sample = trials.parts.calibration.x
-    if lesson is None and len(trials.parts.search) < _LEAST_FOR_REFITTING:
-        trials.decline(_NARROWED, "too-little-data", "it takes 1,000 held-out examples, or training data")
+def _narrow(search: ModelSearch, network: Network, tuner: FineTuner | None) -> list[FloatModel]:
+    """Bisect how many channels can be pruned, and return the models that fit, with the narrowest last."""
+    sample, settings = search.model.splits.calibration.x, search.settings
+    if tuner is None and len(search.model.splits.search) < _LEAST_FOR_REFITTING:
+        search.decline(_NARROWED, "too-little-data", "it takes 1,000 held-out examples, or training data")
         return []
     try:
-        wanted = _TRAINED_SHARES if lesson else _REFITTED_SHARES
-        found = masks_by_cost(network, sample, wanted, by_size=trials.settings.goal == "size")
+        wanted = settings.trained_shares if tuner else settings.refitted_shares
+        masks = masks_by_cost(network, sample, wanted, by_size=settings.goal == "size")
     except NothingToPrune as error:
-        trials.decline(_NARROWED, "nothing-to-prune", str(error))
+        search.decline(_NARROWED, "nothing-to-prune", str(error))
         return []
-    # One bite can pass several shares, and the last of them names it best.
-    shares = list({_signature(masks): share for share, masks in found.items()}.values())
+    # Several shares can come to the same masks, and the last of them names those best.
+    shares = list({np.concatenate(list(masks[share].values())).tobytes(): share for share in masks}.values())
     if not shares:
-        trials.decline(_NARROWED, "nothing-to-prune", "its layers are too narrow to gain by it")
+        search.decline(_NARROWED, "nothing-to-prune", "its layers are too narrow to gain by it")
 
     def model_at(share: float) -> Any:
-        model = build(refitted(network, narrowed(network, found[share]), found[share], sample))
-        return fine_tune(model, lesson, _PRUNING_RATE, trials.budget) if lesson else model
+        model = build(refitted(network, narrowed(network, masks[share]), masks[share], sample))
+        return tuner.fit(model, _PRUNING_RATE) if tuner else model
 
-    tried: dict[float, Base | None] = {}
+    tried: dict[float, FloatModel | None] = {}
 
     def misses(share: float) -> bool:
         if share not in tried:
-            label = f"{_NARROWED} to {share:.0%}{', fine-tuned' if lesson else ''}"
-            tried[share] = _float_that_fits(trials, label, functools.partial(model_at, share), like)
+            name = f"{_NARROWED} to {share:.0%}{', fine-tuned' if tuner else ''}"
+            tried[share] = _try_pruned(search, name, functools.partial(model_at, share))
         return tried[share] is None
 
     fitting = bisect.bisect_left(shares, True, key=misses)
-    if lesson is None and fitting > 1:
+    if tuner is None and fitting > 1:
         misses(shares[fitting - 2])  # to fall back on, as the narrowest lies at the budget's edge
-    return [base for _, base in sorted(tried.items(), reverse=True) if base is not None]
+    return [pruned for _, pruned in sorted(tried.items(), reverse=True) if pruned is not None]
 
 
-def _signature(masks: Masks) -> bytes:
-    return np.concatenate(list(masks.values())).tobytes()
-
-
-def _thin(trials: ModelTrials, base: Base, lesson: Lesson) -> None:
-    start = base.exported.source.owner
+def _sparsify(search: ModelSearch, base: FloatModel, tuner: FineTuner) -> None:
+    """Prune weights by magnitude to each sparsity in turn, from the last one's model, until one misses."""
+    start = base.exported.source.runnable
 
     def model_at(sparsity: float) -> Any:
         model = build(read(start))
@@ -163,18 +153,17 @@ def _thin(trials: ModelTrials, base: Base, lesson: Lesson) -> None:
         small = [
             layer.name
             for layer in model.layers
-            if layer.weights and max(math.prod(w.shape) for w in layer.weights) < _WORTH_THINNING
+            if layer.weights and max(math.prod(w.shape) for w in layer.weights) < _WORTH_SPARSITY
         ]
-        return fine_tune(model, lesson, _PRUNING_RATE, trials.budget, [GradualPruning(sparsity, skip=small)])
+        return tuner.fit(model, _PRUNING_RATE, GradualPruning(sparsity, skip=small))
 
-    if all(math.prod(weight.shape) < _WORTH_THINNING for weight in start.weights if is_kernel(weight)):
-        trials.decline(base.label + _SPARSE, "nothing-to-prune", "its kernels are too small to gain by it")
+    if all(math.prod(weight.shape) < _WORTH_SPARSITY for weight in start.weights if is_kernel(weight)):
+        search.decline(base.prefix + _SPARSE, "nothing-to-prune", "its kernels are too small to gain by it")
         return
-    for sparsity in _SPARSITIES:
-        label = f"{base.label}{100 * sparsity:g}% {_SPARSE}"
-        sparse = _float_that_fits(trials, label, functools.partial(model_at, sparsity), base)
-        if sparse is None:
+    for sparsity in search.settings.sparsities:
+        name = f"{base.prefix}{100 * sparsity:g}% {_SPARSE}"
+        if (sparse := _try_pruned(search, name, functools.partial(model_at, sparsity))) is None:
             return
-        recipes.smaller_weights(trials, sparse)
-        recipes.integers(trials, sparse, rescue=False)
-        start = sparse.exported.source.owner
+        try_dynamic_range(search, sparse)
+        try_int8(search, sparse, recover=False)
+        start = sparse.exported.source.runnable

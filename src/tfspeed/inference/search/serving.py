@@ -1,4 +1,4 @@
-"""The fastest way to call the model in TensorFlow itself.
+"""Find the fastest way to call the model in TensorFlow itself.
 
 It is found in a process of its own, since TensorFlow's threads are fixed once it has started.
 """
@@ -21,8 +21,7 @@ import tensorflow as tf
 from tfspeed.experiment.timing import seconds_of
 from tfspeed.failures import first_line
 from tfspeed.inference.scoring import timing
-from tfspeed.inference.search.choice import fastest
-from tfspeed.inference.sources import SourceModel, agree, as_source
+from tfspeed.inference.sources import SourceModel, as_source, outputs_agree
 from tfspeed.inference.surgery import network
 from tfspeed.inference.surgery.folding import folded
 from tfspeed.refusal import Refusal
@@ -31,17 +30,18 @@ from tfspeed.report.parts.compress import ServingCall
 Call = Callable[[], list[np.ndarray]]
 
 
-def serving_calls(
+def time_serving(
     source: SourceModel, batch: Sequence[np.ndarray], threads: int, scratch: Path
 ) -> tuple[ServingCall, ...]:
+    """Run `compare_calls` in a new process that has this many threads."""
     job, answer, path = scratch / "job", scratch / "answer", scratch / "served"
     try:
         with warnings.catch_warnings(action="ignore"):
             if source.is_keras:
-                source.owner.save(path := path.with_suffix(".keras"))
+                source.runnable.save(path := path.with_suffix(".keras"))
             else:
                 tf.saved_model.save(source.model, str(path), dict(source.model.signatures))
-        known = network.custom_objects(source.owner) if source.is_keras else None
+        known = network.custom_objects(source.runnable) if source.is_keras else None
         job.write_bytes(cloudpickle.dumps((path, known, source.structure, batch)))
     except (TypeError, ValueError, NotImplementedError, pickle.PicklingError) as error:
         raise Refusal("not-saved", f"the model cannot go to another process: {first_line(error)}") from error
@@ -58,8 +58,10 @@ def serving_calls(
     return pickle.loads(answer.read_bytes())
 
 
-def compare_calls(source: SourceModel, batch: Sequence[np.ndarray]) -> tuple[ServingCall, ...]:
-    """Each takes NumPy arrays and gives NumPy arrays."""
+def compare_calls(
+    source: SourceModel, batch: Sequence[np.ndarray], time_call: Callable[[Call], float] = seconds_of
+) -> tuple[ServingCall, ...]:
+    """Time `predict`, `tf.function` and XLA, each from NumPy arrays to NumPy arrays."""
     calls: dict[str, Call] = {}
     versions = {"": source}
     if source.is_keras:
@@ -74,12 +76,12 @@ def compare_calls(source: SourceModel, batch: Sequence[np.ndarray]) -> tuple[Ser
     expected, problems = next(iter(calls.values()))(), {}
     for name, call in calls.items():
         try:
-            if not agree(expected, call()):
+            if not outputs_agree(expected, call()):
                 problems[name] = "it gives other results"
         except tf.errors.OpError as error:
             problems[name] = first_line(error)
-    timed = {name: _timed(call) for name, call in calls.items() if name not in problems}
-    best = fastest(list(timed), timed)
+    timed = {name: functools.partial(time_call, call) for name, call in calls.items() if name not in problems}
+    best = timing.fastest(timed)
     latency = dict(zip(timed, timing.latencies(list(timed.values())), strict=True))
     return tuple(ServingCall(name, latency.get(name), name == best, problems.get(name, "")) for name in calls)
 
@@ -90,20 +92,13 @@ def _with_folding(source: SourceModel) -> SourceModel | None:
     except network.NotAGraph:
         return None
     after = folded(before)
-    return (
-        as_source("", network.build(after), source.structure)
-        if len(after.steps) < len(before.steps)
-        else None
-    )
+    is_simpler = len(after.calls) < len(before.calls)
+    return as_source("", network.build(after), source.structure) if is_simpler else None
 
 
 def _traced(source: SourceModel, batch: Sequence[np.ndarray], jit_compile: bool) -> Call:
     function = tf.function(lambda *inputs: source.call(inputs), jit_compile=jit_compile)
     return lambda: [output.numpy() for output in function(*batch)]
-
-
-def _timed(call: Call) -> timing.TimedCall:
-    return functools.partial(seconds_of, call)
 
 
 def _main(job: str, answer: str, threads: str) -> None:

@@ -1,4 +1,7 @@
-"""Layers that round as int8 will, and still pass gradients. Their configs are a stored format."""
+"""Fake-quantization layers: they round as int8 will, and still pass gradients.
+
+Saved models hold their class names, configs and order of weights, so those are a stored format.
+"""
 
 from typing import Any
 
@@ -60,7 +63,7 @@ class RoundedActivation(keras.Layer):
             result = tf.quantization.fake_quant_with_min_max_vars(values, low, high)
 
             def gradient(upstream: Any) -> Any:
-                # Zero where values were clipped, in one pass.
+                # Zero where values were clipped, in one kernel.
                 place = (values - low) * (6 / (high - low))
                 inside = tf.raw_ops.Relu6Grad(gradients=upstream, features=place)
                 # Divided by the gain, so that plain SGD moves the logarithm at its own rate.

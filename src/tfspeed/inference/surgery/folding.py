@@ -11,7 +11,7 @@ from tfspeed.inference.surgery.network import LayerCall, Network, build, read
 
 
 def fold_batch_norm(model: Any) -> Any:
-    """A new model that predicts the same, without the BatchNormalization layers that could be folded.
+    """Return a new model that predicts the same, without the BatchNormalization layers that can be folded.
 
     One is folded if it alone reads a convolution or dense layer that has no activation and is called once.
     """
@@ -19,21 +19,21 @@ def fold_batch_norm(model: Any) -> Any:
 
 
 def folded(network: Network) -> Network:
-    readers, shared = network.readers(), network.shared()
-    steps, gone = [], set()
-    for step in network.steps:
-        if step in gone:
+    consumers, shared = network.consumers(), network.shared()
+    calls, gone = [], set()
+    for call in network.calls:
+        if call in gone:
             continue
-        after = readers[step.outputs[0]]
-        if step not in shared and len(after) == 1 and after[0] is not None and _can_fold(step, after[0]):
+        after = consumers[call.outputs[0]]
+        if call not in shared and len(after) == 1 and after[0] is not None and _can_fold(call, after[0]):
             gone.add(after[0])
-            step = _fold(step, after[0])
-        steps.append(step)
-    return network.with_steps(steps)
+            call = _fold(call, after[0])
+        calls.append(call)
+    return network.with_calls(calls)
 
 
-def _can_fold(step: LayerCall, after: LayerCall) -> bool:
-    layer, norm, rank = step.operation, after.operation, len(step.outputs[0].shape)
+def _can_fold(call: LayerCall, after: LayerCall) -> bool:
+    layer, norm, rank = call.operation, after.operation, len(call.outputs[0].shape)
     return (
         kernel_of(layer) is not None
         and layer.activation in (None, keras.activations.linear)
@@ -43,10 +43,10 @@ def _can_fold(step: LayerCall, after: LayerCall) -> bool:
     )
 
 
-def _fold(step: LayerCall, norm: LayerCall) -> LayerCall:
-    kernel = kernel_of(step.operation)
+def _fold(call: LayerCall, norm: LayerCall) -> LayerCall:
+    kernel = kernel_of(call.operation)
     assert kernel is not None
-    weights = step.arrays()
+    weights = call.arrays()
     moments = {name: array.astype(np.float64) for name, array in norm.arrays().items()}
     scale = moments.get("gamma", 1.0) / np.sqrt(moments["moving_variance"] + norm.operation.epsilon)
     shape = [1] * weights[kernel.name].ndim
@@ -56,7 +56,7 @@ def _fold(step: LayerCall, norm: LayerCall) -> LayerCall:
     weights["bias"] = (weights.get("bias", 0.0) - moments["moving_mean"]) * scale + moments.get("beta", 0.0)
     # A constraint or a penalty was meant for the weights before they were scaled.
     lifted = {
-        key: None for key in step.operation.get_config() if key.endswith(("_constraint", "_regularizer"))
+        key: None for key in call.operation.get_config() if key.endswith(("_constraint", "_regularizer"))
     }
-    changes = {**step.changes, **lifted, "use_bias": True}
-    return replace(step, outputs=norm.outputs, changes=changes, weights=weights)
+    changes = {**call.changes, **lifted, "use_bias": True}
+    return replace(call, outputs=norm.outputs, changes=changes, weights=weights)

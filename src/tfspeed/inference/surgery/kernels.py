@@ -1,4 +1,4 @@
-"""Where the channels lie in the weights of Keras's convolution and dense layers."""
+"""Describe where the channels lie in the weights of Keras's convolution and dense layers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,8 @@ _KERNELS = {
 
 
 def kernel_of(layer: Any) -> Kernel | None:
-    """None for any other layer. A subclass, LoRA or Keras's own quantization may compute anything."""
+    """Return the layout of a plain convolution or dense layer's kernel, and None for any other layer."""
+    # A subclass, LoRA or Keras's own quantization may compute anything.
     if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
         return None
     return _KERNELS.get(type(layer))

@@ -1,4 +1,4 @@
-"""A Keras model as a flat list of frozen steps, and a new model from such a list.
+"""Read a Keras model into a flat, frozen list of layer calls, and build a new model from such a list.
 
 Nested models are opened, so a rewrite sees a pretrained base's layers as it sees any others.
 """
@@ -17,24 +17,23 @@ import numpy as np
 from tfspeed.inference.surgery.kernels import kernel_of
 from tfspeed.internals.keras import infer_keras, keras_models
 
-_numbers = itertools.count()
-
 
 class NotAGraph(ValueError):
-    pass
+    """Says that a model's layers are hidden in a `call` of its own."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Activation:
+    """Stands for a tensor between two layers."""
+
     shape: tuple[int | None, ...]
     dtype: str
-    number: int = field(default_factory=lambda: next(_numbers))
 
 
 @dataclass(frozen=True, eq=False)
 class LayerCall:
     operation: Any  # a layer or a keras.ops operation; it is only read
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a Value for each tensor
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with an Activation for each tensor
     outputs: tuple[Activation, ...]
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the layer's config
     weights: Mapping[str, np.ndarray] | None = None  # by name, in place of the layer's own
@@ -50,29 +49,29 @@ class LayerCall:
 @dataclass(frozen=True)
 class Network:
     name: str
-    sources: Any  # Keras's own input tensors, nested as the model takes them
+    keras_inputs: Any  # Keras's own input tensors, nested as the model takes them
     inputs: tuple[Activation, ...]
-    steps: tuple[LayerCall, ...]
-    outputs: Any  # Values, nested as the model returns them
+    calls: tuple[LayerCall, ...]
+    outputs: Any  # Activations, nested as the model returns them
     output_names: tuple[str, ...]
 
-    def readers(self) -> Mapping[Activation, list[LayerCall | None]]:
-        """None stands for the model's caller."""
-        readers: dict[Activation, list[LayerCall | None]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.inputs:
-                readers[value].append(step)
+    def consumers(self) -> Mapping[Activation, list[LayerCall | None]]:
+        """Return the calls that read each tensor. None stands for the model's caller."""
+        consumers: dict[Activation, list[LayerCall | None]] = defaultdict(list)
+        for call in self.calls:
+            for value in call.inputs:
+                consumers[value].append(call)
         for value in keras.tree.flatten(self.outputs):
-            readers[value].append(None)
-        return readers
+            consumers[value].append(None)
+        return consumers
 
     def shared(self) -> set[LayerCall]:
-        """The steps whose layer is called more than once."""
-        calls = Counter(id(step.operation) for step in self.steps)
-        return {step for step in self.steps if calls[id(step.operation)] > 1}
+        """Return the calls of layers that are called more than once."""
+        counts = Counter(id(call.operation) for call in self.calls)
+        return {call for call in self.calls if counts[id(call.operation)] > 1}
 
-    def with_steps(self, steps: Iterable[LayerCall]) -> "Network":
-        return replace(self, steps=tuple(steps))
+    def with_calls(self, calls: Iterable[LayerCall]) -> "Network":
+        return replace(self, calls=tuple(calls))
 
 
 def read(model: Any) -> Network:
@@ -84,10 +83,10 @@ def read(model: Any) -> Network:
             f"the layers of {model.name!r} cannot be rewritten: that takes a Functional model, or a "
             "Sequential one that has been built, with no call() of its own"
         )
-    steps: list[LayerCall] = []
+    calls: list[LayerCall] = []
 
     def record(node: Any, args: Any, kwargs: dict[str, Any], inferring: bool = False) -> Any:
-        """`inferring`: inside a model that is called with training=False."""
+        """Record a call, or those of a nested model. `inferring` holds under training=False."""
         if inferring and "training" in inspect.signature(node.operation.call).parameters:
             kwargs = {**kwargs, "training": False}
         inner = infer_keras.functional(node.operation)
@@ -102,51 +101,51 @@ def read(model: Any) -> Network:
                     inner, given, partial(record, inferring=kwargs.get("training") is False)
                 )
         outputs = tuple(Activation(tensor.shape, tensor.dtype) for tensor in node.outputs)
-        steps.append(LayerCall(node.operation, (tuple(args), kwargs), outputs))
+        calls.append(LayerCall(node.operation, (tuple(args), kwargs), outputs))
         return outputs
 
     inputs = [Activation(tensor.shape, tensor.dtype) for tensor in graph.inputs]
     outputs = infer_keras.replay(graph, inputs, record)
-    sources = infer_keras.input_structure(graph)
-    return Network(model.name, sources, tuple(inputs), tuple(steps), outputs, tuple(graph.output_names))
+    keras_inputs = infer_keras.input_structure(graph)
+    return Network(model.name, keras_inputs, tuple(inputs), tuple(calls), outputs, tuple(graph.output_names))
 
 
 def build(network: Network) -> Any:
-    """A new model, not compiled, with weights of its own."""
+    """Return a new model, not compiled, with weights of its own."""
     inputs = keras.tree.map_structure(
         lambda tensor: keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name),
-        network.sources,
+        network.keras_inputs,
     )
     tensors = dict(zip(network.inputs, keras.tree.flatten(inputs), strict=True))
     names, copies = _names(network), {}
-    for step in network.steps:
-        key = id(step.operation)
+    for call in network.calls:
+        key = id(call.operation)
         first = key not in copies
         if first:
-            copies[key] = copy_of(step, names[key])
-        args, kwargs = _filled(step.arguments, tensors)
-        tensors.update(zip(step.outputs, keras.tree.flatten(copies[key](*args, **kwargs)), strict=True))
-        if first and copies[key] is not step.operation:
-            _set_weights(copies[key], step)
+            copies[key] = copy_of(call, names[key])
+        args, kwargs = _filled(call.arguments, tensors)
+        tensors.update(zip(call.outputs, keras.tree.flatten(copies[key](*args, **kwargs)), strict=True))
+        if first and copies[key] is not call.operation:
+            _set_weights(copies[key], call)
     return keras.Model(inputs, _filled(network.outputs, tensors), name=network.name)
 
 
-def applied(step: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
-    """The step's results on real tensors."""
-    layer, (args, kwargs) = copy_of(step, step.operation.name), _filled(step.arguments, tensors)
-    if layer is not step.operation and step.operation.weights:
-        first, options = _filled(step.arguments, {value: tensors[value][:1] for value in step.inputs})
+def applied(call: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
+    """Run a call on real tensors, with its changes and its new weights."""
+    layer, (args, kwargs) = copy_of(call, call.operation.name), _filled(call.arguments, tensors)
+    if layer is not call.operation and call.operation.weights:
+        first, options = _filled(call.arguments, {value: tensors[value][:1] for value in call.inputs})
         layer(*first, **options)
-        _set_weights(layer, step)
+        _set_weights(layer, call)
     return keras.tree.flatten(layer(*args, **kwargs))
 
 
-def inferred(step: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
-    """The results of the step's own layer on real tensors, outside training."""
-    args, kwargs = _filled(step.arguments, tensors)
-    if "training" in inspect.signature(step.operation.call).parameters:
+def inferred(call: LayerCall, tensors: Mapping[Activation, Any]) -> list[Any]:
+    """Run a call's unchanged layer on real tensors, outside training."""
+    args, kwargs = _filled(call.arguments, tensors)
+    if "training" in inspect.signature(call.operation.call).parameters:
         kwargs = {**kwargs, "training": False}
-    return keras.tree.flatten(step.operation(*args, **kwargs))
+    return keras.tree.flatten(call.operation(*args, **kwargs))
 
 
 def _filled(structure: Any, tensors: Mapping[Activation, Any]) -> Any:
@@ -156,48 +155,47 @@ def _filled(structure: Any, tensors: Mapping[Activation, Any]) -> Any:
 
 
 def _names(network: Network) -> dict[int, str]:
-    """Unique ones. Losses and labels are matched to outputs by name, so whatever makes one takes its name."""
+    """Name each layer uniquely. One that makes an output takes its name, as losses are matched by that."""
     wanted = dict(zip(keras.tree.flatten(network.outputs), network.output_names, strict=True))
     names: dict[int, str] = {}
-    taken = {tensor.name for tensor in keras.tree.flatten(network.sources)}
-    for step in sorted(network.steps, key=lambda step: not any(value in wanted for value in step.outputs)):
-        if id(step.operation) not in names:
-            stem = next((wanted[value] for value in step.outputs if value in wanted), step.operation.name)
+    taken = {tensor.name for tensor in keras.tree.flatten(network.keras_inputs)}
+    for call in sorted(network.calls, key=lambda call: not any(value in wanted for value in call.outputs)):
+        if id(call.operation) not in names:
+            stem = next((wanted[value] for value in call.outputs if value in wanted), call.operation.name)
             options = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
-            names[id(step.operation)] = name = next(name for name in options if name not in taken)
+            names[id(call.operation)] = name = next(name for name in options if name not in taken)
             taken.add(name)
     return names
 
 
-def copy_of(step: LayerCall, name: str) -> Any:
-    layer = step.operation
+def copy_of(call: LayerCall, name: str) -> Any:
+    layer = call.operation
     if not isinstance(layer, keras.Layer):
         return layer
     # These hold code or tables that a config does not carry, and nothing that training changes.
-    holds_code = isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith(
-        ("keras.", "tfspeed.")
-    )
+    is_custom = not type(layer).__module__.startswith(("keras.", "tfspeed."))
+    holds_code = is_custom or isinstance(layer, keras.layers.Lambda)
     if (holds_code and not layer.weights) or hasattr(layer, "get_vocabulary"):
         return layer
-    config = {**layer.get_config(), **step.changes, "name": name}
-    if type(layer) is keras.layers.Activation or (kernel_of(layer) and "activation" not in step.changes):
+    config = {**layer.get_config(), **call.changes, "name": name}
+    if type(layer) is keras.layers.Activation or (kernel_of(layer) and "activation" not in call.changes):
         config["activation"] = layer.activation  # a lambda has no name to be found by
     with keras.saving.custom_object_scope(custom_objects(layer)):
         return type(layer).from_config(config)
 
 
-def _set_weights(layer: Any, step: LayerCall) -> None:
-    if step.weights is None:
-        layer.set_weights(step.operation.get_weights())
+def _set_weights(layer: Any, call: LayerCall) -> None:
+    if call.weights is None:
+        layer.set_weights(call.operation.get_weights())
     else:
-        layer.set_weights([step.weights[weight.name] for weight in layer.weights])
+        layer.set_weights([call.weights[weight.name] for weight in layer.weights])
     for inner in keras_models.all_layers(layer):
         if isinstance(inner, keras.layers.Normalization):
             inner.finalize_state()  # it computes with copies of its weights
 
 
 def custom_objects(model: Any) -> dict[str, Any]:
-    """The classes and functions in a model that Keras could not find by name."""
+    """Return the classes and functions in a model that Keras could not find by name."""
     found = []
     for layer in keras_models.all_layers(model):
         found.append(type(layer))
@@ -210,7 +208,7 @@ def custom_objects(model: Any) -> dict[str, Any]:
 
 
 def layers_named(model: Any, names: Iterable[str]) -> set[int]:
-    """The ids of the layers that have these names, and of all layers inside them."""
+    """Return the ids of the layers that have these names, and of all layers inside them."""
     names = {names} if isinstance(names, str) else set(names)
     layers = [layer for layer in keras_models.all_layers(model) if layer.name in names]
     if unknown := names - {layer.name for layer in layers}:
@@ -223,7 +221,7 @@ def is_half_precision(layer: Any) -> bool:
 
 
 def in_float32(network: Network) -> Network:
-    """Mixed precision is for training: LiteRT has no kernels for it."""
+    """Undo mixed precision, for which LiteRT has no kernels."""
 
     def widened(config: Any) -> Any:
         if isinstance(config, list):
@@ -235,12 +233,10 @@ def in_float32(network: Network) -> Network:
             for key, item in config.items()
         }
 
-    def changes(step: LayerCall) -> Mapping[str, Any]:
-        layer = step.operation
-        if not isinstance(layer, keras.Layer) or not any(
-            map(is_half_precision, keras_models.all_layers(layer))
-        ):
-            return step.changes
-        return {**widened(layer.get_config()), **step.changes}
+    def changes(call: LayerCall) -> Mapping[str, Any]:
+        layer = call.operation
+        inside = keras_models.all_layers(layer) if isinstance(layer, keras.Layer) else []
+        config = widened(layer.get_config()) if any(map(is_half_precision, inside)) else {}
+        return {**config, **call.changes}
 
-    return network.with_steps(replace(step, changes=changes(step)) for step in network.steps)
+    return network.with_calls(replace(call, changes=changes(call)) for call in network.calls)

@@ -1,4 +1,4 @@
-"""Gradual magnitude pruning, on the cubic schedule of Zhu and Gupta's "To prune, or not to prune"."""
+"""Prune weights by magnitude, on the cubic schedule of Zhu and Gupta's "To prune, or not to prune"."""
 
 import warnings
 from collections.abc import Iterable
@@ -98,7 +98,7 @@ class GradualPruning(keras.callbacks.Callback):
         self._reached = sparsity
 
 
-def _prunable(model: Any, skip: Iterable[str] = ()) -> list[Any]:
+def _prunable(model: Any, skip: Iterable[str]) -> list[Any]:
     skipped = layers_named(model, skip)
     depthwise = keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D
     spared = {

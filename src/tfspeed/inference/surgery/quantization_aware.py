@@ -25,116 +25,114 @@ from tfspeed.internals.keras import keras_models
 _FUSED = (keras.activations.relu, keras.activations.relu6)
 _LOOK_UPS = (layers.Embedding, layers.CategoryEncoding, layers.IntegerLookup, layers.Hashing)
 # In int8 these hand on their input's levels, so nothing is rounded again.
-_MOVERS = (
+_DATA_MOVEMENT = (
     *(layers.Dropout, layers.Flatten, layers.Identity, layers.Permute, layers.Reshape),
-    *(
-        getattr(layers, f"{name}{rank}D")
-        for name in ("Cropping", "MaxPooling", "ZeroPadding")
-        for rank in (1, 2)
-    ),
+    *(layers.Cropping1D, layers.MaxPooling1D, layers.ZeroPadding1D),
+    *(layers.Cropping2D, layers.MaxPooling2D, layers.ZeroPadding2D),
 )
 
 
 def quantization_aware(model: Any, *, skip: Iterable[str] = ()) -> Any:
-    """A new model that rounds its kernels and activations as int8 will. Compile it and fine-tune it.
+    """Return a new model that rounds its kernels and activations as int8 will. Compile and fine-tune it.
 
     BatchNorm is folded first, so start from a trained model. Layers named in `skip` are not rounded.
     """
     network = read(model)
     if is_quantization_aware(model):
         raise ValueError(f"{model.name!r} is quantization-aware already")
-    return build(with_rounding(folded(in_float32(network)), layers_named(model, skip)))
+    return build(_with_rounding(folded(in_float32(network)), layers_named(model, skip)))
 
 
 def is_quantization_aware(model: Any) -> bool:
     return any(isinstance(layer, RoundedActivation) for layer in keras_models.all_layers(model))
 
 
-def with_rounding(network: Network, skipped: Container[int] = ()) -> Network:
-    network = network.with_steps(
-        part for step in network.steps for part in ([step] if id(step.operation) in skipped else _split(step))
+def _with_rounding(network: Network, skipped: Container[int]) -> Network:
+    network = network.with_calls(
+        part
+        for call in network.calls
+        for part in ([call] if id(call.operation) in skipped else _split_activation(call))
     )
-    readers, ids = network.readers(), _identifiers(network)
+    consumers, ids = network.consumers(), _index_tensors(network)
 
     def rounding(raw: Activation, rounded: Activation, name: str) -> LayerCall:
         layer = RoundedActivation(name=f"{name}_rounded", dtype="float32")
         layer.build(raw.shape)
         return LayerCall(layer, ((raw,), {}), (rounded,))
 
-    def is_wanted(value: Activation) -> bool:
-        read_by = [id(step.operation) for step in readers[value] if step is not None]
+    def rounds_input(value: Activation) -> bool:
+        read_by = [id(call.operation) for call in consumers[value] if call is not None]
         return (
             "float" in value.dtype
             and value not in ids
             and not (read_by and all(layer in skipped for layer in read_by))
         )
 
-    steps, inputs, wrappers = [], [], {}
-    for value, tensor in zip(network.inputs, keras.tree.flatten(network.sources), strict=True):
-        inputs.append(Activation(value.shape, value.dtype) if is_wanted(value) else value)
+    calls, inputs, wrappers = [], [], {}
+    for value, tensor in zip(network.inputs, keras.tree.flatten(network.keras_inputs), strict=True):
+        inputs.append(Activation(value.shape, value.dtype) if rounds_input(value) else value)
         if inputs[-1] is not value:
-            steps.append(rounding(inputs[-1], value, tensor.name))
-    for step in network.steps:
-        layer = step.operation
+            calls.append(rounding(inputs[-1], value, tensor.name))
+    for call in network.calls:
+        layer = call.operation
         if id(layer) in skipped:
-            steps.append(step)
+            calls.append(call)
             continue
         if kernel_of(layer) is not None:
             if id(layer) not in wrappers:
-                wrappers[id(layer)] = _wrapped(step)
-            step = LayerCall(wrappers[id(layer)], step.arguments, step.outputs, weights=step.arrays())
+                wrappers[id(layer)] = RoundedKernel(
+                    copy_of(call, layer.name), name=layer.name, dtype="float32"
+                )
+            call = LayerCall(wrappers[id(layer)], call.arguments, call.outputs, weights=call.arrays())
         raw = tuple(
             Activation(value.shape, value.dtype)
-            if "float" in value.dtype and value not in ids and _needs_rounding(layer, readers[value])
+            if "float" in value.dtype and value not in ids and _needs_rounding(layer, consumers[value])
             else value
-            for value in step.outputs
+            for value in call.outputs
         )
-        steps.append(replace(step, outputs=raw))
-        steps += [rounding(a, b, layer.name) for a, b in zip(raw, step.outputs, strict=True) if a is not b]
-    return replace(network, inputs=tuple(inputs), steps=tuple(steps))
+        calls.append(replace(call, outputs=raw))
+        calls += [rounding(a, b, layer.name) for a, b in zip(raw, call.outputs, strict=True) if a is not b]
+    return replace(network, inputs=tuple(inputs), calls=tuple(calls))
 
 
-def _identifiers(network: Network) -> set[Activation]:
-    """Keras's inputs are floats by default, also where they number tokens. Rounded, they would be others."""
+def _index_tensors(network: Network) -> set[Activation]:
+    """Find the tensors that hold token numbers. They may be floats, and must not be rounded."""
     found: set[Activation] = set()
-    for step in reversed(network.steps):
-        layer = step.operation
+    for call in reversed(network.calls):
+        layer = call.operation
         inside = keras_models.all_layers(layer) if isinstance(layer, keras.Layer) else []
         passes_on = not any(each.weights for each in inside) and any(
-            value in found or "int" in value.dtype for value in step.outputs
+            value in found or "int" in value.dtype for value in call.outputs
         )
         if passes_on or any(isinstance(each, _LOOK_UPS) for each in inside):
-            found.update(step.inputs)
+            found.update(call.inputs)
     return found
 
 
-def _split(step: LayerCall) -> list[LayerCall]:
-    """An activation that LiteRT runs as an op of its own reads a rounded tensor, as any other op does."""
-    layer, [output, *_] = step.operation, step.outputs
+def _split_activation(call: LayerCall) -> list[LayerCall]:
+    """Split off an activation that LiteRT runs as an op of its own, so that its input is rounded."""
+    layer, [output, *_] = call.operation, call.outputs
     if kernel_of(layer) is None or layer.activation in (keras.activations.linear, *_FUSED):
-        return [step]
+        return [call]
     between = Activation(output.shape, output.dtype)
     activation = layers.Activation(layer.activation, name=f"{layer.name}_activation", dtype="float32")
     return [
-        replace(step, outputs=(between,), changes={**step.changes, "activation": "linear"}),
+        replace(call, outputs=(between,), changes={**call.changes, "activation": "linear"}),
         LayerCall(activation, ((between,), {}), (output,)),
     ]
 
 
-def _wrapped(step: LayerCall) -> Any:
-    layer = step.operation
-    return RoundedKernel(copy_of(step, layer.name), name=layer.name, dtype="float32")
-
-
-def _needs_rounding(layer: Any, readers: list[LayerCall | None]) -> bool:
-    if isinstance(layer, _MOVERS):
+def _needs_rounding(layer: Any, consumers: list[LayerCall | None]) -> bool:
+    if isinstance(layer, _DATA_MOVEMENT):
         return False
     fuses = kernel_of(layer) is not None or isinstance(layer, layers.Add | layers.Multiply)
-    return not (fuses and len(readers) == 1 and readers[0] is not None and _is_relu(readers[0].operation))
+    return not (
+        fuses and len(consumers) == 1 and consumers[0] is not None and _is_relu(consumers[0].operation)
+    )
 
 
 def _is_relu(layer: Any) -> bool:
-    """LiteRT applies these inside the op before them, ahead of its rounding."""
+    """Return whether LiteRT fuses this layer into the op before it, ahead of that op's rounding."""
     if type(layer) is layers.ReLU:
         return layer.max_value in (None, 6) and not layer.negative_slope and not layer.threshold
     return type(layer) is layers.Activation and layer.activation in _FUSED

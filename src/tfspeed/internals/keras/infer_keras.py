@@ -1,4 +1,4 @@
-"""What rewriting, scoring and profiling a Keras model need to know, and Keras does not tell in public."""
+"""Read a Keras model's graph of layers and its compiled settings, which Keras does not tell in public."""
 
 import re
 from collections.abc import Callable, Collection
@@ -14,14 +14,14 @@ ELEMENTWISE_OPERATORS = frozenset(
 
 
 def functional(model: Any) -> Any:
-    """The graph of layers that `model` runs, or None if it has a `call` of its own."""
+    """Return the graph of layers that `model` runs, or None if it has a `call` of its own."""
     if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
         return model._functional
     return model if isinstance(model, Functional) and type(model).call is Functional.call else None
 
 
 def replay(graph: Any, inputs: list[Any], call: Callable[..., Any]) -> Any:
-    """The graph's outputs, with `call(node, args, kwargs)` in place of each of its operations."""
+    """Return the graph's outputs, with `call(node, args, kwargs)` in place of each of its operations."""
     values = {id(tensor): value for tensor, value in zip(graph.inputs, inputs, strict=True)}
     for _, nodes in sorted(graph._nodes_by_depth.items(), reverse=True):
         for node in nodes:
@@ -36,7 +36,7 @@ def input_structure(graph: Any) -> Any:
 
 
 def compiled_metrics(model: Any) -> Any:
-    """As they were given to `compile`."""
+    """Return the metrics as they were given to `compile`."""
     metrics = getattr(model, "_compile_metrics", None)
     return metrics and (metrics._user_metrics or metrics._user_weighted_metrics)
 
@@ -46,7 +46,7 @@ def compiled_loss_weights(model: Any) -> Any:
 
 
 def layer_of(op: str, layers: Collection[str]) -> str:
-    """The innermost layer in an op's name, or "". `layers` has the model's own name too.
+    """Return the innermost layer in an op's name, or "". `layers` has the model's own name too.
 
     Some versions of Keras add a number to each part of that name, so `dense_1` may stand for `dense`.
     """

@@ -1,4 +1,4 @@
-"""What LiteRT's converter needs for the recurrent layers of a SavedModel from Keras 2."""
+"""Make LiteRT's converter handle the recurrent layers of a SavedModel from Keras 2."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 
 def unmark_recurrent_layers(folder: Path) -> None:
-    """The converter fuses a marked LSTM into one op, which carries its state over to the next call."""
+    """Keep the converter from fusing an LSTM into one op, which carries its state over to the next call."""
     path = folder / "saved_model.pb"
     saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
     for graph in saved.meta_graphs:
@@ -17,5 +17,5 @@ def unmark_recurrent_layers(folder: Path) -> None:
 
 
 def assume_single_examples(converter: Any) -> None:
-    """A restored loop keeps the open batch size that it was traced with, and the converter needs a number."""
+    """Take 1 for the open batch size of a restored loop, as the converter needs a number."""
     converter._experimental_default_to_single_batch_in_tensor_list_ops = True

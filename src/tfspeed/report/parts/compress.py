@@ -1,4 +1,4 @@
-"""What `tfspeed compress` measured, and its wording."""
+"""Record what `tfspeed compress` measured, and word it for the report."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Score:
-    """On the final examples. A margin is half the width of a 95% interval."""
+    """A file's score on the final examples. A margin is half the width of a 95% interval."""
 
     value: float
     margin: float | None
@@ -34,7 +34,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds a call."""
+    """The seconds that one call takes."""
 
     median: float
     p99: float

@@ -1,4 +1,4 @@
-"""From what the user gave to models that are ready for the search: opened, fed and run once."""
+"""Turn what the user gave into models that are ready for the search: loaded, given data and run once."""
 
 import functools
 import os
@@ -14,10 +14,10 @@ import tensorflow as tf
 from tfspeed.failures import first_line
 from tfspeed.inference.data import examples, reading
 from tfspeed.inference.data.examples import Examples, ExampleSplits
-from tfspeed.inference.data.pixel_range import PixelScaling, settled
-from tfspeed.inference.data.pixels import Range, as_target, pixels_in
+from tfspeed.inference.data.pixel_range import PixelScaling, infer_scaling
+from tfspeed.inference.data.pixels import WHITE, Range, as_target, pixels_in
 from tfspeed.inference.errors import CannotCompress
-from tfspeed.inference.scoring.measures import losses_of, name_of
+from tfspeed.inference.scoring.metrics import losses_of, name_of
 from tfspeed.inference.settings import CompressSettings
 from tfspeed.inference.sources import SourceModel, as_source, declared_inputs, open_model
 from tfspeed.inference.surgery.fake_quantization import RoundedActivation
@@ -30,57 +30,61 @@ _FIRST_EXAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Entrant:
+class PreparedModel:
+    """A model with its data, which is scaled and shaped as the model takes it."""
+
     source: SourceModel
-    parts: ExampleSplits
+    splits: ExampleSplits
     batch_size: int
-    searched: list[np.ndarray]  # its outputs in TensorFlow, on the search's part of the data
+    search_outputs: list[np.ndarray]  # its outputs in TensorFlow, on the search split
     scaling: PixelScaling | None
 
+    @property
+    def input_ranges(self) -> dict[int, Range]:
+        """Return the ranges of the inputs that hold 8-bit pixels, by position."""
+        # With these, each of the 256 levels has its own integer, however dark the calibration was.
+        if self.scaling is None or self.scaling.pixels.white != WHITE:
+            return {}
+        return dict.fromkeys(self.scaling.pixels.inputs, self.scaling.to)
 
-def entrants(
-    models: Any,
-    data: Any,
-    train_data: Any,
-    settings: CompressSettings,
-    custom_objects: Mapping[str, Any] | None,
-) -> tuple[list[Entrant], list[str]]:
-    """With notes on the data."""
-    opened = {name: open_model(model, custom_objects) for name, model in _named(models).items()}
+
+def prepare_models(
+    models: Any, data: Any, train_data: Any, settings: CompressSettings
+) -> tuple[list[PreparedModel], list[str]]:
+    """Return the prepared models, and notes on the data for the report."""
+    opened = {name: open_model(model, settings.custom_objects) for name, model in _named(models).items()}
     most_bytes = int(_SHARE_OF_MEMORY * memory.available() / len(opened))
     given: dict[reading.Role, Any] = {"held-out": data, "training": train_data}
     notes: list[str] = []
 
     # Once for models of one shape: a dataset may give another order each time, and they must share a split.
     @functools.cache
-    def gathered(
-        role: reading.Role, specs: tuple[Any, ...] | None
-    ) -> tuple[reading.BatchStream, examples.Collected]:
+    def collect(role: reading.Role, specs: tuple[Any, ...] | None) -> examples.Collected:
         stream = reading.stream(given[role], list(specs) if specs else None, role)
         collected = examples.collect(stream, most_bytes, role)
         if not collected.is_whole:
             count = len(keras.tree.flatten(collected.x)[0])
             notes.append(f"Only {count:,} examples of the {role} data were used, as no more fit in memory.")
-        return stream, collected
+        return collected
 
     shaped = []
     for name, model in opened.items():
         _require_ready(name, model)
         structure = declared_inputs(model)
         specs = structure and tuple(tf.TensorSpec(s.shape) for s in keras.tree.flatten(structure))
-        structure = structure or examples.specs_for(gathered("held-out", None)[1].x)
+        structure = structure or examples.specs_for(collect("held-out", None).x)
         shaped.append((as_source(name, model, structure), specs))
     # Fewer large images fit in memory than small ones, and every model must get the same.
-    rows = min((gathered("held-out", specs)[1].rows for _, specs in shaped), key=len)
+    rows = min((collect("held-out", specs).rows for _, specs in shaped), key=len)
 
     fed: list[tuple[SourceModel, Examples, Examples | None, PixelScaling | None]] = []
     for source, specs in shaped:
-        stream, collected = gathered("held-out", specs)
-        held_out, scaling = _examples(source, stream, collected.at(rows), settings.pixel_range)
+        collected = collect("held-out", specs).at(rows)
+        held_out, scaling = _scaled_examples(source, collected, settings.pixel_range)
         training = None
         if train_data is not None:
             known = scaling.to if scaling else settings.pixel_range
-            training, also = _examples(source, *gathered("training", specs), known)
+            training, also = _scaled_examples(source, collect("training", specs), known)
             scaling = scaling or also
         if scaling is None and settings.pixel_range:
             raise CannotCompress("--pixel-range applies to pixels from 0 to 255, and the data has none")
@@ -97,7 +101,7 @@ def entrants(
             f"{shared:,} of the {len(held_out):,} held-out examples are in the training data too, so "
             "the scores of fine-tuned files are too good."
         )
-    ready = [_entrant(source, examples.split(h, t), scaling, settings) for source, h, t, scaling in fed]
+    ready = [_prepared(source, examples.split(h, t), scaling, settings) for source, h, t, scaling in fed]
     return ready, list(dict.fromkeys(notes))
 
 
@@ -131,28 +135,26 @@ def _require_ready(name: str, model: Any) -> None:
             )
 
 
-def _examples(
-    source: SourceModel, stream: reading.BatchStream, data: examples.Collected, pixel_range: Range | None
+def _scaled_examples(
+    source: SourceModel, data: examples.Collected, pixel_range: Range | None
 ) -> tuple[Examples, PixelScaling | None]:
     arrays = examples.as_inputs(data.x, source.structure)
     y = examples.as_labels(data.y, source.output_names)
     scaling = None
-    if pixels := pixels_in(arrays, stream.is_images):
-        scaling = (
-            PixelScaling(pixels, pixel_range)
-            if pixel_range
-            else settled(source, pixels, Examples(tuple(arrays), y))
-        )
+    if (pixels := pixels_in(arrays, data.is_images)) and pixel_range:
+        scaling = PixelScaling(pixels, pixel_range)
+    elif pixels:
+        scaling = infer_scaling(source, pixels, Examples(tuple(arrays), y))
     if scaling:
         arrays = scaling.pixels.scaled(arrays, scaling.to)
-    x = examples.in_dtypes(arrays, source.inputs, stream.is_images)
-    outputs = _outputs(source, [array[:_FIRST_EXAMPLES] for array in x])
+    x = examples.in_dtypes(arrays, source.inputs, data.is_images)
+    outputs = _predict(source, [array[:_FIRST_EXAMPLES] for array in x])
     if y is None:
         return Examples(x), scaling
     widths = [output.shape[-1] for output in outputs]
-    if stream.class_names and len(widths) == 1 and len(stream.class_names) != max(widths[0], 2):
+    if data.class_names and len(widths) == 1 and len(data.class_names) != max(widths[0], 2):
         raise CannotCompress(
-            f"the data has {len(stream.class_names)} classes and {source.name} has {max(widths[0], 2)}, so "
+            f"the data has {len(data.class_names)} classes and {source.name} has {max(widths[0], 2)}, so "
             "their numbers cannot match: each class needs its folder, even an empty one"
         )
     labels = []
@@ -177,7 +179,7 @@ def _require_comparable(data: Sequence[Examples], sources: Sequence[SourceModel]
         )
 
 
-def _outputs(source: SourceModel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _predict(source: SourceModel, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     try:
         outputs = source.predict(inputs)
     except tf.errors.OpError as error:
@@ -187,12 +189,11 @@ def _outputs(source: SourceModel, inputs: Sequence[np.ndarray]) -> list[np.ndarr
     return outputs
 
 
-def _entrant(
-    source: SourceModel, parts: ExampleSplits, scaling: PixelScaling | None, settings: CompressSettings
-) -> Entrant:
+def _prepared(
+    source: SourceModel, splits: ExampleSplits, scaling: PixelScaling | None, settings: CompressSettings
+) -> PreparedModel:
     fixed = source.inputs[0].shape[0]
     if fixed and settings.batch_size not in (None, fixed):
         raise CannotCompress(f"{source.name} takes batches of {fixed} only, not {settings.batch_size}")
-    return Entrant(
-        source, parts, fixed or settings.batch_size or 1, _outputs(source, parts.search.x), scaling
-    )
+    batch_size = fixed or settings.batch_size or 1
+    return PreparedModel(source, splits, batch_size, _predict(source, splits.search.x), scaling)

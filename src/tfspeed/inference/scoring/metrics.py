@@ -1,4 +1,4 @@
-"""How each of a model's outputs is scored."""
+"""Choose the metric by which each of a model's outputs is scored."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.settings import CompressSettings
 from tfspeed.inference.sources import SourceModel
 from tfspeed.internals.keras import infer_keras
 
@@ -27,23 +28,21 @@ _HIGHER = re.compile(
 
 
 @dataclass(frozen=True)
-class Measure:
-    output: int
+class OutputMetric:
     name: str
     higher_is_better: bool
     compute: Compute
     is_share: bool = False  # from 0 to 1, so shown as a percentage
 
 
-def measures_for(
+def choose_metrics(
     source: SourceModel,
     labels: Sequence[np.ndarray] | None,
     outputs: Sequence[np.ndarray],
-    metric: Any,
-    higher_is_better: bool | None,
-) -> tuple[Measure, ...]:
-    """One an output. Without labels, the original's outputs stand in for them."""
-    names = source.output_names
+    settings: CompressSettings,
+) -> tuple[OutputMetric, ...]:
+    """Return one metric for each output. Without labels, the original's outputs stand in for them."""
+    names, metric = source.output_names, settings.metric
     if isinstance(metric, Mapping) and (unknown := metric.keys() - set(names)):
         raise CannotCompress(f"metric names the output {min(unknown)!r}; the model's are {', '.join(names)}")
     own = per_output(metric, names) if isinstance(metric, Mapping) else [metric] * len(names)
@@ -53,12 +52,12 @@ def measures_for(
         if labels is None and own[number] in (None, "accuracy", "agreement"):
             by_class = own[number] is not None or _holds_classes(output, loss)
             name, compute = ("agreement", _same_class) if by_class else ("closeness", _closeness)
-            found.append(Measure(number, name, True, compute, is_share=True))
+            found.append(OutputMetric(name, True, compute, is_share=True))
             continue
         truth = output if labels is None else labels[number]
         chosen = own[number] or compiled[number] or _default(truth, output, loss)
-        told = higher_is_better if own[number] or not metric else None
-        found.append(_measure(number, chosen, truth, output, told, is_loss=chosen is loss))
+        told = settings.higher_is_better if own[number] or not metric else None
+        found.append(_output_metric(chosen, truth, output, told, is_loss=chosen is loss))
     return tuple(found)
 
 
@@ -68,33 +67,27 @@ def losses_of(source: SourceModel) -> list[Any]:
 
 
 def per_output(given: Any, names: Sequence[str]) -> list[Any]:
-    """The first of what `compile` was given for each output."""
+    """Return, for each output, the first of the losses, metrics or weights that `compile` was given."""
     if len(names) == 1:
         parts = [given]
     elif isinstance(given, Mapping):
         parts = [given.get(name) for name in names]
+    elif isinstance(given, Sequence) and len(given) == len(names):
+        parts = list(given)
     else:
-        parts = (
-            list(given) if isinstance(given, Sequence) and len(given) == len(names) else [None] * len(names)
-        )
+        return [None] * len(names)
     return [next(iter(keras.tree.flatten(part)), None) for part in parts]
 
 
 def name_of(thing: Any) -> str:
-    return (
-        thing
-        if isinstance(thing, str)
-        else getattr(thing, "name", None) or getattr(thing, "__name__", "metric")
-    )
+    if isinstance(thing, str):
+        return thing
+    return getattr(thing, "name", None) or getattr(thing, "__name__", "metric")
 
 
 def are_probabilities(output: np.ndarray) -> bool:
-    return (
-        output.ndim > 1
-        and output.shape[-1] > 1
-        and output.min() >= 0
-        and np.allclose(output.sum(-1), 1, atol=0.02)
-    )
+    has_classes = output.ndim > 1 and output.shape[-1] > 1
+    return has_classes and output.min() >= 0 and np.allclose(output.sum(-1), 1, atol=0.02)
 
 
 def _holds_classes(output: np.ndarray, loss: Any) -> bool:
@@ -113,11 +106,10 @@ def _same_class(original: np.ndarray, output: np.ndarray) -> float:
 
 
 def _closeness(original: np.ndarray, output: np.ndarray) -> float:
-    """One less the root mean square error, as a share of how much the original varies by example."""
+    """Return one less the RMS error, as a share of how much the original varies by example."""
     original = original.astype(np.float64)
-    return float(
-        1 - np.sqrt(np.mean(np.square(output - original))) / (np.sqrt(original.var(axis=0).mean()) or 1)
-    )
+    spread = np.sqrt(original.var(axis=0).mean()) or 1
+    return float(1 - np.sqrt(np.mean(np.square(output - original))) / spread)
 
 
 def _default(labels: np.ndarray, output: np.ndarray, loss: Any) -> Any:
@@ -130,21 +122,19 @@ def _default(labels: np.ndarray, output: np.ndarray, loss: Any) -> Any:
 
 
 def _accuracy(labels: np.ndarray, output: np.ndarray) -> Compute:
-    """What Keras means by the word depends on the shapes."""
+    """Pick the accuracy that Keras means by that word for these shapes."""
     if output.dtype.kind in "biu":
         return lambda labels, output: float(np.mean(labels.reshape(output.shape) == output))
     if output.ndim == 1 or output.shape[-1] == 1:
         return partial(_by_keras, keras.metrics.BinaryAccuracy())
-    sparse = labels.size < output.size
-    return partial(
-        _by_keras,
-        (keras.metrics.SparseCategoricalAccuracy if sparse else keras.metrics.CategoricalAccuracy)(),
-    )
+    if labels.size < output.size:
+        return partial(_by_keras, keras.metrics.SparseCategoricalAccuracy())
+    return partial(_by_keras, keras.metrics.CategoricalAccuracy())
 
 
-def _measure(
-    number: int, chosen: Any, labels: np.ndarray, output: np.ndarray, higher: bool | None, is_loss: bool
-) -> Measure:
+def _output_metric(
+    chosen: Any, labels: np.ndarray, output: np.ndarray, higher: bool | None, is_loss: bool
+) -> OutputMetric:
     name = name_of(chosen)
     try:
         if chosen in ("accuracy", "acc"):
@@ -153,11 +143,8 @@ def _measure(
             peak = 255.0 if labels.max() > 2 else 2.0 if labels.min() < -0.5 else 1.0
             compute = partial(_by_function, partial(getattr(tf.image, chosen), max_val=peak))
         else:
-            found = (
-                (keras.losses if is_loss else keras.metrics).get(chosen)
-                if isinstance(chosen, str)
-                else chosen
-            )
+            registry = keras.losses if is_loss else keras.metrics
+            found = registry.get(chosen) if isinstance(chosen, str) else chosen
             compute = partial(_by_keras if isinstance(found, keras.Metric) else _by_function, found)
         compute(labels, output)
     except (ValueError, TypeError, tf.errors.OpError) as error:
@@ -166,10 +153,11 @@ def _measure(
     if higher is None:
         is_loss = is_loss or isinstance(chosen, keras.Loss)
         higher = not is_loss and _direction(chosen, compute, labels, output)
-    return Measure(number, name, higher, compute, is_share=bool(re.search(r"accuracy|acc$", name)))
+    return OutputMetric(name, higher, compute, is_share=bool(re.search(r"accuracy|acc$", name)))
 
 
 def _direction(chosen: Any, compute: Compute, labels: np.ndarray, output: np.ndarray) -> bool:
+    """Return whether higher is better, from the metric's name or else from a perfect prediction."""
     kind = type(chosen).__name__ if isinstance(chosen, keras.Metric) else ""
     words = f"{name_of(chosen)} {kind}".lower().replace("_", " ")
     if (higher := bool(_HIGHER.search(words))) != bool(_LOWER.search(words)):
@@ -185,7 +173,7 @@ def _direction(chosen: Any, compute: Compute, labels: np.ndarray, output: np.nda
 
 
 def _tensors(labels: np.ndarray, output: np.ndarray) -> tuple[Any, Any]:
-    """As `evaluate` would hand them over."""
+    """Convert labels and predictions as `evaluate` does."""
     if labels.ndim == output.ndim - 1 and output.shape[-1] == 1:
         labels = labels[..., None]
     return tf.constant(labels.astype(np.float32)), tf.constant(output.astype(np.float32))

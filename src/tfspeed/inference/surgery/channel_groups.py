@@ -1,4 +1,4 @@
-"""Which channels of a network can only be removed together.
+"""Find the channels of a network that can only be removed together.
 
 Each place on the last axis of each tensor gets a number. Layers that work channel by channel pass the numbers
 on, a residual sum ties its operands' numbers together, and a layer that is not known here ties all that it
@@ -35,8 +35,8 @@ _CHANNELWISE = {
 }
 
 
-def tie_channels(network: Network, skipped: Container[int]) -> dict[Activation, np.ndarray]:
-    """For each tensor, a number a channel. Channels with the same number stay or go together."""
+def group_channels(network: Network, skipped: Container[int]) -> dict[Activation, np.ndarray]:
+    """Number the channels of each tensor. Channels with the same number stay or go together."""
     parents = [FIXED]
 
     def root(number: int) -> int:
@@ -52,24 +52,24 @@ def tie_channels(network: Network, skipped: Container[int]) -> dict[Activation, 
 
     numbers = {value: _fixed(value) for value in network.inputs}
     shared = network.shared()
-    for step in network.steps:
-        given = [numbers[value] for value in step.inputs]
-        usable = step not in shared and _is_plain(step)
-        if usable and makes_channels(step):
-            width = step.outputs[0].shape[-1] or 0
+    for call in network.calls:
+        given = [numbers[value] for value in call.inputs]
+        usable = call not in shared and _has_known_channels(call)
+        if usable and makes_channels(call):
+            width = call.outputs[0].shape[-1] or 0
             made = np.arange(len(parents), len(parents) + width)
             parents.extend(made.tolist())
-        elif usable and (passed := _passed_on(step, given)):
+        elif usable and (passed := _propagated(call, given)):
             made = passed[0]
             for other in passed[1:]:
                 tie(made, other)
         else:
             for operand in given:
                 tie(operand, FIXED)
-            numbers.update({value: _fixed(value) for value in step.outputs})
+            numbers.update({value: _fixed(value) for value in call.outputs})
             continue
-        numbers[step.outputs[0]] = made
-        if id(step.operation) in skipped or not _has_elementwise_activation(step.operation):
+        numbers[call.outputs[0]] = made
+        if id(call.operation) in skipped or not _has_elementwise_activation(call.operation):
             tie(made, FIXED)
     for value in keras.tree.flatten(network.outputs):
         tie(numbers[value], FIXED)
@@ -77,17 +77,17 @@ def tie_channels(network: Network, skipped: Container[int]) -> dict[Activation, 
     return {value: roots[found] for value, found in numbers.items()}
 
 
-def makes_channels(step: LayerCall) -> bool:
-    return kernel_of(step.operation) not in (None, DEPTHWISE) and getattr(step.operation, "groups", 1) == 1
+def makes_channels(call: LayerCall) -> bool:
+    return kernel_of(call.operation) not in (None, DEPTHWISE) and getattr(call.operation, "groups", 1) == 1
 
 
 def _fixed(value: Activation) -> np.ndarray:
     return np.full(value.shape[-1] or 1 if value.shape else 1, FIXED)
 
 
-def _is_plain(step: LayerCall) -> bool:
-    known = all(len(value.shape) > 1 and value.shape[-1] for value in (*step.inputs, *step.outputs))
-    return known and len(step.outputs) == 1 and channels_last(step.operation)
+def _has_known_channels(call: LayerCall) -> bool:
+    known = all(len(value.shape) > 1 and value.shape[-1] for value in (*call.inputs, *call.outputs))
+    return known and len(call.outputs) == 1 and channels_last(call.operation)
 
 
 def _has_elementwise_activation(layer: Any) -> bool:
@@ -95,9 +95,9 @@ def _has_elementwise_activation(layer: Any) -> bool:
     return activation is None or any(activation is getattr(keras.activations, n, None) for n in _ELEMENTWISE)
 
 
-def _passed_on(step: LayerCall, given: list[np.ndarray]) -> list[np.ndarray]:
-    """Numbers for the output, more than one set if they must be tied, and none if the step is not known."""
-    layer, kind, shape = step.operation, type(step.operation), step.outputs[0].shape
+def _propagated(call: LayerCall, given: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the output's numbers: several sets if they must be tied, and none for an unknown layer."""
+    layer, kind, shape = call.operation, type(call.operation), call.outputs[0].shape
     if kernel_of(layer) is DEPTHWISE:
         return [np.repeat(given[0], layer.depth_multiplier)]
     if kind is layers.BatchNormalization:
@@ -112,18 +112,18 @@ def _passed_on(step: LayerCall, given: list[np.ndarray]) -> list[np.ndarray]:
         return given if np.ndim(layer.scale) == np.ndim(layer.offset) == 0 else []
     if (getattr(layer, "noise_shape", None) or [None])[-1] not in (None, 1):
         return []
-    if kind in _CHANNELWISE or _is_operator(step):
+    if kind in _CHANNELWISE or _is_operator(call):
         # An operand of one channel is broadcast, and no layer loses its last channel.
         return [operand for operand in given if len(operand) == shape[-1]]
     return []
 
 
-def _is_operator(step: LayerCall) -> bool:
-    kind = type(step.operation)
-    constants = [leaf for leaf in keras.tree.flatten(step.arguments) if not isinstance(leaf, Activation)]
+def _is_operator(call: LayerCall) -> bool:
+    kind = type(call.operation)
+    constants = [leaf for leaf in keras.tree.flatten(call.arguments) if not isinstance(leaf, Activation)]
     return (
         kind.__module__.startswith("keras.")
         and kind.__name__ in infer_keras.ELEMENTWISE_OPERATORS
         and all(math.prod(getattr(constant, "shape", ())) == 1 for constant in constants)
-        and not any(isinstance(argument, list | tuple) for argument in step.arguments[0])
+        and not any(isinstance(argument, list | tuple) for argument in call.arguments[0])
     )
