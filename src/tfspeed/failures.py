@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -20,6 +21,7 @@ class Guard:
 
     activity: str  # finishes "tfspeed failed while ..."
     consequence: str  # a sentence that says what is now left undone
+    on_failure: Callable[[Exception], object] = id  # hears of each error first, and may raise another
     failed: bool = False
 
     def __enter__(self) -> None:
@@ -28,6 +30,7 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> bool:
         if not isinstance(error, Exception):
             return False
+        self.on_failure(error)
         if raises_failures():
             if not is_own_failure(error):
                 error.add_note(_NOTE)

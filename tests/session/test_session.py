@@ -186,6 +186,17 @@ def test_patches_can_be_undone_in_any_order():
     assert library.word is original
 
 
+def test_a_patched_property_keeps_its_setter():
+    class Box:
+        word = property(lambda box: box.held, lambda box, word: setattr(box, "held", word))
+
+    box, undo = Box(), patch(Box, "word", lambda word, box: word(box) + "b")
+    box.word = "a"
+    assert box.word == "ab"
+    undo()
+    assert box.word == "a"
+
+
 def greeting():
     return "hello"
 

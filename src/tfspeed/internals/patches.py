@@ -21,7 +21,7 @@ Undo = Callable[[], None]
 # These hold functions of `os` in their classes, and as the defaults of their methods.
 _HOLDING_IN_CLASSES = ("glob", "pathlib", "tempfile")
 # Wrappers that were undone while a later patch lay on top of them, each with the function that removes it.
-_buried: dict[Original, Undo] = {}
+_buried: dict[object, Undo] = {}
 
 
 def owner_of(holder: Any, name: str) -> Any:
@@ -30,11 +30,12 @@ def owner_of(holder: Any, name: str) -> Any:
 
 
 def patch(owner: Any, name: str, replacement: Callable[..., Any], hidden: bool = False) -> Undo:
-    """Replace a function or a method. Patches may be undone in any order.
+    """Replace a function, a method or the getter of a property. Patches may be undone in any order.
 
     With `hidden`, the tracebacks of the caller's errors read as they do without tfspeed.
     """
-    original, is_inherited, active = getattr(owner, name), name not in vars(owner), True
+    found, is_inherited, active = getattr(owner, name), name not in vars(owner), True
+    original: Any = found.fget if isinstance(found, property) else found
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -48,15 +49,16 @@ def patch(owner: Any, name: str, replacement: Callable[..., Any], hidden: bool =
     def undo() -> None:
         nonlocal active
         active = False
-        if vars(owner).get(name) is not wrapper:
-            _buried[wrapper] = undo
+        if vars(owner).get(name) is not installed:
+            _buried[installed] = undo
         elif is_inherited:
             delattr(owner, name)
         else:
-            setattr(owner, name, original)
-            _buried.pop(original, tuple)()
+            setattr(owner, name, found)
+            _buried.pop(found, tuple)()
 
-    setattr(owner, name, wrapper)
+    installed = found.getter(wrapper) if isinstance(found, property) else wrapper
+    setattr(owner, name, installed)
     return undo
 
 

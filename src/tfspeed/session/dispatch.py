@@ -37,7 +37,9 @@ def _called(ours: bool, work: Callable[..., Any], *arguments: Any) -> Any:
 
 class Dispatcher:
     def __init__(self, participants: Sequence[Participant]) -> None:
-        self._guards = [(each, Guard(each.ACTIVITY, each.CONSEQUENCE)) for each in participants]
+        self._guards = [
+            (each, Guard(each.ACTIVITY, each.CONSEQUENCE, each.on_failure)) for each in participants
+        ]
         self.overriding = functools.cache(self._overriding)
 
     def _overriding(self, hook: Hook) -> list[tuple[Hook, Guard]]:

@@ -91,6 +91,9 @@ class Participant:
         """A Keras optimizer is asked to update weights."""
         return proceed(optimizer)
 
+    def on_failure(self, error: Exception) -> None:
+        """One of this participant's own hooks has raised. If this returns, the participant is dropped."""
+
     def contribute(self, report: Report) -> Report:
         """The script has ended. Return the report with this participant's part added."""
         return report

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, walk
@@ -45,7 +46,7 @@ def shared_draw(pipeline: Examined) -> Iterator[Finding]:
 
 def _examples_in_element(stage: Stage, pipeline: Examined) -> int:
     for later in pipeline.stages_after(stage):
-        if later.op == "UnbatchDataset":
+        if later.kind is Kind.UNBATCH:
             break
         if "batch_size" in later.arguments:
             return 1  # The first batch only cut the data into sequences.
@@ -55,9 +56,9 @@ def _examples_in_element(stage: Stage, pipeline: Examined) -> int:
 def _mixes_examples(stage: Map) -> bool:
     """Return whether the map looks like MixUp or CutMix, which may use one ratio or box for a batch."""
     source = stage.source
-    while source.inputs and source.op != "ZipDataset" and "batch_size" not in source.arguments:
+    while source.inputs and source.kind is not Kind.ZIP and "batch_size" not in source.arguments:
         source = source.inputs[0]
-    specs = [part.spec for part in source.inputs] if source.op == "ZipDataset" else []
+    specs = [part.spec for part in source.inputs] if source.kind is Kind.ZIP else []
     twice = any(spec == specs[0] and tf.nest.is_nested(spec) for spec in specs[1:])
     return twice or any(map(_reorders_batch, stage.function.ops))
 

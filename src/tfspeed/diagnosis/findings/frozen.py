@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
@@ -47,7 +48,7 @@ def _augmenting_draw(stage: Map) -> Op | None:
     function = stage.function
     # Stateless ops are random from epoch to epoch only if their seeds are.
     seeds_vary = any(
-        source.op == "RandomDatasetV2" and source.arguments["rerandomize_each_iteration"]
+        source.kind is Kind.RANDOM and source.arguments["rerandomize_each_iteration"]
         for source in walk(stage)
     )
     random = (
@@ -63,7 +64,7 @@ def frozen_shuffle(pipeline: Examined) -> Iterator[Finding]:
             continue
         later = pipeline.stages_after(cache)
         again = next(filter(_reshuffles, later), None)
-        unbatched = again and any(stage.op == "UnbatchDataset" for stage in later[: later.index(again)])
+        unbatched = again and any(stage.kind is Kind.UNBATCH for stage in later[: later.index(again)])
         # Batches that were formed after the shuffle stay together, however they are shuffled.
         batched = any("batch_size" in stage.arguments for stage in _between(pipeline, shuffle, cache))
         if again and (unbatched or not batched or batch_size(again) != batch_size(cache)):
@@ -90,4 +91,4 @@ def _between(pipeline: Examined, first: Stage, last: Stage) -> list[Stage]:
 
 
 def _reshuffles(stage: Stage) -> bool:
-    return is_reshuffle(stage) or stage.op == "ShuffleAndRepeatDataset"
+    return is_reshuffle(stage) or stage.kind is Kind.SHUFFLE_AND_REPEAT

@@ -10,8 +10,9 @@ import tensorflow as tf
 from tfspeed.autotune.probe import Prober, holding, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
-from tfspeed.diagnosis.findings.subject import Examined, finding
+from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
@@ -24,12 +25,12 @@ _PAIRS, _LEAST_PAIRS = 40, 16
 _LEAST_OF_OTHER_LABELS = 6
 _SECONDS, _MOST_RECORDS, _MOST_BYTES = 1.5, 200_000, 128 << 20
 _CHUNK, _LARGEST_BATCH = 256, 4096
-_LEFT_OUT = ("Take", "Skip", "Repeat", "Shard", "Prefetch", "Options", "AssertCardinality", "IgnoreErrors")
+_LEFT_OUT = Trait.KEEPS_ORDER | Trait.DROPS | Trait.CACHES
 
 
 def small_shuffle(pipeline: Examined) -> Iterator[Finding]:
     """Report a shuffle if labels that lie one buffer apart are much more alike than any two."""
-    shuffles = [stage for stage in walk(pipeline.root) if "Shuffle" in stage.op]
+    shuffles = [stage for stage in walk(pipeline.root) if stage.has(Trait.SHUFFLES) or is_reshuffle(stage)]
     if not pipeline.trains or len(shuffles) != 1 or not isinstance(shuffle := shuffles[0], Shuffle):
         return
     held = shuffle.number("buffer_size")
@@ -74,9 +75,9 @@ def _labels_of_pairs(root: Stage, distance: int) -> list[bytes]:
 
 def _for_pairs(stage: Stage, distance: int, prober: Prober) -> Stage | None:
     """Return the pipeline with only its maps and batches, on pairs of examples that lie `distance` apart."""
-    if isinstance(stage, Shuffle | Filter) or barriers.is_cache(stage) or stage.op.startswith(_LEFT_OUT):
+    if isinstance(stage, Shuffle | Filter) or stage.has(_LEFT_OUT) or stage.kind is Kind.TAKE_WHILE:
         return _for_pairs(stage.source, distance, prober)
-    if isinstance(stage, Map | Batch) or stage.op == "ZipDataset":
+    if isinstance(stage, Map | Batch) or stage.kind is Kind.ZIP:
         inputs = tuple(filter(None, (_for_pairs(source, distance, prober) for source in stage.inputs)))
         if len(inputs) < len(stage.inputs):
             return None
@@ -99,7 +100,7 @@ def _positions(length: int, distance: int) -> list[int]:
 
 
 def _pairs_of(source: Stage, distance: int, prober: Prober) -> list[Element]:
-    if source.op == "TensorSliceDataset":
+    if source.kind is Kind.SLICES:
         columns = datasets.source_tensors(source.owner)
         return [[column[row] for column in columns] for row in _positions(source.length, distance)]
     specs = tf.nest.flatten(source.spec)

@@ -14,6 +14,7 @@ from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.effects import OBSERVABLE, function_effect
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, mapped, walk
@@ -26,7 +27,7 @@ from tfspeed.report.record import Finding
 
 _MANY_FILES, _SMALL_FILE, _FILES_TO_LOOK_AT = 1000, 250_000, 32
 _FAR_LARGER = 4  # in pixels
-_FILE_READERS = ("ReadFile", "TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset")
+_FILE_READERS = ("ReadFile", Kind.TFRECORDS.op, Kind.TFRECORDS_V1.op, Kind.LINES.op)
 
 
 def float64_data(inputs: Any, place: Place | None) -> Iterator[Finding]:

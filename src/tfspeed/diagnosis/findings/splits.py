@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_cache
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made
 from tfspeed.internals.data import datasets
 from tfspeed.report.record import Finding
 
-_SPLITTING = {"TakeDataset": "take", "SkipDataset": "skip", "ShardDataset": "shard"}
+_SPLITTING = {kind.op: kind.name.lower() for kind in (Kind.TAKE, Kind.SKIP, Kind.SHARD)}
 _MOST_PEEKED = 2
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.compiler.ir.stages import Opaque, Shuffle, Stage, walk
 from tfspeed.diagnosis import origins
@@ -32,7 +33,7 @@ class Examined:
         return found
 
     def is_read_again(self, stage: Stage) -> bool:
-        return self.recurs or any("Repeat" in later.op for later in self.stages_after(stage))
+        return self.recurs or any(later.has(Trait.REPEATS) for later in self.stages_after(stage))
 
 
 def is_reshuffle(stage: Stage) -> bool:

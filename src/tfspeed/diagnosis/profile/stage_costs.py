@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober, holding, size_of
 from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
 from tfspeed.diagnosis.profile.rates import time_reading
 from tfspeed.experiment import policy
@@ -22,18 +23,6 @@ _SAMPLE, _SAMPLE_SECONDS = 32, 0.15
 _TIMES_OVER = 100_000
 # Asking for an element from Python takes about 40 µs, which must be small beside what is measured.
 _SECONDS_BETWEEN_ASKS, _LONGEST_STRIDE = 2e-3, 256
-# These hand elements on and do no work.
-_FREE = (
-    "Options",
-    "Prefetch",
-    "Take",
-    "Skip",
-    "Repeat",
-    "AssertCardinality",
-    "IgnoreErrors",
-    "Unique",
-    "Shard",
-)
 
 CostOf = Callable[[tf.data.Dataset], tuple[float, float]]
 
@@ -74,7 +63,9 @@ def busy_stages(root: Stage) -> list[Stage]:
 
 
 def _is_free(stage: Stage) -> bool:
-    return stage.op.startswith(_FREE) or barriers.is_cache(stage) or stage.op == "ZipDataset"
+    """Return whether the stage only hands elements on."""
+    hands_on = stage.has(Trait.KEEPS_ORDER | Trait.DROPS | Trait.CACHES)
+    return hands_on or stage.kind in (Kind.ZIP, Kind.UNIQUE, Kind.TAKE_WHILE)
 
 
 @dataclass
@@ -101,7 +92,7 @@ class _StageTimer:
             if barriers.cannot_probe(stage) and not self.prober.runs_python:
                 continue
             if _is_free(stage):
-                ratio = stage.number("num_shards") if stage.op == "ShardDataset" else 1.0
+                ratio = stage.number("num_shards") if stage.kind is Kind.SHARD else 1.0
             elif self.budget.spent > 3 * self.budget.seconds:
                 return
             elif all(inputs := [self._sample(source) for source in stage.inputs]):
@@ -173,7 +164,7 @@ class _StageTimer:
         if not inputs or isinstance(stage, Map | Shuffle):
             return 1
         if len(inputs) > 1:
-            return 1 / (len(inputs) - (stage.op == "DirectedInterleaveDataset"))
+            return 1 / (len(inputs) - (stage.kind is Kind.DIRECTED_INTERLEAVE))
         if stage.length > 0 and stage.source.length > 0:
             return stage.source.length / stage.length
         if (count := self._count(_on_samples(stage, [inputs[0][:1]], 1))) > 1:
