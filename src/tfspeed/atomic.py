@@ -14,7 +14,7 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], like: str | os.PathLike[str] | None = None) -> Iterator[Path]:
-    """Gives a temporary file, whose content becomes that of `path` if the block ends without an error.
+    """Yield a temporary file, whose content becomes that of `path` if the block ends without an error.
 
     The new file has the owner and permissions of the old one, or of `like`. A link is followed. A pipe, a
     device or a standard stream is written to, and not replaced.
@@ -26,20 +26,26 @@ def replacing(path: str | os.PathLike[str], like: str | os.PathLike[str] | None 
                 shutil.copyfileobj(content, stream)
         return
     target = Path(os.path.realpath(path))
-    partial, model = target.with_name(f".tfspeed-{uuid.uuid4().hex[:12]}.partial"), Path(like or target)
+    partial, template = target.with_name(f".tfspeed-{uuid.uuid4().hex[:12]}.partial"), Path(like or target)
     try:
-        if model.is_file():
+        if template.is_file():
             partial.touch(0o600, exist_ok=False)
         yield partial
         with contextlib.suppress(FileNotFoundError):
-            _copy_access(model, partial)
+            _copy_access(template, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def replace_text(path: str | os.PathLike[str], text: str) -> None:
+    """Make `text`, in UTF-8, the whole content of the file in one step."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def is_stream(path: str | os.PathLike[str]) -> bool:
-    """Whether it is a pipe or a device, or the file to which this process prints, as /dev/stdout may be."""
+    """Return whether `path` is a pipe, a device, or the file that this process prints to."""
     try:
         found = os.stat(path)
     except OSError:
@@ -51,8 +57,8 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
     return not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode))
 
 
-def _copy_access(model: Path, file: Path) -> None:
-    wanted = model.stat()
+def _copy_access(template: Path, file: Path) -> None:
+    wanted = template.stat()
     mode = wanted.st_mode & 0o777
     # Only root may give a file away, but anybody may choose among their own groups.
     for owner, group in ((wanted.st_uid, -1), (-1, wanted.st_gid)) if hasattr(os, "chown") else ():
@@ -66,6 +72,6 @@ def _copy_access(model: Path, file: Path) -> None:
             os.removexattr(file, _ACCESS_LIST)  # which a new file inherits from its folder
         with contextlib.suppress(OSError):
             if same_group:
-                os.setxattr(file, _ACCESS_LIST, os.getxattr(model, _ACCESS_LIST))
+                os.setxattr(file, _ACCESS_LIST, os.getxattr(template, _ACCESS_LIST))
     with contextlib.suppress(OSError):  # Some file systems have no modes.
         file.chmod(mode)

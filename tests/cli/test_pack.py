@@ -12,9 +12,9 @@ from tfspeed.cli import app
 KILLED = """
 import os, signal, sys
 from tfspeed.cli import main
-from tfspeed.records import workspace, writing
+from tfspeed.records.writing import shards, workspace
 
-add, writing.SAVE_SECONDS, left = workspace.Workspace.add, 0, iter([1] * 29)
+add, shards.SAVE_SECONDS, left = workspace.Workspace.add, 0, iter([1] * 29)
 workspace.Workspace.add = lambda *a: add(*a) if next(left, 0) else os.kill(os.getpid(), signal.SIGKILL)
 main()
 """

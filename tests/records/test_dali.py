@@ -50,4 +50,4 @@ def test_dali_gives_each_image_its_own_flip_and_crop(photos):
 def test_dali_takes_the_gpu_that_tensorflow_was_given(monkeypatch):
     given = [tf.config.PhysicalDevice("/physical_device:GPU:2", "GPU")]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: given)
-    assert dali._first_gpu() == 2
+    assert dali.first_gpu() == 2

@@ -37,6 +37,40 @@ def test_packs_of_version_1_still_open():
     ]
 
 
+def test_keys_that_a_later_release_adds_are_ignored(tmp_path):
+    manifest = shutil.copytree(VERSION_1 / "tensors", tmp_path / "pack") / "manifest.json"
+    stored = json.loads(manifest.read_text())
+    for part in (stored, stored["fields"][0], split := stored["splits"]["train"], split["shards"][0]):
+        part["later"] = {"anything": [1]}
+    manifest.write_text(json.dumps(stored))
+    assert_same(tfspeed.load(manifest.parent), of_every_kind())
+
+
+def test_a_pack_is_written_with_the_files_and_manifest_of_version_1(tmp_path):
+    tfspeed.pack(of_every_kind(), tmp_path, shuffle=False)
+    for name in ("manifest.json", "dataset_info.json", "features.json"):
+        assert (tmp_path / name).read_text() == (VERSION_1 / "tensors" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [("numbers", {}), ("numbers", {"batch_size": 2}), ("pictures", {"shuffle": True})]
+)
+def test_a_corrupt_shard_is_an_error_that_can_be_ignored(request, tmp_path, kind, arguments):
+    folder = shutil.copytree(request.getfixturevalue(kind), tmp_path / "pack")
+    shard = min(folder.glob("*.tfrecord-*"))
+    shard.write_bytes(shard.read_bytes()[:-1] + bytes([shard.read_bytes()[-1] ^ 1]))
+    dataset = tfspeed.load(folder, **arguments)
+    # Read on by hand first: if the errors never ended, `ignore_errors` would hang and not fail.
+    iterator, errors = iter(dataset), []
+    for _ in range(len(dataset) + 10):
+        try:
+            next(iterator, None)
+        except tf.errors.OpError as error:
+            errors.append(type(error))
+    assert errors == [tf.errors.DataLossError, tf.errors.FailedPreconditionError]
+    assert 0 < len(list(dataset.ignore_errors())) < len(dataset)
+
+
 @pytest.mark.parametrize(
     ("batch_size", "drop", "length"), [(None, False, 101), (10, False, 11), (10, True, 10)]
 )
@@ -134,7 +168,10 @@ def test_arguments_that_do_not_fit_are_refused(numbers, arguments, message):
     [
         (lambda text: json.dumps({**json.loads(text), "version": 2}), "version 2.*Upgrade"),
         (lambda text: text[:-40], "is damaged"),
-        (lambda text: text.replace('"fields"', '"yields"'), "'fields' is missing"),
+        (lambda text: text.replace('"fields"', '"yields"'), "is damaged: .*missing required field `fields`"),
+        (lambda text: text.replace('"is_mask"', '"mask"'), r"`is_mask` - at `\$.fields\[0\]`"),
+        (lambda text: text.replace('"list"', '"zip"'), "is damaged: .*'zip'"),
+        (lambda text: text.replace('"examples": 101', '"examples": null'), "Expected `int`, got `null`"),
         (lambda text: text.replace('"examples": 101', '"examples": 100'), "do not add up"),
         (lambda text: text.replace('"data-', '"../data-'), "outside the folder"),
         (lambda text: text.replace("00000-of", "00009-of"), "00009-of-.* is missing"),

@@ -9,8 +9,8 @@ import tensorflow as tf
 from support.packs import elements, numbered_pictures, picture
 
 import tfspeed
-from tfspeed.records import workspace, writing
-from tfspeed.records.options import Options
+from tfspeed.records.sources.options import Options
+from tfspeed.records.writing import shards, workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore:tfspeed")
 SMALL_SHARDS = {"shard_megabytes": 0.0004}
@@ -23,7 +23,7 @@ def contents(folder):
 @pytest.fixture
 def stopping(monkeypatch):
     """Runs a job until just before its nth step on disk. Gives its result, or None if it was stopped."""
-    monkeypatch.setattr(writing, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(shards, "SAVE_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
     def stopping(steps, job):
@@ -118,7 +118,7 @@ def shared_folder(tmp_path):
 def test_overwriting_removes_the_old_packs_files_and_no_others(
     tmp_path, shared_folder, stopping, monkeypatch
 ):
-    monkeypatch.setattr(writing, "SAVE_SECONDS", 1000)
+    monkeypatch.setattr(shards, "SAVE_SECONDS", 1000)
     tfspeed.pack(tmp_path / "a.csv", tmp_path / "fresh")
     for steps in itertools.count():
         folder = shutil.copytree(shared_folder, tmp_path / str(steps))
@@ -144,12 +144,24 @@ def test_overwriting_stops_at_a_file_that_may_be_the_users(tmp_path, shared_fold
     assert contents(shared_folder).keys() == before.keys()
 
 
+def test_notes_may_have_later_keys_and_a_damaged_one_is_named(tmp_path):
+    (numbered_pictures(tmp_path / "source", 1) / "a" / "empty.png").touch()
+    again = partial(tfspeed.pack, tmp_path / "source", tmp_path / "pack")
+    again()
+    notes = tmp_path / "pack" / "notes.jsonl"
+    notes.write_text(notes.read_text().replace("{", '{"later": 1, '))
+    assert again().parts[0].left_out == 1
+    notes.write_text(notes.read_text()[:20])
+    with pytest.raises(ValueError, match=r"notes\.jsonl, line 1, is damaged"):
+        again()
+
+
 def test_the_recipe_of_a_stored_pack_does_not_change_with_options_that_it_did_not_use():
-    assert ascii(Options().described()) == (
+    assert ascii(Options().recipe_parts()) == (
         "(Options(resize=None, channels=3, quality=90, targets=None, masks=None, label=None, images=None, "
         "header=None, columns=(), decimal=None, encoding=None, shard_megabytes=100, shuffle=True, seed=0),)"
     )
-    assert ascii(Options(quotes="text").described()) != ascii(Options().described())
+    assert ascii(Options(quotes="text").recipe_parts()) != ascii(Options().recipe_parts())
 
 
 def test_folders_that_are_not_ours_to_write_are_refused(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 from support.packs import elements, picture
 
 import tfspeed
-from tfspeed.records.options import Options
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import Row
-from tfspeed.records.sources.table import table
+from tfspeed.records.sources.table import read_table
 
 CLEAN = "name,weight,count\nAna,1.5,3\nBjörk,1234.25,-4\n"
 ROWS = [{"name": "Ana", "weight": 1.5, "count": 3}, {"name": "Björk", "weight": 1234.25, "count": -4}]
@@ -23,7 +23,7 @@ def read(tmp_path):
 
     def read(content, stored_as="utf-8", name="table.CSV", **options):
         (tmp_path / name).write_bytes(content.encode(stored_as))
-        source = table(tmp_path / name, Options(**options))
+        source = read_table(tmp_path / name, Options(**options))
         rows = list(source.splits["train"].rows(0))
         assert len(rows) == source.splits["train"].length
         notes = [*source.notes, *(row for row in rows if not isinstance(row, Row))]
@@ -146,11 +146,10 @@ def test_an_odd_value_counts_however_late_it_comes(read, cell, dtype, value):
     assert (types[0], rows[-2]["a"], len(rows)) == (dtype, value, 20_002)
 
 
-def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfspeed.records.sources.table._BLOCK_CELLS", 200)
+def test_memory_does_not_grow_with_the_table(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{n:x>2000},1\n" for n in range(3000)))
     tracemalloc.start()
-    count = sum(1 for _ in table(path, Options()).splits["train"].rows(0))
+    count = sum(1 for _ in read_table(path, Options(), block_cells=200).splits["train"].rows(0))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 3000
@@ -279,12 +278,11 @@ def test_numbers_come_back_from_the_pack_as_they_were_written(tmp_path):
     assert (float(row["time"]), row["id"], int(row["n"])) == (1700010000, b"12E345", 9007199254740993)
 
 
-def test_a_pack_that_lacks_rows_of_its_table_does_not_pass_for_it(tmp_path, monkeypatch):
+def test_a_pack_that_lacks_rows_of_its_table_does_not_pass_for_it(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\nmin,2\nsum,9\n")
-    with monkeypatch.context() as patch:
-        patch.setattr("tfspeed.records.sources.grid._last_line", lambda *_: 2)
-        with pytest.warns(UserWarning, match="1 left out"):
-            tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack")
+    tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack")
+    manifest = tmp_path / "pack" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"examples": 2', '"examples": 1'))
     with pytest.raises(ValueError, match=r"the source has 2\. Replace it with --overwrite"):
         tfspeed.pack(tmp_path / "t.csv", tmp_path / "pack")
 
@@ -306,5 +304,5 @@ def test_a_table_comes_back_as_inputs_and_label(tmp_path):
 def test_a_column_of_masks_is_known_by_its_name(tmp_path, name, is_mask):
     picture(tmp_path / "a.png", 1, mode="P")
     (tmp_path / "list.csv").write_text(f"image,{name}\na.png,a.png\n")
-    fields = table(tmp_path / "list.csv", Options()).fields
+    fields = read_table(tmp_path / "list.csv", Options()).fields
     assert [field.is_mask for field in fields] == [False, is_mask]

@@ -57,7 +57,7 @@ def test_the_verdict_names_the_pipeline_that_took_longest():
 
 
 def test_gains_multiply_and_an_unmeasured_change_shares_the_next_bar():
-    steps = wording.gains(everything("x").pipelines[0]).steps
+    steps = wording.gains_waterfall(everything("x").pipelines[0]).steps
     assert steps == (("as written", 0.08), ("cache", 0.02), ("batch_map + fuse", 0.01))
 
 

@@ -1,4 +1,4 @@
-"""`tfspeed pack`"""
+"""The command `tfspeed pack`."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from tfspeed.cli import options
 from tfspeed.cli.files import Files
 from tfspeed.messages import say
 from tfspeed.records.manifest import PackError
-from tfspeed.records.options import QUALITY, SHARD_MEGABYTES, Options, local_path
+from tfspeed.records.sources.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 
 _FILES_OF_A_PACK = ("manifest.json", "dataset_info.json", "features.json", "notes.jsonl")
 
@@ -26,7 +26,7 @@ def pack(
         typer.Option(metavar="SIZE", help="HEIGHTxWIDTH, or one number: the most for the shorter side."),
     ] = None,
     channels: Annotated[int, typer.Option(metavar="N", help="3 for RGB, or 1 for grey.")] = 3,
-    quality: Annotated[int, typer.Option(metavar="N", help="Of JPEGs that are encoded again.")] = QUALITY,
+    quality: Annotated[int, typer.Option(metavar="N", help="For JPEGs that are encoded again.")] = QUALITY,
     targets: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Pair each image with the one of its name here.")
     ] = None,
@@ -84,34 +84,14 @@ def pack(
     if folder is None and not verify:
         raise typer.BadParameter("name the folder to write to", param_hint="FOLDER")
     try:
-        asked = Options.checked(
-            resize=resize,
-            channels=channels,
-            quality=quality,
-            targets=targets,
-            masks=masks,
-            label=label,
-            images=images,
-            header=header,
-            columns=columns,
-            lines=lines,
-            separator=separator,
-            quotes=quotes,
-            decimal=decimal,
-            text=text,
-            encoding=encoding,
-            class_names=class_names,
-            shard_megabytes=shard_megabytes,
-            shuffle=shuffle,
-            seed=seed,
-        )
+        asked = Options.from_arguments(locals())
         destination = local_path(source if folder is None else folder)
     except PackError as error:
         raise typer.BadParameter(str(error)) from None
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from tfspeed.records.format.verify import verify_pack
     from tfspeed.records.pack import write_pack
-    from tfspeed.records.verify import verified
     from tfspeed.report.record import Report
 
     try:
@@ -120,7 +100,7 @@ def pack(
             if folder is None
             else write_pack(source, destination, asked, overwrite=overwrite, quiet=quiet)
         )
-        checked = verified(destination) if verify else None
+        checked = verify_pack(destination) if verify else None
     except (PackError, OSError) as error:
         say(str(error))
         raise typer.Exit(1) from None

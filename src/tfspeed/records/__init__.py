@@ -1,1 +1,1 @@
-"""Data packed into TFRecord shards, and read back."""
+"""Pack data into TFRecord shards (pack.py), and read it back (load.py)."""

@@ -18,27 +18,27 @@ from tfspeed.records.parsing import Values
 AUGMENTATIONS = ("crop", "flip")
 
 
-def decoding(
+def make_batch_decoder(
     fields: Sequence[Field],
     batch_size: int | None,
     size: tuple[int, int] | None,
     augment: str | Iterable[str],
     seed: int,
 ) -> Callable[[Values], Values]:
-    """A function for `map` that replaces a parsed batch's encoded images by their pixels."""
-    words = set(augment.replace(",", " ").split() if isinstance(augment, str) else augment)
-    pictures = [field for field in fields if field.encoding == "image"]
-    if unknown := sorted(words.difference(AUGMENTATIONS)):
+    """Return a function for `map` that replaces a parsed batch's encoded images by their pixels."""
+    augmentations = set(augment.replace(",", " ").split() if isinstance(augment, str) else augment)
+    image_fields = [field for field in fields if field.encoding == "image"]
+    if unknown := sorted(augmentations.difference(AUGMENTATIONS)):
         raise PackError(f"augment does not know {unknown[0]!r}. Choose from {', '.join(AUGMENTATIONS)}.")
     if not batch_size:
         raise PackError("DALI works on batches: pass batch_size.")
-    if not pictures or not all(field.is_fixed for field in fields if field not in pictures):
+    if not image_fields or not all(field.is_fixed for field in fields if field not in image_fields):
         raise PackError("DALI needs packed image files, and a fixed shape in every other field.")
-    if words and len(pictures) > 1:
+    if augmentations and len(image_fields) > 1:
         raise PackError(
             "augment would crop and flip the two images of a pair differently. Use a map instead."
         )
-    decoders = {field: _decoder(field, batch_size, size, words, seed) for field in pictures}
+    decoders = {field: _make_decoder(field, batch_size, size, augmentations, seed) for field in image_fields}
 
     def decode(values: Values) -> Values:
         for field, decoder in decoders.items():
@@ -51,13 +51,13 @@ def decoding(
     return decode
 
 
-def _first_gpu() -> int | None:
-    """By CUDA's number, which is not 0 where TensorFlow was told to use only some, as each worker is."""
+def first_gpu() -> int | None:
+    """Return CUDA's number of the first GPU that TensorFlow may use. In a worker it is often not 0."""
     visible = tf.config.get_visible_devices("GPU")
     return int(visible[0].name.rpartition(":")[2]) if visible else None
 
 
-def _decoder(
+def _make_decoder(
     field: Field, batch_size: int, size: tuple[int, int] | None, augment: set[str], seed: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     try:
@@ -65,7 +65,7 @@ def _decoder(
     except ImportError as error:
         raise PackError(f"decoder='dali' needs DALI: pip install 'tfspeed[dali]' ({error}).") from None
     assert field.shape is not None
-    gpu = _first_gpu()
+    gpu = first_gpu()
     on_gpu = gpu is not None
     pipeline = dali.Pipeline(
         batch_size,
@@ -79,7 +79,7 @@ def _decoder(
         settings: dict[str, Any] = {
             "device": "mixed" if on_gpu else "cpu",
             "output_type": dali.types.RGB if field.shape[2] == 3 else dali.types.GRAY,
-            "adjust_orientation": False,  # packing has seen to it
+            "adjust_orientation": False,  # packing has already turned them upright
         }
         if "crop" in augment:
             image = dali.fn.decoders.image_random_crop(encoded, **settings)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from tfspeed.records import parsing
+from tfspeed.records.format.verify import require_intact
 from tfspeed.records.manifest import Field, Manifest, PackError, Shard, Structure, names_in, read_manifest
-from tfspeed.records.verify import require_whole
 
 _AUTO = tf.data.AUTOTUNE
-_as_written = tf.autograph.experimental.do_not_convert
+_no_autograph = tf.autograph.experimental.do_not_convert
 # Not the number of cores: the order of the examples must be the same on every machine.
 _FILES_AT_ONCE = 4
 _READ_AHEAD = 2**20
@@ -37,7 +37,7 @@ def load(
     augment: str | Iterable[str] = (),
     verify: bool = False,
 ) -> tf.data.Dataset:
-    """The examples that `tfspeed.pack` wrote, as a dataset of known length. Images are uint8.
+    """Return the examples that `tfspeed.pack` wrote, as a dataset of known length. Images are uint8.
 
     Args:
         folder: The pack.
@@ -60,20 +60,24 @@ def load(
     folder = Path(folder).expanduser().absolute()
     manifest = read_manifest(folder)
     split = _chosen_split(manifest, split)
-    shards, total = manifest.splits[split], manifest.examples(split)
+    shards, total = manifest.splits[split].shards, manifest.splits[split].examples
     structure = manifest.structure if fields is None else _structure(fields, manifest)
     names = set(names_in(structure))
     wanted = [field for field in manifest.fields if field.name in names]
     index, count = _checked_shard(shard, total)
     size = _checked_size(image_size, batch_size, wanted)
     _check_decoder(decoder, augment)
-    require_whole(folder, shards, read=verify)
+    require_intact(folder, shards, checksums=verify)
 
     start, stop = total * index // count, total * (index + 1) // count
     example_bytes = sum(each.bytes for each in shards) // total
-    records = _records(
+    records = _read_records(
         folder, shards, range(start, stop), shuffle or manifest.shuffled, seed if shuffle else None
     )
+    # Images and tensors of open shape are decoded one by one, so parsing them together would only add a copy.
+    one_by_one = any(field.encoding == "image" or not field.is_fixed for field in wanted)
+    if one_by_one or batch_size:
+        records = _with_length(records, stop - start)
     if shuffle:
         records = records.shuffle(
             max(min(stop - start, _SHUFFLE_EXAMPLES, _SHUFFLE_BYTES // example_bytes), 2), seed
@@ -83,22 +87,22 @@ def load(
         records = records.take(total // count)
 
     if decoder == "dali":
-        from tfspeed.records.dali import decoding
+        from tfspeed.records.dali import make_batch_decoder
 
-        read = _reader(structure, wanted, decoding(wanted, batch_size, size, augment, seed + index))
+        read = _make_parser(
+            structure, wanted, make_batch_decoder(wanted, batch_size, size, augment, seed + index)
+        )
         dataset = records.batch(batch_size, drop_remainder).map(read)
     else:
-        read = _reader(structure, wanted, partial(parsing.decode_images, wanted, size))
-        if any(field.encoding == "image" or not field.is_fixed for field in wanted):
-            # These are decoded one by one in any case, and parsing them together would only add a copy.
+        read = _make_parser(structure, wanted, partial(parsing.decode_images, wanted, size))
+        if one_by_one:
             dataset = records.map(read, _AUTO)
             dataset = dataset.batch(batch_size, drop_remainder) if batch_size else dataset
         elif batch_size:
             dataset = records.batch(batch_size, drop_remainder).map(read, _AUTO)
         else:
             together = max(min(_PARSE_EXAMPLES, _PARSE_BYTES // example_bytes), 1)
-            dataset = records.batch(together).map(read, _AUTO).unbatch()
-            dataset = dataset.apply(tf.data.experimental.assert_cardinality(stop - start))
+            dataset = _with_length(records.batch(together).map(read, _AUTO).unbatch(), stop - start)
 
     # Left to itself, tf.distribute deals out whole files, which fails with fewer files than workers and
     # otherwise gives the workers unequal shares.
@@ -110,10 +114,10 @@ def load(
     return dataset
 
 
-def _records(
+def _read_records(
     folder: Path, shards: Sequence[Shard], part: range, interleave: bool, seed: int | None
 ) -> tf.data.Dataset:
-    """The serialized examples whose numbers are in `part`. Only the files that hold them are opened."""
+    """Return the serialized examples whose numbers are in `part`, opening only the files that hold them."""
     pieces, first = [], 0
     for shard in shards:
         start, stop = max(part.start - first, 0), min(part.stop - first, shard.examples)
@@ -121,7 +125,7 @@ def _records(
             pieces.append((os.fsencode(folder / shard.file), start, stop - start))
         first += shard.examples
 
-    @_as_written
+    @_no_autograph
     def read(path: tf.Tensor, skip: tf.Tensor, take: tf.Tensor) -> tf.data.Dataset:
         records = tf.data.TFRecordDataset(path, buffer_size=_READ_AHEAD)
         return records if len(part) == first else records.skip(skip).take(take)
@@ -132,14 +136,20 @@ def _records(
     )
     if seed is not None:
         files = files.shuffle(len(pieces), seed)
-    records = files.interleave(read, min(len(pieces), _FILES_AT_ONCE) if interleave else 1)
-    return records.apply(tf.data.experimental.assert_cardinality(len(part)))
+    return files.interleave(read, min(len(pieces), _FILES_AT_ONCE) if interleave else 1)
 
 
-def _reader(
+def _with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Declare the dataset's length. An epoch that turns out shorter raises one error, and then ends."""
+    # On its own the assertion fails again at every later call, so `ignore_errors` would never get past a
+    # damaged shard. A zip lets go of an input that has reached its end, with or without an error.
+    return tf.data.Dataset.zip(dataset.apply(tf.data.experimental.assert_cardinality(length)))
+
+
+def _make_parser(
     structure: Structure, fields: Sequence[Field], decode: Callable[[parsing.Values], parsing.Values]
 ) -> Callable[[tf.Tensor], Any]:
-    @_as_written
+    @_no_autograph
     def read(serialized: tf.Tensor) -> Any:
         return parsing.assemble(structure, decode(parsing.parse(serialized, fields)))
 
@@ -164,14 +174,14 @@ def _structure(fields: Any, manifest: Manifest) -> Structure:
     return fields
 
 
-def _is_whole_pair(value: Any) -> bool:
+def _is_integer_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(n, Integral) for n in value)
 
 
 def _checked_shard(shard: tuple[int, int] | None, total: int) -> tuple[int, int]:
     if shard is None:
         return 0, 1
-    if not _is_whole_pair(shard) or not 0 <= shard[0] < shard[1]:
+    if not _is_integer_pair(shard) or not 0 <= shard[0] < shard[1]:
         raise PackError(f"shard is (index, count), with an index from 0 to count - 1, not {shard!r}.")
     if shard[1] > total:
         raise PackError(f"{total} examples cannot be divided among {shard[1]} workers.")
@@ -191,7 +201,7 @@ def _checked_size(
                 "Pass image_size=(height, width), or pack them with --resize HEIGHTxWIDTH."
             )
         return None
-    if not _is_whole_pair(size) or min(size) < 1:
+    if not _is_integer_pair(size) or min(size) < 1:
         raise PackError(f"image_size is (height, width), not {size!r}.")
     if not images:
         raise PackError("image_size applies to packed image files, and these fields hold none.")

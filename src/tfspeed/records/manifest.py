@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from tfspeed.atomic import replacing
+import msgspec
+
+from tfspeed.atomic import replace_text
 
 FORMAT, FORMAT_VERSION = "tfspeed-pack", 1
 MANIFEST = "manifest.json"
@@ -21,17 +23,19 @@ Structure = Any
 
 
 class PackError(ValueError):
-    """Something that the user can put right: the source, an option or a damaged pack."""
+    """Reports something that the user can put right: the source, an option or a damaged pack."""
 
 
 @dataclass(frozen=True)
 class Field:
+    """Describes one stored tensor of each example. Its repr is part of every pack's recipe."""
+
     name: str
     dtype: str
     shape: Shape | None  # None where even the rank is open
     encoding: Encoding
-    class_names: tuple[str, ...] = ()
-    is_mask: bool = False  # an image of class numbers, which must never be blended
+    class_names: tuple[str, ...]
+    is_mask: bool  # an image of class numbers, which must never be blended
 
     @property
     def is_fixed(self) -> bool:
@@ -39,14 +43,14 @@ class Field:
 
     @cached_property
     def stores_shape(self) -> bool:
-        """Whether the number of values does not tell the shape, so that each example has to."""
+        """Return whether each example stores its shape, because the number of values does not tell it."""
         if self.encoding == "image":
             return False
         return self.shape is None or self.shape.count(None) > 1 or 0 in self.shape
 
     @cached_property
     def key(self) -> str:
-        """Of its values in a tf.train.Example."""
+        """Return the key of the field's values in a tf.train.Example."""
         return f"{self.name}/value" if self.stores_shape else self.name
 
     @property
@@ -55,7 +59,7 @@ class Field:
 
     @property
     def list_dtype(self) -> str:
-        """Which of an Example's three lists holds it."""
+        """Return the dtype of the Example's list that holds the field: string, float32 or int64."""
         if self.encoding != "list" or self.dtype == "string":
             return "string"
         return "float32" if self.dtype == "float32" else "int64"
@@ -70,23 +74,31 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class StoredSplit:
+    examples: int
+    shards: tuple[Shard, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     fields: tuple[Field, ...]
     structure: Structure
-    splits: Mapping[str, tuple[Shard, ...]]
-    class_names: tuple[str, ...] = ()
-    shuffled: bool = True
-    recipe: str | None = None  # a digest of the source's files and the options
+    splits: Mapping[str, StoredSplit]
+    class_names: tuple[str, ...]
+    shuffled: bool
+    recipe: str | None  # a digest of the source's files and the options
 
     @property
     def shards(self) -> tuple[Shard, ...]:
-        return tuple(shard for shards in self.splits.values() for shard in shards)
+        return tuple(shard for split in self.splits.values() for shard in split.shards)
 
-    def examples(self, split: str) -> int:
-        return sum(shard.examples for shard in self.splits[split])
+    @property
+    def examples(self) -> int:
+        return sum(split.examples for split in self.splits.values())
 
 
 def names_in(structure: Structure) -> Iterator[str]:
+    """Yield the names of the fields that a structure holds."""
     if isinstance(structure, str):
         yield structure
     elif structure is not None:
@@ -96,7 +108,7 @@ def names_in(structure: Structure) -> Iterator[str]:
 
 
 def is_pack(folder: str | os.PathLike[str]) -> bool:
-    """Whether `tfspeed pack` wrote to this folder. `read_manifest` tells whether it finished."""
+    """Return whether `tfspeed pack` wrote to this folder. `read_manifest` tells whether it finished."""
     folder = Path(folder)
     return (folder / WORKSPACE).is_dir() or (
         (folder / MANIFEST).is_file() and FORMAT.encode() in (folder / MANIFEST).read_bytes()
@@ -105,15 +117,11 @@ def is_pack(folder: str | os.PathLike[str]) -> bool:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     stored = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(manifest)}
-    stored["splits"] = {
-        name: {"examples": manifest.examples(name), "shards": shards}
-        for name, shards in stored["splits"].items()
-    }
-    with replacing(folder / MANIFEST) as partial:
-        partial.write_text(json.dumps(stored, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    replace_text(folder / MANIFEST, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
+    """Return the pack's manifest, ignoring keys that later releases add. Raises PackError."""
     folder = Path(folder)
     path = folder / MANIFEST
     if not path.is_file():
@@ -130,48 +138,22 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
                 f"{folder} is a pack of version {stored['version']}, and this tfspeed reads up to version "
                 f"{FORMAT_VERSION}. Upgrade tfspeed."
             )
-        return _parsed(stored)
+        return _checked(msgspec.convert(stored, Manifest))
     except PackError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise PackError(f"{path} is damaged: {problem}. Copy it again, or pack again.") from None
 
 
-def _parsed(stored: dict[str, Any]) -> Manifest:
-    fields = tuple(
-        Field(
-            field["name"],
-            field["dtype"],
-            None if field["shape"] is None else tuple(field["shape"]),
-            field["encoding"],
-            tuple(field["class_names"]),
-            field["is_mask"],
-        )
-        for field in stored["fields"]
-    )
-    splits = {
-        name: tuple(
-            Shard(s["file"], int(s["examples"]), int(s["bytes"]), s["sha256"]) for s in split["shards"]
-        )
-        for name, split in stored["splits"].items()
-    }
-    manifest = Manifest(
-        fields,
-        stored["structure"],
-        splits,
-        tuple(stored["class_names"]),
-        stored["shuffled"],
-        stored["recipe"],
-    )
-    if unknown := {field.encoding for field in fields} - set(get_args(Encoding)):
-        raise ValueError(f"no encoding is called {min(unknown)!r}")
-    if absent := set(names_in(manifest.structure)) - {field.name for field in fields}:
+def _checked(manifest: Manifest) -> Manifest:
+    splits = manifest.splits.values()
+    if absent := set(names_in(manifest.structure)) - {field.name for field in manifest.fields}:
         raise ValueError(f"no field is called {min(absent)!r}")
-    if not splits or not all(splits.values()):
+    if not splits or not all(split.shards for split in splits):
         raise ValueError("it lists no shards")
     if any(Path(shard.file).name != shard.file for shard in manifest.shards):
         raise ValueError("a shard lies outside the folder")
-    if any(manifest.examples(name) != split["examples"] for name, split in stored["splits"].items()):
+    if any(split.examples != sum(shard.examples for shard in split.shards) for split in splits):
         raise ValueError("its counts do not add up")
     return manifest

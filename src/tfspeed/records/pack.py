@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tfspeed.records import workspace
-from tfspeed.records.images import refusing_truncated_files
+from tfspeed.records.format.verify import require_intact
 from tfspeed.records.manifest import MANIFEST, Manifest, PackError, is_pack, read_manifest
-from tfspeed.records.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 from tfspeed.records.sources import arrays, folders, table, tfds
+from tfspeed.records.sources.image_files import refusing_truncated_files
+from tfspeed.records.sources.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 from tfspeed.records.sources.source import PackSource, readable
-from tfspeed.records.summary import note_groups, summary
-from tfspeed.records.verify import require_whole
+from tfspeed.records.writing import workspace
+from tfspeed.records.writing.summary import summarize
 from tfspeed.report.parts.pack import Packed
 from tfspeed.report.record import Report
-from tfspeed.report.terminal import Show, counting
+from tfspeed.report.terminal import counting_progress
 
 PathLike = str | os.PathLike[str]
 
@@ -61,9 +61,9 @@ def pack(
         folder: A new or empty folder.
         resize: (height, width), or the most that an image's shorter side may measure.
         channels: 3 for RGB, or 1 for grey.
-        quality: Of the JPEGs that have to be encoded again.
+        quality: The quality of the JPEGs that have to be encoded again.
         targets: A folder of images to pair with those of `source`, by name.
-        masks: The same for masks, whose class numbers are kept exactly.
+        masks: A folder of masks to pair with them, whose class numbers are kept exactly.
         label: The column or array to predict. `load` then gives (inputs, label).
         images: The folder that a manifest's paths start from, if not its own.
         header: The line of a table that names its columns, if that is not found.
@@ -73,38 +73,18 @@ def pack(
         quotes: Whether a table's double quotes enclose "cells" or are part of the "text".
         decimal: "." or ",", where a table's numbers could be read either way.
         text: Columns that stay text, whatever they look like.
-        encoding: A table's, if not UTF-8.
+        encoding: A table's text encoding, if not UTF-8.
         class_names: The array of an .npz file that names the classes, or "none".
         shard_megabytes: About how large each shard is.
         shuffle: Whether to store the examples in a random order.
-        seed: For that order.
+        seed: The seed of that order.
         overwrite: Replace a pack that is in `folder`, once the new one is complete.
         quiet: Show no progress bar.
 
     Raises:
         ValueError: If the source cannot be read one way only, or an argument does not fit it.
     """
-    options = Options.checked(
-        resize=resize,
-        channels=channels,
-        quality=quality,
-        targets=targets,
-        masks=masks,
-        label=label,
-        images=images,
-        header=header,
-        columns=columns,
-        lines=lines,
-        separator=separator,
-        quotes=quotes,
-        decimal=decimal,
-        text=text,
-        encoding=encoding,
-        class_names=class_names,
-        shard_megabytes=shard_megabytes,
-        shuffle=shuffle,
-        seed=seed,
-    )
+    options = Options.from_arguments(locals())
     packed = write_pack(source, local_path(folder), options, overwrite=overwrite, quiet=quiet)
     if message := packed.warning():
         warnings.warn(f"tfspeed: {message}", stacklevel=2)
@@ -112,56 +92,30 @@ def pack(
 
 
 def write_pack(given: Any, folder: Path, options: Options, *, overwrite: bool, quiet: bool) -> Packed:
+    """Pack the source that the user has given, unless `folder` already holds that very pack."""
     start = time.perf_counter()
     _check_destination(folder, given, options)
-    with counting("looking at the source", not quiet) as show, refusing_truncated_files():
-        source = _source(given, options)
-        described = (source.identity, source.fields, source.structure, *options.described())
+    with counting_progress("looking at the source", not quiet) as show, refusing_truncated_files():
+        source = _open_source(given, options)
+        described = (source.identity, source.fields, source.structure, *options.recipe_parts())
         recipe = None if source.identity is None else hashlib.sha256(ascii(described).encode()).hexdigest()
         folder.mkdir(parents=True, exist_ok=True)
         with workspace.locked(folder):
             if (folder / MANIFEST).exists() and not overwrite:
-                manifest = _same_pack(folder, recipe, source.examples)
-                return replace(summary(folder, manifest, time.perf_counter() - start), already_packed=True)
+                manifest = _require_same_pack(folder, recipe, source.examples)
+                return replace(summarize(folder, manifest, time.perf_counter() - start), already_packed=True)
             workspace.owned_files(folder)  # refuses a manifest that cannot be read, before any work
-            packed = _write(source, folder, options, recipe, show)
+            from tfspeed.records.writing.shards import write_all
+
+            packed = write_all(source, folder, options, recipe, show)
     return replace(packed, seconds=time.perf_counter() - start)
 
 
-def _write(source: PackSource, folder: Path, options: Options, recipe: str | None, show: Show) -> Packed:
-    import tensorflow as tf
-
-    from tfspeed.records.savings import savings
-    from tfspeed.records.writing import publish, write_split
-
-    with workspace.opened(folder, recipe) as unfinished:
-        progress = unfinished.progress
-        resumed_after = sum(progress.read.values())
-        if not progress.read:
-            unfinished.note(source.notes)
-        for split in source.splits:
-            try:
-                write_split(unfinished, source, split, options, show)
-            except tf.errors.OpError as error:
-                raise PackError(
-                    f"Stopped after {progress.read[split]:,} of {split}: {error.message}"
-                ) from error
-    if not any(progress.shards.values()):
-        notes = [g.first[0] for g in note_groups(unfinished.folder / "notes") if g.action == "left out"]
-        workspace.discard(folder)
-        reasons = "; ".join(f"{note.name} {note.detail}" for note in notes) or "the source is empty"
-        raise PackError(f"There is nothing to pack: {reasons}.")
-    saved = savings(source, options, progress) if options.resize else None
-    manifest = publish(folder, unfinished.folder, progress, source, options.shuffle)
-    workspace.discard(folder)
-    return replace(summary(folder, manifest, 0), resumed_after=resumed_after, savings=saved)
-
-
-def _source(given: Any, options: Options) -> PackSource:
+def _open_source(given: Any, options: Options) -> PackSource:
     if not isinstance(given, str | os.PathLike):
         import tensorflow as tf
 
-        from tfspeed.records.sources.datasets import datasets
+        from tfspeed.records.sources.datasets import read_datasets
 
         splits = given if isinstance(given, Mapping) else {"train": given}
         if not splits or not all(isinstance(dataset, tf.data.Dataset) for dataset in splits.values()):
@@ -169,19 +123,19 @@ def _source(given: Any, options: Options) -> PackSource:
                 f"tfspeed.pack takes a path, a tf.data.Dataset or a dict of datasets, not this "
                 f"{type(given).__name__}. For arrays, use tf.data.Dataset.from_tensor_slices."
             )
-        return datasets(splits, options)
+        return read_datasets(splits, options)
     path = local_path(given).resolve()
     if path.is_file():
-        return arrays.arrays(path, options) if path.suffix.lower() == ".npz" else table.table(path, options)
+        return (arrays.read_arrays if path.suffix.lower() == ".npz" else table.read_table)(path, options)
     if not path.is_dir():
         raise PackError(f"{path} {'is not a file or a folder' if path.exists() else 'does not exist'}.")
     if other := options.targets or options.masks:
-        return folders.paired_folders(path, other, options)
+        return folders.read_paired_folders(path, other, options)
     if is_pack(path):
         read_manifest(path)
-    if built := tfds.built_in(path):
-        return tfds.tfds_dataset(built, options)
-    return folders.class_folders(path, options)
+    if built := tfds.find_built_dataset(path):
+        return tfds.read_tfds(built, options)
+    return folders.read_class_folders(path, options)
 
 
 def _check_destination(folder: Path, given: Any, options: Options) -> None:
@@ -199,16 +153,16 @@ def _check_destination(folder: Path, given: Any, options: Options) -> None:
             )
 
 
-def _same_pack(folder: Path, recipe: str | None, examples: int | None) -> Manifest:
+def _require_same_pack(folder: Path, recipe: str | None, examples: int | None) -> Manifest:
     manifest = read_manifest(folder)
     if recipe is None or manifest.recipe != recipe:
         other = "" if recipe is None else " of other files, or made with other options"
         raise PackError(
             f"{folder} already holds a pack{other}. Replace it with --overwrite, or name a new folder."
         )
-    if examples not in (None, held := sum(shard.examples for shard in manifest.shards)):
+    if examples not in (None, held := manifest.examples):
         raise PackError(
             f"{folder} holds {held:,} examples, and the source has {examples:,}. Replace it with --overwrite."
         )
-    require_whole(folder, manifest.shards, read=False)
+    require_intact(folder, manifest.shards, checksums=False)
     return manifest

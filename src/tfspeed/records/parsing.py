@@ -1,4 +1,4 @@
-"""From serialized examples to tensors. It must read what `examples.py` of any earlier release wrote."""
+"""Parse serialized examples into tensors. This must read what any earlier release wrote."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,21 +11,21 @@ Values = dict[str, tf.Tensor]  # by field
 
 
 def parse(serialized: tf.Tensor, fields: Sequence[Field]) -> Values:
-    """One example, or a batch if no field's shape is open. Images stay encoded."""
+    """Parse one example, or a batch if no field's shape is open. Images stay encoded."""
     features = {field.key: _feature(field) for field in fields}
     features |= {field.shape_key: _any_number_of(tf.int64) for field in fields if field.stores_shape}
     if serialized.shape.rank == 0:
         stored = tf.io.parse_single_example(serialized, features)
     else:
         stored = tf.io.parse_example(serialized, features)
-    return {field.name: _value(field, stored, serialized.shape) for field in fields}
+    return {field.name: _restore_tensor(field, stored, serialized.shape) for field in fields}
 
 
 def decode_images(fields: Sequence[Field], size: tuple[int, int] | None, values: Values) -> Values:
-    return values | {f.name: _image(values[f.name], f, size) for f in fields if f.encoding == "image"}
+    return values | {f.name: _decode_image(values[f.name], f, size) for f in fields if f.encoding == "image"}
 
 
-def _image(encoded: tf.Tensor, field: Field, size: tuple[int, int] | None) -> tf.Tensor:
+def _decode_image(encoded: tf.Tensor, field: Field, size: tuple[int, int] | None) -> tf.Tensor:
     assert field.shape is not None
     # This op tells JPEG from PNG by itself. The accurate DCT is the one that Pillow and DALI use too.
     image = tf.io.decode_jpeg(encoded, channels=field.shape[-1], dct_method="INTEGER_ACCURATE")
@@ -38,6 +38,7 @@ def _image(encoded: tf.Tensor, field: Field, size: tuple[int, int] | None) -> tf
 
 
 def assemble(structure: Structure, values: Mapping[str, tf.Tensor]) -> Any:
+    """Return the element that has this structure, made of the fields' values."""
     match structure:
         case str():
             return values[structure]
@@ -65,7 +66,7 @@ def _feature(field: Field) -> tf.io.FixedLenFeature | tf.io.FixedLenSequenceFeat
     return _any_number_of(field.list_dtype)
 
 
-def _value(field: Field, stored: Mapping[str, tf.Tensor], batch: tf.TensorShape) -> tf.Tensor:
+def _restore_tensor(field: Field, stored: Mapping[str, tf.Tensor], batch: tf.TensorShape) -> tf.Tensor:
     value = stored[field.key]
     if field.encoding == "image":
         return value

@@ -1,1 +1,1 @@
-"""What was decided, as a record, and its rendering. Nothing here measures or computes."""
+"""The record of what was measured and decided, and its rendering. Nothing here measures."""

@@ -1,4 +1,4 @@
-"""What a report is made of. The wording is in here already; the terminal and the page only lay it out.
+"""The blocks that a report is made of. They hold the wording; the terminal and the page only lay them out.
 
 All strings are plain text.
 """
@@ -33,7 +33,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Plot:
-    """Shown on the page only."""
+    """Describes a plot, which only the page shows."""
 
     title: str
     x_label: str
@@ -46,7 +46,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Waterfall:
-    """The time that is left after each change. The first step is the job as written."""
+    """Shows the time that is left after each change. The first step is the job as written."""
 
     title: str
     steps: tuple[tuple[str, float], ...]  # a label and seconds

@@ -21,30 +21,30 @@ _SIZES = {"narrow": (350, 170), "wide": (760, 250)}
 _COLOURS = 8
 # matplotlib needs real colours. Each of these stands for one of the page's variables.
 _VARIABLES = ("ink", "soft", "rule", *(f"series-{number}" for number in range(_COLOURS)))
-_STAND_INS = {name: f"#0100{number:02x}" for number, name in enumerate(_VARIABLES)}
+_PLACEHOLDERS = {name: f"#0100{number:02x}" for number, name in enumerate(_VARIABLES)}
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 11,
-    "text.color": _STAND_INS["ink"],
-    "axes.edgecolor": _STAND_INS["rule"],
+    "text.color": _PLACEHOLDERS["ink"],
+    "axes.edgecolor": _PLACEHOLDERS["rule"],
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": _STAND_INS["rule"],
-    **{f"{axis}tick.color": _STAND_INS["soft"] for axis in "xy"},
+    "grid.color": _PLACEHOLDERS["rule"],
+    **{f"{axis}tick.color": _PLACEHOLDERS["soft"] for axis in "xy"},
     **{f"{axis}tick.major.size": 0 for axis in "xy"},
     **{f"{axis}tick.major.pad": 6 for axis in "xy"},
     **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
 }
-_PLACES = [(side * 7, rise) for rise in (7, -8, 19, -20, 31, -32) for side in (1, -1)]
+_LABEL_OFFSETS = [(side * 7, rise) for rise in (7, -8, 19, -20, 31, -32) for side in (1, -1)]
 
 
 def draw(plot: dict[str, Any], size: tuple[int, int], salt: str) -> str:
     figure = Figure(figsize=(size[0] / 72, size[1] / 72), dpi=72, layout="constrained")
     axes = figure.add_subplot()
     for number, series in enumerate(plot["series"]):
-        _add(axes, series, _STAND_INS[f"series-{number % _COLOURS}"], dashed=number >= _COLOURS)
-    _scale(axes, plot, ticks=size[0] // 70)
+        _add_series(axes, series, _PLACEHOLDERS[f"series-{number % _COLOURS}"], dashed=number >= _COLOURS)
+    _set_scales(axes, plot, ticks=size[0] // 70)
     labels = [
         (label, point)
         for series in plot["series"]
@@ -53,15 +53,15 @@ def draw(plot: dict[str, Any], size: tuple[int, int], salt: str) -> str:
     ]
     if labels:
         figure.draw_without_rendering()
-        _label(axes, labels)
+        _place_labels(axes, labels)
     svg = io.StringIO()
     # Ids are shared by the whole page, and are hashes of this salt.
     with matplotlib.rc_context({"svg.hashsalt": salt}):
         figure.savefig(svg, format="svg", transparent=True)
-    return _for_the_page(svg.getvalue())
+    return _embeddable(svg.getvalue())
 
 
-def _add(axes: Any, series: dict[str, Any], colour: str, dashed: bool) -> None:
+def _add_series(axes: Any, series: dict[str, Any], colour: str, dashed: bool) -> None:
     xs, ys = ([point[axis] for point in series["points"]] for axis in (0, 1))
     dotted = not series["joined"] or len(xs) == 1 or series["labels"] or series["errors"]
     axes.errorbar(
@@ -77,7 +77,7 @@ def _add(axes: Any, series: dict[str, Any], colour: str, dashed: bool) -> None:
     )
 
 
-def _scale(axes: Any, plot: dict[str, Any], ticks: int) -> None:
+def _set_scales(axes: Any, plot: dict[str, Any], ticks: int) -> None:
     if plot["log_x"]:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
@@ -99,7 +99,7 @@ def _scale(axes: Any, plot: dict[str, Any], ticks: int) -> None:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 14) + 0:,.7g}"))
 
 
-def _label(axes: Any, labels: Sequence[tuple[str, Sequence[float]]]) -> None:
+def _place_labels(axes: Any, labels: Sequence[tuple[str, Sequence[float]]]) -> None:
     """Put each label at the place round its point that covers least of the others and of the margins."""
     frame = axes.get_window_extent()
     dots = (axes.transData.transform(point) for _, point in labels)
@@ -111,7 +111,7 @@ def _label(axes: Any, labels: Sequence[tuple[str, Sequence[float]]]) -> None:
 
     for words, point in labels:
         text = axes.annotate(words, point, (0, 0), textcoords="offset points", va="center", in_layout=False)
-        boxes = {place: _move(text, place) for place in _PLACES}
+        boxes = {place: _move(text, place) for place in _LABEL_OFFSETS}
         taken.append(_move(text, min(boxes, key=lambda place: covered(boxes[place]))))
 
 
@@ -125,10 +125,10 @@ def _overlap(one: Any, other: Any) -> float:
     return 0 if shared is None else shared.width * shared.height
 
 
-def _for_the_page(svg: str) -> str:
-    """Without a fixed size, the style sheet that would reach the whole page, and ids that plots share."""
+def _embeddable(svg: str) -> str:
+    """Return the SVG without its fixed size, its page-wide style sheet, and the ids that plots share."""
     root = ElementTree.fromstring(svg)
-    variables = {colour: f"var(--{name})" for name, colour in _STAND_INS.items()}
+    variables = {colour: f"var(--{name})" for name, colour in _PLACEHOLDERS.items()}
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
         element[:] = [child for child in element if not child.tag.endswith(("}style", "}metadata"))]

@@ -10,6 +10,8 @@ _MOST_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Format:
+    """Recognizes one kind of output file."""
+
     name: str
     suffixes: tuple[str, ...]
     # Each is given the start of a file.
@@ -17,7 +19,7 @@ class Format:
     is_document: Callable[[bytes], bool]  # in this format, by whomever
 
     def may_replace(self, path: Path) -> bool:
-        """Whether the file is missing, empty, an earlier output, or a damaged one under a fitting name."""
+        """Return whether the file is missing, empty, an earlier output, or a damaged one with our suffix."""
         try:
             with path.open("rb") as file:
                 start = file.read(_MOST_BYTES)
@@ -33,7 +35,7 @@ class Format:
 
 
 def _first_value(start: bytes) -> object:
-    """Only the first, so that JSON Lines count too."""
+    """Parse only the first JSON value, so that JSON Lines count too. Return None if there is none."""
     try:
         text = start.decode(json.detect_encoding(start), errors="replace")
         return json.JSONDecoder().raw_decode(text.lstrip())[0]

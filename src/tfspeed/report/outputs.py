@@ -1,4 +1,4 @@
-"""Where a command's report goes."""
+"""Deliver a command's report to the terminal and to the files that the user named."""
 
 import operator
 import sys
@@ -18,11 +18,11 @@ class Outputs:
     json: Path | None = None
     html: Path | None = None
     quiet: bool = False
-    # Calls a function where the real disk is.
+    # Calls the function that saves the files. In a sandbox, it must do that outside, on the real disk.
     call: Callable[..., bool] = operator.call
 
     def deliver(self, report: Report) -> bool:
-        """Whether every file could be saved. One that cannot gets a message, and does not stop the other."""
+        """Show and save the report. Return whether all files were saved; a failure gets a message."""
         if not self.quiet and sys.stderr is not None and not sys.stderr.closed:
             terminal.show(report)
         return not (self.json or self.html) or self.call(_save, report, self.json, self.html)
@@ -30,14 +30,14 @@ class Outputs:
 
 def _save(report: Report, json: Path | None, html: Path | None) -> bool:
     saved = True
-    for path, holds, write in (
+    for path, file_format, write in (
         (json, formats.JSON, report.save_json),
         (html, formats.PAGE, report.save_html),
     ):
         if path is None:
             continue
         try:
-            if not holds.may_replace(path):
+            if not file_format.may_replace(path):
                 raise FileExistsError(0, "something else has been written there meanwhile")
             write(path)
         except OSError as error:

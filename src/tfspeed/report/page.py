@@ -1,4 +1,4 @@
-"""The report as one self-contained page, which needs no network and no script."""
+"""Render the report as one self-contained page, which needs no network and no script."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,7 @@ import jinja2
 
 from tfspeed.report import plots, wording
 from tfspeed.report.blocks import Block, Plot, Waterfall
-from tfspeed.report.parts.timeline import Timeline
-from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.report.entries import PipelineRecord, ReportData
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -22,42 +21,33 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals["wording"] = wording
 
 
-def document(report: Report) -> str:
+def document(report: ReportData) -> str:
     return _render("document.html", report)
 
 
-def fragment(report: Report) -> str:
-    """For a notebook: its styles reach nothing outside it."""
+def fragment(report: ReportData) -> str:
+    """Return the page's body for a notebook. Its styles reach nothing outside it."""
     return _render("report.html", report)
 
 
-def _render(template: str, report: Report) -> str:
-    timelines = [part for part in report.parts if isinstance(part, Timeline)]
-    of_parts = [block for part in report.parts if not isinstance(part, Timeline) for block in part.blocks()]
+def _render(template: str, report: ReportData) -> str:
+    resources = [block for part in report.parts for block in part.resources()]
+    of_parts = [block for part in report.parts if not part.resources() for block in part.blocks()]
     waterfalls = [block for block in of_parts if isinstance(block, Waterfall)]
     others = [block for block in of_parts if not isinstance(block, Waterfall)]
-    resources: list[Block] = []
-    for timeline in timelines:
-        resources += [timeline.summary(), *timeline.plots()]
     drawings = iter(plots.draw([block for block in (*others, *resources) if isinstance(block, Plot)]))
-    verdict, *further = _verdicts(report)
+    verdict, *further = map(wording.sentence, wording.verdicts(report) or [wording.overview(report)])
     return _TEMPLATES.get_template(template).render(
         verdict=verdict,
         further=further,
-        waterfalls=[*waterfalls, *filter(None, map(wording.gains, report.pipelines))],
+        waterfalls=[*waterfalls, *filter(None, map(wording.gains_waterfall, report.pipelines))],
         pipelines=[(record, _listings(record)) for record in report.pipelines],
-        others=list(_runs(others, drawings)),
-        resources=list(_runs(resources, drawings)),
+        others=list(_group_by_kind(others, drawings)),
+        resources=list(_group_by_kind(resources, drawings)),
         findings=wording.worst_first(report.findings),
         tried=[(record.use, record.decisions) for record in report.pipelines if record.decisions]
         + [("", report.decisions)] * bool(report.decisions),
     )
-
-
-def _verdicts(report: Report) -> list[str]:
-    """A page always opens with one."""
-    said = wording.verdicts(report) or [wording.overview(report)]
-    return [wording.sentence(verdict) for verdict in said]
 
 
 def _listings(record: PipelineRecord) -> dict[str, list[wording.StageRow]]:
@@ -66,11 +56,14 @@ def _listings(record: PipelineRecord) -> dict[str, list[wording.StageRow]]:
     described = {"As written": record.before}
     if record.after != record.before:
         described["Rewritten"] = record.after
-    return {title: [wording.StageRow(label) for label in _labels(text)] for title, text in described.items()}
+    return {
+        title: [wording.StageRow(label, 0, ()) for label in _stage_labels(text)]
+        for title, text in described.items()
+    }
 
 
-def _labels(pipeline: str) -> Iterator[str]:
-    """Of "zip(a | map, b) | batch(2)", where the branches of the zip stay with it."""
+def _stage_labels(pipeline: str) -> Iterator[str]:
+    """Split a description such as "zip(a | map, b) | batch(2)" into stages. A zip keeps its branches."""
     label = ""
     for piece in pipeline.split(" | "):
         label += f" | {piece}" if label else piece
@@ -81,7 +74,9 @@ def _labels(pipeline: str) -> Iterator[str]:
         yield label
 
 
-def _runs(blocks: Iterable[Block], drawings: Iterator[plots.Drawing]) -> Iterator[tuple[str, list[object]]]:
-    """Neighbours of one kind, so that plots can stand side by side. Each plot comes with its drawing."""
+def _group_by_kind(
+    blocks: Iterable[Block], drawings: Iterator[plots.Drawing]
+) -> Iterator[tuple[str, list[object]]]:
+    """Group neighbours of one kind, so that plots can stand side by side. Each plot gets its drawing."""
     for kind, run in itertools.groupby(blocks, type):
         yield kind.__name__, [(block, next(drawings)) if kind is Plot else block for block in run]

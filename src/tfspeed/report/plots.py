@@ -1,4 +1,4 @@
-"""Plots as inline SVG.
+"""Draw plots as inline SVG.
 
 matplotlib runs in a process of its own. A report is often written from an exit handler of the user's script,
 which has its own matplotlib settings, may shadow modules, and in Python 3.12 can no longer start the thread
@@ -47,7 +47,7 @@ def draw(plots: Sequence[Plot]) -> list[Drawing]:
 
 
 def _drawable(series: Series, plot: Plot) -> Series:
-    """Without the points that have no place on the axes, such as a loss that diverged."""
+    """Return the series without the points that have no place on the axes, such as a loss that diverged."""
     kept = [
         number
         for number, (x, y) in enumerate(series.points)

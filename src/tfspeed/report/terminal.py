@@ -1,4 +1,4 @@
-"""The report and the progress lines, on standard error."""
+"""Print the report and the progress bars on standard error."""
 
 import contextlib
 import io
@@ -20,9 +20,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tfspeed.report import blocks, wording
-from tfspeed.report.record import Decision, Finding, PipelineRecord, Report
+from tfspeed.report.entries import Decision, Finding, PipelineRecord, ReportData
 
-Show = Callable[[str, int, int | None], None]  # what is being done, how much of it is, and of how much
+ShowCount = Callable[[str, int, int | None], None]  # what is being done, how much of it is, and of how much
 
 _TEXT_WIDTH = 120
 _BAR_WIDTH = 24
@@ -35,7 +35,7 @@ _STYLES = {
 }
 
 
-def show(report: Report) -> None:
+def show(report: ReportData) -> None:
     # A log has no width to keep to, and is searched line by line.
     console = Console(stderr=True, width=None if sys.stderr.isatty() else _TEXT_WIDTH, force_jupyter=False)
     # A terminal that has hung up, or a closed pipe, must not cost the report's files.
@@ -44,38 +44,38 @@ def show(report: Report) -> None:
         sys.stderr.flush()
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ReportData) -> str:
     console = Console(file=io.StringIO(), width=_TEXT_WIDTH, color_system=None, force_jupyter=False)
     return "\n".join(_lines(report, console))
 
 
-def _lines(report: Report, console: Console) -> list[str]:
+def _lines(report: ReportData, console: Console) -> list[str]:
     with console.capture() as captured:
-        for item in _items(report, bar="#" if console.options.ascii_only else "█"):
+        for item in _render_report(report, bar="#" if console.options.ascii_only else "█"):
             # The terminal wraps a plain line itself, so that it can be copied whole.
             console.print(item, soft_wrap=isinstance(item, Text))
     return [line.rstrip() for line in captured.get().splitlines()]
 
 
 def _text(words: str, style: str = "") -> Text:
-    """File names and labels are text: never rich's markup, and never the terminal's escape codes."""
+    """Return plain text, in which a file's name is neither rich's markup nor a terminal's escape codes."""
     return Text(wording.printable(words), style=style)
 
 
-def _items(report: Report, bar: str) -> Iterator[RenderableType]:
+def _render_report(report: ReportData, bar: str) -> Iterator[RenderableType]:
     for verdict in wording.verdicts(report):
         yield _text(f"tfspeed: {verdict}", "bold")
     for part in report.parts:
         for block in part.blocks():
-            yield from _block(block, bar)
+            yield from _render_block(block, bar)
     for record in report.pipelines:
-        yield from _pipeline(record)
+        yield from _render_pipeline(record)
     if report.decisions:
         yield from _title("What was tried")
-        yield _decisions("change", report.decisions)
+        yield _decision_table("change", report.decisions)
     if report.findings:
         yield from _title("Findings")
-        yield from map(_finding, wording.worst_first(report.findings))
+        yield from map(_render_finding, wording.worst_first(report.findings))
 
 
 def _title(title: str) -> Iterator[Text]:
@@ -83,7 +83,7 @@ def _title(title: str) -> Iterator[Text]:
         yield _text(f"\n{title}", "bold")
 
 
-def _block(block: blocks.Block, bar: str) -> Iterator[RenderableType]:
+def _render_block(block: blocks.Block, bar: str) -> Iterator[RenderableType]:
     match block:
         case blocks.Paragraph():
             yield from _title(block.title)
@@ -95,72 +95,74 @@ def _block(block: blocks.Block, bar: str) -> Iterator[RenderableType]:
                 yield Padding(_text(block.note, "dim"), (0, 0, 0, 2), expand=False)
 
 
-def _grid(columns: Sequence[str], right: Sequence[str] = (), whole: Sequence[str] = ()) -> Table:
+def _empty_table(columns: Sequence[str], right: Sequence[str] = (), unwrapped: Sequence[str] = ()) -> Table:
     table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2), show_header=any(columns))
     for name in columns:
         justify: JustifyMethod = "right" if name in right else "left"
-        table.add_column(_text(name), justify=justify, no_wrap=name in whole, overflow="fold")
+        table.add_column(_text(name), justify=justify, no_wrap=name in unwrapped, overflow="fold")
     return table
 
 
 def _table(block: blocks.Table) -> Table:
-    table = _grid(block.columns, right=block.numeric)
+    table = _empty_table(block.columns, right=block.numeric)
     for number, row in enumerate(block.rows):
         table.add_row(*map(_text, row), style="bold" if number in block.marked else None)
     return table
 
 
 def _waterfall(block: blocks.Waterfall, bar: str) -> Table:
-    table = _grid(("", "time", "gain", ""), right=("time", "gain"), whole=("time", "gain"))
+    table = _empty_table(("", "time", "gain", ""), right=("time", "gain"), unwrapped=("time", "gain"))
     table.show_header = False
-    for step in wording.steps(block):
+    for step in wording.waterfall_bars(block):
         drawn = Text(bar * max(round(step.after * _BAR_WIDTH), 1), "cyan", no_wrap=True, overflow="crop")
         table.add_row(_text(step.label), _text(step.time), _text(step.gain), drawn)
     return table
 
 
-def _pipeline(record: PipelineRecord) -> Iterator[RenderableType]:
+def _render_pipeline(record: PipelineRecord) -> Iterator[RenderableType]:
     yield _text(f"tfspeed: {record.use}: {wording.headline(record)}", "bold")
     if listings := wording.listings(record):
         for title, stages in listings.items():
             yield from _title(title)
             for stage in stages:
-                yield from _stage(stage)
+                yield from _render_stage(stage)
         yield Text()
     elif record.after != record.before:
         yield _text(f"  was  {record.before}\n  now  {record.after}")
     if record.decisions:
-        yield _decisions("rewrite", record.decisions)
+        yield _decision_table("rewrite", record.decisions)
 
 
-def _stage(stage: wording.StageRow) -> Iterator[Text]:
+def _render_stage(stage: wording.StageRow) -> Iterator[Text]:
     indent = "  " * (stage.depth + 1)
     label = _text(indent + stage.label, "bold red" if stage.hot else "")
     if share := wording.share_of_work(stage):
         label.append(f"  ({share})", "" if stage.hot else "dim")
     yield label
     for line in stage.lines:
-        yield _text(f"{indent}    {line.how:6} {line.place}  {line.source}")
+        yield _text(f"{indent}    {line.how:6} {wording.place(line.file, line.line)}  {line.source}")
 
 
-def _decisions(subject: str, decisions: Sequence[Decision]) -> Table:
-    table = _grid((subject, *wording.DECISION_COLUMNS), right=("gain",), whole=("rewrite", "outcome", "gain"))
+def _decision_table(subject: str, decisions: Sequence[Decision]) -> Table:
+    table = _empty_table(
+        (subject, *wording.DECISION_COLUMNS), right=("gain",), unwrapped=("rewrite", "outcome", "gain")
+    )
     for decision in decisions:
         table.add_row(*map(_text, wording.decision_cells(decision)), style=_STYLES[decision.outcome])
     return table
 
 
-def _finding(finding: Finding) -> Text:
+def _render_finding(finding: Finding) -> Text:
     place = wording.place(finding.file, finding.line)
     margin = f"{place}  " if place else ""
     cure = f"\n{' ' * (len(margin) or 2)}{finding.cure}" if finding.cure else ""
     code = _text(finding.code, _STYLES[finding.kind])
-    return _text(margin) + code + _text(f": {wording.trouble(finding)}{cure}")
+    return _text(margin) + code + _text(f": {wording.cause_and_cost(finding)}{cure}")
 
 
 @contextlib.contextmanager
 def progress(visible: bool) -> Iterator[Callable[[str, float], None]]:
-    """Gives a function that shows, on a terminal, what is being tried and the share of the budget spent."""
+    """Yield a function that shows, on a terminal, what is being tried and the share of the budget spent."""
     if not (visible and sys.stderr is not None and sys.stderr.isatty()):
         yield lambda _doing, _share: None
         return
@@ -176,8 +178,8 @@ def progress(visible: bool) -> Iterator[Callable[[str, float], None]]:
 
 
 @contextlib.contextmanager
-def counting(first: str, visible: bool) -> Iterator[Show]:
-    """A bar for work that can be counted and is not being timed. It shows in a notebook too."""
+def counting_progress(first: str, visible: bool) -> Iterator[ShowCount]:
+    """Yield a function that shows how much of some untimed work is done, on a terminal or in a notebook."""
     console = Console(stderr=True)
     if not (visible and sys.stderr is not None and (console.is_terminal or console.is_jupyter)):
         yield lambda _doing, _done, _total: None

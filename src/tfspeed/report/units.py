@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Format quantities as people read them."""
 
 
 def duration(seconds: float) -> str:
@@ -9,7 +9,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    """Of bytes."""
+    """Format a number of bytes."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"

@@ -1,21 +1,21 @@
-"""The words for verdicts, pipelines, findings and decisions, shared by the terminal and the page."""
+"""Word the verdicts, pipelines, findings and decisions, for both the terminal and the page."""
 
 import collections
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tfspeed.report import units
 from tfspeed.report.blocks import Waterfall
-from tfspeed.report.record import Decision, Finding, ListedStage, PipelineRecord, Report
+from tfspeed.report.entries import Decision, Finding, ListedLine, ListedStage, PipelineRecord, ReportData
 
 DECISION_COLUMNS = ("outcome", "gain", "line", "why")
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _NOTHING_READ = "the script read no tf.data pipeline from end to end; nothing was changed."
-_BOUND = {
+_BOTTLENECKS = {
     "input": "As written, the job waits for its input",
     "model": "The model, not the input, sets the job's pace",
     "balanced": "As written, the input and the model take about the same time",
@@ -23,24 +23,13 @@ _BOUND = {
 
 
 @dataclass(frozen=True)
-class SourceRow:
-    how: str
-    place: str
-    source: str
-
-
-@dataclass(frozen=True)
-class StageRow:
-    label: str
-    depth: int = 0
-    lines: tuple[SourceRow, ...] = ()
-    share: float | None = None
-    hot: bool = False
+class StageRow(ListedStage):
+    hot: bool = False  # whether it has the largest share of the work
 
 
 @dataclass(frozen=True)
 class WaterfallBar:
-    """One bar of a waterfall. Its ends are shares of the longest time."""
+    """Describes one bar of a waterfall. Its ends are shares of the longest time."""
 
     label: str
     time: str
@@ -49,35 +38,35 @@ class WaterfallBar:
     after: float
 
 
-def verdicts(report: Report) -> list[str]:
-    """The first opens the report."""
-    if said := [verdict for part in report.parts if (verdict := part.verdict())]:
-        return said
+def verdicts(report: ReportData) -> list[str]:
+    """Return the report's verdicts, each one sentence. The first opens the report."""
+    if found := [verdict for part in report.parts if (verdict := part.verdict())]:
+        return found
     if report.bottleneck is None:
         return []
     if not report.pipelines:
         return [] if report.decisions else [_NOTHING_READ]
-    return [f"{_BOUND[report.bottleneck]}; {_what_became_of(report.pipelines)}."]
+    return [f"{_BOTTLENECKS[report.bottleneck]}; {_pipeline_outcome(report.pipelines)}."]
 
 
-def overview(report: Report) -> str:
-    """In place of a verdict, where nothing measured one."""
+def overview(report: ReportData) -> str:
+    """Return a summary that stands in for a verdict, where nothing measured one."""
     if report.pipelines:
-        return _what_became_of(report.pipelines)
+        return _pipeline_outcome(report.pipelines)
     if report.decisions:
         kept = sum(decision.outcome == "kept" for decision in report.decisions)
         return f"{units.counted(len(report.decisions), 'change')} tried, {kept} kept"
     return units.counted(len(report.findings), "finding") if report.findings else "nothing to report"
 
 
-def tally(findings: Sequence[Finding]) -> dict[str, str]:
-    """By kind, for the top of a page."""
+def count_findings(findings: Sequence[Finding]) -> dict[str, str]:
+    """Return the number of findings of each kind in words, for the top of a page."""
     wrong = sum(finding.kind == "wrong" for finding in findings)
     counts = {"wrong": (wrong, "correctness"), "slow": (len(findings) - wrong, "speed")}
     return {kind: f"{units.counted(n, 'finding')} on {about}" for kind, (n, about) in counts.items() if n}
 
 
-def _what_became_of(pipelines: Sequence[PipelineRecord]) -> str:
+def _pipeline_outcome(pipelines: Sequence[PipelineRecord]) -> str:
     rewritten = [record for record in pipelines if _was_changed(record)]
     if not rewritten:
         return f"the {'pipeline was' if len(pipelines) == 1 else 'pipelines were'} left as written"
@@ -107,28 +96,25 @@ def _was_changed(record: PipelineRecord) -> bool:
 
 
 def listings(record: PipelineRecord) -> dict[str, list[StageRow]]:
-    """By title. Empty where the record lists no stages."""
-    found = {"As written": _stages(record.stages_before)} if record.stages_before else {}
+    """Return the pipeline's stages before and after by title, or nothing if the record lists none."""
+    found = {"As written": _stage_rows(record.stages_before)} if record.stages_before else {}
     if found and record.stages_after and record.stages_after != record.stages_before:
-        found["Rewritten"] = _stages(record.stages_after)
+        found["Rewritten"] = _stage_rows(record.stages_after)
     return found
 
 
-def _stages(stages: Sequence[ListedStage]) -> list[StageRow]:
+def _stage_rows(stages: Sequence[ListedStage]) -> list[StageRow]:
     # Where a cut falls inside a line, its ops tell which part runs where.
     parts = collections.Counter((line.file, line.line) for stage in stages for line in stage.lines)
     hottest = max(stages, key=lambda stage: stage.share or 0)
 
-    def lines(stage: ListedStage) -> Iterator[SourceRow]:
-        for line in stage.lines:
-            only = f"  # only {', '.join(line.ops)}" if parts[line.file, line.line] > 1 else ""
-            yield SourceRow(line.how, place(line.file, line.line), line.source + only)
+    def annotated(line: ListedLine) -> ListedLine:
+        is_cut = parts[line.file, line.line] > 1
+        return replace(line, source=f"{line.source}  # only {', '.join(line.ops)}") if is_cut else line
 
     return [
-        StageRow(
-            stage.label, stage.depth, tuple(lines(stage)), stage.share, stage is hottest and bool(stage.share)
-        )
-        for stage in stages
+        StageRow(s.label, s.depth, tuple(map(annotated, s.lines)), s.share, s is hottest and bool(s.share))
+        for s in stages
     ]
 
 
@@ -138,8 +124,8 @@ def share_of_work(stage: StageRow) -> str:
     return f"{stage.share:.0%} of the work{': the hot stage' if stage.hot else ''}"
 
 
-def gains(record: PipelineRecord) -> Waterfall | None:
-    """Each gain was measured against the version before it, so they multiply."""
+def gains_waterfall(record: PipelineRecord) -> Waterfall | None:
+    """Return the waterfall of the kept rewrites. Each gain is over the version before, so they multiply."""
     kept = [(d.rewrite, d.gain) for d in record.decisions if d.outcome == "kept"]
     measured = [gain for _, gain in kept if gain]
     if not (record.seconds_before and measured):
@@ -156,25 +142,18 @@ def gains(record: PipelineRecord) -> Waterfall | None:
     return Waterfall(f"What each change gained: {record.use}", tuple(steps), note)
 
 
-def steps(waterfall: Waterfall) -> list[WaterfallBar]:
+def waterfall_bars(waterfall: Waterfall) -> list[WaterfallBar]:
     times = [seconds for _, seconds in waterfall.steps]
-    longest = max(times, default=0) or 1
-    return [
-        WaterfallBar(
-            label,
-            units.duration(after),
-            f"{before / after:.2f}x" if number and after else "",
-            before / longest,
-            after / longest,
-        )
-        for number, ((label, after), before) in enumerate(
-            zip(waterfall.steps, times[:1] + times, strict=False)
-        )
-    ]
+    longest, bars = max(times, default=0) or 1, []
+    for number, (label, after) in enumerate(waterfall.steps):
+        before = times[max(number - 1, 0)]
+        gain = f"{before / after:.2f}x" if number and after else ""
+        bars.append(WaterfallBar(label, units.duration(after), gain, before / longest, after / longest))
+    return bars
 
 
 def printable(words: str) -> str:
-    """With control characters spelled out, so that a file's name cannot drive a terminal or break SVG."""
+    """Spell out control characters, so that a file's name cannot drive a terminal or break SVG."""
     return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], words)
 
 
@@ -185,7 +164,7 @@ def place(file: str | None, line: int | None) -> str:
 
 
 def decision_cells(decision: Decision) -> tuple[str, ...]:
-    """Its name, then one for each of DECISION_COLUMNS."""
+    """Return the decision's name, then a cell for each of DECISION_COLUMNS."""
     return (
         decision.rewrite,
         decision.outcome,
@@ -199,22 +178,22 @@ def worst_first(findings: Sequence[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.kind != "wrong")
 
 
-def trouble(finding: Finding) -> str:
-    """The cause and the cost. Two clauses make one sentence; whole sentences follow each other."""
+def cause_and_cost(finding: Finding) -> str:
+    """Join a finding's cause and cost. Two clauses make one sentence; whole sentences follow each other."""
     cause, cost = finding.cause, finding.cost
     if cost and not cause.endswith(".") and not cost.startswith("so ") and cost[0].islower():
-        return _ended(f"{cause}, so {cost}")
+        return _with_full_stop(f"{cause}, so {cost}")
     if cost.startswith("so "):
-        return _ended(f"{cause.removesuffix('.')}, {cost}")
-    return f"{_ended(cause)} {sentence(cost)}".rstrip()
+        return _with_full_stop(f"{cause.removesuffix('.')}, {cost}")
+    return f"{_with_full_stop(cause)} {sentence(cost)}".rstrip()
 
 
 def sentence(words: str) -> str:
     # A first word such as cache() or tf.data keeps its case.
     first = words.partition(" ")[0]
     plain = first.isalpha() and first.islower() and first != "tfspeed"
-    return _ended(words[:1].upper() + words[1:] if plain else words)
+    return _with_full_stop(words[:1].upper() + words[1:] if plain else words)
 
 
-def _ended(words: str) -> str:
+def _with_full_stop(words: str) -> str:
     return words if not words or words.endswith((".", "?")) else f"{words}."

@@ -1,1 +1,1 @@
-"""One file for each kind of data that can be packed. Each gives a `Source`."""
+"""One reader for each kind of data that can be packed. Each returns a `PackSource`."""

@@ -1,4 +1,4 @@
-"""The arrays of an .npz file, read a block of rows at a time."""
+"""Read the arrays of an .npz file, a block of rows at a time."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from tfspeed.records.manifest import Field, PackError
-from tfspeed.records.options import Options
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (
     MOST_CLASSES,
     SPLIT_NAMES,
@@ -23,8 +23,8 @@ from tfspeed.records.sources.source import (
     PackSource,
     Row,
     SourceSplit,
-    identity_of,
-    named_label,
+    fingerprint,
+    match_name,
     structure_of,
     tensor_field,
 )
@@ -42,7 +42,7 @@ _IN_A_SPLIT = re.compile(
 class _Array:
     member: str
     shape: tuple[int, ...]
-    by_columns: bool
+    fortran_order: bool
     dtype: np.dtype
 
     @property
@@ -50,7 +50,7 @@ class _Array:
         return self.member.removesuffix(".npy")
 
 
-def arrays(path: Path, options: Options) -> PackSource:
+def read_arrays(path: Path, options: Options) -> PackSource:
     options.allow_only("an .npz file", "label", "class_names")
     with _opened(path) as archive:
         found = [_header(archive, member) for member in archive.namelist()]
@@ -58,9 +58,9 @@ def arrays(path: Path, options: Options) -> PackSource:
         notes = [Note("left out", "no-rows", array.name, why) for array in found if not array.shape]
         found = [array for array in found if array.shape]
         class_names: tuple[str, ...] = ()
-        if naming := _naming_classes(archive, found, options):
-            class_names = _texts(archive, naming)
-            found.remove(naming)
+        if names_array := _find_class_names(archive, found, options):
+            class_names = _texts(archive, names_array)
+            found.remove(names_array)
     if not found:
         raise PackError(f"{path} holds no arrays with rows.")
 
@@ -77,7 +77,7 @@ def arrays(path: Path, options: Options) -> PackSource:
 
     names = [field.name for field in fields]
     labels = [name for name in names if name.lower() in _LABELS and len(names) == 2]
-    label = named_label(options.label, names) if options.label else labels[0] if len(labels) == 1 else None
+    label = match_name(options.label, names) if options.label else labels[0] if len(labels) == 1 else None
     return PackSource(
         fields,
         structure_of(names, label),
@@ -85,7 +85,7 @@ def arrays(path: Path, options: Options) -> PackSource:
             s: SourceSplit(members[names[0]].shape[0], partial(_rows, path, members))
             for s, members in splits.items()
         },
-        identity_of([path]),
+        fingerprint([path]),
         class_names,
         notes,
     )
@@ -118,13 +118,13 @@ def _header(archive: zipfile.ZipFile, member: str) -> _Array:
     return array
 
 
-def _naming_classes(archive: zipfile.ZipFile, found: list[_Array], options: Options) -> _Array | None:
-    """The array of class names. One with a row for each example may be a column, whatever it is called."""
+def _find_class_names(archive: zipfile.ZipFile, found: list[_Array], options: Options) -> _Array | None:
+    """Return the array of class names. One with a row for each example may be a column, whatever its name."""
     texts = {array.name: array for array in found if array.dtype.kind in "SU" and len(array.shape) == 1}
     if options.class_names == "none":
         return None
     if options.class_names:
-        return texts[named_label(options.class_names, list(texts), "--class-names")]
+        return texts[match_name(options.class_names, list(texts), "--class-names")]
     named = [texts[name] for name in ("class_names", "classes") if name in texts]
     others = [array for array in found if array not in named]
     if not named or not others:
@@ -135,7 +135,7 @@ def _naming_classes(archive: zipfile.ZipFile, found: list[_Array], options: Opti
             return array
     for array in named:
         has_numbers = any(other.dtype.kind in "iu" or other.name.lower() in _LABELS for other in others)
-        if has_numbers and array.name != options.label and _all_differ(_rows_of(archive, array, 0)):
+        if has_numbers and array.name != options.label and _could_be_class_names(_rows_of(archive, array, 0)):
             raise PackError(
                 f"{array.name} has as many rows as there are examples, so it could be a column or the names "
                 f"of the classes. Pass --class-names none or --class-names {array.name}."
@@ -143,8 +143,7 @@ def _naming_classes(archive: zipfile.ZipFile, found: list[_Array], options: Opti
     return None
 
 
-def _all_differ(values: Iterator[np.ndarray]) -> bool:
-    """Whether they could be the names of classes, of which there are never very many."""
+def _could_be_class_names(values: Iterator[np.ndarray]) -> bool:
     first = list(itertools.islice(values, MOST_CLASSES + 1))
     return len(set(first)) == len(first) <= MOST_CLASSES
 
@@ -155,7 +154,7 @@ def _texts(archive: zipfile.ZipFile, array: _Array) -> tuple[str, ...]:
 
 
 def _by_split(found: list[_Array]) -> dict[str, dict[str, _Array]]:
-    """Keras's own files have x_train, y_train, x_test and y_test. min_val and max_val are columns."""
+    """Group arrays by split and name: x_train and x_test are splits, but min_val and max_val are columns."""
     unsplit = {"train": {array.name: array for array in found}}
     splits: dict[str, dict[str, _Array]] = {}
     for array in found:
@@ -188,7 +187,7 @@ def _rows(path: Path, members: Mapping[str, _Array], start: int) -> Iterator[Row
 
 def _rows_of(archive: zipfile.ZipFile, array: _Array, start: int) -> Iterator[np.ndarray]:
     with archive.open(array.member) as file:
-        if array.by_columns:  # no row is complete before the end of the file
+        if array.fortran_order:  # no row is complete before the end of the file
             yield from np.lib.format.read_array(file)[start:]
             return
         _read_header(file)

@@ -12,10 +12,10 @@ from typing import Any
 from tfspeed.records.manifest import PackError
 from tfspeed.report.parts.pack import Note
 
-MARKS, _MINUS = ".,", "\u2212"
+DECIMAL_MARKS, _MINUS = ".,", "\u2212"
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 _MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "?", "-", *_SPREADSHEET_ERRORS))
-_TRUTHS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 _LONGEST_NUMBER = 64
 _FLOAT32_DIGITS = 6  # the decimal digits that it always gives back
 _NUMBERS = {
@@ -26,7 +26,7 @@ _NUMBERS = {
         rf"([{mark}](?P<fraction>\d*))?([eE](?P<exponent>[-+]?\d{{1,3}}))?",
         re.ASCII,
     )
-    for mark, other in zip(MARKS, reversed(MARKS), strict=True)
+    for mark, other in zip(DECIMAL_MARKS, reversed(DECIMAL_MARKS), strict=True)
 }
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.I | re.ASCII)
 _NUMERIC = re.compile(
@@ -34,7 +34,7 @@ _NUMERIC = re.compile(
     r"([eE][-+]?\d+)?[%$\u20ac\u00a3\u00a5]?\)?"
 )
 
-Place = tuple[int, str]  # a line and a cell
+LineAndCell = tuple[int, str]
 
 
 def is_missing(cell: str) -> bool:
@@ -42,18 +42,18 @@ def is_missing(cell: str) -> bool:
 
 
 def looks_numeric(cell: str) -> bool:
-    """Whether it is a number, an amount, a date or a code of digits, and so hardly a name."""
+    """Return whether the cell is a number, an amount, a date or a code of digits, and so hardly a name."""
     return len(cell) <= _LONGEST_NUMBER and bool(_NUMERIC.fullmatch(cell) or _INFINITY.fullmatch(cell))
 
 
-def number(cell: str, mark: str) -> int | float | None:
-    """With `mark` for the decimal point. A leading zero makes a code, such as 01234, and not a number."""
-    return _read(cell.strip(), mark)[0] if len(cell) <= _LONGEST_NUMBER else None
+def parse_number(cell: str, mark: str) -> int | float | None:
+    """Parse a cell with `mark` as its decimal point. One with a leading zero, as 01234, is no number."""
+    return _parse_cell(cell.strip(), mark)[0] if len(cell) <= _LONGEST_NUMBER else None
 
 
 @lru_cache(2**14)
-def _read(cell: str, mark: str) -> tuple[int | float | None, tuple[str, ...]]:
-    """The number, and the traits that bear on its column's type."""
+def _parse_cell(cell: str, mark: str) -> tuple[int | float | None, tuple[str, ...]]:
+    """Return the cell's number, and the traits that bear on its column's type."""
     if not (match := _NUMBERS[mark].fullmatch(cell)):
         return (float(cell), ("not int64",)) if _INFINITY.fullmatch(cell) else (None, ("text",))
     whole, fraction, exponent = re.sub(r"\D", "", match["whole"] or "0"), match["fraction"], match["exponent"]
@@ -77,16 +77,18 @@ def _read(cell: str, mark: str) -> tuple[int | float | None, tuple[str, ...]]:
 
 
 @dataclass
-class Column:
+class ColumnStatistics:
     name: str
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     # Under each decimal mark, the first cell that has each trait.
-    first: dict[str, dict[str, Place]] = field(default_factory=lambda: {mark: {} for mark in MARKS})
+    first: dict[str, dict[str, LineAndCell]] = field(
+        default_factory=lambda: {mark: {} for mark in DECIMAL_MARKS}
+    )
     first_missing: int = 0
-    two_ways: Place | None = None  # a number that the mark changes
+    ambiguous: LineAndCell | None = None  # a cell whose value depends on the decimal mark
 
-    def see(self, lines: Sequence[int], cells: Sequence[str]) -> None:
-        """Each different cell is looked at once, since most columns repeat themselves."""
+    def add_cells(self, lines: Sequence[int], cells: Sequence[str]) -> None:
+        """Count these cells. Each different one is parsed once, since most columns repeat themselves."""
         first_lines = dict(zip(reversed(cells), reversed(lines), strict=True))
         for cell, count in collections.Counter(cells).items():
             place = first_lines[cell], cell
@@ -94,60 +96,69 @@ class Column:
                 self.counts["missing"] += count
                 self.first_missing = self.first_missing or place[0]
                 continue
-            read = [_read(cell.strip() if len(cell) <= _LONGEST_NUMBER else "", mark) for mark in MARKS]
+            read = [
+                _parse_cell(cell.strip() if len(cell) <= _LONGEST_NUMBER else "", mark)
+                for mark in DECIMAL_MARKS
+            ]
             for first, (_, traits) in zip(self.first.values(), read, strict=True):
                 for trait in traits:
                     first.setdefault(trait, place)
             if len({value for value, _ in read} - {None}) > 1:
-                self.two_ways = self.two_ways or place
+                self.ambiguous = self.ambiguous or place
             self.counts["filled"] += count
-            self.counts["truths"] += count * (cell.lower() in _TRUTHS)
+            self.counts["booleans"] += count * (cell.lower() in _BOOLEANS)
             # Dates and times are text, and need no note.
             self.counts["numeric"] += count * (looks_numeric(cell) and not re.search(r"\d[-/:]\d", cell))
 
     @property
     def marks(self) -> str:
-        """Those under which every cell is a number."""
-        return "".join(mark for mark in MARKS if self.counts["filled"] and "text" not in self.first[mark])
+        """Return the decimal marks under which every cell is a number."""
+        return "".join(
+            mark for mark in DECIMAL_MARKS if self.counts["filled"] and "text" not in self.first[mark]
+        )
 
 
 @dataclass(frozen=True)
-class Type:
+class ColumnType:
     dtype: str
     value: Callable[[str], Any]
     notes: tuple[Note, ...] = ()
 
 
-TEXT = Type("string", str)
+TEXT = ColumnType("string", str)
 
 
-def types_of(columns: list[Column], separator: str, decimal: str | None) -> list[Type]:
+def infer_types(columns: list[ColumnStatistics], separator: str, decimal: str | None) -> list[ColumnType]:
     shown = {column.marks for column in columns}
     # Where the comma is the decimal mark, a point may set off thousands, and cells have another separator.
     is_continental = ("," in shown and separator != ",") or (separator == ";" and "." not in shown)
     return [
-        _type(column, decimal or _mark(column, is_continental), has_codes=not decimal and separator != ";")
+        _column_type(
+            column,
+            decimal or _decimal_mark(column, is_continental),
+            has_codes=not decimal and separator != ";",
+        )
         for column in columns
     ]
 
 
-def _mark(column: Column, is_continental: bool) -> str:
-    """A column's own cells decide. Other columns can raise a doubt, and never change a value."""
-    if len(column.marks) < 2 or not column.two_ways:
+def _decimal_mark(column: ColumnStatistics, is_continental: bool) -> str:
+    """Return the mark that the column's own cells show. Other columns can only raise a doubt."""
+    if len(column.marks) < 2 or not column.ambiguous:
         return (column.marks or ".")[0]
-    line, cell = column.two_ways
+    line, cell = column.ambiguous
     if "." in cell and not is_continental:
         return "."
-    values = " or ".join(str(number(cell, mark)) for mark in MARKS)
+    values = " or ".join(str(parse_number(cell, mark)) for mark in DECIMAL_MARKS)
     raise PackError(
         f"line {line}: {cell!r} in {column.name} could be {values}. Pass --decimal . or --decimal ,"
     )
 
 
-def _type(column: Column, mark: str, has_codes: bool) -> Type:
+def _column_type(column: ColumnStatistics, mark: str, has_codes: bool) -> ColumnType:
     first, counts, name = column.first[mark], column.counts, f"column {column.name}"
-    if counts["truths"] == counts["filled"] > 0 and not counts["missing"]:
-        return Type("bool", lambda cell: _TRUTHS[cell.lower()])
+    if counts["booleans"] == counts["filled"] > 0 and not counts["missing"]:
+        return ColumnType("bool", lambda cell: _BOOLEANS[cell.lower()])
     if not counts["filled"] or ("text" in first and counts["numeric"] * 2 <= counts["filled"]):
         return TEXT
     odd = first.get("text")
@@ -158,10 +169,10 @@ def _type(column: Column, mark: str, has_codes: bool) -> Type:
             odd or first.get("long id") or (code if code and (has_codes or "e" in code[1].lower()) else None)
         )
     if not odd and not counts["missing"] and "not int64" not in first:
-        return Type("int64", partial(_value, mark))
+        return ColumnType("int64", partial(_value, mark))
     if odd := odd or first.get("lost"):
         why = f"is packed as text, because line {odd[0]} has {odd[1][:40]!r}"
-        return Type("string", str, (Note("noted", "numbers-as-text", name, why),))
+        return ColumnType("string", str, (Note("noted", "numbers-as-text", name, why),))
     notes = []
     if missing := counts["missing"]:
         why = f"has no value in {missing:,} rows, first on line {column.first_missing}: those are NaN"
@@ -169,13 +180,13 @@ def _type(column: Column, mark: str, has_codes: bool) -> Type:
     if long := first.get("not float64"):
         why = f"has more decimals than float64 holds, first on line {long[0]}. --text keeps them all"
         notes.append(Note("noted", "rounded", name, why))
-    return Type("float64" if "not float32" in first else "float32", partial(_value, mark), tuple(notes))
+    return ColumnType("float64" if "not float32" in first else "float32", partial(_value, mark), tuple(notes))
 
 
 @lru_cache(2**14)
 def _value(mark: str, cell: str) -> int | float:
     if is_missing(cell):
         return math.nan
-    if (found := number(cell, mark)) is None:
+    if (found := parse_number(cell, mark)) is None:
         raise PackError("The table changed while it was being packed. Run again.")
     return found

@@ -1,4 +1,4 @@
-"""Any finite tf.data.Dataset: each tensor of its elements becomes a field."""
+"""Read any finite tf.data.Dataset. Each tensor of its elements becomes a field."""
 
 import math
 import re
@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from tfspeed.internals.data import datasets as internals
 from tfspeed.records.manifest import Field, PackError, Structure
-from tfspeed.records.options import Options
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import PackSource, Row, SourceSplit, tensor_field
 from tfspeed.report.parts.pack import Note
 
 _BLOCK_VALUES, _BLOCK_ROWS = 2**18, 256
 
 
-def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> PackSource:
+def read_datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> PackSource:
     options.allow_only("a tf.data.Dataset")
     for name, dataset in splits.items():
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name) or name == "all":
@@ -27,7 +27,7 @@ def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> PackSou
     first, *others = splits.values()
     if any(other.element_spec != first.element_spec for other in others):
         raise PackError("All splits must have the same element_spec.")
-    structure, fields, _ = flattened(first)
+    structure, fields, _ = flatten_dataset(first)
     notes = []
     if isinstance(first.element_spec, tuple) and all(f.shape and f.shape[0] is None for f in fields):
         why = "may be batched, and each element is one example. If so, call unbatch() first"
@@ -43,8 +43,8 @@ def datasets(splits: Mapping[str, tf.data.Dataset], options: Options) -> PackSou
     )
 
 
-def flattened(dataset: tf.data.Dataset) -> tuple[Structure, tuple[Field, ...], tf.data.Dataset]:
-    """The elements' structure, their fields, and a dataset that gives a dict of those."""
+def flatten_dataset(dataset: tf.data.Dataset) -> tuple[Structure, tuple[Field, ...], tf.data.Dataset]:
+    """Return the elements' structure, their fields, and a dataset that gives a dict of those fields."""
     structure: Structure = None
     tensors: dict[str, tf.Tensor] = {}
 
@@ -52,7 +52,7 @@ def flattened(dataset: tf.data.Dataset) -> tuple[Structure, tuple[Field, ...], t
         nonlocal structure
         tensors.clear()
         element = parts if type(dataset.element_spec) is tuple else parts[0]
-        structure = _taken_apart(element, (), tensors)
+        structure = _flatten_value(element, (), tensors)
         return dict(tensors)
 
     flat = dataset.map(tf.autograph.experimental.do_not_convert(flatten))
@@ -71,13 +71,15 @@ def flattened(dataset: tf.data.Dataset) -> tuple[Structure, tuple[Field, ...], t
 
 def split_of(dataset: tf.data.Dataset) -> SourceSplit:
     length = int(dataset.cardinality())
-    _, fields, flat = flattened(dataset)
+    _, fields, flat = flatten_dataset(dataset)
     return SourceSplit(length if length >= 0 else None, partial(_rows, flat, fields))
 
 
-def _taken_apart(value: Any, path: tuple[str, ...], tensors: dict[str, tf.Tensor]) -> Structure:
+def _flatten_value(value: Any, path: tuple[str, ...], tensors: dict[str, tf.Tensor]) -> Structure:
+    """Add the value's tensors to `tensors`, named by their paths, and return its structure."""
+
     def each(parts: Mapping[str, Any]) -> dict[str, Structure]:
-        return {key: _taken_apart(part, (*path, key), tensors) for key, part in parts.items()}
+        return {key: _flatten_value(part, (*path, key), tensors) for key, part in parts.items()}
 
     name = "/".join(path) or "value"
     match value:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfspeed.records.manifest import PackError
-from tfspeed.records.options import Options
 from tfspeed.records.sources.cells import looks_numeric
+from tfspeed.records.sources.options import Options
 
 _SEPARATORS = "\t;|,"
 _SAMPLE_ROWS, _LONGEST_CELL = 200, 2**24
@@ -26,13 +26,13 @@ _NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^"\t,\r\n]+"(\t|\r?$)')
 
 
 class BrokenQuote(PackError):
-    """The file cannot be read with quotes around its cells."""
+    """Reports that the file cannot be read with quotes around its cells."""
 
 
 class TextRow(NamedTuple):
     number: int  # where the row starts
     cells: list[str]
-    written: list[str]  # the file's own lines
+    raw_lines: list[str]
 
 
 @dataclass(frozen=True)
@@ -46,24 +46,26 @@ class Dialect:
 def find_dialect(path: Path, options: Options) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     dialect = Dialect(path, options.encoding or "utf-8")
-    separator = options.separator or _separator(dialect, options)
+    separator = options.separator or _find_separator(dialect, options)
     dialect = replace(dialect, separator=separator)
     quoted = options.quotes == "cells" if options.quotes else _is_quoted(dialect, options.header or 1)
     return replace(dialect, quoted=quoted)
 
 
-def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Generator[TextRow, None, None]:
-    """Every row that is not empty. Spaces around a cell go, unless they are inside its quotes.
+def read_rows(
+    dialect: Dialect, *, strict: bool = True, is_list: bool = False
+) -> Generator[TextRow, None, None]:
+    """Yield every row that is not empty. Spaces around a cell are dropped, unless they are inside its quotes.
 
     In a table of one column (`is_list`), programs write an empty cell as two quotes, and that is a row.
     """
-    number, written = 1, []
+    number, raw_lines = 1, []
 
     def recorded(text: str) -> str:
         if number == 1 and "\0" in text:  # as in UTF-16, which can pass for UTF-8
             raise UnicodeError
-        written.append(text.removeprefix("\ufeff") if number == 1 else text)
-        return written[-1]
+        raw_lines.append(text.removeprefix("\ufeff") if number == 1 else text)
+        return raw_lines[-1]
 
     try:
         with dialect.path.open(encoding=dialect.encoding, newline="") as file:
@@ -76,12 +78,12 @@ def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Ge
             ):
                 cells = [cell.strip() for cell in row]
                 if cells != row and dialect.quoted:
-                    whole = "".join(written).replace('""', '"')
+                    whole = "".join(raw_lines).replace('""', '"')
                     cells = [cell if f'"{cell}"' in whole else cell.strip() for cell in row]
-                is_row = any(cells) or (is_list and written[0].strip() == '""')
-                if is_row and not (number == 1 and _EXCEL_HINT.fullmatch(written[0])):
-                    yield TextRow(number, cells, written)
-                number, written = number + len(written), []
+                is_row = any(cells) or (is_list and raw_lines[0].strip() == '""')
+                if is_row and not (number == 1 and _EXCEL_HINT.fullmatch(raw_lines[0])):
+                    yield TextRow(number, cells, raw_lines)
+                number, raw_lines = number + len(raw_lines), []
     except UnicodeError:
         raise PackError(
             f"{dialect.path} is not {dialect.encoding} text. Save it as CSV UTF-8, or name its encoding, as "
@@ -96,18 +98,18 @@ def lines(dialect: Dialect, *, strict: bool = True, is_list: bool = False) -> Ge
         ) from None
 
 
-def sample(dialect: Dialect, first_line: int) -> list[TextRow]:
+def sample_rows(dialect: Dialect, first_line: int) -> list[TextRow]:
     found: list[TextRow] = []
-    with contextlib.closing(lines(dialect, strict=False)) as rows, contextlib.suppress(BrokenQuote):
+    with contextlib.closing(read_rows(dialect, strict=False)) as rows, contextlib.suppress(BrokenQuote):
         found += itertools.islice((row for row in rows if row.number >= first_line), _SAMPLE_ROWS)
     return found
 
 
-def _separator(dialect: Dialect, options: Options) -> str:
-    """The one that cuts most rows into the same number of cells."""
+def _find_separator(dialect: Dialect, options: Options) -> str:
+    """Return the separator that cuts most rows into the same number of cells."""
     first_line = options.header or (options.lines or (1,))[0]
-    samples = {each: [sample(replace(dialect, separator=each), first_line)] for each in _SEPARATORS}
-    samples["\t"].append(sample(replace(dialect, separator="\t", quoted=False), first_line))
+    samples = {each: [sample_rows(replace(dialect, separator=each), first_line)] for each in _SEPARATORS}
+    samples["\t"].append(sample_rows(replace(dialect, separator="\t", quoted=False), first_line))
     scores = {each: max(map(_regular_rows, found)) for each, found in samples.items()}
     best, *others = (each for each in _SEPARATORS if scores[each] == max(scores.values()))
     if not scores[best]:
@@ -124,7 +126,7 @@ def _separator(dialect: Dialect, options: Options) -> str:
 
 
 def _regular_rows(rows: list[TextRow]) -> int:
-    """How many rows have the commonest number of cells, if most rows below any title are cut at all."""
+    """Count the rows with the commonest number of cells, or return 0 if most rows are not cut at all."""
     widths = list(itertools.dropwhile(lambda width: width == 1, (len(row.cells) for row in rows)))
     cut = [width for width in widths if width > 1]
     if not cut or len(cut) * 2 < len(widths) or len(cut) < min(len(rows), 2):
@@ -133,38 +135,38 @@ def _regular_rows(rows: list[TextRow]) -> int:
 
 
 def _is_quoted(dialect: Dialect, first_line: int) -> bool:
-    """Whether quotes enclose cells. The whole file is read, since one stray quote can swallow many rows."""
-    start = sample(dialect, first_line)
+    """Return whether quotes enclose cells. It reads the whole file, as one quote can swallow many rows."""
+    start = sample_rows(dialect, first_line)
     width = max((len(row.cells) for row in start), default=0)
     header = next((row for row in start if len(row.cells) == width), None)
     # Tab-separated values have no quoting of their own, though many programs add it.
-    may_be_plain = dialect.separator == "\t" and not (header and header.written[0].count('"') > 1)
+    may_be_unquoted = dialect.separator == "\t" and not (header and header.raw_lines[0].count('"') > 1)
     doubtful = None
     try:
-        for row in lines(dialect):
-            if '"' not in row.written[0]:
+        for row in read_rows(dialect):
+            if '"' not in row.raw_lines[0]:
                 continue
             if _is_whole_without_quotes(row, dialect.separator, width):
-                if may_be_plain and width > 1:
+                if may_be_unquoted and width > 1:
                     return False
                 doubtful = doubtful or row
-            elif may_be_plain and _NEEDLESSLY_QUOTED.search(row.written[0]):
+            elif may_be_unquoted and _NEEDLESSLY_QUOTED.search(row.raw_lines[0]):
                 doubtful = doubtful or row
     except BrokenQuote:
-        if may_be_plain:
+        if may_be_unquoted:
             return False
         raise
     if doubtful:
         raise PackError(
-            f"{dialect.path}, line {doubtful.number}: the quotes in {doubtful.written[0].strip()[:60]!r} "
+            f"{dialect.path}, line {doubtful.number}: the quotes in {doubtful.raw_lines[0].strip()[:60]!r} "
             "could enclose a cell or be part of the text. Pass --quotes cells or --quotes text."
         )
     return True
 
 
 def _is_whole_without_quotes(row: TextRow, separator: str, width: int) -> bool:
-    """Whether quotes have joined what would otherwise be complete rows."""
-    plain = [text.split(separator) for text in row.written if text.strip()]
+    """Return whether quotes have joined what would otherwise be complete rows."""
+    plain = [text.split(separator) for text in row.raw_lines if text.strip()]
     if any(len(cells) != width for cells in plain) or (len(plain) == 1 and len(row.cells) == width):
         return False
     if separator != ",":

@@ -1,4 +1,4 @@
-"""Images in folders: by class, in pairs, or with no labels."""
+"""Read images in folders: by class, in pairs, or with no labels."""
 
 import collections
 import os
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tfspeed.records import images
 from tfspeed.records.manifest import PackError
-from tfspeed.records.options import Options
+from tfspeed.records.sources import image_files
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (
     NO_LABEL,
     SPLIT_NAMES,
@@ -19,7 +19,7 @@ from tfspeed.records.sources.source import (
     PackSource,
     Row,
     SourceSplit,
-    identity_of,
+    fingerprint,
     image_field,
     readable,
     tensor_field,
@@ -29,10 +29,10 @@ from tfspeed.report.parts.pack import Note
 _FILE = tensor_field("file", "string", ())
 
 
-def class_folders(root: Path, options: Options) -> PackSource:
+def read_class_folders(root: Path, options: Options) -> PackSource:
     options.allow_only("a folder of images", "resize", "channels", "quality")
     notes: list[Note] = []
-    splits = _by_split(_image_files(root, notes), notes)
+    splits = _by_split(_list_images(root, notes), notes)
 
     def class_of(file: str, split: str) -> str | None:
         parts = file.split("/")[bool(split) :]
@@ -44,7 +44,7 @@ def class_folders(root: Path, options: Options) -> PackSource:
             (image_field("image", options.channels), _FILE),
             "image",
             _splits(splits, lambda _split, file: _row(file, image=root / file), options),
-            identity_of(root / file for files in splits.values() for file in files),
+            fingerprint(root / file for files in splits.values() for file in files),
             notes=notes,
             in_final_order=True,
         )
@@ -80,25 +80,25 @@ def class_folders(root: Path, options: Options) -> PackSource:
         (image_field("image", options.channels), tensor_field("label", "int64", (), classes), _FILE),
         {"tuple": ["image", "label"]},
         _splits(splits, row, options),
-        identity_of(root / file for files in splits.values() for file in files),
+        fingerprint(root / file for files in splits.values() for file in files),
         tuple(classes),
         notes,
         in_final_order=True,
     )
 
 
-def paired_folders(root: Path, other: Path, options: Options) -> PackSource:
-    """Files pair up by their path inside each folder, whatever their extensions."""
+def read_paired_folders(root: Path, other: Path, options: Options) -> PackSource:
+    """Pair the images of two folders by their paths inside each, whatever their extensions."""
     options.allow_only("paired folders", "resize", "channels", "quality", "targets", "masks")
     if not other.is_dir():
         raise PackError(f"{other} is not a folder.")
     if root.resolve().is_relative_to(other.resolve()) or other.resolve().is_relative_to(root.resolve()):
         raise PackError(f"Paired folders must lie apart, and one of {root} and {other} holds the other.")
     notes: list[Note] = []
-    ours, theirs = (_by_stem(_image_files(folder, notes, f"{folder.name}/")) for folder in (root, other))
+    inputs, targets = (_by_stem(_list_images(folder, notes, f"{folder.name}/")) for folder in (root, other))
     partners = {}
-    for stem in sorted(ours.keys() | theirs.keys()):
-        firsts, seconds = ours.get(stem, []), theirs.get(stem, [])
+    for stem in sorted(inputs.keys() | targets.keys()):
+        firsts, seconds = inputs.get(stem, []), targets.get(stem, [])
         if len(firsts) == len(seconds) == 1:
             partners[firsts[0]] = seconds[0]
             continue
@@ -108,12 +108,14 @@ def paired_folders(root: Path, other: Path, options: Options) -> PackSource:
     if not partners:
         raise PackError(
             f"No image in {root} has a partner of the same name in {other}: one holds "
-            f"{readable(ours[min(ours)][0])}, and the other {readable(theirs[min(theirs)][0])}."
+            f"{readable(inputs[min(inputs)][0])}, and the other {readable(targets[min(targets)][0])}."
         )
 
     second = image_field("target", options.channels)
     if options.masks:
-        second = image_field("mask", images.mask_channels(other / f for f in partners.values()), is_mask=True)
+        second = image_field(
+            "mask", image_files.mask_channels(other / f for f in partners.values()), is_mask=True
+        )
 
     def row(_split: str, file: str) -> Row:
         return _row(file, image=root / file, **{second.name: other / partners[file]})
@@ -122,7 +124,7 @@ def paired_folders(root: Path, other: Path, options: Options) -> PackSource:
         (image_field("image", options.channels), second, _FILE),
         {"tuple": ["image", second.name]},
         _splits(_by_split(list(partners), notes), row, options),
-        identity_of(path for first, partner in partners.items() for path in (root / first, other / partner)),
+        fingerprint(path for first, partner in partners.items() for path in (root / first, other / partner)),
         notes=notes,
         in_final_order=True,
     )
@@ -149,7 +151,7 @@ def _splits(
 
 
 def _by_split(files: list[str], notes: list[Note]) -> dict[str, list[str]]:
-    """By their top folder if all of those are named as splits, and otherwise all under ""."""
+    """Group files by their top folder if all of those are named as splits, or else under an empty name."""
     tops = sorted({file.partition("/")[0] for file in files if "/" in file})
     named = [top for top in tops if top.lower() in SPLIT_NAMES]
     if not tops or len({top.lower() for top in named}) < len(tops):
@@ -179,8 +181,8 @@ def _subfolders(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)]
 
 
-def _image_files(root: Path, notes: list[Note], shown_prefix: str = "") -> list[str]:
-    """Paths inside `root`, sorted. Every other file gets a note."""
+def _list_images(root: Path, notes: list[Note], shown_prefix: str = "") -> list[str]:
+    """Return the sorted paths of the images inside `root`, and add a note for every other file."""
     files = []
     waiting: list[tuple[str, frozenset[Path]]] = [("", frozenset())]
 
@@ -202,10 +204,10 @@ def _image_files(root: Path, notes: list[Note], shown_prefix: str = "") -> list[
             if _is_hidden(name):
                 leave_out(prefix + name, "hidden", "is a hidden or system file")
             elif os.path.isfile(path):
-                if images.has_image_extension(name) or images.mode_of(path):
+                if image_files.has_image_extension(name) or image_files.mode_of(path):
                     files.append(prefix + name)
                 else:
-                    leave_out(prefix + name, "not-an-image", images.NOT_AN_IMAGE)
+                    leave_out(prefix + name, "not-an-image", image_files.NOT_AN_IMAGE)
             elif os.path.isdir(path):
                 waiting.append((f"{prefix}{name}/", above | {real}))
             else:

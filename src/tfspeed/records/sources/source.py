@@ -1,4 +1,4 @@
-"""What every kind of source comes down to: fields, and rows of their values."""
+"""The form in which every reader gives its data: fields, and rows of their values."""
 
 import hashlib
 import os
@@ -50,18 +50,18 @@ class PackSource:
 
 def tensor_field(name: str, dtype: str, shape: Shape | None, class_names: Sequence[str] = ()) -> Field:
     if dtype in _ALWAYS_LISTED or (shape == () and dtype in _LISTED_SCALARS):
-        return Field(name, dtype, shape, "list", tuple(class_names))
+        return Field(name, dtype, shape, "list", tuple(class_names), is_mask=False)
     if dtype not in _RAW:
         raise PackError(f"{name} holds {dtype}, which cannot be packed. Convert it to numbers or text.")
-    return Field(name, dtype, shape, "raw")
+    return Field(name, dtype, shape, "raw", (), is_mask=False)
 
 
 def image_field(name: str, channels: int, is_mask: bool = False) -> Field:
-    return Field(name, "uint8", (None, None, channels), "image", is_mask=is_mask)
+    return Field(name, "uint8", (None, None, channels), "image", (), is_mask)
 
 
 def structure_of(names: Sequence[str], label: str | None) -> Structure:
-    """A dict of all fields, or (inputs, label), where a single input needs no dict."""
+    """Return the structure of a dict of all fields, or of (inputs, label). A single input needs no dict."""
     if label is None:
         return {"dict": {name: name for name in names}}
     inputs = [name for name in names if name != label]
@@ -70,7 +70,8 @@ def structure_of(names: Sequence[str], label: str | None) -> Structure:
     return {"tuple": [inputs[0] if len(inputs) == 1 else structure_of(inputs, None), label]}
 
 
-def named_label(label: str, names: Sequence[str], option: str = "--label") -> str:
+def match_name(label: str, names: Sequence[str], option: str = "--label") -> str:
+    """Return the one of `names` that an option means, whatever its case."""
     if label in names:
         return label
     alike = [name for name in names if name.casefold() == label.strip().casefold()]
@@ -79,7 +80,8 @@ def named_label(label: str, names: Sequence[str], option: str = "--label") -> st
     return alike[0]
 
 
-def identity_of(paths: Iterable[str | Path]) -> str:
+def fingerprint(paths: Iterable[str | Path]) -> str:
+    """Return a digest of the files' paths, sizes and dates."""
     digest = hashlib.sha256()
     for path in paths:
         try:
@@ -92,12 +94,12 @@ def identity_of(paths: Iterable[str | Path]) -> str:
 
 
 def readable(name: str | Path) -> str:
-    """A file's name as text that can be stored and shown, even if its bytes are not UTF-8."""
+    """Return a file's name as text that can be stored and shown, even if its bytes are not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def names_a_mask(name: str) -> bool:
-    """Of a column or a feature that holds images."""
+def is_mask_name(name: str) -> bool:
+    """Return whether this name of a column or feature of images says that they are masks."""
     return bool(_MASK.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 

@@ -1,4 +1,4 @@
-"""A CSV table, or a manifest if a column names image files. It is read for its types, then for its rows."""
+"""Read a CSV table, whose columns may name image files. It is read once for its types, then for its rows."""
 
 import itertools
 import os
@@ -7,20 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tfspeed.records.images import has_image_extension, mask_channels
 from tfspeed.records.manifest import PackError
-from tfspeed.records.options import Options
-from tfspeed.records.sources import cells, grid
+from tfspeed.records.sources import cells, layouts
+from tfspeed.records.sources.image_files import has_image_extension, mask_channels
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (
     MOST_CLASSES,
     PackSource,
     Row,
     SourceSplit,
-    identity_of,
+    fingerprint,
     image_field,
+    is_mask_name,
     mask_notes,
-    named_label,
-    names_a_mask,
+    match_name,
     structure_of,
     tensor_field,
 )
@@ -28,44 +28,60 @@ from tfspeed.report.parts.pack import Note
 
 _EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".data", "")
 _LABELS = ("label", "class")
-_PATHS_SAMPLED, _BLOCK_CELLS = 50, 2**15
+_PATHS_SAMPLED = 50
 # Counts the changes to how cells are read. A pack from another reader is not taken for up to date.
-_READER = 2
+_READER_VERSION = 2
 
 
-def table(path: Path, options: Options) -> PackSource:
+def read_table(path: Path, options: Options, block_cells: int = 2**15) -> PackSource:
+    """Return the table as a source. Its types are inferred from `block_cells` cells at a time."""
     if path.suffix.lower() not in _EXTENSIONS:
         raise PackError(f"{path} is not a folder, a .csv or .tsv table, or an .npz file. Save it as one.")
-    found = grid.find_grid(path, options)
-    names, root = list(found.names.values()), options.images or path.parent
+    layout = layouts.find_layout(path, options)
+    names, root = list(layout.names.values()), options.images or path.parent
     notes = [
-        Note("noted", "title", f"line {line}", f"is above the header, and was skipped: {grid.shown(row)}")
-        for line, row, _ in found.titles
+        Note(
+            "noted",
+            "title",
+            f"line {line}",
+            f"is above the header, and was skipped: {layouts.quote_row(row)}",
+        )
+        for line, row, _ in layout.titles
     ]
-    pictures = _image_columns(found, root, options, notes)
-    reading = ("label", "header", "columns", "lines", "separator", "quotes", "decimal", "text", "encoding")
-    picturing = ("images", "resize", "channels", "quality") if pictures else ()
-    options.allow_only(
-        "a manifest" if pictures else "a table that names no image files", *reading, *picturing
+    image_columns = _image_columns(layout, root, options, notes)
+    text_options = (
+        "label",
+        "header",
+        "columns",
+        "lines",
+        "separator",
+        "quotes",
+        "decimal",
+        "text",
+        "encoding",
     )
-    label = next((name for name in names if pictures and name.lower() in _LABELS), None)
-    label = named_label(options.label, names) if options.label else label
-    kept_as_text = {named_label(name, names, "--text") for name in options.text}
+    image_options = ("images", "resize", "channels", "quality") if image_columns else ()
+    options.allow_only(
+        "a manifest" if image_columns else "a table that names no image files", *text_options, *image_options
+    )
+    label = next((name for name in names if image_columns and name.lower() in _LABELS), None)
+    label = match_name(options.label, names) if options.label else label
+    kept_as_text = {match_name(name, names, "--text") for name in options.text}
 
-    rows = partial(_labelled_rows, found, label)
-    columns, length, examples = [cells.Column(name) for name in names], 0, 0
+    rows = partial(_labelled_rows, layout, label)
+    columns, length, examples = [cells.ColumnStatistics(name) for name in names], 0, 0
     unread = rows()
-    while block := list(itertools.islice(unread, _BLOCK_CELLS // len(names) + 1)):
+    while block := list(itertools.islice(unread, block_cells // len(names) + 1)):
         length += len(block)
         data = [row for row in block if not isinstance(row, Note)]
         lines, examples = [line for line, _ in data], examples + len(data)
         for position, column in enumerate(columns):
-            column.see(lines, [texts[position] for _, texts in data])
+            column.add_cells(lines, [texts[position] for _, texts in data])
     if not length:
         raise PackError(f"{path} has a header and no rows.")
     columns = [column for column in columns if column.name not in kept_as_text]
     try:
-        inferred = cells.types_of(columns, found.dialect.separator, options.decimal)
+        inferred = cells.infer_types(columns, layout.dialect.separator, options.decimal)
     except PackError as error:
         raise PackError(f"{path}, {error}") from None
     types = dict.fromkeys(names, cells.TEXT) | {c.name: t for c, t in zip(columns, inferred, strict=True)}
@@ -73,9 +89,9 @@ def table(path: Path, options: Options) -> PackSource:
 
     fields = {name: tensor_field(name, types[name].dtype, ()) for name in names}
     values: dict[str, Callable[[str], Any]] = {name: types[name].value for name in names}
-    for name in pictures:
+    for name in image_columns:
         fields[name], values[name] = image_field(name, options.channels), partial(_file, root)
-        if names_a_mask(name):
+        if is_mask_name(name):
             channels = mask_channels(_file(root, cell) for cell in _cells(rows(), names.index(name)))
             fields[name] = image_field(name, channels, is_mask=True)
     notes += mask_notes(fields.values()) if options.resize else []
@@ -91,31 +107,31 @@ def table(path: Path, options: Options) -> PackSource:
                 yield row
                 continue
             line, texts = row[0], dict(zip(names, row[1], strict=True))
-            name = f"{texts[pictures[0]]}, line {line}" if pictures else f"line {line}"
+            name = f"{texts[image_columns[0]]}, line {line}" if image_columns else f"line {line}"
             yield Row(name, {column: values[column](text) for column, text in texts.items()})
 
-    files = (_file(root, cell) for name in pictures for cell in _cells(rows(), names.index(name)))
+    files = (_file(root, cell) for name in image_columns for cell in _cells(rows(), names.index(name)))
     return PackSource(
         tuple(fields.values()),
         structure_of(names, label),
         {"train": SourceSplit(length, converted)},
-        f"{_READER}:{identity_of(itertools.chain([path], files))}",
+        f"{_READER_VERSION}:{fingerprint(itertools.chain([path], files))}",
         classes,
         notes,
-        examples=None if pictures else examples,
+        examples=None if image_columns else examples,
     )
 
 
-def _labelled_rows(found: grid.Grid, label: str | None) -> Iterator[grid.Cells | Note]:
-    position = None if label is None else list(found.names.values()).index(label)
-    for row in grid.rows(found):
+def _labelled_rows(layout: layouts.TableLayout, label: str | None) -> Iterator[layouts.Cells | Note]:
+    position = None if label is None else list(layout.names.values()).index(label)
+    for row in layouts.example_rows(layout):
         if position is None or isinstance(row, Note) or row[1][position]:
             yield row
         else:
             yield Note("left out", "no-label", f"line {row[0]}", f"has no {label}")
 
 
-def _cells(rows: Iterator[grid.Cells | Note], position: int) -> Iterator[str]:
+def _cells(rows: Iterator[layouts.Cells | Note], position: int) -> Iterator[str]:
     return (row[1][position] for row in rows if not isinstance(row, Note))
 
 
@@ -123,24 +139,28 @@ def _file(root: Path, cell: str) -> Path:
     return root / cell.replace("\\", "/")
 
 
-def _image_columns(found: grid.Grid, root: Path, options: Options, notes: list[Note]) -> list[str]:
+def _image_columns(layout: layouts.TableLayout, root: Path, options: Options, notes: list[Note]) -> list[str]:
     sample = [
-        row[1] for row in itertools.islice(grid.rows(found), _PATHS_SAMPLED) if not isinstance(row, Note)
+        row[1]
+        for row in itertools.islice(layouts.example_rows(layout), _PATHS_SAMPLED)
+        if not isinstance(row, Note)
     ]
-    pictures = []
-    for position, name in enumerate(found.names.values()):
+    image_columns = []
+    for position, name in enumerate(layout.names.values()):
         paths = [row[position] for row in sample if has_image_extension(row[position])]
         if len(paths) * 2 <= len(sample):
             continue
         if any(os.path.isfile(_file(root, path)) for path in paths):
-            pictures.append(name)
+            image_columns.append(name)
             continue
         why = f"names images, but there is no {_file(root, paths[0])}"
         if options.images or options.resize:
-            raise PackError(f"In {found.dialect.path}, column {name} {why}. Name their folder with --images.")
+            raise PackError(
+                f"In {layout.dialect.path}, column {name} {why}. Name their folder with --images."
+            )
         cure = "so it is packed as text. To pack the images, name their folder with --images"
         notes.append(Note("noted", "images-not-found", f"column {name}", f"{why}, {cure}"))
-    return pictures
+    return image_columns
 
 
 def _classes(labels: Iterator[str], column: str, notes: list[Note]) -> tuple[str, ...]:

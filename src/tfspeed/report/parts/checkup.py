@@ -1,12 +1,11 @@
-"""What `doctor` saw. What needs mending is in the report's findings."""
+"""The report of `doctor`: what it saw. What needs mending is in the report's findings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tfspeed.report import units
 from tfspeed.report.blocks import Block, Table
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 
 
 @dataclass(frozen=True)
@@ -14,12 +13,12 @@ class Check:
     topic: str
     found: str
     advice: str = ""  # worth knowing, though nothing is wrong
-    finding: str | None = None  # the code of one that has the cure
+    finding: str | None = None  # the code of the finding that has the cure
 
 
 @dataclass(frozen=True)
 class Checkup(Part):
-    KEY: ClassVar[str] = "doctor"
+    KEY = "doctor"
 
     checks: tuple[Check, ...]
 

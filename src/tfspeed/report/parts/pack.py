@@ -1,12 +1,12 @@
-"""What packing wrote, changed and left out."""
+"""The report of `pack`: what it wrote, changed and left out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from tfspeed.report import units
 from tfspeed.report.blocks import Block, Paragraph, Table
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 
 Action = Literal["left out", "converted", "noted"]
 NOTES_FILE = "notes.jsonl"
@@ -15,7 +15,7 @@ _NAMES_SHOWN, _CLASSES_SHOWN, _FIELDS_SHOWN = 10, 12, 40
 
 @dataclass(frozen=True)
 class Note:
-    """Something that was not packed just as it came."""
+    """Names something that was not packed just as it came."""
 
     action: Action
     code: str
@@ -49,7 +49,7 @@ class PackedField:
 
 @dataclass(frozen=True)
 class Savings:
-    """Of resizing ahead of time. The seconds are for one example on one core, from a sample."""
+    """Holds what resizing ahead of time saves. The seconds are for one example on one core, from a sample."""
 
     bytes_before: int
     bytes_after: int
@@ -60,7 +60,7 @@ class Savings:
 
 @dataclass(frozen=True)
 class Packed(Part):
-    KEY: ClassVar[str] = "pack"
+    KEY = "pack"
 
     folder: str
     element: str  # what `load` gives
@@ -87,7 +87,7 @@ class Packed(Part):
         return f"Packed {what} into {self.folder} in {self.seconds:.1f} s{resumed}{missing}."
 
     def warning(self) -> str | None:
-        """One line for those who do not see the report."""
+        """Return one line for those who do not see the report, or None if all went as it came."""
         lost = [group for group in self.notes if group.action == "left out" and group.code != "hidden"]
         if not (groups := lost or [group for group in self.notes if group.action == "noted"]):
             return None
@@ -108,7 +108,7 @@ class Packed(Part):
             more = f" and {len(names) - _CLASSES_SHOWN:,} more" if len(names) > _CLASSES_SHOWN else ""
             yield Paragraph(", ".join(names[:_CLASSES_SHOWN]) + more, "Classes")
         if self.savings:
-            yield Paragraph(_savings(self.savings, self.examples), "Resizing")
+            yield Paragraph(_describe_savings(self.savings, self.examples), "Resizing")
         for action, title in (("left out", "Left out"), ("converted", "Converted"), ("noted", "Notes")):
             if groups := [group for group in self.notes if group.action == action]:
                 cut = any(group.count > _NAMES_SHOWN for group in groups)
@@ -128,7 +128,7 @@ class DamagedShard:
 
 @dataclass(frozen=True)
 class Verified(Part):
-    KEY: ClassVar[str] = "verify"
+    KEY = "verify"
 
     folder: str
     shards: int
@@ -161,7 +161,7 @@ def _note_rows(group: NoteGroup) -> Iterator[tuple[str, str]]:
         yield f"and {group.count - _NAMES_SHOWN:,} more", group.code
 
 
-def _savings(savings: Savings, examples: int) -> str:
+def _describe_savings(savings: Savings, examples: int) -> str:
     saved = savings.bytes_before - savings.bytes_after
     text = (
         f"The images took {units.size(savings.bytes_before)} and now take {units.size(savings.bytes_after)}: "

@@ -1,13 +1,12 @@
-"""Where a training step's time goes."""
+"""The report of `profile` and `explain`: where a training step's time goes."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tfspeed.report import units, wording
 from tfspeed.report.blocks import Block, Paragraph, Table
-from tfspeed.report.record import Bottleneck, Part
+from tfspeed.report.entries import Bottleneck, Part
 
 # A gain below this is within the noise of the measurement.
 LEAST_GAIN = 1.05
@@ -15,7 +14,7 @@ LEAST_GAIN = 1.05
 
 @dataclass(frozen=True)
 class StageCost:
-    """For each example that reaches the model, with the stage running alone as it is written."""
+    """Holds what a stage costs for each example that reaches the model, running alone as it is written."""
 
     stage: str
     file: str | None
@@ -30,7 +29,7 @@ class StageCost:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of an op, a layer or a line of Python."""
+    """Holds the share of time that an op, a layer or a line of Python takes."""
 
     name: str
     share: float  # of the input's time, or of the model's
@@ -41,9 +40,9 @@ class Cost:
 
 @dataclass(frozen=True)
 class Profile(Part):
-    """Times are for one batch."""
+    """Holds the measurements of the input and the model. Its times are for one batch."""
 
-    KEY: ClassVar[str] = "profile"
+    KEY = "profile"
 
     examples: int  # in a batch
     input_seconds: float
@@ -65,13 +64,14 @@ class Profile(Part):
 
     def verdict(self) -> str:
         if self.gain_from_input is None or self.gain_from_model is None or self.bottleneck is None:
-            return f"The input alone gives {self._rate(self.input_seconds)} examples a second{self._hot()}."
+            rate = self._rate(self.input_seconds)
+            return f"The input alone gives {rate} examples a second{self._hot_stage_clause()}."
         of_input, of_model = self.gain_from_input, self.gain_from_model
         if self.simulated:
             return self._simulated_verdict(of_input)
         if self.bottleneck == "input":
             gain = f"fixing it could make training up to {of_input:.1f}x as fast"
-            return f"The input is the bottleneck: {gain}{self._hot()}."
+            return f"The input is the bottleneck: {gain}{self._hot_stage_clause()}."
         if self.bottleneck == "model":
             rest = "there is nothing to gain here from the input"
             rest = rest if of_input < LEAST_GAIN else f"a faster input could gain at most {of_input:.2f}x"
@@ -92,7 +92,7 @@ class Profile(Part):
         cores = units.counted(max(math.ceil(self.cores_needed or 0), 1), "core")
         return f"{words}; it needs about {cores} for that." if self.cores_needed is not None else f"{words}."
 
-    def _hot(self) -> str:
+    def _hot_stage_clause(self) -> str:
         hot = max(self.stages, key=lambda stage: stage.share, default=None)
         if hot is None or len(self.stages) < 2:
             return ""
@@ -104,17 +104,17 @@ class Profile(Part):
         return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
 
     def blocks(self) -> Iterator[Block]:
-        yield self._rates()
+        yield self._rates_table()
         if self.stages:
-            yield self._stages()
-        yield from _costs("Costliest work in the input", "op or line", self.input_ops)
-        yield from _costs("Costliest layers of the model", "layer", self.model_layers)
-        yield from _costs("Costliest ops of the model", "op", self.model_ops)
+            yield self._stages_table()
+        yield from _costs_table("Costliest work in the input", "op or line", self.input_ops)
+        yield from _costs_table("Costliest layers of the model", "layer", self.model_layers)
+        yield from _costs_table("Costliest ops of the model", "op", self.model_ops)
         if self.trace:
             yield Paragraph(f"The trace is in {self.trace}; open that folder with xprof.")
         yield from map(Paragraph, self.notes)
 
-    def _rates(self) -> Table:
+    def _rates_table(self) -> Table:
         model = "simulated accelerator alone" if self.simulated else "model alone (the ceiling)"
         measured = (
             ("input alone", self.input_seconds, self.gain_from_input),
@@ -129,7 +129,7 @@ class Profile(Part):
         columns = ("", "a batch", "examples a second", "most gain from fixing it")
         return Table(f"Rates, in batches of {self.examples}", columns, rows, columns[1:])
 
-    def _stages(self) -> Table:
+    def _stages_table(self) -> Table:
         rows = tuple(
             (
                 stage.stage,
@@ -148,7 +148,9 @@ class Profile(Part):
 
 @dataclass(frozen=True)
 class Unmeasured(Part):
-    KEY: ClassVar[str] = "unmeasured"
+    """Says why the job could not be timed."""
+
+    KEY = "unmeasured"
 
     code: str
     reason: str
@@ -157,7 +159,7 @@ class Unmeasured(Part):
         return f"The job could not be timed: {self.reason}."
 
 
-def _costs(title: str, subject: str, costs: tuple[Cost, ...]) -> Iterator[Table]:
+def _costs_table(title: str, subject: str, costs: tuple[Cost, ...]) -> Iterator[Table]:
     rows = tuple(
         (cost.name, cost.kind or wording.place(cost.file, cost.line), f"{cost.share:.0%}") for cost in costs
     )

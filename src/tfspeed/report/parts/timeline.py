@@ -1,13 +1,13 @@
-"""How busy the machine was over a job's life, and whether its GPUs were kept fed."""
+"""The report of `watch`: how busy the machine was over a job's life, and whether its GPUs were kept fed."""
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from tfspeed.report import units
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
-from tfspeed.report.record import Finding, Part
+from tfspeed.report.entries import Finding, Part
 
 # "held": the job took its memory and gave it no work. "free": nobody used it, and the job could have.
 GpuState = Literal["fed", "starved", "held", "free", "unused", "unknown"]
@@ -42,9 +42,9 @@ class GpuUse:
 
 @dataclass(frozen=True)
 class Timeline(Part):
-    """Beside another report, where it takes at most one line of the terminal."""
+    """Holds a job's use of the machine. Beside another report it takes at most one line of the terminal."""
 
-    KEY: ClassVar[str] = "timeline"
+    KEY = "timeline"
 
     seconds: float
     samples: int
@@ -58,38 +58,41 @@ class Timeline(Part):
     columns: Mapping[str, tuple[float | None, ...]]
 
     def verdict(self) -> str | None:
-        starved = self._in("starved")
-        if not starved:
+        if not (starved := self._gpus_in("starved")):
             return None
-        return (
-            f"{_named(starved)} starving: {_use(starved)}, while {_LIMITS[starved[0].limit or 'serial'][0]}."
-        )
+        limit, _cure = _LIMITS[starved[0].limit or "serial"]
+        return f"{_subject(starved)} starving: {_describe_use(starved)}, while {limit}."
 
     def blocks(self) -> Iterator[Block]:
-        if self._in("fed") and not self._in("starved"):
-            yield Paragraph(f"tfspeed: {self._well_fed()}")
+        if self._gpus_in("fed") and not self._gpus_in("starved"):
+            yield Paragraph(f"tfspeed: {self._fed_verdict()}")
 
     def findings(self) -> Iterator[Finding]:
         def idle(cause: str, cost: str, cure: str) -> Finding:
             return Finding("idle-gpu", "slow", None, None, cause, cost, cure)
 
-        if starved := self._in("starved"):
+        if starved := self._gpus_in("starved"):
             worked = statistics.fmean(
                 (g.median_busy_percent or 0) * (1 - (g.idle_share or 0)) for g in starved
             )
             cost = f"about {100 - worked:.0f}% of the GPU time goes unused"
-            yield idle(f"{_named(starved)} waiting for work", cost, _LIMITS[starved[0].limit or "serial"][1])
-        working = self._in("fed", "starved")
-        if held := self._in("held"):
+            yield idle(
+                f"{_subject(starved)} waiting for work", cost, _LIMITS[starved[0].limit or "serial"][1]
+            )
+        working = self._gpus_in("fed", "starved")
+        if held := self._gpus_in("held"):
             cure = "Train on every GPU with `tfspeed launch`, or free the others with CUDA_VISIBLE_DEVICES."
             yield idle(
-                f"{_named(held)} held by the job and given no work",
+                f"{_subject(held)} held by the job and given no work",
                 "the memory is taken for nothing",
                 cure if working else "See where the time goes with `tfspeed profile`.",
             )
-        elif (free := self._in("free")) and not working:
+        elif (free := self._gpus_in("free")) and not working:
             cure = "If it should use a GPU, `tfspeed doctor` tells why TensorFlow does not."
-            yield idle(f"{_named(free)} free and never used", "the job ran on the CPU", cure)
+            yield idle(f"{_subject(free)} free and never used", "the job ran on the CPU", cure)
+
+    def resources(self) -> list[Block]:
+        return [self.summary(), *self.plots()]
 
     def summary(self) -> Table:
         rows = [
@@ -101,7 +104,7 @@ class Timeline(Part):
             rows.append(
                 ("Disk", f"{units.size(self.read_bytes)} read, {units.size(self.written_bytes)} written")
             )
-        rows += [(f"GPU {gpu.index}", f"{gpu.name}: {'; '.join(_facts(gpu))}") for gpu in self.gpus]
+        rows += [(f"GPU {gpu.index}", f"{gpu.name}: {'; '.join(_describe_gpu(gpu))}") for gpu in self.gpus]
         return Table("Resources", ("", ""), tuple(rows))
 
     def plots(self) -> Iterator[Plot]:
@@ -127,7 +130,7 @@ class Timeline(Part):
                 yield Plot(title, unit, label, drawn, y_range=(0, max(top, highest)))
 
         def of_gpus(suffix: str) -> dict[str, Sequence[float | None]]:
-            shown = self._in("fed", "starved", "held", "unknown") or self.gpus
+            shown = self._gpus_in("fed", "starved", "held", "unknown") or self.gpus
             return {f"GPU {gpu.index}": self.columns[f"gpu{gpu.index}_{suffix}"] for gpu in shown}
 
         column = self.columns
@@ -156,27 +159,27 @@ class Timeline(Part):
         }
         return {name: [pick(moment) for moment in moments] for name, pick in picks.items()}
 
-    def _in(self, *states: GpuState) -> list[GpuUse]:
+    def _gpus_in(self, *states: GpuState) -> list[GpuUse]:
         return [gpu for gpu in self.gpus if gpu.state in states]
 
     def _cores(self) -> str:
         return f"{self.mean_cores:.1f} of {units.counted(self.usable_cores, 'core')}"
 
-    def _well_fed(self) -> str:
-        return f"{_named(self._in('fed'))} kept fed: {_use(self._in('fed'))}."
+    def _fed_verdict(self) -> str:
+        return f"{_subject(self._gpus_in('fed'))} kept fed: {_describe_use(self._gpus_in('fed'))}."
 
 
 @dataclass(frozen=True)
 class WatchedCommand(Timeline):
-    """The timeline as a report of its own."""
+    """Words the timeline as a report of its own."""
 
     def verdict(self) -> str:
         if starving := super().verdict():
             return starving
-        if self._in("fed"):
-            return self._well_fed()
+        if self._gpus_in("fed"):
+            return self._fed_verdict()
         used = f"The command kept {self._cores()} busy for {units.duration(self.seconds)}"
-        if self._in("unknown"):
+        if self._gpus_in("unknown"):
             return f"{used}; there are too few GPU readings to tell whether it starves."
         return f"{used}, and {'gave no GPU any work' if self.gpus else 'no NVIDIA GPU was found'}."
 
@@ -184,24 +187,24 @@ class WatchedCommand(Timeline):
         yield self.summary()
 
 
-def _named(gpus: Sequence[GpuUse]) -> str:
+def _subject(gpus: Sequence[GpuUse]) -> str:
     numbers = ", ".join(str(gpu.index) for gpu in gpus)
     return f"GPU {numbers} is" if len(gpus) == 1 else f"GPUs {numbers} are"
 
 
-def _use(gpus: Sequence[GpuUse]) -> str:
+def _describe_use(gpus: Sequence[GpuUse]) -> str:
     median = statistics.median(gpu.median_busy_percent or 0 for gpu in gpus)
     idle = statistics.fmean(gpu.idle_share or 0 for gpu in gpus)
     pauses = f" and idle for {idle:.0%} of the time" if idle >= 0.05 else ""
     return f"median use {median:.0f}% when busy{pauses}"
 
 
-def _facts(gpu: GpuUse) -> Iterator[str]:
+def _describe_gpu(gpu: GpuUse) -> Iterator[str]:
     if gpu.state in ("free", "unused"):
         yield "not used by this job"
         return
     if gpu.median_busy_percent is not None:
-        yield _use([gpu])
+        yield _describe_use([gpu])
     else:
         yield "no work" if gpu.state == "held" else "no use was read"
     if gpu.peak_memory_bytes is not None and gpu.total_memory_bytes:

@@ -1,10 +1,8 @@
-"""The files that let `tfds.builder_from_directory` open a pack. Writing them needs no TFDS."""
+"""Make the files that let `tfds.builder_from_directory` open a pack. That needs no TFDS."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from tfspeed.atomic import replacing
 from tfspeed.records.manifest import Field, Manifest, Shape, Structure
 
 INFO = "dataset_info.json"
@@ -16,13 +14,10 @@ def shard_name(split: str, number: int, count: int) -> str:
     return f"{_NAME}-{split}.tfrecord-{number:05}-of-{count:05}"
 
 
-def written_for(manifest: Manifest) -> list[str]:
-    """The names of the files that `write` makes."""
-    return [INFO, "features.json", *_label_files(manifest)]
-
-
-def _label_files(manifest: Manifest) -> dict[str, str]:
-    files = {}
+def contents(manifest: Manifest) -> dict[str, str]:
+    """Return the text of each file, by its name."""
+    features = _features_dict({field.name: _feature(field) for field in manifest.fields})
+    files = {INFO: json.dumps(_info(manifest), indent=2), "features.json": json.dumps(features, indent=2)}
     for field in manifest.fields:
         # TFDS reads one name a line and strips it. Where that would change them, it gets only their number.
         names, file = field.class_names, f"{field.name.replace('/', '.')}.labels.txt"
@@ -32,37 +27,23 @@ def _label_files(manifest: Manifest) -> dict[str, str]:
     return files
 
 
-def write(pack: Path, manifest: Manifest) -> None:
-    for file, text in _label_files(manifest).items():
-        _write(pack / file, text)
-    _write(
-        pack / "features.json", json.dumps(_dict({f.name: _feature(f) for f in manifest.fields}), indent=2)
-    )
-    info: dict[str, Any] = {
-        "name": _NAME,
-        "version": "1.0.0",
-        "fileFormat": "tfrecord",
-        "splits": [
-            {
-                "name": split,
-                "numBytes": sum(shard.bytes for shard in shards),
-                "shardLengths": [shard.examples for shard in shards],
-            }
-            for split, shards in manifest.splits.items()
-        ],
-    }
-    keys = _supervised(manifest.structure) or {}
+def _info(manifest: Manifest) -> dict[str, Any]:
+    splits = [
+        {
+            "name": name,
+            "numBytes": sum(shard.bytes for shard in split.shards),
+            "shardLengths": [shard.examples for shard in split.shards],
+        }
+        for name, split in manifest.splits.items()
+    ]
+    info: dict[str, Any] = {"name": _NAME, "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+    keys = _supervised_keys(manifest.structure) or {}
     if "tuple" in keys and len(keys["tuple"]["items"]) in (2, 3):
         info["supervisedKeys"] = keys
-    _write(pack / INFO, json.dumps(info, indent=2))
+    return info
 
 
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
-
-
-def _dict(features: dict[str, Any]) -> dict[str, Any]:
+def _features_dict(features: dict[str, Any]) -> dict[str, Any]:
     return {
         "pythonClassName": f"{_FEATURES}.features_dict.FeaturesDict",
         "featuresDict": {"features": features},
@@ -82,7 +63,9 @@ def _feature(field: Field) -> dict[str, Any]:
     shape, raw = field.shape, field.encoding == "raw"
     if shape is None or (field.stores_shape and not (raw and shape.count(None) > 1)):
         # TFDS has no feature for these, so it gives the flat values and their shape.
-        return _dict({"value": _tensor(field.dtype, (None,), raw), "shape": _tensor("int64", (None,))})
+        return _features_dict(
+            {"value": _tensor(field.dtype, (None,), raw), "shape": _tensor("int64", (None,))}
+        )
     if field.encoding == "image":
         image = {"shape": _shape(shape), "dtype": field.dtype}
         return {"pythonClassName": f"{_FEATURES}.image_feature.Image", "image": image}
@@ -92,15 +75,15 @@ def _feature(field: Field) -> dict[str, Any]:
     return _tensor(field.dtype, shape, raw)
 
 
-def _supervised(structure: Structure) -> dict[str, Any] | None:
-    """None where TFDS cannot express the structure."""
+def _supervised_keys(structure: Structure) -> dict[str, Any] | None:
+    """Return the structure as TFDS's supervised keys, or None if they cannot express it."""
     match structure:
         case str():
             return {"featureKey": structure}
-        case {"tuple": items} if all(inner := [_supervised(item) for item in items]):
+        case {"tuple": items} if all(inner := [_supervised_keys(item) for item in items]):
             return {"tuple": {"items": inner}}
         case {"dict": items} if all(
-            (named := {key: _supervised(item) for key, item in items.items()}).values()
+            (named := {key: _supervised_keys(item) for key, item in items.items()}).values()
         ):
             return {"dict": {"dict": named}}
     return None

@@ -1,7 +1,8 @@
-"""What the user asks of a pack. Imports no TensorFlow, so that options are checked at once."""
+"""Check what the user asks of a pack. This imports no TensorFlow, so that a mistake is reported at once."""
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
@@ -32,7 +33,7 @@ class Options:
     shard_megabytes: float = SHARD_MEGABYTES
     shuffle: bool = True
     seed: int = 0
-    # These stay out of the repr, which is part of the recipe of every stored pack. See `described`.
+    # These stay out of the repr, which is part of the recipe of every stored pack. See `recipe_parts`.
     lines: tuple[int, int | None] | None = field(default=None, repr=False)
     separator: str | None = field(default=None, repr=False)
     quotes: str | None = field(default=None, repr=False)
@@ -40,10 +41,11 @@ class Options:
     class_names: str | None = field(default=None, repr=False)
 
     @classmethod
-    def checked(cls, **given: Any) -> "Options":
-        """From what a person typed. The same request gives equal options, however it was spelled."""
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options out of a call's arguments. Every spelling of a request gives equal options."""
+        given = {option.name: arguments[option.name] for option in fields(cls)}
         folders = {name: given[name] for name in ("targets", "masks", "images")}
-        tidied: dict[str, Any] = {
+        normalized: dict[str, Any] = {
             "resize": _checked_resize(given["resize"]),
             "columns": _names(given["columns"]),
             "text": _names(given["text"]),
@@ -52,18 +54,18 @@ class Options:
             "shard_megabytes": float(given["shard_megabytes"]),
             **{name: local_path(path).resolve() for name, path in folders.items() if path is not None},
         }
-        return cls(**given | tidied)
+        return cls(**given | normalized)
 
     def __post_init__(self) -> None:
         rules = {
             "channels": (self.channels in (1, 3), "1 or 3"),
             "quality": (self.quality in range(1, 101), "from 1 to 100"),
-            "header": (self.header is None or _is_whole(self.header, 1), "a line's number, from 1"),
+            "header": (self.header is None or _is_integer(self.header, 1), "a line's number, from 1"),
             "decimal": (self.decimal in (None, ".", ","), "'.' or ','"),
-            "separator": (self.separator is None or _separates(self.separator), "one character, or tab"),
+            "separator": (self.separator is None or _is_separator(self.separator), "one character, or tab"),
             "quotes": (self.quotes in (None, "cells", "text"), "cells or text"),
             "shard_megabytes": (0 < self.shard_megabytes < 1e6, "a number above 0"),
-            "seed": (_is_whole(self.seed, 0, 2**32 - 1), "a whole number from 0 to 2**32 - 1"),
+            "seed": (_is_integer(self.seed, 0, 2**32 - 1), "a whole number from 0 to 2**32 - 1"),
         }
         for name, (holds, rule) in rules.items():
             if not holds:
@@ -73,13 +75,13 @@ class Options:
         if self.header and self.columns:
             raise PackError("--columns is for a table without a header, so it cannot go with --header.")
 
-    def described(self) -> tuple[object, ...]:
-        """For a pack's recipe, which an option that is not used must not change."""
+    def recipe_parts(self) -> tuple[object, ...]:
+        """Return what a pack's recipe holds of the options. A later option counts only if it is used."""
         later = [(each.name, getattr(self, each.name)) for each in fields(self) if not each.repr]
         return (self, *((name, value) for name, value in later if value))
 
     def allow_only(self, source: str, *names: str) -> None:
-        """An option that would do nothing is a misunderstanding, and is refused."""
+        """Refuse the options that do not apply to this source, since they show a misunderstanding."""
         for name, default in vars(Options()).items():
             if name not in (*names, "shard_megabytes", "shuffle", "seed") and getattr(self, name) != default:
                 raise PackError(f"{_flag(name)} does not apply to {source}.")
@@ -94,7 +96,7 @@ def _names(given: Any) -> tuple[str, ...]:
     return tuple(name.strip() for name in names)
 
 
-def _separates(given: object) -> bool:
+def _is_separator(given: object) -> bool:
     return isinstance(given, str) and len(given) == 1 and given not in '"\r\n'
 
 
@@ -105,7 +107,7 @@ def _checked_lines(given: Any) -> tuple[int, int | None] | None:
     match span:
         case None:
             return None
-        case (first, last) if _is_whole(first, 1) and (last is None or _is_whole(last, first)):
+        case (first, last) if _is_integer(first, 1) and (last is None or _is_integer(last, first)):
             return int(first), last and int(last)
     raise PackError(f"--lines is FIRST-LAST, such as 2-150, or 2- for all from line 2 on; not {given!r}.")
 
@@ -117,12 +119,12 @@ def _checked_resize(given: object) -> Resize | None:
         size = sides if len(sides) == 2 else sides[0]
     if size is None:
         return None
-    if isinstance(size, Integral) and _is_whole(size, 1, _LONGEST_SIDE):
+    if isinstance(size, Integral) and _is_integer(size, 1, _LONGEST_SIDE):
         return int(size)
     if (
         isinstance(size, tuple | list)
         and len(size) == 2
-        and all(_is_whole(n, 1, _LONGEST_SIDE) for n in size)
+        and all(_is_integer(n, 1, _LONGEST_SIDE) for n in size)
     ):
         return int(size[0]), int(size[1])
     raise PackError(
@@ -137,5 +139,5 @@ def local_path(given: str | os.PathLike[str]) -> Path:
     return Path(given).expanduser().absolute()
 
 
-def _is_whole(value: object, least: int, most: float = float("inf")) -> bool:
+def _is_integer(value: object, least: int, most: float = float("inf")) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most

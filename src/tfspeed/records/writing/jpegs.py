@@ -1,14 +1,11 @@
-"""The common cases in TensorFlow's own ops, which are quicker than Pillow's and hold no lock of Python's."""
+"""Check and resize ordinary JPEGs with TensorFlow's ops, which outrun Pillow and release the GIL."""
 
 import collections
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
-
-if TYPE_CHECKING:
-    from tfspeed.records.images import Resizing
 
 _RATIOS = (8, 4, 2, 1)  # by which the decoder itself can shrink, for less work than decoding it all
 # Bilinear resizing does not antialias. It is left a factor under 2, or 3 where a 3:2 photo is made square.
@@ -17,7 +14,15 @@ _MOST_BILINEAR = 3
 _Resizer = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-def decodes(data: bytes, channels: int) -> bool:
+@dataclass(frozen=True, eq=False)
+class ResizeJob:
+    data: bytes
+    before: tuple[int, int]  # height and width
+    after: tuple[int, int]
+    channels: int
+
+
+def is_decodable(data: bytes, channels: int) -> bool:
     try:
         with tf.device("CPU"):
             tf.io.decode_jpeg(data, channels=channels)
@@ -26,10 +31,10 @@ def decodes(data: bytes, channels: int) -> bool:
     return True
 
 
-def resized(jobs: Sequence["Resizing"], quality: int) -> dict["Resizing", bytes]:
-    """The new JPEGs, except for those that are damaged or would shrink too far for these ops.
+def resize_jpegs(jobs: Sequence[ResizeJob], quality: int) -> dict[ResizeJob, bytes]:
+    """Return the resized JPEGs, except for those that are damaged or would shrink too far for these ops.
 
-    They go together because a call into TensorFlow costs half as much as a small photo.
+    They are resized together because a call into TensorFlow costs half as much as a small photo.
     """
     groups = collections.defaultdict(list)
     for job in jobs:
@@ -37,13 +42,13 @@ def resized(jobs: Sequence["Resizing"], quality: int) -> dict["Resizing", bytes]
         ratio = next((ratio for ratio in _RATIOS if ratio <= min(factors)), 1)
         if max(factors) / ratio <= _MOST_BILINEAR:
             groups[ratio, job.channels].append(job)
-    done: dict[Resizing, bytes] = {}
+    done: dict[ResizeJob, bytes] = {}
     for (ratio, channels), group in groups.items():
-        done |= _run(_resizer(ratio, channels, quality), group)
+        done |= _run(_make_resizer(ratio, channels, quality), group)
     return done
 
 
-def _run(resizer: _Resizer, jobs: Sequence["Resizing"]) -> dict["Resizing", bytes]:
+def _run(resizer: _Resizer, jobs: Sequence[ResizeJob]) -> dict[ResizeJob, bytes]:
     try:
         # This executor runs the ops in the calling thread, with no hand-over for each.
         with tf.device("CPU"), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
@@ -55,7 +60,7 @@ def _run(resizer: _Resizer, jobs: Sequence["Resizing"]) -> dict["Resizing", byte
 
 
 @cache
-def _resizer(ratio: int, channels: int, quality: int) -> _Resizer:
+def _make_resizer(ratio: int, channels: int, quality: int) -> _Resizer:
     def resize(job: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         data, size = job
         image = tf.io.decode_jpeg(data, channels, ratio, dct_method="INTEGER_ACCURATE")

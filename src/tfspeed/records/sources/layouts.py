@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tfspeed.records.images import has_image_extension
 from tfspeed.records.manifest import PackError
-from tfspeed.records.options import Options
-from tfspeed.records.sources.cells import MARKS, is_missing, looks_numeric, number
-from tfspeed.records.sources.delimited import Dialect, TextRow, find_dialect, lines, sample
+from tfspeed.records.sources.cells import DECIMAL_MARKS, is_missing, looks_numeric, parse_number
+from tfspeed.records.sources.delimited import Dialect, TextRow, find_dialect, read_rows, sample_rows
+from tfspeed.records.sources.image_files import has_image_extension
+from tfspeed.records.sources.options import Options
 from tfspeed.report.parts.pack import Note
 
 _MOST_AROUND = 30  # rows above or below the table
@@ -25,7 +25,7 @@ Cells = tuple[int, list[str]]  # where a row starts, and one cell a column
 
 
 @dataclass(frozen=True)
-class Grid:
+class TableLayout:
     dialect: Dialect
     header_line: int  # 0 if there is none
     names: dict[int, str]  # by position. Columns that hold nothing, not even a name, are not here
@@ -34,59 +34,61 @@ class Grid:
     last: float = math.inf
 
 
-def find_grid(path: Path, options: Options) -> Grid:
+def find_layout(path: Path, options: Options) -> TableLayout:
     dialect = find_dialect(path, options)
     first, last = options.lines or (0, None)
     start = options.header or (first if options.columns else 1)
-    body = sample(dialect, start)
+    body = sample_rows(dialect, start)
     if not body:
         raise PackError(f"{path} has no rows{f' from line {start} on' if start > 1 else ''}.")
     if options.columns:
-        grid = Grid(dialect, 0, _names(path, list(options.columns), body), (), 1)
+        layout = TableLayout(dialect, 0, _names(path, list(options.columns), body), (), 1)
     else:
         at = 0 if options.header else _header_position(path, body)
         titles, header, body = tuple(body[:at]), body[at], body[at + 1 :]
-        grid = Grid(dialect, header.number, _names(path, header.cells, body), titles, header.number + 1)
+        layout = TableLayout(
+            dialect, header.number, _names(path, header.cells, body), titles, header.number + 1
+        )
     if options.lines:
-        return replace(grid, first=first, last=last or math.inf)
-    if grid.header_line and _starts_with_units(body):
-        grid = replace(grid, first=body[1].number)
-    return replace(grid, last=_last_line(grid, body))
+        return replace(layout, first=first, last=last or math.inf)
+    if layout.header_line and _starts_with_units(body):
+        layout = replace(layout, first=body[1].number)
+    return replace(layout, last=_last_line(layout, body))
 
 
-def rows(grid: Grid) -> Iterator[Cells | Note]:
-    """The rows under the header, and a note for each that is no example."""
-    width, names = max(grid.names) + 1, list(grid.names.values())
-    unnamed = [position for position in range(width) if position not in grid.names]
+def example_rows(layout: TableLayout) -> Iterator[Cells | Note]:
+    """Yield the rows under the header, with a note in place of each that is no example."""
+    width, names = max(layout.names) + 1, list(layout.names.values())
+    unnamed = [position for position in range(width) if position not in layout.names]
     # A lone word, or a row of numbers, may well be an example too.
     can_repeat = len(names) > 1 and not all(map(looks_numeric, names))
-    for line, cells, _ in lines(grid.dialect, is_list=width == 1):
-        if line <= grid.header_line:
+    for line, cells, _ in read_rows(layout.dialect, is_list=width == 1):
+        if line <= layout.header_line:
             continue
-        if not grid.first <= line <= grid.last:
-            code, where = ("units", "above") if line < grid.first else ("footer", "below")
-            yield Note("left out", code, f"line {line}", f"is {where} the examples: {shown(cells)}")
+        if not layout.first <= line <= layout.last:
+            code, where = ("units", "above") if line < layout.first else ("footer", "below")
+            yield Note("left out", code, f"line {line}", f"is {where} the examples: {quote_row(cells)}")
             continue
         cells += [""] * (width - len(cells))
         if stray := next(filter(None, [*cells[width:], *(cells[position] for position in unnamed)]), None):
             raise PackError(
-                f"{grid.dialect.path}, line {line}: {stray[:40]!r} lies outside the table's {len(names)} "
-                f"columns. If a cell holds {grid.dialect.separator!r}, put it in double quotes, or name "
+                f"{layout.dialect.path}, line {line}: {stray[:40]!r} lies outside the table's {len(names)} "
+                f"columns. If a cell holds {layout.dialect.separator!r}, put it in double quotes, or name "
                 "another --separator."
             )
-        cells = [cells[position] for position in grid.names]
+        cells = [cells[position] for position in layout.names]
         if can_repeat and cells == names:
             yield Note("left out", "repeated-header", f"line {line}", "repeats the header")
         else:
             yield line, cells
 
 
-def shown(cells: list[str]) -> str:
+def quote_row(cells: list[str]) -> str:
     return repr(", ".join(filter(None, cells))[:60])
 
 
 def _header_position(path: Path, start: list[TextRow]) -> int:
-    """The fullest row of words above the numbers, or without numbers the first that fills most columns."""
+    """Return the header's index: the fullest row of words above the numbers, or else the first wide row."""
     filled = [{position for position, cell in enumerate(row.cells) if cell} for row in start]
     used = set().union(*filled)
     # pandas gives its index no name.
@@ -94,11 +96,15 @@ def _header_position(path: Path, start: list[TextRow]) -> int:
     wide = [at for at in wide if at < _MOST_AROUND] or [0]
     first = start[wide[0]]
     numeric = [position for position in used if _holds_numbers(start[wide[0] + 1 :], position)]
-    if not (numeric or any(map(has_image_extension, first.cells)) or _recurs(first, start[wide[0] + 1 :])):
+    if not (
+        numeric
+        or any(map(has_image_extension, first.cells))
+        or _has_recurring_cell(first, start[wide[0] + 1 :])
+    ):
         # A list of sentences under one name looks like a title above a table that commas separate.
         if wide[0] == 1 and len(start[0].cells) == 1 and all(map(_is_prose, start[1:])):
             raise PackError(
-                f"{path}: {shown(start[0].cells)} could be a title, or the name of a single column. Pass "
+                f"{path}: {quote_row(start[0].cells)} could be a title, or the name of a single column. Pass "
                 f"--header {first.number} for a title, or --separator tab for a single column."
             )
         return wide[0]
@@ -117,24 +123,24 @@ def _header_position(path: Path, start: list[TextRow]) -> int:
             break
     if not found:
         raise PackError(
-            f"{path}, line {first.number}: {shown(first.cells)} looks like data, not a header. "
+            f"{path}, line {first.number}: {quote_row(first.cells)} looks like data, not a header. "
             f"Name the columns with --columns A,B,..., or pass --header {first.number} if it is one."
         )
     last = start[found[-1]]
     if last is not first and len(filled[found[-1]]) <= len(filled[wide[0]]):
         raise PackError(
-            f"{path}: the header could be line {first.number}, {shown(first.cells)}, or line {last.number}, "
-            f"{shown(last.cells)}. Pass --header {first.number} or --header {last.number}."
+            f"{path}: the header could be line {first.number}, {quote_row(first.cells)}, or line "
+            f"{last.number}, {quote_row(last.cells)}. Pass --header {first.number} or --header {last.number}."
         )
     return found[-1]
 
 
 def _is_prose(row: TextRow) -> bool:
-    return row.written[0].count(", ") == row.written[0].count(",") >= len(row.cells) - 1
+    return row.raw_lines[0].count(", ") == row.raw_lines[0].count(",") >= len(row.cells) - 1
 
 
 def _is_from_pandas(rows: list[TextRow]) -> bool:
-    """Whether the first row lacks a name above an index, or counts 0, 1, 2 above fractions."""
+    """Return whether the first row lacks a name above an index, or counts 0, 1, 2 above fractions."""
     names, body = rows[0].cells, rows[1:]
     if not names[0]:
         return all(names[1:]) and len(body) > 1 and all(row.cells[0] == str(n) for n, row in enumerate(body))
@@ -143,7 +149,7 @@ def _is_from_pandas(rows: list[TextRow]) -> bool:
 
 
 def _starts_with_units(body: list[TextRow]) -> bool:
-    """Whether the first row has nothing but dashes, and words above columns of numbers."""
+    """Return whether the first row has nothing but dashes, and words above columns of numbers."""
     return len(body) > 2 and all(
         _is_name(cell) and _holds_numbers(body[1:], position)
         for position, cell in enumerate(body[0].cells)
@@ -155,29 +161,31 @@ def _is_name(cell: str) -> bool:
     return not (looks_numeric(cell) or is_missing(cell))
 
 
-def _recurs(row: TextRow, body: list[TextRow]) -> bool:
-    """Whether one of its cells is also one of the few values below it, as a label is and a name is not."""
+def _has_recurring_cell(row: TextRow, body: list[TextRow]) -> bool:
+    """Return whether a cell of the row is among the few values below it, as a label is and a name is not."""
     body = [each for each in body if each.cells != row.cells]
     columns = [[_cell(each, position) for each in body] for position in range(len(row.cells))]
     pairs = zip(row.cells, columns, strict=True)
     return any(cell and cell in below and len(set(below)) < len(below) * 0.7 for cell, below in pairs)
 
 
-def _last_line(grid: Grid, body: list[TextRow]) -> float:
-    """That of the last example, if a total or remarks follow it."""
-    end = collections.deque((row for row in lines(grid.dialect) if row.number >= grid.first), _MOST_AROUND)
+def _last_line(layout: TableLayout, body: list[TextRow]) -> float:
+    """Return the line of the last example if a total or remarks follow it, and otherwise infinity."""
+    end = collections.deque(
+        (row for row in read_rows(layout.dialect) if row.number >= layout.first), _MOST_AROUND
+    )
     last = math.inf
-    while len(end) > 1 and len(grid.names) > 1:
+    while len(end) > 1 and len(layout.names) > 1:
         row = end.pop()
         if _TOTAL.fullmatch(next(filter(None, row.cells))):
-            is_footer = _is_total(grid, row, body)
+            is_footer = _is_total(layout, row, body)
         else:
-            is_footer = _is_remark(grid, row, end[-1], body)
+            is_footer = _is_remark(layout, row, end[-1], body)
         if is_footer is None:
             raise PackError(
-                f"{grid.dialect.path}, line {row.number}: {shown(row.cells)} could be an example, or a total "
-                f"or remark. Pass --lines {grid.first}-{row.number} to pack it, or "
-                f"--lines {grid.first}-{row.number - 1} to leave it out."
+                f"{layout.dialect.path}, line {row.number}: {quote_row(row.cells)} could be an example, or a "
+                f"total or remark. Pass --lines {layout.first}-{row.number} to pack it, or "
+                f"--lines {layout.first}-{row.number - 1} to leave it out."
             )
         if not is_footer:
             break
@@ -185,29 +193,31 @@ def _last_line(grid: Grid, body: list[TextRow]) -> float:
     return last
 
 
-def _is_total(grid: Grid, row: TextRow, body: list[TextRow]) -> bool | None:
-    """Whether its numbers are the sums of their columns. None where that does not settle it."""
+def _is_total(layout: TableLayout, row: TextRow, body: list[TextRow]) -> bool | None:
+    """Return whether the row's numbers are the sums of their columns, or None if that does not settle it."""
     at, word = next((position, cell) for position, cell in enumerate(row.cells) if cell)
     numbers = [position for position, cell in enumerate(row.cells) if looks_numeric(cell)]
     if _holds_numbers([each for each in body if each.number < row.number], at):
         return True
     if not numbers:
         return False if any(row.cells[at + 1 :]) else None
-    sums = sum(_adds_up(grid, row, position) for position in numbers)
+    sums = sum(_adds_up(layout, row, position) for position in numbers)
     # In a list of words, `sum` is one more, and a single small number can add up by chance.
     if sums * 2 >= len(numbers) and (sums > 1 or not word.islower()):
         return True
-    is_complete = all(_cell(row, position) for position in grid.names)
+    is_complete = all(_cell(row, position) for position in layout.names)
     return False if not sums and word.islower() and is_complete else None
 
 
-def _adds_up(grid: Grid, total: TextRow, position: int) -> bool:
-    for mark in MARKS:
-        if (stated := number(total.cells[position], mark)) is None:
+def _adds_up(layout: TableLayout, total: TextRow, position: int) -> bool:
+    for mark in DECIMAL_MARKS:
+        if (stated := parse_number(total.cells[position], mark)) is None:
             continue
         terms, added = 0, 0.0
-        for row in lines(grid.dialect):
-            if grid.first <= row.number < total.number and (term := number(_cell(row, position), mark)):
+        for row in read_rows(layout.dialect):
+            if layout.first <= row.number < total.number and (
+                term := parse_number(_cell(row, position), mark)
+            ):
                 terms, added = terms + 1, added + term
         # A spreadsheet adds its numbers before it rounds them.
         if terms > 1 and math.isclose(added, stated, rel_tol=1e-9 if added.is_integer() else 1e-3):
@@ -215,10 +225,10 @@ def _adds_up(grid: Grid, total: TextRow, position: int) -> bool:
     return False
 
 
-def _is_remark(grid: Grid, row: TextRow, before: TextRow, body: list[TextRow]) -> bool | None:
-    """Whether it is text in the first column alone, unlike the cells above. None where it is like them."""
-    at = min(grid.names)
-    text, is_short = _cell(row, at), len(row.cells) <= max(grid.names)
+def _is_remark(layout: TableLayout, row: TextRow, before: TextRow, body: list[TextRow]) -> bool | None:
+    """Return whether the row is a remark in the first column, unlike the cells above, or None if in doubt."""
+    at = min(layout.names)
+    text, is_short = _cell(row, at), len(row.cells) <= max(layout.names)
     if not text or any(map(looks_numeric, row.cells)) or (any(row.cells[at + 1 :]) and not is_short):
         return False
     above = [each for each in body if each.number < row.number and any(each.cells[at + 1 :])]
@@ -226,11 +236,11 @@ def _is_remark(grid: Grid, row: TextRow, before: TextRow, body: list[TextRow]) -
     if any(row.cells[at + 1 :]):
         return is_marked
     is_longer = all(len(text.split()) > len(_cell(each, at).split()) + 1 for each in above)
-    stands_apart = is_short or row.number > before.number + len(before.written)
+    stands_apart = is_short or row.number > before.number + len(before.raw_lines)
     if _holds_numbers(above, at) and (stands_apart or " " in text):
         return True
     signs = is_marked + is_longer + stands_apart
-    return True if signs > 1 or (is_marked and len(grid.names) > 2) else None if signs else False
+    return True if signs > 1 or (is_marked and len(layout.names) > 2) else None if signs else False
 
 
 def _cell(row: TextRow, position: int) -> str:

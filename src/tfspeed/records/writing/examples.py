@@ -1,4 +1,4 @@
-"""From a source's rows to serialized tf.train.Examples."""
+"""Serialize a source's rows as tf.train.Examples."""
 
 import collections
 import itertools
@@ -11,14 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.machine.cpu import allowed_cores
-from tfspeed.records.images import Prepared, Unusable, prepare_all
 from tfspeed.records.manifest import Field
-from tfspeed.records.options import Options
+from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import PackSource, Row
+from tfspeed.records.writing.images import Prepared, prepare_all
+from tfspeed.refusal import Refusal
 from tfspeed.report.parts.pack import Note
 
 # Finished tasks wait in memory, so those of whole photos are short.
-_RESIZED_IN_A_TASK, _WHOLE_IN_A_TASK = 16, 4
+_RESIZED_PER_TASK, _WHOLE_PER_TASK = 16, 4
 _MOST_THREADS = 32
 
 
@@ -32,19 +33,17 @@ class Encoded:
 def encode_all(
     rows: Iterator[Row | Note], source: PackSource, options: Options
 ) -> Generator[Encoded, None, None]:
-    """In order. Images are prepared on every core, a few tasks ahead, since codecs let other threads run."""
+    """Yield the rows' examples in order. Images are prepared in threads, since codecs release the GIL."""
     if not any(field.encoding == "image" for field in source.fields):
-        yield from (_encoded(row, source.fields, {}) for row in rows)
+        yield from (_encode_row(row, source.fields, {}) for row in rows)
         return
-    threads = min(
-        len(allowed_cores()) + 1, _MOST_THREADS
-    )  # one more, to work while another waits for the disk
+    # One thread more than cores, to work while another waits for the disk.
+    threads = min(len(allowed_cores()) + 1, _MOST_THREADS)
+    per_task = _RESIZED_PER_TASK if options.resize else _WHOLE_PER_TASK
     started: collections.deque[Future[list[Encoded]]] = collections.deque()
     pool = ThreadPoolExecutor(threads, "tfspeed-pack")
     try:
-        while chunk := list(
-            itertools.islice(rows, _RESIZED_IN_A_TASK if options.resize else _WHOLE_IN_A_TASK)
-        ):
+        while chunk := list(itertools.islice(rows, per_task)):
             started.append(pool.submit(encode, chunk, source, options))
             if len(started) > 2 * threads:
                 yield from started.popleft().result()
@@ -55,18 +54,22 @@ def encode_all(
 
 
 def encode(rows: Sequence[Row | Note], source: PackSource, options: Options) -> list[Encoded]:
-    pictures = [field for field in source.fields if field.encoding == "image"]
-    files = [(row.values[field.name], field) for row in rows if isinstance(row, Row) for field in pictures]
+    image_fields = [field for field in source.fields if field.encoding == "image"]
+    files = [
+        (row.values[field.name], field) for row in rows if isinstance(row, Row) for field in image_fields
+    ]
     prepared = prepare_all(files, options, source.turn_upright)
     return [
-        _encoded(
-            row, source.fields, {field.name: next(prepared) for field in pictures if isinstance(row, Row)}
+        _encode_row(
+            row, source.fields, {field.name: next(prepared) for field in image_fields if isinstance(row, Row)}
         )
         for row in rows
     ]
 
 
-def _encoded(row: Row | Note, fields: Sequence[Field], images: Mapping[str, Prepared | Unusable]) -> Encoded:
+def _encode_row(
+    row: Row | Note, fields: Sequence[Field], images: Mapping[str, Prepared | Refusal]
+) -> Encoded:
     if isinstance(row, Note):
         return Encoded(None, (row,))
     example, notes = tf.train.Example(), []
@@ -77,10 +80,10 @@ def _encoded(row: Row | Note, fields: Sequence[Field], images: Mapping[str, Prep
             _store(row.values[field.name], field, features)
             continue
         image, name = images[field.name], f"{row.name} ({field.name})" if prepared else row.name
-        if isinstance(image, Unusable):
-            return Encoded(None, (Note("left out", image.code, name, str(image)),))
+        if isinstance(image, Refusal):
+            return Encoded(None, (Note("left out", image.code, name, image.reason),))
         features[field.key].bytes_list.value.append(image.data)
-        notes += [Note("converted", code, name, what) for code, what in image.changes]
+        notes += [Note("converted", code, name, what) for code, what in image.changes.items()]
         prepared.append((field.name, image))
     return Encoded(example.SerializeToString(deterministic=True), tuple(notes), tuple(prepared))
 

@@ -1,4 +1,4 @@
-"""An unfinished pack: what is on disk so far, kept so that a kill at any moment loses a second or two.
+"""Keep an unfinished pack on disk, so that a kill at any moment loses only a second or two.
 
 Examples are appended to a spool, and dealt from there into shards. `progress.json` says how much of each file
 counts. It is replaced only once that much is on disk, and a resumed run cuts off whatever came after.
@@ -15,16 +15,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from tfspeed.atomic import replacing
-from tfspeed.records import tfds_files
+import msgspec
+
+from tfspeed.atomic import replace_text
+from tfspeed.records.format import tfds_files
 from tfspeed.records.manifest import MANIFEST, WORKSPACE, Manifest, PackError, Shard, read_manifest
 from tfspeed.report.parts.pack import NOTES_FILE, Note
 
 _VERSION = 1
-_FRAME = 16  # the bytes of length and checksums around each record
-_PLACE = struct.Struct("<QQ")  # of an example in the spool: its offset and length
+_FRAME_BYTES = 16  # the bytes of length and checksums around each record
+_INDEX_ENTRY = struct.Struct("<QQ")  # an example's offset and length in the spool
 _OWNED = "owned.json"  # the pack's files that are ours to delete, while there is no manifest to say so
-_WORK = re.compile(r"spool|places|notes|progress\.json|.+-\d+\.tfrecord|\.tfspeed-.*\.partial")
+_WORKING_FILES = re.compile(r"spool|places|notes|progress\.json|.+-\d+\.tfrecord|\.tfspeed-.*\.partial")
 
 
 @dataclass
@@ -44,36 +46,38 @@ class Progress:
 
 @dataclass(frozen=True)
 class Workspace:
+    """Holds the open files of an unfinished pack."""
+
     folder: Path
     progress: Progress
     spool: BinaryIO
-    places: BinaryIO
+    places: BinaryIO  # the spool's index
     notes: BinaryIO
 
     @property
     def shard_bytes(self) -> int:
-        """What the spool would take as TFRecords."""
-        return self.progress.spooled_bytes + self.progress.spooled * _FRAME
+        """Return the bytes that the spooled examples would take as TFRecords."""
+        return self.progress.spooled_bytes + self.progress.spooled * _FRAME_BYTES
 
     def add(self, record: bytes) -> None:
-        self.places.write(_PLACE.pack(self.progress.spooled_bytes, len(record)))
+        self.places.write(_INDEX_ENTRY.pack(self.progress.spooled_bytes, len(record)))
         self.spool.write(record)
         self.progress.spooled += 1
         self.progress.spooled_bytes += len(record)
 
-    def note(self, notes: Iterable[Note]) -> None:
+    def add_notes(self, notes: Iterable[Note]) -> None:
         for note in notes:
             line = json.dumps(asdict(note), ensure_ascii=False).encode() + b"\n"
             self.progress.note_bytes += self.notes.write(line)
 
-    def spooled(self, numbers: Iterable[int]) -> Iterator[bytes]:
+    def read_spooled(self, numbers: Iterable[int]) -> Iterator[bytes]:
         self.spool.flush()
         self.places.flush()
         # Unbuffered, since the next read is somewhere else.
         with open(self.spool.name, "rb", 0) as spool, open(self.places.name, "rb", 0) as places:
             for number in numbers:
-                places.seek(int(number) * _PLACE.size)
-                offset, length = _PLACE.unpack(places.read(_PLACE.size))
+                places.seek(int(number) * _INDEX_ENTRY.size)
+                offset, length = _INDEX_ENTRY.unpack(places.read(_INDEX_ENTRY.size))
                 spool.seek(offset)
                 yield spool.read(length)
 
@@ -81,22 +85,21 @@ class Workspace:
         for file in (self.spool, self.places, self.notes):
             file.flush()
             os.fsync(file.fileno())
-        with replacing(self.folder / "progress.json") as partial:
-            partial.write_text(json.dumps(asdict(self.progress)), encoding="utf-8")
+        replace_text(self.folder / "progress.json", json.dumps(asdict(self.progress)))
 
     def save_with_empty_spool(self) -> None:
         self.progress.spooled = self.progress.spooled_bytes = 0
         self.save()
-        self.cut_back()
+        self.truncate_to_saved()
 
-    def cut_back(self) -> None:
-        for file, size in _sizes(self.progress).items():
+    def truncate_to_saved(self) -> None:
+        for file, size in _saved_sizes(self.progress).items():
             getattr(self, file).truncate(size)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Against a second run on the same folder. The system lets go when a process dies."""
+    """Lock the folder against a second run. The system releases the lock when a process dies."""
     if sys.platform == "win32":
         yield
         return
@@ -116,8 +119,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(pack: Path, recipe: str | None) -> Iterator[Workspace]:
-    """Carries on from an earlier run of the same recipe, and otherwise starts afresh."""
+def open_workspace(pack: Path, recipe: str | None) -> Iterator[Workspace]:
+    """Open the workspace of an earlier run of the same recipe, or else an empty one."""
     folder = pack / WORKSPACE
     progress = _earlier_progress(folder, recipe)
     if progress is None:
@@ -126,9 +129,11 @@ def opened(pack: Path, recipe: str | None) -> Iterator[Workspace]:
         _clear(folder)
         progress = Progress(recipe)
     with contextlib.ExitStack() as stack:
-        spool, places, notes = (stack.enter_context((folder / name).open("ab")) for name in _sizes(progress))
+        spool, places, notes = (
+            stack.enter_context((folder / name).open("ab")) for name in _saved_sizes(progress)
+        )
         workspace = Workspace(folder, progress, spool, places, notes)
-        workspace.cut_back()
+        workspace.truncate_to_saved()
         yield workspace
 
 
@@ -142,7 +147,7 @@ def discard(pack: Path) -> None:
 
 
 def owned_files(pack: Path) -> list[str]:
-    """The files that an earlier run wrote in this folder, even if it was killed. The manifest is first."""
+    """Return the files that an earlier run wrote in this folder, even if it was killed, manifest first."""
     if (pack / MANIFEST).exists():
         try:
             return _files_of(read_manifest(pack))
@@ -164,41 +169,39 @@ def make_room(pack: Path, manifest: Manifest) -> None:
                 f"{pack / name} is no part of the old pack, and the new one needs its name. Move it away "
                 "and run the same command again."
             )
-    with replacing(pack / WORKSPACE / _OWNED) as partial:
-        partial.write_text(json.dumps(list(dict.fromkeys(old + new))), encoding="utf-8")
+    replace_text(pack / WORKSPACE / _OWNED, json.dumps(list(dict.fromkeys(old + new))))
     for name in old:
         (pack / Path(name).name).unlink(missing_ok=True)
 
 
 def _files_of(manifest: Manifest) -> list[str]:
-    return [MANIFEST, *tfds_files.written_for(manifest), NOTES_FILE, *(each.file for each in manifest.shards)]
+    return [MANIFEST, *tfds_files.contents(manifest), NOTES_FILE, *(each.file for each in manifest.shards)]
 
 
 def _clear(folder: Path) -> None:
     for path in folder.iterdir():
-        if _WORK.fullmatch(path.name):
+        if _WORKING_FILES.fullmatch(path.name):
             path.unlink()
 
 
-def _sizes(progress: Progress) -> dict[str, int]:
+def _saved_sizes(progress: Progress) -> dict[str, int]:
     return {
         "spool": progress.spooled_bytes,
-        "places": progress.spooled * _PLACE.size,
+        "places": progress.spooled * _INDEX_ENTRY.size,
         "notes": progress.note_bytes,
     }
 
 
 def _earlier_progress(folder: Path, recipe: str | None) -> Progress | None:
-    """None unless all that it promises is there."""
+    """Return the saved progress, or None unless it is of this recipe and all that it counts is on disk."""
     try:
-        progress = Progress(**json.loads((folder / "progress.json").read_bytes()))
+        progress = msgspec.json.decode((folder / "progress.json").read_bytes(), type=Progress)
         if recipe is None or progress.recipe != recipe or progress.version != _VERSION:
             return None
-        stored: dict[str, list] = progress.shards
-        progress.shards = {split: [Shard(**shard) for shard in shards] for split, shards in stored.items()}
-        sizes = _sizes(progress) | {s.file: s.bytes for shards in progress.shards.values() for s in shards}
-        return (
-            progress if all((folder / name).stat().st_size >= size for name, size in sizes.items()) else None
-        )
-    except (OSError, TypeError, ValueError):
+        sizes = _saved_sizes(progress) | {
+            s.file: s.bytes for split in progress.shards.values() for s in split
+        }
+        is_complete = all((folder / name).stat().st_size >= size for name, size in sizes.items())
+        return progress if is_complete else None
+    except (OSError, ValueError, msgspec.DecodeError):
         return None
