@@ -1,28 +1,50 @@
 import json
 import os
 import re
-import subprocess
-import sys
 
+import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from tfspeed.demo.training import TrainingError, time_training
+from tfspeed.cli import app
+from tfspeed.demo import training
+from tfspeed.demo.training import TrainingError, copy_job, time_training
+
+# Python runs this as each of the demo's processes starts, so that no timing decides what is rewritten.
+SITECUSTOMIZE = """
+from tfspeed.experiment import policy
+from tfspeed.experiment.statistics import Comparison
+
+twice_as_fast = Comparison((2e3,) * 3, (1e3,) * 3)
+in_force = policy.using(policy.Policy(compare=lambda *_: twice_as_fast, weighs_cost=False))
+in_force.__enter__()
+"""
 
 
-def test_the_demo_trains_twice_to_the_same_loss_and_leaves_only_its_json(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tfspeed", "demo", "--epochs=2", "--quiet", "--json=report.json"],
-        cwd=tmp_path,
-        env={**os.environ, "TFSPEED_CACHE_DIR": str(tmp_path / "decisions")},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+def copy_short_job(folder):
+    script = copy_job(folder)
+    with np.load(folder / "chess_positions.npz") as positions:
+        first = {name: rows[:2048] for name, rows in positions.items()}
+    np.savez(folder / "chess_positions.npz", **first)
+    return script
+
+
+def test_the_demo_rewrites_its_job_reaches_the_same_loss_and_leaves_only_its_json(tmp_path, monkeypatch):
+    for name in ("site", "work"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    monkeypatch.setattr(training, "copy_job", copy_short_job)
+    monkeypatch.chdir(tmp_path / "work")
+
+    done = CliRunner().invoke(app, ["demo", "--epochs=2", "--budget=600", "--quiet", "--json=report.json"])
+    assert (done.exit_code, done.stdout) == (0, ""), done.stderr
     losses = dict(re.findall(r"^(python|tfspeed run) +[\d.]+ s +([\d.]+)$", done.stderr, re.MULTILINE))
     assert float(losses["tfspeed run"]) == pytest.approx(float(losses["python"]), rel=1e-3)
-    assert "decisions" in json.loads((tmp_path / "report.json").read_text())
-    assert os.listdir(tmp_path) == ["report.json"]
+    report = json.loads((tmp_path / "work" / "report.json").read_text())
+    assert ("batch-map", "kept") in {(each["rewrite"], each["outcome"]) for each in report["decisions"]}
+    assert re.search(r"batch\(512.*map", report["pipelines"][0]["after"])
+    assert sorted(os.listdir(tmp_path)) + os.listdir() == ["site", "work", "report.json"]
 
 
 @pytest.mark.parametrize(

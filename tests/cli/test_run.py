@@ -1,4 +1,4 @@
-"""The command around a script. tests/script/test_execute.py has the finer comparisons with Python."""
+"""The command around a script. tests/session/test_execute.py has the finer comparisons with Python."""
 
 import json
 import os

@@ -7,7 +7,7 @@ import pytest
 
 from tfspeed.machine.checks import examine
 from tfspeed.machine.gpus import Driver, Gpu
-from tfspeed.machine.stack import Installation, SystemInfo
+from tfspeed.machine.system_info import Installation, SystemInfo
 
 A100 = Gpu(0, "NVIDIA A100", None, (8, 0), persistent=True)
 MIG = replace(A100, partitioned=True)

@@ -6,13 +6,10 @@ import pytest
 from tfspeed.machine import cgroups, cpu
 
 
-@pytest.fixture
-def cpuinfo(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "_CPUINFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(cpu.sys, "platform", "linux")
-    cpu._described.cache_clear()
-    yield tmp_path / "cpuinfo"
-    cpu._described.cache_clear()
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
 
 
 @pytest.mark.parametrize(
@@ -23,14 +20,14 @@ def cpuinfo(tmp_path, monkeypatch):
         ("Features\t: fp asimd bf16", True),
     ],
 )
-def test_bfloat16_is_told_from_the_flags(cpuinfo, line, bfloat16):
-    cpuinfo.write_text(f"processor\t: 0\nmodel name\t: Chip: 9 @ 2GHz\n{line}\n\n" * 2)
-    assert (cpu.has_bfloat16(), cpu.name()) == (bfloat16, "Chip: 9 @ 2GHz")
-    assert line.splitlines()[0].split()[-1] in cpu.features()
+def test_bfloat16_is_told_from_the_flags(tmp_path, line, bfloat16):
+    write(tmp_path, {"proc/cpuinfo": f"processor\t: 0\nmodel name\t: Chip: 9 @ 2GHz\n{line}\n\n" * 2})
+    assert (cpu.has_bfloat16(tmp_path), cpu.name(tmp_path)) == (bfloat16, "Chip: 9 @ 2GHz")
+    assert line.splitlines()[0].split()[-1] in cpu.features(tmp_path)
 
 
-def test_a_system_that_does_not_tell_has_no_features(cpuinfo):
-    assert (cpu.features(), cpu.has_bfloat16()) == (frozenset(), False)
+def test_a_system_that_does_not_tell_has_no_features(tmp_path):
+    assert (cpu.features(tmp_path), cpu.has_bfloat16(tmp_path)) == (frozenset(), False)
 
 
 @pytest.mark.parametrize(
@@ -47,20 +44,25 @@ def test_a_system_that_does_not_tell_has_no_features(cpuinfo):
     ],
 )
 def test_usable_cores_heed_the_containers_quota(tmp_path, monkeypatch, membership, files, cores):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    write(tmp_path, {"proc/self/cgroup": membership})
+    write(tmp_path / "sys/fs/cgroup", files)
     monkeypatch.setattr(cpu, "allowed_cores", lambda: list(range(16)))
-    assert cpu.usable_cores() == cores
+    assert cpu.usable_cores(tmp_path) == cores
+
+
+def test_a_memory_limit_on_a_group_above_counts_and_cached_files_are_free(tmp_path):
+    write(tmp_path, {"proc/self/cgroup": "0::/job/step"})
+    use = {"memory.current": "900", "memory.stat": "anon 700\ninactive_file 150\nactive_file 50"}
+    for group, limit in (("job", "1000"), ("job/step", "max")):
+        write(tmp_path / "sys/fs/cgroup" / group, {"memory.max": limit, **use})
+    assert list(cgroups.free_memory(tmp_path)) == [300]
 
 
 @pytest.mark.skipif(
     not hasattr(os, "sched_setaffinity") or cpu.usable_cores() < 2, reason="it needs two cores"
 )
 def test_threads_that_start_on_a_share_of_the_cores_stay_there(monkeypatch):
-    monkeypatch.setattr(cpu.cgroups, "cpu_quota", lambda: None)
+    monkeypatch.setattr(cpu.cgroups, "cpu_quota", lambda root: None)
     allowed = cpu.allowed_cores()
     with ThreadPoolExecutor(1) as pool:
         with cpu.on_a_share(1, len(allowed)):

@@ -25,10 +25,10 @@ def not_ours(percents):
     return [GpuSample(GpuReading(percent, 0, 10**10, 50), ours=False) for percent in percents]
 
 
-def lived(*cards, cores=1.0, io_wait=0.0):
+def history_of(*cards, cores=1.0, io_wait=0.0):
     history = History([Gpu(index, "A100", None, None, None) for index in range(len(cards))], usable_cores=4)
-    for second, looks in enumerate(zip(*cards, strict=True), 1):
-        history.add(Sample(second, 1, cores, second, 10, 20, io_wait, {0: 50}, dict(enumerate(looks))))
+    for second, samples in enumerate(zip(*cards, strict=True), 1):
+        history.add(Sample(second, 1, cores, second, 10, 20, io_wait, {0: 50}, dict(enumerate(samples))))
     return history
 
 
@@ -46,7 +46,7 @@ def lived(*cards, cores=1.0, io_wait=0.0):
     ],
 )
 def test_a_gpu_is_judged_by_the_time_in_which_it_worked(percents, state, median):
-    [gpu] = lived(ours(percents)).timeline(Timeline).gpus
+    [gpu] = history_of(ours(percents)).timeline(Timeline).gpus
     assert (gpu.state, gpu.median_busy_percent) == (state, median)
 
 
@@ -55,7 +55,7 @@ def test_a_gpu_is_judged_by_the_time_in_which_it_worked(percents, state, median)
     [({"cores": 3.9}, "the CPU is full"), ({"io_wait": 30}, "the disk"), ({}, "time to spare")],
 )
 def test_starving_is_a_verdict_with_its_likely_cause_and_a_finding(machine, words):
-    timeline = lived(ours([40] * 20), **machine).timeline(Timeline)
+    timeline = history_of(ours([40] * 20), **machine).timeline(Timeline)
     assert timeline.verdict().startswith("GPU 0 is starving: median use 40% when busy")
     assert words in timeline.verdict()
     [finding] = timeline.findings()
@@ -75,31 +75,31 @@ def test_starving_is_a_verdict_with_its_likely_cause_and_a_finding(machine, word
     ],
 )
 def test_idle_gpus_are_found_without_false_alarms(cards, cures):
-    findings = list(lived(*cards).timeline(Timeline).findings())
+    findings = list(history_of(*cards).timeline(Timeline).findings())
     assert len(findings) == len(cures)
     assert all(cure in finding.cure for cure, finding in zip(cures, findings, strict=True))
 
 
 def test_a_gpu_that_the_user_hid_is_not_missed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not list(lived(not_ours([0] * 60)).timeline(Timeline).findings())
+    assert not list(history_of(not_ours([0] * 60)).timeline(Timeline).findings())
 
 
 def test_a_gpu_that_tells_nothing_is_not_called_unused():
-    timeline = lived([GpuSample(GpuReading(), ours=False)] * 60).timeline(WatchedCommand)
+    timeline = history_of([GpuSample(GpuReading(), ours=False)] * 60).timeline(WatchedCommand)
     assert timeline.gpus[0].state == "unknown"
     assert "too few GPU readings" in timeline.verdict()
 
 
 def test_beside_another_report_it_takes_one_line_at_most():
-    fed, unused = (lived(card).timeline(Timeline) for card in (ours([95] * 20), not_ours([0] * 20)))
+    fed, unused = (history_of(card).timeline(Timeline) for card in (ours([95] * 20), not_ours([0] * 20)))
     assert (fed.verdict(), unused.verdict()) == (None, None)
     assert str(Report(parts=(fed,))) == "tfspeed: GPU 0 is kept fed: median use 95% when busy."
     assert str(Report(parts=(unused,))) == ""
 
 
 def test_a_long_run_takes_no_more_memory_and_keeps_its_totals():
-    short, long = lived(ours([50] * 4 * MOST_POINTS)), lived(ours([20, 80] * 10_000 + [90]))
+    short, long = history_of(ours([50] * 4 * MOST_POINTS)), history_of(ours([20, 80] * 10_000 + [90]))
     assert len(pickle.dumps(long)) <= len(pickle.dumps(short))
     timeline = long.timeline(WatchedCommand)
     assert (timeline.samples, timeline.peak_memory_bytes, timeline.read_bytes) == (20_001, 20_001, 200_010)

@@ -12,8 +12,8 @@ import pytest
 from support import nvml
 from support.nvml import GB, Card
 
-from tfspeed.machine import cpu, gpus, live
-from tfspeed.machine.processes import Tree, descendants
+from tfspeed.machine import cpu, gpus, status_line
+from tfspeed.machine.processes import ProcessTree, descendants
 from tfspeed.machine.sampler import CsvLog, Sampler
 from tfspeed.machine.samples import Meter
 from tfspeed.report.parts.timeline import Timeline
@@ -23,13 +23,13 @@ BURN = "import time\nwhile time.process_time() < 0.3: pass"
 
 
 def test_children_count_while_they_live_and_after():
-    tree = Tree(with_self=False)
+    tree = ProcessTree(with_self=False)
     before = tree.usage()
     source = f"{BURN}\nheld = b'x' * 80_000_000\nprint(flush=True)\ninput()"
     command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, source]  # a grandchild
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        during = Tree(with_self=False).usage()
+        during = ProcessTree(with_self=False).usage()
         child.communicate(b"\n")
     assert during.memory_bytes - before.memory_bytes > 75_000_000
     assert during.cpu_seconds - before.cpu_seconds > 0.25
@@ -50,18 +50,18 @@ def test_children_count_while_they_live_and_after():
 def test_a_gpu_is_the_jobs_only_if_the_job_took_it(monkeypatch, pids, memory, ours):
     nvml.install(monkeypatch, card := Card(memory=GB))
     with gpus.driver() as driver:
-        meter = Meter(Tree(with_self=True), driver.gpus)
+        meter = Meter(ProcessTree(with_self=True), driver.gpus)
         card.pids, card.memory, card.percent = pids, memory, 77
         sample = meter.sample()
     assert sample.gpus[0].ours is ours
-    assert ("GPU 77% " if ours else "GPU unused") in live.line(sample, bars=True)
+    assert ("GPU 77% " if ours else "GPU unused") in status_line.format_line(sample, bars=True)
 
 
 def test_memory_tells_a_job_from_the_one_before_it_and_from_one_on_a_hidden_gpu(monkeypatch):
     nvml.install(monkeypatch, *(cards := [Card(memory=9 * GB), Card()]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with gpus.driver() as driver:
-        meter = Meter(Tree(with_self=True), driver.gpus)
+        meter = Meter(ProcessTree(with_self=True), driver.gpus)
         cards[0].memory = 0
         meter.sample()
         cards[0].memory = cards[1].memory = 2 * GB
@@ -75,12 +75,12 @@ def test_memory_tells_a_job_from_the_one_before_it_and_from_one_on_a_hidden_gpu(
 )
 def test_cores_keep_their_numbers_where_some_are_not_listed(monkeypatch, tmp_path, online, allowed, percents):
     times = collections.namedtuple("times", "user idle")
-    looks = iter([[times(0, 0)] * 3, [times(0, 2), times(1, 1), times(2, 0)]])
-    (tmp_path / "online").write_text(f"{online}\n")
-    monkeypatch.setattr(cpu, "_ONLINE", tmp_path / "online")
+    readings = iter([[times(0, 0)] * 3, [times(0, 2), times(1, 1), times(2, 0)]])
+    (tmp_path / "sys/devices/system/cpu").mkdir(parents=True)
+    (tmp_path / "sys/devices/system/cpu/online").write_text(f"{online}\n")
     monkeypatch.setattr(cpu, "allowed_cores", lambda: allowed)
-    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(looks))
-    assert Meter(Tree(with_self=True), ()).sample().core_percents == percents
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: next(readings))
+    assert Meter(ProcessTree(with_self=True), (), tmp_path).sample().core_percents == percents
 
 
 def test_descendants_are_found_among_processes_that_may_not_be_read(monkeypatch):
@@ -117,17 +117,17 @@ def test_a_gpu_that_is_lost_midway_leaves_empty_cells(monkeypatch, tmp_path):
 
 
 def test_a_log_that_cannot_be_written_costs_one_message(tmp_path, capsys):
-    log, meter = CsvLog(tmp_path / "gone" / "log.csv"), Meter(Tree(with_self=True), ())
+    log, meter = CsvLog(tmp_path / "gone" / "log.csv"), Meter(ProcessTree(with_self=True), ())
     log(meter.sample())
     log(meter.sample())
     assert capsys.readouterr().err.count("could not save") == 1
 
 
-def test_a_machine_that_cannot_be_read_costs_one_message(monkeypatch, capsys):
+def test_a_machine_that_cannot_be_read_costs_one_warning(monkeypatch, caplog):
     monkeypatch.delenv("TFSPEED_RAISE")
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: open("/proc/absent/stat"))  # noqa: SIM115
     sampler = Sampler(with_self=True)
     sampler.start(0.001)
     timeline = sampler.stop(Timeline)
     assert (timeline.samples, list(timeline.plots())) == (0, [])
-    assert capsys.readouterr().err.count("stopped watching") == 1
+    assert caplog.text.count("failed while sampling the machine") == 1

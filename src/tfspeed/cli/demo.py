@@ -1,4 +1,4 @@
-"""`tfspeed demo`"""
+"""The command `tfspeed demo`."""
 
 import tempfile
 from pathlib import Path
@@ -26,13 +26,8 @@ def demo(
     """
     options.checked_settings(budget)
     outputs = Files().reports(json_path, report_path, quiet)
-    flags = [f"--budget={budget}"]
-    if outputs.json:
-        flags.append(f"--json={outputs.json}")
-    if outputs.html:
-        flags.append(f"--report={outputs.html}")
-    if quiet:
-        flags.append("--quiet")
+    values = {"--budget": budget, "--json": outputs.json, "--report": outputs.html}
+    flags = [f"{flag}={value}" for flag, value in values.items() if value is not None] + ["--quiet"] * quiet
 
     from tfspeed.demo.training import TrainingError, copy_job, time_training
 

@@ -1,4 +1,4 @@
-"""`tfspeed doctor`"""
+"""The command `tfspeed doctor`."""
 
 import typer
 
@@ -20,10 +20,10 @@ def doctor(
     outputs = Files().reports(json_path, report_path, quiet)
 
     from tfspeed.machine.checks import examine
-    from tfspeed.machine.stack import survey
+    from tfspeed.machine.system_info import read_system_info
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 
-    report = examine(survey())
+    report = examine(read_system_info())
     if not outputs.deliver(report):
         raise typer.Exit(1)
     if strict and report.findings:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Files:
-    """The files of one command. Each output is checked against the inputs and the outputs before it."""
+    """Checks each output of one command against its inputs and the outputs before it."""
 
     def __init__(self, inputs: Iterable[str | Path | None] = ()) -> None:
         self._taken = [(name, "is one of the command's own files") for name in inputs if name]
@@ -34,15 +34,15 @@ class Files:
     def samples(self, path: Path | None) -> Path | None:
         return path and self.output(path, "--csv", formats.SAMPLES)
 
-    def output(self, given: Path, option: str, holds: formats.Format | None) -> Path:
-        """Refuse now what would fail hours later, and pin the path before a script changes folder."""
+    def output(self, given: Path, option: str, file_format: formats.Format | None) -> Path:
+        """Return the output's real path, which outlasts a change of folder. Refuse what would fail later."""
         path = Path(os.path.realpath(given))
-        if problem := self._problem(given, path, holds):
+        if problem := self._problem(given, path, file_format):
             raise typer.BadParameter(problem, param_hint=option)
         self._taken.append((path, "is named twice"))
         return path
 
-    def _problem(self, given: Path, path: Path, holds: formats.Format | None) -> str | None:
+    def _problem(self, given: Path, path: Path, file_format: formats.Format | None) -> str | None:
         if os.path.isdir(path):
             return f"{given} is a folder; name a file"
         if is_stream(given):
@@ -58,13 +58,13 @@ class Files:
             return f"the folder {path.parent} is not writable"
         if os.path.exists(path) and not os.access(path, os.W_OK):
             return f"{given} is write-protected"
-        if holds is not None and not holds.may_replace(path):
-            return f"{given} exists and is not a {holds.name}; name another file, or remove it"
+        if file_format is not None and not file_format.may_replace(path):
+            return f"{given} exists and is not a {file_format.name}; name another file, or remove it"
         return None
 
 
 def named_in(words: Sequence[str]) -> Iterator[str]:
-    """What a command line may name, also as in `--data=a.csv,b.csv`, `@arguments.json` or `-oa.json`."""
+    """Yield the files that a command line may name, also as `--data=a.csv,b.csv`, `@a.json` or `-oa.json`."""
     yield "/dev/stdin"
     for word in words:
         yield word
@@ -75,7 +75,7 @@ def named_in(words: Sequence[str]) -> Iterator[str]:
 
 
 def of_script(script: str, arguments: Sequence[str] | None, is_module: bool) -> Iterator[str]:
-    """The script, or the files of the module if it is in this folder, and what its arguments name."""
+    """Yield the script, or the files of the module if it is in this folder, and what its arguments name."""
     if is_module:
         script = script.replace(".", os.sep)
         yield f"{script}.py"

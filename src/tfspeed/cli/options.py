@@ -1,4 +1,4 @@
-"""Options that commands share, checked before any work starts."""
+"""The options that commands share, which are checked before any work starts."""
 
 from collections.abc import Sequence
 from pathlib import Path

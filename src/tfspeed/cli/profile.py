@@ -1,4 +1,4 @@
-"""`tfspeed profile`"""
+"""The command `tfspeed profile`."""
 
 import math
 import os
@@ -60,6 +60,6 @@ def profile(
     from tfspeed.session.profile import loop_profiler
     from tfspeed.session.profile.profiler import ProfileOptions
 
-    wishes = ProfileOptions(settings, step_time and step_time / 1000, trace, strict)
+    profile_options = ProfileOptions(settings, step_time and step_time / 1000, trace, strict)
     program = Program(script, tuple(arguments or ()), is_module)
-    context.obj.append(partial(loop_profiler.run, program, wishes, outputs))
+    context.obj.append(partial(loop_profiler.run, program, profile_options, outputs))

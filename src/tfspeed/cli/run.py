@@ -1,4 +1,4 @@
-"""`tfspeed run`"""
+"""The command `tfspeed run`."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tfspeed watch`"""
+"""The command `tfspeed watch`."""
 
 import shutil
 import sys
@@ -43,13 +43,13 @@ def watch(
 
 
 def _watch(arguments: Sequence[str], interval: float, csv_path: Path | None, outputs: "Outputs") -> None:
-    from tfspeed.machine import live
+    from tfspeed.machine import status_line
     from tfspeed.machine.command import Command, end_as
     from tfspeed.machine.sampler import CsvLog, Sampler
     from tfspeed.report.parts.timeline import WatchedCommand
     from tfspeed.report.record import Report
 
-    status = live.StatusLine() if live.is_possible() and not outputs.quiet else None
+    status = status_line.StatusLine() if status_line.is_possible() and not outputs.quiet else None
     log = None if csv_path is None else CsvLog(csv_path)
     sampler = Sampler(with_self=False, listeners=[listener for listener in (status, log) if listener])
     try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 class TrainingError(Exception):
-    """The script failed, or printed no final loss."""
+    """Reports that the script failed, or printed no final loss."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class TimedRun:
 
 
 def copy_job(folder: Path) -> str:
-    """Put the bundled job and its data into `folder`, and name the script."""
+    """Copy the bundled job and its data into `folder`, and return the script's name."""
     for name in ("job.py", "chess_positions.npz"):
         (folder / name).write_bytes(resources.files("tfspeed.demo").joinpath(name).read_bytes())
     return "job.py"

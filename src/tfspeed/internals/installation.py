@@ -14,25 +14,25 @@ MARK = "tfspeed-installation "
 def main() -> None:
     facts: dict[str, Any] = {}
 
-    def tell(**more: Any) -> None:
+    def publish(**more: Any) -> None:
         facts.update(more)
         print(f"\n{MARK}{json.dumps(facts)}", flush=True)
 
     import tensorflow as tf
 
-    tell(tensorflow=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
+    publish(tensorflow=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
     with contextlib.suppress(ImportError, AttributeError):
         from tensorflow.python.util import _pywrap_util_port
 
-        tell(onednn=_pywrap_util_port.IsMklEnabled())
+        publish(onednn=_pywrap_util_port.IsMklEnabled())
     # Listing them takes no memory on a GPU. Running an op does, so the one below stays on the CPU.
-    tell(gpus=len(tf.config.list_physical_devices("GPU")))
+    publish(gpus=len(tf.config.list_physical_devices("GPU")))
     tf.config.set_visible_devices([], "GPU")
-    tell(computes=float(tf.reduce_sum(tf.matmul(tf.ones([2, 2]), tf.ones([2, 2])))) == 8)
+    publish(computes=float(tf.reduce_sum(tf.matmul(tf.ones([2, 2]), tf.ones([2, 2])))) == 8)
 
     import keras
 
-    tell(keras=keras.__version__, backend=keras.backend.backend())
+    publish(keras=keras.__version__, backend=keras.backend.backend())
 
 
 if __name__ == "__main__":

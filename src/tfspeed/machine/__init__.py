@@ -1,1 +1,1 @@
-"""This machine: what it has, how it is set up and how busy it is. Imports no TensorFlow."""
+"""Read what this machine has, how it is set up and how busy it is. Nothing here imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""Stand in for a command: it gets our streams and signals, and we end as it ends."""
+"""Run a command in our place: it gets our streams and signals, and we end as it ends."""
 
 import contextlib
 import os
@@ -9,32 +9,32 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 
-def _known(*names: str) -> set[signal.Signals]:
+def _signals_named(*names: str) -> set[signal.Signals]:
     return {signal.Signals[name] for name in names if hasattr(signal, name)}
 
 
 # A terminal sends these to the command as well as to us. A second Ctrl-C would cut its cleaning up short.
-_TYPED = _known("SIGINT", "SIGQUIT")
-_PASSED_ON = _TYPED | _known("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_FROM_KEYBOARD = _signals_named("SIGINT", "SIGQUIT")
+_FORWARDED = _FROM_KEYBOARD | _signals_named("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 
 
 class Command:
     def __init__(self, arguments: Sequence[str]) -> None:
-        """Starts it. Raises OSError."""
+        """Start the command. Raises OSError if it cannot be run."""
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
         # What is ignored, as under nohup, stays ignored for the command too.
-        self._signals = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
+        self._signals = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
         for number in self._signals:
-            signal.signal(number, self._pass_on)
-        for number in _known("SIGCHLD"):
+            signal.signal(number, self._forward)
+        for number in _signals_named("SIGCHLD"):
             signal.signal(number, signal.SIG_DFL)  # ignoring it would throw the exit code away
         self._process = subprocess.Popen(arguments, close_fds=False)
         for early in self._early:
             self._process.send_signal(early)
 
     def wait(self) -> int:
-        """Its exit code, or minus the signal that ended it."""
+        """Wait for the command, and return its exit code or minus the signal that ended it."""
         process = self._process
         assert process is not None
         if hasattr(signal, "sigwaitinfo"):
@@ -43,21 +43,21 @@ class Command:
             signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
             while process.poll() is None:
                 received = signal.sigwaitinfo(awaited)
-                typed = received.si_signo in _TYPED and received.si_code > 0  # sent by the kernel
-                has_it = typed and os.getpgid(process.pid) == os.getpgrp()
-                if received.si_signo != signal.SIGCHLD and not has_it:
+                typed = received.si_signo in _FROM_KEYBOARD and received.si_code > 0  # sent by the kernel
+                has_received = typed and os.getpgid(process.pid) == os.getpgrp()
+                if received.si_signo != signal.SIGCHLD and not has_received:
                     process.send_signal(received.si_signo)
         return process.wait()
 
-    def _pass_on(self, number: int, _frame: object) -> None:
+    def _forward(self, number: int, _frame: object) -> None:
         if self._process is None:
             self._early.append(number)
-        elif number not in _TYPED or not in_the_foreground():
+        elif number not in _FROM_KEYBOARD or not in_the_foreground():
             self._process.send_signal(number)
 
 
 def in_the_foreground() -> bool:
-    """Of a terminal, so that what is typed there reaches us."""
+    """Return whether this process is in a terminal's foreground, where Ctrl-C reaches it."""
     if sys.platform == "win32":
         return True
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
@@ -66,7 +66,7 @@ def in_the_foreground() -> bool:
 
 
 def end_as(code: int) -> NoReturn:
-    """A shell's loop stops at Ctrl-C only if we too die by the signal."""
+    """Exit with this code, or die by the signal if it is negative: only then does a shell's loop stop."""
     if code < 0:
         import resource
 

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, as the driver's NVML library tells of them. Asking it does not start CUDA."""
+"""Query NVIDIA's GPUs through the driver's NVML library, which does not start CUDA."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ import pynvml
 
 
 @dataclass(frozen=True)
-class Instance:
-    """A part of a GPU, under MIG."""
+class MigInstance:
+    """Describes one part of a GPU that MIG has partitioned."""
 
     uuid: str | None
     handle: Any = field(default=None, repr=False, compare=False)
@@ -26,7 +26,7 @@ class Gpu:
     persistent: bool | None
     handle: Any = field(default=None, repr=False, compare=False)
     partitioned: bool = False  # into MIG instances
-    instances: tuple[Instance, ...] = ()  # those that this process may see
+    instances: tuple[MigInstance, ...] = ()  # those that this process may see
     slot: tuple[int, int, int] | None = field(default=None, compare=False)  # PCI domain, bus and device
 
 
@@ -41,7 +41,7 @@ class Driver:
 
 @dataclass(frozen=True)
 class GpuReading:
-    """Any of these may be missing: a MIG instance tells no use, and some boards tell no power."""
+    """Holds one reading. Any field may be missing: MIG reports no use, and some boards no power."""
 
     percent: float | None = None
     memory_bytes: int | None = None
@@ -52,26 +52,26 @@ class GpuReading:
 
 @contextlib.contextmanager
 def driver() -> Iterator[Driver]:
-    """Its GPUs can be read inside the block. NVML counts its users, so a script's own is not disturbed."""
+    """Yield the driver, whose GPUs can be read in the block. A script's own use of NVML is not disturbed."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         failure = Driver(problem=None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error))
     else:
         try:
-            yield _survey()
+            yield _describe_driver()
         finally:
-            _asked(pynvml.nvmlShutdown)
+            _try_query(pynvml.nvmlShutdown)
         return
     yield failure
 
 
 def read(gpu: Gpu) -> GpuReading:
-    rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
-    milliwatts = _asked(pynvml.nvmlDeviceGetPowerUsage, gpu.handle)
+    rates = _try_query(pynvml.nvmlDeviceGetUtilizationRates, gpu.handle)
+    milliwatts = _try_query(pynvml.nvmlDeviceGetPowerUsage, gpu.handle)
     # Under MIG, the memory and the processes of the whole GPU are told only to an administrator.
     parts = [instance.handle for instance in gpu.instances] or [gpu.handle]
-    memories = [memory for memory in map(_memory, _one_for_each_memory(gpu)) if memory is not None]
+    memories = [memory for memory in map(_memory, _memory_handles(gpu)) if memory is not None]
     return GpuReading(
         None if rates is None else rates.gpu,
         sum(memory.used for memory in memories) if memories else None,
@@ -81,27 +81,28 @@ def read(gpu: Gpu) -> GpuReading:
     )
 
 
-def _one_for_each_memory(gpu: Gpu) -> list[Any]:
+def _memory_handles(gpu: Gpu) -> list[Any]:
+    """Return one handle for each separate memory. Compute instances of one GPU instance share theirs."""
     shared = {part.gpu_instance: part.handle for part in gpu.instances if part.gpu_instance is not None}
     return [*shared.values(), *(p.handle for p in gpu.instances if p.gpu_instance is None)] or [gpu.handle]
 
 
 def _memory(handle: Any) -> Any:
-    """The first version counts what the driver reserves as used, unlike nvidia-smi."""
-    newer = _asked(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    return _asked(pynvml.nvmlDeviceGetMemoryInfo, handle) if newer is None else newer
+    # The first version of this query counts what the driver reserves as used, unlike nvidia-smi.
+    newer = _try_query(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return _try_query(pynvml.nvmlDeviceGetMemoryInfo, handle) if newer is None else newer
 
 
 def _processes(handle: Any) -> Iterator[int]:
-    """The clients of the Multi-Process Service have a list of their own."""
+    """Yield the GPU's processes, with the clients of the Multi-Process Service, which are listed apart."""
     for query in (
         pynvml.nvmlDeviceGetComputeRunningProcesses,
         pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
     ):
-        yield from (process.pid for process in _asked(query, handle) or ())
+        yield from (process.pid for process in _try_query(query, handle) or ())
 
 
-def _survey() -> Driver:
+def _describe_driver() -> Driver:
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
@@ -109,27 +110,27 @@ def _survey() -> Driver:
     gpus, withheld = [], 0
     for index in range(count):
         try:
-            gpus.append(_described(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
+            gpus.append(_describe_gpu(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
         except pynvml.NVMLError as error:
             withheld += error.value == pynvml.NVML_ERROR_NO_PERMISSION  # as by a scheduler
     return Driver(
         tuple(gpus),
-        _asked(pynvml.nvmlSystemGetDriverVersion),
-        _asked(pynvml.nvmlSystemGetCudaDriverVersion),
+        _try_query(pynvml.nvmlSystemGetDriverVersion),
+        _try_query(pynvml.nvmlSystemGetCudaDriverVersion),
         unreachable=count - len(gpus) - (withheld if gpus else 0),
     )
 
 
-def _described(index: int, handle: Any) -> Gpu:
-    persistence = _asked(pynvml.nvmlDeviceGetPersistenceMode, handle)
-    mig_mode, _pending = _asked(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+def _describe_gpu(index: int, handle: Any) -> Gpu:
+    persistence = _try_query(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    mig_mode, _pending = _try_query(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     partitioned = mig_mode == pynvml.NVML_DEVICE_MIG_ENABLE
-    pci = _asked(pynvml.nvmlDeviceGetPciInfo, handle)
+    pci = _try_query(pynvml.nvmlDeviceGetPciInfo, handle)
     return Gpu(
         index,
-        _asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
-        _asked(pynvml.nvmlDeviceGetUUID, handle),
-        _asked(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        _try_query(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        _try_query(pynvml.nvmlDeviceGetUUID, handle),
+        _try_query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         None if persistence is None else bool(persistence),
         handle,
         partitioned,
@@ -138,15 +139,15 @@ def _described(index: int, handle: Any) -> Gpu:
     )
 
 
-def _instances(parent: Any) -> Iterator[Instance]:
-    for place in range(_asked(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
-        if (handle := _asked(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)) is not None:
-            uuid = _asked(pynvml.nvmlDeviceGetUUID, handle)
-            yield Instance(uuid, handle, _asked(pynvml.nvmlDeviceGetGpuInstanceId, handle))
+def _instances(parent: Any) -> Iterator[MigInstance]:
+    for position in range(_try_query(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        if (handle := _try_query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, position)) is not None:
+            uuid = _try_query(pynvml.nvmlDeviceGetUUID, handle)
+            yield MigInstance(uuid, handle, _try_query(pynvml.nvmlDeviceGetGpuInstanceId, handle))
 
 
-def _asked(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where NVML refuses: not supported, not permitted, too old a driver, or a lost GPU."""
+def _try_query(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Return NVML's answer, or None if it is unsupported or not permitted, or the GPU is lost."""
     try:
         return query(*arguments)
     # Some drivers for WSL give a name that is no text.

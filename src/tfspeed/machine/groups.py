@@ -1,4 +1,4 @@
-"""A child and all that it starts. Not even a parent that is killed outright leaves any of them behind."""
+"""Start a child in a process group that ends with its parent, even if the parent is killed outright."""
 
 import contextlib
 import os
@@ -8,27 +8,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 # The variable with a pipe that closes when the parent dies.
-_LIFELINE = "TFSPEED_LIFELINE"
+_PARENT_PIPE = "TFSPEED_LIFELINE"
 _HAS_GROUPS = hasattr(os, "killpg")
 
 
 class Group:
-    """In a session of its own, it gets no Ctrl-C from the terminal and can be stopped as one."""
+    """Runs a command in a session of its own, which gets no Ctrl-C and can be stopped as a whole."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> None:
-        """The command must call `die_with_parent`."""
-        lifeline, held = os.pipe()
-        self._held = os.fdopen(held, "wb")
+        """Start the command, which must call `die_with_parent`."""
+        read_end, write_end = os.pipe()
+        self._write_end = os.fdopen(write_end, "wb")
         try:
             self.leader: subprocess.Popen[bytes] = subprocess.Popen(
                 command,
-                env={**environment, _LIFELINE: str(lifeline)},
-                pass_fds=[lifeline] if _HAS_GROUPS else [],
+                env={**environment, _PARENT_PIPE: str(read_end)},
+                pass_fds=[read_end] if _HAS_GROUPS else [],
                 start_new_session=True,
                 **streams,
             )
         finally:
-            os.close(lifeline)
+            os.close(read_end)
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -39,29 +39,29 @@ class Group:
             self.send_signal(signal.SIGKILL)
         self.leader.kill()
         self.leader.wait()
-        self._held.close()
+        self._write_end.close()
 
 
 def die_with_parent() -> None:
-    """By the leader of a group, before it has threads or TensorFlow, since it forks.
+    """Fork a watcher that kills this group when the parent dies. Call it before any thread starts.
 
     A thread could not keep this watch: the leader may end first, or be in a call that holds the GIL.
     """
-    if (named := os.environ.pop(_LIFELINE, None)) is None or not _HAS_GROUPS:
+    if (named := os.environ.pop(_PARENT_PIPE, None)) is None or not _HAS_GROUPS:
         return
-    lifeline = int(named)
-    if between := os.fork():
-        os.close(lifeline)
+    read_end = int(named)
+    if intermediate := os.fork():
+        os.close(read_end)
         with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored
-            os.waitpid(between, 0)
+            os.waitpid(intermediate, 0)
         return
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         # A grandchild, so that a script which waits for all its children does not wait for this one.
         if not os.fork():
             # Whoever reads the leader's output is to see its end.
-            os.closerange(0, lifeline)
-            os.read(lifeline, 1)
+            os.closerange(0, read_end)
+            os.read(read_end, 1)
             os.killpg(0, signal.SIGKILL)
     finally:
         os._exit(0)

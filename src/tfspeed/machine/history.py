@@ -9,7 +9,7 @@ from tfspeed.machine import gpus, visibility
 from tfspeed.machine.samples import GpuSample, Sample
 from tfspeed.report.parts.timeline import GpuState, GpuUse, Limit, Timeline
 
-Kind = TypeVar("Kind", bound=Timeline)
+TimelineT = TypeVar("TimelineT", bound=Timeline)
 
 MOST_POINTS = 300
 _BUSY_PERCENT = 5
@@ -21,8 +21,8 @@ _MUCH_IO_WAIT_PERCENT = 10
 
 
 @dataclass
-class _Means:
-    """Weighted by time, by name."""
+class _WeightedMeans:
+    """Keeps the mean of each named value, weighted by time."""
 
     sums: collections.defaultdict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     spans: collections.defaultdict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
@@ -33,7 +33,7 @@ class _Means:
                 self.sums[name] += value * span
                 self.spans[name] += span
 
-    def absorb(self, other: "_Means") -> "_Means":
+    def merge(self, other: "_WeightedMeans") -> "_WeightedMeans":
         for name, span in other.spans.items():
             self.add(span, **{name: other.mean(name)})
         return self
@@ -54,17 +54,17 @@ class _GpuHistory:
     longest_pause: int = 0
     held_seconds: float = 0.0
     readable: bool = False  # whether it told its use while the job held it
-    taken: bool = False  # by another program
+    used_by_others: bool = False
     peak_memory: int | None = None
     total_memory: int | None = None
-    while_held: _Means = field(default_factory=_Means)
-    while_working: _Means = field(default_factory=_Means)
+    while_held: _WeightedMeans = field(default_factory=_WeightedMeans)
+    while_working: _WeightedMeans = field(default_factory=_WeightedMeans)
 
-    def add(self, look: GpuSample, sample: Sample) -> None:
-        reading = look.reading
+    def add(self, gpu_sample: GpuSample, sample: Sample) -> None:
+        reading = gpu_sample.reading
         self.total_memory = reading.total_memory_bytes or self.total_memory
-        if not look.ours:
-            self.taken |= bool(reading.processes) or (reading.percent or 0) >= _BUSY_PERCENT
+        if not gpu_sample.ours:
+            self.used_by_others |= bool(reading.processes) or (reading.percent or 0) >= _BUSY_PERCENT
             return
         self.held_seconds += sample.span
         self.while_held.add(sample.span, watts=reading.watts)
@@ -83,7 +83,7 @@ class _GpuHistory:
             cores = sample.cpu_seconds / sample.span
             self.while_working.add(sample.span, cores=cores, io_wait=sample.io_wait_percent)
 
-    def judged(self, seconds: float, usable_cores: int, is_visible: bool | None) -> GpuUse:
+    def judge(self, seconds: float, usable_cores: int, is_visible: bool | None) -> GpuUse:
         median = idle = None
         state: GpuState = "unknown"
         if count := self.busy.total():
@@ -94,7 +94,7 @@ class _GpuHistory:
                 state = "fed" if median * (1 - idle) >= _FED_PERCENT else "starved"
         elif self.readable and self.held_seconds >= _SECONDS_TO_MISS_A_GPU:
             state = "held"
-        elif not self.held_seconds and (self.taken or is_visible is False):
+        elif not self.held_seconds and (self.used_by_others or is_visible is False):
             state = "unused"
         elif not self.held_seconds and self.total_memory is not None:
             state = "free" if is_visible and seconds >= _SECONDS_TO_MISS_A_GPU else "unused"
@@ -130,46 +130,45 @@ class History:
     def __init__(self, devices: Sequence[gpus.Gpu], usable_cores: int) -> None:
         self._usable_cores = usable_cores
         self._gpus = [_GpuHistory(gpu) for gpu in devices]
-        self._whole = _Means()
-        self._points: list[_Means] = []
-        self._samples_a_point = 1
+        self._overall = _WeightedMeans()
+        self._points: list[_WeightedMeans] = []
+        self._samples_per_point = 1
         self._names: list[str] = []
         self._samples = self._peak_memory = 0
         self._seconds = 0.0
 
     def add(self, sample: Sample) -> None:
         row = sample.row()
-        if self._samples == self._samples_a_point * MOST_POINTS:
+        if self._samples == self._samples_per_point * MOST_POINTS:
             pairs = zip(self._points[::2], self._points[1::2], strict=True)
-            self._points = [first.absorb(second) for first, second in pairs]
-            self._samples_a_point *= 2
-        if self._samples % self._samples_a_point == 0:
-            self._points.append(_Means())
+            self._points = [first.merge(second) for first, second in pairs]
+            self._samples_per_point *= 2
+        if self._samples % self._samples_per_point == 0:
+            self._points.append(_WeightedMeans())
         self._points[-1].add(sample.span, **row)
-        self._whole.add(sample.span, **row)
+        self._overall.add(sample.span, **row)
         self._names, self._seconds = list(row), sample.seconds
         self._samples += 1
         self._peak_memory = max(self._peak_memory, sample.memory_bytes)
         for history in self._gpus:
             history.add(sample.gpus[history.gpu.index], sample)
 
-    def timeline(self, kind: type[Kind]) -> Kind:
+    def timeline(self, kind: type[TimelineT]) -> TimelineT:
         devices = [history.gpu for history in self._gpus]
         return kind(
             self._seconds,
             self._samples,
             self._usable_cores,
-            self._whole.mean("cpu_cores") or 0,
+            self._overall.mean("cpu_cores") or 0,
             self._peak_memory,
-            self._whole.total("read_bytes_per_second"),
-            self._whole.total("written_bytes_per_second"),
+            self._overall.total("read_bytes_per_second"),
+            self._overall.total("written_bytes_per_second"),
             tuple(
-                history.judged(self._seconds, self._usable_cores, visibility.is_visible(history.gpu, devices))
+                history.judge(self._seconds, self._usable_cores, visibility.is_visible(history.gpu, devices))
                 for history in self._gpus
             ),
-            {name: tuple(_short(point.mean(name)) for point in self._points) for name in self._names},
+            {
+                name: tuple((mean := point.mean(name)) and round(mean, 3) for point in self._points)
+                for name in self._names
+            },
         )
-
-
-def _short(value: float | None) -> float | None:
-    return None if value is None else round(value, 3)

@@ -1,4 +1,4 @@
-"""What a process and all its descendants use."""
+"""Measure what a process and all its descendants use."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ _SECONDS_FOR_FINDING = 0.05  # to begin with
 
 @dataclass(frozen=True)
 class Usage:
-    """All but the memory are totals since the processes started."""
+    """Holds what the processes use. All but the memory are totals since they started."""
 
     cpu_seconds: float
     memory_bytes: int
@@ -40,8 +40,8 @@ def descendants(root: psutil.Process) -> list[psutil.Process]:
         return found
 
 
-class Tree:
-    """This process's descendants, and the process itself if it is part of the job."""
+class ProcessTree:
+    """Tracks this process's descendants, and the process itself if it is part of the job."""
 
     def __init__(self, *, with_self: bool) -> None:
         self._root = psutil.Process()
@@ -51,7 +51,7 @@ class Tree:
         self._finding_seconds = 0.0
 
     def usage(self) -> Usage:
-        self._find()
+        self._refresh()
         cpu, memory, transfers = 0.0, 0, []
         # A child that has been waited for lives on in its parent's totals, however short its life was.
         for process in (self._root, *self._descendants):
@@ -72,7 +72,7 @@ class Tree:
             frozenset(process.pid for process in (self._root, *self._descendants)),
         )
 
-    def _find(self) -> None:
+    def _refresh(self) -> None:
         # One whose parent has ended is no longer found, and is still the job's.
         self._descendants = {process for process in self._descendants if process.is_running()}
         allowed = _SECONDS_FOR_FINDING + _SHARE_FOR_FINDING * (time.monotonic() - self._start)

@@ -8,21 +8,21 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tfspeed.atomic import replacing
-from tfspeed.failures import raises_failures
+from tfspeed.atomic import replace_text
+from tfspeed.failures import Guard
 from tfspeed.machine import cpu, gpus
-from tfspeed.machine.history import History, Kind
-from tfspeed.machine.processes import Tree
+from tfspeed.machine.history import History, TimelineT
+from tfspeed.machine.processes import ProcessTree
 from tfspeed.machine.samples import Meter, Sample
 from tfspeed.messages import say
 
 DEFAULT_INTERVAL = 1.0
 # A driver that has stopped answering must hold up neither a fork nor the job's end for long.
-_PATIENCE_SECONDS = 10
+_LOCK_TIMEOUT_SECONDS = 10
 
 
 class Sampler:
-    """Measures from its creation. If it fails, it says so once and keeps what it has."""
+    """Samples the job from its creation on. If it fails, it warns once and keeps what it has."""
 
     def __init__(self, *, with_self: bool, listeners: Sequence[Callable[[Sample], None]] = ()) -> None:
         self._resources = contextlib.ExitStack()
@@ -30,68 +30,59 @@ class Sampler:
         self._sampling = threading.RLock()
         self._stopped = threading.Event()
         self._history = History((), 1)
-        with self._guard():
+        self._guard = Guard("sampling the machine", "The timeline has no later samples.")
+        with self._guard:
             devices = self._resources.enter_context(gpus.driver()).gpus
             self._history = History(devices, cpu.usable_cores())
-            self._meter = Meter(Tree(with_self=with_self), devices)
+            self._meter = Meter(ProcessTree(with_self=with_self), devices)
 
     def start(self, interval: float = DEFAULT_INTERVAL) -> None:
         if hasattr(os, "register_at_fork"):
             # A child that is forked in the middle of a sample would find the locks of psutil and NVML taken.
             os.register_at_fork(
-                before=self._hold, after_in_parent=self._release, after_in_child=self._release
+                before=self._acquire, after_in_parent=self._release, after_in_child=self._release
             )
         # Not a threading.Thread, which a script that joins or counts all its threads would wait for.
         with _signals_blocked():
             _thread.start_new_thread(self._loop, (interval,))
 
-    def stop(self, kind: type[Kind]) -> Kind:
-        """Takes a last sample."""
-        failed = self._stopped.is_set()
+    def stop(self, kind: type[TimelineT]) -> TimelineT:
+        """Take a last sample, and return the timeline as an instance of `kind`."""
         self._stopped.set()
-        if self._hold():
+        if self._acquire():
             try:
-                if not failed:
-                    self._take()
+                self._take_sample()
                 self._resources.close()
             finally:
                 self._release()
         return self._history.timeline(kind)
 
     def _loop(self, interval: float) -> None:
-        while not self._stopped.wait(interval):
+        while not (self._guard.failed or self._stopped.wait(interval)):
             with self._sampling:
                 if not self._stopped.is_set():
-                    self._take()
+                    self._take_sample()
 
-    def _take(self) -> None:
-        with self._guard():
+    def _take_sample(self) -> None:
+        if self._guard.failed:
+            return
+        with self._guard:
             sample = self._meter.sample()
             self._history.add(sample)
             for listener in self._listeners:
                 listener(sample)
 
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._stopped.set()
-            if raises_failures():
-                raise
-            say(f"stopped watching the machine: {error!r}")
-
-    def _hold(self) -> bool:
-        return self._sampling.acquire(timeout=_PATIENCE_SECONDS)
+    def _acquire(self) -> bool:
+        return self._sampling.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
 
     def _release(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it was not to be had
+        with contextlib.suppress(RuntimeError):  # if acquiring it timed out
             self._sampling.release()
 
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A thread started in here never takes a signal away from the main thread's blocking call."""
+    """Block all signals, so that a thread started meanwhile never takes one from the main thread."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -103,7 +94,7 @@ def _signals_blocked() -> Iterator[None]:
 
 
 class CsvLog:
-    """One row a sample, on disk at once: it can be followed, and a killed job leaves all its rows."""
+    """Appends each sample to a file at once, so that it can be followed and survives a kill."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -115,8 +106,7 @@ class CsvLog:
         row = sample.row()
         try:
             if not self._started:
-                with replacing(self._path) as partial:
-                    partial.write_text(",".join(row) + "\n", encoding="ascii")
+                replace_text(self._path, ",".join(row) + "\n")
                 self._started = True
             with self._path.open("a", encoding="ascii") as file:
                 print(*("" if value is None else value for value in row.values()), sep=",", file=file)

@@ -1,14 +1,15 @@
-"""One look at the job and the machine."""
+"""Take one sample of the job and the machine."""
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from tfspeed.machine import cpu, gpus, visibility
-from tfspeed.machine.processes import Tree
+from tfspeed.machine import cgroups, cpu, gpus, visibility
+from tfspeed.machine.processes import ProcessTree
 
 _CONTEXT_BYTES = 100_000_000  # less than any CUDA program takes
 
@@ -21,7 +22,7 @@ class GpuSample:
 
 @dataclass(frozen=True)
 class Sample:
-    """The amounts are those of the `span` seconds that end at `seconds`."""
+    """Holds the amounts of the `span` seconds that end at `seconds`."""
 
     seconds: float
     span: float
@@ -34,7 +35,7 @@ class Sample:
     gpus: Mapping[int, GpuSample]
 
     def row(self) -> dict[str, float | None]:
-        """By the CSV's column names."""
+        """Return the sample by the CSV's column names."""
         row: dict[str, float | None] = {
             "seconds": self.seconds,
             "cpu_cores": self.cpu_seconds / self.span,
@@ -55,23 +56,23 @@ class Sample:
 
 
 class Meter:
-    """Each sample covers the time since the one before."""
+    """Takes samples, each of the time since the one before."""
 
-    def __init__(self, tree: Tree, devices: Sequence[gpus.Gpu]) -> None:
+    def __init__(self, tree: ProcessTree, devices: Sequence[gpus.Gpu], root: Path = cgroups.ROOT) -> None:
         self._tree, self._devices = tree, devices
         self._least_memory = {gpu.index: gpus.read(gpu).memory_bytes or 0 for gpu in devices}
         self._times = psutil.cpu_times(percpu=True)
-        self._cores = _places_of_cores(len(self._times))
+        self._cores = _core_positions(len(self._times), cpu.online_cores(root))
         self._usage = tree.usage()
         self._start = self._last = time.perf_counter()
 
     def sample(self) -> Sample:
         usage, times, now = self._tree.usage(), psutil.cpu_times(percpu=True), time.perf_counter()
         loads = {
-            core: _load(self._times[place], times[place])
-            if place < len(times) == len(self._times)
+            core: _load(self._times[position], times[position])
+            if position < len(times) == len(self._times)
             else (0, 0)
-            for core, place in self._cores.items()
+            for core, position in self._cores.items()
         }
         span = now - self._last
         sample = Sample(
@@ -84,12 +85,12 @@ class Meter:
             _growth(self._usage.written_bytes, usage.written_bytes),
             sum(waiting for _, waiting in loads.values()) / max(len(loads), 1),
             {core: busy for core, (busy, _) in loads.items()},
-            {gpu.index: self._look_at(gpu, usage.pids) for gpu in self._devices},
+            {gpu.index: self._sample_gpu(gpu, usage.pids) for gpu in self._devices},
         )
         self._usage, self._times, self._last = usage, times, now
         return sample
 
-    def _look_at(self, gpu: gpus.Gpu, pids: frozenset[int]) -> GpuSample:
+    def _sample_gpu(self, gpu: gpus.Gpu, pids: frozenset[int]) -> GpuSample:
         reading = gpus.read(gpu)
         if reading.memory_bytes is not None:  # an earlier job may still have been ending at our start
             self._least_memory[gpu.index] = min(self._least_memory[gpu.index], reading.memory_bytes)
@@ -103,11 +104,11 @@ class Meter:
         return GpuSample(reading, ours=grown > _CONTEXT_BYTES and not is_hidden)
 
 
-def _places_of_cores(listed: int) -> dict[int, int]:
-    """In psutil's list, which skips offline cores, and in some containers has only the container's own."""
+def _core_positions(listed: int, online: list[int]) -> dict[int, int]:
+    """Map each allowed core to its index in psutil's list, which may skip offline or foreign cores."""
     allowed = cpu.allowed_cores()
-    numbers = next((cores for cores in (allowed, cpu.online_cores()) if len(cores) == listed), range(listed))
-    return {core: place for place, core in enumerate(numbers) if core in allowed}
+    numbers = next((cores for cores in (allowed, online) if len(cores) == listed), range(listed))
+    return {core: position for position, core in enumerate(numbers) if core in allowed}
 
 
 def _growth(before: int | None, after: int | None) -> int | None:
@@ -115,7 +116,7 @@ def _growth(before: int | None, after: int | None) -> int | None:
 
 
 def _load(before: Any, after: Any) -> tuple[float, float]:
-    """The percent of a core's time that was busy, and that it waited for a disk."""
+    """Return the percentages of a core's time that it was busy, and that it waited for a disk."""
     spent = {name: max(new - old, 0) for name, old, new in zip(after._fields, before, after, strict=True)}
     # Linux counts a guest's time as the user's too.
     total = sum(seconds for name, seconds in spent.items() if not name.startswith("guest"))

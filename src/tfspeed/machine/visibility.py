@@ -1,4 +1,4 @@
-"""Which of the driver's GPUs CUDA_VISIBLE_DEVICES leaves to a job. NVML itself takes no notice of it."""
+"""Work out which GPUs CUDA_VISIBLE_DEVICES leaves to a job. NVML itself takes no notice of it."""
 
 import os
 import re
@@ -8,22 +8,22 @@ from tfspeed.machine.gpus import Gpu
 
 
 def visible(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """Their number is always right. `is_visible` tells whether they are the very ones."""
+    """Return the visible GPUs. Their count is always right; `is_visible` tells whether they are these."""
     if (entries := _entries()) is None:
         return tuple(gpus)
     found: set[Gpu] = set()
-    for place, entry in enumerate(entries):
+    for position, entry in enumerate(entries):
         # CUDA stops reading at an entry that does not name one GPU.
         if len(named := _named_by(entry, gpus)) != 1:
             break
-        if entry in entries[:place]:  # and gives none at all for one that is repeated
+        if entry in entries[:position]:  # and gives none at all for one that is repeated
             return ()
         found.update(named)
     return tuple(gpu for gpu in gpus if gpu in found)
 
 
 def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
-    """None where that cannot be told: unless told to go by slots, CUDA puts the fastest GPU first."""
+    """Return whether CUDA shows this GPU, or None if that depends on its order, which is fastest first."""
     shown = visible(gpus)
     by_slots = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in gpus}) == 1
     if not by_slots and 0 < len(shown) < len(gpus) and any(map(str.isdecimal, _entries() or ())):
@@ -32,13 +32,13 @@ def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
 
 
 def entry_of(number: int) -> str:
-    """Give what CUDA_VISIBLE_DEVICES calls the GPU that has this number in CUDA."""
+    """Return what CUDA_VISIBLE_DEVICES calls the GPU that has this number in CUDA."""
     entries = _entries() or []
     return entries[number] if number < len(entries) else str(number)
 
 
 def uuid_of(number: int, gpus: Sequence[Gpu]) -> str | None:
-    """Give the UUID of the GPU or MIG instance that has this number in CUDA, if its order is by slots."""
+    """Return the UUID of the GPU or MIG instance that has this number in CUDA, if its order is by slots."""
     if (entry := entry_of(number)).startswith("MIG-"):
         return entry
     if len(named := _named_by(entry, gpus)) != 1:
@@ -48,16 +48,16 @@ def uuid_of(number: int, gpus: Sequence[Gpu]) -> str | None:
 
 def _entries() -> list[str] | None:
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return None if given is None else [_as_read(entry.strip()) for entry in given.split(",")]
+    return None if given is None else [_normalized(entry.strip()) for entry in given.split(",")]
 
 
-def _as_read(entry: str) -> str:
-    """CUDA takes the number at an entry's start, so "0 1" names one GPU."""
+def _normalized(entry: str) -> str:
+    """Return the entry as CUDA reads it. It takes the number at the start, so "0 1" names one GPU."""
     return str(int(number[0])) if (number := re.match(r"\+?[0-9]+", entry)) else entry
 
 
 def _by_slot(gpus: Sequence[Gpu]) -> Sequence[Gpu]:
-    """NVML's own numbers usually follow the slots, but it promises no order."""
+    """Sort GPUs by PCI slot. NVML's own numbers usually follow the slots, but it promises no order."""
     return sorted(gpus, key=lambda gpu: gpu.slot or ()) if all(gpu.slot for gpu in gpus) else gpus
 
 

@@ -1,7 +1,7 @@
-"""Judge a machine's stack. A check is a pure function of it, and gives lines and the findings behind them."""
+"""Judge a machine for `doctor`. Each check is a pure function of a `SystemInfo`."""
 
 from tfspeed.machine.checks import graphics, packages, processor
-from tfspeed.machine.stack import SystemInfo
+from tfspeed.machine.system_info import SystemInfo
 from tfspeed.report.parts.checkup import Checkup
 from tfspeed.report.record import Report
 
@@ -21,7 +21,7 @@ _CHECKS = (
 )
 
 
-def examine(stack: SystemInfo) -> Report:
-    lines = [line for check in _CHECKS for line in check(stack)]
-    findings = tuple(line.finding for line in lines if line.finding)
-    return Report(findings=findings, parts=(Checkup(tuple(line.check for line in lines)),))
+def examine(system: SystemInfo) -> Report:
+    results = [result for check in _CHECKS for result in check(system)]
+    findings = tuple(result.finding for result in results if result.finding)
+    return Report(findings=findings, parts=(Checkup(tuple(result.check for result in results)),))

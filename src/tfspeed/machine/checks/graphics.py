@@ -1,11 +1,11 @@
-"""Whether TensorFlow gets the GPUs that the machine has, and all of their speed."""
+"""Check that TensorFlow gets the GPUs that the machine has, and all of their speed."""
 
 import re
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import CheckResult, faulty, fine
+from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.gpus import Gpu
-from tfspeed.machine.stack import SystemInfo
+from tfspeed.machine.system_info import SystemInfo
 from tfspeed.report import units
 
 _OLDEST_CUDA = 12000  # that every supported TensorFlow needs
@@ -14,11 +14,11 @@ _ON_THE_CPU = "training runs on the CPU"
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT\d{3,4}\b")
 
 
-def driver(stack: SystemInfo) -> Iterator[CheckResult]:
-    found = stack.driver
-    if found.problem or (stack.nvidia_on_the_bus and not found.version):
+def driver(system: SystemInfo) -> Iterator[CheckResult]:
+    found = system.driver
+    if found.problem or (system.nvidia_on_the_bus and not found.version):
         stale = "mismatch" in (found.problem or "")
-        yield faulty(
+        yield failed(
             "GPU driver",
             "no-driver",
             cause=f"NVIDIA's driver does not answer ({found.problem or 'its library is missing'})",
@@ -28,7 +28,7 @@ def driver(stack: SystemInfo) -> Iterator[CheckResult]:
             else "Install the driver until `nvidia-smi` works. Start a container with `--gpus all`.",
         )
     elif found.unreachable:
-        yield faulty(
+        yield failed(
             "GPU driver",
             "lost-gpu",
             cause=f"the driver cannot open {units.counted(found.unreachable, 'GPU')} that it counts",
@@ -37,69 +37,69 @@ def driver(stack: SystemInfo) -> Iterator[CheckResult]:
         )
     elif found.gpus:
         cuda = f", for CUDA up to {found.cuda // 1000}.{found.cuda % 1000 // 10}" if found.cuda else ""
-        yield fine("GPU driver", f"{found.version or 'of unknown version'}{cuda}")
+        yield passed("GPU driver", f"{found.version or 'of unknown version'}{cuda}")
 
 
-def seen_by_tensorflow(stack: SystemInfo) -> Iterator[CheckResult]:
-    present, seen = len(stack.driver.gpus), stack.installation.gpus
+def seen_by_tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
+    present, seen = len(system.driver.gpus), system.installation.gpus
     if seen is None:
         return
     # How many MIG instances and other GPUs one process gets together depends on the driver.
-    expected = 1 if any(gpu.partitioned for gpu in _visible(stack)) else len(stack.visible_gpus)
+    expected = 1 if any(gpu.partitioned for gpu in _visible(system)) else len(system.visible_gpus)
     if not present:
-        yield fine("GPUs", f"TensorFlow sees {seen}, and NVIDIA's driver none" if seen else "none found")
+        yield passed("GPUs", f"TensorFlow sees {seen}, and NVIDIA's driver none" if seen else "none found")
     elif seen < expected:
-        offered = units.counted(len(stack.visible_gpus), "GPU")
-        yield faulty(
+        offered = units.counted(len(system.visible_gpus), "GPU")
+        yield failed(
             "GPUs",
             "unseen-gpu",
             cause=f"the driver offers {offered} and TensorFlow sees {seen or 'none'}",
             cost="the others stay idle" if seen else _ON_THE_CPU,
-            cure=_cure_for_unseen(stack),
+            cure=_cure_for_unseen(system),
         )
     elif not seen:
-        yield faulty(
+        yield failed(
             "GPUs",
             "hidden-gpu",
-            cause=f"CUDA_VISIBLE_DEVICES={stack.environment.get('CUDA_VISIBLE_DEVICES')!r} hides every GPU",
+            cause=f"CUDA_VISIBLE_DEVICES={system.environment.get('CUDA_VISIBLE_DEVICES')!r} hides every GPU",
             cost=_ON_THE_CPU,
             cure="Unset it, or ask your scheduler for a GPU.",
         )
     else:
-        left_out = present - len(stack.visible_gpus)
+        left_out = present - len(system.visible_gpus)
         hidden = f", as CUDA_VISIBLE_DEVICES hides {left_out}" if left_out else ""
         advice = "A plain script uses one; `tfspeed launch` uses all." if seen > 1 else ""
-        yield fine("GPUs", f"TensorFlow sees {seen}{hidden}", advice)
+        yield passed("GPUs", f"TensorFlow sees {seen}{hidden}", advice)
 
 
-def _visible(stack: SystemInfo) -> list[Gpu]:
-    return [gpu for gpu in stack.driver.gpus if gpu.index in stack.visible_gpus]
+def _visible(system: SystemInfo) -> list[Gpu]:
+    return [gpu for gpu in system.driver.gpus if gpu.index in system.visible_gpus]
 
 
-def _cure_for_unseen(stack: SystemInfo) -> str:
-    if stack.platform == "win32":
+def _cure_for_unseen(system: SystemInfo) -> str:
+    if system.platform == "win32":
         return "TensorFlow has no GPU build for Windows. Run it under WSL 2."
-    if not stack.installation.cuda_build:
+    if not system.installation.cuda_build:
         return "This build has no CUDA. Uninstall it, then run `pip install 'tensorflow[and-cuda]'`."
-    if stack.driver.cuda and stack.driver.cuda < _OLDEST_CUDA:
+    if system.driver.cuda and system.driver.cuda < _OLDEST_CUDA:
         return "Upgrade NVIDIA's driver to one that runs CUDA 12."
-    if stack.installation.lacks_libraries:
+    if system.installation.lacks_libraries:
         return "CUDA's libraries are missing. Run `pip install 'tensorflow[and-cuda]'`."
-    if any(gpu.partitioned and not gpu.instances for gpu in _visible(stack)):
+    if any(gpu.partitioned and not gpu.instances for gpu in _visible(system)):
         return "MIG is on, and this job has no instance. Ask your scheduler for one, or see `nvidia-smi mig`."
     listing = "import tensorflow as tf; tf.config.list_physical_devices()"
     return f"TensorFlow's log has the reason: `TF_CPP_MIN_LOG_LEVEL=0 python -c '{listing}'`."
 
 
-def tensor_cores(stack: SystemInfo) -> Iterator[CheckResult]:
-    for gpu in stack.driver.gpus:
+def tensor_cores(system: SystemInfo) -> Iterator[CheckResult]:
+    for gpu in system.driver.gpus:
         formats = _tensor_core_formats(gpu)
         cores = f"Tensor Cores for {', '.join(formats)}" if formats else "no Tensor Cores"
         advice = "`tfspeed tune --allow precision` puts them to work." if formats else ""
-        yield fine(f"GPU {gpu.index}", f"{gpu.name}; {cores}" if gpu.capability else gpu.name, advice)
-    has_tf32 = any("TF32" in _tensor_core_formats(gpu) for gpu in stack.driver.gpus)
-    if has_tf32 and stack.environment.get("NVIDIA_TF32_OVERRIDE") == "0":
-        yield faulty(
+        yield passed(f"GPU {gpu.index}", f"{gpu.name}; {cores}" if gpu.capability else gpu.name, advice)
+    has_tf32 = any("TF32" in _tensor_core_formats(gpu) for gpu in system.driver.gpus)
+    if has_tf32 and system.environment.get("NVIDIA_TF32_OVERRIDE") == "0":
+        yield failed(
             "Tensor Cores",
             "tf32-off",
             cause="NVIDIA_TF32_OVERRIDE turns TF32 off",
@@ -114,22 +114,22 @@ def _tensor_core_formats(gpu: Gpu) -> tuple[str, ...]:
     return ("float16", "bfloat16", "TF32") if gpu.capability >= (8, 0) else ("float16",)
 
 
-def persistence(stack: SystemInfo) -> Iterator[CheckResult]:
-    if off := [str(gpu.index) for gpu in stack.driver.gpus if gpu.persistent is False]:
-        yield faulty(
+def persistence(system: SystemInfo) -> Iterator[CheckResult]:
+    if off := [str(gpu.index) for gpu in system.driver.gpus if gpu.persistent is False]:
+        yield failed(
             "Persistence",
             "no-persistence",
             cause=f"persistence mode is off for GPU {', '.join(off)}",
             cost="a job that finds the GPU unused waits for the driver to set it up",
             cure="Start the nvidia-persistenced service, or run `sudo nvidia-smi -pm 1`.",
         )
-    elif any(gpu.persistent for gpu in stack.driver.gpus):
-        yield fine("Persistence", "on")
+    elif any(gpu.persistent for gpu in system.driver.gpus):
+        yield passed("Persistence", "on")
 
 
-def blocking_launches(stack: SystemInfo) -> Iterator[CheckResult]:
-    if stack.driver.gpus and stack.environment.get("CUDA_LAUNCH_BLOCKING") == "1":
-        yield faulty(
+def blocking_launches(system: SystemInfo) -> Iterator[CheckResult]:
+    if system.driver.gpus and system.environment.get("CUDA_LAUNCH_BLOCKING") == "1":
+        yield failed(
             "Launches",
             "blocking-launches",
             cause="CUDA_LAUNCH_BLOCKING makes the CPU wait for each kernel",

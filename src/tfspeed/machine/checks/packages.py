@@ -1,53 +1,58 @@
-"""Whether TensorFlow and Keras work, and are installed once each."""
+"""Check that TensorFlow and Keras work, and are installed once each."""
 
 import re
 import signal
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import CheckResult, faulty, fine
-from tfspeed.machine.stack import KERASES, PLATFORM_BUILDS, TENSORFLOWS, SystemInfo
+from tfspeed.machine.checks.results import CheckResult, failed, passed
+from tfspeed.machine.system_info import KERAS_PACKAGES, PLATFORM_BUILDS, TENSORFLOW_PACKAGES, SystemInfo
 
 _OLDEST_TENSORFLOW = (2, 18)
 
 
-def tensorflow(stack: SystemInfo) -> Iterator[CheckResult]:
-    told = stack.installation
-    if not (told.tensorflow and told.computes):
-        if str(signal.strsignal(signal.SIGILL)) in (told.failure or ""):
+def tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
+    installation = system.installation
+    if not (installation.tensorflow and installation.computes):
+        if str(signal.strsignal(signal.SIGILL)) in (installation.failure or ""):
             cure = "This build needs instructions that the CPU or its emulator lacks. Use one built for it."
-        elif installed := [name for name in TENSORFLOWS if name in stack.packages]:
+        elif installed := [name for name in TENSORFLOW_PACKAGES if name in system.packages]:
             cure = f"Run `pip check`, then `pip install --force-reinstall {installed[0]}`."
         else:
             cure = "Run `pip install tensorflow`."
-        yield faulty(
+        yield failed(
             "TensorFlow",
             "broken-tensorflow",
-            cause=f"TensorFlow does not work ({told.failure or 'it multiplies wrongly'})",
+            cause=f"TensorFlow does not work ({installation.failure or 'it multiplies wrongly'})",
             cost="nothing can train",
             cure=cure,
             kind="wrong",
         )
-    elif _release(told.tensorflow) < _OLDEST_TENSORFLOW:
-        yield faulty(
+    elif _release(installation.tensorflow) < _OLDEST_TENSORFLOW:
+        yield failed(
             "TensorFlow",
             "old-tensorflow",
-            cause=f"TensorFlow {told.tensorflow} is older than {'.'.join(map(str, _OLDEST_TENSORFLOW))}",
+            cause=f"TensorFlow {installation.tensorflow} is older than {_dotted(_OLDEST_TENSORFLOW)}",
             cost="tfspeed may leave scripts as written",
             cure="Run `pip install --upgrade tensorflow`.",
         )
     else:
-        yield fine("TensorFlow", f"{told.tensorflow}, built {'with' if told.cuda_build else 'without'} CUDA")
+        yield passed(
+            "TensorFlow",
+            f"{installation.tensorflow}, built {'with' if installation.cuda_build else 'without'} CUDA",
+        )
 
 
-def clashes(stack: SystemInfo) -> Iterator[CheckResult]:
-    installed = stack.packages
-    strays = [name for name in PLATFORM_BUILDS if installed.get(name) not in map(installed.get, TENSORFLOWS)]
-    for library, names in (("TensorFlow", (*TENSORFLOWS, *strays)), ("Keras", KERASES)):
+def clashes(system: SystemInfo) -> Iterator[CheckResult]:
+    installed = system.packages
+    strays = [
+        name for name in PLATFORM_BUILDS if installed.get(name) not in map(installed.get, TENSORFLOW_PACKAGES)
+    ]
+    for library, names in (("TensorFlow", (*TENSORFLOW_PACKAGES, *strays)), ("Keras", KERAS_PACKAGES)):
         present = [name for name in names if name in installed]
         if len(present) > 1:
             listed = " and ".join(f"{name} {installed[name]}" for name in present)
-            keep = "'tensorflow[and-cuda]'" if library == "TensorFlow" and stack.driver.gpus else present[0]
-            yield faulty(
+            keep = "'tensorflow[and-cuda]'" if library == "TensorFlow" and system.driver.gpus else present[0]
+            yield failed(
                 "Packages",
                 f"clashing-{library.lower()}",
                 cause=f"{listed} write the same files",
@@ -57,41 +62,51 @@ def clashes(stack: SystemInfo) -> Iterator[CheckResult]:
             )
 
 
-def keras(stack: SystemInfo) -> Iterator[CheckResult]:
-    told = stack.installation
-    backend = told.backend or stack.environment.get("KERAS_BACKEND") or "tensorflow"
-    if not told.computes:
+def keras(system: SystemInfo) -> Iterator[CheckResult]:
+    installation = system.installation
+    backend = installation.backend or system.environment.get("KERAS_BACKEND") or "tensorflow"
+    if not installation.computes:
         return
     if backend != "tensorflow":
-        yield faulty(
+        yield failed(
             "Keras",
             "other-backend",
             cause=f"Keras is set to run on {backend}",
             cost="its models do not run on TensorFlow",
             cure="Set KERAS_BACKEND=tensorflow, or change the backend in ~/.keras/keras.json.",
         )
-    elif told.keras is None:
-        yield faulty(
+    elif installation.keras is None:
+        yield failed(
             "Keras",
             "broken-keras",
-            cause=f"Keras does not import ({told.failure})",
+            cause=f"Keras does not import ({installation.failure})",
             cost="no Keras model can train",
             cure="Check ~/.keras/keras.json, then run `pip install --force-reinstall keras`.",
             kind="wrong",
         )
-    elif _release(told.keras) < (3,) or stack.environment.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
-        old = _release(told.keras) < (3,)
-        yield faulty(
+    elif _release(installation.keras) < (3,) or system.environment.get("TF_USE_LEGACY_KERAS") in (
+        "1",
+        "true",
+        "True",
+    ):
+        old = _release(installation.keras) < (3,)
+        yield failed(
             "Keras",
             "legacy-keras",
-            cause=f"Keras is at {told.keras}" if old else "TF_USE_LEGACY_KERAS makes tf.keras mean Keras 2",
+            cause=f"Keras is at {installation.keras}"
+            if old
+            else "TF_USE_LEGACY_KERAS makes tf.keras mean Keras 2",
             cost="tfspeed does not see its calls of fit",
             cure="Run `pip install --upgrade keras`."
             if old
             else "Unset it, unless the script needs Keras 2.",
         )
     else:
-        yield fine("Keras", f"{told.keras}, on TensorFlow")
+        yield passed("Keras", f"{installation.keras}, on TensorFlow")
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
-"""Whether TensorFlow uses what the CPU has, with as many threads as it may run."""
+"""Check that TensorFlow uses what the CPU has, with as many threads as it may run."""
 
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.lines import CheckResult, faulty, fine
+from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.cpu import BFLOAT16
-from tfspeed.machine.stack import SystemInfo
+from tfspeed.machine.system_info import SystemInfo
 from tfspeed.report import units
 
 _X86 = {
@@ -19,40 +19,40 @@ _NEED_ONEDNN = ("AVX-512", "VNNI", "bfloat16", "AMX")
 _UNCAPPED = ("ALL", "DEFAULT")
 
 
-def _has(stack: SystemInfo) -> dict[str, bool]:
-    known = _X86 if "sse2" in stack.features else _ARM
-    return {name: bool(stack.features & flags) for name, flags in known.items()}
+def _instruction_sets(system: SystemInfo) -> dict[str, bool]:
+    known = _X86 if "sse2" in system.features else _ARM
+    return {name: bool(system.features & flags) for name, flags in known.items()}
 
 
-def instructions(stack: SystemInfo) -> Iterator[CheckResult]:
-    if not stack.features:
-        yield fine("CPU", f"{stack.cpu}; this system does not tell its instructions")
+def instructions(system: SystemInfo) -> Iterator[CheckResult]:
+    if not system.features:
+        yield passed("CPU", f"{system.cpu}; this system does not tell its instructions")
         return
-    has = _has(stack)
-    told = [
+    has = _instruction_sets(system)
+    clauses = [
         f"{word} {', '.join(names)}"
         for word, present in (("has", True), ("lacks", False))
         if (names := [name for name in has if has[name] == present])
     ]
     advice = "`tfspeed tune --allow precision` tries bfloat16." if has["bfloat16"] else ""
-    yield fine("CPU", "; ".join([stack.cpu, *told]), advice)
-    if unused := stack.installation.unused_features:
+    yield passed("CPU", "; ".join([system.cpu, *clauses]), advice)
+    if unused := system.installation.unused_features:
         advice = "Nothing: matrix products and convolutions choose their instructions as they run."
-        yield fine("Build", f"its plain kernels do not use {', '.join(unused)}", advice)
+        yield passed("Build", f"its plain kernels do not use {', '.join(unused)}", advice)
 
 
-def onednn(stack: SystemInfo) -> Iterator[CheckResult]:
-    enabled = stack.installation.onednn
+def onednn(system: SystemInfo) -> Iterator[CheckResult]:
+    enabled = system.installation.onednn
     if enabled is None:
         return
-    wasted = [name for name in _NEED_ONEDNN if _has(stack).get(name)]
+    wasted = [name for name in _NEED_ONEDNN if _instruction_sets(system).get(name)]
     caps = [
-        (name, stack.environment[name])
+        (name, system.environment[name])
         for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
-        if (stack.environment.get(name) or "ALL").upper() not in _UNCAPPED
+        if (system.environment.get(name) or "ALL").upper() not in _UNCAPPED
     ]
     if enabled and caps:
-        yield faulty(
+        yield failed(
             "oneDNN",
             "capped-instructions",
             cause=f"{caps[0][0]} holds oneDNN to {caps[0][1]}",
@@ -60,9 +60,9 @@ def onednn(stack: SystemInfo) -> Iterator[CheckResult]:
             cure=f"Unset {caps[0][0]}, unless results must match those of an older machine.",
         )
     elif enabled:
-        yield fine("oneDNN", "on")
-    elif wasted and "TF_ENABLE_ONEDNN_OPTS" in stack.environment:
-        yield faulty(
+        yield passed("oneDNN", "on")
+    elif wasted and "TF_ENABLE_ONEDNN_OPTS" in system.environment:
+        yield failed(
             "oneDNN",
             "onednn-off",
             cause="TF_ENABLE_ONEDNN_OPTS turns oneDNN off",
@@ -72,50 +72,49 @@ def onednn(stack: SystemInfo) -> Iterator[CheckResult]:
     else:
         why = (
             "as TF_ENABLE_ONEDNN_OPTS asks"
-            if "TF_ENABLE_ONEDNN_OPTS" in stack.environment
+            if "TF_ENABLE_ONEDNN_OPTS" in system.environment
             else "the default here"
         )
-        yield fine("oneDNN", f"off, {why}", "To train on the CPU, time TF_ENABLE_ONEDNN_OPTS=1 too.")
+        yield passed("oneDNN", f"off, {why}", "To train on the CPU, time TF_ENABLE_ONEDNN_OPTS=1 too.")
 
 
-def cores(stack: SystemInfo) -> Iterator[CheckResult]:
-    found = f"{stack.allowed_cores} logical, on {units.counted(stack.sockets, 'socket')}"
-    if stack.quota is not None:
-        found += f", with a quota of {stack.quota:g}"
+def cores(system: SystemInfo) -> Iterator[CheckResult]:
+    found = f"{system.allowed_cores} logical, on {units.counted(system.sockets, 'socket')}"
+    if system.quota is not None:
+        found += f", with a quota of {system.quota:g}"
     advice = "Memory across sockets is slow: time `numactl -N 0 -m 0 COMMAND` too, or one worker a socket."
-    yield fine("Cores", found, advice if stack.sockets > 1 else "")
+    yield passed("Cores", found, advice if system.sockets > 1 else "")
 
 
-def threads(stack: SystemInfo) -> Iterator[CheckResult]:
-    usable = stack.usable_cores
+def threads(system: SystemInfo) -> Iterator[CheckResult]:
+    usable = system.usable_cores
     # TensorFlow counts the cores of its affinity, and knows nothing of a quota.
-    asked = _number(stack, "TF_NUM_INTRAOP_THREADS")
-    inside = asked or stack.allowed_cores
-    between = _number(stack, "TF_NUM_INTEROP_THREADS") or stack.allowed_cores
-    if inside > usable:
+    intra_op = _number(system, "TF_NUM_INTRAOP_THREADS") or system.allowed_cores
+    inter_op = _number(system, "TF_NUM_INTEROP_THREADS") or system.allowed_cores
+    if intra_op > usable:
         cure = f"Set TF_NUM_INTRAOP_THREADS={usable}"
-        if stack.allowed_cores > usable:
+        if system.allowed_cores > usable:
             cure += ", or pin the job to that many cores (--cpuset-cpus in Docker), which tf.data heeds too"
-        yield faulty(
+        yield failed(
             "Threads",
             "too-many-threads",
-            cause=f"TensorFlow runs an op on {inside} threads and may use {units.counted(usable, 'core')}",
+            cause=f"TensorFlow runs an op on {intra_op} threads and may use {units.counted(usable, 'core')}",
             cost="they wait for each other",
             cure=f"{cure}.",
         )
     # One thread for each physical core is half the logical ones, and often best.
-    elif inside < usable // 2 and not stack.installation.gpus:
-        yield faulty(
+    elif intra_op < usable // 2 and not system.installation.gpus:
+        yield failed(
             "Threads",
             "too-few-threads",
-            cause=f"TF_NUM_INTRAOP_THREADS holds an op to {inside} of {usable} cores",
+            cause=f"TF_NUM_INTRAOP_THREADS holds an op to {intra_op} of {usable} cores",
             cost="the others idle while the model runs",
             cure="Unset it, unless several jobs share this machine.",
         )
     else:
-        yield fine("Threads", f"{inside} inside an op, {between} between ops")
+        yield passed("Threads", f"{intra_op} inside an op, {inter_op} between ops")
 
 
-def _number(stack: SystemInfo, variable: str) -> int:
-    text = stack.environment.get(variable, "").strip()
+def _number(system: SystemInfo, variable: str) -> int:
+    text = system.environment.get(variable, "").strip()
     return int(text) if text.isdecimal() else 0

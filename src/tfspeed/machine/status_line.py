@@ -1,4 +1,4 @@
-"""A line of live figures at the foot of the terminal.
+"""Draw a line of live figures at the foot of the terminal.
 
 The command writes straight to the terminal, so we cannot redraw round its output. Instead the terminal is
 told to scroll all rows but the last, as apt does for its progress bar.
@@ -27,7 +27,7 @@ def is_possible() -> bool:
     return os.name == "posix" and os.isatty(_STDERR) and os.environ.get("TERM", "dumb") != "dumb"
 
 
-def line(sample: Sample, *, bars: bool) -> str:
+def format_line(sample: Sample, *, bars: bool) -> str:
     minutes, seconds = divmod(round(sample.seconds), 60)
     return " | ".join([f"{minutes // 60}:{minutes % 60:02}:{seconds:02}", *_figures(sample, bars)])
 
@@ -76,7 +76,7 @@ class StatusLine:
             room = "" if rows == self._rows else _MAKE_ROOM
             if room and self._rows:
                 room = _ERASE_BELOW + room  # after a resize, our old line is somewhere there
-            text = f" {line(sample, bars=self._unicode)}"[: columns - 1].ljust(columns - 1)
+            text = f" {format_line(sample, bars=self._unicode)}"[: columns - 1].ljust(columns - 1)
             drawn = f"\x1b[1;{rows - 1}r\x1b[{rows};1H\x1b[0;7m{text}\x1b[0m\x1b[K"
             # One write, which the terminal's driver does not mix with the command's.
             os.write(_STDERR, f"{room}{_SAVE}{drawn}{_RESTORE}".encode())
@@ -93,7 +93,7 @@ class StatusLine:
                 os.write(_STDERR, f"{_SAVE}\x1b[r\x1b[{rows};1H\x1b[2K{_RESTORE}".encode())
 
     def _suspend(self, number: int, _frame: object) -> None:
-        """Ctrl-Z gives the shell its whole terminal back."""
+        """Give the shell its whole terminal back at Ctrl-Z."""
         with self._lock:
             self._erase()
             signal.signal(number, signal.SIG_DFL)

@@ -1,10 +1,10 @@
-"""A line of `doctor`'s table, with the finding behind it if something needs mending."""
+"""The result of a check: a line of `doctor`'s table, and a finding if something needs mending."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from tfspeed.report.entries import Finding
 from tfspeed.report.parts.checkup import Check
-from tfspeed.report.record import Finding
 
 
 @dataclass(frozen=True)
@@ -13,11 +13,11 @@ class CheckResult:
     finding: Finding | None = None
 
 
-def fine(topic: str, found: str, advice: str = "") -> CheckResult:
+def passed(topic: str, found: str, advice: str = "") -> CheckResult:
     return CheckResult(Check(topic, found, advice))
 
 
-def faulty(
+def failed(
     topic: str, code: str, *, cause: str, cost: str, cure: str, kind: Literal["wrong", "slow"] = "slow"
 ) -> CheckResult:
     return CheckResult(Check(topic, cause, finding=code), Finding(code, kind, None, None, cause, cost, cure))

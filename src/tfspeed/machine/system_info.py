@@ -17,7 +17,7 @@ from pathlib import Path
 from tfspeed.internals import installation
 from tfspeed.machine import cgroups, cpu, gpus, visibility
 
-TENSORFLOWS = (
+TENSORFLOW_PACKAGES = (
     "tensorflow",
     "tensorflow-cpu",
     "tensorflow-gpu",
@@ -28,16 +28,16 @@ TENSORFLOWS = (
 )
 # On some systems, `tensorflow` is an empty package that requires one of these at its own version.
 PLATFORM_BUILDS = ("tensorflow-intel", "tensorflow-macos", "tensorflow-cpu-aws")
-KERASES = ("keras", "keras-nightly")
+KERAS_PACKAGES = ("keras", "keras-nightly")
 
-_PATIENCE_SECONDS = 600  # an import from a cold network disk can take minutes
+_TIMEOUT_SECONDS = 600  # an import from a cold network disk can take minutes
 _DEVICES = Path("/sys/devices/system/cpu")
 _PCI = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True)
 class Installation:
-    """What TensorFlow got round to telling."""
+    """Holds what TensorFlow reported of itself, up to the point where it failed, if it did."""
 
     tensorflow: str | None = None
     cuda_build: bool = False
@@ -68,7 +68,7 @@ class SystemInfo:
     platform: str = sys.platform
 
 
-def survey() -> SystemInfo:
+def read_system_info() -> SystemInfo:
     with gpus.driver() as driver:
         visible = tuple(gpu.index for gpu in visibility.visible(driver.gpus))
     cores = cpu.allowed_cores()
@@ -87,7 +87,7 @@ def survey() -> SystemInfo:
             for device in _PCI.glob("*")
         ),
         ask_tensorflow(),
-        _versions(*TENSORFLOWS, *PLATFORM_BUILDS, *KERASES),
+        _versions(*TENSORFLOW_PACKAGES, *PLATFORM_BUILDS, *KERAS_PACKAGES),
         dict(os.environ),
     )
 
@@ -106,14 +106,14 @@ def ask_tensorflow() -> Installation:
                 capture_output=True,
                 text=True,
                 errors="replace",
-                timeout=_PATIENCE_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            return Installation(failure=f"no answer came in {_PATIENCE_SECONDS} s")
-    told = re.findall(rf"^{installation.MARK}(.+)$", done.stdout, re.MULTILINE)
+            return Installation(failure=f"no answer came in {_TIMEOUT_SECONDS} s")
+    printed = re.findall(rf"^{installation.MARK}(.+)$", done.stdout, re.MULTILINE)
     unused = re.search(r"To enable the following instructions: ([^,]+),", done.stderr)
     return Installation(
-        **json.loads(told[-1] if told else "{}"),
+        **json.loads(printed[-1] if printed else "{}"),
         unused_features=tuple(unused[1].split()) if unused else (),
         lacks_libraries="Cannot dlopen some GPU libraries" in done.stderr,
         failure=_failure(done.returncode, done.stderr),
