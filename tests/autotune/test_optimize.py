@@ -92,7 +92,7 @@ def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, monkey
     monkeypatch.setattr(Segment, "rough_seconds", lambda *_: 1e3)
     use_policy(compare=lambda *_: Comparison((1e3,) * 3, (1e-3,) * 3))
     settings = replace(Settings.checked(PLENTY), thorough=thorough)
-    outcome = search.search(centred(), settings, AccessPattern("fit", direct=True, passes=1))
+    outcome = search.search(centred(), settings, AccessPattern("fit", direct=True, epochs=1))
     assert outcome.complete == thorough
     assert ("short-job" in {decision.code for decision in outcome.record.decisions}) != thorough
 

@@ -95,7 +95,7 @@ def test_a_long_job_has_each_rewrite_measured(seconds):
 
 def test_what_is_made_and_then_skipped_counts():
     end = lift(Dataset.range(100).map(tf.negative).skip(80)).root
-    assert search_policy.input_seconds(end, 1.0, 20, AccessPattern(direct=True, passes=3), True) == 300
+    assert search_policy.input_seconds(end, 1.0, 20, AccessPattern(direct=True, epochs=3), True) == 300
 
 
 @pytest.mark.parametrize(

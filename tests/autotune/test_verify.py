@@ -27,7 +27,7 @@ def check_moved_after_batch(one, many, data=None):
     function = function_of(many, batches.spec)
     numbers = [op.attr(DRAW) for op in root.source.function.ops if DRAW in op.attrs]
     ops = tuple(op.with_attrs(**{DRAW: numbers[0]}) if DRAW in op.attrs else op for op in function.ops)
-    claimed = substitute(root, root, mapped(batches, replace(function, ops=ops, traced=None), None))
+    claimed = substitute(root, root, mapped(batches, replace(function, ops=ops), None))
     Verifier(root, Prober(Budget(600))).check(claimed)
 
 

@@ -15,7 +15,7 @@ from tfspeed.internals.data.datasets import Optimized
 from tfspeed.optimized.epochs import optimized
 
 Dataset = tf.data.Dataset
-DIRECT = AccessPattern(direct=True, passes=10)
+DIRECT = AccessPattern(direct=True, epochs=10)
 
 
 def slices(*arrays):

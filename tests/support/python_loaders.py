@@ -17,7 +17,7 @@ ALLOWED = frozenset({"pure-python"})
 
 def permitted(names, dataset, **reading):
     """The rewritten dataset, with its `shape`, its `decisions`, and the `codes` of these and of refusals."""
-    reader = AccessPattern(**{"direct": True, "passes": 10, "allow": ALLOWED, **reading})
+    reader = AccessPattern(**{"direct": True, "epochs": 10, "allow": ALLOWED, **reading})
     permission, budget, result, version = Permission(), Budget(600), None, None
     try:
         lifted, decisions = permission.apply(lift(dataset), reader, budget)

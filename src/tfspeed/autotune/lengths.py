@@ -10,10 +10,10 @@ from tfspeed.autotune.probe import Prober, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Stage, walk
 from tfspeed.internals.data.datasets import PRACTICALLY_ENDLESS, file_names
 
-_REPEATS = ("RepeatDataset", "ShuffleAndRepeatDataset")
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 
 
@@ -22,11 +22,11 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
 
     With `once`, what a repeat gives again is not counted.
     """
-    if once and stage.op in _REPEATS:
+    if once and stage.has(Trait.REPEATS):
         return estimated_length(stage.source, prober, once)
-    if stage.length >= ENDLESS and not (once and any(earlier.op in _REPEATS for earlier in walk(stage))):
+    if stage.length >= ENDLESS and not (once and any(earlier.has(Trait.REPEATS) for earlier in walk(stage))):
         return math.inf if stage.length == ENDLESS else float(stage.length)
-    if stage.op == "TakeDataset" and stage.number("count") >= 0:
+    if stage.kind is Kind.TAKE and stage.number("count") >= 0:
         return min(float(stage.number("count")), estimated_length(stage.source, prober, once) or math.inf)
     if stage.op in families.RECORD_READERS:
         names = [name for held in file_names(stage.owner) for name in tf.reshape(held, [-1]).numpy()]
@@ -34,33 +34,33 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
         return None if each is None else len(names) * each
     lengths = [estimated_length(source, prober, once) for source in stage.inputs]
     known = [length for length in lengths if length is not None]
-    if stage.op == "ZipDataset" and once:
+    if stage.kind is Kind.ZIP and once:
         # A branch that repeats comes round with the longest.
         return max((length for length in known if length < PRACTICALLY_ENDLESS), default=math.inf)
-    if stage.op == "ZipDataset":
+    if stage.kind is Kind.ZIP:
         return min(known, default=None) if len(known) == len(lengths) or math.inf not in known else None
     if not known or len(known) < len(lengths):
         return None
     if "batch_size" in stage.arguments:
         return known[0] / stage.number("batch_size")
-    match stage.op:
-        case "RepeatDataset":
+    match stage.kind:
+        case Kind.REPEAT:
             return known[0] * stage.number("count")
-        case "SkipDataset":
+        case Kind.SKIP:
             return max(known[0] - stage.number("count"), 0)
-        case "ShardDataset":
+        case Kind.SHARD:
             return known[0] / stage.number("num_shards")
-        case "ConcatenateDataset":
+        case Kind.CONCATENATE:
             return sum(known)
-        case "DirectedInterleaveDataset":
+        case Kind.DIRECTED_INTERLEAVE:
             return min(known[0], sum(known[1:]))
-        case "UnbatchDataset" | "RebatchDatasetV2":
+        case Kind.UNBATCH | Kind.REBATCH:
             return known[0] * (batch_size(stage.source) or 1) / (batch_size(stage) or 1)
-        case "FlatMapDataset" if stage.source.op == "WindowDataset":
+        case Kind.FLAT_MAP if stage.source.kind is Kind.WINDOW:
             return known[0]
-        case "GroupByWindowDataset":
+        case Kind.GROUP_BY_WINDOW:
             return known[0] / _examples_in_a_group(stage)
-        case _ if "Interleave" in stage.op or stage.op == "FlatMapDataset":
+        case kind if stage.has(Trait.FLATTENS) or kind is Kind.LEGACY_PARALLEL_INTERLEAVE:
             each = _records_in_a_file(stage, prober)
             return None if each is None else known[0] * each
     return known[0]

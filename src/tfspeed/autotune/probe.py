@@ -18,8 +18,9 @@ from tfspeed.compiler.analysis.effects import Effect, function_effect
 from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, Function, Op, Value
-from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Shuffle, Source, Stage, walk
+from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, in_series, walk
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
@@ -136,7 +137,7 @@ class _Copy:
             return self._prober.behind(stage)
         if isinstance(stage, Source | Opaque):
             return stage.owner
-        if stage.op == "AssertCardinalityDataset" or (stage.op == "OptionsDataset" and self._exact):
+        if stage.kind is Kind.ASSERT_CARDINALITY or (stage.kind is Kind.OPTIONS and self._exact):
             return self._of(stage.source)
         inputs = []
         for source in stage.inputs:
@@ -147,15 +148,15 @@ class _Copy:
     def _settled(self, stage: Stage) -> Stage:
         worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
         lead = _COSTLY_LEAD if worked or self._exact else _CHEAP_LEAD
-        if isinstance(stage, Shuffle) or stage.op == "ShuffleAndRepeatDataset":
+        if stage.has(Trait.SHUFFLES):
             held = stage.number("buffer_size")
             return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=1)
-        if stage.op == "SkipDataset":
+        if stage.kind is Kind.SKIP:
             return stage.with_arguments(count=min(stage.number("count"), 1 if self._exact else lead))
-        if stage.op == "IgnoreErrorsDataset":
+        if stage.kind is Kind.IGNORE_ERRORS:
             return stage.with_arguments(log_warning=False)
         if self._exact and isinstance(stage, Map) and function_effect(stage.function) & Effect.SEEDED:
-            return replace(stage, op="MapDataset", arguments={"preserve_cardinality": True})
+            return in_series(stage)
         return stage.with_arguments(deterministic="true") if self._exact else stage
 
     def _harmless(self, function: Function) -> Function:
@@ -179,12 +180,12 @@ class _Copy:
         }
         if not copies:
             return function
-        return replace(function, ops=tuple(edit.rewired(op, copies) for op in function.ops), traced=None)
+        return replace(function, ops=tuple(edit.rewired(op, copies) for op in function.ops))
 
 
 def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
     """A source that gives these elements from memory, so many times over."""
-    return Source(op="ListDataset", spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
+    return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
 
 
 def _with_fixed_stream(op: Op) -> Op:

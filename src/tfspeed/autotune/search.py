@@ -65,14 +65,14 @@ def known_length(dataset: tf.data.Dataset) -> float | None:
 
 
 def search(
-    dataset: tf.data.Dataset, settings: Settings, reader: AccessPattern, quiet: bool = False
+    dataset: tf.data.Dataset, settings: Settings, access: AccessPattern, quiet: bool = False
 ) -> Outcome:
     """Return the fastest version that was found, which is the dataset itself if nothing is faster."""
     memory.collect_dropped_caches()
     budget = Budget(settings.budget * _SHARE_BEFORE_TIDYING)
-    reader = replace(reader, allow=settings.allow, cache=settings.cache, memory=settings.memory)
+    access = replace(access, allow=settings.allow, cache=settings.cache, memory=settings.memory)
     driver = Search(PipelineChoice(), budget)
-    work = _PipelineSearch(settings, reader, driver, Outcome(dataset, PipelineRecord(reader.use, "", "")))
+    work = _PipelineSearch(settings, access, driver, Outcome(dataset, PipelineRecord(access.use, "", "")))
     if known_length(dataset) is not None:
         try:
             with terminal.progress(not quiet) as show:
@@ -86,12 +86,12 @@ def search(
     before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
     if (fault := work.python.close(outcome.after, outcome.dataset)) is not None:
         release(outcome)
-        record = PipelineRecord(reader.use, before, before, (fault,), budget.spent)
+        record = PipelineRecord(access.use, before, before, (fault,), budget.spent)
         return Outcome(dataset, record, True, outcome.before, outcome.before)
     result = driver.finish()
     if driver.has_tried and outcome.after is not None and stores_of(outcome.after):
         memory.hand_back()
-    record = replace(_record(result, reader), before=before, after=after, remembered=driver.is_remembered)
+    record = replace(_record(result, access), before=before, after=after, remembered=driver.is_remembered)
     return replace(outcome, record=replace(record, search_seconds=budget.spent), complete=result.complete)
 
 
@@ -102,12 +102,12 @@ def release(outcome: Outcome) -> None:
         store.empty()
 
 
-def _record(result: SearchResult[PipelineChoice], reader: AccessPattern) -> PipelineRecord:
+def _record(result: SearchResult[PipelineChoice], access: AccessPattern) -> PipelineRecord:
     return PipelineRecord(
-        *(reader.use, "", "", result.decisions),
+        *(access.use, "", "", result.decisions),
         seconds_before=result.seconds_before,
         seconds_after=result.seconds_after,
-        elements=None if result.seconds_before is None else reader.elements(result.choice.length),
+        elements=None if result.seconds_before is None else access.elements(result.choice.length),
         stand_in=result.choice.stand_in,
     )
 
@@ -117,7 +117,7 @@ class _PipelineSearch:
     """Runs in a thread that may be abandoned at any moment, so `outcome` is always fit to be used."""
 
     settings: Settings
-    reader: AccessPattern
+    access: AccessPattern
     driver: Search[PipelineChoice]
     outcome: Outcome
     doing: str = "reading the pipeline"
@@ -126,7 +126,7 @@ class _PipelineSearch:
 
     def run(self) -> None:
         selfcheck.require_supported()
-        lifted, of_python = self.python.apply(lift(self.outcome.dataset), self.reader, self.driver.budget)
+        lifted, of_python = self.python.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
         self.driver.add(*of_python)
         self._best = Version(lifted.root)
         self.outcome = replace(self.outcome, before=lifted.root, after=lifted.root)
@@ -138,18 +138,18 @@ class _PipelineSearch:
             for end in barriers.segment_ends(lifted.root):
                 if any(stage.functions or stage.inputs for stage in barriers.segment(end)):
                     length = estimated_length(end, prober)
-                    self._improve(Segment(lifted, self.reader, prober, verifier, end.tag, length), end)
+                    self._improve(Segment(lifted, self.access, prober, verifier, end.tag, length), end)
         finally:
             prober.release()
         self.driver.reach_the_end()
 
     def _recall(self, root: Stage) -> SearchResult[PipelineChoice] | None:
-        settings, reader = self.settings, self.reader
-        reading = (reader.direct, reader.distributed, reader.may_stop, reader.passes == 1)
+        settings, access = self.settings, self.access
+        reading = (access.direct, access.distributed, access.may_stop, access.epochs == 1)
         room = (settings.memory, settings.cache is False, settings.cache is True)
         key = repr((fingerprint(root), sorted(settings.allow), sorted(settings.skip), reading, room))
         found = self.driver.recall(
-            key, [settings.budget, reader.passes or 0, reader.steps or 0, settings.thorough]
+            key, [settings.budget, access.epochs or 0, access.steps or 0, settings.thorough]
         )
         tags = {stage.tag for stage in walk(root)}
         fits = found is not None and all(
@@ -159,13 +159,13 @@ class _PipelineSearch:
 
     def _replay(self, found: SearchResult[PipelineChoice], lifted: Lifted) -> bool:
         """Apply the passes that an earlier run kept. Return false if one of them no longer applies."""
-        root, record = lifted.root, _record(found, self.reader)
+        root, record = lifted.root, _record(found, self.access)
         saves_little = record.seconds_saved is not None and record.seconds_saved < search_policy.TRIAL_SECONDS
         if found.choice.passes and saves_little and self.driver.budget.policy.weighs_cost:
             self.driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
             return True
         for name, end, surveys in found.choice.passes:
-            applied = AppliedPass(name, end, surveys=surveys).apply(root, self.reader)
+            applied = AppliedPass(name, end, surveys=surveys).apply(root, self.access)
             if not applied.rewrites:
                 return False
             root = applied.root
@@ -186,7 +186,7 @@ class _PipelineSearch:
         if last:
             choice = replace(driver.result.choice, length=segment.length)
             driver.update(choice=choice, seconds_before=seconds, seconds_after=seconds)
-        at_stake = search_policy.input_seconds(end, seconds, segment.length, self.reader, last)
+        at_stake = search_policy.input_seconds(end, seconds, segment.length, self.access, last)
         if not driver.budget.policy.weighs_cost:
             at_stake = math.inf
         if at_stake < search_policy.LEAST_SECONDS:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tfspeed.autotune.segment import Segment, Version
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Stage
 from tfspeed.compiler.passes.order import SAVING_MOVES
 from tfspeed.experiment import engine
@@ -23,14 +24,14 @@ _SHORT_SECONDS = 100.0
 _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
 
 
-def input_seconds(end: Stage, each: float, length: float | None, reader: AccessPattern, last: bool) -> float:
+def input_seconds(end: Stage, each: float, length: float | None, access: AccessPattern, last: bool) -> float:
     """For the whole job, of a segment whose probe takes so long for `each` element. Infinite if unknown."""
     # What lies behind a cache is read once.
-    elements = reader.elements(length) if last else length
-    if not reader.direct or elements is None:
+    elements = access.elements(length) if last else length
+    if not access.direct or elements is None:
         return math.inf
     # A probe skips only a few elements, and the job makes all that it skips.
-    skips = (stage for stage in barriers.segment(end) if stage.op == "SkipDataset" and stage.length > 0)
+    skips = (stage for stage in barriers.segment(end) if stage.kind is Kind.SKIP and stage.length > 0)
     return elements * each * max((skip.source.length / skip.length for skip in skips), default=1)
 
 

@@ -45,9 +45,9 @@ class AppliedPass:
     # What was measured for it, by the position of each stage in a walk of the pipeline.
     surveys: Mapping[int, Survey] = field(default_factory=dict)
 
-    def apply(self, root: Stage, reader: AccessPattern) -> Applied:
+    def apply(self, root: Stage, access: AccessPattern) -> Applied:
         observed = {stage: self.surveys[n] for n, stage in enumerate(walk(root)) if n in self.surveys}
-        return apply_pass(self.name, root, reader, self.end, observed)
+        return apply_pass(self.name, root, access, self.end, observed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Version:
 @dataclass
 class Segment:
     lifted: Lifted
-    reader: AccessPattern
+    access: AccessPattern
     prober: Prober
     verifier: Verifier
     end: int | None
@@ -71,7 +71,7 @@ class Segment:
 
     def apply(self, move: str, version: Version) -> Version | None:
         step = AppliedPass(move, self.end, surveys=self._surveys(version.root) if move == "cache" else {})
-        applied = step.apply(version.root, self.reader)
+        applied = step.apply(version.root, self.access)
         # A candidate's cache has its share of the memory again if the candidate is kept.
         for store in set(stores_of(applied.root)).difference(stores_of(version.root)):
             memory.claim(store, 0)
@@ -81,7 +81,7 @@ class Segment:
         return Version(applied.root, (*version.steps, replace(step, rewrites=applied.rewrites)))
 
     def _surveys(self, root: Stage) -> dict[int, Survey]:
-        facts, own, found = analyse(root, self.reader), set(segment(tagged(root, self.end))), {}
+        facts, own, found = analyse(root, self.access), set(segment(tagged(root, self.end))), {}
         for position, stage in enumerate(walk(root)):
             site = site_at(stage, facts) if stage in own else None
             if isinstance(site, Site) and (measured := survey(site, self.prober)) is not None:
@@ -118,7 +118,7 @@ class Segment:
             )
             patience = 0 if self._glanced[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in calls.workers_in(end))
-            share = startup / (self.reader.elements(self.length) or _ASSUMED_PASSES * (self.length or 100))
+            share = startup / (self.access.elements(self.length) or _ASSUMED_PASSES * (self.length or 100))
             self._samplers[version] = lambda: (
                 paced(start, self._window, self.length, budget, patience) + share
             )

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober, if_there_is_room
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Batch, Stage, tagged, walk
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
@@ -102,7 +103,7 @@ def _stretch(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[St
 
 def _only_buffers(stage: Stage) -> bool:
     """Whether it is an added prefetch, behind a stage that is compared in its own right."""
-    return stage.op == "PrefetchDataset" and stage.source.tag == stage.tag
+    return stage.kind is Kind.PREFETCH and stage.source.tag == stage.tag
 
 
 def _identity(stage: Stage) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER
 from tfspeed.compiler.analysis.facts import Facts, analyse, may_fail, own_effect
 from tfspeed.compiler.analysis.numerics.precision import inexact_ops
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Stage, substitute, walk
 from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets, rebuilding
@@ -16,8 +16,6 @@ from tfspeed.optimized import replay
 
 # Of an optimized dataset: the pipeline as lifted, and the root of its rewritten stages.
 STAGES = "_tfspeed_stages"
-# These take elements by their place.
-_SELECTING = families.names("SkipDataset ShardDataset ZipDataset")
 
 
 def check(dataset: tf.data.Dataset) -> None:
@@ -38,12 +36,14 @@ def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Fac
     after, later = facts.downstream[use], _later_stages(use, facts)
     ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
     compiled = any(body.compiled for op in ops for body in op.bodies)
-    selects = after.stops_early or any(stage.op in _SELECTING for stage in later)
+    selects = after.stops_early or any(
+        stage.has(Trait.PICKS_BY_PLACE) or stage.kind is Kind.ZIP for stage in later
+    )
     return (
         (after.skips_errors and may_fail(written))
         or not inexact_ops(written, compiled) <= inexact_ops(substitute(root, use, written), compiled)
         or (selects and replay.keeps_order(written) and not replay.keeps_order(fast))
-        or any(_repeats_otherwise(stage, use, written) for stage in later if "Repeat" in stage.op)
+        or any(_repeats_otherwise(stage, use, written) for stage in later if stage.has(Trait.REPEATS))
     )
 
 

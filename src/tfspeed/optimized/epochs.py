@@ -19,6 +19,7 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.effects import Effect
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.frontend.lift import Lifted
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Shuffle, Stage, walk
 from tfspeed.compiler.passes.concurrency import buffers
 from tfspeed.internals.data import datasets
@@ -79,6 +80,4 @@ def _starts_without_a_trace(stage: Stage) -> bool:
     if isinstance(stage, Shuffle):
         return not (stage.keeps_state and stage.arguments["reshuffle_each_iteration"])
     unknown = own_effect(stage) & (Effect.UNKNOWN | Effect.PYTHON)
-    return not (
-        unknown or barriers.is_cache(stage) or stage.op in ("RandomDatasetV2", "LoadDataset", "SqlDataset")
-    )
+    return not (unknown or barriers.is_cache(stage) or stage.kind in (Kind.RANDOM, Kind.LOAD, Kind.SQL))

@@ -8,19 +8,13 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, can_fail
 from tfspeed.compiler.analysis.facts import may_fail, own_effect
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
 from tfspeed.internals.callers import Holder
 
-# These read their input for as long as they are read, and have it in their saved state until it ends.
-_STREAMING = families.names(
-    "PrefetchDataset OptionsDataset AssertCardinalityDataset RepeatDataset TakeDataset SkipDataset "
-    "ShardDataset RebatchDatasetV2 ZipDataset"
-)
-# The places of the examples that these give do not depend on the examples' values.
-_BLIND = _STREAMING | families.names("ConcatenateDataset CacheDatasetV2")
 _EXTERNAL_STATE = families.names("PyFunc EagerPyFunc ReadVariableOp") | families.VARIABLE_WRITES
-_GENERATOR = "GeneratorDataset"
+_GENERATOR = Kind.GENERATOR.op
 
 
 def expects_checkpoints(options: tf.data.Options) -> bool:
@@ -40,14 +34,14 @@ def _repeats_itself(stage: Stage) -> bool:
         return False
     if barriers.is_cache(stage) and stage.arguments.get("filename") != "":
         return False
-    if stage.op == "ShuffleAndRepeatDataset" and not is_seeded(stage):
+    if stage.kind is Kind.SHUFFLE_AND_REPEAT and not is_seeded(stage):
         return False
     if "false" in (stage.arguments.get("deterministic"), *(_text(op.attr("deterministic")) for op in ops)):
         return False
     # An unseeded draw may give an example other values, but must not decide which examples there are.
     return (
         isinstance(stage, Map | Batch | Shuffle)
-        or stage.op in _BLIND
+        or stage.has(Trait.IGNORES_VALUES)
         or not any(map(_draws_unseeded, walk(stage)))
     )
 
@@ -67,7 +61,7 @@ def _draws_unseeded(stage: Stage) -> bool:
 
 def _is_seeded_shuffle(op: Op) -> bool:
     """A shuffle that a function makes starts from its seeds each time."""
-    return op.type == "ShuffleDatasetV3" and any(seed.constant for seed in op.inputs[2:4])
+    return op.type == Kind.SHUFFLE.op and any(seed.constant for seed in op.inputs[2:4])
 
 
 def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> bool:
@@ -78,7 +72,7 @@ def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> b
         return False
     if any(op.type in refused for function in stage.functions.values() for op in function.all_ops()):
         return True
-    streams = isinstance(stage, Map | Filter | Batch) or stage.op in _STREAMING
+    streams = isinstance(stage, Map | Filter | Batch) or stage.has(Trait.STREAMS)
     return streams and any(cannot_be_saved(source, options, holder) for source in stage.inputs)
 
 
@@ -99,7 +93,7 @@ def is_seeded(stage: Stage) -> bool:
 
 def errors_may_come_early(fast: Stage) -> bool:
     """Whether a rewrite works on chunks, which an error takes whole from batches that they straddle."""
-    return any(stage.op in ("UnbatchDataset", "RebatchDatasetV2") and may_fail(stage) for stage in walk(fast))
+    return any(stage.has(Trait.SPLITS_BATCHES) and may_fail(stage) for stage in walk(fast))
 
 
 def errors_may_come_late(written: Stage, fast: Stage) -> bool:

@@ -18,6 +18,7 @@ import tensorflow as tf
 from tfspeed.autotune.segment import too_large_to_serialize
 from tfspeed.compiler.analysis.facts import may_fail, written_variables
 from tfspeed.compiler.frontend.lift import Lifted, lift
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
@@ -109,7 +110,7 @@ class _Forms:
 
     def positions_of_those_drawn_once(self) -> dict[ShuffleGenerator, tf.Tensor]:
         """Not those that a later stage starts in mid-stream, which a form that reads ahead does sooner."""
-        starting = (s for s in walk(self.root) if "Repeat" in s.op or s.op == "ConcatenateDataset")
+        starting = (s for s in walk(self.root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
         again = {id(stage.arguments["seed"]) for end in starting for stage in replay.drawing_orders(end)}
         return {orders: orders.position() for key, orders in self.orders.items() if key not in again}
 

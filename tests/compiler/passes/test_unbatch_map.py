@@ -171,8 +171,8 @@ def test_an_open_size_that_is_squeezed_is_checked(channels):
 @pytest.mark.parametrize(
     ("build", "reader"),
     [
-        (lambda: batches().map(shrink), AccessPattern(direct=True, passes=1)),
-        (lambda: batches().map(shrink), AccessPattern(direct=True, passes=10, cache=False)),
+        (lambda: batches().map(shrink), AccessPattern(direct=True, epochs=1)),
+        (lambda: batches().map(shrink), AccessPattern(direct=True, epochs=10, cache=False)),
         (lambda: batches().map(lambda x: tf.image.resize(x, [9, 9])), DIRECT),
         (lambda: batches().map(lambda x: x / 255), DIRECT),
     ],

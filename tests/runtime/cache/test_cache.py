@@ -160,10 +160,10 @@ def invert(x):
 @pytest.mark.parametrize(
     ("build", "reader", "code"),
     [
-        (lambda: Dataset.range(9).map(invert), AccessPattern(direct=True, passes=1), "read-once"),
+        (lambda: Dataset.range(9).map(invert), AccessPattern(direct=True, epochs=1), "read-once"),
         (
             lambda: Dataset.range(999).map(invert).repeat(),
-            AccessPattern(direct=True, passes=5, steps=500),
+            AccessPattern(direct=True, epochs=5, steps=500),
             "read-once",
         ),
         (lambda: Dataset.counter().map(invert), DIRECT, "endless"),

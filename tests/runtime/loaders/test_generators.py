@@ -86,5 +86,5 @@ def test_a_random_generator_is_read_ahead_but_not_cached():
 
 
 def test_a_generator_that_is_not_read_to_its_end_often_is_not_cached(source):
-    assert permitted("cache-generator", source.dataset, passes=2).codes == {"read-once"}
+    assert permitted("cache-generator", source.dataset, epochs=2).codes == {"read-once"}
     assert permitted("cache-generator", source.dataset.take(3)).codes == {"read-once"}

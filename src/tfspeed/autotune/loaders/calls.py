@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import LOADER, REPEATABLE, Function, Op
 from tfspeed.compiler.ir.places import is_users, place_of_op
 from tfspeed.compiler.ir.stages import Stage, walk
@@ -19,7 +20,7 @@ from tfspeed.runtime.loaders.examination import Examination
 from tfspeed.runtime.loaders.gate import Gate
 from tfspeed.runtime.loaders.workers import Workers
 
-GENERATOR = "GeneratorDataset"
+GENERATOR = Kind.GENERATOR.op
 
 
 @dataclass(frozen=True, eq=False)

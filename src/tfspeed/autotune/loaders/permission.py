@@ -55,12 +55,12 @@ class Permission:
         self._failure: tuple[Refusal, PythonCall] | None = None
 
     def apply(
-        self, lifted: Lifted, reader: AccessPattern, budget: Budget
+        self, lifted: Lifted, access: AccessPattern, budget: Budget
     ) -> tuple[Lifted, tuple[Decision, ...]]:
         found = calls.calls_in(lifted.root)
         if not found:
             return lifted, ()
-        if PERMISSION not in reader.allow:
+        if PERMISSION not in access.allow:
             named = (
                 holds_the_gil("the generator" if c.is_generator else "the function", c.place) for c in found
             )
@@ -83,7 +83,7 @@ class Permission:
                     raise Refusal(
                         "cannot-sample", "the first examples did not reach it, or it failed on them"
                     )
-            require_independent([loader.examination for loader in self._loaders], reader.direct)
+            require_independent([loader.examination for loader in self._loaders], access.direct)
         except Refusal as rejection:
             self.close()
             self._loaders = []

@@ -46,11 +46,11 @@ class _Stretch:
 
 
 def with_workers(
-    dataset: Any, settings: Settings, reader: AccessPattern, steps: int | None
+    dataset: Any, settings: Settings, access: AccessPattern, steps: int | None
 ) -> tuple[Any, PipelineRecord]:
     """The dataset itself comes back where nothing is faster. `steps` are those of one epoch."""
     name = type(dataset).__name__
-    record, place = PipelineRecord(reader.use, name, name), place_of_callable(type(dataset).__getitem__)
+    record, place = PipelineRecord(access.use, name, name), place_of_callable(type(dataset).__getitem__)
     try:
         if not py_datasets.has_default_settings(dataset):
             raise Refusal(
@@ -58,10 +58,10 @@ def with_workers(
             )
         if PERMISSION not in settings.allow:
             return dataset, replace(record, decisions=(holds_the_gil(f"{name}.__getitem__", place),))
-        _require_same_order(dataset, reader, steps)
+        _require_same_order(dataset, access, steps)
     except Refusal as rejection:
         return dataset, replace(record, decisions=(declined(rejection, place),))
-    search = _WorkerSearch(dataset, settings, reader, Budget(settings.budget))
+    search = _WorkerSearch(dataset, settings, access, Budget(settings.budget))
     try:
         run_within(search.budget, search.run, lambda: None)
     except BaseException:
@@ -74,8 +74,8 @@ def with_workers(
     return fast, replace(record, decisions=located, search_seconds=search.budget.spent)
 
 
-def _require_same_order(dataset: Any, reader: AccessPattern, steps: int | None) -> None:
-    if dataset.num_batches is None or steps not in (None, dataset.num_batches) or reader.distributed:
+def _require_same_order(dataset: Any, access: AccessPattern, steps: int | None) -> None:
+    if dataset.num_batches is None or steps not in (None, dataset.num_batches) or access.distributed:
         reason = "Keras's workers hand the batches that they read ahead of an early stop to the next epoch"
         raise Refusal("read-ahead", reason)
     if type(dataset).on_epoch_begin is not keras.utils.PyDataset.on_epoch_begin:
@@ -88,7 +88,7 @@ class _WorkerSearch:
 
     dataset: Any
     settings: Settings
-    reader: AccessPattern
+    access: AccessPattern
     budget: Budget
     _gate: Gate = field(default_factory=Gate)
     _examination: Examination | None = None
@@ -101,7 +101,7 @@ class _WorkerSearch:
 
     @property
     def _elements(self) -> float:
-        return max(self.dataset.num_batches * (self.reader.passes or 1), 1)
+        return max(self.dataset.num_batches * (self.access.epochs or 1), 1)
 
     @property
     def _queued(self) -> int:

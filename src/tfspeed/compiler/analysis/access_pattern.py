@@ -10,16 +10,20 @@ class AccessPattern:
     use: str = "optimize"
     # Whether it iterates this very dataset. The caller of `optimize` may add stages of their own.
     direct: bool = False
-    passes: float | None = None
+    epochs: float | None = None
     steps: float | None = None  # in all, where it counts them
-    may_stop: bool = False  # before the end of a pass
+    may_stop: bool = False  # before the end of an epoch
     distributed: bool = False
     allow: frozenset[str] = frozenset()  # the words of `allow`
     cache: bool | Path = True
     memory: int | None = None  # bytes, for the whole process
 
+    @property
+    def passes(self) -> float | None:
+        return self.epochs
+
     def elements(self, length: float | None) -> float | None:
         """How many it is expected to read of a dataset of this length, if that can be told."""
-        whole = math.inf if length is None or self.passes is None else length * self.passes
+        whole = math.inf if length is None or self.epochs is None else length * self.epochs
         planned = min(whole, self.steps or math.inf)
         return planned if math.isfinite(planned) else None

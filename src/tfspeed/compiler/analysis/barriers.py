@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import Effect, effect_of, function_effect
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Opaque, Stage
 from tfspeed.internals.data import datasets
@@ -15,7 +16,7 @@ _MADE_UP_LENGTH, _MADE_UP_SIDE = 32, 256
 
 
 def is_cache(stage: Stage) -> bool:
-    return stage.op in ("CacheDatasetV2", "SnapshotDatasetV2")
+    return stage.has(Trait.CACHES)
 
 
 def is_barrier(stage: Stage) -> bool:
@@ -93,6 +94,6 @@ def segment_ends(stage: Stage, is_end: bool = True) -> Iterator[Stage]:
     if is_end:
         yield stage
     # A snapshot is found again by the graph before it, which must therefore stay as it is.
-    if stage.op != "SnapshotDatasetV2":
+    if stage.kind is not Kind.SNAPSHOT:
         for source in stage.inputs:
             yield from segment_ends(source, is_barrier(stage))

@@ -3,13 +3,13 @@
 import enum
 import functools
 import operator
-import weakref
 from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import (
     CACHED,
     CHECKED,
@@ -46,14 +46,9 @@ def combined(effects: Iterable[Effect]) -> Effect:
     return functools.reduce(operator.or_, effects, Effect.PURE)
 
 
-# Every pass asks again about every function.
-_function_effects: weakref.WeakKeyDictionary[Function, Effect] = weakref.WeakKeyDictionary()
-
-
+@memoized
 def function_effect(function: Function) -> Effect:
-    if (effect := _function_effects.get(function)) is None:
-        effect = _function_effects[function] = combined(map(effect_of, function.ops))
-    return effect
+    return combined(map(effect_of, function.ops))
 
 
 def effect_of(op: Op) -> Effect:

@@ -18,7 +18,7 @@ from tfspeed.compiler.analysis.effects import (
 )
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
-from tfspeed.compiler.ir.kinds import Trait
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import (
     ENDLESS,
@@ -32,6 +32,7 @@ from tfspeed.compiler.ir.stages import (
     walk,
 )
 from tfspeed.internals.data import datasets
+from tfspeed.refusal import Refusal
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Downstream:
 
 @dataclass(frozen=True)
 class Facts:
-    reader: AccessPattern
+    access: AccessPattern
     downstream: Mapping[Stage, Downstream]
     effects: Mapping[Stage, Effect]  # of a stage and all that it reads
     # Handles, by id, of the variables that the pipeline writes, and of those that two stages use.
@@ -56,8 +57,12 @@ class Facts:
     # What the search has measured on a pass's behalf.
     observed: Mapping[Stage, object] = field(default_factory=dict)
 
-    def why_not_ahead(self, stage: Stage) -> str | None:
-        """Why the stage's elements must not be made before they are asked for, if they must not."""
+    def why_not_ahead(self, stage: Stage) -> Refusal | None:
+        """Return a refusal if the stage's elements must not be made before they are asked for."""
+        reason = self._harm_of_reading_ahead(stage)
+        return None if reason is None else Refusal("read-ahead", reason)
+
+    def _harm_of_reading_ahead(self, stage: Stage) -> str | None:
         effect, after = self.effects[stage], self.downstream[stage]
         if effect & OBSERVABLE:
             return f"reading ahead would change when {_OBSERVED[next(iter(effect & OBSERVABLE))]}"
@@ -69,7 +74,7 @@ class Facts:
             return "reading ahead would take a seeded shuffle's next order from its other use"
         if effect & Effect.SEED_STATE:
             handles = {id(h) for s in walk(stage) for f in s.functions.values() for h in f.captures}
-            if after.stops_early or not self.reader.direct or handles & self.written & self.shared:
+            if after.stops_early or not self.access.direct or handles & self.written & self.shared:
                 return "reading ahead would move a Keras layer's seed on"
         return None
 
@@ -102,37 +107,11 @@ _OBSERVED = {
     Effect.PYTHON: "Python code runs",
     Effect.UNKNOWN: "a stage with unknown effects runs",
 }
-# These read each of their inputs to its end, if they are read to theirs.
-_READ_ALL = frozenset(
-    [
-        "UnbatchDataset",
-        "RebatchDatasetV2",
-        "RepeatDataset",
-        "SkipDataset",
-        "ShardDataset",
-        "PrefetchDataset",
-        "CacheDatasetV2",
-        "ConcatenateDataset",
-        "FlatMapDataset",
-        "InterleaveDataset",
-        "ParallelInterleaveDatasetV4",
-        "WindowDataset",
-        "UniqueDataset",
-        "IgnoreErrorsDataset",
-        "AssertCardinalityDataset",
-        "OptionsDataset",
-        "GroupByWindowDataset",
-        "GroupByReducerDataset",
-        "DenseToSparseBatchDataset",
-        "ScanDataset",
-        "SnapshotDatasetV2",
-    ]
-)
 
 
-def analyse(root: Stage, reader: AccessPattern) -> Facts:
+def analyse(root: Stage, access: AccessPattern) -> Facts:
     stages = list(walk(root))
-    downstream = {root: Downstream(stops_early=reader.may_stop and root.length != ENDLESS)}
+    downstream = {root: Downstream(stops_early=access.may_stop and root.length != ENDLESS)}
     for stage in stages:
         downstream.update(_for_inputs(stage, downstream[stage]))
     effects: dict[Stage, Effect] = {}
@@ -141,7 +120,7 @@ def analyse(root: Stage, reader: AccessPattern) -> Facts:
     functions = [function for stage in stages for function in stage.functions.values()]
     uses = collections.Counter(id(handle) for function in functions for handle in function.captures)
     shared = frozenset(handle for handle, count in uses.items() if count > 1)
-    return Facts(reader, downstream, effects, frozenset(written_variables(root)), shared, Precision(root))
+    return Facts(access, downstream, effects, frozenset(written_variables(root)), shared, Precision(root))
 
 
 def written_variables(root: Stage) -> dict[int, tf.Tensor]:
@@ -162,7 +141,7 @@ def own_effect(stage: Stage) -> Effect:
     effect = combined(map(function_effect, stage.functions.values()))
     if not stage.inputs and holds_datasets(stage):
         return effect | Effect.UNKNOWN
-    if stage.op == "RepeatDataset" and any(isinstance(s, Shuffle) and s.keeps_state for s in walk(stage)):
+    if stage.kind is Kind.REPEAT and any(isinstance(s, Shuffle) and s.keeps_state for s in walk(stage)):
         # Reading into the next repetition draws its order.
         return effect | Effect.SEEDED
     return effect
@@ -172,7 +151,7 @@ def may_fail(end: Stage) -> bool:
     """Whether an error can come out of the stage, its own or an earlier one's."""
     waiting = [end]
     while waiting:
-        if (stage := waiting.pop()).op == "IgnoreErrorsDataset":
+        if (stage := waiting.pop()).kind is Kind.IGNORE_ERRORS:
             continue
         if isinstance(stage, Opaque | Source) and not stage.has(Trait.IN_MEMORY):
             return True
@@ -187,9 +166,9 @@ def holds_datasets(stage: Stage) -> bool:
 
 
 def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downstream]]:
-    reads_all = isinstance(stage, Map | Filter | Batch | Shuffle) or stage.op in _READ_ALL
+    reads_all = isinstance(stage, Map | Filter | Batch | Shuffle) or stage.has(Trait.READS_ALL)
     for source in stage.inputs:
-        in_step = stage.op == "ZipDataset" and ends_with_zip(source, stage)
+        in_step = stage.kind is Kind.ZIP and ends_with_zip(source, stage)
         in_step = in_step or (source is not stage.inputs[0] and _samples_all(stage))
         yield (
             source,
@@ -197,7 +176,7 @@ def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downst
                 after,
                 consumer=stage,
                 stops_early=after.stops_early or not (reads_all or in_step),
-                skips_errors=after.skips_errors or stage.op == "IgnoreErrorsDataset",
+                skips_errors=after.skips_errors or stage.kind is Kind.IGNORE_ERRORS,
                 batch=stage if isinstance(stage, Batch) else after.batch,
             ),
         )
@@ -205,13 +184,13 @@ def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downst
 
 def _samples_all(stage: Stage) -> bool:
     """Whether it is a `sample_from_datasets`, with fixed weights, that goes on while any input does."""
-    if stage.op != "DirectedInterleaveDataset":
+    if stage.kind is not Kind.DIRECTED_INTERLEAVE:
         return False
     chooser, *sampled = stage.inputs
     while isinstance(chooser, Map | Batch) and not own_effect(chooser):
         chooser = chooser.source
     goes_on = not stage.arguments["stop_on_empty_dataset"] or all(s.length == ENDLESS for s in sampled)
-    return chooser.op == "RandomDatasetV2" and goes_on
+    return chooser.kind is Kind.RANDOM and goes_on
 
 
 def ends_with_zip(branch: Stage, zipped: Stage) -> bool:
@@ -226,12 +205,12 @@ def batch_size(stage: Stage) -> int | None:
     while True:
         if "batch_size" in stage.arguments:
             return stage.number("batch_size")
-        if stage.op == "RebatchDatasetV2":
+        if stage.kind is Kind.REBATCH:
             return int(tf.reduce_max(stage.arguments["batch_sizes"]))
-        if not stage.inputs or stage.op in ("UnbatchDataset", "FlatMapDataset"):
+        if not stage.inputs or stage.kind in (Kind.UNBATCH, Kind.FLAT_MAP):
             return None
         # A mixture's first input only chooses among the others.
-        stage = stage.inputs[stage.op == "DirectedInterleaveDataset"]
+        stage = stage.inputs[stage.kind is Kind.DIRECTED_INTERLEAVE]
 
 
 def element_bytes(spec: object) -> int:

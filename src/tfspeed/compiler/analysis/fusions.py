@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.analysis.facts import own_effect
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Map, Shuffle, Stage, walk
 
-_MAPS = ("MapDataset", "ParallelMapDatasetV2")
 # The argument with which each is removed before any fusing.
 _IDLE = {
-    "TakeDataset": ("count", -1),
-    "SkipDataset": ("count", 0),
-    "RepeatDataset": ("count", 1),
-    "ShardDataset": ("num_shards", 1),
-    "PrefetchDataset": ("buffer_size", 0),
+    Kind.TAKE: ("count", -1),
+    Kind.SKIP: ("count", 0),
+    Kind.REPEAT: ("count", 1),
+    Kind.SHARD: ("num_shards", 1),
+    Kind.PREFETCH: ("buffer_size", 0),
 }
 
 
@@ -34,12 +34,12 @@ def _does_nothing(stage: Stage) -> bool:
         return False
     if isinstance(stage, Map):
         return not stage.function.ops and stage.function.results == stage.function.arguments
-    return stage.op in _IDLE and stage.number(_IDLE[stage.op][0]) == _IDLE[stage.op][1]
+    return stage.kind in _IDLE and stage.number(_IDLE[stage.kind][0]) == _IDLE[stage.kind][1]
 
 
 def reader_past_idle(stage: Stage, consumer_of: Callable[[Stage], Stage | None]) -> Stage | None:
     consumer = consumer_of(stage)
-    while consumer is not None and consumer.op in _IDLE and _does_nothing(consumer):
+    while consumer is not None and consumer.kind in _IDLE and _does_nothing(consumer):
         consumer = consumer_of(consumer)
     return consumer
 
@@ -47,15 +47,15 @@ def reader_past_idle(stage: Stage, consumer_of: Callable[[Stage], Stage | None])
 def fuses_with_batch(source: Stage, batch: Stage) -> bool:
     source = _past_idle(source)
     return (
-        source.op in _MAPS
-        and batch.op == "BatchDatasetV2"
+        source.has(Trait.MAPS)
+        and batch.kind is Kind.BATCH
         and not source.arguments.get("use_unbounded_threadpool")
     )
 
 
 def fuses_with_shuffle(stage: Stage) -> bool:
     """Whether it is a repeat right behind a shuffle that ends."""
-    if stage.op != "RepeatDataset" or not stage.inputs or stage.number("count") in (0, 1):
+    if stage.kind is not Kind.REPEAT or not stage.inputs or stage.number("count") in (0, 1):
         return False
     source = _past_idle(stage.source)
     return isinstance(source, Shuffle) and source.length != ENDLESS

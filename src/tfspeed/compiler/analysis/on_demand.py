@@ -7,12 +7,13 @@ at which a file is read. Options switch that off, and then it can.
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import CACHED
 from tfspeed.compiler.ir.stages import Stage, walk
 
 
 def is_on_demand(root: Stage) -> bool:
-    last = next((s.owner for s in walk(root) if s.op == "OptionsDataset" and s.owner is not None), None)
+    last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
     if last is None or any(map(_is_users_buffer, walk(root))):
         return False
     options = last.options()
@@ -23,7 +24,7 @@ def is_on_demand(root: Stage) -> bool:
 
 def _is_users_buffer(stage: Stage) -> bool:
     """The user's arguments are tensors, and ours are numbers."""
-    name = "buffer_size" if stage.op == "PrefetchDataset" else "num_parallel_calls"
+    name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
     return tf.is_tensor(stage.arguments.get(name)) and stage.number(name) != 0
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import (
     DRAW_EACH,
     NEXT_SEED,
@@ -18,23 +19,18 @@ from tfspeed.compiler.ir.ops import (
 )
 from tfspeed.internals.graph import graphs
 
-# XLA keeps what it has compiled by function name, so each function is traced once.
-_definitions: weakref.WeakKeyDictionary[Function, dict[bool, graphs.Traced]] = weakref.WeakKeyDictionary()
-
 
 def define(function: Function, direct: bool = False) -> graphs.Traced:
-    """The function in a form that an op can take as an attribute."""
-    if function.traced is not None and not direct:
-        return function.traced
-    if direct not in (forms := _definitions.setdefault(function, {})):
-        # The trace outlives this call, and must not keep its own key alive.
-        alive = weakref.proxy(function)
-        specs = [value.spec for value in function.arguments]
-        optimized = not (direct or function.compiled)
-        forms[direct] = graphs.trace(
-            lambda *tensors: replay(alive, tensors, optimized), specs, function.compiled, direct
-        )
-    return forms[direct]
+    """Return the function in the form that an op takes as an attribute."""
+    return function.traced if function.traced is not None and not direct else _traced_anew(function, direct)
+
+
+@memoized  # XLA keeps what it has compiled by function name, so each function is traced once.
+def _traced_anew(function: Function, direct: bool) -> graphs.Traced:
+    alive = weakref.proxy(function)  # The function keeps the trace, and a cycle would keep its captures.
+    specs = [value.spec for value in function.arguments]
+    optimized = not (direct or function.compiled)
+    return graphs.trace(lambda *tensors: replay(alive, tensors, optimized), specs, function.compiled, direct)
 
 
 def replay(function: Function, arguments: Sequence[tf.Tensor], optimized: bool = True) -> list[tf.Tensor]:

@@ -10,6 +10,7 @@ from tfspeed.compiler.analysis.facts import may_fail
 from tfspeed.compiler.backend.declared_length import asserted, declared
 from tfspeed.compiler.backend.emit import define
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.dataset_kinds import ASK
@@ -28,7 +29,7 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
     for source in stage.inputs:
         inputs.append(lower(source, written))
     if _must_not_fuse(stage, written):
-        inputs = [datasets.build("TakeDataset", inputs, stage.spec, {"count": _ALL}, {})]  # keeps them apart
+        inputs = [datasets.build(Kind.TAKE.op, inputs, stage.spec, {"count": _ALL}, {})]  # keeps them apart
     dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
         if any(map(_only_seems_endless, walk(stage))):
@@ -57,7 +58,7 @@ def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> b
 
 def _only_seems_endless(stage: Stage) -> bool:
     """tf.data calls a mixture endless if any of its parts is."""
-    if stage.op != "DirectedInterleaveDataset" or stage.length != ENDLESS or not stage.inputs:
+    if stage.kind is not Kind.DIRECTED_INTERLEAVE or stage.length != ENDLESS or not stage.inputs:
         return False
     needed = stage.inputs if stage.arguments["stop_on_empty_dataset"] else stage.inputs[:1]
     return any(source.length != ENDLESS for source in needed)
@@ -72,7 +73,7 @@ def shares_state(stage: Stage) -> bool:
     """Whether a rebuilt stage is right only with the very state of the user's object."""
     if isinstance(stage, Shuffle):
         return stage.keeps_state
-    return stage.op == "CacheDatasetV2" and stage.arguments["filename"] == ""
+    return stage.kind is Kind.CACHE and stage.arguments["filename"] == ""
 
 
 def needs_serializing(stage: Stage) -> bool:

@@ -36,7 +36,7 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
     if (settled := _settled(result)) is not result and _optimized(settled, {}) is not settled:
         result = _doubted(result)
     # A branch is optimized with its caller, and so TensorFlow's copy of it is not what runs.
-    return replace(result, traced=None) if in_branch else result
+    return result.with_trace(None if in_branch else function.traced)
 
 
 def _with_branches_as_run(op: Op, caller: Function) -> Op:
@@ -103,8 +103,7 @@ def _doubted(function: Function, types: Container[str] | None = None) -> Functio
         chosen = computes_with_floats(op) and (types is None or op.type in types)
         return op.with_attrs(**{DOUBTFUL: True}) if chosen else op
 
-    # TensorFlow's own copy is still right.
-    return replace(edit.with_each_op(function, marked), traced=function.traced)
+    return edit.with_each_op(function, marked)
 
 
 def _optimized(function: Function, names: dict[Value, str]) -> Function:

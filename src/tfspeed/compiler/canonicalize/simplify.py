@@ -41,7 +41,7 @@ def _specialized(function: Function, operands: Sequence[Value]) -> Function:
     ]
     results = builder.inline(edit.pruned(function), known, frozenset())
     simple = replace(function, ops=tuple(builder.ops), results=tuple(results))
-    return edit.pruned(edit.with_kept(simple, builder.measured))
+    return edit.pruned(edit.with_kept(simple, builder.measured)).with_trace(function.traced)
 
 
 def _is_small_constant(value: Value) -> bool:

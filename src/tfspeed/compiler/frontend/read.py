@@ -31,7 +31,7 @@ def _to_be_emitted(function: Function) -> Function:
         )
         for op in function.ops
     )
-    return replace(function, ops=tuple(ops), traced=None)
+    return replace(function, ops=tuple(ops))
 
 
 def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: str = "") -> Function:
@@ -70,8 +70,7 @@ def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: st
         tuple(ops.values()),
         tuple(values[tensor.name] for tensor in graph.outputs),
         traced.compiled,
-        traced,
-    )
+    ).with_trace(traced)
 
 
 _HANDLES = (tf.resource, tf.variant)
@@ -118,7 +117,7 @@ def _read_op(source: tf.Operation, inputs: tuple[Value, ...], after: frozenset[o
 def _read_body(caller: tf.Operation, name: str, inputs: tuple[Value, ...], scope: str) -> Function:
     traced = graphs.nested_function(caller.graph, name)
     if CACHED in caller.node_def.attr:
-        return Function((), (), (), traced=traced)
+        return Function((), (), ()).with_trace(traced)
     operands: Sequence[Value | None] = ()
     if caller.type in families.BRANCHES:
         operands = inputs[1:]
@@ -126,4 +125,4 @@ def _read_body(caller: tf.Operation, name: str, inputs: tuple[Value, ...], scope
         operands = [value if value.dtype == tf.resource else None for value in inputs]
     body = read(traced, operands, f"{scope}/")
     # TensorFlow's copy of the body lacks the numbers that its draws have just been given.
-    return replace(body, traced=None) if any(DRAW in op.attrs for op in body.all_ops()) else body
+    return body.with_trace(None) if any(DRAW in op.attrs for op in body.all_ops()) else body

@@ -57,18 +57,29 @@ def keep_alive(values: Sequence[Value]) -> Op:
     return check.with_attrs(T=[value.dtype for value in values], summarize=0)
 
 
+def error_checks(
+    ops: Sequence[Op], results: Sequence[Value], at_risk: Callable[[Op], bool] = can_fail, whole: bool = False
+) -> dict[Op, Op]:
+    """Return an op that keeps alive each op that is `at_risk` and that nothing else would make run.
+
+    An error is part of what a pipeline gives, so every edit that can leave an op unused ends with this.
+    A check reads the op's first result, or with `whole` all of them.
+    """
+    live, checks = ancestry(ops, filter(must_run, ops), results), {}
+    for op in reversed(ops):
+        if op not in live and op.outputs and at_risk(op):
+            checks[op] = replace(keep_alive(op.outputs if whole else op.outputs[:1]), traceback=op.traceback)
+            live |= ancestry(ops, [op])
+    return checks
+
+
 def with_kept(function: Function, values: Collection[Value], idle: Collection[str] = ()) -> Function:
-    """What can fail on the way to `values` still runs, though only ops of the `idle` types may need it."""
+    """Keep the errors on the way to `values` alive. Ops of the `idle` types do not count as needing them."""
     if not values:
         return function
-    busy = [op for op in function.ops if op.type not in idle]
-    live = ancestry(busy, filter(must_run, busy), function.results)
-    wanted, checks = ancestry(function.ops, values=values), []
-    for op in reversed(busy):
-        if op in wanted and op not in live and op.outputs and can_fail(op):
-            checks.append(replace(keep_alive(op.outputs[:1]), traceback=op.traceback))
-            live |= ancestry(busy, [op])
-    return replace(function, ops=(*function.ops, *checks)) if checks else function
+    wanted, busy = ancestry(function.ops, values=values), [op for op in function.ops if op.type not in idle]
+    checks = error_checks(busy, function.results, lambda op: op in wanted and can_fail(op))
+    return replace(function, ops=(*function.ops, *checks.values())) if checks else function
 
 
 def with_each_op(function: Function, change: Callable[[Op], Op | Sequence[Op]]) -> Function:
@@ -78,7 +89,7 @@ def with_each_op(function: Function, change: Callable[[Op], Op | Sequence[Op]]) 
         bodies = {name: tuple(with_each_op(f, change) for f in group) for name, group in op.functions.items()}
         changed = change(op if bodies == op.functions else replace(op, functions=bodies))
         ops.extend([changed] if isinstance(changed, Op) else changed)
-    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops), traced=None)
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
 
 
 def in_parts(

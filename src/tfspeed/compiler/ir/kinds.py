@@ -51,6 +51,7 @@ class Kind(enum.Enum):
     TFRECORDS_V1 = "TFRecordDataset"
     LINES = "TextLineDataset"
     CSV = "CSVDatasetV2"
+    CSV_V1 = "CSVDataset"
     GENERATOR = "GeneratorDataset"
     RANDOM = "RandomDatasetV2"
     LOAD = "LoadDataset"

@@ -105,8 +105,18 @@ class Function:
     ops: tuple[Op, ...]
     results: tuple[Value, ...]
     compiled: bool = False  # by XLA
-    # An equivalent function that TensorFlow already holds. Whoever changes the meaning must drop it.
+    # An equivalent function that TensorFlow already holds. Only `with_trace` sets it, so that no edit of a
+    # function, which is always a new one, can keep a trace that no longer fits.
     traced: graphs.Traced | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "traced", None)
+
+    def with_trace(self, traced: graphs.Traced | None) -> "Function":
+        """Return a copy that is run as `traced`, which must give the same results, effects and errors."""
+        copy = replace(self)
+        object.__setattr__(copy, "traced", traced)
+        return copy
 
     @cached_property
     def producers(self) -> Mapping[Value, Op]:

@@ -116,17 +116,17 @@ def class_of(op: str) -> type[Stage]:
     return _CLASSES.get(kind_of(op), Stage)
 
 
-def after(source: Stage, op: str, spec: Any = None, **arguments: Any) -> Stage:
+def after(source: Stage, kind: Kind, spec: Any = None, **arguments: Any) -> Stage:
     """A new stage that reads `source`; by default its elements look the same."""
-    return class_of(op)(
-        op=op, inputs=(source,), spec=source.spec if spec is None else spec, arguments=arguments
+    return class_of(kind.op)(
+        op=kind.op, inputs=(source,), spec=source.spec if spec is None else spec, arguments=arguments
     )
 
 
 def mapped(source: Stage, function: Function, place: Place | None, spec: Any = None) -> Map:
     """A new serial map."""
     return Map(
-        op="MapDataset",
+        op=Kind.MAP.op,
         inputs=(source,),
         spec=results_spec(function) if spec is None else spec,
         arguments={"preserve_cardinality": True},
@@ -146,7 +146,11 @@ def in_parallel(stage: Stage) -> Stage:
         "num_parallel_calls": tf.data.AUTOTUNE,
         "deterministic": "true",
     }
-    return replace(stage, op="ParallelMapDatasetV2", arguments=arguments)
+    return replace(stage, op=Kind.PARALLEL_MAP.op, arguments=arguments)
+
+
+def in_series(stage: Stage) -> Stage:
+    return replace(stage, op=Kind.MAP.op, arguments={"preserve_cardinality": True})
 
 
 def results_spec(function: Function) -> tuple[tf.TensorSpec, ...]:

@@ -68,10 +68,7 @@ _ORDER: tuple[tuple[Move, Pass], ...] = (
 MOVES = tuple(move for move, _ in _ORDER)
 SAVING_MOVES = frozenset(move for move, _ in _SAVING)
 _PASSES: Mapping[str, Pass] = {move.name: function for move, function in _ORDER}
-_DOUBTFUL = (
-    "rounding",
-    "the form in which TensorFlow runs its arithmetic cannot be told",
-)
+_DOUBTFUL = Refusal("rounding", "the form in which TensorFlow runs its arithmetic cannot be told")
 
 
 @dataclass(frozen=True)
@@ -84,14 +81,14 @@ class Applied:
 def apply_pass(
     name: str,
     root: Stage,
-    reader: AccessPattern,
+    access: AccessPattern,
     end: int | None = None,
     observed: Mapping[Stage, object] | None = None,
 ) -> Applied:
     """Apply a pass wherever it fits in the segment that ends at the tag `end`, by default the last one."""
     rewrites, refusals = [], []
     known = {function for stage in walk(root) for function in stage.functions.values()}
-    facts = replace(analyse(root, reader), observed=observed or {})
+    facts = replace(analyse(root, access), observed=observed or {})
     # From the end backwards: a rewrite leaves what it reads as it is, and its own stages are not visited.
     for stage in list(segment(root if end is None else tagged(root, end))):
         if stage not in facts.downstream:
@@ -100,24 +97,24 @@ def apply_pass(
             if isinstance(proposal, Refusal):
                 refusals.append(proposal)
             elif _changes_doubtful_ops(stage, proposal.new, facts):
-                refusals.append(Refusal(*_DOUBTFUL, proposal.place))
+                refusals.append(_DOUBTFUL.at(proposal.place))
             elif why := other_fusions.why_not(root, stage, proposal.new, facts):
-                refusals.append(Refusal(*why, proposal.place))
+                refusals.append(why.at(proposal.place))
             else:
                 rewrites.append(proposal)
                 root = substitute(root, stage, proposal.new)
-                facts = replace(analyse(root, reader), observed=observed or {})
+                facts = replace(analyse(root, access), observed=observed or {})
     # tf.distribute splits the batches of a rebatch between replicas in another way.
-    if rewrites and not reader.distributed:
+    if rewrites and not access.distributed:
         for stage in list(walk(root)):
             if (joined := rejoined(stage)) is not None:
                 root = substitute(root, stage, joined)
     if rewrites:
-        root = buffers.within_budget(root, reader.memory)
+        root = buffers.within_budget(root, access.memory)
         ours = {
             stage for stage in walk(root) if stage.direct or not known.issuperset(stage.functions.values())
         }
-        root = direct_calls.settled(root, ours, analyse(root, reader))
+        root = direct_calls.settled(root, ours, analyse(root, access))
     return Applied(root, tuple(rewrites), tuple(refusals))
 
 

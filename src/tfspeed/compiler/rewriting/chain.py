@@ -30,7 +30,7 @@ from tfspeed.refusal import Refusal
 _MOST_BATCH_BYTES = 256 << 20
 # From this size on, copying an example into a batch costs more than calling an op on it.
 _LARGE_EXAMPLE_BYTES = 128 << 10
-TOO_LARGE = ("too-large", f"it has more than {MOST_OPS} ops, which would take too long to compile")
+TOO_LARGE = Refusal("too-large", f"it has more than {MOST_OPS} ops, which would take too long to compile")
 _SHAPE_CHECKS = ("EnsureShape", "Identity")
 
 
@@ -49,7 +49,7 @@ class Chain:
 def why_too_large(stages: Sequence[Stage]) -> Refusal | None:
     """Maps that are each small enough may be too much together."""
     if sum(len(stage.function.ops) for stage in stages if isinstance(stage, Map)) > MOST_OPS:
-        return Refusal(*TOO_LARGE, stages[0].place)
+        return TOO_LARGE.at(stages[0].place)
     return None
 
 
@@ -95,7 +95,7 @@ def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
         for new, old in zip(operands, function.arguments, strict=True)
     )
     ops, results = edit.applied(function, arguments)
-    return simplify(replace(function, arguments=arguments, ops=ops, results=results, traced=None))
+    return simplify(replace(function, arguments=arguments, ops=ops, results=results))
 
 
 def composed(functions: Sequence[Function]) -> Function:
@@ -104,19 +104,14 @@ def composed(functions: Sequence[Function]) -> Function:
     for function in functions[1:]:
         more, results = edit.applied(function, results)
         ops.extend(more)
-    whole = Function(functions[0].arguments, tuple(ops), results)
-    dropped = set(ops).difference(edit.pruned(whole).ops)
-    kept = []
-    for op in ops:
-        kept.append(op)
-        if op in dropped and op.outputs and can_fail(op):
-            kept.append(edit.keep_alive(op.outputs[:1]))
-    return edit.pruned(replace(whole, ops=tuple(kept)))
+    checks = edit.error_checks(ops, results)
+    kept = (new for op in ops for new in (op, checks.get(op)) if new)
+    return edit.pruned(Function(functions[0].arguments, tuple(kept), results))
 
 
-def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, tuple[str, str]]:
-    """The ops that must stay per example wherever the batch is made, with a refusal's code and reason."""
-    bound = {}
+def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, Refusal | None]:
+    """Return the ops that must stay per example, each with its refusal if that is worth reporting."""
+    bound: dict[Op, Refusal | None] = {}
     # Python code or an unknown op could write to anything between two examples.
     others_write = facts.effects[end] & (Effect.PYTHON | Effect.UNKNOWN)
     counted = [id(op.inputs[0].captured) for op in chain.function.ops if op.type == NEXT_SEED]
@@ -129,13 +124,13 @@ def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict
         ):
             continue
         if effect & Effect.PYTHON or any(REPEATABLE in o.attrs for o in Function((), (op,), ()).all_ops()):
-            bound[op] = ("python", "it runs Python code")
+            bound[op] = Refusal("python", "it runs Python code")
         elif effect & (OBSERVABLE & ~Effect.READS) or facts.uses_contested_variable(op):
-            bound[op] = ("state", "it depends on state that changes from one example to the next")
+            bound[op] = Refusal("state", "it depends on state that changes from one example to the next")
         elif effect & Effect.READS and others_write:
-            bound[op] = ("state", "Python code in the pipeline could change what it reads")
+            bound[op] = Refusal("state", "Python code in the pipeline could change what it reads")
         elif _is_too_large(op, size):
-            bound[op] = ("", "")
+            bound[op] = None
     return bound
 
 
@@ -183,21 +178,20 @@ def tail_map(chain: Chain, batches: Stage, tail: Function, synchronous: bool) ->
     return result
 
 
-def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, tuple[str, str]]) -> list[Refusal]:
+def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, Refusal | None]) -> list[Refusal]:
     """Why the map is cut: the first op of each kind that stays per example."""
     # The check of a shape is where batching starts again, and no loss.
-    reasons = {
-        op: ("rounding" if why == ROUNDS else "unbatchable", why)
+    reasons: dict[Op, Refusal | None] = {
+        op: Refusal("rounding", ROUNDS) if why.reason == ROUNDS else why
         for op, why in cut.unbatchable.items()
         if op.type not in _SHAPE_CHECKS and CACHED not in op.attrs
     }
     reasons.update(bound)
     first: dict[str, Refusal] = {}
     for op in chain.function.ops:
-        code, reason = reasons.get(op, ("", ""))
-        if code and code not in first:
+        if (why := reasons.get(op)) and why.code not in first:
             place = place_of_op(op) or chain.stages[chain.homes[op]].place
-            first[code] = Refusal(code, f"{op.type} stays per example: {reason}", place)
+            first[why.code] = Refusal(why.code, f"{op.type} stays per example: {why}", place)
     return list(first.values())
 
 

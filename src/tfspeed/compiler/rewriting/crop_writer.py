@@ -10,13 +10,14 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.effects import can_fail
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.rewriting.chain import Chain
 from tfspeed.compiler.rewriting.crop_regions import JOINS, data_of, joined_axis, windows_before
 from tfspeed.compiler.rewriting.crops import Window, crop_like, cropped_shape
-from tfspeed.compiler.rewriting.runs import edited, same_as, with_errors_kept
+from tfspeed.compiler.rewriting.runs import edited, same_as
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths, Size
 
@@ -25,13 +26,14 @@ def with_crops_first(
     run: Chain, lengths: Lengths, crops: Mapping[Op, Window], region: Collection[Op]
 ) -> Chain:
     writer, untouched = _Writer(lengths, crops, region), set()
-    placed: list[tuple[Op, int]] = []
+    homes: dict[Op, int] = {}
     for op in run.function.ops:
         added = writer.rewritten(op)
-        placed.extend((new, run.homes[op]) for new in added)
+        homes.update(dict.fromkeys(added, run.homes[op]))
         if added == [op] and op not in region:
             untouched.add(op)
-    return edited(run, with_errors_kept(placed, run.function.results, untouched))
+    checks = edit.error_checks(list(homes), run.function.results, lambda op: op in untouched and can_fail(op))
+    return edited(run, ((new, home) for op, home in homes.items() for new in (op, checks.get(op)) if new))
 
 
 class _Writer:

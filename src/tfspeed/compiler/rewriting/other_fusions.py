@@ -8,14 +8,17 @@ from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.analysis.facts import Facts, may_fail
 from tfspeed.compiler.ir.stages import Batch, Stage, substitute, walk
+from tfspeed.refusal import Refusal
 
-_OTHER_EXAMPLES = ("ignore-errors", "a bad example would take other examples of its batch with it")
-_AHEAD = ("read-ahead", "tf.data would fuse a map with its batch, and then read ahead")
-_OTHER_ORDERS = ("order", "parted from its repeat, a seeded shuffle would give other orders in later passes")
-_OTHER_TIMES = ("read-ahead", "parted from its repeat, a shuffle would read the next repetition later")
+_OTHER_EXAMPLES = Refusal("ignore-errors", "a bad example would take other examples of its batch with it")
+_AHEAD = Refusal("read-ahead", "tf.data would fuse a map with its batch, and then read ahead")
+_OTHER_ORDERS = Refusal(
+    "order", "parted from its repeat, a seeded shuffle would give other orders in later epochs"
+)
+_OTHER_TIMES = Refusal("read-ahead", "parted from its repeat, a shuffle would read the next repetition later")
 
 
-def why_not(root: Stage, old: Stage, new: Stage, facts: Facts) -> tuple[str, str] | None:
+def why_not(root: Stage, old: Stage, new: Stage, facts: Facts) -> Refusal | None:
     """A code and a reason, where `new` cannot take the place of `old`."""
     if why := _why_not_parted(root, old, new, facts):
         return why
@@ -35,7 +38,7 @@ def why_not(root: Stage, old: Stage, new: Stage, facts: Facts) -> tuple[str, str
     return _AHEAD if now and not before and seen else None
 
 
-def _why_not_parted(root: Stage, old: Stage, new: Stage, facts: Facts) -> tuple[str, str] | None:
+def _why_not_parted(root: Stage, old: Stage, new: Stage, facts: Facts) -> Refusal | None:
     """Nothing makes tf.data fuse a shuffle with a repeat once a map stands between them."""
     if not (repeats := list(filter(fusions.fuses_with_shuffle, walk(root)))):
         return None

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Value
 from tfspeed.compiler.ir.stages import Batch, PaddedBatch, Stage
 from tfspeed.compiler.vectorize.split import Padding
@@ -54,7 +55,7 @@ def batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[V
         return batch
     if all(value.static for value in carried):
         arguments = {name: batch.arguments[name] for name in ("batch_size", "drop_remainder")}
-        return Batch(op="BatchDatasetV2", spec=batch.spec, arguments=arguments, name=batch.name)
+        return Batch(op=Kind.BATCH.op, spec=batch.spec, arguments=arguments, name=batch.name)
     shapes, fillers = [], []
     for value in carried:
         if value.static:

@@ -18,7 +18,7 @@ class Rewrite:
     place: Place | None = None
 
 
-OTHER_DRAWS = ("ignore-errors", "a bad example could use up other seeded draws than before")
+OTHER_DRAWS = Refusal("ignore-errors", "a bad example could use up other seeded draws than before")
 
 Proposals = Iterator[Rewrite | Refusal]
 Pass = Callable[[Stage, Facts], Proposals]

@@ -4,16 +4,17 @@ Each map keeps its settings, so that seeded draws stay in a serial map and decod
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
-from tfspeed.compiler.analysis.effects import Effect, can_fail, function_effect, must_run
+from tfspeed.compiler.analysis.effects import Effect, function_effect
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, mapped, with_function
 from tfspeed.compiler.rewriting.chain import Chain, composed, homes_of
@@ -30,10 +31,14 @@ def is_editable(stage: Stage) -> bool:
     return not function_effect(stage.function) & Effect.PYTHON
 
 
-def maps_up_to(stage: Stage, through: Collection[str] = ()) -> list[Stage]:
-    """The longest run of maps, and of stages whose op is in `through`, that starts with a map."""
+def is_passable(stage: Stage) -> bool:
+    return stage.has(Trait.PASSABLE)
+
+
+def maps_up_to(stage: Stage, through: Callable[[Stage], bool] = lambda _: False) -> list[Stage]:
+    """Return the longest run of maps, and of stages to go `through`, from a map up to `stage`."""
     found = []
-    while is_editable(stage) or stage.op in through:
+    while is_editable(stage) or through(stage):
         found.append(stage)
         stage = stage.source
     while found and not isinstance(found[-1], Map):
@@ -107,20 +112,6 @@ def resumed(run: Chain, source: Stage, function: Function, old: Stage, facts: Fa
 def owner_among(stages: Sequence[Stage]) -> tf.data.Dataset | None:
     """A map with an owner holds code of the user's, which may mix the examples of a batch."""
     return next((stage.owner for stage in stages if isinstance(stage, Map) and stage.owner is not None), None)
-
-
-def with_errors_kept(
-    ops: Sequence[tuple[Op, int]], results: Sequence[Value], watched: Collection[Op]
-) -> list[tuple[Op, int]]:
-    """Those of the `watched` ops that can fail still run, even if nothing needs them any more."""
-    plain = [op for op, _ in ops]
-    live, kept = edit.ancestry(plain, filter(must_run, plain), results), []
-    for op, home in reversed(ops):
-        if op not in live and op in watched and op.outputs and can_fail(op):
-            kept.append((edit.keep_alive(op.outputs[:1]), home))
-            live |= edit.ancestry(plain, [op])
-        kept.append((op, home))
-    return kept[::-1]
 
 
 def same_as(result: Value, output: Value) -> Op:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage
 from tfspeed.compiler.vectorize.unchecked_shapes import gives_too_few
+from tfspeed.refusal import Refusal
 
-_KEEP_ALL = ("ShuffleDatasetV3", "RepeatDataset", "PrefetchDataset", "OptionsDataset", "CacheDatasetV2")
-UNCHECKED_SHAPE = (
-    "varying-shape",
-    "nothing checks a shape from set_shape, or from TextVectorization for an empty text",
+UNCHECKED_SHAPE = Refusal(
+    "varying-shape", "nothing checks a shape from set_shape, or from TextVectorization for an empty text"
 )
 
 
@@ -31,7 +31,7 @@ def may_not_stack(stage: Stage, facts: Facts) -> bool:
     if not may_fall_short(stage):
         return False
     consumer = None if isinstance(stage, Filter) else facts.downstream[stage].consumer
-    while consumer is not None and (consumer.op in _KEEP_ALL or _keeps_shapes(consumer)):
+    while consumer is not None and (consumer.has(Trait.KEEPS_ALL) or _keeps_shapes(consumer)):
         consumer = facts.downstream[consumer].consumer
     return type(consumer) is not Batch or consumer.size < 2 or consumer.drops_remainder
 

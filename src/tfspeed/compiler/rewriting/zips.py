@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, can_fail, function_effect
 from tfspeed.compiler.analysis.facts import Facts, ends_with_zip
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Value
 from tfspeed.compiler.ir.stages import ENDLESS, Map, Source, Stage, mapped
 from tfspeed.internals.data import datasets
@@ -22,10 +23,10 @@ def with_maps_after(zipped: Stage, facts: Facts, skips_errors: bool) -> Stage:
     for position, branch in enumerate(zipped.inputs):
         in_step, buffer = ends_with_zip(branch, zipped) and not skips_errors, None
         # TFDS ends its pipelines with a prefetch. It stays in the branch, and holds what the maps took.
-        if branch.op == "PrefetchDataset" and _may_leave(branch.source, in_step, facts):
+        if branch.kind is Kind.PREFETCH and _may_leave(branch.source, in_step, facts):
             buffer, branch = branch, branch.source
         while True:
-            if branch.op == "ZipDataset":
+            if branch.kind is Kind.ZIP:
                 branch = with_maps_after(branch, facts, skips_errors)
             if not _may_leave(branch, in_step, facts):
                 break
@@ -65,9 +66,9 @@ def _zip_with_constants(zipped: Stage, branches: list[Stage], constants: list[li
 
 def repeated_parts(branch: Stage) -> list[Value]:
     """The parts of the one element that the branch gives for ever, if that is what it does."""
-    if branch.op != "RepeatDataset" or branch.length != ENDLESS:
+    if branch.kind is not Kind.REPEAT or branch.length != ENDLESS:
         return []
-    if not isinstance(source := branch.source, Source) or source.op != "TensorDataset":
+    if not isinstance(source := branch.source, Source) or source.kind is not Kind.TENSOR:
         return []
     tensors = datasets.source_tensors(source.owner)
     if not all(tf.is_tensor(t) and t.dtype not in (tf.variant, tf.resource) for t in tensors):

@@ -15,16 +15,17 @@ from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
 from tfspeed.compiler.vectorize import ragged
-from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, Unbatchable, stack
+from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, stack, unbatchable
 from tfspeed.compiler.vectorize.interpreter import Interpreter
 from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.refusal import Refusal
 
 # A loop inside the batch is worth it only to keep this many earlier ops batched.
 _OPS_WORTH_A_LOOP = 3
 # Each cut that fails is traced again. After this many ops in all, the function stays per example.
 _MOST_TRACED_OPS = 6000
 _SCOPE = "batched"
-_VARYING = "it reads a value whose shape differs from one example to the next, or is not known"
+_VARYING = unbatchable("it reads a value whose shape differs from one example to the next, or is not known")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Split:
     carried: tuple[Value, ...]  # what the head hands to the batch; never empty
     tail: Function  # from the carried values, stacked, to the results, stacked
     batched: int  # how many ops left the head
-    unbatchable: Mapping[Op, str]  # the ops that forced the cut or a loop, each with its reason
+    unbatchable: Mapping[Op, Refusal]  # the ops that forced the cut or a loop, each with its reason
 
 
 def split(
@@ -52,7 +53,7 @@ def split(
     With `paddings`, one for each result, the tail pads its results, but for carried ones of varying shape.
     """
     traced = 0
-    head, looped, reasons = set(per_example), set[Op](), dict[Op, str]()
+    head, looped, reasons = set(per_example), set[Op](), dict[Op, Refusal]()
     while True:
         head = _closed(function, head, reasons)
         ops = [op for op in function.ops if op not in head]
@@ -60,7 +61,7 @@ def split(
             head.update(ops)
             continue
         carried = _carried(function, ops)
-        failures: dict[Op, str] = {}
+        failures: dict[Op, Refusal] = {}
         tail = _trace_tail(ops, carried, function.results, paddings, looped, delicate, failures)
         if not failures:
             return Split(frozenset(head), carried, simplify(tail), len(ops) - len(looped - head), reasons)
@@ -79,7 +80,7 @@ def _carried(function: Function, tail: Sequence[Op]) -> tuple[Value, ...]:
     return tuple(needed) or (Value.of(False, tf.bool),)
 
 
-def _closed(function: Function, head: set[Op], reasons: dict[Op, str]) -> set[Op]:
+def _closed(function: Function, head: set[Op], reasons: dict[Op, Refusal]) -> set[Op]:
     """Grow the head until `batch` can stack all that the tail needs from it."""
     while True:
         head = edit.ancestry(function.ops, head)
@@ -116,7 +117,7 @@ def _trace_tail(
     paddings: Sequence[Padding],
     looped: Collection[Op],
     delicate: Delicate,
-    failures: dict[Op, str],
+    failures: dict[Op, Refusal],
 ) -> Function:
     """Goes on past an op that cannot be batched, so that one trace finds all of them for `failures`."""
 
@@ -132,8 +133,8 @@ def _trace_tail(
                     with tf.name_scope(f"{_SCOPE}{number}"):
                         interpreter.run(op)
                     continue
-                except Unbatchable as error:
-                    failures[op] = str(error)
+                except Refusal as refusal:
+                    failures[op] = refusal.at(None)  # A copy, which holds no frames.
             for value in op.outputs:
                 if _stackable(value):
                     shape = [None, *value.shape]
@@ -145,9 +146,9 @@ def _trace_tail(
         for op in ops:
             for value in set(op.outputs).intersection(results) - lost:
                 if isinstance(interpreter.operand(value), Shared) and not _stackable(value):
-                    failures[op] = "its result cannot be repeated for each example"
+                    failures[op] = unbatchable("its result cannot be repeated for each example")
                 elif paddings and not _can_pad(value):
-                    failures[op] = "the shape of its result is not known well enough to pad it"
+                    failures[op] = unbatchable("the shape of its result is not known well enough to pad it")
         if failures:
             return []
         batches = []
@@ -159,7 +160,7 @@ def _trace_tail(
         return batches
 
     tail = trace(body, [tf.TensorSpec(tf.TensorShape([None]).concatenate(v.shape), v.dtype) for v in carried])
-    return replace(tail, ops=tuple(_credited(op, ops) for op in tail.ops))
+    return replace(tail, ops=tuple(_credited(op, ops) for op in tail.ops)).with_trace(tail.traced)
 
 
 def _credited(op: Op, sources: Sequence[Op]) -> Op:

@@ -89,7 +89,7 @@ class Store:
         setattr(self.handles[0], _OWNER, self)
         inputs = (*arguments, *(Value(t.dtype, t.shape, captured=t) for t in traced.captures))
         # The function shows no ops: to every analysis this is one pure op that can fail.
-        sealed = Function((), (), (), traced=replace(traced, captures=()))
+        sealed = Function((), (), ()).with_trace(replace(traced, captures=()))
         return Op("StatefulPartitionedCall", inputs, tuple(results), functions={"f": (sealed,)}).with_attrs(
             Tin=[value.dtype for value in inputs], Tout=[value.dtype for value in results], **{CACHED: True}
         )

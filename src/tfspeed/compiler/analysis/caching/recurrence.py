@@ -6,70 +6,52 @@ from dataclasses import dataclass
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.effects import Effect
 from tfspeed.compiler.analysis.facts import Facts, own_effect
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Shuffle, Stage
-
-# Each of their elements comes from one element of an input, whatever its place.
-_ONE_BY_ONE = frozenset(
-    [
-        "RepeatDataset",
-        "TakeDataset",
-        "SkipDataset",
-        "ShardDataset",
-        "PrefetchDataset",
-        "OptionsDataset",
-        "AssertCardinalityDataset",
-        "IgnoreErrorsDataset",
-        "UnbatchDataset",
-        "FlatMapDataset",
-        "InterleaveDataset",
-        "ParallelInterleaveDatasetV4",
-        "ConcatenateDataset",
-        "UniqueDataset",
-        "TakeWhileDataset",
-        "ShuffleAndRepeatDataset",
-    ]
-)
+from tfspeed.refusal import Refusal
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    why_not: tuple[str, str] | None = None  # the code and reason of a refusal
+    why_not: Refusal | None = None
     in_order: bool = True
 
 
 def recurrence(stage: Stage) -> Recurrence:
     if is_cache(stage):
         return Recurrence()
-    if stage.op == "DirectedInterleaveDataset":
+    if stage.kind is Kind.DIRECTED_INTERLEAVE:
         return Recurrence(next(filter(None, (recurrence(s).why_not for s in stage.inputs[1:])), None), False)
     inputs = [recurrence(source) for source in stage.inputs]
-    effect = own_effect(stage) if stage.op != "RepeatDataset" else Effect.PURE
+    effect = own_effect(stage) if stage.kind is not Kind.REPEAT else Effect.PURE
     if why := next(filter(None, (found.why_not for found in inputs)), None):
         return Recurrence(why)
     # The shuffle inside an interleave's function changes the order of records, not the records.
     reorders = effect is Effect.RANDOM and "f" in stage.functions and not isinstance(stage, Map)
-    generates = any(op.type == "GeneratorDataset" for f in stage.functions.values() for op in f.all_ops())
+    generates = any(op.type == Kind.GENERATOR.op for f in stage.functions.values() for op in f.all_ops())
     if generates or effect & (Effect.PYTHON | Effect.UNKNOWN):
         return Recurrence(
-            ("python", "it comes after Python code or an unknown stage, which may give new data")
+            Refusal("python", "it comes after Python code or an unknown stage, which may give new data")
         )
-    if (effect and not reorders) or stage.op == "RandomDatasetV2":
-        return Recurrence(("not-repeatable", "it comes after random draws or changing state"))
+    if (effect and not reorders) or stage.kind is Kind.RANDOM:
+        return Recurrence(Refusal("not-repeatable", "it comes after random draws or changing state"))
     in_order = all(found.in_order for found in inputs) and not reorders
     if isinstance(stage, Shuffle):
         return Recurrence(None, in_order and not stage.arguments["reshuffle_each_iteration"])
-    if isinstance(stage, Map | Filter) or stage.op in _ONE_BY_ONE:
-        return Recurrence(None, in_order and stage.op != "ShuffleAndRepeatDataset")
+    if isinstance(stage, Map | Filter) or stage.has(Trait.ONE_BY_ONE):
+        return Recurrence(None, in_order and stage.kind is not Kind.SHUFFLE_AND_REPEAT)
     if not in_order and not _zips_same_order(stage):
-        return Recurrence(("reshuffled", "it works on examples that a shuffle puts together anew each epoch"))
-    if stage.length == ENDLESS and stage.op != "ZipDataset":
-        return Recurrence(("endless", "the data never ends, and never comes round again"))
+        return Recurrence(
+            Refusal("reshuffled", "it works on examples that a shuffle puts together anew each epoch")
+        )
+    if stage.length == ENDLESS and stage.kind is not Kind.ZIP:
+        return Recurrence(Refusal("endless", "the data never ends, and never comes round again"))
     return Recurrence(None, in_order)
 
 
 def _zips_same_order(stage: Stage) -> bool:
     """Images and labels are often shuffled apart, with one seed."""
-    if stage.op != "ZipDataset":
+    if stage.kind is not Kind.ZIP:
         return False
     seeds = set()
     for branch in stage.inputs:
@@ -84,7 +66,7 @@ def _zips_same_order(stage: Stage) -> bool:
 
 def reads_of_each(stage: Stage, facts: Facts, distinct: float | None) -> float:
     """How often the job is expected to ask for each of the stage's distinct elements."""
-    times, examples = _repeats_before(stage), facts.reader.steps
+    times, examples = _repeats_before(stage), facts.access.steps
     while (consumer := facts.downstream[stage].consumer) is not None:
         if is_cache(consumer):
             return times
@@ -92,7 +74,7 @@ def reads_of_each(stage: Stage, facts: Facts, distinct: float | None) -> float:
         if examples is not None and "batch_size" in consumer.arguments:
             examples *= consumer.number("batch_size")
         stage = consumer
-    passes = math.inf if facts.reader.passes is None else facts.reader.passes
+    passes = math.inf if facts.access.epochs is None else facts.access.epochs
     return min(times * passes, examples / distinct if examples is not None and distinct else math.inf)
 
 
@@ -101,6 +83,6 @@ def _repeats_before(stage: Stage) -> float:
 
 
 def _repeats(stage: Stage) -> float:
-    if stage.op not in ("RepeatDataset", "ShuffleAndRepeatDataset"):
+    if not stage.has(Trait.REPEATS):
         return 1
     return math.inf if stage.number("count") < 0 else stage.number("count")

@@ -54,7 +54,7 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     """For the run of maps that ends with `stage`. None where there is nothing worth caching."""
     consumer = facts.downstream[stage].consumer
     if (
-        not facts.reader.cache
+        not facts.access.cache
         or not isinstance(stage, Map)
         or (isinstance(consumer, Map) and not is_barrier(consumer))
     ):
@@ -80,7 +80,7 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     if not _outweighs_batching(ops):
         return None
     if why := recurrence(chain.source).why_not:
-        return Refusal(*why, chain.place)
+        return why.at(chain.place)
     if reads_of_each(stage, facts, None) < LEAST_READS:
         return Refusal("read-once", "each example is read only once", chain.place)
     if facts.downstream[stage].skips_errors and function_effect(chain.function) & (

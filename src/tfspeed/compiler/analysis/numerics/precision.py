@@ -1,7 +1,6 @@
 """The ranges and tolerances of a pipeline's floats, from its sources to its reader."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 
 from tfspeed.compiler.analysis.numerics import interval
@@ -9,20 +8,12 @@ from tfspeed.compiler.analysis.numerics.interval import Interval, anything, unio
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, of_output
-from tfspeed.compiler.ir.families import NORMAL_DRAWS, names
+from tfspeed.compiler.ir.families import NORMAL_DRAWS
+from tfspeed.compiler.ir.kinds import Kind, Trait
+from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import Filter, Map, PaddedBatch, Source, Stage, walk
 from tfspeed.internals.data import datasets
-
-# These hand on the parts of their elements without looking at a number.
-_HANDING_ON = names(
-    "BatchDatasetV2 ParallelBatchDataset PaddedBatchDatasetV2 UnbatchDataset RebatchDatasetV2 RepeatDataset "
-    "ShuffleDatasetV3 ShuffleAndRepeatDataset TakeDataset SkipDataset ShardDataset PrefetchDataset "
-    "CacheDatasetV2 OptionsDataset IgnoreErrorsDataset AssertCardinalityDataset ConcatenateDataset "
-    "DirectedInterleaveDataset"
-)
-_of_stages: weakref.WeakKeyDictionary[Stage, tuple[Interval, ...]] = weakref.WeakKeyDictionary()
-_of_functions: weakref.WeakKeyDictionary[Function, dict[object, Ranges]] = weakref.WeakKeyDictionary()
 
 
 class Precision:
@@ -59,33 +50,39 @@ def inexact_ops(root: Stage, compiled: bool) -> set[Op]:
 
 
 def ranges_in(function: Function, source: Stage) -> Ranges:
-    arguments, known = ranges_of(source), _of_functions.setdefault(function, {})
-    if arguments not in known:
-        known[arguments] = Ranges(function, arguments)
-    return known[arguments]
+    return _ranges(function, ranges_of(source))
 
 
+@memoized
+def _ranges(function: Function, arguments: tuple[Interval, ...]) -> Ranges:
+    return Ranges(function, arguments)
+
+
+@memoized
 def ranges_of(stage: Stage) -> tuple[Interval, ...]:
-    """One for each part of its elements."""
-    for earlier in reversed(list(walk(stage)) if stage not in _of_stages else ()):
-        if earlier not in _of_stages:
-            _of_stages[earlier] = tuple(_from_inputs(earlier))
-    return _of_stages[stage]
+    """Return the range of each part of the stage's elements."""
+    # From the sources on, so that a long pipeline needs no deep recursion.
+    return [_own_ranges(earlier) for earlier in reversed(list(walk(stage)))][-1]
+
+
+@memoized
+def _own_ranges(stage: Stage) -> tuple[Interval, ...]:
+    return tuple(_from_inputs(stage))
 
 
 def _from_inputs(stage: Stage) -> Sequence[Interval]:
     parts = datasets.flat_specs(stage.spec)
     if isinstance(stage, Map) and not stage.function.compiled:
-        return ranges_in(stage.function, stage.source).results
-    given = [_of_stages[source] for source in _data_inputs(stage)]
+        return _ranges(stage.function, _own_ranges(stage.source)).results
+    given = [_own_ranges(source) for source in _data_inputs(stage)]
     if isinstance(stage, PaddedBatch):
         given.append(tuple(interval.of_array(t, t.dtype) for t in stage.arguments["padding_values"]))
-    if given and stage.op == "ZipDataset":
+    if given and stage.kind is Kind.ZIP:
         return [numbers for each in given for numbers in each]
-    if given and (stage.op in _HANDING_ON or isinstance(stage, Filter)):
+    if given and (stage.has(Trait.KEEPS_VALUES) or isinstance(stage, Filter)):
         return list(map(union, zip(*given, strict=True)))
     arrays = datasets.source_tensors(stage.owner) if isinstance(stage, Source) else ()
-    if stage.op in ("TensorSliceDataset", "TensorDataset") and len(arrays) == len(parts):
+    if stage.kind in (Kind.SLICES, Kind.TENSOR) and len(arrays) == len(parts):
         # The range of an integer's type tells enough.
         return [interval.of_array(a, a.dtype) if a.dtype.is_floating else anything(a.dtype) for a in arrays]
     return [anything(part.dtype) for part in parts]
@@ -96,12 +93,12 @@ def _of_inputs(stage: Stage, needed: Sequence[Tolerance]) -> list[Sequence[Toler
         own = Tolerances(stage.function, ranges_in(stage.function, stage.source), needed).arguments
         return [own if isinstance(stage, Map) else [a & b for a, b in zip(own, needed, strict=True)]]
     counts = [len(datasets.flat_specs(source.spec)) for source in stage.inputs]
-    if stage.op == "ZipDataset":
+    if stage.kind is Kind.ZIP:
         return [needed[sum(counts[:number]) :][:count] for number, count in enumerate(counts)]
-    handed_on = _data_inputs(stage) if stage.op in _HANDING_ON else ()
+    handed_on = _data_inputs(stage) if stage.has(Trait.KEEPS_VALUES) else ()
     return [needed if s in handed_on else [EXACT] * n for s, n in zip(stage.inputs, counts, strict=True)]
 
 
 def _data_inputs(stage: Stage) -> Sequence[Stage]:
     """A mixture's first input only chooses among the others."""
-    return stage.inputs[stage.op == "DirectedInterleaveDataset" :]
+    return stage.inputs[stage.kind is Kind.DIRECTED_INTERLEAVE :]

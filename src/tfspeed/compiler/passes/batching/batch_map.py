@@ -13,6 +13,7 @@ from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Shuffle, Stage, stacked_spec, walk
 from tfspeed.compiler.rewriting import chain as chains
@@ -24,19 +25,13 @@ from tfspeed.compiler.vectorize.rounding import Delicate
 from tfspeed.compiler.vectorize.split import Split, split
 from tfspeed.refusal import Refusal
 
-# These hand on their elements one by one, in order, and drop none from the middle.
-IN_ORDER = frozenset(
-    {"RepeatDataset", "TakeDataset", "PrefetchDataset", "OptionsDataset", "AssertCardinalityDataset"}
-)
-_DROPPING = frozenset({"SkipDataset", "ShardDataset", "IgnoreErrorsDataset"})
-PASSABLE = IN_ORDER | _DROPPING | {"ShuffleDatasetV3"}
 _MOST_EXTRA_SHUFFLE_BYTES = 64 << 20
 
 
 def batch_map(stage: Stage, facts: Facts) -> Proposals:
     if not isinstance(stage, Batch) or stage.size < 2:
         return
-    yield from (Refusal(*chains.TOO_LARGE, earlier.place) for earlier in walk(stage) if earlier.too_large)
+    yield from (chains.TOO_LARGE.at(earlier.place) for earlier in walk(stage) if earlier.too_large)
     if not (stages := _stages_before(stage.source, facts)):
         return
     if refusal := chains.why_too_large(stages):
@@ -45,7 +40,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
     chain, after = chains.chain_of(stages), facts.downstream[stage]
     results, paddings = chain.function.results, padding.paddings_of(stage)
     if hides_a_shortfall(stages) or (paddings and may_fall_short(stages[-1])):
-        yield Refusal(*UNCHECKED_SHAPE, chain.place)
+        yield UNCHECKED_SHAPE.at(chain.place)
         return
     if paddings and not padding.can_share(results, paddings):
         yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
@@ -63,7 +58,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
     cut = split(chain.function, delicate, bound, paddings)
     head = chains.with_head_only(chain, cut, synchronous)
     if (swollen := _swollen_shuffle(chain, head)) is not None:
-        why = ("shuffle-memory", "the shuffle would hold larger elements without it")
+        why = Refusal("shuffle-memory", "the shuffle would hold larger elements without it")
         bound |= {op: why for op, home in chain.homes.items() if home < swollen and op not in bound}
         cut = split(chain.function, delicate, bound, paddings)
         head = chains.with_head_only(chain, cut, synchronous)
@@ -82,24 +77,24 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
     result = chains.tail_map(chain, batches.with_arguments(drop_remainder=drops), cut.tail, synchronous)
     if runs_remainder:
         full = trace(lambda first, *_: [tf.shape(first)[0] == stage.size], result.spec)
-        result = Filter(op="FilterDataset", inputs=(result,), spec=stage.spec, functions={"predicate": full})
+        result = Filter(op=Kind.FILTER.op, inputs=(result,), spec=stage.spec, functions={"predicate": full})
     yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
 
 
-_IGNORED = ("ignore-errors", "in a batch, one bad example would take the others with it")
+_IGNORED = Refusal("ignore-errors", "in a batch, one bad example would take the others with it")
 
 
-def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> tuple[str, str] | None:
+def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> Refusal | None:
     """Why the op cannot be moved from before these passable stages to after them."""
-    effect, passed = effect_of(op), {stage.op for stage in stages}
-    if passed <= IN_ORDER:
-        return ("state", "it would run at another time") if passed and effect & OBSERVABLE else None
+    effect, kinds = effect_of(op), {stage.kind for stage in stages}
+    if all(stage.has(Trait.KEEPS_ORDER) for stage in stages):
+        return Refusal("state", "it would run at another time") if stages and effect & OBSERVABLE else None
     if effect:
-        return "order", "it draws or reads state, and a later stage reorders or drops examples"
-    if can_fail(op) and "IgnoreErrorsDataset" in passed:
+        return Refusal("order", "it draws or reads state, and a later stage reorders or drops examples")
+    if can_fail(op) and Kind.IGNORE_ERRORS in kinds:
         return _IGNORED
-    if can_fail(op) and (stops_early or passed & (_DROPPING | {"TakeDataset"})):
-        return "errors", "it could fail on an example that a later stage drops"
+    if can_fail(op) and (stops_early or Kind.TAKE in kinds or any(s.has(Trait.DROPS) for s in stages)):
+        return Refusal("errors", "it could fail on an example that a later stage drops")
     return None
 
 
@@ -107,12 +102,12 @@ def _stages_before(stage: Stage, facts: Facts) -> list[Stage]:
     """The longest run of maps and passable stages that ends with `stage` and starts with a map."""
     found, skips_errors = [], facts.downstream[stage].skips_errors
     while True:
-        if stage.op == "ZipDataset":
+        if stage.kind is Kind.ZIP:
             stage = with_maps_after(stage, facts, skips_errors)
-        if not (stage.op in PASSABLE or (isinstance(stage, Map) and not is_barrier(stage))):
+        if not (stage.has(Trait.PASSABLE) or (isinstance(stage, Map) and not is_barrier(stage))):
             break
         found.append(stage)
-        skips_errors |= stage.op == "IgnoreErrorsDataset"
+        skips_errors |= stage.kind is Kind.IGNORE_ERRORS
         stage = stage.source
     while found and not isinstance(found[-1], Map):
         found.pop()

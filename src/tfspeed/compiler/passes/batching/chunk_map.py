@@ -4,16 +4,15 @@ This is for filters, and for maps that cannot be moved to a batch: random ones b
 those before a cache or a window. The order of examples and of draws is unchanged.
 """
 
-from dataclasses import replace
-
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage, after, mapped, stacked_spec, walk
-from tfspeed.compiler.passes.batching.batch_map import PASSABLE, why_not_past
+from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_not_stack
@@ -40,10 +39,10 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
         return
     if refusal := _why_not(stage, facts):
         # Where there is a way to the batch, batch-map says what stays behind.
-        yield from [replace(refusal, place=stage.place)] if way is None else []
+        yield from [refusal.at(stage.place)] if way is None else []
         return
     if hides_a_shortfall(stages):
-        yield Refusal(*UNCHECKED_SHAPE, stage.place)
+        yield UNCHECKED_SHAPE.at(stage.place)
         return
     if refusal := chains.why_too_large(stages):
         yield refusal
@@ -58,18 +57,18 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     if not cut.batched or size < 2:
         return
     head = chains.with_head_only(chain, cut, synchronous=False)
-    chunks = after(head, "BatchDatasetV2", stacked_spec(head.spec), batch_size=size, drop_remainder=False)
+    chunks = after(head, Kind.BATCH, stacked_spec(head.spec), batch_size=size, drop_remainder=False)
     tail = _dropping_rejected(cut.tail) if isinstance(stage, Filter) else cut.tail
-    result = after(chains.tail_map(chain, chunks, tail, synchronous=False), "UnbatchDataset", stage.spec)
+    result = after(chains.tail_map(chain, chunks, tail, synchronous=False), Kind.UNBATCH, stage.spec)
     yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
 
 
 def rejoined(stage: Stage) -> Stage | None:
     """`unbatch | batch` after a chunk as `rebatch`, which does not take the examples apart."""
-    if type(stage) is not Batch or stage.source.op != "UnbatchDataset" or stage.source.owner is not None:
+    if type(stage) is not Batch or stage.source.kind is not Kind.UNBATCH or stage.source.owner is not None:
         return None
     arguments = {"batch_sizes": [stage.size], "drop_remainder": stage.drops_remainder}
-    return after(stage.source.source, "RebatchDatasetV2", stage.spec, **arguments)
+    return after(stage.source.source, Kind.REBATCH, stage.spec, **arguments)
 
 
 def _with_verdict(stage: Filter) -> Map:
@@ -95,10 +94,10 @@ def _way_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
     while (consumer := facts.downstream[stage].consumer) is not None and not is_barrier(consumer):
         if isinstance(consumer, Batch):
             return way
-        if consumer.op in PASSABLE:
+        if consumer.has(Trait.PASSABLE):
             way.append(consumer)
-        elif consumer.op == "ZipDataset":
-            if consumer.length < 0 or not (not way or (way == [stage] and stage.op == "PrefetchDataset")):
+        elif consumer.kind is Kind.ZIP:
+            if consumer.length < 0 or not (not way or (way == [stage] and stage.kind is Kind.PREFETCH)):
                 return None
         elif not isinstance(consumer, Map):
             return None
@@ -115,15 +114,15 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
         # TensorFlow 2.18 crashes when it takes such a batch apart.
         return Refusal("empty-part", "a part of its elements has no values, and cannot be unbatched")
     if may_not_stack(stage, facts):
-        return Refusal(*UNCHECKED_SHAPE)
-    if reason := facts.why_not_ahead(stage):
-        return Refusal("read-ahead", reason)
+        return UNCHECKED_SHAPE
+    if refusal := facts.why_not_ahead(stage):
+        return refusal
     if later.skips_errors:
         return Refusal("ignore-errors", "in a chunk, one bad example would take the others with it")
     fallible = any(chains.any_can_fail(f.ops) for earlier in walk(stage) for f in earlier.functions.values())
     if fallible and later.stops_early:
         return Refusal("errors", "a chunk could reach a bad example that is never asked for")
-    if fallible and later.batch is None and not facts.reader.direct:
+    if fallible and later.batch is None and not facts.access.direct:
         return Refusal(
             "not-batched", "it can fail, and the dataset is not finished: optimize it after its batch"
         )

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Batch, Source, Stage, mapped
-from tfspeed.compiler.passes.batching.batch_map import PASSABLE
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
@@ -34,7 +34,7 @@ def gather_rows(stage: Stage, facts: Facts) -> Proposals:
     if merges and any(op.type in families.FILE_READS for op in stage.functions["f"].all_ops()):
         return  # Beside reading the files, slicing their names costs nothing.
     stages: list[Stage] = [batch]
-    while stages[-1].source.op in PASSABLE:
+    while stages[-1].source.has(Trait.PASSABLE):
         stages.append(stages[-1].source)
     if not (arrays := arrays_of(stages[-1].source)):
         return
@@ -42,11 +42,11 @@ def gather_rows(stage: Stage, facts: Facts) -> Proposals:
         yield Refusal("not-dense", "ragged and sparse rows are sliced one by one", stage.place)
         return
     # tf.distribute looks for a list of files to share out among its workers.
-    if facts.reader.distributed and any(array.dtype == tf.string for array in arrays):
+    if facts.access.distributed and any(array.dtype == tf.string for array in arrays):
         return
 
     rows = tf.data.Dataset.range(min(array.shape[0] for array in arrays))
-    result: Stage = Source(op="RangeDataset", spec=_INDEX, owner=rows)
+    result: Stage = Source(op=Kind.RANGE.op, spec=_INDEX, owner=rows)
     for earlier in reversed(stages[1:]):
         result = replace(earlier, inputs=(result,), spec=_INDEX)
     indices = Value(tf.int64, datasets.flat_specs(batch.spec)[0].shape[:1])
@@ -60,10 +60,10 @@ def gather_rows(stage: Stage, facts: Facts) -> Proposals:
 
 def arrays_of(stage: Stage) -> list[tf.Tensor]:
     """The arrays whose rows the stage gives in order, if that is what it does."""
-    if stage.op == "ZipDataset":
+    if stage.kind is Kind.ZIP:
         branches = [arrays_of(source) for source in stage.inputs]
         return [array for branch in branches for array in branch] if all(branches) else []
-    if not isinstance(stage, Source) or stage.op != "TensorSliceDataset" or stage.length < 1:
+    if not isinstance(stage, Source) or stage.kind is not Kind.SLICES or stage.length < 1:
         return []
     arrays = list(datasets.source_tensors(stage.owner))
     return arrays if all(tf.is_tensor(a) and a.dtype != tf.resource for a in arrays) else []

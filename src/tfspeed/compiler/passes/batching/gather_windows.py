@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import CHECKED, Function, Value
 from tfspeed.compiler.ir.stages import Source, Stage, mapped
 from tfspeed.compiler.passes.batching.gather_rows import arrays_of
@@ -16,7 +17,7 @@ from tfspeed.refusal import Refusal
 
 
 def gather_windows(stage: Stage, facts: Facts) -> Proposals:
-    if stage.op != "FlatMapDataset" or (window := stage.source).op != "WindowDataset":
+    if stage.kind is not Kind.FLAT_MAP or (window := stage.source).kind is not Kind.WINDOW:
         return
     arrays, function = arrays_of(window.source), stage.functions["f"]
     size, shift, stride = map(window.number, ("size", "shift", "stride"))
@@ -28,7 +29,7 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         yield Refusal("varying-shape", "its last windows are shorter than the others", stage.place)
         return
     # tf.distribute looks for a list of files to share out among its workers.
-    if facts.reader.distributed and any(array.dtype == tf.string for array in arrays):
+    if facts.access.distributed and any(array.dtype == tf.string for array in arrays):
         return
     if (end := min(array.shape[0] for array in arrays) - (size - 1) * stride) < 1:
         return
@@ -44,7 +45,7 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
     captured = (Value(arrays[at].dtype, arrays[at].shape, captured=arrays[at]) for at, _ in stacked)
     ops, results = edit.spliced(gather, [start, *captured])
     checked = tuple(op.with_attrs(**{CHECKED: True}) if op.type == "GatherV2" else op for op in ops)
-    source = Source(op="RangeDataset", spec=start.spec, owner=starts)
+    source = Source(op=Kind.RANGE.op, spec=start.spec, owner=starts)
     new = mapped(source, Function((start,), checked, results), stage.place)
     yield Rewrite(new, "each window is gathered from the arrays at once", stage.place)
 
@@ -56,9 +57,9 @@ def _stacked_whole(function: Function, size: int) -> list[tuple[int, bool]]:
     """
     parts: dict[Value, list[tuple[int, bool]]] = {}
     for op in function.ops:
-        if op.type in ("Identity", "ZipDataset") and all(value in parts for value in op.inputs):
+        if op.type in ("Identity", Kind.ZIP.op) and all(value in parts for value in op.inputs):
             parts[op.outputs[0]] = [part for value in op.inputs for part in parts[value]]
-        elif op.type == "BatchDatasetV2" and op.inputs[0] in function.arguments:
+        elif op.type == Kind.BATCH.op and op.inputs[0] in function.arguments:
             window, count, drops = op.inputs
             if count.constant != size or drops.constant is None:
                 return []

@@ -12,6 +12,7 @@ from tfspeed.compiler.analysis.facts import Facts, own_effect
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_function
 from tfspeed.compiler.ir.stages import Stage, in_parallel, mapped
@@ -20,12 +21,9 @@ from tfspeed.compiler.rewriting.runs import no_further_ahead
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
-_READS = ("FlatMapDataset", "InterleaveDataset", "ParallelInterleaveDatasetV4")
-_MAPS = ("MapDataset", "ParallelMapDatasetV2")
-
 
 def hoist_map(stage: Stage, facts: Facts) -> Proposals:
-    if stage.op not in _READS or stage.too_large:
+    if not stage.has(Trait.FLATTENS) or stage.too_large:
         return
     reading, hoisted = stage.functions["f"], list[tuple[Function, bool]]()
     while (found := _last_map(reading)) is not None:
@@ -33,9 +31,9 @@ def hoist_map(stage: Stage, facts: Facts) -> Proposals:
         if (function := _on_its_own(op)) is None:
             break
         if why := _why_not(function, stage, facts):
-            yield Refusal(*why, place_of_function(None, function.ops) or stage.place)
+            yield why.at(place_of_function(None, function.ops) or stage.place)
             break
-        hoisted.insert(0, (function, op.type != "MapDataset"))
+        hoisted.insert(0, (function, op.type != Kind.MAP.op))
         reading = rest
     if not hoisted:
         return
@@ -59,7 +57,7 @@ def _last_map(function: Function) -> tuple[Op, Function] | None:
         if len(function.consumers.get(value, ())) != len(way[-1:]):
             return None
         way.append(op)
-        if op.type in _MAPS and op.attr("preserve_cardinality"):
+        if Trait.MAPS in kind_of(op.type).traits and op.attr("preserve_cardinality"):
             ops = tuple(other for other in function.ops if other not in way)
             return op, Function(function.arguments, ops, op.inputs[:1])
         if op.type != "Identity":
@@ -80,10 +78,12 @@ def _on_its_own(op: Op) -> Function | None:
     return simplify(Function(arguments, *edit.applied(as_run(body), (*arguments, *captured))))
 
 
-def _why_not(function: Function, stage: Stage, facts: Facts) -> tuple[str, str] | None:
+def _why_not(function: Function, stage: Stage, facts: Facts) -> Refusal | None:
     if function_effect(function) or any(map(calls_python, function.ops)):
-        return "not-pure", "it draws or reads state, and would meet the records in another order"
-    takes_turns = stage.op != "FlatMapDataset"
+        return Refusal("not-pure", "it draws or reads state, and would meet the records in another order")
+    takes_turns = stage.kind is not Kind.FLAT_MAP
     if takes_turns and facts.downstream[stage].skips_errors and any(map(can_fail, function.ops)):
-        return "ignore-errors", "after a bad record, the files would take their turns in another order"
+        return Refusal(
+            "ignore-errors", "after a bad record, the files would take their turns in another order"
+        )
     return None

@@ -17,24 +17,22 @@ from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.analysis.rowwise import of_one_example
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Batch, Map, Stage, stacked_spec, with_function
-from tfspeed.compiler.passes.batching.batch_map import IN_ORDER
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.vectorize.rounding import Delicate
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
-# These pick whole batches, as when held-out data is split in two.
-_PICKING = frozenset({"SkipDataset", "ShardDataset"})
-
 
 def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
-    if not facts.reader.cache or not runs.is_editable(stage):
+    if not facts.access.cache or not runs.is_editable(stage):
         return
     way = [stage]
-    while runs.is_editable(batch := way[0].source) or batch.op in IN_ORDER | _PICKING:
+    # Whole batches are picked by their place when held-out data is split in two.
+    while runs.is_editable(batch := way[0].source) or batch.has(Trait.KEEPS_ORDER | Trait.PICKS_BY_PLACE):
         way.insert(0, batch)
     if type(batch) is not Batch or batch.drops_remainder or batch.size < 2:
         return
@@ -49,7 +47,7 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
 
     result, buffer = batch.source, []
     # A cache keeps one run of maps, which a loader's prefetch would cut in two.
-    if result.op == "PrefetchDataset" and not any(function_effect(member.function) for member in maps):
+    if result.kind is Kind.PREFETCH and not any(function_effect(member.function) for member in maps):
         result, buffer = result.source, [result]
     for member in maps:
         if (function := _for_each(member.function, result, batch)) is None:
@@ -59,7 +57,7 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
                 "rounding", "on single examples it could round another way where that matters", member.place
             )
             return
-        sees_more = any(earlier.op in _PICKING for earlier in way[: way.index(member)])
+        sees_more = any(earlier.has(Trait.PICKS_BY_PLACE) for earlier in way[: way.index(member)])
         if sees_more and any(map(_fails_on_some_examples, function.ops)):
             yield Refusal("errors", "it could fail on a batch that is skipped before it", member.place)
             return

@@ -43,8 +43,8 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     if (reads := reads_of_each(stage, facts, survey.examples)) < LEAST_READS or survey.examples == math.inf:
         yield Refusal("read-once", "each example is read only once", chain.place)
         return
-    free = int(memory.unclaimed(facts.reader.memory, memory.reclaimable()) * _SHARE_FOR_CACHES)
-    on_disk = isinstance(facts.reader.cache, Path)
+    free = int(memory.unclaimed(facts.access.memory, memory.reclaimable()) * _SHARE_FOR_CACHES)
+    on_disk = isinstance(facts.access.cache, Path)
     legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
     if not legal:
         return
@@ -53,7 +53,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     body, held = region.body_of(function, ops), _share_held(cut, survey, free)
 
     name = identity(body) if on_disk and _disk_saves(cut) > 0 else None
-    folder = DiskCache(Path(str(facts.reader.cache)), name, len(body.results)) if name else None
+    folder = DiskCache(Path(str(facts.access.cache)), name, len(body.results)) if name else None
     if folder is None and held < _least_share(site, ops):
         need = units.size((survey.examples or 0) * cut.bytes)
         yield Refusal("memory", f"it needs {need}, and {units.size(free)} of the budget is free", chain.place)
@@ -62,7 +62,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
     room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
     examples, hit_rate = int(survey.examples or _UNKNOWN_EXAMPLES), (1 if folder else held) * (1 - 1 / reads)
-    budget = facts.reader.memory
+    budget = facts.access.memory
     store = Store(
         CacheSpec(body, room, budget, folder, examples, cut.bytes, cut.seconds, cut.file_bytes, hit_rate)
     )

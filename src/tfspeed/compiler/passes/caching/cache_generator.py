@@ -11,6 +11,7 @@ from tfspeed.autotune.loaders import calls
 from tfspeed.autotune.loaders.calls import Loader
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Stage, after, stacked_spec
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
@@ -24,7 +25,7 @@ _USER, _TIMING, _COMPARING = range(3)
 
 
 def cache_generator(stage: Stage, facts: Facts) -> Proposals:
-    if not facts.reader.cache or (loader := _loader_of(stage)) is None:
+    if not facts.access.cache or (loader := _loader_of(stage)) is None:
         return
     place, downstream, passes = loader.call.place, facts.downstream[stage], _passes(stage, facts)
     if loader.examination.draws:
@@ -36,12 +37,12 @@ def cache_generator(stage: Stage, facts: Facts) -> Proposals:
         yield Refusal("read-once", reason, place)
     else:
         summary = "the generator is replayed from memory, if it fits and two whole passes agree"
-        yield Rewrite(_replayed(stage, loader, passes, facts.reader.memory), summary, place)
+        yield Rewrite(_replayed(stage, loader, passes, facts.access.memory), summary, place)
 
 
 def _loader_of(stage: Stage) -> Loader | None:
     """If the stage is what from_generator makes, whose arguments are the same on every pass."""
-    if stage.op != "FlatMapDataset" or stage.source.op != "TensorDataset":
+    if stage.kind is not Kind.FLAT_MAP or stage.source.kind is not Kind.TENSOR:
         return None
     ops = [op for op in stage.functions["f"].ops if op.type != "Identity"]
     if [op.type for op in ops] != [calls.GENERATOR]:
@@ -53,15 +54,15 @@ def _passes(stage: Stage, facts: Facts) -> int:
     """How often it is expected to be read to its end."""
     passes = 1.0
     while (consumer := facts.downstream[stage].consumer) is not None:
-        if consumer.op in ("CacheDatasetV2", "SnapshotDatasetV2") or consumer.op.startswith("Take"):
+        if consumer.has(Trait.CACHES) or consumer.kind in (Kind.TAKE, Kind.TAKE_WHILE):
             return int(passes)
-        if consumer.op == "RepeatDataset":
+        if consumer.kind is Kind.REPEAT:
             passes *= _ASSUMED_PASSES if consumer.length == ENDLESS else max(consumer.number("count"), 1)
         stage = consumer
     # A reader that counts steps, with no repeat, has most likely been given an endless generator.
-    if passes == 1 and facts.reader.steps is not None:
+    if passes == 1 and facts.access.steps is not None:
         return 0
-    return int(min(passes * (facts.reader.passes or _ASSUMED_PASSES), _MOST_PASSES_TIMED))
+    return int(min(passes * (facts.access.epochs or _ASSUMED_PASSES), _MOST_PASSES_TIMED))
 
 
 def _replayed(stage: Stage, loader: Loader, passes: int, budget_bytes: int | None) -> Stage:
@@ -96,4 +97,4 @@ def _replayed(stage: Stage, loader: Loader, passes: int, budget_bytes: int | Non
         call.token, lambda _: start(_TIMING), lambda _: start(_COMPARING)
     )
     marked = calls.with_marks(source, calls.marks_for(own, False))
-    return after(marked, "UnbatchDataset", stage.spec) if stacked else marked
+    return after(marked, Kind.UNBATCH, stage.spec) if stacked else marked

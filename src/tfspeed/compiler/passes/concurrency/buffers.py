@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir.stages import Map, Stage, substitute, walk
+from tfspeed.compiler.ir.kinds import Kind
+from tfspeed.compiler.ir.stages import Map, Stage, in_series, substitute, walk
 from tfspeed.internals.data import datasets
 from tfspeed.machine.cpu import usable_cores
 from tfspeed.runtime import memory
@@ -26,8 +26,7 @@ def within_budget(root: Stage, budget: int | None) -> Stage:
     for stage, name in ours:
         fitting = room // max(_element_bytes(stage), 1)
         if not fitting:
-            serial = replace(stage, op="MapDataset", arguments={"preserve_cardinality": True})
-            root = substitute(root, stage, serial if isinstance(stage, Map) else stage.source)
+            root = substitute(root, stage, in_series(stage) if isinstance(stage, Map) else stage.source)
         elif fitting < _depth(stage) or (name == "buffer_size" and stage.number(name) == tf.data.AUTOTUNE):
             limited = stage.with_arguments(**{name: min(fitting, _depth(stage))}, legacy_autotune=False)
             root = substitute(root, stage, limited)
@@ -44,14 +43,14 @@ def largest_element_bytes(stages: Iterable[Stage]) -> int:
 
 def _depth_argument(stage: Stage) -> str | None:
     """The user's arguments are tensors, and ours are numbers."""
-    name = "buffer_size" if stage.op == "PrefetchDataset" else "num_parallel_calls"
-    added = isinstance(stage, Map) or stage.op == "PrefetchDataset"
+    name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
+    added = isinstance(stage, Map) or stage.kind is Kind.PREFETCH
     return name if added and type(stage.arguments.get(name)) is int else None
 
 
 def _depth(stage: Stage) -> int:
     depth = stage.number(str(_depth_argument(stage)))
-    return depth if depth > 0 else _MOST_PREFETCHED if stage.op == "PrefetchDataset" else usable_cores()
+    return depth if depth > 0 else _MOST_PREFETCHED if stage.kind is Kind.PREFETCH else usable_cores()
 
 
 def _element_bytes(stage: Stage) -> int:

@@ -13,14 +13,13 @@ from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, with_function
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.internals.graph import graphs
-from tfspeed.refusal import Refusal
 
 
 def parallel_map(stage: Stage, facts: Facts) -> Proposals:
     if not isinstance(stage, Map) or runs_in_parallel(stage):
         return
-    if reason := facts.why_not_ahead(stage):
-        yield Refusal("read-ahead", reason, stage.place)
+    if refusal := facts.why_not_ahead(stage):
+        yield refusal.at(stage.place)
         return
     if stage.arguments.get("force_synchronous"):
         return
@@ -29,7 +28,7 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
         yield Rewrite(in_parallel(stage), "runs on several elements at once, in order", stage.place)
         return
     if facts.downstream[stage].skips_errors:
-        yield Refusal(*OTHER_DRAWS, stage.place)
+        yield OTHER_DRAWS.at(stage.place)
         return
 
     needed = edit.ancestry(function.ops, draws)

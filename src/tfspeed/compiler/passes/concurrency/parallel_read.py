@@ -10,30 +10,22 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import function_effect
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, kind_of
 from tfspeed.compiler.ir.stages import Source, Stage, walk
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
+from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
-PARALLEL_INTERLEAVE = "ParallelInterleaveDatasetV4"
-SERIAL_READS = ("FlatMapDataset", "InterleaveDataset")
-# Each with the position of its compression type among its operands.
-_READERS = {
-    **dict.fromkeys(
-        ("TFRecordDataset", "TFRecordDatasetV2", "TextLineDataset", "CSVDataset", "CSVDatasetV2"), 1
-    ),
-    "FixedLengthRecordDatasetV2": 5,
-}
-_WORKERS = families.names("MapDataset FilterDataset CSVDataset CSVDatasetV2")
 _RECORDS_AHEAD = 64
 
 
 def parallel_read(stage: Stage, facts: Facts) -> Proposals:
-    if stage.op not in SERIAL_READS or not reads_slowly(stage):
+    if stage.kind not in (Kind.FLAT_MAP, Kind.INTERLEAVE) or not reads_slowly(stage):
         return
     if why := why_not_at_once(stage, facts):
-        yield Refusal(*why, stage.place)
-    elif stage.op == "InterleaveDataset" and stage.number("cycle_length") < 0:
+        yield why.at(stage.place)
+    elif stage.kind is Kind.INTERLEAVE and stage.number("cycle_length") < 0:
         reason = "without a cycle_length, a parallel interleave picks another one, and so another order"
         yield Refusal("cycle-length", reason, stage.place)
     else:
@@ -43,11 +35,12 @@ def parallel_read(stage: Stage, facts: Facts) -> Proposals:
 def reads_slowly(stage: Stage) -> bool:
     """A plain record from a local file takes less time to read than to hand from one thread to another."""
     ops = list(stage.functions["f"].all_ops())
-    kinds = [op.inputs[_READERS[op.type]].constant for op in ops if op.type in _READERS]
-    if not kinds:
+    if not (readers := [op for op in ops if op.type in families.RECORD_READERS]):
         return False
-    compressed = any(kind is None or kind.item() for kind in kinds)
-    return compressed or any(op.type in _WORKERS for op in ops) or any(map(_names_remote_files, walk(stage)))
+    types = (op.inputs[graphs.operand_groups(op.type, op.attrs)["compression_type"]][0] for op in readers)
+    compressed = any(given.constant is None or given.constant.item() for given in types)
+    works = any(kind_of(op.type) in (Kind.MAP, Kind.FILTER, Kind.CSV, Kind.CSV_V1) for op in ops)
+    return compressed or works or any(map(_names_remote_files, walk(stage)))
 
 
 def _names_remote_files(stage: Stage) -> bool:
@@ -56,13 +49,15 @@ def _names_remote_files(stage: Stage) -> bool:
     return any(b"://" in name and not name.startswith(b"file://") for name in names)
 
 
-def why_not_at_once(stage: Stage, facts: Facts) -> tuple[str, str] | None:
-    if reason := facts.why_not_ahead(stage):
-        return "read-ahead", reason
+def why_not_at_once(stage: Stage, facts: Facts) -> Refusal | None:
+    if refusal := facts.why_not_ahead(stage):
+        return refusal
     if function_effect(stage.functions["f"]):
-        return "not-pure", "the files would take their draws in another order"
+        return Refusal("not-pure", "the files would take their draws in another order")
     if facts.downstream[stage].skips_errors:
-        return "ignore-errors", "after a bad record, the files could take their turns in another order"
+        return Refusal(
+            "ignore-errors", "after a bad record, the files could take their turns in another order"
+        )
     return None
 
 
@@ -76,4 +71,4 @@ def at_once(stage: Stage) -> Stage:
         **stage.arguments,
         "deterministic": "true",
     }
-    return replace(stage, op=PARALLEL_INTERLEAVE, arguments=arguments)
+    return replace(stage, op=Kind.PARALLEL_INTERLEAVE.op, arguments=arguments)

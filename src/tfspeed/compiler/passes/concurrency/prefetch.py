@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, batch_size
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Map, Stage, after
 from tfspeed.compiler.passes.concurrency.parallel_map import runs_in_parallel
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.refusal import Refusal
 
 
 def read_ahead(stage: Stage, facts: Facts) -> Proposals:
@@ -21,7 +21,7 @@ def read_ahead(stage: Stage, facts: Facts) -> Proposals:
     ):
         return
     yield Rewrite(
-        after(stage, "PrefetchDataset", buffer_size=2), "the next batch is read meanwhile", consumer.place
+        after(stage, Kind.PREFETCH, buffer_size=2), "the next batch is read meanwhile", consumer.place
     )
 
 
@@ -29,14 +29,14 @@ def prefetch(stage: Stage, facts: Facts) -> Proposals:
     """Make elements while the reader works: `...` becomes `... | prefetch`."""
     if facts.downstream[stage].consumer is not None or _is_buffered(stage):
         return
-    if reason := facts.why_not_ahead(stage):
-        yield Refusal("read-ahead", reason)
+    if refusal := facts.why_not_ahead(stage):
+        yield refusal
     else:
-        buffered = after(stage, "PrefetchDataset", buffer_size=tf.data.AUTOTUNE, legacy_autotune=True)
+        buffered = after(stage, Kind.PREFETCH, buffer_size=tf.data.AUTOTUNE, legacy_autotune=True)
         yield Rewrite(buffered, "elements are made ahead of the reader")
 
 
 def _is_buffered(stage: Stage) -> bool:
-    while stage.op in ("OptionsDataset", "AssertCardinalityDataset"):
+    while stage.has(Trait.ANNOTATES):
         stage = stage.source
-    return stage.op == "PrefetchDataset"
+    return stage.kind is Kind.PREFETCH

@@ -23,8 +23,8 @@ def python_workers(stage: Stage, facts: Facts) -> Proposals:
     if not (loaders := [one for one in found if one and not one.workers and not one.call.is_generator]):
         return
     place = loaders[0].call.place
-    if not stage.parallel and (reason := facts.why_not_ahead(stage)):
-        yield Refusal("read-ahead", reason, place)
+    if not stage.parallel and (refusal := facts.why_not_ahead(stage)):
+        yield refusal.at(place)
         return
     if facts.downstream[stage].skips_errors and any(loader.examination.draws for loader in loaders):
         yield Refusal("ignore-errors", "an error that only a worker has would drop an example unseen", place)
@@ -32,7 +32,7 @@ def python_workers(stage: Stage, facts: Facts) -> Proposals:
 
     def in_workers(op: Op) -> Op:
         loader = calls.loader_of(op)
-        return _in_workers(op, loader, facts.reader.memory) if loader and loader in loaders else op
+        return _in_workers(op, loader, facts.access.memory) if loader and loader in loaders else op
 
     new: Stage = replace(stage, functions={"f": edit.with_each_op(stage.function, in_workers)})
     summary = f"Python runs in {worker_count()} worker processes, in order"

@@ -8,14 +8,9 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, function_effect
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Stage, walk
-from tfspeed.compiler.passes.concurrency.parallel_read import (
-    PARALLEL_INTERLEAVE,
-    SERIAL_READS,
-    at_once,
-    reads_slowly,
-    why_not_at_once,
-)
+from tfspeed.compiler.passes.concurrency.parallel_read import at_once, reads_slowly, why_not_at_once
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 
@@ -24,18 +19,13 @@ _FILES_AT_ONCE = 4
 _UNEVEN = families.FILE_READS | families.names(
     "DecodeJpeg DecodeAndCropJpeg DecodePng DecodeImage DecodeGif DecodeWav DecodeCompressed"
 )
-# These give the same examples in whichever order they get them.
-_ANY_ORDER = families.names(
-    "ShuffleDatasetV3 RepeatDataset PrefetchDataset OptionsDataset AssertCardinalityDataset CacheDatasetV2 "
-    "ConcatenateDataset UnbatchDataset"
-)
 _ROW_BY_ROW = (
     families.ELEMENTWISE | families.STRING_UNARY | families.names("ParseExampleV2 DecodeCSV DecodeRaw")
 )
 
 
 def reorder(stage: Stage, facts: Facts) -> Proposals:
-    if "reorder" not in facts.reader.allow or stage.arguments.get("deterministic") == "false":
+    if "reorder" not in facts.access.allow or stage.arguments.get("deterministic") == "false":
         return
     if (
         isinstance(stage, Map)
@@ -44,7 +34,7 @@ def reorder(stage: Stage, facts: Facts) -> Proposals:
     ):
         why = _why_not(stage, facts)
         new, summary = stage.with_arguments(deterministic="false"), "a slow example holds up no other"
-    elif stage.op in (*SERIAL_READS, PARALLEL_INTERLEAVE) and reads_slowly(stage):
+    elif stage.has(Trait.FLATTENS) and reads_slowly(stage):
         why = why_not_at_once(stage, facts) or _why_not(stage, facts)
         new, summary = at_once(stage).with_arguments(deterministic="false"), "files are read as they come"
         if new.number("cycle_length") == 1:
@@ -54,25 +44,25 @@ def reorder(stage: Stage, facts: Facts) -> Proposals:
             )
     else:
         return
-    yield Refusal(*why, stage.place) if why else Rewrite(new, summary, stage.place)
+    yield why.at(stage.place) if why else Rewrite(new, summary, stage.place)
 
 
-def _why_not(stage: Stage, facts: Facts) -> tuple[str, str] | None:
-    repeats = any(earlier.op in ("RepeatDataset", "ShuffleAndRepeatDataset") for earlier in walk(stage))
+def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
+    repeats = any(earlier.has(Trait.REPEATS) for earlier in walk(stage))
     if repeats or stage.length == ENDLESS:
-        return "epochs", "it comes after a repeat, so an example could slip into another epoch"
+        return Refusal("epochs", "it comes after a repeat, so an example could slip into another epoch")
     regrouped = False  # whether the elements are by now batches of other examples than before
     later: Stage | None = stage
     while later is not None:
         if any(function_effect(f) & (DRAWS_IN_ORDER | OBSERVABLE) for f in later.functions.values()):
-            return "order", "seeded draws or state would meet other examples"
+            return Refusal("order", "seeded draws or state would meet other examples")
         if later is not stage and not _keeps_the_examples(later, regrouped):
-            return "selects", "a later stage would pick or combine other examples"
-        groups = isinstance(later, Batch) or later.op == "RebatchDatasetV2"
-        regrouped = groups or (regrouped and later.op != "UnbatchDataset")
+            return Refusal("selects", "a later stage would pick or combine other examples")
+        groups = isinstance(later, Batch) or later.kind is Kind.REBATCH
+        regrouped = groups or (regrouped and later.kind is not Kind.UNBATCH)
         later = facts.downstream[later].consumer
-    if facts.downstream[stage].stops_early or facts.reader.distributed:
-        return "selects", "the reader takes only a part of the examples, which would be another part"
+    if facts.downstream[stage].stops_early or facts.access.distributed:
+        return Refusal("selects", "the reader takes only a part of the examples, which would be another part")
     return None
 
 
@@ -82,10 +72,10 @@ def _keeps_the_examples(stage: Stage, regrouped: bool) -> bool:
         return (
             not regrouped or stage.owner is None or all(op.type in _ROW_BY_ROW for op in stage.function.ops)
         )
-    if isinstance(stage, Filter) or stage.op == "IgnoreErrorsDataset":
+    if isinstance(stage, Filter) or stage.kind is Kind.IGNORE_ERRORS:
         return not regrouped
-    if type(stage) is Batch or stage.op == "RebatchDatasetV2":
+    if type(stage) is Batch or stage.kind is Kind.REBATCH:
         length = stage.source.length
         whole = length == ENDLESS or (isinstance(stage, Batch) and length >= 0 and length % stage.size == 0)
         return whole or not stage.arguments["drop_remainder"]
-    return stage.op in _ANY_ORDER
+    return stage.has(Trait.ANY_ORDER)

@@ -31,7 +31,7 @@ def settled(stage: Stage, among: Collection[Stage], facts: Facts) -> Stage:
 
 
 def _may_be_direct(stage: Stage, facts: Facts) -> bool:
-    if not runs.is_editable(stage) or holds_datasets(stage) or facts.reader.distributed:
+    if not runs.is_editable(stage) or holds_datasets(stage) or facts.access.distributed:
         return False
     function = stage.functions["f"]
     if not _is_on_the_cpu(function):

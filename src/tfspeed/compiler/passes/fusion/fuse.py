@@ -50,7 +50,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
         else:
             ops.extend(group)
     if fused and facts.errors_race_draws(stage, stage.function):
-        yield Refusal(*OTHER_DRAWS, stage.place)
+        yield OTHER_DRAWS.at(stage.place)
     elif fused:
         new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
         yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)

@@ -30,7 +30,7 @@ def merge_maps(stage: Stage, facts: Facts) -> Proposals:
         if not isinstance(earlier, Map) or not _may_gain(earlier):
             break
         if maps and (why := _why_not([earlier, *maps], facts)):
-            yield Refusal(*why, earlier.place)
+            yield why.at(earlier.place)
             break
         maps.insert(0, earlier)
     if len(maps) < 2:
@@ -56,13 +56,13 @@ def _may_gain(stage: Map) -> bool:
     return runs.bytes_made(op for op in ops if op.type in families.ELEMENTWISE) >= runs.HEAVY_BYTES
 
 
-def _why_not(maps: Sequence[Map], facts: Facts) -> tuple[str, str] | None:
+def _why_not(maps: Sequence[Map], facts: Facts) -> Refusal | None:
     """Inside one function, nothing makes the later map's ops wait for the first one's."""
     first, *later = (stage.function for stage in maps)
     effects = [function_effect(function) for function in (first, *later)]
     shared = {id(handle) for function in later for handle in function.captures} & facts.written
     if any(effect & OBSERVABLE for effect in effects) or not shared.isdisjoint(map(id, first.captures)):
-        return "state", "in one map, their uses of state could change places"
+        return Refusal("state", "in one map, their uses of state could change places")
     if facts.errors_race_draws(maps[-1], runs.run_of(maps).function):
         return OTHER_DRAWS
     return None

@@ -6,6 +6,7 @@ A scan calls its function for each element, and that costs as much as a light ma
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Value
 from tfspeed.compiler.ir.stages import Source, Stage
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
@@ -16,7 +17,7 @@ _END, _LARGEST_START, _LARGEST_STEP = 1 << 62, 1 << 60, 1 << 10
 
 
 def count_up(stage: Stage, facts: Facts) -> Proposals:
-    if stage.op != "ScanDataset" or not repeated_parts(stage.source):
+    if stage.kind is not Kind.SCAN or not repeated_parts(stage.source):
         return
     if len(state := stage.arguments["initial_state"]) != 1 or not (step := _step(stage.functions["f"])):
         return
@@ -24,9 +25,7 @@ def count_up(stage: Stage, facts: Facts) -> Proposals:
     if abs(start) <= _LARGEST_START and abs(step) <= _LARGEST_STEP:
         # The repeat is never reached. It tells the reader that the numbers have no end.
         numbers = tf.data.Dataset.range(start, _END if step > 0 else -_END, step).repeat()
-        yield Rewrite(
-            Source(op="RangeDataset", spec=stage.spec, owner=numbers), "a range counts", stage.place
-        )
+        yield Rewrite(Source(op=Kind.RANGE.op, spec=stage.spec, owner=numbers), "a range counts", stage.place)
 
 
 def _step(function: Function) -> int | None:

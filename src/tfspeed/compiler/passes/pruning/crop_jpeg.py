@@ -10,6 +10,7 @@ from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, Effect, function_e
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.indexing import indices_of
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage
@@ -28,7 +29,7 @@ _DECODERS = ("DecodeJpeg", "DecodeImage")
 def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
     if not isinstance(stage, Map) or not any(map(looks_like_a_crop, stage.function.ops)):
         return
-    stages = runs.maps_up_to(stage, {"PrefetchDataset"})
+    stages = runs.maps_up_to(stage, lambda earlier: earlier.kind is Kind.PREFETCH)
     while stages and not any(op.type in _DECODERS for f in stages[0].functions.values() for op in f.ops):
         del stages[0]
     if not stages:
@@ -40,7 +41,7 @@ def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
         if not (crops := [op for op in uses if _cuts_rows_or_columns(op, decode.outputs[0], lengths)]):
             continue
         if why := _why_not(decode, uses, run, facts.downstream[stage].skips_errors):
-            yield Refusal(*why, place_of_op(decode) or run.place)
+            yield why.at(place_of_op(decode) or run.place)
         else:
             pairs[decode] = crops[0]
     if pairs:
@@ -64,13 +65,15 @@ def _cuts_rows_or_columns(op: Op, image: Value, lengths: Lengths) -> bool:
     return any((window_of(op, lengths) or ())[:2])
 
 
-def _why_not(decode: Op, uses: Sequence[Op], run: Chain, skips_errors: bool) -> tuple[str, str] | None:
+def _why_not(decode: Op, uses: Sequence[Op], run: Chain, skips_errors: bool) -> Refusal | None:
     if len(uses) > 1 or decode.outputs[0] in run.function.results:
-        return "needs-whole", "more of the image is used than one crop"
+        return Refusal("needs-whole", "more of the image is used than one crop")
     if decode.attr("fancy_upscaling") is False or decode.attr("ratio", 1) != 1:
-        return "decoder-setting", "with a ratio or without fancy_upscaling, a window may get other colours"
+        return Refusal(
+            "decoder-setting", "with a ratio or without fancy_upscaling, a window may get other colours"
+        )
     if skips_errors and function_effect(run.function) & (DRAWS_IN_ORDER | Effect.WRITES):
-        return "ignore-errors", "a bad file could use up a seeded draw before it fails"
+        return Refusal("ignore-errors", "a bad file could use up a seeded draw before it fails")
     return None
 
 

@@ -8,7 +8,6 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage
-from tfspeed.compiler.passes.batching.batch_map import PASSABLE
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
@@ -20,7 +19,7 @@ def drop_unused(stage: Stage, facts: Facts) -> Proposals:
     own = stage.function
     if all(value in own.consumers or value in own.results for value in own.arguments):
         return
-    if len(stages := runs.maps_up_to(stage, PASSABLE)) < 2:
+    if len(stages := runs.maps_up_to(stage, runs.is_passable)) < 2:
         return
     run = runs.run_of(stages)
     ops = run.function.ops

@@ -9,12 +9,16 @@ from dataclasses import replace
 from tfspeed.compiler.analysis.effects import can_fail, effect_of, function_effect, must_run
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Filter, Map, Stage
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
+
+_CHANGES_STATE = Refusal("not-pure", "skipping it would change later draws or state")
+_HIDES_ERRORS = Refusal("errors", "it could fail on an example that the filter drops")
 
 
 def hoist_filter(stage: Stage, facts: Facts) -> Proposals:
@@ -37,10 +41,8 @@ def hoist_filter(stage: Stage, facts: Facts) -> Proposals:
     held = [op for op in ops if op in early and op not in needed]
     if runs.bytes_made(held) >= runs.HEAVY_BYTES:
         op = max((op for op in stuck if op not in needed), key=lambda op: runs.bytes_made([op]))
-        code, why = (
-            ("not-pure", "skipping it would change later draws or state") if effect_of(op) else _ERRORS
-        )
-        yield Refusal(code, f"{op.type} stays before the filter: {why}", place_of_op(op) or run.place)
+        why = _CHANGES_STATE if effect_of(op) else _HIDES_ERRORS
+        yield Refusal(why.code, f"{op.type} stays before the filter: {why}", place_of_op(op) or run.place)
     elif runs.bytes_made(late) < runs.HEAVY_BYTES:
         yield Refusal("needs-result", "the test reads what the map computes", stage.place)
     if runs.bytes_made(late) < runs.HEAVY_BYTES:
@@ -52,12 +54,9 @@ def hoist_filter(stage: Stage, facts: Facts) -> Proposals:
     yield Rewrite(runs.resumed(run, kept, rest, stage, facts), summary, stage.place)
 
 
-_ERRORS = ("errors", "it could fail on an example that the filter drops")
-
-
 def _errors_are_dropped(stage: Stage, facts: Facts) -> bool:
     """Whether an example that fails here is dropped just as if the filter had dropped it."""
     consumer = facts.downstream[stage].consumer
     while isinstance(consumer, Map | Filter):
         consumer = facts.downstream[consumer].consumer
-    return consumer is not None and consumer.op == "IgnoreErrorsDataset"
+    return consumer is not None and consumer.kind is Kind.IGNORE_ERRORS

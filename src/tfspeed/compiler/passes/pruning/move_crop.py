@@ -12,7 +12,6 @@ from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Shuffle, Stage, walk
-from tfspeed.compiler.passes.batching.batch_map import PASSABLE
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
@@ -27,7 +26,7 @@ def move_crop(stage: Stage, facts: Facts) -> Proposals:
         return
     if not runs.is_editable(stage):
         return
-    proposals = list(_moved(runs.maps_up_to(stage, PASSABLE), facts))
+    proposals = list(_moved(runs.maps_up_to(stage, runs.is_passable), facts))
     if any(isinstance(p, Rewrite) and _shuffles_more(p.new, stage) for p in proposals):
         proposals = list(_moved(runs.maps_up_to(stage), facts))
     yield from proposals
@@ -51,7 +50,7 @@ def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
     elif first := min(run.homes[op] for op in region):
         yield from _moved(stages[first:], facts)
     elif facts.errors_race_draws(end, function):
-        yield Refusal(*OTHER_DRAWS, run.place)
+        yield OTHER_DRAWS.at(run.place)
     else:
         yield from refusals
         new = runs.restaged(with_crops_first(run, lengths, crops, region), facts)

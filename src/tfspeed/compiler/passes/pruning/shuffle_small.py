@@ -17,6 +17,8 @@ from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 
 _LEAST_SAVED_BYTES = 64 << 20
+_HAS_EFFECTS = Refusal("order", "it draws or reads state")
+_HIDES_ERRORS = Refusal("errors", "it could fail on an example that is later dropped")
 
 
 def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
@@ -41,11 +43,8 @@ def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
         yield Rewrite(new, summary, run.place)
     elif stuck and _smallest_cut(function, ())[0] <= most:
         op = stuck[-1]
-        code, why = ("order", "it draws or reads state") if effect_of(op) else _ERRORS
-        yield Refusal(code, f"{op.type} stays before the shuffle: {why}", place_of_op(op) or run.place)
-
-
-_ERRORS = ("errors", "it could fail on an example that is later dropped")
+        why = _HAS_EFFECTS if effect_of(op) else _HIDES_ERRORS
+        yield Refusal(why.code, f"{op.type} stays before the shuffle: {why}", place_of_op(op) or run.place)
 
 
 def _smallest_cut(function: Function, early: Collection[Op]) -> tuple[int, list[Op]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import can_fail, must_run
+from tfspeed.compiler.analysis.effects import can_fail
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
@@ -33,12 +33,8 @@ def replaced(lengths: Lengths, replacements: Mapping[Op, Replacement]) -> Functi
         ops.extend(replace(new, after=op.after, traceback=op.traceback) for new in added)
         for result, output in zip(results, op.outputs, strict=True):
             ops.append(Op("Identity", (result,), (output,), after=op.after).with_attrs(T=output.dtype))
-    live = edit.ancestry(ops, filter(must_run, ops), function.results)
-    for op in ops[::-1]:
-        if op not in live and not _is_harmless(op, lengths):
-            ops.append(edit.keep_alive(op.outputs))
-            live |= edit.ancestry(ops, [op])
-    return replace(function, ops=tuple(ops), traced=None)
+    checks = edit.error_checks(ops, function.results, lambda op: not _is_harmless(op, lengths), whole=True)
+    return replace(function, ops=(*ops, *checks.values()))
 
 
 def _is_harmless(op: Op, lengths: Lengths) -> bool:

@@ -7,16 +7,17 @@ import tensorflow as tf
 from tfspeed.compiler.backend.emit import emit, given_tensor, replay
 from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir.ops import CACHED
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, Unbatchable, stack
+from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, stack, unbatchable
+from tfspeed.refusal import Refusal
 from tfspeed.runtime.cache.store import store_of
 
 
 def look_up_batch(call: Call) -> Result:
     if CACHED not in call.op.attrs:
-        raise Unbatchable("it is compiled by XLA as a whole")
+        raise unbatchable("it is compiled by XLA as a whole")
     store = store_of(call.op)
     if not store.stacks:
-        raise Unbatchable("what it holds is large or varies in shape")
+        raise unbatchable("what it holds is large or varies in shape")
     body = store.plan.body
 
     def on_batch(*values: tf.Tensor) -> list[tf.Tensor]:
@@ -28,7 +29,7 @@ def look_up_batch(call: Call) -> Result:
 
     try:
         op = store.for_batch(batched)
-    except Unbatchable:
+    except Refusal:
         op = store.for_batch(None)
     count = len(body.arguments)
     return emit(op, [*map(call.stacked, range(count)), *map(given_tensor, op.inputs[count:])])[1]
