@@ -1,4 +1,4 @@
-"""Small models with random weights, in which a wrong axis or a forgotten weight shows."""
+"""Build small models with random weights, in which a wrong axis or a forgotten weight shows."""
 
 import keras
 import numpy as np
@@ -55,7 +55,7 @@ def kinds(model):
 
 
 def run_file(content, *inputs):
-    """By its signature and with nothing of tfspeed's, one example at a time."""
+    """Run a LiteRT file by its signature, one example at a time, with nothing of tfspeed's."""
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(model_content=content)

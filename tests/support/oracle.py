@@ -1,4 +1,4 @@
-"""The one oracle for batching rules: batched equals a stacked loop."""
+"""Test batching rules against one oracle: the batched function equals a stacked loop."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def looped(body, *arrays, size=3):
 
 
 def batched(body, *arrays, size=3):
-    """The whole of `body` on batches: no op left per example, and none looped by the splitter."""
+    """Run all of `body` on batches, and assert that no op was left per example or looped by the splitter."""
     cut = split_of(body, *arrays)
     assert not cut.unbatchable, {op.type: why for op, why in cut.unbatchable.items()}
     assert not cut.head
@@ -48,7 +48,7 @@ def batched(body, *arrays, size=3):
 
 
 def has_loop(body, *arrays):
-    """Whether a rule has fallen back on calling its op once for each example."""
+    """Return whether a rule has fallen back on calling its op once for each example."""
     return any(op.type == "TensorListStack" for op in split_of(body, *arrays).tail.all_ops())
 
 
@@ -70,7 +70,7 @@ def assert_same_batches(got, expected, tolerance=1e-5):
 
 
 def assert_batches(body, *arrays, size=3, tolerance=1e-5):
-    """Give 7 rows: batches of 3 hide a wrong axis in 3 x 3 examples from nothing but the values."""
+    """Assert that batching keeps the values. Pass 7 rows of 3 x 3, where a wrong axis keeps its shape."""
     assert_same_batches(batched(body, *arrays, size=size), looped(body, *arrays, size=size), tolerance)
 
 

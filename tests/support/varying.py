@@ -1,4 +1,4 @@
-"""The oracle for results whose length differs from one example to the next."""
+"""Test the batching of results whose length differs from one example to the next."""
 
 import numpy as np
 import tensorflow as tf

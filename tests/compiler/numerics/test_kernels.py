@@ -12,7 +12,7 @@ from support.pipelines import epoch, slices
 from support.random_arithmetic import odd_numbers
 
 from tfspeed.compiler.analysis.numerics import kernels
-from tfspeed.compiler.analysis.numerics.errors import SELECTING, STEEP_AT_ZERO, ULPS, Error, kernel_error
+from tfspeed.compiler.analysis.numerics.errors import SELECTING, STEEP_AT_ZERO, ULPS, ErrorBound, kernel_error
 from tfspeed.compiler.analysis.numerics.interval import anything
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.backend.lower import build
@@ -88,7 +88,7 @@ def assert_within(error, got, expected, given):
 def test_an_exact_op_gives_the_same_bits_at_any_place_and_in_xla(name, dtype):
     for way in ("vector", "xla") if name in kernels.ANYWHERE else ("vector",):
         got, expected = results(dtype, way)[name], results(dtype, "one by one")[name]
-        assert_within(Error(zeros=False), got, expected, numbers(dtype))
+        assert_within(ErrorBound(zeros=False), got, expected, numbers(dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,4 +1,4 @@
-"""What a batching rule is given, and what it gives back."""
+"""Define what a batching rule is given and returns, and the helpers that rules share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.backend.emit import emit, given_tensor
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.backend.emit import emit, given_tensor, in_turn
+from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.refusal import Refusal
+
+MOST_BROADCAST_AXES = 5  # that TensorFlow's kernels broadcast over
 
 
 class Unbatchable(Refusal):
@@ -24,7 +26,7 @@ def unbatchable(reason: str) -> Refusal:
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """The same for every example, and so without a batch axis."""
+    """A value that is the same for every example, and so has no batch axis."""
 
     source: Value | tf.Tensor
 
@@ -39,7 +41,7 @@ class Shared:
 
 @dataclass(frozen=True, eq=False)
 class Stacked:
-    """One value for each example along axis 0. An example's shape is always known in full."""
+    """A tensor with one value for each example along axis 0. An example's shape is known in full."""
 
     tensor: tf.Tensor
 
@@ -50,7 +52,7 @@ class Stacked:
 
 @dataclass(frozen=True, eq=False)
 class RaggedBatch:
-    """Values whose first axis differs in length between examples, joined end to end along it."""
+    """Values that differ in length between examples, joined along their first axis. Each is a *row*."""
 
     values: tf.Tensor
     lengths: tf.Tensor  # int32, one for each example
@@ -67,7 +69,7 @@ Result: TypeAlias = Batched | tf.Tensor | Sequence[Batched | tf.Tensor]
 
 @dataclass(frozen=True)
 class Call:
-    """One op of a per-example function, with its operands for the whole batch."""
+    """Holds one op of a per-example function, with its operands for the whole batch."""
 
     op: Op
     operands: tuple[Batched, ...]
@@ -79,7 +81,7 @@ class Call:
         return isinstance(self.operands[index], Shared)
 
     def shape(self, index: int) -> list[int]:
-        """The shape that an operand has for one example."""
+        """Return the shape that an operand has for one example."""
         return _known(self.operands[index].shape)
 
     def rank(self, index: int) -> int:
@@ -88,11 +90,11 @@ class Call:
         return int(rank)
 
     def result_shape(self, index: int = 0) -> list[int]:
-        """The shape that an output has for one example."""
+        """Return the shape that an output has for one example."""
         return _known(self.op.outputs[index].shape)
 
     def known(self, index: int) -> np.ndarray | None:
-        """An operand's value, if it is a constant."""
+        """Return an operand's value if it is a constant, and else None."""
         operand = self.operands[index]
         if isinstance(operand, Shared) and isinstance(operand.source, Value):
             return operand.source.constant
@@ -104,11 +106,11 @@ class Call:
         return value
 
     def axis(self, index: int, of: int = 0) -> int:
-        """The constant operand `index`, as an axis from 0 of one example's operand `of`."""
+        """Return the constant operand `index` as an axis, counted from 0, of one example's operand `of`."""
         return int(self.axes(index, of).item())
 
     def axes(self, index: int, of: int = 0) -> np.ndarray:
-        """The same for any number of axes. One past either end must not become the batch axis."""
+        """Do as `axis` for any number of axes. One past either end must not become the batch axis."""
         axes, rank = self.constant(index), max(self.rank(of), 1)
         if np.any((axes < -rank) | (axes >= rank)):
             raise unbatchable("an axis is out of range")
@@ -120,18 +122,22 @@ class Call:
             raise unbatchable("a parameter differs from one example to the next")
         return operand.tensor
 
+    def parameters(self, start: int = 1) -> list[tf.Tensor]:
+        """Return the operands from `start` on, which all examples must share."""
+        return [self.shared(index) for index in range(start, len(self.operands))]
+
     def stacked(self, index: int) -> tf.Tensor:
-        """An operand with a batch axis; a shared one is repeated."""
+        """Return an operand with a batch axis. A shared one is repeated."""
         return stack(self.operands[index], self.size)
 
     def aligned(self, index: int, rank: int) -> tf.Tensor:
-        """An operand that broadcasts in a batch as it does among examples of the given rank."""
+        """Return an operand that broadcasts in a batch as it does in an example of the given rank."""
         if self.is_shared(index):
             return self.shared(index)
         return each_reshaped(self.stacked(index), [1] * (rank - self.rank(index)) + self.shape(index))
 
     def emit(self, *inputs: Any, **attrs: Any) -> list[tf.Tensor]:
-        """The same op on other inputs. Python values take the type of the operand that they replace."""
+        """Emit the same op on other inputs. Python values take the type of the operand that they replace."""
         tensors = [
             given if tf.is_tensor(given) else tf.constant(given, value.dtype)
             for given, value in zip(inputs, self.op.inputs, strict=True)
@@ -169,3 +175,25 @@ def each_reshaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
 def require(condition: tf.Tensor, message: str) -> None:
     """Raise InvalidArgumentError, as the op did for one example, unless all of `condition` holds."""
     tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+
+
+def gather_checked(values: tf.Tensor, indices: tf.Tensor, axis: int, batch_dims: int) -> tf.Tensor:
+    """Gather by indices that are known to be in range, which spares XLA's version a check."""
+    result = Value(values.dtype, tf.TensorShape(None))
+    op = Op("GatherV2", (), (result,)).with_attrs(
+        Tparams=values.dtype, Tindices=indices.dtype, Taxis=tf.int32, batch_dims=batch_dims, **{CHECKED: True}
+    )
+    return emit(op, [values, indices, tf.constant(axis)])[1][0]
+
+
+def loop_over_examples(call: Call) -> list[tf.Tensor]:
+    """As the last resort, call the op once for each example, in order, inside the batch."""
+    op = call.op
+    if not op.outputs or any(not v.static or v.dtype in (tf.variant, tf.resource) for v in op.outputs):
+        raise unbatchable("its results cannot be stacked")
+    operands = [call.shared(i) if call.is_shared(i) else call.stacked(i) for i in range(len(op.inputs))]
+
+    def one(index: tf.Tensor) -> list[tf.Tensor]:
+        return emit(op, [t if call.is_shared(i) else tf.gather(t, index) for i, t in enumerate(operands)])[1]
+
+    return in_turn(call.size, one, op.outputs)

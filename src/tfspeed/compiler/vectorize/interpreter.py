@@ -9,18 +9,28 @@ from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize import ragged
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Shared, Stacked, unbatchable
-from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.compiler.vectorize.call import (
+    Batched,
+    Call,
+    RaggedBatch,
+    Result,
+    Shared,
+    Stacked,
+    loop_over_examples,
+    unbatchable,
+)
 from tfspeed.compiler.vectorize.registry import ROW_RULES, ROW_SOURCES, RULES
 from tfspeed.compiler.vectorize.rounding import Delicate
 
 
 @dataclass
 class Interpreter:
+    """Applies a batching rule to each op in turn, and keeps the batched form of each value."""
+
     size: tf.Tensor
     looped: Collection[Op] = ()  # ops to call once an example, inside the batch
     values: dict[Value, Batched] = field(default_factory=dict)
-    delicate: Delicate = field(default_factory=Delicate)
+    sensitive: Delicate = field(default_factory=Delicate)
 
     def operand(self, value: Value) -> Batched:
         return self.values[value] if value in self.values else Shared(value)
@@ -28,34 +38,34 @@ class Interpreter:
     def run(self, op: Op) -> None:
         """Add the batched form of the op to the graph, or raise a Refusal, which may leave unused ops."""
         call = Call(op, tuple(map(self.operand, op.inputs)), self.size, self.run_body)
-        result = loop_over_examples(call) if op in self.looped else _apply_rule(call, self.delicate)
+        result = loop_over_examples(call) if op in self.looped else _apply_rule(call, self.sensitive)
         parts = result if isinstance(result, Sequence) else [result]
-        settled = [_settled(part, value) for part, value in zip(parts, op.outputs, strict=True)]
-        self.values.update(zip(op.outputs, settled, strict=True))
+        shaped = [_with_recorded_shape(part, value) for part, value in zip(parts, op.outputs, strict=True)]
+        self.values.update(zip(op.outputs, shaped, strict=True))
 
     def run_body(self, function: Function, operands: Sequence[Batched], size: tf.Tensor) -> list[Batched]:
-        inner = Interpreter(size, (), dict(zip(function.arguments, operands, strict=True)), self.delicate)
+        inner = Interpreter(size, (), dict(zip(function.arguments, operands, strict=True)), self.sensitive)
         for op in function.ops:
             inner.run(op)
         return [inner.operand(value) for value in function.results]
 
 
-def _apply_rule(call: Call, delicate: Delicate) -> Result:
+def _apply_rule(call: Call, sensitive: Delicate) -> Result:
     op = call.op
     if all(isinstance(operand, Shared) for operand in call.operands) and effect_of(op) in _SAME_FOR_ALL:
-        return [Shared(tensor) for tensor in emit(op, [call.shared(i) for i in range(len(op.inputs))])[1]]
-    if _makes_rows(op) or any(isinstance(operand, RaggedBatch) for operand in call.operands):
+        return [Shared(tensor) for tensor in emit(op, call.parameters(0))[1]]
+    if _makes_ragged(op) or any(isinstance(operand, RaggedBatch) for operand in call.operands):
         if op.type not in ROW_RULES:
             raise unbatchable("it has no batched form for values of varying length")
-        return delicate.apply(ROW_RULES[op.type], call)
+        return sensitive.apply(ROW_RULES[op.type], call)
     if op.type not in RULES:
         raise unbatchable("it has no batched form")
     if any((value.shape.rank or 0) > _MOST_AXES for value in (*op.inputs, *op.outputs)):
         raise unbatchable("its kernel has no room for another axis")
-    return delicate.apply(RULES[op.type], call)
+    return sensitive.apply(RULES[op.type], call)
 
 
-def _makes_rows(op: Op) -> bool:
+def _makes_ragged(op: Op) -> bool:
     shape = op.outputs[0].shape if op.type in ROW_SOURCES else None
     return shape is not None and bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
 
@@ -64,7 +74,7 @@ _MOST_AXES = 6  # of an example; many kernels stop at 7 or 8
 _SAME_FOR_ALL = (Effect.PURE, Effect.READS)
 
 
-def _settled(part: Batched | tf.Tensor, value: Value) -> Batched:
+def _with_recorded_shape(part: Batched | tf.Tensor, value: Value) -> Batched:
     """Give a rule's result the shape that the per-example function records for it."""
     if isinstance(part, RaggedBatch):
         part.values.set_shape(tf.TensorShape([None]).concatenate(value.shape[1:]))

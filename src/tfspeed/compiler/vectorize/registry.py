@@ -1,19 +1,18 @@
-"""Every batching rule, by op type."""
+"""List every batching rule by the type of its op."""
 
 from collections.abc import Mapping
 
 from tfspeed.compiler.vectorize.call import Rule
-from tfspeed.compiler.vectorize.ragged import elementwise as row_elementwise
-from tfspeed.compiler.vectorize.ragged import reductions as row_reductions
-from tfspeed.compiler.vectorize.ragged import shapes as row_shapes
-from tfspeed.compiler.vectorize.ragged import slicing as row_slicing
+from tfspeed.compiler.vectorize.ragged import elementwise as ragged_elementwise
+from tfspeed.compiler.vectorize.ragged import reductions as ragged_reductions
+from tfspeed.compiler.vectorize.ragged import shapes as ragged_shapes
+from tfspeed.compiler.vectorize.ragged import slicing as ragged_slicing
 from tfspeed.compiler.vectorize.random import draws
 from tfspeed.compiler.vectorize.rules import (
     assertions,
     branches,
     cached,
     casts,
-    colours,
     convolutions,
     elementwise,
     gathering,
@@ -23,7 +22,6 @@ from tfspeed.compiler.vectorize.rules import (
     parsing,
     reductions,
     shapes,
-    signals,
     slicing,
     strings,
 )
@@ -43,18 +41,17 @@ RULES: Mapping[str, Rule] = {
     **parsing.RULES,
     **strings.RULES,
     **lookups.RULES,
-    "RaggedTensorToTensor": row_shapes.fit_row,
+    "RaggedTensorToTensor": ragged_shapes.fit_row,
     **images.RULES,
-    **colours.RULES,
     **convolutions.RULES,
-    **signals.RULES,
 }
 # For ops that have an operand of varying length.
 ROW_RULES: Mapping[str, Rule] = {
-    **row_elementwise.RULES,
-    **row_slicing.RULES,
-    **row_shapes.RULES,
-    **row_reductions.RULES,
+    **ragged_elementwise.RULES,
+    **ragged_slicing.RULES,
+    **ragged_shapes.RULES,
+    **ragged_reductions.RULES,
+    **casts.ROW_RULES,
     **strings.ROW_RULES,
     **lookups.RULES,
     **branches.RULES,

@@ -1,4 +1,4 @@
-"""The ops whose batched form could round another way where that is not tolerated."""
+"""Keep an op from being batched if it could then round another way, and its consumers do not tolerate it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +10,7 @@ from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
 from tfspeed.compiler.analysis.numerics.ranges import open_bodies
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, unbatchable
-from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, loop_over_examples, unbatchable
 from tfspeed.internals.graph import graphs
 
 ROUNDS = "in a batch it could round another way, and what follows is not known to keep that small"
@@ -19,6 +18,8 @@ ROUNDS = "in a batch it could round another way, and what follows is not known t
 
 @dataclass(frozen=True)
 class Delicate:
+    """Holds the ops whose last bit matters: for any input, or only for subnormal numbers."""
+
     always: frozenset[Op] = frozenset()
     on_subnormals: frozenset[Op] = frozenset()
 
@@ -48,7 +49,8 @@ def _ops(function: Function) -> Iterator[Op]:
 
 
 def _lacks_subnormals(numbers: tf.Tensor) -> tf.Tensor:
-    """Less one and without the sign, a zero's bits are the greatest and a subnormal number's the least."""
+    """Return whether no number is subnormal."""
+    # Less one and without the sign, a zero's bits are the greatest and a subnormal number's the least.
     bits = tf.bitcast(numbers, f"int{numbers.dtype.size * 8}")
     sizes = tf.bitwise.bitwise_and(bits - 1, bits.dtype.max)
     return tf.reduce_min(sizes) >= (1 << limits(numbers.dtype).nmant) - 1

@@ -1,4 +1,4 @@
-"""Shapes that are promised and may not be kept.
+"""Find the static shapes that are declared but never checked, and so may be wrong.
 
 TextVectorization promises `output_sequence_length` tokens, but gives none for a text without words. Nothing
 checks what `set_shape` says of a decoded file or of a Python function's result. Where such a value goes on to
@@ -16,22 +16,25 @@ from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
 
-_KEEP_A_SHORTFALL = families.ELEMENTWISE | families.MOVES.keys() | {"OneHot", "ResourceGather"}
+_PASS_ON_A_WRONG_SHAPE = families.ELEMENTWISE | families.MOVES.keys() | {"OneHot", "ResourceGather"}
 _SHAPED_BY_THE_DATA = families.PYTHON | families.names(
     "DecodeBmp DecodeGif DecodeImage DecodeJpeg DecodePng DecodeWebP DecodeRaw ParseTensor"
 )
 
 
 def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Function:
+    """Forget each unchecked static shape, unless it reaches a result that `batch` will check."""
     # A probe needs the shapes of Python's results, for what stands in for them.
-    promising = (op for op in _promising(function) if not calls_python(op))
-    doubted = {op for op in promising if not (results_are_stacked and _reach_a_result(op.outputs, function))}
-    if not doubted:
+    unchecked = (op for op in _unchecked_ops(function) if not calls_python(op))
+    untrusted = {
+        op for op in unchecked if not (results_are_stacked and _reach_a_result(op.outputs, function))
+    }
+    if not untrusted:
         return function
     renames: dict[Value, Value] = {}
     ops = []
     for op in function.ops:
-        if op in doubted or not renames.keys().isdisjoint(op.inputs):
+        if op in untrusted or not renames.keys().isdisjoint(op.inputs):
             # `simplify` infers again all that follows from the ops alone.
             unknown = {v: Value(v.dtype, _of_rank(v.shape.rank)) for v in op.outputs if not v.given}
             op = replace(edit.rewired(op, renames), outputs=tuple(unknown.get(v, v) for v in op.outputs))
@@ -44,17 +47,17 @@ def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Functi
 
 
 def gives_too_few(function: Function, given_too_few: bool) -> bool:
-    """Whether a result may not have the shape that it is said to; `given_too_few` says that of arguments."""
-    short = [value for op in _promising(function) for value in op.outputs]
+    """Return whether a result may lack its declared shape. `given_too_few` says that of the arguments."""
+    short = [value for op in _unchecked_ops(function) for value in op.outputs]
     return _reach_a_result([*short, *(function.arguments if given_too_few else ())], function)
 
 
-def _promising(function: Function) -> list[Op]:
+def _unchecked_ops(function: Function) -> list[Op]:
     return [*_short_pads(function), *_declared(function)]
 
 
 def _declared(function: Function) -> Iterator[Op]:
-    """The ops with a fixed shape that only `set_shape` can have given them."""
+    """Yield the ops with a static shape that only `set_shape` can have given them."""
     unchecked: set[Value] = set()
     for op in function.ops:
         hands_on = op.type in families.ELEMENTWISE and not unchecked.isdisjoint(op.inputs)
@@ -89,6 +92,6 @@ def _to_a_multiple(pad: Op, lengths: Lengths) -> bool:
 def _reach_a_result(values: Iterable[Value], function: Function) -> bool:
     short = {value for value in values if value.shape.rank != 0}
     for op in function.ops:
-        if op.type in _KEEP_A_SHORTFALL and not short.isdisjoint(op.inputs):
+        if op.type in _PASS_ON_A_WRONG_SHAPE and not short.isdisjoint(op.inputs):
             short.update(op.outputs)
     return not short.isdisjoint(function.results)

@@ -1,1 +1,1 @@
-"""Where a float may be rounded another way, and where it must keep every bit."""
+"""Find where a float may be rounded another way, and where it must keep every bit."""

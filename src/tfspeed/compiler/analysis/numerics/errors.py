@@ -1,4 +1,4 @@
-"""How far apart two correct kernels of an op can be. For an op that is not listed, there is no bound."""
+"""Bound how far apart two correct kernels of an op can be. An op that is not listed has no bound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from tfspeed.compiler.ir.ops import DOUBTFUL, Op, is_float
 
 
 @dataclass(frozen=True)
-class Error:
-    """At most `absolute + relative * abs(x)`. NaN and infinity stay where they are."""
+class ErrorBound:
+    """Bounds the error of x by `absolute + relative * abs(x)`. NaN and infinity stay where they are."""
 
     absolute: float = 0.0
     relative: float = 0.0
@@ -38,11 +38,11 @@ _ULPS_OF_FLOAT64 = 512  # for all of them; XLA's log1p is off by about a hundred
 STEEP_AT_ZERO = names("Log Pow Atan2 Sign")
 # A result of these is zero only where the operand settles that.
 _NEVER_UNDERFLOW = names("Log Log1p Expm1 Rsqrt Sin Cos Tan Acos Atan Atanh Tanh Sqrt") | SELECTING
-_TAME = 1e12  # a product of three such numbers is a float32, in whatever order
+_MODERATE = 1e12  # a product of three such numbers is a float32, in whatever order
 
 
-def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> Error | None:
-    """`no_subnormals` says that the operands are checked for those when the op runs."""
+def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> ErrorBound | None:
+    """Return the op's error bound, if any. `no_subnormals` says that its operands are checked for those."""
     result = op.outputs[0] if len(op.outputs) == 1 else None
     if result is None or not result.dtype.is_floating:
         return None
@@ -53,21 +53,21 @@ def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> Error |
         return None
     if op.type in SELECTING or op.type == "Sign":
         odd = union(operands).negative_zero or union(operands).subnormal
-        return Error(zeros=odd and not ranges[result].smallest)
+        return ErrorBound(zeros=odd and not ranges[result].smallest)
     ulp, largest = float(limits(result.dtype).eps), float(limits(result.dtype).max)
     flushed = 0.0 if op.type in _NEVER_UNDERFLOW else 4 * float(limits(result.dtype).tiny)
     if DOUBTFUL in op.attrs and op.type == "Mul":
-        return Error(flushed, 2 * ulp) if _is_tame(union([*operands, ranges[result]])) else None
+        return ErrorBound(flushed, 2 * ulp) if _is_moderate(union([*operands, ranges[result]])) else None
     if DOUBTFUL in op.attrs:
         return _of_sum(union(operands), len(operands), ulp, flushed, largest)
     if op.type in ROUNDED_ONCE or (op.type == "AddN" and len(operands) <= 2):
-        return Error(flushed, ulp)
+        return ErrorBound(flushed, ulp)
     if op.type in ULPS:
         ulps = _ULPS_OF_FLOAT64 if result.dtype.size == 8 else ULPS[op.type]
         unsure = op.type in ("Pow", "ComplexAbs") and ranges[result].largest > largest / 2
-        return None if unsure else Error(flushed, ulps * ulp)
-    if op.type == "Softmax" and _is_tame(operands[0]):
-        return Error(flushed, (terms.count(op) + 16) * ulp)
+        return None if unsure else ErrorBound(flushed, ulps * ulp)
+    if op.type == "Softmax" and _is_moderate(operands[0]):
+        return ErrorBound(flushed, (terms.count(op) + 16) * ulp)
     if op.type in terms.CONTRACTIONS and union(operands).finite:
         size = operands[0].largest * operands[1].largest
         product = Interval(0 if operands[0].sign and operands[1].sign else -size, size)
@@ -75,30 +75,38 @@ def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> Error |
     if op.type in terms.SUMS | terms.MEANS:
         error = _of_sum(union(operands), count := terms.count(op), ulp, flushed, largest)
         mean = error is not None and op.type in terms.MEANS and count > 0
-        return Error(max(error.absolute / count, flushed), error.relative + ulp) if error and mean else error
+        return (
+            ErrorBound(max(error.absolute / count, flushed), error.relative + ulp)
+            if error and mean
+            else error
+        )
     return None
 
 
-def regrouping_error(op: Op, ranges: Ranges) -> Error | None:
-    """Of a sum, a product or a quotient that a compiler may join with its neighbours, or not round at all."""
+def regrouping_error(op: Op, ranges: Ranges) -> ErrorBound | None:
+    """Bound the error of a sum, product or quotient that a compiler may regroup, or not round at all."""
     result, floats = op.outputs[0], [ranges[value] for value in (*op.inputs, *op.outputs) if is_float(value)]
-    if not result.dtype.is_floating or not _is_tame(union(floats)):
+    if not result.dtype.is_floating or not _is_moderate(union(floats)):
         return None
-    ulp, underflow = float(limits(result.dtype).eps), float(limits(result.dtype).tiny) * _TAME
+    ulp, underflow = float(limits(result.dtype).eps), float(limits(result.dtype).tiny) * _MODERATE
     if op.type in ("Add", "AddV2", "Sub"):
-        return Error(2 * ulp * union(floats).largest + underflow)
-    divides = op.type in ("Div", "RealDiv") and floats[1].smallest > 1 / _TAME
+        return ErrorBound(2 * ulp * union(floats).largest + underflow)
+    divides = op.type in ("Div", "RealDiv") and floats[1].smallest > 1 / _MODERATE
     widens = op.type == "Cast" and op.inputs[0].dtype.is_integer
-    return Error(underflow, 4 * ulp) if op.type == "Mul" or divides or widens else None
+    return ErrorBound(underflow, 4 * ulp) if op.type == "Mul" or divides or widens else None
 
 
-def _of_sum(term: Interval, count: float, ulp: float, flushed: float, largest: float) -> Error | None:
-    """Each addition rounds by half a unit of the sum so far. Terms of both signs may leave just that."""
+def _of_sum(term: Interval, count: float, ulp: float, flushed: float, largest: float) -> ErrorBound | None:
+    """Bound a sum's error. Each addition rounds by half a unit of the sum so far, even if terms cancel."""
     if not term.finite or not count * term.largest < largest / 2:
         return None
     relative = count * ulp / 2
-    return Error(count * flushed, relative) if term.sign else Error(relative * count * term.largest + flushed)
+    return (
+        ErrorBound(count * flushed, relative)
+        if term.sign
+        else ErrorBound(relative * count * term.largest + flushed)
+    )
 
 
-def _is_tame(numbers: Interval) -> bool:
-    return numbers.finite and numbers.largest < _TAME
+def _is_moderate(numbers: Interval) -> bool:
+    return numbers.finite and numbers.largest < _MODERATE

@@ -1,4 +1,4 @@
-"""What is known of the numbers in a tensor, and arithmetic on that."""
+"""Do interval arithmetic on what is known of the numbers in a tensor."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ _WIDER = 1 + 2**-10  # more than any kernel's rounding adds to a float32
 
 @dataclass(frozen=True)
 class Interval:
-    """`low` and `high` bound the finite numbers. For complex ones, they bound the modulus."""
+    """Bounds the finite numbers of a tensor, or their modulus if complex, and flags the special ones."""
 
     low: float
     high: float
@@ -39,7 +39,7 @@ class Interval:
 
     @property
     def sign(self) -> int:
-        """0 where there may be numbers on both sides of zero."""
+        """Return 1 or -1, or 0 where there may be numbers on both sides of zero."""
         return 1 if self.low >= 0 else -1 if self.high <= 0 else 0
 
 
@@ -65,7 +65,7 @@ def union(intervals: Iterable[Interval]) -> Interval:
 
 
 def of_array(array: Any, dtype: tf.DType) -> Interval:
-    """Of a constant or an eager tensor. A large one is not looked at."""
+    """Return the interval of a constant or an eager tensor. A large one is not looked at."""
     if not (dtype.is_floating or dtype.is_integer) or np.prod(array.shape) * dtype.size > _LARGEST_SCANNED:
         return anything(dtype)
     numbers = np.asarray(array)
@@ -83,7 +83,7 @@ def of_array(array: Any, dtype: tf.DType) -> Interval:
 def mapped(
     function: Callable[..., Any], operands: Sequence[Interval], dtype: tf.DType, overflows: bool = True
 ) -> Interval:
-    """For a function that is monotonic in each operand, but where that is -1, 0 or 1.
+    """Return the range of a function that is monotonic in each operand, except at -1, 0 and 1.
 
     `overflows` says that it passes through all large numbers on its way to an infinity, unlike a logarithm.
     """
@@ -100,7 +100,7 @@ def mapped(
 
 
 def widened(interval: Interval, dtype: tf.DType, factor: float = 1.0) -> Interval:
-    """Times `factor`, and with room for the rounding of a kernel that is not exact."""
+    """Scale an interval by `factor`, and leave room for the rounding of a kernel that is not exact."""
     slack = max(_WIDER, 1 + 4 * float(limits(dtype).eps))
     result = mapped(np.multiply, [interval, Interval(factor / slack, factor * slack)], dtype.real_dtype)
     return replace(result, subnormal=interval.subnormal)
@@ -114,7 +114,7 @@ def _corners(interval: Interval, dtype: tf.DType) -> list[float]:
 
 
 def _flushed(interval: Interval, dtype: tf.DType) -> Interval:
-    """Kernels take a number below the normal ones for zero."""
+    """Extend an interval to zero if it nears the subnormal numbers, which kernels may flush to zero."""
     if not 0 < interval.smallest < 2 * float(limits(dtype).tiny):
         return interval
     return replace(interval, low=min(interval.low, 0.0), high=max(interval.high, 0.0))

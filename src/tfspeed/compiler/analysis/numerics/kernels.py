@@ -1,4 +1,4 @@
-"""Which ops give the very same bits when a rewrite runs them in another way. Any other op may not.
+"""List the ops that give the very same bits when a rewrite runs them in another way. Any other op may not.
 
 A kernel works through a tensor in vector registers and finishes the rest one by one, often by other formulas.
 XLA has kernels of its own, and so has oneDNN, which tf.data uses unless it calls a function directly.
@@ -47,7 +47,7 @@ _LONGEST_UNCUT, _LONGEST_UNSHARED = 16 << 10, 128 << 10
 
 
 def same_anywhere(op: Op, ranges: Ranges) -> bool:
-    """Whether each number of the result is the same, wherever in a tensor its operands stand."""
+    """Return whether each number of the result is the same, wherever in a tensor its operands stand."""
     if not computes_with_floats(op):
         return True
     if op.type == "Cast" and op.outputs[0].dtype.is_integer:
@@ -72,7 +72,7 @@ def same_in_a_batch(op: Op, ranges: Ranges) -> bool:
 
 
 def same_in_xla(op: Op, ranges: Ranges) -> bool:
-    """Given that XLA is kept from joining it with other ops."""
+    """Return whether XLA gives the op the same bits, provided that it is not fused with others."""
     return same_anywhere(op, ranges) and (op.type in ANYWHERE or not computes_with_floats(op))
 
 

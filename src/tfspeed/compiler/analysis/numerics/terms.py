@@ -1,4 +1,4 @@
-"""The ops that add many numbers up, and how many."""
+"""List the ops that add many numbers up, and count how many."""
 
 import math
 
@@ -13,7 +13,7 @@ TRANSFORMS = frozenset(f"{kind}FFT{axes}" for kind in ("", "I", "R", "IR") for a
 
 
 def count(op: Op) -> float:
-    """The most terms in one number of the result; infinite if that is not known."""
+    """Return the most terms in one number of the result, or infinity if that is not known."""
     first, last = op.inputs[0].shape, op.inputs[-1]
     if op.type == "AddN":
         return len(op.inputs)
@@ -37,7 +37,7 @@ def count(op: Op) -> float:
 
 
 def reduced_axes(op: Op) -> set[int] | None:
-    """Those that a reduction or a scan works along, counted from 0, if they are known and valid."""
+    """Return the axes of a reduction or a scan, counted from 0, if they are known and valid."""
     rank, axes = op.inputs[0].shape.rank, op.inputs[1].constant
     if rank is None or axes is None or not all(-rank <= axis < rank for axis in axes.flat):
         return None

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics import terms
-from tfspeed.compiler.analysis.numerics.errors import SELECTING, Error, kernel_error, regrouping_error
+from tfspeed.compiler.analysis.numerics.errors import SELECTING, ErrorBound, kernel_error, regrouping_error
 from tfspeed.compiler.analysis.numerics.interval import Interval, limits
 from tfspeed.compiler.analysis.numerics.ranges import Ranges, open_bodies, operands_of_bodies
 from tfspeed.compiler.ir import families
@@ -20,12 +20,8 @@ from tfspeed.compiler.ir.ops import Function, Op, Value, is_float
 
 
 @dataclass(frozen=True)
-class Tolerance:
-    """A number x may be off by `absolute + relative * abs(x)`."""
-
-    absolute: float = 0.0
-    relative: float = 0.0
-    zeros: bool = True  # whether 0, -0 and a subnormal number may stand for each other
+class Tolerance(ErrorBound):
+    """The largest error that a value may have without harm to the ops that read it."""
 
     def __and__(self, other: "Tolerance") -> "Tolerance":
         absolute, relative = min(self.absolute, other.absolute), min(self.relative, other.relative)
@@ -34,7 +30,7 @@ class Tolerance:
     def at(self, size: float) -> float:
         return self.absolute + (self.relative * size if size else 0.0)
 
-    def allows(self, error: Error | None, numbers: Interval) -> bool:
+    def allows(self, error: ErrorBound | None, numbers: Interval) -> bool:
         if error is None or (error.zeros and not self.zeros and not numbers.smallest):
             return False
         sizes = (numbers.smallest, numbers.largest)
@@ -46,13 +42,13 @@ _SAME_SIGN = Tolerance(relative=0.5)
 
 
 def of_output(dtype: tf.DType, numbers: Interval) -> Tolerance:
-    """What counts as rounding in the data that the reader gets. In half precision, nothing does."""
+    """Return what counts as rounding in a pipeline's output. In half precision, nothing does."""
     absolute, relative = (1e-12, 1e-12) if dtype.real_dtype == tf.float64 else (1e-5, 3e-5)
     return Tolerance(absolute * min(numbers.largest, 1.0), relative)
 
 
 class Tolerances:
-    """Of every float in a function, and in the branches and caches inside it."""
+    """Holds the tolerance of every float in a function, and in the branches and caches inside it."""
 
     def __init__(self, function: Function, ranges: Ranges, results: Sequence[Tolerance]) -> None:
         self.ranges, self._known = ranges, dict[Value, Tolerance]()
@@ -62,7 +58,7 @@ class Tolerances:
         return self._known.get(value, EXACT)
 
     def allow(self, op: Op, no_subnormals: bool = False) -> bool:
-        """Whether any correct kernel may compute the op."""
+        """Return whether any correct kernel may compute the op."""
         error = kernel_error(op, self.ranges, no_subnormals)
         return bool(op.outputs) and self[op.outputs[0]].allows(error, self.ranges[op.outputs[0]])
 
@@ -87,12 +83,12 @@ class Tolerances:
 
     def _of_operands(self, op: Op) -> Sequence[Tolerance]:
         count, operands = len(op.inputs), [self.ranges[value] for value in op.inputs]
-        if op.type in _BLIND:
+        if op.type in _IGNORE_VALUES:
             return [UNUSED] * count
         needed = UNUSED
         for value in filter(is_float, op.outputs):
             needed &= self[value]
-        if op.type in _PASSING:
+        if op.type in _PASS_THROUGH:
             return [needed] * count
         if op.type in _ORDERINGS:
             with_zero = any(not numbers.largest and numbers.finite for numbers in operands)
@@ -116,7 +112,7 @@ class Tolerances:
 
 
 def _may_overflow(op: Op, ranges: Ranges) -> bool:
-    """Whether a slightly larger operand could make a finite result infinite."""
+    """Return whether a slightly larger operand could make a finite result infinite."""
     info = limits(op.outputs[0].dtype)
     if ranges[op.outputs[0]].largest < float(info.max) / 2:
         return False
@@ -129,7 +125,8 @@ def _may_overflow(op: Op, ranges: Ranges) -> bool:
     return op.type != "Mul" or least > 1
 
 
-Rule = Callable[[Op, Tolerance, Sequence[Interval], Interval], Sequence[Tolerance]]
+# Given what an op's result tolerates, and the ranges of its operands and result, returns what they tolerate.
+_Backward = Callable[[Op, Tolerance, Sequence[Interval], Interval], Sequence[Tolerance]]
 
 
 def _over(amount: float, size: float) -> float:
@@ -183,14 +180,15 @@ def _exponential(_: Op, needed: Tolerance, __: Sequence[Interval], result: Inter
     return [Tolerance(max(needed.relative, _over(needed.absolute, result.largest)) / 2)]
 
 
-def _gentle(op: Op, needed: Tolerance, _: Sequence[Interval], __: Interval) -> list[Tolerance]:
-    """The slope is about 1 at most. Where the function levels off, it falls as fast as the operand grows."""
+def _bounded_slope(op: Op, needed: Tolerance, _: Sequence[Interval], __: Interval) -> list[Tolerance]:
+    """Handle a function whose slope is about 1 at most."""
+    # Where it levels off, the slope falls as fast as the operand grows.
     levels_off = op.type not in ("Sin", "Cos", "Softplus")
     return [Tolerance(needed.absolute / 2, needed.absolute if levels_off else 0.0)]
 
 
 def _sum(op: Op, needed: Tolerance, operands: Sequence[Interval], _: Interval) -> list[Tolerance]:
-    """Of the terms, or of the two factors of each."""
+    """Return the tolerance of a sum's terms, or of the two factors of each."""
     contracts = op.type in terms.CONTRACTIONS
     data = operands if contracts or op.type == "AddN" else operands[:1]
     signs = {numbers.sign for numbers in data}
@@ -205,20 +203,20 @@ def _same(_: Op, needed: Tolerance, __: Sequence[Interval], ___: Interval) -> li
 
 
 _ADDITIONS, _QUOTIENTS = names("Add AddV2 Sub BiasAdd"), names("Div RealDiv")
-_RULES: Mapping[str, Rule] = {
+_RULES: Mapping[str, _Backward] = {
     **dict.fromkeys(_ADDITIONS, _addition),
     **dict.fromkeys(_QUOTIENTS, _quotient),
     **dict.fromkeys(names("Square Sqrt Rsqrt Reciprocal Inv Pow"), _power),
     **dict.fromkeys(("Log", "Log1p"), _logarithm),
     **dict.fromkeys(("Exp", "Softmax"), _exponential),
-    **dict.fromkeys(names("Tanh Sigmoid Atan Softsign Sin Cos Softplus"), _gentle),
+    **dict.fromkeys(names("Tanh Sigmoid Atan Softsign Sin Cos Softplus"), _bounded_slope),
     **dict.fromkeys(terms.SUMS | terms.MEANS | terms.CONTRACTIONS, _sum),
     "Mul": _product,
     "Cast": _same,
 }
 # No number matters to these, as long as it stays finite.
-_BLIND = families.SHAPE_QUERIES | names("ZerosLike OnesLike IsNan IsInf IsFinite Assert")
-_PASSING = families.COPIES | SELECTING | names("Neg Abs CheckNumerics CheckNumericsV2")
+_IGNORE_VALUES = families.SHAPE_QUERIES | names("ZerosLike OnesLike IsNan IsInf IsFinite Assert")
+_PASS_THROUGH = families.COPIES | SELECTING | names("Neg Abs CheckNumerics CheckNumericsV2")
 _ORDERINGS = families.COMPARISONS - {"ApproximateEqual"}
 # These treat 0, -0 and subnormal numbers alike, but for which of those they give.
 _SMOOTH_AT_ZERO = (

@@ -11,14 +11,14 @@ from tfspeed.compiler.ir.indexing import Index, indices_of
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 
 
-def prove_windows(function: Function) -> Function:
-    steered = [
+def prove_in_bounds(function: Function) -> Function:
+    indexing = [
         op for op in function.ops if op.type in _PROOFS and op.inputs[0].static and CHECKED not in op.attrs
     ]
-    if all(value.constant is not None for op in steered for value in op.inputs[1:]):
+    if all(value.constant is not None for op in indexing for value in op.inputs[1:]):
         return function
     bounds = integer_bounds(function)
-    proven = {op: new for op in steered if (new := _PROOFS[op.type](op, function, bounds)) is not None}
+    proven = {op: new for op in indexing if (new := _PROOFS[op.type](op, function, bounds)) is not None}
     if not proven:
         return function
     renames = {old: new for op in proven for old, new in zip(op.outputs, proven[op].outputs, strict=True)}
@@ -40,14 +40,14 @@ def _slice(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
 
 def _gather(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
     values, indices, axis = op.inputs
-    inside = axis.constant is not None and _within(
-        bounds.get(indices), 0, values.shape[int(axis.constant)] - 1
-    )
+    if axis.constant is None:
+        return None
+    inside = _within(bounds.get(indices), 0, values.shape[int(axis.constant)] - 1)
     return op.with_attrs(**{CHECKED: True}) if inside else None
 
 
 def _strided_slice(op: Op, function: Function, bounds: dict[Value, Bounds]) -> Op | None:
-    """Settles the shape only: an index out of range still fails when it runs."""
+    """Infer the slice's static shape only: an index out of range still fails when it runs."""
     if op.outputs[0].static or op.inputs[3].constant is None:
         return None
     sizes = [
@@ -55,9 +55,9 @@ def _strided_slice(op: Op, function: Function, bounds: dict[Value, Bounds]) -> O
         for index in indices_of(op, op.inputs[0].shape.rank)
         if not index.shrinks
     ]
-    return (
-        None if None in sizes else replace(op, outputs=(Value(op.outputs[0].dtype, tf.TensorShape(sizes)),))
-    )
+    if None in sizes:
+        return None
+    return replace(op, outputs=(Value(op.outputs[0].dtype, tf.TensorShape(sizes)),))
 
 
 def _size(op: Op, index: Index, length: int, function: Function, bounds: dict[Value, Bounds]) -> int | None:
@@ -82,7 +82,7 @@ def _size(op: Op, index: Index, length: int, function: Function, bounds: dict[Va
 
 
 def _element(vector: Value, position: int, function: Function) -> int | Value:
-    """One entry of a begin, end or strides vector; the vector itself where that cannot be told."""
+    """Return one entry of a begin, end or strides vector, or the vector itself if that cannot be told."""
     if vector.constant is not None:
         return int(vector.constant[position])
     packed = function.producers.get(vector)
@@ -93,7 +93,7 @@ def _element(vector: Value, position: int, function: Function) -> int | Value:
 
 
 def _same(one: Value, other: Value, function: Function, depth: int = 4) -> bool:
-    """`corner[0]` written twice is two ops with one value."""
+    """Return whether two values are known to be equal, as the two ops of `corner[0]` written twice are."""
     if one.constant is not None and other.constant is not None:
         return bool(np.array_equal(one.constant, other.constant))
     if one is other:

@@ -1,4 +1,4 @@
-"""A box of any size that is cut out and padded again, as in CutMix, is a mask on a value of fixed shape.
+"""Turn a box of any size that is cut out and padded again, as in CutMix, into a mask of static shape.
 
 `pad(slice(x, begin, size), paddings)` becomes `where(inside, shifted x, 0)`, which can be batched.
 """
@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.vectorize.call import require
+from tfspeed.compiler.vectorize.call import gather_checked, require
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
-from tfspeed.compiler.vectorize.rules.gathering import gather_checked
 
 # For each axis of a value, the axis of the box that it is; None for an added one.
 Axes = Sequence[int | None]
@@ -23,22 +22,17 @@ def mask_boxes(function: Function) -> Function:
     for cut in function.ops:
         if cut.type != "Slice" or not cut.inputs[0].static or cut.outputs[0].static:
             continue
-        if 0 in cut.inputs[0].shape or not (
-            cut.inputs[0].dtype.is_floating or cut.inputs[0].dtype.is_integer
-        ):
+        source = cut.inputs[0]
+        if 0 in source.shape or not (source.dtype.is_floating or source.dtype.is_integer):
             continue
         views, readers = _views(cut, function)
         pads = [op for op in readers if op.type in ("Pad", "PadV2") and op.outputs[0].static]
         shapes = [op for op in readers if op.type == "Shape"]
         only_padded = all(op.inputs[0] in views and views.keys().isdisjoint(op.inputs[1:]) for op in pads)
-        if (
-            pads
-            and only_padded
-            and len(pads + shapes) == len(readers)
-            and not views.keys() & function.results
-        ):
-            found |= {op: _pasted(cut, op, views[op.inputs[0]], function) for op in pads}
-            found |= {op: _measured(cut, op, views[op.inputs[0]]) for op in shapes}
+        escapes = len(pads + shapes) != len(readers) or views.keys() & function.results
+        if pads and only_padded and not escapes:
+            found |= {op: _masked(cut, op, views[op.inputs[0]], function) for op in pads}
+            found |= {op: _shape_of_box(cut, op, views[op.inputs[0]]) for op in shapes}
             unneeded.update(views)
     if not found:
         return function
@@ -49,7 +43,7 @@ def mask_boxes(function: Function) -> Function:
 
 
 def _views(cut: Op, function: Function) -> tuple[dict[Value, Axes], list[Op]]:
-    """The box with axes of length 1 added or removed, and the other ops that read any of those."""
+    """Return the box with axes of length 1 added or removed, and the other ops that read any of those."""
     views: dict[Value, Axes] = {cut.outputs[0]: range(cut.inputs[0].shape.rank)}
     readers = []
     for op in function.ops:
@@ -81,14 +75,14 @@ def _along(axes: Axes, vector: tf.Tensor, added: int) -> list[tf.Tensor]:
     ]
 
 
-def _measured(cut: Op, query: Op, axes: Axes) -> Replacement:
+def _shape_of_box(cut: Op, query: Op, axes: Axes) -> Replacement:
     def shape(begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.stack(_along(axes, _sizes(cut, begin, size), 1)), query.outputs[0].dtype)
 
     return written_as(shape, *cut.inputs[1:])
 
 
-def _pasted(cut: Op, pad: Op, axes: Axes, function: Function) -> Replacement:
+def _masked(cut: Op, pad: Op, axes: Axes, function: Function) -> Replacement:
     whole, wanted = cut.inputs[0].shape.as_list(), pad.outputs[0].shape.as_list()
     begins, amounts = _packed(cut.inputs[1], function), _packed(pad.inputs[1], function)
     filler = pad.inputs[2] if pad.type == "PadV2" else Value.of(0, pad.inputs[0].dtype)
@@ -122,7 +116,7 @@ def _pasted(cut: Op, pad: Op, axes: Axes, function: Function) -> Replacement:
 
 
 def _packed(value: Value, function: Function) -> Sequence[Value]:
-    """The scalars that a small tensor was put together from, in order; none where that is not so."""
+    """Return the scalars that a small tensor was packed from, in order, or none if it was not."""
     while (op := function.producers.get(value)) is not None and op.type == "Reshape":
         value = op.inputs[0]
     return op.inputs if op is not None and op.type == "Pack" and value.shape.rank == 1 else ()

@@ -39,7 +39,7 @@ def _field(op: Op, decode: Op) -> Replacement | None:
 
 
 def _decoded(decode: Op, start: int, count: int | None, shape: list[int] | None) -> Replacement | None:
-    """With a `shape`, a record that ends before the field does is an error; without, the field is shorter."""
+    """Decode one field. With a `shape`, a record that ends too soon fails; without, the field is shorter."""
     dtype = decode.outputs[0].dtype
     if (start + (count or 0)) * dtype.size > tf.int32.max:
         return None

@@ -28,13 +28,13 @@ ONE_ROW = "_tfspeed_one_row"
 
 
 def collapse_idioms(function: Function) -> Function:
-    settled = all(value.static for op in function.ops for value in op.outputs)
-    if settled and not any(op.type == "DenseBincount" for op in function.ops):
+    is_static = all(value.static for op in function.ops for value in op.outputs)
+    if is_static and not any(op.type == "DenseBincount" for op in function.ops):
         return function
     lengths = Lengths(function)
     found = {}
     for op in function.ops:
-        for idiom in (_constant, *_IDIOMS.get(op.type, ()), _settled_shape):
+        for idiom in (_constant, *_IDIOMS.get(op.type, ()), _static_shape):
             if (replacement := idiom(op, lengths)) is not None:
                 found[op] = replacement
                 break
@@ -42,7 +42,7 @@ def collapse_idioms(function: Function) -> Function:
 
 
 def _constant(op: Op, lengths: Lengths) -> Replacement | None:
-    """The known dimensions of a shape that is not known in full."""
+    """Replace the known dimensions of a partly known shape by constants."""
     if len(op.outputs) != 1 or op.outputs[0] not in lengths.worked_out:
         return None
     entries = lengths.entries(op.outputs[0])
@@ -52,8 +52,8 @@ def _constant(op: Op, lengths: Lengths) -> Replacement | None:
     return (), [Value.of(numbers, op.outputs[0].dtype)]
 
 
-def _settled_shape(op: Op, lengths: Lengths) -> Replacement | None:
-    """`pad(x, [[0, 20 - size(x)]])` has 20 elements."""
+def _static_shape(op: Op, lengths: Lengths) -> Replacement | None:
+    """Give a result the static shape that follows for it: `pad(x, [[0, 20 - size(x)]])` has 20 elements."""
     if len(op.outputs) != 1 or op.outputs[0].static or op.outputs[0].shape.rank is None:
         return None
     shape = tf.TensorShape([size.constant for size in lengths.shape(op.outputs[0])])
@@ -78,7 +78,7 @@ def _whole_slice(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _only_row(op: Op, lengths: Lengths) -> Replacement | None:
-    """`x[None][0]` is x."""
+    """Replace `x[None][0]` by x."""
     wrapped = lengths.producer(op.inputs[0], "ExpandDims")
     if wrapped is None or lengths.listed(wrapped.inputs[1]) != [Size(0)] or not op.inputs[0].shape.rank:
         return None
@@ -93,7 +93,7 @@ def _only_row(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _computed_reshape(op: Op, lengths: Lengths) -> Replacement | None:
-    """A target that spells out the one unknown dimension may as well say -1."""
+    """Replace the one computed dimension of a reshape's target by -1."""
     source, target = op.inputs[0], lengths.listed(op.inputs[1])
     if target is None or op.inputs[1].constant is not None or source.shape.rank is None:
         return None
@@ -133,7 +133,7 @@ def _ragged_bincount(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _fitted(values: tf.Tensor, filler: tf.Tensor, length: int) -> tf.Tensor:
-    """A vector cut or padded to a length. This op does that for a whole batch of them too."""
+    """Cut or pad a vector to a length, by an op that can do that for a whole batch too."""
     op = Op("RaggedTensorToTensor", (), (Value(values.dtype, tf.TensorShape([1, length])),)).with_attrs(
         T=values.dtype,
         Tindex=tf.int32,
@@ -148,7 +148,7 @@ def _fitted(values: tf.Tensor, filler: tf.Tensor, length: int) -> tf.Tensor:
 
 
 def _dense_row(op: Op, lengths: Lengths) -> Replacement | None:
-    """`to_tensor` of a ragged tensor that has one row."""
+    """Simplify the `to_tensor` of a ragged tensor that has one row."""
     shape, values, filler, *partition = op.inputs
     kinds = op.attr("row_partition_types")
     if kinds == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"]:
@@ -167,7 +167,7 @@ def _dense_row(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _cut_and_padded(op: Op, lengths: Lengths) -> Replacement | None:
-    """`x[:n]`, padded at its end to n elements."""
+    """Replace `x[:n]`, padded at its end to n elements, by one op."""
     cut = lengths.producer(op.inputs[0], "StridedSlice")
     if cut is None or cut.inputs[0].shape.rank != 1 or cut.outputs[0].shape.rank != 1:
         return None
@@ -199,7 +199,7 @@ def _no_padding(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _dense_feature(op: Op, lengths: Lengths) -> Replacement | None:
-    """A VarLenFeature of one example has no gaps to fill."""
+    """Drop the `to_dense` of one example's VarLenFeature, which has no gaps to fill."""
     indices, shape, values, filler = op.inputs
     parse = lengths.producer(indices, "ParseExampleV2")
     if parse is None or parse.inputs[0].shape.rank != 0 or indices.shape.rank != 2 or filler.shape.rank != 0:
@@ -209,7 +209,7 @@ def _dense_feature(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _masked_empty_word(op: Op, lengths: Lengths) -> Replacement | None:
-    """TextVectorization looks for its mask, the empty string, among words that cannot be empty."""
+    """Drop TextVectorization's search for its mask, the empty string, among words that cannot be empty."""
     condition, masked, other = op.inputs
     test = lengths.producer(condition, "Equal")
     split = lengths.producer(test.inputs[0], *SPLITS) if test is not None else None
@@ -222,7 +222,7 @@ def _masked_empty_word(op: Op, lengths: Lengths) -> Replacement | None:
 
 
 def _formatted_message(op: Op, lengths: Lengths) -> Replacement | None:
-    """An assertion can show the values themselves, which spares formatting them for every example."""
+    """Let an assertion show the values themselves, which spares formatting them for every example."""
     if op.attr("summarize") == 0 or not any(lengths.producer(v, "StringFormat") for v in op.inputs):
         return None
     shown: list[Value] = []

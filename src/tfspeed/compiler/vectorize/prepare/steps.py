@@ -3,7 +3,7 @@
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.vectorize.prepare.bounds_checks import prove_windows
+from tfspeed.compiler.vectorize.prepare.bounds_checks import prove_in_bounds
 from tfspeed.compiler.vectorize.prepare.boxes import mask_boxes
 from tfspeed.compiler.vectorize.prepare.fields import decode_fields
 from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
@@ -12,7 +12,7 @@ from tfspeed.compiler.vectorize.prepare.random_keys import draw_from_seeds
 from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
 
 # Each takes a simplified function, and returns that same object where it has nothing to do.
-STEPS = (
+_STEPS = (
     doubt_shapes,
     mask_boxes,
     collapse_idioms,
@@ -20,7 +20,7 @@ STEPS = (
     hoist_reshapes,
     decode_fields,
     draw_from_seeds,
-    prove_windows,
+    prove_in_bounds,
 )
 # One step clears the way for another, and real maps settle in two or three rounds.
 _MOST_ROUNDS = 6
@@ -29,7 +29,7 @@ _MOST_ROUNDS = 6
 def prepare(function: Function) -> Function:
     for _ in range(_MOST_ROUNDS):
         before = function
-        for step in STEPS:
+        for step in _STEPS:
             if (changed := step(function)) is not function:
                 function = simplify(changed)
         if function is before:

@@ -24,6 +24,8 @@ _LARGEST = 1 << 24
 
 @dataclass(frozen=True)
 class Dimension:
+    """The symbol for one unknown dimension of a value."""
+
     value: Value
     axis: int
     at_most: int | None = None
@@ -31,7 +33,7 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Size:
-    """offset + scale * symbol"""
+    """A size of the form `offset + scale * symbol`."""
 
     offset: int
     scale: int = 0
@@ -85,7 +87,7 @@ _SAME_SHAPE = families.UNARY | families.STRING_UNARY | families.names("EnsureSha
 
 @dataclass
 class Lengths:
-    """What holds in every call of a function that raises no error."""
+    """Infers symbolic shapes and small integer tensors, as they are in every call that raises no error."""
 
     function: Function
     # The outputs of ops that were worked out here in full, and so cannot fail.
@@ -101,13 +103,13 @@ class Lengths:
                 self._follow(op)
 
     def shape(self, value: Value) -> list[Size]:
-        """Empty also where the rank is not known."""
+        """Return a value's symbolic shape, which is empty also where the rank is not known."""
         if value not in self._shapes:
             self._set_shape(value, [None] * (value.shape.rank or 0))
         return self._shapes[value]
 
     def entries(self, value: Value) -> np.ndarray | None:
-        """The elements of a small integer tensor, each a Size or None."""
+        """Return the elements of a small integer tensor, each a Size or None."""
         if value in self._entries:
             return self._entries[value]
         if value.dtype not in (tf.int32, tf.int64) or not value.static:
@@ -126,7 +128,7 @@ class Lengths:
         return op if op is not None and op.type in types else None
 
     def bounds_of(self, op: Op, index: Index) -> tuple[Size | None, Size | None]:
-        """Where a StridedSlice with a step of 1 begins and ends on one axis, as written."""
+        """Return where a StridedSlice with a step of 1 begins and ends on one axis, as written."""
         assert index.axis is not None
         whole = Size(0), self.shape(op.inputs[0])[index.axis]
         if index.position is None:

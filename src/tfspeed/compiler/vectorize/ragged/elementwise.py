@@ -1,4 +1,4 @@
-"""Ops that treat each element of a row alone, and so need not know where the rows end."""
+"""Batch the ops that treat each element of a row alone, and so need not know where the rows end."""
 
 import functools
 
@@ -6,30 +6,22 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.vectorize.call import (
+    MOST_BROADCAST_AXES,
     Call,
     RaggedBatch,
     Result,
-    Rule,
     each_reshaped,
     require,
     unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
-from tfspeed.compiler.vectorize.rules.casts import may_overflow
-from tfspeed.compiler.vectorize.rules.elementwise import MOST_BROADCAST_AXES
 
 
 def on_values(call: Call) -> Result:
-    """For ops whose other operands are parameters."""
+    """Apply an op to the values of all rows at once. Its other operands must be parameters."""
     rows = layout.first_operand(call)
-    results = call.emit(rows.values, *(call.shared(i) for i in range(1, len(call.operands))))
+    results = call.emit(rows.values, *call.parameters())
     return [RaggedBatch(values, rows.lengths) for values in results]
-
-
-def cast(call: Call) -> Result:
-    if may_overflow(layout.first_operand(call).values, call.op.outputs[0].dtype):
-        raise unbatchable("what becomes of a float that does not fit depends on its place")
-    return on_values(call)
 
 
 def bitcast(call: Call) -> Result:
@@ -40,55 +32,52 @@ def bitcast(call: Call) -> Result:
 
 def one_hot(call: Call) -> Result:
     if call.op.attr("axis") == 0:
-        raise unbatchable("the axis that varies in length would not be the first")
+        raise unbatchable(layout.NOT_FIRST)
     return on_values(call)
 
 
 def broadcast_along_rows(call: Call) -> Result:
     positions = range(len(call.operands))
     rank = max(map(call.rank, positions))
-    if rank > MOST_BROADCAST_AXES or any(
-        isinstance(call.operands[i], RaggedBatch) and call.rank(i) < rank for i in positions
-    ):
-        raise unbatchable("the axis that varies in length would not be the first")
-    long = {
+    lacks_axes = any(isinstance(call.operands[i], RaggedBatch) and call.rank(i) < rank for i in positions)
+    if rank > MOST_BROADCAST_AXES or lacks_axes:
+        raise unbatchable(layout.NOT_FIRST)
+    varying = {
         i: layout.as_rows(operand, call.size)
         for i, operand in enumerate(call.operands)
         if isinstance(operand, RaggedBatch) or (call.rank(i) == rank and call.shape(i)[0] != 1)
     }
-    lengths, *others = {id(rows.lengths): rows.lengths for rows in long.values()}.values()
+    lengths, *others = {id(rows.lengths): rows.lengths for rows in varying.values()}.values()
     if others:
         lengths = functools.reduce(lambda a, b: tf.where(a == 1, b, a), others, lengths)
-        long = {i: _stretched(rows, lengths) for i, rows in long.items()}
+        varying = {i: _broadcast_rows(rows, lengths) for i, rows in varying.items()}
 
     def operand(index: int) -> tf.Tensor:
-        if index in long:
-            return long[index].values
+        if index in varying:
+            return varying[index].values
         if call.is_shared(index):
             return call.shared(index)
         shape = ([1] * rank + call.shape(index))[-rank:]
-        return layout.spread(each_reshaped(call.stacked(index), shape[1:]), lengths)
+        return layout.repeated(each_reshaped(call.stacked(index), shape[1:]), lengths)
 
     if others and call.op.attr("incompatible_shape_error") is False:
         raise unbatchable("it answers with one truth value where two lengths differ")
     return RaggedBatch(call.emit(*map(operand, positions))[0], lengths)
 
 
-def _stretched(rows: RaggedBatch, lengths: tf.Tensor) -> RaggedBatch:
-    """A row of one element broadcasts to any length."""
+def _broadcast_rows(rows: RaggedBatch, lengths: tf.Tensor) -> RaggedBatch:
+    """Repeat each row of one element to the given length. Any other row must have that length."""
     require((rows.lengths == lengths) | (rows.lengths == 1), "Incompatible shapes")
-    owners = layout.owners(lengths)
-    within = tf.minimum(layout.places(lengths), tf.gather(rows.lengths - 1, owners))
-    return RaggedBatch(
-        tf.gather(rows.values, tf.gather(layout.starts(rows.lengths), owners) + within), lengths
-    )
+    row_ids = layout.row_ids(lengths)
+    within = tf.minimum(layout.positions(lengths), tf.gather(rows.lengths - 1, row_ids))
+    places = tf.gather(layout.starts(rows.lengths), row_ids) + within
+    return RaggedBatch(tf.gather(rows.values, places), lengths)
 
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(families.UNARY | {"CheckNumerics", "CheckNumericsV2"}, on_values),
+RULES = {
+    **dict.fromkeys(families.UNARY - {"Cast"} | {"CheckNumerics", "CheckNumericsV2"}, on_values),
     # ApproximateEqual does not broadcast: a row of one element is an error beside a longer one.
     **dict.fromkeys(families.BROADCASTING - {"ApproximateEqual"}, broadcast_along_rows),
-    "Cast": cast,
     "Bitcast": bitcast,
     "OneHot": one_hot,
 }

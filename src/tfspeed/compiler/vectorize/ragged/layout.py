@@ -6,6 +6,8 @@ import tensorflow as tf
 
 from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, require, stack, unbatchable
 
+NOT_FIRST = "the axis that varies in length would not be the first"
+
 
 def starts(lengths: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(lengths, exclusive=True)
@@ -20,13 +22,13 @@ def from_splits(values: tf.Tensor, row_splits: tf.Tensor) -> RaggedBatch:
 
 
 def checked(lengths: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
-    """Lengths that no op sees unless `condition` holds, as they may not add up to the values otherwise."""
+    """Return lengths that no op sees unless `condition` holds, as they may not add up to the values."""
     with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])]):
         return tf.identity(lengths)
 
 
-def counted(numbers: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """The length of each row, from the number of the row that each element is in."""
+def row_lengths(numbers: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Return the length of each row, from the number of the row that each element is in."""
     none = tf.constant([], tf.int32)
     counts = tf.raw_ops.DenseBincount(input=numbers, size=tf.cast(size, numbers.dtype), weights=none)
     counts.set_shape([None])
@@ -37,36 +39,36 @@ def _runs(first: tf.Tensor | int, limits: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.RaggedRange(starts=first, limits=limits, deltas=1).rt_dense_values
 
 
-def places(lengths: tf.Tensor) -> tf.Tensor:
-    """For each element, its place in its row."""
+def positions(lengths: tf.Tensor) -> tf.Tensor:
+    """Return each element's position in its row."""
     return _runs(0, lengths)
 
 
-def owners(lengths: tf.Tensor) -> tf.Tensor:
-    """For each element, the number of its row: how many rows have ended before it."""
+def row_ids(lengths: tf.Tensor) -> tf.Tensor:
+    """Return the number of each element's row, which is how many rows have ended before it."""
     ends = tf.cumsum(lengths)
-    return tf.cumsum(counted(ends, ends[-1]))
+    return tf.cumsum(row_lengths(ends, ends[-1]))
 
 
-def spread(each: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """One value for each example, repeated for each element of its row."""
-    return tf.gather(each, owners(lengths))
+def repeated(each: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Repeat each example's value for each element of its row."""
+    return tf.gather(each, row_ids(lengths))
 
 
-def windows(rows: RaggedBatch, first: tf.Tensor | int, lengths: tf.Tensor) -> RaggedBatch:
-    """`lengths` elements of each row from `first` on. The caller sees to it that they lie inside the row."""
+def slices(rows: RaggedBatch, first: tf.Tensor | int, lengths: tf.Tensor) -> RaggedBatch:
+    """Take `lengths` elements of each row from `first` on. They must lie inside the row."""
     begin = starts(rows.lengths) + first
     return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
 
 
-def chosen(rows: RaggedBatch, examples: tf.Tensor) -> RaggedBatch:
-    """The rows of some of the examples."""
+def select_rows(rows: RaggedBatch, examples: tf.Tensor) -> RaggedBatch:
+    """Return the rows of some of the examples."""
     begin, lengths = tf.gather(starts(rows.lengths), examples), tf.gather(rows.lengths, examples)
     return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
 
 
-def joined(parts: Sequence[RaggedBatch]) -> RaggedBatch:
-    """Each example's parts, one after the other."""
+def concatenated(parts: Sequence[RaggedBatch]) -> RaggedBatch:
+    """Concatenate each example's parts."""
     every = tf.stack([part.lengths for part in parts])
     begin = tf.reshape(starts(tf.reshape(every, [-1])), [len(parts), -1])
     order = _runs(*(tf.reshape(tf.transpose(ends), [-1]) for ends in (begin, begin + every)))
@@ -75,7 +77,7 @@ def joined(parts: Sequence[RaggedBatch]) -> RaggedBatch:
 
 
 def inner_shape(rows: RaggedBatch) -> list[int]:
-    """The shape of one element of a row."""
+    """Return the shape of one element of a row."""
     if rows.values.shape.rank is None or not rows.values.shape[1:].is_fully_defined():
         raise unbatchable("more than its first axis differs from one example to the next")
     return list(rows.values.shape[1:])
@@ -92,21 +94,21 @@ def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
 
 
 def first_operand(call: Call) -> RaggedBatch:
-    """For ops that may have their data in rows, but not their parameters."""
+    """Return the rows of an op whose data may be ragged, but not its parameters."""
     if not isinstance(call.operands[0], RaggedBatch):
         raise unbatchable("a parameter has another length in each example")
     return call.operands[0]
 
 
 def as_lengths(numbers: tf.Tensor) -> tf.Tensor:
-    """int32, in which a number too large to be a length or an index stays too large."""
+    """Cast to int32, such that a number too large to be a length or an index stays too large."""
     if numbers.dtype == tf.int64:
         numbers = tf.clip_by_value(numbers, -tf.int32.max, tf.int32.max)
     return tf.cast(numbers, tf.int32)
 
 
 def to_stacked(rows: RaggedBatch, shape: tf.TensorShape) -> tf.Tensor:
-    """Rows that must all have one length, as they must where their shape is fixed or `batch` stacks them."""
+    """Stack rows that must all have one length, since their shape is static or `batch` would stack them."""
     if shape.rank is None or shape[0] is None:
         length, message = rows.lengths[0], "Cannot batch tensors with different shapes"
     else:
@@ -115,8 +117,8 @@ def to_stacked(rows: RaggedBatch, shape: tf.TensorShape) -> tf.Tensor:
     return tf.reshape(rows.values, [tf.size(rows.lengths), length, *inner_shape(rows)])
 
 
-def fitted(rows: RaggedBatch, shape: Sequence[int], filler: tf.Tensor) -> tf.Tensor:
-    """Each row cut or padded to a shape, where -1 stands for the largest size in the batch."""
+def to_dense(rows: RaggedBatch, shape: Sequence[int], filler: tf.Tensor) -> tf.Tensor:
+    """Cut or pad each row to a shape, in which -1 stands for the largest size in the batch."""
     dense = tf.raw_ops.RaggedTensorToTensor(
         shape=tf.constant([-1, *shape], tf.int64),
         values=rows.values,
@@ -129,7 +131,7 @@ def fitted(rows: RaggedBatch, shape: Sequence[int], filler: tf.Tensor) -> tf.Ten
 
 
 def to_padded(rows: RaggedBatch, shape: list[int], padding: tf.Tensor) -> tf.Tensor:
-    """What `padded_batch` makes of the rows. In `shape`, -1 stands for the largest size in the batch."""
+    """Pad the rows as `padded_batch` does. In `shape`, -1 stands for the largest size in the batch."""
     inner = inner_shape(rows)
     if len(shape) != 1 + len(inner) or any(
         0 <= want < have for want, have in zip(shape[1:], inner, strict=True)
@@ -137,7 +139,7 @@ def to_padded(rows: RaggedBatch, shape: list[int], padding: tf.Tensor) -> tf.Ten
         raise unbatchable("the padded shape does not hold its values")
     if shape[0] >= 0:
         rows = _no_longer_than(rows, shape[0])
-    dense = fitted(rows, [shape[0], *inner], padding)
+    dense = to_dense(rows, [shape[0], *inner], padding)
     extra = [[0, max(want - have, 0)] for want, have in zip(shape[1:], inner, strict=True)]
     return tf.pad(dense, [[0, 0], [0, 0], *extra], constant_values=padding) if any(map(any, extra)) else dense
 

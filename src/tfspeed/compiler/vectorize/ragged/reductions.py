@@ -3,15 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import (
-    Call,
-    RaggedBatch,
-    Result,
-    Rule,
-    each_reshaped,
-    require,
-    unbatchable,
-)
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 
 _SEGMENTED = {
@@ -34,21 +26,20 @@ def reduce_each_row(call: Call) -> Result:
     if kind == "Mean":
         raise unbatchable("it takes the mean of whole numbers")
     values = tf.cast(rows.values, tf.int32) if dtype == tf.bool else rows.values
-    reduced = _SEGMENTED[{"All": "Min", "Any": "Max"}.get(kind, kind)](
-        values, layout.owners(rows.lengths), call.size
-    )
+    reduce_segments = _SEGMENTED[{"All": "Min", "Any": "Max"}.get(kind, kind)]
+    reduced = reduce_segments(values, layout.row_ids(rows.lengths), call.size)
     reduced = reduced > 0 if dtype == tf.bool else reduced
     return each_reshaped(call.emit(reduced, [axis for axis in axes if axis])[0], call.result_shape())
 
 
 def _reduce_floats(call: Call, rows: RaggedBatch, axes: list[int]) -> tf.Tensor:
-    """Over padded rows: the segment kernels add less exactly, and differ on NaN, infinity and empty rows."""
+    """Reduce padded rows: segment kernels add less exactly, and differ on NaN, infinity and empty rows."""
     kind, dtype = call.op.type, rows.values.dtype
     if kind == "Mean" and dtype not in (tf.float32, tf.float64):
         raise unbatchable("the sum of its values may not fit their type")
     neutral = {"Prod": 1, "Min": np.inf, "Max": -np.inf}.get(kind, 0)
     inner = layout.inner_shape(rows)
-    padded, shifted = layout.fitted(rows, [-1, *inner], tf.constant(neutral, dtype)), [a + 1 for a in axes]
+    padded, shifted = layout.to_dense(rows, [-1, *inner], tf.constant(neutral, dtype)), [a + 1 for a in axes]
     if kind != "Mean":
         return each_reshaped(call.emit(padded, shifted)[0], call.result_shape())
     counts = tf.cast(rows.lengths, dtype) * int(np.prod([inner[axis - 1] for axis in axes if axis]))
@@ -70,7 +61,7 @@ def count_values(call: Call) -> Result:
     )
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys((*_SEGMENTED, "All", "Any"), reduce_each_row),
     "DenseBincount": count_values,
 }

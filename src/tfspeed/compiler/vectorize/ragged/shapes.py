@@ -9,7 +9,6 @@ from tfspeed.compiler.vectorize.call import (
     Call,
     RaggedBatch,
     Result,
-    Rule,
     Shared,
     each_reshaped,
     require,
@@ -18,10 +17,8 @@ from tfspeed.compiler.vectorize.call import (
 from tfspeed.compiler.vectorize.prepare.idioms import ONE_ROW
 from tfspeed.compiler.vectorize.ragged import layout
 
-_NOT_FIRST = "the axis that varies in length would not be the first"
 
-
-def measure(call: Call) -> Result:
+def query_shape(call: Call) -> Result:
     rows, dtype = layout.first_operand(call), call.op.outputs[0].dtype
     # Only the lengths are read here, and TensorFlow would skip the values along with any error in them.
     tf.raw_ops.Assert(condition=True, data=[rows.values], summarize=0)
@@ -45,7 +42,7 @@ def reshape(call: Call) -> Result:
     rows, target = layout.first_operand(call), call.constant(1).reshape(-1).tolist()
     width = math.prod(layout.inner_shape(rows))
     if -1 in target[1:] or not width or 0 in target[1:]:
-        raise unbatchable(_NOT_FIRST)
+        raise unbatchable(layout.NOT_FIRST)
     message = f"Input to reshape does not fit the requested shape {target}"
     if target[:1] != [-1]:
         count = rows.lengths * width if width > 1 else rows.lengths
@@ -60,7 +57,7 @@ def reshape(call: Call) -> Result:
 def expand_dims(call: Call) -> Result:
     rows = layout.first_operand(call)
     if int(call.constant(1).item()) % (call.rank(0) + 1) == 0:
-        raise unbatchable(_NOT_FIRST)
+        raise unbatchable(layout.NOT_FIRST)
     return RaggedBatch(call.emit(rows.values, call.constant(1))[0], rows.lengths)
 
 
@@ -74,8 +71,8 @@ def squeeze(call: Call) -> Result:
     return each_reshaped(rows.values, call.result_shape())
 
 
-def _side_by_side(call: Call, count: int) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """The values of operands that must be of one length."""
+def _of_equal_length(call: Call, count: int) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """Return the values and the lengths of operands whose rows must be equally long."""
     first, *others = (layout.as_rows(operand, call.size) for operand in call.operands[:count])
     for rows in others:
         if rows.lengths is not first.lengths:
@@ -85,8 +82,8 @@ def _side_by_side(call: Call, count: int) -> tuple[list[tf.Tensor], tf.Tensor]:
 
 def pack(call: Call) -> Result:
     if call.op.attr("axis") % (call.rank(0) + 1) == 0:
-        raise unbatchable(_NOT_FIRST)
-    values, lengths = _side_by_side(call, len(call.operands))
+        raise unbatchable(layout.NOT_FIRST)
+    values, lengths = _of_equal_length(call, len(call.operands))
     return RaggedBatch(call.emit(*values)[0], lengths)
 
 
@@ -100,8 +97,8 @@ def unpack(call: Call) -> Result:
 def concatenate(call: Call) -> Result:
     last = len(call.operands) - 1
     if call.axis(last) == 0:
-        return layout.joined([layout.as_rows(operand, call.size) for operand in call.operands[:last]])
-    values, lengths = _side_by_side(call, last)
+        return layout.concatenated([layout.as_rows(operand, call.size) for operand in call.operands[:last]])
+    values, lengths = _of_equal_length(call, last)
     return RaggedBatch(call.emit(*values, call.axis(last))[0], lengths)
 
 
@@ -116,17 +113,17 @@ def pad(call: Call) -> Result:
     amounts = layout.checked(amounts, amounts >= 0, "Paddings must be non-negative")
     before, after = tf.unstack(amounts, 2, axis=1)
     lengths = before + rows.lengths + after
-    places = layout.spread(layout.starts(lengths) + before, rows.lengths) + layout.places(rows.lengths)
+    places = layout.repeated(layout.starts(lengths) + before, rows.lengths) + layout.positions(rows.lengths)
     padded = tf.fill([tf.reduce_sum(lengths), *layout.inner_shape(rows)], filler)
     return RaggedBatch(tf.tensor_scatter_nd_update(padded, places[:, None], rows.values), lengths)
 
 
 def fit_row(call: Call) -> Result:
-    """`to_tensor` of one row, which is how the idioms for cutting and padding to a length are written."""
+    """Batch the `to_tensor` of one row, into which `prepare` turns cutting and padding to a length."""
     rows, shape = call.operands[1], call.constant(0).tolist()
     if ONE_ROW not in call.op.attrs:
         raise unbatchable("it pads several rows of varying length")
-    return tf.expand_dims(layout.fitted(layout.as_rows(rows, call.size), shape[1:], call.shared(2)), 1)
+    return tf.expand_dims(layout.to_dense(layout.as_rows(rows, call.size), shape[1:], call.shared(2)), 1)
 
 
 def tile(call: Call) -> Result:
@@ -135,9 +132,9 @@ def tile(call: Call) -> Result:
         raise unbatchable("it repeats more than the axis that varies in length")
     copies = layout.as_lengths(call.stacked(1)[:, 0])
     copies = layout.checked(copies, copies >= 0, "Expected multiples[0] >= 0")
-    examples = layout.owners(copies)
+    examples = layout.row_ids(copies)
     if isinstance(call.operands[0], RaggedBatch):
-        return RaggedBatch(layout.chosen(rows, examples).values, rows.lengths * copies)
+        return RaggedBatch(layout.select_rows(rows, examples).values, rows.lengths * copies)
     return RaggedBatch(tf.reshape(tf.gather(call.stacked(0), examples), [-1]), copies * call.shape(0)[0])
 
 
@@ -148,10 +145,10 @@ def fill(call: Call) -> Result:
     lengths = layout.checked(lengths, lengths >= 0, "Dimension must be >= 0")
     if call.is_shared(1):
         return RaggedBatch(tf.fill([tf.reduce_sum(lengths)], call.shared(1)), lengths)
-    return RaggedBatch(layout.spread(call.stacked(1), lengths), lengths)
+    return RaggedBatch(layout.repeated(call.stacked(1), lengths), lengths)
 
 
-def count_up(call: Call) -> Result:
+def ragged_range(call: Call) -> Result:
     dtype = call.op.outputs[0].dtype
     if dtype not in (tf.int32, tf.int64) or call.constant(2) < 1:
         raise unbatchable("it does not count up in whole numbers")
@@ -161,8 +158,8 @@ def count_up(call: Call) -> Result:
     return layout.from_splits(values, splits)
 
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Shape", "Size", "Rank"), measure),
+RULES = {
+    **dict.fromkeys(("Shape", "Size", "Rank"), query_shape),
     **dict.fromkeys(("Pad", "PadV2"), pad),
     "EnsureShape": ensure_shape,
     "Reshape": reshape,
@@ -174,5 +171,5 @@ RULES: dict[str, Rule] = {
     "RaggedTensorToTensor": fit_row,
     "Tile": tile,
     "Fill": fill,
-    "Range": count_up,
+    "Range": ragged_range,
 }

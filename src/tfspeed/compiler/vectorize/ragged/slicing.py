@@ -1,17 +1,9 @@
-"""Slices and gathers inside each row. An index out of range is an error, and never reaches a neighbour."""
+"""Batch slices and gathers inside each row. An index out of range fails, and never reaches a neighbour."""
 
 import tensorflow as tf
 
 from tfspeed.compiler.ir.indexing import Index, indices_of
-from tfspeed.compiler.vectorize.call import (
-    Call,
-    RaggedBatch,
-    Result,
-    Rule,
-    each_reshaped,
-    require,
-    unbatchable,
-)
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 
 
@@ -20,9 +12,9 @@ def slice_by_strides(call: Call) -> Result:
     strides = call.constant(3).tolist()
     first, *others = indices_of(call.op, call.rank(0))
     if first.axis is None:
-        raise unbatchable("the axis that varies in length would not be the first")
+        raise unbatchable(layout.NOT_FIRST)
     if any(index.axis is None or index.position is not None for index in others):
-        inner = tuple(_written(call, index) for index in others)
+        inner = tuple(_as_python_index(call, index) for index in others)
         rows = RaggedBatch(rows.values[(slice(None), *inner)], rows.lengths)
     if first.position is None:
         return rows
@@ -42,10 +34,10 @@ def slice_by_strides(call: Call) -> Result:
         end = _clipped(_bound(call, 2, first.position), lengths, low, high)
     if stride == 1:
         whole = first.from_start and first.to_end
-        return rows if whole else layout.windows(rows, begin, tf.maximum(end - begin, 0))
+        return rows if whole else layout.slices(rows, begin, tf.maximum(end - begin, 0))
     stride = max(min(stride, tf.int32.max), -tf.int32.max)
     counts = tf.maximum(-((begin - end) // stride), 0)
-    places = layout.spread(layout.starts(lengths) + begin, counts) + layout.places(counts) * stride
+    places = layout.repeated(layout.starts(lengths) + begin, counts) + layout.positions(counts) * stride
     return RaggedBatch(tf.gather(rows.values, places), counts)
 
 
@@ -58,17 +50,15 @@ def _element(rows: RaggedBatch, place: tf.Tensor | int) -> tf.Tensor:
     return tf.gather(rows.values, layout.starts(lengths) + place % lengths)
 
 
-def _written(call: Call, index: Index) -> slice | int | None:
+def _as_python_index(call: Call, index: Index) -> slice | int | None:
     if index.axis is None:
         return None
     if index.position is None:
         return slice(None)
     begin, end, stride = (int(call.constant(i)[index.position]) for i in (1, 2, 3))
-    return (
-        begin
-        if index.shrinks
-        else slice(None if index.from_start else begin, None if index.to_end else end, stride)
-    )
+    if index.shrinks:
+        return begin
+    return slice(None if index.from_start else begin, None if index.to_end else end, stride)
 
 
 def _bound(call: Call, operand: int, position: int) -> tf.Tensor | int:
@@ -93,7 +83,7 @@ def slice_by_size(call: Call) -> Result:
     size = tf.where(size == -1, room, size)
     inside = (begin >= 0) & (size >= 0) & (size <= room)
     size = layout.checked(size, inside, "Expected begin and size of a slice to lie within its row")
-    return layout.windows(rows, begin, size)
+    return layout.slices(rows, begin, size)
 
 
 def reverse(call: Call) -> Result:
@@ -103,7 +93,7 @@ def reverse(call: Call) -> Result:
     if 0 not in axes:
         return RaggedBatch(values, rows.lengths)
     # That reversed the order of the rows too.
-    turned = layout.chosen(RaggedBatch(values, rows.lengths[::-1]), tf.range(call.size)[::-1])
+    turned = layout.select_rows(RaggedBatch(values, rows.lengths[::-1]), tf.range(call.size)[::-1])
     return RaggedBatch(turned.values, rows.lengths)
 
 
@@ -116,20 +106,21 @@ def gather(call: Call) -> Result:
         rows = layout.first_operand(call)
         return RaggedBatch(call.emit(rows.values, call.shared(1), axis)[0], rows.lengths)
     if call.is_shared(0) and isinstance(indices, RaggedBatch):
-        rest = map(call.shared, range(2, len(call.operands)))
-        return RaggedBatch(call.emit(call.shared(0), indices.values, *rest)[0], indices.lengths)
+        return RaggedBatch(call.emit(call.shared(0), indices.values, *call.parameters(2))[0], indices.lengths)
     rows = layout.as_rows(source, call.size)
     if isinstance(indices, RaggedBatch):
-        return RaggedBatch(_inside(rows, indices.values, layout.owners(indices.lengths)), indices.lengths)
-    return _inside(rows, call.stacked(1), tf.range(call.size))
+        return RaggedBatch(
+            _gather_in_rows(rows, indices.values, layout.row_ids(indices.lengths)), indices.lengths
+        )
+    return _gather_in_rows(rows, call.stacked(1), tf.range(call.size))
 
 
-def _inside(rows: RaggedBatch, indices: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-    """Each entry along the first axis of `indices` looks into the row of its owner."""
-    owners = each_reshaped(owners, [1] * (indices.shape.rank - 1))
+def _gather_in_rows(rows: RaggedBatch, indices: tf.Tensor, row_ids: tf.Tensor) -> tf.Tensor:
+    """Gather each entry along the first axis of `indices` from the row that `row_ids` names for it."""
+    row_ids = each_reshaped(row_ids, [1] * (indices.shape.rank - 1))
     indices = layout.as_lengths(indices)
-    require((indices >= 0) & (indices < tf.gather(rows.lengths, owners)), "An index is not in its row")
-    return tf.gather(rows.values, indices + tf.gather(layout.starts(rows.lengths), owners))
+    require((indices >= 0) & (indices < tf.gather(rows.lengths, row_ids)), "An index is not in its row")
+    return tf.gather(rows.values, indices + tf.gather(layout.starts(rows.lengths), row_ids))
 
 
 def gather_nd(call: Call) -> Result:
@@ -138,27 +129,27 @@ def gather_nd(call: Call) -> Result:
         raise unbatchable("its indices are not a list of tuples of varying length")
     if call.is_shared(0):
         return RaggedBatch(call.emit(call.shared(0), indices.values)[0], indices.lengths)
-    owners = layout.owners(indices.lengths)
+    row_ids = layout.row_ids(indices.lengths)
     if not isinstance(source, RaggedBatch):
-        numbered = tf.concat([tf.cast(owners, indices.values.dtype)[:, None], indices.values], axis=1)
+        numbered = tf.concat([tf.cast(row_ids, indices.values.dtype)[:, None], indices.values], axis=1)
         return RaggedBatch(call.emit(call.stacked(0), numbered)[0], indices.lengths)
     if layout.inner_shape(indices) != [1]:
         raise unbatchable("it indexes more than the axis that varies in length")
     if call.op.attr("bad_indices_policy") == b"IGNORE":
         raise unbatchable("it gives zeros for an index that is not in its row")
-    return RaggedBatch(_inside(source, indices.values[:, 0], owners), indices.lengths)
+    return RaggedBatch(_gather_in_rows(source, indices.values[:, 0], row_ids), indices.lengths)
 
 
 def where_true(call: Call) -> Result:
     rows = layout.as_rows(call.operands[0], call.size)
     [found] = call.emit(rows.values)
-    owners = tf.gather(layout.owners(rows.lengths), found[:, 0])
-    first = tf.gather(tf.cast(layout.starts(rows.lengths), tf.int64), owners)
+    row_ids = tf.gather(layout.row_ids(rows.lengths), found[:, 0])
+    first = tf.gather(tf.cast(layout.starts(rows.lengths), tf.int64), row_ids)
     found -= tf.pad(first[:, None], [[0, 0], [0, call.rank(0) - 1]])
-    return RaggedBatch(found, layout.counted(owners, call.size))
+    return RaggedBatch(found, layout.row_lengths(row_ids, call.size))
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     "StridedSlice": slice_by_strides,
     "Slice": slice_by_size,
     "ReverseV2": reverse,

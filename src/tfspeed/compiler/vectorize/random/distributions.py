@@ -21,7 +21,7 @@ class Distribution:
 
 
 def _uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """The low bits are the fraction. Scaling by a power of two stays exact however Grappler regroups it."""
+    """Take the low bits as the fraction. Scaling by a power of two is exact however Grappler regroups it."""
     if dtype == tf.float32:
         return tf.cast(tf.bitwise.bitwise_and(words, 2**23 - 1), dtype) * 2.0**-23
     fraction = tf.bitwise.bitwise_and(_joined(words, swapped=True), tf.constant(2**52 - 1, tf.uint64))
@@ -29,7 +29,7 @@ def _uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _normal(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """The Box-Muller transform of each pair of words."""
+    """Apply the Box-Muller transform to each pair of words."""
     height, turn = tf.unstack(_in_pairs(_uniform(words, dtype)), axis=2)
     radius = tf.sqrt(-2 * tf.math.log(tf.maximum(height, 1e-7)))
     angle = tf.cast(tf.cast(turn, tf.float64) * (2 * math.pi), dtype)
@@ -41,7 +41,7 @@ def _full_integers(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def _integers(words: tf.Tensor, dtype: tf.DType, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
-    """Unsigned, because the width of the range may not fit the signed type."""
+    """Reduce the words to the range, unsigned, because its width may not fit the signed type."""
     if (holds := tf.get_static_value(low < high)) is None or not holds.all():
         require(low < high, "Need minval < maxval")
     bits = words if dtype.size == 4 else _joined(words)

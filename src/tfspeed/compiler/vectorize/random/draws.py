@@ -1,4 +1,4 @@
-"""Random ops. Each example gets a draw of its own, and from a seed the very draw that it got before."""
+"""Batch random ops. Each example gets a draw of its own, and from a seed the very draw that it got before."""
 
 import functools
 import math
@@ -9,8 +9,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.ops import BULK, NEXT_SEED
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped
-from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples
 from tfspeed.compiler.vectorize.prepare.random_keys import PHILOX_ON_A_CPU
 from tfspeed.compiler.vectorize.random import distributions, philox
 from tfspeed.compiler.vectorize.random.distributions import Distribution
@@ -41,7 +40,7 @@ _OTHER_STATELESS = families.names(
 
 
 def draw_for_each_example(call: Call) -> Result:
-    """For the stateful ops that fill a shape with independent numbers."""
+    """Batch a stateful op that fills a shape with independent numbers."""
     op = call.op
     if effect_of(op) is Effect.SEEDED:
         # One larger draw would take other numbers from the stream.
@@ -52,7 +51,7 @@ def draw_for_each_example(call: Call) -> Result:
     if not all(map(call.is_shared, range(len(call.operands)))):
         return loop_over_examples(call)
     shape = tf.cast(tf.stack([call.size, *call.constant(0).tolist()]), op.inputs[0].dtype)
-    return call.emit(shape, *map(call.shared, range(1, len(call.operands))), **{BULK: True})
+    return call.emit(shape, *call.parameters(), **{BULK: True})
 
 
 def draw_from_each_seed(call: Call) -> Result:
@@ -64,10 +63,8 @@ def draw_from_each_seed(call: Call) -> Result:
 
 def draw_from_each_key(call: Call) -> Result:
     distribution = _FROM_SEED[call.op.type.removesuffix("V2")]
-    usual = call.known(3) in PHILOX_ON_A_CPU and (call.operands[1].shape, call.operands[2].shape) == (
-        [1],
-        [2],
-    )
+    shapes = (call.operands[1].shape, call.operands[2].shape)
+    usual = call.known(3) in PHILOX_ON_A_CPU and shapes == ([1], [2])
     if not (usual and _computable(call, distribution) and keyed_words_match()):
         return loop_over_examples(call)
     streams = tf.concat([call.stacked(1), call.stacked(2)], axis=1)
@@ -108,13 +105,13 @@ def _numbers(call: Call, distribution: Distribution, words: Callable[[int], tf.T
 
 
 def count_seeds(call: Call) -> Result:
-    """The n-th example finds a Keras seed variable n steps further on."""
+    """Advance a Keras seed variable for the whole batch: the n-th example finds it n steps further on."""
     step = call.shared(1)
     [first] = call.emit(call.shared(0), step * tf.cast(call.size, step.dtype))
     return first + tf.range(call.size, dtype=step.dtype)[:, tf.newaxis] * step
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(families.DRAWS | _OTHER_STATELESS, loop_over_examples),
     **dict.fromkeys((*_STATEFUL, "TruncatedNormal"), draw_for_each_example),
     **dict.fromkeys(_FROM_SEED, draw_from_each_seed),

@@ -1,4 +1,4 @@
-"""The generator behind TensorFlow's CPU draws, Philox-4x32-10, for many streams at once.
+"""Compute Philox-4x32-10, the generator behind TensorFlow's CPU draws, for many streams at once.
 
 Philox turns a 64-bit key and a 128-bit counter into a block of four 32-bit words, so any block of any
 stream can be computed on its own. It is from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
@@ -21,17 +21,17 @@ Words = tuple[tf.Tensor, ...]  # 32-bit words, each held in a uint64 so that pro
 
 
 def keyed_words(streams: tf.Tensor, blocks: int) -> tf.Tensor:
-    """uint32 [n, 4 * blocks]. A row of `streams` is a key and a counter's low and high half, as uint64."""
+    """Return uint32 [n, 4 * blocks]. A row of `streams` is a uint64 key and a counter's low and high half."""
     return _for_each_block(_keyed_block, streams, blocks)
 
 
 def seeded_words(seeds: tf.Tensor, blocks: int) -> tf.Tensor:
-    """The same for the streams that the stateless ops start from the integer `seeds`, [n, 2]."""
+    """Return the words of the streams that the stateless ops start from the integer `seeds`, [n, 2]."""
     return _for_each_block(_seeded_block, _unsigned(seeds), blocks)
 
 
 def key_and_counter(seeds: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """StatelessRandomGetKeyCounter of each row of `seeds`."""
+    """Compute StatelessRandomGetKeyCounter for each row of `seeds`."""
     streams = tf.pad(_unsigned(seeds), [[0, 0], [1, 0]], constant_values=_uint64(_SEED_KEY))
     key, high = tf.split(tf.bitcast(tf.reshape(keyed_words(streams, 1), [-1, 2, 2]), tf.uint64), 2, axis=1)
     return key, tf.pad(high, [[0, 0], [1, 0]])
@@ -42,7 +42,7 @@ def _unsigned(seeds: tf.Tensor) -> tf.Tensor:
 
 
 def _for_each_block(block: Callable[[tf.Tensor], tf.Tensor], streams: tf.Tensor, blocks: int) -> tf.Tensor:
-    """`block` gets a row for each block: that of its stream, and then its number within the stream."""
+    """Call `block` with a row for each block: that of its stream, and then its number in the stream."""
     width = streams.shape[1] + 1
     rows = tf.pad(streams, [[0, 0], [0, 1]])
     if blocks > 1:
@@ -57,7 +57,7 @@ def _for_each_block(block: Callable[[tf.Tensor], tf.Tensor], streams: tf.Tensor,
 
 @functools.cache
 def _compiled(block: Callable[[tf.Tensor], tf.Tensor], width: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """As plain ops, a block takes twice the time, and its 70 ops are optimized anew for each iterator."""
+    """Compile with XLA. As 70 plain ops, a block takes twice the time and is optimized for each iterator."""
     with tf.init_scope():
         function = tf.function(block, jit_compile=True, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([None, width], tf.uint64))

@@ -57,7 +57,7 @@ def _seeded_pairs() -> Pairs:
 
 
 def _converted(words: tf.Tensor, seed: tf.Tensor) -> Pairs:
-    """The stateful and both stateless forms of an op share the code that turns words into numbers."""
+    """Yield our numbers and the kernel's for each distribution. All forms of an op share that code."""
     for distribution, kernel in (
         (distributions.UNIFORM, tf.raw_ops.StatelessRandomUniform),
         (distributions.NORMAL, tf.raw_ops.StatelessRandomNormal),

@@ -1,4 +1,4 @@
-"""The streams of seeded stateful ops: where each example's draw starts."""
+"""Track where each example's draw starts in the stream of a seeded stateful op."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _BLOCKS_RESERVED = 256
 
 
 def next_streams(seed: int, seed2: int, numbers: int, calls: tf.Tensor) -> tf.Tensor:
-    """Rows for `philox.keyed_words`: the next `calls` calls of an op that draws `numbers` at a time."""
+    """Return `philox.keyed_words`'s rows for the next `calls` calls of an op that draws `numbers` a call."""
     calls = tf.cast(calls, tf.int64)
     turns = _count(calls) + tf.range(calls)
     rows = turns[:, tf.newaxis] * tf.constant([0, numbers * _BLOCKS_RESERVED, 0], tf.int64)

@@ -1,1 +1,1 @@
-"""How each op runs on a batch, in one file for each family of ops."""
+"""Say how each op runs on a batch, in one file for each family of ops."""

@@ -1,13 +1,13 @@
-"""Assertions: a batch fails if any of its examples would."""
+"""Batch assertions: a batch fails if any of its examples would."""
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, Stacked, each_reshaped
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Stacked, each_reshaped
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 
 
 def assert_all(call: Call) -> Result:
-    """The message shows the values of the first example that fails."""
+    """Assert for all examples at once, and show the values of the first one that fails."""
     if call.is_shared(0) and call.op.attr("summarize") == 0:
         # It shows nothing, and is there to have its operands computed.
         return call.emit(*(o.values if isinstance(o, RaggedBatch) else o.tensor for o in call.operands))
@@ -22,4 +22,4 @@ def assert_all(call: Call) -> Result:
     return call.emit(tf.reduce_all(holds), *shown)
 
 
-RULES: dict[str, Rule] = {"Assert": assert_all, "CheckNumerics": same_op, "CheckNumericsV2": same_op}
+RULES = {"Assert": assert_all, "CheckNumerics": same_op, "CheckNumericsV2": same_op}

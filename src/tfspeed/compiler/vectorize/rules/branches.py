@@ -1,4 +1,4 @@
-"""If and Case, where each example takes its own branch."""
+"""Batch If and Case, where each example takes its own branch."""
 
 import tensorflow as tf
 
@@ -11,7 +11,6 @@ from tfspeed.compiler.vectorize.call import (
     Call,
     RaggedBatch,
     Result,
-    Rule,
     Shared,
     Stacked,
     stack,
@@ -43,9 +42,8 @@ def branch_each_example(call: Call) -> Result:
 
 def _results(call: Call, branch: Function, operands: list[Batched], size: tf.Tensor) -> list[tf.Tensor]:
     results = [stack(result, size) for result in call.batch_body(branch, operands, size)]
-    if [result.shape[1:].as_list() for result in results] != list(
-        map(call.result_shape, range(len(results)))
-    ):
+    shapes = [result.shape[1:].as_list() for result in results]
+    if shapes != list(map(call.result_shape, range(len(results)))):
         raise unbatchable("its branches give different shapes")
     return results
 
@@ -69,25 +67,22 @@ def _partition(call: Call, branches: tuple[Function, ...], choices: tf.Tensor) -
 
 
 def _run_on(call: Call, branch: Function, examples: tf.Tensor) -> list[tf.Tensor]:
-    count = tf.size(examples)
+    count, outputs = tf.size(examples), call.op.outputs
 
     def some() -> list[tf.Tensor]:
         operands = [_of_examples(operand, examples) for operand in call.operands[1:]]
         return [count, *_results(call, branch, operands, count)]
 
     def none() -> list[tf.Tensor]:
-        return [
-            count,
-            *(tf.zeros([0, *call.result_shape(i)], v.dtype) for i, v in enumerate(call.op.outputs)),
-        ]
+        return [count, *(tf.zeros([0, *call.result_shape(i)], v.dtype) for i, v in enumerate(outputs))]
 
     return list(tf.nest.flatten(tf.cond(count > 0, some, none))[1:])
 
 
 def _of_examples(operand: Batched, examples: tf.Tensor) -> Batched:
     if isinstance(operand, RaggedBatch):
-        return layout.chosen(operand, examples)
+        return layout.select_rows(operand, examples)
     return operand if isinstance(operand, Shared) else Stacked(tf.gather(operand.tensor, examples))
 
 
-RULES: dict[str, Rule] = dict.fromkeys(families.BRANCHES, branch_each_example)
+RULES = dict.fromkeys(families.BRANCHES, branch_each_example)

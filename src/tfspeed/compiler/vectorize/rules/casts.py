@@ -1,4 +1,4 @@
-"""Casts. One is not elementwise: that of a float to a narrow integer that cannot hold it.
+"""Batch casts. One is not elementwise: that of a float to a narrow integer that cannot hold it.
 
 The kernel's vector instructions saturate such a value, and the code for the elements left over wraps it.
 Which of the two an element meets depends on its place, the size of the tensor and the number of threads.
@@ -8,8 +8,9 @@ import math
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Call, Result, Rule
-from tfspeed.compiler.vectorize.loop import loop_over_examples
+from tfspeed.compiler.vectorize.call import Call, Result, loop_over_examples, unbatchable
+from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.compiler.vectorize.ragged.elementwise import on_values
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 from tfspeed.internals.graph import graphs
 
@@ -18,9 +19,9 @@ _ZERO_FOR_NAN = (tf.uint8, tf.uint16)  # on both paths; NaN gets past a clip
 
 
 def cast(call: Call) -> Result:
-    """A batch that holds such a value is cast one example at a time."""
+    """Cast the whole batch, or one example at a time if a float in it does not fit."""
     values, dtype = call.stacked(0), call.op.outputs[0].dtype
-    if not may_overflow(values, dtype):
+    if not _may_overflow(values, dtype):
         return same_op(call)
     if values.dtype.is_complex:
         return loop_over_examples(call)
@@ -29,7 +30,13 @@ def cast(call: Call) -> Result:
     return graphs.rare_branch(fits, lambda: call.emit(values), lambda: loop_over_examples(call))
 
 
-def may_overflow(values: tf.Tensor, dtype: tf.DType) -> bool:
+def cast_rows(call: Call) -> Result:
+    if _may_overflow(layout.first_operand(call).values, call.op.outputs[0].dtype):
+        raise unbatchable("what becomes of a float that does not fit depends on its place")
+    return on_values(call)
+
+
+def _may_overflow(values: tf.Tensor, dtype: tf.DType) -> bool:
     if dtype not in _NARROW or not (values.dtype.is_floating or values.dtype.is_complex):
         return False
     low, high = _limits(values)
@@ -37,7 +44,7 @@ def may_overflow(values: tf.Tensor, dtype: tf.DType) -> bool:
 
 
 def _limits(values: tf.Tensor) -> tuple[float, float]:
-    """Whole numbers that the values lie between, as far as a clip just before shows."""
+    """Return whole numbers that the values lie between, as far as a clip just before shows."""
     op = values.op
     if op.type == "Const" and values.shape.rank == 0:
         number = float(tf.get_static_value(values))
@@ -52,4 +59,5 @@ def _limits(values: tf.Tensor) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-RULES: dict[str, Rule] = {"Cast": cast}
+RULES = {"Cast": cast}
+ROW_RULES = {"Cast": cast_rows}

@@ -1,11 +1,11 @@
-"""Ops that slide a window over an image or a signal."""
+"""Batch the ops that slide a window over an image or a signal."""
 
 import math
 
 import tensorflow as tf
 
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
+from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, unbatchable
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
 
 
@@ -30,7 +30,7 @@ def pool(call: Call) -> Result:
 
 
 def space_to_batch(call: Call) -> Result:
-    """This and its inverse wrap a dilated convolution. Its result is ordered by place in the block first."""
+    """Batch the op that starts a dilated convolution. Its result is ordered by place in the block first."""
     places = math.prod(call.constant(1).tolist())
     [result] = call.emit(merged(call, 0), call.shared(1), call.shared(2))
     by_place = tf.reshape(result, [places, call.size, math.prod(call.result_shape()) // places])
@@ -44,7 +44,7 @@ def batch_to_space(call: Call) -> Result:
     return unmerged(call, call.emit(blocks, call.shared(1), call.shared(2)))
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(
         names("Conv2D Conv3D Dilation2D ExtractImagePatches ExtractVolumePatches LRN"), on_merged_first_axis
     ),

@@ -1,19 +1,19 @@
-"""Ops that treat each element alone."""
+"""Batch the ops that treat each element alone."""
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
+from tfspeed.compiler.vectorize.call import MOST_BROADCAST_AXES, Call, Result, each_reshaped, unbatchable
 
 
 def same_op(call: Call) -> Result:
-    """For ops that ignore leading axes of their first operand, and whose other operands are parameters."""
-    return call.emit(call.stacked(0), *(call.shared(i) for i in range(1, len(call.operands))))
+    """Batch an op that ignores the leading axes of its first operand, and whose others are parameters."""
+    return call.emit(call.stacked(0), *call.parameters())
 
 
 def all_stacked(call: Call) -> Result:
-    """For ops that ignore leading axes, as long as every operand has the same ones."""
+    """Batch an op that ignores leading axes, as long as every operand has the same ones."""
     return call.emit(*map(call.stacked, range(len(call.operands))))
 
 
@@ -26,12 +26,12 @@ def broadcast_within_examples(call: Call) -> Result:
     if rank < MOST_BROADCAST_AXES:
         return call.emit(*(call.aligned(i, rank) for i in positions))
     shape = call.result_shape()
-    [flat] = call.emit(*(tf.reshape(spread(call, i, shape), [-1]) for i in positions))
+    [flat] = call.emit(*(tf.reshape(broadcast_operand(call, i, shape), [-1]) for i in positions))
     return tf.reshape(flat, [call.size, *shape])
 
 
-def spread(call: Call, index: int, shape: list[int]) -> tf.Tensor:
-    """An operand broadcast to this shape in each example."""
+def broadcast_operand(call: Call, index: int, shape: list[int]) -> tf.Tensor:
+    """Broadcast an operand to this shape in each example."""
     if len(shape) < MOST_BROADCAST_AXES:
         return tf.broadcast_to(call.aligned(index, len(shape)), [call.size, *shape])
     own = [1] * (len(shape) - call.rank(index)) + call.shape(index)
@@ -39,11 +39,8 @@ def spread(call: Call, index: int, shape: list[int]) -> tf.Tensor:
     return tf.tile(each_reshaped(call.stacked(index), own), [1, *repeats])
 
 
-MOST_BROADCAST_AXES = 5  # that TensorFlow's kernels broadcast over
-
-
 def select_rows(call: Call) -> Result:
-    """The first Select lines its condition up with the first axis, not the last."""
+    """Batch Select, which lines its condition up with the first axis, where SelectV2 takes the last."""
     condition = call.stacked(0)
     condition = each_reshaped(condition, call.shape(0) + [1] * (call.rank(1) - call.rank(0)))
     return tf.where(condition, call.stacked(1), call.stacked(2))
@@ -72,7 +69,7 @@ def add_bias(call: Call) -> Result:
     return call.aligned(0, call.rank(0)) + bias
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(families.UNARY - {"Cast"} | {"Bitcast", "Softmax", "LogSoftmax"}, same_op),
     **dict.fromkeys(families.BROADCASTING, broadcast_within_examples),
     **dict.fromkeys(("AddN", "Cross", "ApproximateEqual"), all_stacked),

@@ -1,22 +1,19 @@
-"""Ops that read or write by index. An index out of range is an error, and never reaches a neighbour."""
+"""Batch the ops that read or write by index. An index out of range fails, and never reaches a neighbour."""
 
 import functools
 
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.ir.ops import CHECKED, Op, Value
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, each_reshaped, require, unbatchable
-
-
-def gather_checked(values: tf.Tensor, indices: tf.Tensor, axis: int, batch_dims: int) -> tf.Tensor:
-    """A gather whose indices are known to be in range, which spares XLA's version a check."""
-    result = Value(values.dtype, tf.TensorShape(None))
-    op = Op("GatherV2", (), (result,)).with_attrs(
-        Tparams=values.dtype, Tindices=indices.dtype, Taxis=tf.int32, batch_dims=batch_dims, **{CHECKED: True}
-    )
-    return emit(op, [values, indices, tf.constant(axis)])[1][0]
+from tfspeed.compiler.vectorize.call import (
+    Call,
+    Result,
+    Stacked,
+    each_reshaped,
+    gather_checked,
+    require,
+    unbatchable,
+)
 
 
 def batch_axis_first(values: tf.Tensor, axis: int) -> tf.Tensor:
@@ -49,7 +46,7 @@ def _wide_indices(call: Call, index: int) -> tf.Tensor:
 
 
 def _with_example_numbers(call: Call, index: int) -> tf.Tensor:
-    """Index tuples that start with the example's place in the batch."""
+    """Start each index tuple with its example's place in the batch."""
     indices, shape = _wide_indices(call, index), call.shape(index)
     numbers = each_reshaped(tf.range(call.size, dtype=indices.dtype), [1] * len(shape))
     return tf.concat([tf.broadcast_to(numbers, tf.stack([call.size, *shape[:-1], 1])), indices], axis=-1)
@@ -91,15 +88,14 @@ def roll(call: Call) -> Result:
     for position, axis in enumerate(axes.reshape(-1).tolist()):
         if length := call.shape(0)[axis]:
             shift = shifts[:, position, tf.newaxis] % length
-            values = gather_checked(
-                values, (tf.range(length, dtype=shift.dtype) - shift) % length, axis + 1, 1
-            )
+            indices = (tf.range(length, dtype=shift.dtype) - shift) % length
+            values = gather_checked(values, indices, axis + 1, 1)
     return values
 
 
 @functools.cache
 def _roll_narrows_shifts() -> bool:
-    """Whether the kernel reads only the low 32 bits of a shift, such as one made from a hash."""
+    """Return whether the kernel reads only the low 32 bits of a shift, such as one made from a hash."""
     with tf.init_scope(), tf.device("/CPU:0"):
         return bool(tf.roll([0, 1, 2], tf.constant(2**32, tf.int64), 0)[0] == 0)
 
@@ -125,7 +121,7 @@ def sum_segments(call: Call) -> Result:
     return Stacked(tf.reshape(sums, [call.size, count, *np.array(call.shape(0)[call.rank(1) :], int)]))
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     "GatherV2": gather,
     "ResourceGather": gather_from_variable,
     "GatherNd": gather_nd,

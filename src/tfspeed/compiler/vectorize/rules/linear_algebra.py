@@ -1,10 +1,12 @@
-"""Matrix products and the ops on square matrices."""
+"""Batch matrix products, the ops on square matrices, and Fourier transforms."""
 
 import string
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Call, Result, Rule
+from tfspeed.compiler.analysis.numerics.terms import TRANSFORMS
+from tfspeed.compiler.ir.families import names
+from tfspeed.compiler.vectorize.call import Call, Result
 from tfspeed.compiler.vectorize.rules.elementwise import all_stacked, same_op
 
 
@@ -31,20 +33,13 @@ def einsum(call: Call) -> Result:
     return call.emit(*inputs, equation=f"{','.join(labelled)}->{batch}{result}")
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     "MatMul": multiply_matrices,
     **dict.fromkeys(("BatchMatMulV2", "BatchMatMulV3"), multiply_stacks),
     "Einsum": einsum,
-    **dict.fromkeys(
-        (
-            "MatrixInverse",
-            "MatrixDeterminant",
-            "Cholesky",
-            "MatrixBandPart",
-            "MatrixDiagV3",
-            "MatrixDiagPartV3",
-        ),
-        same_op,
-    ),
+    **dict.fromkeys(names("MatrixInverse MatrixDeterminant Cholesky"), same_op),
+    **dict.fromkeys(names("MatrixBandPart MatrixDiagV3 MatrixDiagPartV3"), same_op),
+    # Framing, windows, mel matrices and the DCT are made of these and of array ops.
+    **dict.fromkeys(TRANSFORMS, same_op),
     **dict.fromkeys(("MatrixSolve", "BatchMatMul"), all_stacked),
 }

@@ -1,8 +1,8 @@
-"""Tables. Keys are looked up one by one, so a batch of them is only a longer list."""
+"""Batch table lookups. Keys are looked up one by one, so a batch of them is only a longer list."""
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, unbatchable
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, unbatchable
 from tfspeed.internals.graph import resources
 
 
@@ -26,7 +26,7 @@ def look_up(call: Call) -> Result:
 
 
 def _value_shape(handle: tf.Tensor, key_type: tf.DType, default: tf.Tensor) -> list[int]:
-    """The graph does not record it, so the table is asked for no keys at all."""
+    """Find the shape of a table's values, which the graph does not record, by looking up no keys."""
     if default.shape.is_fully_defined():
         with tf.init_scope():
             keys, filler = tf.zeros([0], key_type), tf.zeros(default.shape, default.dtype)
@@ -38,4 +38,4 @@ def _value_shape(handle: tf.Tensor, key_type: tf.DType, default: tf.Tensor) -> l
     raise unbatchable("the keys of its table are vectors, or its default does not fit")
 
 
-RULES: dict[str, Rule] = {"LookupTableFindV2": look_up}
+RULES = {"LookupTableFindV2": look_up}

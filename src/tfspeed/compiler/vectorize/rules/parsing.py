@@ -1,15 +1,15 @@
-"""Examples, CSV rows and raw bytes. Their kernels take a vector of records as readily as one."""
+"""Batch the parsing of Examples, CSV rows and raw bytes, whose kernels also take a vector of records."""
 
 import math
 
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Rule, Stacked, unbatchable
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Stacked, unbatchable
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
-from tfspeed.compiler.vectorize.prepare.repeated_keys import as_parsed_singly
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
+from tfspeed.compiler.vectorize.rules.repeated_keys import as_parsed_singly
 from tfspeed.internals.graph import graphs
 
 
@@ -58,7 +58,7 @@ def parse_examples(call: Call) -> Result:
     ragged = list(found)
     return [
         *(
-            RaggedBatch(tf.cast(layout.places(rows.lengths), tf.int64)[:, None], rows.lengths)
+            RaggedBatch(tf.cast(layout.positions(rows.lengths), tf.int64)[:, None], rows.lengths)
             for rows in sparse
         ),
         *sparse,
@@ -82,7 +82,7 @@ def _strings(items: list[bytes]) -> tf.Tensor:
 
 
 def _in_steps(rows: RaggedBatch, shape: tf.TensorShape, key: bytes) -> RaggedBatch:
-    """A FixedLenSequenceFeature holds a whole number of steps."""
+    """Reshape the values of a FixedLenSequenceFeature into steps, of which it must hold a whole number."""
     if shape.rank == 1:
         return rows
     step = math.prod(shape[1:])
@@ -105,7 +105,7 @@ def decode_raw(call: Call) -> Result:
     return RaggedBatch(call.emit(tf.strings.reduce_join(records))[0], sizes)
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(("ParseExampleV2", "ParseSingleExample"), parse_examples),
     **dict.fromkeys(("DecodeCSV", "DecodePaddedRaw"), same_op),
     "DecodeRaw": decode_raw,

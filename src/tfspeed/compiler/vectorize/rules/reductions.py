@@ -1,10 +1,10 @@
-"""Ops that work along axes: reductions, scans and sorting."""
+"""Batch the ops that work along axes: reductions, scans and sorting."""
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import Call, Result, Rule, each_reshaped, unbatchable
+from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, unbatchable
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 
 
@@ -29,7 +29,7 @@ def half_sum_of_squares(call: Call) -> Result:
     return tf.reduce_sum(tf.square(values), axis=1) / 2
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(
         families.REDUCTIONS | {"ArgMax", "ArgMin", "Cumsum", "Cumprod", "CumulativeLogsumexp", "ReverseV2"},
         along_axes_of_each_example,

@@ -1,4 +1,4 @@
-"""Ops that rearrange, join, split and pad."""
+"""Batch the ops that rearrange, join, split and pad."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,17 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir.ops import Value
-from tfspeed.compiler.vectorize.call import (
-    Call,
-    Result,
-    Rule,
-    Shared,
-    Stacked,
-    each_reshaped,
-    require,
-    unbatchable,
-)
-from tfspeed.compiler.vectorize.rules.elementwise import spread
+from tfspeed.compiler.vectorize.call import Call, Result, Shared, Stacked, each_reshaped, require, unbatchable
+from tfspeed.compiler.vectorize.rules.elementwise import broadcast_operand
 from tfspeed.compiler.vectorize.rules.slicing import Window, cut_out
 
 
@@ -72,14 +63,14 @@ def _pad_to_fixed_shape(call: Call) -> tf.Tensor:
 
 
 def broadcast_to(call: Call) -> Result:
-    """Fill is a BroadcastTo of a scalar, with the operands the other way round."""
+    """Batch BroadcastTo, and Fill, which is that of a scalar with the operands the other way round."""
     values, shape = (1, 0) if call.op.type == "Fill" else (0, 1)
     target = call.constant(shape).tolist()
-    return spread(call, values, target)
+    return broadcast_operand(call, values, target)
 
 
 def pack(call: Call) -> Result:
-    """Pack, Unpack and OneHot name their axis in an attribute."""
+    """Batch Pack, Unpack and OneHot, which name their axis in an attribute."""
     axis = call.op.attr("axis")
     shifted = axis + 1 if axis >= 0 else axis
     if call.op.type == "OneHot":
@@ -101,12 +92,12 @@ def split_by_sizes(call: Call) -> Result:
 
 
 def on_merged_first_axis(call: Call) -> Result:
-    """For ops that take a batch already: a batch of batches is one longer batch."""
-    return unmerged(call, call.emit(merged(call, 0), *(call.shared(i) for i in range(1, len(call.operands)))))
+    """Batch an op that takes a batch already: a batch of batches is one longer batch."""
+    return unmerged(call, call.emit(merged(call, 0), *call.parameters()))
 
 
 def merged(call: Call, index: int) -> tf.Tensor:
-    """An operand whose examples are joined along their own first axis."""
+    """Return an operand with its examples joined along their own first axis."""
     first, *rest = call.shape(index)
     return tf.reshape(call.stacked(index), [call.size * first if 0 in rest else -1, *rest])
 
@@ -115,7 +106,7 @@ def unmerged(call: Call, results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.reshape(result, [call.size, *call.result_shape(i)]) for i, result in enumerate(results)]
 
 
-RULES: dict[str, Rule] = {
+RULES = {
     **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze"), reshape),
     **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank"), query_shape),
     **dict.fromkeys(("Transpose", "ConjugateTranspose"), transpose),

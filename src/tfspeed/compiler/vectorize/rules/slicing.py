@@ -1,4 +1,4 @@
-"""Slices. One that starts at another place in each example becomes a gather."""
+"""Batch slices. One that starts at another place in each example becomes a gather."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,
     Result,
-    Rule,
     Shared,
     each_reshaped,
+    gather_checked,
     require,
     stack,
     unbatchable,
 )
-from tfspeed.compiler.vectorize.rules.gathering import batch_axis_first, gather_checked
+from tfspeed.compiler.vectorize.rules.gathering import batch_axis_first
 
 _MOST_INDEXED = 1 << 16  # elements of an example; the positions in a larger one are themselves much to read
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -28,7 +28,7 @@ _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_ax
 
 @dataclass(frozen=True)
 class Window:
-    """`size` entries along an axis of each example, from its own start, which must be in range."""
+    """Selects `size` entries along an axis of each example, from its own start, which must be in range."""
 
     axis: int
     starts: tf.Tensor
@@ -54,7 +54,8 @@ def slice_by_size(call: Call) -> Result:
 
 
 def cut_out(source: Batched, windows: Sequence[Window], size: tf.Tensor) -> tf.Tensor:
-    """A shared table, as in `images[i]`, may be the whole data set, and is not repeated for each example."""
+    """Gather each example's windows."""
+    # A shared table, as in `images[i]`, may be the whole data set, and is not repeated for each example.
     if len(windows) > 1 and not isinstance(source, Shared) and _is_small_crop(source.shape, windows):
         return _cut_out_at_once(stack(source, size), windows, size)
     # The narrowest goes first, so that the others have less to copy.
@@ -75,7 +76,7 @@ def _is_small_crop(shape: tf.TensorShape, windows: Sequence[Window]) -> bool:
 
 
 def _cut_out_at_once(values: tf.Tensor, windows: Sequence[Window], size: tf.Tensor) -> tf.Tensor:
-    """One gather by flat positions. XLA runs a gather of a gather three times as slowly once it is fused."""
+    """Gather once, by flat positions: XLA runs a fused gather of a gather three times as slowly."""
     by_axis = {window.axis: window for window in windows}
     shape, count = values.shape[1:].as_list(), max(by_axis) + 1
     steps = [math.prod(shape[axis + 1 : count]) for axis in range(count)]
@@ -110,12 +111,9 @@ def _step(call: Call, index: Index) -> int:
 
 
 def _window_of(call: Call, index: Index) -> Window | None:
-    """None for an axis that is taken from end to end."""
-    if (
-        index.axis is None
-        or index.position is None
-        or (index.from_start and index.to_end and not index.shrinks)
-    ):
+    """Return the window that an index selects, or None if it takes its axis from end to end."""
+    is_whole = index.from_start and index.to_end and not index.shrinks
+    if index.axis is None or index.position is None or is_whole:
         return None
     length = call.shape(0)[index.axis]
     begin, end = (call.stacked(i)[:, index.position] for i in (1, 2))
@@ -129,10 +127,9 @@ def _window_of(call: Call, index: Index) -> Window | None:
     begin, end = (tf.clip_by_value(tf.where(at < 0, at + length, at), 0, length) for at in (begin, end))
     begin = tf.zeros_like(begin) if index.from_start else begin
     end = tf.fill(tf.shape(end), tf.cast(length, end.dtype)) if index.to_end else end
-    require(
-        tf.maximum(end - begin, 0) == size, f"A slice of dimension {index.axis} must have {size} elements"
-    )
+    message = f"A slice of dimension {index.axis} must have {size} elements"
+    require(tf.maximum(end - begin, 0) == size, message)
     return Window(index.axis, begin, size)
 
 
-RULES: dict[str, Rule] = {"Slice": slice_by_size, "StridedSlice": slice_by_strides}
+RULES = {"Slice": slice_by_size, "StridedSlice": slice_by_strides}

@@ -1,35 +1,24 @@
-"""Strings, and the ops that split them into parts or join them again."""
+"""Batch the ops on strings, with those that split them into parts or join them again."""
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import (
-    Call,
-    RaggedBatch,
-    Result,
-    Rule,
-    each_reshaped,
-    require,
-    unbatchable,
-)
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.ragged.elementwise import on_values
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 from tfspeed.compiler.vectorize.rules.reductions import along_axes_of_each_example
 
 
-def pair_up(call: Call) -> Result:
-    """For ops whose operands are scalars or have the shape of the result, and do not broadcast otherwise."""
+def zip_strings(call: Call) -> Result:
+    """Batch an op whose operands are scalars or have the result's shape, and do not broadcast otherwise."""
     shape = call.result_shape()
     if any(call.shape(i) not in ([], shape) for i in range(len(call.operands))):
         raise unbatchable("its operands have different shapes")
     if call.op.type == "Substr" and (call.shape(1) != call.shape(2) or call.shape(0) != shape):
         raise unbatchable("its operands have different shapes")
-    scalars = [call.is_shared(i) and not call.rank(i) for i in range(len(call.operands))]
-    if call.op.type == "Substr":
-        # Position and length are both scalars or neither is.
-        scalars = [False, *[all(scalars[1:])] * 2]
+    scalars = _kept_scalar(call)
 
     def spread(index: int) -> tf.Tensor:
         if not call.is_shared(index) and call.shape(index) == shape:
@@ -43,32 +32,29 @@ def pair_up(call: Call) -> Result:
     return call.emit(*operands)
 
 
-def pair_up_rows(call: Call) -> Result:
+def zip_ragged_strings(call: Call) -> Result:
     varying = [operand for operand in call.operands if isinstance(operand, RaggedBatch)]
     if any(call.rank(i) and not isinstance(o, RaggedBatch) for i, o in enumerate(call.operands)):
         raise unbatchable("it pairs values of varying length with values of a fixed one")
-    if any(rows.shape.rank != 1 for rows in varying) or (
-        call.op.type == "Substr" and call.rank(1) + call.rank(2)
-    ):
+    has_vector_bounds = call.op.type == "Substr" and call.rank(1) + call.rank(2)
+    if any(rows.shape.rank != 1 for rows in varying) or has_vector_bounds:
         raise unbatchable("it works on a table of strings of varying length")
     lengths = varying[0].lengths
     for other in varying[1:]:
         require(other.lengths == lengths, "Input shapes do not match")
-    scalars = [call.is_shared(i) for i in range(len(call.operands))]
-    if call.op.type == "Substr":
-        scalars = [False, *[all(scalars[1:])] * 2]
 
-    def spread(index: int) -> tf.Tensor:
-        operand = call.operands[index]
-        return (
-            operand.values
-            if isinstance(operand, RaggedBatch)
-            else layout.spread(call.stacked(index), lengths)
-        )
+    def operand(index: int, is_scalar: bool) -> tf.Tensor:
+        if isinstance(rows := call.operands[index], RaggedBatch):
+            return rows.values
+        return call.shared(index) if is_scalar else layout.repeated(call.stacked(index), lengths)
 
-    return RaggedBatch(
-        call.emit(*(call.shared(i) if s else spread(i) for i, s in enumerate(scalars)))[0], lengths
-    )
+    return RaggedBatch(call.emit(*(operand(*each) for each in enumerate(_kept_scalar(call))))[0], lengths)
+
+
+def _kept_scalar(call: Call) -> list[bool]:
+    """Say which operands stay scalars. A Substr's position and length both do, or neither does."""
+    scalars = [call.is_shared(i) and not call.rank(i) for i in range(len(call.operands))]
+    return [False, *[all(scalars[1:])] * 2] if call.op.type == "Substr" else scalars
 
 
 def join_row(call: Call) -> Result:
@@ -82,7 +68,7 @@ def join_row(call: Call) -> Result:
     # The kernel drops the separators after empty strings at the start, so each part brings its own.
     separator = call.op.attr("separator")
     parts = tf.strings.join([separator, rows.values]) if separator else rows.values
-    joined = tf.strings.unsorted_segment_join(parts, layout.owners(rows.lengths), call.size)
+    joined = tf.strings.unsorted_segment_join(parts, layout.row_ids(rows.lengths), call.size)
     joined.set_shape([None])
     if separator:
         first = tf.minimum(rows.lengths, 1) * len(separator)
@@ -94,17 +80,14 @@ def split_strings(call: Call) -> Result:
     if call.rank(0) != 1 or not (count := call.shape(0)[0]):
         raise unbatchable("it does not split a vector of strings")
     indices, parts, _ = call.emit(tf.reshape(call.stacked(0), [-1]), call.shared(1))
-    lengths = layout.counted(indices[:, 0], call.size * count if count > 1 else call.size)
+    lengths = layout.row_lengths(indices[:, 0], call.size * count if count > 1 else call.size)
     longest = lengths
     if count > 1:
         each = tf.reshape(lengths, [-1, count])
         lengths, longest = tf.reduce_sum(each, axis=1), tf.reduce_max(each, axis=1)
     shape = tf.pad(tf.cast(longest, tf.int64)[:, None], [[0, 0], [1, 0]], constant_values=count)
-    return [
-        RaggedBatch(indices % np.array([count, tf.int64.max]), lengths),
-        RaggedBatch(parts, lengths),
-        shape,
-    ]
+    indices = indices % np.array([count, tf.int64.max])
+    return [RaggedBatch(indices, lengths), RaggedBatch(parts, lengths), shape]
 
 
 def decode_unicode(call: Call) -> Result:
@@ -116,7 +99,7 @@ def decode_unicode(call: Call) -> Result:
 
 
 def _own_splits(lengths: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """[0, length] for each example: the row splits of a ragged tensor that has one row."""
+    """Return [0, length] for each example: the row splits of a ragged tensor that has one row."""
     return tf.pad(tf.cast(lengths, dtype)[:, None], [[0, 0], [1, 0]])
 
 
@@ -129,8 +112,8 @@ def encode_unicode(call: Call) -> Result:
     last = tf.gather(splits.values, starts + splits.lengths - 1)
     message = "input_splits must run from zero to the number of characters"
     require((tf.gather(splits.values, starts) == 0) & (last == sizes), message)
-    ends = layout.windows(splits, 1, splits.lengths - 1)
-    moved = ends.values + layout.spread(layout.starts(sizes), ends.lengths)
+    ends = layout.slices(splits, 1, splits.lengths - 1)
+    moved = ends.values + layout.repeated(layout.starts(sizes), ends.lengths)
     return RaggedBatch(call.emit(characters.values, tf.pad(moved, [[1, 0]]))[0], ends.lengths)
 
 
@@ -142,22 +125,22 @@ def make_ngrams(call: Call) -> Result:
     ngrams = layout.from_splits(*call.emit(words.values, tf.cast(layout.splits(words.lengths), dtype)))
     if call.op.attr("pad_width"):
         # The kernel makes n-grams of padding for an empty row, unless that is its only row.
-        ngrams = layout.windows(ngrams, 0, ngrams.lengths * tf.minimum(words.lengths, 1))
+        ngrams = layout.slices(ngrams, 0, ngrams.lengths * tf.minimum(words.lengths, 1))
     return [ngrams, _own_splits(ngrams.lengths, dtype)]
 
 
-_ON_ROWS_TOO: dict[str, Rule] = {"StringNGrams": make_ngrams, "UnicodeEncode": encode_unicode}
-RULES: dict[str, Rule] = {
+_ON_ROWS_TOO = {"StringNGrams": make_ngrams, "UnicodeEncode": encode_unicode}
+RULES = {
     **dict.fromkeys(families.STRING_UNARY, same_op),
-    **dict.fromkeys(("StringJoin", "Substr"), pair_up),
+    **dict.fromkeys(("StringJoin", "Substr"), zip_strings),
     **dict.fromkeys(("StringSplit", "StringSplitV2"), split_strings),
     **dict.fromkeys(("UnicodeDecode", "UnicodeDecodeWithOffsets"), decode_unicode),
     "ReduceJoin": along_axes_of_each_example,
     **_ON_ROWS_TOO,
 }
-ROW_RULES: dict[str, Rule] = {
+ROW_RULES = {
     **dict.fromkeys(families.STRING_UNARY | {"DecodeCSV"}, on_values),
-    **dict.fromkeys(("StringJoin", "Substr"), pair_up_rows),
+    **dict.fromkeys(("StringJoin", "Substr"), zip_ragged_strings),
     "ReduceJoin": join_row,
     **_ON_ROWS_TOO,
 }

@@ -1,4 +1,4 @@
-"""An Example may hold a key twice, as when two serialized ones are joined.
+"""Parse a batch as single Examples would be where one holds a key twice, as when two are joined.
 
 If its last feature of that name has no kind, the parser for batches gives no values and the one for single
 examples takes the earlier feature. A batch with such an Example is therefore parsed one by one.
@@ -17,7 +17,7 @@ from tfspeed.internals.graph import graphs
 def as_parsed_singly(
     call: Call, keys: Sequence[bytes], positions: Sequence[int], found: Sequence[RaggedBatch]
 ) -> list[RaggedBatch]:
-    """`found` has the values for the keys of varying length, which the op gives at these `positions`."""
+    """Correct `found`, the values for the keys of varying length, which the op gives at `positions`."""
     records = call.stacked(0)
     repeats = [
         _holds_twice(tf.gather(records, tf.where(rows.lengths == 0)), key)
@@ -29,14 +29,15 @@ def as_parsed_singly(
 
 
 def _holds_twice(records: tf.Tensor, key: bytes) -> tf.Tensor:
-    """A key follows a tag and its own length. Replacing plain text is far quicker than matching it."""
+    """Return whether a record holds the key twice."""
+    # A key follows a tag and its own length. Replacing plain text is far quicker than matching it.
     entry = (b"\n" + bytes([len(key)]) if len(key) < 128 else b"") + key
     without = tf.strings.regex_replace(records, re.escape(entry.decode(errors="replace")), "")
     return tf.reduce_any(tf.strings.length(records) - tf.strings.length(without) > len(entry))
 
 
 def _one_by_one(call: Call, positions: Sequence[int]) -> list[tf.Tensor]:
-    records, parameters = call.stacked(0), [call.shared(i) for i in range(1, len(call.operands))]
+    records, parameters = call.stacked(0), call.parameters()
 
     def parse_next(index: tf.Tensor, parts: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         results = emit(call.op, [records[index], *parameters])[1]
