@@ -160,7 +160,7 @@ def _quotient(_: Op, needed: Tolerance, operands: Sequence[Interval], __: Interv
 
 
 def _power(op: Op, needed: Tolerance, operands: Sequence[Interval], result: Interval) -> list[Tolerance]:
-    """A relative error of the base grows by the exponent."""
+    """Handle a power, in which a relative error of the base grows by the exponent."""
     exponent = operands[1].largest if op.type == "Pow" else 2 if op.type == "Square" else 1
     if not operands[-1].finite and op.type == "Pow":
         return []

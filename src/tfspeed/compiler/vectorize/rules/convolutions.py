@@ -10,7 +10,7 @@ from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis
 
 
 def convolve_each_channel(call: Call) -> Result:
-    """Where each example has its own kernel, as in a random blur, the examples become more channels."""
+    """Batch a depthwise convolution. Examples with their own kernels, as in a blur, become channels."""
     if call.is_shared(1):
         return on_merged_first_axis(call)
     if call.op.attr("data_format") != b"NHWC" or 0 in call.shape(0) + call.shape(1):

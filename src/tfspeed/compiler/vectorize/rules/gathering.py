@@ -101,7 +101,7 @@ def _roll_narrows_shifts() -> bool:
 
 
 def count_values(call: Call) -> Result:
-    """A bincount of each example is one bincount of a matrix."""
+    """Batch a bincount of each example as one bincount of a matrix."""
     if call.rank(0) != 1 or call.shape(2) != [0]:
         raise unbatchable("it counts a matrix, or with weights")
     values = call.stacked(0)

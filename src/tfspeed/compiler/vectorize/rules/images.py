@@ -9,7 +9,7 @@ from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis
 
 
 def transform_each_image(call: Call) -> Result:
-    """A projective transform takes one matrix for all of its images, or one for each."""
+    """Batch a projective transform, which takes one matrix for all of its images, or one for each."""
     images = call.shape(0)[0]
     if call.shape(1) not in ([1, 8], [images, 8]):
         raise unbatchable("its transforms do not fit its images")

@@ -14,7 +14,7 @@ from tfspeed.internals.graph import graphs
 
 
 def parse_examples(call: Call) -> Result:
-    """Features of varying length are all parsed as ragged, the one batched form that does not pad."""
+    """Parse a batch, with all features of varying length as ragged: the one form that does not pad."""
     op = call.op
     groups = graphs.operand_groups(op.type, op.attrs)
     sparse_keys, dense_keys, ragged_keys = (_keys(call, kind) for kind in ("sparse", "dense", "ragged"))

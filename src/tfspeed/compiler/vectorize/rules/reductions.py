@@ -16,7 +16,7 @@ def along_axes_of_each_example(call: Call) -> Result:
 
 
 def search_sorted(call: Call) -> Result:
-    """LowerBound and UpperBound pair the rows of two matrices."""
+    """Batch LowerBound and UpperBound, which pair the rows of two matrices."""
     if call.is_shared(0) and call.shape(0)[0] == 1:
         found = call.emit(call.shared(0), tf.reshape(call.stacked(1), [1, -1]))
     else:

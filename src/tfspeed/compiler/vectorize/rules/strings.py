@@ -104,7 +104,7 @@ def _own_splits(lengths: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def encode_unicode(call: Call) -> Result:
-    """Each example's row splits are moved to where its characters lie in the batch."""
+    """Encode all rows at once, with each example's splits moved to where its characters lie in the batch."""
     characters, splits = (layout.as_rows(operand, call.size) for operand in call.operands)
     dtype = splits.values.dtype
     require(splits.lengths > 0, "Input_splits should contain elements")
