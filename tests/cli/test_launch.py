@@ -10,7 +10,7 @@ import textwrap
 import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
 
-from tfspeed.cluster.transport.team import free_ports
+from tfspeed.cluster.transport.addresses import free_addresses
 
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 PRELUDE = """
@@ -56,8 +56,11 @@ def test_each_worker_runs_the_script_with_its_place_and_labelled_output(start):
         print(len(config["cluster"]["worker"]), rank, __name__, sys.argv[1:], "tensorflow" in sys.modules)
         print("to errors", file=sys.stderr, end="")
     """
-    code, lines, errors = ending(start(source, "--workers=3", after=["--workers", "x y"]))
-    assert lines == [f"[{n}] 3 {n} __main__ ['--workers', 'x y'] False" for n in range(3)]
+    alone = json.dumps({"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 0}})
+    code, lines, errors = ending(
+        start(source, "--workers=3", after=["--workers", "x y\udcff"], TF_CONFIG=alone)
+    )
+    assert lines == [f"[{n}] 3 {n} __main__ ['--workers', 'x y\\udcff'] False" for n in range(3)]
     assert (code, sorted(errors.splitlines())) == (0, [f"[{n}] to errors" for n in range(3)])
 
 
@@ -70,7 +73,7 @@ def test_a_dead_worker_stops_the_others_and_the_job_restarts_a_bounded_number_of
     """
     code, lines, errors = ending(start(source, "--workers=2", "--restarts=2"))
     assert code == 128 + signal.SIGKILL
-    assert lines == [lines[0]] * 3  # each attempt leaves the same things to chance
+    assert lines == [lines[0]] * 3  # each attempt makes the same unseeded draws
     assert "Restart 2 of 2" in errors
     assert "worker 1 was killed by signal 9" in errors.splitlines()[-1]
 
@@ -306,7 +309,7 @@ def test_separately_started_workers_meet_and_restart_together(start, scheduler):
         open("after-the-chief", "w").close()
         print(rank, config["cluster"]["worker"][0], random.random())
     """
-    addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
+    addresses = free_addresses(2)
 
     def variables(rank):
         task = {"type": "worker", "index": rank}

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from tfspeed.cluster.job import Rank
-from tfspeed.cluster.rank import find_seat
-from tfspeed.cluster.transport.team import meet
+from tfspeed.cluster.rank import find_rank
+from tfspeed.cluster.transport.rendezvous import meet
 
 HOST = socket.gethostname()
 apart = partial(Rank, on_one_host=False)
@@ -30,7 +30,7 @@ def mpirun(local_size):
 
 
 @pytest.mark.parametrize(
-    ("environment", "chief", "seat"),
+    ("environment", "chief", "task"),
     [
         ({}, None, None),
         ({"TF_CONFIG": " "}, None, None),
@@ -53,8 +53,8 @@ def mpirun(local_size):
         ({**srun("b"), "PMI_RANK": "3", "PMI_SIZE": "5"}, None, apart(3, 5, "b:29407", 1, 2)),
     ],
 )
-def test_a_process_finds_its_place(environment, chief, seat):
-    assert find_seat(environment, chief) == seat
+def test_a_process_finds_its_place(environment, chief, task):
+    assert find_rank(environment, chief) == task
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_process_finds_its_place(environment, chief, seat):
 )
 def test_a_faulty_environment_is_named(environment, message):
     with pytest.raises(ValueError, match=message):
-        find_seat(environment)
+        find_rank(environment)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several workers on one host need Linux")
@@ -82,7 +82,7 @@ def test_two_mpirun_jobs_on_one_host_meet_apart(tmp_path):
     def chiefs_job(job, rank):
         given = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
         environment = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in given.items()}
-        team = meet(find_seat({**environment, "PMIX_NAMESPACE": f"{tmp_path}@{job}"}))
+        team = meet(find_rank({**environment, "PMIX_NAMESPACE": f"{tmp_path}@{job}"}))
         return team.tell("the job", job)[0], {address.partition(":")[0] for address in team.addresses}
 
     # Both chiefs are there before any other worker, and the second job's comes first.
@@ -93,5 +93,5 @@ def test_two_mpirun_jobs_on_one_host_meet_apart(tmp_path):
 
 def test_two_mpirun_jobs_in_one_slurm_allocation_get_different_ports():
     allocation = {**mpirun(2), "SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_ID": "7"}
-    first, second = (find_seat({**allocation, "PMIX_NAMESPACE": f"prterun-a-{pid}@1"}) for pid in (11, 12))
+    first, second = (find_rank({**allocation, "PMIX_NAMESPACE": f"prterun-a-{pid}@1"}) for pid in (11, 12))
     assert first.chief != second.chief

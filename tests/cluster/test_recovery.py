@@ -15,15 +15,17 @@ import pytest
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.cluster import own_training
 from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import LaunchJob, Rank, Refused, WorkerConfig
 from tfspeed.cluster.recovery import backup_files, user_code
 from tfspeed.cluster.recovery.epoch_sums import EpochSums, differing
 from tfspeed.cluster.recovery.identity import Identity
 from tfspeed.cluster.transport.team import Team
-from tfspeed.cluster.worker import Worker
-from tfspeed.internals.patches import owner_of, patched
-from tfspeed.session.launch.participants import Arrival, Distributor
+from tfspeed.cluster.worker.process import Worker
+from tfspeed.report.outputs import Outputs
+from tfspeed.session.launch.participants import CallRouter, Distributor
+from tfspeed.session.session import Session
 from tfspeed.training.plan.settings import Plan
 
 HERE = Path(__file__).parent
@@ -45,19 +47,13 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Worker, "start_again", mock.Mock(side_effect=StartsAgain))
     monkeypatch.setattr(user_code, "digest", lambda caller: "")
+    monkeypatch.setattr(own_training, "install", mock.Mock())  # Its patches last as long as a worker does.
     (tmp_path / "backup").mkdir()
 
     def attempt(script, orders):
         calls = Calls(Worker(orders, Team(), mock.Mock(), None), Plan())
 
-        def fit(original, model, x, y=None, **arguments):
-            call = ModelCall("fit", model, {"x": x, "y": y, **arguments}, number=calls.made)
-            split = Distributor(calls).around
-            return Arrival(calls).around_model_call(
-                call, lambda c: split(c, lambda c: original(c.model, **c.arguments))
-            )
-
-        with patched((owner_of(keras.Model, "fit"), "fit", fit)):
+        with Session([CallRouter(calls), Distributor(calls)], Outputs(quiet=True)):
             return script(), calls.records[0].resumed_at_epoch
 
     def launch(script):
@@ -191,6 +187,18 @@ def test_a_damaged_backup_is_refused_and_kept(launch, content):
     with pytest.raises(Refused, match="damaged"):
         launch(training())
     assert Path("backup/tfspeed-fit-0.npz").read_bytes() == content
+
+
+@pytest.mark.parametrize("raises_failures", ["0", "1"])
+def test_a_failure_of_ours_ends_the_job_and_one_of_the_scripts_is_its_own(
+    launch, monkeypatch, raises_failures
+):
+    monkeypatch.setenv("TFSPEED_RAISE", raises_failures)
+    with pytest.raises(ZeroDivisionError):
+        launch(training(callbacks=[keras.callbacks.LambdaCallback(on_train_begin=lambda logs: 1 / 0)]))
+    monkeypatch.setattr(Identity, "of", mock.Mock(side_effect=KeyError("a fault")))
+    with pytest.raises(Refused, match="launch failed: KeyError"):
+        launch(training())
 
 
 def written(name, label):

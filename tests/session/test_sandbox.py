@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.sandboxes import WAYS, command_for, printed, python_for, state_of
+from support.sandboxes import KINDS, command_for, printed, python_for, state_of
 
 from tfspeed.experiment import remembered
 from tfspeed.session.sandbox import write_targets
 
 WRITERS = Path(__file__).with_name("writers")
-each_way = pytest.mark.parametrize("way", WAYS)
+each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def fill(folder):
@@ -45,29 +45,29 @@ def script(folder, source):
     return path
 
 
-def assert_as_under_python(way, folder, *program):
+def assert_as_under_python(kind, folder, *program):
     before = state_of(folder)
-    seen = printed(command_for(way, *program), folder)
+    seen = printed(command_for(kind, *program), folder)
     assert state_of(folder) == before
     assert list((folder.parent / "tmp").iterdir()) == []
     assert seen.splitlines() == printed([sys.executable, *program], folder).splitlines()
     assert state_of(folder) != before
 
 
-@each_way
-def test_random_changes(work, way):
+@each_kind
+def test_random_changes(work, kind):
     # The last takes a moved file for a folder, while a folder has the file's old name.
     for case in {*range(int(os.environ.get("TFSPEED_FILE_CASES", 20))), 218}:
         fill(work / str(case))
-    assert_as_under_python(way, work, WRITERS / "random_changes.py", "30")
+    assert_as_under_python(kind, work, WRITERS / "random_changes.py", "30")
 
 
-@each_way
-def test_threads_children_and_the_standard_library(work, way):
+@each_kind
+def test_threads_children_and_the_standard_library(work, kind):
     fill(work).joinpath("out/far").unlink()
     with contextlib.closing(sqlite3.connect(work / "runs.db")) as runs:
         runs.executescript("pragma journal_mode=wal; create table runs (loss)")
-    assert_as_under_python(way, work, WRITERS / "python_writers.py")
+    assert_as_under_python(kind, work, WRITERS / "python_writers.py")
 
 
 def test_the_mirror_covers_libraries_that_write_in_native_code(work):
@@ -91,38 +91,38 @@ print(*(backend.ReadFileToString(f"ram://out/{{name}}") for name in ("moved", "o
     assert state_of(work) == before
 
 
-@each_way
-def test_a_kill_leaves_the_files_and_no_copies(work, way):
+@each_kind
+def test_a_kill_leaves_the_files_and_no_copies(work, kind):
     before = state_of(fill(work))
     source = "import os, shutil\nshutil.rmtree('out')\nlog = open('log', 'w')\nos.killpg(0, 9)"
-    command = command_for(way, script(work, source))
+    command = command_for(kind, script(work, source))
     done = subprocess.run(command, cwd=work, capture_output=True, start_new_session=True, timeout=600)
     assert done.returncode == -signal.SIGKILL
     assert (state_of(work), list((work.parent / "tmp").iterdir())) == (before, [])
 
 
-@each_way
-def test_a_script_that_becomes_another_program_stays_inside(work, way):
+@each_kind
+def test_a_script_that_becomes_another_program_stays_inside(work, kind):
     before = state_of(fill(work))
     again = f"print(open({str(work / 'log')!r}, 'w').write('new'))"
     source = f"import os, sys\nos.execv(sys.executable, [sys.executable, '-c', {again!r}])"
-    assert printed(command_for(way, script(work, source)), work) == "3\n"
+    assert printed(command_for(kind, script(work, source)), work) == "3\n"
     assert state_of(work) == before
 
 
-@each_way
-def test_no_other_program_changes_a_file(work, way):
+@each_kind
+def test_no_other_program_changes_a_file(work, kind):
     lsm = [sys.executable, "-c", "from tfspeed.session.sandbox import linux; linux.write_only_within([])"]
-    if way == "mirror" and subprocess.run(lsm, capture_output=True).returncode:
+    if kind == "mirror" and subprocess.run(lsm, capture_output=True).returncode:
         pytest.skip("no Landlock here")
     before = state_of(fill(work))
     source = "import os\nos.system(f'rm -r out/* {os.getcwd()}/old; echo > log; echo >> near/log')"
-    printed(command_for(way, script(work, source)), work)
+    printed(command_for(kind, script(work, source)), work)
     assert state_of(work) == before
 
 
-@each_way
-def test_decisions_and_new_downloads_are_kept_and_old_ones_stay(work, way, monkeypatch):
+@each_kind
+def test_decisions_and_new_downloads_are_kept_and_old_ones_stay(work, kind, monkeypatch):
     monkeypatch.setenv("KERAS_HOME", str(home := work.parent / "keras"))
     before = state_of(fill(home / "datasets"))
     remembered.remember("job", "old")
@@ -139,18 +139,18 @@ shutil.rmtree("out")
 sys.exit(sys.argv[1] == "fails")
 """
     subprocess.run(
-        command_for(way, script(work, source), "fails"), cwd=work, capture_output=True, timeout=600
+        command_for(kind, script(work, source), "fails"), cwd=work, capture_output=True, timeout=600
     )
     assert state_of(home / "datasets") == before
-    printed(command_for(way, script(work, source), "succeeds"), work)
+    printed(command_for(kind, script(work, source), "succeeds"), work)
     assert state_of(home / "datasets").items() > before.items()
     assert remembered.recall("job", str) == "new"
     assert (home / "datasets/new/images/first").read_text() == "downloaded"
     assert not (home / "datasets/moved").exists() or (home / "datasets/moved/log").exists()
 
 
-@each_way
-def test_the_script_keeps_its_user_devices_and_sockets(work, way, monkeypatch):
+@each_kind
+def test_the_script_keeps_its_user_devices_and_sockets(work, kind, monkeypatch):
     monkeypatch.chdir(work)
     source = """
 import os, socket
@@ -161,12 +161,12 @@ with open("/dev/stdout", "w") as output, open("/dev/zero", "rb") as device:
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(work / "server"))
         server.listen()
-        seen = printed(command_for(way, script(work, source)), work)
+        seen = printed(command_for(kind, script(work, source)), work)
     assert seen == f"{os.getuid()} {os.getgid()} {work} b'\\x00'\n"
 
 
-@pytest.mark.parametrize("way", WAYS[:2])
-def test_a_disk_mounted_within_the_working_folder_is_covered_too(work, way):
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_disk_mounted_within_the_working_folder_is_covered_too(work, kind):
     python_for("overlay")
     before = state_of(fill(work))
     source = """
@@ -183,7 +183,7 @@ print([pathlib.Path(name).read_text() for name in ("log", "a disk/log", "out/log
     (disk / "log").write_text("disk")
     (work / "a disk").mkdir()
     mounted = ["unshare", "--mount", "sh", "-c", 'mount --bind ../disk "a disk" && exec "$@"', "sh"]
-    seen = printed([*mounted, *command_for(way, script(work, source))], work)
+    seen = printed([*mounted, *command_for(kind, script(work, source))], work)
     assert seen == str(["last run's log+", "disk+", "last run's old/log"]) + " []\n"
     assert (state_of(work).items() > before.items(), (disk / "log").read_text()) == (True, "disk")
 
@@ -194,7 +194,7 @@ def test_folders_of_other_owners_are_prepared_and_their_files_need_the_mirror(wo
     os.chown(runs.parent, 1234, 1234)
     runs.parent.chmod(0o755)
     source = script(work, f"print(open('{runs}/log', 'w').write('new'))")
-    assert (printed(command_for(WAYS[1], source), work), list(runs.iterdir())) == ("3\n", [])
+    assert (printed(command_for(KINDS[1], source), work), list(runs.iterdir())) == ("3\n", [])
     monkeypatch.chdir(fill(work))
     assert not write_targets.guess([str(source)]).has_foreign_files
     os.chown("out/log", 0, 1234)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-WAYS = ("overlay", "overlay without privileges", "mirror")
+KINDS = ("overlay", "overlay without privileges", "mirror")
 # Root is made to do without the right to mount, as any other user must.
 _WITHOUT_PRIVILEGES = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]
 _LAUNCHER = """
@@ -30,18 +30,18 @@ def _succeeds(*command):
         return False
 
 
-def python_for(way):
-    """The start of a command line. Skips the test where the system lacks this way."""
-    if way == "mirror":
+def python_for(kind):
+    """The start of a command line. Skips the test where the system lacks this kind."""
+    if kind == "mirror":
         return ["env", "TFSPEED_OVERLAY=0", sys.executable]
-    start = _WITHOUT_PRIVILEGES if way != "overlay" and os.getuid() == 0 else []
-    if not _succeeds(*start, "unshare", "--mount", *["--map-current-user"] * (way != "overlay"), "true"):
-        pytest.skip(f"no {way} here")
+    start = _WITHOUT_PRIVILEGES if kind != "overlay" and os.getuid() == 0 else []
+    if not _succeeds(*start, "unshare", "--mount", *["--map-current-user"] * (kind != "overlay"), "true"):
+        pytest.skip(f"no {kind} here")
     return [*start, sys.executable]
 
 
-def command_for(way, script, *arguments):
-    return [*python_for(way), "-c", _LAUNCHER, way, script, *arguments]
+def command_for(kind, script, *arguments):
+    return [*python_for(kind), "-c", _LAUNCHER, kind, script, *arguments]
 
 
 def printed(command, folder):

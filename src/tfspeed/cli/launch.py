@@ -1,7 +1,10 @@
-"""`tfspeed launch`"""
+"""The command `tfspeed launch`."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -10,6 +13,7 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import Files, of_script
+from tfspeed.cluster.transport.addresses import join_address, split_address
 from tfspeed.machine.command import end_as
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
@@ -19,7 +23,6 @@ if TYPE_CHECKING:
     from tfspeed.report.outputs import Outputs
 
 _MOST = 1024
-_DEFAULT_RESTARTS = 3
 
 
 def _count(name: str, least: int, text: str) -> typer.models.OptionInfo:
@@ -41,9 +44,7 @@ def launch(
         str | None,
         typer.Option("--chief", metavar="HOST:PORT", help="Where rank 0 runs, under mpirun or srun."),
     ] = None,
-    restarts: Annotated[int, _count("--restarts", 0, "How often to start again when a worker dies.")] = (
-        _DEFAULT_RESTARTS
-    ),
+    restarts: Annotated[int, _count("--restarts", 0, "How often to start again when a worker dies.")] = 3,
     backup: Annotated[
         Path | None,
         typer.Option(
@@ -85,9 +86,8 @@ def launch(
     same command on every host: it takes its place from TF_CONFIG, srun or mpirun. On one host, nothing is
     reachable from the network. Across hosts, the ports are unauthenticated and listen on every interface.
     """
-    from dataclasses import replace
-
     from tfspeed.cluster.job import LaunchJob
+    from tfspeed.training.plan import plan_file
 
     if os.name != "posix":
         raise typer.BadParameter("launch needs Linux or macOS")
@@ -117,24 +117,26 @@ def launch(
         return
     files = Files([*of_script(script, arguments, is_module), plan, backup, cache])
     outputs = files.reports(json_path, report_path, quiet)
-    _check_plan(plan)
+    if plan is not None:
+        with _checking("--plan"):
+            plan_file.read(plan)
     if not is_module and not os.path.exists(script):
         raise typer.BadParameter(f"there is no file {script}", param_hint="SCRIPT")
     job = replace(job, json=_text(outputs.json), report=_text(outputs.html))
-    seat = _seat(workers, chief and _address(chief, "--chief"))
-    if sys.platform != "linux" and (seat.on_one_host if seat else (workers or 1) > 1):
+    task = _scheduled_rank(workers, chief and _address(chief, "--chief"))
+    if sys.platform != "linux" and (task.on_one_host if task else (workers or 1) > 1):
         raise typer.BadParameter(
             "several workers on one host need Linux: elsewhere, TensorFlow's ports cannot be kept off "
             "the network. Use --devices"
         )
     if scaling:
-        if seat is not None or max(workers or 1, devices or 1) == 1:
+        if task is not None or max(workers or 1, devices or 1) == 1:
             raise typer.BadParameter(
                 "it needs --workers or --devices above 1, on one host", param_hint="--scaling"
             )
         context.obj.append(partial(_scale, job, workers or 1, outputs))
     else:
-        context.obj.append(partial(_train, job, seat or workers or 1, restarts, backup and backup.absolute()))
+        context.obj.append(partial(_train, job, task or workers or 1, restarts, backup and backup.absolute()))
 
 
 def _text(path: Path | None) -> str | None:
@@ -152,41 +154,34 @@ def _refuse_clashes(context: typer.Context, script: str) -> None:
         raise typer.BadParameter("every worker must read the script, so it cannot come from standard input")
 
 
-def _check_plan(path: Path | None) -> None:
-    from tfspeed.training.plan import plan_file
-
+@contextlib.contextmanager
+def _checking(option: str | None = None) -> Iterator[None]:
     try:
-        if path is not None:
-            plan_file.read(path)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--plan") from None
-
-
-def _address(text: str, option: str) -> str:
-    from tfspeed.cluster.rank import join_address, split_address
-
-    try:
-        return join_address(*split_address(text))
+        yield
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
-def _seat(workers: int | None, chief: str | None) -> "Rank | None":
-    from tfspeed.cluster.rank import find_seat
+def _address(text: str, option: str) -> str:
+    with _checking(option):
+        return join_address(*split_address(text))
 
-    try:
-        seat = find_seat(os.environ, chief)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-    if seat is None or seat.size == 1:
-        if chief is not None and seat is None:
+
+def _scheduled_rank(workers: int | None, chief: str | None) -> "Rank | None":
+    """Return the rank that a scheduler has given this process, or None if it is to start all workers."""
+    from tfspeed.cluster.rank import find_rank
+
+    with _checking():
+        task = find_rank(os.environ, chief)
+    if task is None or task.size == 1:
+        if chief is not None and task is None:
             raise typer.BadParameter("--chief is for processes that mpirun or srun has started")
         return None
-    if workers not in (None, seat.size):
+    if workers not in (None, task.size):
         raise typer.BadParameter(
-            f"--workers is {workers}, but this process is one of a cluster of {seat.size}"
+            f"--workers is {workers}, but this process is one of a cluster of {task.size}"
         )
-    return seat
+    return task
 
 
 def _train(job: "LaunchJob", workers: "int | Rank", restarts: int, backup: Path | None) -> NoReturn:

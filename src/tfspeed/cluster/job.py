@@ -1,17 +1,24 @@
-"""What was asked of a launch, as the supervisor hands it to each worker. Imports no TensorFlow."""
+"""The description of a job, which the supervisor hands to each worker. Imports no TensorFlow."""
 
+import contextlib
 import json
+import os
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Literal
+
+import msgspec
 
 from tfspeed.settings import Settings
 
 # The exit code of a worker that stops because another has.
 PEER_LOST = 75
+_VARIABLE = "TFSPEED_WORKER_CONFIG"
+# "final": the script has ended by its own doing, and would do so again. "again": it wants a new start.
+Ending = Literal["final", "again"]
 
 
 class Refused(SystemExit):
-    """The job cannot be distributed rightly. Not an Exception, so that no fallback trains on without us."""
+    """Ends a job that cannot be distributed correctly. It is no Exception, so no fallback trains on."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"tfspeed: {reason}")
@@ -19,6 +26,8 @@ class Refused(SystemExit):
 
 @dataclass(frozen=True)
 class LaunchJob:
+    """The command line of `tfspeed launch`, as far as a worker needs it."""
+
     script: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
@@ -50,28 +59,35 @@ class Rank:
     chief: str = ""  # HOST:PORT, or empty where the workers meet on a Unix socket that `job_id` names
     local_rank: int = 0  # among the workers on its host
     local_size: int = 1
-    own_cores: bool = False  # it is to keep to its share of this host's, as there is no scheduler
+    is_ours: bool = False  # it is one of several that launch has started, so no scheduler shares out cores
     on_one_host: bool = True  # all the workers are, so that none may listen on the network
     job_id: str = field(default="", compare=False)  # keeps two jobs' workers from joining each other
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """All that one worker is told when it starts."""
+
     job: LaunchJob
-    seat: Rank
-    folder: str  # for the notes that workers leave their supervisor
-    backup: str | None
+    task: Rank
+    folder: str  # that this host's workers and their supervisor share
+    backup: str | None  # the folder of backups, which only the chief uses
     seed: int
     attempt: int = 0
     keeps_backup: bool = False  # for a later launch
 
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
+    def to_environment(self) -> dict[str, str]:
+        # msgspec's own JSON cannot hold an argument that is not UTF-8.
+        return {_VARIABLE: json.dumps(asdict(self))}
 
     @classmethod
-    def loads(cls, text: str) -> "WorkerConfig":
-        fields = json.loads(text)
-        job: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in fields["job"].items()
-        }
-        return cls(**{**fields, "job": LaunchJob(**job), "seat": Rank(**fields["seat"])})
+    def take_from_environment(cls) -> "WorkerConfig":
+        return msgspec.convert(json.loads(os.environ.pop(_VARIABLE)), cls)
+
+    def mark(self, ending: Ending) -> None:
+        """Tell the supervisor why this attempt ends."""
+        with contextlib.suppress(OSError):
+            os.close(os.open(f"{self.folder}/{ending}-{self.attempt}", os.O_CREAT))
+
+    def is_marked(self, ending: Ending) -> bool:
+        return os.path.exists(f"{self.folder}/{ending}-{self.attempt}")

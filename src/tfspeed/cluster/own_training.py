@@ -1,4 +1,4 @@
-"""Scripts that bring their own strategy, and training that does not go through `fit`."""
+"""Handle a script that brings its own strategy, and warn of training that does not go through `fit`."""
 
 import copy
 import os
@@ -11,9 +11,9 @@ import tensorflow as tf
 from tfspeed.adapters.calls import ModelCall, is_dataset
 from tfspeed.cluster.files.follower import FollowerFiles
 from tfspeed.cluster.job import Refused
-from tfspeed.cluster.one_plan import agreed
 from tfspeed.cluster.replicas.callbacks import ORBAX, WRITERS, own_writers
-from tfspeed.cluster.worker import Worker
+from tfspeed.cluster.worker.process import Worker
+from tfspeed.cluster.worker.shared_plan import with_shared_plan
 from tfspeed.internals.distribute import distribute_start, distribute_trainer
 from tfspeed.internals.patches import patch
 from tfspeed.messages import say
@@ -21,10 +21,9 @@ from tfspeed.training.callbacks import listed
 
 
 def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
-    distribute_trainer.mend_for_own_strategy()
-    warned = not worker.team.is_chief or (
-        worker.team.seat.size == 1 and (worker.orders.job.devices or 1) == 1
-    )
+    distribute_trainer.patch_for_own_strategy()
+    has_one_replica = not worker.team.links and (worker.orders.job.devices or 1) == 1
+    warned = has_one_replica or not worker.team.is_chief
 
     def apply_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal warned
@@ -36,19 +35,19 @@ def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
             )
         return original(*args, **kwargs)
 
-    def each_its_own(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before, worker.chance.paused = worker.chance.paused, True
+    def make_datasets_unseeded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before, worker.seeds.paused = worker.seeds.paused, True
         try:
             return original(*args, **kwargs)
         finally:
-            worker.chance.paused = before
+            worker.seeds.paused = before
 
     patch(keras.optimizers.Optimizer, "apply_gradients", apply_gradients)
-    patch(tf.distribute.Strategy, "distribute_datasets_from_function", each_its_own)
+    patch(tf.distribute.Strategy, "distribute_datasets_from_function", make_datasets_unseeded)
 
 
 def replicas_of_own_strategy(call: ModelCall, worker: Worker) -> int | None:
-    """None if the model has none."""
+    """Return how many replicas the script's own strategy has, or None if it has no strategy."""
     distribute_start.ensure_started()
     strategy = call.model.distribute_strategy
     if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
@@ -61,8 +60,8 @@ def replicas_of_own_strategy(call: ModelCall, worker: Worker) -> int | None:
     return int(strategy.num_replicas_in_sync)
 
 
-def in_step(call: ModelCall, worker: Worker) -> ModelCall:
-    """With one plan for each pipeline, and with callbacks that write on the chief only."""
+def for_own_strategy(call: ModelCall, worker: Worker) -> ModelCall:
+    """Return the call with one plan for each pipeline, and with callbacks that write on the chief only."""
     team = worker.team
     if team.is_chief:
         team.tell("the chief's plan")
@@ -73,11 +72,12 @@ def in_step(call: ModelCall, worker: Worker) -> ModelCall:
         )
         call = call.with_arguments(callbacks=[each for each in kept if each is not None], verbose=0)
     names = [name for name in ("x", "validation_data") if is_dataset(call.arguments.get(name))]
-    return call.with_arguments(**{name: agreed(call.arguments[name], team) for name in names})
+    return call.with_arguments(**{name: with_shared_plan(call.arguments[name], team) for name in names})
 
 
 def _off_the_chief(callback: Any, scratch: str, rank: int) -> Any:
-    """Those that save must still run: reading a distributed metric takes every worker."""
+    """Return a callback's version for a worker that is not the chief, or None if it need not run there."""
+    # Those that save must still run: reading a distributed metric takes every worker.
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         callback = copy.copy(callback)
         callback.filepath = os.path.join(scratch, os.path.basename(callback.filepath))

@@ -13,47 +13,25 @@ from dataclasses import replace
 import psutil
 
 from tfspeed.cluster.job import Rank
+from tfspeed.cluster.transport.addresses import DEFAULT_PORT, LOOPBACK, join_address, split_address
 
-DEFAULT_PORT, LOOPBACK = 29400, "127.0.0.1"
 # For each launcher: the variables with the rank, the size, and the same two within a host.
-_RANKS = (
-    (
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-)
+_OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+_RANKS = (_OPEN_MPI, ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"))
 # Each of these is the same for all ranks of one mpirun, and another for the next.
 _MPI_JOB_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "I_MPI_HYDRA_UUID")
 
 
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 1 << 16:
-        raise ValueError(f"an address is HOST:PORT, not {address!r}")
-    return host.strip("[]"), int(port)
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def find_seat(environment: Mapping[str, str], chief: str | None = None) -> Rank | None:
-    """None outside a cluster. Raises ValueError, with a message for the user."""
-    seat = _from_tf_config(environment) or _from_slurm(environment, chief) or _from_mpi(environment, chief)
-    if seat is None:
+def find_rank(environment: Mapping[str, str], chief: str | None = None) -> Rank | None:
+    """Return this process's rank, or None outside a cluster. Raise ValueError with a message to show."""
+    task = _from_tf_config(environment) or _from_slurm(environment, chief) or _from_mpi(environment, chief)
+    if task is None:
         return None
-    if not 0 <= seat.rank < seat.size:
-        raise ValueError(f"the environment makes this worker number {seat.rank} of {seat.size}")
-    if seat.on_one_host and seat.chief:
-        return replace(seat, chief=join_address(LOOPBACK, split_address(seat.chief)[1]))
-    return seat
-
-
-def tf_config(addresses: list[str], rank: int) -> str:
-    return json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}})
+    if not 0 <= task.rank < task.size:
+        raise ValueError(f"the environment makes this worker number {task.rank} of {task.size}")
+    if task.on_one_host and task.chief:
+        return replace(task, chief=join_address(LOOPBACK, split_address(task.chief)[1]))
+    return task
 
 
 def _from_tf_config(environment: Mapping[str, str]) -> Rank | None:
@@ -86,7 +64,7 @@ def _from_tf_config(environment: Mapping[str, str]) -> Rank | None:
 
 
 def _are_this_host(hosts: Sequence[str]) -> bool:
-    """One name for all is not enough: it may be that of a host which passes ports on to containers."""
+    # One name for all is not enough: it may be that of a host which passes ports on to containers.
     own = {address.address for each in psutil.net_if_addrs().values() for address in each}
     own |= {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
 
@@ -105,7 +83,7 @@ def _are_this_host(hosts: Sequence[str]) -> bool:
 
 
 def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Rank | None:
-    """Only srun sets the step's variables. Under mpirun they describe its daemons, not the ranks."""
+    # Only srun sets the step's variables. Under mpirun they describe its daemons, not the ranks.
     under_mpirun = any(names[2] in environment for names in _RANKS)
     if under_mpirun or not {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"} <= environment.keys():
         return None
@@ -124,7 +102,7 @@ def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Rank | Non
 
 
 def _slurm_chief(environment: Mapping[str, str], variable: str, step: int) -> str:
-    """The first host of a list such as "gpu[08-11,15],cpu3". Jobs that share it get different ports."""
+    """Return the first host of a list such as "gpu[08-11,15],cpu3", with a port that depends on the job."""
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environment.get(variable, ""))
     if not (host := nodes.partition(",")[0]):
         raise ValueError(f"{variable} names no host. Give --chief HOST:PORT")
@@ -138,7 +116,7 @@ def _from_mpi(environment: Mapping[str, str], chief: str | None) -> Rank | None:
             rank, size, local_rank, local_size = (_number(environment, name) for name in names)
             job_id = " ".join(environment[name] for name in _MPI_JOB_IDS if name in environment)
             if size in (1, local_size):
-                job_id = f"mpi {job_id} {_starter(environment)}"
+                job_id = f"mpi {job_id} {_mpirun_key(environment)}"
                 return Rank(rank, size, chief or "", local_rank, size, job_id=job_id)
             if chief is None and "SLURM_JOB_NODELIST" in environment:
                 # Open MPI starts the ranks on its own host outside any step, and the others in one.
@@ -150,16 +128,16 @@ def _from_mpi(environment: Mapping[str, str], chief: str | None) -> Rank | None:
     return None
 
 
-def _starter(environment: Mapping[str, str]) -> str:
-    """Tell this host's mpiruns apart, since Open MPI 4's id has 16 bits and MPICH has none."""
+def _mpirun_key(environment: Mapping[str, str]) -> str:
+    """Return what tells this host's mpiruns apart, since Open MPI 4's id has 16 bits and MPICH has none."""
     if key := environment.get("OMPI_MCA_orte_precondition_transports"):
         return key
     # MPICH hands each rank a socket, whose other end belongs to the process that started them all.
     with (
         contextlib.suppress(AttributeError, KeyError, OSError, ValueError),
-        socket.fromfd(int(environment["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as to_starter,
+        socket.fromfd(int(environment["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as to_mpirun,
     ):
-        return str(struct.unpack("3i", to_starter.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+        return str(struct.unpack("3i", to_mpirun.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
     return ""
 
 

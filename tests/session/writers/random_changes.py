@@ -51,12 +51,14 @@ def seen(top):
 
 
 for case in sorted(os.listdir()):
-    chance = random.Random(case)
+    generator = random.Random(case)
     for _ in range(int(sys.argv[1])):
-        name = chance.choice(list(CHANGES))
+        name = generator.choice(list(CHANGES))
         paths = [
             os.path.join(
-                chance.choice(["", HERE]), case, *chance.choices(NAMES, k=chance.choice([1, 1, 2, 3]))
+                generator.choice(["", HERE]),
+                case,
+                *generator.choices(NAMES, k=generator.choice([1, 1, 2, 3])),
             )
             for _ in range(2)
         ]

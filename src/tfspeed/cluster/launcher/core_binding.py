@@ -23,12 +23,12 @@ _PLACING_VALUE = re.compile(r"(^|:)(pe|pe-list)=|(^|=)rankfile\b", re.IGNORECASE
 
 
 def release(team: Team) -> bool:
-    """Give this process its launcher's cores if the default has left it too few. Tells whether it did."""
+    """Give this process its launcher's cores if the default has left it too few. Return whether so."""
     if _RANK not in os.environ or not hasattr(os, "sched_setaffinity"):
         return False
     command, cores = _launcher()
     # On other hosts than mpirun's, the launcher is a daemon that does not show the options.
-    asked = team.collect("the binding", was_asked_for(os.environ, command))
+    asked = team.collect("the binding", _user_has_bound(os.environ, command))
     if team.tell("the binding", any(answer for answer, _ in asked))[0]:
         return False
     # A rank that is bound to a socket keeps its memory near, and has cores enough.
@@ -39,8 +39,8 @@ def release(team: Team) -> bool:
     return True
 
 
-def was_asked_for(environment: Mapping[str, str], command: Sequence[str]) -> bool:
-    """Tell whether the user has placed the ranks, by mpirun's `command` or by its variables."""
+def _user_has_bound(environment: Mapping[str, str], command: Sequence[str]) -> bool:
+    """Return whether the user has placed the ranks, by mpirun's `command` or by its variables."""
     settings = {
         name: value for name, value in environment.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))
     }

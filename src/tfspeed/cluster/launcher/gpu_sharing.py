@@ -14,19 +14,19 @@ from tfspeed.cluster.job import Rank, Refused
 from tfspeed.machine import gpus, visibility
 
 
-def names_of(numbers: Sequence[int], seat: Rank) -> list[str]:
+def names_of(numbers: Sequence[int], task: Rank) -> list[str]:
     """Name the GPUs that have these numbers in CUDA, so that two workers give one GPU the same name."""
     with gpus.driver() as driver:
         uuids = [visibility.uuid_of(number, driver.gpus) for number in numbers]
-    is_alone = seat.local_size == 1 or _is_bound_by_srun()
-    owner = f"worker {seat.rank}" if is_alone else f"{socket.gethostname()} {os.environ.get('SLURM_NODEID')}"
+    is_alone = task.local_size == 1 or _is_bound_by_srun()
+    owner = f"worker {task.rank}" if is_alone else f"{socket.gethostname()} {os.environ.get('SLURM_NODEID')}"
     return [
         uuid or f"{owner} {visibility.entry_of(number)}" for number, uuid in zip(numbers, uuids, strict=True)
     ]
 
 
 def _is_bound_by_srun() -> bool:
-    """Whether each task has GPUs of its own. This matters only where NVML does not answer."""
+    """Return whether each task has GPUs of its own. This matters only where NVML does not answer."""
     asked = os.environ.get("SLURM_GPU_BIND", "") + os.environ.get("SLURM_TRES_BIND", "")
     per_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
     under_mpirun = {"OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"} & os.environ.keys()

@@ -1,4 +1,4 @@
-"""The manifests that run a job on Kubernetes, one worker a pod. Contacts no cluster."""
+"""Write the manifests that run a job on Kubernetes, one worker a pod. Contacts no cluster."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tfspeed.cluster.job import LaunchJob
-from tfspeed.cluster.rank import DEFAULT_PORT, join_address
+from tfspeed.cluster.transport.addresses import DEFAULT_PORT, join_address
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
 
@@ -38,7 +38,7 @@ def manifests(job: LaunchJob, workers: int, restarts: int, backup: str | None, i
         "automountServiceAccountToken": False,
         "containers": [_container(job, name, workers, image, _options(job, restarts, backup))],
     }
-    by_itself = {"operator": "NotIn", "values": [0, *_KILLED]}
+    not_killed = {"operator": "NotIn", "values": [0, *_KILLED]}
     indexed = {
         "completionMode": "Indexed",
         "completions": workers,
@@ -46,7 +46,7 @@ def manifests(job: LaunchJob, workers: int, restarts: int, backup: str | None, i
         # launch restarts its own worker. Kubernetes replaces only a pod that was killed or evicted.
         "backoffLimit": restarts,
         "podFailurePolicy": {
-            "rules": [{"action": "FailJob", "onExitCodes": by_itself, "onPodConditions": []}]
+            "rules": [{"action": "FailJob", "onExitCodes": not_killed, "onPodConditions": []}]
         },
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }
@@ -64,7 +64,7 @@ def manifests(job: LaunchJob, workers: int, restarts: int, backup: str | None, i
 
 
 class _Dumper(yaml.SafeDumper):
-    """Kubernetes reads more words as numbers and booleans than PyYAML does, such as 1e-3 and y."""
+    """Quotes the words that Kubernetes, unlike PyYAML, reads as numbers or booleans, such as 1e-3 and y."""
 
     def represent_str(self, text: str) -> Any:
         is_word = re.fullmatch(r"[A-Za-z][\w./-]+", text, re.ASCII)
@@ -99,7 +99,7 @@ def _container(job: LaunchJob, name: str, workers: int, image: str, options: lis
         {"worker": [join_address(f"{name}-{rank}.{name}", DEFAULT_PORT) for rank in range(workers)]}
     )
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-    container = {
+    container: dict[str, Any] = {
         "name": "worker",
         "image": image,
         "command": ["tfspeed", "launch"],
@@ -115,6 +115,6 @@ def _container(job: LaunchJob, name: str, workers: int, image: str, options: lis
         "ports": [{"containerPort": DEFAULT_PORT}],
         "securityContext": {"allowPrivilegeEscalation": False},
     }
-    return container | (
-        {"resources": {"limits": {"nvidia.com/gpu": str(job.devices)}}} if job.devices else {}
-    )
+    if job.devices:
+        container["resources"] = {"limits": {"nvidia.com/gpu": str(job.devices)}}
+    return container

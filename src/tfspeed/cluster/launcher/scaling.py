@@ -1,16 +1,14 @@
 """`--scaling`: time the script's first `fit` on 1 to N replicas. Imports no TensorFlow."""
 
-import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tfspeed.cluster.job import LaunchJob
 from tfspeed.cluster.launcher.launch import launch_in
-from tfspeed.machine.cpu import usable_cores
+from tfspeed.machine.cpu import allowed_cores, on_cores, usable_cores
 from tfspeed.messages import say
 from tfspeed.report.parts.launch import Scaling, ScalingPoint
 
@@ -18,7 +16,7 @@ TIMING_FILE = "timing.json"
 
 
 def measure(job: LaunchJob, workers: int) -> Scaling | int:
-    """Adds workers if there are several, and otherwise devices. Gives an exit code if a run fails."""
+    """Time ever more workers, or devices if there is one worker. Return the exit code of a failed run."""
     most = workers if workers > 1 else job.devices or 1
     each, points = max(usable_cores() // most, 1), []
     silent = replace(job, timing=True, quiet=True, json=None, report=None)
@@ -26,7 +24,8 @@ def measure(job: LaunchJob, workers: int) -> Scaling | int:
         if not job.quiet:
             say(f"timing {count} of {most}: the script runs up to its first fit.")
         run = replace(silent, devices=(job.devices or 1) if workers > 1 else count)
-        with tempfile.TemporaryDirectory(prefix="tfspeed-launch-") as folder, _on_cores(each * count):
+        cores = allowed_cores()[: each * count]  # One worker on all would hide what a second host adds.
+        with tempfile.TemporaryDirectory(prefix="tfspeed-launch-") as folder, on_cores(cores):
             code = launch_in(Path(folder), run, count if workers > 1 else 1, restarts=0)
             if code:
                 return code
@@ -35,17 +34,3 @@ def measure(job: LaunchJob, workers: int) -> Scaling | int:
                 return 1
             points.append(ScalingPoint(**json.loads(timing.read_text())))
     return Scaling.of(points, each if most <= usable_cores() and hasattr(os, "sched_setaffinity") else None)
-
-
-@contextlib.contextmanager
-def _on_cores(count: int) -> Iterator[None]:
-    """One worker on all the cores would hide what a second host adds."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)

@@ -5,16 +5,17 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import IO
 
-from tfspeed.cluster.job import PEER_LOST
+from tfspeed.cluster.job import PEER_LOST, WorkerConfig
 from tfspeed.machine.groups import Group
 from tfspeed.messages import say
+from tfspeed.report.units import counted
 
 _POLL_SECONDS = 0.05
 # For a script that saves its model on Ctrl-C; and for the workers that a failure leaves behind.
@@ -22,58 +23,41 @@ _GRACE_SECONDS, _GRACE_AFTER_FAILURE_SECONDS = 10.0, 2.0
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LINE_END = re.compile(rb"(?<=\n)|(?<=\r)(?!\n|$)")
 _LONGEST_LINE = 1 << 20
+# Files in the current folder must not stand in for the modules that we import. The script's folder takes
+# that place on the path later.
+_ENTRY = (
+    "import os, sys; sys.path[0] = sys.path[0] or os.devnull; "
+    "from tfspeed.session.launch.worker import main; main()"
+)
+# A vocabulary made from a set must come out the same on every worker and after a restart.
+_DEFAULT_VARIABLES = {"PYTHONHASHSEED": "1", "PYTHONUNBUFFERED": "1"}
 
 
-@dataclass(frozen=True)
-class WorkerCommand:
-    rank: int
-    command: Sequence[str]
-    environment: Mapping[str, str]
-    labelled: bool = True
-
-
-def supervise(workers_of: Callable[[int], Sequence[WorkerCommand]], restarts: int, notes: Path) -> int:
-    """`workers_of` gets the number of the attempt. Gives an exit code, or minus the stopping signal."""
-    attempt = failures = 0
+def supervise(workers: Sequence[WorkerConfig], restarts: int) -> int:
+    """Run the workers until they succeed or may not restart. Return an exit code, or minus a signal."""
+    failures = 0
     with _catching_signals() as caught:
-        while True:
-            failure = _run(workers_of(attempt), caught)
-            if caught or failure is None:
-                return -caught[0] if caught else 0
+        while (failure := _run(workers, caught)) is not None and not caught:
             rank, code = failure
-            if (notes / f"final-{attempt}").exists():
+            if workers[0].is_marked("final"):
                 return code if code > 0 else 128 - code
-            if not (notes / f"again-{attempt}").exists():
-                what = "another worker was lost" if code == PEER_LOST else f"worker {rank} {_ending(code)}"
+            if not workers[0].is_marked("again"):
                 if failures == restarts:
-                    say(what + (f", after {restarts} restart{'s' * (restarts > 1)}." if restarts else "."))
+                    say(
+                        _describe(rank, code)
+                        + (f", after {counted(restarts, 'restart')}." if restarts else ".")
+                    )
                     return code if code > 0 else 128 - code
                 failures += 1
-                say(f"{what}. Restart {failures} of {restarts}.")
-            attempt += 1
+                say(f"{_describe(rank, code)}. Restart {failures} of {restarts}.")
+            workers = [replace(worker, attempt=worker.attempt + 1) for worker in workers]
+        return -caught[0] if caught else 0
 
 
-def note_final(notes: str, attempt: int) -> None:
-    """By a worker: the script has ended by its own doing, and would do so again."""
-    _note(Path(notes) / f"final-{attempt}")
-
-
-def note_again(notes: str, attempt: int) -> None:
-    """By a worker: it ends in order to be started again."""
-    _note(Path(notes) / f"again-{attempt}")
-
-
-def _note(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        os.close(os.open(path, os.O_CREAT))
-
-
-def _ending(code: int) -> str:
-    return (
-        f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if code < 0
-        else f"failed with exit code {code}"
-    )
+def _describe(rank: int, code: int) -> str:
+    if code < 0:
+        return f"worker {rank} was killed by signal {-code} ({signal.strsignal(-code)})"
+    return "another worker was lost" if code == PEER_LOST else f"worker {rank} failed with exit code {code}"
 
 
 @contextlib.contextmanager
@@ -89,17 +73,16 @@ def _catching_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _run(workers: Sequence[WorkerCommand], caught: list[int]) -> tuple[int, int] | None:
-    """The rank and exit code of the worker that failed first."""
+def _run(workers: Sequence[WorkerConfig], caught: list[int]) -> tuple[int, int] | None:
+    """Run the workers once, and return the rank and the exit code of the one that failed first."""
     groups: dict[int, Group] = {}
     relays: list[threading.Thread] = []
     try:
         for worker in workers:
-            groups[worker.rank] = group = _start(worker)
-            if worker.labelled:
-                process = group.leader
-                relays += [_relay(process.stdout, 1, worker.rank), _relay(process.stderr, 2, worker.rank)]
-        failure = _wait(groups, caught)
+            groups[worker.task.rank] = group = _start(worker)
+            streams = enumerate((group.leader.stdout, group.leader.stderr), start=1)
+            relays += [_relay(source, target, worker.task.rank) for target, source in streams if source]
+        failure = _wait_for_failure(groups, caught)
         for group in groups.values():
             group.send_signal(caught[0] if caught else signal.SIGTERM)
         deadline = time.monotonic() + (_GRACE_SECONDS if caught else _GRACE_AFTER_FAILURE_SECONDS)
@@ -121,13 +104,14 @@ def _run(workers: Sequence[WorkerCommand], caught: list[int]) -> tuple[int, int]
             relay.join(_GRACE_SECONDS)
 
 
-def _start(worker: WorkerCommand) -> Group:
-    output = subprocess.PIPE if worker.labelled else None
-    stdin = subprocess.DEVNULL if worker.rank else None
-    return Group(worker.command, worker.environment, stdin=stdin, stdout=output, stderr=output)
+def _start(worker: WorkerConfig) -> Group:
+    variables = {**_DEFAULT_VARIABLES, **os.environ, **worker.to_environment()}
+    output = subprocess.PIPE if worker.task.size > 1 else None
+    stdin = subprocess.DEVNULL if worker.task.rank else None
+    return Group([sys.executable, "-c", _ENTRY], variables, stdin=stdin, stdout=output, stderr=output)
 
 
-def _wait(groups: Mapping[int, Group], caught: list[int]) -> tuple[int, int] | None:
+def _wait_for_failure(groups: Mapping[int, Group], caught: list[int]) -> tuple[int, int] | None:
     deadline = None
     while not caught:
         codes = {rank: group.leader.poll() for rank, group in groups.items()}
@@ -146,9 +130,8 @@ def _wait(groups: Mapping[int, Group], caught: list[int]) -> tuple[int, int] | N
 _writing = threading.Lock()
 
 
-def _relay(source: IO[bytes] | None, target: int, rank: int) -> threading.Thread:
-    """Whole lines, so that workers do not mix theirs. A progress bar's carriage return ends one too."""
-    assert source is not None
+def _relay(source: IO[bytes], target: int, rank: int) -> threading.Thread:
+    """Copy a worker's output in whole, labelled lines. A progress bar's carriage return ends one too."""
     label = f"[{rank}] ".encode()
 
     def write(lines: Sequence[bytes]) -> None:

@@ -40,38 +40,40 @@ _AGAIN = "again"
 
 @dataclass(frozen=True)
 class Keeping:
-    """Where the chief keeps a fit's backup."""
+    """Says where the chief keeps a fit's backup."""
 
     path: Path
-    launch: Path  # the folder of this launch's notes, whose name no other launch has
+    launch: Path  # this launch's own folder, whose name no other launch has
     identity: Identity | None  # only where a later launch may find the backup
 
 
 class Backup(keras.callbacks.Callback):
+    """Writes the backups on the chief, and restores one on every worker when the training begins."""
+
     def __init__(
         self,
-        keeping: Keeping | None,
+        target: Keeping | None,
         team: Team,
         in_step: InStep,
-        others: Sequence[Any],
+        callbacks: Sequence[Any],
         epochs: list[Any],
-        first: int,
+        initial_epoch: int,
         start_again: Callable[[], NoReturn],
     ) -> None:
-        """Only the chief has a `keeping`. `epochs` will hold Keras's iterator over the training data."""
+        # Only the chief has a target. `epochs` will hold Keras's iterator over the training data.
         super().__init__()
-        self._keeping, self._team, self._in_step = keeping, team, in_step
-        self._others, self._epochs, self._first, self._start_again = others, epochs, first, start_again
-        self._identity = keeping.identity if keeping else None
+        self._target, self._team, self._in_step = target, team, in_step
+        self._callbacks, self._epochs, self._start_again = callbacks, epochs, start_again
+        self._initial_epoch = self._epoch = initial_epoch
+        self._identity = target.identity if target else None
         self._states: list[CallbackState | None] = []
-        self._reached = first
         self._settings: dict[str, Any] = {}  # which a restore would silently override
         self._sums: list[EpochSums] = []
         self._step: tuple[Any, str] | None = None
         # A logger empties its file before we learn whether the training carries on.
         self._logs = [
-            callback_files.file_of(other, False) if isinstance(other, keras.callbacks.CSVLogger) else None
-            for other in others
+            callback_files.file_of(each, False) if isinstance(each, keras.callbacks.CSVLogger) else None
+            for each in callbacks
         ]
         self.resumed_at: int | None = None
 
@@ -85,152 +87,151 @@ class Backup(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._states = [
-            None if isinstance(other, WRITERS) and not hasattr(other, "best") else CallbackState(other)
-            for other in self._others
+            None if isinstance(each, WRITERS) and not hasattr(each, "best") else CallbackState(each)
+            for each in self._callbacks
         ]
         self._settings["number of epochs"] = self.params["epochs"]
-        path = self._keeping.path if self._keeping else None
-        held = [path.read_bytes()] if path is not None and path.exists() else []
-        if not (held := list(self._team.tell("the backup", None, held)[1])):
+        path = self._target.path if self._target else None
+        contents = [path.read_bytes()] if path is not None and path.exists() else []
+        if not (contents := list(self._team.tell("the backup", None, contents)[1])):
             return
         try:
-            with np.load(io.BytesIO(held.pop())) as stored:
-                notes = json.loads(stored["notes"].tobytes())
-                if not self._is_this_training(notes, stored):
+            with np.load(io.BytesIO(contents.pop())) as stored:
+                metadata = json.loads(stored["notes"].tobytes())
+                if not self._is_this_training(metadata, stored):
                     return
-                self._restore(notes, stored)
+                self._restore(metadata, stored)
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile, tf.errors.InvalidArgumentError) as error:
             raise Refused(
                 f"the backup {path or ''} is damaged or is another model's ({error}). "
                 "Delete it to start afresh."
             ) from None
-        self.resumed_at = self._reached
+        self.resumed_at = self._epoch
         last = self.params["epochs"]
-        distribute_trainer.set_initial_epoch(self.model, last if notes["finished"] else self._reached)
-        self._read_past_epochs(notes)
+        distribute_trainer.set_initial_epoch(self.model, last if metadata["finished"] else self._epoch)
+        self._read_past_epochs(metadata)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         is_summed = self._identity is not None and self._identity.has_unseen_input
-        if is_summed and epoch - self._first == len(self._sums) < _SUMMED_EPOCHS:
+        if is_summed and epoch - self._initial_epoch == len(self._sums) < _SUMMED_EPOCHS:
             self._sums.append(EpochSums())
             self._in_step.on_train_data = self._sums[-1].add
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._reached, self._in_step.on_train_data = epoch + 1, None
+        self._epoch, self._in_step.on_train_data = epoch + 1, None
         self._save(finished=bool(self.model.stop_training))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._save(finished=True)
 
     def _save(self, finished: bool) -> None:
-        if (keeping := self._keeping) is None or (traced := self._in_step.steps("train").traced) is None:
+        if (target := self._target) is None or (traced := self._in_step.steps("train").traced) is None:
             return
         arrays: list[Any] = []
-        files = {
-            n: file for n, each in enumerate(self._others) if (file := callback_files.file_of(each, finished))
-        }
-        notes = {
-            "epoch": self._reached,
+        found = (callback_files.file_of(each, finished) for each in self._callbacks)
+        files = {number: file for number, file in enumerate(found) if file}
+        metadata = {
+            "epoch": self._epoch,
             "finished": finished,
             "settings": self._settings,
             "callbacks": [state.save(arrays) if state else {} for state in self._states],
             "files": {number: name for number, (name, _) in files.items()},
             "variables": len(traced.variables),
             "rows": self._in_step.steps("train").usual_rows,
-            "launch": keeping.launch.name,
+            "launch": target.launch.name,
         }
         if self._identity is not None:
-            notes["identity"] = {
+            metadata["identity"] = {
                 "digests": self._identity.digests,
                 "files": self._identity.files,
                 "step": self._step_digest(),
                 "epochs": [vars(each) for each in self._sums],
             }
         blobs = {
-            "notes": json.dumps(notes).encode(),
+            "notes": json.dumps(metadata).encode(),
             "spec": graphs.encode_spec(traced.spec),
             **{f"file{number}": content for number, (_, content) in files.items()},
             **{f"variable{n}": batches.encode(each.value())[0] for n, each in enumerate(traced.variables)},
         }
         named: dict[str, Any] = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
         try:
-            with replacing(keeping.path) as partial, partial.open("wb") as output:
+            with replacing(target.path) as partial, partial.open("wb") as output:
                 np.savez(output, *arrays, **named)
         except OSError as error:
-            say(f"trains on with no backup of this fit: {keeping.path}: {error.strerror}")
-            self._keeping = None
+            say(f"trains on with no backup of this fit: {target.path}: {error.strerror}")
+            self._target = None
 
     def _step_digest(self) -> str:
-        traced = self._in_step.steps("train").traced
-        assert traced is not None
+        traced: Any = self._in_step.steps("train").traced
         if self._step is None or self._step[0] is not traced:
             self._step = traced, step_digest(traced)
         return self._step[1]
 
-    def _earlier_identity(self, notes: dict[str, Any]) -> dict[str, Any] | None:
-        """Within one launch nothing is compared: a restart may draw anew what cannot be seeded."""
-        is_ours = self._keeping is None or notes.get("launch") == self._keeping.launch.name
-        return None if is_ours or self._identity is None else notes.get("identity")
+    def _earlier_identity(self, metadata: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the backup's identity, if an earlier launch has written it."""
+        # Within one launch nothing is compared: a restart may draw anew what cannot be seeded.
+        is_ours = self._target is None or metadata.get("launch") == self._target.launch.name
+        return None if is_ours or self._identity is None else metadata.get("identity")
 
-    def _is_this_training(self, notes: dict[str, Any], stored: Any) -> bool:
-        then, steps = self._earlier_identity(notes), self._in_step.steps("train")
-        settings = notes.get("settings", {}).items()
+    def _is_this_training(self, metadata: dict[str, Any], stored: Any) -> bool:
+        earlier, steps = self._earlier_identity(metadata), self._in_step.steps("train")
+        settings = metadata.get("settings", {}).items()
         change = next((f"the {name}" for name, value in settings if self._settings.get(name) != value), None)
-        if then is not None and self._identity is not None:
-            change = change or self._identity.change_since(then)
-        if not self._goes_on_after(change):
+        if earlier is not None and self._identity is not None:
+            change = change or self._identity.change_since(earlier)
+        if not self._resumes_unless(change):
             return False
         spec = graphs.decode_spec(stored["spec"].tobytes())
         # An earlier fit's trace stays, as Keras's own would.
         if steps.traced is None or graphs.encode_spec(steps.traced.spec) != graphs.encode_spec(spec):
-            steps.usual_rows = notes.get("rows", 0)
+            steps.usual_rows = metadata.get("rows", 0)
             steps.prepare(spec)
-        return self._goes_on_after(
-            "the model's step" if then and then["step"] != self._step_digest() else None
+        return self._resumes_unless(
+            "the model's step" if earlier and earlier["step"] != self._step_digest() else None
         )
 
-    def _goes_on_after(self, change: str | None) -> bool:
+    def _resumes_unless(self, change: str | None) -> bool:
         if (change := self._team.tell("what has changed", change)[0]) is not None:
             self._set_aside(change)
         return change is None
 
     def _set_aside(self, change: str) -> None:
-        if self._keeping is not None:
-            kept = backup_files.set_aside(self._keeping.path)
+        if self._target is not None:
+            kept = backup_files.set_aside(self._target.path)
             say(
                 f"trains afresh, since {change} has changed. The old backup is {kept} until the job succeeds."
             )
 
-    def _restore(self, notes: dict[str, Any], stored: Any) -> None:
-        traced = self._in_step.steps("train").traced
-        assert traced is not None
-        if notes["variables"] != len(traced.variables):
-            raise ValueError(f"it has {notes['variables']} variables")
+    def _restore(self, metadata: dict[str, Any], stored: Any) -> None:
+        traced: Any = self._in_step.steps("train").traced
+        if metadata["variables"] != len(traced.variables):
+            raise ValueError(f"it has {metadata['variables']} variables")
         for number, variable in enumerate(traced.variables):
             variable.assign(tf.io.parse_tensor(stored[f"variable{number}"].tobytes(), variable.dtype))
-        for state, saved in zip(self._states, notes["callbacks"], strict=True):
+        for state, saved in zip(self._states, metadata["callbacks"], strict=True):
             if state is not None:
                 state.restore(saved, stored)
-        for number, (other, file) in enumerate(zip(self._others, self._logs, strict=True)):
-            if self._team.is_chief and (name := notes.get("files", {}).get(str(number))) is not None:
+        for number, (callback, file) in enumerate(zip(self._callbacks, self._logs, strict=True)):
+            if self._team.is_chief and (name := metadata.get("files", {}).get(str(number))) is not None:
                 file = name, stored[f"file{number}"].tobytes()
             if file is not None:
                 with contextlib.suppress(OSError):  # The callback will meet the same error.
-                    callback_files.restore(other, *file)
-        self._sums = [EpochSums(**each) for each in notes.get("identity", {}).get("epochs", ())]
-        self._reached = notes["epoch"]
+                    callback_files.restore(callback, *file)
+        self._sums = [EpochSums(**each) for each in metadata.get("identity", {}).get("epochs", ())]
+        self._epoch = metadata["epoch"]
 
-    def _read_past_epochs(self, notes: dict[str, Any]) -> None:
+    def _read_past_epochs(self, metadata: dict[str, Any]) -> None:
+        """Bring the input to where it was, and start again if its first epoch is not the backup's."""
         epochs, deadline = self._epochs[0], time.monotonic() + _MOST_REREADING_SECONDS
 
         def read(on_batch: Callable[[Any], None] = lambda batch: None) -> None:
             distribute_trainer.read_an_epoch(epochs, lambda: time.monotonic() < deadline, on_batch)
 
-        past, change = self._reached - self._first, None
-        if self._team.is_chief and self._earlier_identity(notes) and self._sums and past:
+        past, change = self._epoch - self._initial_epoch, None
+        if self._team.is_chief and self._earlier_identity(metadata) and self._sums and past:
             now, past = EpochSums(), past - 1
             # A callback may have stopped the training within its first epoch.
-            most = self._sums[0].batches if notes["finished"] and not past else None
+            most = self._sums[0].batches if metadata["finished"] and not past else None
             read(lambda batch: None if now.batches == most else now.add(plain(batch)))
             change = self._change_in(now) if time.monotonic() < deadline else None
         if (change := self._team.tell("the first epoch's data", change)[0]) is not None:
@@ -238,8 +239,8 @@ class Backup(keras.callbacks.Callback):
                 self._set_aside(change)
             self._start_again()
         if self._team.is_chief:
-            say(f"carries on from the backup made after epoch {self._reached}.")
-            if self._identity is not None and "identity" not in notes:
+            say(f"carries on from the backup made after epoch {self._epoch}.")
+            if self._identity is not None and "identity" not in metadata:
                 say("that backup is an older tfspeed's. Delete it if the data or the script has changed.")
             for _ in range(past):
                 read()
@@ -250,24 +251,24 @@ class Backup(keras.callbacks.Callback):
                 )
         position, _ = self._team.tell("the place in the data", distribute_trainer.position(epochs))
         if not self._team.is_chief:
-            distribute_trainer.follow(epochs, position)
+            distribute_trainer.set_position(epochs, position)
 
     def _change_in(self, now: EpochSums) -> str | None:
-        """A sum that is not the backup's shows a change only if two readings of one input agree on it."""
-        assert self._keeping is not None
+        """Name what differs in the first epoch. A sum counts only if two readings agree on it."""
+        assert self._target is not None
         assert self._identity is not None
-        then = self._sums[0].sums
-        if len(now.sums) != len(then):
+        earlier = self._sums[0].sums
+        if len(now.sums) != len(earlier):
             return "the data"
-        places = differing(then, now.sums)
-        last_reading = self._keeping.launch / f"{self._keeping.path.stem}.json"
+        positions = differing(earlier, now.sums)
+        last_reading = self._target.launch / f"{self._target.path.stem}.json"
         if last_reading.exists():
             repeats = alike(now.sums, json.loads(last_reading.read_text()))
         else:
-            repeats = alike(then, self._sums[1].sums if len(self._sums) > 1 else ())
-        if any(repeats[place] for place in places):
+            repeats = alike(earlier, self._sums[1].sums if len(self._sums) > 1 else ())
+        if any(repeats[position] for position in positions):
             return "the data"
-        if not places or self._identity.cannot_repeat or last_reading.exists():
+        if not positions or self._identity.cannot_repeat or last_reading.exists():
             return None
         last_reading.write_text(json.dumps(now.sums))
         say("the first epoch's data is not the backup's. Starts again, to tell chance from a change.")

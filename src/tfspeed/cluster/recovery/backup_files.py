@@ -1,4 +1,4 @@
-"""The folder from which a job restarts. Imports no TensorFlow."""
+"""Manage the folder from which a job restarts. Imports no TensorFlow."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ def fit_file(folder: str | Path, number: int) -> Path:
 
 
 def set_aside(path: Path) -> Path:
-    """Rename a fit's backup and those of later fits, which build on it. Gives its new name."""
+    """Rename a fit's backup and those of later fits, which build on it. Return its new name."""
     first = int(path.stem.rpartition("-")[2])
     for each in list(path.parent.glob(_FITS)):
         if (number := each.stem.rpartition("-")[2]).isdecimal() and int(number) >= first:
@@ -30,7 +30,7 @@ def new_seed() -> int:
 
 
 def open_folder(folder: Path, job: LaunchJob) -> int:
-    """The job's seed: that of its unfinished run, if the folder holds one. Raises ValueError."""
+    """Return the job's seed, which is that of its unfinished run if there is one. Raise ValueError."""
     command = hashlib.sha256(json.dumps([job.script, job.arguments, sorted(job.allow)]).encode()).hexdigest()
     index = folder / _INDEX
     try:
@@ -42,18 +42,14 @@ def open_folder(folder: Path, job: LaunchJob) -> int:
                     json.dumps({"version": FORMAT_VERSION, "command": command, "seed": new_seed()})
                 )
         stored = json.loads(index.read_bytes())
-        version, same, seed = (
-            int(stored["version"]),
-            stored.get("command") == command,
-            int(stored.get("seed", 0)),
-        )
+        version, seed = int(stored["version"]), int(stored.get("seed", 0))
     except OSError as error:
         raise ValueError(f"cannot keep backups in {folder}: {error.strerror}") from None
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{index} is damaged. Delete it to start afresh") from None
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a newer tfspeed. Upgrade, or name another folder")
-    if not same:
+    if stored.get("command") != command:
         raise ValueError(
             f"{folder} holds the backup of another command. Name another folder, or delete {index}"
         )
@@ -61,6 +57,6 @@ def open_folder(folder: Path, job: LaunchJob) -> int:
 
 
 def clear(folder: Path) -> None:
-    """Only our own files."""
+    """Remove tfspeed's own files from the folder."""
     for path in (*folder.glob(_FITS), *folder.glob(".tfspeed-*.partial"), folder / _INDEX):
         path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The files of Keras's callbacks, which a script may clear or write over before its `fit` carries on."""
+"""Save and restore the files of Keras's callbacks, which a script may clear before its `fit` resumes."""
 
 import contextlib
 import glob
@@ -15,7 +15,7 @@ _FIELD = re.compile(r"\{[^}]*\}")
 
 
 def file_of(callback: Any, is_finished: bool) -> tuple[str, bytes] | None:
-    """Give the name and content of the file that the remaining epochs would not be sure to write again."""
+    """Return the name and content of the file that the remaining epochs would not be sure to write again."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(callback, keras.callbacks.CSVLogger) and os.path.isfile(callback.filename):
             return "", Path(callback.filename).read_bytes()

@@ -1,4 +1,4 @@
-"""What a callback has noted during a `fit`: in its attributes, and in the variables that its code names."""
+"""Save and restore a callback's attributes, and the globals and closure variables that its code names."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ class _Variable:
         return _UNSET
 
     def restore(self, value: Any, was_filled: bool) -> None:
-        """The script may hold the same list, dict or array under a name of its own."""
+        """Restore a list, dict or array in place, since the script may hold it under another name too."""
         held = self.get()
         if isinstance(held, list) and isinstance(value, list):
             held[:] = value
@@ -49,14 +49,14 @@ class _Variable:
 
 
 class CallbackState:
-    """To be made when the training begins."""
+    """Tracks what a callback changes. It must be made when the training begins."""
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback, self._at_start = callback, dict(vars(callback))
         self._named = dict(_named_by(callback))
         self._objects_at_start = {key: variable.get() for key, variable in self._named.items()}
         self._named_at_start = {
-            key: _spelling(value)
+            key: _fingerprint(value)
             for key, variable in self._named.items()
             if _items_in(value := variable.get()) <= _MOST_ITEMS
         }
@@ -70,7 +70,7 @@ class CallbackState:
             and (isinstance(value, list | dict) or value is not self._at_start.get(name))
         }
         for key, before in self._named_at_start.items():
-            if _spelling(value := self._named[key].get()) != before:
+            if _fingerprint(value := self._named[key].get()) != before:
                 changed[key] = value
         state = {}
         for key, value in changed.items():
@@ -83,7 +83,7 @@ class CallbackState:
 
     def restore(self, state: Mapping[str, Any], stored: Any) -> None:
         if "min_delta" in state:
-            distribute_trainer.settle_direction(self._callback)
+            distribute_trainer.set_monitor_direction(self._callback)
         for key, encoded in state.items():
             if key in self._named or ":" not in key:
                 variable = self._named.get(key, _Variable(vars(self._callback), key))
@@ -91,7 +91,7 @@ class CallbackState:
 
 
 def _named_by(callback: keras.callbacks.Callback) -> Iterator[tuple[str, _Variable]]:
-    """Follow the callback's functions, and those of the user's that they call by name."""
+    """Yield the variables that the callback's functions name, and those of the user's that these call."""
     own = (value for value in vars(callback).values() if user_code.is_function(value))
     waiting: list[FunctionType] = [*own, *user_code.methods_of(type(callback))]
     seen = set(waiting)
@@ -99,9 +99,8 @@ def _named_by(callback: keras.callbacks.Callback) -> Iterator[tuple[str, _Variab
         function = waiting.pop()
         code = function.__code__
         holders: dict[str, Any] = dict.fromkeys(user_code.names_in(code), function.__globals__)
-        for name, holder in (
-            holders | dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        ).items():
+        holders.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, holder in holders.items():
             owner = function.__qualname__ if isinstance(holder, CellType) else function.__module__
             value = (variable := _Variable(holder, name)).get()
             if not user_code.is_function(value):
@@ -124,7 +123,7 @@ def _items_in(value: Any, depth: int = 4) -> int:
     return sum(_items_in(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
-def _spelling(value: Any) -> tuple[str, list[bytes]] | None:
+def _fingerprint(value: Any) -> tuple[str, list[bytes]] | None:
     arrays: list[Any] = []
     with contextlib.suppress(TypeError, RecursionError):
         return json.dumps(_encoded(value, arrays)), [array.tobytes() for array in arrays]

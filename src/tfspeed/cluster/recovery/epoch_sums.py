@@ -1,4 +1,4 @@
-"""Sums over an epoch's rows, which change with the data and not with rounding."""
+"""Checksums over an epoch's rows, which change with the data and not with rounding."""
 
 import zlib
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ Sum = Sequence[float]  # its value, and by how much another reading may differ
 
 @dataclass
 class EpochSums:
-    """Each row of each part of a batch becomes a number, and each part has three sums of those.
+    """Turns each row of each part of a batch into a number, and keeps three sums for each part.
 
-    They are the plain sum, that of the products with the first part's, and one weighted by the rows' places.
+    They are the plain sum, that of the products with the first part's, and one weighted by position.
     """
 
     sums: list[list[float]] = field(default_factory=list)
@@ -31,33 +31,33 @@ class EpochSums:
         parts = [_numbers(part) for part in tf.nest.flatten(batch) if part is not None]
         self.batches += 1
         self.sums += [[0.0, 0.0] for _ in range(_SUMS_A_PART * len(parts) - len(self.sums))]
-        for place, (values, slack) in enumerate(parts):
-            first, firsts_slack = parts[0] if len(parts[0][0]) == len(values) else (values, slack)
+        for position, (values, tolerance) in enumerate(parts):
+            first, first_tolerance = parts[0] if len(parts[0][0]) == len(values) else (values, tolerance)
             weights = 1.5 + np.cos((np.arange(len(values)) + 1.0) ** 2 * self.batches)
             added = (
-                (values, slack),
-                (values * first, slack * abs(first) + firsts_slack * abs(values)),
-                (values * weights, slack * weights),
+                (values, tolerance),
+                (values * first, tolerance * abs(first) + first_tolerance * abs(values)),
+                (values * weights, tolerance * weights),
             )
-            for total, terms in zip(self.sums[_SUMS_A_PART * place :], added, strict=False):
+            for total, terms in zip(self.sums[_SUMS_A_PART * position :], added, strict=False):
                 total[:] = [old + float(new.sum()) for old, new in zip(total, terms, strict=True)]
 
 
 def differing(first: Sequence[Sum], second: Sequence[Sum]) -> list[int]:
-    """List the places of the sums that differ. There are none for the same rows in another order."""
-    places = [place for place, is_same in enumerate(alike(first, second)) if not is_same]
-    return places if any((place + 1) % _SUMS_A_PART for place in places) else []
+    """List the positions of the sums that differ. There are none for the same rows in another order."""
+    positions = [position for position, is_same in enumerate(alike(first, second)) if not is_same]
+    return positions if any((position + 1) % _SUMS_A_PART for position in positions) else []
 
 
 def alike(first: Sequence[Sum], second: Sequence[Sum]) -> list[bool]:
-    """Tell for each of the first sums whether the second has it too."""
+    """Return for each of the first sums whether the second has it too."""
     if len(first) != len(second):
         return [False] * len(first)
     return [abs(one[0] - other[0]) <= one[1] + other[1] for one, other in zip(first, second, strict=True)]
 
 
 def _numbers(part: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Give a number for each row, and by how much rounding may move it."""
+    """Return a number for each row, and by how much rounding may move it."""
     if not isinstance(part, tf.Tensor) or not part.shape.rank or not part.shape.num_elements():
         values = np.array([zlib.crc32(b"".join(batches.encode(part))) / 2**32])
     elif part.dtype.is_floating:

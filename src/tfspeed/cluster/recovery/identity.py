@@ -1,4 +1,4 @@
-"""What a `fit` was given, by which a later launch tells whether a backup is of the same training."""
+"""Hash what a `fit` was given, so that a later launch can tell whether a backup is of the same training."""
 
 import hashlib
 import json
@@ -15,14 +15,14 @@ import tensorflow as tf
 from tfspeed.adapters.calls import ModelCall, is_dataset
 from tfspeed.adapters.step_effects import nodes_of
 from tfspeed.cluster.recovery import user_code
-from tfspeed.cluster.recovery.sources import Sources, spelled
+from tfspeed.cluster.recovery.data_digest import DataDigest, node_digest
 from tfspeed.cluster.replicas.tracing import TracedStep
 from tfspeed.messages import say
 from tfspeed.training.callbacks import listed
 
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
 _NO_SETTINGS = (*_DATA, "callbacks", "verbose")
-_STEERING = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
+_STOP_OR_SET_RATE = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Identity:
 
     @classmethod
     def of(cls, call: ModelCall, backup_folder: str, plan: str | None) -> "Identity":
-        """To be taken before anything reads the data."""
-        training, x = Sources(backup_folder), call.arguments.get("x")
+        """Hash a call of `fit`, before anything has read its data."""
+        training, x = DataDigest(backup_folder), call.arguments.get("x")
         cannot_repeat = has_unseen_input = False
         try:
             training.add(x)
@@ -56,10 +56,11 @@ class Identity:
         return cls(digests, training.named, has_unseen_input, cannot_repeat)
 
     def add_weights(self, model: keras.Model) -> None:
-        """Once the model is built. They are drawn from the job's seed, or loaded."""
+        """Hash the first weights of a built model. They are drawn from the job's seed, or loaded."""
         self.digests.setdefault("the model", _digest(np.asarray(w.numpy()) for w in model.weights))
 
     def change_since(self, stored: Mapping[str, Any]) -> str | None:
+        """Name the first thing that differs from a stored identity."""
         for name, digest in self.digests.items():
             if stored["digests"].get(name, digest) != digest:
                 return name
@@ -69,20 +70,17 @@ class Identity:
 
 def step_digest(traced: TracedStep) -> str:
     """Hash the ops and constants of a step, among them the loss and the optimizer's settings."""
-    return _digest(sorted({spelled(node) for _, node in nodes_of(traced.graph)}))
+    return _digest(sorted({node_digest(node) for _, node in nodes_of(traced.graph)}))
 
 
 def _settings_of(callback: Any) -> object:
-    """A script's own callback may hold a time or a name that differs in every run."""
-    found: Iterable[Any] = vars(callback).values() if isinstance(callback, _STEERING) else ()
-    if isinstance(callback, keras.callbacks.LearningRateScheduler) and user_code.is_function(
-        callback.schedule
-    ):
-        function = callback.schedule
-        found = [
-            *user_code.cells_of(function),
-            *map(function.__globals__.get, user_code.names_in(function.__code__)),
-        ]
+    """Return the settings of a callback that stops the training or sets its rate, or else None."""
+    # A script's own callback may hold a time or a name that differs in every run.
+    found: Iterable[Any] = vars(callback).values() if isinstance(callback, _STOP_OR_SET_RATE) else ()
+    schedule = callback.schedule if isinstance(callback, keras.callbacks.LearningRateScheduler) else None
+    if user_code.is_function(schedule):
+        named = map(schedule.__globals__.get, user_code.names_in(schedule.__code__))
+        found = [*user_code.cells_of(schedule), *named]
     return [value for value in found if isinstance(value, int | float | str)] or None
 
 

@@ -1,4 +1,4 @@
-"""The user's own functions and source files."""
+"""Inspect the user's own functions, and hash their source files."""
 
 import ast
 import contextlib
@@ -10,11 +10,12 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeGuard
 
 from tfspeed.compiler.ir.places import is_users
+from tfspeed.internals.frames import outwards
 from tfspeed.runtime.loaders.reach import is_users_module
 
 
 def is_function(value: object) -> TypeGuard[FunctionType]:
-    """AutoGraph's copy of a function has a file of its own, but the user's globals."""
+    """Return whether it is a function of the user's, or AutoGraph's copy, which has the user's globals."""
     if type(value) is not FunctionType:
         return False
     return is_users(value.__code__.co_filename) or is_users(value.__globals__.get("__file__") or "<frozen>")
@@ -46,11 +47,8 @@ def digest(caller: FrameType | None) -> str:
 
     Comments, layout and the statements of the script after the one that is running do not count.
     """
-    running = {}
-    while caller is not None:
-        if caller.f_code.co_name == "<module>":
-            running[caller.f_code.co_filename] = caller.f_lineno
-        caller = caller.f_back
+    modules = (frame for frame in outwards(caller) if frame.f_code.co_name == "<module>")
+    running = {frame.f_code.co_filename: frame.f_lineno for frame in modules}
     files: set[Any] = {
         vars(module).get("__file__") for module in list(sys.modules.values()) if is_users_module(module)
     }

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 def rows_of(batch: Any) -> int:
-    """0 where the parts disagree, so that the batch cannot be cut."""
+    """Return a batch's number of rows, or 0 if its parts disagree, so that it cannot be cut."""
     lengths = {_length(part) for part in tf.nest.flatten(batch) if _has_rows(part)}
     return lengths.pop() if len(lengths) == 1 else 0
 
@@ -22,12 +22,12 @@ def _length(part: Any) -> int:
 
 
 def bounds(rows: int, parts: int) -> list[int]:
-    """Where each part starts, and where the last ends."""
+    """Return the row at which each part starts, and that at which the last one ends."""
     return [rows * part // parts for part in range(parts + 1)]
 
 
 def cut(batch: Any, start: int, stop: int) -> Any:
-    def of(part: Any) -> Any:
+    def of_part(part: Any) -> Any:
         if not _has_rows(part):
             return part
         if isinstance(part, tf.RaggedTensor):
@@ -37,7 +37,7 @@ def cut(batch: Any, start: int, stop: int) -> Any:
             return tf.sparse.slice(part, begin, [stop - start, *part.dense_shape.numpy()[1:]])
         return tf.slice(part, begin, [stop - start] + [-1] * (part.shape.rank - 1))
 
-    return tf.nest.map_structure(of, batch)
+    return tf.nest.map_structure(of_part, batch)
 
 
 def fits(spec: Any, batch: Any) -> bool:
@@ -48,9 +48,9 @@ def fits(spec: Any, batch: Any) -> bool:
 
 
 def widened(spec: Any, batch: Any) -> Any:
-    """A spec for any number of rows like the batch's, and for all that `spec` stood for."""
+    """Return a spec for any number of rows like the batch's, and for all that `spec` stood for."""
 
-    def of(part: Any) -> Any:
+    def of_part(part: Any) -> Any:
         if not _has_rows(part):
             return None if part is None else tf.type_spec_from_value(part)
         kind, shape = tf.type_spec_from_value(part), [None, *part.shape[1:]]
@@ -58,7 +58,7 @@ def widened(spec: Any, batch: Any) -> Any:
             return tf.RaggedTensorSpec(shape, kind.dtype, kind.ragged_rank, kind.row_splits_dtype)
         return type(kind)(shape, kind.dtype)
 
-    new = tf.nest.map_structure(of, batch)
+    new = tf.nest.map_structure(of_part, batch)
     if spec is None or not same_layout(spec, new):
         return new
     return tf.nest.map_structure(lambda a, b: b and (b.most_specific_common_supertype([a]) or b), spec, new)

@@ -1,4 +1,4 @@
-"""Stand-ins that make a step repeatable, in the copy of it that is traced only to be compared."""
+"""Make a step repeatable, in the copy of it that is traced only to be compared."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from tfspeed.internals.patches import patched
 _SEED = (1, 2)
 
 
-def _each_the_mean(shape: Any, mean: Any) -> tf.Tensor:
+def _repeat_mean(shape: Any, mean: Any) -> tf.Tensor:
     return tf.broadcast_to(mean, tf.concat([tf.cast(shape, tf.int32), tf.shape(mean)], 0))
 
 
@@ -33,20 +33,20 @@ _DRAWS: dict[str, Callable[..., Any]] = {
         shape, _SEED, dtype=dtype
     ),
     "random_shuffle": lambda value, **_: tf.roll(value, 1, 0),
-    "random_gamma": lambda shape, alpha, **_: _each_the_mean(shape, alpha),
-    "random_poisson_v2": lambda shape, rate, dtype, **_: tf.cast(_each_the_mean(shape, rate), dtype),
+    "random_gamma": lambda shape, alpha, **_: _repeat_mean(shape, alpha),
+    "random_poisson_v2": lambda shape, rate, dtype, **_: tf.cast(_repeat_mean(shape, rate), dtype),
     "multinomial": _likeliest,
 }
 
 
-def _instead(replacement: Callable[..., Any]) -> Callable[..., Any]:
+def _in_graphs(replacement: Callable[..., Any]) -> Callable[..., Any]:
     def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return (original if tf.executing_eagerly() else replacement)(*args, **kwargs)
 
     return call
 
 
-def _one_row(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
+def _repeat_one_draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
     known = tensor_util.constant_value_as_shape(shape := tf.convert_to_tensor(shape))
     if tf.executing_eagerly() or not known.rank or known[0] is not None:
         return original(shape, *args, **kwargs)
@@ -55,7 +55,7 @@ def _one_row(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any
 
 
 def _unless_gathered(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
-    """Such a metric gets the whole batch on every replica, so there is nothing to compare."""
+    # Such a metric gets the whole batch on every replica, so there is nothing to compare.
     return None if distribute_step.needs_whole_batch(metric) else original(metric, *args, **kwargs)
 
 
@@ -67,10 +67,10 @@ def standing_in(rows_draw_alike: bool) -> Iterator[None]:
     """
     stateless = distribute_step.DRAWS[gen_stateless_random_ops_v2] if rows_draw_alike else ()
     with patched(
-        *((gen_random_ops, name, _instead(draw)) for name, draw in _DRAWS.items()),
-        *((gen_stateless_random_ops_v2, name, _one_row) for name in stateless),
-        (gen_logging_ops, "print_v2", _instead(lambda *_, **__: tf.no_op())),
-        (tf.summary, "write", _instead(lambda *_, **__: False)),
+        *((gen_random_ops, name, _in_graphs(draw)) for name, draw in _DRAWS.items()),
+        *((gen_stateless_random_ops_v2, name, _repeat_one_draw) for name in stateless),
+        (gen_logging_ops, "print_v2", _in_graphs(lambda *_, **__: tf.no_op())),
+        (tf.summary, "write", _in_graphs(lambda *_, **__: False)),
         (keras.metrics.MeanMetricWrapper, "update_state", _unless_gathered),
     ):
         yield

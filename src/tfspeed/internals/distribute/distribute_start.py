@@ -1,4 +1,4 @@
-"""TensorFlow's runtime in a worker: its start, its seeds, and its datasets."""
+"""Control how TensorFlow starts in a worker: its servers, its strategy and its seeds."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,17 +8,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import data_service_ops
-from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
-from tfspeed.internals.data import datasets
 from tfspeed.internals.distribute import loopback
 from tfspeed.internals.patches import patch, patched
-
-# A dataset's own tensor, and where it keeps its cache or snapshot.
-_NO_CONTENTS = ("_variant_tensor_attr", "_filename", "_path")
+from tfspeed.refusal import Refusal
 
 
 def before_start(callback: Callable[[bool], None]) -> None:
@@ -33,7 +29,7 @@ def before_start(callback: Callable[[bool], None]) -> None:
         original(runtime)
 
     def joining(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """The strategy notes the visible GPUs for its server before it starts TensorFlow."""
+        # The strategy notes the visible GPUs for its server before it starts TensorFlow.
         undo.close()
         callback(True)
         original(*args, **kwargs)
@@ -43,7 +39,7 @@ def before_start(callback: Callable[[bool], None]) -> None:
     undo.callback(patch(CollectiveAllReduceExtended, "_initialize_multi_worker", joining))
 
 
-def confine_servers(applies: Callable[[int], bool], refusal: Callable[[str], BaseException]) -> None:
+def confine_servers(applies: Callable[[int], bool], as_error: Callable[[str], BaseException]) -> None:
     """Keep a multi-worker strategy to the loopback address, if that `applies` to its number of tasks."""
 
     def enable(original: Callable[..., None], handle: Any, serialized: bytes) -> None:
@@ -56,8 +52,8 @@ def confine_servers(applies: Callable[[int], bool], refusal: Callable[[str], Bas
         try:
             with loopback.confined():
                 return original(handle, server.SerializeToString())
-        except loopback.CannotConfine as error:
-            raise refusal(str(error)) from None
+        except Refusal as refusal:
+            raise as_error(refusal.reason) from None
 
     patch(pywrap_tfe, "TFE_EnableCollectiveOps", enable)
 
@@ -67,7 +63,7 @@ def ensure_started() -> None:
 
 
 def multi_worker_strategy(shares_gpus: bool) -> tf.distribute.Strategy:
-    """From TF_CONFIG, without TensorFlow's heartbeats: they abort a job whose worker was only paused."""
+    """Make the strategy of TF_CONFIG, without the heartbeats that abort a job whose worker was paused."""
     context.context().configure_coordination_service("")
     with patched((CollectiveAllReduceExtended, "_start_check_health_thread", lambda *_: None)):
         kinds = tf.distribute.experimental.CommunicationImplementation
@@ -93,40 +89,8 @@ def seed_eager_draws(next_seed: Callable[[], int | None]) -> None:
     patch(random_seed, "get_seed", get_seed)
 
 
-def outline(dataset: tf.data.Dataset) -> list[Any]:
-    """Tells one plan for a pipeline from another."""
-    parts = dataset._parts if type(dataset) is datasets.Built else None
-    settings = parts and [parts.op, sorted(parts.arguments), sorted(parts.functions)]
-    shapes = str(datasets.flat_specs(dataset.element_spec))
-    return [type(dataset).__name__, shapes, settings, [outline(source) for source in dataset._inputs()]]
-
-
-def contents_of(dataset: tf.data.Dataset) -> tuple[str, list[Any], list[Any], list[tf.data.Dataset]]:
-    """Give any dataset's class, its tensors and settings, its traced functions and its inputs."""
-    held = {name: value for name, value in sorted(vars(dataset).items()) if name not in _NO_CONTENTS}
-    settings = [
-        part
-        for name, value in held.items()
-        if name.startswith("_") and not name.startswith("_tfspeed")
-        for part in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(part, bool | int | float | str | tf.Tensor | tf.SparseTensor | tf.data.Dataset)
-    ]
-    functions = [each.function for each in held.values() if isinstance(each, StructuredFunctionWrapper)]
-    traced = [function for function in functions if hasattr(function, "graph")]
-    return type(dataset).__name__, settings, traced, list(dataset._inputs())
-
-
-def nodes_of_dataset(variant: tf.Tensor) -> list[Any]:
-    """List the ops of a dataset that is known only by its tensor. Raises an OpError for another variant."""
-    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
-    text = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=policy).numpy()
-    graph = tf.compat.v1.GraphDef.FromString(text)
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    return [node for node in nodes if "dtype" not in node.attr or node.attr["dtype"].type != tf.resource]
-
-
 def on_the_service(dataset: tf.data.Dataset, dispatcher: str) -> tf.data.Dataset:
-    """The public function would notice the end of each epoch up to a second late."""
+    """Read a dataset from the tf.data service. The public function ends each epoch up to a second late."""
     policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
     return dataset.apply(
         data_service_ops._distribute(

@@ -23,7 +23,7 @@ from tfspeed.internals.patches import owner_of, patched
 
 
 class Combiner(Protocol):
-    """What turns one replica's part of a batch into the result for the whole batch."""
+    """Turns one replica's part of a batch into the result for the whole batch."""
 
     share: Any
 
@@ -33,7 +33,13 @@ class Combiner(Protocol):
     def draw(self, shape: Any, draw: Callable[[Any], Any]) -> Any: ...
 
 
-_here = threading.local()
+class _ReplicaThread(threading.local):
+    combiner: Combiner | None = None
+    in_replica = False
+    share_of_whole: Any = None  # while a metric is given the whole batch
+
+
+_here = _ReplicaThread()
 DRAWS = {
     gen_random_ops: ("random_standard_normal", "random_uniform", "random_uniform_int", "truncated_normal"),
     gen_stateless_random_ops_v2: (
@@ -48,26 +54,28 @@ _ACROSS_EXAMPLES = ("circle", "dice", "tversky")
 _MEANS = ("mean", "sum_over_batch_size")
 
 
-def _combiner() -> Combiner | None:
-    return getattr(_here, "combiner", None)
-
-
 def share() -> Any:
-    """This replica's, of the batch's rows."""
-    return 1.0 if (combiner := _combiner()) is None else combiner.share
+    """Return this replica's share of the batch's rows."""
+    return 1.0 if (combiner := _here.combiner) is None else combiner.share
 
 
 @contextlib.contextmanager
-def combining(combiner: Combiner | None) -> Iterator[None]:
-    before, _here.combiner = _combiner(), combiner
+def _setting(name: str, value: Any) -> Iterator[None]:
+    before = getattr(_here, name)
+    setattr(_here, name, value)
     try:
         yield
     finally:
-        _here.combiner = before
+        setattr(_here, name, before)
+
+
+def combining(combiner: Combiner | None) -> contextlib.AbstractContextManager[None]:
+    """Let this combiner do the thread's batch-wide work, where `catching` has redirected it."""
+    return _setting("combiner", combiner)
 
 
 def _apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-    if (combiner := _combiner()) is not None:
+    if (combiner := _here.combiner) is not None:
         grads = combiner.gradients(grads)
     # An optimizer that wraps others hands them gradients which are already the whole batch's.
     with combining(None):
@@ -76,7 +84,7 @@ def _apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any,
 
 def _moments(original: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
     mean, variance = original(layer, inputs, mask)
-    if (combiner := _combiner()) is None:
+    if (combiner := _here.combiner) is None:
         return mean, variance
     count = tf.size(inputs, tf.int64) if mask is None else tf.math.count_nonzero(mask)
     return combiner.moments(mean, variance, count)
@@ -92,7 +100,7 @@ def _is_per_example(loss: Any) -> bool:
 def _loss(
     original: Callable[..., Any], loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    combiner = _combiner()
+    combiner = _here.combiner
     if combiner is None or loss.reduction in (None, "none") or _is_per_example(loss):
         return original(loss, y_true, y_pred, sample_weight)
     gathered = _gathered(combiner, y_true, y_pred, sample_weight)
@@ -111,7 +119,7 @@ def _gathered(combiner: Combiner, y_true: Any, y_pred: Any, sample_weight: Any) 
 
 
 def needs_whole_batch(metric: keras.metrics.MeanMetricWrapper) -> bool:
-    """A script's own function, such as an F1 score, may be no mean over the rows."""
+    """Return whether a metric may be no mean over the rows, as a script's own F1 score is not."""
     is_builtin = str(getattr(metric._fn, "__module__", "")).startswith("keras.")
     return not is_builtin or getattr(metric._fn, "__name__", "") in _ACROSS_EXAMPLES
 
@@ -119,15 +127,11 @@ def needs_whole_batch(metric: keras.metrics.MeanMetricWrapper) -> bool:
 def _update_by_function(
     original: Callable[..., Any], metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    if (combiner := _combiner()) is None or not needs_whole_batch(metric):
+    if (combiner := _here.combiner) is None or not needs_whole_batch(metric):
         return original(metric, y_true, y_pred, sample_weight)
     gathered = _gathered(combiner, y_true, y_pred, sample_weight)
-    _here.share_of_whole = combiner.share
-    try:
-        with combining(None):
-            return original(metric, *gathered)
-    finally:
-        _here.share_of_whole = None
+    with _setting("share_of_whole", combiner.share), combining(None):
+        return original(metric, *gathered)
 
 
 def _reduce(
@@ -138,21 +142,18 @@ def _reduce(
     reduction: str | None = "sum_over_batch_size",
     dtype: Any = None,
 ) -> Any:
-    """A plain mean is right once each replica is weighted by its share. Other divisors need all the rows."""
-    combiner = _combiner()
-    if (
-        combiner is not None
-        and reduction not in (None, "none")
-        and (mask is not None or reduction not in _MEANS)
-    ):
+    # A plain mean is right once each replica is weighted by its share. Other divisors need all the rows.
+    combiner = _here.combiner
+    is_plain = reduction in (None, "none") or (mask is None and reduction in _MEANS)
+    if combiner is not None and not is_plain:
         values, sample_weight, mask = combiner.whole([values, sample_weight, mask])
     return original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
 
 
 def _update_mean(original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None) -> Any:
-    """One number for a batch counts once, however many replicas the batch is split among."""
-    combiner = _combiner()
-    if (share := getattr(_here, "share_of_whole", None)) is not None:
+    # One number for a batch counts once, however many replicas the batch is split among.
+    combiner = _here.combiner
+    if (share := _here.share_of_whole) is not None:
         weights = tf.ones(tf.shape(values)[:1]) if sample_weight is None else sample_weight
         sample_weight = tf.cast(weights, metric.dtype) * tf.cast(share, metric.dtype)
     elif (
@@ -163,7 +164,7 @@ def _update_mean(original: Callable[..., Any], metric: Any, values: Any, sample_
 
 
 def _draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
-    combiner = _combiner()
+    combiner = _here.combiner
     if combiner is None or tf.executing_eagerly():
         return original(shape, *args, **kwargs)
     shape = tf.convert_to_tensor(shape)
@@ -174,8 +175,8 @@ def _draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -
 
 
 def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Replicas cannot meet inside a nested tf.function, and its earlier traces hold other variables."""
-    if not getattr(_here, "in_replica", False) or tf.executing_eagerly():
+    """Inline a nested tf.function: replicas cannot meet in it, and its traces hold other variables."""
+    if not _here.in_replica or tf.executing_eagerly():
         return original(function, *args, **kwargs)
     if function.python_function.__module__.startswith("tensorflow."):
         return original(function, *args, **kwargs)
@@ -189,13 +190,13 @@ def _optimizer_classes(base: Any = keras.optimizers.Optimizer) -> set[Any]:
     return {owner}.union(*map(_optimizer_classes, base.__subclasses__()))
 
 
-def watching_optimizers(replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+def _patching_optimizers(replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     return patched(*((kind, "apply", replacement) for kind in _optimizer_classes()))
 
 
 @contextlib.contextmanager
 def recording_gradients(found: list[Any]) -> Iterator[None]:
-    """Of the one-device step: what its optimizers are given."""
+    """Add to `found` the gradients that the one-device step gives its optimizers."""
     depth, graph = 0, tf.compat.v1.get_default_graph()
 
     def apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
@@ -208,29 +209,20 @@ def recording_gradients(found: list[Any]) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with watching_optimizers(apply), inlining(), _inside_a_replica():
+    with _patching_optimizers(apply), _inlining(), _setting("in_replica", True):
         yield
 
 
-def inlining() -> contextlib.AbstractContextManager[None]:
+def _inlining() -> contextlib.AbstractContextManager[None]:
     return patched((type(tf.function(len)), "__call__", _inline))
 
 
 @contextlib.contextmanager
-def _inside_a_replica() -> Iterator[None]:
-    _here.in_replica = True
-    try:
-        yield
-    finally:
-        _here.in_replica = False
-
-
-@contextlib.contextmanager
 def catching() -> Iterator[None]:
-    """While this lasts, threads that are `combining` have their batch-wide work redirected."""
+    """Redirect the batch-wide work of the threads that are `combining`."""
     with (
-        watching_optimizers(_apply),
-        inlining(),
+        _patching_optimizers(_apply),
+        _inlining(),
         patched(
             (keras.layers.BatchNormalization, "_moments", _moments),
             (keras.losses.Loss, "__call__", _loss),
@@ -258,21 +250,18 @@ class OneDevice:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         vars(global_state.GLOBAL_STATE_TRACKER).update(self._state)
-        self._swap_in()
-        with _in_mode(distribute_lib._get_default_replica_mode()), _inside_a_replica():
+        point_at(self._values)
+        with _in_mode(distribute_lib._get_default_replica_mode()), _setting("in_replica", True):
             yield
 
     def meet(self, merge: Callable[..., Any], *arguments: Any) -> Any:
         losses = [list(layer._losses) for layer in self._layers]
         with _in_mode(self._replica_mode):
             merged = self._replica_mode.replica_context.merge_call(merge, arguments)
-        self._swap_in()
+        point_at(self._values)
         for layer, own in zip(self._layers, losses, strict=True):
             layer._losses[:] = own
         return merged
-
-    def _swap_in(self) -> None:
-        point_at(self._values)
 
 
 @contextlib.contextmanager
@@ -285,7 +274,7 @@ def _in_mode(mode: Any) -> Iterator[None]:
 
 
 def thread_state() -> dict[str, Any]:
-    """Keras keeps its global seed and its dtype policy for each thread."""
+    """Return the global seed and the dtype policy, which Keras keeps for each thread."""
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     return {name: state[name] for name in ("global_seed_generator", "dtype_policy") if name in state}
 
@@ -319,7 +308,7 @@ def watching_assignments(changed: Callable[[tf.Variable], None]) -> contextlib.A
 
 @functools.cache
 def fault() -> str | None:
-    """What this Keras or TensorFlow does otherwise than we take it to, if anything."""
+    """Say how this Keras or TensorFlow differs from what this module assumes, or return None."""
     changed: list[tf.Variable] = []
     try:
         with catching(), watching_assignments(changed.append):

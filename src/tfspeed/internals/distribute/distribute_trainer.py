@@ -1,4 +1,4 @@
-"""Keras's trainer: its epochs, and the mending that it needs under a script's own multi-worker strategy."""
+"""Reach into Keras's trainer for its epochs, and fix it for a script's own multi-worker strategy."""
 
 import contextlib
 import copy
@@ -17,8 +17,8 @@ from tfspeed.internals.patches import owner_of, patch, patched
 SET_ON_CALLBACKS = ("params", "_model")
 
 
-class _Counted(DataAdapter):
-    """Has the chief's number of batches, and none of their contents."""
+class _PlaceholderAdapter(DataAdapter):
+    """Stands in for data that only the chief reads. It has as many batches, and none of their contents."""
 
     def __init__(self, length: int | None) -> None:
         self._length = length
@@ -46,14 +46,14 @@ def following_the_chief(
             original(epochs, **arguments)
             share_length(epochs.data_adapter.num_batches)
         else:
-            original(epochs, **{**arguments, "x": _Counted(share_length(None))})
+            original(epochs, **{**arguments, "x": _PlaceholderAdapter(share_length(None))})
         made.append(epochs)
 
     return patched((trainer.TFEpochIterator, "__init__", create))
 
 
 def read_an_epoch(epochs: Any, reads_on: Callable[[], bool], on_batch: Callable[[Any], None]) -> None:
-    """As `fit` would, so that shuffles, seeds and a PyDataset's `on_epoch_end` move on as they did."""
+    """Read an epoch as `fit` would, so that shuffles, seeds and a PyDataset move on as they did."""
     with epochs.catch_stop_iteration():
         for *_, iterator in epochs:  # up to Keras 3.10, a step has one number and not two
             if reads_on():
@@ -68,7 +68,7 @@ def position(epochs: Any) -> list[Any]:
     return [epochs._num_batches, epochs._steps_seen, epochs._current_iterator is not None]
 
 
-def follow(epochs: Any, chiefs_position: list[Any]) -> None:
+def set_position(epochs: Any, chiefs_position: list[Any]) -> None:
     epochs._num_batches, epochs._steps_seen, started = chiefs_position
     epochs._current_iterator = iter(epochs._get_iterator()) if started else None
 
@@ -86,13 +86,13 @@ def set_initial_epoch(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def settle_direction(callback: Any) -> None:
-    """Keras's monitors do this in their first epoch. After a restore, it would flip `min_delta` again."""
+def set_monitor_direction(callback: Any) -> None:
+    """Have a monitor choose min or max now. In its first epoch, that would flip a restored `min_delta`."""
     if getattr(callback, "monitor_op", True) is None:
         callback._set_monitor_op()
 
 
-class _Discarding:
+class _NullCheckpointer:
     """Stands in for Orbax's checkpointer."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -100,9 +100,9 @@ class _Discarding:
 
 
 def without_saving(orbax_checkpoint: Any) -> Any:
-    """A copy of the callback that reads the model's state whenever it would, and writes nothing."""
+    """Return a copy of the callback that reads the model's state whenever it would, and writes nothing."""
     idle = copy.copy(orbax_checkpoint)
-    idle.checkpointer, idle.save_on_background = _Discarding(), False
+    idle.checkpointer, idle.save_on_background = _NullCheckpointer(), False
     return idle
 
 
@@ -110,31 +110,31 @@ def join(parts: list[Any]) -> Any:
     return trainer.concat(parts)
 
 
-def mend_for_own_strategy() -> None:
+def patch_for_own_strategy() -> None:
     """Let `fit`, `evaluate` and `predict` work on a model that the script built in a strategy's scope."""
     base = owner_of(keras.Model, "_maybe_symbolic_build")
     patch(base, "_maybe_symbolic_build", _build_from_a_local_batch)
     patch(trainer, "reduce_per_replica", _reduce_per_replica)
 
 
-def spans_workers(strategy: Any) -> bool:
+def _spans_workers(strategy: Any) -> bool:
     return bool(trainer._collective_all_reduce_multi_worker(strategy))
 
 
 def _build_from_a_local_batch(
     original: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
 ) -> None:
-    """Keras averages the first batch over the workers, which fails for tuples, strings and uneven parts."""
+    # Keras averages the first batch over the workers, which fails for tuples, strings and uneven parts.
     strategy = model.distribute_strategy
-    if iterator is not None and spans_workers(strategy):
+    if iterator is not None and _spans_workers(strategy):
         *_, batches = next(iter(iterator))
         iterator, data_batch = None, strategy.experimental_local_results(next(batches))[0]
     original(model, iterator=iterator, data_batch=data_batch)
 
 
 def _reduce_per_replica(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
-    """Keras reduces a scalar along axis 0, and deals the replicas' predictions out in the wrong order."""
-    if not spans_workers(strategy):
+    # Keras reduces a scalar along axis 0, and puts the replicas' predictions in the wrong order.
+    if not _spans_workers(strategy):
         return original(values, strategy, reduction)
     if reduction == "concat":
         return tf.nest.map_structure(lambda value: strategy.gather(value, axis=0), values)

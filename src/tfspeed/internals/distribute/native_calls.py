@@ -34,7 +34,7 @@ class _Library(ctypes.Structure):
 
 
 def slots_of(function: str, is_wanted: Callable[[Path], bool]) -> list[int]:
-    """The addresses at which the wanted libraries keep the address of this imported function."""
+    """Return the addresses at which the wanted libraries keep the address of this imported function."""
     program, link = ctypes.CDLL(None), ctypes.c_void_p()
     program.dlinfo(ctypes.c_void_p(program._handle), _RTLD_DI_LINKMAP, ctypes.byref(link))
     slots, address = [], link.value
@@ -80,7 +80,7 @@ def redirected(slots: list[int], callback: Any) -> Iterator[None]:
 
 
 def _write(slot: int, value: int) -> None:
-    """The linker may have made the table read-only."""
+    # The linker may have made the table read-only.
     was_writable = _is_writable(slot)
     if not was_writable:
         _protect(slot, mmap.PROT_READ | mmap.PROT_WRITE)

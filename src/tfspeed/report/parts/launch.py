@@ -1,4 +1,4 @@
-"""What `tfspeed launch` did, and how a job scales."""
+"""The parts of a report that say what `tfspeed launch` did, and how a job scales."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,14 @@ from typing import ClassVar
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
 from tfspeed.report.record import Part
+from tfspeed.report.units import counted
 
 _MUCH_INPUT, _LONG_WAIT_SECONDS = 0.3, 5.0
 
 
 @dataclass(frozen=True)
 class CallRecord:
-    """Of all the calls that one line of the script made, since the last restart."""
+    """Sums up the calls that one line of the script has made since the last restart."""
 
     method: str
     file: str | None
@@ -21,7 +22,7 @@ class CallRecord:
     steps: int = 0
     examples: int = 0
     unsplit_steps: int = 0  # that the chief ran alone
-    input_seconds: float = 0.0  # reading batches and dealing them out
+    input_seconds: float = 0.0  # reading batches and sending them out
     step_seconds: float = 0.0
     check: str | None = None  # "same", or what comparing the split step with one device's showed
     resumed_at_epoch: int | None = None
@@ -29,10 +30,6 @@ class CallRecord:
     @property
     def input_share(self) -> float:
         return self.input_seconds / (self.input_seconds + self.step_seconds or 1)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,8 @@ class Launch(Part):
         if self.replicas is None:
             return "launch split nothing: the script made no call of Keras's fit, evaluate or predict."
         own = " under the script's own strategy" * self.own_strategy
-        again = f", with {_counted(self.restarts, 'restart')}" * bool(self.restarts)
-        return (
-            f"Ran on {_counted(self.replicas, 'replica')} in {_counted(self.workers, 'worker')}{own}{again}."
-        )
+        again = f", with {counted(self.restarts, 'restart')}" * bool(self.restarts)
+        return f"Ran on {counted(self.replicas, 'replica')} in {counted(self.workers, 'worker')}{own}{again}."
 
     def blocks(self) -> Iterable[Block]:
         if not self.calls:
@@ -129,7 +124,7 @@ class Scaling(Part):
             for point in self.points
         )
         note = (
-            f"Each had {_counted(self.cores_each, 'core')}." if self.cores_each else "They shared the cores."
+            f"Each had {counted(self.cores_each, 'core')}." if self.cores_each else "They shared the cores."
         )
         yield Table("Scaling", columns, rows, numeric=columns, note=note)
         fields = {"efficiency": "efficiency", "input": "input_share", "communication": "communication_share"}

@@ -23,7 +23,7 @@ from tfspeed.cluster.recovery import user_code
 from tfspeed.compiler.ir import families
 from tfspeed.diagnosis import live_objects
 from tfspeed.internals.data import datasets
-from tfspeed.internals.distribute import distribute_start
+from tfspeed.internals.distribute import dataset_contents
 from tfspeed.internals.graph import python_calls, resources
 
 # Files beyond these are known by their size and time, so that copying them counts as a change.
@@ -32,21 +32,31 @@ _LONGEST_PATH, _CHUNK_BYTES = 1024, 1 << 24
 # In a loader, so many values of one type are data. Fewer may be settings that differ from run to run.
 _LEAST_ITEMS = 8
 # These attributes of an op are numbered by the process, or name things that are hashed by themselves.
-_UNSTEADY = ("seed", "seed2", "token", "shared_name", "config_proto", "metadata")
+_IGNORED_ATTRIBUTES = ("seed", "seed2", "token", "shared_name", "config_proto", "metadata")
 _PLAIN = (bool, int, float, type(None), range, np.number, np.bool_)
 
+_Parts = Iterable[tuple[Any, bool]]  # the values that are still to hash, each with whether it is data
 
-def spelled(node: Any) -> str:
-    """Spell out an op and its attributes, the same in every process."""
+
+def node_digest(node: Any) -> str:
+    """Hash an op and its attributes, to the same result in every process."""
     digest = hashlib.sha256(node.op.encode())
     for name, value in sorted(node.attr.items()):
         is_text = value.tensor.dtype == tf.string.as_datatype_enum
-        if not (name.startswith("_") or name in _UNSTEADY or is_text or value.func.name or value.list.func):
+        if not (
+            name.startswith("_")
+            or name in _IGNORED_ATTRIBUTES
+            or is_text
+            or value.func.name
+            or value.list.func
+        ):
             digest.update(name.encode() + value.SerializeToString(deterministic=True))
     return digest.hexdigest()
 
 
-class Sources:
+class DataDigest:
+    """A running hash of data, and of the files that it names."""
+
     def __init__(self, ignored_folder: str) -> None:
         self.calls_python = self.draws = False
         # The files and folders that code names. One may be there in one run only, as a marker is.
@@ -70,9 +80,8 @@ class Sources:
             if value is waiting:
                 waiting.pop()
             elif isinstance(value, str | bytes | os.PathLike):
-                self._text(
-                    value if isinstance(value, bytes) else str(value).encode(errors="replace"), is_data
-                )
+                text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+                self._text(text, is_data)
             elif isinstance(value, _PLAIN):
                 if is_data:
                     self._update(value)
@@ -80,7 +89,7 @@ class Sources:
                 self._seen[id(value), is_data] = value
                 waiting.append(iter(self._parts(value, is_data)))
 
-    def _parts(self, value: Any, is_data: bool) -> Iterable[tuple[Any, bool]]:
+    def _parts(self, value: Any, is_data: bool) -> _Parts:
         library = type(value).__module__.partition(".")[0]
         if isinstance(value, np.ndarray):
             return self._array(value)
@@ -130,7 +139,7 @@ class Sources:
             return [*getattr(value, "__dict__", {}).values(), *methods]
         return []
 
-    def _array(self, array: np.ndarray) -> Iterable[tuple[Any, bool]]:
+    def _array(self, array: np.ndarray) -> _Parts:
         self._update(array.shape)
         if array.dtype.kind in "OSUT":
             return _all(array.ravel().tolist(), True)
@@ -143,25 +152,24 @@ class Sources:
             self._digest.update(rows[start : start + step].tobytes())
         return ()
 
-    def _tensor(self, tensor: Any) -> Iterable[tuple[Any, bool]]:
+    def _tensor(self, tensor: Any) -> _Parts:
         if tensor.dtype == tf.resource:
             if resources.is_variable(tensor):
                 return _all([resources.copy_variable(tensor)], True)
             # Only the table knows its types, and exporting it with others aborts the process.
             for table in live_objects.instances(tf.lookup.StaticHashTable):
                 if table.resource_handle is tensor:
-                    self._update(
-                        sorted(zip(*(column.numpy().tolist() for column in table.export()), strict=True))
-                    )
+                    columns = (column.numpy().tolist() for column in table.export())
+                    self._update(sorted(zip(*columns, strict=True)))
             return ()
         if tensor.dtype == tf.variant:
             with contextlib.suppress(tf.errors.OpError):
-                return self._nodes(distribute_start.nodes_of_dataset(tensor))
+                return self._nodes(dataset_contents.nodes_of_dataset(tensor))
             return ()
         return self._array(np.asarray(tensor))
 
-    def _dataset(self, dataset: tf.data.Dataset) -> Iterable[tuple[Any, bool]]:
-        kind, settings, functions, inputs = distribute_start.contents_of(datasets.unwrapped(dataset))
+    def _dataset(self, dataset: tf.data.Dataset) -> _Parts:
+        kind, settings, functions, inputs = dataset_contents.contents_of(datasets.unwrapped(dataset))
         self._update(kind)
         parts = [*_all([*settings, *inputs], True)]
         for function in functions:
@@ -170,8 +178,8 @@ class Sources:
         return parts
 
     def _nodes(self, nodes: list[Any]) -> list[tuple[Any, bool]]:
-        """The order of a graph's inner functions differs between processes."""
-        self._update(sorted(map(spelled, nodes)))
+        # They are sorted, since the order of a graph's inner functions differs between processes.
+        self._update(sorted(map(node_digest, nodes)))
         self.draws |= any(node.op in families.DRAWS and not node.attr["seed"].i for node in nodes)
         tokens = sorted(node.attr["token"].s for node in nodes if node.op in families.PYTHON)
         self.calls_python |= bool(tokens)
@@ -185,7 +193,7 @@ class Sources:
         return [*_all(texts, True), *_all([*itertools.chain(*texts), *code], False)]
 
     def _text(self, text: bytes, is_data: bool) -> None:
-        """A file is known by its content, since its name may be a temporary one."""
+        """Hash a string, or the content of the file that it names, since that name may be a temporary one."""
         content = self._file(text) if 0 < len(text) <= _LONGEST_PATH and b"://" not in text else None
         if is_data:
             self._update(content or text)
@@ -193,7 +201,7 @@ class Sources:
             self.named[os.fsdecode(text)] = content.hex()
 
     def _is_data_folder(self, name: bytes) -> bool:
-        """The working folder and those above it also hold the results."""
+        # The working folder and those above it also hold the results.
         return os.path.isdir(name) and not Path.cwd().is_relative_to(os.fsdecode(os.path.realpath(name)))
 
     def _folder(self, name: bytes) -> bytes:
@@ -224,7 +232,7 @@ class Sources:
         return self._files.get(name)
 
 
-def _all(values: Iterable[Any], is_data: bool) -> Iterable[tuple[Any, bool]]:
+def _all(values: Iterable[Any], is_data: bool) -> _Parts:
     return ((value, is_data) for value in values)
 
 

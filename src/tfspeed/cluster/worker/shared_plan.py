@@ -1,4 +1,4 @@
-"""Under a script's own multi-worker strategy, every worker reads and shards the pipeline itself."""
+"""Make all workers use one plan for a pipeline that a script's own multi-worker strategy shards."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,25 +8,25 @@ import tensorflow as tf
 from tfspeed.adapters.calls import is_dataset
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.data import datasets
-from tfspeed.internals.distribute import distribute_start
+from tfspeed.internals.distribute import dataset_contents
 from tfspeed.internals.patches import owner_of, patch
 
 
-def agreed(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
-    """TensorFlow shards a dataset by its graph, so all workers use one plan, or else none."""
-    if team.agree("the plan", distribute_start.outline(dataset)):
+def with_shared_plan(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
+    """Return the dataset, or its original if the workers' plans differ: TensorFlow shards by the graph."""
+    if team.agree("the plan", dataset_contents.outline(dataset)):
         return dataset
     return datasets.unwrapped(dataset) if isinstance(dataset, datasets.Optimized) else dataset
 
 
 def install(team: Team) -> None:
-    """For hand-written loops. It must come before the hook that optimizes their datasets."""
+    """Cover hand-written loops. This must come before the patch that optimizes their datasets."""
 
     def distribute(
         original: Callable[..., Any], strategy: Any, dataset: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if is_dataset(dataset) and isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            dataset = agreed(dataset, team)
+            dataset = with_shared_plan(dataset, team)
         return original(strategy, dataset, *args, **kwargs)
 
     name = "experimental_distribute_dataset"

@@ -1,4 +1,4 @@
-"""A worker's life around the script: its start, TensorFlow's start, and its end. Imports no TensorFlow."""
+"""Join the other workers, start TensorFlow with them, and leave them in order. Imports no TensorFlow."""
 
 import contextlib
 import json
@@ -15,23 +15,25 @@ from tfspeed.cluster.files.ledger import Ledger
 from tfspeed.cluster.files.policy import FilePolicy
 from tfspeed.cluster.files.turns import Turns
 from tfspeed.cluster.job import PEER_LOST, Refused, WorkerConfig
-from tfspeed.cluster.launcher import core_binding, supervisor
-from tfspeed.cluster.rank import tf_config
-from tfspeed.cluster.seed_sync import Chance
-from tfspeed.cluster.transport.team import Team, meet
+from tfspeed.cluster.launcher import core_binding
+from tfspeed.cluster.transport.rendezvous import meet
+from tfspeed.cluster.transport.team import Team
+from tfspeed.cluster.worker.seed_sync import SeedSync
 from tfspeed.machine import cpu
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas.devices import Replicas
 
-_WOULD_RECUR = (Refused, AttributeError, ImportError, LookupError, NameError, TypeError)
+_RECURRING_ERRORS = (Refused, AttributeError, ImportError, LookupError, NameError, TypeError)
 
 
 @dataclass(eq=False)
 class Worker:
+    """This process, as one worker of a job."""
+
     orders: WorkerConfig
     team: Team
-    chance: Chance
+    seeds: SeedSync
     files: FilePolicy | None
     shares_cores: bool = False  # it may use the same cores as its host's other workers
     has_own_strategy: bool = False  # the script's multi-worker strategy has started TensorFlow
@@ -46,63 +48,66 @@ class Worker:
     @classmethod
     def join(cls, orders: WorkerConfig) -> "Worker":
         try:
-            team = meet(orders.seat)
+            team = meet(orders.task)
         except Refused:
-            supervisor.note_final(orders.folder, orders.attempt)
+            orders.mark("final")
             raise
         ledger = Ledger(team)
         if team.links:
             threading.Thread(target=_stop_with_peers, args=(ledger, orders), daemon=True).start()
-            if not json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}").get("cluster"):
-                os.environ["TF_CONFIG"] = tf_config(list(team.addresses), orders.seat.rank)
+            if orders.task.is_ours or not json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}").get(
+                "cluster"
+            ):
+                task = {"type": "worker", "index": orders.task.rank}
+                os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": team.addresses}, "task": task})
         seed, _ = team.tell("the seed", orders.seed)
-        if (shares_cores := orders.seat.own_cores or core_binding.release(team)) and team.links:
-            threads = max(cpu.usable_cores() // orders.seat.local_size, 1)
+        if (shares_cores := orders.task.is_ours or core_binding.release(team)) and team.links:
+            threads = max(cpu.usable_cores() // orders.task.local_size, 1)
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         # A worker that is timed has a sandbox of its own.
         files = _intercept_files(ledger, orders) if team.links and not orders.job.timing else None
-        return cls(orders, team, Chance(seed), files, shares_cores)
+        return cls(orders, team, SeedSync(seed), files, shares_cores)
 
-    def on_tensorflow(self) -> None:
-        """The script has imported it, and may yet set its threads and its GPUs' memory."""
-        from tfspeed.cluster import one_plan
+    def patch_tensorflow(self) -> None:
+        """Patch TensorFlow without starting it: the script may yet set its threads and its GPUs' memory."""
+        from tfspeed.cluster.worker import shared_plan
         from tfspeed.internals.distribute import distribute_start
 
-        one_plan.install(self.team)
-        distribute_start.before_start(self._start)
+        shared_plan.install(self.team)
+        distribute_start.before_start(self._start_tensorflow)
         # A lone worker's script may bring a cluster of its own.
         distribute_start.confine_servers(
-            lambda tasks: self.orders.seat.on_one_host and tasks <= self.orders.seat.size,
+            lambda tasks: self.orders.task.on_one_host and tasks <= self.orders.task.size,
             lambda reason: Refused(f"the workers cannot start: {reason}. Use --devices with one worker."),
         )
-        distribute_start.seed_eager_draws(self.chance.next_seed)
+        distribute_start.seed_eager_draws(self.seeds.next_seed)
 
-    def _start(self, by_own_strategy: bool) -> None:
+    def _start_tensorflow(self, by_own_strategy: bool) -> None:
         from tfspeed.cluster.replicas.devices import choose_cpus, choose_gpus, has_gpus
         from tfspeed.internals.distribute import distribute_start
 
-        team, seat, wanted = self.team, self.orders.seat, self.orders.job.devices
+        team, task, wanted = self.team, self.orders.task, self.orders.job.devices
         self.has_own_strategy = by_own_strategy
         team.tell("TensorFlow's start")
         if not team.agree("the kind of device", on_gpus := has_gpus()):
             raise Refused("some workers see a GPU and others see none. Give all workers a GPU, or none.")
         # Without peers of ours, the script's own strategy may have some on other hosts.
-        is_ours = bool(team.links) or not by_own_strategy
-        shares_gpus = on_gpus and is_ours and choose_gpus(wanted, team)
-        if on_gpus and is_ours and seat.on_one_host:
+        owns_job = bool(team.links) or not by_own_strategy
+        shares_gpus = on_gpus and owns_job and choose_gpus(wanted, team)
+        if on_gpus and owns_job and task.on_one_host:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # It listens even within one process.
         if by_own_strategy:
-            self.chance.part_ways()
+            self.seeds.reseed_per_worker()
             if self.files is not None:
                 self.files.uninstall()  # Saving its variables takes every worker.
             return
         if not on_gpus:
-            choose_cpus(wanted, seat)
+            choose_cpus(wanted, task)
         if team.links:
             # Workers wake each other, so Linux is apt to put their steps on one core. The input's threads
             # start later, and may use any.
             shared_out = self.shares_cores and not on_gpus
-            with cpu.on_a_share(seat.local_rank, seat.local_size) if shared_out else contextlib.nullcontext():
+            with cpu.on_a_share(task.local_rank, task.local_size) if shared_out else contextlib.nullcontext():
                 self._strategy = distribute_start.multi_worker_strategy(shares_gpus)
 
     @property
@@ -117,54 +122,54 @@ class Worker:
 
     def start_again(self) -> NoReturn:
         """Have the script run from its first line, at no cost of a restart. Every worker must call this."""
-        supervisor.note_again(self.orders.folder, self.orders.attempt)
+        self.orders.mark("again")
         self.team.agree("a new start", True)
-        self.team.leave(well=True)
+        self.team.leave(in_order=True)
         os._exit(PEER_LOST)
 
     def leave(self) -> None:
-        """At exit. Whether the job restarts depends on how."""
+        """Leave the job at exit, in a way that tells the supervisor whether to restart it."""
         if os.getpid() != self._process:
             return
         cut_short = self.is_out_of_step or (self.interruption is not None and self.ending is not None)
         on_purpose = isinstance(self.ending, SystemExit) and not self.ending.code
         if cut_short and not (on_purpose and not self.is_out_of_step and not self.team.wait_for_chief()):
             # A failure in mid-training may be a passing one, such as a file server's.
-            if isinstance(self.ending, _WOULD_RECUR) or on_purpose or not self.has_trained:
-                supervisor.note_final(self.orders.folder, self.orders.attempt)
-                self.team.leave(well=False)
+            if isinstance(self.ending, _RECURRING_ERRORS) or on_purpose or not self.has_trained:
+                self.orders.mark("final")
+                self.team.leave(in_order=False)
             return
         # A worker that fails in the script's last lines must not cut the chief off while it saves.
-        self.team.before_talking()
+        self.team.before_message()
         self.team.wait_for_chief()
         if isinstance(self.files, FollowerFiles):
             self.files.finish()
-        supervisor.note_final(self.orders.folder, self.orders.attempt)
-        self.team.leave(well=True)
+        self.orders.mark("final")
+        self.team.leave(in_order=True)
 
 
 def _intercept_files(ledger: Ledger, orders: WorkerConfig) -> FilePolicy:
     team = ledger.team
     (chiefs_kernel, token), _ = team.tell("the chief's host", [folders.kernel(), secrets.token_hex(8)])
-    turns = Turns(token) if team.seat.size > 2 and not team.is_chief else None
+    turns = Turns(token) if orders.task.size > 2 and not team.is_chief else None
     team.agree("the start", True)
     if turns is not None:
-        team.before_talking = turns.release
+        team.before_message = turns.release
     if team.is_chief:
         return ChiefFiles(team)
-    os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.seat.rank}"))
+    os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.task.rank}"))
     return FollowerFiles(ledger, scratch, chiefs_kernel, turns)
 
 
 def _stop_with_peers(ledger: Ledger, orders: WorkerConfig) -> None:
-    """The main thread may be inside an all-reduce that will never end."""
+    """End this process when another worker fails, since its main thread may be stuck in an all-reduce."""
     team = ledger.team
     if (lost := team.watch(ledger.add)) is None:
         return
     rank, final = lost
     if final:
-        supervisor.note_final(orders.folder, orders.attempt)
-        team.leave(well=False)
+        orders.mark("final")
+        team.leave(in_order=False)
     with contextlib.suppress(OSError):
         os.write(2, f"tfspeed: stops, because worker {rank} has.\n".encode())
     os._exit(PEER_LOST)

@@ -1,4 +1,4 @@
-"""Make what a script leaves to chance come out the same on every worker, and again after a restart.
+"""Make a script's unseeded draws come out the same on every worker, and again after a restart.
 
 An unseeded split into training and validation data is the case that matters: a restart with another split
 would validate on examples that the backup was trained on. Each job still has a seed of its own.
@@ -6,7 +6,6 @@ would validate on examples that the backup was trained on. Each job still has a 
 
 import os
 import random
-import secrets
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -20,13 +19,17 @@ _MOST_SEEDS_BETWEEN_CALLS = 1000
 
 
 @dataclass
-class Chance:
+class SeedSync:
+    """Seeds `random`, NumPy and eager TensorFlow from the job's seed, where the script has set none."""
+
     seed: int
     paused: bool = False  # during a call, in which only the chief runs the script's input code
     _stream: random.Random = field(init=False)
     _given: int = 0
-    _ours: dict[Any, Any] = field(default_factory=dict)  # the `seed` of each module that only we have seeded
-    _apart: bool = False
+    _seeders: dict[Any, Any] = field(
+        default_factory=dict
+    )  # the `seed` of each module that only we have seeded
+    _is_per_worker: bool = False
     _process: int = field(default_factory=os.getpid)
 
     def __post_init__(self) -> None:
@@ -35,26 +38,28 @@ class Chance:
         self._watch(random)
 
     def seed_numpy(self) -> None:
-        """Once it is imported. A Generator with no seed asks `randbits` for one."""
+        """Seed NumPy, which must have been imported."""
         module = sys.modules["numpy.random"]
         module.seed(self.seed)
         self._watch(module)
-        module.bit_generator.randbits = lambda bits: (
-            (not self._apart and self.next_seed(bits)) or secrets.randbits(bits)
-        )
+        patch(module.bit_generator, "randbits", self._seed_generator)
+
+    def _seed_generator(self, original: Any, bits: int) -> int:
+        """Give a seed to a NumPy Generator that has none."""
+        return (not self._is_per_worker and self.next_seed(bits)) or original(bits)
 
     def _watch(self, module: Any) -> None:
         def seed(original: Any, *args: Any, **kwargs: Any) -> None:
-            self._ours.pop(module, None)
+            self._seeders.pop(module, None)
             original(*args, **kwargs)
 
-        self._ours[module] = module.seed
+        self._seeders[module] = module.seed
         patch(module, "seed", seed)
 
-    def part_ways(self) -> None:
-        """Under a script's own strategy every worker reads data, and equal draws would be equal batches."""
-        self._apart = True
-        for seed in self._ours.values():
+    def reseed_per_worker(self) -> None:
+        """Let the workers draw differently, as they must where each reads its own batches."""
+        self._is_per_worker = True
+        for seed in self._seeders.values():
             seed()
 
     def next_seed(self, bits: int = 30) -> int | None:
@@ -64,8 +69,8 @@ class Chance:
         self._given += 1
         return self._stream.getrandbits(bits)
 
-    def follow_the_chief(self, team: Team, calls: int) -> None:
-        """After a call."""
+    def adopt_chiefs_state(self, team: Team, calls: int) -> None:
+        """Give every worker the chief's random state, after a call in which only the chief has read data."""
         self._stream, self._given = random.Random(f"{self.seed} {calls}"), 0
         if not team.links:
             return
