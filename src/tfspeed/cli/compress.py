@@ -35,12 +35,12 @@ def compress(
     max_drop: Annotated[
         str, _option("--max-drop", "DROP", "In the metric's unit, or as a share of the score, such as 2%.")
     ] = "0.01",
-    goal: Annotated[str, _option("--goal", "latency|size", "What to make least.")] = "latency",
+    goal: Annotated[str, _option("--goal", "latency|size", "What to minimize.")] = "latency",
     max_size: Annotated[str | None, _option("--max-size", "SIZE", "The largest file, such as 200kB.")] = None,
     train_data: Annotated[
         Path | None, _option("--train-data", "FILE", "Like --data. Also try pruning and fine-tuning.")
     ] = None,
-    epochs: Annotated[int, _option("--epochs", "N", "Of each fine-tuning.")] = 2,
+    epochs: Annotated[int, _option("--epochs", "N", "Epochs of each fine-tuning.")] = 2,
     metric: Annotated[
         str | None,
         _option(
@@ -51,8 +51,8 @@ def compress(
         bool | None,
         typer.Option("--higher-is-better/--lower-is-better", help="If the metric does not tell which."),
     ] = None,
-    batch_size: Annotated[int | None, _option("--batch-size", "N", "To time at. Default: 1.")] = None,
-    threads: Annotated[int, _option("--threads", "N", "To time with.")] = 1,
+    batch_size: Annotated[int | None, _option("--batch-size", "N", "The batch to time. Default: 1.")] = None,
+    threads: Annotated[int, _option("--threads", "N", "The threads to time with.")] = 1,
     io_dtype: Annotated[
         str | None, _option("--io-dtype", "int8|uint8", "Integer inputs and outputs in place of float ones.")
     ] = None,

@@ -31,7 +31,7 @@ def test_a_function_that_is_written_again_gives_the_same_bits(seed):
     stage = lift(written).root
     if any(DOUBTFUL in op.attrs for op in stage.function.all_ops()):
         pytest.skip("the form of its arithmetic cannot be told")
-    again = build(replace(stage, functions={"f": replace(stage.function, traced=None)}), [rows])
+    again = build(replace(stage, functions={"f": replace(stage.function)}), [rows])
     for got, expected in zip(epoch(again.batch(ROWS)), epoch(written.batch(ROWS)), strict=True):
         np.testing.assert_array_equal(got, expected)
 
@@ -42,7 +42,7 @@ def test_every_number_lies_in_its_range(seed):
     stage = lift(written).root
     function, ranges = stage.function, ranges_in(stage.function, stage.source)
     values = tuple(filter(is_float, (*function.arguments, *function.producers)))
-    showing = mapped(stage.source, replace(function, results=values, traced=None), None)
+    showing = mapped(stage.source, replace(function, results=values), None)
     for value, numbers in zip(values, epoch(build(showing, [rows]).batch(ROWS)), strict=True):
         known, finite = ranges[value], numbers[np.isfinite(numbers)]
         story = function.producers.get(value), known

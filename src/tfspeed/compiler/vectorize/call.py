@@ -14,14 +14,9 @@ from tfspeed.refusal import Refusal
 MOST_BROADCAST_AXES = 5  # that TensorFlow's kernels broadcast over
 
 
-class Unbatchable(Refusal):
-    def __init__(self, reason: str) -> None:
-        super().__init__("unbatchable", reason)
-
-
 def unbatchable(reason: str) -> Refusal:
     """Return the refusal of a rule that does not cover this use of its op. `reason` follows "because"."""
-    return Unbatchable(reason)
+    return Refusal("unbatchable", reason)
 
 
 @dataclass(frozen=True, eq=False)

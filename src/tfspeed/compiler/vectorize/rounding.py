@@ -10,8 +10,9 @@ from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
 from tfspeed.compiler.analysis.numerics.ranges import open_bodies
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, loop_over_examples, unbatchable
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, loop_over_examples
 from tfspeed.internals.graph import graphs
+from tfspeed.refusal import Refusal
 
 ROUNDS = "in a batch it could round another way, and what follows is not known to keep that small"
 
@@ -34,7 +35,7 @@ class Delicate:
         if call.op not in self.always and call.op not in self.on_subnormals:
             return rule(call)
         if call.op in self.always or any(isinstance(operand, RaggedBatch) for operand in call.operands):
-            raise unbatchable(ROUNDS)
+            raise Refusal("rounding", ROUNDS)
         usual = tf.reduce_all([_lacks_subnormals(call.aligned(i, 0)) for i in range(len(call.operands))])
         return graphs.rare_branch(
             usual, lambda: tf.nest.flatten(rule(call)), lambda: loop_over_examples(call)

@@ -43,7 +43,7 @@ def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Functi
     for result in dict.fromkeys(function.results):
         if result in renames:
             ops.append(Op("Identity", (renames[result],), (result,)).with_attrs(T=result.dtype))
-    return replace(function, ops=tuple(ops), traced=None)
+    return replace(function, ops=tuple(ops))
 
 
 def gives_too_few(function: Function, given_too_few: bool) -> bool:

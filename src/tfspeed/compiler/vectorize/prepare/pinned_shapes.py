@@ -70,7 +70,7 @@ def _with_checks(function: Function, pins: dict[Value, list[int | None]]) -> Fun
         ops.append(edit.rewired(op, checked))
         ops.extend(replace(check, traceback=op.traceback) for check in checks_of(op.outputs))
     results = tuple(checked.get(value, value) for value in function.results)
-    return replace(function, ops=tuple(ops), results=results, traced=None)
+    return replace(function, ops=tuple(ops), results=results)
 
 
 def hoist_reshapes(function: Function) -> Function:

@@ -20,7 +20,7 @@ _KEYED = families.names(
 def draw_from_seeds(function: Function) -> Function:
     # XLA picks another algorithm than the kernels do.
     ops = function.ops if function.compiled else tuple(_from_seed(op, function) for op in function.ops)
-    return function if ops == function.ops else replace(function, ops=ops, traced=None)
+    return function if ops == function.ops else replace(function, ops=ops)
 
 
 def _from_seed(op: Op, function: Function) -> Op:
