@@ -93,10 +93,9 @@ def intercept(
     def patch_library(library: str) -> None:
         plain = {}
         for function in by_library.get(library, ()):
-            *parents, name = function.name.split(".")
-            owner = functools.reduce(
-                lambda a, b: getattr(a, b, None), parents, sys.modules.get(function.module)
-            )
+            owner, (*parents, name) = sys.modules.get(function.module), function.name.split(".")
+            for parent in parents:
+                owner = getattr(owner, parent, None)
             if function.is_optional and (owner is None or not hasattr(owner, name)):
                 continue
             if everywhere and not isinstance(owner, type):

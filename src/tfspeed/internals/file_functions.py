@@ -4,8 +4,8 @@ from typing import Any
 
 _FILENAMES = (0, "filenames", "read")
 
-NATIVE: dict[str, list[tuple[Any, ...]]] = {
-    "tensorflow.python.ops.gen_io_ops": [
+_ROWS: dict[str, list[tuple[Any, ...]]] = {
+    "ops.gen_io_ops": [
         ("read_file", "op", (0, "filename", "read")),
         ("write_file", "op", (0, "filename", "write")),
         ("matching_files", "op", (0, "pattern", "match")),
@@ -18,25 +18,23 @@ NATIVE: dict[str, list[tuple[Any, ...]]] = {
             (1, "destination_prefix", "checkpoint"),
         ),
     ],
-    "tensorflow.python.ops.gen_dataset_ops": [
+    "ops.gen_dataset_ops": [
         ("tf_record_dataset tf_record_dataset_v2", "op", _FILENAMES),
         ("text_line_dataset fixed_length_record_dataset_v2", "op", _FILENAMES),
         ("cache_dataset cache_dataset_v2", "op", (1, "filename", "prefix")),
     ],
-    "tensorflow.python.ops.gen_experimental_dataset_ops": [
+    "ops.gen_experimental_dataset_ops": [
         ("csv_dataset csv_dataset_v2", "op", _FILENAMES),
         ("load_dataset", "op", (0, "path", "read")),
         ("dataset_to_tf_record", "op", (1, "filename", "write")),
         ("save_dataset save_dataset_v2 snapshot_dataset_v2", "op", (1, "path", "tree")),
     ],
-    "tensorflow.python.data.ops.readers": [("_create_or_validate_filenames_dataset", "op", _FILENAMES)],
-    "tensorflow.python.ops.gen_logging_ops": [("print_v2", "print", (1, "output_stream", "write"))],
-    "tensorflow.python.ops.gen_lookup_ops": [
-        ("initialize_table_from_text_file_v2", "op", (1, "filename", "read"))
-    ],
-    "tensorflow.python.ops.gen_summary_ops": [("create_summary_file_writer", "op", (1, "logdir", "folder"))],
+    "data.ops.readers": [("_create_or_validate_filenames_dataset", "op", _FILENAMES)],
+    "ops.gen_logging_ops": [("print_v2", "print", (1, "output_stream", "write"))],
+    "ops.gen_lookup_ops": [("initialize_table_from_text_file_v2", "op", (1, "filename", "read"))],
+    "ops.gen_summary_ops": [("create_summary_file_writer", "op", (1, "logdir", "folder"))],
     # All of `tf.io.gfile` is built on this module.
-    "tensorflow.python.lib.io._pywrap_file_io": [
+    "lib.io._pywrap_file_io": [
         ("FileExists IsDirectory Stat BufferedInputStream", "access", (0, "path", "read")),
         ("CreateDir RecursivelyCreateDir", "access", (0, "dirname", "prefix")),
         ("WritableFile", "open", (0, "filename", "open")),
@@ -47,13 +45,12 @@ NATIVE: dict[str, list[tuple[Any, ...]]] = {
         ("GetChildren", "list", (0, "dirname", "read")),
         ("GetMatchingFiles", "match", (0, "pattern", "match")),
     ],
-    "tensorflow.python.lib.io.tf_record": [("tf_record_iterator", "access", (0, "path", "read"))],
-    "tensorflow.python.training.py_checkpoint_reader": [
-        ("NewCheckpointReader", "access", (0, "filepattern", "read"))
-    ],
-    "tensorflow.python.saved_model.pywrap_saved_model.fingerprinting": [
+    "lib.io.tf_record": [("tf_record_iterator", "access", (0, "path", "read"))],
+    "training.py_checkpoint_reader": [("NewCheckpointReader", "access", (0, "filepattern", "read"))],
+    "saved_model.pywrap_saved_model.fingerprinting": [
         ("CreateFingerprintDef ReadSavedModelFingerprint", "access", (0, "export_dir", "read")),
         ("SingleprintFromSM SingleprintFromFP", "access", (0, "export_dir", "read")),
     ],
-    "tensorflow.python.profiler.profiler_v2": [("start", "access", (0, "logdir", "tree"))],
+    "profiler.profiler_v2": [("start", "access", (0, "logdir", "tree"))],
 }
+NATIVE = {f"tensorflow.python.{module}": rows for module, rows in _ROWS.items()}

@@ -43,10 +43,8 @@ def supervise(workers: Sequence[WorkerConfig], restarts: int) -> int:
                 return code if code > 0 else 128 - code
             if not workers[0].is_marked("again"):
                 if failures == restarts:
-                    say(
-                        _describe(rank, code)
-                        + (f", after {counted(restarts, 'restart')}." if restarts else ".")
-                    )
+                    after = f", after {counted(restarts, 'restart')}" if restarts else ""
+                    say(f"{_describe(rank, code)}{after}.")
                     return code if code > 0 else 128 - code
                 failures += 1
                 say(f"{_describe(rank, code)}. Restart {failures} of {restarts}.")
@@ -86,12 +84,9 @@ def _run(workers: Sequence[WorkerConfig], caught: list[int]) -> tuple[int, int] 
         for group in groups.values():
             group.send_signal(caught[0] if caught else signal.SIGTERM)
         deadline = time.monotonic() + (_GRACE_SECONDS if caught else _GRACE_AFTER_FAILURE_SECONDS)
+        leaders = [group.leader for group in groups.values()]
         # A second Ctrl-C does not wait.
-        while (
-            any(group.leader.poll() is None for group in groups.values())
-            and time.monotonic() < deadline
-            and len(caught) < 2
-        ):
+        while None in [each.poll() for each in leaders] and time.monotonic() < deadline and len(caught) < 2:
             time.sleep(_POLL_SECONDS)
         return failure
     finally:

@@ -55,9 +55,8 @@ class Worker:
         ledger = Ledger(team)
         if team.links:
             threading.Thread(target=_stop_with_peers, args=(ledger, orders), daemon=True).start()
-            if orders.task.is_ours or not json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}").get(
-                "cluster"
-            ):
+            given = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+            if orders.task.is_ours or not given.get("cluster"):
                 task = {"type": "worker", "index": orders.task.rank}
                 os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": team.addresses}, "task": task})
         seed, _ = team.tell("the seed", orders.seed)

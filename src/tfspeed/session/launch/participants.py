@@ -12,6 +12,8 @@ from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report
 from tfspeed.session.participant import Library, Participant
 
+_CHIEFS_DATA = object()  # stands for a loader that only the chief reads
+
 
 @dataclass(eq=False)
 class _LaunchParticipant(Participant):
@@ -99,9 +101,6 @@ class CallRouter(_LaunchParticipant):
             return call
         loaders = (name for name in ("x", "validation_data") if _is_loader(call.arguments.get(name)))
         return call.with_arguments(**dict.fromkeys(loaders, _CHIEFS_DATA))
-
-
-_CHIEFS_DATA = object()  # stands for a loader that only the chief reads
 
 
 def _is_loader(data: object) -> bool:

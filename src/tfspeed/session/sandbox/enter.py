@@ -18,7 +18,6 @@ from tfspeed.session.execute import Program
 from tfspeed.session.sandbox import kept_files, mirror_entry, overlay
 from tfspeed.session.sandbox.kept_files import Kept
 from tfspeed.session.sandbox.outside import OutsideProcess
-from tfspeed.session.sandbox.path_map import PathMap
 from tfspeed.session.sandbox.tensorflow_files import TensorFlowFiles
 
 _WRITE_ERRORS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.EXDEV)
@@ -56,7 +55,7 @@ def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
             _explain_write_error, "this system has no overlay for it, so other programs cannot change them"
         )
     else:
-        TensorFlowFiles(PathMap(), scratch).install()  # for remote files
+        TensorFlowFiles(None, scratch).install()
         atexit.register(_explain_write_error, "if that is why it failed, set TFSPEED_OVERLAY=0")
     return Sandbox(outside, changes, kept)
 

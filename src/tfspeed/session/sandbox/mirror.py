@@ -17,8 +17,6 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from tfspeed.session.sandbox.path_map import PathMap
-
 # The functions of `os`, as they are before they are intercepted.
 real: Any = SimpleNamespace(**vars(os))
 _MOST_LINKS = 40
@@ -27,9 +25,7 @@ _SYSTEM = ("dev", "proc", "sys")
 _NOT_DATA = (".log", ".json", ".yaml", ".yml", ".toml", ".keras", ".h5", ".py", ".pyc", ".v2")
 
 
-class Mirror(PathMap):
-    is_identity = False
-
+class Mirror:
     def __init__(self, scratch: str) -> None:
         self.view = f"{scratch}/view"
         self.scratch, self._lock, self._has_data = scratch, threading.RLock(), False
@@ -54,6 +50,7 @@ class Mirror(PathMap):
             return place
 
     def to_write(self, path: str, keeps_content: bool = True, follows: bool = True) -> str:
+        """Return the path of a copy that may be opened for writing."""
         with self._changing():
             place = self._walk(path, follows, unfolds=True)
             self._unfold(place.rstrip("/"))
@@ -69,6 +66,7 @@ class Mirror(PathMap):
         return path if place == os.path.normpath(path) else place
 
     def to_fill(self, path: str, depth: int) -> str:
+        """Return a path that may get new files `depth` levels down, or beside it if that is 0."""
         with self._changing():
             level = [place := self._walk(path, follows=depth > 0, unfolds=True)]
             for left in reversed(range(depth)):
@@ -82,12 +80,14 @@ class Mirror(PathMap):
         return self.view + self.to_script(pattern) if pattern.startswith("/") else pattern
 
     def to_script(self, path: str) -> str:
+        """Return the name by which the script knows a path in the view."""
         return (path[len(self.view) :] or "/") if self.holds(path) else path
 
     def holds(self, path: str) -> bool:
         return path.startswith(self.view) and path[len(self.view) :][:1] in ("", "/")
 
     def root_for_graphs(self) -> str | None:
+        """Return the folder under which a graph must read the absolute paths that it computes, if any."""
         self._has_data = self._has_data or any(self._new_data(self.view))
         return self.view if self._has_data else None
 

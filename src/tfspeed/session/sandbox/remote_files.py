@@ -8,8 +8,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from tfspeed.session.sandbox.path_map import PathMap
-
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.]*)://")
 
 
@@ -17,7 +15,7 @@ def is_remote(path: str) -> bool:
     return _SCHEME.match(path) is not None
 
 
-class RemoteFiles(PathMap):
+class RemoteFiles:
     """Maps remote paths to local copies. Its own calls of `tf.io.gfile` must not be intercepted."""
 
     def __init__(self, folder: str) -> None:
@@ -40,9 +38,6 @@ class RemoteFiles(PathMap):
         os.makedirs(os.path.dirname(local := self._local(path)), exist_ok=True)
         return local
 
-    def to_script(self, path: str) -> str:
-        return path.removeprefix(f"{self._folder}/").replace("/", "://", 1)
-
     def remove(self, path: str) -> None:
         self._removed.add(self._local(path))
         with contextlib.suppress(FileNotFoundError):
@@ -63,7 +58,8 @@ class RemoteFiles(PathMap):
         tf, there = sys.modules["tensorflow"], []
         with contextlib.suppress(tf.errors.NotFoundError):
             there = [path for path in tf.io.gfile.glob(pattern) if not self._is_removed(path)]
-        return sorted({*there, *map(self.to_script, glob.glob(self._local(pattern)))})
+        here = (path.removeprefix(f"{self._folder}/") for path in glob.glob(self._local(pattern)))
+        return sorted({*there, *(path.replace("/", "://", 1) for path in here)})
 
     def _local(self, path: str) -> str:
         return self._folder + os.path.normpath("/" + path.replace("://", "/", 1))

@@ -12,7 +12,7 @@ from typing import Any
 from tfspeed.files import table
 from tfspeed.files.intercept import Bypass, FileCall, Handlers, intercept, is_path
 from tfspeed.files.table import Use
-from tfspeed.session.sandbox.path_map import PathMap
+from tfspeed.session.sandbox.mirror import Mirror
 from tfspeed.session.sandbox.remote_files import RemoteFiles, is_remote
 
 _DEPTHS = {"prefix": 0, "folder": 1, "tree": 3}
@@ -20,10 +20,10 @@ _LOCAL = "file://"
 
 
 class TensorFlowFiles:
-    """Sends local paths where `local` says, and keeps the changes to remote files in `scratch`."""
+    """Keeps the changes to remote files in `scratch`, and sends local paths to the mirror if there is one."""
 
-    def __init__(self, local: PathMap, scratch: str) -> None:
-        self._local, self._remote, self._bypass = local, RemoteFiles(f"{scratch}/remote"), Bypass()
+    def __init__(self, mirror: Mirror | None, scratch: str) -> None:
+        self._mirror, self._remote, self._bypass = mirror, RemoteFiles(f"{scratch}/remote"), Bypass()
 
     def install(self) -> None:
         handlers: Handlers = {
@@ -46,9 +46,7 @@ class TensorFlowFiles:
     def _run_op(self, call: FileCall) -> Any:
         result = call.proceed(*map(self._map_tensor, call.function.uses, call.paths))
         if "match" in call.function.uses and _tf().executing_eagerly() and len(result):
-            return _tf().constant(
-                [os.fsencode(self._local.to_script(os.fsdecode(p))) for p in result.numpy()]
-            )
+            return _tf().constant([os.fsencode(self._to_script(path)) for path in result.numpy()])
         return result
 
     def _print(self, call: FileCall) -> Any:
@@ -64,7 +62,7 @@ class TensorFlowFiles:
 
     def _match(self, call: FileCall) -> list[Any]:
         if not is_remote(pattern := _name(call.paths[0])):
-            return [self._local.to_script(os.fsdecode(path)) for path in self._access(call)]
+            return list(map(self._to_script, self._access(call)))
         with self._bypass:
             return self._remote.match(pattern)
 
@@ -100,16 +98,19 @@ class TensorFlowFiles:
         with _as_tensorflows_errors():
             (shutil.rmtree if is_tree else os.remove)(path)
 
+    def _to_script(self, path: Any) -> str:
+        return self._mirror.to_script(os.fsdecode(path)) if self._mirror else os.fsdecode(path)
+
     def _map(self, use: Use, path: Any, keeps_content: bool = True) -> Any:
         """Return the path that TensorFlow must be given, which is the same object if it need not change."""
         if not is_path(path) or not (name := _name(path)):
             return path
-        paths = self._remote if is_remote(name) else self._local
+        paths = self._remote if is_remote(name) else self._mirror
         with self._bypass:
-            if use == "read":
+            if paths is None or use == "match":
+                place = paths.to_match(name) if isinstance(paths, Mirror) else name
+            elif use == "read":
                 place = paths.to_read(name)
-            elif use == "match":
-                place = paths.to_match(name)
             elif use == "write":
                 place = paths.to_write(name, keeps_content)
             elif use == "checkpoint":
@@ -129,14 +130,14 @@ class TensorFlowFiles:
         if (known := tf.get_static_value(tensor)) is not None:
             old = sys.modules["numpy"].asarray(known, object)
             return paths if ((new := self._map_array(use, old)) == old).all() else tf.constant(new, tf.string)
+        if self._mirror is None:
+            return paths
         if use in ("read", "match"):
-            if (root := self._local.root_for_graphs()) is None:
+            if (root := self._mirror.root_for_graphs()) is None:
                 return paths
             return tf.strings.regex_replace(
                 tensor, f"^({re.escape(root)})?/", f"{root}/", replace_global=False
             )
-        if self._local.is_identity:
-            return paths
         placed = tf.numpy_function(partial(self._map_array, use), [tensor], tf.string)
         return tf.ensure_shape(placed, tensor.shape)
 
