@@ -16,7 +16,7 @@ TIMING_FILE = "timing.json"
 
 
 def measure(job: LaunchJob, workers: int) -> Scaling | int:
-    """Time ever more workers, or devices if there is one worker. Return the exit code of a failed run."""
+    """Time 1 to N workers, or devices if there is one worker. If a run fails, return its exit code."""
     most = workers if workers > 1 else job.devices or 1
     each, points = max(usable_cores() // most, 1), []
     silent = replace(job, timing=True, quiet=True, json=None, report=None)

@@ -20,7 +20,7 @@ def with_shared_plan(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
 
 
 def install(team: Team) -> None:
-    """Cover hand-written loops. This must come before the patch that optimizes their datasets."""
+    """Share the plans of hand-written loops too. Call this before the session patches TensorFlow."""
 
     def distribute(
         original: Callable[..., Any], strategy: Any, dataset: Any, *args: Any, **kwargs: Any

@@ -16,7 +16,7 @@ from tfspeed.session.sandbox import linux
 
 
 def install(added: set[str]) -> None:
-    """Retry such a call by other means if it fails. `added` are the mount points that the real disk lacks."""
+    """Retry failed moves, removals and links. `added` are the mount points that the real disk lacks."""
     handlers: Handlers = {"move": partial(_move, added), "remove": partial(_remove, added), "link": _link}
     intercept(table.PYTHON, handlers, everywhere=True)
 
