@@ -10,8 +10,10 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from tfspeed.records import parsing
+from tfspeed.records.dali import make_batch_decoder
 from tfspeed.records.format.verify import require_intact
 from tfspeed.records.manifest import Field, Manifest, PackError, Shard, Structure, names_in, read_manifest
+from tfspeed.records.sources.options import is_integer_pair
 
 _AUTO = tf.data.AUTOTUNE
 _no_autograph = tf.autograph.experimental.do_not_convert
@@ -71,38 +73,37 @@ def load(
 
     start, stop = total * index // count, total * (index + 1) // count
     example_bytes = sum(each.bytes for each in shards) // total
-    records = _read_records(
-        folder, shards, range(start, stop), shuffle or manifest.shuffled, seed if shuffle else None
-    )
+    interleave, file_seed = shuffle or manifest.shuffled, seed if shuffle else None
+    records = _read_records(folder, shards, range(start, stop), interleave, file_seed)
     # Images and tensors of open shape are decoded one by one, so parsing them together would only add a copy.
     one_by_one = any(field.encoding == "image" or not field.is_fixed for field in wanted)
     if one_by_one or batch_size:
         records = _with_length(records, stop - start)
     if shuffle:
-        records = records.shuffle(
-            max(min(stop - start, _SHUFFLE_EXAMPLES, _SHUFFLE_BYTES // example_bytes), 2), seed
-        )
+        buffer_size = min(stop - start, _SHUFFLE_EXAMPLES, _SHUFFLE_BYTES // example_bytes)
+        records = records.shuffle(max(buffer_size, 2), seed)
     if drop_remainder and batch_size and count > 1:
         # A worker with one batch more would wait for the others for ever.
         records = records.take(total // count)
 
+    decode: Callable[[parsing.Values], parsing.Values] = partial(parsing.decode_images, wanted, size)
     if decoder == "dali":
-        from tfspeed.records.dali import make_batch_decoder
+        decode = make_batch_decoder(wanted, batch_size, size, augment, seed + index)
 
-        read = _make_parser(
-            structure, wanted, make_batch_decoder(wanted, batch_size, size, augment, seed + index)
-        )
+    @_no_autograph
+    def read(serialized: tf.Tensor) -> Any:
+        return parsing.assemble(structure, decode(parsing.parse(serialized, wanted)))
+
+    if decoder == "dali":
         dataset = records.batch(batch_size, drop_remainder).map(read)
+    elif one_by_one:
+        dataset = records.map(read, _AUTO)
+        dataset = dataset.batch(batch_size, drop_remainder) if batch_size else dataset
+    elif batch_size:
+        dataset = records.batch(batch_size, drop_remainder).map(read, _AUTO)
     else:
-        read = _make_parser(structure, wanted, partial(parsing.decode_images, wanted, size))
-        if one_by_one:
-            dataset = records.map(read, _AUTO)
-            dataset = dataset.batch(batch_size, drop_remainder) if batch_size else dataset
-        elif batch_size:
-            dataset = records.batch(batch_size, drop_remainder).map(read, _AUTO)
-        else:
-            together = max(min(_PARSE_EXAMPLES, _PARSE_BYTES // example_bytes), 1)
-            dataset = _with_length(records.batch(together).map(read, _AUTO).unbatch(), stop - start)
+        together = max(min(_PARSE_EXAMPLES, _PARSE_BYTES // example_bytes), 1)
+        dataset = _with_length(records.batch(together).map(read, _AUTO).unbatch(), stop - start)
 
     # Left to itself, tf.distribute deals out whole files, which fails with fewer files than workers and
     # otherwise gives the workers unequal shares.
@@ -146,16 +147,6 @@ def _with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     return tf.data.Dataset.zip(dataset.apply(tf.data.experimental.assert_cardinality(length)))
 
 
-def _make_parser(
-    structure: Structure, fields: Sequence[Field], decode: Callable[[parsing.Values], parsing.Values]
-) -> Callable[[tf.Tensor], Any]:
-    @_no_autograph
-    def read(serialized: tf.Tensor) -> Any:
-        return parsing.assemble(structure, decode(parsing.parse(serialized, fields)))
-
-    return read
-
-
 def _chosen_split(manifest: Manifest, split: str | None) -> str:
     if split is None:
         split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
@@ -174,14 +165,10 @@ def _structure(fields: Any, manifest: Manifest) -> Structure:
     return fields
 
 
-def _is_integer_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(n, Integral) for n in value)
-
-
 def _checked_shard(shard: tuple[int, int] | None, total: int) -> tuple[int, int]:
     if shard is None:
         return 0, 1
-    if not _is_integer_pair(shard) or not 0 <= shard[0] < shard[1]:
+    if not is_integer_pair(shard, 0) or shard[0] >= shard[1]:
         raise PackError(f"shard is (index, count), with an index from 0 to count - 1, not {shard!r}.")
     if shard[1] > total:
         raise PackError(f"{total} examples cannot be divided among {shard[1]} workers.")
@@ -201,7 +188,7 @@ def _checked_size(
                 "Pass image_size=(height, width), or pack them with --resize HEIGHTxWIDTH."
             )
         return None
-    if not _is_integer_pair(size) or min(size) < 1:
+    if not is_integer_pair(size, 1):
         raise PackError(f"image_size is (height, width), not {size!r}.")
     if not images:
         raise PackError("image_size applies to packed image files, and these fields hold none.")

@@ -34,20 +34,18 @@ def read_class_folders(root: Path, options: Options) -> PackSource:
     notes: list[Note] = []
     splits = _by_split(_list_images(root, notes), notes)
 
+    def identity() -> str:
+        return fingerprint(root / file for files in splits.values() for file in files)
+
     def class_of(file: str, split: str) -> str | None:
         parts = file.split("/")[bool(split) :]
         return readable(parts[0]) if len(parts) > 1 else None
 
     found = {class_of(file, split) for split, files in splits.items() for file in files} - {None}
     if not found:
-        return PackSource(
-            (image_field("image", options.channels), _FILE),
-            "image",
-            _splits(splits, lambda _split, file: _row(file, image=root / file), options),
-            fingerprint(root / file for files in splits.values() for file in files),
-            notes=notes,
-            in_final_order=True,
-        )
+        unlabelled = _splits(splits, lambda _split, file: _row(file, image=root / file), options)
+        fields = (image_field("image", options.channels), _FILE)
+        return PackSource(fields, "image", unlabelled, identity(), notes=notes, in_final_order=True)
 
     # Keras counts a folder without images as a class too, and the numbers should agree with its own.
     folders = {split: set(map(readable, _subfolders(root / split))) for split in splits}
@@ -80,7 +78,7 @@ def read_class_folders(root: Path, options: Options) -> PackSource:
         (image_field("image", options.channels), tensor_field("label", "int64", (), classes), _FILE),
         {"tuple": ["image", "label"]},
         _splits(splits, row, options),
-        fingerprint(root / file for files in splits.values() for file in files),
+        identity(),
         tuple(classes),
         notes,
         in_final_order=True,

@@ -1,5 +1,6 @@
 """Check what the user asks of a pack. This imports no TensorFlow, so that a mistake is reported at once."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -112,7 +113,7 @@ def _checked_lines(given: Any) -> tuple[int, int | None] | None:
     raise PackError(f"--lines is FIRST-LAST, such as 2-150, or 2- for all from line 2 on; not {given!r}.")
 
 
-def _checked_resize(given: object) -> Resize | None:
+def _checked_resize(given: Any) -> Resize | None:
     size = given
     if isinstance(given, str) and re.fullmatch(r"\s*\d{1,6}\s*([xX\u00d7,]\s*\d{1,6}\s*)?", given):
         sides = [int(side) for side in re.findall(r"\d+", given)]
@@ -121,11 +122,7 @@ def _checked_resize(given: object) -> Resize | None:
         return None
     if isinstance(size, Integral) and _is_integer(size, 1, _LONGEST_SIDE):
         return int(size)
-    if (
-        isinstance(size, tuple | list)
-        and len(size) == 2
-        and all(_is_integer(n, 1, _LONGEST_SIDE) for n in size)
-    ):
+    if is_integer_pair(size, 1, _LONGEST_SIDE):
         return int(size[0]), int(size[1])
     raise PackError(
         f"--resize is HEIGHTxWIDTH, such as 224x224, or the shorter side, such as 256, from 1 to "
@@ -139,5 +136,13 @@ def local_path(given: str | os.PathLike[str]) -> Path:
     return Path(given).expanduser().absolute()
 
 
-def _is_integer(value: object, least: int, most: float = float("inf")) -> bool:
+def is_integer_pair(value: object, least: int, most: float = math.inf) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and all(_is_integer(n, least, most) for n in value)
+    )
+
+
+def _is_integer(value: object, least: int, most: float = math.inf) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,7 @@ def encode_all(
 ) -> Generator[Encoded, None, None]:
     """Yield the rows' examples in order. Images are prepared in threads, since codecs release the GIL."""
     if not any(field.encoding == "image" for field in source.fields):
-        yield from (_encode_row(row, source.fields, {}) for row in rows)
+        yield from (_encode_row(row, source.fields, iter(())) for row in rows)
         return
     # One thread more than cores, to work while another waits for the disk.
     threads = min(len(allowed_cores()) + 1, _MOST_THREADS)
@@ -54,24 +54,17 @@ def encode_all(
 
 
 def encode(rows: Sequence[Row | Note], source: PackSource, options: Options) -> list[Encoded]:
-    image_fields = [field for field in source.fields if field.encoding == "image"]
-    files = [
-        (row.values[field.name], field) for row in rows if isinstance(row, Row) for field in image_fields
-    ]
+    fields = [field for field in source.fields if field.encoding == "image"]
+    files = [(row.values[field.name], field) for row in rows if isinstance(row, Row) for field in fields]
     prepared = prepare_all(files, options, source.turn_upright)
-    return [
-        _encode_row(
-            row, source.fields, {field.name: next(prepared) for field in image_fields if isinstance(row, Row)}
-        )
-        for row in rows
-    ]
+    return [_encode_row(row, source.fields, prepared) for row in rows]
 
 
-def _encode_row(
-    row: Row | Note, fields: Sequence[Field], images: Mapping[str, Prepared | Refusal]
-) -> Encoded:
+def _encode_row(row: Row | Note, fields: Sequence[Field], upcoming: Iterator[Prepared | Refusal]) -> Encoded:
+    """Serialize one row, taking its images from `upcoming`."""
     if isinstance(row, Note):
         return Encoded(None, (row,))
+    images = {field.name: next(upcoming) for field in fields if field.encoding == "image"}
     example, notes = tf.train.Example(), []
     features = example.features.feature
     prepared: list[tuple[str, Prepared]] = []
