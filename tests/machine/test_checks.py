@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import pytest
 
-from tfspeed.machine.checks import examine
+from tfspeed.machine.checks import run_checks
 from tfspeed.machine.gpus import Driver, Gpu
 from tfspeed.machine.system_info import Installation, SystemInfo
 
@@ -31,7 +31,7 @@ NO_GPU = {"driver": Driver(), "visible_gpus": (), "nvidia_on_the_bus": False, "g
 
 def examined(**changes):
     told = {field.name: changes.pop(field.name) for field in fields(Installation) if field.name in changes}
-    return examine(replace(SOUND, installation=replace(SOUND.installation, **told), **changes))
+    return run_checks(replace(SOUND, installation=replace(SOUND.installation, **told), **changes))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,7 @@ def examined(**changes):
         ({"features": frozenset({"asimd", "bf16"})}, "--allow precision` tries bfloat16"),
         ({"features": frozenset()}, "does not tell"),
         ({"features": frozenset({"sse2", "avx2"}), "onednn": False}, "off, the default here"),
+        ({"keras": "3.7.0"}, "3.7.0, on TensorFlow"),
         ({"sockets": 2}, "numactl"),
         ({"quota": 4, "usable_cores": 4, "environment": {"TF_NUM_INTRAOP_THREADS": "4"}}, "a quota of 4"),
         ({**NO_GPU, "environment": {"TF_NUM_INTRAOP_THREADS": "8"}}, "8 inside an op"),
@@ -72,6 +73,7 @@ def test_a_sound_machine_has_nothing_to_fix(changes, words):
         ({"packages": {"tensorflow": "2.21", "tensorflow-intel": "2.18"}}, "clashing-tensorflow", "-intel"),
         ({"packages": {"keras": "3.1", "keras-nightly": "3.2"}}, "clashing-keras", "keras keras-nightly"),
         ({"keras": None, "failure": "ImportError: no"}, "broken-keras", "keras"),
+        ({"keras": "3.6.0"}, "old-keras", "--upgrade"),
         ({"keras": "2.15.0"}, "legacy-keras", "--upgrade"),
         ({"environment": {"TF_USE_LEGACY_KERAS": "1"}}, "legacy-keras", "Unset"),
         ({"backend": "jax"}, "other-backend", "KERAS_BACKEND"),

@@ -19,11 +19,11 @@ def doctor(
     """
     outputs = Files().reports(json_path, report_path, quiet)
 
-    from tfspeed.machine.checks import examine
+    from tfspeed.machine.checks import run_checks
     from tfspeed.machine.system_info import read_system_info
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 
-    report = examine(read_system_info())
+    report = run_checks(read_system_info())
     if not outputs.deliver(report):
         raise typer.Exit(1)
     if strict and report.findings:

@@ -21,7 +21,7 @@ _CHECKS = (
 )
 
 
-def examine(system: SystemInfo) -> Report:
+def run_checks(system: SystemInfo) -> Report:
     results = [result for check in _CHECKS for result in check(system)]
     findings = tuple(result.finding for result in results if result.finding)
     return Report(findings=findings, parts=(Checkup(tuple(result.check for result in results)),))

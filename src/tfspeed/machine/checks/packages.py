@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.system_info import KERAS_PACKAGES, PLATFORM_BUILDS, TENSORFLOW_PACKAGES, SystemInfo
 
-_OLDEST_TENSORFLOW = (2, 18)
+_OLDEST_TENSORFLOW, _OLDEST_KERAS = (2, 18), (3, 7)
 
 
 def tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
@@ -84,22 +84,22 @@ def keras(system: SystemInfo) -> Iterator[CheckResult]:
             cure="Check ~/.keras/keras.json, then run `pip install --force-reinstall keras`.",
             kind="wrong",
         )
-    elif _release(installation.keras) < (3,) or system.environment.get("TF_USE_LEGACY_KERAS") in (
-        "1",
-        "true",
-        "True",
-    ):
-        old = _release(installation.keras) < (3,)
+    elif (release := _release(installation.keras)) < _OLDEST_KERAS:
+        is_legacy = release < (3,)
+        yield failed(
+            "Keras",
+            "legacy-keras" if is_legacy else "old-keras",
+            cause=f"Keras {installation.keras} is older than {_dotted(_OLDEST_KERAS)}",
+            cost="tfspeed does not see its calls of fit" if is_legacy else "tfspeed may leave fit as written",
+            cure="Run `pip install --upgrade keras`.",
+        )
+    elif system.environment.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
         yield failed(
             "Keras",
             "legacy-keras",
-            cause=f"Keras is at {installation.keras}"
-            if old
-            else "TF_USE_LEGACY_KERAS makes tf.keras mean Keras 2",
+            cause="TF_USE_LEGACY_KERAS makes tf.keras mean Keras 2",
             cost="tfspeed does not see its calls of fit",
-            cure="Run `pip install --upgrade keras`."
-            if old
-            else "Unset it, unless the script needs Keras 2.",
+            cure="Unset it, unless the script needs Keras 2.",
         )
     else:
         yield passed("Keras", f"{installation.keras}, on TensorFlow")
