@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 
+from tfspeed.compiler.pass_list import PASSES
+
 DEFAULT_BUDGET = 20.0
 _SIZE = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d\d?)?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?")
 STEP_SETTINGS = (
@@ -21,31 +23,7 @@ STEP_SETTINGS = (
     "inter-op-threads",
 )
 PERMISSIONS = ("reorder", "pure-python", "precision", "recipe")
-REWRITES = (
-    "hoist-map",
-    "gather-windows",
-    "count-up",
-    "hoist-filter",
-    "drop-unused",
-    "move-crop",
-    "unbatch-map",
-    "cache",
-    "parallel-decode",
-    "crop-jpeg",
-    "cache-generator",
-    "chunk-map",
-    "batch-map",
-    "gather-rows",
-    "shuffle-small",
-    "merge-maps",
-    "fuse",
-    "parallel-map",
-    "python-workers",
-    "parallel-read",
-    "reorder",
-    "read-ahead",
-    "prefetch",
-)
+REWRITES = tuple(entry.name for entry in PASSES)
 
 
 @dataclass(frozen=True)

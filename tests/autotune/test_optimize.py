@@ -13,7 +13,6 @@ from support.pipelines import Dataset, apply, assert_same_elements, epoch, slice
 
 import tfspeed
 from tfspeed.autotune import search
-from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.runtime import memory
@@ -88,11 +87,10 @@ def test_a_remembered_decision_with_any_field_of_the_wrong_type_is_made_again(tr
 
 
 @pytest.mark.parametrize("thorough", [False, True])
-def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, monkeypatch, use_policy):
-    monkeypatch.setattr(Segment, "rough_seconds", lambda *_: 1e3)
-    use_policy(compare=lambda *_: Comparison((1e3,) * 3, (1e-3,) * 3))
+def test_only_a_thorough_search_goes_on_once_the_input_is_quick(thorough, use_policy):
+    use_policy(compare=lambda *_: Comparison((1e3,) * 3, (1e-9,) * 3))
     settings = replace(Settings.checked(PLENTY), thorough=thorough)
-    outcome = search.search(centred(), settings, AccessPattern("fit", direct=True, epochs=1))
+    outcome = search.search(centred(), settings, AccessPattern("fit", direct=True, epochs=1e8))
     assert outcome.complete == thorough
     assert ("short-job" in {decision.code for decision in outcome.record.decisions}) != thorough
 

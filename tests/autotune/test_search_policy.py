@@ -9,10 +9,10 @@ from support.pipelines import Dataset
 from tfspeed.autotune import decisions, search_policy
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
-from tfspeed.autotune.segment import AppliedPass, Version
+from tfspeed.autotune.search_policy import MOVES
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.compile import AppliedPass, CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.passes.order import MOVES
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Trial
 from tfspeed.refusal import Refusal
@@ -67,7 +67,7 @@ def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_se
 
 def test_a_rejected_trial_names_all_that_it_tried():
     steps = tuple(AppliedPass(name, None) for name in ("cache", "batch-map", "gather-rows"))
-    [decision] = decisions.of([Trial("gather-rows", Version(None, steps), "not-faster")], {})
+    [decision] = decisions.of([Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {})
     assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
 
 

@@ -1,17 +1,14 @@
 import re
 from pathlib import Path
 
-from tfspeed.compiler.passes.order import MOVES
 from tfspeed.settings import REWRITES
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_order_the_options_and_the_manual_list_the_same_rewrites():
+def test_the_manual_lists_the_passes_in_their_order():
     table = (ROOT / "docs" / "rewrites.md").read_text().partition("## ")[0]
-    assert (
-        tuple(move.name for move in MOVES) == REWRITES == tuple(re.findall(r"^\| `([a-z-]+)`", table, re.M))
-    )
+    assert tuple(re.findall(r"^\| `([a-z-]+)`", table, re.M)) == REWRITES
 
 
 def test_every_refusal_code_is_in_the_manual():

@@ -14,7 +14,6 @@ from support.pipelines import DIRECT, apply, parts
 from support.random_pipelines import has_state, pipeline
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.passes.fusion import fuse
 from tfspeed.settings import REWRITES
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:132").split(":")))
@@ -66,15 +65,16 @@ def differs_from_itself(seed, expected):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_pipeline_gives_what_it_gave(seed, monkeypatch):
-    monkeypatch.setattr(fuse, "_ENOUGH_OPS", 1 if seed % 2 else fuse._ENOUGH_OPS)
+def test_a_random_pipeline_gives_what_it_gave(seed):
     written = pipeline(seed)
     expected = list(epochs(written, 2 if has_state(seed) else 1))
     if expected[0][1] in (tf.errors.InternalError, tf.errors.NotFoundError):
         pytest.skip("TensorFlow's graph optimizer breaks the pipeline as written")
     unread = pipeline(seed) if has_state(seed) else written
-    reader = replace(DIRECT if seed % 7 > 1 else AccessPattern(), cache=has_state(seed) or seed % 3 == 0)
-    fast = apply(" ".join(REWRITES), unread, reader, verify=False)
+    access = replace(DIRECT if seed % 7 > 1 else AccessPattern(), cache=has_state(seed) or seed % 3 == 0)
+    fast = apply(
+        " ".join(REWRITES), unread, access, verify=False, **({"least_fused_ops": 1} if seed % 2 else {})
+    )
     assert (fast.element_spec, fast.cardinality()) == (written.element_spec, written.cardinality())
     try:
         assert_same_epochs(epochs(fast, len(expected)), expected)

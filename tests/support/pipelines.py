@@ -1,17 +1,22 @@
 """Apply passes without timing anything, and compare datasets."""
 
+from dataclasses import replace
+
 import numpy as np
 import tensorflow as tf
 
 from support.oracle import assert_close
+from tfspeed.autotune.cache_survey import survey
 from tfspeed.autotune.probe import Prober
-from tfspeed.autotune.segment import Segment, Version, lower_checked
+from tfspeed.autotune.segment import current_target
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.backend.lower import lower_checked
+from tfspeed.compiler.compile import compile
 from tfspeed.compiler.ir.stages import describe
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.data.datasets import Optimized
+from tfspeed.optimized.dataset import CompiledDataset
 from tfspeed.optimized.epochs import optimized
 
 Dataset = tf.data.Dataset
@@ -22,27 +27,45 @@ def slices(*arrays):
     return Dataset.from_tensor_slices(arrays[0] if len(arrays) == 1 else arrays)
 
 
-class _NeverTakenOver(Optimized):
+class _NeverTakenOver(CompiledDataset):
     """The pipeline as written would take over at an error, and hide a rewrite's fault."""
 
     def __iter__(self):
         return self._start() if tf.executing_eagerly() else super().__iter__()
 
 
-def apply(names, dataset, reader=DIRECT, verify=True, takeover=False):
+def steady_survey(site, prober):
+    """Sizes are measured, but each op counts as a millisecond, however busy the machine is."""
+    measured = survey(site, prober)
+    return measured and replace(measured, cuts=[replace(c, seconds=1e-3 * len(c.ops)) for c in measured.cuts])
+
+
+def compiled(names, source, access=DIRECT, prober=None, **target):
+    """The IR after these passes, each followed by the checker. `target` overrides facts of this machine."""
+    prober = prober or Prober(Budget(600))
+    machine = replace(current_target(prober.allocator), **target)
+    return compile(
+        source, names.split(), access, machine, lambda site: steady_survey(site, prober), check=True
+    )
+
+
+def apply(names, dataset, access=DIRECT, verify=True, takeover=False, memory=None, **target):
     """The rewritten dataset, with its `shape` and the `codes` of the refusals. It has passed verification."""
-    lifted = lift(dataset)
-    prober, version = Prober(Budget(600)), Version(lifted.root)
-    segment = Segment(lifted, reader, prober, Verifier(lifted.root, prober), lifted.root.tag, None)
-    for name in names.split():
-        version = segment.apply(name, version) or version
-    root, codes = version.root, {refusal.code for group in segment.refusals.values() for refusal in group}
+    prober = Prober(Budget(600), allocator=Allocator(memory))
+    version = compiled(names, dataset, access, prober, **target)
     if verify:
-        segment.verifier.check(root)
-    result = optimized(root, lower_checked(root, lifted), lifted)
+        Verifier(version.lifted.root, prober).check(version.root)
+    result = optimized(
+        version, lower_checked(version.root, version.lifted, prober.allocator), prober.allocator
+    )
     if not takeover:
         result.__class__ = _NeverTakenOver
-    result.shape, result.codes, result.root = describe(root), codes, root
+    result.shape, result.root, result.storages = (
+        describe(version.root),
+        version.root,
+        result.compilation.storages,
+    )
+    result.codes = {refusal.code for group in version.refusals.values() for refusal in group}
     return result
 
 
@@ -67,14 +90,14 @@ def assert_same_elements(got, expected, epochs=1, tolerance=1e-5):
                 assert_close(part, reference, tolerance)
 
 
-def assert_rewrites(names, build, shape, epochs=2, reader=DIRECT):
+def assert_rewrites(names, build, shape, epochs=2, access=DIRECT):
     """`build` is called twice, so that neither version moves the other's seeds."""
-    rewritten = apply(names, build(), reader)
+    rewritten = apply(names, build(), access)
     assert rewritten.shape == shape
     assert_same_elements(rewritten, build(), epochs)
     return rewritten
 
 
 def epoch(dataset):
-    """One pass, as one array for each component."""
+    """One epoch, as one array for each component."""
     return [np.concatenate(column) for column in zip(*map(parts, dataset), strict=True)]

@@ -4,9 +4,11 @@ import psutil
 
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.autotune.probe import Prober
-from tfspeed.autotune.segment import Segment, Version
+from tfspeed.autotune.segment import Segment
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import describe
 from tfspeed.experiment.budget import Budget
@@ -15,19 +17,19 @@ from tfspeed.optimized.epochs import optimized
 ALLOWED = frozenset({"pure-python"})
 
 
-def permitted(names, dataset, **reading):
+def permitted(names, dataset, memory=None, **reading):
     """The rewritten dataset, with its `shape`, its `decisions`, and the `codes` of these and of refusals."""
-    reader = AccessPattern(**{"direct": True, "epochs": 10, "allow": ALLOWED, **reading})
-    permission, budget, result, version = Permission(), Budget(600), None, None
+    access = AccessPattern(**{"direct": True, "epochs": 10, "allow": ALLOWED, **reading})
+    prober = Prober(Budget(600), allocator=Allocator(memory))
+    permission, result, version = Permission(prober.allocator), None, None
     try:
-        lifted, decisions = permission.apply(lift(dataset), reader, budget)
-        prober, version = Prober(budget), Version(lifted.root)
-        verifier = Verifier(lifted.root, prober)
-        segment = Segment(lifted, reader, prober, verifier, lifted.root.tag, max(lifted.root.length, 1))
+        lifted, decisions = permission.apply(lift(dataset), access, prober.budget)
+        version, root = CompiledPipeline(lifted, lifted.root), lifted.root
+        segment = Segment(access, prober, Verifier(root, prober), root.tag, max(root.length, 1))
         for name in names.split():
             if (candidate := segment.apply(name, version)) is not None:
                 segment.check(version := candidate)
-        result = optimized(version.root, segment.lowered.get(version, dataset), lifted)
+        result = optimized(version, segment.lowered.get(version, dataset), prober.allocator)
     finally:
         assert permission.close(result and version.root, result) is None
     result.shape, result.decisions = describe(version.root), decisions

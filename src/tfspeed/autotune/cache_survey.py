@@ -9,15 +9,16 @@ import tensorflow as tf
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
-from tfspeed.compiler.analysis.caching.sites import Cut, Site, Survey
+from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Stage, mapped
+from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
-from tfspeed.runtime.cache.slots import bytes_of
+from tfspeed.runtime.cache.layouts import bytes_of
 
 _EXAMPLES, _SECONDS = 24, 0.12
 _MOST_CUTS = 3

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tfspeed.autotune.segment import AppliedPass, Version
+from tfspeed.compiler.compile import AppliedPass, CompiledPipeline
 from tfspeed.experiment.decisions import declined, kept_with, of_trial
 from tfspeed.experiment.engine import Trial
 from tfspeed.place import Place
@@ -11,7 +11,9 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 
 
-def of(trials: Sequence[Trial[Version]], refusals: Mapping[str, Sequence[Refusal]]) -> tuple[Decision, ...]:
+def of(
+    trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
+) -> tuple[Decision, ...]:
     """One decision for each rewrite that was tried, then the refusals."""
     tried: dict[str, Decision] = {}
     for trial in trials:
@@ -21,8 +23,8 @@ def of(trials: Sequence[Trial[Version]], refusals: Mapping[str, Sequence[Refusal
     return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())
 
 
-def _of_steps(trial: Trial[Version], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
-    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move, None),)
+def _of_steps(trial: Trial[CompiledPipeline], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
+    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move),)
     own = steps[-1]
     decision = of_trial(trial, _summary(own), _place(own))
     beneath = [step for step in steps[:-1] if step.end == own.end]

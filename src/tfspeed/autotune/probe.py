@@ -12,22 +12,23 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune import probe_caches
-from tfspeed.autotune.loaders import calls
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.effects import Effect, function_effect
 from tfspeed.compiler.analysis.facts import written_variables
+from tfspeed.compiler.backend.allocator import Allocator, examined_loader
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.allocations import CacheSpec
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, Function, Op, Value
-from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, in_series, walk
+from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, caches_in, in_series, walk
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.internals.graph import resources
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.store import Store, stores_of
+from tfspeed.runtime.cache.storage import Storage
 
 _SAMPLE_BYTES = 128 << 20
 _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.05
@@ -44,19 +45,20 @@ class Prober:
     # Call Python and read unknown stages after all: for a process that ends with the measurement.
     runs_python: bool = False
     stood_in: bool = False  # whether any probe has used made-up data
-    _timing_twins: dict[Store, Store] = field(default_factory=dict)
+    allocator: Allocator = field(default_factory=Allocator)
+    _timing_caches: dict[CacheSpec, Storage] = field(default_factory=dict)
     _resident: dict[int | None, list[Element]] = field(default_factory=dict)
 
     def for_timing(self, stage: Stage) -> tf.data.Dataset:
-        for store in set(stores_of(stage)).difference(self._timing_twins):
-            self._timing_twins[store] = probe_caches.for_timing(store)
-        return _Copy(self, stage, {}, self._timing_twins, exact=False).dataset
+        for cache in set(caches_in(stage)).difference(self._timing_caches):
+            self._timing_caches[cache] = probe_caches.for_timing(cache)
+        return _Copy(self, stage, {}, self._timing_caches, exact=False).dataset
 
     def for_comparing(
         self,
         stage: Stage,
         samples: Mapping[int | None, Sequence[Element]],
-        caches: Mapping[Store, Store] | None = None,
+        caches: Mapping[CacheSpec, Storage] | None = None,
     ) -> "_Copy":
         """Stages with a tag in `samples` give just those elements, and every random op a fixed stream.
 
@@ -66,7 +68,7 @@ class Prober:
             self,
             stage,
             samples,
-            caches or {s: probe_caches.for_comparing(s) for s in stores_of(stage)},
+            caches or {s: probe_caches.for_comparing(s) for s in caches_in(stage)},
             exact=True,
         )
 
@@ -87,8 +89,8 @@ class Prober:
 
     def release(self) -> None:
         """Give memory back now: graphs hold on to it until Python next collects cycles."""
-        for twin in self._timing_twins.values():
-            twin.empty()
+        for storage in self._timing_caches.values():
+            storage.leave_budget()
         self._resident.clear()
 
     def behind(self, barrier: Stage) -> tf.data.Dataset:
@@ -112,7 +114,7 @@ class _Copy:
         prober: Prober,
         root: Stage,
         samples: Mapping[int | None, Sequence[Element]],
-        caches: Mapping[Store, Store],
+        caches: Mapping[CacheSpec, Storage],
         exact: bool,
     ):
         self._prober, self._samples, self._exact = prober, samples, exact
@@ -122,8 +124,6 @@ class _Copy:
         }
         self._handles = {key: variable.handle for key, variable in self.variables.items()}
         self.caches = caches
-        for store, twin in caches.items():
-            self._handles.update(zip(map(id, store.handles), twin.handles, strict=True))
         copied = self._of(root)
         self.dataset = datasets.holding_on(copied, root.spec, self.variables)
 
@@ -139,11 +139,18 @@ class _Copy:
             return stage.owner
         if stage.kind is Kind.ASSERT_CARDINALITY or (stage.kind is Kind.OPTIONS and self._exact):
             return self._of(stage.source)
+        allocator = self._prober.allocator
+        if (replayed := allocator.replayed(stage, self._exact)) is not None:
+            return replayed
         inputs = []
         for source in stage.inputs:
             inputs.append(self._of(source))
         functions = {name: self._harmless(function) for name, function in stage.functions.items()}
-        return build(self._settled(replace(stage, functions=functions)), inputs)
+        return build(
+            self._settled(replace(stage, functions=functions)),
+            inputs,
+            lambda f: allocator.bind(f, self.caches),
+        )
 
     def _settled(self, stage: Stage) -> Stage:
         worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
@@ -164,7 +171,7 @@ class _Copy:
             if op.type in families.PYTHON and self._prober.runs_python:
                 return op
             if REPEATABLE in op.attrs:
-                return calls.for_probe(op, self._exact)
+                return _through_the_gate(self._prober.allocator.bind_workers(op), self._exact)
             if op.type in families.PYTHON:
                 self._prober.stood_in = True
                 return _made_up_call(op, function)
@@ -186,6 +193,14 @@ class _Copy:
 def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
     """A source that gives these elements from memory, so many times over."""
     return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
+
+
+def _through_the_gate(op: Op, exact: bool) -> Op:
+    """Return an op of an examined loader as a probe may run it."""
+    if op.loader is None or op.type not in families.PYTHON:
+        return op
+    loader = examined_loader(op)
+    return op.with_attrs(token=loader.for_comparing if exact else loader.for_timing)
 
 
 def _with_fixed_stream(op: Op) -> Op:

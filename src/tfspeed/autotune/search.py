@@ -11,27 +11,28 @@ from tfspeed.autotune import decisions, search_policy
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.autotune.probe import Prober
-from tfspeed.autotune.segment import AppliedPass, Segment, Version, lower_checked
+from tfspeed.autotune.segment import Segment, current_target
 from tfspeed.autotune.verify import Verifier
-from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.caching.sites import Survey
 from tfspeed.compiler.analysis.fingerprint import fingerprint
-from tfspeed.compiler.frontend.lift import Lifted, lift
-from tfspeed.compiler.ir.stages import Stage, describe, walk
-from tfspeed.compiler.passes.concurrency import buffers
-from tfspeed.compiler.passes.order import MOVES
+from tfspeed.compiler.analysis.target import Survey
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.backend.lower import lower_checked
+from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import Stage, caches_in, describe, walk
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import declined, short_job
 from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.search import Search, SearchResult
 from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.optimized import epochs
+from tfspeed.optimized.dataset import CompiledDataset
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
 from tfspeed.report.record import Decision, PipelineRecord
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.store import stores_of
 from tfspeed.settings import REWRITES, Settings
 
 _SHARE_BEFORE_TIDYING = 0.97  # of the budget
@@ -70,7 +71,7 @@ def search(
     """Return the fastest version that was found, which is the dataset itself if nothing is faster."""
     memory.collect_dropped_caches()
     budget = Budget(settings.budget * _SHARE_BEFORE_TIDYING)
-    access = replace(access, allow=settings.allow, cache=settings.cache, memory=settings.memory)
+    access = replace(access, allow=settings.allow, cache=settings.cache)
     driver = Search(PipelineChoice(), budget)
     work = _PipelineSearch(settings, access, driver, Outcome(dataset, PipelineRecord(access.use, "", "")))
     if known_length(dataset) is not None:
@@ -89,7 +90,7 @@ def search(
         record = PipelineRecord(access.use, before, before, (fault,), budget.spent)
         return Outcome(dataset, record, True, outcome.before, outcome.before)
     result = driver.finish()
-    if driver.has_tried and outcome.after is not None and stores_of(outcome.after):
+    if driver.has_tried and outcome.after is not None and caches_in(outcome.after):
         memory.hand_back()
     record = replace(_record(result, access), before=before, after=after, remembered=driver.is_remembered)
     return replace(outcome, record=replace(record, search_seconds=budget.spent), complete=result.complete)
@@ -98,8 +99,9 @@ def search(
 def release(outcome: Outcome) -> None:
     """Give up the memory that was set aside for an outcome that will not be read."""
     memory.claim(outcome.dataset, 0)
-    for store in stores_of(outcome.after) if outcome.after else ():
-        store.empty()
+    if isinstance(outcome.dataset, CompiledDataset):
+        for storage in outcome.dataset.compilation.storages:
+            storage.leave_budget()
 
 
 def _record(result: SearchResult[PipelineChoice], access: AccessPattern) -> PipelineRecord:
@@ -121,24 +123,27 @@ class _PipelineSearch:
     driver: Search[PipelineChoice]
     outcome: Outcome
     doing: str = "reading the pipeline"
-    python: Permission = field(default_factory=Permission)
-    _best: Version = field(init=False)
+    _best: CompiledPipeline = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.allocator = Allocator(self.settings.memory)
+        self.python = Permission(self.allocator)
 
     def run(self) -> None:
         selfcheck.require_supported()
         lifted, of_python = self.python.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
         self.driver.add(*of_python)
-        self._best = Version(lifted.root)
+        self._best = CompiledPipeline(lifted, lifted.root)
         self.outcome = replace(self.outcome, before=lifted.root, after=lifted.root)
-        if (found := self._recall(lifted.root)) is not None and self._replay(found, lifted):
+        if (found := self._recall(lifted.root)) is not None and self._replay(found):
             return
-        prober = Prober(self.driver.budget)
+        prober = Prober(self.driver.budget, allocator=self.allocator)
         verifier = Verifier(lifted.root, prober)
         try:
             for end in barriers.segment_ends(lifted.root):
                 if any(stage.functions or stage.inputs for stage in barriers.segment(end)):
                     length = estimated_length(end, prober)
-                    self._improve(Segment(lifted, self.access, prober, verifier, end.tag, length), end)
+                    self._improve(Segment(self.access, prober, verifier, end.tag, length), end)
         finally:
             prober.release()
         self.driver.reach_the_end()
@@ -157,25 +162,23 @@ class _PipelineSearch:
         )
         return found if fits else None
 
-    def _replay(self, found: SearchResult[PipelineChoice], lifted: Lifted) -> bool:
+    def _replay(self, found: SearchResult[PipelineChoice]) -> bool:
         """Apply the passes that an earlier run kept. Return false if one of them no longer applies."""
-        root, record = lifted.root, _record(found, self.access)
+        record = _record(found, self.access)
         saves_little = record.seconds_saved is not None and record.seconds_saved < search_policy.TRIAL_SECONDS
         if found.choice.passes and saves_little and self.driver.budget.policy.weighs_cost:
             self.driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
             return True
-        for name, end, surveys in found.choice.passes:
-            applied = AppliedPass(name, end, surveys=surveys).apply(root, self.access)
-            if not applied.rewrites:
+        if steps := [AppliedPass(*fields) for fields in found.choice.passes]:
+            again = compile(self._best, steps, self.access, current_target(self.allocator))
+            if len(again.steps) < len(steps):
                 return False
-            root = applied.root
-        if found.choice.passes:
-            self._adopt(root, lower_checked(root, lifted), lifted)
+            self._adopt(again, lower_checked(again.root, again.lifted, self.allocator))
         self.driver.resume(found)
         return True
 
     def _improve(self, segment: Segment, end: Stage) -> None:
-        driver, last = self.driver, end is segment.lifted.root
+        driver, last = self.driver, end is self._best.lifted.root
         self.doing = "timing the pipeline as written"
         try:
             memory.require_room_to_search(buffers.largest_element_bytes(barriers.segment(end)))
@@ -193,13 +196,13 @@ class _PipelineSearch:
             if last:
                 driver.add(short_job(at_stake))
             return
-        moves = [move for move in MOVES if move.name not in self.settings.skip]
+        moves = [move for move in search_policy.MOVES if move.name not in self.settings.skip]
         self.doing = "trying rewrites"
         policy = search_policy.SearchPolicy(
             segment, driver.budget, math.inf if self.settings.thorough else at_stake
         )
 
-        def describe_trials(trials: Sequence[Trial[Version]]) -> tuple[Decision, ...]:
+        def describe_trials(trials: Sequence[Trial[CompiledPipeline]]) -> tuple[Decision, ...]:
             self.doing = f"tried {trials[-1].move}" if trials else self.doing
             driver.update(choice=replace(driver.result.choice, stand_in=segment.prober.stood_in))
             return decisions.of(trials, segment.refusals)
@@ -210,13 +213,14 @@ class _PipelineSearch:
         if last and policy.stopped_early:
             driver.add(short_job(policy.at_stake))
 
-    def _keep(self, segment: Segment, version: Version) -> PipelineChoice:
+    def _keep(self, segment: Segment, version: CompiledPipeline) -> PipelineChoice:
         self.driver.budget.check()  # If it is spent, the caller has gone on with the version before.
         self._best = version
-        self._adopt(version.root, segment.lowered[version], segment.lifted)
+        self._adopt(version, segment.lowered[version])
         passes = tuple((step.name, step.end, dict(step.surveys)) for step in version.steps)
         return replace(self.driver.result.choice, passes=passes)
 
-    def _adopt(self, root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> None:
+    def _adopt(self, version: CompiledPipeline, lowered: tf.data.Dataset) -> None:
         memory.claim(self.outcome.dataset, 0)
-        self.outcome = replace(self.outcome, dataset=epochs.optimized(root, lowered, lifted), after=root)
+        dataset = epochs.optimized(version, lowered, self.allocator)
+        self.outcome = replace(self.outcome, dataset=dataset, after=version.root)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tfspeed.autotune.segment import Segment, Version
+from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Stage
-from tfspeed.compiler.passes.order import SAVING_MOVES
+from tfspeed.compiler.pass_list import PASSES
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move, Trial
@@ -22,6 +23,9 @@ LEAST_SECONDS = 8.0
 _SHORT_SECONDS = 100.0
 # Of the input's time: what may go on a search that finds nothing, and on going on after a gain.
 _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
+
+MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
+_SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 
 
 def input_seconds(end: Stage, each: float, length: float | None, access: AccessPattern, last: bool) -> float:
@@ -44,16 +48,16 @@ class SearchPolicy:
     at_stake: float  # the input's seconds, in the best version so far
     stopped_early: bool = False
 
-    def trials(self, best: Version, moves: Sequence[Move]) -> Iterator[Trial[Version]]:
+    def trials(self, best: CompiledPipeline, moves: Sequence[Move]) -> Iterator[Trial[CompiledPipeline]]:
         start = self.budget.spent
         aim = start + _SHARE_TO_RISK * self.at_stake
         self.budget.aim_for(math.inf)
         if self.at_stake < _SHORT_SECONDS:
-            saving = [move for move in moves if move in SAVING_MOVES]
+            saving = [move for move in moves if move.name in _SAVING]
             for trial in engine.together(self.segment, best, saving, self.budget):
                 yield trial
                 if trial.kept and trial.candidate is not None:
-                    best, moves = trial.candidate, [move for move in moves if move not in SAVING_MOVES]
+                    best, moves = trial.candidate, [move for move in moves if move.name not in _SAVING]
                     aim = self._after(trial, aim)
             # The next trial makes one move, and takes about half as long as the shared one did.
             self.stopped_early = aim - self.budget.spent < max(TRIAL_SECONDS, (self.budget.spent - start) / 2)
@@ -68,7 +72,7 @@ class SearchPolicy:
             if self.stopped_early:
                 return
 
-    def _after(self, gain: Trial[Version], aim: float) -> float:
+    def _after(self, gain: Trial[CompiledPipeline], aim: float) -> float:
         """The time until which new trials may start, once this one has been kept."""
         self.at_stake /= gain.comparison.gain or 1
         repaid = _SHARE_AFTER_A_GAIN * self.at_stake

@@ -70,7 +70,7 @@ class Verifier:
                 _require_same_run(written[0].spec, self._expected[key], self._read(warm.dataset, most))
         finally:
             for cache in copy.caches.values():
-                cache.empty()
+                cache.leave_budget()
 
     def _read(self, dataset: tf.data.Dataset, most: int) -> Run:
         run: Run = []

@@ -13,9 +13,7 @@ from tfspeed.compiler.ir.stages import Stage, substitute, walk
 from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets, rebuilding
 from tfspeed.optimized import replay
-
-# Of an optimized dataset: the pipeline as lifted, and the root of its rewritten stages.
-STAGES = "_tfspeed_stages"
+from tfspeed.optimized.dataset import CompiledDataset
 
 
 def check(dataset: tf.data.Dataset) -> None:
@@ -23,9 +21,11 @@ def check(dataset: tf.data.Dataset) -> None:
     with Guard("checking a stage that was added after `optimize`", "The dataset stays as written."):
         lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
         facts = analyse(lifted.root, AccessPattern())
-        uses = {use: vars(one)[STAGES] for use, one in lifted.written.items() if STAGES in vars(one)}
-        if not _share_draws([lifted.root, *(theirs.root for theirs, _ in uses.values())]) and not any(
-            _could_tell(lifted.root, use, theirs.root, fast, facts) for use, (theirs, fast) in uses.items()
+        uses = {
+            use: one.compilation for use, one in lifted.written.items() if isinstance(one, CompiledDataset)
+        }
+        if not _share_draws([lifted.root, *(one.lifted.root for one in uses.values())]) and not any(
+            _could_tell(lifted.root, use, one.lifted.root, one.root, facts) for use, one in uses.items()
         ):
             return
     with Guard("putting back the pipeline as written", "The dataset stays rewritten."):
@@ -33,7 +33,7 @@ def check(dataset: tf.data.Dataset) -> None:
 
 
 def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
-    after, later = facts.downstream[use], _later_stages(use, facts)
+    after, later = facts.downstream[use], list(facts.later_stages(use))
     ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
     compiled = any(body.compiled for op in ops for body in op.bodies)
     selects = after.stops_early or any(
@@ -64,13 +64,6 @@ def _share_draws(roots: list[Stage]) -> bool:
     added, *optimized = ([id(s.owner) for s in walk(root) if _draws_in_order(s)] for root in roots)
     owners = [*set(added), *(owner for some in optimized for owner in set(some))]
     return len(set(owners)) < len(owners)
-
-
-def _later_stages(stage: Stage, facts: Facts) -> list[Stage]:
-    later: list[Stage] = []
-    while (consumer := facts.downstream[later[-1] if later else stage].consumer) is not None:
-        later.append(consumer)
-    return later
 
 
 def _draws_in_order(stage: Stage) -> bool:

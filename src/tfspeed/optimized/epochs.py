@@ -15,29 +15,34 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.effects import Effect
 from tfspeed.compiler.analysis.facts import own_effect
-from tfspeed.compiler.frontend.lift import Lifted
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Shuffle, Stage, walk
-from tfspeed.compiler.passes.concurrency import buffers
+from tfspeed.compiler.ir.stages import Shuffle, Stage, caches_in, walk
 from tfspeed.internals.data import datasets
+from tfspeed.machine.cpu import usable_cores
 from tfspeed.optimized import takeover
+from tfspeed.optimized.dataset import Compilation, CompiledDataset
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.store import stores_of
 
 _SHORT_PASS_SECONDS, _MOST_WAIT_SECONDS = 2.0, 0.05
 _NICENESS = 15
 
 
-def optimized(root: Stage, lowered: tf.data.Dataset, lifted: Lifted) -> tf.data.Dataset:
-    """The dataset for the user, with its share of the memory budget."""
-    fast = datasets.Optimized(lowered, lifted.written[lifted.root], EpochStarter(root, lowered).start)
-    memory.claim(fast, buffers.held_bytes(root))
-    for store in stores_of(root):
-        store.open()
-    return takeover.watched(fast, root, lifted)
+def optimized(version: CompiledPipeline, lowered: tf.data.Dataset, allocator: Allocator) -> CompiledDataset:
+    """Return the dataset for the user. Only now do its buffers and caches take their share of the memory."""
+    lifted, root = version.lifted, version.root
+    storages = {cache: allocator.storage_of(cache) for cache in caches_in(root)}
+    fast = CompiledDataset(lowered, lifted.written[lifted.root], EpochStarter(root, lowered).start)
+    fast.compilation, fast.on_takeover = Compilation(lifted, root, list(storages.values())), None
+    memory.claim(fast, buffers.held_bytes(root, usable_cores()))
+    for cache, storage in storages.items():
+        storage.join_budget(cache.room, allocator.budget_bytes, cache.examples)
+    takeover.watch(fast)
+    return fast
 
 
 class EpochStarter:

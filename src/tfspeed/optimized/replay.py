@@ -29,7 +29,7 @@ def is_exact(root: Stage, options: tf.data.Options) -> bool:
 
 
 def _repeats_itself(stage: Stage) -> bool:
-    ops = [op for function in stage.functions.values() for op in function.all_ops()]
+    ops = list(stage.all_ops())
     if own_effect(stage) & OBSERVABLE or barriers.may_write_files(stage):
         return False
     if barriers.is_cache(stage) and stage.arguments.get("filename") != "":
@@ -53,7 +53,7 @@ def _text(attribute: object) -> object:
 def _draws_unseeded(stage: Stage) -> bool:
     if not own_effect(stage) & Effect.RANDOM:
         return False
-    ops = [op for function in stage.functions.values() for op in function.all_ops()]
+    ops = list(stage.all_ops())
     inner = [op for op in ops if op.type in families.DATASET_DRAWS]
     others = any(op.type in families.DRAWS | families.PYTHON for op in ops)
     return others or not inner or not all(map(_is_seeded_shuffle, inner))
@@ -70,7 +70,7 @@ def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> b
     refused = {_GENERATOR} if holder is Holder.NUMPY else {_GENERATOR, *_EXTERNAL_STATE, *families.DRAWS}
     if options.experimental_warm_start:
         return False
-    if any(op.type in refused for function in stage.functions.values() for op in function.all_ops()):
+    if any(op.type in refused for op in stage.all_ops()):
         return True
     streams = isinstance(stage, Map | Filter | Batch) or stage.has(Trait.STREAMS)
     return streams and any(cannot_be_saved(source, options, holder) for source in stage.inputs)

@@ -15,9 +15,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.autotune.segment import too_large_to_serialize
 from tfspeed.compiler.analysis.facts import may_fail, written_variables
-from tfspeed.compiler.frontend.lift import Lifted, lift
+from tfspeed.compiler.backend.lower import too_large_to_serialize
+from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.failures import Guard
@@ -25,13 +25,13 @@ from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, forks, handles, rebuilding
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
+from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.internals.data.switchable import Switchable
 from tfspeed.internals.graph.resources import copy_variable
 from tfspeed.optimized import added_stages, replay
+from tfspeed.optimized.dataset import CompiledDataset
 
-_FORMS = "_tfspeed_forms"
-# A function that `tfspeed run` may hang on an optimized dataset, to hear why an iterator reads the original.
-ON_TAKEOVER = "_tfspeed_on_takeover"
+ON_TAKEOVER = "on_takeover"
 _LONGEST_WAIT_FOR_A_CRASH = 10.0  # seconds of reading to do again, for the last batches before an error
 _SAVED, _CAUGHT, _FAILED = (
     "the program holds an iterator that it may save",
@@ -39,12 +39,12 @@ _SAVED, _CAUGHT, _FAILED = (
     "an example raised an error",
 )
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
+_forms: SideTable["_Forms"] = SideTable()
 
 
-def watched(dataset: datasets.Optimized, fast: Stage, lifted: Lifted) -> datasets.Optimized:
-    setattr(dataset, added_stages.STAGES, (lifted, fast))
+def watch(dataset: CompiledDataset) -> None:
+    """From now on, choose what the dataset's iterators read, and check each stage that is added to it."""
     handles.watch(dataset, _start, added_stages.check)
-    return dataset
 
 
 def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
@@ -64,13 +64,14 @@ class _Forms:
     """One pipeline, optimized and as written. The dataset keeps this, so this must not keep the dataset."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        pairs = [vars(fast)[added_stages.STAGES] for fast in rebuilding.optimized_in(dataset)]
-        self._lifted = pairs[0][0] if isinstance(dataset, datasets.Optimized) else lift(copy.copy(dataset))
+        optimized = rebuilding.optimized_in(dataset)
+        uses = [fast.compilation for fast in optimized if isinstance(fast, CompiledDataset)]
+        self._lifted = uses[0].lifted if isinstance(dataset, CompiledDataset) else lift(copy.copy(dataset))
         self.root, self.options = self._lifted.root, dataset.options()
         self.may_fail = may_fail(self.root)
-        self.errors_come_early = any(replay.errors_may_come_early(fast) for _, fast in pairs)
-        self.errors_come_late = any(replay.errors_may_come_late(lifted.root, fast) for lifted, fast in pairs)
-        self._keeps_order = all(replay.keeps_order(fast) for _, fast in pairs)
+        self.errors_come_early = any(replay.errors_may_come_early(use.root) for use in uses)
+        self.errors_come_late = any(replay.errors_may_come_late(use.lifted.root, use.root) for use in uses)
+        self._keeps_order = all(replay.keeps_order(use.root) for use in uses)
         self._drawing = {id(stage.arguments["seed"]): stage for stage in replay.drawing_orders(self.root)}
         self._unseeded = [key for key, stage in self._drawing.items() if not replay.is_seeded(stage)]
         self.has_unseeded_orders = bool(self._unseeded)
@@ -139,9 +140,7 @@ def _choose(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Da
     """Where no takeover could be exact later, and one may be needed, it is made now."""
     if forks.is_child():
         return rebuilding.as_written(dataset), None
-    if _FORMS not in vars(dataset):
-        vars(dataset)[_FORMS] = _Forms(dataset)
-    forms = vars(dataset)[_FORMS]
+    forms = _forms.get(dataset) or _forms.set(dataset, _Forms(dataset))
     if holder is None:
         # A loop ends at its first error, so only the place of that matters.
         if not (forms.errors_come_early or forms.errors_come_late):
@@ -255,5 +254,5 @@ def _move(positions: dict[ShuffleGenerator, tf.Tensor]) -> None:
 
 
 def _note(dataset: tf.data.Dataset, reason: str) -> None:
-    if (note := vars(dataset).get(ON_TAKEOVER)) is not None:
-        note(reason)
+    if isinstance(dataset, CompiledDataset) and dataset.on_takeover is not None:
+        dataset.on_takeover(reason)

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import as_written, whole
-from support.pipelines import DIRECT, apply, assert_same_elements, slices
+from support.pipelines import apply, assert_same_elements, compiled, slices
 
-from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.passes.order import apply_pass
 from tfspeed.compiler.rewriting.jpeg_windows import is_plain_jpeg
 
 Image = pytest.importorskip("PIL.Image")
@@ -49,7 +47,7 @@ def windows(length):
 
 
 def rewritten(dataset):
-    assert apply_pass("crop-jpeg", lift(dataset).root, DIRECT).rewrites
+    assert compiled("crop-jpeg", dataset).steps
     return apply("crop-jpeg", dataset, verify=False)
 
 
@@ -145,8 +143,8 @@ def test_the_resnet_recipe_is_decoded_in_part_and_finished_on_batches():
 
 def test_refusals():
     def codes(body, then=lambda dataset: dataset):
-        applied = apply_pass("crop-jpeg", lift(then(slices(FILES).map(as_written(body)))).root, DIRECT)
-        assert not applied.rewrites
+        applied = compiled("crop-jpeg", then(slices(FILES).map(as_written(body))))
+        assert not applied.steps
         return [refusal.code for refusal in applied.refusals]
 
     assert codes(lambda file: (image := tf.io.decode_jpeg(file), image[:4])) == ["needs-whole"]

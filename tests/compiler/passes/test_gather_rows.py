@@ -2,10 +2,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import noise
-from support.pipelines import DIRECT, Dataset, apply, assert_rewrites, assert_same_elements, epoch, slices
+from support.pipelines import (
+    Dataset,
+    apply,
+    assert_rewrites,
+    assert_same_elements,
+    compiled,
+    epoch,
+    slices,
+)
 
-from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.passes.order import apply_pass
 from tfspeed.internals.data import datasets
 
 ROWS = {"x": noise(23, 4, 4), "y": np.arange(23), "name": [f"row {n}" for n in range(23)]}
@@ -45,7 +51,7 @@ def test_the_users_shuffle_carries_on():
 
 def test_the_arrays_are_not_copied():
     source = slices(noise(23, 64))
-    [captured] = apply_pass("gather-rows", lift(source.batch(4)).root, DIRECT).root.function.captures
+    [captured] = compiled("gather-rows", source.batch(4)).root.function.captures
     assert captured is datasets.source_tensors(source)[0]
 
 

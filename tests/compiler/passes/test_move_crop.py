@@ -2,11 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import as_written, whole
-from support.pipelines import DIRECT, Dataset, apply, assert_rewrites, assert_same_elements, slices
+from support.pipelines import Dataset, apply, assert_rewrites, assert_same_elements, compiled, slices
 
-from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import walk
-from tfspeed.compiler.passes.order import apply_pass
 
 SIZES = [(20, 24), (17, 31), (24, 20), (12, 12), (19, 13)]
 
@@ -24,7 +22,7 @@ def pairs(body, second=SIZES):
 
 
 def ops_after(dataset):
-    root = apply_pass("move-crop", lift(dataset).root, DIRECT).root
+    root = compiled("move-crop", dataset).root
     return [op for stage in walk(root) for function in stage.functions.values() for op in function.ops]
 
 
@@ -142,4 +140,4 @@ def test_refusals(body, code):
 def test_small_examples_and_mere_flips_are_left_alone():
     small = slices(whole(256, 4, 28, 28)).map(lambda x: tf.cast(x, tf.float32)[:8, :8])
     for dataset in (small, pairs(lambda a, b: (a[:, ::-1], b))):
-        assert not apply_pass("move-crop", lift(dataset).root, DIRECT).rewrites
+        assert not compiled("move-crop", dataset).steps

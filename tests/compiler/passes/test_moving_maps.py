@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import as_written, whole
-from support.pipelines import DIRECT, apply, assert_rewrites, slices
+from support.pipelines import apply, assert_rewrites, compiled, slices
 
-from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import walk
-from tfspeed.compiler.passes.order import apply_pass
 
 IMAGES, LABELS = whole(256, 9, 8, 8, 3, dtype="uint8"), np.arange(9)
 FILES = [tf.io.encode_png(image).numpy() for image in IMAGES]
@@ -32,7 +30,7 @@ def labelled(body, examples=IMAGES):
 
 
 def op_types(name, dataset):
-    root = apply_pass(name, lift(dataset).root, DIRECT).root
+    root = compiled(name, dataset).root
     return {op.type for stage in walk(root) for function in stage.functions.values() for op in function.ops}
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import tensorflow as tf
-from support.pipelines import DIRECT, apply, assert_same_elements, slices
+from support.pipelines import DIRECT, apply, assert_same_elements, compiled, slices
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.verify import Verifier
+from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.passes.order import apply_pass
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 
@@ -31,8 +31,10 @@ def read(path):
 
 
 def proposals(name, dataset, reader=ANY_ORDER):
-    applied = apply_pass(name, lift(dataset).root, reader)
-    return ["rewrite"] * len(applied.rewrites) + [refusal.code for refusal in applied.refusals]
+    applied = compiled(name, dataset, reader)
+    return ["rewrite" for step in applied.steps for _ in step.rewrites] + [
+        refusal.code for refusal in applied.refusals[name]
+    ]
 
 
 @pytest.mark.parametrize("cycle", [None, (3, 1), (2, 4)])
@@ -66,9 +68,9 @@ def test_interleaved_files_give_the_same_examples(files, names):
 
 
 def test_the_verifier_notices_other_examples(files):
-    root = lift(read(files)).root
+    root = (lifted := lift(read(files))).root
     other = replace(
-        apply_pass("reorder", root, ANY_ORDER).root,
+        compiled("reorder", CompiledPipeline(lifted, root), ANY_ORDER).root,
         functions=lift(slices(files).flat_map(lambda path: read(path).skip(1))).root.functions,
     )
     with pytest.raises(Refusal, match="other examples"):

@@ -6,9 +6,9 @@ from support.oracle import noise
 from support.pipelines import DIRECT, apply, assert_rewrites, assert_same_elements, slices
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.rowwise import of_one_example
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.rewriting.rowwise import of_one_example
 
 # Every side is as long as a batch, so that mixing examples up keeps the shape.
 CUBES = noise(11, 3, 3, 3)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import threading
@@ -8,12 +9,25 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import whole
-from support.pipelines import DIRECT, Dataset, apply, assert_rewrites, assert_same_elements, epoch, slices
+from support.pipelines import (
+    DIRECT,
+    Dataset,
+    apply,
+    assert_rewrites,
+    assert_same_elements,
+    compiled,
+    epoch,
+    slices,
+)
 
+from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.passes.caching import cache as cache_pass
+from tfspeed.compiler.backend.lower import lower_checked
+from tfspeed.compiler.ir.stages import caches_in
+from tfspeed.experiment.budget import Budget
+from tfspeed.optimized.epochs import optimized
+from tfspeed.runtime import memory
 from tfspeed.runtime.cache import disk
-from tfspeed.runtime.cache.store import stores_of
 
 COUNT = 12
 
@@ -43,13 +57,13 @@ def crop(path):
 
 
 def kept(fast):
-    [store] = stores_of(fast.root)
-    return [(value.dtype, value.shape.as_list()) for value in store.plan.body.results]
+    [cache] = caches_in(fast.root)
+    return [(value.dtype, value.shape.as_list()) for value in cache.body.results]
 
 
 def held(fast):
-    [store] = stores_of(fast.root)
-    return store.held()
+    [storage] = fast.storages
+    return storage.held()
 
 
 def test_the_cut_comes_before_a_cast_and_the_draws_and_order_stay(paths):
@@ -83,12 +97,37 @@ def test_the_search_leaves_the_cache_empty_and_a_short_pass_loses_nothing(paths)
 
 
 @pytest.mark.parametrize("body", [shrink, decode], ids=["columns", "boxes"])
-def test_when_only_a_part_fits_that_part_is_kept(paths, body, monkeypatch):
-    monkeypatch.setattr(cache_pass.memory, "unclaimed", lambda budget, *_: budget)
+def test_when_only_a_part_fits_that_part_is_kept(paths, body):
     room = 2000 if body is shrink else 12_000
-    fast = apply("cache", slices(paths).map(body), replace(DIRECT, memory=room))
+    fast = apply("cache", slices(paths).map(body), free_with_idle_bytes=room)
     assert_same_elements(fast, slices(paths).map(body), epochs=2)
     assert 0 < held(fast) <= 6
+
+
+def test_a_cache_that_would_hold_next_to_nothing_is_declined():
+    fast = apply("cache", Dataset.range(999).map(invert), memory=100)
+    assert (fast.codes, fast.storages) == ({"memory"}, [])
+
+
+def test_compiling_takes_no_memory_and_later_passes_share_the_cache_that_was_kept(paths):
+    prober, written = Prober(Budget(600)), slices(paths).map(shrink).batch(4)
+    gc.collect()
+    free = memory.unclaimed(1 << 40)
+    cached = compiled("cache", written, prober=prober)
+    assert (len(caches_in(cached.root)), prober.allocator.storages) == (1, {})
+    assert memory.unclaimed(1 << 40) >= free
+
+    def lowered(version):
+        return optimized(
+            version, lower_checked(version.root, version.lifted, prober.allocator), prober.allocator
+        )
+
+    list(lowered(cached))
+    free, batched = memory.unclaimed(1 << 40), lowered(compiled("batch-map", cached, prober=prober))
+    [storage] = prober.allocator.storages.values()
+    assert (batched.compilation.storages, storage.held()) == ([storage], COUNT)
+    assert memory.unclaimed(1 << 40) >= free - 4096  # for buffers, and less than the cache's room
+    assert_same_elements(batched, written)
 
 
 def test_examples_far_larger_than_the_sample_do_not_outgrow_the_room():
@@ -97,8 +136,8 @@ def test_examples_far_larger_than_the_sample_do_not_outgrow_the_room():
 
     fast = apply("cache", build())
     assert_same_elements(fast, build(), epochs=2)
-    [store] = stores_of(fast.root)
-    assert (held(fast) - 1) * 100 * 100 * 4 <= store.plan.room
+    [cache] = caches_in(fast.root)
+    assert (held(fast) - 1) * 100 * 100 * 4 <= cache.room
 
 
 def test_a_bad_example_fails_every_time_and_is_dropped_alone(paths, tmp_path):
@@ -174,29 +213,28 @@ def invert(x):
             DIRECT,
             "python",
         ),
-        (lambda: Dataset.range(999).map(invert), replace(DIRECT, memory=100), "memory"),
     ],
 )
 def test_what_would_never_be_hit_is_not_cached(build, reader, code):
     fast = apply("cache", build(), reader)
-    assert (fast.codes, stores_of(fast.root)) == ({code}, [])
+    assert (fast.codes, caches_in(fast.root)) == ({code}, [])
 
 
 @pytest.mark.parametrize(
     "source", [lambda: tf.random.uniform([]), lambda: SCALE + 0], ids=["draw", "variable"]
 )
 def test_work_on_a_draw_or_a_variable_is_not_cached(source):
-    assert not stores_of(apply("cache", Dataset.range(9).map(lambda _: invert(source()))).root)
+    assert not caches_in(apply("cache", Dataset.range(9).map(lambda _: invert(source()))).root)
 
 
 def test_parsing_is_left_to_batching():
-    assert not stores_of(
+    assert not caches_in(
         apply("cache", slices(["1,2"] * 9).map(lambda row: tf.io.decode_csv(row, [0, 0]))).root
     )
 
 
 def test_cache_false_caches_nothing():
-    assert not stores_of(apply("cache", Dataset.range(9).map(invert), replace(DIRECT, cache=False)).root)
+    assert not caches_in(apply("cache", Dataset.range(9).map(invert), replace(DIRECT, cache=False)).root)
 
 
 def entries(folder):

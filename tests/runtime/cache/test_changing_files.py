@@ -12,18 +12,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.pipelines import apply, slices
+from support import pipelines
+from support.pipelines import slices
 
-from tfspeed.runtime.cache import files, store
-from tfspeed.runtime.cache.store import stores_of
+from tfspeed.runtime.cache import files
 
 COUNT, SIZE = 8, 48
 STILL = 0.03  # seconds: three ticks of the slowest clock that Linux keeps times by
 
 
-@pytest.fixture(autouse=True)
-def files_soon_count_as_still(monkeypatch):
-    monkeypatch.setattr(files, "_STILL_SECONDS", STILL)
+def apply(names, dataset, **options):
+    return pipelines.apply(names, dataset, file_settle_seconds=STILL, **options)
+
+
+def stamp_of(path, settle=STILL):
+    return files.stamps(np.array([os.fsencode(path)], object), np.zeros((1, 3), "int64"), settle)[0]
 
 
 def filled(value):
@@ -56,7 +59,7 @@ def values(dataset):
 
 
 def contents(fast):
-    return stores_of(fast.root)[0].storage.contents()
+    return fast.storages[0].contents()
 
 
 def entries(fast):
@@ -75,7 +78,7 @@ def warm(fast):
 
 def is_local_disk(path):
     time.sleep(2 * STILL)
-    return files._settle(os.fsencode(path))
+    return stamp_of(path) != files.NO_STAMP
 
 
 def keeping_size_and_times(path, value):
@@ -109,13 +112,12 @@ def with_its_folder(path, value):
     [("cache", value_of, False), ("cache", of_any_shape, True), ("cache batch-map", value_of, False)],
     ids=["small", "large", "batched"],
 )
-def test_every_way_of_changing_a_file_is_seen(paths, names, body, large, monkeypatch):
-    monkeypatch.setattr(store, "_SMALL_FILE_BYTES", 0 if large else 2 * SIZE)
+def test_every_way_of_changing_a_file_is_seen(paths, names, body, large):
     stamped = (large or "batch" in names) and is_local_disk(paths[0])
     # A page that is dirty already is written again without a change to the file's times.
     mapped = np.memmap(paths[3], "uint8", "r+")
     mapped[:] = 0
-    fast = apply(names, named(paths).map(body).batch(3))
+    fast = apply(names, named(paths).map(body).batch(3), small_file_bytes=0 if large else 2 * SIZE)
     assert warm(fast) == (COUNT if stamped else 0)
 
     def through_the_map(_, value):
@@ -153,7 +155,7 @@ def test_files_whose_times_prove_nothing_are_judged_by_their_contents(place):
         for path in paths:
             tf.io.write_file(path, filled(0))
         fast = apply("cache batch-map", named(paths).map(value_of).batch(2), verify=False)
-        assert (warm(fast), stores_of(fast.root)[0].held()) == (0, 2)
+        assert (warm(fast), fast.storages[0].held()) == (0, 2)
         tf.io.gfile.remove(paths[1])  # TensorFlow's ram:// would append.
         tf.io.write_file(paths[1], filled(7))
         assert values(fast) == [0, 7]
@@ -177,7 +179,7 @@ def test_files_rewritten_when_an_epoch_ends_are_seen_in_the_next_and_are_kept_ag
 
     for _ in range(4):
         list(fast)
-    column = contents(fast).shelf[2]
+    column = contents(fast).slots[2]
     kept = tf.raw_ops.ResourceGather(resource=column, indices=entries(fast)[:, 0], dtype=tf.float32)
     assert values([kept]) == [5] * COUNT
 
@@ -216,14 +218,11 @@ def test_a_change_behind_a_filter_and_a_repeat_is_seen_as_soon_as_the_buffers_ar
 @pytest.mark.parametrize("name", ["data/../data/0", "data", "data/missing"])
 def test_a_name_that_the_system_may_resolve_otherwise_or_that_is_no_file_gets_no_stamp(paths, name):
     time.sleep(2 * STILL)
-    names = np.array([os.fsencode(Path(paths[0].parents[1], name))], object)
-    assert files.stamps(names, np.zeros((1, 3), "int64")).tolist() == [files.NO_STAMP]
+    assert stamp_of(Path(paths[0].parents[1], name)) == files.NO_STAMP
 
 
-def test_a_file_that_has_just_changed_gets_no_stamp(paths, monkeypatch):
-    monkeypatch.setattr(files, "_STILL_SECONDS", 3600)
-    names = np.array([os.fsencode(paths[0])], object)
-    assert files.stamps(names, np.zeros((1, 3), "int64")).tolist() == [files.NO_STAMP]
+def test_a_file_that_has_just_changed_gets_no_stamp(paths):
+    assert stamp_of(paths[0], settle=3600) == files.NO_STAMP
 
 
 # The iterator lies in a cycle, which Python collects after it has begun to end other threads.
@@ -231,7 +230,7 @@ STILL_READING = """
 import atexit, gc, time
 atexit.register(lambda: print(sum(1 for _ in numbers.take(3))))
 import tensorflow as tf
-from tfspeed.internals import own_python
+from tfspeed.internals.graph import own_python
 
 def slowly(n):
     time.sleep(0.01)

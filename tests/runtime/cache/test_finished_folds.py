@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from dataclasses import replace
 
 import pytest
 import tensorflow as tf
@@ -10,66 +9,72 @@ from support.pipelines import DIRECT, Dataset, apply, assert_same_elements
 
 from tfspeed.autotune import search
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.store import stores_of
+from tfspeed.runtime.cache.layouts import Boxes
+from tfspeed.runtime.cache.storage import Storage
 from tfspeed.settings import Settings
 
 COUNT = 16
 BUDGET = 400_000  # for one fold of 16 KiB examples, and a part of another
 
 
-@pytest.fixture(autouse=True)
-def an_empty_budget(monkeypatch):
-    monkeypatch.setattr(memory, "_claims", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(memory, "_last_read", weakref.WeakKeyDictionary())
+@pytest.fixture
+def budget():
+    """A budget of which BUDGET bytes are free, whatever other tests have left behind."""
+    gc.collect(), gc.collect()
+    sweeper = Storage(Boxes([]))
+    memory.take(sweeper, 1, 0, memory.moment(), from_unread=True)  # Every cache makes way for it.
+    return BUDGET + (1 << 60) - memory.unclaimed(1 << 60)
 
 
-def written(number):
-    return Dataset.range(COUNT).map(lambda i: tf.linalg.inv(tf.eye(64) * tf.cast(i + 1 + number, tf.float32)))
+def written(number, count=COUNT):
+    return Dataset.range(count).map(lambda i: tf.linalg.inv(tf.eye(64) * tf.cast(i + 1 + number, tf.float32)))
 
 
-def fold(number):
-    return apply("cache", written(number), replace(DIRECT, memory=BUDGET), verify=False)
+def fold(number, budget, count=COUNT):
+    return apply("cache", written(number, count), verify=False, memory=budget)
 
 
 def held(fast):
-    return stores_of(fast.root)[0].held()
+    return fast.storages[0].held()
 
 
-def test_a_finished_fold_that_the_script_keeps_makes_way_and_can_come_back():
+def test_a_finished_fold_that_the_script_keeps_makes_way_and_can_come_back(budget):
     folds = []
     for number in range(3):
-        folds.append(fold(number))
+        folds.append(fold(number, budget))
         assert_same_elements(folds[-1], written(number))
         assert list(map(held, folds)) == [0] * number + [COUNT]
-        assert sum(stores_of(fast.root)[0].storage.room for fast in folds) <= BUDGET
+        assert sum(fast.storages[0].room for fast in folds) <= BUDGET
     assert_same_elements(folds[0], written(0), epochs=8)
     assert list(map(held, folds)) == [COUNT, 0, 0]
 
 
-def test_two_datasets_that_take_turns_do_not_go_on_emptying_each_other():
-    training, validation = fold(0), fold(1)
+def test_two_datasets_that_take_turns_do_not_go_on_emptying_each_other(budget):
+    training, validation = fold(0, budget), fold(1, budget)
     for _ in range(6):
         list(training), list(validation)
         assert held(training) == COUNT
         assert 0 < held(validation) < COUNT
 
 
-def test_the_cache_of_a_dropped_fold_is_freed_by_the_next_search(monkeypatch):
-    monkeypatch.setattr(memory, "_WORTH_COLLECTING", 1)
+def test_the_cache_of_a_dropped_fold_is_freed_by_the_next_search(budget):
+    budget += 64 << 20  # A small cache is not worth a collection.
+    free = memory.unclaimed(budget)
     gc.disable()
     try:
-        fast = fold(0)
-        list(fast)
-        storage = weakref.ref(stores_of(fast.root)[0].storage)
+        fast = fold(0, budget, count=4096)
+        for _ in fast:
+            break
+        storage = weakref.ref(fast.storages[0])
         del fast
         search.search(Dataset.range(3), Settings.checked(), DIRECT)
-        assert (storage(), memory.unclaimed(BUDGET)) == (None, BUDGET)
+        assert (storage(), memory.unclaimed(budget)) == (None, free)
     finally:
         gc.enable()
 
 
-def test_an_iterator_reads_on_after_its_dataset_has_been_freed():
-    elements = iter(fold(0).repeat(2))
+def test_an_iterator_reads_on_after_its_dataset_has_been_freed(budget):
+    elements = iter(fold(0, budget).repeat(2))
     next(elements)
     gc.collect()
     assert sum(1 for _ in elements) == 2 * COUNT - 1

@@ -1,26 +1,21 @@
-"""Find the Python calls in a pipeline, and what is known of those that `pure-python` has let through."""
+"""Find the Python calls in a pipeline, and mark those that `pure-python` has let through."""
 
 import contextlib
 import functools
 import inspect
-import itertools
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import LOADER, REPEATABLE, Function, Op
-from tfspeed.compiler.ir.places import is_users, place_of_op
+from tfspeed.compiler.ir.ops import REPEATABLE, Function, Op
+from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.internals.graph import python_calls
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
-from tfspeed.runtime.loaders.examination import Examination
-from tfspeed.runtime.loaders.gate import Gate
-from tfspeed.runtime.loaders.workers import Workers
-
-GENERATOR = Kind.GENERATOR.op
+from tfspeed.runtime.loaders.examined import ExaminedLoader
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +27,7 @@ class PythonCall:
 
     @property
     def is_generator(self) -> bool:
-        return self.op.type == GENERATOR
+        return self.op.type == Kind.GENERATOR.op
 
     def part(self, name: str) -> Op:
         """The op by which a generator starts a pass ("init"), goes on ("next") or ends it ("finalize")."""
@@ -67,55 +62,22 @@ class PythonCall:
                 finish(number)
 
 
-@dataclass(frozen=True, eq=False)
-class Loader:
-    """A call that may be treated as free of side effects. Its op carries its number."""
+def marks_for(call: PythonCall, loader: ExaminedLoader, repeatable: bool) -> dict[object, Callable[[Op], Op]]:
+    """Return the function that marks each of a call's ops, by the op's `done`."""
 
-    call: PythonCall
-    examination: Examination
-    gate: Gate
-    family: list["Loader"]  # every loader of one search, which keeps them alive
-    # The tokens that probes call instead. In comparing, equal inputs get equal draws.
-    for_timing: bytes = b""
-    for_comparing: bytes = b""
-    workers: Workers | None = None
+    def marking(with_loader: ExaminedLoader | None) -> Callable[[Op], Op]:
+        return lambda op: replace(op, loader=with_loader).with_attrs(**{REPEATABLE: repeatable})
 
-    def probed_as(self, token: bytes, timing: Callable[..., Any], comparing: Callable[..., Any]) -> "Loader":
-        """With these functions for probes, to be called as `token`'s is."""
-        first, second = (
-            python_calls.register_beside(token, self.gate.through(f)) for f in (timing, comparing)
-        )
-        return replace(self, for_timing=first, for_comparing=second)
-
-
-_loaders: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
-_numbers = itertools.count(1)
-
-
-def marked(op: Op, loader: Loader, repeatable: bool) -> Op:
-    loader.family.append(loader)
-    _loaders[number := next(_numbers)] = loader
-    return op.with_attrs(**{LOADER: number, REPEATABLE: repeatable})
-
-
-def marks_for(loader: Loader, repeatable: bool) -> dict[object, Callable[[Op], Op]]:
-    """How to mark each of a loader's ops, by its `done`."""
-    call = loader.call
     if not call.is_generator:
-        return {call.op.done: lambda op: marked(op, loader, repeatable)}
+        return {call.op.done: marking(loader)}
     token = call.part("next").attr("token")
     advance = python_calls.function_of(token)
     assert advance is not None
-    going_on = loader.probed_as(token, advance, advance)
-
-    def plain(op: Op) -> Op:
-        return op.with_attrs(**{REPEATABLE: False})
-
     return {
-        call.op.done: plain,
-        call.part("init").done: lambda op: marked(op, loader, False),
-        call.part("next").done: lambda op: marked(op, going_on, False),
-        call.part("finalize").done: plain,
+        call.op.done: marking(loader),
+        call.part("init").done: marking(loader),
+        call.part("next").done: marking(loader.probed_as(token, advance, advance)),
+        call.part("finalize").done: marking(None),
     }
 
 
@@ -124,17 +86,6 @@ def with_marks(stage: Stage, marks: Mapping[object, Callable[[Op], Op]]) -> Stag
         return marks[op.done](op) if op.done in marks else op
 
     return replace(stage, functions={name: edit.with_each_op(f, mark) for name, f in stage.functions.items()})
-
-
-def loader_of(op: Op) -> Loader | None:
-    return _loaders.get(op.attr(LOADER))
-
-
-def for_probe(op: Op, exact: bool) -> Op:
-    """A marked op as a probe may run it."""
-    if (loader := loader_of(op)) is None:
-        return op
-    return op.with_attrs(token=loader.for_comparing if exact else loader.for_timing)
 
 
 def calls_in(root: Stage) -> list[PythonCall]:
@@ -147,16 +98,11 @@ def calls_in(root: Stage) -> list[PythonCall]:
 
 def _python_ops(function: Function) -> Iterator[Op]:
     for op in function.ops:
-        if op.type == GENERATOR or op.type in families.PYTHON:
+        if op.type == Kind.GENERATOR.op or op.type in families.PYTHON:
             yield op
         else:
             for body in op.bodies:
                 yield from _python_ops(body)
-
-
-def workers_in(root: Stage) -> list[Workers]:
-    ops = (op for stage in walk(root) for function in stage.functions.values() for op in function.all_ops())
-    return list({loader.workers for loader in map(loader_of, ops) if loader and loader.workers})
 
 
 def place_of_callable(code: Callable[..., Any] | None) -> Place | None:

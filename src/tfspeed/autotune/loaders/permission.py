@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from tfspeed.autotune.loaders import calls
-from tfspeed.autotune.loaders.calls import Loader, PythonCall
+from tfspeed.autotune.loaders.calls import PythonCall
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Stage, walk
@@ -25,6 +26,7 @@ from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 from tfspeed.runtime.loaders.examination import Examination, require_independent
+from tfspeed.runtime.loaders.examined import ExaminedLoader
 from tfspeed.runtime.loaders.gate import Gate
 from tfspeed.runtime.loaders.reach import reach_of
 
@@ -40,17 +42,16 @@ def holds_the_gil(what: str, place: Place | None) -> Decision:
     return declined(Refusal("python-gil", reason), place)
 
 
-def declined(rejection: Refusal, place: Place | None) -> Decision:
-    return decisions.declined(REWRITE, rejection, place)
+def declined(refusal: Refusal, place: Place | None) -> Decision:
+    return decisions.declined(REWRITE, refusal, place)
 
 
 class Permission:
     """For one search, which must end with `close`."""
 
-    def __init__(self) -> None:
-        self._gate = Gate()
-        self._loaders: list[Loader] = []
-        self._family: list[Loader] = []
+    def __init__(self, allocator: Allocator) -> None:
+        self._gate, self._allocator = Gate(), allocator
+        self._loaders: dict[PythonCall, ExaminedLoader] = {}
         self._examining, self._turn = True, threading.RLock()
         self._failure: tuple[Refusal, PythonCall] | None = None
 
@@ -68,29 +69,28 @@ class Permission:
         call = found[0]
         try:
             for call in found:
-                self._loaders.append(self._loader(call))
+                self._loaders[call] = self._loader(call)
             trial = self._marked(lifted, lambda _: False)
             if any(map(barriers.cannot_probe, walk(trial.root))):
                 raise Refusal("cannot-sample", "the pipeline has a stage that a trial may not read")
             stages = {stage.tag: stage for stage in walk(trial.root)}
-            for loader in self._loaders:
-                call = loader.call
+            for call, loader in self._loaders.items():
                 Prober(budget).sample(stages[call.stage.tag], _INPUTS, budget.seconds * _SHARE_OF_BUDGET)
                 if self._failure is not None:
-                    rejection, call = self._failure
-                    raise rejection
+                    refusal, call = self._failure
+                    raise refusal
                 if not loader.examination.samples:
                     raise Refusal(
                         "cannot-sample", "the first examples did not reach it, or it failed on them"
                     )
-            require_independent([loader.examination for loader in self._loaders], access.direct)
-        except Refusal as rejection:
+            require_independent([loader.examination for loader in self._loaders.values()], access.direct)
+        except Refusal as refusal:
             self.close()
-            self._loaders = []
-            return lifted, (declined(rejection, call.place),)
+            self._loaders = {}
+            return lifted, (declined(refusal, call.place),)
         self._examining = False
         # A generator has no inputs to look its elements up by, so only its own pass caches it.
-        return self._marked(lifted, lambda one: not (one.call.is_generator or one.examination.draws)), ()
+        return self._marked(lifted, lambda one: not (one.is_generator or one.draws)), ()
 
     def close(self, kept: Stage | None = None, dataset: object = None) -> Decision | None:
         """Undo the probes. Only the workers in `kept` live on, for as long as `dataset` does.
@@ -99,24 +99,24 @@ class Permission:
         this gives the decision, and nothing may be kept after all.
         """
         moved, problem = self._gate.close(), None
-        for loader in self._loaders:
+        for loader in (loaders := list(self._loaders.values())):
             try:
                 loader.examination.require_unchanged()
-                if moved and not any(other.examination.draws for other in self._loaders):
+                if moved and not any(other.draws for other in loaders):
                     raise Refusal("python-state", "it drew random numbers only on some later inputs")
-            except Refusal as rejection:
-                problem = problem or declined(rejection, loader.call.place)
+            except Refusal as refusal:
+                problem = problem or declined(refusal, loader.place)
             loader.examination.reach.watched.clear()  # They hold copies of the user's arrays.
             loader.examination.drawn.clear()
-        wanted = [] if kept is None or problem else calls.workers_in(kept)
-        for workers in {loader.workers for loader in self._family if loader.workers}:
+        wanted = [] if kept is None or problem else self._allocator.workers_in(kept)
+        for workers in list(self._allocator.workers.values()):
             if workers in wanted:
                 weakref.finalize(dataset, workers.stop)
             else:
                 workers.stop()
         return problem
 
-    def _loader(self, call: PythonCall) -> Loader:
+    def _loader(self, call: PythonCall) -> ExaminedLoader:
         code, function = call.code, python_calls.function_of(call.token)
         composite = call.is_generator and call.part("next").type == "EagerPyFunc"
         if code is None or function is None or not call.op.outputs or composite:
@@ -138,19 +138,21 @@ class Permission:
                 if self._failure is None and len(examination.samples) < _INPUTS:
                     try:
                         examination.twice(read, arguments)
-                    except Refusal as rejection:
-                        self._failure = rejection, call
+                    except Refusal as refusal:
+                        self._failure = refusal, call
                 if self._failure is not None:
                     raise StopIteration
                 return function(*arguments)
 
         comparing = probed if call.is_generator else examination.with_equal_draws(probed)
-        return Loader(call, examination, self._gate, self._family).probed_as(call.token, probed, comparing)
+        read_epoch = call.elements if call.is_generator else None
+        loader = ExaminedLoader(call.token, code, call.place, read_epoch, examination, self._gate)
+        return loader.probed_as(call.token, probed, comparing)
 
-    def _marked(self, lifted: Lifted, repeatable: Callable[[Loader], bool]) -> Lifted:
+    def _marked(self, lifted: Lifted, repeatable: Callable[[ExaminedLoader], bool]) -> Lifted:
         marks: dict[object, Callable[[Op], Op]] = {}
-        for loader in self._loaders:
-            marks.update(calls.marks_for(loader, repeatable(loader)))
+        for call, loader in self._loaders.items():
+            marks.update(calls.marks_for(call, loader, repeatable(loader)))
         written = {}
 
         def visit(stage: Stage) -> Stage:

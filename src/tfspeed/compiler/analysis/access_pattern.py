@@ -16,7 +16,6 @@ class AccessPattern:
     distributed: bool = False
     allow: frozenset[str] = frozenset()  # the words of `allow`
     cache: bool | Path = True
-    memory: int | None = None  # bytes, for the whole process
 
     @property
     def passes(self) -> float | None:

@@ -37,7 +37,7 @@ def cannot_probe(stage: Stage) -> bool:
 def may_write_files(stage: Stage) -> bool:
     if isinstance(stage, Opaque):
         return datasets.keeps_files(stage.owner)
-    return any(_writes_files(op) for function in stage.functions.values() for op in function.all_ops())
+    return any(_writes_files(op) for op in stage.all_ops())
 
 
 def _writes_files(op: Op) -> bool:

@@ -18,6 +18,7 @@ from tfspeed.compiler.analysis.effects import (
 )
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
+from tfspeed.compiler.analysis.target import Survey, Target
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import (
@@ -29,6 +30,7 @@ from tfspeed.compiler.ir.stages import (
     Shuffle,
     Source,
     Stage,
+    caches_in,
     walk,
 )
 from tfspeed.internals.data import datasets
@@ -54,8 +56,21 @@ class Facts:
     written: frozenset[int]
     shared: frozenset[int]
     precision: Precision
-    # What the search has measured on a pass's behalf.
-    observed: Mapping[Stage, object] = field(default_factory=dict)
+    target: Target
+    surveys: Mapping[Stage, Survey] = field(default_factory=dict)
+
+    @property
+    def root(self) -> Stage:
+        return next(iter(self.downstream))
+
+    def bytes_for_new_caches(self) -> int:
+        """Return the room that the pipeline's caches want and have not been granted yet."""
+        return sum(max(cache.room - self.target.granted.get(cache, 0), 0) for cache in caches_in(self.root))
+
+    def later_stages(self, stage: Stage) -> Iterator[Stage]:
+        """Yield the stages between `stage` and the reader, in the order of the data."""
+        while (consumer := self.downstream[stage].consumer) is not None:
+            yield (stage := consumer)
 
     def why_not_ahead(self, stage: Stage) -> Refusal | None:
         """Return a refusal if the stage's elements must not be made before they are asked for."""
@@ -79,8 +94,7 @@ class Facts:
         return None
 
     def reads_files_on_demand(self, stage: Stage) -> bool:
-        root = next(iter(self.downstream))
-        return is_on_demand(root) and may_read_files(stage)
+        return is_on_demand(self.root) and may_read_files(stage)
 
     def _shares_a_shuffle(self, stage: Stage) -> bool:
         inside = set(walk(stage))
@@ -109,7 +123,7 @@ _OBSERVED = {
 }
 
 
-def analyse(root: Stage, access: AccessPattern) -> Facts:
+def analyse(root: Stage, access: AccessPattern, target: Target | None = None) -> Facts:
     stages = list(walk(root))
     downstream = {root: Downstream(stops_early=access.may_stop and root.length != ENDLESS)}
     for stage in stages:
@@ -120,7 +134,15 @@ def analyse(root: Stage, access: AccessPattern) -> Facts:
     functions = [function for stage in stages for function in stage.functions.values()]
     uses = collections.Counter(id(handle) for function in functions for handle in function.captures)
     shared = frozenset(handle for handle, count in uses.items() if count > 1)
-    return Facts(access, downstream, effects, frozenset(written_variables(root)), shared, Precision(root))
+    return Facts(
+        access,
+        downstream,
+        effects,
+        frozenset(written_variables(root)),
+        shared,
+        Precision(root),
+        target or Target(),
+    )
 
 
 def written_variables(root: Stage) -> dict[int, tf.Tensor]:

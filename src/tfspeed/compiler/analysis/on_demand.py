@@ -29,5 +29,5 @@ def _is_users_buffer(stage: Stage) -> bool:
 
 
 def may_read_files(end: Stage) -> bool:
-    ops = (op for stage in walk(end) for function in stage.functions.values() for op in function.all_ops())
+    ops = (op for stage in walk(end) for op in stage.all_ops())
     return any(op.type in families.FILE_READS or CACHED in op.attrs for op in ops)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import (
+    CACHED,
     DRAW_EACH,
     NEXT_SEED,
     NUMBER,
@@ -89,6 +90,11 @@ def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Ten
         [draw] = op.bodies
         drawn = in_turn(inputs[0][0], lambda _: replay(draw, [inputs[0][1:], *inputs[1:]]), draw.results)
         return drawn[0].op, drawn
+    if op.cache:
+        # A placeholder that `read` turns into the op again. Only lowering can write the look-up itself.
+        outputs = tf.raw_ops.PyFuncStateless(input=inputs, token=CACHED, Tout=[v.dtype for v in op.outputs])
+        setattr(outputs[0].op, CACHED, op.allocation)
+        return outputs[0].op, list(outputs)
     graph = tf.compat.v1.get_default_graph()
     attrs = dict(op.attrs)
     for name, bodies in op.functions.items():

@@ -1,36 +1,72 @@
 """Turn stages back into a Dataset that carries on from the user's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.facts import may_fail
+from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.declared_length import asserted, declared
 from tfspeed.compiler.backend.emit import define
+from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.kinds import Kind
+from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.dataset_kinds import ASK
 from tfspeed.refusal import Refusal
-from tfspeed.runtime.cache.store import unsealed
+from tfspeed.runtime import memory
 
-_ALL = 1 << 62
+_MOST_SERIALIZED_BYTES = 1 << 30
 
 
-def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dataset:
+def lower_checked(root: Stage, lifted: Lifted, allocator: Allocator) -> tf.data.Dataset:
+    """Return a rewritten pipeline as a dataset, or raise a Refusal. Building it reads nothing."""
+    for stage in walk(root):
+        if (
+            stage not in lifted.written
+            and _needs_serializing(stage)
+            and too_large_to_serialize(stage, lifted)
+        ):
+            raise Refusal(
+                "too-large", "taking over the state of a shuffle or cache would copy the arrays before it"
+            )
+    dataset = lower(root, lifted.written, allocator)
+    if int(dataset.cardinality()) != lifted.root.length:
+        raise Refusal("differs", "it has another cardinality")
+    return dataset
+
+
+def too_large_to_serialize(stage: Stage, lifted: Lifted) -> bool:
+    written = next(other for other in lifted.written if other.owner is stage.owner)
+    sources = (source.owner for source in walk(written) if isinstance(source, Source))
+    tensors = [tensor for source in sources for tensor in datasets.source_tensors(source)]
+    size = sum(t.shape.num_elements() * t.dtype.size for t in tensors if tf.is_tensor(t))
+    return bool(size > min(_MOST_SERIALIZED_BYTES, memory.available() // 8))
+
+
+def lower(
+    stage: Stage, written: Mapping[Stage, tf.data.Dataset], allocator: Allocator | None = None
+) -> tf.data.Dataset:
+    """Return the stage as a dataset. The stages in `written` are the user's own datasets, as they are."""
+    allocator = allocator or Allocator()
     if stage in written:
         return written[stage]
     if isinstance(stage, Source | Opaque):
         return stage.owner
+    if (replayed := allocator.replayed(stage)) is not None:
+        return replayed
     inputs = []
     for source in stage.inputs:
-        inputs.append(lower(source, written))
+        inputs.append(lower(source, written, allocator))
     if _must_not_fuse(stage, written):
-        inputs = [datasets.build(Kind.TAKE.op, inputs, stage.spec, {"count": _ALL}, {})]  # keeps them apart
-    dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs)
+        inputs = [
+            datasets.build(Kind.TAKE.op, inputs, stage.spec, {"count": datasets.PRACTICALLY_ENDLESS}, {})
+        ]  # keeps them apart
+    dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs, allocator.bind)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
         if any(map(_only_seems_endless, walk(stage))):
             raise Refusal(
@@ -43,7 +79,7 @@ def lower(stage: Stage, written: Mapping[Stage, tf.data.Dataset]) -> tf.data.Dat
 
 
 def _reads_records(stage: Stage) -> bool:
-    inner = (op.type for function in stage.functions.values() for op in function.all_ops())
+    inner = (op.type for op in stage.all_ops())
     return not families.RECORD_READERS.isdisjoint((stage.op, *inner))
 
 
@@ -64,29 +100,32 @@ def _only_seems_endless(stage: Stage) -> bool:
     return any(source.length != ENDLESS for source in needed)
 
 
-def build(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
-    functions = {name: define(unsealed(f), stage.direct) for name, f in stage.functions.items()}
+def build(
+    stage: Stage, inputs: Sequence[tf.data.Dataset], bind: Callable[[Function], Function] = lambda f: f
+) -> tf.data.Dataset:
+    """Return one stage as a dataset that reads `inputs`, with none of the state of the user's."""
+    functions = {name: define(bind(f), stage.direct) for name, f in stage.functions.items()}
     return datasets.build(stage.op, inputs, stage.spec, stage.arguments, functions, stage.name)
 
 
-def shares_state(stage: Stage) -> bool:
+def _shares_state(stage: Stage) -> bool:
     """Whether a rebuilt stage is right only with the very state of the user's object."""
     if isinstance(stage, Shuffle):
         return stage.keeps_state
     return stage.kind is Kind.CACHE and stage.arguments["filename"] == ""
 
 
-def needs_serializing(stage: Stage) -> bool:
+def _needs_serializing(stage: Stage) -> bool:
     return stage.owner is not None and (
-        shares_state(stage) or any(v is ASK for v in stage.arguments.values())
+        _shares_state(stage) or any(v is ASK for v in stage.arguments.values())
     )
 
 
 def _hidden_arguments(stage: Stage) -> dict[str, Any]:
-    if not needs_serializing(stage):
+    if not _needs_serializing(stage):
         return {}
     found = datasets.hidden_arguments(stage.owner, stage.op)
     wanted = [name for name, value in stage.arguments.items() if value is ASK]
-    if shares_state(stage):
+    if _shares_state(stage):
         wanted.append("seed_generator" if isinstance(stage, Shuffle) else "cache")
     return {name: found[name] for name in wanted}

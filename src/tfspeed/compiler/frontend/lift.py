@@ -58,7 +58,7 @@ def _entangled(root: Stage, optimization: Any) -> set[int]:
 
 def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) -> Lifted:
     written: dict[Stage, tf.data.Dataset] = {}
-    tags = itertools.count()
+    tags, draws = itertools.count(), itertools.count(1)
 
     def visit(outer: tf.data.Dataset, depth: int) -> Stage:
         inner, tag = datasets.unwrapped(outer), next(tags)
@@ -76,7 +76,7 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
             # Without this flag, a map's OutOfRangeError quietly ends the data: TensorFlow 1's way.
             if not parts.arguments.get("preserve_cardinality", True):
                 kind = Stage
-            functions = {name: read(traced) for name, traced in parts.functions.items()}
+            functions = {name: read(traced, draws) for name, traced in parts.functions.items()}
             place = place_of_function(parts.code, (op for f in functions.values() for op in f.ops[:20]))
             too_large = any(map(_is_too_large, functions.values()))
             if too_large:

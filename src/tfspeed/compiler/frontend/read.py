@@ -1,24 +1,24 @@
 """Read a function as TensorFlow traced it. Tracing the Python again could change its meaning."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.ops import CACHED, DRAW, Function, Op, Value, computes_with_floats
+from tfspeed.compiler.ir.ops import CACHED, DRAW, Function, Op, Value, cache_op, computes_with_floats
 from tfspeed.internals.graph import graphs
 
 # These describe the graph that the op stood in, and are worked out again for a new one.
 _STALE_ATTRS = ("_class", "_output_shapes", "_has_manual_control_dependencies")
-_draw_numbers = itertools.count(1)
+_FIRST_OWN_DRAW = 1 << 30  # numbers a draw that our own code has written, apart from those of the user
 
 
 def trace(body: Callable[..., Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> Function:
     """The function that some TensorFlow code of our own builds."""
-    return _to_be_emitted(read(graphs.trace(body, specs, compiled=False)))
+    return _to_be_emitted(read(graphs.trace(body, specs, compiled=False), itertools.count(_FIRST_OWN_DRAW)))
 
 
 def _to_be_emitted(function: Function) -> Function:
@@ -34,8 +34,13 @@ def _to_be_emitted(function: Function) -> Function:
     return replace(function, ops=tuple(ops))
 
 
-def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: str = "") -> Function:
-    """`operands`, where the caller's are known, tell which variable or table a handle argument is."""
+def read(
+    traced: graphs.Traced, draws: Iterator[int], operands: Sequence[Value | None] = (), scope: str = ""
+) -> Function:
+    """Return a traced function as IR. Its random ops are numbered from `draws`.
+
+    `operands`, where the caller's are known, tell which variable or table a handle argument is.
+    """
     graph = traced.graph
     names = dict(zip((tensor.name for tensor in graph.inputs), traced.input_names, strict=True))
     count = len(graph.inputs) - len(traced.captures)
@@ -61,7 +66,11 @@ def read(traced: graphs.Traced, operands: Sequence[Value | None] = (), scope: st
             waits[source.name] = after
         elif not (source.outputs and source.outputs[0].name in values):
             op = _read_op(
-                source, tuple(values[tensor.name] for tensor in source.inputs), after, scope + source.name
+                source,
+                tuple(values[tensor.name] for tensor in source.inputs),
+                after,
+                scope + source.name,
+                draws,
             )
             values.update(zip((tensor.name for tensor in source.outputs), op.outputs, strict=True))
             ops[source.name], waits[source.name] = op, frozenset({op.done})
@@ -84,12 +93,20 @@ def _constant_of(source: tf.Operation) -> np.ndarray:
     )
 
 
-def _read_op(source: tf.Operation, inputs: tuple[Value, ...], after: frozenset[object], full_name: str) -> Op:
+def _read_op(
+    source: tf.Operation,
+    inputs: tuple[Value, ...],
+    after: frozenset[object],
+    full_name: str,
+    draws: Iterator[int],
+) -> Op:
     attrs = {name: value for name, value in source.node_def.attr.items() if name not in _STALE_ATTRS}
     functions = {}
     for name, value in attrs.items():
         if callees := [value.func] if value.HasField("func") else list(value.list.func):
-            functions[name] = tuple(_read_body(source, callee.name, inputs, full_name) for callee in callees)
+            functions[name] = tuple(
+                _read_body(source, callee.name, inputs, full_name, draws) for callee in callees
+            )
     # A handle that passes through an op is still the same handle.
     through = source.type == "Identity" or source.type in families.LOOPS
     outputs = tuple(
@@ -98,6 +115,8 @@ def _read_op(source: tf.Operation, inputs: tuple[Value, ...], after: frozenset[o
         else Value(t.dtype, t.shape)
         for i, t in enumerate(source.outputs)
     )
+    if (look_up := getattr(source, CACHED, None)) is not None:
+        return replace(cache_op(look_up, inputs, outputs), after=after, traceback=graphs.OpTraceback(source))
     op = Op(
         source.type,
         inputs,
@@ -110,19 +129,19 @@ def _read_op(source: tf.Operation, inputs: tuple[Value, ...], after: frozenset[o
         name=full_name,
     )
     if op.type in families.DRAWS and DRAW not in attrs:
-        return op.with_attrs(**{DRAW: next(_draw_numbers)})
+        return op.with_attrs(**{DRAW: next(draws)})
     return op
 
 
-def _read_body(caller: tf.Operation, name: str, inputs: tuple[Value, ...], scope: str) -> Function:
+def _read_body(
+    caller: tf.Operation, name: str, inputs: tuple[Value, ...], scope: str, draws: Iterator[int]
+) -> Function:
     traced = graphs.nested_function(caller.graph, name)
-    if CACHED in caller.node_def.attr:
-        return Function((), (), ()).with_trace(traced)
     operands: Sequence[Value | None] = ()
     if caller.type in families.BRANCHES:
         operands = inputs[1:]
     elif caller.type in families.CALLS | families.LOOPS:
         operands = [value if value.dtype == tf.resource else None for value in inputs]
-    body = read(traced, operands, f"{scope}/")
+    body = read(traced, draws, operands, f"{scope}/")
     # TensorFlow's copy of the body lacks the numbers that its draws have just been given.
     return body.with_trace(None) if any(DRAW in op.attrs for op in body.all_ops()) else body

@@ -1,6 +1,6 @@
 """Values, ops and functions. All are frozen, and equal only to themselves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.allocations import CacheCall, CacheSpec, Loader, Replay, WorkerPool
 from tfspeed.internals.graph import graphs
 
 # Marks on ops. They are private attributes, so they survive a trip through a TensorFlow graph.
@@ -21,7 +22,6 @@ REPEATABLE = "_tfspeed_repeatable"  # this Python call has no side effects; if f
 DOUBTFUL = "_tfspeed_doubtful"  # TensorFlow may run this op in another form or order, and we cannot tell
 INLINED = "_tfspeed_inlined"  # this Identity comes from a function that was called
 NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's trace knows it
-LOADER = "_tfspeed_loader"  # numbers what is known of that call
 
 # Ops of our own, which emit.py spells out.
 NEXT_SEED = "tfspeed.NextSeed"  # (variable, step): the variable's value, which then grows by the step
@@ -34,9 +34,7 @@ class Value:
     shape: tf.TensorShape
     constant: np.ndarray | None = field(default=None, repr=False)
     captured: tf.Tensor | None = field(default=None, repr=False)
-    name: str = field(
-        default="", repr=False
-    )  # of an argument or a constant, in the graph that it was read from
+    name: str = field(default="", repr=False)  # of an argument or a constant, in the graph it was read from
     passed: bool = False  # a small captured constant, which that graph takes as an argument all the same
 
     @classmethod
@@ -84,6 +82,8 @@ class Op:
     device: str = field(default="", repr=False)
     traceback: Any = field(default=None, repr=False)
     name: str = field(default="", repr=False)  # in the graph that it was read from
+    allocation: CacheCall | WorkerPool | Replay | None = field(default=None, repr=False)
+    loader: Loader | None = field(default=None, repr=False)
 
     def attr(self, name: str, default: Any = None) -> Any:
         return graphs.decode_attr(self.attrs[name]) if name in self.attrs else default
@@ -91,6 +91,10 @@ class Op:
     def with_attrs(self, **attrs: Any) -> "Op":
         encoded = {name: graphs.encode_attr(self.type, name, value) for name, value in attrs.items()}
         return replace(self, attrs={**self.attrs, **encoded})
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return self.allocation.cache if isinstance(self.allocation, CacheCall) else None
 
     @property
     def bodies(self) -> tuple["Function", ...]:
@@ -141,6 +145,13 @@ class Function:
             yield op
             for body in op.bodies:
                 yield from body.all_ops()
+
+
+def cache_op(call: CacheCall, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+    """Return the op of a look-up. Its function is empty: to analyses it is one pure op that can fail."""
+    empty = {"f": (Function((), (), ()),)}
+    op = Op("StatefulPartitionedCall", tuple(inputs), tuple(outputs), functions=empty, allocation=call)
+    return op.with_attrs(**{CACHED: True})
 
 
 def is_float(value: Value) -> bool:

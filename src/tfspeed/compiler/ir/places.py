@@ -1,30 +1,12 @@
 """The user's own line behind an op or a function."""
 
-import functools
-import os
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-import keras
-import tensorflow as tf
-
-from tfspeed import place
 from tfspeed.compiler.ir.ops import Op
-from tfspeed.internals.frames import INSTALLED, is_autographs
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
-
-_OURS = os.path.dirname(place.__file__)
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    libraries = (os.path.dirname(tf.__file__), os.path.dirname(keras.__file__))
-    if file.startswith(tuple(folder + os.sep for folder in libraries)) or is_autographs(file):
-        return False
-    if file.startswith(_OURS + os.sep):
-        return False
-    return not file.startswith((*INSTALLED, "<frozen"))
 
 
 def place_of_op(op: Op) -> Place | None:

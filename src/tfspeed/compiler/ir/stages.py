@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.ir.allocations import CacheSpec
 from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
-from tfspeed.compiler.ir.ops import CACHED, Function
+from tfspeed.compiler.ir.ops import CACHED, Function, Op
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 
@@ -47,6 +48,10 @@ class Stage:
     def has(self, traits: Trait) -> bool:
         """Return whether its kind has any of these traits."""
         return bool(self.kind.traits & traits)
+
+    def all_ops(self) -> Iterator[Op]:
+        """Yield the ops of its functions, and of every function that those call."""
+        return (op for function in self.functions.values() for op in function.all_ops())
 
     def number(self, argument: str) -> int:
         return int(self.arguments[argument])
@@ -170,6 +175,15 @@ def walk(root: Stage) -> Iterator[Stage]:
     while waiting:
         yield (stage := waiting.pop())
         waiting.extend(reversed(stage.inputs))
+
+
+def ops_in(root: Stage) -> Iterator[Op]:
+    """Yield the ops of every stage in a pipeline."""
+    return (op for stage in walk(root) for op in stage.all_ops())
+
+
+def caches_in(root: Stage) -> list[CacheSpec]:
+    return [op.cache for op in ops_in(root) if op.cache]
 
 
 def substitute(root: Stage, old: Stage, new: Stage) -> Stage:

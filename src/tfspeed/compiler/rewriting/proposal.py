@@ -21,4 +21,7 @@ class Rewrite:
 OTHER_DRAWS = Refusal("ignore-errors", "a bad example could use up other seeded draws than before")
 
 Proposals = Iterator[Rewrite | Refusal]
+# It is shown one stage, and the facts of the whole pipeline.
 Pass = Callable[[Stage, Facts], Proposals]
+# It is shown the pipeline before a pass and the facts after it, and returns the whole new pipeline.
+CleanupPass = Callable[[Stage, Facts], Stage]

@@ -22,7 +22,7 @@ def may_fall_short(stage: Stage) -> bool:
         given |= may_fall_short(source)
     if isinstance(stage, Map):
         return gives_too_few(stage.function, given)
-    inner = (body for f in stage.functions.values() for op in f.all_ops() for body in op.bodies)
+    inner = (body for op in stage.all_ops() for body in op.bodies)
     return given or any(gives_too_few(body, False) for body in inner)
 
 

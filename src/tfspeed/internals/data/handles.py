@@ -48,7 +48,7 @@ def _install(start: Start, added: Callable[[Dataset], None]) -> None:
     patch(Dataset, "save", _save)
     patch(Dataset, "_trackable_children", _trackable_children)
     patch(data_service_ops, "_register_dataset", _register_dataset)
-    Dataset._variant_tensor = Dataset._variant_tensor.getter(_variant_tensor)
+    patch(Dataset, "_variant_tensor", _variant_tensor)
 
 
 def _create_iterator(start: Start, original: Original, iterator: OwnedIterator, dataset: Dataset) -> None:
@@ -75,12 +75,12 @@ def _initialize(
         added(dataset)
 
 
-def _variant_tensor(dataset: Dataset) -> tf.Tensor:
+def _variant_tensor(original: Original, dataset: Dataset) -> tf.Tensor:
     """Nothing is known of the stages that will read a dataset that another one holds."""
-    if reads_optimized(dataset) and callers.is_embedding(sys._getframe(1)):
+    if reads_optimized(dataset) and callers.is_embedding(sys._getframe(2)):  # past the patch
         with tf.init_scope():
             dataset = as_written(dataset)
-    return dataset._variant_tensor_attr
+    return original(dataset)
 
 
 def _track_numpy_iterator(original: Original, iterator: Any) -> None:

@@ -8,14 +8,16 @@ import tensorflow as tf
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.dataset_kinds import ASK
 from tfspeed.internals.data.datasets import Built, Dataset, DatasetParts, Optimized
+from tfspeed.internals.data.side_tables import SideTable
 
 # Of a dataset that the program has built: the optimized ones that it reads, and its form as written.
-_READS, _WRITTEN = "_tfspeed_reads", "_tfspeed_written"
+_reads: SideTable[tuple[Optimized, ...]] = SideTable(shared_by_copies=True)
+_written: SideTable[Dataset] = SideTable()
 
 
 def optimized_in(dataset: Dataset) -> tuple[Optimized, ...]:
-    """One for each use."""
-    return (dataset,) if isinstance(dataset, Optimized) else getattr(dataset, _READS, ())
+    """Return the optimized datasets that this one reads, one for each use."""
+    return (dataset,) if isinstance(dataset, Optimized) else _reads.get(dataset) or ()
 
 
 def reads_optimized(dataset: Dataset) -> bool:
@@ -24,10 +26,9 @@ def reads_optimized(dataset: Dataset) -> bool:
 
 def note_inputs(new: Dataset) -> bool:
     """Called as a dataset is made. Gives whether it exists now, and reads an optimized one."""
-    if (found := [fast for source in new._inputs() for fast in optimized_in(source)]) and datasets.is_eager(
-        new
-    ):
-        vars(new)[_READS] = tuple(found)
+    found = tuple(fast for source in new._inputs() for fast in optimized_in(source))
+    if found and datasets.is_eager(new):
+        _reads.set(new, found)
     return reads_optimized(new)
 
 
@@ -35,17 +36,18 @@ def as_written(dataset: Dataset) -> Dataset:
     """The dataset as it would be without tfspeed. It shares the state of its shuffles and caches."""
     if isinstance(dataset, Optimized):
         return as_written(dataset._original)
-    if reads_optimized(dataset) and _WRITTEN not in vars(dataset):
-        if (written := _over(dataset, as_written)) is dataset:
-            written = bare(dataset)
-        vars(dataset)[_WRITTEN] = written
-    return getattr(dataset, _WRITTEN, dataset)
+    if (written := _written.get(dataset)) is None and reads_optimized(dataset):
+        written = _over(dataset, as_written)
+        written = _written.set(dataset, bare(dataset) if written is dataset else written)
+    return dataset if written is None else written
 
 
 def put_back(dataset: Dataset) -> None:
     """Make a dataset that reads an optimized one, and that nothing has used yet, the one as written."""
-    dataset._variant_tensor_attr = as_written(dataset)._variant_tensor
-    del vars(dataset)[_READS]
+    written = as_written(dataset)
+    dataset._variant_tensor_attr = written._variant_tensor
+    _reads.set(dataset, ())
+    _written.set(dataset, written)  # Entries hang on the handle, which has just changed.
 
 
 def bare(dataset: Dataset) -> Dataset:
@@ -121,4 +123,4 @@ def _like(model: Dataset, dataset: Dataset) -> Dataset:
 
 def _contents(dataset: Dataset) -> list[object]:
     """What its op needs to live. To hold the dataset itself would make a cycle, which keeps caches alive."""
-    return [value for name, value in vars(dataset).items() if not name.startswith("_tfspeed")]
+    return list(vars(dataset).values())

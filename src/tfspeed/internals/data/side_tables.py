@@ -7,6 +7,7 @@ collector sees the cycle.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 Entry = TypeVar("Entry")
@@ -17,15 +18,20 @@ _ENTRIES = "_tfspeed_entries"
 class SideTable(Generic[Entry]):
     """A mapping whose keys are datasets or their iterators. No other object has an entry."""
 
+    def __init__(self, shared_by_copies: bool = False) -> None:
+        # A shallow copy has the handle and the class of its original.
+        self._identity: Callable[[object], object] = type if shared_by_copies else lambda key: key
+
     def get(self, key: object) -> Entry | None:
         handle = _handle_of(key)
         by_key = None if handle is None else vars(handle).get(_ENTRIES)
+        key = self._identity(key)
         return None if by_key is None or key not in by_key else by_key[key].get(self)
 
     def set(self, key: object, entry: Entry) -> Entry:
         # Two datasets can share a handle, as when one only wraps the other.
         by_key = vars(_handle_of(key)).setdefault(_ENTRIES, weakref.WeakKeyDictionary())
-        by_key.setdefault(key, weakref.WeakKeyDictionary())[self] = entry
+        by_key.setdefault(self._identity(key), weakref.WeakKeyDictionary())[self] = entry
         return entry
 
 

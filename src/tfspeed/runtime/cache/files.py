@@ -23,8 +23,6 @@ import numpy as np
 NO_STAMP = 0
 # In a probe's cache, which gives the data of other examples on purpose, this stands for any stamp.
 ANY_STAMP = 1
-# Longer than a tick of any file system's clock.
-_STILL_SECONDS = 2.0
 _LOCAL_DISKS = (0xEF53, 0x58465342, 0x9123683E)  # ext4, XFS and Btrfs, by the numbers of statfs(2)
 _WAIT_WRITE_AND_WAIT = 7  # the flags of sync_file_range(2)
 _WORKING_FOLDER, _BASIC_FIELDS = -100, 0x7FF  # for statx(2)
@@ -50,19 +48,21 @@ def unchanged(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None =
     return (now := _stamps(names, salts)) == old or (bool(now) and set(old) == {ANY_STAMP})
 
 
-def stamps(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None = None) -> np.ndarray:
-    """One for each example, to be asked for before its files are read.
+def stamps(
+    names: np.ndarray, entries: np.ndarray, settle: float, salts: np.ndarray | None = None
+) -> np.ndarray:
+    """Return a stamp for each example whose files have been still for `settle` seconds. Ask before reading.
 
     An example that is not in the cache gets none, so that a file that is never kept costs nothing here.
     """
     found = np.full(len(names), NO_STAMP, np.int64)
     for row, (slot, _, old) in enumerate(entries.tolist()):
         files = names[row : row + 1]
-        if slot < 0 or (old == NO_STAMP and not all(map(_may_be_stamped, files.flat))):
+        if slot < 0 or (old == NO_STAMP and not all(_may_be_stamped(name, settle) for name in files.flat)):
             continue
         for stamp in _stamps(files, None if salts is None else salts[row : row + 1]):
             # A change from here on gives another stamp, or is too recent to pass.
-            if old in (stamp, ANY_STAMP) or all(map(_settle, files.flat)):
+            if old in (stamp, ANY_STAMP) or all(_flush(name, settle) for name in files.flat):
                 found[row] = stamp
     return found
 
@@ -89,7 +89,7 @@ def _records(count: int) -> tuple[bytearray, list[Any]]:
     return records, [ctypes.byref(start, number * _RECORD.size) for number in range(count)]
 
 
-def _may_be_stamped(name: bytes) -> bool:
+def _may_be_stamped(name: bytes, settle: float) -> bool:
     # TensorFlow resolves `link/..` by its spelling, and the system by following the link.
     if _statx is None or b"://" in name or _STEPS_BACK.search(name):
         return False
@@ -97,19 +97,19 @@ def _may_be_stamped(name: bytes) -> bool:
         found = os.stat(name)
     except (OSError, ValueError):
         return False
-    return _is_still(found) and found.st_dev not in _other_devices
+    return _is_still(found, settle) and found.st_dev not in _other_devices
 
 
-def _is_still(found: os.stat_result) -> bool:
+def _is_still(found: os.stat_result, settle: float) -> bool:
     now = time.clock_gettime(time.CLOCK_REALTIME)
-    return stat.S_ISREG(found.st_mode) and now - found.st_ctime > _STILL_SECONDS
+    return stat.S_ISREG(found.st_mode) and now - found.st_ctime > settle
 
 
-def _settle(name: bytes) -> bool:
+def _flush(name: bytes, settle: float) -> bool:
     """Write the file's pages out, after which the next write to any of them sets its times."""
     assert _libc is not None
     # Merely opening a pipe would wake its writer.
-    if not _may_be_stamped(name):
+    if not _may_be_stamped(name, settle):
         return False
     with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:
         system = (ctypes.c_long * 32)()
@@ -118,5 +118,5 @@ def _settle(name: bytes) -> bool:
             return False
         whole = ctypes.c_int64(0), ctypes.c_int64(0)
         failed = _libc.sync_file_range(file.fileno(), *whole, _WAIT_WRITE_AND_WAIT)
-        return not failed and _is_still(os.fstat(file.fileno()))
+        return not failed and _is_still(os.fstat(file.fileno()), settle)
     return False

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.slots import Shelf
+from tfspeed.runtime.cache.layouts import SlotLayout
 
 _NEVER = 1 << 62
 EVERY_KEY = (-1, -1, np.iinfo("int64").max)
@@ -27,13 +27,13 @@ class Contents(NamedTuple):
     check_mask: tf.Tensor
     greatest_key: tf.Tensor  # to keep
     table: tf.Tensor  # by an example's first hash: its slot, its check, and the stamp of its files
-    shelf: Sequence[tf.Tensor]
+    slots: Sequence[tf.Tensor]
 
 
 class Storage:
-    def __init__(self, shelf: Shelf, knobs: Sequence[int] = EVERY_KEY) -> None:
-        """`knobs` are the first three of the `Contents`. It has no room until it is given some."""
-        self._shelf, self._knobs, self._number = shelf, knobs, next(_numbers)
+    def __init__(self, layout: SlotLayout, key_filter: Sequence[int] = EVERY_KEY) -> None:
+        """Start with no room. `key_filter` has the first three fields of the `Contents`."""
+        self.layout, self._key_filter, self._number = layout, key_filter, next(_numbers)
         self._wanted = self._interval = 0
         self._budget: int | None = None
         # Another cache is idle if it has not been read since the first of these.
@@ -52,15 +52,15 @@ class Storage:
         table = tf.raw_ops.AnonymousMutableHashTableOfTensors(
             key_dtype=tf.int64, value_dtype=tf.int64, value_shape=[3]
         )
-        return [*(tf.constant(knob, tf.int64) for knob in self._knobs), table, *self._shelf.new(room)]
+        return [*(tf.constant(n, tf.int64) for n in self._key_filter), table, *self.layout.new(room)]
 
     def contents(self) -> Contents:
         held = tf.raw_ops.ReadVariableOp(resource=self._contents.handle, dtype=tf.variant)
         parts = tf.raw_ops.OptionalGetValue(
             optional=held, output_types=self._types, output_shapes=self._shapes
         )
-        key_mask, check_mask, greatest_key, table, *shelf = parts
-        return Contents(key_mask, check_mask, greatest_key, table, shelf)
+        key_mask, check_mask, greatest_key, table, *slots = parts
+        return Contents(key_mask, check_mask, greatest_key, table, slots)
 
     def held(self) -> int:
         with tf.init_scope(), tf.device("/CPU:0"):

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tfspeed.runtime.loaders import random_streams
@@ -30,6 +30,11 @@ class Gate:
         with self._change:
             self._functions.append(function)
             return functools.partial(self._call, len(self._functions) - 1)
+
+    def iterating(self, start: Callable[[], Iterator[Any]]) -> Callable[[], Iterator[Any]]:
+        """Return a function like `start`, whose iterators advance only through the gate."""
+        begin, advance = self.through(start), self.through(next)
+        return lambda: iter(functools.partial(advance, begin()), None)
 
     def _call(self, position: int, *arguments: Any) -> Any:
         with self._change:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tfspeed.compiler.ir.places import is_users
 from tfspeed.internals.graph import python_calls
+from tfspeed.internals.user_files import is_users
 from tfspeed.runtime.loaders.random_streams import GLOBAL, Stream, is_global, stream_in
 
 _MOST_OBJECTS, _MOST_ITEMS, _LIBRARY_DEPTH = 20_000, 64, 5

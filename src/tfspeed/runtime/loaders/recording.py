@@ -12,7 +12,6 @@ from tfspeed.runtime.loaders.reach import Reach, reach_of
 Parts = list[np.ndarray]
 Chunk = tuple[np.ndarray, ...]  # several elements, stacked
 
-LIVE_PASSES = 2
 _CHUNK_ELEMENTS, _CHUNK_BYTES = 256, 1 << 20
 _OBJECT_BYTES = 128  # that Python spends on an array or a string, besides its contents
 
@@ -92,12 +91,12 @@ class Recording:
     def _give_up(self) -> None:
         self._given_up, self._tape, self._reach = True, None, Reach()
 
-    def typical_chunks(self, passes: int) -> Iterator[Chunk]:
-        """For timing: as many live elements to each replayed one as there will be over `passes`."""
+    def typical_chunks(self, live: int, epochs: int) -> Iterator[Chunk]:
+        """Yield, for timing, as many live elements to each replayed one as there will be in `epochs`."""
         for number, parts in enumerate(self._read(), 1):
             yield alone(parts)
-            if number % LIVE_PASSES == 0:
-                yield tuple(np.stack([part] * (passes - LIVE_PASSES)) for part in parts)
+            if number % live == 0:
+                yield tuple(np.stack([part] * (epochs - live)) for part in parts)
 
 
 def alone(parts: Parts) -> Chunk:

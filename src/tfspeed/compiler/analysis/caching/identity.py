@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.ops import DRAW, LOADER, NUMBER, Function, Op, Value
+from tfspeed.compiler.ir.ops import DRAW, NUMBER, Function, Op, Value
 from tfspeed.machine import cpu
 
 # Every attribute counts but for these, which number things in the order in which a process met them.
-_SERIAL_NUMBERS = (DRAW, LOADER, NUMBER, "_gradient_op_type")
+_SERIAL_NUMBERS = (DRAW, NUMBER, "_gradient_op_type")
 # These ops only pass a handle on. The functions that they call spell out their own use of it.
 _PASSING_ON = families.BRANCHES | families.CALLS | families.LOOPS | {"Identity"}
 _VECTOR_UNITS = ("sse", "avx", "fma", "amx", "asimd", "sve")
@@ -60,7 +60,7 @@ def _op(op: Op, numbers: Mapping[object, int]) -> Iterator[object]:
     functions = sorted((name, len(group)) for name, group in op.functions.items())
     yield attrs, functions, len(op.inputs), [value.spec for value in op.outputs]
     yield sorted(numbers[earlier] for earlier in op.after if earlier in numbers)
-    yield _other_fields(op, "inputs outputs attrs functions done after traceback")
+    yield _other_fields(op, "inputs outputs attrs functions done after traceback allocation loader")
     for name in attrs:
         yield op.attrs[name].SerializeToString(deterministic=True)
     for value in op.inputs:

@@ -28,7 +28,7 @@ def recurrence(stage: Stage) -> Recurrence:
         return Recurrence(why)
     # The shuffle inside an interleave's function changes the order of records, not the records.
     reorders = effect is Effect.RANDOM and "f" in stage.functions and not isinstance(stage, Map)
-    generates = any(op.type == Kind.GENERATOR.op for f in stage.functions.values() for op in f.all_ops())
+    generates = any(op.type == Kind.GENERATOR.op for op in stage.all_ops())
     if generates or effect & (Effect.PYTHON | Effect.UNKNOWN):
         return Recurrence(
             Refusal("python", "it comes after Python code or an unknown stage, which may give new data")

@@ -13,8 +13,7 @@ from tfspeed.compiler.analysis.numerics import interval, terms
 from tfspeed.compiler.analysis.numerics.interval import ZERO, Interval, anything, mapped, union, widened
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
-from tfspeed.runtime.cache.store import store_of
+from tfspeed.compiler.ir.ops import Function, Op, Value
 
 # NumPy rounds these as TensorFlow does.
 _EXACT: Mapping[str, Callable[..., Any]] = {
@@ -113,8 +112,8 @@ class Ranges:
 
 def open_bodies(op: Op) -> Sequence[Function]:
     """The functions that stand for the op, where their ops are run as they stand."""
-    if CACHED in op.attrs:
-        return [store_of(op).plan.body]
+    if op.cache:
+        return [op.cache.body]
     ours = op.type in families.CALLS and op.bodies[0].traced is None
     return op.bodies if ours or op.type in families.BRANCHES else ()
 

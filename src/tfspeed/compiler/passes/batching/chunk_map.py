@@ -63,14 +63,6 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
 
 
-def rejoined(stage: Stage) -> Stage | None:
-    """`unbatch | batch` after a chunk as `rebatch`, which does not take the examples apart."""
-    if type(stage) is not Batch or stage.source.kind is not Kind.UNBATCH or stage.source.owner is not None:
-        return None
-    arguments = {"batch_sizes": [stage.size], "drop_remainder": stage.drops_remainder}
-    return after(stage.source.source, Kind.REBATCH, stage.spec, **arguments)
-
-
 def _with_verdict(stage: Filter) -> Map:
     """A map that adds the filter's verdict to each element."""
     test = stage.function

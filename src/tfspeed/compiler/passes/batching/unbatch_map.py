@@ -10,18 +10,18 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
-from tfspeed.compiler.analysis.caching.sites import LEAST_READS
 from tfspeed.compiler.analysis.effects import can_fail, fails_on_values, function_effect
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
-from tfspeed.compiler.analysis.rowwise import of_one_example
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Batch, Map, Stage, stacked_spec, with_function
 from tfspeed.compiler.rewriting import runs
+from tfspeed.compiler.rewriting.cache_sites import LEAST_READS
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.rewriting.rowwise import of_one_example
 from tfspeed.compiler.vectorize.rounding import Delicate
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal

@@ -9,20 +9,18 @@ from pathlib import Path
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
-from tfspeed.compiler.analysis.caching.sites import LEAST_READS, Cut, Site, Survey, site_at
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.allocations import ENTRY_OVERHEAD, CacheCall, CacheSpec
+from tfspeed.compiler.ir.ops import Op, cache_op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, with_function
+from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, Site, site_at
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 from tfspeed.report import units
-from tfspeed.runtime import memory
-from tfspeed.runtime.cache.disk import DiskCache
-from tfspeed.runtime.cache.slots import ENTRY_OVERHEAD
-from tfspeed.runtime.cache.store import CacheSpec, Store
 
 # What a hit costs, to weigh cuts by. Whether the cache pays at all is measured afterwards.
 _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
@@ -37,13 +35,13 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     site = site_at(stage, facts)
     if isinstance(site, Refusal):
         yield site
-    if not isinstance(site, Site) or not isinstance(survey := facts.observed.get(stage), Survey):
+    if not isinstance(site, Site) or (survey := facts.surveys.get(stage)) is None:
         return
     chain, function = site.chain, site.chain.function
     if (reads := reads_of_each(stage, facts, survey.examples)) < LEAST_READS or survey.examples == math.inf:
         yield Refusal("read-once", "each example is read only once", chain.place)
         return
-    free = int(memory.unclaimed(facts.access.memory, memory.reclaimable()) * _SHARE_FOR_CACHES)
+    free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
     on_disk = isinstance(facts.access.cache, Path)
     legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
     if not legal:
@@ -53,7 +51,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     body, held = region.body_of(function, ops), _share_held(cut, survey, free)
 
     name = identity(body) if on_disk and _disk_saves(cut) > 0 else None
-    folder = DiskCache(Path(str(facts.access.cache)), name, len(body.results)) if name else None
+    folder = (Path(str(facts.access.cache)), name) if name else None
     if folder is None and held < _least_share(site, ops):
         need = units.size((survey.examples or 0) * cut.bytes)
         yield Refusal("memory", f"it needs {need}, and {units.size(free)} of the budget is free", chain.place)
@@ -61,12 +59,17 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     # An example's size and the number of examples are estimates. The room is what holds.
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
     room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
-    examples, hit_rate = int(survey.examples or _UNKNOWN_EXAMPLES), (1 if folder else held) * (1 - 1 / reads)
-    budget = facts.access.memory
-    store = Store(
-        CacheSpec(body, room, budget, folder, examples, cut.bytes, cut.seconds, cut.file_bytes, hit_rate)
+    spec = CacheSpec(
+        body=body,
+        room=room,
+        on_disk=folder,
+        examples=int(survey.examples or _UNKNOWN_EXAMPLES),
+        example_bytes=cut.bytes,
+        example_seconds=cut.seconds,
+        hit_rate=(1 if folder else held) * (1 - 1 / reads),
+        has_large_files=cut.file_bytes > facts.target.small_file_bytes,
+        file_settle_seconds=facts.target.file_settle_seconds,
     )
-    memory.claim(store, room)
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
     last = next(op for op in reversed(body.ops) if region.is_costly(op))
     amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
@@ -75,7 +78,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         + (f", {held:.0%} of the examples" if held < 1 else "")
         + (", and on disk" if folder else "")
     )
-    yield Rewrite(_with_cache(site, ops, store, facts), f"the work up to {last.type} is kept: {where}", place)
+    yield Rewrite(_with_cache(site, ops, spec, facts), f"the work up to {last.type} is kept: {where}", place)
 
 
 def _is_legal(cut: Cut, site: Site) -> bool:
@@ -107,9 +110,9 @@ def _least_share(site: Site, ops: set[Op]) -> float:
     return _SHARE_TO_BEAT_CROPPING if decodes and crops else _LEAST_SHARE_HELD
 
 
-def _with_cache(site: Site, cached: set[Op], store: Store, facts: Facts) -> Stage:
+def _with_cache(site: Site, cached: set[Op], spec: CacheSpec, facts: Facts) -> Stage:
     chain, function = site.chain, site.chain.function
-    call = store.for_one()
+    call = cache_op(CacheCall(spec), spec.body.arguments, spec.body.results)
     naming = edit.ancestry(function.ops, values=call.inputs)
     rest = [op for op in function.ops if op not in naming and op not in cached]
     groups, models = [[*(op for op in function.ops if op in naming), call]], [chain.stages[0]]

@@ -51,17 +51,6 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
     yield Rewrite(result, "seeded draws are taken in turn, and the rest runs in parallel", stage.place)
 
 
-def parallel_decode(stage: Stage, facts: Facts) -> Proposals:
-    """The same, for maps that read or decode files. No batching reaches those, so it is tried before."""
-    if isinstance(stage, Map) and any(op.type in _DECODERS for op in stage.function.all_ops()):
-        yield from parallel_map(stage, facts)
-
-
-_DECODERS = families.names(
-    "ReadFile DecodeJpeg DecodePng DecodeImage DecodeGif DecodeBmp DecodeWebP DecodeWav"
-)
-
-
 def runs_in_parallel(stage: Map) -> bool:
     """As written, or because tf.data does that itself to a function without state."""
     if stage.parallel:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import effect_of
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
+from tfspeed.compiler.analysis.target import Target
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage
@@ -23,8 +24,7 @@ from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
-# Below both of these, the call into XLA costs more than it saves.
-_ENOUGH_ELEMENTS, _ENOUGH_OPS = 1 << 14, 24
+_ENOUGH_ELEMENTS = 1 << 14  # to repay the call into XLA, however few the ops are
 _LARGEST_EMBEDDED = 1 << 12  # elements of a constant
 _FREE = families.SHAPE_QUERIES | families.names("Reshape ExpandDims Squeeze Identity")
 
@@ -42,7 +42,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     ops: list[Op] = []
     groups, fused = _alternating_groups(function, able - exact), 0
     for number, group in enumerate(groups):
-        if group[0] in able - exact and _worth_compiling(group, size or 1):
+        if group[0] in able - exact and _worth_compiling(group, size or 1, facts.target):
             later = [op for rest in groups[number + 1 :] for op in rest]
             needed = edit.needed_from_outside(later, function.results)
             ops.append(_compiled_call(*as_in_tensorflow(group, tolerances), needed))
@@ -54,7 +54,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     elif fused:
         new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
         yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)
-    elif _worth_compiling([op for op in function.ops if op in able], size or 1) and exact:
+    elif _worth_compiling([op for op in function.ops if op in able], size or 1, facts.target) and exact:
         yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
 
 
@@ -95,13 +95,13 @@ def _alternating_groups(function: Function, chosen: Collection[Op]) -> list[list
     return [groups[depth][::-1] for depth in sorted(groups, reverse=True)]
 
 
-def _worth_compiling(ops: Sequence[Op], batch: int) -> bool:
+def _worth_compiling(ops: Sequence[Op], batch: int, target: Target) -> bool:
     sizes = [
         sum(math.prod(batch if n is None else n for n in value.shape) for value in op.outputs)
         for op in ops
         if op.type not in _FREE
     ]
-    return len(sizes) >= _ENOUGH_OPS or (len(sizes) > 1 and sum(sizes) >= _ENOUGH_ELEMENTS)
+    return len(sizes) >= target.least_fused_ops or (len(sizes) > 1 and sum(sizes) >= _ENOUGH_ELEMENTS)
 
 
 def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: Sequence[Value]) -> Op:

@@ -1,38 +1,37 @@
-"""A cache: a batch of examples is one look-up and one gather."""
-
-from collections.abc import Sequence
+"""The batching rule for a cache: a batch of examples is one look-up and one gather."""
 
 import tensorflow as tf
 
-from tfspeed.compiler.backend.emit import emit, given_tensor, replay
+from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.frontend.read import trace
-from tfspeed.compiler.ir.ops import CACHED
+from tfspeed.compiler.ir.allocations import CacheCall, CacheSpec
+from tfspeed.compiler.ir.ops import Function, Value, cache_op
+from tfspeed.compiler.ir.stages import stacked_spec
 from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, stack, unbatchable
 from tfspeed.refusal import Refusal
-from tfspeed.runtime.cache.store import store_of
 
 
 def look_up_batch(call: Call) -> Result:
-    if CACHED not in call.op.attrs:
+    if (cache := call.op.cache) is None:
         raise unbatchable("it is compiled by XLA as a whole")
-    store = store_of(call.op)
-    if not store.stacks:
+    if cache.row_bytes is None:
         raise unbatchable("what it holds is large or varies in shape")
-    body = store.plan.body
+    results = [Value(v.dtype, tf.TensorShape([None, *v.shape])) for v in cache.body.results]
+    op = cache_op(CacheCall(cache, True, _batched_body(call, cache)), (), results)
+    return emit(op, [call.stacked(position) for position in range(len(call.operands))])[1]
 
+
+def _batched_body(call: Call, cache: CacheSpec) -> Function | None:
     def on_batch(*values: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(values[0])[0]
-        return [stack(result, size) for result in call.batch_body(body, list(map(Stacked, values)), size)]
+        return [stack(part, size) for part in call.batch_body(cache.body, list(map(Stacked, values)), size)]
 
-    def batched(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return replay(trace(on_batch, list(map(tf.TensorSpec.from_tensor, values))), values)
-
+    if cache.on_disk or any(op.type == "ReadFile" for op in cache.body.ops):
+        return None  # Files are read one by one.
     try:
-        op = store.for_batch(batched)
+        return trace(on_batch, stacked_spec(tuple(value.spec for value in cache.body.arguments)))
     except Refusal:
-        op = store.for_batch(None)
-    count = len(body.arguments)
-    return emit(op, [*map(call.stacked, range(count)), *map(given_tensor, op.inputs[count:])])[1]
+        return None
 
 
 RULES: dict[str, Rule] = {"StatefulPartitionedCall": look_up_batch}

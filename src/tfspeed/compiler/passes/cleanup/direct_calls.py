@@ -4,7 +4,6 @@ It would do that again for every iterator, at about 0.2 ms an op, and route each
 These functions are simplified already, and run on the CPU alone.
 """
 
-from collections.abc import Collection
 from dataclasses import replace
 
 import tensorflow as tf
@@ -14,20 +13,21 @@ from tfspeed.compiler.analysis.facts import Facts, holds_datasets
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.compiler.rewriting import runs
-from tfspeed.internals.data import selfcheck
 
 
-def settled(stage: Stage, among: Collection[Stage], facts: Facts) -> Stage:
-    """The pipeline in which those of the stages `among` are direct that may be."""
-    inputs = tuple(settled(source, among, facts) for source in stage.inputs)
-    direct = _may_be_direct(stage, facts) if stage in among else stage.direct
-    return (
-        stage
-        if (inputs, direct) == (stage.inputs, stage.direct)
-        else replace(stage, inputs=inputs, direct=direct)
-    )
+def direct_calls(before: Stage, facts: Facts) -> Stage:
+    known = {function for stage in walk(before) for function in stage.functions.values()}
+
+    def settled(stage: Stage) -> Stage:
+        inputs = tuple(map(settled, stage.inputs))
+        is_ours = stage.direct or not known.issuperset(stage.functions.values())
+        direct = is_ours and _may_be_direct(stage, facts)
+        same = (inputs, direct) == (stage.inputs, stage.direct)
+        return stage if same else replace(stage, inputs=inputs, direct=direct)
+
+    return settled(facts.root)
 
 
 def _may_be_direct(stage: Stage, facts: Facts) -> bool:
@@ -42,12 +42,16 @@ def _may_be_direct(stage: Stage, facts: Facts) -> bool:
     replaced = [op for op in function.all_ops() if not same_without_onednn(op)]
     if replaced and not all(map(facts.precision.of(function, stage.source, stage).allow, replaced)):
         return False
-    return selfcheck.has_direct_calls()
+    return facts.target.has_direct_calls
 
 
 def _is_on_the_cpu(function: Function) -> bool:
     """Keras puts a layer's variables on an accelerator if there is one, which a direct call cannot reach."""
-    names = {*(op.device for op in function.all_ops()), *(tensor.device for tensor in function.captures)}
+    cached = (tensor for op in function.ops if op.cache for tensor in op.cache.body.captures)
+    names = {
+        *(op.device for op in function.all_ops()),
+        *(tensor.device for tensor in (*function.captures, *cached)),
+    }
     return all(
         device.job in (None, "localhost") and device.device_type in (None, "CPU") and not device.device_index
         for device in map(tf.DeviceSpec.from_string, names)

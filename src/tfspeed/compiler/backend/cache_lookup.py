@@ -1,6 +1,6 @@
-"""The ops that look examples up, and that work out and keep those that are missing.
+"""Write the ops that look examples up, and that work out and keep those that are missing.
 
-An entry is found by the first hash of an example's values. It holds a slot on the shelf, and a *check*:
+An entry is found by the first hash of an example's values. It holds a slot in the storage, and a *check*:
 the second hash of those values, with that of the very bytes that were read from the example's files. The
 files are looked at in every look-up, just where the pipeline as written would read them.
 """
@@ -12,21 +12,23 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import replay
+from tfspeed.compiler.ir.allocations import CacheCall
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime.cache import files
 from tfspeed.runtime.cache.disk import DiskCache
-from tfspeed.runtime.cache.keys import first_hash, second_hash
-from tfspeed.runtime.cache.slots import NO_SLOT, Boxes, Shelf
+from tfspeed.runtime.cache.layouts import NO_SLOT, Boxes
 from tfspeed.runtime.cache.storage import Contents, Storage
 
 Tensors = Sequence[tf.Tensor]
-OnBatch = Callable[[Tensors], Tensors]
 
 
-class LookUp:
-    def __init__(self, body: Function, storage: Storage, shelf: Shelf, folder: DiskCache | None) -> None:
-        self._storage, self._shelf, self._folder = storage, shelf, folder
+class LookUpWriter:
+    """Writes one look-up into the graph being built."""
+
+    def __init__(self, call: CacheCall, storage: Storage) -> None:
+        self._call, self._storage, self._layout, body = call, storage, storage.layout, call.cache.body
+        self._folder = DiskCache(*call.cache.on_disk, len(body.results)) if call.cache.on_disk else None
         reads = [op for op in body.ops if op.type == "ReadFile"]
         self._names = [body.arguments.index(op.inputs[0]) for op in reads]  # positions among the values
         # It takes the values, then the bytes of each file.
@@ -36,67 +38,67 @@ class LookUp:
             body.results,
         )
 
-    def of_one(self, values: Tensors, stamped: bool) -> list[tf.Tensor]:
-        """The results as a batch of one. Unless `stamped`, the files are read each time."""
+    def write(self, *values: tf.Tensor) -> list[tf.Tensor]:
+        """Return the results of the cache's body for these arguments."""
+        if self._call.is_batched:
+            return self._by_stamps(values) if self._names else self._by_checks(values, [])
         batch = [value[tf.newaxis] for value in values]
-        if stamped and self._names:
-            return self._by_stamps(batch)
-        return self._by_checks(batch, [tf.io.read_file(values[i])[tf.newaxis] for i in self._names], None)
+        if self._names and self._call.cache.has_large_files:
+            found = self._by_stamps(batch)
+        else:
+            found = self._by_checks(batch, [tf.io.read_file(values[i])[tf.newaxis] for i in self._names])
+        return found if isinstance(self._layout, Boxes) else [part[0] for part in found]
 
-    def of_batch(self, values: Tensors, batched: OnBatch | None) -> list[tf.Tensor]:
-        return self._by_stamps(values) if self._names else self._by_checks(values, [], batched)
-
-    def _by_checks(self, values: Tensors, read: Tensors, batched: OnBatch | None) -> list[tf.Tensor]:
+    def _by_checks(self, values: Tensors, read: Tensors) -> list[tf.Tensor]:
         self._storage.note_read()
         contents = self._storage.contents()
-        keys, checks = first_hash(values), _checks(values, read)
+        keys, checks = _first_hash(values), _checks(values, read)
         slots, old, _ = tf.unstack(_entries(contents, keys), axis=1)
 
         def miss(keys: tf.Tensor, checks: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
             with tf.device("/CPU:0"):
                 now = self._storage.reviewed_contents()
-                return self._fill(
-                    now, keys, _entries(now, keys), checks, tf.zeros_like(keys), inputs, batched
-                )
+                return self._fill(now, keys, _entries(now, keys), checks, tf.zeros_like(keys), inputs)
 
         return graphs.rare_branch(
             tf.reduce_all((slots >= 0) & (old == checks & contents.check_mask)),
-            lambda: self._shelf.get(contents.shelf, slots),
+            lambda: self._layout.get(contents.slots, slots),
             graphs.rare_call(miss, [keys, checks, *values, *read]),
         )
 
     def _by_stamps(self, values: Tensors) -> list[tf.Tensor]:
         self._storage.note_read()
-        contents, keys = self._storage.contents(), first_hash(values)
+        contents, keys = self._storage.contents(), _first_hash(values)
         entries = _entries(contents, keys)
-        unchanged = self._ask(files.unchanged, values, entries, tf.TensorSpec([], tf.bool))
+        unchanged = self._ask(files.unchanged, values, [entries], tf.TensorSpec([], tf.bool))
 
         def miss(keys: tf.Tensor, *values: tf.Tensor) -> Tensors:
             with tf.device("/CPU:0"):
                 now = self._storage.reviewed_contents()
                 found = _entries(now, keys)
-                stamps = self._ask(files.stamps, values, found, tf.TensorSpec(keys.shape, tf.int64))
+                settle = tf.constant(self._call.cache.file_settle_seconds, tf.float64)
+                stamps = self._ask(files.stamps, values, [found, settle], tf.TensorSpec(keys.shape, tf.int64))
                 stamped = stamps != files.NO_STAMP
                 stamps = tf.where(stamped & (now.check_mask == 0), np.int64(files.ANY_STAMP), stamps)
                 proven = stamped & (stamps == found[:, 2])
                 read = _each(_read_unless, [proven, *(values[position] for position in self._names)])
                 checks = tf.where(proven, found[:, 1], _checks(values, read))
-                return self._fill(now, keys, found, checks, stamps, [*values, *read], None)
+                return self._fill(now, keys, found, checks, stamps, [*values, *read])
 
         return graphs.rare_branch(
             unchanged,
-            lambda: self._shelf.get(contents.shelf, entries[:, 0]),
+            lambda: self._layout.get(contents.slots, entries[:, 0]),
             graphs.rare_call(miss, [keys, *values]),
         )
 
     def _ask(
-        self, question: Callable[..., Any], values: Tensors, entries: tf.Tensor, answer: tf.TensorSpec
+        self, question: Callable[..., Any], values: Tensors, more: Tensors, answer: tf.TensorSpec
     ) -> tf.Tensor:
         """Call a function of `files` on a batch."""
         names = [values[position] for position in self._names]
         others = [value for position, value in enumerate(values) if position not in self._names]
-        arguments = [names[0] if len(names) == 1 else tf.stack(names, axis=1), entries]
-        salts = [first_hash(others)] if others else []
+        arguments = [names[0] if len(names) == 1 else tf.stack(names, axis=1), *more]
+        salts = [_first_hash(others)] if others else []
         [result] = own_python.call(question, [*arguments, *salts], [answer.dtype])
         result.set_shape(answer.shape)
         return result
@@ -109,7 +111,6 @@ class LookUp:
         checks: tf.Tensor,
         stamps: tf.Tensor,
         inputs: Tensors,
-        batched: OnBatch | None,
     ) -> Tensors:
         """The results for a batch of which any number may be missing."""
         slots, masked = entries[:, 0], checks & contents.check_mask
@@ -118,22 +119,22 @@ class LookUp:
 
         def with_missing() -> Tensors:
             self._storage.note_misses(_count(~held), _count(~held & (slots >= 0)))
-            if isinstance(self._shelf, Boxes):
+            if isinstance(self._layout, Boxes):
                 made = self._made(keys[0], checks[0], *(part[0] for part in inputs))
-                return [self._shelf.put(contents.shelf, admitted, made), *made]
+                return [self._layout.put(contents.slots, admitted, made), *made]
             missing, present = tf.dynamic_partition(tf.range(tf.size(slots)), tf.cast(held, tf.int32), 2)
             wanted = [tf.gather(part, missing) for part in (keys, checks, *inputs)]
-            if batched is not None and self._folder is None:
-                made = list(batched(wanted[2:]))
+            if (batched := self._call.batched_body) is not None:
+                made = replay(batched, wanted[2:])
             else:
                 made = graphs.for_each_at_once(self._made, wanted, [v.spec for v in self._work.results])
-            new = [self._shelf.put(contents.shelf, tf.gather(admitted, missing), made), *made]
-            old = [tf.gather(slots, present), *self._shelf.get(contents.shelf, tf.gather(slots, present))]
+            new = [self._layout.put(contents.slots, tf.gather(admitted, missing), made), *made]
+            old = [tf.gather(slots, present), *self._layout.get(contents.slots, tf.gather(slots, present))]
             order = tf.math.invert_permutation(tf.concat([missing, present], axis=0))
             return [tf.gather(tf.concat(pair, axis=0), order) for pair in zip(new, old, strict=True)]
 
         final, *results = graphs.rare_branch(
-            tf.reduce_all(held), lambda: [slots, *self._shelf.get(contents.shelf, slots)], with_missing
+            tf.reduce_all(held), lambda: [slots, *self._layout.get(contents.slots, slots)], with_missing
         )
         # An example that was held is entered again, with the stamp that its files have now.
         kept = tf.where(final >= 0)[:, 0]
@@ -165,6 +166,24 @@ class LookUp:
         return graphs.rare_branch(tf.reshape(found, []), load, make_and_save)
 
 
+def _first_hash(values: Tensors) -> tf.Tensor:
+    """Return an int64 for each example of a batch."""
+    prints = [tf.fingerprint(value) for value in values]
+    return tf.bitcast(prints[0] if len(prints) == 1 else tf.fingerprint(tf.concat(prints, axis=1)), tf.int64)
+
+
+def _second_hash(values: Tensors) -> tf.Tensor:
+    # 64 bits alone would confuse two of a hundred million examples once in a few thousand jobs.
+    return _first_hash([_salted(value) for value in values])
+
+
+def _salted(value: tf.Tensor) -> tf.Tensor:
+    if value.dtype == tf.string:
+        return tf.strings.join(["#", value])
+    rows = tf.reshape(value, [-1, value.shape[1:].num_elements()])
+    return tf.concat([rows[:, :1], rows], axis=1)
+
+
 def _entries(contents: Contents, keys: tf.Tensor) -> tf.Tensor:
     nothing = tf.constant([NO_SLOT, 0, files.NO_STAMP], tf.int64)
     entries = tf.raw_ops.LookupTableFindV2(
@@ -175,7 +194,7 @@ def _entries(contents: Contents, keys: tf.Tensor) -> tf.Tensor:
 
 
 def _checks(values: Tensors, read: Tensors) -> tf.Tensor:
-    return second_hash(values) ^ first_hash(read) if read else second_hash(values)
+    return _second_hash(values) ^ _first_hash(read) if read else _second_hash(values)
 
 
 def _read_unless(proven: tf.Tensor, *names: tf.Tensor) -> Tensors:

@@ -1,6 +1,6 @@
 """Two ways of holding examples in memory. Each is safe under parallel calls and never outgrows its room.
 
-A shelf holds nothing itself. It makes the resources for a room, and writes the ops that use them.
+A layout holds nothing itself. It makes the resources for a room, and writes the ops that use them.
 """
 
 from collections.abc import Sequence
@@ -8,16 +8,13 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.ops import Value
-
-ENTRY_OVERHEAD = 128  # bytes, for a key and its place in a hash table
 NO_SLOT = -1
 _ONE_BY_ONE_OVERHEAD = 512
 
 
-class Shelf(Protocol):
+class SlotLayout(Protocol):
     def new(self, room: int) -> list[tf.Tensor]:
-        """The resources and numbers of an empty shelf of so many bytes."""
+        """Return the resources and numbers of an empty cache of so many bytes."""
 
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
         """The results in these slots."""
@@ -40,11 +37,11 @@ def _take(counter: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
 class Columns:
     """For examples of one shape: an array for each result, so that a batch is one gather."""
 
-    def __init__(self, results: Sequence[Value]) -> None:
-        self._results = results
+    def __init__(self, results: Sequence[tf.TensorSpec], row_bytes: int) -> None:
+        self._results, self._row_bytes = results, row_bytes
 
     def new(self, room: int) -> list[tf.Tensor]:
-        rows = room // (sum(value.nbytes or 0 for value in self._results) + ENTRY_OVERHEAD)
+        rows = room // self._row_bytes
         # Left unset, so that the system commits a page only when a row is written.
         columns = (
             tf.Variable(tf.raw_ops.Empty(shape=[rows, *v.shape], dtype=v.dtype), trainable=False).handle
@@ -81,7 +78,7 @@ class Boxes:
     A batch is one example, whose results have no batch axis.
     """
 
-    def __init__(self, results: Sequence[Value]) -> None:
+    def __init__(self, results: Sequence[tf.TensorSpec]) -> None:
         self._results = results
 
     def new(self, room: int) -> list[tf.Tensor]:

@@ -1,4 +1,4 @@
-"""Runs of maps that may be cached, and what has been measured of them."""
+"""Find the runs of maps whose work may be cached."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,21 +24,6 @@ _HEAVY_BYTES = 16 << 10
 class Site:
     chain: Chain
     ops: list[Op]  # that may be cached
-
-
-@dataclass(frozen=True)
-class Cut:
-    ops: list[int]  # positions in the chain's function
-    bytes: float  # for one example
-    seconds: float
-    file_bytes: float  # that an example reads
-
-
-@dataclass(frozen=True)
-class Survey:
-    cuts: list[Cut]
-    examples: float | None  # distinct ones
-    counted: bool  # or only estimated
 
 
 def _outweighs_batching(ops: Sequence[Op]) -> bool:

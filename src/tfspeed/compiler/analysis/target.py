@@ -1,0 +1,42 @@
+"""The inputs of a compile that come from the machine: its free memory, its costs, and what was measured."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tfspeed.compiler.ir.allocations import CacheSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The machine that a pipeline is compiled for, at one moment."""
+
+    free_bytes: int = 1 << 30  # of the memory budget
+    free_with_idle_bytes: int = 1 << 30  # if idle caches give up theirs, as they do for a new cache
+    granted: Mapping[CacheSpec, int] = field(default_factory=dict)  # bytes that are no longer among the free
+    cores: int = 2
+    workers: int = 2  # processes for a Python loader
+    has_direct_calls: bool = True
+    # With fewer ops than this, and small tensors, a call into XLA costs more than it saves.
+    least_fused_ops: int = 24
+    # Up to this size, hashing an example's files takes less time than a call of Python for their stamp.
+    small_file_bytes: int = 256 << 10
+    file_settle_seconds: float = 2.0  # longer than a tick of any file system's clock
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A part of a function that could be cached, with its measured cost."""
+
+    ops: list[int]  # positions in the chain's function
+    bytes: float  # for one example
+    seconds: float
+    file_bytes: float  # that an example reads
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What was measured, on a few examples, of a run of maps that could be cached."""
+
+    cuts: list[Cut]
+    examples: float | None  # distinct ones
+    counted: bool  # or only estimated

@@ -1,0 +1,140 @@
+"""Allocate the caches, worker processes and recordings that passes have specified, and bind ops to them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.compiler.backend.cache_lookup import LookUpWriter
+from tfspeed.compiler.frontend.read import read
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.allocations import (
+    ENTRY_OVERHEAD,
+    LIVE_EPOCHS,
+    CacheCall,
+    CacheSpec,
+    Replay,
+    WorkerPool,
+)
+from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir.stages import Stage, ops_in
+from tfspeed.internals.data import datasets
+from tfspeed.internals.graph import graphs, python_calls
+from tfspeed.runtime.cache.layouts import Boxes, Columns
+from tfspeed.runtime.cache.storage import EVERY_KEY, Storage
+from tfspeed.runtime.loaders.examined import ExaminedLoader
+from tfspeed.runtime.loaders.recording import Chunk, Recording, alone
+from tfspeed.runtime.loaders.workers import Workers
+
+
+class Allocator:
+    """Holds what the versions of one pipeline need, so that they share a cache or a pool that is in both.
+
+    A new cache has no room, and no worker process runs, until someone starts it.
+    """
+
+    def __init__(self, budget_bytes: int | None = None) -> None:
+        self.budget_bytes = budget_bytes
+        self.storages: dict[CacheSpec, Storage] = {}
+        self.workers: dict[WorkerPool, Workers] = {}
+        self._bound: dict[Function, Function] = {}
+        self._look_ups: dict[CacheCall, tuple[Function, Sequence[tf.Tensor]]] = {}
+        self._calls: dict[WorkerPool, tuple[bytes, ExaminedLoader]] = {}
+        self._recordings: dict[Replay, Recording] = {}
+
+    def storage_of(self, cache: CacheSpec) -> Storage:
+        if cache not in self.storages:
+            storage = self.storages[cache] = new_storage(cache)
+            storage.handles[0].tfspeed_storage = storage  # It lives as long as the ops that use it.
+        return self.storages[cache]
+
+    def workers_in(self, root: Stage) -> list[Workers]:
+        return [self._workers_of(op) for op in ops_in(root) if isinstance(op.allocation, WorkerPool)]
+
+    def bind(self, function: Function, private: Mapping[CacheSpec, Storage] | None = None) -> Function:
+        """Return the function as it runs, on the real caches or on a probe's `private` ones."""
+        if private is not None:
+            return edit.with_each_op(function, lambda op: self._bind_op(op, private))
+        if function not in self._bound:
+            self._bound[function] = edit.with_each_op(function, lambda op: self._bind_op(op, {}))
+        return self._bound[function]
+
+    def _bind_op(self, op: Op, private: Mapping[CacheSpec, Storage]) -> Op | Sequence[Op]:
+        if not isinstance(call := op.allocation, CacheCall):
+            return self.bind_workers(op)
+        real = self.storage_of(call.cache)
+        if call not in self._look_ups:
+            shapes = [[None, *v.shape] if call.is_batched else v.shape for v in call.cache.body.arguments]
+            specs = [
+                tf.TensorSpec(shape, value.dtype) for shape, value in zip(shapes, op.inputs, strict=True)
+            ]
+            traced = graphs.trace(LookUpWriter(call, real).write, specs, compiled=False)
+            # Its captures become arguments, so that one trace serves every storage.
+            self._look_ups[call] = read(replace(traced, captures=()), itertools.count(1)), traced.captures
+        look_up, captures = self._look_ups[call]
+        handles = dict(zip(map(id, real.handles), private.get(call.cache, real).handles, strict=True))
+        captured = [Value(t.dtype, t.shape, captured=handles.get(id(t), t)) for t in captures]
+        # Inlined, since a call is placed and optimized for each iterator, which outlasts a short epoch.
+        ops, results = edit.applied(look_up, [*op.inputs, *captured])
+        ended = Op("IdentityN", results, op.outputs, done=op.done).with_attrs(T=[v.dtype for v in results])
+        return [*(replace(inner, after=inner.after | op.after) for inner in ops), ended]
+
+    def bind_workers(self, op: Op) -> Op:
+        """Return the op as a call of its worker processes, if it has any."""
+        if not isinstance(pool := op.allocation, WorkerPool):
+            return op
+        if pool not in self._calls:
+            workers, loader = self._workers_of(op), examined_loader(op)
+            probed = loader.probed_as(loader.token, workers, loader.examination.with_equal_draws(workers))
+            self._calls[pool] = python_calls.register_beside(loader.token, workers), probed
+        token, probed = self._calls[pool]
+        return replace(op, loader=probed, allocation=None).with_attrs(token=token)
+
+    def _workers_of(self, op: Op) -> Workers:
+        pool = op.allocation
+        assert isinstance(pool, WorkerPool)
+        if pool not in self.workers:
+            loader = examined_loader(op)
+            self.workers[pool] = Workers(
+                loader.code, loader.examination.samples, loader.draws, self.budget_bytes
+            )
+        return self.workers[pool]
+
+    def replayed(self, stage: Stage, probe_is_exact: bool | None = None) -> tf.data.Dataset | None:
+        """Return the dataset that replays a stage's generator, if any. No probe adds to the recording."""
+        op = next((op for op in stage.all_ops() if isinstance(op.allocation, Replay)), None)
+        if op is None or not isinstance(replay := op.allocation, Replay):
+            return None
+        loader = examined_loader(op)
+        assert loader.read_epoch is not None
+        live = functools.partial(loader.read_epoch, *loader.examination.samples[0].arguments)
+        recording = self._recordings.setdefault(replay, Recording(loader.code, live, self.budget_bytes))
+        chunks: Callable[[], Iterator[Chunk]] = recording.chunks
+        if probe_is_exact is not None:
+            typical = functools.partial(recording.typical_chunks, LIVE_EPOCHS, replay.epochs)
+            chunks = loader.gate.iterating((lambda: map(alone, live())) if probe_is_exact else typical)
+
+        def singly() -> Iterator[Any]:
+            return (tuple(part[n, ...] for part in chunk) for chunk in chunks() for n in range(len(chunk[0])))
+
+        flat = tuple(datasets.flat_specs(stage.spec))
+        dataset = tf.data.Dataset.from_generator(
+            chunks if replay.in_chunks else singly, output_signature=flat
+        )
+        python_calls.hold(loader.token, dataset)
+        return datasets.holding_on(dataset, stage.spec)
+
+
+def new_storage(cache: CacheSpec, key_filter: Sequence[int] = EVERY_KEY) -> Storage:
+    specs, row_bytes = [value.spec for value in cache.body.results], cache.row_bytes
+    return Storage(
+        Boxes(specs) if row_bytes is None else Columns(specs, row_bytes + ENTRY_OVERHEAD), key_filter
+    )
+
+
+def examined_loader(op: Op) -> ExaminedLoader:
+    assert isinstance(op.loader, ExaminedLoader)
+    return op.loader

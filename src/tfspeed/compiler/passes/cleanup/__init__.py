@@ -1,0 +1,1 @@
+"""Passes over the whole pipeline that follow every pass that has changed it."""

@@ -1,0 +1,17 @@
+"""Tell the user's source files from those of Python, of libraries and of tfspeed."""
+
+import functools
+import os
+
+import keras
+import tensorflow as tf
+
+from tfspeed import place
+from tfspeed.internals.frames import INSTALLED, is_autographs
+
+_NOT_THEIRS = (*INSTALLED, "<frozen", *(os.path.dirname(m.__file__) + os.sep for m in (tf, keras, place)))
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return not (file.startswith(_NOT_THEIRS) or is_autographs(file))

@@ -1,0 +1,21 @@
+"""The dataset that a program gets, with the record of how it was compiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tfspeed.compiler.frontend.lift import Lifted
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.internals.data import datasets
+from tfspeed.runtime.cache.storage import Storage
+
+
+@dataclass(frozen=True)
+class Compilation:
+    lifted: Lifted  # the pipeline as written
+    root: Stage  # as rewritten
+    storages: Sequence[Storage]  # of its caches
+
+
+class CompiledDataset(datasets.Optimized):
+    compilation: Compilation
+    on_takeover: Callable[[str], None] | None  # hears why an iterator reads the pipeline as written

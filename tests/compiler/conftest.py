@@ -1,1 +1,0 @@
-from support.steady_cuts import steady_cuts as steady_cuts
