@@ -9,7 +9,11 @@ import tensorflow as tf
 from tfspeed import place
 from tfspeed.internals.frames import INSTALLED, is_autographs
 
-_NOT_THEIRS = (*INSTALLED, "<frozen", *(os.path.dirname(m.__file__) + os.sep for m in (tf, keras, place)))
+_NOT_THEIRS = (
+    *INSTALLED,
+    "<frozen",
+    *(os.path.dirname(str(m.__file__)) + os.sep for m in (tf, keras, place)),
+)
 
 
 @functools.cache

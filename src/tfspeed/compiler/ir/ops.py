@@ -111,10 +111,7 @@ class Function:
     compiled: bool = False  # by XLA
     # An equivalent function that TensorFlow already holds. Only `with_trace` sets it, so that no edit of a
     # function, which is always a new one, can keep a trace that no longer fits.
-    traced: graphs.Traced | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "traced", None)
+    traced: graphs.Traced | None = field(default=None, init=False, repr=False)
 
     def with_trace(self, traced: graphs.Traced | None) -> "Function":
         """Return a copy that is run as `traced`, which must give the same results, effects and errors."""

@@ -20,7 +20,6 @@ from tfspeed.compiler.ir.ops import CACHED, NEXT_SEED, REPEATABLE, Function, Op,
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import MOST_OPS, Map, Stage, in_parallel, mapped, with_function
 from tfspeed.compiler.vectorize.prepare.steps import prepare
-from tfspeed.compiler.vectorize.rounding import ROUNDS
 from tfspeed.compiler.vectorize.split import Split
 from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
 from tfspeed.place import Place
@@ -182,7 +181,7 @@ def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, Refusal | None]) -
     """Why the map is cut: the first op of each kind that stays per example."""
     # The check of a shape is where batching starts again, and no loss.
     reasons: dict[Op, Refusal | None] = {
-        op: Refusal("rounding", ROUNDS) if why.reason == ROUNDS else why
+        op: why
         for op, why in cut.unbatchable.items()
         if op.type not in _SHAPE_CHECKS and CACHED not in op.attrs
     }
