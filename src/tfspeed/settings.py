@@ -1,4 +1,4 @@
-"""What the user asks of a search. Imports no TensorFlow, so that options are checked at once."""
+"""Check what the user asks of a search. Imports no TensorFlow, so that options are checked at once."""
 
 import math
 import os
@@ -44,7 +44,7 @@ class Settings:
         cache: bool | str | os.PathLike[str] = True,
         memory: float | str | None = None,
     ) -> "Settings":
-        """Settings from what a person typed; raises ValueError with a message for them."""
+        """Return the settings that a person typed, or raise ValueError with a message for them."""
         if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
             raise ValueError(f"budget must be a number of seconds, zero or more, not {budget!r}")
         return cls(

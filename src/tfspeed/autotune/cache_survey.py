@@ -25,7 +25,7 @@ _MOST_CUTS = 3
 
 
 def survey(site: Site, prober: Prober) -> Survey | None:
-    """None where no example could be read."""
+    """Return the sizes and costs of the site's cuts, or None if no example could be read."""
     function, source = site.chain.function, site.chain.source
     if not (examples := prober.sample(source, _EXAMPLES, _SECONDS)):
         return None
@@ -57,7 +57,7 @@ def survey(site: Site, prober: Prober) -> Survey | None:
 
 
 def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tuple[list[Element], list[float]]:
-    """The function's results for as many examples as there is time for, and the seconds that each took."""
+    """Return the function's results for as many examples as there is time for, and the seconds of each."""
     stage = mapped(source, edit.pruned(function), None).with_arguments(force_synchronous=True)
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
@@ -73,7 +73,7 @@ def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tupl
 def _needed(
     function: Function, values: Sequence[Value], more: Sequence[Op], results: Sequence[Value]
 ) -> Function:
-    """Only the ops that `values` need, so that nothing with an effect runs."""
+    """Return a function of only the ops that `values` need, so that nothing with an effect runs."""
     wanted = edit.ancestry([replace(op, after=frozenset()) for op in function.ops], values=values)
     done = {op.done for op in wanted}
     return Function(

@@ -14,7 +14,7 @@ from tfspeed.report.record import Decision
 def of(
     trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
 ) -> tuple[Decision, ...]:
-    """One decision for each rewrite that was tried, then the refusals."""
+    """Return one decision for each rewrite that was tried, then the refusals."""
     tried: dict[str, Decision] = {}
     for trial in trials:
         tried.update((decision.rewrite, decision) for decision in _of_steps(trial, tried))

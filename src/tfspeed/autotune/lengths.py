@@ -18,7 +18,7 @@ _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 
 
 def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float | None:
-    """Infinite for endless data, and None where nothing tells. A filter is taken to keep everything.
+    """Return about how many elements a stage gives, or None if nothing tells. A filter keeps them all.
 
     With `once`, what a repeat gives again is not counted.
     """
@@ -67,7 +67,7 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
 
 
 def _examples_in_a_group(stage: Stage) -> float:
-    """Groups that are batched, as buckets are, have the size that their function picks from."""
+    # Groups that are batched, as buckets are, have the size that their function picks from.
     batches = any("Batch" in op.type for op in stage.functions["reduce_func"].ops)
     sizing = stage.functions["window_size_func"]
     tables = (op.inputs[0] for op in sizing.ops if op.type in ("StridedSlice", "Identity"))
@@ -88,7 +88,7 @@ def _records_in_a_file(stage: Stage, prober: Prober) -> float | None:
 
 
 def _records_for_each(names: Sequence[bytes], stage: Stage, prober: Prober) -> float | None:
-    """From the sizes of a few files and of a few records; too few where the files are compressed."""
+    """Estimate the records in a file from a few sizes. It is too low for compressed files."""
     records = prober.sample(stage, _RECORDS, _SECONDS)
     try:
         sizes = [tf.io.gfile.stat(name).length for name in names]

@@ -1,4 +1,4 @@
-"""The compiler's public entry."""
+"""Provide `tfspeed.optimize`, which checks its arguments and starts a search."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Copies of a pipeline that can be read without changing anything of the user's.
+"""Make probes: copies of a pipeline that can be read without changing anything of the user's.
 
 A copy has its own shuffles and variables, calls no Python, and writes no cache. It also starts
 quickly, because long shuffle buffers and skips are shortened.
@@ -52,28 +52,23 @@ class Prober:
     def for_timing(self, stage: Stage) -> tf.data.Dataset:
         for cache in set(caches_in(stage)).difference(self._timing_caches):
             self._timing_caches[cache] = probe_caches.for_timing(cache)
-        return _Copy(self, stage, {}, self._timing_caches, exact=False).dataset
+        return _Probe(self, stage, {}, self._timing_caches, exact=False).dataset
 
     def for_comparing(
         self,
         stage: Stage,
         samples: Mapping[int | None, Sequence[Element]],
         caches: Mapping[CacheSpec, Storage] | None = None,
-    ) -> "_Copy":
-        """Stages with a tag in `samples` give just those elements, and every random op a fixed stream.
+    ) -> "_Probe":
+        """Return a probe in which stages tagged in `samples` give those elements, and draws are fixed.
 
         `caches` are those of an earlier copy, to be used again.
         """
-        return _Copy(
-            self,
-            stage,
-            samples,
-            caches or {s: probe_caches.for_comparing(s) for s in caches_in(stage)},
-            exact=True,
-        )
+        caches = caches or {cache: probe_caches.for_comparing(cache) for cache in caches_in(stage)}
+        return _Probe(self, stage, samples, caches, exact=True)
 
     def sample(self, stage: Stage, count: int, seconds: float) -> list[Element]:
-        """The stage's first elements: fewer if they are large or slow, or if one of them is bad."""
+        """Return the stage's first elements: fewer if they are large or slow, or if one of them is bad."""
         elements: list[Element] = []
         size, end = 0, self.budget.spent + seconds
         try:
@@ -94,7 +89,7 @@ class Prober:
         self._resident.clear()
 
     def behind(self, barrier: Stage) -> tf.data.Dataset:
-        """What a barrier gives once it is warm: a few elements held in memory, over and over."""
+        """Return what a barrier gives once it is warm: a few elements held in memory, over and over."""
         if barrier.tag not in self._resident:
             if barriers.is_cache(barrier):
                 seconds = self.budget.seconds * _RESIDENT_SHARE_OF_BUDGET
@@ -108,7 +103,7 @@ class Prober:
         return datasets.of_elements(elements, barrier.spec).repeat().take(length)
 
 
-class _Copy:
+class _Probe:
     def __init__(
         self,
         prober: Prober,
@@ -145,7 +140,7 @@ class _Copy:
         inputs = []
         for source in stage.inputs:
             inputs.append(self._of(source))
-        functions = {name: self._harmless(function) for name, function in stage.functions.items()}
+        functions = {name: self._without_effects(function) for name, function in stage.functions.items()}
         return build(
             self._settled(replace(stage, functions=functions)),
             inputs,
@@ -166,7 +161,7 @@ class _Copy:
             return in_series(stage)
         return stage.with_arguments(deterministic="true") if self._exact else stage
 
-    def _harmless(self, function: Function) -> Function:
+    def _without_effects(self, function: Function) -> Function:
         def without_effects(op: Op) -> Op | Sequence[Op]:
             if op.type in families.PYTHON and self._prober.runs_python:
                 return op
@@ -191,7 +186,7 @@ class _Copy:
 
 
 def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
-    """A source that gives these elements from memory, so many times over."""
+    """Return a source that gives these elements from memory, so many times over."""
     return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
 
 
@@ -221,7 +216,7 @@ def _with_fixed_stream(op: Op) -> Op:
 
 
 def _made_up_call(op: Op, function: Function) -> list[Op]:
-    """Seeded numbers in place of what Python would give; 0 or 1 for integers, which may be indices."""
+    """Return ops that give seeded numbers in Python's place: 0 or 1 for integers, which may be indices."""
     ops = []
     for position, (value, shape) in enumerate(
         zip(op.outputs, barriers.made_up_shapes(op, function) or (), strict=True)
@@ -261,8 +256,8 @@ def _made_up_elements(stage: Stage) -> list[Element]:
     ]
 
 
-def if_there_is_room(element: Element) -> Element:
-    """Raises Refusal for an element that is too large to search with, which its spec may not have shown."""
+def require_room_for(element: Element) -> Element:
+    """Return the element, or raise a Refusal if it is too large to search with."""
     memory.require_room_to_search(sum(map(size_of, element)))
     return element
 

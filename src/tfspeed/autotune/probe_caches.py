@@ -1,4 +1,4 @@
-"""Private caches for probes, so that the user's cache starts empty and its budget goes to real data."""
+"""Give probes private caches, so that the user's cache starts empty and its budget goes to real data."""
 
 from tfspeed.compiler.backend.allocator import new_storage
 from tfspeed.compiler.ir.allocations import CacheSpec

@@ -35,7 +35,7 @@ from tfspeed.report.record import Decision, PipelineRecord
 from tfspeed.runtime import memory
 from tfspeed.settings import REWRITES, Settings
 
-_SHARE_BEFORE_TIDYING = 0.97  # of the budget
+_SHARE_BEFORE_CLEANUP = 0.97  # of the budget
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class PipelineChoice:
-    """What another run needs to make the same version of a pipeline without measuring."""
+    """Holds what another run needs to make the same version of a pipeline without measuring."""
 
     passes: tuple[tuple[str, int | None, dict[int, Survey]], ...] = ()  # the fields of each `AppliedPass`
     length: float | None = None
@@ -70,7 +70,7 @@ def search(
 ) -> Outcome:
     """Return the fastest version that was found, which is the dataset itself if nothing is faster."""
     memory.collect_dropped_caches()
-    budget = Budget(settings.budget * _SHARE_BEFORE_TIDYING)
+    budget = Budget(settings.budget * _SHARE_BEFORE_CLEANUP)
     access = replace(access, allow=settings.allow, cache=settings.cache)
     driver = Search(PipelineChoice(), budget)
     work = _PipelineSearch(settings, access, driver, Outcome(dataset, PipelineRecord(access.use, "", "")))

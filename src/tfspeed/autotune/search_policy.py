@@ -1,4 +1,4 @@
-"""How much searching a job can repay, from the time that its input would take."""
+"""Decide how much searching a job can repay, from the time that its input would take."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ _SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 
 
 def input_seconds(end: Stage, each: float, length: float | None, access: AccessPattern, last: bool) -> float:
-    """For the whole job, of a segment whose probe takes so long for `each` element. Infinite if unknown."""
+    """Return the job's seconds in a segment that takes so long for `each` element, or infinity if unknown."""
     # What lies behind a cache is read once.
     elements = access.elements(length) if last else length
     if not access.direct or elements is None:
@@ -41,7 +41,7 @@ def input_seconds(end: Stage, each: float, length: float | None, access: AccessP
 
 @dataclass
 class SearchPolicy:
-    """The trials of one segment, for as long as they are likely to be repaid."""
+    """Runs the trials of one segment, for as long as they are likely to be repaid."""
 
     segment: Segment
     budget: Budget
@@ -73,7 +73,7 @@ class SearchPolicy:
                 return
 
     def _after(self, gain: Trial[CompiledPipeline], aim: float) -> float:
-        """The time until which new trials may start, once this one has been kept."""
+        """Return the time until which new trials may start, once this one has been kept."""
         self.at_stake /= gain.comparison.gain or 1
         repaid = _SHARE_AFTER_A_GAIN * self.at_stake
         return self.budget.spent if repaid < TRIAL_SECONDS else max(aim, self.budget.spent + repaid)

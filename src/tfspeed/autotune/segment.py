@@ -1,4 +1,4 @@
-"""One segment of a pipeline, as the experiment engine sees it."""
+"""Present one segment of a pipeline to the experiment engine."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfspeed.autotune import probe_caches
 from tfspeed.autotune.cache_survey import survey
-from tfspeed.autotune.probe import Prober, if_there_is_room
+from tfspeed.autotune.probe import Prober, require_room_for
 from tfspeed.autotune.timing import paced
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
@@ -92,13 +92,13 @@ class Segment:
             # Each sample has its own iterator. One that lived on would fill its buffers between its turns.
             start = functools.partial(datasets.flat_iterator, probe)
             self._rough[version] = paced(
-                lambda: map(if_there_is_room, start()), first_window, None, budget, budget.seconds / 5, least
+                lambda: map(require_room_for, start()), first_window, None, budget, budget.seconds / 5, least
             )
-            patience = 0 if self._rough[version] > _SLOW_SECONDS else math.inf
+            slow_seconds = 0 if self._rough[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in self.prober.allocator.workers_in(end))
             share = startup / (self.access.elements(self.length) or _ASSUMED_EPOCHS * (self.length or 100))
             self._samplers[version] = lambda: (
-                paced(start, self._window, self.length, budget, patience) + share
+                paced(start, self._window, self.length, budget, slow_seconds) + share
             )
         return self._samplers[version]
 

@@ -1,4 +1,4 @@
-"""How long a probe takes for each of its elements."""
+"""Measure how long a probe takes for each of its elements."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,26 +11,26 @@ from tfspeed.refusal import Refusal
 
 
 def paced(
-    start_pass: Callable[[], Iterator[object]],
+    start_epoch: Callable[[], Iterator[object]],
     window: float,
     length: float | None,
     budget: Budget,
-    patience: float = math.inf,
+    slow_seconds: float = math.inf,
     least: int = 1,
 ) -> float:
     """Read for `window` seconds after the first element, and `least` elements at least.
 
     tf.data prepares its functions when the first element is asked for, which can take longer than the
-    window. So that wait belongs to the start of a pass, which counts once for each `length` elements.
-    A first element that takes `patience` seconds or more stands for all.
+    window. So that wait belongs to the start of an epoch, which counts once for each `length` elements.
+    A first element that takes `slow_seconds` seconds or more stands for all.
     """
     making = Stopwatch(clock=budget.clock)
-    iterator = start_pass()
+    iterator = start_epoch()
     making.lap()
     stopwatch = Stopwatch(window, max(least - 1, 1), warm_up=1, clock=budget.clock)
     laps = stopwatch.laps
     try:
-        while not stopwatch.enough and not (len(laps) >= least and laps[0] >= patience):
+        while not stopwatch.enough and not (len(laps) >= least and laps[0] >= slow_seconds):
             budget.check()
             next(iterator)
             stopwatch.lap()

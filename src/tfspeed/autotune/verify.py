@@ -1,4 +1,4 @@
-"""The second check on a rewrite: given the same examples and the same draws, it gives the same elements."""
+"""Check a rewrite on a sample: given the same examples and draws, it must give the same elements."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, if_there_is_room
+from tfspeed.autotune.probe import Prober, require_room_for
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Batch, Stage, tagged, walk
 from tfspeed.internals.data import datasets
@@ -37,8 +37,8 @@ class Verifier:
         for end in walk(candidate):
             if end.tag is None or _only_buffers(end):
                 continue
-            stretch, edges = _stretch(end, set())
-            written, _ = _stretch(tagged(self._original, end.tag), {edge.tag for edge in edges})
+            stretch, edges = _stages_back_to_tags(end, set())
+            written, _ = _stages_back_to_tags(tagged(self._original, end.tag), {edge.tag for edge in edges})
             key = tuple(part for stage in stretch for part in _identity(stage))
             if (
                 key != tuple(part for stage in written for part in _identity(stage))
@@ -77,7 +77,7 @@ class Verifier:
         try:
             for element in itertools.islice(datasets.flat_iterator(dataset), most):
                 self._prober.budget.check()
-                run.append(if_there_is_room(element))
+                run.append(require_room_for(element))
         except tf.errors.OpError as error:
             run.append(error)
         return run
@@ -89,8 +89,8 @@ class Verifier:
         return self._samples[stage.tag, count]
 
 
-def _stretch(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[Stage]]:
-    """The stages from `end` back to those with a tag (one of `stop_at`, if any are given), and those."""
+def _stages_back_to_tags(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[Stage]]:
+    """Return the stages from `end` back to tagged ones (in `stop_at`, if given), and those tagged ones."""
     edges: list[Stage] = []
     inside, waiting = [], [end]
     while waiting:
@@ -102,7 +102,7 @@ def _stretch(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[St
 
 
 def _only_buffers(stage: Stage) -> bool:
-    """Whether it is an added prefetch, behind a stage that is compared in its own right."""
+    """Return whether it is an added prefetch, behind a stage that is compared in its own right."""
     return stage.kind is Kind.PREFETCH and stage.source.tag == stage.tag
 
 
@@ -130,7 +130,7 @@ def _require_same_run(spec: object, expected: Run, got: Run) -> None:
 
 
 def _require_same_multiset(expected: Run, got: Run) -> None:
-    """Runs that were cut short hold different examples by right, and only their lengths can be compared."""
+    # Runs that were cut short hold different examples by right, and only their lengths can be compared.
     if any(isinstance(end, tf.errors.OpError) for run in (expected, got) for end in run[-1:]):
         raise Refusal("no-data", "the sample has a bad example")
     old, new = (

@@ -27,7 +27,7 @@ _DOUBTFUL = Refusal("rounding", "the form in which TensorFlow runs its arithmeti
 
 @dataclass(frozen=True)
 class AppliedPass:
-    """A pass with all that is needed to apply it again, and the rewrites that it made."""
+    """Names a pass, with all that is needed to apply it again and the rewrites that it made."""
 
     name: str
     end: int | None = None  # the tag at which its segment ends; by default the last segment
@@ -37,7 +37,7 @@ class AppliedPass:
 
 @dataclass(frozen=True, eq=False)
 class CompiledPipeline:
-    """One version of a pipeline. `backend.lower.lower_checked` makes a dataset of it."""
+    """Holds one version of a pipeline. `backend.lower.lower_checked` makes a dataset of it."""
 
     lifted: Lifted
     root: Stage

@@ -1,4 +1,4 @@
-"""The one list of passes. Imports no TensorFlow, so that `--skip` is checked at once."""
+"""List the passes, for all who need them. Imports no TensorFlow, so that `--skip` is checked at once."""
 
 import importlib
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class PassEntry:
-    """The pass `batch-map` in the folder `batching` is `batch_map` in passes/batching/batch_map.py."""
+    """Declares a pass. `batch-map` in `batching` is the function in passes/batching/batch_map.py."""
 
     name: str
     folder: str

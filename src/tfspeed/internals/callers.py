@@ -36,7 +36,7 @@ DATA_ERRORS = tuple(
 
 
 class Holder(enum.Enum):
-    """How a program can have an iterator in its hands, and so could save it, or read on after an error."""
+    """Says how a program holds an iterator, and so could save it, or read on after an error."""
 
     ITER = enum.auto()
     NUMPY = enum.auto()
@@ -53,13 +53,13 @@ def _asking() -> tuple[FrameType | None, Holder]:
 
 
 def is_a_reader_asking() -> bool:
-    """Whether it is Keras, a strategy or tfspeed that is adding a stage, and not the program."""
+    """Return whether it is Keras, a strategy or tfspeed that is adding a stage, and not the program."""
     frame, _ = _asking()
     return frame is not None and module_of(frame).startswith(_READERS)
 
 
 def holder_of_iterator() -> Holder | None:
-    """For the iterator that is being made. None where only a loop gets it, which is most."""
+    """Return how the program gets the iterator that is being made, or None if only a loop gets it."""
     frame, holder = _asking()
     if frame is None:
         return holder
@@ -68,13 +68,13 @@ def holder_of_iterator() -> Holder | None:
 
 
 def is_embedding(frame: FrameType | None) -> bool:
-    """Whether the code under `frame` is putting a dataset into another's elements or functions."""
+    """Return whether the code under `frame` is putting a dataset into another's elements or functions."""
     nearest = (name for name in map(module_of, outwards(frame)) if name.startswith(("tfspeed.", *_EMBEDDERS)))
     return next(nearest, "") in _EMBEDDERS
 
 
 def catches_errors() -> bool:
-    """Whether a caller names one of TensorFlow's errors, or may be about to catch any error and go on.
+    """Return whether a caller names one of TensorFlow's errors, or may be about to catch any error and go on.
 
     Further out than the nearest caller, that takes a loop: many programs catch everything only to report it.
     """
@@ -92,7 +92,8 @@ def _is_in_a_loop(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _catches_everything(code: CodeType, offset: int) -> bool:
-    """The handlers of `with` and `finally` are passed on the way out, like those for other errors."""
+    """Return whether an error at this instruction would meet a handler for every exception."""
+    # The handlers of `with` and `finally` are passed on the way out, like those for other errors.
     bytecode = dis.Bytecode(code)
     entries, seen = bytecode.exception_entries, set[int]()  # type: ignore[attr-defined]
     while handlers := [e.target for e in entries if e.start <= offset < e.end and e.target not in seen]:
@@ -118,7 +119,7 @@ def _has_a_clause_for_everything(instructions: list[dis.Instruction]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
-    """Whether the instruction is that of a loop's header, of `list(dataset)` or of `next(iter(dataset))`."""
+    """Return whether the instruction is a loop's header, `list(dataset)` or `next(iter(dataset))`."""
     instructions = list(dis.get_instructions(code))
     now = max(place for place, instruction in enumerate(instructions) if instruction.offset <= offset)
     now += instructions[now].opname == "PRECALL"  # Python 3.11 makes some calls from there.
@@ -138,7 +139,7 @@ def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
 
 
 def _names_in(instructions: list[dis.Instruction], place: int) -> list[str]:
-    """Those in the source of a call, from its function's on."""
+    """Return the names in the source of a call, from its function's on."""
     start, end = _span(instructions[place])
     inside = (one for one in instructions[:place] if start <= _span(one)[0] and _span(one)[1] <= end)
     return [one.argval for one in inside if one.opname.startswith("LOAD_") and isinstance(one.argval, str)]

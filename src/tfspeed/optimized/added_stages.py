@@ -17,7 +17,7 @@ from tfspeed.optimized.dataset import CompiledDataset
 
 
 def check(dataset: tf.data.Dataset) -> None:
-    """Called as the stage is made. The analysis is the one that the rewrites would have had to obey."""
+    """Put the pipeline as written under a new stage, if the rewrites would have been illegal with it."""
     with Guard("checking a stage that was added after `optimize`", "The dataset stays as written."):
         lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
         facts = analyse(lifted.root, AccessPattern())
@@ -25,14 +25,15 @@ def check(dataset: tf.data.Dataset) -> None:
             use: one.compilation for use, one in lifted.written.items() if isinstance(one, CompiledDataset)
         }
         if not _share_draws([lifted.root, *(one.lifted.root for one in uses.values())]) and not any(
-            _could_tell(lifted.root, use, one.lifted.root, one.root, facts) for use, one in uses.items()
+            _changes_behaviour(lifted.root, use, one.lifted.root, one.root, facts)
+            for use, one in uses.items()
         ):
             return
     with Guard("putting back the pipeline as written", "The dataset stays rewritten."):
         rebuilding.put_back(dataset)
 
 
-def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
+def _changes_behaviour(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
     after, later = facts.downstream[use], list(facts.later_stages(use))
     ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
     compiled = any(body.compiled for op in ops for body in op.bodies)
@@ -48,7 +49,7 @@ def _could_tell(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Fac
 
 
 def _repeats_otherwise(repeat: Stage, use: Stage, written: Stage) -> bool:
-    # A pass that is cut short and begun again goes on with the draws that reading ahead has left.
+    # An epoch that is cut short and begun again goes on with the draws that reading ahead has left.
     if analyse(repeat, AccessPattern()).downstream[use].stops_early and any(
         map(_draws_in_order, walk(written))
     ):
@@ -60,7 +61,7 @@ def _repeats_otherwise(repeat: Stage, use: Stage, written: Stage) -> bool:
 
 
 def _share_draws(roots: list[Stage]) -> bool:
-    """Whether two uses of one stage take turns at its seeded draws, and one of them is optimized."""
+    """Return whether two uses of one stage take turns at its seeded draws, and one of them is optimized."""
     added, *optimized = ([id(s.owner) for s in walk(root) if _draws_in_order(s)] for root in roots)
     owners = [*set(added), *(owner for some in optimized for owner in set(some))]
     return len(set(owners)) < len(owners)

@@ -1,4 +1,4 @@
-"""The dataset that a program gets, with the record of how it was compiled."""
+"""Define the dataset that a program gets, with the record of how it was compiled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

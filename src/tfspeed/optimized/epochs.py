@@ -1,6 +1,6 @@
-"""Start each pass over an optimized dataset without a pause.
+"""Start each epoch over an optimized dataset without a pause.
 
-Making an iterator takes tf.data tens of milliseconds, in which nothing else happens. Where passes
+Making an iterator takes tf.data tens of milliseconds, in which nothing else happens. Where epochs
 are short, the next one's iterator is made while this one runs. It reads nothing until it is used.
 """
 
@@ -28,7 +28,7 @@ from tfspeed.optimized import takeover
 from tfspeed.optimized.dataset import Compilation, CompiledDataset
 from tfspeed.runtime import memory
 
-_SHORT_PASS_SECONDS, _MOST_WAIT_SECONDS = 2.0, 0.05
+_SHORT_EPOCH_SECONDS, _MOST_WAIT_SECONDS = 2.0, 0.05
 _NICENESS = 15
 
 
@@ -52,7 +52,7 @@ class EpochStarter:
         own_pool = lowered.options().threading.private_threadpool_size is not None
         starts_reading = lowered.options().experimental_warm_start
         self._may_prepare = (
-            not own_pool and not starts_reading and all(map(_starts_without_a_trace, walk(root)))
+            not own_pool and not starts_reading and all(map(_starts_without_effects, walk(root)))
         )
         self._last_start = -math.inf
         self._prepared: list[Iterator[Any]] = []
@@ -67,21 +67,22 @@ class EpochStarter:
             busy = self._preparing is not None and self._preparing.is_alive()
             iterator = self._prepared.pop() if self._prepared else datasets.iterator(self._lowered)
             previous, self._last_start = self._last_start, time.perf_counter()
-            if self._may_prepare and not busy and self._last_start - previous < _SHORT_PASS_SECONDS:
-                self._preparing = threading.Thread(target=self._prepare, name="tfspeed-next-pass")
+            if self._may_prepare and not busy and self._last_start - previous < _SHORT_EPOCH_SECONDS:
+                self._preparing = threading.Thread(target=self._prepare, name="tfspeed-next-epoch")
                 self._preparing.start()
             return iterator
 
     def _prepare(self) -> None:
-        # It is to use idle time, not the pass's. Only Linux gives each thread a priority of its own.
+        # It is to use idle time, not the epoch's. Only Linux gives each thread a priority of its own.
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.nice(_NICENESS)
         self._prepared.append(datasets.iterator(self._lowered))
 
 
-def _starts_without_a_trace(stage: Stage) -> bool:
-    """A new iterator draws a seeded shuffle's next order, and settles whether a cache is read or written."""
+def _starts_without_effects(stage: Stage) -> bool:
+    """Return whether an iterator can be made early without changing anything."""
+    # A new iterator draws a seeded shuffle's next order, and settles whether a cache is read or written.
     if isinstance(stage, Shuffle):
         return not (stage.keeps_state and stage.arguments["reshuffle_each_iteration"])
     unknown = own_effect(stage) & (Effect.UNKNOWN | Effect.PYTHON)

@@ -18,12 +18,12 @@ _GENERATOR = Kind.GENERATOR.op
 
 
 def expects_checkpoints(options: tf.data.Options) -> bool:
-    """Whether the user has set one of the options that serve nothing else."""
+    """Return whether the user has set one of the options that serve nothing else."""
     return bool(options.experimental_external_state_policy or options.experimental_symbolic_checkpoint)
 
 
 def is_exact(root: Stage, options: tf.data.Options) -> bool:
-    """Whether, from the same seeds, a second reading meets the same examples, and nothing else can tell."""
+    """Return whether a second reading from the same seeds meets the same examples, with no side effect."""
     in_order = options.deterministic is not False and not options.experimental_warm_start
     return in_order and all(map(_repeats_itself, walk(root)))
 
@@ -36,7 +36,9 @@ def _repeats_itself(stage: Stage) -> bool:
         return False
     if stage.kind is Kind.SHUFFLE_AND_REPEAT and not is_seeded(stage):
         return False
-    if "false" in (stage.arguments.get("deterministic"), *(_text(op.attr("deterministic")) for op in ops)):
+    if stage.arguments.get("deterministic") == "false" or any(
+        op.attr("deterministic") == b"false" for op in ops
+    ):
         return False
     # An unseeded draw may give an example other values, but must not decide which examples there are.
     return (
@@ -44,10 +46,6 @@ def _repeats_itself(stage: Stage) -> bool:
         or stage.has(Trait.IGNORES_VALUES)
         or not any(map(_draws_unseeded, walk(stage)))
     )
-
-
-def _text(attribute: object) -> object:
-    return attribute.decode() if isinstance(attribute, bytes) else attribute
 
 
 def _draws_unseeded(stage: Stage) -> bool:
@@ -60,12 +58,12 @@ def _draws_unseeded(stage: Stage) -> bool:
 
 
 def _is_seeded_shuffle(op: Op) -> bool:
-    """A shuffle that a function makes starts from its seeds each time."""
+    # A shuffle that a function makes starts from its seeds each time.
     return op.type == Kind.SHUFFLE.op and any(seed.constant for seed in op.inputs[2:4])
 
 
 def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> bool:
-    """Whether TensorFlow refuses to save the pipeline's iterator anywhere between its start and its end."""
+    """Return whether TensorFlow refuses to save the iterator anywhere between its start and its end."""
     # `NumpyIterator.save` only warns of external state.
     refused = {_GENERATOR} if holder is Holder.NUMPY else {_GENERATOR, *_EXTERNAL_STATE, *families.DRAWS}
     if options.experimental_warm_start:
@@ -77,12 +75,12 @@ def cannot_be_saved(stage: Stage, options: tf.data.Options, holder: Holder) -> b
 
 
 def keeps_order(root: Stage) -> bool:
-    """Whether no stage hands on whichever element is ready."""
+    """Return whether no stage hands on whichever element is ready."""
     return all(stage.arguments.get("deterministic") != "false" for stage in walk(root))
 
 
 def drawing_orders(root: Stage) -> Iterator[Stage]:
-    """The stages that give another order to each iterator."""
+    """Yield the stages that give another order to each iterator."""
     flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
     return (stage for stage in walk(root) if any(map(stage.arguments.get, flags)))
 
@@ -92,12 +90,12 @@ def is_seeded(stage: Stage) -> bool:
 
 
 def errors_may_come_early(fast: Stage) -> bool:
-    """Whether a rewrite works on chunks, which an error takes whole from batches that they straddle."""
+    """Return whether a rewrite works on chunks, which an error takes whole from the batches they span."""
     return any(stage.has(Trait.SPLITS_BATCHES) and may_fail(stage) for stage in walk(fast))
 
 
 def errors_may_come_late(written: Stage, fast: Stage) -> bool:
-    """Whether work that can fail may have moved behind a shuffle, which holds a bad example back."""
+    """Return whether work that can fail may have moved behind a shuffle, which holds a bad example back."""
     before = {id(s.arguments["seed"]) for s in walk(written) if isinstance(s, Shuffle) and _work_can_fail(s)}
     return any(
         isinstance(earlier, Shuffle) and id(earlier.arguments["seed"]) in before

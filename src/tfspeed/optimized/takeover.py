@@ -2,7 +2,7 @@
 
 A saved state fits only the stages that it came from, and an error takes other examples with it once stages
 have moved. So at the first error, or once the iterator is given to anything that can save it, the pipeline as
-written starts with the same shuffle orders and seeds, and is wound forward past what has been handed out.
+written starts with the same shuffle orders and seeds, and is fast-forwarded past what has been handed out.
 """
 
 import copy
@@ -39,7 +39,7 @@ _SAVED, _CAUGHT, _FAILED = (
     "an example raised an error",
 )
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
-_forms: SideTable["_Forms"] = SideTable()
+_forms: SideTable["_PipelineForms"] = SideTable()
 
 
 def watch(dataset: CompiledDataset) -> None:
@@ -48,20 +48,23 @@ def watch(dataset: CompiledDataset) -> None:
 
 
 def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
-    """Why the reader would get the dataset as written, whatever a search found."""
+    """Return why the reader would get the dataset as written, whatever a search found."""
     # Replicas read through an iterator that nothing can take over after an error.
-    if distributed and callers.catches_errors() and _Forms(dataset).may_fail:
+    if distributed and callers.catches_errors() and _PipelineForms(dataset).may_fail:
         return _CAUGHT
-    return None if holder is None or _Forms(dataset).may_be_held(holder) else _SAVED
+    return None if holder is None or _PipelineForms(dataset).may_be_held(holder) else _SAVED
 
 
 def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
-    """Whether the holder would get the dataset as written, if a rewrite gave up its order."""
-    return holder is not None and not _Forms(dataset).is_never_saved(holder)
+    """Return whether the holder would get the dataset as written, if a rewrite gave up its order."""
+    return holder is not None and not _PipelineForms(dataset).is_never_saved(holder)
 
 
-class _Forms:
-    """One pipeline, optimized and as written. The dataset keeps this, so this must not keep the dataset."""
+class _PipelineForms:
+    """Holds one pipeline, optimized and as written.
+
+    It lives with its dataset, and must not keep that alive.
+    """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         optimized = rebuilding.optimized_in(dataset)
@@ -88,7 +91,8 @@ class _Forms:
 
     @cached_property
     def orders(self) -> dict[int, ShuffleGenerator]:
-        """Nobody can tell an unseeded shuffle's own generator from a new one, which costs no serializing."""
+        """Return the generator of each shuffle's orders."""
+        # Nobody can tell an unseeded shuffle's own generator from a new one, which costs no serializing.
 
         def generator(stage: Stage) -> tf.Tensor | None:
             if not replay.is_seeded(stage):
@@ -98,7 +102,7 @@ class _Forms:
         return {key: ShuffleGenerator(generator(stage)) for key, stage in self._drawing.items()}
 
     def may_be_held(self, holder: Holder) -> bool:
-        """Whether an iterator could be taken over at any place where it can be saved."""
+        """Return whether an iterator could be taken over at any place where it can be saved."""
         return not replay.expects_checkpoints(self.options) and (
             self.replayable or self.is_never_saved(holder)
         )
@@ -110,13 +114,14 @@ class _Forms:
         return {orders: orders.position() for orders in self.orders.values()}
 
     def positions_of_those_drawn_once(self) -> dict[ShuffleGenerator, tf.Tensor]:
-        """Not those that a later stage starts in mid-stream, which a form that reads ahead does sooner."""
+        """Return the positions of the shuffles that no later stage starts again in mid-stream."""
+        # A form that reads ahead starts those sooner, so their positions are not the program's.
         starting = (s for s in walk(self.root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
         again = {id(stage.arguments["seed"]) for end in starting for stage in replay.drawing_orders(end)}
         return {orders: orders.position() for key, orders in self.orders.items() if key not in again}
 
     def for_a_holder(self, dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, tf.data.Dataset]:
-        """The fast form and the one as written, with the same orders even where they have no seed."""
+        """Return the fast form and the one as written, with the same orders even where they have no seed."""
         if self.held is None:
             generators = {key: self.orders[key].handle for key in self._unseeded}
             fast = rebuilding.with_generators(dataset, generators)
@@ -137,10 +142,13 @@ def _start(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[An
 
 
 def _choose(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Dataset, "_Takeover | None"]:
-    """Where no takeover could be exact later, and one may be needed, it is made now."""
+    """Return the form to read.
+
+    Where a takeover may be needed and could not be exact later, it is made now.
+    """
     if forks.is_child():
         return rebuilding.as_written(dataset), None
-    forms = _forms.get(dataset) or _forms.set(dataset, _Forms(dataset))
+    forms = _forms.get(dataset) or _forms.set(dataset, _PipelineForms(dataset))
     if holder is None:
         # A loop ends at its first error, so only the place of that matters.
         if not (forms.errors_come_early or forms.errors_come_late):
@@ -164,7 +172,7 @@ class _Takeover:
     """Notes where one iterator of the fast form began, and puts the pipeline as written in its place."""
 
     dataset: tf.data.Dataset
-    forms: _Forms
+    forms: _PipelineForms
     holder: Holder | None
     written: tf.data.Dataset | None
     # The last shuffle draws its order when the iterator is made, and those before it at the first read.
@@ -172,7 +180,7 @@ class _Takeover:
     when_first_used: dict[ShuffleGenerator, tf.Tensor] = field(default_factory=dict)
     first_seeds: list[tuple[tf.Tensor, tf.Variable]] = field(default_factory=list)  # of Keras's layers
     started: float = field(default_factory=time.perf_counter)
-    winds_on: bool = False  # whether the last error is one to take over from
+    takes_over_next: bool = False  # whether the last error is one to take over from
     had_errors: bool = False  # others
 
     def __post_init__(self) -> None:
@@ -182,7 +190,7 @@ class _Takeover:
         forms = self.forms
         # An error inside a graph passes us by.
         too_late_then = compiled or forms.errors_come_late or not forms.replayable
-        if too_late_then and forms.may_fail and self._can_wind(iterator) and callers.catches_errors():
+        if too_late_then and forms.may_fail and self._can_fast_forward(iterator) and callers.catches_errors():
             self._take_over(iterator, _CAUGHT)
         elif forms.replayable and not iterator.used:
             self.when_first_used = forms.positions()
@@ -191,41 +199,43 @@ class _Takeover:
             ]
 
     def failed(self, iterator: Switchable, error: tf.errors.OpError) -> None:
-        """Winding takes as long as reading did. An error that is in its place need not wait for that."""
-        exact = self._can_wind(iterator) and not (self.forms.errors_come_late or iterator.failures)
-        self.winds_on = exact and type(error).__name__ in callers.DATA_ERRORS
-        self.had_errors |= not self.winds_on
+        # Fast-forwarding takes as long as reading did. An error that is in its place need not wait for that.
+        exact = self._can_fast_forward(iterator) and not (self.forms.errors_come_late or iterator.failures)
+        self.takes_over_next = exact and type(error).__name__ in callers.DATA_ERRORS
+        self.had_errors |= not self.takes_over_next
         is_short = time.perf_counter() - self.started < _LONGEST_WAIT_FOR_A_CRASH
-        if self.winds_on and self.forms.errors_come_early and (is_short or callers.catches_errors()):
+        if self.takes_over_next and self.forms.errors_come_early and (is_short or callers.catches_errors()):
             self._take_over(iterator, _FAILED)
 
     def reading_on(self, iterator: Switchable) -> None:
-        if self.winds_on:
+        if self.takes_over_next:
             self._take_over(iterator, _FAILED)
 
     def tracked(self, iterator: Switchable) -> None:
-        """Winding takes as long as reading did, so it is not put off until the first save."""
+        # Fast-forwarding takes as long as reading did, so it is not put off until the first save.
         savable = self.holder and not replay.cannot_be_saved(self.forms.root, self.forms.options, self.holder)
-        if savable and self._can_wind(iterator):
+        if savable and self._can_fast_forward(iterator):
             self._take_over(iterator, _SAVED)
 
     def restoring(self, iterator: Switchable) -> None:
         self._take_over(iterator, _SAVED)
 
     def saving(self, iterator: Switchable) -> None:
-        if self._can_wind(iterator) or iterator.ended:  # At the end, a stage that cannot be saved is gone.
+        if (
+            self._can_fast_forward(iterator) or iterator.ended
+        ):  # At the end, a stage that cannot be saved is gone.
             self._take_over(iterator, _SAVED)
         else:
             iterator.require_savable()
             raise tf.errors.FailedPreconditionError(None, None, "The iterator depends on external state.")
 
-    def _can_wind(self, iterator: Switchable) -> bool:
+    def _can_fast_forward(self, iterator: Switchable) -> bool:
         is_counted = self.holder is not None or not iterator.compiled
         return not iterator.used or (self.forms.replayable and is_counted)
 
     def _take_over(self, iterator: Switchable, reason: str) -> None:
         position: float | None = None
-        if iterator.used and self._can_wind(iterator):
+        if iterator.used and self._can_fast_forward(iterator):
             position = iterator.elements_handed_out() or (
                 None if iterator.compiled and reason == _SAVED else 0
             )

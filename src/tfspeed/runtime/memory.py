@@ -1,4 +1,4 @@
-"""One memory budget for all of a process's caches and buffers.
+"""Share one memory budget among all of a process's caches and buffers.
 
 A cache that is no longer read, as that of a finished fold, loses its share to one that needs it.
 """
@@ -25,7 +25,7 @@ _WORTH_COLLECTING = 32 << 20
 
 class Cache(Protocol):
     def was_read(self) -> bool:
-        """Whether it has been read since this was last asked."""
+        """Return whether it has been read since this was last asked."""
 
     def vacate(self) -> None:
         """Free all that it holds."""
@@ -41,19 +41,20 @@ _last_collection = [_NEVER]
 
 
 def available() -> int:
-    """What the machine has free, or the container if that is less."""
+    """Return what the machine has free, or the container if that is less."""
     return max(min([int(psutil.virtual_memory().available), *cgroups.free_memory()]), 0)
 
 
 def require_room_to_search(element_bytes: int) -> None:
-    """Raises Refusal. Two versions read ahead, and their elements are held to be compared."""
+    """Raise a Refusal if elements of this size might exhaust the memory."""
+    # Raises Refusal. Two versions read ahead, and their elements are held to be compared.
     if element_bytes > _SURELY_FITS and element_bytes * _ELEMENTS_HELD > available():
         size = units.size(element_bytes)
         raise Refusal("too-large", f"with elements of {size}, a search might run out of memory")
 
 
 def unclaimed(budget: int | None, given_back: int = 0) -> int:
-    """What is left of `budget` bytes; by default of a quarter of what was available when first asked."""
+    """Return what is left of `budget` bytes, by default a quarter of what was available when first asked."""
     with lock:
         if not _default:
             _default.append(int(available() * _DEFAULT_SHARE))
@@ -83,7 +84,7 @@ def claim(owner: object, size: int) -> None:
 
 
 def moment() -> int:
-    """A number that is greater at each call. It notes which caches have been read since the last."""
+    """Return a number that is greater at each call. It notes which caches have been read since the last."""
     with lock:
         now = next(_moments)
         _last_read.update({cache: now for cache in list(_last_read) if cache.was_read()})
@@ -91,7 +92,7 @@ def moment() -> int:
 
 
 def reclaimable() -> int:
-    """The bytes of the caches that have had their turn, which a new cache may take if they stay idle."""
+    """Return the bytes of the caches that have been read, which a new cache may take if they stay idle."""
     with lock:
         moment()
         return sum(claimed(cache) for cache, read in list(_last_read.items()) if read != _NEVER)

@@ -145,7 +145,7 @@ def test_refusals():
     def codes(body, then=lambda dataset: dataset):
         applied = compiled("crop-jpeg", then(slices(FILES).map(as_written(body))))
         assert not applied.steps
-        return [refusal.code for refusal in applied.refusals]
+        return [refusal.code for refusal in applied.refusals["crop-jpeg"]]
 
     assert codes(lambda file: (image := tf.io.decode_jpeg(file), image[:4])) == ["needs-whole"]
     assert codes(lambda file: tf.io.decode_jpeg(file, ratio=2)[:4]) == ["decoder-setting"]

@@ -20,7 +20,7 @@ from tfspeed.runtime.loaders.examined import ExaminedLoader
 
 @dataclass(frozen=True, eq=False)
 class PythonCall:
-    """A Python function in a pipeline, or a generator."""
+    """Stands for a Python function or a generator in a pipeline."""
 
     op: Op
     stage: Stage
@@ -30,7 +30,7 @@ class PythonCall:
         return self.op.type == Kind.GENERATOR.op
 
     def part(self, name: str) -> Op:
-        """The op by which a generator starts a pass ("init"), goes on ("next") or ends it ("finalize")."""
+        """Return the op by which a generator starts ("init"), goes on ("next") or ends ("finalize")."""
         [body] = self.op.functions[f"{name}_func"]
         return next(op for op in body.all_ops() if op.type in families.PYTHON)
 
@@ -40,7 +40,7 @@ class PythonCall:
 
     @property
     def code(self) -> Any:
-        """What the user passed to TensorFlow."""
+        """Return what the user passed to TensorFlow."""
         return (python_calls.generator_of if self.is_generator else python_calls.function_of)(self.token)
 
     @property
@@ -48,7 +48,7 @@ class PythonCall:
         return place_of_callable(self.code) or place_of_op(self.op) or self.stage.place
 
     def elements(self, *arguments: Any) -> Iterator[Any]:
-        """A pass over a generator, converted and checked by TensorFlow's own code."""
+        """Yield one epoch of a generator, converted and checked by TensorFlow's own code."""
         start, advance, finish = (
             python_calls.function_of(self.part(name).attr("token")) for name in ("init", "next", "finalize")
         )
@@ -89,7 +89,7 @@ def with_marks(stage: Stage, marks: Mapping[object, Callable[[Op], Op]]) -> Stag
 
 
 def calls_in(root: Stage) -> list[PythonCall]:
-    """In the order of the data."""
+    """Return the pipeline's Python calls, in the order of the data."""
     stages = reversed(list(walk(root)))
     return [
         PythonCall(op, s) for s in stages for function in s.functions.values() for op in _python_ops(function)

@@ -47,7 +47,7 @@ def declined(refusal: Refusal, place: Place | None) -> Decision:
 
 
 class Permission:
-    """For one search, which must end with `close`."""
+    """Examines and marks the Python calls for one search, which must end with `close`."""
 
     def __init__(self, allocator: Allocator) -> None:
         self._gate, self._allocator = Gate(), allocator
@@ -137,7 +137,7 @@ class Permission:
             with self._turn:
                 if self._failure is None and len(examination.samples) < _INPUTS:
                     try:
-                        examination.twice(read, arguments)
+                        examination.call_twice(read, arguments)
                     except Refusal as refusal:
                         self._failure = refusal, call
                 if self._failure is not None:

@@ -41,14 +41,14 @@ _MOST_QUEUED, _SAMPLE_SECONDS = 10, 0.15
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _FewBatches:
     num_batches: int
 
 
 def with_workers(
     dataset: Any, settings: Settings, access: AccessPattern, steps: int | None
 ) -> tuple[Any, PipelineRecord]:
-    """The dataset itself comes back where nothing is faster. `steps` are those of one epoch."""
+    """Return the dataset with workers if they are faster, and its record. `steps` are those of one epoch."""
     name = type(dataset).__name__
     record, place = PipelineRecord(access.use, name, name), place_of_callable(type(dataset).__getitem__)
     try:
@@ -59,8 +59,8 @@ def with_workers(
         if PERMISSION not in settings.allow:
             return dataset, replace(record, decisions=(holds_the_gil(f"{name}.__getitem__", place),))
         _require_same_order(dataset, access, steps)
-    except Refusal as rejection:
-        return dataset, replace(record, decisions=(declined(rejection, place),))
+    except Refusal as refusal:
+        return dataset, replace(record, decisions=(declined(refusal, place),))
     search = _WorkerSearch(dataset, settings, access, Budget(settings.budget))
     try:
         run_within(search.budget, search.run, lambda: None)
@@ -84,7 +84,7 @@ def _require_same_order(dataset: Any, access: AccessPattern, steps: int | None) 
 
 @dataclass
 class _WorkerSearch:
-    """Also the engine's subject, whose versions are AS_WRITTEN, THREADS and PROCESSES."""
+    """Searches among the versions AS_WRITTEN, THREADS and PROCESSES, and is the engine's subject."""
 
     dataset: Any
     settings: Settings
@@ -135,7 +135,7 @@ class _WorkerSearch:
         try:
             for index in sorted({0, self.dataset.num_batches // 2}):
                 self.budget.check()
-                self._gate.through(examination.twice)(lambda i: [self.dataset[i]], (index,))
+                self._gate.through(examination.call_twice)(lambda i: [self.dataset[i]], (index,))
             self._seconds = seconds_of(lambda: read(0))
         except (Refusal, OutOfTime):
             raise
@@ -150,7 +150,7 @@ class _WorkerSearch:
             raise Refusal("memory", "the batches that workers make ahead would not fit the memory budget")
 
     def _fingerprint(self) -> str:
-        """It only says what to try: the loader is examined again in every run."""
+        # It only says what to try: the loader is examined again in every run.
         assert self._examination is not None
         code = getattr(inspect.unwrap(type(self.dataset).__getitem__), "__code__", None)
         shapes = [(part.shape, part.dtype.str) for part in self._examination.samples[0].parts]
@@ -173,13 +173,13 @@ class _WorkerSearch:
         return lambda: self._sample(baseline), lambda: self._sample(candidate)
 
     def _sample(self, version: str) -> float:
-        """Seconds for a batch, with its share of what is paid once an epoch and once in all."""
+        """Return the seconds for a batch, with its share of what is paid once an epoch and once in all."""
         length, count = self.dataset.num_batches, 1 if version == AS_WRITTEN else worker_count()
         batches = min(count * math.ceil(_SAMPLE_SECONDS / self._seconds), length)
         read = self._gate.through(self._reading(version))
         stopwatch = Stopwatch(math.inf)
         for _ in stopwatch.over(
-            py_datasets.one_epoch(WithWorkers(_Stretch(batches), read, count, self._queued))
+            py_datasets.one_epoch(WithWorkers(_FewBatches(batches), read, count, self._queued))
         ):
             self.budget.check()
         stopwatch.lap()
@@ -210,9 +210,9 @@ class _WorkerSearch:
         try:
             if self._examination is not None:
                 self._examination.require_unchanged()
-        except Refusal as rejection:
+        except Refusal as refusal:
             version = AS_WRITTEN
-            record = PipelineRecord(record.use, record.before, record.before, (declined(rejection, None),))
+            record = PipelineRecord(record.use, record.before, record.before, (declined(refusal, None),))
         if version != PROCESSES and self._workers is not None:
             self._workers.stop()
         if version == AS_WRITTEN:

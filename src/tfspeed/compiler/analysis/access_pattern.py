@@ -1,4 +1,4 @@
-"""What is known of the code that reads a dataset."""
+"""Describe what is known of the code that reads a dataset."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class AccessPattern:
         return self.epochs
 
     def elements(self, length: float | None) -> float | None:
-        """How many it is expected to read of a dataset of this length, if that can be told."""
+        """Return how many elements the job is expected to read of a dataset of this length, if known."""
         whole = math.inf if length is None or self.epochs is None else length * self.epochs
         planned = min(whole, self.steps or math.inf)
         return planned if math.isfinite(planned) else None

@@ -1,4 +1,4 @@
-"""Stages that a probe does not read through. They divide a pipeline into segments, searched one by one."""
+"""Find the stages that no probe reads through. They divide a pipeline into segments, searched one by one."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ def is_barrier(stage: Stage) -> bool:
 
 
 def cannot_probe(stage: Stage) -> bool:
-    """Whether even a copy of the stage, if run, could change what the user's own run will see."""
+    """Return whether even a copy of the stage, if run, could change what the user's own run will see."""
     for function in stage.functions.values():
         for op in function.ops if function_effect(function) & Effect.PYTHON else ():
             if effect_of(op) & Effect.PYTHON and not (
@@ -47,7 +47,7 @@ def _writes_files(op: Op) -> bool:
 
 
 def made_up_shapes(op: Op, function: Function) -> list[tf.TensorShape] | None:
-    """The shapes of numbers that could stand in for a Python call's results, if the function shows them."""
+    """Return shapes for numbers that could stand in for a Python call's results, if they can be told."""
     if op.type not in families.PYTHON or not all(v.dtype.is_numeric or v.dtype.is_bool for v in op.outputs):
         return None
     shapes = [_shape_in_use(value, function) for value in op.outputs]
@@ -68,7 +68,7 @@ def _shape_in_use(value: Value, function: Function) -> tf.TensorShape | None:
 
 
 def made_up_shape(shape: tf.TensorShape) -> tf.TensorShape | None:
-    """One open size is taken for a length, and several for a picture's sides and its colours.
+    """Fill in the unknown sizes: one is taken for a length, several for a picture's sides and colours.
 
     Only the work after a size has been fixed is ever batched, so the guess has little bearing on a gain.
     """
@@ -82,7 +82,7 @@ def made_up_shape(shape: tf.TensorShape) -> tf.TensorShape | None:
 
 
 def segment(end: Stage) -> Iterator[Stage]:
-    """The stages from `end` back to the barriers, which are left out; each before its inputs."""
+    """Yield the stages from `end` back to the barriers, which are left out; each before its inputs."""
     if not is_barrier(end):
         yield end
         for source in end.inputs:
@@ -90,7 +90,7 @@ def segment(end: Stage) -> Iterator[Stage]:
 
 
 def segment_ends(stage: Stage, is_end: bool = True) -> Iterator[Stage]:
-    """The last stage of every segment, from the last segment on."""
+    """Yield the last stage of every segment, from the last segment on."""
     if is_end:
         yield stage
     # A snapshot is found again by the graph before it, which must therefore stay as it is.

@@ -1,4 +1,4 @@
-"""The least and greatest value that each element of a small tensor can take."""
+"""Find the least and greatest value that each element of a small tensor can take."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ _REARRANGING = ("Pack", "Unpack", "ConcatV2", "StridedSlice", "Reshape", "Expand
 
 
 def integer_bounds(function: Function) -> dict[Value, Bounds]:
-    """Bounds of the function's small integer values, where its ops show any."""
+    """Return the bounds of the function's small integer values, where its ops show any."""
     found: dict[Value, Bounds] = {}
     for op in function.ops:
         if not op.outputs or not all(map(_is_small_integer, op.outputs)):
@@ -59,7 +59,7 @@ def _is_small_integer(value: Value) -> bool:
 
 
 def _scaled_draw(value: Value, function: Function, depth: int = 3) -> Bounds | None:
-    """For `cast(uniform([], 0, 9), int32)`, as Keras's RandomCrop writes it. Rounding keeps the order."""
+    """Return the bounds of `uniform([], 0, 9)`, as Keras's RandomCrop casts it. Rounding keeps the order."""
     if value.dtype != tf.float32 or value.shape.rank is None:
         return None
     if value.constant is not None:

@@ -1,4 +1,4 @@
-"""The memory that the buffers added by rewrites take. Those that the user wrote are theirs."""
+"""Estimate the memory of the buffers that rewrites add. Those that the user wrote are theirs."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What an op does besides computing its outputs, and whether it can raise an error."""
+"""Tell what an op does besides computing its outputs, and whether it can raise an error."""
 
 import enum
 import functools
@@ -52,7 +52,7 @@ def function_effect(function: Function) -> Effect:
 
 
 def effect_of(op: Op) -> Effect:
-    """The op's effects, with those of the functions that it calls."""
+    """Return the op's effects, with those of the functions that it calls."""
     return _own_effect(op) | combined(map(function_effect, op.bodies))
 
 
@@ -100,7 +100,7 @@ _STATELESS_ALL_THE_SAME = (
 
 
 def calls_python(op: Op) -> bool:
-    """Also where the call is allowed to count as pure."""
+    """Return whether the op calls Python, even a call that is allowed to count as pure."""
     return op.type in families.PYTHON or any(calls_python(inner) for body in op.bodies for inner in body.ops)
 
 
@@ -110,7 +110,7 @@ def writes_variable(op: Op) -> bool:
 
 
 def must_run(op: Op) -> bool:
-    """Whether TensorFlow runs the op even though no result needs it."""
+    """Return whether TensorFlow runs the op even though no result needs it."""
     if op.type in families.CHECKS or writes_variable(op):
         return True
     if STREAM in op.attrs:
@@ -123,7 +123,7 @@ def must_run(op: Op) -> bool:
 
 
 def can_fail(op: Op) -> bool:
-    """Whether one example could make the op raise an error where another does not."""
+    """Return whether one example could make the op raise an error where another does not."""
     if op.type in families.BRANCHES | families.CALLS and CACHED not in op.attrs:
         return any(can_fail(inner) for body in op.bodies for inner in body.ops)
     if op.type == NEXT_SEED:
@@ -142,7 +142,7 @@ def can_fail(op: Op) -> bool:
 
 
 def fails_on_values(op: Op) -> bool:
-    """Integer division by zero and negative integer powers are errors."""
+    """Return whether the op is an integer division or power that some operands make an error."""
     if not op.outputs[0].dtype.is_integer or op.type not in families.DIVISIONS | {"Pow"}:
         return False
     right = op.inputs[1].constant
@@ -150,6 +150,6 @@ def fails_on_values(op: Op) -> bool:
 
 
 def parameters(op: Op) -> list[Value]:
-    """The operands that steer an op of a known family (axes, sizes, indices), as against its data."""
+    """Return the operands that steer an op of a known family (axes, sizes, indices), as against its data."""
     data = range(len(op.inputs))[families.DATA_OPERANDS[op.type]]
     return [value for position, value in enumerate(op.inputs) if position not in data]

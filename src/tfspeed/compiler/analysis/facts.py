@@ -1,4 +1,4 @@
-"""What a pass must know of the stages before and after the one that it looks at."""
+"""Work out what a pass must know of the stages before and after the one that it looks at."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ from tfspeed.refusal import Refusal
 
 @dataclass(frozen=True)
 class Downstream:
-    """What lies between a stage and the reader."""
+    """Describes what lies between a stage and the reader."""
 
     consumer: Stage | None = None
     stops_early: bool = False  # some of the stage's elements may never be asked for
@@ -103,7 +103,7 @@ class Facts:
         return any(id(shuffle.owner) in own for shuffle in shuffles if shuffle not in inside)
 
     def errors_race_draws(self, stage: Stage, function: Function) -> bool:
-        """Whether the order of the function's ops decides if an example that is skipped uses up a draw.
+        """Return whether the order of the function's ops decides if a skipped example uses up a draw.
 
         An error stops the ops that have not run yet, also those that do not depend on the failing one.
         """
@@ -111,7 +111,7 @@ class Facts:
         return self.downstream[stage].skips_errors and bool(draws) and any(map(can_fail, function.ops))
 
     def uses_contested_variable(self, op: Op) -> bool:
-        """Whether the op's place among the other uses of a written variable matters."""
+        """Return whether the op's place among the other uses of a written variable matters."""
         return any(id(value.captured) in self.written for value in op.inputs)
 
 
@@ -146,7 +146,8 @@ def analyse(root: Stage, access: AccessPattern, target: Target | None = None) ->
 
 
 def written_variables(root: Stage) -> dict[int, tf.Tensor]:
-    """An op that writes somewhere in its branches is taken to write every handle that it is given."""
+    """Return the handles of the variables that the pipeline writes, by id."""
+    # An op that writes somewhere in its branches is taken to write every handle that it is given.
     return {
         id(value.captured): value.captured
         for stage in walk(root)
@@ -170,7 +171,7 @@ def own_effect(stage: Stage) -> Effect:
 
 
 def may_fail(end: Stage) -> bool:
-    """Whether an error can come out of the stage, its own or an earlier one's."""
+    """Return whether an error can come out of the stage, its own or an earlier one's."""
     waiting = [end]
     while waiting:
         if (stage := waiting.pop()).kind is Kind.IGNORE_ERRORS:
@@ -205,7 +206,7 @@ def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downst
 
 
 def _samples_all(stage: Stage) -> bool:
-    """Whether it is a `sample_from_datasets`, with fixed weights, that goes on while any input does."""
+    """Return whether it is a `sample_from_datasets` with fixed weights that lasts while any input does."""
     if stage.kind is not Kind.DIRECTED_INTERLEAVE:
         return False
     chooser, *sampled = stage.inputs
@@ -216,14 +217,15 @@ def _samples_all(stage: Stage) -> bool:
 
 
 def ends_with_zip(branch: Stage, zipped: Stage) -> bool:
-    """A longer branch is cut short, after being asked for one element more than the zip gives."""
+    """Return whether a branch of a zip is read exactly to its end."""
+    # A longer branch is cut short, after being asked for one element more than the zip gives.
     others = [other.length for other in zipped.inputs if other is not branch]
     outlasted = all(length == ENDLESS or length > datasets.PRACTICALLY_ENDLESS for length in others)
     return outlasted or branch.length == zipped.length >= ENDLESS
 
 
 def batch_size(stage: Stage) -> int | None:
-    """The most examples in one of the stage's elements, if they are batches."""
+    """Return the most examples in one of the stage's elements, if they are batches."""
     while True:
         if "batch_size" in stage.arguments:
             return stage.number("batch_size")
@@ -236,6 +238,6 @@ def batch_size(stage: Stage) -> int | None:
 
 
 def element_bytes(spec: object) -> int:
-    """Counting only the parts whose type and shape tell."""
+    """Return the bytes of an element, counting only the parts whose type and shape tell."""
     sized = (p for p in datasets.flat_specs(spec) if p.shape.is_fully_defined() and p.dtype.is_numeric)
     return sum(part.shape.num_elements() * part.dtype.size for part in sized)

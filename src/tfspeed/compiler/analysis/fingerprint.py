@@ -1,4 +1,4 @@
-"""A name for a pipeline that is the same from one run of a script to the next."""
+"""Name a pipeline in a way that is the same from one run of a script to the next."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _CHANGING = ("seed", "seed2", "token", "filename", "path", "shared_name", "confi
 
 
 def fingerprint(root: Stage) -> str:
-    """The stages, their ops and their shapes, and the versions that run them; not the values in the data.
+    """Return a hash of the stages, ops, shapes and library versions, but not of the data.
 
     It only says which rewrites to try. Whether they are legal is worked out again in every run.
     """

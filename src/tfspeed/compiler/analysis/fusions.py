@@ -1,15 +1,13 @@
-"""The neighbouring stages that tf.data fuses by itself, where the fused op does not do quite the same.
+"""Recognise the stages that tf.data fuses by itself, where the fused op does not do quite the same.
 
 A map fused with its batch works ahead, and loses other examples after an error. A shuffle fused with a
 repeat fills its buffer from the next repetition while it hands out this one, so errors and effects come
-sooner. If the repeat is finite it also draws one order fewer in each pass, so a seeded one goes on
+sooner. If the repeat is finite it also draws one order fewer in each epoch, so a seeded one goes on
 differently in the next.
 """
 
-from collections.abc import Callable
-
 from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
-from tfspeed.compiler.analysis.facts import own_effect
+from tfspeed.compiler.analysis.facts import Facts, own_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Map, Shuffle, Stage, walk
 
@@ -37,11 +35,8 @@ def _does_nothing(stage: Stage) -> bool:
     return stage.kind in _IDLE and stage.number(_IDLE[stage.kind][0]) == _IDLE[stage.kind][1]
 
 
-def reader_past_idle(stage: Stage, consumer_of: Callable[[Stage], Stage | None]) -> Stage | None:
-    consumer = consumer_of(stage)
-    while consumer is not None and consumer.kind in _IDLE and _does_nothing(consumer):
-        consumer = consumer_of(consumer)
-    return consumer
+def reader_past_idle(stage: Stage, facts: Facts) -> Stage | None:
+    return next((s for s in facts.later_stages(stage) if not (s.kind in _IDLE and _does_nothing(s))), None)
 
 
 def fuses_with_batch(source: Stage, batch: Stage) -> bool:
@@ -54,7 +49,7 @@ def fuses_with_batch(source: Stage, batch: Stage) -> bool:
 
 
 def fuses_with_shuffle(stage: Stage) -> bool:
-    """Whether it is a repeat right behind a shuffle that ends."""
+    """Return whether it is a repeat right behind a shuffle that ends."""
     if stage.kind is not Kind.REPEAT or not stage.inputs or stage.number("count") in (0, 1):
         return False
     source = _past_idle(stage.source)
@@ -62,7 +57,7 @@ def fuses_with_shuffle(stage: Stage) -> bool:
 
 
 def changes_orders(repeat: Stage) -> bool:
-    """Whether fusing the repeat with its shuffle gives other orders in later passes."""
+    """Return whether fusing the repeat with its shuffle gives other orders in later epochs."""
     shuffle = _past_idle(repeat.source)
     assert isinstance(shuffle, Shuffle)
     return (
@@ -71,5 +66,5 @@ def changes_orders(repeat: Stage) -> bool:
 
 
 def shows_reading_ahead(repeat: Stage) -> bool:
-    """Whether anything could tell how far the repeat's shuffle has read."""
+    """Return whether anything could tell how far the repeat's shuffle has read."""
     return any(own_effect(stage) & (DRAWS_IN_ORDER | OBSERVABLE) for stage in walk(repeat.source))

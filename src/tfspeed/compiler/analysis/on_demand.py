@@ -1,4 +1,4 @@
-"""Whether a pipeline as written reads a file only when its reader asks for the element.
+"""Tell whether a pipeline as written reads a file only when its reader asks for the element.
 
 By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
 at which a file is read. Options switch that off, and then it can.
@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import CACHED
-from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.compiler.ir.stages import Stage, ops_in, walk
 
 
 def is_on_demand(root: Stage) -> bool:
@@ -23,11 +23,10 @@ def is_on_demand(root: Stage) -> bool:
 
 
 def _is_users_buffer(stage: Stage) -> bool:
-    """The user's arguments are tensors, and ours are numbers."""
+    # The user's arguments are tensors, and ours are numbers.
     name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
     return tf.is_tensor(stage.arguments.get(name)) and stage.number(name) != 0
 
 
 def may_read_files(end: Stage) -> bool:
-    ops = (op for stage in walk(end) for op in stage.all_ops())
-    return any(op.type in families.FILE_READS or CACHED in op.attrs for op in ops)
+    return any(op.type in families.FILE_READS or CACHED in op.attrs for op in ops_in(end))

@@ -22,7 +22,7 @@ def with_counted_seeds(function: Function) -> Function:
 
 
 def _offsets(function: Function, uses: list[Op]) -> tuple[dict[Value, np.ndarray], np.ndarray] | None:
-    """How far each read is from the variable's first value, and how far one call moves it."""
+    """Return how far each read is from the variable's first value, and how far one call moves it."""
     offsets: dict[Value, np.ndarray] = {}
     step = np.zeros(2, "int64")
     for op in uses:

@@ -1,4 +1,4 @@
-"""The inputs of a compile that come from the machine: its free memory, its costs, and what was measured."""
+"""Describe the inputs of a compile that come from the machine: free memory, costs and measurements."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from tfspeed.compiler.ir.allocations import CacheSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The machine that a pipeline is compiled for, at one moment."""
+    """Describes the machine that a pipeline is compiled for, at one moment."""
 
     free_bytes: int = 1 << 30  # of the memory budget
     free_with_idle_bytes: int = 1 << 30  # if idle caches give up theirs, as they do for a new cache
@@ -25,7 +25,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Cut:
-    """A part of a function that could be cached, with its measured cost."""
+    """Describes a part of a function that could be cached, with its measured cost."""
 
     ops: list[int]  # positions in the chain's function
     bytes: float  # for one example
@@ -35,7 +35,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Survey:
-    """What was measured, on a few examples, of a run of maps that could be cached."""
+    """Holds what was measured, on a few examples, of a run of maps that could be cached."""
 
     cuts: list[Cut]
     examples: float | None  # distinct ones

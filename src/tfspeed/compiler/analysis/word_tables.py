@@ -8,7 +8,7 @@ _BY_WORD = families.ELEMENTWISE | families.STRING_UNARY | {"LookupTableFindV2"}
 
 
 def split_behind(op: Op, function: Function) -> Op | None:
-    """If `op` lays out the words of each text in a row of fixed length, the op that split the texts."""
+    """Return the op that split the texts, if `op` lays out each text's words in a row of fixed length."""
     if op.type != "RaggedTensorToTensor" or op.attr("row_partition_types") != _BY_ROW_NUMBERS:
         return None
     shape, words, filler, count, numbers = op.inputs
@@ -32,7 +32,7 @@ def split_behind(op: Op, function: Function) -> Op | None:
 
 
 def _takes_first(op: Op, axis: int) -> bool:
-    """`x[0]` of a vector, or `x[:, 0]` of a matrix."""
+    """Return whether the op is `x[0]` of a vector, or `x[:, 0]` of a matrix."""
     if op.type != "StridedSlice" or op.inputs[0].shape.rank != axis + 1:
         return False
     masks = [op.attr(f"{name}_mask") for name in ("begin", "end", "shrink_axis", "ellipsis", "new_axis")]

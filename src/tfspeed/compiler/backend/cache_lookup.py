@@ -112,7 +112,7 @@ class LookUpWriter:
         stamps: tf.Tensor,
         inputs: Tensors,
     ) -> Tensors:
-        """The results for a batch of which any number may be missing."""
+        """Return the results for a batch of which any number may be missing."""
         slots, masked = entries[:, 0], checks & contents.check_mask
         held = (slots >= 0) & (entries[:, 1] == masked)
         admitted = keys & contents.key_mask <= contents.greatest_key
@@ -146,7 +146,7 @@ class LookUpWriter:
         return results
 
     def _made(self, key: tf.Tensor, check: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        """One example's results: from the folder, or else by doing the work."""
+        """Return one example's results, from the folder or else by doing the work."""
         if (folder := self._folder) is None:
             return replay(self._work, inputs)
         found, parts = own_python.call(folder.load, [key, check], [tf.bool, tf.string])

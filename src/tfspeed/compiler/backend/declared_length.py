@@ -1,6 +1,6 @@
-"""Give a dataset a length that tf.data cannot work out, without an error for a pass that turns out shorter.
+"""Give a dataset a length that tf.data cannot work out, without an error for an epoch that is shorter.
 
-A pass is shorter where the reader has read on after an error. `assert_cardinality` would then fail at its
+An epoch is shorter where the reader has read on after an error. `assert_cardinality` would then fail at its
 end, and again at every later call.
 """
 
@@ -18,7 +18,8 @@ def asserted(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
 
 
 def declared(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed."""
+    """Return the dataset with this cardinality."""
+    # Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed.
     empty = datasets.without_elements(dataset.element_spec)
     said_endless = _then(_then(empty, Kind.IGNORE_ERRORS), Kind.REPEAT, count=-1)
     endless = _joined(dataset, said_endless)

@@ -65,7 +65,7 @@ def replay(function: Function, arguments: Sequence[tf.Tensor], optimized: bool =
 
 
 def _fenced(tensor: tf.Tensor) -> tf.Tensor:
-    """The tensor behind a check of its rank, which copies nothing and which Grappler cannot see through."""
+    """Return the tensor behind a check of its rank, which copies nothing and is opaque to Grappler."""
     rank = tensor.shape.rank
     return tf.raw_ops.EnsureShape(input=tensor, shape=tf.TensorShape(None if rank is None else [None] * rank))
 

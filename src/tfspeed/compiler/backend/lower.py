@@ -84,7 +84,7 @@ def _reads_records(stage: Stage) -> bool:
 
 
 def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> bool:
-    """Whether a rewrite has brought a shuffle and a repeat together, where their fusion would show."""
+    """Return whether a rewrite has brought a shuffle and a repeat together, where their fusion would show."""
     if not fusions.fuses_with_shuffle(repeat):
         return False
     if any(stage.owner is repeat.owner and fusions.fuses_with_shuffle(stage) for stage in written):
@@ -93,7 +93,8 @@ def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> b
 
 
 def _only_seems_endless(stage: Stage) -> bool:
-    """tf.data calls a mixture endless if any of its parts is."""
+    """Return whether the stage is a mixture that ends, although its cardinality is infinite."""
+    # tf.data calls a mixture endless if any of its parts is.
     if stage.kind is not Kind.DIRECTED_INTERLEAVE or stage.length != ENDLESS or not stage.inputs:
         return False
     needed = stage.inputs if stage.arguments["stop_on_empty_dataset"] else stage.inputs[:1]
@@ -109,7 +110,7 @@ def build(
 
 
 def _shares_state(stage: Stage) -> bool:
-    """Whether a rebuilt stage is right only with the very state of the user's object."""
+    """Return whether a rebuilt stage is right only with the very state of the user's object."""
     if isinstance(stage, Shuffle):
         return stage.keeps_state
     return stage.kind is Kind.CACHE and stage.arguments["filename"] == ""

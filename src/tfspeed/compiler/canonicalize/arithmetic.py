@@ -19,7 +19,7 @@ _TRANSPARENT = families.names("Identity StopGradient Snapshot Reshape ExpandDims
 
 
 def as_run(function: Function, in_branch: bool = False) -> Function:
-    """An equivalent function whose ops, run one by one just as they stand, give the very same bits.
+    """Return an equivalent function whose ops, run one by one just as they stand, give the very same bits.
 
     Where that cannot be told, they are marked. `in_branch` says that it is part of a conditional or a loop.
     """
@@ -50,7 +50,8 @@ def _with_branches_as_run(op: Op, caller: Function) -> Op:
 
 
 def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
-    """Grappler sees some of the caller's constants through the edge of a branch, and not others."""
+    """Return a branch as it runs, with its ops marked if the caller's constants would change them."""
+    # Grappler sees some of the caller's constants through the edge of a branch, and not others.
     result = as_run(branch, in_branch=True)
     pairs = zip(branch.arguments, operands, strict=False)
     known = {
@@ -71,7 +72,8 @@ def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
 
 
 def _regroups_across_a_call(function: Function) -> bool:
-    """The order of terms then follows from the names that TensorFlow makes up when it inlines the call."""
+    """Return whether a sum or a product has terms on both sides of an inlined call."""
+    # The order of terms then follows from the names that TensorFlow makes up when it inlines the call.
     terms = (v for op in function.ops if op.type in families.ASSOCIATIVE for v in op.inputs if is_float(v))
     handed = (v for v in terms if v in function.producers and INLINED in function.producers[v].attrs)
     makers = (function.producers.get(_source(value, function)) for value in handed)
@@ -85,7 +87,7 @@ def _source(value: Value, function: Function) -> Value:
 
 
 def _settled(function: Function) -> Function:
-    """With the branch that is taken in place of each conditional whose choice is a constant."""
+    """Return the function with each conditional on a constant replaced by the branch that is taken."""
     ops: list[Op] = []
     for op in function.ops:
         choice = _source(op.inputs[0], function) if "then_branch" in op.functions else None
@@ -107,13 +109,15 @@ def _doubted(function: Function, types: Container[str] | None = None) -> Functio
 
 
 def _optimized(function: Function, names: dict[Value, str]) -> Function:
-    """Other changes of Grappler's are not taken over, as they would hide idioms that batching looks for."""
+    """Return Grappler's form of the function if that computes floats differently."""
+    # Other changes of Grappler's are not taken over, as they would hide idioms that batching looks for.
     answer = grappler.optimized(function, names)
     return function if _calculations(answer) == _calculations(function) else answer
 
 
 def _optimized_branch(branch: Function) -> Function:
-    """The order of terms may follow the names that its arguments get in the caller, which are not known."""
+    """Return Grappler's form of a branch, with its sums marked if their order cannot be told."""
+    # The order of terms may follow the names that its arguments get in the caller, which are not known.
     given = [*branch.arguments, *(value for value in branch.consumers if value.given and not value.name)]
     first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(given)})
     if not any(op.type in families.ASSOCIATIVE for op in first.ops):
@@ -123,7 +127,7 @@ def _optimized_branch(branch: Function) -> Function:
 
 
 def _calculations(function: Function) -> set[int]:
-    """What it computes from floats, in a form that two functions share if they get the same bits."""
+    """Return a summary of its float arithmetic, which two functions share if they get the same bits."""
     known: dict[Value, object] = {}
 
     def of(value: Value) -> object:

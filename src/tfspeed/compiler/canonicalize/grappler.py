@@ -16,7 +16,8 @@ _OURS = "tfspeed."  # starts the names of the nodes that the function as traced 
 
 
 def optimized(function: Function, names: Mapping[Value, str]) -> Function:
-    """Calls must have been inlined. Grappler sorts operands by name: `names` overrides the traced ones."""
+    """Return the function, whose calls must have been inlined, as Grappler rewrites it."""
+    # Calls must have been inlined. Grappler sorts operands by name: `names` overrides the traced ones.
     graph = _Graph(function, names)
     kept = [name for name, op in graph.ops.items() if must_run(op)]
     nodes = {node.name: node for node in grappler.optimized(graph.nodes, [*graph.results, *kept]).node}
@@ -45,7 +46,7 @@ def optimized(function: Function, names: Mapping[Value, str]) -> Function:
 
 
 class _Graph:
-    """The function's ops as nodes, under the names that they have where tf.data runs it."""
+    """Holds the function's ops as nodes, under the names that they have where tf.data runs it."""
 
     def __init__(self, function: Function, names: Mapping[Value, str]) -> None:
         self.nodes = grappler.GraphDef()
@@ -117,7 +118,7 @@ def _tensor_name(node: str, index: int) -> str:
 
 
 def _is_hidden(op: Op) -> bool:
-    """Whether Grappler is shown only the op's types and shapes, as it lacks functions and variables.
+    """Return whether Grappler is shown only the op's types and shapes, as it lacks functions and variables.
 
     It would fuse AsString with a hash, to no other result but an op that has no batched form.
     """
@@ -132,7 +133,8 @@ def _read(
     written: Op | None,
     previous: Op | None,
 ) -> Iterator[Op]:
-    """`written` is the op that had the node's name. A new node gets the source line of the `previous` op."""
+    """Yield the ops for one of Grappler's nodes."""
+    # `written` is the op that had the node's name. A new node gets the source line of the `previous` op.
     if written is not None and _is_hidden(written):
         yield replace(written, inputs=inputs, after=written.after | after)
         return
@@ -149,7 +151,7 @@ def _read(
 
 
 def _in_place_of(written: Op, op: Op) -> Op:
-    """With the written op's marks, and what `set_shape` said of it if that fits the value it now has."""
+    """Return `op` with the written op's marks, and with its declared shapes where those still fit."""
     marks = {name: value for name, value in written.attrs.items() if name[0] == "_"}
     outputs = list(op.outputs)
     for index, (new, old) in enumerate(zip(op.outputs, written.outputs, strict=False)):

@@ -26,14 +26,14 @@ def simplify(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """With the ops of the functions that it calls in place of the calls, and nothing else changed."""
+    """Return the function with its calls inlined, and nothing else changed."""
     builder = _Inliner()
     results = builder.inline(edit.pruned(function), function.arguments, frozenset())
     return replace(function, ops=tuple(builder.ops), results=tuple(results))
 
 
 def _specialized(function: Function, operands: Sequence[Value]) -> Function:
-    """Simplified for a caller that passes `operands`, some of which may be constants."""
+    """Return the function simplified for a caller that passes `operands`, which may be constants."""
     builder = _Builder()
     known = [
         Value.of(operand.constant, operand.dtype) if _is_small_constant(operand) else argument
@@ -130,7 +130,7 @@ class _Inliner(_Builder):
         return results
 
     def _handed(self, values: Sequence[Value], scope: str) -> list[Value]:
-        """Floats go into and out of the function through an Identity, as they do in TensorFlow's graph."""
+        # Floats go into and out of the function through an Identity, as they do in TensorFlow's graph.
         copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
         for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
             if copy is not value:
@@ -146,7 +146,7 @@ def _can_be_inlined(op: Op) -> bool:
 
 
 def branches_of(op: Op) -> tuple[Function, ...]:
-    """The branches of an If or a Case, in the order in which its first operand indexes them."""
+    """Return the branches of an If or a Case, in the order in which its first operand indexes them."""
     if "branches" in op.functions:
         return op.functions["branches"]
     return op.functions["else_branch"] + op.functions["then_branch"]
@@ -188,7 +188,8 @@ _FOLDED_TOO = families.names(
 
 
 def _guarded_assertion(op: Op) -> Op | None:
-    """tf.debugging wraps its Assert in a branch, only to spare copies from a GPU."""
+    """Return the assertion, if the op is a conditional that only makes one."""
+    # tf.debugging wraps its Assert in a branch, only to spare copies from a GPU.
     if "then_branch" not in op.functions or op.inputs[0].dtype != tf.bool or op.inputs[0].shape.rank != 0:
         return None
     failing, passing = branches_of(op)

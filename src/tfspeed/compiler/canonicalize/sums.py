@@ -21,7 +21,7 @@ _FRESH = (families.ELEMENTWISE - _VIEWS) | families.names(
 
 
 def spelled_out(function: Function) -> Function:
-    """A sum whose order cannot be told is marked so."""
+    """Return the function with each AddN written as additions, or marked if its order cannot be told."""
     ops: list[Op] = []
     for op in function.ops:
         if op.type != "AddN" or len(op.inputs) < 2 or not is_float(op.outputs[0]) or DOUBTFUL in op.attrs:
@@ -34,7 +34,8 @@ def spelled_out(function: Function) -> Function:
 
 
 def _in_order(op: Op, function: Function) -> list[Value] | None:
-    """Operands whose memory is held by the same things are taken to be free together, or not at all."""
+    """Return the operands in the order in which the kernel adds them, if that can be told."""
+    # Operands whose memory is held by the same things are taken to be free together, or not at all.
     possible, taken = set(), set[frozenset[object]]()
     for position, value in enumerate(op.inputs):
         holders = _holders(value, op, function)
@@ -53,7 +54,7 @@ def _in_order(op: Op, function: Function) -> list[Value] | None:
 
 
 def _holders(value: Value, reader: Op, function: Function) -> frozenset[object] | None:
-    """What may still hold the value's memory when the reader runs. None if something certainly does."""
+    """Return what may still hold the value's memory when `reader` runs, or None if something does."""
     others = list(function.consumers[value])
     others.remove(reader)
     waits = any(reader in edit.ancestry(function.ops, [other]) for other in others)

@@ -31,15 +31,15 @@ class Lifted:
 
 
 def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = lambda _: False) -> Lifted:
-    """A dataset that is used twice becomes two stages, as it gets two iterators. A leaf stays opaque."""
+    """Return a dataset as a tree of stages. One that is used twice becomes two, and a leaf stays opaque."""
     lifted = _lift(dataset, is_leaf)
-    if fixed := _entangled(lifted.root, dataset.options().experimental_optimization):
+    if fixed := _coupled_by_options(lifted.root, dataset.options().experimental_optimization):
         return _lift(dataset, lambda other: is_leaf(other) or id(datasets.unwrapped(other)) in fixed)
     return lifted
 
 
-def _entangled(root: Stage, optimization: Any) -> set[int]:
-    """The datasets, by id, whose elements depend on another stage in a way that these options bring about."""
+def _coupled_by_options(root: Stage, optimization: Any) -> set[int]:
+    """Return the ids of the datasets whose elements these options make depend on another stage."""
     with_functions = [stage for stage in walk(root) if stage.functions]
     found = []
     if optimization.apply_default_optimizations is False:

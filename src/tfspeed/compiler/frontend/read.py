@@ -17,12 +17,13 @@ _FIRST_OWN_DRAW = 1 << 30  # numbers a draw that our own code has written, apart
 
 
 def trace(body: Callable[..., Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> Function:
-    """The function that some TensorFlow code of our own builds."""
+    """Return the function that some TensorFlow code of our own builds."""
     return _to_be_emitted(read(graphs.trace(body, specs, compiled=False), itertools.count(_FIRST_OWN_DRAW)))
 
 
 def _to_be_emitted(function: Function) -> Function:
-    """TensorFlow's own copy of arithmetic is open to Grappler. What `emit` writes is not."""
+    """Return the function without its traces, if it computes with floats."""
+    # TensorFlow's own copy of arithmetic is open to Grappler. What `emit` writes is not.
     if function.compiled or not any(map(computes_with_floats, function.all_ops())):
         return function
     ops = (

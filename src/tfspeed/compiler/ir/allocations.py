@@ -1,4 +1,4 @@
-"""What an op needs at run time. A pass only writes these specifications, and the backend allocates them.
+"""Specify what an op needs at run time. A pass only writes these records, and the backend allocates.
 
 Each is equal only to itself, and is allocated once, however many versions of a pipeline share it.
 """
@@ -23,7 +23,7 @@ _COLUMN_TYPES = (tf.bool, tf.uint8, tf.int32, tf.int64, tf.float16, tf.float32, 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CacheSpec:
-    """A cache for the results of one pure function of an example."""
+    """Specifies a cache for the results of one pure function of an example."""
 
     body: "Function"  # from the values that identify an example to what is kept of it
     room: int  # bytes
@@ -45,7 +45,7 @@ class CacheSpec:
 
 @dataclass(frozen=True, eq=False)
 class CacheCall:
-    """A look-up in a cache, for one example or for a batch. It does the work for those that are missing."""
+    """Specifies a look-up in a cache, for one example or a batch. It does the work for missing ones."""
 
     cache: CacheSpec
     is_batched: bool = False
@@ -54,19 +54,19 @@ class CacheCall:
 
 @dataclass(frozen=True, eq=False)
 class WorkerPool:
-    """Worker processes that make a loader's calls."""
+    """Specifies worker processes that make a loader's calls."""
 
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """A recording that stands in for a generator, once its first epochs have agreed."""
+    """Specifies a recording that stands in for a generator, once its first epochs have agreed."""
 
     epochs: int  # expected in all
     in_chunks: bool  # whether it gives several elements at a time, stacked
 
 
 class Loader(Protocol):
-    """What passes know of a Python call that `pure-python` lets them treat as free of side effects."""
+    """Describes a Python call that `pure-python` lets passes treat as free of side effects."""
 
     @property
     def place(self) -> Place | None: ...

@@ -15,7 +15,7 @@ def rewired(op: Op, renames: Mapping[Value, Value]) -> Op:
 
 
 def applied(function: Function, operands: Sequence[Value]) -> tuple[tuple[Op, ...], tuple[Value, ...]]:
-    """The function's ops and results in terms of `operands`, to be placed in another function once."""
+    """Return the function's ops and results in terms of `operands`, to be placed in another function once."""
     renames = dict(zip(function.arguments, operands, strict=True))
     ops = tuple(rewired(op, renames) for op in function.ops)
     return ops, tuple(renames.get(value, value) for value in function.results)
@@ -24,12 +24,12 @@ def applied(function: Function, operands: Sequence[Value]) -> tuple[tuple[Op, ..
 def spliced(
     body: Callable[..., Sequence[tf.Tensor]], operands: Sequence[Value]
 ) -> tuple[tuple[Op, ...], tuple[Value, ...]]:
-    """The ops and results of a few lines of TensorFlow code."""
+    """Return the ops and results of a few lines of TensorFlow code."""
     return applied(trace(body, [value.spec for value in operands]), operands)
 
 
 def ancestry(ops: Sequence[Op], roots: Iterable[Op] = (), values: Iterable[Value] = ()) -> set[Op]:
-    """`roots`, the producers of `values`, and all among `ops` that these need or wait for."""
+    """Return `roots`, the producers of `values`, and all among `ops` that these need or wait for."""
     found, needed = set(roots), set[object](values)
     for op in reversed(ops):
         if op in found or op.done in needed or any(v in needed and not v.given for v in op.outputs):
@@ -39,20 +39,20 @@ def ancestry(ops: Sequence[Op], roots: Iterable[Op] = (), values: Iterable[Value
 
 
 def pruned(function: Function) -> Function:
-    """Without the ops that TensorFlow would not run."""
+    """Return the function without the ops that TensorFlow would not run."""
     live = ancestry(function.ops, filter(must_run, function.ops), function.results)
     return replace(function, ops=tuple(op for op in function.ops if op in live))
 
 
 def needed_from_outside(ops: Collection[Op], results: Iterable[Value]) -> list[Value]:
-    """What `ops` and `results` use that is neither given nor made by `ops`, in order of first use."""
+    """Return what `ops` and `results` use that is neither given nor made by `ops`, in order of first use."""
     made = {value for op in ops for value in op.outputs}
     used = (*(value for op in ops for value in op.inputs), *results)
     return [value for value in dict.fromkeys(used) if value not in made and not value.given]
 
 
 def keep_alive(values: Sequence[Value]) -> Op:
-    """An op that makes TensorFlow compute `values`, so that an error on the way is still raised."""
+    """Return an op that makes TensorFlow compute `values`, so that an error on the way is still raised."""
     check = Op("Assert", (Value.of(True, tf.bool), *values), ())
     return check.with_attrs(T=[value.dtype for value in values], summarize=0)
 
@@ -95,7 +95,7 @@ def with_each_op(function: Function, change: Callable[[Op], Op | Sequence[Op]]) 
 def in_parts(
     arguments: Sequence[Value], groups: Sequence[Sequence[Op]], results: Sequence[Value]
 ) -> list[Function]:
-    """One function for each group of ops. Each hands on just what the later ones need."""
+    """Return one function for each group of ops. Each hands on just what the later ones need."""
     parts, available = [], tuple(arguments)
     for number, ops in enumerate(groups):
         later = [op for group in groups[number + 1 :] for op in group]

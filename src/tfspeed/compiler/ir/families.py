@@ -1,4 +1,4 @@
-"""TensorFlow's ops by family. An op that is in no family is assumed to do anything."""
+"""List TensorFlow's ops by family. An op that is in no family is assumed to do anything."""
 
 
 def names(text: str) -> frozenset[str]:

@@ -16,7 +16,7 @@ class Index:
 
 
 def indices_of(op: Op, rank: int) -> list[Index]:
-    """One entry for each axis of the operand, and for each new axis, in order."""
+    """Return one entry for each axis of the operand, and for each new axis, in order."""
     count = op.inputs[1].shape[0]
 
     def has(mask: str, position: int) -> bool:

@@ -1,4 +1,4 @@
-"""The one table of the kinds of stage, with their traits. Passes ask for a kind or a trait, not an op's name.
+"""List the kinds of stage and their traits. Passes ask for a kind or a trait, never for an op's name.
 
 A trait is a promise that a pass relies on, so a stage that is not in the table has none.
 """
@@ -7,7 +7,7 @@ import enum
 
 
 class Trait(enum.Flag):
-    """A property of every stage of one kind, whatever its arguments and functions are."""
+    """Names a property of every stage of one kind, whatever its arguments and functions are."""
 
     NONE = 0
     IN_MEMORY = enum.auto()  # a source that reads no file and cannot fail
@@ -41,7 +41,7 @@ _FLATTENS = _T.FLATTENS | _T.ONE_BY_ONE | _T.READS_ALL
 
 
 class Kind(enum.Enum):
-    """A dataset op and its traits. The name, in lower case, is the stage's label in reports."""
+    """Lists the dataset ops with their traits. The name, in lower case, is a stage's label in reports."""
 
     SLICES = "TensorSliceDataset", _T.IN_MEMORY
     TENSOR = "TensorDataset", _T.IN_MEMORY

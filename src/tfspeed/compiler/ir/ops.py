@@ -1,4 +1,4 @@
-"""Values, ops and functions. All are frozen, and equal only to themselves."""
+"""Define values, ops and functions. All are frozen, and equal only to themselves."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,12 +44,12 @@ class Value:
 
     @property
     def given(self) -> bool:
-        """Whether it comes from outside the function's arguments and ops."""
+        """Return whether it comes from outside the function's arguments and ops."""
         return self.constant is not None or self.captured is not None
 
     @property
     def literal(self) -> bool:
-        """Whether it is a constant in TensorFlow's graph too."""
+        """Return whether it is a constant in TensorFlow's graph too."""
         return self.constant is not None and self.captured is None and not self.passed
 
     @property
@@ -58,7 +58,7 @@ class Value:
 
     @property
     def nbytes(self) -> int | None:
-        """Its size, where the type and shape tell."""
+        """Return its size in bytes, if the type and shape tell."""
         if not self.static or self.dtype in (tf.string, tf.variant, tf.resource):
             return None
         return int(self.shape.num_elements() * self.dtype.size)
@@ -103,7 +103,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """Ops in an order in which they can run. Each op runs, whether or not a result needs it."""
+    """Holds ops in an order in which they can run. Each op runs, whether or not a result needs it."""
 
     arguments: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -137,7 +137,7 @@ class Function:
         return tuple({id(v.captured): v.captured for v in used if v.captured is not None}.values())
 
     def all_ops(self) -> Iterator[Op]:
-        """Its ops and those of every function that they call."""
+        """Yield its ops and those of every function that they call."""
         for op in self.ops:
             yield op
             for body in op.bodies:
@@ -156,7 +156,7 @@ def is_float(value: Value) -> bool:
 
 
 def computes_with_floats(op: Op) -> bool:
-    """Whether the op does more with a float than to move it or to look at its shape."""
+    """Return whether the op does more with a float than to move it or to look at its shape."""
     return op.type not in _NO_ARITHMETIC and any(map(is_float, op.inputs))
 
 

@@ -1,4 +1,4 @@
-"""The user's own line behind an op or a function."""
+"""Find the user's own line behind an op or a function."""
 
 from collections.abc import Iterable
 from types import CodeType
@@ -14,7 +14,7 @@ def place_of_op(op: Op) -> Place | None:
 
 
 def place_in_stack(frames: Iterable[Any]) -> Place | None:
-    """`frames` come outermost first."""
+    """Return the innermost of the user's lines among `frames`, which come outermost first."""
     for frame in reversed(list(frames)):
         if is_users(frame.filename):
             return Place(frame.filename, frame.lineno)

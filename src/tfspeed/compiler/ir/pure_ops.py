@@ -1,4 +1,4 @@
-"""The ops whose results are known to follow from their operands alone.
+"""List the ops whose results are known to follow from their operands alone.
 
 TensorFlow's own flag does not tell: FractionalMaxPool and ExtractGlimpse lack it, and draw random numbers.
 """

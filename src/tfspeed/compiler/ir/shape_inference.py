@@ -15,7 +15,7 @@ Operand = tuple[tf.DType, tuple[int | None, ...] | None, bytes | None]
 
 
 def with_inferred_shapes(op: Op) -> Op:
-    """Operands that have become constants may settle shapes that tracing left open."""
+    """Return the op with its shapes inferred again, as new constants may settle some that were open."""
     if all(value.static for value in op.outputs) or op.functions or op.type.startswith("tfspeed."):
         return op
     attrs = tuple(

@@ -1,4 +1,4 @@
-"""A pipeline as a tree of frozen stages, one for each dataset op."""
+"""Represent a pipeline as a tree of frozen stages, one for each dataset op."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,11 +61,11 @@ class Stage:
 
 
 class Source(Stage):
-    """Holds no state and is never rebuilt."""
+    """Stands for a source that holds no state, and is never rebuilt."""
 
 
 class Opaque(Stage):
-    """Unknown to us. It is used as it is, with all that lies behind it, and never read by a probe."""
+    """Stands for an unknown dataset and all behind it. It is used as it is, and no probe reads it."""
 
 
 class Map(Stage):
@@ -101,7 +101,7 @@ class PaddedBatch(Batch):
 class Shuffle(Stage):
     @property
     def keeps_state(self) -> bool:
-        """Whether a new shuffle with the same arguments would give other orders than this one must."""
+        """Return whether a new shuffle with the same arguments would give other orders than this one must."""
         seeded = self.number("seed") or self.number("seed2")
         return bool(seeded) == bool(self.arguments["reshuffle_each_iteration"])
 
@@ -122,14 +122,14 @@ def class_of(op: str) -> type[Stage]:
 
 
 def after(source: Stage, kind: Kind, spec: Any = None, **arguments: Any) -> Stage:
-    """A new stage that reads `source`; by default its elements look the same."""
+    """Return a new stage that reads `source`; by default its elements look the same."""
     return class_of(kind.op)(
         op=kind.op, inputs=(source,), spec=source.spec if spec is None else spec, arguments=arguments
     )
 
 
 def mapped(source: Stage, function: Function, place: Place | None, spec: Any = None) -> Map:
-    """A new serial map."""
+    """Return a new serial map."""
     return Map(
         op=Kind.MAP.op,
         inputs=(source,),
@@ -141,7 +141,7 @@ def mapped(source: Stage, function: Function, place: Place | None, spec: Any = N
 
 
 def with_function(stage: Stage, source: Stage, function: Function) -> Stage:
-    """A map with the settings of `stage`."""
+    """Return a map with the settings of `stage`."""
     return replace(stage, inputs=(source,), functions={"f": function}, spec=results_spec(function))
 
 
@@ -170,7 +170,7 @@ def stacked_spec(spec: Any, size: int | None = None) -> tuple[tf.TensorSpec, ...
 
 
 def walk(root: Stage) -> Iterator[Stage]:
-    """Every stage, each before its inputs."""
+    """Yield every stage, each before its inputs."""
     waiting = [root]
     while waiting:
         yield (stage := waiting.pop())
@@ -187,7 +187,7 @@ def caches_in(root: Stage) -> list[CacheSpec]:
 
 
 def substitute(root: Stage, old: Stage, new: Stage) -> Stage:
-    """`new` gives the same elements as `old`, and takes its place, its tag and its spec."""
+    """Return the pipeline with `new`, which gives the same elements, under the tag and spec of `old`."""
     untouched = set(walk(old))
 
     def untagged(stage: Stage) -> Stage:
@@ -205,7 +205,7 @@ def substitute(root: Stage, old: Stage, new: Stage) -> Stage:
 
 
 def describe(stage: Stage) -> str:
-    """Such as "slices | shuffle(100) | batch(32) | map"."""
+    """Return a pipeline in one line, such as "slices | shuffle(100) | batch(32) | map"."""
     sources: Sequence[str] = [describe(source) for source in stage.inputs]
     if len(sources) > 1:
         return f"{label(stage)}({', '.join(sources)})"

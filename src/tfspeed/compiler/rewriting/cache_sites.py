@@ -27,7 +27,8 @@ class Site:
 
 
 def _outweighs_batching(ops: Sequence[Op]) -> bool:
-    """On small values, as in parsing a record, a batched op costs no more than a look-up does."""
+    """Return whether caching the ops saves more than batching them would."""
+    # On small values, as in parsing a record, a batched op costs no more than a look-up does.
     costly = list(filter(region.is_costly, ops))
     values = [value for op in costly for value in (*op.inputs, *op.outputs) if not value.given]
     images = any(not value.static and (value.shape.rank or 0) > 2 for value in values)
@@ -36,7 +37,7 @@ def _outweighs_batching(ops: Sequence[Op]) -> bool:
 
 
 def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
-    """For the run of maps that ends with `stage`. None where there is nothing worth caching."""
+    """Return what may be cached of the maps that end with `stage`, a refusal, or None if nothing is."""
     consumer = facts.downstream[stage].consumer
     if (
         not facts.access.cache
@@ -60,7 +61,8 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
         (i for i, member in enumerate(maps) if function_effect(member.function) & OBSERVABLE), len(maps)
     )
     ops = region.cacheable(
-        chain.function, {op for op, home in chain.homes.items() if home <= last} - declaring
+        chain.function,
+        {op for op, stage_index in chain.stage_indices.items() if stage_index <= last} - declaring,
     )
     if not _outweighs_batching(ops):
         return None

@@ -1,4 +1,4 @@
-"""Several maps, and the stages between them, seen as one function of an example."""
+"""Treat several maps, and the stages between them, as one function of an example."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -38,7 +38,7 @@ class Chain:
     source: Stage
     stages: tuple[Stage, ...]  # in the order of the data; the first is a map
     function: Function
-    homes: Mapping[Op, int]  # the position in `stages` of each op's map
+    stage_indices: Mapping[Op, int]  # the position in `stages` of each op's map
 
     @property
     def place(self) -> Place | None:
@@ -46,7 +46,7 @@ class Chain:
 
 
 def why_too_large(stages: Sequence[Stage]) -> Refusal | None:
-    """Maps that are each small enough may be too much together."""
+    """Return a refusal if the maps together have too many ops to compile."""
     if sum(len(stage.function.ops) for stage in stages if isinstance(stage, Map)) > MOST_OPS:
         return TOO_LARGE.at(stages[0].place)
     return None
@@ -66,27 +66,29 @@ def chain_of(stages: Sequence[Stage]) -> Chain:
     ]
     function = composed(runs)
     written_in = {op.done: i for i, part in functions.items() for op in part.ops}
-    return Chain(stages[0].source, tuple(stages), function, homes_of(function, written_in))
+    return Chain(stages[0].source, tuple(stages), function, stage_indices_of(function, written_in))
 
 
-def homes_of(function: Function, known: Mapping[object, int]) -> dict[Op, int]:
-    """`known` has the ops by their `done`. One that was added on the way goes with the op before it."""
-    homes, home = {}, 0
+def stage_indices_of(function: Function, known: Mapping[object, int]) -> dict[Op, int]:
+    """Return each op's stage, given some by their `done`. An added op goes with the op before it."""
+    stage_indices, stage_index = {}, 0
     for op in function.ops:
-        homes[op] = home = max(home, known.get(op.done, home))
-    return homes
+        stage_indices[op] = stage_index = max(stage_index, known.get(op.done, stage_index))
+    return stage_indices
 
 
 def with_doubted_shapes(chain: Chain) -> Chain:
-    """The shapes that nothing checks are declared only at its very end."""
+    """Return the chain with the shapes that nothing checks declared only at its very end."""
     function = simplify(doubt_shapes(chain.function, results_are_stacked=False))
     return replace(
-        chain, function=function, homes=homes_of(function, {op.done: i for op, i in chain.homes.items()})
+        chain,
+        function=function,
+        stage_indices=stage_indices_of(function, {op.done: i for op, i in chain.stage_indices.items()}),
     )
 
 
 def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
-    """An earlier rewrite may have settled shapes that were open when the function was traced."""
+    """Return the function for `operands`, whose shapes an earlier rewrite may have settled."""
     if not any(new.static and not old.static for new, old in zip(operands, function.arguments, strict=False)):
         return function
     arguments = tuple(
@@ -98,7 +100,7 @@ def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
 
 
 def composed(functions: Sequence[Function]) -> Function:
-    """One after the other. A result that the next one ignores is still computed if that can fail."""
+    """Return the functions as one. A result that the next one ignores is still computed if it can fail."""
     ops, results = list(functions[0].ops), functions[0].results
     for function in functions[1:]:
         more, results = edit.applied(function, results)
@@ -108,9 +110,9 @@ def composed(functions: Sequence[Function]) -> Function:
     return edit.pruned(Function(functions[0].arguments, tuple(kept), results))
 
 
-def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, Refusal | None]:
+def per_example_ops(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, Refusal | None]:
     """Return the ops that must stay per example, each with its refusal if that is worth reporting."""
-    bound: dict[Op, Refusal | None] = {}
+    per_example: dict[Op, Refusal | None] = {}
     # Python code or an unknown op could write to anything between two examples.
     others_write = facts.effects[end] & (Effect.PYTHON | Effect.UNKNOWN)
     counted = [id(op.inputs[0].captured) for op in chain.function.ops if op.type == NEXT_SEED]
@@ -123,14 +125,16 @@ def bound_to_examples(chain: Chain, facts: Facts, end: Stage, size: int) -> dict
         ):
             continue
         if effect & Effect.PYTHON or any(REPEATABLE in o.attrs for o in Function((), (op,), ()).all_ops()):
-            bound[op] = Refusal("python", "it runs Python code")
+            per_example[op] = Refusal("python", "it runs Python code")
         elif effect & (OBSERVABLE & ~Effect.READS) or facts.uses_contested_variable(op):
-            bound[op] = Refusal("state", "it depends on state that changes from one example to the next")
+            per_example[op] = Refusal(
+                "state", "it depends on state that changes from one example to the next"
+            )
         elif effect & Effect.READS and others_write:
-            bound[op] = Refusal("state", "Python code in the pipeline could change what it reads")
+            per_example[op] = Refusal("state", "Python code in the pipeline could change what it reads")
         elif _is_too_large(op, size):
-            bound[op] = None
-    return bound
+            per_example[op] = None
+    return per_example
 
 
 def _is_too_large(op: Op, size: int) -> bool:
@@ -145,11 +149,11 @@ def _is_too_large(op: Op, size: int) -> bool:
 
 
 def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:
-    """The chain's stages with only the head's ops left in its maps. It gives what the cut carries."""
+    """Return the chain's stages with only the head's ops left in its maps. It gives what the cut carries."""
     groups: dict[int, list[Op]] = {}
     for op in chain.function.ops:
         if op in cut.head:
-            groups.setdefault(chain.homes[op], []).append(op)
+            groups.setdefault(chain.stage_indices[op], []).append(op)
     if not groups and cut.carried != chain.function.arguments:
         groups[0] = []
     parts = dict(
@@ -167,7 +171,7 @@ def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:
 
 
 def tail_map(chain: Chain, batches: Stage, tail: Function, synchronous: bool) -> Stage:
-    """`synchronous` stops tf.data from making the map parallel, which would read whole batches ahead."""
+    """Return the map of the batched ops. `synchronous` stops tf.data from reading whole batches ahead."""
     maps = [stage for stage in chain.stages if isinstance(stage, Map)]
     result = replace(mapped(batches, tail, chain.place), name=next((m.name for m in maps if m.name), None))
     if synchronous:
@@ -177,19 +181,19 @@ def tail_map(chain: Chain, batches: Stage, tail: Function, synchronous: bool) ->
     return result
 
 
-def cut_refusals(chain: Chain, cut: Split, bound: Mapping[Op, Refusal | None]) -> list[Refusal]:
-    """Why the map is cut: the first op of each kind that stays per example."""
+def cut_refusals(chain: Chain, cut: Split, per_example: Mapping[Op, Refusal | None]) -> list[Refusal]:
+    """Return why the map is cut: a refusal for the first op of each kind that stays per example."""
     # The check of a shape is where batching starts again, and no loss.
     reasons: dict[Op, Refusal | None] = {
         op: why
         for op, why in cut.unbatchable.items()
         if op.type not in _SHAPE_CHECKS and CACHED not in op.attrs
     }
-    reasons.update(bound)
+    reasons.update(per_example)
     first: dict[str, Refusal] = {}
     for op in chain.function.ops:
         if (why := reasons.get(op)) and why.code not in first:
-            place = place_of_op(op) or chain.stages[chain.homes[op]].place
+            place = place_of_op(op) or chain.stages[chain.stage_indices[op]].place
             first[why.code] = Refusal(why.code, f"{op.type} stays per example: {why}", place)
     return list(first.values())
 

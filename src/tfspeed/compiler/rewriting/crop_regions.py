@@ -19,13 +19,13 @@ def data_of(op: Op) -> tuple[Value, ...]:
 
 
 def joined_axis(op: Op) -> int:
-    """The axis of its result that one of the JOINS makes or lengthens."""
+    """Return the axis of its result that one of the JOINS makes or lengthens."""
     axis = op.attr("axis") if op.type == "Pack" else op.inputs[-1].constant.item()  # type: ignore[union-attr]
     return int(axis % op.outputs[0].shape.rank)
 
 
 def windows_before(op: Op, window: Window, crop: Op, lengths: Lengths) -> list[Window] | None:
-    """The window on each data operand that gives this window of the result, if there are such."""
+    """Return the window on each data operand that gives this window of the result, if there are such."""
     if op.type not in _SAME_SHAPE | families.BROADCASTING and op.type not in JOINS:
         return None
     if any(value.shape.rank is None for value in (*op.inputs, *op.outputs)):
@@ -63,7 +63,7 @@ def _broadcast_window(op: Op, operand: Value, window: Window, lengths: Lengths) 
 
 
 def region_of(crops: Mapping[Op, Window], lengths: Lengths, held: Collection[Op]) -> set[Op]:
-    """The ops before the crops, other than the `held`, whose whole results would no longer be needed."""
+    """Return the ops before the crops, other than the `held`, whose whole results would not be needed."""
     function, stops = lengths.function, set(held)
     while True:
         region = {op for crop, window in crops.items() for op in _passed(crop, window, lengths, stops)}

@@ -26,14 +26,24 @@ def with_crops_first(
     run: Chain, lengths: Lengths, crops: Mapping[Op, Window], region: Collection[Op]
 ) -> Chain:
     writer, untouched = _Writer(lengths, crops, region), set()
-    homes: dict[Op, int] = {}
+    stage_indices: dict[Op, int] = {}
     for op in run.function.ops:
         added = writer.rewritten(op)
-        homes.update(dict.fromkeys(added, run.homes[op]))
+        stage_indices.update(dict.fromkeys(added, run.stage_indices[op]))
         if added == [op] and op not in region:
             untouched.add(op)
-    checks = edit.error_checks(list(homes), run.function.results, lambda op: op in untouched and can_fail(op))
-    return edited(run, ((new, home) for op, home in homes.items() for new in (op, checks.get(op)) if new))
+    checks = edit.error_checks(
+        list(stage_indices), run.function.results, lambda op: op in untouched and can_fail(op)
+    )
+    return edited(
+        run,
+        (
+            (new, stage_index)
+            for op, stage_index in stage_indices.items()
+            for new in (op, checks.get(op))
+            if new
+        ),
+    )
 
 
 class _Writer:
@@ -76,7 +86,7 @@ class _Writer:
         return result
 
     def _may_clash(self, op: Op) -> bool:
-        """Whether the shapes of its operands could make the op fail."""
+        """Return whether the shapes of its operands could make the op fail."""
         if op.type == "EnsureShape":
             return True
         if op.type in JOINS:
@@ -166,7 +176,7 @@ class _Writer:
         return result
 
     def _picked(self, op: Op) -> list[Value]:
-        """`both[0]` of a stack that was made only to be cropped needs no stack."""
+        """Return the parts that the op takes from a stack of cropped values, which is then not needed."""
         stack = self._stacks.get(op.inputs[0]) if op.inputs else None
         if stack is None:
             return []

@@ -1,4 +1,4 @@
-"""What a Slice or a StridedSlice does to each axis, in a form that can be applied to another tensor."""
+"""Describe what a Slice or a StridedSlice does to each axis, so that it can be applied to another tensor."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _MOST_KEPT = 0.8
 
 @dataclass(frozen=True)
 class Span:
-    """The part that a crop takes of one axis."""
+    """Describes the part that a crop takes of one axis."""
 
     axis: int  # of the cropped value
     position: int  # in the crop's begin and size, or begin, end and strides
@@ -31,7 +31,7 @@ Window = tuple[Span | None, ...]
 
 
 def looks_like_a_crop(op: Op) -> bool:
-    """A quick test that spares the analysis of indexing into shapes, tokens and other small things."""
+    """Return whether the op may be a crop, and not an index into shapes, tokens or other small things."""
     if op.type not in ("Slice", "StridedSlice") or not op.inputs[0].shape.rank or op.inputs[0].given:
         return False
     values = op.inputs[0]
@@ -43,7 +43,7 @@ def looks_like_a_crop(op: Op) -> bool:
 
 
 def window_of(op: Op, lengths: Lengths) -> Window | None:
-    """None unless the op is a crop that may well discard a good part of a large value."""
+    """Return the op's window, if it is a crop that may well discard a good part of a large value."""
     if not looks_like_a_crop(op) or op.outputs[0].shape.rank != op.inputs[0].shape.rank:
         return None
     window = _sliced(op, lengths) if op.type == "Slice" else _strided(op)

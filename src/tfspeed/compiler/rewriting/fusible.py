@@ -1,4 +1,4 @@
-"""Which ops XLA computes as TensorFlow does, and without compiling again for every batch."""
+"""Find the ops that XLA computes as TensorFlow does, and without compiling again for every batch."""
 
 import numpy as np
 import tensorflow as tf
@@ -46,7 +46,7 @@ _DATA_SIZED = families.names("Where Unique DynamicPartition StringSplit StringSp
 
 
 def fusible_ops(function: Function, batched: bool) -> set[Op]:
-    """`batched` says that an argument's unknown first axis is the batch, which takes only a size or two."""
+    """Return the ops that XLA may compile. If `batched`, an unknown first axis takes only a size or two."""
     steady = {value for value in function.arguments if value.static or (batched and _only_rows_vary(value))}
     fixed: set[Value] = set()  # values that follow from constants and steady shapes
     found = set()
@@ -80,7 +80,7 @@ def _only_rows_vary(value: Value) -> bool:
 
 
 def _index_is_safe(op: Op) -> bool:
-    """Whether it is proven, or can be checked, that the op's second operand stays in range."""
+    """Return whether it is proven, or can be checked, that the op's second operand stays in range."""
     if op.type == "GatherV2" and op.inputs[2].constant is not None:
         return CHECKED in op.attrs or op.inputs[0].shape[int(op.inputs[2].constant)] is not None
     return op.type == "Slice" and CHECKED in op.attrs

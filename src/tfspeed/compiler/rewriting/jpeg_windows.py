@@ -21,7 +21,7 @@ _SETTINGS = ("channels", "dct_method", "try_recover_truncated", "acceptable_frac
 
 
 def is_plain_jpeg(contents: tf.Tensor) -> tf.Tensor:
-    """Whether each scan, a thumbnail's too, is sequential and runs unbroken to an end-of-image marker."""
+    """Return whether each scan, a thumbnail's too, is sequential and runs unbroken to an end marker."""
     pieces = tf.raw_ops.StringSplit(input=tf.reshape(contents, [1]), delimiter=b"\xff").values
     codes = tf.reshape(tf.io.decode_raw(pieces, tf.uint8, fixed_length=1), [-1])
     # Inside a scan, 0xFF is followed only by 0 or by one of the eight restart codes.
@@ -34,7 +34,7 @@ def is_plain_jpeg(contents: tf.Tensor) -> tf.Tensor:
 
 
 def opened(decode: Op, contents: tf.Tensor) -> list[tf.Tensor]:
-    """Whether the file is plain, its shape once decoded, and the whole image if it is not plain."""
+    """Return whether the file is plain, its shape once decoded, and the whole image if it is not plain."""
 
     def from_header() -> tuple[tf.Tensor, tf.Tensor]:
         height, width, stored = tf.unstack(tf.io.extract_jpeg_shape(contents))
@@ -52,7 +52,7 @@ def opened(decode: Op, contents: tf.Tensor) -> list[tf.Tensor]:
 def window(
     decode: Op, contents: tf.Tensor, state: Sequence[tf.Tensor], begin: tf.Tensor, size: tf.Tensor
 ) -> tf.Tensor:
-    """As tf.slice of the decoded image, given the `state` that `opened` returned."""
+    """Return a slice of the decoded image, given the `state` that `opened` returned."""
     plain, shape, whole = state
 
     def in_part() -> tf.Tensor:
@@ -69,7 +69,7 @@ def window(
 
 
 def _slice_by_rows(image: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """As tf.slice, which copies whole rows at once only out of a matrix."""
+    """Return `tf.slice` of an image by way of a matrix, out of which whole rows are copied at once."""
     height, _, channels = tf.unstack(tf.shape(image, tf.int64))
     (top, left, first), (rows, columns, count) = (tf.unstack(tf.cast(v, tf.int64)) for v in (begin, size))
     width = tf.where(columns < 0, columns, columns * channels)

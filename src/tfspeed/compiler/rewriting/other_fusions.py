@@ -19,10 +19,10 @@ _OTHER_TIMES = Refusal("read-ahead", "parted from its repeat, a shuffle would re
 
 
 def why_not(root: Stage, old: Stage, new: Stage, facts: Facts) -> Refusal | None:
-    """A code and a reason, where `new` cannot take the place of `old`."""
+    """Return a refusal if tf.data would fuse other stages with `new` in the place of `old`."""
     if why := _why_not_parted(root, old, new, facts):
         return why
-    later = fusions.reader_past_idle(old, lambda stage: facts.downstream[stage].consumer)
+    later = fusions.reader_past_idle(old, facts)
     if not isinstance(batch := old if isinstance(old, Batch) else later, Batch):
         return None
     if batch is old:
@@ -39,7 +39,8 @@ def why_not(root: Stage, old: Stage, new: Stage, facts: Facts) -> Refusal | None
 
 
 def _why_not_parted(root: Stage, old: Stage, new: Stage, facts: Facts) -> Refusal | None:
-    """Nothing makes tf.data fuse a shuffle with a repeat once a map stands between them."""
+    """Return a refusal if the rewrite parts a shuffle from its repeat, where that could be told."""
+    # Nothing makes tf.data fuse a shuffle with a repeat once a map stands between them.
     if not (repeats := list(filter(fusions.fuses_with_shuffle, walk(root)))):
         return None
     kept = {id(s.owner) for s in filter(fusions.fuses_with_shuffle, walk(substitute(root, old, new)))}

@@ -14,7 +14,7 @@ _MOST_AXES = 4  # of an example that a kernel can still pad in a batch
 
 
 def paddings_of(batch: Batch) -> list[Padding]:
-    """One for each part of an element; none for a plain batch."""
+    """Return the padding of each part of an element, or nothing for a plain batch."""
     if not isinstance(batch, PaddedBatch):
         return []
     pairs = zip(batch.arguments["padded_shapes"], batch.arguments["padding_values"], strict=True)
@@ -22,7 +22,8 @@ def paddings_of(batch: Batch) -> list[Padding]:
 
 
 def can_share(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
-    """A value of varying shape is padded only once, and one that cannot fit is left to raise its error."""
+    """Return whether the results can be padded after they are batched."""
+    # A value of varying shape is padded only once, and one that cannot fit is left to raise its error.
     varying = [value for value in results if not value.static]
     if len(set(varying)) < len(varying):
         return False
@@ -42,7 +43,7 @@ def can_share(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
 
 
 def may_not_fit(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
-    """Whether making a batch of the results can raise an error."""
+    """Return whether making a batch of the results can raise an error."""
     if not paddings:
         return not all(value.static for value in results)
     pairs = zip(results, paddings, strict=True)
@@ -50,7 +51,7 @@ def may_not_fit(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
 
 
 def batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[Value]) -> Stage:
-    """A batch that pads only the results that the head hands on with a varying shape."""
+    """Return a batch that pads only the results that the head hands on with a varying shape."""
     if not isinstance(batch, PaddedBatch):
         return batch
     if all(value.static for value in carried):

@@ -1,4 +1,4 @@
-"""What a pass yields."""
+"""Define what a pass takes and what it yields."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tfspeed.refusal import Refusal
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`new` gives the same elements as the stage that the pass was shown."""
+    """Proposes `new`, which gives the same elements as the stage that the pass was shown."""
 
     new: Stage
     summary: str

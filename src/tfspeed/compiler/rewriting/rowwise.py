@@ -41,7 +41,7 @@ _AXES_OPERAND = {
 def of_one_example(
     function: Function, shapes: Sequence[tf.TensorShape], sizes: Collection[int]
 ) -> Function | None:
-    """For examples of these shapes in batches of these sizes. None unless its results stack up the same."""
+    """Return the function for one example of these shapes, if its results stack up as in these batches."""
     if function.compiled or function_effect(function):
         return None
     try:
@@ -61,7 +61,7 @@ def of_one_example(
 
 def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int) -> Function:
     def with_count(op: Op) -> Op | Sequence[Op]:
-        """TensorFlow cannot tell how many texts a table of their words is for."""
+        # TensorFlow cannot tell how many texts a table of their words is for.
         if (split := split_behind(op, simple)) is None:
             return op
         [table] = op.outputs
@@ -78,7 +78,7 @@ def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int
 
 
 def _joins(one: Function, many: Function, size: int) -> bool:
-    """Whether `many` is `one` for each of so many examples."""
+    """Return whether `many` is `one` for each of so many examples."""
     if [op.done for op in one.ops] != [op.done for op in many.ops] or any(map(must_run, one.ops)):
         return False
     twins = dict(zip((*one.arguments, *one.producers), (*many.arguments, *many.producers), strict=True))
@@ -116,7 +116,7 @@ def _same(value: Value, other: Value) -> bool:
 
 
 def _keeps_rows(op: Op) -> bool:
-    """Whether each place along axis 0 of its results comes from that place in its operands alone."""
+    """Return whether each place along axis 0 of its results comes from that place in its operands alone."""
     data = [value for value in op.inputs if not value.given]
     if not data or not op.outputs or not all(value.static for value in op.outputs):
         return False
@@ -164,7 +164,8 @@ def _spares_rows(axes: object, value: Value, adds_one: bool = False) -> bool:
 
 
 def _cut_alike(op: Op, twin: Op) -> bool:
-    """A slice's bounds may differ with the size of the batch only along the batch, all of which it takes."""
+    """Return whether a slice takes the same of each example in both forms."""
+    # A slice's bounds may differ with the size of the batch only along the batch, all of which it takes.
     if op.type != "StridedSlice":
         return True
     along = indices_of(op, op.inputs[0].shape.rank)[0].position

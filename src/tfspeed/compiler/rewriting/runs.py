@@ -1,4 +1,4 @@
-"""Maps that follow one another, edited as one function and then dealt out to the same stages again.
+"""Edit maps that follow one another as one function, and then share its ops among the same stages again.
 
 Each map keeps its settings, so that seeded draws stay in a serial map and decoding in a parallel one.
 """
@@ -17,7 +17,7 @@ from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, mapped, with_function
-from tfspeed.compiler.rewriting.chain import Chain, composed, homes_of
+from tfspeed.compiler.rewriting.chain import Chain, composed, stage_indices_of
 from tfspeed.internals.data import datasets
 
 # Work that makes fewer bytes than this costs about as much as calling a map.
@@ -25,7 +25,8 @@ HEAVY_BYTES = 32 << 10
 
 
 def is_editable(stage: Stage) -> bool:
-    """A probe finds the shapes of Python's results from the ops after the call, so those stay put."""
+    """Return whether the stage is a map whose ops may be moved."""
+    # A probe finds the shapes of Python's results from the ops after the call, so those stay put.
     if not isinstance(stage, Map) or stage.function.compiled or is_barrier(stage):
         return False
     return not function_effect(stage.function) & Effect.PYTHON
@@ -47,40 +48,41 @@ def maps_up_to(stage: Stage, through: Callable[[Stage], bool] = lambda _: False)
 
 
 def run_of(stages: Sequence[Stage]) -> Chain:
-    """Like chain_of, but with the ops as they were written."""
+    """Return the stages as one chain, with the ops as they were written and not prepared for batching."""
     functions = {i: stage.function for i, stage in enumerate(stages) if isinstance(stage, Map)}
     function = composed(list(functions.values()))
     written_in = {op.done: i for i, part in functions.items() for op in part.ops}
-    return Chain(stages[0].source, tuple(stages), function, homes_of(function, written_in))
+    return Chain(stages[0].source, tuple(stages), function, stage_indices_of(function, written_in))
 
 
 def edited(run: Chain, ops: Iterable[tuple[Op, int]]) -> Chain:
-    """The run with these ops in place of its own; each comes with its map's position, in order."""
+    """Return the run with these ops in place of its own; each comes with its map's position, in order."""
     placed = dict(ops)
     function = simplify(Function(run.function.arguments, tuple(placed), run.function.results))
-    homes = homes_of(function, {op.done: home for op, home in placed.items()})
-    return replace(run, function=function, homes=homes)
+    stage_indices = stage_indices_of(function, {op.done: stage_index for op, stage_index in placed.items()})
+    return replace(run, function=function, stage_indices=stage_indices)
 
 
-def restaged(run: Chain, facts: Facts) -> Stage:
-    """The run's stages with its ops in their maps. A map that has none left is gone."""
+def to_stages(run: Chain, facts: Facts) -> Stage:
+    """Return the run's stages with its ops in their maps. A map that has none left is gone."""
     function = run.function
     groups: dict[int, list[Op]] = {}
-    for op, home in run.homes.items():
-        groups.setdefault(home, []).append(op)
+    for op, stage_index in run.stage_indices.items():
+        groups.setdefault(stage_index, []).append(op)
     groups = groups or {0: []}
     functions = edit.in_parts(function.arguments, list(groups.values()), function.results)
     parts, result = dict(zip(groups, functions, strict=True)), run.source
     for position, stage in enumerate(run.stages):
         if position in parts:
-            result = no_further_ahead(with_function(stage, result, parts[position]), stage, facts)
+            result = without_reading_ahead(with_function(stage, result, parts[position]), stage, facts)
         elif not isinstance(stage, Map):
             result = replace(stage, inputs=(result,), spec=result.spec)
     return result
 
 
-def no_further_ahead(new: Stage, old: Stage, facts: Facts) -> Stage:
-    """tf.data runs a serial map ahead of its reader once the map has no stateful op left."""
+def without_reading_ahead(new: Stage, old: Stage, facts: Facts) -> Stage:
+    """Return `new`, forced to be synchronous if `old` must not read ahead."""
+    # tf.data runs a serial map ahead of its reader once the map has no stateful op left.
     if "num_parallel_calls" in new.arguments or facts.why_not_ahead(old) is None:
         return new
     return new.with_arguments(force_synchronous=True)
@@ -89,28 +91,34 @@ def no_further_ahead(new: Stage, old: Stage, facts: Facts) -> Stage:
 def split_off(
     run: Chain, late: Collection[Op], facts: Facts, also: Sequence[Value] = ()
 ) -> tuple[Stage, Function]:
-    """The run without its `late` ops, and a function of them to apply to it. `also` is handed on too."""
+    """Return the run without its `late` ops, and a function of them to apply to it.
+
+    `also` is handed on too.
+    """
     whole = run.function
     ops = tuple(op for op in whole.ops if op in late)
-    homes = {op: home for op, home in run.homes.items() if op not in late}
-    if not homes:
+    stage_indices = {op: stage_index for op, stage_index in run.stage_indices.items() if op not in late}
+    if not stage_indices:
         return run.source, Function(whole.arguments, ops, whole.results)
     # A dataset's element cannot be empty.
     carried = tuple(edit.needed_from_outside(ops, (*whole.results, *also))) or whole.arguments[:1]
-    early = replace(run, function=Function(whole.arguments, tuple(homes), carried), homes=homes)
-    return restaged(early, facts), Function(carried, ops, whole.results)
+    early = replace(
+        run, function=Function(whole.arguments, tuple(stage_indices), carried), stage_indices=stage_indices
+    )
+    return to_stages(early, facts), Function(carried, ops, whole.results)
 
 
-def resumed(run: Chain, source: Stage, function: Function, old: Stage, facts: Facts) -> Stage:
-    """A map of what was split off the run. It takes the place of `old`."""
+def map_of_rest(run: Chain, source: Stage, function: Function, old: Stage, facts: Facts) -> Stage:
+    """Return a map of what was split off the run. It takes the place of `old`."""
     result = replace(mapped(source, function, run.place), owner=owner_among(run.stages))
     if any(isinstance(s, Map) and s.parallel for s in run.stages) and facts.why_not_ahead(old) is None:
         return in_parallel(result)
-    return no_further_ahead(result, old, facts)
+    return without_reading_ahead(result, old, facts)
 
 
 def owner_among(stages: Sequence[Stage]) -> tf.data.Dataset | None:
-    """A map with an owner holds code of the user's, which may mix the examples of a batch."""
+    """Return the user's dataset behind any of these maps."""
+    # A map with an owner holds code of the user's, which may mix the examples of a batch.
     return next((stage.owner for stage in stages if isinstance(stage, Map) and stage.owner is not None), None)
 
 
@@ -120,7 +128,7 @@ def same_as(result: Value, output: Value) -> Op:
 
 
 def relative_bytes(spec: object) -> int:
-    """Bytes of an element if each unknown dimension were a typical one; good only for comparing."""
+    """Return an element's bytes with a typical size for each unknown one. It is good only for comparing."""
     return sum(
         part.dtype.size * math.prod(256 if n is None else n for n in (part.shape if part.shape.rank else ()))
         for part in datasets.flat_specs(spec)
@@ -128,7 +136,7 @@ def relative_bytes(spec: object) -> int:
 
 
 def bytes_made(ops: Iterable[Op]) -> int:
-    """A rough measure of the work in some ops."""
+    """Return a rough measure of the work in some ops."""
     return relative_bytes(
         tuple(value.spec for op in ops for value in op.outputs if value.dtype != tf.resource)
     )

@@ -1,4 +1,4 @@
-"""Whether a stage's elements can be stacked where the user did not stack them."""
+"""Tell whether a stage's elements can be stacked where the user did not stack them."""
 
 from collections.abc import Sequence
 
@@ -13,13 +13,13 @@ UNCHECKED_SHAPE = Refusal(
 )
 
 
-def may_fall_short(stage: Stage) -> bool:
-    """Whether an element may have another shape than the stage's spec says."""
+def may_break_its_shape(stage: Stage) -> bool:
+    """Return whether an element may have another shape than the stage's spec says."""
     if isinstance(stage, Batch):
         return False
     given = False
     for source in stage.inputs:
-        given |= may_fall_short(source)
+        given |= may_break_its_shape(source)
     if isinstance(stage, Map):
         return gives_too_few(stage.function, given)
     inner = (body for op in stage.all_ops() for body in op.bodies)
@@ -27,12 +27,11 @@ def may_fall_short(stage: Stage) -> bool:
 
 
 def may_not_stack(stage: Stage, facts: Facts) -> bool:
-    """Whether stacking the stage's elements could fail where the user's own batch would not."""
-    if not may_fall_short(stage):
+    """Return whether stacking the stage's elements could fail where the user's own batch would not."""
+    if not may_break_its_shape(stage):
         return False
-    consumer = None if isinstance(stage, Filter) else facts.downstream[stage].consumer
-    while consumer is not None and (consumer.has(Trait.KEEPS_ALL) or _keeps_shapes(consumer)):
-        consumer = facts.downstream[consumer].consumer
+    later = () if isinstance(stage, Filter) else facts.later_stages(stage)
+    consumer = next((s for s in later if not (s.has(Trait.KEEPS_ALL) or _keeps_shapes(s))), None)
     return type(consumer) is not Batch or consumer.size < 2 or consumer.drops_remainder
 
 
@@ -40,10 +39,10 @@ def _keeps_shapes(stage: Stage) -> bool:
     return isinstance(stage, Map) and gives_too_few(stage.function, True)
 
 
-def hides_a_shortfall(stages: Sequence[Stage]) -> bool:
-    """Whether a batch could be made in the run's middle of elements that fall short, and at its end not.
+def hides_a_broken_shape(stages: Sequence[Stage]) -> bool:
+    """Return whether elements may break their declared shape in the run's middle, but not at its end.
 
     Within maps that follow one another, `prepare` sees to that.
     """
     handed_on = [stages[0].source, *(stage for stage in stages if not isinstance(stage, Map))]
-    return any(map(may_fall_short, handed_on)) and not may_fall_short(stages[-1])
+    return any(map(may_break_its_shape, handed_on)) and not may_break_its_shape(stages[-1])

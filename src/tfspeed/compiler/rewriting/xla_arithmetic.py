@@ -21,7 +21,7 @@ _QUOTIENTS = families.names("Div RealDiv DivNoNan")
 
 
 def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op], set[Value]]:
-    """The ops, and the operands whose values XLA must not be told. It has its way where that is tolerated."""
+    """Return the ops with guards on their rounding, and the operands whose values XLA must not be told."""
     strict = [op for op in ops if op.type not in families.COPIES and not tolerances.allow_regrouping(op)]
     guarded = {value for op in strict for value in (*op.inputs, *op.outputs) if value.dtype in _ZEROS}
     used = {value for op in ops for value in op.inputs}
@@ -46,12 +46,13 @@ def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op
 
 
 def _rounded(value: Value) -> Sequence[Op]:
-    """The same bits, by way of an integer op whose effect the compiler cannot know."""
+    """Return the same bits, by way of an integer op whose effect the compiler cannot know."""
     return _flipped(value, _ZEROS[value.dtype], value)
 
 
 def _divisor_for_each(dividend: Value, divisor: Value, quotient: Value) -> Sequence[Op]:
-    """XLA multiplies by the reciprocal of a divisor that many numbers share. This one seems not to be."""
+    """Return ops that hide from XLA that the divisor is shared."""
+    # XLA multiplies by the reciprocal of a divisor that many numbers share. This one seems not to be.
     bits = _bits(dividend)
     nothing = _on_bits("BitwiseAnd", bits.outputs[0], _ZEROS[divisor.dtype], dividend)
     return [bits, nothing, *_flipped(divisor, nothing.outputs[0], quotient)]

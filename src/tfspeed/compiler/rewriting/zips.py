@@ -18,7 +18,7 @@ from tfspeed.internals.data import datasets
 
 
 def with_maps_after(zipped: Stage, facts: Facts, skips_errors: bool) -> Stage:
-    """The same elements, with each map moved whose branch then gives the same."""
+    """Return the zip with each map of its branches moved behind it, where that gives the same elements."""
     branches, moved = [], []
     for position, branch in enumerate(zipped.inputs):
         in_step, buffer = ends_with_zip(branch, zipped) and not skips_errors, None
@@ -65,7 +65,7 @@ def _zip_with_constants(zipped: Stage, branches: list[Stage], constants: list[li
 
 
 def repeated_parts(branch: Stage) -> list[Value]:
-    """The parts of the one element that the branch gives for ever, if that is what it does."""
+    """Return the parts of the one element that the branch gives for ever, if that is what it does."""
     if branch.kind is not Kind.REPEAT or branch.length != ENDLESS:
         return []
     if not isinstance(source := branch.source, Source) or source.kind is not Kind.TENSOR:

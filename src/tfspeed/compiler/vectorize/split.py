@@ -30,7 +30,7 @@ _VARYING = unbatchable("it reads a value whose shape differs from one example to
 
 @dataclass(frozen=True)
 class Padding:
-    """What `padded_batch` does to one part of an element."""
+    """Describes what `padded_batch` does to one part of an element."""
 
     shape: tuple[int, ...]  # -1 stands for the largest size in the batch
     filler: tf.Tensor
@@ -48,7 +48,7 @@ class Split:
 def split(
     function: Function, delicate: Delicate, per_example: Collection[Op] = (), paddings: Sequence[Padding] = ()
 ) -> Split:
-    """`per_example` are ops that the caller needs in the head.
+    """Cut a function into its head and its batched tail. `per_example` are ops that must be in the head.
 
     With `paddings`, one for each result, the tail pads its results, but for carried ones of varying shape.
     """
@@ -119,7 +119,7 @@ def _trace_tail(
     delicate: Delicate,
     failures: dict[Op, Refusal],
 ) -> Function:
-    """Goes on past an op that cannot be batched, so that one trace finds all of them for `failures`."""
+    """Return the batched ops. It goes on past a refusal, so that one trace finds all the `failures`."""
 
     def body(*tensors: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(tensors[0])[0]
@@ -178,7 +178,7 @@ def _can_pad(value: Value) -> bool:
 
 
 def _as_padded(result: Batched, padding: Padding, size: tf.Tensor) -> tf.Tensor:
-    """The caller has seen to it that each size that is known fits the padded shape."""
+    # The caller has seen to it that each size that is known fits the padded shape.
     if isinstance(result, RaggedBatch):
         return ragged.to_padded(result, list(padding.shape), padding.filler)
     stacked = stack(result, size)

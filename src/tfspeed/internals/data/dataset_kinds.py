@@ -1,4 +1,4 @@
-"""For each built-in Dataset class: the op that it stands for, and where it keeps that op's arguments."""
+"""List, for each built-in Dataset class, the op that it stands for and where it keeps the arguments."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class DatasetLayout:
 
 
 def _kept(*names: str) -> dict[str, Getter]:
-    """Most classes keep an argument under its own name."""
+    # Most classes keep an argument under its own name.
     return {name: f"_{name}" for name in names}
 
 
@@ -44,7 +44,7 @@ _SEEDS = _kept("seed", "seed2")
 
 
 def _reshuffles(dataset: Any) -> bool:
-    """TFDS passes None, which the op takes for True."""
+    # TFDS passes None, which the op takes for True.
     return dataset._reshuffle_each_iteration is None or bool(dataset._reshuffle_each_iteration)
 
 

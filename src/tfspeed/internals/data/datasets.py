@@ -34,7 +34,7 @@ class DatasetParts:
 
 
 class Built(Dataset):
-    """A dataset that tfspeed made. It holds on to whatever its op refers to."""
+    """Stands for a dataset that tfspeed made, and holds on to whatever its op refers to."""
 
     def __init__(self, variant: tf.Tensor, spec: Any, parts: DatasetParts) -> None:
         self._spec, self._parts = spec, parts
@@ -49,10 +49,10 @@ class Built(Dataset):
 
 
 class Optimized(Built):
-    """What the user gets back: it has the spec, options and attributes of the dataset that it replaces."""
+    """Stands in for the user's dataset, with its spec, options and attributes."""
 
     def __init__(self, fast: Dataset, original: Dataset, start: Callable[[], Iterator[Any]]) -> None:
-        """`start` gives the iterator for a pass."""
+        # `start` gives the iterator for an epoch.
         super().__init__(fast._variant_tensor, original.element_spec, DatasetParts("", (fast,)))
         self._options_attr, self._start, self._original = original._options_attr, start, original
         # Keras's loaders hang class_names and file_paths on their datasets.
@@ -63,7 +63,7 @@ class Optimized(Built):
 
 
 def iterator(dataset: Dataset) -> Iterator[Any]:
-    """Made without Dataset.__iter__, which `tfspeed run` watches."""
+    """Return an iterator without calling Dataset.__iter__, which `tfspeed run` watches."""
     return spare_the_wait(dataset, _bare_iterator(dataset))
 
 
@@ -82,7 +82,7 @@ def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[An
 
 
 def ends_unnoticed(dataset: Dataset) -> bool:
-    """Whether the next pass may begin while the last is being freed: it has no Python and no lock file."""
+    """Return whether an epoch may begin while the last is being freed: it has no Python and no lock file."""
     if dataset not in _ends_unnoticed:
         _ends_unnoticed[dataset] = is_eager(dataset) and all(map(_is_self_contained, _all_parts(dataset)))
     return _ends_unnoticed[dataset]
@@ -115,7 +115,7 @@ def _is_self_contained(parts: DatasetParts | None) -> bool:
 
 
 def is_eager(dataset: Dataset) -> bool:
-    """Whether the dataset exists now, and is not a node of a graph being traced."""
+    """Return whether the dataset exists now, and is not a node of a graph being traced."""
     return not tf.is_symbolic_tensor(dataset._variant_tensor)
 
 
@@ -135,7 +135,10 @@ def wrapped_by(dataset: Dataset) -> Dataset | None:
 
 
 def _builtin_class(dataset: Dataset, table: Mapping[str, object]) -> str:
-    """The class's name in `table`. A subclass from outside TensorFlow may mean anything, and has none."""
+    """Return the class's name in `table`.
+
+    A subclass from outside TensorFlow may mean anything, and has none.
+    """
     classes = type(dataset).__mro__
     if not classes[0].__module__.startswith("tensorflow."):
         return ""
@@ -143,7 +146,7 @@ def _builtin_class(dataset: Dataset, table: Mapping[str, object]) -> str:
 
 
 def take_apart(dataset: Dataset) -> DatasetParts | None:
-    """None for a dataset that cannot be rebuilt."""
+    """Return a dataset's op, inputs, arguments and functions, or None if it cannot be rebuilt."""
     if source := SOURCES.get(_builtin_class(dataset, SOURCES)):
         return DatasetParts(source)
     if _builtin_class(dataset, {"_VariantDataset": None}) and dataset.cardinality() > PRACTICALLY_ENDLESS:
@@ -168,7 +171,7 @@ def take_apart(dataset: Dataset) -> DatasetParts | None:
 
 
 def undistributed(value: Any) -> Any:
-    """The dataset that a strategy was given, for one that it has distributed."""
+    """Return the dataset that a strategy was given, for one that it has distributed."""
     return (
         getattr(value, "_original_dataset", value)
         if isinstance(value, tf.distribute.DistributedDataset)
@@ -177,7 +180,7 @@ def undistributed(value: Any) -> Any:
 
 
 def existing_behind(dataset: Dataset) -> Dataset | None:
-    """The nearest dataset that exists now, behind one that is a node of a graph being traced."""
+    """Return the nearest dataset that exists now, behind one that is a node of a graph being traced."""
     waiting = [dataset]
     while waiting and not is_eager(waiting[0]):
         waiting = [*waiting[1:], *waiting[0]._inputs()]
@@ -185,7 +188,7 @@ def existing_behind(dataset: Dataset) -> Dataset | None:
 
 
 def keeps_files(dataset: Dataset) -> bool:
-    """Whether reading it writes a snapshot or a cache file, at any depth."""
+    """Return whether reading it writes a snapshot or a cache file, at any depth."""
     waiting = [dataset]
     while waiting:
         kind = _builtin_class(current := waiting.pop(), TRANSFORMATIONS)
@@ -196,17 +199,17 @@ def keeps_files(dataset: Dataset) -> bool:
 
 
 def reshuffles_globally(dataset: Dataset) -> bool:
-    """Whether it is a `global_shuffle` that gives another order on each pass."""
+    """Return whether it is a `global_shuffle` that gives another order in each epoch."""
     return type(dataset).__name__ == "_GlobalShuffleDataset" and bool(dataset._reshuffle_each_iteration)
 
 
 def source_tensors(dataset: Dataset) -> Sequence[tf.Tensor]:
-    """The tensors that an in-memory source holds."""
+    """Return the tensors that an in-memory source holds."""
     return getattr(dataset, "_tensors", ())
 
 
 def file_names(dataset: Dataset) -> Sequence[tf.Tensor]:
-    """The string tensors of a source, which may name files."""
+    """Return the string tensors of a source, which may name files."""
     held = (*source_tensors(dataset), getattr(dataset, "_filenames", None))
     return [tensor for tensor in held if getattr(tensor, "dtype", None) == tf.string and tf.is_tensor(tensor)]
 
@@ -247,7 +250,7 @@ def build(
 
 
 def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
-    """The attributes of the dataset's own op, and the handle of its shuffle or cache.
+    """Return the attributes of the dataset's own op, and the handle of its shuffle or cache.
 
     Given that handle, a new op shares the user's state. Serializing copies all arrays upstream.
     """
@@ -284,7 +287,7 @@ def of_elements(elements: Sequence[Element], spec: Any) -> Dataset:
 
 
 def without_elements(spec: Any) -> Dataset:
-    """It takes no memory, whatever the spec."""
+    """Return an empty dataset, which takes no memory whatever its spec."""
     arrays = []
     for part in flat_specs(spec):
         shape = tf.TensorShape([0, *(size or 0 for size in part.shape or ())])
@@ -298,7 +301,7 @@ def without_elements(spec: Any) -> Dataset:
 
 
 def holding_on(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
-    """The same dataset under this spec, which keeps `held` alive."""
+    """Return the same dataset under this spec, which keeps `held` alive."""
     return Built(dataset._variant_tensor, spec, DatasetParts("", (dataset,), {"held": held}))
 
 
@@ -307,10 +310,10 @@ def flat_iterator(dataset: Dataset) -> Iterator[Element]:
     elements = _bare_iterator(holding_on(dataset, flat))
     if not (tf.executing_eagerly() and ends_unnoticed(dataset)):
         return map(list, elements)
-    return _then_quiet(map(list, elements), iterators.free_in_background(elements))
+    return _then_wait_until_freed(map(list, elements), iterators.free_in_background(elements))
 
 
-def _then_quiet(elements: Iterator[Element], freed: threading.Event) -> Iterator[Element]:
+def _then_wait_until_freed(elements: Iterator[Element], freed: threading.Event) -> Iterator[Element]:
     try:
         yield from elements
     finally:
@@ -319,7 +322,7 @@ def _then_quiet(elements: Iterator[Element], freed: threading.Event) -> Iterator
 
 
 def is_endless(dataset: tf.data.Dataset) -> bool:
-    """Also behind a filter or the like, where tf.data itself says that it cannot tell."""
+    """Return whether a dataset never ends, also behind a filter, where tf.data itself cannot tell."""
     while (length := int(dataset.cardinality())) == tf.data.UNKNOWN_CARDINALITY:
         parts = take_apart(unwrapped(dataset))
         if parts is None or len(parts.inputs) != 1 or parts.op.startswith(("Take", "Unique")):

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-_PATIENCE_SECONDS = 10
+_MOST_WAIT_SECONDS = 10
 _is_child = False
 _threaded: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _held: list[object] = []
@@ -22,7 +22,7 @@ _gate = threading.RLock()
 
 
 def is_child() -> bool:
-    """Whether this process was forked after TensorFlow had started, and so lacks its thread pools."""
+    """Return whether this process was forked after TensorFlow had started, and so lacks its thread pools."""
     return _is_child
 
 
@@ -32,7 +32,7 @@ def never_free_in_a_child(value: object) -> None:
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """A fork by another thread waits for the end of this block."""
+    """Make a fork by another thread wait for the end of this block."""
     done = threading.Event()
     with _gate:
         _under_way.add(done)
@@ -46,7 +46,7 @@ def postponed() -> Iterator[None]:
 def _before() -> None:
     _gate.acquire()
     for done in _under_way.copy():
-        done.wait(_PATIENCE_SECONDS)
+        done.wait(_MOST_WAIT_SECONDS)
     # The child drops what the other threads held before it calls us.
     _held.extend(reference() for reference in _threaded.valuerefs())
 

@@ -1,4 +1,4 @@
-"""The places where TensorFlow takes hold of a dataset's graph, patched to choose which form of it they get.
+"""Patch the places where TensorFlow takes hold of a dataset's graph, to choose which form it gets.
 
 A program may add stages to an optimized dataset, and so get datasets of TensorFlow's own classes. A
 rewritten graph is also of no use outside the process: it refers to this process's caches, and another run may
@@ -31,7 +31,7 @@ _optimized: weakref.WeakSet[Optimized] = weakref.WeakSet()
 
 
 def watch(dataset: Optimized, start: Start, added: Callable[[Dataset], None]) -> None:
-    """`added` hears of each dataset that the program builds on an optimized one."""
+    """Install the patches. `added` hears of each dataset that the program builds on an optimized one."""
     _optimized.add(dataset)
     _install(start, added)
 
@@ -76,7 +76,7 @@ def _initialize(
 
 
 def _variant_tensor(original: Original, dataset: Dataset) -> tf.Tensor:
-    """Nothing is known of the stages that will read a dataset that another one holds."""
+    # Nothing is known of the stages that will read a dataset that another one holds.
     if reads_optimized(dataset) and callers.is_embedding(sys._getframe(2)):  # past the patch
         with tf.init_scope():
             dataset = as_written(dataset)
@@ -96,13 +96,13 @@ def _on_written(original: Original, dataset: Dataset, *args: Any, **kwargs: Any)
 
 
 def _on_written_while_tracing(original: Original, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
-    """A stage that is added inside a tf.function cannot be looked at."""
+    # A stage that is added inside a tf.function cannot be looked at.
     call = original if tf.executing_eagerly() else functools.partial(_on_written, original)
     return call(dataset, *args, **kwargs)
 
 
 def _save(original: Original, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
-    """With `checkpoint_args`, it saves an iterator."""
+    # With `checkpoint_args`, it saves an iterator.
     resumable = kwargs.get("checkpoint_args") or any(args[3:])
     return original(as_written(dataset) if resumable else dataset, *args, **kwargs)
 
@@ -112,7 +112,7 @@ def _register_dataset(original: Original, service: Any, dataset: Dataset, *args:
 
 
 def _trackable_children(original: Original, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
-    """A function that has captured a faster form of the dataset reads the dataset itself once exported."""
+    # A function that has captured a faster form of the dataset reads the dataset itself once exported.
     children = original(dataset, *args, **kwargs)
     if (tracker := children.get("_variant_tracker")) is not None:
         for number, fast in enumerate(fast for fast in list(_optimized) if fast._original is dataset):

@@ -1,4 +1,4 @@
-"""What tf.data tells only through an iterator's saved state: its position, and a shuffle's next order."""
+"""Read what only an iterator's saved state tells: its position, and a shuffle's next order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ _NUMBERS_IN_A_SEED = 2
 
 @dataclass(frozen=True)
 class _Record:
-    """What one stage has saved."""
+    """Holds what one stage has saved."""
 
     stage: str  # such as "Iterator::Root::Prefetch::FiniteTake"
     keys: list[str]
     data: tensor_pb2.VariantTensorDataProto
 
     def numbers(self) -> list[int]:
-        """The value of each key, where all are integers."""
+        """Return the value of each key, where all are integers."""
         [packed] = self.data.tensors
         values = tf.raw_ops.UncompressElement(
             compressed=tf.io.parse_tensor(packed.SerializeToString(), tf.variant),
@@ -53,7 +53,7 @@ def _records(iterator: tf.Tensor) -> Iterator[_Record]:
 
 
 def elements_handed_out(iterator: tf.Tensor) -> int:
-    """Of an iterator whose last stage is a `take`. This counts what compiled functions have read, too."""
+    """Return how many elements an iterator that ends in a `take` has given, to compiled functions too."""
     # tf.data may have put a prefetch behind it, which holds elements that nobody has had yet.
     take, ahead = "Iterator::Root::FiniteTake", "Iterator::Root::Prefetch::"
     taken, waiting = [], 0
@@ -67,13 +67,13 @@ def elements_handed_out(iterator: tf.Tensor) -> int:
 
 
 class ShuffleGenerator:
-    """The generator of a shuffle's orders. Where it stands can be noted, and returned to.
+    """Wraps the generator of a shuffle's orders, whose position can be noted and returned to.
 
     Any iterator that shares the generator saves its position, and sets it when it is restored.
     """
 
     def __init__(self, generator: tf.Tensor | None) -> None:
-        """Without a handle it is a new one, with no seed."""
+        # Without a handle it is a new one, with no seed.
         with tf.device("/CPU:0"):
             if generator is None:
                 generator, self._deleter = tf.raw_ops.AnonymousSeedGenerator(seed=0, seed2=0, reshuffle=True)

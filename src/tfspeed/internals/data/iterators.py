@@ -20,7 +20,7 @@ from tensorflow.python.eager import context
 
 from tfspeed.internals.data import forks
 
-_GLANCE_SECONDS = 0.004
+_POLL_SECONDS = 0.004
 _SETTLING_SECONDS = 0.001
 # A finalizer may run anywhere, even inside a lock, so it only puts into a queue that permits that.
 _dropped: queue.SimpleQueue[tuple[tf.Tensor, threading.Event]] = queue.SimpleQueue()
@@ -28,12 +28,15 @@ _unfinished: set[threading.Event] = set()
 
 
 def resource_of(iterator: OwnedIterator) -> tf.Tensor:
-    """Taken so that a `Switchable` does not notice."""
+    """Return an iterator's handle, in a way that a `Switchable` does not notice."""
     return vars(iterator)["_iterator_resource"]
 
 
 def free_in_background(iterator: Any) -> threading.Event:
-    """Once Python has done with it. The event is set when that is over, or at once if it cannot be done."""
+    """Free the iterator once Python drops it.
+
+    The event is set afterwards, or at once if it cannot be done.
+    """
     freed = threading.Event()
     resource = resource_of(iterator) if isinstance(iterator, OwnedIterator) and not forks.is_child() else None
     if resource is None or not tf.executing_eagerly() or not resource.device.startswith("/job:localhost"):
@@ -51,15 +54,15 @@ def free_in_background(iterator: Any) -> threading.Event:
 
 
 def wait_while_busy(freed: threading.Event) -> None:
-    """Until the iterator's work has ended, which would otherwise slow whatever is timed next."""
+    """Wait until the iterator's work has ended, which would otherwise slow whatever is timed next."""
     while True:
         before = time.process_time()
-        if freed.wait(_GLANCE_SECONDS) or time.process_time() - before < _GLANCE_SECONDS / 4:
+        if freed.wait(_POLL_SECONDS) or time.process_time() - before < _POLL_SECONDS / 4:
             return
 
 
 def wait_for_all() -> None:
-    """Until no dropped iterator can still write to a variable."""
+    """Wait until no dropped iterator can still write to a variable."""
     for freed in () if forks.is_child() else _unfinished.copy():
         freed.wait()
 

@@ -25,7 +25,7 @@ def reads_optimized(dataset: Dataset) -> bool:
 
 
 def note_inputs(new: Dataset) -> bool:
-    """Called as a dataset is made. Gives whether it exists now, and reads an optimized one."""
+    """Note which optimized datasets a new, eager dataset reads, and return whether it reads any."""
     found = tuple(fast for source in new._inputs() for fast in optimized_in(source))
     if found and datasets.is_eager(new):
         _reads.set(new, found)
@@ -33,7 +33,7 @@ def note_inputs(new: Dataset) -> bool:
 
 
 def as_written(dataset: Dataset) -> Dataset:
-    """The dataset as it would be without tfspeed. It shares the state of its shuffles and caches."""
+    """Return the dataset as it would be without tfspeed. It shares the state of its shuffles and caches."""
     if isinstance(dataset, Optimized):
         return as_written(dataset._original)
     if (written := _written.get(dataset)) is None and reads_optimized(dataset):
@@ -51,7 +51,7 @@ def put_back(dataset: Dataset) -> None:
 
 
 def bare(dataset: Dataset) -> Dataset:
-    """The same graph, in an object that the patches leave alone and that the dataset may keep."""
+    """Return the same graph, in an object that the patches leave alone and that the dataset may keep."""
     inputs, held = tuple(dataset._inputs()), _contents(dataset)
     made = Built(dataset._variant_tensor, dataset.element_spec, DatasetParts("", inputs, {"held": held}))
     made._options_attr = dataset._options_attr
@@ -59,7 +59,7 @@ def bare(dataset: Dataset) -> Dataset:
 
 
 def with_generators(dataset: Dataset, generators: Mapping[int, tf.Tensor]) -> Dataset:
-    """Some shuffles take their orders from these handles, each found by the id of its `seed` argument."""
+    """Return the dataset with some shuffles on these generators, each keyed by the id of its `seed`."""
 
     def changed(current: Dataset) -> Dataset:
         if isinstance(current, Optimized):
@@ -74,7 +74,7 @@ def with_generators(dataset: Dataset, generators: Mapping[int, tf.Tensor]) -> Da
 
 
 def counting(dataset: Dataset) -> Dataset:
-    """With a last stage that only counts, for `iterator_states.elements_handed_out`."""
+    """Return the dataset with a last stage that only counts, for `iterator_states.elements_handed_out`."""
     arguments = {"count": datasets.PRACTICALLY_ENDLESS}
     return _like(dataset, datasets.build("TakeDataset", [bare(dataset)], dataset.element_spec, arguments, {}))
 
@@ -87,7 +87,7 @@ def _parts_of(dataset: Dataset) -> DatasetParts | None:
 
 
 def _over(dataset: Dataset, change: Callable[[Dataset], Dataset], **arguments: Any) -> Dataset:
-    """The same last stage, over changed inputs. One that cannot be rebuilt stays as it is."""
+    """Return the same last stage, over changed inputs. One that cannot be rebuilt stays as it is."""
     if (parts := _parts_of(dataset)) is None or (not parts.op and not _only_wraps(dataset, parts)):
         return dataset
     inputs = list(map(change, parts.inputs))
@@ -107,7 +107,7 @@ def _only_wraps(dataset: Dataset, parts: DatasetParts) -> bool:
 
 
 def _hidden(parts: DatasetParts) -> Iterator[str]:
-    """The arguments that only the serialized dataset shows."""
+    """Yield the arguments that only the serialized dataset shows."""
     yield from (name for name, value in parts.arguments.items() if value is ASK)
     if parts.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
         yield "seed_generator"
@@ -122,5 +122,6 @@ def _like(model: Dataset, dataset: Dataset) -> Dataset:
 
 
 def _contents(dataset: Dataset) -> list[object]:
-    """What its op needs to live. To hold the dataset itself would make a cycle, which keeps caches alive."""
+    """Return what the dataset's op needs to stay alive."""
+    # What its op needs to live. To hold the dataset itself would make a cycle, which keeps caches alive.
     return list(vars(dataset).values())

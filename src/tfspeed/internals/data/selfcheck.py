@@ -15,7 +15,7 @@ class Unsupported(Exception):
 
 @functools.cache
 def require_supported() -> None:
-    """Raises where datasets cannot be taken apart at all, and switches off what else is broken."""
+    """Raise if datasets cannot be taken apart at all, and switch off whatever else is broken."""
     written = tf.data.Dataset.range(3).batch(2)
     parts = datasets.take_apart(written)
     if parts is None or parts.arguments.keys() != {"batch_size", "drop_remainder"}:
@@ -35,7 +35,7 @@ def require_supported() -> None:
 
 @functools.cache
 def has_direct_calls() -> bool:
-    """Whether a map can call a function that was traced as `direct`."""
+    """Return whether a map can call a function that was traced as `direct`."""
     spec = (tf.TensorSpec([], tf.int32),) * 2
     try:
         function = graphs.trace(lambda a, b: [b, a + b], spec, compiled=False, direct=True)

@@ -16,7 +16,7 @@ _ENTRIES = "_tfspeed_entries"
 
 
 class SideTable(Generic[Entry]):
-    """A mapping whose keys are datasets or their iterators. No other object has an entry."""
+    """Maps datasets or their iterators to entries. No other object has an entry."""
 
     def __init__(self, shared_by_copies: bool = False) -> None:
         # A shallow copy has the handle and the class of its original.

@@ -1,4 +1,4 @@
-"""An iterator that can change over to another dataset, even after a compiled function has captured it."""
+"""Let an iterator change over to another dataset, even after a compiled function has captured it."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -17,13 +17,13 @@ class Listener(Protocol):
     """Hears of what is about to happen to a `Switchable`. It is called eagerly."""
 
     def reading(self, iterator: "Switchable", compiled: bool) -> None:
-        """Before the first read by Python, and before a graph first gets the iterator."""
+        """Act before the first read by Python, and before a graph first gets the iterator."""
 
     def failed(self, iterator: "Switchable", error: tf.errors.OpError) -> None:
-        """A read by Python has raised. It is tried again if the iterator has changed over."""
+        """Act on an error in a read by Python. The read is tried again if the iterator has changed over."""
 
     def reading_on(self, iterator: "Switchable") -> None:
-        """Before the read by Python that follows an error."""
+        """Act before the read by Python that follows an error."""
 
     def tracked(self, iterator: "Switchable") -> None: ...
 
@@ -72,7 +72,7 @@ class Switchable(OwnedIterator):
     # Of Python's own reads: how many have raised since the last element, and whether one met the end.
     failures: int
     ended: bool
-    surprised: bool  # whether winding has met an error where the first reading had an element
+    surprised: bool  # whether fast-forwarding has met an error where the first reading had an element
     _count: int
     _plain: OwnedIterator  # on the same resource
 
@@ -124,13 +124,16 @@ class Switchable(OwnedIterator):
         super()._copy_trackable_to_cpu(object_map)
 
     def elements_handed_out(self) -> int:
-        """Once a graph may have read it, this needs a dataset from `rebuilding.counting`."""
+        """Return the position.
+
+        Once a graph may have read it, that needs a dataset from `rebuilding.counting`.
+        """
         return (
             iterator_states.elements_handed_out(iterators.resource_of(self)) if self.compiled else self._count
         )
 
     def require_savable(self) -> None:
-        """Raises TensorFlow's own error if a stage has state that a checkpoint cannot hold."""
+        """Raise TensorFlow's own error if a stage has state that a checkpoint cannot hold."""
         self._plain._serialize_to_tensors()
 
     def stop(self) -> None:

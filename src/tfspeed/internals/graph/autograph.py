@@ -1,4 +1,4 @@
-"""Where TensorFlow runs `for batch in dataset`, eagerly and in a tf.function. Imports nothing until asked."""
+"""Name the places where TensorFlow runs `for batch in dataset`. Imports nothing until asked."""
 
 import importlib
 from types import ModuleType
@@ -15,5 +15,5 @@ def iterator_class() -> type:
 
 
 def leave_unconverted(function: object) -> None:
-    """As `tf.autograph.experimental.do_not_convert` marks its wrapper."""
+    """Mark a function as `tf.autograph.experimental.do_not_convert` marks its wrapper."""
     vars(function)["autograph_info__"] = None

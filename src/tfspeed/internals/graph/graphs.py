@@ -1,4 +1,4 @@
-"""Traced functions and single ops, at the level that TensorFlow does not publish."""
+"""Handle traced functions and single ops, at the level that TensorFlow does not publish."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MUST_COMPILE = "_XlaMustCompile"
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A function that TensorFlow holds. Its inputs are the arguments, then the captures."""
+    """Wraps a function that TensorFlow holds. Its inputs are the arguments, then the captures."""
 
     definition: Any
     graph: tf.Graph
@@ -36,7 +36,7 @@ class Traced:
 
 @dataclass(frozen=True, eq=False)
 class OpTraceback:
-    """Where an op was written. TensorFlow's own traceback object dangles once the op's graph is freed."""
+    """Tells where an op was written. TensorFlow's own traceback dangles once the op's graph is freed."""
 
     op: tf.Operation
 
@@ -54,7 +54,7 @@ def trace(
     compiled: bool,
     direct: bool = False,
 ) -> Traced:
-    """Only a dataset's op may call a `direct` function."""
+    """Trace `body` without AutoGraph. Only a dataset's op may call a `direct` function."""
     # Grappler optimizes a function that carries this mark together with its dataset, not on each call.
     marks = {} if compiled else {"_tf_data_function": True}
     if direct:
@@ -72,7 +72,7 @@ def trace(
 
 
 def nested_function(graph: tf.Graph, name: str) -> Traced:
-    """The function that an op of `graph` names in an attribute."""
+    """Return the function that an op of `graph` names in an attribute."""
     while (definition := graph._get_function(name)) is None:
         graph = graph.outer_graph
     inner = definition.graph
@@ -83,7 +83,7 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
 
 
 def op_types(function: Traced) -> set[str]:
-    """Those in the functions that it calls too, except for calls of our own Python."""
+    """Return the op types in a function and those that it calls, except for calls of our own Python."""
     waiting, found = [function.definition], set()
     while waiting:
         definition = waiting.pop()
@@ -99,7 +99,7 @@ def add_function(graph: tf.Graph, function: Traced) -> str:
 
 
 def has_own_seed(op: tf.Operation) -> bool:
-    """Whether a random op was given `seed=`. Under a global seed the others are numbered from zero."""
+    """Return whether a random op was given `seed=`. Under a global seed the others are numbered from zero."""
     seed, seed2 = op.get_attr("seed"), op.get_attr("seed2")
     if seed == random_seed.DEFAULT_GRAPH_SEED:
         return True
@@ -108,18 +108,21 @@ def has_own_seed(op: tf.Operation) -> bool:
 
 
 def current_stack() -> list[Any]:
-    """Outermost first, with the user's own lines in place of AutoGraph's copies of them."""
+    """Return the stack, outermost first, with the user's own lines in place of AutoGraph's copies."""
     return list(tf_stack.extract_stack())
 
 
 def is_stateful(op_type: str) -> bool:
-    """Whether TensorFlow flags the op as having state. An op that it does not know counts as stateful."""
+    """Return whether TensorFlow flags the op as having state.
+
+    An op that it does not know counts as stateful.
+    """
     definition = op_def_registry.get(op_type)
     return definition is None or definition.is_stateful
 
 
 def operand_groups(op_type: str, attrs: Mapping[str, AttrValue]) -> dict[str, slice]:
-    """Where each named input of an op lies in its flat list of inputs."""
+    """Return where each named input of an op lies in its flat list of inputs."""
     groups, start = {}, 0
     for argument in op_def_registry.get(op_type).input_arg:
         count = 1
@@ -178,7 +181,10 @@ def run_kernel(
 def rare_branch(
     usual: tf.Tensor, then: Callable[[], Sequence[tf.Tensor]], otherwise: Callable[[], Sequence[tf.Tensor]]
 ) -> list[tf.Tensor]:
-    """A tf.cond that stays a call. Inlined, as by default, each op of the branch not taken costs time."""
+    """Return a tf.cond that stays a call.
+
+    Inlined, as by default, each op of the branch not taken costs time.
+    """
     results = tf.nest.flatten(tf.cond(usual, then, otherwise))
     branch = results[0].op
     while branch.type not in ("If", "StatelessIf"):
@@ -190,7 +196,7 @@ def rare_branch(
 def rare_call(
     body: Callable[..., Sequence[tf.Tensor]], arguments: Sequence[tf.Tensor]
 ) -> Callable[[], list[tf.Tensor]]:
-    """A branch that calls `body`. An iterator prepares it only when it is first taken."""
+    """Return a branch that calls `body`. An iterator prepares it only when it is first taken."""
 
     def tfspeed(*tensors: tf.Tensor) -> list[tf.Tensor]:
         return list(body(*tensors))

@@ -15,7 +15,8 @@ _CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 def config_of_tf_data() -> Any:
-    """Elsewhere Grappler also folds constants, and then multiplies by a divisor's reciprocal."""
+    """Return the settings with which tf.data runs Grappler."""
+    # Elsewhere Grappler also folds constants, and then multiplies by a divisor's reciprocal.
     config = tf.compat.v1.ConfigProto()
     options = config.graph_options.rewrite_options
     options.constant_folding = options.layout_optimizer = rewriter_config_pb2.RewriterConfig.OFF
@@ -23,7 +24,7 @@ def config_of_tf_data() -> Any:
 
 
 def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
-    """Nothing is run. The nodes named in `fetches` keep their names and values."""
+    """Return Grappler's form of a graph. The nodes named in `fetches` keep their names and values."""
     item = tf.compat.v1.MetaGraphDef(graph_def=graph)
     item.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
     for node in item.graph_def.node:
@@ -37,6 +38,9 @@ def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
 
 @functools.cache
 def _described_cpu() -> Any:
-    """A cluster that is only described. The default one starts a session, and takes any GPU's memory."""
+    """Return a cluster that is only described.
+
+    The default one starts a session, and takes any GPU's memory.
+    """
     properties = device_properties_pb2.DeviceProperties(type="CPU", num_cores=1, frequency=1000)
     return cluster.Cluster(devices=[device_properties_pb2.NamedDevice(name=_CPU, properties=properties)])

@@ -1,4 +1,4 @@
-"""Calls of tfspeed's own Python from a graph, which no user can notice and which any thread may make.
+"""Call tfspeed's own Python from a graph, in a way that no user can notice and any thread may use.
 
 Python ends a thread that calls it while it shuts down, and freeing the iterator then waits for that call
 for ever. So each call passes a gate first, which is closed after the program's last exit function.
@@ -24,7 +24,7 @@ _running: list[None] = []
 def call(
     function: Callable[..., Any], arguments: Sequence[tf.Tensor], types: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
-    """As `tf.numpy_function`.
+    """Call `function` from the graph being built, as `tf.numpy_function` does.
 
     An iterator can outlive every Python object of its dataset. So `function` is kept for good, and must
     refer to nothing large.
@@ -37,12 +37,12 @@ def call(
 
 
 def is_call(node: Any) -> bool:
-    """Whether `call` wrote this node of a function's definition."""
+    """Return whether `call` wrote this node of a function's definition."""
     return bool(node.op == "PyFunc" and node.attr["token"].s in _tokens)
 
 
 class _Callback(script_ops.EagerFunc):
-    """TensorFlow takes the results of this class as they are. Its conversion of other results is slow."""
+    """Hands its results to TensorFlow as they are, which spares a slow conversion."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -63,7 +63,7 @@ _callback = functools.cache(_Callback)  # TensorFlow refers to it only weakly.
 
 @functools.cache
 def _gate(device: str) -> tf.Variable:
-    """Its one value cannot be read once it has been emptied."""
+    """Return the variable that each call reads first. The read fails once it has been emptied."""
     with tf.init_scope(), tf.device(device):
         gate = tf.Variable([0], dtype=tf.int64, shape=[None], trainable=False)
     # atexit lets go of its arguments when it has called every function, also those registered earlier.

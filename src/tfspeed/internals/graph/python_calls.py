@@ -1,4 +1,4 @@
-"""The Python functions behind PyFunc ops, which TensorFlow finds by a token and refers to only weakly."""
+"""Find and register the Python functions behind PyFunc ops, which TensorFlow refers to only weakly."""
 
 import functools
 import inspect
@@ -29,19 +29,19 @@ def _entry(token: bytes) -> Any:
 
 
 def function_of(token: bytes) -> Callback | None:
-    """As it was given to TensorFlow. None once the graph that held it is gone."""
+    """Return the function as it was given to TensorFlow, or None once its graph is gone."""
     entry = _entry(token)
     wrapper = getattr(entry, "_func", entry)
     return inspect.getclosurevars(wrapper).nonlocals.get("func") if is_wrapper(wrapper) else None
 
 
 def generator_of(starting_token: bytes) -> Callback | None:
-    """What was given to from_generator, from the token of the call that starts a pass."""
+    """Return what was given to from_generator, from the token of the call that starts an epoch."""
     return getattr(getattr(function_of(starting_token), "__self__", None), "_generator", None)
 
 
 def outline_of(token: bytes) -> tuple[object, ...]:
-    """Tells the function or generator from most others, and is the same in every run."""
+    """Return a summary that tells the function from most others, and is the same in every run."""
     found: Any = generator_of(token) or function_of(token)
     while isinstance(found, functools.partial):
         found = found.func
@@ -54,7 +54,7 @@ def outline_of(token: bytes) -> tuple[object, ...]:
 
 
 def register_beside(token: bytes, function: Callback) -> bytes:
-    """A token for `function`, which is called as `token`'s function is, and lives as long as that one."""
+    """Return a token for `function`, which is called as `token`'s function is, and lives as long."""
     like = _entry(token)
     entry: Any = functools.partial(function)
     if isinstance(like, script_ops.EagerFunc):
@@ -71,12 +71,16 @@ def hold(token: bytes, value: object) -> None:
 
 
 def is_wrapper(value: object) -> bool:
-    """TensorFlow hangs these on the user's functions. They are no part of what the functions do."""
+    """Return whether the value is one of TensorFlow's wrappers of a Python function."""
+    # TensorFlow hangs these on the user's functions. They are no part of what the functions do.
     if type(value) is script_ops.EagerFunc:
         return True
     return type(value) is FunctionType and value.__code__.co_qualname.startswith("do_not_convert.")
 
 
 def autograph_module() -> ModuleType:
-    """What AutoGraph's copy of a lambda or an inner function calls. It is not what its name would import."""
+    """Return what AutoGraph's copy of a lambda or an inner function calls.
+
+    It is not what its name would import.
+    """
     return api._TRANSPILER.get_extra_locals()["ag__"]

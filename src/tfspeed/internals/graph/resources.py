@@ -1,4 +1,4 @@
-"""What stands behind the handle of a captured variable or table."""
+"""Tell what stands behind the handle of a captured variable or table."""
 
 import re
 
@@ -19,12 +19,12 @@ def is_variable(handle: tf.Tensor) -> bool:
 
 
 def is_seed_variable(handle: tf.Tensor) -> bool:
-    """Whether this is the state of a Keras SeedGenerator, which only random draws look at."""
+    """Return whether this is the state of a Keras SeedGenerator, which only random draws look at."""
     return is_variable(handle) and "seed_generator_state" in _describe(handle)[0]
 
 
 def is_static_table(handle: tf.Tensor) -> bool:
-    """Whether this is a lookup table that cannot change. Only its name tells it from a mutable one."""
+    """Return whether this is a lookup table that cannot change. Only its name tells it from a mutable one."""
     name, kind = _describe(handle)
     return kind.endswith("::LookupInterface") and any(
         pattern.fullmatch(name) for pattern in _static_table_names
@@ -36,7 +36,7 @@ def distrust_table_names() -> None:
 
 
 def copy_variable(handle: tf.Tensor) -> tf.Variable:
-    """A new variable with the same value."""
+    """Return a new variable with the same value."""
     [held] = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
     value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=held.dtype)
     with tf.device(handle.device):

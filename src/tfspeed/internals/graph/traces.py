@@ -1,4 +1,4 @@
-"""The host's events in a profiler's trace."""
+"""Read the host's events from a profiler's trace."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 
 def events(trace: Path) -> Iterator[tuple[str, float]]:
-    """Each event's name and seconds. That of an op is `name:Type`."""
+    """Yield each event's name and seconds. An op's event is named `name:Type`."""
     for plane in xplane_pb2.XSpace.FromString(trace.read_bytes()).planes:
         names = {number: metadata.name for number, metadata in plane.event_metadata.items()}
         for line in plane.lines:

@@ -1,4 +1,4 @@
-"""Cached examples in a folder, one file each, shared between runs and between jobs.
+"""Keep cached examples in a folder, one file each, shared between runs and between jobs.
 
 A file appears by a rename and carries a checksum, so there is nothing to lock, and a kill or a
 damaged file costs one example's work.
@@ -27,7 +27,7 @@ _UNFINISHED = ".tfspeed-partial"  # The folder may hold files of the user's too.
 
 class DiskCache:
     def __init__(self, root: Path, function: str, parts: int) -> None:
-        """`function` names the cached work, and `parts` is the number of its results."""
+        # `function` names the cached work, and `parts` is the number of its results.
         self._entries, self._partial = (root / f"v{FORMAT_VERSION}" / name for name in (function, "partial"))
         self._lengths = struct.Struct(f"<{parts}Q")
         self._missing = np.array([b""] * parts, object)
@@ -41,7 +41,7 @@ class DiskCache:
         return self._entries / name[:2] / name[2:]
 
     def load(self, key: np.ndarray, check: np.int64) -> tuple[bool, np.ndarray]:
-        """Whether there is a sound entry for files whose contents have the hash `check`, and its tensors."""
+        """Return whether there is a sound entry for files with the hash `check`, and its tensors."""
         try:
             content = self._path(key).read_bytes()
             body = memoryview(content)[_HEADER.size :]
@@ -53,7 +53,7 @@ class DiskCache:
         return True, np.array([bytes(body[start:end]) for start, end in itertools.pairwise(ends)], object)
 
     def save(self, key: np.ndarray, check: np.int64, parts: np.ndarray) -> bool:
-        """An entry for files that have since changed is replaced. Where it cannot be written, it is not."""
+        """Write an entry, in place of any for files that have since changed. Return whether that worked."""
         body, path = b"".join([self._lengths.pack(*map(len, parts)), *parts]), self._path(key)
         try:
             self._partial.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ _spare: list[tuple[bytearray, list[Any]]] = []  # room for records, and a pointe
 
 
 def unchanged(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None = None) -> bool:
-    """Whether the files of a batch all have the stamps of their entries.
+    """Return whether the files of a batch all have the stamps of their entries.
 
     `names` has a name or a row of them for each example. A salt stands for whatever else its key holds.
     """
@@ -68,7 +68,8 @@ def stamps(
 
 
 def _stamps(names: np.ndarray, salts: np.ndarray | None) -> list[int]:
-    """Empty if a file cannot be found. This runs for every batch, so no line of it runs for each file."""
+    """Return a stamp for each example, or none at all if a file cannot be found."""
+    # Empty if a file cannot be found. This runs for every batch, so no line of it runs for each file.
     if _statx is None:
         return []
     records, pointers = _records(names.size)

@@ -1,4 +1,4 @@
-"""Two ways of holding examples in memory. Each is safe under parallel calls and never outgrows its room.
+"""Hold examples in memory in one of two layouts. Each is safe under parallel calls, and keeps to its room.
 
 A layout holds nothing itself. It makes the resources for a room, and writes the ops that use them.
 """
@@ -17,7 +17,7 @@ class SlotLayout(Protocol):
         """Return the resources and numbers of an empty cache of so many bytes."""
 
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
-        """The results in these slots."""
+        """Return the results in these slots."""
 
     def put(self, parts: Sequence[tf.Tensor], admitted: tf.Tensor, made: Sequence[tf.Tensor]) -> tf.Tensor:
         """Keep those of the admitted examples that fit. Gives their slots, once these can be read."""
@@ -35,7 +35,7 @@ def _take(counter: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
 
 
 class Columns:
-    """For examples of one shape: an array for each result, so that a batch is one gather."""
+    """Keeps examples of one shape in an array for each result, so that a batch is one gather."""
 
     def __init__(self, results: Sequence[tf.TensorSpec], row_bytes: int) -> None:
         self._results, self._row_bytes = results, row_bytes
@@ -73,7 +73,7 @@ class Columns:
 
 
 class Boxes:
-    """For large examples and those of any shape: each is held as it is, and handed out without a copy.
+    """Keeps large examples, and those of any shape, as they are, and hands them out without a copy.
 
     A batch is one example, whose results have no batch axis.
     """

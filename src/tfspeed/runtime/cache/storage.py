@@ -1,4 +1,4 @@
-"""The memory of one cache: taken from the budget, given up when the cache is idle, and taken again."""
+"""Manage the memory of one cache: taken from the budget, given up when it is idle, and taken again."""
 
 import itertools
 import weakref
@@ -21,7 +21,7 @@ _in_use: weakref.WeakValueDictionary[int, "Storage"] = weakref.WeakValueDictiona
 
 
 class Contents(NamedTuple):
-    """A call takes all of these at once, and may go on with them after the cache has started anew."""
+    """Holds a cache's resources. A call takes all at once, and may go on with them after a new start."""
 
     key_mask: tf.Tensor
     check_mask: tf.Tensor
@@ -67,7 +67,7 @@ class Storage:
             return int(tf.raw_ops.LookupTableSizeV2(table_handle=self.contents().table))
 
     def start_anew(self, room: int) -> None:
-        """What it held is freed as soon as the calls that are under way have ended."""
+        """Empty the cache and give it `room`. What it held is freed once the calls under way have ended."""
         with tf.init_scope(), tf.device("/CPU:0"):
             contents = tf.raw_ops.OptionalFromValue(components=self._new_parts(room))
             tf.raw_ops.AssignVariableOp(resource=self._contents.handle, value=contents)
@@ -109,17 +109,17 @@ class Storage:
             self._tally.assign([0, 0])
 
     def note_read(self) -> None:
-        """Writes the op that marks the cache as not idle."""
+        """Write the op that marks the cache as not idle."""
         tf.raw_ops.AssignVariableOp(resource=self._read.handle, value=True)
 
     def note_misses(self, count: tf.Tensor, of_changed_files: tf.Tensor) -> None:
-        """Writes the op that counts towards the next review."""
+        """Write the op that counts towards the next review."""
         tf.raw_ops.AssignAddVariableOp(
             resource=self._tally.handle, value=tf.stack([-count, of_changed_files])
         )
 
     def reviewed_contents(self) -> Contents:
-        """Writes the ops that review the room if that is due, and then read the contents."""
+        """Write the ops that review the room if that is due, and then read the contents."""
         done = graphs.rare_branch(
             self._tally.read_value()[0] > 0,
             lambda: [tf.constant(False)],

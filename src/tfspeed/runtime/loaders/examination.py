@@ -1,4 +1,4 @@
-"""The guard on `pure-python`: call a loader twice on a few inputs, watch what it does, and undo it."""
+"""Guard `pure-python`: call a loader twice on a few inputs, watch what it does, and undo it."""
 
 import copy
 import hashlib
@@ -27,7 +27,7 @@ _MOST_DRAWN_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class LoaderSample:
-    """What a call gave after every stream was seeded with `seed`."""
+    """Holds what a call gave after every stream was seeded with `seed`."""
 
     arguments: tuple[Any, ...]
     seed: int
@@ -41,7 +41,7 @@ class _HiddenState(BaseException):
 
 @dataclass
 class Examination:
-    """Raises Refusal where the loader is not the function of its inputs that the user took it for."""
+    """Tests a loader, and raises a Refusal if it is not the pure function that the user took it for."""
 
     reach: Reach
     samples: list[LoaderSample] = field(default_factory=list)
@@ -62,8 +62,8 @@ class Examination:
         named = any(map(_DRAWING.search, self.reach.names | self._names))
         return bool(named or self.moved or self.reach.streams or self._fresh_entropy)
 
-    def twice(self, read: Callable[..., Iterable[Any]], arguments: tuple[Any, ...]) -> None:
-        """`read` gives one result of the loader or several."""
+    def call_twice(self, read: Callable[..., Iterable[Any]], arguments: tuple[Any, ...]) -> None:
+        """Call the loader twice with equal seeds, and keep a sample. `read` gives one result or several."""
         seed, known = len(self.samples), self.reach.all_streams
         runs = []
         with random_streams.restored(known):
@@ -93,7 +93,7 @@ class Examination:
             raise Refusal("python-state", f"calling it changes {name if ' ' in name else f'`{name}`'}")
 
     def with_equal_draws(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """So that two versions of a pipeline get the same result of a random loader for the same input."""
+        """Return `function` with its results remembered, so that two versions get the same draws."""
 
         def remembering(*arguments: Any) -> Any:
             if not self.draws:
@@ -112,7 +112,7 @@ class Examination:
     def _watched(
         self, read: Callable[..., Iterable[Any]], arguments: tuple[Any, ...]
     ) -> tuple[list[Any], list[np.ndarray], set[str]]:
-        """The results, copies taken as each was made, and the names in the code that ran."""
+        """Return the results, copies taken as each was made, and the names in the code that ran."""
         raw, parts, names = [], [], set[str]()
 
         def watch(frame: FrameType, event: str, callee: Any) -> None:
@@ -144,7 +144,8 @@ class Examination:
 
 
 def require_independent(examinations: Sequence[Examination], whole_pipeline: bool) -> None:
-    """Two streams with one seed keep an image and its mask together only while each is drawn from in turn."""
+    """Raise a Refusal if the loaders' own random generators may be meant to stay in step."""
+    # Two streams with one seed keep an image and its mask together only while each is drawn from in turn.
     own = {id(s): s for e in examinations for s in e.reach.streams if not random_streams.is_global(s)}
     seeded = [stream for stream in own.values() if not random_streams.is_unseeded(stream)]
     if len(seeded) > whole_pipeline:
@@ -152,7 +153,7 @@ def require_independent(examinations: Sequence[Examination], whole_pipeline: boo
 
 
 def parts_of(result: Any) -> list[np.ndarray]:
-    """Copies of the arrays in a result."""
+    """Return copies of the arrays in a result."""
     flat = tf.nest.flatten(result, expand_composites=True)
     return [np.array(part.numpy() if tf.is_tensor(part) else part) for part in flat]
 

@@ -1,4 +1,4 @@
-"""A Python call that has passed its examination, and the ways in which probes may make it."""
+"""Describe a Python call that is under examination or has passed it, and how probes may make it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The only way by which a search calls the user's Python, so that it can stop and leave no trace."""
+"""Route a search's calls of the user's Python through one gate, so that it can stop and leave no trace."""
 
 import functools
 import threading
@@ -11,7 +11,7 @@ _LONGEST_WAIT_SECONDS = 10.0
 
 
 class Gate:
-    """A search that runs out of time is abandoned, not stopped, and its probes may still be reading."""
+    """Guards the calls of the user's Python, since an abandoned search's probes may still be reading."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -26,7 +26,7 @@ class Gate:
                 self._saved.setdefault(id(stream), (stream, random_streams.state_of(stream)))
 
     def through(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The result may outlive the search. It then no longer holds on to `function`."""
+        """Return `function` behind the gate. Once that is closed, the result no longer holds on to it."""
         with self._change:
             self._functions.append(function)
             return functools.partial(self._call, len(self._functions) - 1)

@@ -46,7 +46,8 @@ class _Limited(io.BytesIO):
 
 
 def pickled(function: object, known: list[random_streams.Stream], most_bytes: int) -> bytes:
-    """The user's modules go by value: an import would run them again, and lose what was set in them."""
+    """Return a loader and its random streams as bytes, or raise a Refusal."""
+    # The user's modules go by value: an import would run them again, and lose what was set in them.
     file = _Limited(most_bytes)
     with _registry_lock:
         by_value = cloudpickle.list_registry_pickle_by_value()

@@ -1,4 +1,4 @@
-"""Python's and NumPy's random streams: read, restore and seed them. Worker processes import this too."""
+"""Read, restore and seed Python's and NumPy's random streams. Worker processes import this too."""
 
 import contextlib
 import pickle
@@ -15,7 +15,7 @@ _LEAST_ENTROPY = 1 << 96
 
 
 def stream_in(value: object) -> Stream | None:
-    """The object that holds `value`'s place in a random stream, if it has one."""
+    """Return the object that holds `value`'s place in a random stream, if it has one."""
     kind = type(value)
     if issubclass(kind, np.random.Generator):
         return value.bit_generator  # type: ignore[attr-defined]
@@ -28,7 +28,8 @@ def is_global(stream: Stream) -> bool:
 
 
 def is_unseeded(stream: Stream) -> bool:
-    """Only NumPy's newer generators remember. Nobody types a seed as long as the system's."""
+    """Return whether the stream is known to have been seeded by the system."""
+    # Only NumPy's newer generators remember. Nobody types a seed as long as the system's.
     entropy = getattr(getattr(stream, "seed_seq", None), "entropy", None)
     return isinstance(entropy, int) and entropy >= _LEAST_ENTROPY
 
@@ -52,7 +53,7 @@ def set_state(stream: Stream, saved: bytes) -> None:
 
 
 def seed_all(streams: Sequence[Stream], seed: int | None) -> None:
-    """Each gets a stream of its own; with no seed, from the system's entropy."""
+    """Give each stream a seed of its own, derived from `seed` or else from the system's entropy."""
     for stream, sequence in zip(streams, np.random.SeedSequence(seed).spawn(len(streams)), strict=True):
         words = sequence.generate_state(4)
         if isinstance(stream, random.Random):

@@ -1,4 +1,4 @@
-"""What a loader can reach through its closure, its globals and its objects, found without calling it."""
+"""Find what a loader can reach through its closure, its globals and its objects, without calling it."""
 
 import collections
 import contextlib
@@ -45,7 +45,7 @@ class Reach:
         return [*GLOBAL, *(stream for stream in self.streams if not is_global(stream))]
 
     def changed(self) -> str | None:
-        """The name of something of the user's that is no longer as it was found."""
+        """Return the name of something of the user's that is no longer as it was found."""
         return next((item.name for item in self.watched if item.changed()), None)
 
     def restore(self) -> None:
@@ -54,12 +54,12 @@ class Reach:
                 item.restore()
 
     def quick(self) -> "Reach":
-        """With only as much watched as can be checked on every call."""
+        """Return a copy that watches only as much as can be checked on every call."""
         return Reach(self.streams, watched=[item for item in self.watched if item.small][:_MOST_ITEMS])
 
 
 def reach_of(loader: object) -> Reach:
-    """Inside a library's objects only random streams are looked for: the rest is the library's business."""
+    """Return what a loader can reach. Inside a library's objects, only random streams are looked for."""
     return _Walk().run(loader)
 
 
@@ -77,7 +77,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    """Without running any of the object's code."""
+    """Return an object's attributes, without running any of its code."""
     try:
         found = object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Keep what a generator gives, and replay it once two whole passes have agreed."""
+"""Keep what a generator gives, and replay it once two whole epochs have agreed."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ _CHUNK_ELEMENTS, _CHUNK_BYTES = 256, 1 << 20
 _OBJECT_BYTES = 128  # that Python spends on an array or a string, besides its contents
 
 
-class _Tape:
-    """One pass. It claims its memory as it grows, so no estimate of the length can be wrong."""
+class _RecordedEpoch:
+    """Records one epoch. It claims its memory as it grows, so no estimate of the length can be wrong."""
 
     def __init__(self, budget_bytes: int | None) -> None:
         self.chunks: list[Chunk] = []
@@ -26,7 +26,7 @@ class _Tape:
         self._open_bytes = 0
 
     def add(self, parts: Parts) -> bool:
-        """False if it does not fit."""
+        """Add an element, or return false if it does not fit."""
         full = len(self._open) >= _CHUNK_ELEMENTS or self._open_bytes >= _CHUNK_BYTES
         if self._open and (
             full or any(a.shape != b.shape for a, b in zip(parts, self._open[0], strict=True))
@@ -52,12 +52,12 @@ class Recording:
     ) -> None:
         self._generator, self._read, self._budget_bytes = generator, read, budget_bytes
         self._reach: Reach | None = None
-        self._tape: _Tape | None = None
+        self._tape: _RecordedEpoch | None = None
         self._digest = b""
         self._confirmed = self._given_up = False
 
     def chunks(self) -> Iterator[Chunk]:
-        """One pass. A pass that is cut short leaves nothing behind."""
+        """Yield one epoch. An epoch that is cut short leaves nothing behind."""
         if self._reach is None:
             self._reach = reach_of(self._generator)
         elif not self._given_up and self._reach.changed():
@@ -70,7 +70,7 @@ class Recording:
             yield from self._live()
 
     def _live(self) -> Iterator[Chunk]:
-        tape, digest = _Tape(self._budget_bytes) if self._tape is None else None, hashlib.sha256()
+        tape, digest = _RecordedEpoch(self._budget_bytes) if self._tape is None else None, hashlib.sha256()
         for parts in self._read():
             if tape is not None and not tape.add(parts):
                 tape = None

@@ -1,4 +1,4 @@
-"""A PyDataset as Keras gets it once workers have measured faster."""
+"""Wrap a PyDataset for Keras, once workers have measured faster."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from tfspeed.runtime.loaders.workers import Workers
 
 
 class WithWorkers(keras.utils.PyDataset):
-    """The user's dataset with other settings. Their object keeps its own."""
+    """Gives the user's dataset other settings, while their object keeps its own."""
 
     def __init__(self, dataset: Any, read: Callable[[int], Any], workers: int, queued: int) -> None:
         super().__init__(workers=workers, use_multiprocessing=False, max_queue_size=queued)

@@ -1,4 +1,4 @@
-"""The program of a worker process. It imports TensorFlow only if the loader does, and never the script."""
+"""Serve calls in a worker process. It imports TensorFlow only if the loader does, and never the script."""
 
 import contextlib
 import io
@@ -54,7 +54,8 @@ def _call(function: Any, known: list[random_streams.Stream], seed: int | None, a
 
 
 def _leave_with(parent: int) -> None:
-    """A closed connection goes unnoticed in the middle of a long call."""
+    """End this process when its parent has gone."""
+    # A closed connection goes unnoticed in the middle of a long call.
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

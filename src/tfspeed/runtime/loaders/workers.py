@@ -80,12 +80,8 @@ class Workers:
         draws: bool,
         budget_bytes: int | None,
     ) -> None:
-        self._function, self._samples, self._draws, self._budget_bytes = (
-            function,
-            samples,
-            draws,
-            budget_bytes,
-        )
+        self._function, self._samples = function, samples
+        self._draws, self._budget_bytes = draws, budget_bytes
         self.count, self.startup_seconds, self.refresh_seconds = worker_count(), 0.0, 0.0
         self._lock, self._parent = threading.Lock(), os.getpid()
         self._processes: list[_Process] = []
@@ -96,7 +92,7 @@ class Workers:
         weakref.finalize(self, _end, self._processes, self._parent)
 
     def start(self, budget: Budget | None = None) -> None:
-        """Raises Refusal unless each worker gives the sampled results, given the same draws."""
+        """Start the processes. Raise a Refusal unless each gives the sampled results for the same draws."""
         with self._lock:
             if self._started or self._stopped:
                 return
@@ -148,7 +144,8 @@ class Workers:
         self._sent = None
 
     def _current(self) -> bytes:
-        """A callback may have set a global or an attribute that the loader reads."""
+        """Return the pickled loader, pickled again if it has changed."""
+        # A callback may have set a global or an attribute that the loader reads.
         if (sent := self._sent) is None or sent[1].changed():
             reach = reach_of(self._function)
             # The workers' own claim covers the copies that this one replaces.

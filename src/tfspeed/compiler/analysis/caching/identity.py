@@ -1,4 +1,4 @@
-"""A name for exactly one piece of work, by which another run finds its results."""
+"""Name exactly one piece of work, so that another run can find its results on disk."""
 
 import dataclasses
 import hashlib
@@ -24,7 +24,7 @@ class _Unnameable(Exception):
 
 
 def identity(body: Function) -> str | None:
-    """It is the same in every process, and None for work that calls Python or uses an unknown resource."""
+    """Return a name for the work that is the same in every process, or None if it has hidden inputs."""
     # Other kernels round in other ways.
     vectors = sorted(name for name in cpu.features() if name.startswith(_VECTOR_UNITS))
     kernels = tf.__version__, platform.machine(), vectors, os.getenv("TF_ENABLE_ONEDNN_OPTS")
@@ -39,7 +39,8 @@ def identity(body: Function) -> str | None:
 
 
 def _function(function: Function) -> Iterator[object]:
-    """Each list comes after its length, so that no two functions are spelled alike."""
+    """Yield the parts that identify a function."""
+    # Each list comes after its length, so that no two functions are spelled alike.
     values = (*function.arguments, *(value for op in function.ops for value in op.outputs))
     numbers: dict[object, int] = {}
     for number, named in enumerate((*values, *(op.done for op in function.ops))):
@@ -71,7 +72,7 @@ def _op(op: Op, numbers: Mapping[object, int]) -> Iterator[object]:
 
 
 def _other_fields(node: Function | Op, known: str) -> list[tuple[str, object]]:
-    """A field that is added to the IR counts until someone says that it need not."""
+    # A field that is added to the IR counts until someone says that it need not.
     names = (field.name for field in dataclasses.fields(node))
     return [(name, getattr(node, name)) for name in names if name not in known.split()]
 

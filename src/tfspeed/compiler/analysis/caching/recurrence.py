@@ -1,4 +1,4 @@
-"""Whether a stage gives the same elements again, so that a cache would ever be hit, and how often."""
+"""Tell whether a stage gives the same elements again, so that a cache would ever be hit, and how often."""
 
 import math
 from dataclasses import dataclass
@@ -50,7 +50,8 @@ def recurrence(stage: Stage) -> Recurrence:
 
 
 def _zips_same_order(stage: Stage) -> bool:
-    """Images and labels are often shuffled apart, with one seed."""
+    """Return whether it zips branches that are shuffled with the same seed."""
+    # Images and labels are often shuffled apart, with one seed.
     if stage.kind is not Kind.ZIP:
         return False
     seeds = set()
@@ -65,17 +66,16 @@ def _zips_same_order(stage: Stage) -> bool:
 
 
 def reads_of_each(stage: Stage, facts: Facts, distinct: float | None) -> float:
-    """How often the job is expected to ask for each of the stage's distinct elements."""
+    """Return how often the job is expected to ask for each of the stage's distinct elements."""
     times, examples = _repeats_before(stage), facts.access.steps
-    while (consumer := facts.downstream[stage].consumer) is not None:
+    for consumer in facts.later_stages(stage):
         if is_cache(consumer):
             return times
         times *= _repeats(consumer)
         if examples is not None and "batch_size" in consumer.arguments:
             examples *= consumer.number("batch_size")
-        stage = consumer
-    passes = math.inf if facts.access.epochs is None else facts.access.epochs
-    return min(times * passes, examples / distinct if examples is not None and distinct else math.inf)
+    epochs = math.inf if facts.access.epochs is None else facts.access.epochs
+    return min(times * epochs, examples / distinct if examples is not None and distinct else math.inf)
 
 
 def _repeats_before(stage: Stage) -> float:

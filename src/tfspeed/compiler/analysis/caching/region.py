@@ -1,4 +1,4 @@
-"""Which ops of a function may be cached, and the places where it could be cut."""
+"""Find the ops of a function that may be cached, and the places where it could be cut."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -21,7 +21,7 @@ _UNKEYED = (tf.variant, tf.resource)
 
 
 def cacheable(function: Function, allowed: Collection[Op]) -> list[Op]:
-    """The ops among `allowed` whose results follow from the example and from files that it names."""
+    """Return the ops among `allowed` whose results follow from the example and from files that it names."""
     naming = edit.ancestry(
         function.ops, values=[op.inputs[0] for op in function.ops if op.type == "ReadFile"]
     )
@@ -45,7 +45,8 @@ def _can_be_key(value: Value) -> bool:
 
 
 def _hides_files(op: Op) -> bool:
-    """A cache reads an example's files itself, first of all, by names that are part of its key."""
+    """Return whether the op reads files in a way that a cache cannot watch."""
+    # A cache reads an example's files itself, first of all, by names that are part of its key.
     if op.type == "MatchingFiles" or (op.type == "ReadFile" and (op.inputs[0].given or op.after)):
         return True
     inner = (other.type for body in op.bodies for other in body.all_ops())
@@ -61,7 +62,7 @@ def is_costly(op: Op) -> bool:
 
 
 def body_of(function: Function, region: Collection[Op]) -> Function:
-    """The region as a function, from what it reads to what the other ops need of it."""
+    """Return the region as a function, from what it reads to what the other ops need of it."""
     inside = [op for op in function.ops if op in region]
     made = {value for op in inside for value in op.outputs}
     wanted = edit.needed_from_outside([op for op in function.ops if op not in region], function.results)
@@ -71,7 +72,7 @@ def body_of(function: Function, region: Collection[Op]) -> Function:
 
 
 def cuts(function: Function, ops: Sequence[Op], sizes: Mapping[Value, float]) -> Iterator[frozenset[Op]]:
-    """For each depth of costly work, the work up to there and the cheap ops after it that enlarge nothing."""
+    """Yield, for each depth of costly work, the work up to there and later cheap ops that enlarge nothing."""
     depths: dict[Value, int] = {}
     for op in ops:
         depths.update(dict.fromkeys(op.outputs, max(depths.get(v, 0) for v in op.inputs) + is_costly(op)))

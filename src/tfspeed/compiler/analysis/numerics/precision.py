@@ -1,4 +1,4 @@
-"""The ranges and tolerances of a pipeline's floats, from its sources to its reader."""
+"""Follow the ranges and tolerances of a pipeline's floats, from its sources to its reader."""
 
 import functools
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from tfspeed.internals.data import datasets
 
 
 class Precision:
-    """It is worked out when a pass first asks."""
+    """Tells how much rounding each float of a pipeline tolerates. It does the work when first asked."""
 
     def __init__(self, root: Stage) -> None:
         self._root = root
 
     def of(self, function: Function, source: Stage, end: Stage) -> Tolerances:
-        """For a function from the elements of `source` to those of `end`."""
+        """Return the tolerances in a function from the elements of `source` to those of `end`."""
         return Tolerances(function, ranges_in(function, source), self._needed[end])
 
     @functools.cached_property
@@ -36,7 +36,10 @@ class Precision:
 
 
 def inexact_ops(root: Stage, compiled: bool) -> set[Op]:
-    """The ops that a rewrite of the pipeline may compute with other rounding. XLA may also regroup some."""
+    """Return the ops that a rewrite of the pipeline may compute with other rounding.
+
+    XLA may also regroup some.
+    """
     precision, found = Precision(root), set[Op]()
     for stage in walk(root):
         if isinstance(stage, Map | Filter):
@@ -100,5 +103,5 @@ def _of_inputs(stage: Stage, needed: Sequence[Tolerance]) -> list[Sequence[Toler
 
 
 def _data_inputs(stage: Stage) -> Sequence[Stage]:
-    """A mixture's first input only chooses among the others."""
+    # A mixture's first input only chooses among the others.
     return stage.inputs[stage.kind is Kind.DIRECTED_INTERLEAVE :]

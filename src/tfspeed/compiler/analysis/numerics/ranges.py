@@ -67,7 +67,7 @@ _given: weakref.WeakKeyDictionary[Value, Interval] = weakref.WeakKeyDictionary()
 
 
 class Ranges:
-    """Of every value in a function, and in the branches and caches inside it."""
+    """Holds the range of every value in a function, and in the branches and caches inside it."""
 
     def __init__(self, function: Function, arguments: Sequence[Interval]) -> None:
         self._known: dict[Value, Interval] = {}
@@ -111,7 +111,7 @@ class Ranges:
 
 
 def open_bodies(op: Op) -> Sequence[Function]:
-    """The functions that stand for the op, where their ops are run as they stand."""
+    """Return the functions that stand for the op, where their ops are run as they stand."""
     if op.cache:
         return [op.cache.body]
     ours = op.type in families.CALLS and op.bodies[0].traced is None
@@ -123,7 +123,7 @@ def operands_of_bodies(op: Op) -> Sequence[Value]:
 
 
 def fits(numbers: Interval, dtype: tf.DType) -> bool:
-    """Whether they can all be cut to whole numbers of the integer type."""
+    """Return whether they can all be cut to whole numbers of the integer type."""
     return numbers.finite and dtype.min - 1 < numbers.low and numbers.high < dtype.max + 1
 
 
@@ -163,7 +163,7 @@ def _elementwise(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Inter
 
 
 def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval | None:
-    """For the ops that make each number from several of their first operand's."""
+    """Return the range of an op that makes each number from several of its first operand's."""
     if not operands:
         return None
     first = operands[0]
@@ -189,7 +189,7 @@ def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval
 
 
 def _scaled(numbers: Interval, factor: float, dtype: tf.DType, either_sign: bool = False) -> Interval:
-    """A weighted sum of the numbers, whose weights add up to `factor` at most."""
+    """Return the range of a weighted sum of the numbers, whose weights add up to `factor` at most."""
     if either_sign:
         numbers = replace(numbers, low=-numbers.largest, high=numbers.largest)
     if not math.isfinite(factor) or not (result := widened(numbers, dtype, factor)).finite:

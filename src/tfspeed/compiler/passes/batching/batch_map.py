@@ -19,7 +19,7 @@ from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Shuffle, Sta
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting import padding
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_fall_short
+from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_break_its_shape
 from tfspeed.compiler.rewriting.zips import with_maps_after
 from tfspeed.compiler.vectorize.rounding import Delicate
 from tfspeed.compiler.vectorize.split import Split, split
@@ -39,36 +39,40 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         return
     chain, after = chains.chain_of(stages), facts.downstream[stage]
     results, paddings = chain.function.results, padding.paddings_of(stage)
-    if hides_a_shortfall(stages) or (paddings and may_fall_short(stages[-1])):
+    if hides_a_broken_shape(stages) or (paddings and may_break_its_shape(stages[-1])):
         yield UNCHECKED_SHAPE.at(chain.place)
         return
     if paddings and not padding.can_share(results, paddings):
         yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
         return
-    bound = chains.bound_to_examples(chain, facts, stage, stage.size)
-    for op, home in chain.homes.items():
-        passed = [later for later in chain.stages[home:] if not isinstance(later, Map)]
+    per_example = chains.per_example_ops(chain, facts, stage, stage.size)
+    for op, stage_index in chain.stage_indices.items():
+        passed = [later for later in chain.stages[stage_index:] if not isinstance(later, Map)]
         if why := why_not_past(op, passed, after.stops_early):
-            bound.setdefault(op, why)
+            per_example.setdefault(op, why)
         elif after.skips_errors and (can_fail(op) or effect_of(op) & DRAWS_IN_ORDER):
-            bound.setdefault(op, _IGNORED)
+            per_example.setdefault(op, _IGNORED)
 
     delicate = Delicate.among(chain.function, facts.precision.of(chain.function, chain.source, stage))
     synchronous = facts.why_not_ahead(stage) is not None
-    cut = split(chain.function, delicate, bound, paddings)
+    cut = split(chain.function, delicate, per_example, paddings)
     head = chains.with_head_only(chain, cut, synchronous)
-    if (swollen := _swollen_shuffle(chain, head)) is not None:
+    if (enlarged := _enlarged_shuffle(chain, head)) is not None:
         why = Refusal("shuffle-memory", "the shuffle would hold larger elements without it")
-        bound |= {op: why for op, home in chain.homes.items() if home < swollen and op not in bound}
-        cut = split(chain.function, delicate, bound, paddings)
+        per_example |= {
+            op: why
+            for op, stage_index in chain.stage_indices.items()
+            if stage_index < enlarged and op not in per_example
+        }
+        cut = split(chain.function, delicate, per_example, paddings)
         head = chains.with_head_only(chain, cut, synchronous)
-    yield from chains.cut_refusals(chain, cut, bound)
+    yield from chains.cut_refusals(chain, cut, per_example)
     if not cut.batched:
         return
 
     # The examples of a dropped remainder still raise their errors and use up their draws.
-    runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _leaves_a_trace(chain, cut)
-    if runs_remainder and (padding.may_not_fit(results, paddings) or may_fall_short(stages[-1])):
+    runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _can_fail_or_draw(chain, cut)
+    if runs_remainder and (padding.may_not_fit(results, paddings) or may_break_its_shape(stages[-1])):
         yield Refusal("varying-shape", "the dropped remainder might not make a batch", chain.place)
         return
     drops = stage.drops_remainder and not runs_remainder
@@ -85,7 +89,7 @@ _IGNORED = Refusal("ignore-errors", "in a batch, one bad example would take the 
 
 
 def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> Refusal | None:
-    """Why the op cannot be moved from before these passable stages to after them."""
+    """Return why the op cannot be moved from before these passable stages to after them."""
     effect, kinds = effect_of(op), {stage.kind for stage in stages}
     if all(stage.has(Trait.KEEPS_ORDER) for stage in stages):
         return Refusal("state", "it would run at another time") if stages and effect & OBSERVABLE else None
@@ -99,7 +103,7 @@ def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> Refusal 
 
 
 def _stages_before(stage: Stage, facts: Facts) -> list[Stage]:
-    """The longest run of maps and passable stages that ends with `stage` and starts with a map."""
+    """Return the longest run of maps and passable stages that ends with `stage` and starts with a map."""
     found, skips_errors = [], facts.downstream[stage].skips_errors
     while True:
         if stage.kind is Kind.ZIP:
@@ -114,8 +118,8 @@ def _stages_before(stage: Stage, facts: Facts) -> list[Stage]:
     return found[::-1]
 
 
-def _swollen_shuffle(chain: chains.Chain, head: Stage) -> int | None:
-    """The position of the last shuffle whose buffer would grow by much."""
+def _enlarged_shuffle(chain: chains.Chain, head: Stage) -> int | None:
+    """Return the position of the last shuffle whose buffer would grow by much."""
     old = [(position, stage) for position, stage in enumerate(chain.stages) if isinstance(stage, Shuffle)]
     new = (stage for stage in walk(head) if isinstance(stage, Shuffle))
     for (position, was), now in zip(reversed(old), new, strict=False):
@@ -131,6 +135,6 @@ def _leaves_remainder(batch: Batch) -> bool:
     return length != ENDLESS and (length < 0 or length % batch.size != 0)
 
 
-def _leaves_a_trace(chain: chains.Chain, cut: Split) -> bool:
+def _can_fail_or_draw(chain: chains.Chain, cut: Split) -> bool:
     tail = [op for op in chain.function.ops if op not in cut.head]
     return chains.any_can_fail(tail) or any(effect_of(op) & DRAWS_IN_ORDER for op in tail)

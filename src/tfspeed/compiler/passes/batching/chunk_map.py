@@ -4,6 +4,8 @@ This is for filters, and for maps that cannot be moved to a batch: random ones b
 those before a cache or a window. The order of examples and of draws is unchanged.
 """
 
+import itertools
+
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
@@ -15,7 +17,7 @@ from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage, after, mapped,
 from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_shortfall, may_not_stack
+from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_not_stack
 from tfspeed.compiler.vectorize.rounding import Delicate
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
@@ -34,14 +36,14 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     while isinstance(earlier := stages[0].source, Map) and not is_barrier(earlier):
         stages.insert(0, earlier)
     ops = [op for member in stages for op in member.functions["f"].ops]
-    way = _way_to_batch(stage, facts) if isinstance(stage, Map) else None
-    if way is not None and not any(why_not_past(op, way, later.stops_early) for op in ops):
+    path = _stages_up_to_batch(stage, facts) if isinstance(stage, Map) else None
+    if path is not None and not any(why_not_past(op, path, later.stops_early) for op in ops):
         return
     if refusal := _why_not(stage, facts):
         # Where there is a way to the batch, batch-map says what stays behind.
-        yield from [refusal.at(stage.place)] if way is None else []
+        yield from [refusal.at(stage.place)] if path is None else []
         return
-    if hides_a_shortfall(stages):
+    if hides_a_broken_shape(stages):
         yield UNCHECKED_SHAPE.at(stage.place)
         return
     if refusal := chains.why_too_large(stages):
@@ -50,10 +52,10 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
 
     chain = chains.chain_of(stages)
     size = _chunk_size(chain.function, later.batch)
-    bound = chains.bound_to_examples(chain, facts, stage, size)
+    per_example = chains.per_example_ops(chain, facts, stage, size)
     tolerances = facts.precision.of(chain.function, chain.source, stage)
-    cut = split(chain.function, Delicate.among(chain.function, tolerances), bound)
-    yield from chains.cut_refusals(chain, cut, bound)
+    cut = split(chain.function, Delicate.among(chain.function, tolerances), per_example)
+    yield from chains.cut_refusals(chain, cut, per_example)
     if not cut.batched or size < 2:
         return
     head = chains.with_head_only(chain, cut, synchronous=False)
@@ -64,7 +66,7 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
 
 
 def _with_verdict(stage: Filter) -> Map:
-    """A map that adds the filter's verdict to each element."""
+    """Return a map that adds the filter's verdict to each element."""
     test = stage.function
     return mapped(
         stage.source, Function(test.arguments, test.ops, (*test.arguments, *test.results)), stage.place
@@ -80,16 +82,16 @@ def _dropping_rejected(tail: Function) -> Function:
     return Function(tail.arguments, (*tail.ops, *ops), results)
 
 
-def _way_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
-    """The stages that batch-map would move the map past, or None if it does not reach the map."""
-    way: list[Stage] = []
-    while (consumer := facts.downstream[stage].consumer) is not None and not is_barrier(consumer):
+def _stages_up_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
+    """Return the stages that batch-map would move the map past, or None if it does not reach the map."""
+    path: list[Stage] = []
+    for consumer in itertools.takewhile(lambda later: not is_barrier(later), facts.later_stages(stage)):
         if isinstance(consumer, Batch):
-            return way
+            return path
         if consumer.has(Trait.PASSABLE):
-            way.append(consumer)
+            path.append(consumer)
         elif consumer.kind is Kind.ZIP:
-            if consumer.length < 0 or not (not way or (way == [stage] and stage.kind is Kind.PREFETCH)):
+            if consumer.length < 0 or not (not path or (path == [stage] and stage.kind is Kind.PREFETCH)):
                 return None
         elif not isinstance(consumer, Map):
             return None

@@ -23,7 +23,7 @@ _INDEX = tf.TensorSpec([], tf.int64)
 
 
 def gather_rows(stage: Stage, facts: Facts) -> Proposals:
-    """Shown a map of batches, it gathers inside that map."""
+    """Propose a gather for a batch, or inside the map that follows the batch."""
     merges = runs.is_editable(stage)
     batch = stage.source if merges else stage
     if type(batch) is not Batch or batch.size < _LEAST_BATCH:
@@ -54,12 +54,12 @@ def gather_rows(stage: Stage, facts: Facts) -> Proposals:
     if merges:
         new = replace(stage, inputs=(result,), functions={"f": composed([gather, stage.functions["f"]])})
     else:
-        new = runs.no_further_ahead(mapped(result, gather, None), stage, facts)
+        new = runs.without_reading_ahead(mapped(result, gather, None), stage, facts)
     yield Rewrite(new, "each batch is gathered from the arrays at once", stage.place)
 
 
 def arrays_of(stage: Stage) -> list[tf.Tensor]:
-    """The arrays whose rows the stage gives in order, if that is what it does."""
+    """Return the arrays whose rows the stage gives in order, if that is what it does."""
     if stage.kind is Kind.ZIP:
         branches = [arrays_of(source) for source in stage.inputs]
         return [array for branch in branches for array in branch] if all(branches) else []

@@ -51,7 +51,7 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
 
 
 def _stacked_whole(function: Function, size: int) -> list[tuple[int, bool]]:
-    """For each part of its elements, the window that it stacks and whether it drops a short one.
+    """Return, for each part of its elements, the window that it stacks and whether it drops a short one.
 
     Empty unless the function does just that.
     """

@@ -17,7 +17,7 @@ from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_function
 from tfspeed.compiler.ir.stages import Stage, in_parallel, mapped
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.runs import no_further_ahead
+from tfspeed.compiler.rewriting.runs import without_reading_ahead
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
@@ -46,19 +46,19 @@ def hoist_map(stage: Stage, facts: Facts) -> Proposals:
         result = mapped(result, function, place_of_function(None, function.ops) or stage.place)
         if (parallel or "num_parallel_calls" in stage.arguments) and facts.why_not_ahead(stage) is None:
             result = in_parallel(result)
-        result = no_further_ahead(result, stage, facts)
+        result = without_reading_ahead(result, stage, facts)
     yield Rewrite(result, "the map runs after the records have been read", result.place)
 
 
 def _last_map(function: Function) -> tuple[Op, Function] | None:
-    """The map that gives the function's dataset, and the function without it."""
-    [value], way = function.results, list[Op]()
+    """Return the map that gives the function's dataset, and the function without it."""
+    [value], path = function.results, list[Op]()
     while (op := function.producers.get(value)) is not None:
-        if len(function.consumers.get(value, ())) != len(way[-1:]):
+        if len(function.consumers.get(value, ())) != len(path[-1:]):
             return None
-        way.append(op)
+        path.append(op)
         if Trait.MAPS in kind_of(op.type).traits and op.attr("preserve_cardinality"):
-            ops = tuple(other for other in function.ops if other not in way)
+            ops = tuple(other for other in function.ops if other not in path)
             return op, Function(function.arguments, ops, op.inputs[:1])
         if op.type != "Identity":
             return None
@@ -67,7 +67,7 @@ def _last_map(function: Function) -> tuple[Op, Function] | None:
 
 
 def _on_its_own(op: Op) -> Function | None:
-    """The map's function with what it captures, unless it uses a value that belongs to one file."""
+    """Return the map's function with what it captures, unless it uses a value that belongs to one file."""
     [body] = op.bodies
     captured = op.inputs[graphs.operand_groups(op.type, op.attrs)["other_arguments"]]
     if body.compiled or not all(value.given for value in captured):

@@ -30,13 +30,13 @@ from tfspeed.refusal import Refusal
 def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
     if not facts.access.cache or not runs.is_editable(stage):
         return
-    way = [stage]
+    path = [stage]
     # Whole batches are picked by their place when held-out data is split in two.
-    while runs.is_editable(batch := way[0].source) or batch.has(Trait.KEEPS_ORDER | Trait.PICKS_BY_PLACE):
-        way.insert(0, batch)
+    while runs.is_editable(batch := path[0].source) or batch.has(Trait.KEEPS_ORDER | Trait.PICKS_BY_PLACE):
+        path.insert(0, batch)
     if type(batch) is not Batch or batch.drops_remainder or batch.size < 2:
         return
-    maps = [member for member in way if isinstance(member, Map)]
+    maps = [member for member in path if isinstance(member, Map)]
     if not any(region.is_costly(op) for member in maps for op in member.function.ops):
         return
     if recurrence(batch.source).why_not or reads_of_each(stage, facts, None) < LEAST_READS:
@@ -57,17 +57,17 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
                 "rounding", "on single examples it could round another way where that matters", member.place
             )
             return
-        sees_more = any(earlier.has(Trait.PICKS_BY_PLACE) for earlier in way[: way.index(member)])
+        sees_more = any(earlier.has(Trait.PICKS_BY_PLACE) for earlier in path[: path.index(member)])
         if sees_more and any(map(_fails_on_some_examples, function.ops)):
             yield Refusal("errors", "it could fail on a batch that is skipped before it", member.place)
             return
-        result = runs.no_further_ahead(with_function(member, result, function), stage, facts)
+        result = runs.without_reading_ahead(with_function(member, result, function), stage, facts)
     # A result that is larger than its example would push others out of the cache.
     of_text = any(part.dtype == tf.string for part in datasets.flat_specs(batch.spec))
     taken = tuple(value.spec for value in _pinned(maps[0].function, batch.source))
     if not of_text and element_bytes(result.spec) > element_bytes(taken):
         return
-    for passed in (*buffer, batch, *way):
+    for passed in (*buffer, batch, *path):
         if passed not in maps:
             spec = stacked_spec(result.spec) if passed is batch else result.spec
             result = replace(passed, inputs=(result,), spec=spec)
@@ -83,7 +83,7 @@ def _rounds_another_way(for_each: Function, stage: Map, facts: Facts) -> bool:
 
 
 def _fails_on_some_examples(op: Op) -> bool:
-    """Of the ops that work on rows, one on numbers of fixed shapes fails for all or none, or divides."""
+    # Of the ops that work on rows, one on numbers of fixed shapes fails for all or none, or divides.
     varied = any(not value.given and value.nbytes is None for value in op.inputs)
     return can_fail(op) and (varied or fails_on_values(op))
 
@@ -109,7 +109,7 @@ def _for_each(function: Function, source: Stage, batch: Batch) -> Function | Non
 
 
 def _pinned(function: Function, source: Stage) -> list[Value]:
-    """The parts of an example. An open size that the function squeezes, as of a sound's channels, is 1."""
+    """Return the parts of an example, with 1 for an open size that the function squeezes."""
     parts = []
     for part, argument in zip(datasets.flat_specs(source.spec), function.arguments, strict=True):
         shape = part.shape

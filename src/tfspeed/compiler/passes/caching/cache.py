@@ -82,7 +82,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
 
 
 def _is_legal(cut: Cut, site: Site) -> bool:
-    """A cut may have been remembered from an earlier run."""
+    # A cut may have been remembered from an earlier run.
     written = site.chain.function.ops
     ops = {written[position] for position in cut.ops if position < len(written)}
     return len(ops) == len(cut.ops) and ops <= set(site.ops) and edit.ancestry(site.ops, ops) == ops
@@ -117,9 +117,9 @@ def _with_cache(site: Site, cached: set[Op], spec: CacheSpec, facts: Facts) -> S
     rest = [op for op in function.ops if op not in naming and op not in cached]
     groups, models = [[*(op for op in function.ops if op in naming), call]], [chain.stages[0]]
     if any(effect_of(op) & (DRAWS_IN_ORDER | OBSERVABLE) for op in rest):
-        for home in sorted({chain.homes[op] for op in rest}):
-            groups.append([op for op in rest if chain.homes[op] == home])
-            models.append(chain.stages[home])
+        for stage_index in sorted({chain.stage_indices[op] for op in rest}):
+            groups.append([op for op in rest if chain.stage_indices[op] == stage_index])
+            models.append(chain.stages[stage_index])
     else:
         groups[0].extend(rest)
     result = chain.source

@@ -46,7 +46,7 @@ def _may_be_direct(stage: Stage, facts: Facts) -> bool:
 
 
 def _is_on_the_cpu(function: Function) -> bool:
-    """Keras puts a layer's variables on an accelerator if there is one, which a direct call cannot reach."""
+    # Keras puts a layer's variables on an accelerator if there is one, which a direct call cannot reach.
     cached = (tensor for op in function.ops if op.cache for tensor in op.cache.body.captures)
     names = {
         *(op.device for op in function.all_ops()),

@@ -52,7 +52,7 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
 
 
 def runs_in_parallel(stage: Map) -> bool:
-    """As written, or because tf.data does that itself to a function without state."""
+    """Return whether the map is parallel, as written or because tf.data makes stateless maps so."""
     if stage.parallel:
         return True
     ops = (op for op in stage.function.all_ops() if op.type != "Assert" and op.type not in families.BRANCHES)

@@ -23,17 +23,20 @@ _RECORDS_AHEAD = 64
 def parallel_read(stage: Stage, facts: Facts) -> Proposals:
     if stage.kind not in (Kind.FLAT_MAP, Kind.INTERLEAVE) or not reads_slowly(stage):
         return
-    if why := why_not_at_once(stage, facts):
+    if why := why_not_in_parallel(stage, facts):
         yield why.at(stage.place)
     elif stage.kind is Kind.INTERLEAVE and stage.number("cycle_length") < 0:
         reason = "without a cycle_length, a parallel interleave picks another one, and so another order"
         yield Refusal("cycle-length", reason, stage.place)
     else:
-        yield Rewrite(at_once(stage), "files are read in the background, in order", stage.place)
+        yield Rewrite(
+            as_parallel_interleave(stage), "files are read in the background, in order", stage.place
+        )
 
 
 def reads_slowly(stage: Stage) -> bool:
-    """A plain record from a local file takes less time to read than to hand from one thread to another."""
+    """Return whether the stage's files are slow enough to be worth reading in the background."""
+    # A plain record from a local file takes less time to read than to hand from one thread to another.
     ops = list(stage.functions["f"].all_ops())
     if not (readers := [op for op in ops if op.type in families.RECORD_READERS]):
         return False
@@ -49,7 +52,7 @@ def _names_remote_files(stage: Stage) -> bool:
     return any(b"://" in name and not name.startswith(b"file://") for name in names)
 
 
-def why_not_at_once(stage: Stage, facts: Facts) -> Refusal | None:
+def why_not_in_parallel(stage: Stage, facts: Facts) -> Refusal | None:
     if refusal := facts.why_not_ahead(stage):
         return refusal
     if function_effect(stage.functions["f"]):
@@ -61,7 +64,7 @@ def why_not_at_once(stage: Stage, facts: Facts) -> Refusal | None:
     return None
 
 
-def at_once(stage: Stage) -> Stage:
+def as_parallel_interleave(stage: Stage) -> Stage:
     arguments = {
         "cycle_length": 1,
         "block_length": 1,

@@ -10,7 +10,11 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Stage, walk
-from tfspeed.compiler.passes.concurrency.parallel_read import at_once, reads_slowly, why_not_at_once
+from tfspeed.compiler.passes.concurrency.parallel_read import (
+    as_parallel_interleave,
+    reads_slowly,
+    why_not_in_parallel,
+)
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 
@@ -35,8 +39,11 @@ def reorder(stage: Stage, facts: Facts) -> Proposals:
         why = _why_not(stage, facts)
         new, summary = stage.with_arguments(deterministic="false"), "a slow example holds up no other"
     elif stage.has(Trait.FLATTENS) and reads_slowly(stage):
-        why = why_not_at_once(stage, facts) or _why_not(stage, facts)
-        new, summary = at_once(stage).with_arguments(deterministic="false"), "files are read as they come"
+        why = why_not_in_parallel(stage, facts) or _why_not(stage, facts)
+        new, summary = (
+            as_parallel_interleave(stage).with_arguments(deterministic="false"),
+            "files are read as they come",
+        )
         if new.number("cycle_length") == 1:
             # A probe makes every stage deterministic, but the verifier must know of this other order.
             new = new.with_arguments(
@@ -52,15 +59,13 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
     if repeats or stage.length == ENDLESS:
         return Refusal("epochs", "it comes after a repeat, so an example could slip into another epoch")
     regrouped = False  # whether the elements are by now batches of other examples than before
-    later: Stage | None = stage
-    while later is not None:
+    for later in (stage, *facts.later_stages(stage)):
         if any(function_effect(f) & (DRAWS_IN_ORDER | OBSERVABLE) for f in later.functions.values()):
             return Refusal("order", "seeded draws or state would meet other examples")
         if later is not stage and not _keeps_the_examples(later, regrouped):
             return Refusal("selects", "a later stage would pick or combine other examples")
         groups = isinstance(later, Batch) or later.kind is Kind.REBATCH
         regrouped = groups or (regrouped and later.kind is not Kind.UNBATCH)
-        later = facts.downstream[later].consumer
     if facts.downstream[stage].stops_early or facts.access.distributed:
         return Refusal("selects", "the reader takes only a part of the examples, which would be another part")
     return None

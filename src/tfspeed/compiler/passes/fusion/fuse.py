@@ -79,7 +79,7 @@ def _index_check(indices: Value, limit: int) -> Sequence[Op]:
 
 
 def _alternating_groups(function: Function, chosen: Collection[Op]) -> list[list[Op]]:
-    """Groups to run one after the other, of chosen and other ops in turn. Each op goes as late as it can."""
+    """Return groups to run in order, of chosen and other ops in turn. Each op goes as late as it can."""
     # For a value or an op's `done`: the earliest group, from the end, that needs it.
     depths: dict[object, int] = {}
     groups: dict[int, list[Op]] = {}

@@ -43,7 +43,7 @@ def merge_maps(stage: Stage, facts: Facts) -> Proposals:
     in_turn = function_effect(merged.function) & DRAWS_IN_ORDER
     if any(member.parallel for member in maps) and not in_turn and facts.why_not_ahead(stage) is None:
         result = in_parallel(result)
-    result = runs.no_further_ahead(result, stage, facts)
+    result = runs.without_reading_ahead(result, stage, facts)
     yield Rewrite(result, f"{len(maps)} maps run as one", run.place)
 
 
@@ -57,7 +57,7 @@ def _may_gain(stage: Map) -> bool:
 
 
 def _why_not(maps: Sequence[Map], facts: Facts) -> Refusal | None:
-    """Inside one function, nothing makes the later map's ops wait for the first one's."""
+    # Inside one function, nothing makes the later map's ops wait for the first one's.
     first, *later = (stage.function for stage in maps)
     effects = [function_effect(function) for function in (first, *later)]
     shared = {id(handle) for function in later for handle in function.captures} & facts.written

@@ -29,7 +29,7 @@ def count_up(stage: Stage, facts: Facts) -> Proposals:
 
 
 def _step(function: Function) -> int | None:
-    """If the function gives its state, one int64, and adds a fixed number to it."""
+    """Return the step, if the function gives its one int64 of state and adds a fixed number to it."""
     state, ops = function.arguments[0], [op for op in function.ops if op.type != "Identity"]
     if state.dtype != tf.int64 or state.shape.rank != 0 or [op.type for op in ops] != ["AddV2"]:
         return None

@@ -45,12 +45,13 @@ def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
         else:
             pairs[decode] = crops[0]
     if pairs:
-        new = runs.restaged(runs.edited(run, _decoding_windows(run, pairs)), facts)
+        new = runs.to_stages(runs.edited(run, _decoding_windows(run, pairs)), facts)
         yield Rewrite(new, "only the crop of a JPEG is decoded", place_of_op(next(iter(pairs))) or run.place)
 
 
 def _with_bare_crops(run: Chain) -> Chain:
-    """tf.image wraps a crop in a new axis and in checks of its shape."""
+    """Return the run with each crop moved ahead of the ops that cost nothing."""
+    # tf.image wraps a crop in a new axis and in checks of its shape.
     lengths = Lengths(run.function)
     crops = {op: window for op in run.function.ops if (window := window_of(op, lengths)) is not None}
     region = region_of(crops, lengths, [op for op in run.function.ops if op.type not in FREE])
@@ -87,7 +88,7 @@ def _decoding_windows(run: Chain, pairs: dict[Op, Op]) -> list[tuple[Op, int]]:
             added, state = edit.spliced(functools.partial(jpeg_windows.opened, bare), op.inputs)
             states[op.outputs[0]] = (*op.inputs, *state)
         elif image is None or image not in states:
-            placed.append((op, run.homes[op]))
+            placed.append((op, run.stage_indices[op]))
             continue
         elif op.type == "Shape":
             cast = Op("Cast", states[image][2:3], op.outputs)
@@ -97,7 +98,8 @@ def _decoding_windows(run: Chain, pairs: dict[Op, Op]) -> list[tuple[Op, int]]:
             added, [part] = edit.spliced(body, (*states[image], *op.inputs[1:]))
             added = (*added, runs.same_as(part, op.outputs[0]))
         placed += [
-            (replace(new, after=new.after | op.after, traceback=op.traceback), run.homes[op]) for new in added
+            (replace(new, after=new.after | op.after, traceback=op.traceback), run.stage_indices[op])
+            for new in added
         ]
     return placed
 
@@ -110,7 +112,8 @@ def _cropped(decode: Op, crop: Op, contents: tf.Tensor, *operands: tf.Tensor) ->
 
 
 def _as_slice(crop: Op, shape: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Python's rules: a negative index counts from the end, and one that is out of range is clamped."""
+    """Return the begin and size of a strided slice."""
+    # Python's rules: a negative index counts from the end, and one that is out of range is clamped.
 
     def settled(indices: list[tf.Tensor]) -> tf.Tensor:
         given = tf.stack(indices)

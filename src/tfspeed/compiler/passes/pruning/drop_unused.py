@@ -35,4 +35,4 @@ def drop_unused(stage: Stage, facts: Facts) -> Proposals:
     dropped = [written[done] for done in written.keys() - {op.done for op in ops}]
     if runs.bytes_made(dropped) >= runs.HEAVY_BYTES:
         summary = "results that a later map ignores are not made"
-        yield Rewrite(runs.restaged(run, facts), summary, run.place)
+        yield Rewrite(runs.to_stages(run, facts), summary, run.place)

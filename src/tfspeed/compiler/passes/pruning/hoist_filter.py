@@ -33,8 +33,8 @@ def hoist_filter(stage: Stage, facts: Facts) -> Proposals:
     needed = edit.ancestry(ops, values=tested)
     # Draws and the test would meet examples that used to fail before them.
     effect = function_effect(run.function) | function_effect(stage.function)
-    forgiven = not effect and _errors_are_dropped(stage, facts)
-    stuck = [op for op in ops if effect_of(op) or (not forgiven and (can_fail(op) or must_run(op)))]
+    errors_are_dropped = not effect and _errors_are_dropped(stage, facts)
+    stuck = [op for op in ops if effect_of(op) or (not errors_are_dropped and (can_fail(op) or must_run(op)))]
     early = needed | edit.ancestry(ops, stuck)
     late = [op for op in ops if op not in early]
 
@@ -51,12 +51,10 @@ def hoist_filter(stage: Stage, facts: Facts) -> Proposals:
     predicate = Function(rest.arguments, test, verdict)
     kept = replace(stage, inputs=(head,), spec=head.spec, functions={"predicate": predicate})
     summary = f"{len(late)} of {len(ops)} ops run only on the examples that the filter keeps"
-    yield Rewrite(runs.resumed(run, kept, rest, stage, facts), summary, stage.place)
+    yield Rewrite(runs.map_of_rest(run, kept, rest, stage, facts), summary, stage.place)
 
 
 def _errors_are_dropped(stage: Stage, facts: Facts) -> bool:
-    """Whether an example that fails here is dropped just as if the filter had dropped it."""
-    consumer = facts.downstream[stage].consumer
-    while isinstance(consumer, Map | Filter):
-        consumer = facts.downstream[consumer].consumer
+    """Return whether an example that fails here is dropped just as if the filter had dropped it."""
+    consumer = next((s for s in facts.later_stages(stage) if not isinstance(s, Map | Filter)), None)
     return consumer is not None and consumer.kind is Kind.IGNORE_ERRORS

@@ -47,20 +47,20 @@ def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
     refusals = _refusals(function, [*crops, *region], inexact, run.stages[-1])
     if not (moves := [op for op in region if op.type not in FREE]):
         yield from refusals
-    elif first := min(run.homes[op] for op in region):
+    elif first := min(run.stage_indices[op] for op in region):
         yield from _moved(stages[first:], facts)
     elif facts.errors_race_draws(end, function):
         yield OTHER_DRAWS.at(run.place)
     else:
         yield from refusals
-        new = runs.restaged(with_crops_first(run, lengths, crops, region), facts)
+        new = runs.to_stages(with_crops_first(run, lengths, crops, region), facts)
         crop = next(op for op in crops if function.producers.get(op.inputs[0]) in region)
         summary = f"{len(moves)} op{'s run' if len(moves) > 1 else ' runs'} on the crop, not on the whole"
         yield Rewrite(new, summary, place_of_op(crop) or run.place)
 
 
 def _refusals(function: Function, moved: Sequence[Op], inexact: set[Op], stage: Stage) -> Proposals:
-    """For the first elementwise op that the crop stops at."""
+    """Yield the refusal for the first elementwise op that the crop stops at."""
     reached = {value for op in moved for value in op.inputs[: 1 if "Slice" in op.type else None]}
     for op in function.ops:
         if op in moved or op.type not in families.ELEMENTWISE - FREE or op.outputs[0] not in reached:

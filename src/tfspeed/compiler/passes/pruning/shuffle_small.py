@@ -39,7 +39,7 @@ def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
         head, rest = runs.split_off(run, late, facts)
         shuffled = replace(stage, inputs=(head,), spec=head.spec)
         summary = f"{len(late)} of {len(function.ops)} ops run after the shuffle, which holds less"
-        new = runs.resumed(run, shuffled, rest, stage, facts)
+        new = runs.map_of_rest(run, shuffled, rest, stage, facts)
         yield Rewrite(new, summary, run.place)
     elif stuck and _smallest_cut(function, ())[0] <= most:
         op = stuck[-1]
@@ -48,7 +48,8 @@ def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
 
 
 def _smallest_cut(function: Function, early: Collection[Op]) -> tuple[int, list[Op]]:
-    """The fewest bytes that the last ops take, and those ops. More ops win a tie: strings hide their size."""
+    """Return the fewest bytes that the last ops need as input, and those ops."""
+    # The fewest bytes that the last ops take, and those ops. More ops win a tie: strings hide their size.
     free = [op for op in function.ops if op not in early]
     cuts = (free[start:] for start in range(len(free) + 1))
     sized = (

@@ -20,7 +20,7 @@ def written_as(body: Callable[..., tf.Tensor], *operands: Value) -> Replacement:
 
 
 def replaced(lengths: Lengths, replacements: Mapping[Op, Replacement]) -> Function:
-    """Each replacement must raise where its op does. The ops that it no longer needs are seen to here."""
+    """Return the function with these ops replaced. Each replacement must raise where its op does."""
     function = lengths.function
     if not replacements:
         return function

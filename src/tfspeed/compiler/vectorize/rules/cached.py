@@ -1,4 +1,4 @@
-"""The batching rule for a cache: a batch of examples is one look-up and one gather."""
+"""Batch a look-up in a cache: a batch of examples is one look-up and one gather."""
 
 import tensorflow as tf
 
