@@ -1,5 +1,6 @@
 """Stages added to an optimized dataset give the original's data, and harmless ones keep the rewrites."""
 
+import copy
 import weakref
 
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 from support.pipelines import Dataset, apply, slices
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.internals.data.rebuilding import reads_optimized
+from tfspeed.internals.data.rebuilding import as_written, reads_optimized
 
 
 def fallible():
@@ -107,3 +108,12 @@ def test_a_root_that_is_added_behind_compiled_arithmetic_gets_no_negative_number
     assert "xla" in fast.shape
     assert reads_optimized(fast.map(lambda x: x * 2))
     assert [np.unique(batch).tolist() for batch in fast.map(tf.sqrt)] == [[0], [0]]
+
+
+def test_an_added_stage_is_not_stamped_and_a_copy_of_it_is_watched_too():
+    ours = optimized(shuffled()).take(3)
+    list(ours), as_written(ours)
+    assert vars(ours).keys() == vars(shuffled().take(3)).keys()
+    duplicate = copy.copy(ours)
+    del ours
+    assert reads_optimized(duplicate)
