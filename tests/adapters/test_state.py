@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, step_timing
+from tfspeed.adapters import feeds, inputs, step_timing
 from tfspeed.adapters.state import preserved
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
@@ -61,7 +61,7 @@ def test_an_optimizer_that_was_unbuilt_can_still_be_built_otherwise_and_saved(tm
     model = sequential()
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
     with preserved(model):
-        step_timing.seconds_per_step(model, feeds.resident([(tf.constant(X), tf.constant(Y))]), 0)
+        step_timing.seconds_per_step(model, inputs.resident([(tf.constant(X), tf.constant(Y))]), 0)
     model.layers[0].trainable = False
     model.fit(X, Y, verbose=0)
     assert len(model.optimizer.inner_optimizer.variables) == 2 + 2 * len(model.trainable_weights)
@@ -82,7 +82,7 @@ def test_a_py_dataset_is_read_through_a_copy():
 
     written = Batches()
     batches = feeds.feed_of({"x": written}, Budget(60)).first(5)
-    assert [feeds.examples_in(batch) for batch in batches] == [8] * 5
+    assert [inputs.examples_in(batch) for batch in batches] == [8] * 5
     assert written.reads == 0
 
 

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
@@ -11,7 +12,7 @@ from support.processes import STUBBORN_CHILD, assert_all_end
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 from tfspeed.session.execute import Program
-from tfspeed.session.tune import trial_client
+from tfspeed.session.tune.trial_client import TrialClient
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, Process, Recipe, StepSettings
 
@@ -51,18 +52,18 @@ def tfspeed(*arguments):
 
 
 def test_trials_write_nothing_and_survive_what_happens_to_them(folder):
-    with trial_client.trials_of(Program("train.py"), Settings(), Budget(3600)) as led:
-        job = led.ask(Process(), "describe")
-        assert (job.steps, job.batch_size, job.place.line) == (24, 8, 14)
+    with closing(TrialClient(Program("train.py"), Settings(), Budget(3600))) as client:
+        job = client.run_trial(Process(), "describe")
+        assert (job.steps, job.origin.batch_size, job.place.line) == (24, 8, 14)
         for threads, code in ((2, "crashed"), (3, "out-of-memory"), (4, "hung")):
-            led._patience = 0.5 if code == "hung" else 3600
+            client.timeout = 0.5 if code == "hung" else 3600
             with pytest.raises(Refusal) as refusal:
-                led.ask(Process(threads), "check", StepSettings())
+                client.run_trial(Process(threads), "check", StepSettings())
             assert refusal.value.code == code
-        led._patience = 3600
-        assert led.ask(Process(), "sample", StepSettings(steps_per_execution=4)) > 0
+        client.timeout = 3600
+        assert client.run_trial(Process(), "sample", StepSettings(steps_per_execution=4)) > 0
         plan = Plan(recipe=Recipe(16, 2, "one-cycle", 0.1), tuned_for=job.origin)
-        runs = [led.ask(Process(), "train", plan, 0, 3600) for _ in range(2)]
+        runs = [client.run_trial(Process(), "train", plan, 0, 3600) for _ in range(2)]
         assert runs[0].epochs == runs[1].epochs
         assert runs[0].epochs[1]["val_loss"] < runs[0].epochs[0]["val_loss"]
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"train.py": SCRIPT}
@@ -88,8 +89,8 @@ def test_what_a_trial_starts_ends_with_it(folder, killed):
 def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
     # The search is interrupted as it starts, so that no measurement decides what the test sees.
     launcher = (
-        "import signal, tfspeed.cli, tfspeed.training.search.tuning as s\n"
-        "s.Search.run = lambda _: signal.default_int_handler(signal.SIGINT, None)\n"
+        "import signal, tfspeed.cli, tfspeed.training.search.plan_search as s\n"
+        "s.PlanSearch.run = lambda _: signal.default_int_handler(signal.SIGINT, None)\n"
         "tfspeed.cli.main()"
     )
     command = [sys.executable, "-c", launcher, "tune", "--budget=3600", "train.py"]
@@ -132,8 +133,8 @@ def test_a_loop_of_the_scripts_own_is_stopped_at_its_first_update(folder):
     loop = "model.train_on_batch(x, x[:, 0])\npathlib.Path('saved').touch()\n"
     (folder / "train.py").write_text(SCRIPT.partition("try:")[0] + loop)
     with (
-        trial_client.trials_of(Program("train.py"), Settings(), Budget(3600)) as led,
+        closing(TrialClient(Program("train.py"), Settings(), Budget(3600))) as client,
         pytest.raises(Refusal, match="a loop of its own"),
     ):
-        led.ask(Process(), "describe")
+        client.run_trial(Process(), "describe")
     assert not (folder / "saved").exists()

@@ -90,9 +90,14 @@ def test_the_service_may_read_what_follows_a_batch_if_any_batches_will_do():
     service.require_divisible(lift(dataset.shuffle(2).repeat().prefetch(1)).root)
 
 
+def test_the_service_may_read_a_pipeline_that_declares_its_length():
+    counted = numbers().batch(5).apply(tf.data.experimental.assert_cardinality(4))
+    service.require_divisible(lift(tf.data.Dataset.zip(counted)).root)
+
+
 def test_the_service_needs_permission_to_reorder():
     call = ModelCall("fit", keras.Sequential(), {"x": numbers().batch(4)})
-    with service.offered(call, LaunchJob("train.py", input_workers=1)) as (same, decision):
+    with service.on_service_if_faster(call, LaunchJob("train.py", input_workers=1)) as (same, decision):
         assert (same, decision.outcome, decision.code) == (call, "declined", "needs-reorder")
 
 
@@ -122,7 +127,7 @@ def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():
         keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1.0, 9))
     )
     call, plan = ModelCall("fit", model, {"x": np.ones(4), "epochs": 9}), Recipe(epochs=2, sample_from=0.5)
-    with recipe.changed(call, Plan(recipe=plan), 1, Team()) as changed:
+    with recipe.apply_plan(call, Plan(recipe=plan), 1, Team()) as changed:
         assert changed.call.arguments["epochs"] == 2
         assert [decision.rewrite for decision in changed.decisions] == ["sample-from"]
 

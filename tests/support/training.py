@@ -1,10 +1,12 @@
 """Tiny models and data, and `fit` by a plan."""
 
+import itertools
+
 import keras
 import numpy as np
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.training.plan.apply import Planned
+from tfspeed.training.plan.apply import PlannedFit
 from tfspeed.training.plan.settings import Plan
 
 
@@ -25,8 +27,13 @@ def classifier(optimizer="sgd", dropout=0.2, **options):
 def fit_by(model, x, y=None, *, declined=None, plan=None, **arguments):
     """What cannot be carried out raises Refusal, or is added to the list `declined`."""
     call = ModelCall("fit", model, {"x": x, "y": y, "verbose": 0, **arguments})
-    with Planned(call, plan or Plan(), None if declined is None else declined.append).fitting() as made:
-        return model.fit(**made.arguments).history
+    planned = PlannedFit(call, plan or Plan(), None if declined is None else declined.append)
+    return planned.fit(lambda made: model.fit(**made.arguments)).history
+
+
+def ticking(seconds):
+    """A clock that moves on by this much each time it is read, which is once for each timed step."""
+    return itertools.count(0.0, seconds).__next__
 
 
 def state_of(model):

@@ -1,8 +1,8 @@
 import pytest
+from support.training import ticking
 
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.training.search import in_fit, moves
-from tfspeed.training.step import versions
+from tfspeed.training.step.loop import StepLoop
 
 
 @pytest.fixture
@@ -17,9 +17,21 @@ def all_faster(use_policy):
 
 
 @pytest.fixture
-def worth_it(monkeypatch):
-    """Every setting is worth a trial, however short the job."""
-    monkeypatch.setattr(in_fit, "_PRICES", dict.fromkeys(in_fit._PRICES, (0, 1e9)))
-    monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 1e9)
-    monkeypatch.setattr(moves, "_GROUP_SECONDS", 1e9)
-    monkeypatch.setattr(versions.StepTrials, "compiling", lambda *_: 0.0)
+def worth_it(use_policy):
+    """Every setting is worth a trial, however short the job, and a step seems to take 10 ms."""
+    use_policy(weighs_cost=False, clock=ticking(0.01))
+
+
+@pytest.fixture
+def groups(monkeypatch):
+    """The name of the loop and the number of steps, for each group."""
+    taken = []
+    for name in ("from_iterator", "from_arrays"):
+
+        def noting(self, *arguments, name=name, loop=getattr(StepLoop, name)):  # noqa: B008
+            progress = loop(self, *arguments)
+            taken.append((name, progress[0]))
+            return progress
+
+        monkeypatch.setattr(StepLoop, name, noting)
+    return taken

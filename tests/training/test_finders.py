@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.training import assert_same_state, classifier, state_of, table
+from support.training import assert_same_state, classifier, state_of, table, ticking
 
 import tfspeed
-from tfspeed.training import data
+from tfspeed.adapters import inputs
 from tfspeed.training.plan import plan_file
 from tfspeed.training.recipes import batch_size, learning_rate
 from tfspeed.training.step.pace import EpochStream
@@ -41,10 +41,8 @@ def test_the_suggestion_is_the_steepest_descent_before_the_loss_diverges():
     exponents = np.linspace(-6, 0, 121)
     noise = np.random.default_rng(0).normal(0, 0.03, 121)
     losses = 2 - np.tanh((exponents + 3) * 2) + 1e4 * np.maximum(exponents + 0.5, 0) ** 2 + noise
-    assert learning_rate.analysed(10**exponents, losses.tolist(), 3).suggestion == pytest.approx(
-        1e-3, rel=0.3
-    )
-    assert learning_rate.analysed(10**exponents, (2 + noise).tolist(), 3).suggestion is None
+    assert learning_rate.analyze(10**exponents, losses.tolist(), 3).suggestion == pytest.approx(1e-3, rel=0.3)
+    assert learning_rate.analyze(10**exponents, (2 + noise).tolist(), 3).suggestion is None
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(10**6, 64), (40, 32)])
@@ -67,7 +65,7 @@ def test_the_fastest_batch_is_found_and_one_that_does_not_fit_is_a_result(monkey
 
 
 def test_a_batch_that_would_exhaust_the_host_is_not_tried(monkeypatch):
-    monkeypatch.setattr(batch_size.augment, "has_accelerator", lambda: False)
+    monkeypatch.setattr(batch_size.device_maps, "has_accelerator", lambda: False)
     monkeypatch.setattr(batch_size.memory, "available", lambda: 100)
     with pytest.raises(ValueError, match="may not fit in memory"):
         tfspeed.find_batch_size(classifier(), X, Y)
@@ -91,12 +89,8 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_tune_leaves_the_model_and_the_data_and_can_train_by_its_plan(all_faster, monkeypatch, tmp_path):
-    monkeypatch.setattr("tfspeed.training.search.bench._SAMPLE_SECONDS", 0.0)
-    monkeypatch.setattr("tfspeed.training.search.moves.LONGEST_STEP_TO_GROUP", 1e9)
-    monkeypatch.setattr("tfspeed.training.search.moves._GROUP_SECONDS", 1e9)
-    monkeypatch.setattr("tfspeed.training.search.tuning.Comparison.verdict", "faster")
-    monkeypatch.setattr("tfspeed.training.search.tuning._MOST_ROUNDS", 1)
+def test_tune_leaves_the_model_and_the_data_and_can_train_by_its_plan(all_faster, use_policy, tmp_path):
+    use_policy(clock=ticking(0.2), weighs_cost=False)
     plain = classifier("adam")
     plain.fit(shuffled(), epochs=2, shuffle=False, verbose=0)
     model, path = classifier("adam"), tmp_path / "plan.toml"
@@ -116,4 +110,4 @@ def test_a_keras_flow_is_read_by_index_and_through_a_copy():
     flow = ImageDataGenerator().flow(np.ones((8, 2, 2, 1)), np.ones(8), batch_size=2, seed=1)
     (model := keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])).compile("sgd", "mse")
     assert len(tfspeed.find_learning_rate(model, flow, steps=10).losses) > 1
-    assert (flow.total_batches_seen, data.is_read_once(flow)) == (0, False)
+    assert (flow.total_batches_seen, inputs.kind_of(flow)) == (0, "py-dataset")

@@ -11,11 +11,12 @@ from tensorflow.python.framework import config
 
 from tfspeed.adapters import state
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.training import callbacks, data
+from tfspeed.adapters.inputs import FitInput
+from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
-from tfspeed.training.recipes import rates
-from tfspeed.training.step import rows, versions
-from tfspeed.training.step.loop import CompiledSteps
+from tfspeed.training.recipes import applying, rates
+from tfspeed.training.step import variants
+from tfspeed.training.step.array_batches import ArrayBatches
 
 X, Y = table()
 GROUPED, GATHERED = (
@@ -33,21 +34,6 @@ def growing():
     lengths = iter(range(9, 99, 3))
     spec = (tf.TensorSpec((8, 5)), tf.TensorSpec((8,), tf.int64))
     return tf.data.Dataset.from_generator(lambda: [(X[:8], Y[:8])] * next(lengths), output_signature=spec)
-
-
-@pytest.fixture
-def groups(monkeypatch):
-    """The name of the loop and the number of steps, for each group."""
-    taken = []
-    for name in ("from_iterator", "from_rows"):
-
-        def noting(self, *arguments, name=name, loop=getattr(CompiledSteps, name)):  # noqa: B008
-            progress = loop(self, *arguments)
-            taken.append((name, progress[0]))
-            return progress
-
-        monkeypatch.setattr(CompiledSteps, name, noting)
-    return taken
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -80,11 +66,14 @@ def test_arrays_are_gathered_in_the_order_of_keras(arguments, groups):
     ours = classifier()
     assert fit_by(ours, X.astype("float64"), Y, plan=GATHERED, **arguments) == expected
     assert_same_state(state_of(ours), state_of(plain))
-    assert groups.count(("from_rows", 8)) >= 2
+    assert groups.count(("from_arrays", 8)) >= 2
 
 
 def test_arrays_stay_with_keras_if_its_order_is_another(monkeypatch, groups):
-    monkeypatch.setattr(rows, "_next_order", lambda _: tf.range(150, dtype=tf.int64))
+    of = ArrayBatches.of
+    monkeypatch.setattr(
+        ArrayBatches, "of", lambda dataset, arguments: of(dataset, {**arguments, "shuffle": False})
+    )
     plain = classifier()
     plain.fit(X, Y, batch_size=8, verbose=0)
     ours = classifier()
@@ -123,7 +112,7 @@ class Saver(keras.callbacks.ModelCheckpoint):
     ids=lambda value: type(value).__name__,
 )
 def test_which_callbacks_care_about_single_batches(callback, cares):
-    assert (callbacks.against_grouping(classifier(), {"callbacks": [callback]}) is not None) == cares
+    assert (callbacks.why_not_grouped(classifier(), {"callbacks": [callback]}) is not None) == cares
 
 
 def test_a_callback_may_train_and_recompile_between_epochs():
@@ -204,7 +193,7 @@ def test_a_stop_that_comes_during_the_trials_of_a_fit_holds():
 
 def test_xla_stays_off_where_the_script_asks_for_deterministic_ops(monkeypatch):
     monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: True)
-    assert "deterministic" in versions.obstacles(classifier(), {})["xla"][1]
+    assert "deterministic" in variants.refusals(classifier(), {})["xla"].reason
 
 
 @pytest.fixture
@@ -216,7 +205,7 @@ def cap():
 
 
 @pytest.mark.filterwarnings("ignore:Limiting steps", "ignore:Your input ran out")
-@pytest.mark.parametrize("most", [9, 30], ids=["part of a pass", "more than a pass"])
+@pytest.mark.parametrize("most", [9, 30], ids=["part of the data", "more than the data"])
 def test_keras_limit_on_the_steps_leaves_the_arrays_with_keras(cap, most, groups):
     cap(most)
     arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -230,11 +219,11 @@ def test_keras_limit_on_the_steps_leaves_the_arrays_with_keras(cap, most, groups
 
 def test_keras_limit_on_the_steps_sets_the_epochs_length_and_the_default_batch(cap):
     cap(3)
-    assert (data.batches_of({"x": X}), data.batch_size_of({"x": X})) == (3, 50)
-    assert data.batches_of({"x": batched(), "steps_per_epoch": 11}) == 3
-    assert data.batches_of({"x": batched(), "steps_per_epoch": 2}) == 2
+    assert (FitInput({"x": X}).steps, FitInput({"x": X}).batch_size) == (3, 50)
+    assert FitInput({"x": batched(), "steps_per_epoch": 11}).steps == 3
+    assert FitInput({"x": batched(), "steps_per_epoch": 2}).steps == 2
     cap(6)
-    larger = data.with_larger_batches(ModelCall("fit", None, {"x": X, "batch_size": 8}), 2).arguments
+    larger = applying.with_larger_batches(ModelCall("fit", None, {"x": X, "batch_size": 8}), 2).arguments
     assert (larger["batch_size"], larger["steps_per_epoch"]) == (16, 3)
 
 
@@ -258,7 +247,7 @@ def test_a_change_of_trainable_after_a_plan_counts_as_it_does_in_keras(
 
     # A recipe traces the step itself. Here it leaves the rate alone.
     plan = Plan(step=GROUPED.step, recipe=Recipe(schedule="warm-up"))
-    monkeypatch.setattr(rates.Scheduled, "__call__", lambda _, step, batch: step(batch))
+    monkeypatch.setattr(rates.ScheduledRate, "__call__", lambda _, step, batch: step(batch))
     assert_same_state(trained(functools.partial(fit_by, plan=plan, declined=[])), trained(keras.Model.fit))
     assert capsys.readouterr().err.count("Keras needs `compile`") == 1
 

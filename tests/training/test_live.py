@@ -1,22 +1,29 @@
 """The search inside a script's own `fit`."""
 
+import functools
+import gc
 import random
+import weakref
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.training import assert_same_state, classifier, state_of, table
+from support.training import assert_same_state, classifier, fit_by, state_of, table, ticking
 
+import tfspeed
+from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.report.record import Report
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
-from tfspeed.training.search import in_fit, moves
-from tfspeed.training.step import precision, versions
+from tfspeed.training.search import moves
+from tfspeed.training.step import precision, variants
+from tfspeed.training.step.loop import StepLoop
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
@@ -67,18 +74,32 @@ def test_trials_that_lose_leave_no_trace(worth_it, as_written, use_policy):
     assert not report.parts
 
 
-def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster):
+def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster, groups, monkeypatch):
     plain = classifier()
     plain.fit(**ARGUMENTS), plain.fit(**ARGUMENTS)
-    run(model := classifier(), fits=2)
+    run(model := classifier())
+    groups.clear()
+    monkeypatch.delattr(StepLoop, "prepare")  # Nothing is traced again.
+    assert not run(model).decisions
     assert_same_state(state_of(model), state_of(plain))
-    assert model.train_function.tfspeed.step.steps_per_execution > 1
+    assert ("from_arrays", 34) in groups
 
 
-def test_a_job_with_nothing_to_gain_is_not_even_traced(monkeypatch):
-    monkeypatch.setattr(moves, "LONGEST_STEP_TO_GROUP", 0)
-    monkeypatch.setattr(in_fit, "_LEAST_TRIAL_SECONDS", 1e9)
-    monkeypatch.delattr(versions.Versions, "pace")
+def test_a_tuned_model_holds_nothing_of_ours_and_is_freed(worth_it, all_faster):
+    (plain := classifier()).fit(**ARGUMENTS)
+    model = classifier()
+    assert outcomes(run(model))["arrays"] == ("kept", "faster")
+    assert train_function.is_made_by_keras(model.train_function)
+    assert (vars(model).keys(), vars(model.train_function)) == (vars(plain).keys(), {})
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_job_with_nothing_to_gain_is_not_even_traced(monkeypatch, use_policy):
+    use_policy(clock=ticking(0.1))
+    monkeypatch.delattr(variants.StepVariants, "runner")
     expected = {"steps-per-execution": ("declined", "long-step"), "xla": ("declined", "short-job")}
     assert outcomes(run(classifier(), skip=())) == expected
 
@@ -97,11 +118,12 @@ def test_a_step_that_calls_python_is_called_no_more_often(worth_it, all_faster):
     assert len(calls) == int(model.optimizer.iterations) == 76
 
 
-def test_a_failed_search_leaves_the_training_as_written(worth_it, as_written, monkeypatch):
+def test_a_failed_search_leaves_the_training_as_written(worth_it, as_written, monkeypatch, caplog):
     monkeypatch.delenv("TFSPEED_RAISE")
-    monkeypatch.setattr(in_fit, "StepTrials", None)
+    monkeypatch.delattr(engine, "improve")
     report = run(model := classifier("adam", metrics=["accuracy"]))
     assert outcomes(report) == {"step": ("declined", "failed")}
+    assert "failed while searching the train step's settings" in caplog.text
     assert_same_state(state_of(model), as_written[1])
 
 
@@ -167,19 +189,20 @@ def test_skipping_reaches_every_setting_of_a_plan():
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_a_second_fit_that_keras_traces_again_trains_what_keras_would(worth_it, all_faster, frozen):
+def test_a_second_fit_that_keras_traces_again_trains_what_keras_would(worth_it, all_faster, frozen, groups):
     examples = tf.data.Dataset.from_tensor_slices((X, Y))
 
     def trained(fit):
         # No batch is short, so Keras has traced for batches of 10 alone.
         fit(model := classifier(), x=examples.batch(10), y=None, shuffle=False)
         model.layers[0].trainable = not frozen
+        groups.clear()
         fit(model, x=examples.batch(5), y=None, shuffle=False)
         return model
 
-    ours, plain = trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given}))
+    plain, ours = trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given})), trained(run)
     assert_same_state(state_of(ours), state_of(plain))
-    assert ours.train_function.tfspeed.step.steps_per_execution > 1
+    assert ("from_iterator", 60) in groups
 
 
 def test_a_layer_that_is_frozen_after_keras_has_traced_goes_on_training_as_in_keras(worth_it, all_faster):
@@ -190,3 +213,17 @@ def test_a_layer_that_is_frozen_after_keras_has_traced_goes_on_training_as_in_ke
         return state_of(model)
 
     assert_same_state(trained(run), trained(lambda model, **given: model.fit(**{**ARGUMENTS, **given})))
+
+
+@pytest.mark.parametrize("how", ["search", "plan"])
+def test_progressive_callbacks_train_the_same_when_the_steps_are_grouped(worth_it, all_faster, groups, how):
+    def trained(fit):
+        callbacks = [tfspeed.ProgressiveAugmentation(abs, start=0.5), tfspeed.ProgressiveSampling(start=0.6)]
+        fit(model := classifier(), **ARGUMENTS, callbacks=callbacks)
+        assert int(model.optimizer.iterations) == 23 + 38
+        return state_of(model)
+
+    by_plan = functools.partial(fit_by, plan=Plan(step=StepSettings(steps_per_execution=64)))
+    assert_same_state(trained(run if how == "search" else by_plan), trained(keras.Model.fit))
+    # A group ends with the first epoch's 23rd step. A search first times 17 steps, and compares 3 batches.
+    assert (("from_arrays", 3) if how == "search" else ("from_iterator", 22)) in groups

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tfspeed.training.plan import plan_file
@@ -22,6 +24,13 @@ def test_a_plan_comes_back_as_it_was_written(path, plan):
     plan_file.write(plan, path)
     assert plan_file.read(path) == plan
     assert "# steps between returns to Python" in path.read_text()
+
+
+def test_a_plan_of_version_1_opens():
+    plan = plan_file.read(Path(__file__).with_name("plan_version_1.toml"))  # as `tfspeed.tune` wrote it
+    assert plan.changes() == ("steps_per_execution = 64", "arrays = true")
+    assert (plan.tuned_for.batch_size, plan.tuned_for.batches) == (8, 250)
+    assert [name for name, _ in plan.measured.waterfall()] == ["as written", "step settings"]
 
 
 def test_a_plan_may_be_typed_loosely(path):

@@ -15,7 +15,7 @@ X, Y = table(64)
 
 @pytest.fixture(autouse=True)
 def any_hardware(monkeypatch):
-    monkeypatch.setattr(precision, "against", lambda *_: None)
+    monkeypatch.setattr(precision, "why_not", lambda *_: None)
 
 
 class Spy(keras.layers.Dense):

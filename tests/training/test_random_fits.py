@@ -9,13 +9,12 @@ import keras
 import numpy as np
 import pytest
 from support.random_fits import Script
-from support.training import fit_by
+from support.training import fit_by, ticking
 
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, StepSettings
-from tfspeed.training.search import in_fit
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 
@@ -59,10 +58,8 @@ def assert_alike(ours, theirs, tolerance, path=""):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_training_is_that_of_keras(seed, worth_it, all_faster, monkeypatch):
-    monkeypatch.setattr(in_fit, "_SAMPLE_SECONDS", 0.002)
-    monkeypatch.setattr(in_fit, "_WATCHED_SECONDS", 1e9)
-    monkeypatch.setattr(in_fit, "_WATCHED_STEPS", (3, 16, 25)[seed % 3])
+def test_a_training_is_that_of_keras(seed, worth_it, all_faster, use_policy):
+    use_policy(clock=ticking((0.4, 0.08, 0.01)[seed % 3]))  # The search starts after 4, 14 or 17 steps.
     switches_xla = seed % 2 == 1
     print(Script(seed))
     expected = Script(seed).run(lambda model, **arguments: model.fit(**arguments).history)

@@ -9,11 +9,12 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
-from tfspeed.internals.keras import keras_models
-from tfspeed.training import callbacks, data
+from tfspeed.adapters import feeds
+from tfspeed.adapters.inputs import FitInput
+from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
-from tfspeed.training.recipes import ramps, rates
-from tfspeed.training.step import augment
+from tfspeed.training.recipes import applying, ramps, rates
+from tfspeed.training.step import device_maps
 
 X, Y = table()
 IMAGES = np.random.default_rng(0).random((16, 16, 16, 1), "float32")
@@ -107,7 +108,7 @@ def test_lars_steps_in_proportion_to_the_weights():
 
 
 def test_joined_batches_keep_every_example_and_a_known_length():
-    joined = data.merged(tf.data.Dataset.range(5).batch(2).repeat(2).map(lambda n: {"n": n}), 4)
+    joined = applying.merged(tf.data.Dataset.range(5).batch(2).repeat(2).map(lambda n: {"n": n}), 4)
     assert [batch["n"].numpy().tolist() for batch in joined] == [[0, 1, 2, 3, 4, 0, 1], [2, 3, 4]]
     assert len(joined) == 2
 
@@ -119,11 +120,11 @@ def test_borrowing_a_dataset_moves_neither_its_shuffle_nor_its_seeds_nor_writes(
         return numbers.shuffle(20, seed=1).batch(20).map(lambda batch: noise(batch, training=True))
 
     ours = made("ours")
-    with data.borrowed(ours) as lent:
-        first, second = (next(iter(lent)).numpy() for _ in range(2))
+    with feeds.borrowed(ours) as copy:
+        first, second = (next(iter(copy)).numpy() for _ in range(2))
     assert not list(tmp_path.glob("ours*"))
     assert not np.array_equal(first, second)
-    np.testing.assert_array_equal(list(ours)[0], list(made("theirs"))[0])  # noqa: RUF015  A whole pass.
+    np.testing.assert_array_equal(list(ours)[0], list(made("theirs"))[0])  # noqa: RUF015  A whole epoch.
 
 
 def test_a_dataset_whose_cache_file_cannot_be_left_out_is_not_borrowed(tmp_path):
@@ -144,7 +145,7 @@ def test_the_last_batched_maps_move_into_the_step():
             .prefetch(1)
         )
 
-    moved = augment.moved(None, {"x": made()})
+    moved = device_maps.split_pipeline(None, {"x": made()})
     assert [spec.dtype for spec in tf.nest.flatten(moved.dataset.element_spec)] == [tf.uint8, tf.int64]
     plain = classifier()
     plain.fit(made(), shuffle=False, verbose=0)
@@ -156,7 +157,7 @@ def test_a_seeded_map_stays_in_the_pipeline():
     pixels = tf.data.Dataset.from_tensors(np.zeros((2, 3), "uint8"))
     noisy = pixels.map(lambda x: tf.cast(x, tf.float32) + tf.random.uniform((), seed=1))
     with pytest.raises(Exception, match="no batched map"):
-        augment.moved(None, {"x": noisy})
+        device_maps.split_pipeline(None, {"x": noisy})
 
 
 class Noting(keras.Layer):
@@ -200,21 +201,38 @@ def test_the_three_schedules_work_together(how):
     assert [sum(mean > 2 for side, mean in notes if side == wanted) for wanted in (8, 12, 16)] == [0, 3, 8]
 
 
-def test_an_augmentation_may_be_given_and_an_interrupted_schedule_does_not_linger():
+def test_a_recipe_is_not_laid_over_the_scripts_progressive_callbacks():
+    model, declined = Drifting(), []
+    fit_by(
+        model,
+        X,
+        Y,
+        plan=Plan(recipe=Recipe(64)),
+        declined=declined,
+        callbacks=[tfspeed.ProgressiveSampling()],
+    )
+    assert ([decision.code for decision in declined], int(model.optimizer.iterations)) == (
+        ["own-schedule"],
+        5,
+    )
+
+
+@pytest.mark.parametrize(("hook", "steps"), [("on_epoch_end", 8), ("on_train_batch_begin", 0)])
+def test_an_augmentation_may_be_given_and_an_interrupted_schedule_does_not_linger(hook, steps):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     model, notes = convolutional()
     schedules = tfspeed.ProgressiveResizing(), tfspeed.ProgressiveAugmentation(lambda x: x + 9, start=1)
     with pytest.raises(KeyboardInterrupt):
-        progressively(model, "callbacks", *schedules, keras.callbacks.LambdaCallback(on_epoch_end=interrupt))
+        progressively(model, "callbacks", *schedules, keras.callbacks.LambdaCallback(**{hook: interrupt}))
     model.fit(IMAGES, Y[:16], batch_size=2, verbose=0)
-    assert [(side, mean > 9) for side, mean in notes] == [(8, True)] * 8 + [(16, False)] * 8
+    assert [(side, mean > 9) for side, mean in notes] == [(8, True)] * steps + [(16, False)] * 8
 
 
 def test_masks_shrink_with_their_images():
     images, masks = tf.zeros((2, 16, 32, 3)), tf.ones((2, 16, 32), tf.int32)
-    x, y, weights = ramps.Resized(classifier(), 0.5)(lambda batch: batch, (images, masks, tf.ones(2)))
+    x, y, weights = ramps.ResizeImages(classifier(), 0.5)(lambda batch: batch, (images, masks, tf.ones(2)))
     assert (x.shape, y.shape, y.dtype, weights.shape) == ((2, 8, 16, 3), (2, 8, 16), tf.int32, (2,))
 
 
@@ -283,7 +301,7 @@ def test_an_optimizer_of_optimizers_has_no_rate_to_set_or_to_find():
 @pytest.mark.parametrize("steps", [19, 40])
 @pytest.mark.parametrize("as_dataset", [False, True], ids=["arrays", "dataset"])
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-def test_an_epoch_that_is_a_whole_pass_stays_one_with_larger_batches(steps, as_dataset):
+def test_an_epoch_over_all_the_data_stays_one_with_larger_batches(steps, as_dataset):
     # 19 batches of 8 become 5 of 32. In epochs of 4, Keras would make every second one of the fifth alone.
     dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
     given = {"x": dataset} if as_dataset else {"x": X, "y": Y, "batch_size": 8}
@@ -302,14 +320,14 @@ def test_larger_batches_leave_a_counted_validation_its_examples(given):
 
 
 def test_arrays_are_timed_in_the_batches_that_steps_per_epoch_makes():
-    with keras_models.adapted({"x": X, "y": Y, "steps_per_epoch": 3}) as dataset:
+    with FitInput({"x": X, "y": Y, "steps_per_epoch": 3}).batches() as dataset:
         assert [len(x) for x, _ in dataset] == [50] * 3
 
 
 def test_joined_batches_keep_their_named_parts():
     pair = collections.namedtuple("Pair", "x y")
     dataset = tf.data.Dataset.from_tensor_slices(pair(X, Y)).batch(8)
-    assert data.merged(dataset, 2).element_spec == dataset.element_spec
+    assert applying.merged(dataset, 2).element_spec == dataset.element_spec
 
 
 def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
@@ -317,14 +335,14 @@ def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
         pass
 
     own = [keras.callbacks.ReduceLROnPlateau(), keras.callbacks.SwapEMAWeights()]
-    assert list(map(type, callbacks.for_a_trial({"callbacks": own}))) == list(map(type, own))
+    assert list(map(type, callbacks.copies_for_trial({"callbacks": own}))) == list(map(type, own))
     assert callbacks.unrepeatable_schedule({"callbacks": own}) is None
-    assert "Logged" in callbacks.unrepeatable_schedule({"callbacks": [Logged()]})
+    assert "Logged" in callbacks.unrepeatable_schedule({"callbacks": [Logged()]}).reason
 
 
 def test_the_share_of_augmented_batches_holds_for_a_model_with_its_own_optimizer():
     model = Drifting()
-    model.own, augmented = keras.optimizers.SGD(), ramps.Augmented(model, 0.5, lambda x: x + 1)
+    model.own, augmented = keras.optimizers.SGD(), ramps.AugmentSomeBatches(model, 0.5, lambda x: x + 1)
 
     def step(batch):
         model.own.apply([tf.ones(())], [model.total])

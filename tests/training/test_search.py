@@ -10,14 +10,16 @@ from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.report.record import PipelineRecord
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Origin, Process, Recipe, StepSettings
-from tfspeed.training.recipes.target import Target, Wish
-from tfspeed.training.search.job import Run, TuningJob
+from tfspeed.training.recipes.target import Target, TargetRequest
+from tfspeed.training.search.job import TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
-from tfspeed.training.search.tuning import Search
+from tfspeed.training.search.plan_search import PlanSearch
 
-OBSTACLES = dict.fromkeys(("precision-float16", "augment-on-device", "progressive-resizing"), ("no", "no"))
+REFUSALS = dict.fromkeys(
+    ("precision-float16", "augment-on-device", "progressive-resizing"), Refusal("no", "no")
+)
 JOB = TuningJob(
-    FitFacts(0.01, is_dataset=True, cores=2, obstacles=OBSTACLES),
+    FitFacts(0.01, is_dataset=True, cores=2, refusals=REFUSALS),
     Origin("m", "n", 32, 1000),
     None,
     6,
@@ -35,7 +37,7 @@ class Machine:
         vars(self).update(methods)
         self.trained = []
 
-    def ask(self, process, method, *arguments):
+    def run_trial(self, process, method, *arguments):
         return getattr(self, method)(process, *arguments)
 
     def check(self, process, step):
@@ -63,12 +65,16 @@ class Machine:
         if (took := took * (0.5 if recipe.batch_size >= 1024 else 1)) > seconds:
             raise OutOfTime
         final = {"val_loss": 1.0, "val_accuracy": self.accuracy(recipe, seed)}
-        return Run(took, ({"val_accuracy": 0.85},) * (epochs - 1) + (final,), final)
+        return TrainingResult(took, ({"val_accuracy": 0.85},) * (epochs - 1) + (final,), final)
 
 
 def searched(machine, allow="precision,recipe", job=JOB, budget=600, target=None):
-    search = Search(
-        machine.ask, job, Settings.checked(allow=allow), Budget(budget, lambda: 0.0), Wish.parsed(target)
+    search = PlanSearch(
+        machine.run_trial,
+        job,
+        Settings.checked(allow=allow),
+        Budget(budget, lambda: 0.0),
+        TargetRequest.parsed(target),
     )
     search.run()
     return search.plan(), search.report(search.plan(), "tfspeed.toml", 36.0)
@@ -103,7 +109,7 @@ def test_an_interruption_keeps_the_best_so_far():
         if process.intra_op_threads:
             raise KeyboardInterrupt
 
-    search = Search(Machine(check=check).ask, JOB, Settings(), Budget(600, lambda: 0.0))
+    search = PlanSearch(Machine(check=check).run_trial, JOB, Settings(), Budget(600, lambda: 0.0))
     with pytest.raises(KeyboardInterrupt):
         search.run()
     assert search.plan().process == Process(onednn=True)
@@ -129,7 +135,7 @@ def test_a_batch_too_large_for_the_scripts_optimizer_gets_layer_wise_rates():
 
 
 def test_a_scripts_own_schedule_leaves_only_recipes_that_keep_it():
-    facts = replace(JOB.facts, obstacles={**OBSTACLES, "rates": ("own-schedule", "its own")})
+    facts = replace(JOB.facts, refusals={**REFUSALS, "rates": Refusal("own-schedule", "its own")})
     plan, report = searched(machine := Machine(), job=replace(JOB, facts=facts), target="85%")
     assert codes(report, "one-cycle") == ["own-schedule"]
     assert plan.recipe == Recipe(epochs=1)
@@ -156,7 +162,9 @@ def test_two_seeds_count_when_the_budget_ends_in_the_third():
             return replace(run, seconds=run.seconds * (1 + seed / 5))
 
     machine = Hurried()
-    search = Search(machine.ask, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now))
+    search = PlanSearch(
+        machine.run_trial, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now)
+    )
     search.run()
     assert search.plan().recipe.epochs == 2
     assert search.report(search.plan(), None, None).parts[0].reached == (0.9, 0.9)
@@ -173,19 +181,19 @@ def test_two_seeds_count_when_the_budget_ends_in_the_third():
     ],
 )
 def test_the_target_is_the_scripts_own_result_unless_one_is_given(given, results, passes, fails):
-    target = Target.of(Wish.parsed(given), [results])
+    target = Target.of(TargetRequest.parsed(given), [results])
     assert target.shortfall({target.metric: passes}) <= 0 < target.shortfall({target.metric: fails})
 
 
 @pytest.mark.parametrize("given", ["", "0,9", "nan", "=", "val_mystery=1"])
 def test_a_target_that_cannot_be_read_is_refused(given):
     with pytest.raises(ValueError, match=r"target must be|cannot tell"):
-        Wish.parsed(given)
+        TargetRequest.parsed(given)
 
 
 @pytest.mark.parametrize(
     ("metric", "worse"), [("val_gloss_accuracy", 0.4), ("val_accent_mae", 0.6), ("val_dice_loss", 0.6)]
 )
 def test_an_outputs_name_does_not_turn_its_metric_round(metric, worse):
-    target = Target.of(Wish(metric), [{metric: 0.5}])
+    target = Target.of(TargetRequest(metric), [{metric: 0.5}])
     assert target.shortfall({metric: worse}) > 0 > target.shortfall({metric: 1 - worse})

@@ -5,13 +5,11 @@ import signal
 import keras
 import pytest
 import tensorflow as tf
-from support.training import assert_same_state, state_of, table
+from support.training import assert_same_state, state_of, table, ticking
 
 import tfspeed
 from tfspeed.adapters import state
-from tfspeed.diagnosis import explain
 from tfspeed.refusal import Refusal
-from tfspeed.training.step import signals
 
 X, Y = table(32)
 
@@ -64,7 +62,7 @@ def test_a_signal_handler_runs_after_the_trials():
     events = []
     before = signal.signal(signal.SIGUSR1, lambda *_: events.append("handled"))
     try:
-        with signals.held_back():
+        with state.signals_deferred():
             signal.raise_signal(signal.SIGUSR1)
             events.append("tried")
     finally:
@@ -72,8 +70,8 @@ def test_a_signal_handler_runs_after_the_trials():
     assert events == ["tried", "handled"]
 
 
-def test_explain_measures_the_input_alone_where_the_step_may_not_be_taken(monkeypatch):
-    monkeypatch.setattr(explain, "_SECONDS_TO_MEASURE", 0.5)
+def test_explain_measures_the_input_alone_where_the_step_may_not_be_taken(use_policy):
+    use_policy(clock=ticking(0.05))
     numbers = iter(tf.data.Dataset.range(99))
     report = tfspeed.explain((X, Y), model_with(numbers.get_next))
     assert any("The model was not timed" in note for note in report.parts[0].notes)

@@ -11,7 +11,6 @@ from support.training import fit_by, state_of
 
 from tfspeed.training.plan.settings import Plan, StepSettings
 from tfspeed.training.step import xla
-from tfspeed.training.step.loop import CompiledSteps
 
 X = np.random.default_rng(0).integers(1, 9, (12, 3)).astype("float32")
 Y = np.arange(12) % 2
@@ -24,32 +23,21 @@ def model_with(*layers, own_xla=False):
     return model
 
 
-def compared(make, monkeypatch, x=X, y=Y):
+def compared(make, groups, x=X, y=Y):
     """Trains as Keras does, and gives the number of switched steps and the codes of what was declined."""
-    steps, declined, states, loop = [], [], [], CompiledSteps.from_iterator
-
-    def counted(*arguments):
-        steps.append((taken := loop(*arguments))[0])
-        return taken
+    declined, states = [], []
 
     def switched(model):
-        fit_by(
-            model,
-            x,
-            y,
-            plan=Plan(step=StepSettings(xla=not model.jit_compile)),
-            declined=declined,
-            **ARGUMENTS,
-        )
+        plan = Plan(step=StepSettings(xla=not model.jit_compile))
+        fit_by(model, x, y, plan=plan, declined=declined, **ARGUMENTS)
 
-    monkeypatch.setattr(CompiledSteps, "from_iterator", counted)
     for fit in (lambda model: model.fit(x, y, **ARGUMENTS), switched):
         tf.random.set_seed(None)
         random.seed(0)
         fit(model := make())
         states.append(np.concatenate([value.ravel() for value in state_of(model)]))
     np.testing.assert_allclose(states[1], states[0], atol=1e-5)
-    return sum(steps), [decision.code for decision in declined]
+    return sum(steps for _, steps in groups), [decision.code for decision in declined]
 
 
 def applying(function):
@@ -57,7 +45,7 @@ def applying(function):
 
 
 @pytest.mark.parametrize("own_xla", [False, True], ids=["on", "off"])
-def test_draws_stay_those_of_the_script(own_xla, monkeypatch):
+def test_draws_stay_those_of_the_script(own_xla, groups):
     def make():
         noise = applying(lambda x: x + tf.random.stateless_normal([3], [1, 2]))
         shared = keras.layers.Dropout(0.5)
@@ -69,28 +57,28 @@ def test_draws_stay_those_of_the_script(own_xla, monkeypatch):
             own_xla=own_xla,
         )
 
-    assert compared(make, monkeypatch) == (2, [])
+    assert compared(make, groups) == (2, [])
 
 
-def test_a_generator_keeps_xla_as_it_is(monkeypatch):
+def test_a_generator_keeps_xla_as_it_is(groups):
     def make():
         draws = tf.random.Generator.from_seed(5)
         return model_with(applying(lambda x: x + draws.normal([3])))
 
-    assert compared(make, monkeypatch) == (0, ["seeded-draws"])
+    assert compared(make, groups) == (0, ["seeded-draws"])
 
 
-def test_what_the_batch_alone_decides_is_not_rounded_otherwise(monkeypatch):
+def test_what_the_batch_alone_decides_is_not_rounded_otherwise(groups):
     root = applying(lambda x: tf.sqrt(1 - x / 255))
-    assert compared(lambda: model_with(root), monkeypatch, np.full_like(X, 255)) == (2, [])
+    assert compared(lambda: model_with(root), groups, np.full_like(X, 255)) == (2, [])
 
 
-def test_a_step_that_meets_zero_over_zero_is_left_to_keras(monkeypatch):
+def test_a_step_that_meets_zero_over_zero_is_left_to_keras(groups):
     def make():
         masked = applying(lambda x: tf.cast(x > 0, x.dtype) * tf.sqrt(x * x))
         return model_with(keras.layers.Dense(3, use_bias=False), masked)
 
-    assert compared(make, monkeypatch, np.concatenate([X[:4], np.zeros_like(X[:4]), X[8:]])) == (1, [])
+    assert compared(make, groups, np.concatenate([X[:4], np.zeros_like(X[:4]), X[8:]])) == (1, [])
 
 
 def test_a_bad_label_is_still_an_error():
@@ -104,9 +92,9 @@ def test_a_bad_index_is_still_an_error():
         fit_by(model, x, Y, plan=Plan(step=StepSettings(xla=True)), **ARGUMENTS)
 
 
-def test_a_bad_index_that_the_scripts_xla_lets_pass_is_no_error(monkeypatch):
+def test_a_bad_index_that_the_scripts_xla_lets_pass_is_no_error(groups):
     x = np.concatenate([X[:-1], [[1, 9, 1]]])
-    assert compared(lambda: model_with(keras.layers.Embedding(9, 2), own_xla=True), monkeypatch, x) == (1, [])
+    assert compared(lambda: model_with(keras.layers.Embedding(9, 2), own_xla=True), groups, x) == (1, [])
 
 
 def test_the_listed_elementwise_ops_are_alike_wherever_their_conditions_hold():

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,18 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.adapters import step_effects
+from tfspeed.adapters import step_effects, train_function
 from tfspeed.internals.keras import keras_models, step_traces
-
-# A function that has run has used up seeded draws, so the block traces its own.
-_FUNCTIONS = ("train_function", "test_function", "predict_function")
-_STEPS = ("train_step", "test_step")
-_REPLACED = (*_FUNCTIONS, *_STEPS, "history", "stop_training")
 
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    """The seeds that TensorFlow hands to new ops and datasets, and Python's and NumPy's streams."""
+    """Restore Python's and NumPy's streams, and TensorFlow's source of op seeds, after the block."""
     streams = [stream for stream in (random, keras_models.operation_seeds()) if stream]
     states, of_numpy = [stream.getstate() for stream in streams], np.random.get_state()
     try:
@@ -31,8 +28,27 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(of_numpy)
 
 
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Run the script's signal handlers only after the block, so that none saves a trial's weights."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
+    # Ctrl-C is not held back.
+    own = {n: h for n, h in handlers.items() if callable(h) and h is not signal.default_int_handler}
+    arrived: list[int] = []
+    for number in own:
+        signal.signal(number, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in own.items():
+            signal.signal(number, handler)
+        for held in arrived:
+            signal.raise_signal(held)
+
+
 class Snapshot:
-    """The values that variables had when they were first noted."""
+    """Keeps the values that variables had when they were first noted, and can put them back."""
 
     def __init__(self) -> None:
         self._values: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
@@ -64,7 +80,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
-    """Restores variables, optimizers, metrics, seeds, attributes and compiled functions after the block.
+    """Restore variables, optimizers, metrics, seeds, attributes and compiled functions after the block.
 
     A model that the block builds stays built, with its initial weights. An optimizer does not.
     A step that would leave more behind raises Refusal before it runs. A model that is not `borrowed` from a
@@ -73,7 +89,6 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
     if borrowed and (model.run_eagerly or tf.config.functions_run_eagerly()):
         step_effects.require_only_keras(model)
     snapshot, global_seeds = Snapshot(), keras_models.global_seed_generator()
-    attributes = {name: vars(model)[name] for name in _REPLACED if name in vars(model)}
     restorers = [keras_models.snapshot_attributes(each) for each in optimizers_of(model) if not each.built]
 
     def noting(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +98,7 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
             snapshot.note(_variables(model, global_seeds))
             if tf.executing_eagerly():
                 return step(*arguments)
-            with step_traces.inner_functions_apart():
+            with step_traces.isolating_inner_functions():
                 logs = step(*arguments)
             graph = tf.compat.v1.get_default_graph()
             snapshot.note_written(graph)
@@ -93,10 +108,13 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
         return noting_step
 
     snapshot.note(_variables(model, global_seeds))
-    with attributes_kept(model), random_state_kept():
-        vars(model).update(
-            dict.fromkeys(_FUNCTIONS), **{name: noting(getattr(model, name)) for name in _STEPS}
-        )
+    steps = {name: noting(getattr(model, name)) for name in ("train_step", "test_step")}
+    with (
+        attributes_kept(model),
+        random_state_kept(),
+        train_function.set_aside(model),  # The block must not use up the seeded draws of the script's traces.
+        keras_models.overridden(model, history=None, stop_training=False, **steps),
+    ):
         try:
             yield snapshot
         finally:
@@ -106,14 +124,11 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
                 restore()
             if global_seeds is None:
                 keras_models.forget_global_seed_generator()
-            for name in _REPLACED:
-                vars(model).pop(name, None)
-            vars(model).update(attributes)
 
 
 @contextlib.contextmanager
 def attributes_kept(model: keras.Model) -> Iterator[None]:
-    """Undoes what tracing a step does to the script's own layers and metrics."""
+    """Undo what tracing a step does to the attributes of the script's own layers and metrics."""
     restorers = list(map(_python_state, (*keras_models.all_layers(model), *keras_models.all_metrics(model))))
     try:
         yield
@@ -126,7 +141,7 @@ def attributes_kept(model: keras.Model) -> Iterator[None]:
 
 
 def _python_state(holder: Any) -> Callable[[], None]:
-    """Gives a function that restores the attributes of a layer or metric of the script's own class.
+    """Return a function that restores the attributes of a layer or metric of the script's own class.
 
     One that has been built meanwhile keeps them, since they belong with its new weights.
     """
@@ -137,8 +152,8 @@ def _python_state(holder: Any) -> Callable[[], None]:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Also those that a model with its own train step holds under other names, and those inside others."""
-    found = {id(held): held for held in held_by(model) if isinstance(held, keras.Optimizer)}
+    """Return all the model's optimizers, also those under other names and those inside others."""
+    found = {id(held): held for held in _held_by(model) if isinstance(held, keras.Optimizer)}
     return list({id(inner): inner for optimizer in found.values() for inner in _nested(optimizer)}.values())
 
 
@@ -149,7 +164,7 @@ def _nested(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
             yield from _nested(inner)
 
 
-def held_by(model: keras.Model) -> Iterator[Any]:
+def _held_by(model: keras.Model) -> Iterator[Any]:
     for layer in keras_models.all_layers(model):
         for value in list(vars(layer).values()):
             yield value
@@ -162,7 +177,7 @@ def _variables(model: keras.Model, seeds: Any) -> Iterator[tf.Variable]:
         *model.variables,
         *model.metrics_variables,
         *(variable for optimizer in optimizers_of(model) for variable in optimizer.variables),
-        *held_by(model),
+        *_held_by(model),
         seeds and seeds.state,
     ]
     for candidate in candidates:

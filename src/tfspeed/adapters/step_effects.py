@@ -1,4 +1,4 @@
-"""Whether a step can be taken for a trial and then undone. What is not listed as safe is not."""
+"""Tell whether a step can be taken for a trial and then undone. What is not listed as safe is not."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,14 +33,14 @@ _LIBRARIES = ("keras.", "tensorflow.")
 
 
 def nodes_of(graph: tf.Graph) -> list[tuple[str, Any]]:
-    """The graph's nodes, each with the name of the inner function that holds it, if any."""
+    """Return the graph's nodes, each with the name of the inner function that holds it, if any."""
     whole = graph.as_graph_def()
     inner = ((function.signature.name, n) for function in whole.library.function for n in function.node_def)
     return [*(("", node) for node in whole.node), *inner]
 
 
 def is_repeatable(node: Any) -> bool:
-    """Whether restoring the variables undoes the node. A seeded draw's stream is a matter of its own."""
+    """Return whether restoring the variables undoes the node. Seeded draws are checked elsewhere."""
     if node.op in _REPEATABLE or node.op.startswith(_UPDATES):
         return True
     # Some ops that are not flagged draw from a stream of their own, or call Python.
@@ -49,12 +49,12 @@ def is_repeatable(node: Any) -> bool:
 
 
 def require_repeatable(nodes: list[tuple[str, Any]]) -> None:
-    """Raises Refusal."""
+    """Raise Refusal unless restoring the variables undoes all the nodes."""
     _require(is_repeatable, nodes)
 
 
 def require_harmless(nodes: list[tuple[str, Any]], borrowed: bool) -> None:
-    """For steps that the user has asked for, which may print. Raises Refusal.
+    """Raise Refusal if steps that the user has asked for would leave anything behind. They may print.
 
     Unless the model is `borrowed`, the process ends with the trials.
     """
@@ -78,7 +78,7 @@ def _require(is_safe: Callable[[Any], bool], nodes: list[tuple[str, Any]]) -> No
 
 
 def require_only_keras(parts: Any) -> None:
-    """Raises Refusal unless all the code is Keras's own. It is for eager steps, which show no ops."""
+    """Raise Refusal unless all the code is Keras's own. This is for eager steps, which show no ops."""
     for code in _code_in(parts, set()):
         if not str(getattr(code, "__module__", None)).startswith(_LIBRARIES):
             name = getattr(code, "__name__", type(code).__name__)

@@ -1,4 +1,4 @@
-"""How long a model's train step takes, under `fit` itself. Call this inside `state.preserved`."""
+"""Time a model's train step under `fit` itself. Call this inside `state.preserved`."""
 
 import contextlib
 import warnings
@@ -34,7 +34,7 @@ class _Timing(keras.callbacks.Callback):
 def seconds_per_step(
     model: keras.Model, batches: tf.data.Dataset, window: float, least: int = 2, marker: Marker | None = None
 ) -> float:
-    """Train for `window` seconds and `least` steps after the first. On `feeds.resident`, the ceiling."""
+    """Train for `window` seconds and `least` steps after the first, and return the time of a step."""
     stopwatch = Stopwatch(window, least, warm_up=1)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your input ran out of data")

@@ -1,5 +1,6 @@
 """`tfspeed tune`"""
 
+import contextlib
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -54,14 +55,14 @@ def tune(
     from tfspeed.experiment.budget import Budget
     from tfspeed.report.parts.training import checked_price
     from tfspeed.session.execute import Program
-    from tfspeed.session.tune.trial_client import trials_of
+    from tfspeed.session.tune.trial_client import TrialClient
     from tfspeed.training.plan import plan_file
-    from tfspeed.training.recipes.target import Wish
-    from tfspeed.training.search.tuning import Search
+    from tfspeed.training.recipes.target import TargetRequest
+    from tfspeed.training.search.plan_search import PlanSearch
 
     settings = options.checked_settings(budget, allow or (), skip or ())
     try:
-        wish = Wish.parsed(target, settings.allow)
+        request = TargetRequest.parsed(target, settings.allow)
         checked_price(price)
         plan_file.require_replaceable(plan.resolve() if plan.exists() else plan)
     except ValueError as error:
@@ -70,7 +71,7 @@ def tune(
     outputs = files.reports(json_path, report_path, quiet)
     path = files.output(plan, "--plan", None)
     if path.exists():
-        files.output(plan_file.earlier(path), "--plan", None)
+        files.output(plan_file.backup_path(path), "--plan", None)
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no {script}", param_hint="SCRIPT")
 
@@ -78,9 +79,14 @@ def tune(
     seconds, status = Budget(budget), 0
     program = Program(script, tuple(arguments or ()), is_module)
     for_input = replace(settings, budget=min(3 * DEFAULT_BUDGET, budget / 5), thorough=True)
-    with trials_of(program, for_input, seconds) as trials:
-        search = Search(
-            trials.ask, _job(trials), settings, seconds, wish, (lambda _: None) if quiet else _tell
+    with contextlib.closing(TrialClient(program, for_input, seconds)) as trials:
+        search = PlanSearch(
+            trials.run_trial,
+            _job(trials),
+            settings,
+            seconds,
+            request,
+            (lambda _: None) if quiet else _print_decision,
         )
         try:
             search.run()
@@ -102,7 +108,7 @@ def _job(trials: "TrialClient") -> "TuningJob":
     from tfspeed.refusal import Refusal
 
     try:
-        return replace(trials.ask(Process(), "describe"), pipelines=trials.pipelines)
+        return replace(trials.run_trial(Process(), "describe"), pipelines=trials.pipelines)
     except OutOfTime:
         _stop("the script had not started to train when the budget ran out; raise --budget")
     except Refusal as refusal:
@@ -111,7 +117,7 @@ def _job(trials: "TrialClient") -> "TuningJob":
         _stop(f"there is nothing to tune: {refusal}")
 
 
-def _tell(decision: "Decision") -> None:
+def _print_decision(decision: "Decision") -> None:
     gain = "" if decision.gain is None else f" at {decision.gain:.2f}x"
     say(f"{decision.rewrite}: {decision.outcome}{gain}: {decision.reason}")
 

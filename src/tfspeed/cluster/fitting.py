@@ -9,45 +9,47 @@ from typing import Any
 import keras
 
 from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.adapters.train_function import StepKind
 from tfspeed.cluster import service
 from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.recovery import backup_files
 from tfspeed.cluster.recovery.backup import Backup, Keeping
 from tfspeed.cluster.replicas import callbacks, recipe, timing
-from tfspeed.cluster.replicas.steps import Kind, Steps
+from tfspeed.cluster.replicas.steps import ReplicatedStep
 from tfspeed.internals.distribute import distribute_step, distribute_trainer
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
 from tfspeed.report.parts.launch import CallRecord
-from tfspeed.training.callbacks import listed, replaces_train_function
+from tfspeed.training.callbacks import has_own_train_function, has_progressive, listed
 from tfspeed.training.plan.settings import Plan
 
-_KINDS: dict[str, Kind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
+_KINDS: dict[str, StepKind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
 
 def is_a_glance(call: ModelCall) -> bool:
-    """A prediction for one batch, as in a loop that generates text, is quicker on each worker by itself."""
+    """Return whether each worker should make this call by itself, in place of sharing it out."""
+    # A prediction for one batch, as in a loop that generates text, is quicker that way.
     if call.method != "predict":
-        return _is_beyond_us(call) is not None and call.method == "evaluate"
+        return call.method == "evaluate" and _why_not_split(call) is not None
     shapes: list[Any] = [getattr(part, "shape", ()) for part in keras.tree.flatten(call.arguments.get("x"))]
     most = call.arguments.get("batch_size") or KERAS_BATCH_SIZE
-    return all(len(shape) and shape[0] <= most for shape in shapes) or _is_beyond_us(call) is not None
+    return all(len(shape) and shape[0] <= most for shape in shapes) or _why_not_split(call) is not None
 
 
-def _is_beyond_us(call: ModelCall) -> str | None:
+def _why_not_split(call: ModelCall) -> str | None:
     if (fault := distribute_step.fault()) is not None:
         return f"launch does not know the insides of Keras {keras.__version__}: {fault}."
     if call.model.run_eagerly:
         return "a model compiled with run_eagerly=True cannot be split among replicas."
     if distribute_trainer.makes_its_own_function(call.model, _KINDS[call.method]):
         return "the model makes its own train function, which launch cannot split among replicas."
-    if call.method == "fit" and replaces_train_function(call.model, call.arguments):
+    if call.method == "fit" and (has_own_train_function(call.model) or has_progressive(call.arguments)):
         return "the script or a progressive callback replaces the train function, which launch cannot split."
     return None
 
 
 def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
-    if (reason := _is_beyond_us(call)) is not None:
+    if (reason := _why_not_split(call)) is not None:
         raise Refused(reason)
     worker, team, replicas = calls.worker, calls.worker.team, calls.worker.replicas
     replicas.anything_may_have_changed()
@@ -55,8 +57,12 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
     scripts, backup, epochs = listed(call.arguments), None, list[Any]()
     with contextlib.ExitStack() as stack:
         if call.method == "fit":
-            changed = _changed(call, calls, stack)
-            call, in_step.changes, scripts = changed.call, changed.changes, [*changed.callbacks, *scripts]
+            planned = _planned(call, calls, stack)
+            call, in_step.transforms, scripts = (
+                planned.call,
+                planned.transforms,
+                [*planned.callbacks, *scripts],
+            )
             if worker.orders.job.timing:
                 call, scripts = timing.for_timing(call, in_step, team, Path(worker.orders.folder))
             else:
@@ -81,10 +87,10 @@ def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
         try:
             return proceed(call)
         finally:
-            in_step.hand_back()
-            worker.has_trained |= in_step.tallies["train"].steps > 0
+            in_step.restore()
+            worker.has_trained |= in_step.counts["train"].steps > 0
             worker.is_out_of_step |= bool(team.links) and any(steps.broken for steps in in_step.used.values())
-            _note(calls.records, call, in_step.used.get(_KINDS[call.method]), backup)
+            _record(calls.records, call, in_step.used.get(_KINDS[call.method]), backup)
 
 
 def _keeping(call: ModelCall, calls: Calls) -> Keeping | None:
@@ -93,26 +99,28 @@ def _keeping(call: ModelCall, calls: Calls) -> Keeping | None:
     return Keeping(backup_files.fit_file(orders.backup, call.number), Path(orders.folder), calls.identity)
 
 
-def _changed(call: ModelCall, calls: Calls, stack: contextlib.ExitStack) -> recipe.Changed:
+def _planned(call: ModelCall, calls: Calls, stack: contextlib.ExitStack) -> recipe.PlannedCall:
     worker, job, decisions = calls.worker, calls.worker.orders.job, []
     if worker.team.is_chief and (job.input_workers or job.dispatcher):
-        call, decision = stack.enter_context(service.offered(call, job))
+        call, decision = stack.enter_context(service.on_service_if_faster(call, job))
         decisions.append(decision)
     plan = calls.plan if call.number == 0 else Plan()
     replicas = worker.replicas.count if "recipe" in job.allow else 1
-    changed = stack.enter_context(recipe.changed(call, plan, replicas, worker.team))
+    planned = stack.enter_context(recipe.apply_plan(call, plan, replicas, worker.team))
     place: dict[str, Any] = {"file": call.place.file, "line": call.place.line} if call.place else {}
-    for decision in (*decisions, *changed.decisions):
+    for decision in (*decisions, *planned.decisions):
         calls.decisions[decision.rewrite, call.place] = replace(decision, **place)
-    return changed
+    return planned
 
 
 def _has_history(scripts: Sequence[Any]) -> bool:
     return any(isinstance(callback, keras.callbacks.History) for callback in scripts)
 
 
-def _note(records: list[CallRecord], call: ModelCall, steps: Steps | None, backup: Backup | None) -> None:
-    """One record for each line of the script, however often it runs."""
+def _record(
+    records: list[CallRecord], call: ModelCall, steps: ReplicatedStep | None, backup: Backup | None
+) -> None:
+    """Add the call's counts to the record for its line of the script, however often that runs."""
     if steps is None:
         return
     file, line = (call.place.file, call.place.line) if call.place else (None, None)
@@ -121,14 +129,14 @@ def _note(records: list[CallRecord], call: ModelCall, steps: Steps | None, backu
     )
     if (number := next(same, len(records))) == len(records):
         records.append(CallRecord(call.method, file, line))
-    old, tally = records[number], steps.tally
+    old, counts = records[number], steps.counts
     records[number] = replace(
         old,
-        steps=old.steps + tally.steps,
-        examples=old.examples + tally.examples,
-        unsplit_steps=old.unsplit_steps + tally.whole_steps,
-        input_seconds=old.input_seconds + tally.input_seconds,
-        step_seconds=old.step_seconds + tally.step_seconds,
+        steps=old.steps + counts.steps,
+        examples=old.examples + counts.examples,
+        unsplit_steps=old.unsplit_steps + counts.whole_steps,
+        input_seconds=old.input_seconds + counts.input_seconds,
+        step_seconds=old.step_seconds + counts.step_seconds,
         check=steps.check,
         resumed_at_epoch=backup.resumed_at if backup else None,
     )

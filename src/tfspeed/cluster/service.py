@@ -11,20 +11,22 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall, epochs_of, is_dataset
+from tfspeed.adapters.inputs import has_steady_shapes
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search import release, search
 from tfspeed.autotune.timing import paced
 from tfspeed.cluster.job import LaunchJob
-from tfspeed.cluster.rank import LOOPBACK, join_address, split_address
+from tfspeed.cluster.transport.addresses import LOOPBACK, join_address, split_address
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.effects import Effect, combined, function_effect
 from tfspeed.compiler.analysis.facts import batch_size, holds_datasets
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Source, Stage, label, walk
+from tfspeed.compiler.ir.kinds import Kind
+from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Stage, label, walk
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.experiment.decisions import of_trial
+from tfspeed.experiment.decisions import declined, of_trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.failures import first_line
 from tfspeed.internals.data import datasets
@@ -32,22 +34,16 @@ from tfspeed.internals.distribute import distribute_start, loopback
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 from tfspeed.runtime.cache.store import stores_of
-from tfspeed.training.data import has_steady_shapes
 
 _NAME = "data-service"
 _WINDOW_SECONDS, _CONNECT_SECONDS = 0.4, 5.0
 # The service deals a source's elements out to its workers. These stages do not mind which of them they get.
-_DIVISIBLE = {
-    f"{name}Dataset{version}"
-    for name in ("FlatMap", "Interleave", "ParallelInterleave", "Prefetch", "Options", "Repeat", "Unbatch")
-    for version in ("", "V4")
-}
-_SPLIT_SOURCES = ("TensorSliceDataset", "RangeDataset", "ListDataset")
-_COUNT = "AssertCardinalityDataset"
-_FOR_ANY_BATCHES = ("OptionsDataset", "PrefetchDataset", "UnbatchDataset", _COUNT)
+_DIVISIBLE = (Kind.FLAT_MAP, Kind.INTERLEAVE, Kind.PARALLEL_INTERLEAVE, Kind.REPEAT)
+_FOR_ANY_BATCHES = (Kind.OPTIONS, Kind.PREFETCH, Kind.UNBATCH)
+_SPLIT_SOURCES = (Kind.SLICES, Kind.RANGE, Kind.LIST)
 _INPUT_WORKER = """
 import sys, tensorflow as tf
-from tfspeed.internals import loopback
+from tfspeed.internals.distribute import loopback
 service = tf.data.experimental.service
 with loopback.confined():
     server = service.WorkerServer(service.WorkerConfig(sys.argv[1], worker_address="127.0.0.1:%port%"))
@@ -57,15 +53,14 @@ sys.stdin.read()
 
 
 @contextlib.contextmanager
-def offered(call: ModelCall, job: LaunchJob) -> Iterator[tuple[ModelCall, Decision]]:
+def on_service_if_faster(call: ModelCall, job: LaunchJob) -> Iterator[tuple[ModelCall, Decision]]:
     with contextlib.ExitStack() as running:
         try:
             here, there = _versions(call, job)
             address = job.dispatcher or running.enter_context(_local_service(job.input_workers))
             _require_listening(address)
-        except Refusal as rejection:
-            running.close()
-            served, decision = None, Decision(_NAME, "declined", rejection.code, str(rejection))
+        except Refusal as refusal:
+            served, decision = None, declined(_NAME, refusal)
         else:
             served, decision = _measured(here, there, address, Budget(job.budget))
         if served is None:
@@ -74,7 +69,7 @@ def offered(call: ModelCall, job: LaunchJob) -> Iterator[tuple[ModelCall, Decisi
 
 
 def _versions(call: ModelCall, job: LaunchJob) -> tuple[Stage, Stage]:
-    """The fastest for this process, and the fastest that the service can run."""
+    """Return the fastest form of the pipeline for this process, and the fastest that the service can run."""
     if not is_dataset(given := call.arguments.get("x")):
         raise Refusal("not-a-dataset", "the service runs tf.data pipelines only")
     if "reorder" not in job.allow:
@@ -101,26 +96,36 @@ def require_divisible(root: Stage) -> None:
             raise Refusal("seeded", "its workers would all repeat the same seeded draws, in every epoch")
         if effect & ~Effect.RANDOM:
             raise Refusal("not-portable", f"{label(stage)} calls Python or uses state of this process")
-        splits = isinstance(stage, Source) and stage.op in _SPLIT_SOURCES and not holds_datasets(stage)
-        keeps_all = isinstance(stage, Batch) and not stage.drops_remainder
-        if not (
-            splits
-            or keeps_all
-            or isinstance(stage, Map | Filter | Shuffle)
-            or stage.op in {*_DIVISIBLE, _COUNT}
-        ) or _minds_the_batches(stage):
+        if not _is_divisible(stage) or _depends_on_batch_boundaries(stage):
             raise Refusal("not-divisible", f"{label(stage)} would give other examples on several workers")
     if batch_size(root) is None or not has_steady_shapes(root.spec):
         raise Refusal("varying-shapes", "each worker's short last batch could not be joined to the others")
 
 
-def _minds_the_batches(stage: Stage) -> bool:
-    """Each worker makes batches of examples that were not neighbours, and has a short last one."""
-    if not stage.inputs or batch_size(stage.source) is None:
+def _is_divisible(stage: Stage) -> bool:
+    if stage.kind in _SPLIT_SOURCES:
+        return not holds_datasets(stage)
+    if isinstance(stage, Batch):
+        return not stage.drops_remainder
+    return stage.kind in _DIVISIBLE or isinstance(stage, Filter) or _takes_any_batches(stage)
+
+
+def _takes_any_batches(stage: Stage) -> bool:
+    return isinstance(stage, Map | Shuffle) or stage.kind in _FOR_ANY_BATCHES or _declares_length(stage)
+
+
+def _declares_length(stage: Stage) -> bool:
+    """Return whether this is `assert_cardinality`, or the zip of one input that `load` puts after that."""
+    return stage.kind is Kind.ASSERT_CARDINALITY or (stage.kind is Kind.ZIP and len(stage.inputs) == 1)
+
+
+def _depends_on_batch_boundaries(stage: Stage) -> bool:
+    # Each worker makes batches of examples that were not neighbours, and has a short last one.
+    if not stage.inputs or batch_size(stage.inputs[0]) is None:
         return False
-    if stage.op == "RepeatDataset":
-        return stage.number("count") != -1  # The short batches of its passes would be joined into fewer.
-    return not (isinstance(stage, Map | Shuffle) or stage.op in _FOR_ANY_BATCHES)
+    if stage.kind is Kind.REPEAT:
+        return stage.number("count") != -1  # The short batches of its epochs would be joined into fewer.
+    return not _takes_any_batches(stage)
 
 
 def served_by(address: str, root: Stage) -> tf.data.Dataset:
@@ -131,9 +136,10 @@ def served_by(address: str, root: Stage) -> tf.data.Dataset:
 
 
 def _portable(stage: Stage) -> Stage:
-    """A worker builds the pipeline anew for each epoch, so a seeded shuffle would repeat its order."""
-    if stage.op == _COUNT:
-        return _portable(stage.source)
+    """Return the pipeline without its length and its shuffle seeds, for the service's workers."""
+    # A worker builds the pipeline anew for each epoch, so a seeded shuffle would repeat its order.
+    if _declares_length(stage) and stage.spec == stage.inputs[0].spec:
+        return _portable(stage.inputs[0])
     stage = replace(stage, inputs=tuple(map(_portable, stage.inputs)), length=UNKNOWN_LENGTH)
     if isinstance(stage, Shuffle):
         return replace(stage, owner=None).with_arguments(seed=0, seed2=0, reshuffle_each_iteration=True)
@@ -141,7 +147,7 @@ def _portable(stage: Stage) -> Stage:
 
 
 @dataclass
-class _Choice:
+class _ServiceTrial:
     there: Stage
     address: str
     budget: Budget
@@ -179,23 +185,19 @@ def _measured(
     prober = Prober(budget)
 
     def work() -> None:
-        trials.extend(
-            engine.improve(
-                _Choice(there, address, budget), prober.for_timing(here), [engine.Move(_NAME)], budget
-            )
-        )
+        subject = _ServiceTrial(there, address, budget)
+        trials.extend(engine.improve(subject, prober.for_timing(here), [engine.Move(_NAME)], budget))
 
     # A dispatcher with no workers never answers.
     run_within(budget, work, lambda: None)
     prober.release()
     trial = trials[0] if trials else engine.Trial(_NAME, None, "out-of-time")
-    return trial.candidate if trial.kept else None, of_trial(
-        trial, f"the service at {address} reads it faster"
-    )
+    decision = of_trial(trial, f"the service at {address} reads it faster")
+    return trial.candidate if trial.kept else None, decision
 
 
 def _require_listening(address: str) -> None:
-    """TensorFlow would try again for an hour."""
+    # TensorFlow would try again for an hour.
     try:
         socket.create_connection(split_address(address), _CONNECT_SECONDS).close()
     except OSError as error:
@@ -206,12 +208,9 @@ def _require_listening(address: str) -> None:
 
 @contextlib.contextmanager
 def _local_service(count: int) -> Iterator[str]:
-    """The workers must stop before their dispatcher, or the process hangs at exit."""
-    try:
-        with loopback.confined():
-            dispatcher = tf.data.experimental.service.DispatchServer()
-    except loopback.CannotConfine as error:
-        raise Refusal("not-confined", str(error)) from None
+    """Run a dispatcher and its workers, and yield its address. They stop first, or the exit would hang."""
+    with loopback.confined():
+        dispatcher = tf.data.experimental.service.DispatchServer()
     address = join_address(LOOPBACK, split_address(dispatcher.target)[1])
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
     with contextlib.ExitStack() as running:

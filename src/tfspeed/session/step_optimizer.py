@@ -1,14 +1,14 @@
-"""The training step's part in `tfspeed run`: a plan for the first `fit`, and a search in the others.
+"""Speed up the train step under `tfspeed run`. Imports no TensorFlow.
 
 Imports no TensorFlow.
 """
 
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
@@ -28,7 +28,10 @@ _NEEDS_TUNING = (
 
 @dataclass(eq=False)
 class StepOptimizer(Participant):
-    """Create it before TensorFlow is imported, since it applies the plan's settings for the process."""
+    """Hands each `fit` to an `InFitTuner`, or the first to a `PlannedFit` if there is a plan.
+
+    Create it before TensorFlow is imported, since it applies the plan's settings for the process.
+    """
 
     ACTIVITY = "tuning the train step"
     CONSEQUENCE = "From here on, the script's steps run as written."
@@ -57,24 +60,26 @@ class StepOptimizer(Participant):
         from tfspeed.training import callbacks
         from tfspeed.training.search import identity
 
-        start, planned = time.perf_counter(), self.plan is not None and call.number == 0
+        clock, planned = policy.current().clock, self.plan is not None and call.number == 0
+        start = clock()
         try:
             callbacks.require_usual_fit(call.model, call.arguments)
-            if not (planned or "precision" in self.settings.allow):
-                callbacks.require_single_steps(call.model)
+            # Timing one step of the script's own groups takes a new trace, in which seeded draws restart.
+            if call.model.steps_per_execution != 1 and not (planned or "precision" in self.settings.allow):
+                raise callbacks.own_grouping(call.model)
         except Refusal as refusal:
             self._note([declined("step", refusal, call.place)], call)
             train = None
         else:
-            train = self._planned if planned else self._searched
+            train = self._fit_by_plan if planned else self._fit_and_tune
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
             say(_NEEDS_TUNING)
             self._note([declined("recipe", Refusal("needs-tuning", _NEEDS_TUNING), call.place)], call)
         try:
             return proceed(call) if train is None else train(call, proceed)
         finally:
-            self._seconds += time.perf_counter() - start
-            self._machine = self._machine or identity.machine()
+            self._seconds += clock() - start
+            self._machine = self._machine or identity.describe_machine()
 
     def _note(self, decisions: list[Decision], call: ModelCall) -> None:
         for decision in decisions:
@@ -83,33 +88,31 @@ class StepOptimizer(Participant):
                 say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
             self._decisions[decision.rewrite, decision.file, decision.line] = decision
 
-    def _planned(self, call: ModelCall, proceed: Proceed) -> Any:
-        from tfspeed.training.plan.apply import Planned
+    def _fit_by_plan(self, call: ModelCall, proceed: Proceed) -> Any:
+        from tfspeed.training.plan.apply import PlannedFit
         from tfspeed.training.search import identity
 
         assert self.plan is not None
-        now = {"machine": identity.machine(), "model": identity.training(call.model, call.arguments)}
+        now = {
+            "machine": identity.describe_machine(),
+            "model": identity.describe_training(call.model, call.arguments),
+        }
         for name, found in now.items():
             if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
                 self._as_planned = False
                 say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
-        planned = Planned(call, self.plan, lambda d: self._note([d], call))
-        with planned.fitting() as changed:
-            return proceed(changed)
+        return PlannedFit(call, self.plan, lambda decision: self._note([decision], call)).fit(proceed)
 
-    def _searched(self, call: ModelCall, proceed: Proceed) -> Any:
+    def _fit_and_tune(self, call: ModelCall, proceed: Proceed) -> Any:
         from tfspeed.training.search.in_fit import InFitTuner
-        from tfspeed.training.step.driver import driven
 
-        live = InFitTuner(call, self.settings)
+        tuner = InFitTuner(call, self.settings)
         try:
-            with driven(call, live) as changed:
-                return proceed(changed)
+            return tuner.fit(proceed)
         finally:
-            live.finish()
-            self._note(live.decisions, call)
-            self._search_seconds += live.search_seconds
-            for stage, seconds in live.seconds_saved().items():
+            self._note(tuner.decisions(), call)
+            self._search_seconds += tuner.search_seconds
+            for stage, seconds in tuner.seconds_saved():
                 self._saved[stage] = self._saved.get(stage, 0.0) + seconds
 
     def contribute(self, report: Report) -> Report:

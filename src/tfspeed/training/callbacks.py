@@ -1,4 +1,4 @@
-"""What a script's callbacks and its model allow."""
+"""Tell what a script's callbacks and its model allow to be changed."""
 
 import contextlib
 import copy
@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters import train_function
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import overrides
@@ -41,51 +42,46 @@ def listed(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
 
 
 def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
-    """Raises Refusal where the train function cannot be stood in for."""
+    """Raise Refusal unless tfspeed can take over the steps of this `fit`."""
     if keras.backend.backend() != "tensorflow":
         raise Refusal("other-backend", f"Keras is running on {keras.backend.backend()}")
-    if not internals.is_supported():
-        raise Refusal("old-keras", "tuning the step needs Keras 3.7 or later")
     if not model.compiled:
         raise Refusal("not-compiled", "the model has not been compiled")
     if internals.has_strategy(model):
         raise Refusal("distributed", "the model trains under a tf.distribute strategy")
     if model.run_eagerly or tf.config.functions_run_eagerly():
         raise Refusal("eager", "the script runs its steps eagerly")
-    if overrides(model, keras.Model, "make_train_function") or replaces_train_function(model, arguments):
+    if overrides(model, keras.Model, "make_train_function") or has_own_train_function(model):
         raise Refusal("own-function", "the script makes its own train function")
     if isinstance(arguments.get("callbacks"), keras.callbacks.CallbackList):
         raise Refusal("own-callback-list", "the script passes a CallbackList of its own")
 
 
-def replaces_train_function(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
-    """By assigning another, or through a progressive callback."""
-    function = model.train_function if internals.is_supported() else None
-    assigned = function is not None and not internals.is_made_by_keras(function)
-    return assigned or any(isinstance(callback, Progressive) for callback in listed(arguments))
+def has_own_train_function(model: keras.Model) -> bool:
+    """Return whether the script has assigned a train function."""
+    function = train_function.original(model)
+    return function is not None and not train_function.is_made_by_keras(function)
 
 
-def require_single_steps(model: keras.Model) -> None:
-    """Raises Refusal. Watching a step alone takes another trace, in which seeded draws would start anew."""
+def has_progressive(arguments: Mapping[str, Any]) -> bool:
+    return any(isinstance(callback, Progressive) for callback in listed(arguments))
+
+
+def own_grouping(model: keras.Model) -> Refusal:
+    return Refusal("own-setting", f"the script sets steps_per_execution={model.steps_per_execution} itself")
+
+
+def why_not_grouped(model: keras.Model, arguments: Mapping[str, Any]) -> Refusal | None:
+    """Return the reason, if any, why each call of the train function must take the steps that it does now."""
     if model.steps_per_execution != 1:
-        raise Refusal("own-setting", _own_grouping(model))
-
-
-def _own_grouping(model: keras.Model) -> str:
-    return f"the script sets steps_per_execution={model.steps_per_execution} itself"
-
-
-def against_grouping(model: keras.Model, arguments: Mapping[str, Any]) -> tuple[str, str] | None:
-    """A code and a reason, where steps must return to Python one by one."""
-    if model.steps_per_execution != 1:
-        return "own-setting", _own_grouping(model)
+        return own_grouping(model)
     if watcher := next(filter(_watches_batches, listed(arguments)), None):
-        return "batch-callback", f"the callback {type(watcher).__name__} acts on single batches"
+        return Refusal("batch-callback", f"the callback {type(watcher).__name__} acts on single batches")
     return None
 
 
 def _watches_batches(callback: keras.callbacks.Callback) -> bool:
-    for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, *_SAVERS):
+    for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, Progressive, *_SAVERS):
         if isinstance(callback, kind) and not any(overrides(callback, kind, hook) for hook in _BATCH_HOOKS):
             if kind is keras.callbacks.TensorBoard:
                 return internals.watches_batches(callback)
@@ -93,35 +89,38 @@ def _watches_batches(callback: keras.callbacks.Callback) -> bool:
     return any(overrides(callback, keras.callbacks.Callback, hook) for hook in _BATCH_HOOKS)
 
 
-def no_single_rate(model: keras.Model) -> str | None:
-    """Why the rate of `model.optimizer` would not be that of the training."""
+def no_single_rate(model: keras.Model) -> Refusal | None:
+    """Return a refusal if the rate of `model.optimizer` is not that of the whole training."""
     optimizer = model.optimizer
     wrapped = {id(optimizer), id(getattr(optimizer, "inner_optimizer", None))}
     if not hasattr(optimizer, "learning_rate") or any(id(o) not in wrapped for o in optimizers_of(model)):
-        return "the model has optimizers of its own, and no single learning rate"
+        return Refusal("own-schedule", "the model has optimizers of its own, and no single learning rate")
     return None
 
 
-def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> str | None:
-    """Why the learning rate is not ours to set."""
-    if reason := no_single_rate(model):
-        return reason
+def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> Refusal | None:
+    """Return a refusal if the script controls the learning rate itself."""
+    if refusal := no_single_rate(model):
+        return refusal
     if not internals.has_fixed_rate(model.optimizer):
-        return "the optimizer has a schedule of its own"
+        return Refusal("own-schedule", "the optimizer has a schedule of its own")
     if setter := next(filter(_sets_a_rate, listed(arguments)), None):
-        return f"the callback {type(setter).__name__} may set the learning rate"
+        return Refusal("own-schedule", f"the callback {type(setter).__name__} may set the learning rate")
     return None
 
 
-def unrepeatable_schedule(arguments: Mapping[str, Any]) -> str | None:
-    """Why a trial, which runs no callback that could write, would not train as the script does."""
+def unrepeatable_schedule(arguments: Mapping[str, Any]) -> Refusal | None:
+    """Return a refusal if the rate depends on a callback that trials do not run, as it could write."""
     if setter := next((c for c in listed(arguments) if type(c) not in _STEERING and _sets_a_rate(c)), None):
-        return f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it"
+        return Refusal(
+            "own-schedule",
+            f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it",
+        )
     return None
 
 
 def _sets_a_rate(callback: keras.callbacks.Callback) -> bool:
-    """One that only reads the rate, to log it, does not."""
+    """Return whether the callback's code may write a learning rate, and not just read it."""
     if isinstance(callback, _SCHEDULERS):
         return True
     steps = [step for function in _reachable(callback) for step in _instructions(function.__code__)]
@@ -131,7 +130,7 @@ def _sets_a_rate(callback: keras.callbacks.Callback) -> bool:
 
 
 def _reachable(callback: keras.callbacks.Callback) -> set[FunctionType]:
-    """Its methods, and the functions that they name."""
+    """Return the callback's methods, and the functions that they name."""
     holders = [vars(callback), *map(vars, type(callback).__mro__)]
     waiting, found = [value for holder in holders for value in holder.values()], set[FunctionType]()
     while waiting:
@@ -160,8 +159,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def for_a_trial(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
-    """Copies of Keras's own that steer the training. A subclass could write."""
+def copies_for_trial(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
+    """Return copies of Keras's own callbacks that steer the training. A subclass could write."""
     copies = [copy.copy(callback) for callback in listed(arguments) if type(callback) in _STEERING]
     for callback in copies:
         callback.verbose = 0

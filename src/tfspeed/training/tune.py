@@ -1,4 +1,4 @@
-"""`tfspeed.tune`: the search of `tfspeed tune`, on a model of this process."""
+"""Define `tfspeed.tune`: the search of `tfspeed tune`, on a model of this process."""
 
 import contextlib
 import os
@@ -9,43 +9,46 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall, epochs_of
+from tfspeed.adapters.inputs import kind_of
 from tfspeed.autotune import search as pipelines
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment.budget import Budget
+from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import checked_price
 from tfspeed.report.record import Decision, PipelineRecord, Report
 from tfspeed.settings import DEFAULT_BUDGET, Settings
-from tfspeed.training import given
+from tfspeed.training import public_arguments
 from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.apply import Planned
+from tfspeed.training.plan.apply import PlannedFit
 from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
-from tfspeed.training.recipes.target import Wish
+from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
-from tfspeed.training.search.bench import bench_for
-from tfspeed.training.search.tuning import Search
+from tfspeed.training.search.plan_search import PlanSearch
+from tfspeed.training.search.trial_runner import trial_runner_for
 
-_NEEDS_PROCESS = ("needs-process", "it is fixed once TensorFlow has started; `tfspeed tune SCRIPT` tries it")
+_NEEDS_PROCESS = Refusal(
+    "needs-process", "it is fixed once TensorFlow has started; `tfspeed tune SCRIPT` tries it"
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Report):
-    """The report of `tune`, which can also carry out its plan."""
+    """Reports what `tune` found, and can train by its plan."""
 
     _plan: Plan = Plan()  # noqa: RUF009  It is frozen.
-    _given: ModelCall | None = field(default=None, compare=False)
+    _call: ModelCall | None = field(default=None, compare=False)
 
     def fit(self, **arguments: Any) -> keras.callbacks.History:
         """Train the model by the plan, with the arguments that `tune` was given and these."""
-        assert self._given is not None
+        assert self._call is not None
 
         def warn(left_out: Decision) -> None:
             warnings.warn(f"the plan's {left_out.rewrite} is left out: {left_out.reason}", RuntimeWarning, 2)
 
-        with Planned(self._given.with_arguments(**arguments), self._plan, warn).fitting() as call:
-            return call.model.fit(**call.arguments)
+        planned = PlannedFit(self._call.with_arguments(**arguments), self._plan, warn)
+        return planned.fit(lambda call: call.model.fit(**call.arguments))
 
 
 def tune(
@@ -77,28 +80,26 @@ def tune(
         plan: The file to write for `tfspeed run --plan`, or None.
         **fit_arguments: Such as `epochs`, `batch_size`, `validation_data` and `callbacks`.
     """
-    written = given.fit_arguments("tune", model, {"x": dataset, "y": y, **fit_arguments})
+    written = public_arguments.checked("tune", model, {"x": dataset, "y": y, **fit_arguments})
     settings = Settings.checked(budget, allow, skip)
-    wish = Wish.parsed(target, settings.allow)
+    request = TargetRequest.parsed(target, settings.allow)
     checked_price(price)
     path = None if plan is None else Path(plan).absolute()
     if path is not None:
         plan_file.require_replaceable(path)
     seconds, fast = Budget(settings.budget), ModelCall("fit", model, written)
     records: tuple[PipelineRecord, ...] = ()
-    if isinstance(dataset, tf.data.Dataset):
-        reader = AccessPattern("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
-        outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), reader)
+    if kind_of(dataset) == "dataset":
+        access = AccessPattern("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
+        outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), access)
         records = (outcome.record,)
         if outcome.dataset is not dataset:
             fast = fast.with_input(outcome.dataset, outcome.after)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(given.as_value_error("tune"))
-        bench = stack.enter_context(bench_for(fast, borrows=True))
-        job = bench.describe()
-        obstacles = {**job.facts.obstacles, **dict.fromkeys(moves.OF_PROCESS, _NEEDS_PROCESS)}
-        job = replace(job, facts=replace(job.facts, obstacles=obstacles), pipelines=records)
-        search = Search(lambda _, *request: bench.answer(*request), job, settings, seconds, wish)
+    with public_arguments.as_value_error("tune"), trial_runner_for(fast, borrows=True) as trials:
+        job = trials.describe()
+        refusals = {**job.facts.refusals, **dict.fromkeys(moves.PROCESS_MOVES, _NEEDS_PROCESS)}
+        job = replace(job, facts=replace(job.facts, refusals=refusals), pipelines=records)
+        search = PlanSearch(lambda _, *trial: trials.answer(*trial), job, settings, seconds, request)
         with contextlib.suppress(KeyboardInterrupt):
             search.run()
     found = search.plan()
@@ -107,5 +108,5 @@ def tune(
     return Tuning(
         **vars(search.report(found, None if plan is None else os.fspath(plan), price)),
         _plan=found,
-        _given=fast,
+        _call=fast,
     )

@@ -1,4 +1,4 @@
-"""The script's callbacks on several workers, and ours that keeps them in step."""
+"""Choose which of the script's callbacks run on a worker, and add the one that keeps the workers in step."""
 
 import collections
 from collections.abc import Callable, Collection, Sequence
@@ -8,14 +8,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters.train_function import Replacement, StepKind
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at, spelled_out
 from tfspeed.cluster.replicas.devices import Replicas
-from tfspeed.cluster.replicas.steps import Kind, Steps, Tally
+from tfspeed.cluster.replicas.steps import ReplicatedStep, StepCounts
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.distribute import distribute_trainer
-from tfspeed.training.step.changes import Change
+from tfspeed.internals.keras import step_traces
+from tfspeed.training.step.transforms import StepTransform
 
-# Older versions of Keras lack it.
+# It is new in Keras 3.14.
 ORBAX = (keras.callbacks.OrbaxCheckpoint,) if hasattr(keras.callbacks, "OrbaxCheckpoint") else ()
 WRITERS = (
     *ORBAX,
@@ -33,45 +35,41 @@ _TARGETS = (
     (keras.callbacks.TensorBoard, "log_dir"),
 )
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-_STEPS = "_tfspeed_steps"
 
 
 class InStep(keras.callbacks.Callback):
-    """Stands in for the model's step functions during a call. It comes last, and the chief's word holds."""
+    """Replaces the model's step functions with replicated ones, and stops a worker when the chief stops."""
 
     def __init__(self, model: Any, replicas: Replicas, allowed: Collection[str]) -> None:
         super().__init__()
         self.set_model(model)
         self._replicas, self._team, self._allowed = replicas, replicas.team, allowed
-        self._swapped: dict[Kind, tuple[Any, Any]] = {}
+        self._replacements: dict[StepKind, Replacement] = {}
         self._predictions_ended = False
-        self.changes: Sequence[Change] = ()  # of the train step, in this call only
+        self.transforms: Sequence[StepTransform] = ()  # of the train step, in this call only
         self.on_train_data: Callable[[Any], None] | None = None
-        self.used: dict[Kind, Steps] = {}
-        self.tallies: dict[Kind, Tally] = collections.defaultdict(Tally)
+        self.used: dict[StepKind, ReplicatedStep] = {}
+        self.counts: dict[StepKind, StepCounts] = collections.defaultdict(StepCounts)
 
-    def steps(self, kind: Kind) -> Steps:
-        """They live as long as Keras's own function, so `compile` starts afresh."""
-        name = f"{kind}_function"
-        if kind not in self._swapped or getattr(self.model, name) is not self._swapped[kind][1]:
-            getattr(self.model, f"make_{name}")()
-            keras_own = getattr(self.model, name)
-            steps = Steps(
-                self.model, kind, self._replicas, self._allowed, self.changes if kind == "train" else ()
-            )
-            self.used[kind] = steps = steps if steps.changes else vars(keras_own).setdefault(_STEPS, steps)
-            steps.tally = self.tallies[kind]
-            self._swapped[kind] = keras_own, self._predict if kind == "predict" else steps.on_iterator
-            setattr(self.model, name, self._swapped[kind][1])
+    def steps(self, kind: StepKind) -> ReplicatedStep:
+        """Return the replicated step of this kind, and put it in place of Keras's function."""
+        if kind not in self._replacements or not self._replacements[kind].is_installed:
+            getattr(self.model, f"make_{kind}_function")()
+            replacement = self._replacements[kind] = Replacement(self.model, kind)
+            transforms = self.transforms if kind == "train" else ()
+            steps = ReplicatedStep(self.model, kind, self._replicas, self._allowed, transforms)
+            if not transforms:
+                # Its traces last as long as Keras's own function, so `compile` starts afresh.
+                steps = step_traces.side_table(replacement.original, ReplicatedStep, steps)
+            steps.counts, self.used[kind] = self.counts[kind], steps
+            replacement.handler = self._predict if kind == "predict" else steps.on_iterator
         return self.used[kind]
 
-    def hand_back(self, *kinds: Kind) -> None:
-        for kind in kinds or tuple(self._swapped):
-            keras_own, ours = self._swapped.pop(kind, (None, None))
-            if ours is not None and getattr(self.model, f"{kind}_function") is ours:
-                setattr(self.model, f"{kind}_function", keras_own)
+    def restore(self, *kinds: StepKind) -> None:
+        for kind in self._replacements.keys() & (kinds or self._replacements):
+            self._replacements.pop(kind).restore()
 
-    def _stop_with_chief(self, kind: Kind) -> None:
+    def _stop_with_chief(self, kind: StepKind) -> None:
         flag = _STOP_FLAGS[kind]
         setattr(self.model, flag, self._team.tell(flag, bool(getattr(self.model, flag, False)))[0])
 
@@ -100,7 +98,7 @@ class InStep(keras.callbacks.Callback):
         self._stop_with_chief("test")
 
     def on_test_end(self, logs: Any = None) -> None:
-        self.hand_back("test")
+        self.restore("test")
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.steps("predict")
@@ -125,7 +123,7 @@ class InStep(keras.callbacks.Callback):
 
 
 def _target(callback: Any) -> str | None:
-    """Give the file or folder that one of Keras's writers leaves behind."""
+    """Return the file or folder that one of Keras's writers leaves behind."""
     for kind, attribute in _TARGETS:
         if isinstance(callback, kind):
             return spelled_out(str(getattr(callback, attribute)))
@@ -158,6 +156,7 @@ def _nearest_folder(target: str) -> tuple[str, FolderIdentity] | None:
 
 
 def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
-    """A script's own callbacks run everywhere, as the script may read what they have noted."""
+    """Return the callbacks that this worker runs."""
+    # A script's own run everywhere, as the script may read what they have noted.
     own = own_writers(callbacks, team)
     return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

@@ -1,4 +1,4 @@
-"""The arithmetic that makes replicas with unequal parts of a batch give the whole batch's result.
+"""Combine the results of replicas with unequal parts of a batch into the whole batch's result.
 
 Each replica works out the mean loss of its own rows. The batch's loss is the sum of these, each weighted by
 the replica's share of the rows, and so is its gradient.
@@ -23,7 +23,7 @@ def _has_rows(value: Any) -> bool:
 
 @dataclass
 class ReplicaShare:
-    """One replica's rows of a batch, while its step is traced."""
+    """Stands for one replica's rows of a batch while its step is traced."""
 
     number: int
     replicas: int
@@ -40,7 +40,7 @@ class ReplicaShare:
         self._graph = tf.compat.v1.get_default_graph()
 
     def sum(self, values: Sequence[Any]) -> list[Any]:
-        """Over all replicas. Values travel joined, as each message costs more than a copy."""
+        """Sum each value over all replicas. Values travel joined, as a message costs more than a copy."""
         if tf.compat.v1.get_default_graph() is not self._graph:
             raise Refused(
                 "the step has an optimizer, a batch normalization or a batch-wide loss inside a tf.cond or a "
@@ -82,7 +82,8 @@ class ReplicaShare:
         return whole
 
     def moments(self, mean: Any, variance: Any, count: Any) -> tuple[Any, Any]:
-        """From each replica's own, which loses less precision than sums of squares would."""
+        """Return the batch's mean and variance."""
+        # Combining each replica's own loses less precision than sums of squares would.
         own = tf.stack([mean, variance, tf.cast(count, mean.dtype) + tf.zeros_like(mean)])
         slots = tf.one_hot(self.number, self.replicas, dtype=own.dtype)
 
@@ -99,7 +100,7 @@ class ReplicaShare:
         return mean, tf.reduce_sum(weights * (variances + tf.square(means - mean)), 0)
 
     def whole(self, tensors: Sequence[Any]) -> list[Any]:
-        """Every replica's rows of each tensor. All replicas go on to compute the same from them."""
+        """Gather every replica's rows of each tensor. All go on to compute the same from them."""
         positions = [position for position, tensor in enumerate(tensors) if _has_rows(tensor)]
         if not positions or any(isinstance(t, tf.RaggedTensor | tf.SparseTensor) for t in tensors):
             return list(tensors)
@@ -129,7 +130,7 @@ class ReplicaShare:
         return spliced(part, whole) if part.dtype.is_floating else whole
 
     def draw(self, shape: tf.Tensor, draw: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """This replica's rows of what one device would draw for the batch."""
+        """Return this replica's rows of what one device would draw for the batch."""
         wanted = tf.cast(shape[0], tf.int32)
         each, by_row = wanted // self.rows, tf.equal(wanted % self.rows, 0)
         start = tf.where(by_row, each * self.start, wanted * self.number)

@@ -1,4 +1,4 @@
-"""Whether a split step gave what one device gives."""
+"""Tell whether a split step gave what one device gives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfspeed.cluster.replicas.tracing import Results, TracedStep
 from tfspeed.internals.distribute import distribute_stand_ins
-from tfspeed.training.step.changes import TrainStep
+from tfspeed.training.step.transforms import TrainStep
 
 # As a share of the length of the vector. Rounding grows on its way back through a deep network.
 _FORWARD, _BACKWARD, _HALF_PRECISION = 2e-3, 2e-2, 10
@@ -19,8 +19,8 @@ State = list[tuple[str, tf.Tensor]]  # what a step changes without a gradient, s
 
 
 @dataclass(frozen=True)
-class StandIns:
-    """A Change, after which a step that draws or prints gives the same result twice."""
+class Deterministic:
+    """Transforms a step that draws or prints so that it gives the same result twice."""
 
     rows_draw_alike: bool
 
@@ -29,8 +29,8 @@ class StandIns:
             return step(batch)
 
 
-def rewinder(model: Any, traced: TracedStep) -> Callable[[], State]:
-    """The function puts every variable back as it is now, and gives the state that had been reached."""
+def snapshot_variables(model: Any, traced: TracedStep) -> Callable[[], State]:
+    """Return a function that puts the variables back, and returns the state that they had reached."""
     with tf.device("CPU"):
         saved = [tf.identity(variable) for variable in traced.variables]
 
@@ -46,7 +46,7 @@ def rewinder(model: Any, traced: TracedStep) -> Callable[[], State]:
 def difference(
     traced: TracedStep, whole: Results, split: Results, after_whole: State, after_split: State
 ) -> str | None:
-    """What differs, in words."""
+    """Describe how the split step's results differ from the whole step's, if they do."""
     slack = _HALF_PRECISION if traced.is_half_precision else 1
     if (error := _error(whole.gradients, split.gradients)) > _BACKWARD * slack:
         return f"its gradients differ by {error:.0%}"

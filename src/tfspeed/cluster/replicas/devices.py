@@ -1,4 +1,4 @@
-"""The devices that a job trains on, and the copies of its variables.
+"""Choose the devices that a job trains on, and keep the copies of its variables equal.
 
 The script's own variables, on the chief, hold the truth. Steps keep every copy equal by computing the same
 update. Whatever else changes a variable, such as a callback, has it sent again before the next step.
@@ -33,7 +33,7 @@ def choose_cpus(wanted: int | None, seat: Rank) -> None:
 
 
 def choose_gpus(wanted: int | None, team: Team) -> bool:
-    """Take this worker's share of the GPUs, before TensorFlow starts. Tells whether any GPU is shared."""
+    """Take this worker's share of the GPUs, before TensorFlow starts. Return whether any is shared."""
     visible, every = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
     names = gpu_sharing.names_of([every.index(gpu) for gpu in visible], team.seat)
     seen, _ = team.tell("the GPUs", [each for each, _ in team.collect("the GPUs", names)])
@@ -62,6 +62,8 @@ def local_strategy(wanted: int | None) -> tf.distribute.Strategy:
 
 @dataclass
 class Replicas:
+    """Holds this worker's devices, with their copies of the variables."""
+
     team: Team
     strategy: tf.distribute.Strategy
     _copies: dict[int, list[tf.Variable]] = field(default_factory=dict)
@@ -73,7 +75,7 @@ class Replicas:
 
     @property
     def devices(self) -> Sequence[str]:
-        """Of this worker."""
+        """The devices of this worker alone."""
         return self.strategy.extended.worker_devices
 
     @property
@@ -105,7 +107,7 @@ class Replicas:
             self._equal.add(id(variable))
 
     def drifted(self, variables: Sequence[tf.Variable]) -> int | None:
-        """The position of a variable whose copies differ, if there is one."""
+        """Return the position of a variable whose copies differ, if there is one."""
         sums = [
             [_checksum(copy) for copy in (variable, *self._copies.get(id(variable), ()))]
             for variable in variables

@@ -1,4 +1,4 @@
-"""Changes to a `fit` that were asked for: a plan from `tfspeed tune`, and `--allow recipe`.
+"""Apply a plan from `tfspeed tune`, and `--allow recipe`, to a `fit` on several replicas.
 
 With the latter, each replica gets a batch of the script's size, and the learning rate grows to match.
 """
@@ -12,17 +12,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters import inputs
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Team
+from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
-from tfspeed.training import data
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import precision
-from tfspeed.training.step.changes import Change, TrainStep
+from tfspeed.training.step.transforms import StepTransform, TrainStep
 
 _ASSUMED_STEPS = 100
 _FOR_ONE_DEVICE = {
@@ -32,30 +33,32 @@ _FOR_ONE_DEVICE = {
 
 
 @dataclass
-class Changed:
+class PlannedCall:
     call: ModelCall
-    changes: list[Change] = field(default_factory=list)  # of the train step
+    transforms: list[StepTransform] = field(default_factory=list)  # of the train step
     callbacks: list[Any] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Mixed:
-    """A Change. Which layers it switches is known only once there is a batch."""
+class _LazyMixedPrecision:
+    """Transforms the step to mixed precision, and picks the layers once there is a batch."""
 
     model: Any
     dtype: str
-    _change: Change | None = None
+    _transform: StepTransform | None = None
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
-        if self._change is None:
+        if self._transform is None:
             with tf.init_scope():
-                self._change = precision.Mixed.of(self.model, self.dtype, batches.widened(None, batch))
-        return self._change(step, batch)
+                self._transform = precision.MixedPrecision.of(
+                    self.model, self.dtype, batches.widened(None, batch)
+                )
+        return self._transform(step, batch)
 
 
-class Schedule(keras.callbacks.Callback):
-    """Not a `rates.Scheduled`, whose step counts in a variable that several devices could not share."""
+class RateScheduleCallback(keras.callbacks.Callback):
+    """Sets the rate of each step. `rates.ScheduledRate` counts in a variable, which devices cannot share."""
 
     def __init__(
         self, optimizer: Any, name: str, peak: float, first_epoch: int, expected: int = _ASSUMED_STEPS
@@ -77,13 +80,13 @@ class Schedule(keras.callbacks.Callback):
 
 
 @contextlib.contextmanager
-def changed(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterator[Changed]:
-    """`replicas` multiplies the batch size. The script's own rate is put back afterwards."""
-    result = Changed(call)
+def apply_plan(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterator[PlannedCall]:
+    """Yield the call as planned, with batches `replicas` times as large. Then restore the rate."""
+    result = PlannedCall(call)
     for section, names in _FOR_ONE_DEVICE.items():
         for name in names:
             if getattr(getattr(plan, section), name) != getattr(getattr(Plan(), section), name):
-                _decline(result, team, name.replace("_", "-"), "distributed", "it is for one device")
+                _decline(result, team, name.replace("_", "-"), Refusal("distributed", "it is for one device"))
     _apply_step(result, plan.step, team)
     recipe = replace(plan.recipe, **{name: getattr(Recipe(), name) for name in _FOR_ONE_DEVICE["recipe"]})
     with contextlib.ExitStack() as afterwards:
@@ -92,49 +95,52 @@ def changed(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterator[
         yield result
 
 
-def _decline(result: Changed, team: Team, name: str, code: str, reason: str) -> None:
-    result.decisions.append(Decision(name, "declined", code, reason))
+def _decline(result: PlannedCall, team: Team, name: str, refusal: Refusal) -> None:
+    result.decisions.append(declined(name, refusal))
     if team.is_chief:
-        say(f"{name} is left out: {reason}.")
+        say(f"{name} is left out: {refusal}.")
 
 
-def _apply_step(result: Changed, step: StepSettings, team: Team) -> None:
+def _apply_step(result: PlannedCall, step: StepSettings, team: Team) -> None:
     call = result.call
-    if step.input_threads and isinstance(x := call.arguments.get("x"), tf.data.Dataset):
-        result.call = call.with_arguments(x=data.with_threads(x, step.input_threads))
+    if step.input_threads and inputs.kind_of(x := call.arguments.get("x")) == "dataset":
+        result.call = call.with_arguments(x=inputs.with_threads(x, step.input_threads))
     if step.precision != "float32":
         name = f"precision-{step.precision}"
-        objections = [each for each, _ in team.collect(name, precision.against(call.model, step.precision))]
+        own = precision.why_not(call.model, step.precision)
+        objections = [each for each, _ in team.collect(name, own and [own.code, own.reason])]
         if objection := team.tell(name, next(filter(None, objections), None))[0]:
-            _decline(result, team, name, *objection)
+            _decline(result, team, name, Refusal(*objection))
         else:
-            result.changes.append(_Mixed(call.model, step.precision))
+            result.transforms.append(_LazyMixedPrecision(call.model, step.precision))
             result.decisions.append(Decision(name, "kept", "planned", "the plan asks for it"))
 
 
 def _apply_recipe(
-    result: Changed, plan: Plan, replicas: int, team: Team, afterwards: contextlib.ExitStack
+    result: PlannedCall, plan: Plan, replicas: int, team: Team, afterwards: contextlib.ExitStack
 ) -> None:
     call, recipe, growth, refusal = result.call, plan.recipe, 1.0, None
     try:
         # Only the chief has the data.
-        call, growth = applying.batched(call, plan, replicas) if team.is_chief else (call, growth)
+        call, growth = applying.with_batch_size(call, plan, replicas) if team.is_chief else (call, growth)
     except Refusal as rejection:
-        refusal = [rejection.code, str(rejection)]
+        refusal = [rejection.code, rejection.reason]
     steps = call.arguments.get("steps_per_epoch")
     (refusal, growth, steps), _ = team.tell("the recipe", [refusal, growth, steps and int(steps)])
     if refusal is not None:
-        return _decline(result, team, "recipe", *refusal)
+        return _decline(result, team, "recipe", Refusal(*refusal))
     call, optimizer = call.with_arguments(steps_per_epoch=steps), call.model.optimizer
-    result.call = data.shortened(call, recipe.epochs) if recipe.epochs else call
+    result.call = applying.shortened(call, recipe.epochs)
     if (schedule := applying.schedule(call, recipe, growth, replicas)) is None:
         return None
     (name, peak), written = schedule, float(optimizer.learning_rate)
     afterwards.callback(setattr, optimizer, "learning_rate", written)
     if recipe.optimizer != "script":
-        result.changes.insert(0, layer_wise := rates.LayerWise.of(call.model, recipe.optimizer))
+        result.transforms.insert(0, layer_wise := rates.LayerWiseOptimizer.of(call.model, recipe.optimizer))
         optimizer = layer_wise.optimizer
     expected = math.ceil(plan.tuned_for.batches / (growth * replicas)) or _ASSUMED_STEPS
-    result.callbacks.append(Schedule(optimizer, name, peak, call.arguments.get("initial_epoch", 0), expected))
+    result.callbacks.append(
+        RateScheduleCallback(optimizer, name, peak, call.arguments.get("initial_epoch", 0), expected)
+    )
     reason = f"batches {growth * replicas:g} times as large; learning rate {written:.3g} to {peak:.3g}"
     result.decisions.append(Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script")))

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.adapters.train_function import StepKind
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import comparison, tracing
 from tfspeed.cluster.replicas.devices import Replicas
@@ -17,17 +18,16 @@ from tfspeed.internals.distribute import distribute_trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.changes import Change, LoggedAsByKeras, changed
 from tfspeed.training.step.stepper import plain
+from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform, transformed
 
-Kind = Literal["train", "test", "predict"]
 _CHECKED_ROWS_EACH = 8
 _NOT_CUT = "a batch of {rows} is too small to split, so the chief trains on it alone. Use fewer replicas."
 _NO_ROWS = "the parts of a batch differ in length, so it cannot be split, and the chief trains on it alone."
 
 
 @dataclass
-class Tally:
+class StepCounts:
     steps: int = 0
     examples: int = 0
     whole_steps: int = 0  # that the chief ran alone
@@ -36,15 +36,15 @@ class Tally:
 
 
 @dataclass(eq=False)
-class Steps:
-    """One kind of step of one compiled model."""
+class ReplicatedStep:
+    """Runs the train, test or predict step of one compiled model on all replicas."""
 
     model: Any
-    kind: Kind
+    kind: StepKind
     replicas: Replicas
     allowed: Collection[str] = ()  # by --allow
-    changes: Sequence[Change] = ()
-    tally: Tally = field(default_factory=Tally)
+    transforms: Sequence[StepTransform] = ()
+    counts: StepCounts = field(default_factory=StepCounts)
     traced: TracedStep | None = None
     check: str | None = None  # what comparing with one device showed
     broken: bool = False  # a step has failed, and other workers may still be in it
@@ -56,16 +56,16 @@ class Steps:
 
     @property
     def may_differ(self) -> bool:
-        """From one device's result."""
+        """Whether the result is allowed to differ from one device's."""
         return "recipe" in self.allowed
 
     def on_iterator(self, iterator: Iterator[Any]) -> Any:
-        """Stands in for Keras's `train_function` or `test_function`."""
+        """Take the steps of one call of Keras's `train_function` or `test_function`."""
         results: list[Any] = []
         for _ in range(self.model.steps_per_execution):
             start = time.perf_counter()
             batch = next(iterator, None) if self.replicas.team.is_chief else None
-            self.tally.input_seconds += time.perf_counter() - start
+            self.counts.input_seconds += time.perf_counter() - start
             if not (result := self.on_batch(batch)):
                 break
             results = result
@@ -74,7 +74,7 @@ class Steps:
         return results[0]
 
     def on_batch(self, batch: Any) -> list[Any]:
-        """The batch's outputs in a list, or none at the end of the data. Only the chief's batch counts."""
+        """Run a step on the chief's batch. Return its outputs in a list, which is empty at the end."""
         team, rows, spec = self.replicas.team, None, []
         if team.is_chief and batch is not None:
             batch = plain(batch)
@@ -96,25 +96,25 @@ class Steps:
         if self.replicas.count == 1:
             outputs = self.traced.whole(batch).outputs  # type: ignore[union-attr]
         elif self._chief_alone or rows < self.replicas.count:
-            if self.kind == "train" and self.check is None and not self.tally.steps:
-                _warn(team.is_chief, _NOT_CUT.format(rows=rows) if rows else _NO_ROWS)
+            if self.kind == "train" and self.check is None and not self.counts.steps:
+                self._warn(_NOT_CUT.format(rows=rows) if rows else _NO_ROWS)
             outputs = self._run_whole(batch)
         else:
             outputs = self._outputs(self._run_split(batch, rows))
-        self.tally.steps += 1
-        self.tally.examples += rows
-        self.tally.step_seconds += time.perf_counter() - start
-        if self.kind == "train" and self.tally.steps == 1:
+        self.counts.steps += 1
+        self.counts.examples += rows
+        self.counts.step_seconds += time.perf_counter() - start
+        if self.kind == "train" and self.counts.steps == 1:
             self.refuse_drift()
         return [outputs]
 
     def prepare(self, spec: Any, batch: Any = None) -> None:
-        changes: list[Change] = [LoggedAsByKeras(self.model, self.usual_rows), *self.changes]
-        step = changed(getattr(self.model, f"{self.kind}_step"), changes)
+        transforms: list[StepTransform] = [KerasLossWeighting(self.model, self.usual_rows), *self.transforms]
+        step = transformed(getattr(self.model, f"{self.kind}_step"), transforms)
         try:
             self.traced = tracing.trace_whole(self.model, step, spec)
-        except Refusal as rejection:
-            raise Refused(f"the plan does not fit this model: {rejection}.") from None
+        except Refusal as refusal:
+            raise Refused(f"the plan does not fit this model: {refusal}.") from None
         except Exception as error:
             if batch is not None:
                 # If this fails too the mistake is the script's, and it sees what it would see without us.
@@ -130,6 +130,10 @@ class Steps:
         if not self.replicas.team.agree("the model", layout):
             raise Refused("the workers have built different models. Do they all see the same files?")
         self._split = None
+
+    def _warn(self, text: str) -> None:
+        if self.replicas.team.is_chief:
+            say(text)
 
     def equalize(self) -> None:
         if self.traced is not None:
@@ -156,9 +160,9 @@ class Steps:
         if self._split is None:
             start = time.perf_counter()
             self._split = tracing.trace_split(
-                self.model, self.kind, self.changes, traced, replicas, self.usual_rows
+                self.model, self.kind, self.transforms, traced, replicas, self.usual_rows
             )
-            self.tally.step_seconds -= time.perf_counter() - start
+            self.counts.step_seconds -= time.perf_counter() - start
         each, bounds, start = len(replicas.devices), batches.bounds(rows, replicas.count), time.perf_counter()
 
         def parts_of(worker: int) -> list[Any]:
@@ -171,8 +175,8 @@ class Steps:
         else:
             parts = batches.decode([traced.spec] * each, team.hear("rows")[1])
         dealing = time.perf_counter() - start
-        self.tally.input_seconds += dealing
-        self.tally.step_seconds -= dealing
+        self.counts.input_seconds += dealing
+        self.counts.step_seconds -= dealing
         self.broken, self.last_parts = True, parts
         results = self._split(parts, tf.constant(bounds))
         self.broken = False
@@ -197,7 +201,7 @@ class Steps:
         return outputs if team.is_chief else _unpacked(blobs)
 
     def _run_whole(self, batch: Any) -> Any:
-        """For a batch with fewer rows than there are replicas, and for a step that cannot be split."""
+        """Run the step on the chief alone, as for a batch with fewer rows than there are replicas."""
         assert self.traced is not None
         outputs = self._from_the_chief(
             self.traced.whole(batch).outputs if self.replicas.team.is_chief else None
@@ -206,7 +210,7 @@ class Steps:
             if self.kind == "train" or not variable.trainable:
                 self.replicas.changed(variable)
         self.replicas.equalize(self.traced.variables)
-        self.tally.whole_steps += 1
+        self.counts.whole_steps += 1
         return outputs
 
     def _compare_with_one_device(self, batch: Any, rows: int) -> None:
@@ -227,22 +231,19 @@ class Steps:
                 break
         self.check = f"not compared: {why_not}" if why_not else differs or "same"
         if why_not and self.may_differ:
-            _warn(team.is_chief, f"the split step was not compared with one device's, because {why_not}.")
+            self._warn(f"the split step was not compared with one device's, because {why_not}.")
         elif why_not:
             self._chief_alone = True
             cure = "pure-python" if "Python" in why_not else "recipe"
-            _warn(
-                team.is_chief,
+            self._warn(
                 f"the chief runs each {self.kind} step alone: {why_not}, so a split step cannot be compared "
-                f"with it. --allow {cure} splits it.",
+                f"with it. --allow {cure} splits it."
             )
         elif differs and self.kind != "train":
             self._chief_alone = True
-            _warn(team.is_chief, f"the chief runs each {self.kind} step alone: when it is split, {differs}.")
+            self._warn(f"the chief runs each {self.kind} step alone: when it is split, {differs}.")
         elif differs and self.may_differ:
-            _warn(
-                team.is_chief, f"the split step is not one device's: {differs}. --allow recipe permits that."
-            )
+            self._warn(f"the split step is not one device's: {differs}. --allow recipe permits that.")
         elif differs:
             raise Refused(
                 f"this model cannot be split among replicas and stay the same: on the first batch {differs}. "
@@ -251,14 +252,14 @@ class Steps:
                 "keras.losses.Loss. --allow recipe trains it all the same."
             )
 
-    def _comparable_versions(self) -> Iterator["Steps"]:
-        """Give the step itself, and then copies in which more and more of it has a stand-in."""
+    def _comparable_versions(self) -> Iterator["ReplicatedStep"]:
+        """Yield the step itself, and then copies in which more and more of it has a stand-in."""
         assert self.traced is not None
         yield self
         for rows_draw_alike in (False, True):
-            changes: list[Change] = [*self.changes, comparison.StandIns(rows_draw_alike)]
-            copy = Steps(
-                self.model, self.kind, self.replicas, self.allowed, changes, usual_rows=self.usual_rows
+            transforms: list[StepTransform] = [*self.transforms, comparison.Deterministic(rows_draw_alike)]
+            copy = ReplicatedStep(
+                self.model, self.kind, self.replicas, self.allowed, transforms, usual_rows=self.usual_rows
             )
             copy.prepare(self.traced.spec)
             copy.equalize()
@@ -272,10 +273,10 @@ class Steps:
         return sorted(self.traced.unrepeatable_ops - pure)
 
     def _difference(self, batch: Any, rows: int) -> tuple[str | None, str | None]:
-        """Why the two cannot be compared, and how they differ. Only the chief's answer counts."""
+        """Return why split and whole step cannot be compared, and how they differ. The chief's counts."""
         traced, team = self.traced, self.replicas.team
         assert traced is not None
-        rewind, whole, problem = comparison.rewinder(self.model, traced), None, None
+        rewind, whole, problem = comparison.snapshot_variables(self.model, traced), None, None
         sample = batches.cut(batch, 0, rows) if team.is_chief else None
         if team.is_chief:
             try:
@@ -292,10 +293,10 @@ class Steps:
         after_whole = rewind()
         if problem := team.tell("the sample", problem)[0]:
             return None, problem
-        tally, self.tally = self.tally, Tally()
+        counts, self.counts = self.counts, StepCounts()
         results = self._run_split(sample, rows)
         split, after_split = results[0]._replace(outputs=self._outputs(results)), rewind()
-        self.tally = tally
+        self.counts = counts
         self.equalize()
         if whole is None or not split.same_draws:
             return "it makes several random draws for each example", None
@@ -309,8 +310,3 @@ def _packed(value: Any) -> list[bytes]:
 
 def _unpacked(blobs: Sequence[bytes]) -> Any:
     return batches.decode(graphs.decode_spec(blobs[0]), blobs[1:])
-
-
-def _warn(is_chief: bool, text: str) -> None:
-    if is_chief:
-        say(text)

@@ -20,7 +20,7 @@ _WARM_UP_STEPS, _LEAST_STEPS, _SECONDS = 3, 8, 4.0
 
 
 def for_timing(call: ModelCall, in_step: InStep, team: Team, notes: Path) -> tuple[ModelCall, list[Any]]:
-    """With no validation and none of the script's callbacks, so that nothing is saved."""
+    """Return an endless call without validation, and its only callbacks, so that nothing is saved."""
     endless = call.with_arguments(epochs=1 << 30, initial_epoch=0, validation_freq=[], verbose=0)
     return endless, [_Timer(in_step, team, notes)]
 
@@ -33,21 +33,21 @@ class _Timer(keras.callbacks.Callback):
         self._steps_before = 0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        tally, now = self._in_step.steps("train").tally, time.perf_counter()
+        counts, now = self._in_step.steps("train").counts, time.perf_counter()
         if self._start is None:
-            self._start = (now, replace(tally)) if tally.steps >= _WARM_UP_STEPS else None
-        elif now - self._start[0] > _SECONDS and tally.steps - self._start[1].steps >= _LEAST_STEPS:
+            self._start = (now, replace(counts)) if counts.steps >= _WARM_UP_STEPS else None
+        elif now - self._start[0] > _SECONDS and counts.steps - self._start[1].steps >= _LEAST_STEPS:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        steps = self._in_step.steps("train").tally.steps
+        steps = self._in_step.steps("train").counts.steps
         self.model.stop_training |= steps == self._steps_before  # A generator has run dry.
         self._steps_before = steps
 
     def on_train_end(self, logs: Any = None) -> None:
         steps = self._in_step.steps("train")
-        if self._start is not None and (count := steps.tally.steps - self._start[1].steps):
-            (start, before), after = self._start, steps.tally
+        if self._start is not None and (count := steps.counts.steps - self._start[1].steps):
+            (start, before), after = self._start, steps.counts
             seconds, in_steps = time.perf_counter() - start, after.step_seconds - before.step_seconds
             alone = self._seconds_alone(steps) * count if steps.last_parts else in_steps
             point = ScalingPoint(
@@ -62,7 +62,7 @@ class _Timer(keras.callbacks.Callback):
         raise SystemExit(0)
 
     def _seconds_alone(self, steps: Any) -> float:
-        """For this replica's rows with no all-reduce, while the other workers do the same."""
+        """Time a step on this replica's rows with no all-reduce, while the other workers do the same."""
 
         def step() -> None:
             keras.tree.map_structure(

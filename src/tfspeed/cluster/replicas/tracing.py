@@ -1,4 +1,4 @@
-"""A model's step as two graphs: on one device as Keras runs it, and split among the replicas."""
+"""Trace a model's step in two ways: on one device as Keras runs it, and split among the replicas."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +16,9 @@ from tfspeed.compiler.ir import families
 from tfspeed.diagnosis import live_objects
 from tfspeed.internals.distribute import distribute_step
 from tfspeed.internals.keras import output_losses
-from tfspeed.training.step.changes import Change, changed
+from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.training.step.stepper import graph_function
+from tfspeed.training.step.transforms import StepTransform, transformed
 
 
 class Results(NamedTuple):
@@ -28,15 +29,15 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class TracedStep:
+    """Holds the step as traced for one device, with the variables and metrics that it uses."""
+
     spec: Any
     whole: Callable[[Any], Results]
     variables: Sequence[tf.Variable]  # in the same order on every worker
     owners: dict[int, Any]  # by a variable's id, the Keras variable around it
     metrics: Sequence[Any]
     is_half_precision: bool
-    unrepeatable_ops: frozenset[
-        str
-    ]  # the types of those whose effects a restore of the variables does not undo
+    unrepeatable_ops: frozenset[str]  # the types whose effects a restore of the variables does not undo
 
     @property
     def graph(self) -> tf.Graph:
@@ -49,7 +50,7 @@ class TracedStep:
 
 
 def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> TracedStep:
-    """This also builds the model, its metrics and its optimizers, in the order that Keras would."""
+    """Trace the step for one device. This builds the model, metrics and optimizers in Keras's order."""
 
     def whole(batch: Any) -> Results:
         gradients: list[Any] = []
@@ -75,9 +76,14 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> TracedStep
 
 
 def trace_split(
-    model: Any, kind: str, changes: Sequence[Change], traced: TracedStep, replicas: Replicas, usual_rows: int
+    model: Any,
+    kind: str,
+    transforms: Sequence[StepTransform],
+    traced: TracedStep,
+    replicas: Replicas,
+    usual_rows: int,
 ) -> Callable[[Sequence[Any], tf.Tensor], Sequence[Results]]:
-    """The function takes a part for each of this worker's devices, and the bounds of all replicas' parts."""
+    """Trace the step for all replicas. It takes a part for each local device, and all the parts' bounds."""
     copies = [
         (traced.owners[id(variable)], replicas.on_each_device(variable))
         for variable in traced.variables
@@ -112,7 +118,7 @@ def trace_split(
         with output_losses.weighted(
             model, lambda: output_losses.weight_of(bounds[-1], usual_rows) * distribute_step.share()
         ):
-            changed(lambda _: strategy.run(replica, (numbers,)), changes)(parts[0])
+            transformed(lambda _: strategy.run(replica, (numbers,)), transforms)(parts[0])
         return [results[local] for local in range(len(parts))]
 
     try:
@@ -130,7 +136,7 @@ def trace_split(
 
 @contextlib.contextmanager
 def _noting_results(metrics: Sequence[Any], origins: dict[int, tuple[Any, Any, int]]) -> Iterator[None]:
-    """For each tensor that a metric's `result` gives: itself, the metric, and its place in the result."""
+    """Note each tensor that a metric's `result` returns, with the metric and its place in the result."""
 
     def noting(metric: Any) -> Callable[[], Any]:
         def result() -> Any:
@@ -141,13 +147,10 @@ def _noting_results(metrics: Sequence[Any], origins: dict[int, tuple[Any, Any, i
 
         return result
 
-    for metric in metrics:
-        vars(metric)["result"] = noting(metric)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
         for metric in metrics:
-            del vars(metric)["result"]
+            stack.enter_context(overridden(metric, result=noting(metric)))
+        yield
 
 
 def _logs_of_the_batch(

@@ -1,4 +1,4 @@
-"""Every kind of data that `compress` takes, as (x, y) arrays or a stream of such batches."""
+"""Read each kind of data that `compress` takes as a stream of batches."""
 
 import math
 import os
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.adapters.inputs import kind_of
 from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.internals.data import datasets
@@ -37,14 +38,14 @@ class BatchStream:
 
 
 def stream(data: Any, specs: list[Any] | None, role: Role) -> BatchStream:
-    """`specs` are the model's inputs, where it declares them."""
+    """Return the data as batches, or raise CannotCompress. `specs` are the model's inputs, if known."""
     if isinstance(data, str | os.PathLike):
         return _from_path(Path(data), specs, role)
-    if isinstance(data, tf.data.Dataset):
+    if (kind := kind_of(data)) == "dataset":
         names = tuple(getattr(data, "class_names", None) or ())
         most_read = math.inf if data.cardinality() >= 0 else _MAY_BE_ENDLESS
         return BatchStream(_batched(data, specs), class_names=names, most_read=most_read)
-    if isinstance(data, keras.utils.PyDataset):
+    if kind == "py-dataset":
         return BatchStream((data[number] for number in range(len(data))), most_read=math.inf)
     if isinstance(data, tuple | list | Mapping) or hasattr(data, "__array__"):
         return BatchStream([data])
@@ -113,7 +114,7 @@ def _nested(arrays: dict[str, Any]) -> Any:
 
 
 def _split_among(names: Iterable[str], role: Role, path: Path, has_labels: Callable[[str], bool]) -> str:
-    """The first with labels, if any has them."""
+    """Return the first split that fits the role, and prefer one with labels."""
     found = {name.lower(): name for name in names}
     if not (fitting := [found[name] for name in _SPLITS[role] if name in found]):
         raise CannotCompress(

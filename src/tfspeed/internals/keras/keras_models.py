@@ -1,9 +1,9 @@
-"""What Keras and TensorFlow keep to themselves about a model, its optimizers and its data."""
+"""Reach what Keras and TensorFlow keep private about a model, its optimizers and its data."""
 
 import contextlib
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,16 +16,15 @@ from tensorflow.python.framework import config
 
 KERAS_BATCH_SIZE = 32
 LAYERS_FOLDER = os.path.join(os.path.dirname(keras.__file__), "src", "layers")
-_DATA_ARGUMENTS = ("x", "y", "sample_weight", "batch_size", "steps_per_epoch", "shuffle", "class_weight")
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """The model itself first."""
+    """Return the model itself, and then its layers at any depth."""
     return list(model._flatten_layers())
 
 
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
-    """With those given to `compile`, which Keras lists as one."""
+    """Return the model's metrics, with each of those given to `compile`, which Keras lists as one."""
     compiled = model._compile_metrics
     given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics]) if compiled else []
     return [metric for metric in (*model.metrics, *given) if isinstance(metric, keras.Metric)]
@@ -35,8 +34,22 @@ def overrides(instance: object, base: type, method: str) -> bool:
     return getattr(getattr(instance, method, None), "__func__", None) is not getattr(base, method, None)
 
 
+@contextlib.contextmanager
+def overridden(owner: object, **attributes: Any) -> Iterator[None]:
+    """Set attributes for the block. Keras would track, and later save, what `setattr` sets."""
+    held = vars(owner)
+    before = {name: held[name] for name in attributes if name in held}
+    held.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del held[name]
+        held.update(before)
+
+
 def was_given_a_seed(value: Any) -> bool:
-    """Whether this is a generator whose draws the script has chosen. Some layers make up a `seed`."""
+    """Return whether this is a generator whose draws the script has chosen. Some layers make up a `seed`."""
     if isinstance(value, keras.random.SeedGenerator):
         return value._initial_seed is not None
     return isinstance(value, tf.random.Generator)
@@ -47,12 +60,12 @@ def is_seed_state(variable: keras.Variable) -> bool:
 
 
 def is_deterministic() -> bool:
-    """TensorFlow then runs a map that holds state serially."""
+    """Return whether ops must be deterministic. TensorFlow then runs a map that holds state serially."""
     return bool(config.is_op_determinism_enabled())
 
 
 def operation_seeds() -> random.Random | None:
-    """Where eager ops and datasets take their seeds from, once a global seed is set."""
+    """Return the stream that eager ops and datasets take their seeds from, once a global seed is set."""
     return getattr(context.context(), "_rng", None)
 
 
@@ -65,12 +78,12 @@ def forget_global_seed_generator() -> None:
 
 
 def parts_of(holder: Any) -> tuple[bool, int]:
-    """Whether a layer or a metric is built, and how many variables, layers and generators it tracks."""
+    """Return whether a layer or metric is built, and how many variables, layers and generators it tracks."""
     return getattr(holder, "built", True), sum(map(len, holder._tracker.stored_ids.values()))
 
 
 def snapshot_attributes(owner: Any) -> Callable[[], None]:
-    """Gives a function that restores the attributes of an optimizer, a layer or a metric, and their items.
+    """Return a function that restores the attributes of an optimizer, layer or metric, and their items.
 
     It makes an optimizer unbuilt again, which Keras has no way to do.
     """
@@ -100,37 +113,15 @@ def snapshot_attributes(owner: Any) -> Callable[[], None]:
     return restore
 
 
-def steps_per_epoch(arguments: Mapping[str, Any]) -> int | None:
-    """Keras's limit for debugging stands in for the argument, even where a pass is shorter than the limit."""
-    most = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
-    return min(filter(None, (arguments.get("steps_per_epoch"), most)), default=None)
-
-
-def split_off_validation(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `fit`, with `validation_split` carried out as it would."""
-    if not arguments.get("validation_split") or arguments.get("validation_data") is not None:
-        return dict(arguments)
-    names = ("x", "y", "sample_weight")
-    kept, held = array_slicing.train_validation_split(
-        tuple(arguments.get(name) for name in names), arguments["validation_split"]
-    )
-    return {
-        **arguments,
-        **dict(zip(names, kept, strict=True)),
-        "validation_data": held,
-        "validation_split": 0,
-    }
+def split_arrays(arrays: Any, share: float) -> tuple[Any, Any]:
+    """Return the arrays to train on, and the share of them that `fit` holds out for validation."""
+    return array_slicing.train_validation_split(arrays, share)
 
 
 @contextlib.contextmanager
-def adapted(arguments: Mapping[str, Any]) -> Iterator[tf.data.Dataset]:
-    """The dataset that `fit` would make of these arguments, for one epoch."""
-    arguments = split_off_validation(arguments)
-    given = {"shuffle": True} | {name: arguments[name] for name in _DATA_ARGUMENTS if name in arguments}
-    if not is_arrays(given["x"]):
-        # Keras warns that it cannot shuffle these.
-        given["shuffle"] = given["shuffle"] and getattr(given["x"], "num_batches", None) is not None
-    adapter = data_adapters.get_data_adapter(**given)
+def as_dataset(**arguments: Any) -> Iterator[tf.data.Dataset]:
+    """Open the dataset that Keras's data adapter makes of these arguments. Its workers stop afterwards."""
+    adapter = data_adapters.get_data_adapter(**arguments)
     try:
         yield adapter.get_tf_dataset()
     finally:

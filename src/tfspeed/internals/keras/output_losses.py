@@ -1,4 +1,4 @@
-"""How Keras averages the logged loss of each output, in a model with several.
+"""Average the logged loss of each output as Keras does, in a model with several.
 
 It weighs a batch by its size as traced. That is known for batches like the first, and counts as 1 for others.
 Our steps are traced for any size, so the same weights have to be given.
@@ -15,7 +15,7 @@ from tfspeed.internals.patches import patched
 
 
 def may_have_several(model: keras.Model) -> bool:
-    """A subclassed model's outputs are not known before its first step."""
+    """Return whether the model may have several outputs. A subclass's are unknown before its first step."""
     return model._compile_loss is not None and len(getattr(model, "outputs", None) or ()) != 1
 
 
@@ -24,7 +24,7 @@ def weight_of(rows: Any, usual_rows: int) -> tf.Tensor:
 
 
 def weighted(model: keras.Model, weight: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
-    """For the step that is being traced. A tf.function inside it outlives the trace, so it is left alone."""
+    """Weigh the outputs' losses in the step being traced, but not in an inner tf.function, which lives on."""
     graph = tf.compat.v1.get_default_graph()
 
     def update(original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""How Keras reads a PyDataset."""
+"""Read a PyDataset as Keras does."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,8 @@ _DEFAULTS = {"workers": 1, "use_multiprocessing": False, "max_queue_size": 10}
 
 
 def has_default_settings(dataset: Any) -> bool:
-    """Without reading the properties, which warn and write to an object whose base was not initialized."""
+    """Return whether the script has left the dataset's workers and its queue alone."""
+    # Reading the properties would warn, and write to an object whose base was not initialized.
     return all(
         getattr(type(dataset), name) is getattr(keras.utils.PyDataset, name)
         and getattr(dataset, f"_{name}", default) == default
@@ -19,7 +20,7 @@ def has_default_settings(dataset: Any) -> bool:
 
 
 def one_epoch(dataset: Any) -> Iterator[Any]:
-    """The batches in order, made by the workers that `fit` would start."""
+    """Yield the batches in order, made by the workers that `fit` would start."""
     adapter = PyDatasetAdapter(dataset)
     try:
         yield from adapter._get_iterator()

@@ -1,10 +1,10 @@
-"""The traces that Keras has made of a train step: what they accept, what they write, and copies of them."""
+"""Inspect and copy the traces that Keras has made of a train step."""
 
 import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
@@ -13,23 +13,35 @@ from tensorflow.python.ops import resource_variable_ops
 
 from tfspeed.internals.patches import patched
 
+Entry = TypeVar("Entry")
+
 
 def step_function(train_function: Callable[..., Any]) -> Any:
-    """The tf.function that Keras's train function calls with each batch."""
-    held = inspect.getclosurevars(inspect.unwrap(train_function)).nonlocals["one_step_on_data"]
+    """Return the tf.function that Keras's train function calls with each batch."""
+    held = inspect.getclosurevars(train_function).nonlocals["one_step_on_data"]
     return inspect.unwrap(held, stop=lambda function: hasattr(function, "get_concrete_function"))
 
 
 def reads_in_graph(train_function: Callable[..., Any]) -> bool:
-    """Whether it traces the step for a tf.data iterator's spec, not for each batch, as Keras 3.10 does.
+    """Return whether the step is traced for a tf.data iterator's spec, as it is before Keras 3.16."""
+    return "get_next_as_optional" not in train_function.__code__.co_names
 
-    A batch from a Python iterator would then get another trace, with other seeded draws.
+
+def side_table(function: Any, key: object, default: Entry) -> Entry:
+    """Return what is kept under `key` for a train, test or predict function, which is `default` at first.
+
+    An entry refers to the model, so a weak dictionary would never free either. It hangs on the closure that
+    Keras has given to TensorFlow, where Python's collector sees the cycle, and where the script never looks.
     """
-    return "get_next_as_optional" not in inspect.unwrap(train_function).__code__.co_names
+    try:
+        traced = function if isinstance(function, Function) else step_function(function)
+    except (KeyError, TypeError):
+        return default  # The script has put in a function of its own.
+    return vars(traced.python_function).setdefault("_tfspeed_entries", {}).setdefault(key, default)
 
 
-def inner_functions_apart() -> contextlib.AbstractContextManager[None]:
-    """A tf.function that is called in the block is traced afresh, and keeps nothing of that trace.
+def isolating_inner_functions() -> contextlib.AbstractContextManager[None]:
+    """Have each tf.function that is called in the block traced afresh, and keep nothing of that trace.
 
     The script would otherwise be served our trace later, with our rate or precision in it.
     """
@@ -47,12 +59,12 @@ def inner_functions_apart() -> contextlib.AbstractContextManager[None]:
 
 
 def spec_of(trace: Any) -> Any:
-    """The batches that the trace accepts."""
+    """Return the spec of the batches that the trace accepts."""
     return trace.structured_input_signature[0][0]
 
 
 def narrower_specs(function: Any, trace: Any) -> list[Any]:
-    """The specs of the function's traces that TensorFlow prefers to this one, for the batches they accept."""
+    """Return the specs of the function's other traces that TensorFlow prefers wherever they fit."""
     others = function._list_all_concrete_functions()
     return [spec_of(other) for other in others if _accepts(trace, other) and not _accepts(other, trace)]
 
@@ -63,12 +75,12 @@ def _accepts(wide: Any, narrow: Any) -> bool:
 
 
 def batch_inputs(trace: Any) -> list[tf.Tensor]:
-    """The placeholders for the batch, which come before those for what the trace has captured."""
+    """Return the placeholders for the batch, which come before those for what the trace has captured."""
     return list(trace.graph.inputs[: len(trace.graph.inputs) - len(trace.captured_inputs)])
 
 
 def flattened(trace: Any, batch: Any) -> list[tf.Tensor]:
-    """The values of `batch_inputs` in a call with this batch."""
+    """Return the values of `batch_inputs` in a call with this batch."""
     return list(trace.function_type.unpack_inputs(trace.function_type.bind(batch)))
 
 
@@ -77,7 +89,7 @@ def reads_python_at_each_call(trace: Any) -> bool:
 
 
 def live_operations(graph: Any) -> list[tf.Operation]:
-    """Those that a call runs, in the order in which they were made."""
+    """Return the ops that a call of the graph runs, in the order in which they were made."""
     waiting = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
     live = set(waiting)
     for op in waiting:
@@ -87,7 +99,7 @@ def live_operations(graph: Any) -> list[tf.Operation]:
 
 
 def functions_called_by(op: tf.Operation) -> Iterator[Any]:
-    """Their definitions, with those of the functions that they call."""
+    """Yield the definitions of the functions that the op calls, at any depth."""
     nodes = [op.node_def]
     for node in nodes:
         for name in _function_names(node):
@@ -100,7 +112,7 @@ def _function_names(node: Any) -> list[str]:
 
 
 def written_variables(graph: Any) -> Iterator[tuple[tf.Tensor, tf.DType]]:
-    """The handle and type of each variable that the graph may write, also while it is being traced."""
+    """Yield the handle and type of each variable that the graph may write, even while it is traced."""
     written = {id(used) for op in graph.get_operations() for used in get_read_write_resource_inputs(op)[1]}
     for handle, placeholder in graph.captures:
         if id(placeholder) in written and not tf.is_symbolic_tensor(handle):
@@ -115,14 +127,14 @@ def _held_by(handle: tf.Tensor) -> Sequence[Any]:
 
 
 def static_shape(tensor: tf.Tensor) -> tf.TensorShape:
-    """Of a handle, that of its variable."""
+    """Return the tensor's shape, or for a handle that of its variable."""
     if tensor.dtype != tf.resource:
         return tensor.shape
     held = _held_by(tensor)
     return tf.TensorShape(held[0].shape if held else None)
 
 
-class Copy:
+class OpCopier:
     """Copies ops of a trace into the graph that is being traced, with `values` in place of `tensors`."""
 
     def __init__(self, trace: Any, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
@@ -137,13 +149,13 @@ class Copy:
         self._tensors[tensor.ref()] = value
 
     def tensor(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Its op is copied if need be."""
+        """Return the tensor's copy, and copy its op if need be."""
         if tensor.ref() not in self._tensors:
             self.operation(tensor.op)
         return self._tensors[tensor.ref()]
 
     def awaited_by(self, operations: Iterable[tf.Operation]) -> list[tf.Operation]:
-        """The copies of the ops that must run before these, although they may give them no value."""
+        """Return the copies of the ops that must run before these, although they may give them no value."""
         earlier = (before for op in operations for before in op.control_inputs)
         return [self._operations[before] for before in earlier if before in self._operations]
 

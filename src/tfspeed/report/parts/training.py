@@ -1,4 +1,4 @@
-"""What tuning the training gained, and what it cost."""
+"""Report what tuning the training gained, and what it cost."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -43,7 +43,7 @@ class Training(Part):
     cost_as_written: float | None = None
 
     def accounted(self, price: float | None) -> "Training":
-        """With the costs, and the runs after which the tuning is repaid."""
+        """Return a copy with the costs, and with the number of runs that repay the tuning."""
         times = [stage.seconds for stage in self.waterfall]
         saved, runs = times[0] - times[-1] if times else 0, None
         if self.tuning_seconds is not None and saved > 0:

@@ -1,4 +1,4 @@
-"""What a sweep of learning rates or of batch sizes found."""
+"""Report what a sweep of learning rates or of batch sizes found."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

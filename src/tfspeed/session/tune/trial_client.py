@@ -1,4 +1,4 @@
-"""Lead trials in fresh processes. One that crashes, hangs or runs out of memory is a result."""
+"""Run trials in fresh processes. One that crashes, hangs or runs out of memory is a result."""
 
 import collections
 import contextlib
@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import psutil
@@ -28,14 +27,14 @@ from tfspeed.training.plan.settings import Process
 # The best so far and its challenger.
 _MOST_ALIVE = 2
 # A trial has hung after this long, or after so many times the script's own start if that is longer.
-_LEAST_PATIENCE, _PATIENCE_IN_STARTS = 60.0, 8
+_LEAST_TIMEOUT, _TIMEOUT_IN_STARTS = 60.0, 8
 _SECONDS_PAST_THE_BUDGET = 2.0
 _LINES_SHOWN = 20
 # Not by -m, with which a module in the script's folder could take the place of one of ours.
 _ENTRY = "import sys; sys.path[0] = {!r}; from tfspeed.session.tune.trial_server import main; main()"
 
 
-class _Worker:
+class _TrialProcess:
     def __init__(self, program: Program, settings: Settings, process: Process, log: BinaryIO) -> None:
         environment = {
             # Two trials share the accelerator.
@@ -65,7 +64,7 @@ class _Worker:
             self._child.stdin.flush()
 
     def receive(self, seconds: float) -> tuple[str, Any]:
-        """Raises TimeoutError, or Refusal if the process has ended."""
+        """Return the next answer. Raise TimeoutError, or Refusal if the process has ended."""
         budget = Budget(seconds)
         while budget.left > 0:
             # Its own children may keep the pipe open, so the pipe's end does not tell.
@@ -93,32 +92,34 @@ class _Worker:
 
 
 class TrialClient:
+    """Sends each trial to a process with the settings that it needs, and starts or ends those processes."""
+
     def __init__(self, program: Program, settings: Settings, budget: Budget) -> None:
         self.pipelines: tuple[PipelineRecord, ...] = ()
         self._program, self._settings, self._budget = program, settings, budget
-        self._workers: collections.OrderedDict[Process, _Worker] = collections.OrderedDict()
-        self._patience: float | None = None
+        self._processes: collections.OrderedDict[Process, _TrialProcess] = collections.OrderedDict()
+        self.timeout: float | None = None  # for an answer; it is set once the script has started
         self._log: BinaryIO | None = None  # of the latest process
 
-    def ask(self, process: Process, method: str, *arguments: Any) -> Any:
-        """An Ask. Raises Refusal or OutOfTime."""
-        if process not in self._workers:
+    def run_trial(self, process: Process, method: str, *arguments: Any) -> Any:
+        """Call a method of the `TrialRunner` in such a process. It may raise Refusal or OutOfTime."""
+        if process not in self._processes:
             self._start(process)
-        self._workers.move_to_end(process)
-        self._workers[process].send((method, *arguments))
+        self._processes.move_to_end(process)
+        self._processes[process].send((method, *arguments))
         return self._result(process)
 
     def _start(self, process: Process) -> None:
-        while len(self._workers) >= _MOST_ALIVE:
-            self._workers.popitem(last=False)[1].end()
+        while len(self._processes) >= _MOST_ALIVE:
+            self._processes.popitem(last=False)[1].end()
         self._close_log()
         # It has no name, so not even a kill leaves it behind.
         start, self._log = time.perf_counter(), tempfile.TemporaryFile()  # noqa: SIM115
-        self._workers[process] = _Worker(self._program, self._settings, process, self._log)
+        self._processes[process] = _TrialProcess(self._program, self._settings, process, self._log)
         records = self._result(process, starting=True)
-        if self._patience is None:
+        if self.timeout is None:
             self.pipelines = records
-            self._patience = max(_LEAST_PATIENCE, _PATIENCE_IN_STARTS * (time.perf_counter() - start))
+            self.timeout = max(_LEAST_TIMEOUT, _TIMEOUT_IN_STARTS * (time.perf_counter() - start))
 
     def _result(self, process: Process, starting: bool = False) -> Any:
         value: Any
@@ -126,23 +127,21 @@ class TrialClient:
         try:
             while kind == "working":
                 left = self._budget.left + _SECONDS_PAST_THE_BUDGET
-                kind, value = self._workers[process].receive(min(left, self._patience or left))
+                kind, value = self._processes[process].receive(min(left, self.timeout or left))
             in_order = kind == "result" or not starting
         except TimeoutError:
             if self._budget.left <= 0:
                 raise OutOfTime from None
-            raise Refusal("hung", f"its process gave no answer for {self._patience:.0f} s") from None
+            raise Refusal("hung", f"its process gave no answer for {self.timeout:.0f} s") from None
         finally:
             if not in_order:
-                self._workers.pop(process).end()
-        if kind == "out-of-time":
-            raise OutOfTime
-        if kind == "rejected":
-            raise Refusal(*value)
+                self._processes.pop(process).end()
+        if kind == "error":
+            raise value
         return value
 
     def last_output(self) -> str:
-        """The end of what the script last printed."""
+        """Return the end of what the script last printed."""
         if self._log is None:
             return ""
         self._log.seek(0)
@@ -152,16 +151,7 @@ class TrialClient:
         if self._log is not None:
             self._log.close()
 
-    def end(self) -> None:
-        while self._workers:
-            self._workers.popitem()[1].end()
+    def close(self) -> None:
+        while self._processes:
+            self._processes.popitem()[1].end()
         self._close_log()
-
-
-@contextlib.contextmanager
-def trials_of(program: Program, settings: Settings, budget: Budget) -> Iterator[TrialClient]:
-    trials = TrialClient(program, settings, budget)
-    try:
-        yield trials
-    finally:
-        trials.end()

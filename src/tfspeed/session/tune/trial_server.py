@@ -1,4 +1,4 @@
-"""A process for trials: it runs the script up to its first `fit`, and then answers requests.
+"""Serve trials: run the script up to its first `fit`, and then answer requests.
 
 Requests and answers are pickles on its standard input and output, which the script does not get.
 """
@@ -11,13 +11,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.experiment.budget import OutOfTime
+from tfspeed.failures import described
 from tfspeed.internals.imports import after_import
 from tfspeed.internals.patches import patch
 from tfspeed.machine.groups import die_with_parent
@@ -28,13 +29,12 @@ from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.session.participant import Participant
 from tfspeed.session.sandbox.enter import Sandbox, enter
 from tfspeed.session.session import Session
-from tfspeed.training.search import moves
 
-_SECONDS_BETWEEN_SIGNS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class _Server(Participant):
+class _TrialServer(Participant):
     ACTIVITY = "preparing trials"
     CONSEQUENCE = "The script is not tuned."
 
@@ -48,34 +48,41 @@ class _Server(Participant):
         if call.method != "fit":
             return proceed(call)
         try:
-            self._serve(call)
-        except Exception as error:  # noqa: BLE001  The script must not go on, and train.
-            self.answer(_failure(error))
+            with self._answering_errors():
+                self._serve(call)
         finally:
-            _end()
+            _end()  # The script must not go on, and train.
+
+    @contextlib.contextmanager
+    def _answering_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Refusal, OutOfTime) as error:
+            self.answer(("error", error))
+        except Exception as error:  # noqa: BLE001  A candidate's failure is a result.
+            traceback.print_exc()
+            self.answer(("error", Refusal("failed", described(error))))
 
     def _serve(self, call: ModelCall) -> NoReturn:
-        from tfspeed.training.search.bench import bench_for
+        from tfspeed.training.search.trial_runner import trial_runner_for
 
         self.sandbox.keep()
-        with bench_for(call, borrows=False, clock=self._clock) as bench:
+        with trial_runner_for(call, borrows=False, clock=self._clock) as trials:
             self.answer(("result", tuple(self.optimizer.records)))
             while True:
                 request = self.requests.get()
-                try:
-                    self.answer(("result", bench.answer(*request)))
-                except Exception as error:  # noqa: BLE001  A candidate's failure is a result.
-                    self.answer(_failure(error))
+                with self._answering_errors():
+                    self.answer(("result", trials.answer(*request)))
 
     def _clock(self) -> float:
-        """A long trial looks at it between its steps, which shows that it has not hung."""
-        if time.perf_counter() - self._last_answer > _SECONDS_BETWEEN_SIGNS:
+        """Return the time, and send a heartbeat. A long trial reads this clock between its steps."""
+        if time.perf_counter() - self._last_answer > _HEARTBEAT_SECONDS:
             self.answer(("working", None))
         return time.perf_counter()
 
     def refuse(self, reason: str) -> NoReturn:
         self.sandbox.keep()
-        self.answer(("rejected", ("no-training", reason)))
+        self.answer(("error", Refusal("no-training", reason)))
         _end()
 
     def answer(self, answer: tuple[str, Any]) -> None:
@@ -84,7 +91,7 @@ class _Server(Participant):
         self.answers.flush()
 
     def around_update(self, optimizer: Any, proceed: Callable[[Any], Any]) -> NoReturn:
-        """A loop of the script's own would train to its end, and never come to a trial."""
+        # A loop of the script's own would train to its end, and never come to a trial.
         self.refuse("the script trains in a loop of its own, not by `fit`")
 
     def watch_keras_2(self) -> None:
@@ -97,17 +104,8 @@ class _Server(Participant):
             patch(optimizer, "apply_gradients", refuse)
 
 
-def _failure(error: Exception) -> tuple[str, Any]:
-    if isinstance(error, OutOfTime):
-        return "out-of-time", None
-    if isinstance(error, Refusal):
-        return "rejected", (error.code, str(error))
-    traceback.print_exc()
-    return "rejected", moves.failure(error)
-
-
 def _end() -> NoReturn:
-    """Without the script's `finally` blocks and exit handlers, which might upload the untrained model."""
+    """Exit without the script's `finally` blocks and exit handlers, which might upload an untrained model."""
     os._exit(0)
 
 
@@ -133,6 +131,6 @@ def main() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
-    server = _Server(InputOptimizer(settings, quiet=True), requests, answers, sandbox)
+    server = _TrialServer(InputOptimizer(settings, quiet=True), requests, answers, sandbox)
     after_import("tf_keras", server.watch_keras_2)
     execute(program, Session([server.optimizer, server], Outputs(quiet=True)).start)

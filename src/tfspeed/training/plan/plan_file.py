@@ -1,4 +1,4 @@
-"""The plan as a commented TOML file that people edit. It is a stored format. Imports no TensorFlow."""
+"""Read and write a plan as commented TOML that people edit. It is a stored format. Imports no TensorFlow."""
 
 import difflib
 import math
@@ -30,16 +30,16 @@ _SECTIONS = {
 
 
 def require_replaceable(path: Path) -> None:
-    """Raises ValueError unless a plan can be written there, at the loss of nothing but another plan."""
+    """Raise ValueError unless a plan can be written there, at the loss of nothing but another plan."""
     if not path.parent.is_dir():
         raise ValueError(f"the folder {path.parent} does not exist")
     if path.exists():
         _require_plan(path)
-        _require_plan(earlier(path))
+        _require_plan(backup_path(path))
 
 
-def earlier(path: str | os.PathLike[str]) -> Path:
-    """Where a plan is kept when another takes its place."""
+def backup_path(path: str | os.PathLike[str]) -> Path:
+    """Return where a plan is kept when another takes its place."""
     return Path(f"{path}.old")
 
 
@@ -57,7 +57,7 @@ def _require_plan(path: Path) -> None:
 
 
 def write(plan: Plan, path: str | os.PathLike[str]) -> None:
-    """An earlier file, which may have been edited, is kept as NAME.old."""
+    """Write the plan. An earlier file, which may have been edited, is kept as NAME.old."""
     import tomlkit
 
     document = tomlkit.document()
@@ -78,12 +78,12 @@ def write(plan: Plan, path: str | os.PathLike[str]) -> None:
     with replacing(path) as partial:
         partial.write_text(tomlkit.dumps(document), encoding="utf-8")
         if os.path.isfile(path):
-            with replacing(earlier(path), like=path) as kept:
+            with replacing(backup_path(path), like=path) as kept:
                 shutil.copyfile(path, kept)
 
 
 def read(path: str | os.PathLike[str]) -> Plan:
-    """Raises ValueError, with a message for the person who edited the file."""
+    """Read a plan, or raise ValueError with a message for the person who edited the file."""
     try:
         if os.path.getsize(path) > _MOST_BYTES:
             raise ValueError("it is too large to be a plan")

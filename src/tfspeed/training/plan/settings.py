@@ -1,4 +1,4 @@
-"""What a tuning decides. Each default means "as the script has it". Imports no TensorFlow."""
+"""Define the sections of a plan. Each default means "as the script has it". Imports no TensorFlow."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ DEFAULT_TUNING_BUDGET = 1800.0
 
 
 def _key(default: Any, meaning: str, *choices: str, least: float = 0, most: float = float("inf")) -> Any:
-    """A key of the plan file, with its comment and the values that it may have."""
+    """Declare a key of the plan file, with its comment and the values that it may have."""
     return field(
         default=default, metadata={"meaning": meaning, "choices": choices, "least": least, "most": most}
     )
@@ -18,7 +18,7 @@ def _key(default: Any, meaning: str, *choices: str, least: float = 0, most: floa
 
 @dataclass(frozen=True)
 class Process:
-    """Fixed once TensorFlow has started."""
+    """Holds the settings that are fixed once TensorFlow has started."""
 
     intra_op_threads: int = _key(0, "threads inside one op; 0 leaves it to TensorFlow", most=4096)
     inter_op_threads: int = _key(0, "ops that run at once; 0 leaves it to TensorFlow", most=4096)
@@ -52,6 +52,8 @@ class StepSettings:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Holds the settings that change what is learnt."""
+
     batch_size: int = _key(0, "0 keeps the script's", most=1 << 24)
     epochs: int = _key(0, "at most this many; 0 keeps the script's")
     schedule: str = _key("script", "of the learning rate", "script", "warm-up", "one-cycle")
@@ -72,6 +74,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Origin:
+    """Describes the machine and the training that a plan was tuned for."""
+
     machine: str = _key("", "")
     model: str = _key("", "")
     batch_size: int = _key(0, "as written")
@@ -80,7 +84,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class MeasuredTimes:
-    """The training's time after each kind of change; 0 where there was none."""
+    """Holds the training's time after each kind of change; 0 where there was none."""
 
     as_written: float = _key(0.0, "seconds of training")
     input: float = _key(0.0, "with the pipeline rewritten")
@@ -103,7 +107,7 @@ class Plan:
     measured: MeasuredTimes = MeasuredTimes()
 
     def changes(self) -> tuple[str, ...]:
-        """Each setting that is not at its default, as "name = value"."""
+        """Return each setting that is not at its default, as "name = value"."""
         return tuple(
             f"{name} = {str(value).lower()}"
             for section in (self.process, self.step, self.recipe)

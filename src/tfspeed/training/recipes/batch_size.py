@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import feeds
+from tfspeed.adapters import inputs
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move
@@ -17,10 +17,10 @@ from tfspeed.report.parts.training_sweeps import BatchSize, BatchSweep
 from tfspeed.report.record import Report
 from tfspeed.runtime import memory
 from tfspeed.settings import Settings
-from tfspeed.training import given
-from tfspeed.training.step import augment
-from tfspeed.training.step.pace import EpochStream, Grouped, iterator_of
-from tfspeed.training.step.stepper import Stepper
+from tfspeed.training import public_arguments
+from tfspeed.training.step import device_maps
+from tfspeed.training.step.pace import EpochStream, StepRunner, iterator_of
+from tfspeed.training.step.stepper import RetracedStep
 
 # Tensor cores and vector units work on multiples of 8, which every power of two from there on is.
 _SMALLEST, _LARGEST = 8, 8192
@@ -48,29 +48,28 @@ def find_batch_size(
         largest: No larger size is tried.
         budget: No trial starts after this many seconds.
     """
-    arguments = given.fit_arguments("find_batch_size", model, {"x": dataset, "y": y})
+    arguments = public_arguments.checked("find_batch_size", model, {"x": dataset, "y": y})
     if not isinstance(largest, int) or largest < _SMALLEST:
         raise ValueError(f"largest must be a whole number, at least {_SMALLEST}, not {largest!r}")
     seconds = Budget(Settings.checked(budget).budget)
-    with given.as_value_error("find_batch_size"), given.batches(model, arguments) as batches:
+    with public_arguments.borrowed_batches("find_batch_size", model, arguments) as batches:
         if (batch := next(iterator_of(batches), None)) is None:
             raise Refusal("no-data", "the input gave no batch")
-        stepper = Stepper(model, of_any_size(batch), xla=bool(model.jit_compile))
+        step = RetracedStep(model, of_any_size(batch), xla=bool(model.jit_compile))
         sizes = [_SMALLEST << doublings for doublings in range((largest // _SMALLEST).bit_length())]
-        return BatchReport(parts=(fastest(Grouped(stepper), stepper, batch, sizes, seconds),))
+        return BatchReport(parts=(sweep(StepRunner(step), batch, sizes, seconds),))
 
 
 def of_any_size(batch: Any) -> Any:
-    """The spec of batches like this one."""
+    """Return the spec of such batches with any number of examples, or raise Refusal."""
     if not all(isinstance(part, tf.Tensor) and part.shape.rank for part in tf.nest.flatten(batch)):
         raise Refusal("not-dense", "only batches of dense tensors can be made larger")
-    return tf.nest.map_structure(lambda part: tf.TensorSpec([None, *part.shape[1:]], part.dtype), batch)
+    return inputs.of_any_size(batch)
 
 
 @dataclass
-class _Sizes:
-    pace: Grouped
-    stepper: Stepper
+class _BatchSizeTrials:
+    runner: StepRunner
     batch: Any
     seconds: dict[int, list[float]] = field(default_factory=dict)  # for each example
     _streams: dict[int, EpochStream] = field(default_factory=dict)
@@ -79,18 +78,17 @@ class _Sizes:
         return int(move)
 
     def check(self, candidate: int) -> None:
+        step = self.runner.step
         # An accelerator raises an error when it is full, but the host would swap or kill the process.
-        if (
-            not augment.has_accelerator()
-            and candidate * _bytes_per_example(self.stepper) > memory.available()
-        ):
+        needed = (
+            0 if device_maps.has_accelerator() else candidate * _bytes_per_example(step.trace_for(self.batch))
+        )
+        if needed > memory.available():
             raise Refusal("out-of-memory", "it may not fit in memory")
-        rows = tf.range(candidate) % feeds.examples_in(self.batch)
+        rows = tf.range(candidate) % inputs.examples_in(self.batch)
         try:
             larger = tf.nest.map_structure(lambda part: tf.gather(part, rows), self.batch)
-            self._streams[candidate] = EpochStream(
-                self.pace, feeds.resident([larger], self.stepper.spec), None
-            )
+            self._streams[candidate] = EpochStream(self.runner, inputs.resident([larger], step.spec), None)
             self._streams[candidate].seconds_per_step(0, 2)
         except tf.errors.ResourceExhaustedError:
             raise Refusal("out-of-memory", "it does not fit in memory") from None
@@ -104,16 +102,16 @@ class _Sizes:
         return seconds
 
 
-def _bytes_per_example(stepper: Stepper) -> int:
-    """An upper bound: as if every tensor of the step were held at once."""
-    tensors = (tensor for op in stepper.traced.graph.get_operations() for tensor in op.outputs)
+def _bytes_per_example(trace: Any) -> int:
+    """Return an upper bound on the step's memory for each example, as if all tensors were held at once."""
+    tensors = (tensor for op in trace.graph.get_operations() for tensor in op.outputs)
     batched = (t for t in tensors if t.shape.rank and t.shape[0] is None and t.dtype.is_numeric)
     return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
 
 
-def fastest(pace: Grouped, stepper: Stepper, batch: Any, sizes: list[int], budget: Budget) -> BatchSweep:
-    """Of a model that is `preserved`. `sizes` rise. Raises Refusal if not even the first can be used."""
-    subject, best, misses = _Sizes(pace, stepper, batch), sizes[0], 0
+def sweep(runner: StepRunner, batch: Any, sizes: list[int], budget: Budget) -> BatchSweep:
+    """Time a `preserved` model at these rising sizes. Raise Refusal if not even the first can be used."""
+    subject, best, misses = _BatchSizeTrials(runner, batch), sizes[0], 0
     subject.check(best)
     subject.sample(best)
     problems = {}

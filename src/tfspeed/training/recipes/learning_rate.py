@@ -13,10 +13,10 @@ from tfspeed.internals.keras import training as internals
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import RateSweep
 from tfspeed.report.record import Report
-from tfspeed.training import callbacks, given
-from tfspeed.training.step.changes import Change, TrainStep
+from tfspeed.training import callbacks, public_arguments
 from tfspeed.training.step.pace import iterator_of
-from tfspeed.training.step.stepper import Stepper
+from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.transforms import StepTransform, TrainStep
 
 LOWEST, HIGHEST, STEPS = 1e-7, 10.0, 160
 _LEAST_STEPS = 10
@@ -67,14 +67,14 @@ def find_learning_rate(
         highest: The last rate, unless the loss diverges sooner.
         steps: From the first rate to the last.
     """
-    arguments = given.fit_arguments(
+    arguments = public_arguments.checked(
         "find_learning_rate", model, {"x": dataset, "y": y, "batch_size": batch_size}
     )
     if not 0 < lowest < highest < math.inf:
         raise ValueError(f"the rates must be above 0, and lowest ({lowest}) below highest ({highest})")
     if not isinstance(steps, int) or steps < _LEAST_STEPS:
         raise ValueError(f"steps must be a whole number, at least {_LEAST_STEPS}, not {steps!r}")
-    with given.as_value_error("find_learning_rate"), given.batches(model, arguments) as batches:
+    with public_arguments.borrowed_batches("find_learning_rate", model, arguments) as batches:
         return RateReport(parts=(sweep(model, batches, np.geomspace(lowest, highest, steps)),))
 
 
@@ -82,19 +82,19 @@ def sweep(
     model: keras.Model,
     dataset: tf.data.Dataset,
     rates: Any,
-    outer: Sequence[Change] = (),
+    outer: Sequence[StepTransform] = (),
     budget: Budget | None = None,
 ) -> RateSweep:
-    """Of a model that is `preserved`. Raises Refusal."""
-    if reason := callbacks.no_single_rate(model):
-        raise Refusal("own-schedule", reason)
+    """Train a `preserved` model for one step at each rate, and analyze its losses. It may raise Refusal."""
+    if refusal := callbacks.no_single_rate(model):
+        raise refusal
     rate = tf.Variable(0.0, trainable=False)
 
     def at_rate(step: TrainStep, batch: Any) -> Any:
         with internals.with_rate(model.optimizer, rate.read_value()):
             return step(batch)
 
-    stepper = Stepper(model, dataset.element_spec, [*outer, at_rate])
+    retraced = RetracedStep(model, dataset.element_spec, [*outer, at_rate])
     losses: list[float] = []
     for value, batch in zip(rates, iterator_of(dataset.repeat()), strict=False):
         if budget is not None:
@@ -102,7 +102,7 @@ def sweep(
         rate.assign(float(value))
         # Keras logs the mean since the last reset.
         model.reset_metrics()
-        if not math.isfinite(loss := _loss_in(stepper.one(batch))):
+        if not math.isfinite(loss := _loss_in(retraced.run(batch))):
             break
         losses.append(loss)
         if _has_diverged(losses):
@@ -111,7 +111,7 @@ def sweep(
         raise Refusal(
             "no-data", "the input gave no batch, or the loss was not finite even at the lowest rate"
         )
-    return analysed(rates[: len(losses)], losses, _SMOOTHING * len(rates))
+    return analyze(rates[: len(losses)], losses, _SMOOTHING * len(rates))
 
 
 def _loss_in(logs: Any) -> float:
@@ -126,8 +126,8 @@ def _has_diverged(losses: Sequence[float]) -> bool:
     return len(losses) > _LEAST_STEPS and now > start + (_DIVERGED - 1) * abs(start)
 
 
-def analysed(rates: Iterable[float], losses: Sequence[float], width: float) -> RateSweep:
-    """`width` is that of the smoothing, in steps."""
+def analyze(rates: Iterable[float], losses: Sequence[float], width: float) -> RateSweep:
+    """Smooth the losses over `width` steps, and find where they fall fastest and where they are lowest."""
     exponents, values = np.log10(list(rates)), np.array(losses)
     # The last losses may be vast, and would reach far back through the smoothing.
     values = np.minimum(values, values[:_LEAST_STEPS].max() + np.ptp(values[: values.argmin() + 1]))

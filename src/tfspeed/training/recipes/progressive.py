@@ -1,51 +1,22 @@
-"""Keras callbacks that make the early epochs cheaper. The last epoch, and all validation, are as written."""
+"""These Keras callbacks make the early epochs cheaper. The last epoch, and all validation, are as written."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
 import keras
 
+from tfspeed.adapters import train_function
+from tfspeed.adapters.train_function import StepFunction
 from tfspeed.refusal import Refusal
 from tfspeed.training.recipes import ramps
-from tfspeed.training.step.changes import Change, changed, swapped
-
-
-class _TrainFunction:
-    """Stands in for the model's own, on behalf of all the progressive callbacks of one `fit`."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self.model, self.written = model, model.train_function
-        self.changes: dict[Progressive, Change | None] = {}
-        self.announced, self.skipping = False, False
-        self._made: tuple[list[Change], Any] = ([], self.written)
-        self._logs: Any = None
-
-    def __call__(self, iterator: Iterator[Any]) -> Any:
-        # Such a call is `train_on_batch`'s, or that of a later `fit` after ours was interrupted.
-        if not self.announced:
-            return self.written(iterator)
-        self.announced = False
-        if not self.skipping:
-            try:
-                self._logs = self._function()(iterator)
-            except Refusal as refusal:
-                raise ValueError(
-                    f"progressive training is not possible here: {refusal}"
-                ) from refusal.__cause__
-        return self._logs
-
-    def _function(self) -> Any:
-        changes = [change for change in self.changes.values() if change is not None]
-        if changes != self._made[0]:
-            step = changed(self.model.train_step, changes)
-            with swapped(self.model, train_step=lambda batch: step(batch), train_function=None):
-                self.model.make_train_function()
-                self._made = (changes, self.model.train_function if changes else self.written)
-        return self._made[1]
+from tfspeed.training.step.transforms import StepTransform, transformed
 
 
 class Progressive(keras.callbacks.Callback):
+    """Transforms the train step, or limits the number of steps, by a schedule over the epochs."""
+
     def __init__(self, start: float, until: float, may_start_at_zero: bool = False) -> None:
         super().__init__()
         for name, value in (("start", start), ("until", until)):
@@ -54,28 +25,54 @@ class Progressive(keras.callbacks.Callback):
         if start == 0 and not may_start_at_zero:
             raise ValueError("start must be above 0")
         self.start, self.until = start, until
+        self._made: tuple[object, StepFunction] | None = None  # a train function, after what it was made of
+        self._logs: Any = None
 
-    def _change(self, epoch: int) -> Change | None:
+    def _transform(self, epoch: int) -> StepTransform | None:
         return None
+
+    def _step_limit(self, epoch: int) -> int:
+        return train_function.UNLIMITED
 
     def _share(self, epoch: int) -> float:
         return ramps.share_in(epoch, self.params["epochs"], self.start, self.until, ramps.TRACED_STAGES)
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self.on_train_end()
-
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not isinstance(self.model.train_function, _TrainFunction):
-            self.model.train_function = _TrainFunction(self.model)
-        self._function = self.model.train_function
-        self._function.changes[self] = self._change(epoch)
+        self._in_epoch = self._transform(epoch), self._step_limit(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._function.announced = True
+        # Each progressive callback adds to what those before it have asked for.
+        step, (transform, limit) = train_function.next_step(self.model), self._in_epoch
+        if transform is not None:
+            step.transforms += (transform,)
+            step.function = self._function_with(step.transforms, step.original)
+        step.step_limit = min(step.step_limit, limit)
+        step.handler = functools.partial(self._take_step, step.function if batch < step.step_limit else None)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if isinstance(self.model.train_function, _TrainFunction):
-            self.model.train_function = self.model.train_function.written
+        self._made = None
+
+    on_train_begin = on_train_end  # which an interrupted fit has not reached
+
+    def _take_step(self, function: StepFunction | None, iterator: Iterator[Any]) -> Any:
+        if function is not None:
+            self._logs = function(iterator)
+        return self._logs
+
+    def _function_with(self, transforms: Sequence[StepTransform], original: StepFunction) -> StepFunction:
+        """Return Keras's train function for the transformed step. It is traced once for each stage."""
+        if self._made is None or self._made[0] != (transforms, original):
+            step = transformed(self.model.train_step, transforms)
+
+            def train_step(batch: Any) -> Any:
+                try:
+                    return step(batch)
+                except Refusal as refusal:
+                    message = f"progressive training is not possible here: {refusal}"
+                    raise ValueError(message) from refusal.__cause__
+
+            self._made = (transforms, original), train_function.made_with(self.model, train_step)
+        return self._made[1]
 
 
 class ProgressiveResizing(Progressive):
@@ -89,8 +86,8 @@ class ProgressiveResizing(Progressive):
     def __init__(self, *, start: float = 0.5, until: float = ramps.UNTIL) -> None:
         super().__init__(start, until)
 
-    def _change(self, epoch: int) -> Change | None:
-        return ramps.Resized(self.model, share) if (share := self._share(epoch)) < 1 else None
+    def _transform(self, epoch: int) -> StepTransform | None:
+        return ramps.ResizeImages(self.model, share) if (share := self._share(epoch)) < 1 else None
 
 
 class ProgressiveAugmentation(Progressive):
@@ -110,10 +107,12 @@ class ProgressiveAugmentation(Progressive):
             raise TypeError(f"augment must be a layer or a function, not {augment!r}")
         self.augment = augment
 
-    def _change(self, epoch: int) -> Change | None:
+    def _transform(self, epoch: int) -> StepTransform | None:
         share = self._share(epoch)
         return (
-            None if share == 1 and self.augment is None else ramps.Augmented(self.model, share, self.augment)
+            None
+            if share == 1 and self.augment is None
+            else ramps.AugmentSomeBatches(self.model, share, self.augment)
         )
 
 
@@ -128,12 +127,7 @@ class ProgressiveSampling(Progressive):
     def __init__(self, *, start: float = 0.5, until: float = ramps.UNTIL) -> None:
         super().__init__(start, until)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def _step_limit(self, epoch: int) -> int:
         if not (steps := self.params["steps"]):
             raise ValueError("ProgressiveSampling needs an input of known length, or steps_per_epoch")
-        super().on_epoch_begin(epoch)
-        self._steps = ramps.steps_in(epoch, self.params["epochs"], steps, self.start, self.until)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        super().on_train_batch_begin(batch)
-        self._function.skipping = batch >= self._steps
+        return ramps.steps_in(epoch, self.params["epochs"], steps, self.start, self.until)

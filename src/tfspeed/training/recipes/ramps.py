@@ -1,4 +1,4 @@
-"""The changes of progressive training, and how they grow from one epoch to the next."""
+"""Transform the train step for progressive training, by a share that grows from one epoch to the next."""
 
 import contextlib
 import math
@@ -12,8 +12,9 @@ import tensorflow as tf
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.changes import TrainStep, swapped
+from tfspeed.training.step.transforms import TrainStep
 
 UNTIL = 0.67
 TRACED_STAGES = 2
@@ -22,7 +23,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def share_in(epoch: int, epochs: int, start: float, until: float = UNTIL, stages: int | None = None) -> float:
-    """From `start` up to 1, which it is after `until` of the epochs, and always in the last one.
+    """Return this epoch's share: from `start` up to 1 after `until` of the epochs, and 1 in the last.
 
     Where each new value costs a trace, `stages` bounds how many there are below 1.
     """
@@ -42,8 +43,8 @@ def _is_images(part: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Resized:
-    """A Change. Targets of the images' size, such as masks, shrink with them."""
+class ResizeImages:
+    """Transforms the step to train on smaller images. Targets of their size, such as masks, shrink too."""
 
     model: keras.Model
     scale: float
@@ -71,7 +72,7 @@ class Resized:
         smaller = keras.tree.map_structure(resized, batch)
         with contextlib.ExitStack() as stack:
             for layer in keras_models.all_layers(self.model):
-                stack.enter_context(swapped(layer, **internals.any_input_size(layer)))
+                stack.enter_context(overridden(layer, **internals.any_input_size(layer)))
             try:
                 return step(smaller)
             except ValueError as error:
@@ -80,14 +81,14 @@ class Resized:
 
 
 def augmentations(model: keras.Model) -> list[keras.Layer]:
-    """The model's random image layers, except those that set the size of the images."""
+    """Return the model's random image layers, except those that set the size of the images."""
     layers = filter(internals.is_augmentation, keras_models.all_layers(model))
     return [layer for layer in layers if not isinstance(layer, keras.layers.RandomCrop)]
 
 
 @dataclass(frozen=True)
-class Augmented:
-    """A Change: only a share of the batches, evenly spread, go through `augment` or the model's own."""
+class AugmentSomeBatches:
+    """Transforms the step so that only a share of the batches, evenly spread, are augmented."""
 
     model: keras.Model
     share: float
@@ -102,7 +103,7 @@ class Augmented:
             raise Refusal("no-augmentation", "the model has no random image layers")
         with contextlib.ExitStack() as stack:
             for layer in layers:
-                stack.enter_context(swapped(layer, call=self._sometimes(layer.call)))
+                stack.enter_context(overridden(layer, call=self._sometimes(layer.call)))
             return step(batch)
 
     def _augmented(self, inputs: Any) -> Any:

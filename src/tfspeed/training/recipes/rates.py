@@ -1,4 +1,4 @@
-"""Learning rates for a larger batch: scaling, warm-up, one cycle, and layer-wise optimizers."""
+"""Set learning rates for a larger batch: scaling, warm-up, one cycle, and layer-wise optimizers."""
 
 import math
 from dataclasses import dataclass
@@ -8,29 +8,30 @@ import keras
 import tensorflow as tf
 
 from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.changes import TrainStep, swapped
+from tfspeed.training.step.transforms import TrainStep
 
 _SHARE_TO_RISE = {"warm-up": 0.1, "one-cycle": 0.25}
 _FIRST_SHARE_OF_PEAK = 0.04
 _KEPT_SETTINGS = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
 
 
-def _core(optimizer: keras.Optimizer) -> keras.Optimizer:
+def _inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def is_adaptive(optimizer: keras.Optimizer) -> bool:
-    return not isinstance(_core(optimizer), keras.optimizers.SGD)
+    return not isinstance(_inner(optimizer), keras.optimizers.SGD)
 
 
-def scaling(optimizer: keras.Optimizer, growth: float) -> float:
-    """Of the rate, for a batch `growth` times as large: in proportion for SGD, and by the root otherwise."""
+def rate_scaling(optimizer: keras.Optimizer, growth: float) -> float:
+    """Return the rate's factor for a batch `growth` times as large: linear for SGD, or else the root."""
     return math.sqrt(growth) if is_adaptive(optimizer) else growth
 
 
 def share_of_peak(schedule: str, progress: Any) -> tf.Tensor:
-    """`progress` runs from 0 to 1 over the whole training."""
+    """Return the rate as a share of its peak. `progress` runs from 0 to 1 over the whole training."""
     if schedule not in _SHARE_TO_RISE:
         return tf.constant(1.0)
     rise = _SHARE_TO_RISE[schedule]
@@ -39,26 +40,26 @@ def share_of_peak(schedule: str, progress: Any) -> tf.Tensor:
     return tf.maximum(tf.minimum(rising, falling), 0.0)
 
 
-class Scheduled:
-    """A Change. The optimizer's own learning rate is never written."""
+class ScheduledRate:
+    """Transforms the step to follow a schedule. The optimizer's own learning rate is never written."""
 
     def __init__(self, model: keras.Model, schedule: str, peak: float) -> None:
         self._model, self._schedule, self._peak = model, schedule, peak
-        self._place = tf.Variable([0.0, 1.0], dtype=tf.float64, trainable=False)
+        self._position = tf.Variable([0.0, 1.0], dtype=tf.float64, trainable=False)
 
-    def stand_at(self, step: int, steps: int) -> None:
-        self._place.assign([step, steps])
+    def set_position(self, step: int, steps: int) -> None:
+        self._position.assign([step, steps])
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
-        taken, steps = tf.unstack(self._place)
+        taken, steps = tf.unstack(self._position)
         rate = self._peak * share_of_peak(self._schedule, tf.cast(taken / steps, tf.float32))
-        self._place.assign_add([1.0, 0.0])
+        self._position.assign_add([1.0, 0.0])
         with internals.with_rate(self._model.optimizer, rate):
             return step(batch)
 
 
 class Lars(keras.optimizers.SGD):
-    """SGD in which each layer's step is in proportion to its weights (You, Gitman and Ginsburg, 2017)."""
+    """Is SGD with each layer's step in proportion to its weights (You, Gitman and Ginsburg, 2017)."""
 
     _TRUST = 0.001
 
@@ -71,29 +72,28 @@ class Lars(keras.optimizers.SGD):
 
 
 def require_replaceable(optimizer: keras.Optimizer) -> None:
-    """Raises Refusal."""
-    core = _core(optimizer)
+    """Raise Refusal if the optimizer does something that a layer-wise one would not."""
+    core = _inner(optimizer)
     for has, what in (
         (core.use_ema, "keeps a moving average of the weights"),
         (core.gradient_accumulation_steps, "accumulates gradients"),
-        (internals.spares_some_from_decay(core), "spares some weights from decay"),
+        (internals.excludes_some_from_decay(core), "spares some weights from decay"),
     ):
         if has:
             raise Refusal("own-optimizer", f"the script's optimizer {what}, which another would not")
 
 
 @dataclass(eq=False)
-class LayerWise:
-    """A Change: another optimizer takes the steps, and the script's own is left as it was."""
+class LayerWiseOptimizer:
+    """Transforms the step to use LAMB or LARS. The script's own optimizer is left as it was."""
 
     model: keras.Model
     optimizer: keras.Optimizer
 
     @classmethod
-    def of(cls, model: keras.Model, name: str) -> "LayerWise":
-        """Raises Refusal."""
+    def of(cls, model: keras.Model, name: str) -> "LayerWiseOptimizer":
         require_replaceable(model.optimizer)
-        written = _core(model.optimizer)
+        written = _inner(model.optimizer)
         settings = {key: getattr(written, key) for key in _KEPT_SETTINGS}
         if name == "lamb":
             optimizer = keras.optimizers.Lamb(**settings)
@@ -103,5 +103,5 @@ class LayerWise:
         return cls(model, keras.optimizers.LossScaleOptimizer(optimizer) if wrapped else optimizer)
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
-        with swapped(self.model, optimizer=self.optimizer):
+        with overridden(self.model, optimizer=self.optimizer):
             return step(batch)

@@ -17,8 +17,8 @@ from tfspeed.experiment.statistics import WORTHWHILE_GAIN
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.training.plan.settings import Plan, Recipe
-from tfspeed.training.recipes.target import Target, Wish
-from tfspeed.training.search.job import Ask, Run, TuningJob
+from tfspeed.training.recipes.target import Target, TargetRequest
+from tfspeed.training.search.job import RunTrial, TrainingResult, TuningJob
 
 SEEDS, _LEAST_SEEDS, _MOST_SEEDS = 3, 2, 5
 # Each "one-cycle" tries another length or batch size, by what the earlier ones have shown.
@@ -41,17 +41,17 @@ _CLEAR_GAIN = 1.5  # of the slowest training over the baseline's fastest
 
 
 @dataclass
-class Recipes:
-    """A Subject whose versions differ from `start` only in their recipe."""
+class RecipeSearch:
+    """Gives `engine.improve` plans that differ from `start` in their recipe, and trains by each."""
 
-    ask: Ask
+    run_trial: RunTrial
     job: TuningJob
     start: Plan
-    wish: Wish
+    request: TargetRequest
     budget: Budget
     expected_seconds: float  # of a training by `start`
     target: Target | None = None
-    runs: dict[Recipe, list[Run]] = field(default_factory=dict)
+    runs: dict[Recipe, list[TrainingResult]] = field(default_factory=dict)
     batch_sweep: BatchSweep | None = None
     rate_sweeps: dict[tuple[int, str], RateSweep] = field(default_factory=dict)
     _cycles: dict[tuple[int, int], Recipe] = field(default_factory=dict)  # by batch size and epochs
@@ -59,9 +59,9 @@ class Recipes:
     _best: Recipe = Recipe()  # noqa: RUF009  It is frozen.
 
     def trials(self) -> Iterator[Trial[Plan]]:
-        """Raises Refusal where no recipe can be judged."""
-        if obstacle := self.job.facts.obstacles.get("recipe"):
-            raise Refusal(*obstacle)
+        """Yield the trial of each recipe. Raise Refusal where none can be judged."""
+        if refusal := self.job.facts.refusals.get("recipe"):
+            raise refusal.at(None)
         self._train_as_written()
         # Trainings look at the budget themselves, so those that have ended still count when it is spent.
         for trial in engine.improve(self, self.start, [Move(name) for name in _MOVES], Budget(math.inf)):
@@ -75,7 +75,7 @@ class Recipes:
 
     def _train_as_written(self) -> None:
         if self.expected_seconds > _SHARE_FOR_ONE_BASELINE * self.budget.left:
-            if self.wish.value is None:
+            if self.request.value is None:
                 needed = self.budget.spent + self.expected_seconds / _SHARE_FOR_ONE_BASELINE
                 reason = f"it takes whole trainings; give --budget {needed * 1.5:.0f} or more, or a --target"
                 raise Refusal("out-of-time", reason)
@@ -84,26 +84,26 @@ class Recipes:
         runs = [self._train(Recipe())]
         while len(runs) < SEEDS and (len(runs) + 1) * runs[0].seconds < allowed:
             runs.append(self._train(Recipe()))
-        self.target = Target.of(self.wish, [run.final for run in runs])
+        self.target = Target.of(self.request, [run.final for run in runs])
 
-    def _train(self, recipe: Recipe, longest: float = math.inf) -> Run:
+    def _train(self, recipe: Recipe, longest: float = math.inf) -> TrainingResult:
         runs, plan = self.runs.setdefault(recipe, []), replace(self.start, recipe=recipe)
         try:
-            runs.append(self._ask("train", plan, len(runs), min(longest, self.budget.left)))
+            runs.append(self._run_trial("train", plan, len(runs), min(longest, self.budget.left)))
         except OutOfTime:
             self.budget.check()
             self._too_slow.add(recipe)
             raise Refusal("not-faster", f"it had not ended after {longest:.1f} s") from None
         return runs[-1]
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return self.ask(self.start.process, method, *arguments)
+    def _run_trial(self, method: str, *arguments: Any) -> Any:
+        return self.run_trial(self.start.process, method, *arguments)
 
     def apply(self, move: str, version: Plan) -> Plan | None:
         self.budget.check()
-        obstacles = self.job.facts.obstacles
-        if obstacle := obstacles.get(move) or (move in _OF_RATES and obstacles.get("rates")):
-            raise Refusal(*obstacle)
+        refusals = self.job.facts.refusals
+        if refusal := refusals.get(move) or (move in _OF_RATES and refusals.get("rates")):
+            raise refusal.at(None)
         best = version.recipe
         several = (best.epochs or self.job.epochs) > 1
         recipe = {
@@ -119,8 +119,8 @@ class Recipes:
 
     @functools.cached_property
     def _fastest_batch(self) -> int:
-        own = self.job.batch_size
-        if "batch-size" in self.job.facts.obstacles:
+        own = self.job.origin.batch_size
+        if "batch-size" in self.job.facts.refusals:
             return own
         largest = own * max(self.job.steps // _LEAST_STEPS, 1)
         # A pipeline's batches are joined, and arrays can be cut anywhere.
@@ -128,19 +128,19 @@ class Recipes:
         sizes = itertools.takewhile(lambda size: size <= largest, (first << n for n in itertools.count()))
         try:
             seconds = _SHARE_FOR_BATCH_SIZES * self.budget.left
-            self.batch_sweep = self._ask("batch_sizes", self.start.step, [own, *sizes], seconds)
+            self.batch_sweep = self._run_trial("batch_sizes", self.start.step, [own, *sizes], seconds)
         except Refusal:
             return own
         return self.batch_sweep.suggestion
 
     def _with_batch(self, size: int, **settings: Any) -> Recipe:
-        return Recipe(batch_size=0 if size == self.job.batch_size else size, **settings)
+        return Recipe(batch_size=0 if size == self.job.origin.batch_size else size, **settings)
 
     def _with_peak(self, recipe: Recipe) -> Recipe:
-        """A cycle may peak above the steepest descent, as long as it stays clear of divergence."""
+        """Return the recipe with a peak rate above the steepest descent, but clear of divergence."""
         key = (recipe.batch_size, recipe.optimizer)
         if key not in self.rate_sweeps:
-            self.rate_sweeps[key] = self._ask("rates", recipe, self.budget.left)
+            self.rate_sweeps[key] = self._run_trial("rates", recipe, self.budget.left)
         sweep = self.rate_sweeps[key]
         if sweep.suggestion is None or sweep.lowest_at is None:
             raise Refusal("no-rate", "in the sweep of learning rates, the loss fell at none")
@@ -157,7 +157,8 @@ class Recipes:
         return self._cycles[attempt]
 
     def _next_cycle(self) -> tuple[int, int] | None:
-        """A third of the epochs first. Then fewer after a success; after a miss, more steps."""
+        """Return the batch size and the epochs of the next one-cycle recipe to try."""
+        # A third of the epochs comes first. Then fewer after a success; after a miss, more steps.
         written = self.runs.get(Recipe())
         most = len(written[0].epochs) if written else self.job.epochs
         if not self._cycles:
@@ -168,25 +169,25 @@ class Recipes:
             return (size, fewer) if self._cycles[size, epochs] == self._best and fewer else None
         if self._cycles[size, epochs] in self._too_slow:
             return None
-        if size >= 8 * self.job.batch_size:
+        if size >= 8 * self.job.origin.batch_size:
             return size // 4, epochs
         return size, min(math.ceil(epochs * 1.3), most)
 
     def _larger_batch(self, best: Recipe) -> Recipe | None:
-        if best != Recipe() or self._fastest_batch == self.job.batch_size:
+        if best != Recipe() or self._fastest_batch == self.job.origin.batch_size:
             return None
         return self._with_batch(self._fastest_batch, schedule="warm-up")
 
     def _layer_wise(self, best: Recipe) -> Recipe | None:
-        """Only where a very large batch is faster, and the script's optimizer has failed with it."""
+        """Propose LAMB or LARS, if a very large batch is faster but failed with the script's optimizer."""
         size = self._fastest_batch
-        if size < _VERY_LARGE_BATCH or size in (best.batch_size, self.job.batch_size):
+        if size < _VERY_LARGE_BATCH or size in (best.batch_size, self.job.origin.batch_size):
             return None
         optimizer = "lamb" if self.job.adaptive else "lars"
         return self._with_peak(Recipe(size, best.epochs, "one-cycle", optimizer=optimizer))
 
     def _fewer_epochs(self, best: Recipe) -> Recipe | None:
-        """Where the script as written reaches the target early."""
+        """Propose to stop early, if the script as written reaches the target before its end."""
         if best != Recipe() or self.target is None or not (runs := self.runs.get(best)):
             return None
         for epochs, results in enumerate(zip(*(run.epochs[:-1] for run in runs), strict=False), 1):
@@ -195,7 +196,7 @@ class Recipes:
         return None
 
     def check(self, candidate: Plan) -> None:
-        """Every seed must reach the target."""
+        """Train with several seeds, and raise Refusal unless each reaches the target."""
         seconds = self._judged(candidate.recipe, self.seconds(self._best) / WORTHWHILE_GAIN).seconds
         runs = self.runs[candidate.recipe]
         with contextlib.suppress(OutOfTime):
@@ -204,9 +205,9 @@ class Recipes:
         if len(runs) < _LEAST_SEEDS:
             raise Refusal("out-of-time", f"one seed reached the target in {seconds:.1f} s; no time for more")
 
-    def _judged(self, recipe: Recipe, longest: float = math.inf) -> Run:
+    def _judged(self, recipe: Recipe, longest: float = math.inf) -> TrainingResult:
         run = self._train(recipe, longest)
-        self.target = target = self.target or Target.of(self.wish, [run.final])
+        self.target = target = self.target or Target.of(self.request, [run.final])
         if target.shortfall(run.final) > 0:
             reached = run.final.get(target.metric, math.nan)
             raise Refusal(

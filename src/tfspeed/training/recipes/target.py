@@ -1,4 +1,4 @@
-"""The validation metric by which recipes are judged. Imports no TensorFlow."""
+"""Choose the validation metric, and its value, by which recipes are judged. Imports no TensorFlow."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _POINTS, _SHARE = 0.0025, 0.01
 
 
 def _direction(metric: str) -> int:
-    """1 where higher is better, -1 where lower is, and 0 where the name does not tell.
+    """Return 1 where higher is better, -1 where lower is, and 0 where the name does not tell.
 
     The last word counts, since Keras puts an output's name first, as in "val_error_kind_accuracy".
     """
@@ -28,15 +28,15 @@ def _direction(metric: str) -> int:
 
 
 @dataclass(frozen=True)
-class Wish:
-    """What the user has asked for, if anything."""
+class TargetRequest:
+    """Holds the metric and the value that the user has asked for, if any."""
 
     metric: str | None = None
     value: float | None = None
 
     @classmethod
-    def parsed(cls, given: str | float | None, allow: Collection[str] = ("recipe",)) -> "Wish":
-        """From 0.9, "90%", "val_accuracy=0.9" or "val_mae". Raises ValueError."""
+    def parsed(cls, given: str | float | None, allow: Collection[str] = ("recipe",)) -> "TargetRequest":
+        """Parse 0.9, "90%", "val_accuracy=0.9" or "val_mae", or raise ValueError."""
         if given is None:
             return cls()
         if "recipe" not in allow:
@@ -63,22 +63,22 @@ class Target:
     allowance: float = 0.0
 
     @classmethod
-    def of(cls, wish: Wish, results: Sequence[Mapping[str, float]]) -> "Target":
-        """`results` are the validation metrics of the script as written, for each seed. Raises Refusal."""
+    def of(cls, request: TargetRequest, results: Sequence[Mapping[str, float]]) -> "Target":
+        """Fill in the request from the validation metrics of the script's own runs, or raise Refusal."""
         names = {name.lower(): name for name in results[0]}
         known = (n for n in names if not n.endswith("loss") and _direction(n))
-        wanted = wish.metric or next(known, "val_loss")
+        wanted = request.metric or next(known, "val_loss")
         if wanted not in names:
             raise Refusal("no-metric", f"the script logs no {wanted}, only: {', '.join(names) or 'nothing'}")
-        if wish.value is not None:
-            return cls(names[wanted], wish.value)
+        if request.value is not None:
+            return cls(names[wanted], request.value)
         if not math.isfinite(value := statistics.fmean(result[names[wanted]] for result in results)):
             raise Refusal("no-metric", f"as written, the script ends at a {wanted} of {value}")
         is_score = _direction(wanted) > 0 and 0 <= value <= 1
         return cls(names[wanted], value, _POINTS if is_score else _SHARE * abs(value))
 
     def shortfall(self, metrics: Mapping[str, float]) -> float:
-        """Above 0 where the target is missed."""
+        """Return by how much the metrics miss the target. It is above 0 only for a miss."""
         value = metrics.get(self.metric, math.nan)
         gap = (self.value - value) * _direction(self.metric)
         return math.inf if math.isnan(gap) else gap - self.allowance

@@ -1,4 +1,4 @@
-"""Words for a machine and a training, by which a plan or a remembered decision is matched to them."""
+"""Describe a machine and a training, so that a plan or a remembered decision can be matched to them."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters.inputs import FitInput
 from tfspeed.internals.keras import keras_models
 from tfspeed.machine import cpu
 from tfspeed.report.units import counted
-from tfspeed.training import data
 
 
-def machine() -> str:
+def describe_machine() -> str:
     gpus = tf.config.get_visible_devices("GPU")
     names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
     return ", ".join(
@@ -21,8 +21,8 @@ def machine() -> str:
     )
 
 
-def training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
-    """It holds no names of layers, which depend on what else the script has built."""
+def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
+    # Names of layers are left out, since they depend on what else the script has built.
     layers = keras_models.all_layers(model)
     kinds = [type(layer).__name__ for layer in layers]
     shapes = [(tuple(weight.shape), weight.trainable) for weight in model.weights]
@@ -34,6 +34,6 @@ def training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
         type(model.optimizer).__name__,
         counted(arguments.get("epochs", 1), "epoch"),
     ]
-    if batches := data.batches_of(arguments):
+    if batches := FitInput(arguments).steps:
         words.append(f"{counted(batches, 'step')} in each")
     return ", ".join(words)

@@ -1,4 +1,4 @@
-"""What a search knows of the training, and how it asks for trials. Imports no TensorFlow."""
+"""Define what a search knows of the training, and how it asks for trials. Imports no TensorFlow."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from tfspeed.training.plan.settings import Origin
 from tfspeed.training.search.moves import FitFacts
 
 # The input as the script wrote it, as it is read under tfspeed, and one batch that is held in memory.
-Source = Literal["written", "real", "resident"]
-# Calls a method of a Bench, in a process with the given settings: ask(process, "method", *arguments).
-Ask = Callable[..., Any]
+InputVersion = Literal["written", "real", "resident"]
+# Calls a method of a TrialRunner in a process with these settings: run_trial(process, "method", *arguments).
+RunTrial = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,8 @@ class TuningJob:
     pipelines: tuple[PipelineRecord, ...] = ()
 
     @property
-    def batch_size(self) -> int:
-        return self.origin.batch_size
-
-    @property
     def caches(self) -> bool:
-        """Whether its rewritten input has a cache."""
+        """Whether the rewritten input has a cache."""
         decisions = (
             decision for record in self.pipelines if record.use == "fit" for decision in record.decisions
         )
@@ -40,13 +36,13 @@ class TuningJob:
 
     @property
     def steps(self) -> int:
-        """In all; 0 if that is not known."""
+        """The steps of the whole training; 0 if that is not known."""
         return self.epochs * self.origin.batches
 
 
 @dataclass(frozen=True)
-class Run:
-    """One whole training."""
+class TrainingResult:
+    """Holds the time and the validation metrics of one whole training."""
 
     seconds: float
     epochs: tuple[Mapping[str, float], ...] = field(default=(), repr=False)  # each one's validation metrics

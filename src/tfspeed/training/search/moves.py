@@ -1,31 +1,29 @@
-"""The settings that are tried, and the decisions that come of them. Imports no TensorFlow."""
+"""Define the moves, which each change one setting of a plan, and their decisions. Imports no TensorFlow."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tfspeed.experiment.decisions import REASONS, of_trial
+from tfspeed.experiment import policy
+from tfspeed.experiment.decisions import kept_with, of_trial
 from tfspeed.experiment.engine import Move, Trial
-from tfspeed.failures import described
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision
 from tfspeed.report.units import duration
+from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan
 
-Obstacle = tuple[str, str]  # a code and a reason
-
 # A return to Python costs about a millisecond, which is lost in the noise of a longer step.
-LONGEST_STEP_TO_GROUP = 0.025
+_LONGEST_STEP_TO_GROUP = 0.025
 # Short enough for Ctrl-C and the progress bar.
 _GROUP_SECONDS, _LARGEST_GROUP = 0.1, 64
-OUT_OF_TIME = ("out-of-time", REASONS["out-of-time"])
 
 
 @dataclass(frozen=True)
 class FitFacts:
-    """Of one `fit`, as written."""
+    """Describes one `fit` as the script wrote it."""
 
     step_seconds: float
     xla: bool = False
@@ -33,7 +31,7 @@ class FitFacts:
     is_dataset: bool = False
     cores: int = 1
     onednn: bool = False
-    obstacles: Mapping[str, Obstacle] = field(default_factory=dict)  # by move
+    refusals: Mapping[str, Refusal] = field(default_factory=dict)  # by move
 
 
 def _step(plan: Plan, **settings: Any) -> Plan:
@@ -45,16 +43,13 @@ def _process(plan: Plan, **settings: Any) -> Plan:
 
 
 def _group(plan: Plan, facts: FitFacts) -> Plan:
-    if facts.step_seconds > LONGEST_STEP_TO_GROUP:
-        raise Refusal(
-            "long-step", f"a step takes {duration(facts.step_seconds)}, too long for Python to matter"
-        )
-    return _step(
-        plan,
-        steps_per_execution=min(
-            2 ** math.ceil(math.log2(_GROUP_SECONDS / facts.step_seconds)), _LARGEST_GROUP
-        ),
-    )
+    if not policy.current().weighs_cost:
+        return _step(plan, steps_per_execution=_LARGEST_GROUP)
+    if facts.step_seconds > _LONGEST_STEP_TO_GROUP:
+        reason = f"a step takes {duration(facts.step_seconds)}, too long for Python to matter"
+        raise Refusal("long-step", reason)
+    steps = 2 ** math.ceil(math.log2(_GROUP_SECONDS / facts.step_seconds))
+    return _step(plan, steps_per_execution=min(steps, _LARGEST_GROUP))
 
 
 def _arrays(plan: Plan, facts: FitFacts) -> Plan | None:
@@ -62,9 +57,8 @@ def _arrays(plan: Plan, facts: FitFacts) -> Plan | None:
 
 
 def _input_threads(plan: Plan, facts: FitFacts) -> Plan | None:
-    return (
-        _step(plan, input_threads=max(facts.cores // 4, 1)) if facts.is_dataset and facts.cores > 1 else None
-    )
+    threads = max(facts.cores // 4, 1)
+    return _step(plan, input_threads=threads) if facts.is_dataset and facts.cores > 1 else None
 
 
 def _intra_op(plan: Plan, facts: FitFacts) -> Plan | None:
@@ -93,20 +87,26 @@ _CHANGES: Mapping[str, Callable[[Plan, FitFacts], Plan | None]] = {
     "xla": lambda plan, facts: _step(plan, xla=not facts.xla),
 }
 NAMES = tuple(_CHANGES)
-OF_PROCESS = ("onednn", "intra-op-threads", "inter-op-threads")
-OF_PRECISION = ("precision-bfloat16", "precision-float16")
+PROCESS_MOVES = ("onednn", "intra-op-threads", "inter-op-threads")
+PRECISION_MOVES = ("precision-bfloat16", "precision-float16")
 
 
 def apply(move: str, plan: Plan, facts: FitFacts) -> Plan | None:
-    """None where the move has nothing to change. Raises Refusal where it is declined."""
+    """Return the plan after the move, or None if that has nothing to change. It may raise Refusal."""
     changed = _CHANGES[move](plan, facts)
-    if changed is not None and move in facts.obstacles:
-        raise Refusal(*facts.obstacles[move])
+    if changed is not None and move in facts.refusals:
+        raise facts.refusals[move].at(None)  # a copy, so that the facts hold no traceback
     return changed
 
 
+def permitted(names: Iterable[str], settings: Settings) -> list[str]:
+    """Return the moves that `skip` and `allow` leave to be tried."""
+    forbidden = {*settings.skip, *(() if "precision" in settings.allow else PRECISION_MOVES)}
+    return [name for name in names if name not in forbidden]
+
+
 def without(plan: Plan, names: Container[str]) -> Plan:
-    """With these moves' settings as the script has them."""
+    """Return the plan with these moves' settings as the script has them."""
 
     def reset(section: Any) -> Any:
         defaults = vars(type(section)()).items()
@@ -116,8 +116,8 @@ def without(plan: Plan, names: Container[str]) -> Plan:
     return _step(plan, arrays=False) if "steps-per-execution" in names else plan
 
 
-def moves(names: Iterable[str]) -> list[Move]:
-    """Arrays are gathered inside a group of steps, so the two are measured together."""
+def for_engine(names: Iterable[str]) -> list[Move]:
+    # Arrays are gathered inside a group of steps, so the two are measured together.
     names = list(names)
     return [Move(name, preparatory=name == "steps-per-execution" and "arrays" in names) for name in names]
 
@@ -126,7 +126,7 @@ def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -
     best = start
     for trial in trials:
         new = [change for change in (trial.candidate or best).changes() if change not in best.changes()]
-        made = replace(of_trial(trial, ", ".join(new)), **(vars(place) if place else {}))
+        made = of_trial(trial, ", ".join(new), place)
         if trial.candidate is None:
             made = replace(made, outcome="declined")
         elif trial.kept:
@@ -137,15 +137,5 @@ def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -
             c.startswith("steps_per_execution") for c in new
         )
         if trial.kept and grouped:
-            yield decision(
-                "steps-per-execution", "kept", ("faster", f"it pays together with {trial.move}"), place
-            )
+            yield kept_with("steps-per-execution", f"it pays together with {trial.move}", place)
         yield made
-
-
-def decision(name: str, outcome: Any, why: Obstacle, place: Place | None) -> Decision:
-    return Decision(name, outcome, *why, **(vars(place) if place else {}))
-
-
-def failure(error: Exception) -> Obstacle:
-    return "failed", described(error)

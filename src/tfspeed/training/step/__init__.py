@@ -1,1 +1,1 @@
-"""Versions of a model's train step: compiled, grouped, or in another precision."""
+"""Take a model's train steps in groups, with XLA switched, or in another precision."""

@@ -1,4 +1,4 @@
-"""Whether another version of a train step may be used: first by its ops, then by what one step does."""
+"""Check that a variant of a train step may be used: first by its ops, then by what one step does."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from tfspeed.compiler.ir import families
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.training.plan.settings import StepSettings
-from tfspeed.training.step.stepper import finished
+from tfspeed.training.step.stepper import synchronized
 
 # Loss scaling skips the steps that overflow, and halves its scale each time.
 _MOST_SKIPPED_STEPS = 16
@@ -28,7 +28,7 @@ _UPDATES_DIFFER_BY, _SIZES_DIFFER_BY = 0.05, 2.0
 
 @dataclass(frozen=True)
 class TraceContents:
-    """What a traced step holds."""
+    """Lists the nodes of a traced step, and tells which kinds of random draws it makes."""
 
     nodes: list[tuple[str, Any]] = field(repr=False)
     seeded: bool  # it has draws whose place in their stream is held by a kernel of this very trace
@@ -43,7 +43,7 @@ class TraceContents:
 
 
 def require_loopable(trace: Any, contents: TraceContents) -> None:
-    """Raises Refusal where the step would not do the same inside another graph."""
+    """Raise Refusal where the step would not do the same inside another graph."""
     step_effects.require_repeatable(contents.nodes)
     if contents.seeded:
         raise Refusal("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
@@ -53,7 +53,7 @@ def require_loopable(trace: Any, contents: TraceContents) -> None:
         raise Refusal("cannot-trace", "the step logs something that is not a dense tensor")
 
 
-def tolerance(step: StepSettings, contents: TraceContents) -> float:
+def tolerance_for(step: StepSettings, contents: TraceContents) -> float:
     halved = step.precision != "float32"
     if contents.seeded or contents.unseeded or step.augment_on_device or (contents.keyed and halved):
         return OTHER_DRAWS
@@ -62,7 +62,7 @@ def tolerance(step: StepSettings, contents: TraceContents) -> float:
 
 @dataclass(frozen=True)
 class StepResult:
-    """Of one step from a given state."""
+    """Holds the losses and the update of one step from a snapshot."""
 
     losses: Sequence[float]
     update: np.ndarray
@@ -77,7 +77,7 @@ class StepResult:
             if type(metric) is keras.metrics.Mean and all(snapshot.holds(v.value) for v in metric.variables):
                 metric.reset_state()
         before, others = _weights(model), _samples(model.non_trainable_weights)
-        logs = finished(step())
+        logs = synchronized(step())
         for _ in range(_MOST_SKIPPED_STEPS):
             if (update := _weights(model) - before).any():
                 break
@@ -93,13 +93,13 @@ def _weights(model: keras.Model) -> np.ndarray:
 
 
 def _samples(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
-    """Some of each, so that a large model is not held several times over."""
+    """Return some values of each variable, so that a large model is not held several times over."""
     parts = (tf.reshape(variable.value, [-1]) for variable in variables)
     return [part[:: 1 + len(part) // 100_000].numpy() for part in parts]
 
 
 def require_alike(new: StepResult, old: StepResult, tolerance: float) -> None:
-    """Raises Refusal. The updates must be of one size, and with an exact tolerance the same."""
+    """Raise Refusal unless the losses agree and the updates are of one size, or for EXACT the same."""
     for ours, theirs in zip(new.losses, old.losses, strict=True):
         if not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100):
             raise Refusal("other-results", f"a step's loss was {ours:.6g}, and as written {theirs:.6g}")

@@ -1,100 +1,121 @@
-"""Stand in for a model's train function during one `fit`.
+"""Take over the steps of one `fit`. The tuner in `search.in_fit` and plans in `plan.apply` build on this.
 
 Keras's own `steps_per_execution` rounds an epoch up to whole groups, and skips the callbacks in between.
 Here Keras still calls once for each step. The first call of a group takes all its steps, never beyond the
 epoch's end, and the others return its logs.
 """
 
+import abc
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters.calls import ModelCall
-from tfspeed.internals.keras import training as internals
+from tfspeed.adapters import train_function
+from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.adapters.train_function import UNLIMITED, NextStep
+from tfspeed.experiment.decisions import declined
+from tfspeed.internals.keras.training import KerasEpochs
+from tfspeed.refusal import Refusal
+from tfspeed.report.record import Decision
 from tfspeed.training import callbacks
-from tfspeed.training.step.pace import UNLIMITED
-from tfspeed.training.step.stepper import AsWritten, Progress
+from tfspeed.training.step.stepper import KerasStep, Progress
 
 
-class EpochRunner(Protocol):
-    def begin_epoch(self, epoch: int, written: AsWritten) -> int | None:
-        """How many of the epoch's steps to take, if not all. `written` is new after a callback recompiles."""
+class StepDriver(keras.callbacks.Callback, abc.ABC):
+    """The last callback of a `fit`, which has `advance` take the steps in place of Keras's train function."""
 
-    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        """As a Pace does."""
+    keras_step: KerasStep  # what Keras would run in this epoch
+    keras_epochs: KerasEpochs
 
-
-class _Driver(keras.callbacks.Callback):
-    def __init__(self, course: EpochRunner) -> None:
+    def __init__(self, call: ModelCall, on_declined: Callable[[Decision], None] | None) -> None:
         super().__init__()
-        self._course, self._function = course, self._steps
-        self._written: AsWritten | None = None
-        self._announced, self._taken, self._ahead = False, 0, 0
-        self._is_driving = False  # It is not where a callback has wrapped the train function.
-        self._quota = UNLIMITED
+        self.call, self._on_declined = call, on_declined
+        self._new_epoch: int | None = None
+        self._function: object = None  # that of `keras_step`
+        self._is_driving = False
+        self._taken = self._ahead = 0  # the epoch's steps so far, and those that Keras has yet to ask for
+        self._limit = UNLIMITED
         self._logs: Any = None
 
+    @abc.abstractmethod
+    def begin_epoch(self, epoch: int, is_new_step: bool) -> int | None:
+        """Prepare an epoch, and return how many of its steps to take, if not all.
+
+        `keras_step` is new in the first epoch, after a callback has compiled, and in each progressive stage.
+        """
+
+    @abc.abstractmethod
+    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
+        """Take at most `room` steps, from step `index` of the epoch on. It may raise StopIteration."""
+
+    def on_end_of_input(self) -> None:
+        self.keras_step.meet_end_of_input()
+
+    def fit(self, proceed: Proceed) -> Any:
+        """Make the call through `proceed`, with this driver among its callbacks."""
+        try:
+            return proceed(self.call.with_arguments(callbacks=[*callbacks.listed(self.call.arguments), self]))
+        finally:
+            train_function.next_step(self.call.model).cancel()
+
+    @contextlib.contextmanager
+    def declining(self, name: str) -> Iterator[None]:
+        """Report a Refusal in the block as this setting's, and go on. Without `on_declined`, raise it."""
+        try:
+            yield
+        except Refusal as refusal:
+            if self._on_declined is None:
+                raise
+            self._on_declined(declined(name, refusal, self.call.place))
+
     def on_train_begin(self, logs: Any = None) -> None:
-        self._epochs = internals.KerasEpochs()
+        self.keras_epochs = KerasEpochs()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._is_driving = False
-        if tf.config.functions_run_eagerly():  # as a callback may have set it
-            self.leave()
-            return
-        current = self.model.train_function
-        if current is not self._function:
-            if not internals.is_made_by_keras(current):
-                return
-            dataset = self._epochs.dataset
-            self._written = AsWritten(current, self.model.steps_per_execution, dataset, dataset.element_spec)
-            self.model.train_function = self._function
-        assert self._written is not None
-        self._is_driving, self._taken, self._ahead = True, 0, 0
-        self._quota = self._course.begin_epoch(epoch, self._written) or UNLIMITED
+        self._new_epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._announced = self._is_driving
+        step = train_function.next_step(self.call.model)
+        if (epoch := self._new_epoch) is not None:
+            self._new_epoch = None
+            self._start_epoch(epoch, step)
+        if self._is_driving and step.function is self._function:
+            step.handler = self._take_steps
 
-    def _steps(self, iterator: Iterator[Any]) -> Any:
-        assert self._written is not None
-        if not self._announced:
-            return self._written.train_function(iterator)  # a callback's `train_on_batch`
-        self._announced, wanted = False, self._written.steps_per_call
-        while self._ahead < wanted and self._taken < self._quota:
-            if not self._advance(iterator, self._room() if wanted == 1 else wanted - self._ahead):
-                if not self._ahead:
-                    raise StopIteration
+    def _start_epoch(self, epoch: int, step: NextStep) -> None:
+        # A callback may have wrapped the train function, or switched to eager execution.
+        is_eager = tf.config.functions_run_eagerly()
+        self._is_driving = train_function.is_made_by_keras(step.function) and not is_eager
+        if not self._is_driving:
+            return
+        if is_new := step.function is not self._function:
+            spec, per_call = self.keras_epochs.dataset.element_spec, self.call.model.steps_per_execution
+            self.keras_step = KerasStep(step.function, spec, per_call, step.transforms)
+        self._function, self._taken, self._ahead = step.function, 0, 0
+        self._limit = min(self.begin_epoch(epoch, is_new) or UNLIMITED, step.step_limit)
+
+    def _take_steps(self, iterator: Iterator[Any]) -> Any:
+        """Answer one call of the train function."""
+        wanted = self.keras_step.steps_per_call
+        while self._ahead < wanted and self._taken < self._limit:
+            room = self._room() if wanted == 1 else wanted - self._ahead
+            try:
+                done, logs = self.advance(iterator, self._taken, room)
+            except StopIteration:
+                done = 0
+            if not done and not self._ahead:
+                self.on_end_of_input()
+                raise StopIteration
+            if not done:
                 break
+            self._taken, self._ahead, self._logs = self._taken + done, self._ahead + done, logs
         self._ahead = max(self._ahead - wanted, 0)
         return self._logs
 
     def _room(self) -> int:
-        if self.model.stop_training:
+        if self.call.model.stop_training:
             return 1  # Keras looks only after a step
-        return max(min(self._epochs.steps_left(self._taken) or UNLIMITED, self._quota - self._taken), 1)
-
-    def _advance(self, iterator: Iterator[Any], room: int) -> bool:
-        try:
-            done, logs = self._course.advance(iterator, self._taken, room)
-        except StopIteration:
-            return False
-        if done:
-            self._taken, self._ahead, self._logs = self._taken + done, self._ahead + done, logs
-        return done > 0
-
-    def leave(self) -> None:
-        if self._written is not None and self.model.train_function is self._function:
-            self.model.train_function = self._written.train_function
-
-
-@contextlib.contextmanager
-def driven(call: ModelCall, course: EpochRunner) -> Iterator[ModelCall]:
-    driver = _Driver(course)
-    try:
-        yield call.with_arguments(callbacks=[*callbacks.listed(call.arguments), driver])
-    finally:
-        driver.leave()
+        return max(min(self.keras_epochs.steps_left(self._taken) or UNLIMITED, self._limit - self._taken), 1)

@@ -10,58 +10,58 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.internals.keras import step_traces
-from tfspeed.training.step.augment import Moved
-from tfspeed.training.step.rows import ArrayFeed, batch_of
+from tfspeed.training.step.array_batches import ArrayBatches, gather_batch
+from tfspeed.training.step.device_maps import SplitPipeline
 from tfspeed.training.step.stepper import graph_function, plain
-from tfspeed.training.step.switched import Switched
+from tfspeed.training.step.xla_step import XlaSwitchedStep
 
-Taken = tuple[int, Any, Any]  # the number of steps, the last one's logs, and the batch handed back or None
-Outcome = tuple[tf.Tensor, Any]  # whether a step was taken, and the latest logs
+LoopResult = tuple[int, Any, Any]  # the steps taken, the last one's logs, and any batch that is handed back
+_StepOutcome = tuple[tf.Tensor, Any]  # whether a step was taken, and the latest logs
 
 
-class CompiledSteps:
-    """`narrower` are the specs of the batches that belong to other traces. `switched` may refuse more."""
+class StepLoop:
+    """Runs a trace in a `tf.while_loop`. Batches of the `narrower` specs are left to other traces."""
 
     def __init__(
         self,
         trace: Any,
         narrower: Sequence[Any],
-        switched: Switched | None = None,
-        moved: Moved | None = None,
+        switched: XlaSwitchedStep | None = None,
+        split: SplitPipeline | None = None,
     ) -> None:
-        self.trace, self._narrower, self._switched, self._moved = trace, narrower, switched, moved
+        self.trace, self._narrower, self._switched, self._split = trace, narrower, switched, split
         self._spec = step_traces.spec_of(trace)
         self._iterator_loop = graph_function(self._over_iterator)
-        self._rows_loop = graph_function(self._over_rows)
+        self._array_loop = graph_function(self._over_arrays)
 
     def prepare(self, spec: Any) -> None:
         """Trace for an iterator of this spec, so that a failure comes before any batch is read."""
         self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
 
-    def from_iterator(self, iterator: Iterator[Any], count: int) -> Taken:
-        """Fewer than `count` steps with no batch handed back mean that the input has ended."""
+    def from_iterator(self, iterator: Iterator[Any], count: int) -> LoopResult:
+        """Take `count` steps. Fewer, with no batch handed back, mean that the input has ended."""
         done, logs, last = self._iterator_loop(iterator, tf.constant(count))
         return (done := int(done)), logs, last.get_value() if done < count and last.has_value() else None
 
-    def from_rows(self, rows: ArrayFeed, first: int, count: int) -> Taken:
-        stop, done, logs = min(first + count, rows.full_batches), 0, None
+    def from_arrays(self, arrays: ArrayBatches, first: int, count: int) -> LoopResult:
+        stop, done, logs = min(first + count, arrays.full_batches), 0, None
         if first < stop:
             bounds = tf.constant([first, stop], tf.int64)
-            taken, logs = self._rows_loop(rows.tensors, rows.order, rows.batch_size, bounds)
+            taken, logs = self._array_loop(arrays.tensors, arrays.order, arrays.batch_size, bounds)
             done = int(taken)
-        return done, logs, rows.batch(first + done) if done < count else None
+        return done, logs, arrays.batch(first + done) if done < count else None
 
     def _over_iterator(self, iterator: Any, count: tf.Tensor) -> Any:
         empty = tf.experimental.Optional.empty
-        spec = self._moved.spec if self._moved else iterator.element_spec
+        spec = self._split.spec if self._split else iterator.element_spec
 
         def read() -> Any:
             item = iterator.get_next_as_optional()
-            if (moved := self._moved) is None:
+            if (split := self._split) is None:
                 return item
             return tf.cond(
                 item.has_value(),
-                lambda: tf.experimental.Optional.from_value(moved.completed(item.get_value())),
+                lambda: tf.experimental.Optional.from_value(split.complete(item.get_value())),
                 lambda: empty(spec),
             )
 
@@ -73,9 +73,9 @@ class CompiledSteps:
         done, _, logs, last = self._repeat(body, count, empty(spec))
         return done, logs, last
 
-    def _over_rows(self, tensors: Any, order: tf.Tensor, batch_size: int, bounds: tf.Tensor) -> Any:
+    def _over_arrays(self, tensors: Any, order: tf.Tensor, batch_size: int, bounds: tf.Tensor) -> Any:
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
-            batch = batch_of(tensors, order, batch_size, bounds[0] + done)
+            batch = gather_batch(tensors, order, batch_size, bounds[0] + done)
             batch = tf.nest.map_structure(
                 lambda part: tf.ensure_shape(part, [batch_size, *part.shape[1:]]), batch
             )
@@ -99,7 +99,7 @@ class CompiledSteps:
             parallel_iterations=1,
         )
 
-    def _take(self, get: Callable[[], Any], logs: Any) -> Outcome:
+    def _take(self, get: Callable[[], Any], logs: Any) -> _StepOutcome:
         # The step gets tensors of its own. Grappler would carry its shapes back, and fold the test to true.
         batch = plain(get())
         fits = _fits(batch, self._spec)
@@ -108,7 +108,7 @@ class CompiledSteps:
             fits = _and(fits, not other if isinstance(other, bool) else ~other)
         return _if(fits, lambda: self._step(_shaped(plain(get()), self._spec), logs), logs)
 
-    def _step(self, batch: Any, logs: Any) -> Outcome:
+    def _step(self, batch: Any, logs: Any) -> _StepOutcome:
         if (switched := self._switched) is None:
             return tf.constant(True), self.trace(batch)
         allowed, values = switched.prelude(batch)
@@ -116,8 +116,8 @@ class CompiledSteps:
 
 
 # Conditions are Python's booleans where they are known while tracing, since each branch costs time in a step.
-def _if(condition: Any, take: Callable[[], Outcome], logs: Any) -> Outcome:
-    def leave() -> Outcome:
+def _if(condition: Any, take: Callable[[], _StepOutcome], logs: Any) -> _StepOutcome:
+    def leave() -> _StepOutcome:
         return tf.constant(False), logs
 
     if isinstance(condition, bool):
@@ -132,7 +132,7 @@ def _and(first: Any, second: Any) -> Any:
 
 
 def _fits(batch: Any, spec: Any) -> Any:
-    """Whether the batch has the shapes of the spec."""
+    """Return whether the batch has the shapes of the spec."""
     fits: Any = True
     for part, wanted in zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=True):
         if part is None or wanted.shape.rank is None:
@@ -150,7 +150,7 @@ def _fits(batch: Any, spec: Any) -> Any:
 
 
 def _shaped(batch: Any, spec: Any) -> Any:
-    """The batch that fits the spec, with that as its static type."""
+    """Give a batch that fits the spec that static type."""
 
     def shaped(part: Any, wanted: Any) -> Any:
         if isinstance(part, tf.SparseTensor):

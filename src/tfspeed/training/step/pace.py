@@ -1,95 +1,84 @@
-"""Take an epoch's steps, one at a time or in groups; and time that."""
+"""Take an epoch's steps, singly or in groups, and time them."""
 
 import collections
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.augment import Moved
-from tfspeed.training.step.loop import CompiledSteps
-from tfspeed.training.step.rows import ArrayFeed
-from tfspeed.training.step.stepper import AsWritten, Progress, Stepper, finished
-
-UNLIMITED = 1 << 30
-
-
-class StepRunner(Protocol):
-    def begin_epoch(self) -> None: ...
-
-    def one(self, batch: Any) -> Any:
-        """Take a step on this batch, and give its logs."""
-
-    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        """Take at most `room` steps, from this step of the epoch on. May raise StopIteration."""
+from tfspeed.training.step.array_batches import ArrayBatches
+from tfspeed.training.step.device_maps import SplitPipeline
+from tfspeed.training.step.loop import StepLoop
+from tfspeed.training.step.stepper import KerasStep, Progress, RetracedStep, synchronized
 
 
 @dataclass(eq=False)
-class Grouped:
-    """Takes steps in the loop of the trace that most batches need. The stepper takes the other batches."""
+class StepRunner:
+    """Takes groups of steps in a loop over the trace that most batches need, and other steps singly."""
 
-    stepper: AsWritten | Stepper
+    step: KerasStep | RetracedStep
     group: int = 1
-    # Gives the loop for a batch that the stepper has just taken, or None where there can be none.
-    loop_for: Callable[[Any], CompiledSteps | None] | None = None
-    rows: ArrayFeed | None = None  # dropped once Keras's batches turn out to be others
-    moved: Moved | None = None
-    _loop: CompiledSteps | None = None
-    _trace: Any = None  # the loop's, as the stepper has it
+    # Gives the loop for a batch that `step` has just taken, or None where there can be none.
+    loop_for: Callable[[Any], StepLoop | None] | None = None
+    arrays: ArrayBatches | None = None  # dropped once Keras's batches turn out to be others
+    split: SplitPipeline | None = None
+    _loop: StepLoop | None = None
+    _trace: Any = None  # the loop's, as `step` has it
     _steps: collections.Counter[Any] = field(default_factory=collections.Counter)  # by trace
     _has_ended: bool = False
 
     def begin_epoch(self) -> None:
         self._has_ended = False
         if self.loop_for is None:
-            self.rows = None
-        if self.rows is not None:
-            self.rows.begin_epoch()
+            self.arrays = None
+        if self.arrays is not None:
+            self.arrays.begin_epoch()
 
-    def one(self, batch: Any) -> Any:
-        return self._alone(self.moved.completed(batch) if self.moved else batch)
+    def run(self, batch: Any) -> Any:
+        return self._run_alone(self.split.complete(batch) if self.split else batch)
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._has_ended:
             raise StopIteration  # Some inputs would go on if they were asked again.
-        if isinstance(self.stepper, AsWritten) and not (self.loop_for or self.moved):
-            return self.stepper.advance(iterator, index, room)
+        if isinstance(self.step, KerasStep) and not (self.loop_for or self.split):
+            return self.step.advance(iterator, index, room)
         count = min(self.group, room)
-        if self.rows is not None and not self.rows.trusted:
+        if self.arrays is not None and not self.arrays.is_verified:
             given = next(iterator)
-            if self.loop_for is None or not self.rows.agrees(index, given):
-                self.rows = None
-                return 1, self.one(given)
-            count = count if self.rows.trusted else 1
+            if self.loop_for is None or not self.arrays.matches(index, given):
+                self.arrays = None
+                return 1, self.run(given)
+            count = count if self.arrays.is_verified else 1
         if self._loop is None:
-            return 1, self.one(next(iterator) if self.rows is None else self.rows.batch(index))
-        if self.rows is None:
+            return 1, self.run(next(iterator) if self.arrays is None else self.arrays.batch(index))
+        if self.arrays is None:
             done, logs, other = self._loop.from_iterator(iterator, count)
         else:
-            done, logs, other = self._loop.from_rows(self.rows, index, count)
+            done, logs, other = self._loop.from_arrays(self.arrays, index, count)
         self._steps[self._trace] += done
         self._has_ended = other is None and done < count
         if other is not None:
-            done, logs = done + 1, self._alone(other)
+            done, logs = done + 1, self._run_alone(other)
         # Keras converts them for every step of the group.
-        return done, finished(logs)
+        return done, synchronized(logs)
 
-    def _alone(self, batch: Any) -> Any:
-        logs = self.stepper.one(batch)
+    def _run_alone(self, batch: Any) -> Any:
+        logs = self.step.run(batch)
         if self.loop_for is not None:
-            self._steps[trace := self.stepper.trace_for(batch)] += 1
+            self._steps[trace := self.step.trace_for(batch)] += 1
             if self._loop is None or self._steps[trace] > self._steps[self._trace]:
-                self.loop_with(batch)
+                self.loop_on(batch)
         return logs
 
-    def loop_with(self, batch: Any, head_start: int = 0) -> None:
-        """Take batches like this one in a loop from now on. The stepper has taken it before."""
+    def loop_on(self, batch: Any, head_start: int = 0) -> None:
+        """Take such batches in a loop from now on. `step` must have run on this one."""
         if self.loop_for is not None:
-            self._trace, self._loop = self.stepper.trace_for(batch), self.loop_for(batch)
+            self._trace, self._loop = self.step.trace_for(batch), self.loop_for(batch)
             self._steps[self._trace] += head_start
             if self._loop is None:
                 self.loop_for = None
@@ -100,19 +89,19 @@ def iterator_of(dataset: tf.data.Dataset) -> Iterator[Any]:
 
 
 class EpochStream:
-    """Epoch after epoch, as `fit` would read them. `length` is None where an epoch ends with its input."""
+    """Runs epoch after epoch as `fit` would, for timing. Without a `length`, one ends with its input."""
 
-    def __init__(self, pace: StepRunner, dataset: tf.data.Dataset, length: int | None) -> None:
-        self._pace, self._dataset, self._length = pace, dataset, length or UNLIMITED
+    def __init__(self, runner: StepRunner, dataset: tf.data.Dataset, length: int | None) -> None:
+        self._runner, self._dataset, self._length = runner, dataset, length or UNLIMITED
         self._iterator: Iterator[Any] = iter(())
         self._index = self._length
 
     def _advance(self) -> Progress:
         if self._index >= self._length:
             self._iterator, self._index = iterator_of(self._dataset), 0
-            self._pace.begin_epoch()
+            self._runner.begin_epoch()
         try:
-            done, logs = self._pace.advance(self._iterator, self._index, self._length - self._index)
+            done, logs = self._runner.advance(self._iterator, self._index, self._length - self._index)
         except StopIteration:
             done, logs = 0, None
         if not done and not self._index:
@@ -121,11 +110,11 @@ class EpochStream:
         return (done, logs) if done else self._advance()
 
     def seconds_per_step(self, window: float, least: int = 1) -> float:
-        """Over at least `window` seconds and `least` steps."""
+        """Time steps for at least `window` seconds and `least` steps."""
         return self._timed(window, lambda steps: steps < least)
 
     def over_whole_epochs(self, window: float) -> float:
-        """The same, where the pause at an epoch's start counts, and nothing is read ahead for free."""
+        """Time whole epochs, so that the pause at a start counts, and nothing is read ahead for free."""
         while self._index < self._length:
             self._advance()
         return self._timed(window, lambda steps: not steps or self._index < self._length)
@@ -135,6 +124,6 @@ class EpochStream:
         while unfinished(stopwatch.steps) or not stopwatch.enough:
             done, logs = self._advance()
             stopwatch.lap(done)
-        finished(logs)
+        synchronized(logs)
         stopwatch.lap(0)
         return stopwatch.seconds_per_step()

@@ -1,4 +1,4 @@
-"""Mixed precision for a model that is already built, whether functional, sequential or subclassed."""
+"""Switch a model that is already built to mixed precision, whether functional, sequential or subclassed."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,30 +10,31 @@ import tensorflow as tf
 
 from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.changes import TrainStep, swapped
-from tfspeed.training.step.stepper import Stepper
+from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.transforms import TrainStep
 
 _FIRST_GPU_WITH = {"float16": (7, 0), "bfloat16": (8, 0)}
 
 
-def against(model: keras.Model, dtype: str) -> tuple[str, str] | None:
-    """A code and a reason, where this machine or this model rules the type out."""
+def why_not(model: keras.Model, dtype: str) -> Refusal | None:
+    """Return a refusal if this machine or this model rules the type out."""
     if any(layer.compute_dtype in _FIRST_GPU_WITH for layer in keras_models.all_layers(model)):
-        return "own-setting", "the script sets a precision itself"
+        return Refusal("own-setting", "the script sets a precision itself")
     if gpus := tf.config.get_visible_devices("GPU"):
         capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability")
         if capability is not None and tuple(capability) < _FIRST_GPU_WITH[dtype]:
-            return "no-hardware", f"this GPU has no fast {dtype}"
+            return Refusal("no-hardware", f"this GPU has no fast {dtype}")
     elif dtype == "float16":
-        return "no-hardware", "float16 is slower than float32 on a CPU"
+        return Refusal("no-hardware", "float16 is slower than float32 on a CPU")
     elif not cpu.has_bfloat16():
-        return "no-hardware", "this CPU has no bfloat16 instructions, so it would be slower"
+        return Refusal("no-hardware", "this CPU has no bfloat16 instructions, so it would be slower")
     return None
 
 
-class _Scaling(keras.optimizers.LossScaleOptimizer):
+class _CheckedLossScaling(keras.optimizers.LossScaleOptimizer):
     """Notices a step that does not scale its loss, whose gradients this would shrink 32,768 times."""
 
     scaled = False
@@ -44,25 +45,25 @@ class _Scaling(keras.optimizers.LossScaleOptimizer):
 
 
 @dataclass(eq=False)
-class Mixed:
-    """A Change. The layers before the first weights and from the last weights on stay in float32."""
+class MixedPrecision:
+    """Transforms the step to mixed precision, from the first weights up to but not including the last."""
 
     model: keras.Model
     dtype: str
     layers: Sequence[keras.Layer]
     # Code that adds a layer's result to a float32 tensor needs each result cast back.
     casts_back: bool = False
-    _scaling: dict[int, _Scaling] = field(default_factory=dict)
+    _scaling: dict[int, _CheckedLossScaling] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: keras.Model, dtype: str, spec: Any) -> "Mixed":
-        """For batches of this spec. Raises Refusal."""
+    def of(cls, model: keras.Model, dtype: str, spec: Any) -> "MixedPrecision":
+        """Pick the layers by tracing the step for batches of this spec, or raise Refusal."""
         if not (layers := _inner_layers(model, spec)):
             raise Refusal("too-shallow", "the model has no layers before those that make its outputs")
         mixed = cls(model, dtype, layers)
         if _has_own_code(model):
             try:
-                Stepper(model, spec, [mixed]).trace()
+                RetracedStep(model, spec, [mixed]).trace_for(spec)
             except (TypeError, ValueError):
                 return cls(model, dtype, layers, casts_back=True)
         return mixed
@@ -72,26 +73,26 @@ class Mixed:
             for layer in self._switched():
                 stack.enter_context(_with_policy(layer, f"mixed_{self.dtype}"))
             for layer in self.layers if self.casts_back else ():
-                stack.enter_context(swapped(layer, call=_in_float32(layer.call, self.dtype)))
+                stack.enter_context(overridden(layer, call=_in_float32(layer.call, self.dtype)))
             if self.dtype != "float16":
                 return step(batch)
             scaling = self._scaling_for(self.model.optimizer)
-            stack.enter_context(swapped(self.model, optimizer=scaling))
+            stack.enter_context(overridden(self.model, optimizer=scaling))
             logs = step(batch)
         if not scaling.scaled:
             raise Refusal("would-stall", "the model's own train_step does not call optimizer.scale_loss")
         return logs
 
-    def _scaling_for(self, optimizer: keras.Optimizer | None) -> _Scaling:
+    def _scaling_for(self, optimizer: keras.Optimizer | None) -> _CheckedLossScaling:
         if optimizer is None or hasattr(optimizer, "inner_optimizer") or optimizer.loss_scale_factor:
             raise Refusal("own-setting", "the script has optimizers or a loss scale of its own")
         if id(optimizer) not in self._scaling:
             with tf.init_scope():
-                self._scaling[id(optimizer)] = _Scaling(optimizer, name="loss_scaling")
+                self._scaling[id(optimizer)] = _CheckedLossScaling(optimizer, name="loss_scaling")
         return self._scaling[id(optimizer)]
 
     def _switched(self) -> list[keras.Layer]:
-        """With their parts, and with the blocks that hold nothing else."""
+        """Return the picked layers with their sublayers, and the blocks that hold nothing else."""
         chosen = {id(part) for layer in self.layers for part in keras_models.all_layers(layer)}
         return [
             layer
@@ -133,7 +134,7 @@ def _has_own_code(model: keras.Model) -> bool:
 
 
 def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """The layers that are switched whole: Keras's own, and those that are not just made of others."""
+    """Yield the layers that are switched whole: Keras's own, and those that are not just made of others."""
     parts = internals.sublayers(layer)
     if isinstance(layer, keras.Model) or (
         parts and not _is_builtin(layer) and not internals.has_own_weights(layer)
@@ -145,7 +146,7 @@ def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
 
 
 def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
-    """Those that have weights in or before them, and weights after them. A trace shows what feeds what."""
+    """Return the layers with weights in or before them, and weights after them, as a trace shows it."""
     made_by: dict[Any, keras.Layer] = {}
     fed_by: dict[keras.Layer, set[keras.Layer]] = {}
 
@@ -160,8 +161,8 @@ def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
 
     with contextlib.ExitStack() as stack:
         for layer in dict.fromkeys(_units(model)):
-            stack.enter_context(swapped(layer, call=recording(layer, layer.call)))
-        Stepper(model, spec).trace()
+            stack.enter_context(overridden(layer, call=recording(layer, layer.call)))
+        RetracedStep(model, spec).trace_for(spec)
 
     weighted = {
         layer for layer in fed_by if any(map(internals.has_own_weights, keras_models.all_layers(layer)))

@@ -1,23 +1,24 @@
-"""A train step on one batch: Keras's own, or one that is traced again with changes."""
+"""Take a train step on one batch: Keras's own step, or one that is traced again with transforms."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import feeds
+from tfspeed.adapters import inputs
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import step_traces
-from tfspeed.training.step.changes import Change, changed
+from tfspeed.training.step.transforms import StepTransform, transformed
 
 Progress = tuple[int, Any]  # the steps that were taken, and the last one's logs
 
 
-def finished(logs: Any) -> Any:
-    """The logs with their numbers as NumPy values, for which an accelerator has to finish its work.
+def synchronized(logs: Any) -> Any:
+    """Return the logs with their numbers as NumPy values, for which an accelerator has to finish its work.
 
     Other tensors stay, since Keras hands those on to the history as they are.
     """
@@ -32,68 +33,74 @@ def finished(logs: Any) -> Any:
 
 
 @dataclass(eq=False)
-class AsWritten:
-    """Keras's own train function. It is also a Pace."""
+class KerasStep:
+    """Takes steps through the train function that Keras has made."""
 
     train_function: Callable[[Iterator[Any]], Any]
+    spec: Any  # of the script's batches
     steps_per_call: int = 1
-    dataset: Any = field(default=None, repr=False)  # that Keras has made of the input
-    spec: Any = None  # of the script's batches
+    transforms: Sequence[StepTransform] = ()  # of progressive callbacks, which the function already holds
 
     @cached_property
     def function(self) -> Any:
         return step_traces.step_function(self.train_function)
 
     def trace_for(self, batch: Any) -> Any:
-        """The trace that took this batch. For one that Keras has not seen, it would be made too early."""
+        """Return the trace that took this batch. For an unseen one, Keras would trace too early."""
         return self.function.get_concrete_function(plain(batch))
 
-    def begin_epoch(self) -> None:
-        pass
+    @cached_property
+    def _reads_in_graph(self) -> bool:
+        return self.steps_per_call == 1 and step_traces.reads_in_graph(self.train_function)
 
-    def one(self, batch: Any) -> Any:
-        if self.steps_per_call == 1 and step_traces.reads_in_graph(self.train_function):
-            return self.train_function(datasets.iterator(feeds.resident([batch], self.spec)))
+    def run(self, batch: Any) -> Any:
+        if self._reads_in_graph:
+            # A batch from a Python iterator would get another trace, with other seeded draws.
+            return self.train_function(datasets.iterator(inputs.resident([batch], self.spec)))
         return self.train_function(iter([batch]))
+
+    def meet_end_of_input(self) -> None:
+        """Do what Keras does at the input's end. Before 3.16, that moves its step count and its seeds on."""
+        if self._reads_in_graph:
+            with contextlib.suppress(tf.errors.OutOfRangeError):
+                self.train_function(datasets.iterator(datasets.without_elements(self.spec)))
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if room < self.steps_per_call:
-            return 1, self.one(next(iterator))
+            return 1, self.run(next(iterator))
         return self.steps_per_call, self.train_function(iterator)
 
 
-class Stepper:
-    """The model's step with changes, traced once for all batches of the spec."""
+class RetracedStep:
+    """Takes the model's step with transforms, traced once for all batches of the spec."""
 
     def __init__(
-        self, model: keras.Model, spec: Any, changes: Sequence[Change] = (), xla: bool = False
+        self, model: keras.Model, spec: Any, transforms: Sequence[StepTransform] = (), xla: bool = False
     ) -> None:
         def train_step(batch: Any) -> Any:
-            with step_traces.inner_functions_apart():
-                return changed(model.train_step, changes)(batch)
+            with step_traces.isolating_inner_functions():
+                return transformed(model.train_step, transforms)(batch)
 
         self.spec, self.function = spec, graph_function(train_step, xla or None)
 
+    @cached_property
     def trace(self) -> Any:
-        """Raises whatever the model does."""
         return self.function.get_concrete_function(plain(self.spec))
 
-    traced = cached_property(trace)
-
     def trace_for(self, batch: Any) -> Any:
-        return self.traced
+        return self.trace
 
-    def one(self, batch: Any) -> Any:
-        return self.traced(plain(batch))
+    def run(self, batch: Any) -> Any:
+        return self.trace(plain(batch))
 
 
 def graph_function(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:
-    """As in Keras, so that AutoGraph treats the script's code alike."""
+    """Wrap a function in a tf.function as Keras does, so that AutoGraph treats the script's code alike."""
     return tf.function(tf.autograph.experimental.do_not_convert(function), jit_compile=jit_compile)
 
 
 def plain(batch: Any) -> Any:
-    """The batch, or its spec, with None for each missing input. Keras passes those as empty Optionals."""
+    """Return the batch, or its spec, with None for each missing input. Keras passes empty Optionals."""
 
     def is_missing(part: Any) -> bool:
         is_optional = isinstance(part, tf.experimental.Optional | tf.OptionalSpec)

@@ -1,4 +1,4 @@
-"""Which ops of a traced step mean the same with XLA and without it. What is not listed as safe does not.
+"""Tell which ops of a traced step mean the same with XLA and without it. Only those listed as safe do.
 
 XLA makes other draws of a seed, drops assertions and clamps indices, and its rounding can turn into NaN or
 another integer. So the prelude, which is all that depends on no weight, stays as the script has it.
@@ -22,7 +22,7 @@ _MOVES = families.names(
     "BatchToSpaceND Select SelectV2"
 )
 # These are alike only for ordinary numbers. One kernel makes NaN of 0 * inf, or keeps it, and the other not.
-_PICKY = families.names(
+_ALIKE_FOR_ORDINARY_NUMBERS = families.names(
     "Maximum Minimum Relu Relu6 LeakyRelu ArgMax ArgMin MaxPool MaxPool3D MaxPoolGrad MaxPool3DGrad ReluGrad "
     "Relu6Grad LeakyReluGrad EluGrad SeluGrad SigmoidGrad SqrtGrad RsqrtGrad ReciprocalGrad"
 )
@@ -31,7 +31,7 @@ _ORDINARY = 2.0**31  # A smaller number has a finite cube, and fits an int32.
 # Each of these gives the same result up to rounding, and raises no error.
 _ALIKE = (
     _MOVES
-    | _PICKY
+    | _ALIKE_FOR_ORDINARY_NUMBERS
     | families.SHAPE_QUERIES
     | families.COMPARISONS
     | families.names(
@@ -66,7 +66,7 @@ _OF_SHAPES = families.SHAPE_QUERIES | {"VariableShape"}
 
 @dataclass
 class PreludeSplit:
-    """A step's ops in their order. Constants are in neither part, since both may need them."""
+    """Holds a step's ops, in order, in two parts. Constants are in neither, since both may need them."""
 
     prelude: list[tf.Operation] = field(default_factory=list)
     rest: list[tf.Operation] = field(default_factory=list)
@@ -76,11 +76,9 @@ class PreludeSplit:
 
 
 def split(trace: Any) -> PreludeSplit:
-    """Of a trace that has no seeded ops with a stream of their own. Raises Refusal."""
-    found, written = (
-        PreludeSplit(),
-        dict[tf.Operation, tf.Operation](),
-    )  # by handle, the last op that may write
+    """Split a trace without seeded ops into its prelude and the rest, or raise Refusal."""
+    found = PreludeSplit()
+    written: dict[tf.Operation, tf.Operation] = {}  # by handle, the last op that may write
     early = {tensor.op for tensor in trace.graph.inputs if tensor.dtype != tf.resource}
     varying = {tensor.op for tensor in trace.graph.inputs}
     for op in step_traces.live_operations(trace.graph):
@@ -109,14 +107,14 @@ def split(trace: Any) -> PreludeSplit:
         elif not is_alike:
             raise _refusal(op.type)
         for name, node in _inner_nodes(op):
-            if _is_picky(node) or not _is_alike(name, node, set(range(len(node.input)))):
+            if _needs_ordinary_numbers(node) or not _is_alike(name, node, set(range(len(node.input)))):
                 raise _refusal(node.op)
     return found
 
 
 def conditions(op: tf.Operation, operands: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:
-    """Tensors that must be true throughout for this op of the rest to be alike on these operands."""
-    if _is_picky(op.node_def):
+    """Yield tensors that must be all true for this op of the rest to be alike on these operands."""
+    if _needs_ordinary_numbers(op.node_def):
         for given, operand in zip(op.inputs, operands, strict=True):
             # A constant, such as a bound of infinity, is ordinary unless it is NaN.
             if operand.dtype.is_floating:
@@ -125,10 +123,10 @@ def conditions(op: tf.Operation, operands: Sequence[tf.Tensor]) -> Iterator[tf.T
         yield tf.not_equal(operands[_NOT_AT_ZERO[op.type]], 0)
 
 
-def _is_picky(node: Any) -> bool:
+def _needs_ordinary_numbers(node: Any) -> bool:
     if node.op == "Cast":
         return _makes_integers(node)
-    return node.op in _PICKY and bool(tf.as_dtype(node.attr["T"].type).is_floating)
+    return node.op in _ALIKE_FOR_ORDINARY_NUMBERS and bool(tf.as_dtype(node.attr["T"].type).is_floating)
 
 
 def _makes_integers(cast: Any) -> bool:
@@ -138,7 +136,7 @@ def _makes_integers(cast: Any) -> bool:
 
 
 def _may_run_early(op: tf.Operation, is_alike: bool) -> bool:
-    """It changes nothing, and makes no shape of a value, for each of which XLA would compile again."""
+    """Return whether the op changes nothing, and has no shape by value, which XLA would compile again for."""
     kinds = {op.type, *(node.op for _, node in _inner_nodes(op))} - families.CHECKS - families.BRANCHES
     has_shapes = is_alike or all(output.shape.is_fully_defined() for output in op.outputs)
     return has_shapes and op.type != "NoOp" and not any(map(graphs.is_stateful, kinds))
@@ -150,7 +148,7 @@ def _inner_nodes(op: tf.Operation) -> Iterator[tuple[str, Any]]:
 
 
 def _is_alike(name: str, node: Any, varying: set[int]) -> bool:
-    """`varying` are the places of the operands that do not come from shapes and constants."""
+    """Return whether XLA keeps the op's meaning. Operands in `varying` are not from shapes or constants."""
     if node.op in _ALIKE_FOR_FLOATS and tf.as_dtype(node.attr["T"].type).is_floating:
         return True
     if node.op == "Cast" and _makes_integers(node):

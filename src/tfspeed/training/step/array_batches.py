@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.adapters.inputs import FitInput
 from tfspeed.internals.data import datasets
-from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
 from tfspeed.refusal import Refusal
@@ -22,29 +22,22 @@ from tfspeed.refusal import Refusal
 _EXAMPLES_TO_COMPARE = 32
 
 
-def batch_of(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any:
+def gather_batch(tensors: Any, order: tf.Tensor, batch_size: int, index: Any) -> Any:
     chosen = order[index * batch_size : (index + 1) * batch_size]
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, chosen), tensors)
 
 
-def against_rows(arguments: Mapping[str, Any]) -> tuple[str, str] | None:
-    """A code and a reason, where arrays must stay with Keras."""
-    if keras_models.steps_per_epoch(arguments) or arguments.get("shuffle") == "batch":
-        return "own-order", "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
-    return None
-
-
 @dataclass(eq=False)
-class ArrayFeed:
+class ArrayBatches:
     tensors: Any = field(repr=False)
     batch_size: int
     order: tf.Tensor = field(repr=False)
     _orders: tf.data.Dataset = field(repr=False)
-    _agreed: int = 0  # examples of this epoch
+    _matched: int = 0  # examples of this epoch
 
     @classmethod
-    def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "ArrayFeed":
-        """`dataset` is the one that Keras has made of these arguments. Raises Refusal."""
+    def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "ArrayBatches":
+        """Take the arrays from the dataset that Keras has made of these arguments, or raise Refusal."""
         held, spec = internals.arrays_in(dataset)
         if not all(
             isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in tf.nest.flatten(spec)
@@ -53,7 +46,7 @@ class ArrayFeed:
         tensors = tf.nest.pack_sequence_as(dataset.element_spec, held)
         count = len(tf.nest.flatten(tensors)[0])
         numbers = {"x": np.arange(count), "batch_size": count, "shuffle": arguments.get("shuffle", True)}
-        with keras_models.adapted(numbers) as orders:
+        with FitInput(numbers).batches() as orders:
             return cls(tensors, arguments.get("batch_size") or KERAS_BATCH_SIZE, _next_order(orders), orders)
 
     @property
@@ -62,32 +55,31 @@ class ArrayFeed:
 
     @property
     def dataset(self) -> tf.data.Dataset:
-        """Another dataset like Keras's, over the same tensors."""
+        """A new dataset like Keras's, over the same tensors."""
         x, y, weights = keras.utils.unpack_x_y_sample_weight(self.tensors)
-        with keras_models.adapted(
-            {"x": x, "y": y, "sample_weight": weights, "batch_size": self.batch_size}
-        ) as made:
-            return made
+        arguments = {"x": x, "y": y, "sample_weight": weights, "batch_size": self.batch_size}
+        with FitInput(arguments).batches() as dataset:
+            return dataset
 
     @property
-    def trusted(self) -> bool:
-        return self._agreed >= _EXAMPLES_TO_COMPARE
+    def is_verified(self) -> bool:
+        return self._matched >= _EXAMPLES_TO_COMPARE
 
     def batch(self, index: int) -> Any:
-        return batch_of(self.tensors, self.order, self.batch_size, index)
+        return gather_batch(self.tensors, self.order, self.batch_size, index)
 
     def begin_epoch(self) -> None:
-        self._agreed = 0
+        self._matched = 0
 
-    def agrees(self, index: int, given: Any) -> bool:
-        """Whether the batch that Keras has given is ours of this number, in this order or the next one."""
+    def matches(self, index: int, given: Any) -> bool:
+        """Return whether Keras's batch is ours of this number, in this order or in the next one."""
         if not self._equals(index, given):
-            if self._agreed:
+            if self._matched:
                 return False
             self.order = _next_order(self._orders)
             if not self._equals(index, given):
                 return False
-        self._agreed += self.batch_size
+        self._matched += self.batch_size
         return True
 
     def _equals(self, index: int, given: Any) -> bool:

@@ -7,18 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.adapters.inputs import has_steady_shapes
 from tfspeed.compiler.analysis.effects import Effect, calls_python, function_effect
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import CACHED, Function
 from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 from tfspeed.training.step.stepper import graph_function
-
-# They hand on their input's elements, whatever those are.
-_PASSING = ("PrefetchDataset", "OptionsDataset", "RepeatDataset", "TakeDataset", "AssertCardinalityDataset")
 
 
 def has_accelerator() -> bool:
@@ -26,28 +25,28 @@ def has_accelerator() -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Moved:
-    """A pipeline that ends early, and the maps that are left to do on each of its batches."""
+class SplitPipeline:
+    """Holds a pipeline that ends early, and the maps that are left to do on each of its batches."""
 
     dataset: tf.data.Dataset
     functions: tuple[Function, ...]
     spec: Any  # of the whole pipeline
 
     @functools.cached_property
-    def completed(self) -> Callable[[Any], Any]:
+    def complete(self) -> Callable[[Any], Any]:
         """The function from a batch of `dataset` to one of the whole pipeline."""
 
-        def complete(batch: Any) -> Any:
+        def finish(batch: Any) -> Any:
             tensors = datasets.flattened(self.dataset.element_spec, batch)
             for function in self.functions:
                 tensors = replay(function, tensors)
             return datasets.structured(self.spec, tensors)
 
-        return graph_function(complete).get_concrete_function(self.dataset.element_spec)
+        return graph_function(finish).get_concrete_function(self.dataset.element_spec)
 
 
-def moved(root: Stage | None, arguments: Mapping[str, Any]) -> Moved:
-    """Cut where the batches are smallest. `root` is the rewritten form of x, if any. Raises Refusal."""
+def split_pipeline(root: Stage | None, arguments: Mapping[str, Any]) -> SplitPipeline:
+    """Cut x where its batches are smallest, or raise Refusal. `root` is its rewritten form, if any."""
     if not isinstance(arguments.get("x"), tf.data.Dataset) or arguments.get("class_weight"):
         raise Refusal("nothing-to-move", "it needs a tf.data pipeline, and no class_weight")
     root = root or lift(arguments["x"]).root
@@ -56,13 +55,13 @@ def moved(root: Stage | None, arguments: Mapping[str, Any]) -> Moved:
         raise Refusal("nothing-to-move", "no batched map at the pipeline's end makes its batches larger")
     # As a tuple, since Keras would otherwise take the parts for inputs, targets and weights.
     dataset = lower(smallest, {}).map(lambda *parts: (tuple(tf.nest.flatten(parts)),)).prefetch(2)
-    return Moved(dataset, functions, root.spec)
+    return SplitPipeline(dataset, functions, root.spec)
 
 
 def _cuts(stage: Stage) -> list[tuple[Stage, tuple[Function, ...]]]:
-    """Each way to end the pipeline, with the functions that are then left to do. The first is as it is."""
-    if stage.op in _PASSING:
-        earlier = _cuts(stage.source)[1:]
+    """Return each way to end the pipeline, with the functions that are then left. The first cuts nothing."""
+    if stage.has(Trait.KEEPS_ORDER) or (stage.kind is Kind.ZIP and len(stage.inputs) == 1):
+        earlier = _cuts(stage.inputs[0])[1:]
         return [(stage, ()), *((replace(stage, inputs=(s,), spec=s.spec), left) for s, left in earlier)]
     if isinstance(stage, Map) and _can_move(stage.function):
         return [(stage, ()), *((s, (*left, stage.function)) for s, left in _cuts(stage.source))]
@@ -70,7 +69,7 @@ def _cuts(stage: Stage) -> list[tuple[Stage, tuple[Function, ...]]]:
 
 
 def _can_move(function: Function) -> bool:
-    """A seeded stream starts again with each iterator, which a train step cannot do."""
+    # A seeded stream starts again with each iterator, which a train step cannot do.
     ops = list(function.all_ops())
     values = (value for op in ops for value in (*op.inputs, *op.outputs) if value.constant is None)
     return (
@@ -81,9 +80,6 @@ def _can_move(function: Function) -> bool:
 
 
 def _bytes_per_example(stage: Stage) -> float:
-    parts = tf.nest.flatten(stage.spec)
-    if not all(
-        isinstance(p, tf.TensorSpec) and p.shape.rank and p.shape[1:].is_fully_defined() for p in parts
-    ):
+    if not has_steady_shapes(stage.spec):
         return float("inf")
-    return sum(part.shape[1:].num_elements() * part.dtype.size for part in parts)
+    return sum(part.shape[1:].num_elements() * part.dtype.size for part in tf.nest.flatten(stage.spec))

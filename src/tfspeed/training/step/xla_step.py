@@ -1,4 +1,4 @@
-"""A traced step with XLA switched on or off for all but its prelude. No Python is traced again."""
+"""Switch XLA on or off for all of a traced step but its prelude. No Python is traced again."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +10,15 @@ from tfspeed.training.step import xla
 from tfspeed.training.step.stepper import graph_function
 
 
-class Switched:
-    """`prelude(batch)` gives whether the batch's indices are in range, and the values for `rest`.
+class XlaSwitchedStep:
+    """Holds a copy of a step as two functions, of which the second has XLA switched.
 
-    `rest(values)` gives whether it has taken the step, and the logs. It leaves the variables as they were
+    `prelude(batch)` returns whether the batch's indices are in range, and the values for `rest`.
+    `rest(values)` returns whether it has taken the step, and the logs. It leaves the variables as they were
     if an op has met a number that XLA treats in its own way.
     """
 
     def __init__(self, trace: Any, on: bool) -> None:
-        """Raises Refusal."""
         self._trace, self._split = trace, xla.split(trace)
         self._batch_inputs = step_traces.batch_inputs(trace)
         self._early = {*self._split.prelude, *(tensor.op for tensor in self._batch_inputs)}
@@ -29,7 +29,7 @@ class Switched:
         self.rest = graph_function(self._rest, on or None).get_concrete_function(specs)
 
     def _needed_by_rest(self) -> list[tf.Tensor]:
-        """The tensors of the batch and of the prelude that the rest reads, also for their shapes alone."""
+        """Return the tensors of the batch and the prelude that the rest reads, if only for their shapes."""
         waiting = [*self._trace.graph.outputs, *(given for op in self._split.rest for given in op.inputs)]
         seen, needed = set(self._split.rest), {}
         for tensor in waiting:
@@ -41,7 +41,9 @@ class Switched:
         return list(needed.values())
 
     def _prelude(self, batch: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        copy = step_traces.Copy(self._trace, self._batch_inputs, step_traces.flattened(self._trace, batch))
+        copy = step_traces.OpCopier(
+            self._trace, self._batch_inputs, step_traces.flattened(self._trace, batch)
+        )
         for op in self._split.prelude:
             if op in self._split.forwarded:
                 copy.replace(op.outputs[0], copy.tensor(self._split.forwarded[op]))
@@ -55,7 +57,7 @@ class Switched:
             return _all(holds), values
 
     def _rest(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        copy, holds = step_traces.Copy(self._trace, self._passed, values), list[tf.Tensor]()
+        copy, holds = step_traces.OpCopier(self._trace, self._passed, values), list[tf.Tensor]()
         variables = list(step_traces.written_variables(self._trace.graph))
         before = [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in variables]
         for op in self._split.rest:

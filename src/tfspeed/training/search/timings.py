@@ -1,4 +1,4 @@
-"""What a search's timings add up to: the waterfall, and the report. Imports no TensorFlow."""
+"""Add a search's timings up to the waterfall and the report. Imports no TensorFlow."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -7,18 +7,18 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Bottleneck, Decision, Part, Report
 from tfspeed.training.plan.settings import MeasuredTimes, Plan, Recipe
-from tfspeed.training.recipes.search import Recipes
+from tfspeed.training.recipes.search import RecipeSearch
 from tfspeed.training.search.job import TuningJob
 
 _STEPS_IF_UNKNOWN = 1000
 
 
 @dataclass
-class Accounts:
+class SearchTimings:
     job: TuningJob
     budget: Budget
-    step_seconds: dict[str, float] = field(default_factory=dict)  # by the field of Measured, and "ceiling"
-    recipes: Recipes | None = None
+    step_seconds: dict[str, float] = field(default_factory=dict)  # by a field of MeasuredTimes, and "ceiling"
+    recipes: RecipeSearch | None = None
     confirmed: bool = False  # the stages have been timed in turns
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Accounts:
         *_, (_, tuned) = ((n, t) for n, t in self.step_seconds.items() if n != "ceiling")
         if ceiling := self.step_seconds.get("ceiling"):
             part = replace(
-                part, examples_per_second=self.job.batch_size / tuned, share_of_ceiling=ceiling / tuned
+                part, examples_per_second=self.job.origin.batch_size / tuned, share_of_ceiling=ceiling / tuned
             )
         sweeps: list[Part] = []
         if (recipes := self.recipes) is not None and (target := recipes.target) is not None:

@@ -1,4 +1,4 @@
-"""The model and the data that the public functions are given, checked and borrowed."""
+"""Check the model and the data that `tune`, `find_learning_rate` and `find_batch_size` are given."""
 
 import contextlib
 import inspect
@@ -8,20 +8,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import state
-from tfspeed.internals.keras import keras_models
+from tfspeed.adapters import feeds, state
+from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.refusal import Refusal
-from tfspeed.training import callbacks, data
+from tfspeed.training import callbacks
 
 
-def fit_arguments(function: str, model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Raises TypeError or ValueError, with a message for the caller of `function`."""
+def checked(function: str, model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments for `fit`, or raise TypeError or ValueError for the caller of `function`."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"tfspeed.{function} takes a Keras model, not {type(model).__name__}")
     if unknown := arguments.keys() - inspect.signature(keras.Model.fit).parameters.keys():
         raise TypeError(f"tfspeed.{function} got the argument {min(unknown)!r}, which `fit` does not take")
     x = arguments["x"]
-    if not (isinstance(x, tf.data.Dataset | keras.utils.PyDataset) or keras_models.is_arrays(x)):
+    if kind_of(x) in (None, "generator"):
         raise TypeError(
             f"tfspeed.{function} takes a tf.data.Dataset, a PyDataset or arrays, not {type(x).__name__}"
         )
@@ -39,11 +39,14 @@ def as_value_error(function: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def batches(model: keras.Model, arguments: Mapping[str, Any]) -> Iterator[tf.data.Dataset]:
-    """An epoch's batches, to train on. Afterwards the model and the data are as they were."""
+def borrowed_batches(
+    function: str, model: keras.Model, arguments: Mapping[str, Any]
+) -> Iterator[tf.data.Dataset]:
+    """Open an epoch's batches to train on. Afterwards the model and the data are as they were."""
     with (
+        as_value_error(function),
         state.preserved(model),
-        data.borrowed(arguments["x"]) as x,
-        keras_models.adapted({**arguments, "x": x}) as dataset,
+        feeds.borrowed(arguments["x"]) as x,
+        FitInput({**arguments, "x": x}).batches() as dataset,
     ):
         yield dataset

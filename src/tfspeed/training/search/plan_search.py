@@ -10,19 +10,20 @@ from dataclasses import dataclass, field, replace
 
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.experiment.decisions import with_times
+from tfspeed.experiment.decisions import REASONS, declined, with_times
 from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Decision, Report
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, Process, Recipe, StepSettings
-from tfspeed.training.recipes.search import Recipes
-from tfspeed.training.recipes.target import Wish
+from tfspeed.training.recipes.search import RecipeSearch
+from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
-from tfspeed.training.search.accounts import Accounts
-from tfspeed.training.search.job import Ask, Source, TuningJob
+from tfspeed.training.search.job import InputVersion, RunTrial, TuningJob
+from tfspeed.training.search.timings import SearchTimings
 
 # Of the budget that is left once the script has started: with recipes to come, and without.
 _SHARE_FOR_SETTINGS = {True: 0.15, False: 0.55}
@@ -31,46 +32,44 @@ _PROMISING_GAIN = 1.08
 
 
 @dataclass
-class Search:
-    """`plan` and `report` give the best so far, also after an interruption."""
+class PlanSearch:
+    """Searches for a plan. `plan` and `report` give the best so far, also after an interruption."""
 
-    ask: Ask
+    run_trial: RunTrial
     job: TuningJob
     settings: Settings
     budget: Budget
-    wish: Wish = Wish()  # noqa: RUF009  It is frozen.
-    tell: Callable[[Decision], None] = lambda _: None
+    request: TargetRequest = TargetRequest()  # noqa: RUF009  It is frozen.
+    on_decision: Callable[[Decision], None] = lambda _: None
     _best: Plan = field(init=False)
     _decisions: list[Decision] = field(default_factory=list)
-    _accounts: Accounts = field(init=False)
+    _timings: SearchTimings = field(init=False)
 
     def __post_init__(self) -> None:
-        self._best, self._accounts = Plan(tuned_for=self.job.origin), Accounts(self.job, self.budget)
+        self._best, self._timings = Plan(tuned_for=self.job.origin), SearchTimings(self.job, self.budget)
 
     def run(self) -> None:
         with_recipes = "recipe" in self.settings.allow
-        names = [name for name in moves.NAMES if name not in self.settings.skip]
-        if "precision" not in self.settings.allow:
-            names = [name for name in names if name not in moves.OF_PRECISION]
+        names = moves.permitted(moves.NAMES, self.settings)
         # On many cores, fewer threads still may be better.
         names += ["intra-op-threads"] * ("intra-op-threads" in names and self.job.facts.cores >= 8)
         for_settings = Budget(self.budget.left)
         for_settings.aim_for(_SHARE_FOR_SETTINGS[with_recipes] * self.budget.left)
-        self._follow(engine.improve(self, self._best, moves.moves(names), for_settings))
+        self._follow(engine.improve(self, self._best, moves.for_engine(names), for_settings))
         if for_settings.has_room:
-            self._follow(engine.improve(self, self._best, moves.moves(self._promising()), for_settings))
+            self._follow(engine.improve(self, self._best, moves.for_engine(self._promising()), for_settings))
         with self._declining("together"):
             self._measure_together()
         if with_recipes:
             with self._declining("recipe"):
-                seconds = self._accounts.measured(self._best.recipe).waterfall()[-1][1]
-                self._accounts.recipes = Recipes(
-                    self.ask, self.job, self._best, self.wish, self.budget, seconds
+                seconds = self._timings.measured(self._best.recipe).waterfall()[-1][1]
+                self._timings.recipes = RecipeSearch(
+                    self.run_trial, self.job, self._best, self.request, self.budget, seconds
                 )
-                self._follow(self._accounts.recipes.trials())
+                self._follow(self._timings.recipes.trials())
 
     def _promising(self) -> list[str]:
-        """Moves whose gain a spell of noise may have hidden."""
+        """Return the moves whose gain a spell of noise may have hidden."""
         names = [
             d.rewrite for d in self._decisions if d.code == "inconclusive" and (d.gain or 0) > _PROMISING_GAIN
         ]
@@ -80,9 +79,10 @@ class Search:
     def _declining(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Refusal, OutOfTime) as refusal:
-            why = (refusal.code, str(refusal)) if isinstance(refusal, Refusal) else moves.OUT_OF_TIME
-            self._note([moves.decision(name, "declined", why, self.job.place)])
+        except Refusal as refusal:
+            self._note([declined(name, refusal, self.job.place)])
+        except OutOfTime:
+            self._note([declined(name, Refusal("out-of-time", REASONS["out-of-time"]), self.job.place)])
 
     def _follow(self, trials: Iterable[Trial[Plan]]) -> None:
         for trial in trials:
@@ -96,29 +96,26 @@ class Search:
         for decision in decisions:
             if decision not in self._decisions:
                 self._decisions.append(decision)
-                self.tell(decision)
+                self.on_decision(decision)
 
     def _estimate(self, trial: Trial[Plan]) -> None:
-        """Stands until the winners are measured together."""
-        if not self._accounts.confirmed and self._best.recipe == Recipe():
-            self._accounts.step_seconds.setdefault(
-                "step_settings", list(self._accounts.step_seconds.values())[-1]
-            )
-            self._accounts.step_seconds["step_settings"] /= trial.comparison.gain or 1
+        """Estimate the step's time after a kept trial, until the winners are measured together."""
+        if not self._timings.confirmed and self._best.recipe == Recipe():
+            seconds = self._timings.step_seconds
+            seconds["step_settings"] = list(seconds.values())[-1] / (trial.comparison.gain or 1)
 
     def apply(self, move: str, version: Plan) -> Plan | None:
         return moves.apply(move, version, self.job.facts)
 
     def check(self, candidate: Plan) -> None:
-        self.ask(candidate.process, "check", candidate.step)
+        self.run_trial(candidate.process, "check", candidate.step)
 
     def samplers(self, baseline: Plan, candidate: Plan) -> tuple[Sampler, Sampler]:
-        return self._sampler(baseline.process, baseline.step), self._sampler(
-            candidate.process, candidate.step
-        )
+        old, new = (self._sampler(plan.process, plan.step) for plan in (baseline, candidate))
+        return old, new
 
-    def _sampler(self, process: Process, step: StepSettings, source: Source = "real") -> Sampler:
-        return lambda: self.ask(process, "sample", step, source)
+    def _sampler(self, process: Process, step: StepSettings, source: InputVersion = "real") -> Sampler:
+        return lambda: self.run_trial(process, "sample", step, source)
 
     def _measure_together(self) -> None:
         """Time each stage of the waterfall in turns. The winners stay only if they still win."""
@@ -136,14 +133,12 @@ class Search:
         if not step.arrays:  # which are in memory already
             stages["ceiling"] = self._sampler(process, step, "resident")
         times = self._in_turns(stages)
-        self._accounts.step_seconds = {name: statistics.median(samples) for name, samples in times.items()}
+        seconds = {name: statistics.median(samples) for name, samples in times.items()}
         if "ceiling" in times:
             # Neighbouring samples share the machine's drift.
             shares = (ceiling / real for ceiling, real in zip(times["ceiling"], times[tuned], strict=True))
-            self._accounts.step_seconds["ceiling"] = (
-                statistics.median(shares) * self._accounts.step_seconds[tuned]
-            )
-        self._accounts.confirmed = True
+            seconds["ceiling"] = statistics.median(shares) * seconds[tuned]
+        self._timings.step_seconds, self._timings.confirmed = seconds, True
         if tuned == plain:
             return
         comparison = Comparison(tuple(times[plain]), tuple(times[tuned]))
@@ -154,13 +149,13 @@ class Search:
             why = "faster", "the winners, measured again"
         else:
             why = "inconclusive", "each had measured faster, and these few turns did not refute it"
-        decision = moves.decision("together", "rejected" if refuted else "kept", why, self.job.place)
+        decision = Decision(
+            "together", "rejected" if refuted else "kept", *why, *file_and_line(self.job.place)
+        )
         self._note([with_times(decision, comparison)])
         if refuted:
             self._best = Plan(tuned_for=self.job.origin)
-            self._accounts.step_seconds = {
-                name: self._accounts.step_seconds[name] for name in ("as_written", plain)
-            }
+            self._timings.step_seconds = {name: seconds[name] for name in ("as_written", plain)}
 
     def _in_turns(self, samplers: dict[str, Sampler]) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in samplers}
@@ -184,7 +179,7 @@ class Search:
         return times
 
     def plan(self) -> Plan:
-        return self._accounts.plan(self._best)
+        return self._timings.plan(self._best)
 
     def report(self, plan: Plan, path: str | None, price: float | None) -> Report:
-        return self._accounts.report(plan, self._decisions, path, price)
+        return self._timings.report(plan, self._decisions, path, price)

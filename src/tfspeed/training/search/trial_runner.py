@@ -1,0 +1,256 @@
+"""Run trials on one `fit` of one model, in this process. Arguments and results can be pickled."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.adapters import feeds, inputs, state
+from tfspeed.adapters.calls import ModelCall, epochs_of
+from tfspeed.adapters.inputs import FitInput
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.experiment import policy
+from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.policy import Clock
+from tfspeed.experiment.timing import Stopwatch
+from tfspeed.internals.keras import training as internals
+from tfspeed.machine import cpu
+from tfspeed.refusal import Refusal
+from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
+from tfspeed.training import callbacks
+from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
+from tfspeed.training.recipes import applying, batch_size, learning_rate, rates, trial_training
+from tfspeed.training.search import identity
+from tfspeed.training.search.job import InputVersion, TrainingResult, TuningJob
+from tfspeed.training.search.moves import FitFacts
+from tfspeed.training.search.step_trials import StepTrials
+from tfspeed.training.step import device_maps, variants
+from tfspeed.training.step.pace import EpochStream, iterator_of
+from tfspeed.training.step.stepper import KerasStep, synchronized
+from tfspeed.training.step.variants import StepVariants
+
+_SAMPLE_SECONDS = 0.3
+_LONGEST_EPOCH_AS_A_SAMPLE, _LONGEST_EPOCH_TO_WARM = 6.0, 12.0
+_LEAST_STEPS = 4  # where batches come in bursts
+_POLL_SECONDS, _MOST_POLLS = 0.02, 100
+_BATCHES, _SECONDS_FOR_BATCHES, _SECONDS_TO_COUNT = 16, 3.0, 10.0
+_STEPS_IF_UNKNOWN = 10_000
+_STREAMS_KEPT = 4
+# The sweep of a recipe only has to find a peak, and its batches are large.
+_RATES = np.geomspace(1e-5, 100, 105)
+
+
+@contextlib.contextmanager
+def trial_runner_for(given: ModelCall, borrows: bool, clock: Clock | None = None) -> Iterator["TrialRunner"]:
+    """Prepare trials of a `fit`, or raise a Refusal.
+
+    The model ends as it was, and with `borrows` so do the datasets. Long trials look at `clock` as they go.
+    """
+    callbacks.require_usual_fit(given.model, given.arguments)
+    if callbacks.has_progressive(given.arguments):
+        raise Refusal("own-function", "the script has progressive callbacks, which trials do not run")
+    with contextlib.ExitStack() as stack:
+
+        def borrow(dataset: Any, root: Stage | None = None) -> Any:
+            needed = borrows or feeds.writes_files(dataset)
+            return stack.enter_context(feeds.borrowed(dataset, root)) if needed else dataset
+
+        snapshot = stack.enter_context(state.preserved(given.model, borrows))
+        x, held_out, written = (
+            given.arguments.get("x"),
+            given.arguments.get("validation_data"),
+            given.original_arguments,
+        )
+        call = given.with_arguments(x=borrow(x, given.ir), validation_data=borrow(held_out))
+        real = as_written = stack.enter_context(FitInput(call.arguments).batches())
+        if written.get("x") is not x:
+            as_written = stack.enter_context(FitInput({**written, "x": borrow(written.get("x"))}).batches())
+        call = replace(call, ir=given.ir and feeds.detached(given.ir))
+        yield TrialRunner(
+            call, {"written": as_written, "real": real}, snapshot, clock or policy.current().clock
+        )
+
+
+class TrialRunner:
+    """Answers a search's requests: it checks and times settings, makes sweeps, and runs whole trainings."""
+
+    def __init__(
+        self,
+        call: ModelCall,
+        datasets: dict[InputVersion, tf.data.Dataset],
+        snapshot: state.Snapshot,
+        clock: Clock,
+    ) -> None:
+        self._call, self._datasets, self._clock = call, datasets, clock
+        self._model, self._arguments, self._data = call.model, call.arguments, FitInput(call.arguments)
+        self._identity = identity.describe_training(
+            call.model, call.arguments
+        )  # before a step builds the model
+        self._streams: dict[tuple[StepSettings, InputVersion], tuple[EpochStream, float]] = {}
+        batches, spec = _read(datasets["real"], _BATCHES, _SECONDS_FOR_BATCHES), datasets["real"].element_spec
+        if not batches:
+            raise Refusal("no-data", "the input gave no batch")
+        datasets["resident"] = inputs.resident(batches, spec)
+        if self._data.kind == "generator":
+            datasets["written"] = datasets["real"] = datasets["resident"]  # a generator has only one reader
+        self._model.make_train_function()
+        keras_step = KerasStep(self._model.train_function, spec, self._model.steps_per_execution)
+        stopwatch = Stopwatch(_SAMPLE_SECONDS, most=11, warm_up=1)
+        seconds = statistics.median(stopwatch.repeat(lambda: synchronized(keras_step.run(batches[0]))))
+        self._batches = self._data.steps or 0
+        steps = epochs_of(call.arguments) * self._batches or _STEPS_IF_UNKNOWN
+        self._variants = StepVariants(self._model, keras_step)
+        self._trials = StepTrials(
+            self._variants,
+            call.arguments,
+            datasets["real"],
+            snapshot,
+            batches,
+            steps,
+            seconds,
+            stopwatch.laps[0],
+        )
+
+    def answer(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except tf.errors.ResourceExhaustedError:
+            raise Refusal("out-of-memory", "it does not fit in memory") from None
+
+    def describe(self) -> TuningJob:
+        model, kind, trials = self._model, self._data.kind, self._trials
+        refusals = variants.refusals(model, self._arguments) | trial_training.refusals(model, self._arguments)
+        if not device_maps.has_accelerator():
+            reason = "the model trains on the CPU, so no bus is crossed"
+            refusals["augment-on-device"] = Refusal("no-accelerator", reason)
+        facts = FitFacts(
+            trials.step_seconds,
+            bool(model.jit_compile),
+            kind == "arrays",
+            kind == "dataset",
+            cpu.usable_cores(),
+            internals.uses_onednn(),
+            refusals,
+        )
+        size, batches = inputs.examples_in(trials.batches[0]), self._batches or self._counted()
+        return TuningJob(
+            facts,
+            Origin(identity.describe_machine(), self._identity, size, batches),
+            self._call.place,
+            epochs_of(self._arguments),
+            trials.first_step_seconds,
+            self._datasets["written"] is not self._datasets["real"],
+            model.optimizer is None or rates.is_adaptive(model.optimizer),
+        )
+
+    def _counted(self) -> int:
+        """Count the batches of a pipeline that does not know its length. Return 0 if that takes long."""
+        if self._data.kind != "dataset":
+            return 0
+        budget, count = Budget(_SECONDS_TO_COUNT, self._clock), 0
+        for count, _ in enumerate(iterator_of(self._datasets["real"]), 1):  # noqa: B007
+            if budget.left < 0:
+                return 0
+        return count
+
+    def check(self, step: StepSettings) -> None:
+        if step.augment_on_device and self._variants.split is None:
+            self._variants.split = device_maps.split_pipeline(self._call.ir, self._arguments)
+        self._trials.check(step)
+
+    def sample(self, step: StepSettings, source: InputVersion = "real") -> float:
+        """Return the seconds for a step with these settings, with its share of the compiling."""
+        # The streams are kept in the order of their last use.
+        key = step, source
+        stream, rough = self._streams[key] = (
+            self._streams.pop(key) if key in self._streams else self._warm(*key)
+        )
+        if len(self._streams) > _STREAMS_KEPT:
+            del self._streams[next(iter(self._streams))]
+        length = self._length(source)
+        if length and length * rough < _LONGEST_EPOCH_AS_A_SAMPLE:
+            seconds = stream.over_whole_epochs(_SAMPLE_SECONDS)
+        elif source == "resident" or self._trials.step_seconds > _LONGEST_EPOCH_AS_A_SAMPLE / _LEAST_STEPS:
+            seconds = stream.seconds_per_step(_SAMPLE_SECONDS)
+        else:
+            # What was read ahead meanwhile came for free.
+            stream.seconds_per_step(_SAMPLE_SECONDS / 3, _LEAST_STEPS)
+            seconds = stream.seconds_per_step(_SAMPLE_SECONDS, _LEAST_STEPS)
+        _wait_for_quiet()
+        return seconds + self._trials.compile_seconds_per_step(step)
+
+    def _length(self, source: InputVersion) -> int | None:
+        reads_all = source != "resident" and not self._arguments.get("steps_per_epoch")
+        return self._batches if reads_all and self._batches else None
+
+    def _warm(self, step: StepSettings, source: InputVersion) -> tuple[EpochStream, float]:
+        """Return a stream that has paid all that is paid once, and a rough time for its step."""
+        self.check(step)
+        dataset, split = self._datasets[source], self._variants.split
+        if step.augment_on_device and split is not None:
+            dataset = split.dataset
+            if source == "resident":
+                dataset = inputs.resident(_read(dataset, 1, 0), dataset.element_spec)
+        if source == "real":
+            dataset = inputs.with_threads(dataset, step.input_threads)
+        # Held as tensors, arrays are their own ceiling.
+        length = self._length("real" if step.arrays else source)
+        stream = EpochStream(
+            self._trials.runner(step), self._datasets["real"] if step.arrays else dataset, length
+        )
+        stream.seconds_per_step(0)
+        if self._trials.step_seconds > _SAMPLE_SECONDS:
+            return stream, self._trials.step_seconds
+        rough = stream.seconds_per_step(_SAMPLE_SECONDS / 3, 2)
+        may_cache = self._call.ir is not None and source == "real"
+        if may_cache and length and length * rough < _LONGEST_EPOCH_TO_WARM:
+            rough = stream.over_whole_epochs(0)  # finishing the first has filled any cache
+        return stream, rough
+
+    def batch_sizes(self, step: StepSettings, sizes: list[int], seconds: float) -> BatchSweep:
+        batch = self._trials.batches[0]
+        step = replace(step, steps_per_execution=min(step.steps_per_execution, 4), augment_on_device=False)
+        any_size = StepVariants(
+            self._model, replace(self._variants.keras_step, spec=batch_size.of_any_size(batch))
+        )
+        runner = any_size.runner(step, any_size.retraced(step))
+        return batch_size.sweep(runner, batch, sizes, Budget(seconds, self._clock))
+
+    def rates(self, recipe: Recipe, seconds: float) -> RateSweep:
+        """Sweep the learning rate at the recipe's batch size, with its optimizer."""
+        self._trials.snapshot.rewind()
+        model, written = self._model, inputs.examples_in(self._trials.batches[0])
+        outer = [] if recipe.optimizer == "script" else [rates.LayerWiseOptimizer.of(model, recipe.optimizer)]
+        growth = applying.growth_to(recipe.batch_size, self._arguments, written)
+        with FitInput(applying.with_larger_batches(self._call, growth).arguments).batches() as dataset:
+            return learning_rate.sweep(model, dataset, _RATES, outer, Budget(seconds, self._clock))
+
+    def train(self, plan: Plan, seed: int, seconds: float) -> TrainingResult:
+        """Train by the plan from the script's first weights. Raise OutOfTime after `seconds`."""
+        self._streams.clear()
+        self._trials.snapshot.rewind()
+        return trial_training.train(self._call, plan, seed, Budget(seconds, self._clock))
+
+
+def _read(dataset: tf.data.Dataset, count: int, seconds: float) -> list[Any]:
+    batches, budget = [], Budget(seconds)
+    for batch in itertools.islice(iterator_of(dataset), count):
+        batches.append(batch)
+        if budget.left < 0:
+            break
+    return batches
+
+
+def _wait_for_quiet() -> None:
+    """Wait until pipelines have stopped reading ahead, which would slow the next sample."""
+    for _ in range(_MOST_POLLS):
+        before = time.process_time()
+        time.sleep(_POLL_SECONDS)
+        if time.process_time() - before < _POLL_SECONDS / 4:
+            return

@@ -1,0 +1,150 @@
+"""Build and cache the variants of one model's train step, and the runners that take steps with them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.adapters.inputs import FitInput
+from tfspeed.adapters.state import Snapshot
+from tfspeed.experiment.engine import rejecting_failures
+from tfspeed.experiment.timing import Stopwatch
+from tfspeed.failures import described
+from tfspeed.internals.keras import keras_models, step_traces
+from tfspeed.refusal import Refusal
+from tfspeed.training import callbacks
+from tfspeed.training.plan.settings import StepSettings
+from tfspeed.training.step import checks, precision
+from tfspeed.training.step.array_batches import ArrayBatches
+from tfspeed.training.step.device_maps import SplitPipeline
+from tfspeed.training.step.loop import StepLoop
+from tfspeed.training.step.pace import StepRunner
+from tfspeed.training.step.stepper import KerasStep, RetracedStep, plain, synchronized
+from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform
+from tfspeed.training.step.xla_step import XlaSwitchedStep
+
+# Makes a context that reports a Refusal as that of the named setting, and goes on.
+Declining = Callable[[str], contextlib.AbstractContextManager[object]]
+
+
+def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refusal]:
+    """Return, by the name of each setting, what rules it out without any tracing."""
+    found = {f"precision-{dtype}": precision.why_not(model, dtype) for dtype in ("bfloat16", "float16")}
+    found["steps-per-execution"] = callbacks.why_not_grouped(model, arguments)
+    data = FitInput(arguments)
+    if data.kind == "arrays" and (data.step_limit or arguments.get("shuffle") == "batch"):
+        reason = "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
+        found["arrays"] = Refusal("own-order", reason)
+    if model.steps_per_execution != 1:
+        found["xla"] = found["augment-on-device"] = found["steps-per-execution"]
+    elif not all(layer.supports_jit for layer in keras_models.all_layers(model)):
+        found["xla"] = Refusal("not-compilable", "a layer of the model does not support XLA")
+    elif not model.jit_compile and keras_models.is_deterministic():
+        reason = "the script asks for deterministic ops, and XLA lacks some of those"
+        found["xla"] = Refusal("not-compilable", reason)
+    return {name: refusal for name, refusal in found.items() if refusal is not None}
+
+
+class StepVariants:
+    """Builds the train step for given settings, and keeps what was traced or compiled for that.
+
+    Settings that keep the results reuse Keras's own traces, so they run none of the script's Python.
+    """
+
+    def __init__(self, model: keras.Model, keras_step: KerasStep, usual_rows: int | None = None) -> None:
+        """`usual_rows` is the size of the first batch. It is needed where the script will see the logs."""
+        self.model, self.keras_step, self.spec = model, keras_step, keras_step.spec
+        self.split: SplitPipeline | None = None  # for `augment_on_device`
+        self.contents = functools.cache(checks.TraceContents.of)
+        self.compile_seconds: dict[Any, float] = {}  # by trace, where XLA was switched
+        self._logging = [KerasLossWeighting(model, usual_rows)] if usual_rows else []
+        self._mixed = functools.cache(functools.partial(precision.MixedPrecision.of, model, spec=self.spec))
+        self._retraced: dict[object, RetracedStep] = {}
+        self._loops: dict[object, StepLoop] = {}
+
+    def uses_xla(self, settings: StepSettings) -> bool:
+        return bool(self.model.jit_compile) if settings.xla is None else settings.xla
+
+    def _switches_xla(self, settings: StepSettings) -> bool:
+        return self.uses_xla(settings) != bool(self.model.jit_compile)
+
+    def single_step(self, settings: StepSettings) -> KerasStep | RetracedStep:
+        """Return the step for one batch: Keras's own, unless the precision is another."""
+        return self.keras_step if settings.precision == "float32" else self.retraced(settings)
+
+    def retraced(
+        self, settings: StepSettings, outer: Sequence[StepTransform] = (), inner: Sequence[StepTransform] = ()
+    ) -> RetracedStep:
+        """Trace the step anew, with transforms outside and inside that of the precision, or raise Refusal."""
+        try:
+            mixed = [] if settings.precision == "float32" else [self._mixed(settings.precision)]
+            transforms: tuple[Any, ...] = (
+                *self._logging,
+                *outer,
+                *mixed,
+                *inner,
+                *self.keras_step.transforms,
+            )
+            if transforms not in self._retraced:
+                step = RetracedStep(self.model, self.spec, transforms, bool(self.model.jit_compile))
+                self.contents(step.trace)
+                self._retraced[transforms] = step
+        except (TypeError, ValueError) as error:
+            # Such as that of a model which needs to know its batch size.
+            raise Refusal("cannot-trace", f"the step cannot be traced so: {described(error)}") from error
+        return self._retraced[transforms]
+
+    def runner(
+        self,
+        settings: StepSettings,
+        step: KerasStep | RetracedStep,
+        arrays: ArrayBatches | None = None,
+        declining: Declining = contextlib.nullcontext,
+    ) -> StepRunner:
+        """Return a runner of `step`. A setting that a later trace rules out is refused inside `declining`."""
+        group = max(settings.steps_per_execution, self.model.steps_per_execution)
+        split = self.split if settings.augment_on_device else None
+        attempts = [("xla", settings)] * self._switches_xla(settings)
+        attempts += [("steps-per-execution", replace(settings, xla=None))] * (group > 1)
+
+        def loop_for(batch: Any) -> StepLoop | None:
+            while attempts:
+                name, wanted = attempts[0]
+                with declining(name), rejecting_failures():
+                    return self._loop(wanted, step, batch, split)
+                attempts.pop(0)
+            return None
+
+        return StepRunner(step, group, loop_for if attempts else None, arrays, split)
+
+    def _loop(
+        self, settings: StepSettings, step: KerasStep | RetracedStep, batch: Any, split: SplitPipeline | None
+    ) -> StepLoop:
+        trace, xla = step.trace_for(batch), self.uses_xla(settings)
+        if (key := (trace, xla, split)) not in self._loops:
+            checks.require_loopable(trace, self.contents(trace))
+            switched = self._switch_xla(trace, xla, batch) if self._switches_xla(settings) else None
+            loop = StepLoop(trace, step_traces.narrower_specs(step.function, trace), switched, split)
+            loop.prepare(split.dataset.element_spec if split else self.spec)
+            self._loops[key] = loop
+        return self._loops[key]
+
+    def _switch_xla(self, trace: Any, on: bool, batch: Any) -> XlaSwitchedStep:
+        stopwatch = Stopwatch()
+        switched, snapshot = XlaSwitchedStep(trace, on), Snapshot()
+        snapshot.note_written(trace.graph)
+        try:
+            # One step shows what XLA cannot compile, or what has no kernel without it. It is taken back.
+            synchronized(switched.rest(switched.prelude(plain(batch))[1]))
+        except tf.errors.OpError as error:
+            reason = f"the step does not run {'with' if on else 'without'} XLA: {described(error)}"
+            raise Refusal("not-compilable", reason) from error
+        finally:
+            snapshot.rewind()
+        stopwatch.lap()
+        self.compile_seconds[trace] = stopwatch.seconds
+        return switched
