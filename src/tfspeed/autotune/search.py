@@ -133,7 +133,7 @@ class _PipelineSearch:
         selfcheck.require_supported()
         lifted, of_python = self.python.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
         self.driver.add(*of_python)
-        self._best = CompiledPipeline(lifted, lifted.root)
+        self._best = CompiledPipeline.as_written(lifted)
         self.outcome = replace(self.outcome, before=lifted.root, after=lifted.root)
         if (found := self._recall(lifted.root)) is not None and self._replay(found):
             return

@@ -13,7 +13,7 @@ from tfspeed.autotune.timing import paced
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.analysis.target import Target
+from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
@@ -32,9 +32,9 @@ _LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.08  # seconds for one sample, after its fi
 _SLOW_SECONDS = 0.36
 
 
-def current_target(allocator: Allocator) -> Target:
+def current_target(allocator: Allocator) -> TargetMachine:
     """Return this machine as the compiler sees it now, with the memory that the allocator's caches have."""
-    return Target(
+    return TargetMachine(
         free_bytes=memory.unclaimed(allocator.budget_bytes),
         free_with_idle_bytes=memory.unclaimed(allocator.budget_bytes, memory.reclaimable()),
         granted={cache: memory.claimed(storage) for cache, storage in allocator.storages.items()},

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.barriers import segment
 from tfspeed.compiler.analysis.facts import Facts, analyse
-from tfspeed.compiler.analysis.target import Survey, Target
+from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.frontend.lift import Lifted, lift
 from tfspeed.compiler.ir.checker import check_pipeline
 from tfspeed.compiler.ir.ops import DOUBTFUL
@@ -44,6 +44,10 @@ class CompiledPipeline:
     steps: tuple[AppliedPass, ...] = ()  # the passes that changed it
     refusals: Mapping[str, tuple[Refusal, ...]] = field(default_factory=dict)  # by the pass's name
 
+    @classmethod
+    def as_written(cls, lifted: Lifted) -> "CompiledPipeline":
+        return cls(lifted, lifted.root)
+
     def __str__(self) -> str:
         return print_pipeline(self.root)
 
@@ -52,7 +56,7 @@ def compile(
     source: tf.data.Dataset | CompiledPipeline,
     passes: Iterable[str | AppliedPass],
     access: AccessPattern | None = None,
-    target: Target | None = None,
+    target: TargetMachine | None = None,
     survey: Callable[[Site], Survey | None] | None = None,
     check: bool = False,
 ) -> CompiledPipeline:
@@ -67,11 +71,7 @@ def compile(
         check: Whether to run the IR's checker after each pass.
     """
     access = access or AccessPattern()
-    result = (
-        source
-        if isinstance(source, CompiledPipeline)
-        else CompiledPipeline(whole := lift(source), whole.root)
-    )
+    result = source if isinstance(source, CompiledPipeline) else CompiledPipeline.as_written(lift(source))
     for step in (AppliedPass(each) if isinstance(each, str) else each for each in passes):
         facts = analyse(result.root, access, target)
         if step.name == "cache" and survey is not None:

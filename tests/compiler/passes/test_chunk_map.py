@@ -58,7 +58,7 @@ def test_a_distributed_dataset_ends_in_a_real_batch():
 
 
 @pytest.mark.parametrize(
-    ("finish", "reader", "code"),
+    ("finish", "access", "code"),
     [
         (lambda rows: rows.ignore_errors().batch(4), AccessPattern(direct=True), "ignore-errors"),
         (lambda rows: rows.take(19).batch(4), AccessPattern(direct=True), "errors"),
@@ -66,8 +66,8 @@ def test_a_distributed_dataset_ends_in_a_real_batch():
         (lambda rows: rows, AccessPattern(), "not-batched"),
     ],
 )
-def test_a_chunk_never_spreads_an_error(finish, reader, code):
-    fast = apply("chunk-map", finish(slices(TEXT).map(tf.strings.to_number).filter(lambda x: x > 0)), reader)
+def test_a_chunk_never_spreads_an_error(finish, access, code):
+    fast = apply("chunk-map", finish(slices(TEXT).map(tf.strings.to_number).filter(lambda x: x > 0)), access)
     assert fast.codes == {code}
     assert "filter" in fast.shape
 

@@ -11,7 +11,7 @@ from support.pipelines import Dataset, slices
 
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.target import Cut, Survey, Target
+from tfspeed.compiler.analysis.target import Cut, Survey, TargetMachine
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.compile import CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import lift
@@ -91,14 +91,14 @@ def whole_site(site):
 
 def pair_of(title):
     # There is room for three batches of pictures.
-    target = Target(
+    target = TargetMachine(
         free_bytes=200_000 if "fit-buffers" in title else 1 << 30, has_direct_calls="direct" in title
     )
     permission = Permission(Allocator())
     lifted, _ = permission.apply(lift(PIPELINES[title]()), ACCESS, Budget(600))
     permission.close()
     after = compile(
-        CompiledPipeline(lifted, lifted.root), title.split()[:1], ACCESS, target, whole_site, check=True
+        CompiledPipeline.as_written(lifted), title.split()[:1], ACCESS, target, whole_site, check=True
     )
     return "--- becomes\n".join(
         print_pipeline(root, source_lines=False) for root in (lifted.root, after.root)

@@ -30,8 +30,8 @@ def read(path):
     return tf.data.TFRecordDataset(path, "GZIP")
 
 
-def proposals(name, dataset, reader=ANY_ORDER):
-    applied = compiled(name, dataset, reader)
+def proposals(name, dataset, access=ANY_ORDER):
+    applied = compiled(name, dataset, access)
     return ["rewrite" for step in applied.steps for _ in step.rewrites] + [
         refusal.code for refusal in applied.refusals[name]
     ]

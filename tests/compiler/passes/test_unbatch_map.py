@@ -169,7 +169,7 @@ def test_an_open_size_that_is_squeezed_is_checked(channels):
 
 
 @pytest.mark.parametrize(
-    ("build", "reader"),
+    ("build", "access"),
     [
         (lambda: batches().map(shrink), AccessPattern(direct=True, epochs=1)),
         (lambda: batches().map(shrink), AccessPattern(direct=True, epochs=10, cache=False)),
@@ -178,8 +178,8 @@ def test_an_open_size_that_is_squeezed_is_checked(channels):
     ],
     ids=["read once", "no cache", "enlarges", "cheap"],
 )
-def test_nothing_moves_where_no_cache_would_gain(build, reader):
-    assert apply("unbatch-map", build(), reader).shape == LEFT
+def test_nothing_moves_where_no_cache_would_gain(build, access):
+    assert apply("unbatch-map", build(), access).shape == LEFT
 
 
 def test_a_batch_that_may_be_dropped_for_an_error_stays_whole():

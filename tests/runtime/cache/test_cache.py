@@ -197,7 +197,7 @@ def invert(x):
 
 
 @pytest.mark.parametrize(
-    ("build", "reader", "code"),
+    ("build", "access", "code"),
     [
         (lambda: Dataset.range(9).map(invert), AccessPattern(direct=True, epochs=1), "read-once"),
         (
@@ -215,8 +215,8 @@ def invert(x):
         ),
     ],
 )
-def test_what_would_never_be_hit_is_not_cached(build, reader, code):
-    fast = apply("cache", build(), reader)
+def test_what_would_never_be_hit_is_not_cached(build, access, code):
+    fast = apply("cache", build(), access)
     assert (fast.codes, caches_in(fast.root)) == ({code}, [])
 
 

@@ -88,7 +88,7 @@ def test_by_default_its_line_is_named_and_it_is_not_called():
 
 
 @pytest.mark.parametrize(
-    ("rows", "reader", "steps", "code"),
+    ("rows", "access", "steps", "code"),
     [
         (Rows(workers=3), LONG_JOB, None, "own-settings"),
         (Rows(), LONG_JOB, 4, "read-ahead"),
@@ -97,9 +97,9 @@ def test_by_default_its_line_is_named_and_it_is_not_called():
         (Rows(), AccessPattern("predict", True, 1), None, "short-job"),
     ],
 )
-def test_it_is_left_as_it_is(rows, reader, steps, code):
+def test_it_is_left_as_it_is(rows, access, steps, code):
     before = dict(vars(rows))
-    fast, record = with_workers(rows, ALLOWING, reader, steps)
+    fast, record = with_workers(rows, ALLOWING, access, steps)
     assert fast is rows
     assert [decision.code for decision in record.decisions] == [code]
     assert vars(rows).keys() == before.keys()

@@ -18,7 +18,7 @@ from tfspeed.compiler.analysis.effects import (
 )
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
-from tfspeed.compiler.analysis.target import Survey, Target
+from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import (
@@ -56,7 +56,7 @@ class Facts:
     written: frozenset[int]
     shared: frozenset[int]
     precision: Precision
-    target: Target
+    target: TargetMachine
     surveys: Mapping[Stage, Survey] = field(default_factory=dict)
 
     @property
@@ -123,7 +123,7 @@ _OBSERVED = {
 }
 
 
-def analyse(root: Stage, access: AccessPattern, target: Target | None = None) -> Facts:
+def analyse(root: Stage, access: AccessPattern, target: TargetMachine | None = None) -> Facts:
     stages = list(walk(root))
     downstream = {root: Downstream(stops_early=access.may_stop and root.length != ENDLESS)}
     for stage in stages:
@@ -141,7 +141,7 @@ def analyse(root: Stage, access: AccessPattern, target: Target | None = None) ->
         frozenset(written_variables(root)),
         shared,
         Precision(root),
-        target or Target(),
+        target or TargetMachine(),
     )
 
 

@@ -7,7 +7,7 @@ from tfspeed.compiler.ir.allocations import CacheSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class TargetMachine:
     """Describes the machine that a pipeline is compiled for, at one moment."""
 
     free_bytes: int = 1 << 30  # of the memory budget

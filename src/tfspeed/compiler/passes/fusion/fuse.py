@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.effects import effect_of
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
-from tfspeed.compiler.analysis.target import Target
+from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage
@@ -95,7 +95,7 @@ def _alternating_groups(function: Function, chosen: Collection[Op]) -> list[list
     return [groups[depth][::-1] for depth in sorted(groups, reverse=True)]
 
 
-def _worth_compiling(ops: Sequence[Op], batch: int, target: Target) -> bool:
+def _worth_compiling(ops: Sequence[Op], batch: int, target: TargetMachine) -> bool:
     sizes = [
         sum(math.prod(batch if n is None else n for n in value.shape) for value in op.outputs)
         for op in ops
