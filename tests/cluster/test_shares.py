@@ -3,6 +3,7 @@
 import os
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import tensorflow as tf
 from support import nvml
@@ -86,7 +87,8 @@ def test_only_open_mpis_default_binding_is_undone(monkeypatch, options, variable
     for name, value in {"OMPI_COMM_WORLD_RANK": "0", **variables}.items():
         monkeypatch.setenv(name, value)
     cores, command = list(own), f"mpirun {options} tfspeed launch train.py --bind-to x".split()
-    monkeypatch.setattr(core_binding, "_launcher", lambda: (command, list(range(8))))
+    mpirun = SimpleNamespace(environ=dict, cmdline=lambda: command, cpu_affinity=lambda: list(range(8)))
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: [mpirun])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores, raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, new: cores.__init__(new), raising=False)
     core_binding.release(Team(Rank(0, 2, "", 0, 2)))
