@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from benchmarks.results import Result
 from benchmarks.workloads.workload import AUTO, Workload
-from tfspeed.training.step.pace import iterator_of
+from tfspeed.training.step.runner import iterator_of
 
 ROUNDS = 9
 SLOW_ROUNDS = {"plain": 3, "autotuned": 3}  # these take long to time, and no target depends on them

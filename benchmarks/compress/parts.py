@@ -18,8 +18,8 @@ import tensorflow as tf
 import tfspeed
 from benchmarks.compress import models
 from benchmarks.results import Result
+from tfspeed.inference.litert.native_logs import silenced
 from tfspeed.inference.litert.runtime import Runner
-from tfspeed.inference.litert.silence import silenced
 from tfspeed.inference.scoring import timing
 
 EPOCHS = {"cnn": 1, "mobilenet": 3, "resnet": 3}  # of each fine-tuning
@@ -189,7 +189,7 @@ def _noise(count):
 @kept
 def mobilenet_files():
     """Random weights, so only size and latency mean anything."""
-    from tfspeed.inference import sources
+    from tfspeed.inference import source_model
     from tfspeed.inference.litert import convert, flatbuffer, int8
 
     keras.utils.set_random_seed(0)
@@ -201,15 +201,19 @@ def mobilenet_files():
     model(x, training=True)
     plain, stock = by_hand(model, x)
     with tempfile.TemporaryDirectory() as folder:
-        source = sources.as_source("MobileNet", model, sources.declared_inputs(model))
-        exported, content = convert.first_file(source, [x], 1, folder)
+        source = source_model.as_source("MobileNet", model, source_model.input_specs(model))
+        exported, content = convert.convert_original(source, [x], 1, folder)
         ranges = int8.calibrate(content, [x], 1).whole
         ours = {
             "dynamic range": convert.convert(exported, "int8"),
             "int8": int8.quantize(content, ranges),
             "int8, first layer in float": int8.quantize(content, ranges, int8.layers(content)[:1]),
         }
-    return {"float32": plain, "int8 by hand": stock, **{k: flatbuffer.finished(v) for k, v in ours.items()}}
+    return {
+        "float32": plain,
+        "int8 by hand": stock,
+        **{k: flatbuffer.with_signature_names(v) for k, v in ours.items()},
+    }
 
 
 def mobilenet():

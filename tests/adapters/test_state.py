@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, inputs, step_timing
+from tfspeed.adapters import input_copies, inputs, step_timing
 from tfspeed.adapters.state import preserved
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
@@ -44,7 +44,10 @@ def trained(make, looks):
     for _ in range(2):
         if looks:
             built = model.optimizer.built
-            with preserved(model), feeds.feed_of({"x": X, "y": Y}, Budget(60)).reading() as batches:
+            with (
+                preserved(model),
+                input_copies.copy_for_timing({"x": X, "y": Y}, Budget(60)).reading() as batches,
+            ):
                 assert step_timing.seconds_per_step(model, batches, 0) > 0
             assert model.optimizer.built == built
         history = model.fit(X, Y, batch_size=8, verbose=0).history
@@ -81,7 +84,7 @@ def test_a_py_dataset_is_read_through_a_copy():
             return X[:8], Y[:8]
 
     written = Batches()
-    batches = feeds.feed_of({"x": written}, Budget(60)).first(5)
+    batches = input_copies.copy_for_timing({"x": written}, Budget(60)).first(5)
     assert [inputs.examples_in(batch) for batch in batches] == [8] * 5
     assert written.reads == 0
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tfspeed.autotune.timing import paced
+from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 
@@ -21,7 +21,7 @@ def timed(waits, length=None, making=0.0, patience=4):
         now[0] += making
         return elements()
 
-    return paced(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), patience)
+    return seconds_per_element(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), patience)
 
 
 def test_the_wait_for_the_first_element_counts_once_a_pass():

@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from tfspeed.cli import app
-from tfspeed.cli.files import Files
+from tfspeed.cli.files import OutputChecker
 from tfspeed.report.record import Report
 
 THEIRS = {
@@ -92,24 +92,24 @@ def test_a_slip_is_refused_before_any_work(folder, command, message):
 @pytest.mark.parametrize("name", ["earlier.json", "hard", "empty", "cut.json", "new"])
 def test_an_earlier_or_a_damaged_report_is_replaced(folder, name):
     (folder / "cut.json").write_text((folder / "earlier.json").read_text()[:40])
-    assert Files(["train.py"]).reports(folder / name, None, True).deliver(Report(bottleneck="model"))
+    assert OutputChecker(["train.py"]).reports(folder / name, None, True).deliver(Report(bottleneck="model"))
     assert '"bottleneck": "model"' in (folder / name).read_text()
 
 
 def test_an_earlier_page_is_replaced_whatever_its_name(folder):
     for _ in range(2):
-        assert Files().reports(None, folder / "page", True).deliver(Report())
+        assert OutputChecker().reports(None, folder / "page", True).deliver(Report())
 
 
 def test_a_link_stays_and_its_file_is_written(folder):
     (folder / "link").symlink_to("out.json")
-    assert Files().reports(folder / "link", None, True).deliver(Report())
+    assert OutputChecker().reports(folder / "link", None, True).deliver(Report())
     assert (folder / "link").is_symlink()
     assert '"version"' in (folder / "out.json").read_text()
 
 
 def test_what_the_script_saves_under_the_reports_name_stays(folder, capsys):
-    outputs = Files().reports(folder / "results.json", None, True)
+    outputs = OutputChecker().reports(folder / "results.json", None, True)
     (folder / "results.json").write_text('{"accuracy": 0.9}')
     assert not outputs.deliver(Report())
     assert (folder / "results.json").read_text() == '{"accuracy": 0.9}'
@@ -118,4 +118,4 @@ def test_what_the_script_saves_under_the_reports_name_stays(folder, capsys):
 
 def test_the_file_that_takes_the_commands_output_is_not_replaced(capfd):
     with pytest.raises(typer.BadParameter, match="this command's output"):
-        Files().samples("/dev/stdout")
+        OutputChecker().samples("/dev/stdout")

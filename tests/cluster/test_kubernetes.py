@@ -8,7 +8,7 @@ import yaml
 
 from tfspeed.cli import app
 from tfspeed.cluster.job import Rank
-from tfspeed.cluster.rank import find_rank
+from tfspeed.cluster.launcher.rank import find_rank
 
 AWKWARD = ["1e-3", "y", "no", "$(HOME)", "$$", "a: b", "#x", "two\nlines", "数据 😀", "", "--"]
 

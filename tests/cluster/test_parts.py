@@ -11,13 +11,13 @@ import tensorflow as tf
 
 import tfspeed
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.cluster import fitting, own_training, service
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at
 from tfspeed.cluster.job import LaunchJob, Rank, Refused
 from tfspeed.cluster.launcher import scaling
 from tfspeed.cluster.replicas import callbacks, recipe
-from tfspeed.cluster.transport import batches
+from tfspeed.cluster.transport import batches, data_service
 from tfspeed.cluster.transport.team import Team
+from tfspeed.cluster.worker import fitting, own_strategy
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.distribute import distribute_step
 from tfspeed.internals.graph import graphs
@@ -25,11 +25,11 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
 from tfspeed.session.launch import worker
 from tfspeed.training.plan.settings import Plan, Recipe
-from tfspeed.training.step.stepper import plain
+from tfspeed.training.step.single_step import without_optionals
 
 
 def test_this_keras_is_known():
-    assert distribute_step.fault() is None
+    assert distribute_step.incompatibility() is None
 
 
 def test_every_kind_of_input_survives_cutting_and_sending():
@@ -40,7 +40,7 @@ def test_every_kind_of_input_survives_cutting_and_sending():
         "sparse": tf.sparse.from_dense(dense),
         "for all rows": tf.constant(7),
     }
-    batch = plain((inputs, tf.experimental.Optional.empty(None)))
+    batch = without_optionals((inputs, tf.experimental.Optional.empty(None)))
     spec = graphs.decode_spec(graphs.encode_spec(batches.widened(None, batch)))
     assert batches.rows_of(batch) == 3
     assert batches.fits(spec, batch)
@@ -81,23 +81,23 @@ def numbers():
 )
 def test_a_pipeline_that_the_service_would_change_stays_here(make, code):
     with pytest.raises(Refusal) as rejection:
-        service.require_divisible(lift(make()).root)
+        data_service.require_divisible(lift(make()).root)
     assert rejection.value.code == code
 
 
 def test_the_service_may_read_what_follows_a_batch_if_any_batches_will_do():
     dataset = numbers().batch(5).map(abs).unbatch().filter(lambda n: n > 1).repeat(2).batch(4)
-    service.require_divisible(lift(dataset.shuffle(2).repeat().prefetch(1)).root)
+    data_service.require_divisible(lift(dataset.shuffle(2).repeat().prefetch(1)).root)
 
 
 def test_the_service_may_read_a_pipeline_that_declares_its_length():
     counted = numbers().batch(5).apply(tf.data.experimental.assert_cardinality(4))
-    service.require_divisible(lift(tf.data.Dataset.zip(counted)).root)
+    data_service.require_divisible(lift(tf.data.Dataset.zip(counted)).root)
 
 
 def test_the_service_needs_permission_to_reorder():
     call = ModelCall("fit", keras.Sequential(), {"x": numbers().batch(4)})
-    with service.on_service_if_faster(call, LaunchJob("train.py", input_workers=1)) as (same, decision):
+    with data_service.on_service_if_faster(call, LaunchJob("train.py", input_workers=1)) as (same, decision):
         assert (same, decision.outcome, decision.code) == (call, "declined", "needs-reorder")
 
 
@@ -156,7 +156,7 @@ def test_keras_writers_run_on_the_chief_and_where_it_does_not_write_for_them(req
     here = folder_at(str(tmp_path))
     elsewhere = here._replace(kernel="another host", inode=here.inode + 1)
     chiefs = {names[0]: [str(tmp_path), here], names[2]: [str(tmp_path), elsewhere]}
-    team = SimpleNamespace(is_chief=rank == 0, seat=Rank(rank, 2), tell=lambda *_: (chiefs, []))
+    team = SimpleNamespace(is_chief=rank == 0, task=Rank(rank, 2), broadcast=lambda *_: (chiefs, []))
     expected = [shared, own, unshared] if rank == 0 else [own] + [unshared] * (kind != "TensorBoard")
     assert callbacks.for_worker([shared, own, unshared], team) == expected
 
@@ -180,7 +180,7 @@ def test_workers_tell_a_shared_folder_from_two_of_one_name(chiefs, workers, is_s
 def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_saves_none(orbax_checkpoint):
     (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mse")
     given = orbax_checkpoint("shared", save_weights_only=True)
-    idle = own_training._off_the_chief(given, "scratch", 1)
+    idle = own_strategy._for_follower(given, "scratch", 1)
     with mock.patch.object(keras.Model, "get_state_tree", wraps=model.get_state_tree) as reading:
         model.fit(np.ones((2, 1)), np.ones(2), epochs=2, callbacks=[idle], verbose=0)
     given.wait_until_finished()

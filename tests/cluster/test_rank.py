@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tfspeed.cluster.job import Rank
-from tfspeed.cluster.rank import find_rank
+from tfspeed.cluster.launcher.rank import find_rank
 from tfspeed.cluster.transport.rendezvous import meet
 
 HOST = socket.gethostname()
@@ -83,7 +83,7 @@ def test_two_mpirun_jobs_on_one_host_meet_apart(tmp_path):
         given = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
         environment = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in given.items()}
         team = meet(find_rank({**environment, "PMIX_NAMESPACE": f"{tmp_path}@{job}"}))
-        return team.tell("the job", job)[0], {address.partition(":")[0] for address in team.addresses}
+        return team.broadcast("the job", job)[0], {address.partition(":")[0] for address in team.addresses}
 
     # Both chiefs are there before any other worker, and the second job's comes first.
     with ThreadPoolExecutor(4) as pool:

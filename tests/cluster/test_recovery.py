@@ -15,13 +15,14 @@ import pytest
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.cluster import own_training
-from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import LaunchJob, Rank, Refused, WorkerConfig
-from tfspeed.cluster.recovery import backup_files, user_code
+from tfspeed.cluster.launcher import backup_files
+from tfspeed.cluster.recovery import user_code
 from tfspeed.cluster.recovery.epoch_sums import EpochSums, differing
 from tfspeed.cluster.recovery.identity import Identity
 from tfspeed.cluster.transport.team import Team
+from tfspeed.cluster.worker import own_strategy
+from tfspeed.cluster.worker.calls import CallState
 from tfspeed.cluster.worker.process import Worker
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.launch.participants import CallRouter, Distributor
@@ -47,22 +48,22 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Worker, "start_again", mock.Mock(side_effect=StartsAgain))
     monkeypatch.setattr(user_code, "digest", lambda caller: "")
-    monkeypatch.setattr(own_training, "install", mock.Mock())  # Its patches last as long as a worker does.
+    monkeypatch.setattr(own_strategy, "install", mock.Mock())  # Its patches last as long as a worker does.
     (tmp_path / "backup").mkdir()
 
-    def attempt(script, orders):
-        calls = Calls(Worker(orders, Team(), mock.Mock(), None), Plan())
+    def attempt(script, config):
+        calls = CallState(Worker(config, Team(), mock.Mock(), None), Plan())
 
         with Session([CallRouter(calls), Distributor(calls)], Outputs(quiet=True)):
             return script(), calls.records[0].resumed_at_epoch
 
     def launch(script):
-        orders = WorkerConfig(
+        config = WorkerConfig(
             LaunchJob("train.py"), Rank(), tempfile.mkdtemp(dir=tmp_path), "backup", 0, keeps_backup=True
         )
         while True:
             try:
-                return attempt(script, orders)
+                return attempt(script, config)
             except StartsAgain:
                 continue
             except Ended:

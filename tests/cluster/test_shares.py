@@ -59,14 +59,16 @@ def test_workers_take_their_gpus(monkeypatch, visible, variables, has_driver, ta
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda gpu: None)
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda gpu, on: growing.append(gpu))
 
-    def seats():
+    def tasks():
         for rank, entries in enumerate(visible):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", entries)
             yield Rank(rank, len(visible), "", rank, len(visible))
 
-    seen = [gpu_sharing.names_of(devices, seat) for seat in seats()]
-    for seat in seats():
-        team = SimpleNamespace(seat=seat, is_chief=False, collect=lambda *_: [], tell=lambda *_: (seen, []))
+    seen = [gpu_sharing.names_of(devices, task) for task in tasks()]
+    for task in tasks():
+        team = SimpleNamespace(
+            task=task, is_chief=False, gather=lambda *_: [], broadcast=lambda *_: (seen, [])
+        )
         assert choose_gpus(None, team) == is_shared
     assert got == taken
     assert len(growing) == len(visible) * is_shared

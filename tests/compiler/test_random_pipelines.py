@@ -17,6 +17,7 @@ from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.settings import REWRITES
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:132").split(":")))
+ONCE_FAILED = () if "TFSPEED_TEST_SEEDS" in os.environ else (106781, 109582)
 TRIES_OF_THE_ORIGINAL = 30
 
 
@@ -64,7 +65,7 @@ def differs_from_itself(seed, expected):
     return False
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED])
 def test_a_random_pipeline_gives_what_it_gave(seed):
     written = pipeline(seed)
     expected = list(epochs(written, 2 if has_state(seed) else 1))

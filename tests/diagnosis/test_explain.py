@@ -11,13 +11,13 @@ import tensorflow as tf
 from support.pipelines import Dataset, slices
 
 import tfspeed
-from tfspeed.adapters import feeds, state, step_timing
+from tfspeed.adapters import inputs, state, step_timing
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import label
 from tfspeed.diagnosis.profile import measure, model_costs, op_costs, rates, stage_costs, tracing
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.keras import infer_keras
+from tfspeed.internals.keras import model_graph
 from tfspeed.report.parts.profile import Profile, StageCost
 
 X = np.random.default_rng(0).random((64, 4), "float32")
@@ -146,7 +146,7 @@ def test_ops_are_traced_to_their_lines_through_calls_and_branches():
 
 def test_a_trace_has_steps_and_gives_the_layers():
     raw_to_tool_data = pytest.importorskip("xprof.convert.raw_to_tool_data")
-    model, batches = network(), feeds.resident([(tf.constant(X), tf.constant(Y))])
+    model, batches = network(), inputs.resident([(tf.constant(X), tf.constant(Y))])
     with state.preserved(model):
         with tracing.recorded(
             lambda: step_timing.seconds_per_step(model, batches, 0, 3, tracing.step_marker)
@@ -170,7 +170,7 @@ def test_a_trace_has_steps_and_gives_the_layers():
     ],
 )
 def test_an_op_belongs_to_its_innermost_layer(op, layer):
-    assert infer_keras.layer_of(op, ("net", "dense", "dense_1")) == layer
+    assert model_graph.layer_of(op, ("net", "dense", "dense_1")) == layer
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from keras import layers
 from support.keras_models import chain, inputs_for, of_image, randomized, residual, run_file
 
 import tfspeed
-from tfspeed.inference import sources
+from tfspeed.inference import source_model
 from tfspeed.inference.litert import convert, flatbuffer, int8, runtime
 from tfspeed.inference.search import driver, model_search, serving
 from tfspeed.inference.settings import CompressSettings
@@ -134,10 +134,10 @@ def test_names_that_python_reserves_are_spelled_otherwise_and_work_is_counted_fo
     given = [keras.Input((3,), name=name) for name in ("class", "self", "Size")]
     model = keras.Model(given, layers.Dense(2)(layers.Dense(5, "relu")(layers.Concatenate()(given))))
     x = inputs_for(model)
-    content = convert.first_file(
-        sources.as_source("", model, sources.declared_inputs(model)), x, 4, tmp_path
+    content = convert.convert_original(
+        source_model.as_source("", model, source_model.input_specs(model)), x, 4, tmp_path
     )[1]
-    content = flatbuffer.finished(content)
+    content = flatbuffer.with_signature_names(content)
     runner = runtime.Runner(content, x, 4, 1)
     assert [d["name"] for d in runner.interpreter.get_input_details()] == ["class_", "self_", "Size"]
     np.testing.assert_allclose(*run_file(content, *x).values(), model(x), atol=1e-5)
@@ -269,7 +269,7 @@ def test_an_op_that_litert_lacks_is_named_with_its_layer():
 
 def test_a_conversion_that_loses_weights_is_caught(classifier, monkeypatch):
     other, export = chain(layers.Dense(3, name="kind"), shape=(32,)), convert.export
-    source = sources.as_source("", other, sources.declared_inputs(other))
+    source = source_model.as_source("", other, source_model.input_specs(other))
     monkeypatch.setattr(convert, "export", lambda _, *rest: export(source, *rest))
     with pytest.raises(ValueError, match="gives other results"):
         compress(classifier[0], classifier[1][:40])
@@ -292,7 +292,7 @@ def test_serving_names_the_fastest_call():
     seconds = iter([0.05, 0.004, 0.004, 0.002, 0.003])
     model = chain(layers.Dense(3), layers.BatchNormalization(), shape=(3,))
     calls = serving.compare_calls(
-        sources.as_source("", model, sources.declared_inputs(model)),
+        source_model.as_source("", model, source_model.input_specs(model)),
         [np.ones((2, 3), "f")],
         time_call=functools.cache(lambda call: next(seconds)),
     )
@@ -307,10 +307,10 @@ def test_an_output_that_another_is_made_from_stays_float_in_the_signature(tmp_pa
         given, {"scores": scores, "grown": layers.Activation("exponential", name="grown")(scores)}
     )
     x = inputs_for(model, 50)
-    content = convert.first_file(
-        sources.as_source("model", model, sources.declared_inputs(model)), [x], 1, tmp_path
+    content = convert.convert_original(
+        source_model.as_source("model", model, source_model.input_specs(model)), [x], 1, tmp_path
     )[1]
     quantized = int8.quantize(content, int8.calibrate(content, [x], 1).whole, in_float=["grown"])
     np.testing.assert_allclose(
-        run_file(flatbuffer.finished(quantized), x)["scores"], model(x)["scores"], atol=0.1
+        run_file(flatbuffer.with_signature_names(quantized), x)["scores"], model(x)["scores"], atol=0.1
     )

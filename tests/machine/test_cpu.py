@@ -65,7 +65,7 @@ def test_threads_that_start_on_a_share_of_the_cores_stay_there(monkeypatch):
     monkeypatch.setattr(cpu.cgroups, "cpu_quota", lambda root: None)
     allowed = cpu.allowed_cores()
     with ThreadPoolExecutor(1) as pool:
-        with cpu.on_a_share(1, len(allowed)):
+        with cpu.on_share_of_cores(1, len(allowed)):
             pool.submit(int).result()
         assert pool.submit(cpu.allowed_cores).result() == [allowed[1]]
     assert cpu.allowed_cores() == allowed

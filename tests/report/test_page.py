@@ -11,7 +11,8 @@ from support.reports import Said, everything
 
 from tfspeed.report import page, plots
 from tfspeed.report.blocks import Plot, Series
-from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.report.entries import PipelineRecord
+from tfspeed.report.record import Report
 
 AWKWARD = '<img src=x>"$a$ {{ 1 }} &amp; 日本\x00\udcff' + "long" * 15
 chromium = runpy.run_path(Path(__file__).parents[2] / "docs" / "screenshot.py")["chromium"]

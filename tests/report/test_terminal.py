@@ -6,7 +6,8 @@ import pytest
 from support.reports import Said, everything
 
 from tfspeed.report import terminal, units, wording
-from tfspeed.report.record import Decision, Finding, PipelineRecord, Report
+from tfspeed.report.entries import Decision, Finding, PipelineRecord
+from tfspeed.report.record import Report
 
 NOTHING_READ = "read no tf.data pipeline"
 

@@ -5,7 +5,8 @@ import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.autotune import search
-from tfspeed.report.record import PipelineRecord, Report
+from tfspeed.report.entries import PipelineRecord
+from tfspeed.report.record import Report
 from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.settings import Settings
 
@@ -33,7 +34,7 @@ def test_passes_of_one_kind_are_no_reason_to_search_for_another(monkeypatch):
     searched = []
 
     def search_in_vain(dataset, settings, reader, quiet):
-        searched.append((reader.use, reader.passes))
+        searched.append((reader.use, reader.epochs))
         return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range"))
 
     monkeypatch.setattr(search, "search", search_in_vain)

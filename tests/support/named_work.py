@@ -4,8 +4,8 @@ import tensorflow as tf
 
 from support.random_functions import random_function
 from tfspeed.compiler.analysis.caching.identity import identity
-from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.ir.read import trace
 
 
 def random_work(seed: int) -> Function:

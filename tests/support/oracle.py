@@ -7,9 +7,9 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.seeds import with_counted_seeds
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize.prepare.steps import prepare
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 
 # AutoGraph would spend seconds converting the compiler itself.
@@ -30,7 +30,7 @@ def function_of(body, *specs):
 
 def split_of(body, *arrays):
     specs = tf.data.Dataset.from_tensor_slices(arrays).element_spec
-    return split(prepare(with_counted_seeds(simplify(function_of(body, *specs)))), Delicate())
+    return split(prepare(with_counted_seeds(simplify(function_of(body, *specs)))), RoundingSensitiveOps())
 
 
 def looped(body, *arrays, size=3):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tfspeed.report.blocks import Paragraph, Plot, Series, Table, Waterfall
+from tfspeed.report.entries import Decision, Finding, ListedLine, ListedStage, Part, PipelineRecord
 from tfspeed.report.parts.timeline import GpuUse, Timeline
-from tfspeed.report.record import Decision, Finding, ListedLine, ListedStage, Part, PipelineRecord, Report
+from tfspeed.report.record import Report
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.training.plan.apply import PlannedFit
 from tfspeed.training.plan.settings import Plan
+from tfspeed.training.planned.fit import PlannedFit
 
 
 def table(rows=150):

@@ -10,7 +10,7 @@ import tfspeed
 from tfspeed.adapters import inputs
 from tfspeed.training.plan import plan_file
 from tfspeed.training.recipes import batch_size, learning_rate
-from tfspeed.training.step.pace import EpochStream
+from tfspeed.training.step.runner import EpochStream
 
 X, Y = table(256)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support.training import classifier, fit_by, table
 
 import tfspeed
-from tfspeed.adapters import feeds
+from tfspeed.adapters import input_copies
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
@@ -120,7 +120,7 @@ def test_borrowing_a_dataset_moves_neither_its_shuffle_nor_its_seeds_nor_writes(
         return numbers.shuffle(20, seed=1).batch(20).map(lambda batch: noise(batch, training=True))
 
     ours = made("ours")
-    with feeds.borrowed(ours) as copy:
+    with input_copies.borrowed(ours) as copy:
         first, second = (next(iter(copy)).numpy() for _ in range(2))
     assert not list(tmp_path.glob("ours*"))
     assert not np.array_equal(first, second)

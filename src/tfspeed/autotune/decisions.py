@@ -8,7 +8,7 @@ from tfspeed.experiment.decisions import declined, kept_with, of_trial
 from tfspeed.experiment.engine import Trial
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 
 
 def of(

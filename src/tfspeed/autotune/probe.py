@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from tfspeed.autotune import probe_caches
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.effects import Effect, function_effect
 from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.allocations import CacheSpec
+from tfspeed.compiler.ir.effects import Effect, function_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, Function, Op, Value
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, caches_in, in_series, walk
@@ -120,7 +120,7 @@ class _Probe:
         self._handles = {key: variable.handle for key, variable in self.variables.items()}
         self.caches = caches
         copied = self._of(root)
-        self.dataset = datasets.holding_on(copied, root.spec, self.variables)
+        self.dataset = datasets.with_spec(copied, root.spec, self.variables)
 
     def _of(self, stage: Stage) -> tf.data.Dataset:
         if stage.tag in self._samples:
@@ -185,7 +185,7 @@ class _Probe:
         return replace(function, ops=tuple(edit.rewired(op, copies) for op in function.ops))
 
 
-def holding(elements: Sequence[Element], spec: object, times: int) -> Stage:
+def in_memory_source(elements: Sequence[Element], spec: object, times: int) -> Stage:
     """Return a source that gives these elements from memory, so many times over."""
     return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
 

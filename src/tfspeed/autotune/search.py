@@ -31,7 +31,7 @@ from tfspeed.optimized import epochs
 from tfspeed.optimized.dataset import CompiledDataset
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
-from tfspeed.report.record import Decision, PipelineRecord
+from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
 from tfspeed.settings import REWRITES, Settings
 
@@ -91,7 +91,7 @@ def search(
         return Outcome(dataset, record, True, outcome.before, outcome.before)
     result = driver.finish()
     if driver.has_tried and outcome.after is not None and caches_in(outcome.after):
-        memory.hand_back()
+        memory.release_to_system()
     record = replace(_record(result, access), before=before, after=after, remembered=driver.is_remembered)
     return replace(outcome, record=replace(record, search_seconds=budget.spent), complete=result.complete)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfspeed.autotune import probe_caches
 from tfspeed.autotune.cache_survey import survey
 from tfspeed.autotune.probe import Prober, require_room_for
-from tfspeed.autotune.timing import paced
+from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
@@ -91,14 +91,14 @@ class Segment:
             least = max(to_fill // (batch_size(end) or 1), 1)
             # Each sample has its own iterator. One that lived on would fill its buffers between its turns.
             start = functools.partial(datasets.flat_iterator, probe)
-            self._rough[version] = paced(
+            self._rough[version] = seconds_per_element(
                 lambda: map(require_room_for, start()), first_window, None, budget, budget.seconds / 5, least
             )
             slow_seconds = 0 if self._rough[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in self.prober.allocator.workers_in(end))
             share = startup / (self.access.elements(self.length) or _ASSUMED_EPOCHS * (self.length or 100))
             self._samplers[version] = lambda: (
-                paced(start, self._window, self.length, budget, slow_seconds) + share
+                seconds_per_element(start, self._window, self.length, budget, slow_seconds) + share
             )
         return self._samplers[version]
 

@@ -10,7 +10,7 @@ from tfspeed.experiment.timing import Stopwatch
 from tfspeed.refusal import Refusal
 
 
-def paced(
+def seconds_per_element(
     start_epoch: Callable[[], Iterator[object]],
     window: float,
     length: float | None,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files
+from tfspeed.cli.files import OutputChecker
 from tfspeed.inference.errors import CannotCompress, MissedLimit, require_extra
 from tfspeed.inference.settings import CompressSettings
 from tfspeed.messages import say
@@ -80,7 +80,7 @@ def compress(
     read = [*models, data, *filter(None, (train_data, code))]
     if absent := [path for path in read if not path.exists()]:
         raise typer.BadParameter(f"{absent[0]} does not exist")
-    files = Files(read)
+    files = OutputChecker(read)
     outputs = files.reports(json_path, report_path, quiet)
     target = files.output(output, "--output", LITERT)
     settings: dict[str, Any] = {

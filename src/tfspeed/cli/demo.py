@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files
+from tfspeed.cli.files import OutputChecker
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
 
@@ -25,7 +25,7 @@ def demo(
     remembers nothing, so the second time always includes the whole search.
     """
     options.checked_settings(budget)
-    outputs = Files().reports(json_path, report_path, quiet)
+    outputs = OutputChecker().reports(json_path, report_path, quiet)
     values = {"--budget": budget, "--json": outputs.json, "--report": outputs.html}
     flags = [f"{flag}={value}" for flag, value in values.items() if value is not None] + ["--quiet"] * quiet
 

@@ -3,7 +3,7 @@
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files
+from tfspeed.cli.files import OutputChecker
 
 
 def doctor(
@@ -17,7 +17,7 @@ def doctor(
     Compares the CPU, the GPUs and the container's limits with what TensorFlow makes of them, and gives the
     fix for each fault. It changes nothing.
     """
-    outputs = Files().reports(json_path, report_path, quiet)
+    outputs = OutputChecker().reports(json_path, report_path, quiet)
 
     from tfspeed.machine.checks import run_checks
     from tfspeed.machine.system_info import read_system_info

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tfspeed.report.outputs import Outputs
 
 
-class Files:
+class OutputChecker:
     """Checks each output of one command against its inputs and the outputs before it."""
 
     def __init__(self, inputs: Iterable[str | Path | None] = ()) -> None:
@@ -63,7 +63,7 @@ class Files:
         return None
 
 
-def named_in(words: Sequence[str]) -> Iterator[str]:
+def files_named_in(words: Sequence[str]) -> Iterator[str]:
     """Yield the files that a command line may name, also as `--data=a.csv,b.csv`, `@a.json` or `-oa.json`."""
     yield "/dev/stdin"
     for word in words:
@@ -74,12 +74,12 @@ def named_in(words: Sequence[str]) -> Iterator[str]:
             yield word[2:]
 
 
-def of_script(script: str, arguments: Sequence[str] | None, is_module: bool) -> Iterator[str]:
+def files_of_script(script: str, arguments: Sequence[str] | None, is_module: bool) -> Iterator[str]:
     """Yield the script, or the files of the module if it is in this folder, and what its arguments name."""
     if is_module:
         script = script.replace(".", os.sep)
         yield f"{script}.py"
-    yield from (script, os.path.join(script, "__main__.py"), *named_in(arguments or ()))
+    yield from (script, os.path.join(script, "__main__.py"), *files_named_in(arguments or ()))
 
 
 def _is_same(path: Path, other: str | Path) -> bool:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files, of_script
+from tfspeed.cli.files import OutputChecker, files_of_script
 from tfspeed.cluster.transport.addresses import join_address, split_address
-from tfspeed.machine.command import end_as
+from tfspeed.machine.command import exit_with_status
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
 
@@ -115,7 +115,7 @@ def launch(
 
         sys.stdout.write(manifests(job, workers or 1, restarts, _text(backup), image))
         return
-    files = Files([*of_script(script, arguments, is_module), plan, backup, cache])
+    files = OutputChecker([*files_of_script(script, arguments, is_module), plan, backup, cache])
     outputs = files.reports(json_path, report_path, quiet)
     if plan is not None:
         with _checking("--plan"):
@@ -169,7 +169,7 @@ def _address(text: str, option: str) -> str:
 
 def _scheduled_rank(workers: int | None, chief: str | None) -> "Rank | None":
     """Return the rank that a scheduler has given this process, or None if it is to start all workers."""
-    from tfspeed.cluster.rank import find_rank
+    from tfspeed.cluster.launcher.rank import find_rank
 
     with _checking():
         task = find_rank(os.environ, chief)
@@ -204,5 +204,5 @@ def _scale(job: "LaunchJob", workers: int, outputs: "Outputs") -> NoReturn:
 
 def _end(code: int) -> NoReturn:
     if code < 0:
-        end_as(code)
+        exit_with_status(code)
     raise SystemExit(code)

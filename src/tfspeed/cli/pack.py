@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files
+from tfspeed.cli.files import OutputChecker
 from tfspeed.messages import say
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources.options import QUALITY, SHARD_MEGABYTES, Options, local_path
 
 _FILES_OF_A_PACK = ("manifest.json", "dataset_info.json", "features.json", "notes.jsonl")
@@ -80,7 +80,9 @@ def pack(
     Run the same command again to resume after a kill. To check a pack: tfspeed pack --verify FOLDER
     """
     written = [os.path.join(folder or source, name) for name in _FILES_OF_A_PACK]
-    outputs = Files([source, folder, targets, masks, images, *written]).reports(json_path, report_path, quiet)
+    outputs = OutputChecker([source, folder, targets, masks, images, *written]).reports(
+        json_path, report_path, quiet
+    )
     if folder is None and not verify:
         raise typer.BadParameter("name the folder to write to", param_hint="FOLDER")
     try:

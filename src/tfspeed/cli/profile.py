@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files, of_script
+from tfspeed.cli.files import OutputChecker, files_of_script
 
 _DEFAULT_BUDGET = 40.0
 
@@ -43,7 +43,9 @@ def profile(
     Options for tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or ())
-    outputs = Files([*of_script(script, arguments, is_module), trace]).reports(json_path, report_path, quiet)
+    outputs = OutputChecker([*files_of_script(script, arguments, is_module), trace]).reports(
+        json_path, report_path, quiet
+    )
     if step_time is not None and not 0 < step_time < math.inf:
         raise typer.BadParameter("give the milliseconds of one step, above zero", param_hint="--step-time")
     if trace is not None:

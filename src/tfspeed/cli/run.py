@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files, of_script
+from tfspeed.cli.files import OutputChecker, files_of_script
 from tfspeed.settings import DEFAULT_BUDGET
 
 
@@ -39,7 +39,7 @@ def run(
     tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or (), skip or (), cache, memory)
-    files = Files([*of_script(script, arguments, is_module), plan, cache])
+    files = OutputChecker([*files_of_script(script, arguments, is_module), plan, cache])
     csv_path = files.samples(csv_path)
     outputs = files.reports(json_path, report_path, quiet)
 

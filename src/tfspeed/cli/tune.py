@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files, of_script
+from tfspeed.cli.files import OutputChecker, files_of_script
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
 from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
 
 if TYPE_CHECKING:
-    from tfspeed.report.record import Decision
+    from tfspeed.report.entries import Decision
     from tfspeed.session.tune.trial_client import TrialClient
     from tfspeed.training.search.job import TuningJob
 
@@ -67,7 +67,7 @@ def tune(
         plan_file.require_replaceable(plan.resolve() if plan.exists() else plan)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    files = Files(of_script(script, arguments, is_module))
+    files = OutputChecker(files_of_script(script, arguments, is_module))
     outputs = files.reports(json_path, report_path, quiet)
     path = files.output(plan, "--plan", None)
     if path.exists():

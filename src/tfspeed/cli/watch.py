@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tfspeed.cli import options
-from tfspeed.cli.files import Files, named_in
+from tfspeed.cli.files import OutputChecker, files_named_in
 from tfspeed.messages import say
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def watch(
     if not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
         problem = f"give seconds from {_SHORTEST_INTERVAL} to {_LONGEST_INTERVAL}"
         raise typer.BadParameter(problem, param_hint="--interval")
-    files = Files([shutil.which(command[0]), *named_in(command[1:])])
+    files = OutputChecker([shutil.which(command[0]), *files_named_in(command[1:])])
     csv_path = files.samples(csv_path)
     outputs = files.reports(json_path, report_path, quiet)
     context.obj.append(partial(_watch, command, interval, csv_path, outputs))
@@ -44,7 +44,7 @@ def watch(
 
 def _watch(arguments: Sequence[str], interval: float, csv_path: Path | None, outputs: "Outputs") -> None:
     from tfspeed.machine import status_line
-    from tfspeed.machine.command import Command, end_as
+    from tfspeed.machine.command import Command, exit_with_status
     from tfspeed.machine.sampler import CsvLog, Sampler
     from tfspeed.report.parts.timeline import WatchedCommand
     from tfspeed.report.record import Report
@@ -65,4 +65,4 @@ def _watch(arguments: Sequence[str], interval: float, csv_path: Path | None, out
             status.close()
     timeline = sampler.stop(WatchedCommand)
     outputs.deliver(Report(findings=tuple(timeline.findings()), parts=(timeline,)))
-    end_as(code)
+    exit_with_status(code)

@@ -10,7 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, state
+from tfspeed.adapters import input_copies, state
+from tfspeed.adapters.inputs import kind_of
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import rewrites
 from tfspeed.diagnosis.findings.rules import Examiner, distinct
@@ -18,10 +19,10 @@ from tfspeed.diagnosis.profile import measure
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import graphs
-from tfspeed.internals.keras import keras_models
 from tfspeed.refusal import Refusal
+from tfspeed.report.entries import Part
 from tfspeed.report.parts.profile import Profile, Unmeasured
-from tfspeed.report.record import Part, Report
+from tfspeed.report.record import Report
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 
 _SECONDS_TO_MEASURE = 25
@@ -65,8 +66,8 @@ def explain(
         findings = distinct(Examiner().training(model, arguments, place))
         part: Part
         try:
-            feed = feeds.feed_of(arguments, Budget(math.inf), "pure-python" in settings.allow)
-            job = measure.ProfiledJob(feed, step_time=step_time and step_time / 1000, place=place)
+            copy = input_copies.copy_for_timing(arguments, Budget(math.inf), "pure-python" in settings.allow)
+            job = measure.ProfiledJob(copy, step_time=step_time and step_time / 1000, place=place)
             part, shares = _measured(job, model)
         except Refusal as refusal:
             part = Unmeasured(refusal.code, refusal.reason)
@@ -96,7 +97,7 @@ def _arguments_of_fit(data: Any, batch_size: int | None) -> dict[str, Any]:
             raise ValueError(f"batch_size is for arrays; a {type(data).__name__} makes its own batches")
         return {"x": data, "epochs": _EPOCHS}
     parts = data if isinstance(data, tuple) else (data,)
-    if not 0 < len(parts) <= 3 or not keras_models.is_arrays(parts[0]):
+    if not 0 < len(parts) <= 3 or kind_of(parts[0]) != "arrays":
         raise TypeError(
             "tfspeed.explain takes a tf.data.Dataset, a keras.utils.PyDataset or arrays as (x, y), "
             f"not {type(data).__name__}"

@@ -3,12 +3,11 @@
 import linecache
 from collections.abc import Iterator, Mapping
 
-from tfspeed.compiler.ir.ops import CACHED, Function, Op
+from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Stage, label
 from tfspeed.place import Place
-from tfspeed.report.record import ListedLine, ListedStage
-from tfspeed.runtime.cache.store import store_of
+from tfspeed.report.entries import ListedLine, ListedStage
 
 
 def listing(
@@ -39,8 +38,8 @@ def listing(
 
 def _ops_and_how_they_run(function: Function, how: str) -> Iterator[tuple[str, Op]]:
     for op in function.ops:
-        if CACHED in op.attrs:
-            yield from _ops_and_how_they_run(store_of(op).plan.body, "cached")
+        if op.cache is not None:
+            yield from _ops_and_how_they_run(op.cache.body, "cached")
         elif op.bodies and op.bodies[0].compiled and op.bodies[0].traced is None:
             yield from _ops_and_how_they_run(op.bodies[0], "xla")
         else:

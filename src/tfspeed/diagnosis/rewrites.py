@@ -12,7 +12,7 @@ from tfspeed.compiler.ir.stages import Stage, describe
 from tfspeed.diagnosis.listing import listing
 from tfspeed.diagnosis.profile import stage_costs
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.report.record import PipelineRecord
+from tfspeed.report.entries import PipelineRecord
 from tfspeed.settings import Settings
 
 _SECONDS_FOR_STAGES = 5

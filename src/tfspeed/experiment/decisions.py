@@ -7,7 +7,7 @@ from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import Place, file_and_line
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 
 REASONS = {
     "not-faster": "it measured no faster",

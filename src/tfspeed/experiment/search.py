@@ -9,7 +9,7 @@ from tfspeed.experiment import decisions, remembered
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Trial, Version
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 
 Choice = TypeVar("Choice")
 

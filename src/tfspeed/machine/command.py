@@ -65,7 +65,7 @@ def in_the_foreground() -> bool:
     return False
 
 
-def end_as(code: int) -> NoReturn:
+def exit_with_status(code: int) -> NoReturn:
     """Exit with this code, or die by the signal if it is negative: only then does a shell's loop stop."""
     if code < 0:
         import resource

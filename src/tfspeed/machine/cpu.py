@@ -52,7 +52,7 @@ def usable_cores(root: Path = cgroups.ROOT) -> int:
     return min(allowed, math.ceil(cgroups.cpu_quota(root) or allowed))
 
 
-def on_a_share(number: int, shares: int) -> contextlib.AbstractContextManager[None]:
+def on_share_of_cores(number: int, shares: int) -> contextlib.AbstractContextManager[None]:
     """Pin the threads that start in the block to part `number` of the cores, cut into `shares` parts."""
     allowed = allowed_cores()
     each = len(allowed) // shares

@@ -12,7 +12,7 @@ _PARENT_PIPE = "TFSPEED_LIFELINE"
 _HAS_GROUPS = hasattr(os, "killpg")
 
 
-class Group:
+class ProcessGroup:
     """Runs a command in a session of its own, which gets no Ctrl-C and can be stopped as a whole."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> None:

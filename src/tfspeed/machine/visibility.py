@@ -31,7 +31,7 @@ def is_visible(gpu: Gpu, gpus: Sequence[Gpu]) -> bool | None:
     return gpu in shown
 
 
-def entry_of(number: int) -> str:
+def cuda_entry_of(number: int) -> str:
     """Return what CUDA_VISIBLE_DEVICES calls the GPU that has this number in CUDA."""
     entries = _entries() or []
     return entries[number] if number < len(entries) else str(number)
@@ -39,7 +39,7 @@ def entry_of(number: int) -> str:
 
 def uuid_of(number: int, gpus: Sequence[Gpu]) -> str | None:
     """Return the UUID of the GPU or MIG instance that has this number in CUDA, if its order is by slots."""
-    if (entry := entry_of(number)).startswith("MIG-"):
+    if (entry := cuda_entry_of(number)).startswith("MIG-"):
         return entry
     if len(named := _named_by(entry, gpus)) != 1:
         return None

@@ -4,10 +4,10 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER
 from tfspeed.compiler.analysis.facts import Facts, analyse, may_fail, own_effect
 from tfspeed.compiler.analysis.numerics.precision import inexact_ops
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Stage, substitute, walk
 from tfspeed.failures import Guard

@@ -16,10 +16,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers, buffers
-from tfspeed.compiler.analysis.effects import Effect
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.compile import CompiledPipeline
+from tfspeed.compiler.ir.effects import Effect
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import Shuffle, Stage, caches_in, walk
 from tfspeed.internals.data import datasets

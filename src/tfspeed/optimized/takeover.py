@@ -31,7 +31,6 @@ from tfspeed.internals.graph.resources import copy_variable
 from tfspeed.optimized import added_stages, replay
 from tfspeed.optimized.dataset import CompiledDataset
 
-ON_TAKEOVER = "on_takeover"
 _LONGEST_WAIT_FOR_A_CRASH = 10.0  # seconds of reading to do again, for the last batches before an error
 _SAVED, _CAUGHT, _FAILED = (
     "the program holds an iterator that it may save",

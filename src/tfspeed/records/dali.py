@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.machine.cpu import allowed_cores
-from tfspeed.records.manifest import Field, PackError
+from tfspeed.records.format.manifest import Field, PackError
 from tfspeed.records.parsing import Values
 
 AUGMENTATIONS = ("crop", "flip")

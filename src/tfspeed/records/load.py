@@ -11,8 +11,16 @@ import tensorflow as tf
 
 from tfspeed.records import parsing
 from tfspeed.records.dali import make_batch_decoder
+from tfspeed.records.format.manifest import (
+    Field,
+    Manifest,
+    PackError,
+    Shard,
+    Structure,
+    names_in,
+    read_manifest,
+)
 from tfspeed.records.format.verify import require_intact
-from tfspeed.records.manifest import Field, Manifest, PackError, Shard, Structure, names_in, read_manifest
 from tfspeed.records.sources.options import is_integer_pair
 
 _AUTO = tf.data.AUTOTUNE

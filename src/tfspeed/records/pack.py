@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from tfspeed.records.format.manifest import MANIFEST, Manifest, PackError, is_pack, read_manifest
 from tfspeed.records.format.verify import require_intact
-from tfspeed.records.manifest import MANIFEST, Manifest, PackError, is_pack, read_manifest
 from tfspeed.records.sources import arrays, folders, table, tfds
 from tfspeed.records.sources.image_files import refusing_truncated_files
 from tfspeed.records.sources.options import QUALITY, SHARD_MEGABYTES, Options, local_path

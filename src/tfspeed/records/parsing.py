@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.records.manifest import Field, Structure
+from tfspeed.records.format.manifest import Field, Structure
 
 Values = dict[str, tf.Tensor]  # by field
 

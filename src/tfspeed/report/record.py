@@ -9,26 +9,10 @@ from pathlib import Path
 from tfspeed.atomic import replace_text
 from tfspeed.report import formats, page, terminal
 from tfspeed.report.entries import (
-    Bottleneck,
     Decision,
-    Finding,
-    ListedLine,
-    ListedStage,
     Part,
-    PipelineRecord,
     ReportData,
 )
-
-__all__ = [
-    "Bottleneck",
-    "Decision",
-    "Finding",
-    "ListedLine",
-    "ListedStage",
-    "Part",
-    "PipelineRecord",
-    "Report",
-]
 
 
 @dataclass(frozen=True, repr=False)

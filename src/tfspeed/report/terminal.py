@@ -140,7 +140,7 @@ def _render_stage(stage: wording.StageRow) -> Iterator[Text]:
         label.append(f"  ({share})", "" if stage.hot else "dim")
     yield label
     for line in stage.lines:
-        yield _text(f"{indent}    {line.how:6} {wording.place(line.file, line.line)}  {line.source}")
+        yield _text(f"{indent}    {line.how:6} {wording.format_place(line.file, line.line)}  {line.source}")
 
 
 def _decision_table(subject: str, decisions: Sequence[Decision]) -> Table:
@@ -153,7 +153,7 @@ def _decision_table(subject: str, decisions: Sequence[Decision]) -> Table:
 
 
 def _render_finding(finding: Finding) -> Text:
-    place = wording.place(finding.file, finding.line)
+    place = wording.format_place(finding.file, finding.line)
     margin = f"{place}  " if place else ""
     cure = f"\n{' ' * (len(margin) or 2)}{finding.cure}" if finding.cure else ""
     code = _text(finding.code, _STYLES[finding.kind])

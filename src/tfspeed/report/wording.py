@@ -157,7 +157,7 @@ def printable(words: str) -> str:
     return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], words)
 
 
-def place(file: str | None, line: int | None) -> str:
+def format_place(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     return os.path.basename(file) + ("" if line is None else f":{line}")
@@ -169,7 +169,7 @@ def decision_cells(decision: Decision) -> tuple[str, ...]:
         decision.rewrite,
         decision.outcome,
         "" if decision.gain is None else f"{decision.gain:.2f}x",
-        place(decision.file, decision.line),
+        format_place(decision.file, decision.line),
         decision.reason if decision.outcome == "kept" else f"{decision.code}: {decision.reason}",
     )
 

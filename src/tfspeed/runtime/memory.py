@@ -61,7 +61,7 @@ def unclaimed(budget: int | None, given_back: int = 0) -> int:
         return max((_default[0] if budget is None else budget) - sum(_claims.values()) + given_back, 0)
 
 
-def hand_back() -> None:
+def release_to_system() -> None:
     """Return freed memory to the system. Graphs are freed only as cycles, and glibc keeps what is freed."""
     gc.collect()
     _trim()
@@ -125,4 +125,4 @@ def collect_dropped_caches() -> None:
             _last_collection[0] = moment()
     if due:
         gc.collect()  # This frees a function, and only the next collection the graph that was kept for it.
-        hand_back()
+        release_to_system()

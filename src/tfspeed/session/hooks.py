@@ -83,7 +83,7 @@ class Hooks:
             return self._started(iter(chosen))  # An optimized dataset has its own way of starting an epoch.
         iterator = self._started(original(dataset))
         with self._freeing_guard:
-            datasets.spare_the_wait(dataset, iterator)
+            datasets.free_in_background_if_safe(dataset, iterator)
         return iterator
 
     def _loop_in_graph(self, original: Original, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:

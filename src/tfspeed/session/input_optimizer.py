@@ -18,7 +18,8 @@ from tfspeed.experiment import decisions, policy
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision, PipelineRecord, Report
+from tfspeed.report.entries import Decision, PipelineRecord
+from tfspeed.report.record import Report
 from tfspeed.session import loops
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.participant import DatasetRead, Participant
@@ -156,7 +157,7 @@ class InputOptimizer(Participant):
 
     def _search(self, read: DatasetRead, settings: Settings, epochs: int, elements: float) -> "Outcome":
         from tfspeed.autotune.search import search
-        from tfspeed.optimized.takeover import ON_TAKEOVER
+        from tfspeed.optimized.dataset import CompiledDataset
 
         steps = None if read.steps is None else epochs * read.steps
         access = AccessPattern(read.use, True, epochs, steps, read.may_stop, read.distributed)
@@ -168,8 +169,8 @@ class InputOptimizer(Participant):
             with sys.modules["tensorflow"].init_scope():
                 record = rewrites.with_measured_stages(outcome)
         self._add_record(record, elements)
-        if outcome.dataset is not read.dataset:
-            vars(outcome.dataset)[ON_TAKEOVER] = functools.partial(self._note_takeover, record)
+        if outcome.dataset is not read.dataset and isinstance(outcome.dataset, CompiledDataset):
+            outcome.dataset.on_takeover = functools.partial(self._note_takeover, record)
         return outcome
 
     def _note_takeover(self, record: PipelineRecord, reason: str) -> None:

@@ -3,7 +3,7 @@
 import collections
 from dataclasses import dataclass, field
 
-from tfspeed.report.record import Bottleneck, PipelineRecord
+from tfspeed.report.entries import Bottleneck, PipelineRecord
 
 
 @dataclass

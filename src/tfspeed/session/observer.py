@@ -16,7 +16,8 @@ from tfspeed.failures import Guard
 from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
 from tfspeed.place import Place
 from tfspeed.report import terminal
-from tfspeed.report.record import Finding, Report
+from tfspeed.report.entries import Finding
+from tfspeed.report.record import Report
 from tfspeed.session import loops
 from tfspeed.session.participant import CompiledCall, DatasetRead, Participant
 
@@ -145,7 +146,7 @@ class Observer(Participant):
         if loop is None or loop.examined:
             return
         loop.examined = True
-        dataset = datasets.existing_behind(loop.dataset)
+        dataset = datasets.nearest_eager(loop.dataset)
         if dataset is not None and self._is_new("train", loop.place):
             recurs = loop.epochs > 1 or self._looks["train", loop.place] > 1
             self._examine_dataset(dataset, loop.place, True, recurs)

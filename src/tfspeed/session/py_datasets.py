@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.report.record import PipelineRecord
+from tfspeed.report.entries import PipelineRecord
 from tfspeed.settings import Settings
 
 

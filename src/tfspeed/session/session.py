@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Sequence
 from typing import get_args
@@ -35,8 +34,6 @@ class Session:
 
     def start(self) -> "Session":
         """Begin, and deliver the report when Python exits."""
-        if self._outputs.html is not None:
-            importlib.import_module("tfspeed.report.page")
         self._patches = contextlib.ExitStack()
         for library in get_args(Library):
             after_import(library, functools.partial(self._patch, library), gc_pause.paused())

@@ -12,8 +12,9 @@ from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
+from tfspeed.report.entries import Decision
 from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
-from tfspeed.report.record import Decision, Report
+from tfspeed.report.record import Report
 from tfspeed.report.units import duration
 from tfspeed.session.participant import Participant
 from tfspeed.settings import Settings
@@ -89,7 +90,7 @@ class StepOptimizer(Participant):
             self._decisions[decision.rewrite, decision.file, decision.line] = decision
 
     def _fit_by_plan(self, call: ModelCall, proceed: Proceed) -> Any:
-        from tfspeed.training.plan.apply import PlannedFit
+        from tfspeed.training.planned.fit import PlannedFit
         from tfspeed.training.search import identity
 
         assert self.plan is not None

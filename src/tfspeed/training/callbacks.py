@@ -17,7 +17,6 @@ from tfspeed.adapters.state import optimizers_of
 from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import overrides
 from tfspeed.refusal import Refusal
-from tfspeed.training.recipes.progressive import Progressive
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
@@ -32,6 +31,10 @@ _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _LIBRARIES = ("keras.", "tensorflow.")
 _WRITERS = ("assign", "set_value", "setattr")
 _NAMES_OF_RATES = {"learning_rate", "lr"}
+
+
+class ProgressiveCallback(keras.callbacks.Callback):
+    """The base of the callbacks that make the early epochs cheaper."""
 
 
 def listed(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
@@ -64,7 +67,7 @@ def has_own_train_function(model: keras.Model) -> bool:
 
 
 def has_progressive(arguments: Mapping[str, Any]) -> bool:
-    return any(isinstance(callback, Progressive) for callback in listed(arguments))
+    return any(isinstance(callback, ProgressiveCallback) for callback in listed(arguments))
 
 
 def own_grouping(model: keras.Model) -> Refusal:
@@ -81,7 +84,7 @@ def why_not_grouped(model: keras.Model, arguments: Mapping[str, Any]) -> Refusal
 
 
 def _watches_batches(callback: keras.callbacks.Callback) -> bool:
-    for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, Progressive, *_SAVERS):
+    for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, ProgressiveCallback, *_SAVERS):
         if isinstance(callback, kind) and not any(overrides(callback, kind, hook) for hook in _BATCH_HOOKS):
             if kind is keras.callbacks.TensorBoard:
                 return internals.watches_batches(callback)

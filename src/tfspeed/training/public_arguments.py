@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, state
+from tfspeed.adapters import input_copies, state
 from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.refusal import Refusal
 from tfspeed.training import callbacks
@@ -46,7 +46,7 @@ def borrowed_batches(
     with (
         as_value_error(function),
         state.preserved(model),
-        feeds.borrowed(arguments["x"]) as x,
+        input_copies.borrowed(arguments["x"]) as x,
         FitInput({**arguments, "x": x}).batches() as dataset,
     ):
         yield dataset

@@ -16,13 +16,14 @@ from tfspeed.autotune import search as pipelines
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
+from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.report.parts.training import checked_price
-from tfspeed.report.record import Decision, PipelineRecord, Report
+from tfspeed.report.record import Report
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 from tfspeed.training import public_arguments
 from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.apply import PlannedFit
 from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
+from tfspeed.training.planned.fit import PlannedFit
 from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
 from tfspeed.training.search.plan_search import PlanSearch

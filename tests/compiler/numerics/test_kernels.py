@@ -13,7 +13,7 @@ from support.random_arithmetic import odd_numbers
 
 from tfspeed.compiler.analysis.numerics import kernels
 from tfspeed.compiler.analysis.numerics.errors import SELECTING, STEEP_AT_ZERO, ULPS, ErrorBound, kernel_error
-from tfspeed.compiler.analysis.numerics.interval import anything
+from tfspeed.compiler.analysis.numerics.interval import full_range
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.frontend.lift import lift
@@ -97,7 +97,7 @@ def test_another_kernel_stays_within_the_listed_error(name, dtype):
     function = function_of(kernel(name), *[tf.TensorSpec([], dtype)] * 2)
     given, limits = numbers(dtype), np.finfo(dtype)
     # Only the bound is asked for, and so with operands for which there is one.
-    tame = replace(anything(tf.as_dtype(dtype)), low=0, high=2, infinite=False, subnormal=False)
+    tame = replace(full_range(tf.as_dtype(dtype)), low=0, high=2, infinite=False, subnormal=False)
     error = kernel_error(function.ops[0], Ranges(function, [tame, tame]), no_subnormals=True)
     expected = np.asarray(results(dtype, "one by one")[name])
     covered = np.ones(given.shape[1], bool)
@@ -182,7 +182,7 @@ BY_EXAMPLE = {
 @pytest.mark.parametrize("kind", BY_EXAMPLE)
 def test_what_is_listed_as_the_same_in_a_batch_has_the_same_bits(kind):
     function = lift(slices(noise(1, 11, 9, 3)).map(as_written(BY_EXAMPLE[kind]))).root.function
-    ranges = Ranges(function, [anything(tf.float32)])
+    ranges = Ranges(function, [full_range(tf.float32)])
     assert [op.type for op in function.ops if not kernels.same_in_a_batch(op, ranges)] == []
     assert_batches(BY_EXAMPLE[kind], noise(19, 11, 9, 3), size=9, tolerance=0)
 

@@ -290,3 +290,20 @@ def test_a_random_op_that_is_not_flagged_draws_for_each_example_in_each_epoch(bo
         fast = forced(lambda each=each: slices(np.stack([image] * 6)).map(as_written(each)).batch(3))
         seen = {example.tobytes() for _ in range(2) for example in epoch(fast)[0]}
         assert len(seen) == 12
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+@pytest.mark.parametrize(
+    "repeated",
+    [
+        lambda x: tf.tile(x[..., :1], [1, 1, 3]),
+        lambda x: tf.broadcast_to(x[0, 0], x.shape),
+        lambda x: tf.maximum(tf.cast(x, tf.uint16) % 1, 65534),
+    ],
+)
+def test_a_quotient_keeps_its_bits_where_the_dividend_repeats(repeated, drop_remainder):
+    def body(x):
+        return tf.floor(tf.cast(repeated(x), tf.float32) / 255 * 255)
+
+    fast = assert_same_bits(lambda: slices(EVERY_BYTE).map(as_written(body)).batch(4, drop_remainder))
+    assert "xla" in fast.shape

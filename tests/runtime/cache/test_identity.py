@@ -17,9 +17,9 @@ from support import named_work
 from support.named_work import nested_work, random_work
 
 from tfspeed.compiler.analysis.caching.identity import identity
-from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.ops import Value
+from tfspeed.compiler.ir.read import trace
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:5").split(":")))
 CHANGES = 50  # of each random function

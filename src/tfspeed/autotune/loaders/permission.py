@@ -24,7 +24,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import python_calls
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.runtime.loaders.examination import Examination, require_independent
 from tfspeed.runtime.loaders.examined import ExaminedLoader
 from tfspeed.runtime.loaders.gate import Gate

@@ -25,7 +25,7 @@ from tfspeed.experiment.timing import Stopwatch, seconds_of
 from tfspeed.internals.keras import py_datasets
 from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision, PipelineRecord
+from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
 from tfspeed.runtime.loaders.examination import Examination, require_independent
 from tfspeed.runtime.loaders.gate import Gate

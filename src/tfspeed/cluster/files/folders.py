@@ -53,7 +53,7 @@ def kernel() -> str:
     return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
 
 
-def spelled_out(path: str | bytes | os.PathLike[str]) -> str:
+def full_name(path: str | bytes | os.PathLike[str]) -> str:
     """Return a URL as it is, and any other path from the root and without links before its last part."""
     if "://" in (name := os.fsdecode(path)):
         return name

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from tfspeed.cluster.files import stalls
-from tfspeed.cluster.files.folders import folder_at, spelled_out
+from tfspeed.cluster.files.folders import folder_at, full_name
 from tfspeed.cluster.files.ledger import Entry, Ledger
 from tfspeed.cluster.files.policy import FilePolicy
 from tfspeed.cluster.files.turns import Turns
@@ -57,7 +57,7 @@ class FollowerFiles(FilePolicy):
                 **dict.fromkeys(("remove", "remove-tree"), self._remove),
             }
         )
-        self._temporary.add(spelled_out(scratch))
+        self._temporary.add(full_name(scratch))
         self._patches.callback(audit(_CREATING, self._note_created))
         self._patches.callback(stalls.watch(ledger.count_own_stall))
         # A lock taken first would keep the chief from getting ahead.
@@ -144,7 +144,7 @@ class FollowerFiles(FilePolicy):
     def _open(self, call: FileCall) -> Any:
         [file] = call.paths
         if call.writes and "opener" not in call.kwargs:
-            file = file if self._may_write(file) else self._scratch_file_for(spelled_out(file), call.mode)
+            file = file if self._may_write(file) else self._scratch_file_for(full_name(file), call.mode)
         elif self._overtaken and (name := self._shared_name(file)):
             file = self._overtaken.get((name, self._team.phase), file)
         return call.proceed(file)
@@ -189,7 +189,7 @@ class FollowerFiles(FilePolicy):
             except FileExistsError:
                 if self._shared_name(path) is None or not os.path.isdir(path):
                     raise
-                self._own.pop(spelled_out(path), None)  # Another worker has just made it.
+                self._own.pop(full_name(path), None)  # Another worker has just made it.
 
     def _move(self, call: FileCall) -> None:
         source, target = call.paths
@@ -212,7 +212,7 @@ class FollowerFiles(FilePolicy):
                 call.proceed()
         else:
             # The chief has cleared the folder before this worker wrote in it.
-            inside = spelled_out(path) + os.sep
+            inside = full_name(path) + os.sep
             for name in [name for name in list(self._own) if name.startswith(inside)]:
                 if self._owns(name):
                     self._delete(name)
@@ -226,7 +226,7 @@ class FollowerFiles(FilePolicy):
     def _forget(self, path: Any) -> None:
         """Stop counting a path as this worker's, since the next file of that name may be the chief's."""
         if is_path(path):
-            self._own.pop(name := spelled_out(path), None)
+            self._own.pop(name := full_name(path), None)
             self._temporary.discard(name)
 
     def _after_the_chief(self, original: Original, *args: Any) -> Any:

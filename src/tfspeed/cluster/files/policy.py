@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfspeed.cluster.files.folders import spelled_out
+from tfspeed.cluster.files.folders import full_name
 from tfspeed.files import table
 from tfspeed.files.intercept import Bypass, FileCall, Handlers, audit, intercept, is_path
 
@@ -28,13 +28,13 @@ class FilePolicy:
         self._patches.close()
 
     def _note_temporary(self, _: str, arguments: tuple[Any, ...]) -> None:
-        self._temporary.add(spelled_out(arguments[0]))
+        self._temporary.add(full_name(arguments[0]))
 
     def _shared_name(self, path: Any) -> str | None:
         """Return the path in full, or None if no other worker can mean the same file by it."""
         if not is_path(path) or self._bypass.depth or os.getpid() != self._process:
             return None
-        place = Path(name := spelled_out(path))
+        place = Path(name := full_name(path))
         is_device = place.parts[1:2] in (("dev",), ("proc",)) and place.parts[2:3] != ("shm",)
         if is_device or any(str(folder) in self._temporary for folder in (place, *place.parents)):
             return None

@@ -28,12 +28,12 @@ def release(team: Team) -> bool:
         return False
     command, cores = _launcher()
     # On other hosts than mpirun's, the launcher is a daemon that does not show the options.
-    asked = team.collect("the binding", _user_has_bound(os.environ, command))
-    if team.tell("the binding", any(answer for answer, _ in asked))[0]:
+    asked = team.gather("the binding", _user_has_bound(os.environ, command))
+    if team.broadcast("the binding", any(answer for answer, _ in asked))[0]:
         return False
     # A rank that is bound to a socket keeps its memory near, and has cores enough.
     own = cpu.allowed_cores()
-    if len(own) >= len(cores) or len(own) > -(-len(cores) // team.seat.local_size):
+    if len(own) >= len(cores) or len(own) > -(-len(cores) // team.task.local_size):
         return False
     os.sched_setaffinity(0, cores)
     return True

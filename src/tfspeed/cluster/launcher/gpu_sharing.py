@@ -21,7 +21,8 @@ def names_of(numbers: Sequence[int], task: Rank) -> list[str]:
     is_alone = task.local_size == 1 or _is_bound_by_srun()
     owner = f"worker {task.rank}" if is_alone else f"{socket.gethostname()} {os.environ.get('SLURM_NODEID')}"
     return [
-        uuid or f"{owner} {visibility.entry_of(number)}" for number, uuid in zip(numbers, uuids, strict=True)
+        uuid or f"{owner} {visibility.cuda_entry_of(number)}"
+        for number, uuid in zip(numbers, uuids, strict=True)
     ]
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tfspeed.cluster.job import LaunchJob, Rank, WorkerConfig
+from tfspeed.cluster.launcher import backup_files
 from tfspeed.cluster.launcher.supervisor import supervise
-from tfspeed.cluster.recovery import backup_files
 
 
 def launch(job: LaunchJob, workers: int | Rank, restarts: int, backup: Path | None = None) -> int:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import IO
 
 from tfspeed.cluster.job import PEER_LOST, WorkerConfig
-from tfspeed.machine.groups import Group
+from tfspeed.machine.groups import ProcessGroup
 from tfspeed.messages import say
 from tfspeed.report.units import counted
 
@@ -73,7 +73,7 @@ def _catching_signals() -> Iterator[list[int]]:
 
 def _run(workers: Sequence[WorkerConfig], caught: list[int]) -> tuple[int, int] | None:
     """Run the workers once, and return the rank and the exit code of the one that failed first."""
-    groups: dict[int, Group] = {}
+    groups: dict[int, ProcessGroup] = {}
     relays: list[threading.Thread] = []
     try:
         for worker in workers:
@@ -99,14 +99,14 @@ def _run(workers: Sequence[WorkerConfig], caught: list[int]) -> tuple[int, int] 
             relay.join(_GRACE_SECONDS)
 
 
-def _start(worker: WorkerConfig) -> Group:
+def _start(worker: WorkerConfig) -> ProcessGroup:
     variables = {**_DEFAULT_VARIABLES, **os.environ, **worker.to_environment()}
     output = subprocess.PIPE if worker.task.size > 1 else None
     stdin = subprocess.DEVNULL if worker.task.rank else None
-    return Group([sys.executable, "-c", _ENTRY], variables, stdin=stdin, stdout=output, stderr=output)
+    return ProcessGroup([sys.executable, "-c", _ENTRY], variables, stdin=stdin, stdout=output, stderr=output)
 
 
-def _wait_for_failure(groups: Mapping[int, Group], caught: list[int]) -> tuple[int, int] | None:
+def _wait_for_failure(groups: Mapping[int, ProcessGroup], caught: list[int]) -> tuple[int, int] | None:
     deadline = None
     while not caught:
         codes = {rank: group.leader.poll() for rank, group in groups.items()}

@@ -20,17 +20,18 @@ import tensorflow as tf
 
 from tfspeed.atomic import replacing
 from tfspeed.cluster.job import Refused
-from tfspeed.cluster.recovery import backup_files, callback_files
+from tfspeed.cluster.launcher import backup_files
+from tfspeed.cluster.recovery import callback_files
 from tfspeed.cluster.recovery.callback_state import CallbackState
 from tfspeed.cluster.recovery.epoch_sums import EpochSums, alike, differing
 from tfspeed.cluster.recovery.identity import Identity, step_digest
-from tfspeed.cluster.replicas.callbacks import WRITERS, InStep
+from tfspeed.cluster.replicas.callbacks import WRITERS, ReplicaCallback
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.distribute import distribute_trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
-from tfspeed.training.step.stepper import plain
+from tfspeed.training.step.single_step import without_optionals
 
 # Past epochs' input is read again for this long at most. After that, only their shuffles are moved on.
 _MOST_REREADING_SECONDS = 120.0
@@ -39,7 +40,7 @@ _AGAIN = "again"
 
 
 @dataclass(frozen=True)
-class Keeping:
+class BackupTarget:
     """Says where the chief keeps a fit's backup."""
 
     path: Path
@@ -52,9 +53,9 @@ class Backup(keras.callbacks.Callback):
 
     def __init__(
         self,
-        target: Keeping | None,
+        target: BackupTarget | None,
         team: Team,
-        in_step: InStep,
+        replica_callback: ReplicaCallback,
         callbacks: Sequence[Any],
         epochs: list[Any],
         initial_epoch: int,
@@ -62,7 +63,7 @@ class Backup(keras.callbacks.Callback):
     ) -> None:
         # Only the chief has a target. `epochs` will hold Keras's iterator over the training data.
         super().__init__()
-        self._target, self._team, self._in_step = target, team, in_step
+        self._target, self._team, self._replica_callback = target, team, replica_callback
         self._callbacks, self._epochs, self._start_again = callbacks, epochs, start_again
         self._initial_epoch = self._epoch = initial_epoch
         self._identity = target.identity if target else None
@@ -93,7 +94,7 @@ class Backup(keras.callbacks.Callback):
         self._settings["number of epochs"] = self.params["epochs"]
         path = self._target.path if self._target else None
         contents = [path.read_bytes()] if path is not None and path.exists() else []
-        if not (contents := list(self._team.tell("the backup", None, contents)[1])):
+        if not (contents := list(self._team.broadcast("the backup", None, contents)[1])):
             return
         try:
             with np.load(io.BytesIO(contents.pop())) as stored:
@@ -115,17 +116,19 @@ class Backup(keras.callbacks.Callback):
         is_summed = self._identity is not None and self._identity.has_unseen_input
         if is_summed and epoch - self._initial_epoch == len(self._sums) < _SUMMED_EPOCHS:
             self._sums.append(EpochSums())
-            self._in_step.on_train_data = self._sums[-1].add
+            self._replica_callback.on_train_data = self._sums[-1].add
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._in_step.on_train_data = epoch + 1, None
+        self._epoch, self._replica_callback.on_train_data = epoch + 1, None
         self._save(finished=bool(self.model.stop_training))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._save(finished=True)
 
     def _save(self, finished: bool) -> None:
-        if (target := self._target) is None or (traced := self._in_step.steps("train").traced) is None:
+        if (target := self._target) is None or (
+            traced := self._replica_callback.steps("train").traced
+        ) is None:
             return
         arrays: list[Any] = []
         found = (callback_files.file_of(each, finished) for each in self._callbacks)
@@ -137,7 +140,7 @@ class Backup(keras.callbacks.Callback):
             "callbacks": [state.save(arrays) if state else {} for state in self._states],
             "files": {number: name for number, (name, _) in files.items()},
             "variables": len(traced.variables),
-            "rows": self._in_step.steps("train").usual_rows,
+            "rows": self._replica_callback.steps("train").usual_rows,
             "launch": target.launch.name,
         }
         if self._identity is not None:
@@ -162,7 +165,7 @@ class Backup(keras.callbacks.Callback):
             self._target = None
 
     def _step_digest(self) -> str:
-        traced: Any = self._in_step.steps("train").traced
+        traced: Any = self._replica_callback.steps("train").traced
         if self._step is None or self._step[0] is not traced:
             self._step = traced, step_digest(traced)
         return self._step[1]
@@ -174,7 +177,7 @@ class Backup(keras.callbacks.Callback):
         return None if is_ours or self._identity is None else metadata.get("identity")
 
     def _is_this_training(self, metadata: dict[str, Any], stored: Any) -> bool:
-        earlier, steps = self._earlier_identity(metadata), self._in_step.steps("train")
+        earlier, steps = self._earlier_identity(metadata), self._replica_callback.steps("train")
         settings = metadata.get("settings", {}).items()
         change = next((f"the {name}" for name, value in settings if self._settings.get(name) != value), None)
         if earlier is not None and self._identity is not None:
@@ -191,7 +194,7 @@ class Backup(keras.callbacks.Callback):
         )
 
     def _resumes_unless(self, change: str | None) -> bool:
-        if (change := self._team.tell("what has changed", change)[0]) is not None:
+        if (change := self._team.broadcast("what has changed", change)[0]) is not None:
             self._set_aside(change)
         return change is None
 
@@ -203,7 +206,7 @@ class Backup(keras.callbacks.Callback):
             )
 
     def _restore(self, metadata: dict[str, Any], stored: Any) -> None:
-        traced: Any = self._in_step.steps("train").traced
+        traced: Any = self._replica_callback.steps("train").traced
         if metadata["variables"] != len(traced.variables):
             raise ValueError(f"it has {metadata['variables']} variables")
         for number, variable in enumerate(traced.variables):
@@ -232,9 +235,9 @@ class Backup(keras.callbacks.Callback):
             now, past = EpochSums(), past - 1
             # A callback may have stopped the training within its first epoch.
             most = self._sums[0].batches if metadata["finished"] and not past else None
-            read(lambda batch: None if now.batches == most else now.add(plain(batch)))
+            read(lambda batch: None if now.batches == most else now.add(without_optionals(batch)))
             change = self._change_in(now) if time.monotonic() < deadline else None
-        if (change := self._team.tell("the first epoch's data", change)[0]) is not None:
+        if (change := self._team.broadcast("the first epoch's data", change)[0]) is not None:
             if change != _AGAIN:
                 self._set_aside(change)
             self._start_again()
@@ -249,7 +252,7 @@ class Backup(keras.callbacks.Callback):
                     "reading the past epochs again took too long, so the input's random draws, "
                     "and its place in endless data, may differ from an unbroken run's."
                 )
-        position, _ = self._team.tell("the place in the data", distribute_trainer.position(epochs))
+        position, _ = self._team.broadcast("the place in the data", distribute_trainer.position(epochs))
         if not self._team.is_chief:
             distribute_trainer.set_position(epochs, position)
 

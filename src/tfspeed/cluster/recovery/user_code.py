@@ -9,8 +9,8 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeGuard
 
-from tfspeed.compiler.ir.places import is_users
 from tfspeed.internals.frames import outwards
+from tfspeed.internals.user_files import is_users
 from tfspeed.runtime.loaders.reach import is_users_module
 
 

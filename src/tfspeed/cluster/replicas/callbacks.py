@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.train_function import Replacement, StepKind
-from tfspeed.cluster.files.folders import FolderIdentity, folder_at, spelled_out
+from tfspeed.cluster.files.folders import FolderIdentity, folder_at, full_name
 from tfspeed.cluster.replicas.devices import Replicas
 from tfspeed.cluster.replicas.steps import ReplicatedStep, StepCounts
 from tfspeed.cluster.transport.team import Team
@@ -37,7 +37,7 @@ _TARGETS = (
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-class InStep(keras.callbacks.Callback):
+class ReplicaCallback(keras.callbacks.Callback):
     """Replaces the model's step functions with replicated ones, and stops a worker when the chief stops."""
 
     def __init__(self, model: Any, replicas: Replicas, allowed: Collection[str]) -> None:
@@ -71,11 +71,11 @@ class InStep(keras.callbacks.Callback):
 
     def _stop_with_chief(self, kind: StepKind) -> None:
         flag = _STOP_FLAGS[kind]
-        setattr(self.model, flag, self._team.tell(flag, bool(getattr(self.model, flag, False)))[0])
+        setattr(self.model, flag, self._team.broadcast(flag, bool(getattr(self.model, flag, False)))[0])
 
     def on_train_begin(self, logs: Any = None) -> None:
         # The script's own BackupAndRestore runs on the chief.
-        first, _ = self._team.tell("the first epoch", distribute_trainer.initial_epoch(self.model))
+        first, _ = self._team.broadcast("the first epoch", distribute_trainer.initial_epoch(self.model))
         distribute_trainer.set_initial_epoch(self.model, first)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -109,10 +109,10 @@ class InStep(keras.callbacks.Callback):
     def on_predict_end(self, logs: Any = None) -> None:
         # Only the chief's Keras can have noticed the end of data of unknown length.
         if not self._predictions_ended:
-            self._team.tell("predictions", 0)
+            self._team.broadcast("predictions", 0)
 
     def _predict(self, data: Sequence[Any]) -> Any:
-        count, _ = self._team.tell("predictions", len(data))
+        count, _ = self._team.broadcast("predictions", len(data))
         if not count:
             self._predictions_ended = True
             raise StopIteration
@@ -126,7 +126,7 @@ def _target(callback: Any) -> str | None:
     """Return the file or folder that one of Keras's writers leaves behind."""
     for kind, attribute in _TARGETS:
         if isinstance(callback, kind):
-            return spelled_out(str(getattr(callback, attribute)))
+            return full_name(str(getattr(callback, attribute)))
     return None
 
 
@@ -136,12 +136,12 @@ def own_writers(callbacks: Sequence[Any], team: Team) -> list[Any]:
     They have another name than the chief's, or lie on another host's own disk.
     """
     targets = [(each, target) for each in callbacks if (target := _target(each))]
-    chiefs, _ = team.tell("the writers", {target: _nearest_folder(target) for _, target in targets})
+    chiefs, _ = team.broadcast("the writers", {target: _nearest_folder(target) for _, target in targets})
 
     def is_own(callback: Any, target: str) -> bool:
         if target not in chiefs:
             return True
-        if "://" in target or team.seat.local_rank or isinstance(callback, keras.callbacks.TensorBoard):
+        if "://" in target or team.task.local_rank or isinstance(callback, keras.callbacks.TensorBoard):
             return False
         path, folder = chiefs[target]
         return (here := folder_at(path)) is None or not here.is_same_as(FolderIdentity(*folder))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.cluster.replicas.tracing import Results, TracedStep
-from tfspeed.internals.distribute import distribute_stand_ins
+from tfspeed.internals.distribute import repeatable_step
 from tfspeed.training.step.transforms import TrainStep
 
 # As a share of the length of the vector. Rounding grows on its way back through a deep network.
@@ -25,7 +25,7 @@ class Deterministic:
     rows_draw_alike: bool
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
-        with distribute_stand_ins.standing_in(self.rows_draw_alike):
+        with repeatable_step.with_fixed_draws(self.rows_draw_alike):
             return step(batch)
 
 

@@ -23,9 +23,9 @@ from tfspeed.messages import say
 _DRIFT = 1e-3
 
 
-def choose_cpus(wanted: int | None, seat: Rank) -> None:
+def choose_cpus(wanted: int | None, task: Rank) -> None:
     """Make as many logical CPUs as are wanted, before TensorFlow starts."""
-    if (wanted or 1) > 1 and seat.size > 1:
+    if (wanted or 1) > 1 and task.size > 1:
         raise Refused("a worker can have several devices only if they are GPUs. Use more --workers.")
     cpu = tf.config.list_physical_devices("CPU")[0]
     if (wanted or 1) > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
@@ -35,11 +35,11 @@ def choose_cpus(wanted: int | None, seat: Rank) -> None:
 def choose_gpus(wanted: int | None, team: Team) -> bool:
     """Take this worker's share of the GPUs, before TensorFlow starts. Return whether any is shared."""
     visible, every = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
-    names = gpu_sharing.names_of([every.index(gpu) for gpu in visible], team.seat)
-    seen, _ = team.tell("the GPUs", [each for each, _ in team.collect("the GPUs", names)])
+    names = gpu_sharing.names_of([every.index(gpu) for gpu in visible], team.task)
+    seen, _ = team.broadcast("the GPUs", [each for each, _ in team.gather("the GPUs", names)])
     chosen = gpu_sharing.shares(seen, wanted)
     users = collections.Counter(name for share in chosen for name in share)
-    own = {name: gpu for name, gpu in zip(names, visible, strict=True) if name in chosen[team.seat.rank]}
+    own = {name: gpu for name, gpu in zip(names, visible, strict=True) if name in chosen[team.task.rank]}
     tf.config.set_visible_devices(list(own.values()), "GPU")
     # The first worker on a GPU would otherwise reserve all its memory. A script's own limit stays.
     if any(users[name] > 1 for name in own):
@@ -80,7 +80,7 @@ class Replicas:
 
     @property
     def first(self) -> int:
-        return self.team.seat.rank * len(self.devices)
+        return self.team.task.rank * len(self.devices)
 
     def on_each_device(self, variable: tf.Variable) -> list[tf.Variable]:
         if id(variable) not in self._copies:
@@ -97,7 +97,7 @@ class Replicas:
     def equalize(self, variables: Sequence[tf.Variable]) -> None:
         stale = [number for number, variable in enumerate(variables) if id(variable) not in self._equal]
         sent = [variables[number] for number in stale] if self.team.is_chief and self.team.links else []
-        told, blobs = self.team.tell("variables", stale, batches.encode([v.value() for v in sent]))
+        told, blobs = self.team.broadcast("variables", stale, batches.encode([v.value() for v in sent]))
         if not self.team.is_chief:
             for number, blob in zip(told, blobs, strict=True):
                 variables[number].assign(tf.io.parse_tensor(blob, variables[number].dtype))
@@ -113,12 +113,12 @@ class Replicas:
             for variable in variables
         ]
         found = None
-        if everyone := self.team.collect("checksums", sums):
+        if everyone := self.team.gather("checksums", sums):
             for position in range(len(variables)):
                 every = np.array([each for sent, _ in everyone for each in sent[position]])
                 if (np.abs(every - every[0]) > _DRIFT * (every[0, 0] + _DRIFT)).any():
                     found = position
-        return self.team.tell("drift", found)[0]
+        return self.team.broadcast("drift", found)[0]
 
 
 def _checksum(variable: tf.Variable) -> list[float]:

@@ -19,7 +19,7 @@ from tfspeed.cluster.transport.team import Team
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import precision
@@ -108,8 +108,8 @@ def _apply_step(result: PlannedCall, step: StepSettings, team: Team) -> None:
     if step.precision != "float32":
         name = f"precision-{step.precision}"
         own = precision.why_not(call.model, step.precision)
-        objections = [each for each, _ in team.collect(name, own and [own.code, own.reason])]
-        if objection := team.tell(name, next(filter(None, objections), None))[0]:
+        objections = [each for each, _ in team.gather(name, own and [own.code, own.reason])]
+        if objection := team.broadcast(name, next(filter(None, objections), None))[0]:
             _decline(result, team, name, Refusal(*objection))
         else:
             result.transforms.append(_LazyMixedPrecision(call.model, step.precision))
@@ -126,7 +126,7 @@ def _apply_recipe(
     except Refusal as rejection:
         refusal = [rejection.code, rejection.reason]
     steps = call.arguments.get("steps_per_epoch")
-    (refusal, growth, steps), _ = team.tell("the recipe", [refusal, growth, steps and int(steps)])
+    (refusal, growth, steps), _ = team.broadcast("the recipe", [refusal, growth, steps and int(steps)])
     if refusal is not None:
         return _decline(result, team, "recipe", Refusal(*refusal))
     call, optimizer = call.with_arguments(steps_per_epoch=steps), call.model.optimizer

@@ -18,7 +18,7 @@ from tfspeed.internals.distribute import distribute_trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.stepper import plain
+from tfspeed.training.step.single_step import without_optionals
 from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform, transformed
 
 _CHECKED_ROWS_EACH = 8
@@ -77,13 +77,13 @@ class ReplicatedStep:
         """Run a step on the chief's batch. Return its outputs in a list, which is empty at the end."""
         team, rows, spec = self.replicas.team, None, []
         if team.is_chief and batch is not None:
-            batch = plain(batch)
+            batch = without_optionals(batch)
             if self.on_data is not None:
                 self.on_data(batch)
             rows, known = batches.rows_of(batch), self.traced and self.traced.spec
             if not (known and batches.same_layout(known, batch) and batches.fits(known, batch)):
                 spec = [graphs.encode_spec(batches.widened(known, batch))]
-        rows, spec = team.tell(f"a {self.kind} step", rows, spec)  # type: ignore[assignment]
+        rows, spec = team.broadcast(f"a {self.kind} step", rows, spec)  # type: ignore[assignment]
         if rows is None:
             return []
         if spec:
@@ -125,7 +125,7 @@ class ReplicatedStep:
                 ) from error
             self.replicas.team.wait_for_chief()
             raise
-        self.replicas.team.tell("the trace")
+        self.replicas.team.broadcast("the trace")
         layout = [(str(variable.shape), variable.dtype.name) for variable in self.traced.variables]
         if not self.replicas.team.agree("the model", layout):
             raise Refused("the workers have built different models. Do they all see the same files?")
@@ -173,7 +173,7 @@ class ReplicatedStep:
                 team.send(link, "rows", None, batches.encode(parts_of(link.rank)))
             parts = parts_of(0)
         else:
-            parts = batches.decode([traced.spec] * each, team.hear("rows")[1])
+            parts = batches.decode([traced.spec] * each, team.receive("rows")[1])
         dealing = time.perf_counter() - start
         self.counts.input_seconds += dealing
         self.counts.step_seconds -= dealing
@@ -188,16 +188,14 @@ class ReplicatedStep:
         parts = [result.outputs for result in results]
         if (team := self.replicas.team).links:
             parts = [
-                part
-                for _, blobs in team.collect("outputs", None, _packed(parts))
-                for part in _unpacked(blobs)
+                part for _, blobs in team.gather("outputs", None, _packed(parts)) for part in _unpacked(blobs)
             ]
         joined = parts and tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *parts)
         return self._from_the_chief(joined)
 
     def _from_the_chief(self, outputs: Any) -> Any:
         team = self.replicas.team
-        _, blobs = team.tell("outputs", None, _packed(outputs) if team.is_chief and team.links else ())
+        _, blobs = team.broadcast("outputs", None, _packed(outputs) if team.is_chief and team.links else ())
         return outputs if team.is_chief else _unpacked(blobs)
 
     def _run_whole(self, batch: Any) -> Any:
@@ -220,11 +218,11 @@ class ReplicatedStep:
         why_not = differs = None
         for steps in self._comparable_versions():
             assert steps.traced is not None
-            if ops := team.tell("the effects", steps._ops_with_effects())[0]:
+            if ops := team.broadcast("the effects", steps._ops_with_effects())[0]:
                 why_not = "it calls Python" if families.PYTHON.issuperset(ops) else f"it has the op {ops[0]}"
                 continue
             try:
-                why_not, differs = team.tell("the comparison", steps._difference(batch, rows))[0]
+                why_not, differs = team.broadcast("the comparison", steps._difference(batch, rows))[0]
             finally:
                 self.broken = steps.broken
             if why_not is None:
@@ -291,7 +289,7 @@ class ReplicatedStep:
                 rewind()
                 traced.whole(batch)  # If this fails too, the error is the script's own.
         after_whole = rewind()
-        if problem := team.tell("the sample", problem)[0]:
+        if problem := team.broadcast("the sample", problem)[0]:
             return None, problem
         counts, self.counts = self.counts, StepCounts()
         results = self._run_split(sample, rows)

@@ -11,7 +11,7 @@ import keras
 
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
-from tfspeed.cluster.replicas.callbacks import InStep
+from tfspeed.cluster.replicas.callbacks import ReplicaCallback
 from tfspeed.cluster.transport.team import Team
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.report.parts.launch import ScalingPoint
@@ -19,33 +19,35 @@ from tfspeed.report.parts.launch import ScalingPoint
 _WARM_UP_STEPS, _LEAST_STEPS, _SECONDS = 3, 8, 4.0
 
 
-def for_timing(call: ModelCall, in_step: InStep, team: Team, notes: Path) -> tuple[ModelCall, list[Any]]:
+def for_timing(
+    call: ModelCall, replica_callback: ReplicaCallback, team: Team, notes: Path
+) -> tuple[ModelCall, list[Any]]:
     """Return an endless call without validation, and its only callbacks, so that nothing is saved."""
     endless = call.with_arguments(epochs=1 << 30, initial_epoch=0, validation_freq=[], verbose=0)
-    return endless, [_Timer(in_step, team, notes)]
+    return endless, [_Timer(replica_callback, team, notes)]
 
 
 class _Timer(keras.callbacks.Callback):
-    def __init__(self, in_step: InStep, team: Team, notes: Path) -> None:
+    def __init__(self, replica_callback: ReplicaCallback, team: Team, notes: Path) -> None:
         super().__init__()
-        self._in_step, self._team, self._notes = in_step, team, notes
+        self._replica_callback, self._team, self._notes = replica_callback, team, notes
         self._start: tuple[float, Any] | None = None
         self._steps_before = 0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        counts, now = self._in_step.steps("train").counts, time.perf_counter()
+        counts, now = self._replica_callback.steps("train").counts, time.perf_counter()
         if self._start is None:
             self._start = (now, replace(counts)) if counts.steps >= _WARM_UP_STEPS else None
         elif now - self._start[0] > _SECONDS and counts.steps - self._start[1].steps >= _LEAST_STEPS:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        steps = self._in_step.steps("train").counts.steps
+        steps = self._replica_callback.steps("train").counts.steps
         self.model.stop_training |= steps == self._steps_before  # A generator has run dry.
         self._steps_before = steps
 
     def on_train_end(self, logs: Any = None) -> None:
-        steps = self._in_step.steps("train")
+        steps = self._replica_callback.steps("train")
         if self._start is not None and (count := steps.counts.steps - self._start[1].steps):
             (start, before), after = self._start, steps.counts
             seconds, in_steps = time.perf_counter() - start, after.step_seconds - before.step_seconds

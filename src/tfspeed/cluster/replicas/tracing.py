@@ -17,7 +17,7 @@ from tfspeed.diagnosis import live_objects
 from tfspeed.internals.distribute import distribute_step
 from tfspeed.internals.keras import output_losses
 from tfspeed.internals.keras.keras_models import overridden
-from tfspeed.training.step.stepper import graph_function
+from tfspeed.training.step.single_step import graph_function
 from tfspeed.training.step.transforms import StepTransform, transformed
 
 
@@ -122,7 +122,7 @@ def trace_split(
         return [results[local] for local in range(len(parts))]
 
     try:
-        with distribute_step.catching(), _noting_results(traced.metrics, origins):
+        with distribute_step.redirecting_batch_work(), _noting_results(traced.metrics, origins):
             bounds = tf.TensorSpec([replicas.count + 1], tf.int32)
             function = graph_function(split).get_concrete_function(
                 [traced.spec] * len(replicas.devices), bounds

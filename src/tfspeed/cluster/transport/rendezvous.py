@@ -39,15 +39,15 @@ def meet(task: Rank) -> Team:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEP_ALIVE[option])
     team = Team(task, links)
     # The chief speaks only once its port is free again, and all have come.
-    team.tell("met")
+    team.broadcast("met")
     if task.on_one_host:
         addresses = free_addresses(task.size)
         addresses[0] = task.chief or addresses[0]
     else:
         host = links[0].data.getsockname()[0]
         own = task.chief if team.is_chief else free_addresses(1, host)[0]
-        addresses = [address for address, _ in team.collect("address", own)]
-    team.addresses, _ = team.tell("addresses", addresses)
+        addresses = [address for address, _ in team.gather("address", own)]
+    team.addresses, _ = team.broadcast("addresses", addresses)
     return team
 
 

@@ -40,7 +40,7 @@ class Link:
 class Team:
     """Exchanges messages between the chief and the others. All workers must make the same calls."""
 
-    seat: Rank = field(default_factory=Rank)
+    task: Rank = field(default_factory=Rank)
     links: Sequence[Link] = ()
     addresses: Sequence[str] = ()
     joined_at: float = field(default_factory=time.time)  # or a little before
@@ -53,20 +53,20 @@ class Team:
 
     @property
     def is_chief(self) -> bool:
-        return self.seat.rank == 0
+        return self.task.rank == 0
 
-    def tell(self, topic: str, value: Any = None, blobs: Sequence[bytes] = ()) -> Message:
+    def broadcast(self, topic: str, value: Any = None, blobs: Sequence[bytes] = ()) -> Message:
         """Return the chief's value on every worker."""
         if not self.is_chief:
-            return self.hear(topic)
+            return self.receive(topic)
         for link in self.links:
             self.send(link, topic, value, blobs)
         return value, blobs
 
-    def hear(self, topic: str) -> Message:
+    def receive(self, topic: str) -> Message:
         return self._receive(self.links[0], topic)
 
-    def collect(self, topic: str, value: Any = None, blobs: Sequence[bytes] = ()) -> list[Message]:
+    def gather(self, topic: str, value: Any = None, blobs: Sequence[bytes] = ()) -> list[Message]:
         """Return every worker's value on the chief, by rank, and nothing on the others."""
         if self.is_chief:
             return [(value, blobs), *(self._receive(link, topic) for link in self.links)]
@@ -76,7 +76,7 @@ class Team:
     def agree(self, topic: str, value: Any) -> bool:
         """Return whether all workers have the same value."""
         value = json.loads(json.dumps(value))
-        return bool(self.tell(topic, all(other == value for other, _ in self.collect(topic, value)))[0])
+        return bool(self.broadcast(topic, all(other == value for other, _ in self.gather(topic, value)))[0])
 
     def note(self, value: Any) -> None:
         """Send a value from any thread of the chief. The workers read it before the chief's next message."""
@@ -132,7 +132,7 @@ class Team:
             )
         if heard != topic:
             raise Refused(
-                f"the workers took different paths through the script: worker {self.seat.rank} came to "
+                f"the workers took different paths through the script: worker {self.task.rank} came to "
                 f"{topic!r} and worker {link.rank} to {heard!r}. All must make the same calls of fit, "
                 "evaluate and predict."
             )

@@ -31,7 +31,7 @@ _RECURRING_ERRORS = (Refused, AttributeError, ImportError, LookupError, NameErro
 class Worker:
     """This process, as one worker of a job."""
 
-    orders: WorkerConfig
+    config: WorkerConfig
     team: Team
     seeds: SeedSync
     files: FilePolicy | None
@@ -46,26 +46,26 @@ class Worker:
     _process: int = field(default_factory=os.getpid)
 
     @classmethod
-    def join(cls, orders: WorkerConfig) -> "Worker":
+    def join(cls, config: WorkerConfig) -> "Worker":
         try:
-            team = meet(orders.task)
+            team = meet(config.task)
         except Refused:
-            orders.mark("final")
+            config.mark("final")
             raise
         ledger = Ledger(team)
         if team.links:
-            threading.Thread(target=_stop_with_peers, args=(ledger, orders), daemon=True).start()
+            threading.Thread(target=_stop_with_peers, args=(ledger, config), daemon=True).start()
             given = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
-            if orders.task.is_ours or not given.get("cluster"):
-                task = {"type": "worker", "index": orders.task.rank}
+            if config.task.is_ours or not given.get("cluster"):
+                task = {"type": "worker", "index": config.task.rank}
                 os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": team.addresses}, "task": task})
-        seed, _ = team.tell("the seed", orders.seed)
-        if (shares_cores := orders.task.is_ours or core_binding.release(team)) and team.links:
-            threads = max(cpu.usable_cores() // orders.task.local_size, 1)
+        seed, _ = team.broadcast("the seed", config.seed)
+        if (shares_cores := config.task.is_ours or core_binding.release(team)) and team.links:
+            threads = max(cpu.usable_cores() // config.task.local_size, 1)
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         # A worker that is timed has a sandbox of its own.
-        files = _intercept_files(ledger, orders) if team.links and not orders.job.timing else None
-        return cls(orders, team, SeedSync(seed), files, shares_cores)
+        files = _intercept_files(ledger, config) if team.links and not config.job.timing else None
+        return cls(config, team, SeedSync(seed), files, shares_cores)
 
     def patch_tensorflow(self) -> None:
         """Patch TensorFlow without starting it: the script may yet set its threads and its GPUs' memory."""
@@ -76,7 +76,7 @@ class Worker:
         distribute_start.before_start(self._start_tensorflow)
         # A lone worker's script may bring a cluster of its own.
         distribute_start.confine_servers(
-            lambda tasks: self.orders.task.on_one_host and tasks <= self.orders.task.size,
+            lambda tasks: self.config.task.on_one_host and tasks <= self.config.task.size,
             lambda reason: Refused(f"the workers cannot start: {reason}. Use --devices with one worker."),
         )
         distribute_start.seed_eager_draws(self.seeds.next_seed)
@@ -85,9 +85,9 @@ class Worker:
         from tfspeed.cluster.replicas.devices import choose_cpus, choose_gpus, has_gpus
         from tfspeed.internals.distribute import distribute_start
 
-        team, task, wanted = self.team, self.orders.task, self.orders.job.devices
+        team, task, wanted = self.team, self.config.task, self.config.job.devices
         self.has_own_strategy = by_own_strategy
-        team.tell("TensorFlow's start")
+        team.broadcast("TensorFlow's start")
         if not team.agree("the kind of device", on_gpus := has_gpus()):
             raise Refused("some workers see a GPU and others see none. Give all workers a GPU, or none.")
         # Without peers of ours, the script's own strategy may have some on other hosts.
@@ -106,7 +106,11 @@ class Worker:
             # Workers wake each other, so Linux is apt to put their steps on one core. The input's threads
             # start later, and may use any.
             shared_out = self.shares_cores and not on_gpus
-            with cpu.on_a_share(task.local_rank, task.local_size) if shared_out else contextlib.nullcontext():
+            with (
+                cpu.on_share_of_cores(task.local_rank, task.local_size)
+                if shared_out
+                else contextlib.nullcontext()
+            ):
                 self._strategy = distribute_start.multi_worker_strategy(shares_gpus)
 
     @property
@@ -114,14 +118,14 @@ class Worker:
         from tfspeed.cluster.replicas.devices import Replicas, local_strategy
 
         if self._replicas is None:
-            self._replicas = Replicas(self.team, self._strategy or local_strategy(self.orders.job.devices))
+            self._replicas = Replicas(self.team, self._strategy or local_strategy(self.config.job.devices))
             if not self.team.agree("the devices", len(self._replicas.devices)):
                 raise Refused("the workers have different numbers of devices. Choose one with --devices.")
         return self._replicas
 
     def start_again(self) -> NoReturn:
         """Have the script run from its first line, at no cost of a restart. Every worker must call this."""
-        self.orders.mark("again")
+        self.config.mark("again")
         self.team.agree("a new start", True)
         self.team.leave(in_order=True)
         os._exit(PEER_LOST)
@@ -135,7 +139,7 @@ class Worker:
         if cut_short and not (on_purpose and not self.is_out_of_step and not self.team.wait_for_chief()):
             # A failure in mid-training may be a passing one, such as a file server's.
             if isinstance(self.ending, _RECURRING_ERRORS) or on_purpose or not self.has_trained:
-                self.orders.mark("final")
+                self.config.mark("final")
                 self.team.leave(in_order=False)
             return
         # A worker that fails in the script's last lines must not cut the chief off while it saves.
@@ -143,31 +147,31 @@ class Worker:
         self.team.wait_for_chief()
         if isinstance(self.files, FollowerFiles):
             self.files.finish()
-        self.orders.mark("final")
+        self.config.mark("final")
         self.team.leave(in_order=True)
 
 
-def _intercept_files(ledger: Ledger, orders: WorkerConfig) -> FilePolicy:
+def _intercept_files(ledger: Ledger, config: WorkerConfig) -> FilePolicy:
     team = ledger.team
-    (chiefs_kernel, token), _ = team.tell("the chief's host", [folders.kernel(), secrets.token_hex(8)])
-    turns = Turns(token) if orders.task.size > 2 and not team.is_chief else None
+    (chiefs_kernel, token), _ = team.broadcast("the chief's host", [folders.kernel(), secrets.token_hex(8)])
+    turns = Turns(token) if config.task.size > 2 and not team.is_chief else None
     team.agree("the start", True)
     if turns is not None:
         team.before_message = turns.release
     if team.is_chief:
         return ChiefFiles(team)
-    os.mkdir(scratch := os.path.join(orders.folder, f"scratch-{orders.attempt}-{orders.task.rank}"))
+    os.mkdir(scratch := os.path.join(config.folder, f"scratch-{config.attempt}-{config.task.rank}"))
     return FollowerFiles(ledger, scratch, chiefs_kernel, turns)
 
 
-def _stop_with_peers(ledger: Ledger, orders: WorkerConfig) -> None:
+def _stop_with_peers(ledger: Ledger, config: WorkerConfig) -> None:
     """End this process when another worker fails, since its main thread may be stuck in an all-reduce."""
     team = ledger.team
     if (lost := team.watch(ledger.add)) is None:
         return
     rank, final = lost
     if final:
-        orders.mark("final")
+        config.mark("final")
         team.leave(in_order=False)
     with contextlib.suppress(OSError):
         os.write(2, f"tfspeed: stops, because worker {rank} has.\n".encode())

@@ -76,6 +76,8 @@ class SeedSync:
             return
         numpy_random: Any = sys.modules["numpy.random"]
         kind, keys, *rest = numpy_random.get_state()
-        (python, numpy), _ = team.tell("the random state", [random.getstate(), [kind, keys.tolist(), *rest]])
+        (python, numpy), _ = team.broadcast(
+            "the random state", [random.getstate(), [kind, keys.tolist(), *rest]]
+        )
         random.setstate((python[0], tuple(python[1]), python[2]))
         numpy_random.set_state(tuple(numpy))

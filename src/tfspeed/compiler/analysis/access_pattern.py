@@ -17,10 +17,6 @@ class AccessPattern:
     allow: frozenset[str] = frozenset()  # the words of `allow`
     cache: bool | Path = True
 
-    @property
-    def passes(self) -> float | None:
-        return self.epochs
-
     def elements(self, length: float | None) -> float | None:
         """Return how many elements the job is expected to read of a dataset of this length, if known."""
         whole = math.inf if length is None or self.epochs is None else length * self.epochs

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.effects import (
+from tfspeed.compiler.analysis.numerics.precision import Precision
+from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
+from tfspeed.compiler.analysis.target import Survey, TargetMachine
+from tfspeed.compiler.ir.effects import (
     DRAWS_IN_ORDER,
     OBSERVABLE,
     Effect,
@@ -16,9 +19,6 @@ from tfspeed.compiler.analysis.effects import (
     function_effect,
     writes_variable,
 )
-from tfspeed.compiler.analysis.numerics.precision import Precision
-from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
-from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.stages import (

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import effect_of
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import effect_of
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.internals.data import datasets

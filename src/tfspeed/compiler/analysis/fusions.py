@@ -6,8 +6,8 @@ sooner. If the repeat is finite it also draws one order fewer in each epoch, so 
 differently in the next.
 """
 
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.analysis.facts import Facts, own_effect
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Map, Shuffle, Stage, walk
 

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.compiler.backend.cache_lookup import LookUpWriter
-from tfspeed.compiler.frontend.read import read
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.allocations import (
     ENTRY_OVERHEAD,
@@ -20,6 +19,7 @@ from tfspeed.compiler.ir.allocations import (
     WorkerPool,
 )
 from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import Stage, ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs, python_calls
@@ -125,7 +125,7 @@ class Allocator:
             chunks if replay.in_chunks else singly, output_signature=flat
         )
         python_calls.hold(loader.token, dataset)
-        return datasets.holding_on(dataset, stage.spec)
+        return datasets.with_spec(dataset, stage.spec)
 
 
 def new_storage(cache: CacheSpec, key_filter: Sequence[int] = EVERY_KEY) -> Storage:

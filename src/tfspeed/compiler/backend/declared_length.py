@@ -17,6 +17,12 @@ def asserted(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     return _then(dataset, Kind.ASSERT_CARDINALITY, cardinality=length)
 
 
+def asserted_once(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Return the dataset with this cardinality. A shorter epoch raises one error, and then ends."""
+    # A zip lets go of an input that has reached its end, with or without an error.
+    return _then(asserted(dataset, length), Kind.ZIP)
+
+
 def declared(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     """Return the dataset with this cardinality."""
     # Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed.

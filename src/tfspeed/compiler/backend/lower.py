@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.facts import may_fail
 from tfspeed.compiler.backend.allocator import Allocator
-from tfspeed.compiler.backend.declared_length import asserted, declared
+from tfspeed.compiler.backend.declared_length import asserted, asserted_once, declared
 from tfspeed.compiler.backend.emit import define
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import families
@@ -72,9 +72,10 @@ def lower(
             raise Refusal(
                 "false-length", "a mixture that ends is said to be endless, so no length can be kept"
             )
+        if not may_fail(stage):
+            return asserted(dataset, stage.length)
         # tf.distribute shares record files out among its workers only through the stages that it expects.
-        shorter = may_fail(stage) and not any(map(_reads_records, walk(stage)))
-        return (declared if shorter else asserted)(dataset, stage.length)
+        return (asserted_once if any(map(_reads_records, walk(stage))) else declared)(dataset, stage.length)
     return dataset
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import must_run
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import must_run
 from tfspeed.compiler.ir.ops import INLINED, Function, Op, Value, computes_with_floats
 from tfspeed.compiler.ir.shape_inference import with_inferred_shapes
 from tfspeed.internals.graph import graphs, grappler

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import must_run
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import must_run
 from tfspeed.compiler.ir.ops import CACHED, INLINED, Function, Op, Value, is_float
 from tfspeed.compiler.ir.shape_inference import with_inferred_shapes
 from tfspeed.internals.graph import graphs
@@ -41,7 +41,7 @@ def _specialized(function: Function, operands: Sequence[Value]) -> Function:
     ]
     results = builder.inline(edit.pruned(function), known, frozenset())
     simple = replace(function, ops=tuple(builder.ops), results=tuple(results))
-    return edit.pruned(edit.with_kept(simple, builder.measured)).with_trace(function.traced)
+    return edit.pruned(edit.with_errors_kept(simple, builder.measured)).with_trace(function.traced)
 
 
 def _is_small_constant(value: Value) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, combined, function_effect
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.frontend.read import read
+from tfspeed.compiler.ir.effects import Effect, combined, function_effect
 from tfspeed.compiler.ir.ops import Function, computes_with_floats
 from tfspeed.compiler.ir.places import place_of_function
+from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import MOST_OPS, Filter, Map, Opaque, Source, Stage, class_of, walk
 from tfspeed.internals.data import datasets
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import can_fail, must_run
-from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.effects import can_fail, must_run
 from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir.read import trace
 
 
 def rewired(op: Op, renames: Mapping[Value, Value]) -> Op:
@@ -73,7 +73,7 @@ def error_checks(
     return checks
 
 
-def with_kept(function: Function, values: Collection[Value], idle: Collection[str] = ()) -> Function:
+def with_errors_kept(function: Function, values: Collection[Value], idle: Collection[str] = ()) -> Function:
     """Keep the errors on the way to `values` alive. Ops of the `idle` types do not count as needing them."""
     if not values:
         return function

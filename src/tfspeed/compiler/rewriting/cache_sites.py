@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.compiler.rewriting.chain import Chain, chain_of, with_doubted_shapes

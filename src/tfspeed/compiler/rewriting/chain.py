@@ -4,7 +4,11 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tfspeed.compiler.analysis.effects import (
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.seeds import with_counted_seeds
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import (
     DRAWS_IN_ORDER,
     OBSERVABLE,
     Effect,
@@ -12,16 +16,12 @@ from tfspeed.compiler.analysis.effects import (
     effect_of,
     function_effect,
 )
-from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.analysis.seeds import with_counted_seeds
-from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.ops import CACHED, NEXT_SEED, REPEATABLE, Function, Op, Value
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import MOST_OPS, Map, Stage, in_parallel, mapped, with_function
 from tfspeed.compiler.vectorize.prepare.steps import prepare
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
 from tfspeed.compiler.vectorize.split import Split
-from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 
@@ -79,7 +79,7 @@ def stage_indices_of(function: Function, known: Mapping[object, int]) -> dict[Op
 
 def with_doubted_shapes(chain: Chain) -> Chain:
     """Return the chain with the shapes that nothing checks declared only at its very end."""
-    function = simplify(doubt_shapes(chain.function, results_are_stacked=False))
+    function = simplify(forget_unchecked_shapes(chain.function, results_are_stacked=False))
     return replace(
         chain,
         function=function,

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from tfspeed.compiler.analysis.effects import fails_on_values
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import fails_on_values
 from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.rewriting.crops import Window
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 JOINS = ("Pack", "ExpandDims", "ConcatV2")
 FREE = families.names("Identity EnsureShape ExpandDims StopGradient Snapshot")
@@ -24,7 +24,7 @@ def joined_axis(op: Op) -> int:
     return int(axis % op.outputs[0].shape.rank)
 
 
-def windows_before(op: Op, window: Window, crop: Op, lengths: Lengths) -> list[Window] | None:
+def windows_before(op: Op, window: Window, crop: Op, lengths: SymbolicLengths) -> list[Window] | None:
     """Return the window on each data operand that gives this window of the result, if there are such."""
     if op.type not in _SAME_SHAPE | families.BROADCASTING and op.type not in JOINS:
         return None
@@ -48,7 +48,7 @@ def windows_before(op: Op, window: Window, crop: Op, lengths: Lengths) -> list[W
     return [(*window[:axis], *kept, *window[axis + 1 :])] * len(data_of(op))
 
 
-def _broadcast_window(op: Op, operand: Value, window: Window, lengths: Lengths) -> Window:
+def _broadcast_window(op: Op, operand: Value, window: Window, lengths: SymbolicLengths) -> Window:
     spans = []
     for axis in range(-operand.shape.rank, 0):
         span = window[axis]
@@ -62,7 +62,7 @@ def _broadcast_window(op: Op, operand: Value, window: Window, lengths: Lengths) 
     return tuple(spans)
 
 
-def region_of(crops: Mapping[Op, Window], lengths: Lengths, held: Collection[Op]) -> set[Op]:
+def region_of(crops: Mapping[Op, Window], lengths: SymbolicLengths, held: Collection[Op]) -> set[Op]:
     """Return the ops before the crops, other than the `held`, whose whole results would not be needed."""
     function, stops = lengths.function, set(held)
     while True:
@@ -84,7 +84,7 @@ def _spares(use: Op, value: Value, region: Collection[Op], crops: Collection[Op]
     return use in region or use.type in families.SHAPE_QUERIES or (use in crops and use.inputs[0] is value)
 
 
-def _passed(crop: Op, window: Window, lengths: Lengths, stops: Collection[Op]) -> Iterator[Op]:
+def _passed(crop: Op, window: Window, lengths: SymbolicLengths, stops: Collection[Op]) -> Iterator[Op]:
     waiting, seen = [(crop.inputs[0], window)], set()
     while waiting:
         value, window = item = waiting.pop()

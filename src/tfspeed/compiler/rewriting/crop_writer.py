@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import can_fail
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import can_fail
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.rewriting.chain import Chain
@@ -19,11 +19,11 @@ from tfspeed.compiler.rewriting.crop_regions import JOINS, data_of, joined_axis,
 from tfspeed.compiler.rewriting.crops import Window, crop_like, cropped_shape
 from tfspeed.compiler.rewriting.runs import edited, same_as
 from tfspeed.compiler.vectorize.call import require
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths, Size
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
 
 
 def with_crops_first(
-    run: Chain, lengths: Lengths, crops: Mapping[Op, Window], region: Collection[Op]
+    run: Chain, lengths: SymbolicLengths, crops: Mapping[Op, Window], region: Collection[Op]
 ) -> Chain:
     writer, untouched = _Writer(lengths, crops, region), set()
     stage_indices: dict[Op, int] = {}
@@ -47,7 +47,7 @@ def with_crops_first(
 
 
 class _Writer:
-    def __init__(self, lengths: Lengths, crops: Mapping[Op, Window], region: Collection[Op]) -> None:
+    def __init__(self, lengths: SymbolicLengths, crops: Mapping[Op, Window], region: Collection[Op]) -> None:
         self._lengths, self._crops = lengths, crops
         self._spared = {op.outputs[0]: op for op in region}
         self._shapes: dict[Value, Value] = {}

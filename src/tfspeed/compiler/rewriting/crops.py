@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Op
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths, Size
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
 
 _BOXES = ("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
 _LEAST_BYTES = 32 << 10
@@ -42,7 +42,7 @@ def looks_like_a_crop(op: Op) -> bool:
     return values.dtype not in (tf.int32, tf.int64) or values.shape.rank > 2
 
 
-def window_of(op: Op, lengths: Lengths) -> Window | None:
+def window_of(op: Op, lengths: SymbolicLengths) -> Window | None:
     """Return the op's window, if it is a crop that may well discard a good part of a large value."""
     if not looks_like_a_crop(op) or op.outputs[0].shape.rank != op.inputs[0].shape.rank:
         return None
@@ -57,7 +57,7 @@ def window_of(op: Op, lengths: Lengths) -> Window | None:
     return window
 
 
-def _sliced(op: Op, lengths: Lengths) -> Window | None:
+def _sliced(op: Op, lengths: SymbolicLengths) -> Window | None:
     values, begin, size = op.inputs
     if not begin.shape == size.shape == [values.shape.rank]:
         return None

@@ -3,9 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import parameters
 from tfspeed.compiler.analysis.numerics.errors import ULPS
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import parameters
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value, is_float
 
 # Half precision is left out because XLA keeps extra bits between ops.
@@ -82,7 +82,8 @@ def _only_rows_vary(value: Value) -> bool:
 def _index_is_safe(op: Op) -> bool:
     """Return whether it is proven, or can be checked, that the op's second operand stays in range."""
     if op.type == "GatherV2" and op.inputs[2].constant is not None:
-        return CHECKED in op.attrs or op.inputs[0].shape[int(op.inputs[2].constant)] is not None
+        shape, axis = op.inputs[0].shape, int(op.inputs[2].constant)
+        return CHECKED in op.attrs or (-len(shape) <= axis < len(shape) and shape[axis] is not None)
     return op.type == "Slice" and CHECKED in op.attrs
 
 

@@ -5,8 +5,8 @@ map, a bad example fills its place: the rest of that batch is read, not mapped, 
 """
 
 from tfspeed.compiler.analysis import fusions
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.analysis.facts import Facts, may_fail
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.stages import Batch, Stage, substitute, walk
 from tfspeed.refusal import Refusal
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import function_effect, must_run
 from tfspeed.compiler.analysis.word_tables import split_behind
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import function_effect, must_run
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
 

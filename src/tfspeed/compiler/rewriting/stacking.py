@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage
-from tfspeed.compiler.vectorize.unchecked_shapes import gives_too_few
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_break_shape
 from tfspeed.refusal import Refusal
 
 UNCHECKED_SHAPE = Refusal(
@@ -21,9 +21,9 @@ def may_break_its_shape(stage: Stage) -> bool:
     for source in stage.inputs:
         given |= may_break_its_shape(source)
     if isinstance(stage, Map):
-        return gives_too_few(stage.function, given)
+        return may_break_shape(stage.function, given)
     inner = (body for op in stage.all_ops() for body in op.bodies)
-    return given or any(gives_too_few(body, False) for body in inner)
+    return given or any(may_break_shape(body, False) for body in inner)
 
 
 def may_not_stack(stage: Stage, facts: Facts) -> bool:
@@ -36,7 +36,7 @@ def may_not_stack(stage: Stage, facts: Facts) -> bool:
 
 
 def _keeps_shapes(stage: Stage) -> bool:
-    return isinstance(stage, Map) and gives_too_few(stage.function, True)
+    return isinstance(stage, Map) and may_break_shape(stage.function, True)
 
 
 def hides_a_broken_shape(stages: Sequence[Stage]) -> bool:

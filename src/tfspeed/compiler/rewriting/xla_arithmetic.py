@@ -18,6 +18,10 @@ from tfspeed.compiler.ir.ops import Op, Value
 
 _ZEROS = {tf.float32: Value.of(0, tf.int32), tf.float64: Value.of(0, tf.int64)}
 _QUOTIENTS = families.names("Div RealDiv DivNoNan")
+_ARITHMETIC = _QUOTIENTS | families.names("AddV2 Sub Mul Neg Abs Sqrt Minimum Maximum")
+_REARRANGING = families.names(
+    "Cast Identity Reshape ExpandDims Squeeze Transpose ReverseV2 Slice StridedSlice"
+)
 
 
 def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op], set[Value]]:
@@ -25,10 +29,11 @@ def as_in_tensorflow(ops: Sequence[Op], tolerances: Tolerances) -> tuple[list[Op
     strict = [op for op in ops if op.type not in families.COPIES and not tolerances.allow_regrouping(op)]
     guarded = {value for op in strict for value in (*op.inputs, *op.outputs) if value.dtype in _ZEROS}
     used = {value for op in ops for value in op.inputs}
+    uniform = _possibly_uniform(ops)
     written: list[Op] = []
     for op in ops:
         if op.type in _QUOTIENTS and op in strict and op.inputs[0].dtype in _ZEROS:
-            written += _divisor_for_each(op.inputs[0], op.inputs[1], op.outputs[0])
+            written += _divisor_for_each(op, unknown=op.inputs[0] not in uniform)
             op = replace(op, inputs=(op.inputs[0], *written[-1].outputs))
         result = op.outputs[0]
         value = Value(result.dtype, result.shape)
@@ -50,12 +55,42 @@ def _rounded(value: Value) -> Sequence[Op]:
     return _flipped(value, _ZEROS[value.dtype], value)
 
 
-def _divisor_for_each(dividend: Value, divisor: Value, quotient: Value) -> Sequence[Op]:
-    """Return ops that hide from XLA that the divisor is shared."""
-    # XLA multiplies by the reciprocal of a divisor that many numbers share. This one seems not to be.
-    bits = _bits(dividend)
-    nothing = _on_bits("BitwiseAnd", bits.outputs[0], _ZEROS[divisor.dtype], dividend)
-    return [bits, nothing, *_flipped(divisor, nothing.outputs[0], quotient)]
+def _divisor_for_each(op: Op, unknown: bool) -> Sequence[Op]:
+    """Return ops that hide from XLA that a divisor is shared, since it would multiply by the reciprocal.
+
+    The divisor then seems to depend on the dividend, if that is `unknown` to XLA, or else on the position.
+    """
+    (dividend, divisor), [quotient] = op.inputs, op.outputs
+    zero = _ZEROS[divisor.dtype]
+
+    def positions(left: tf.Tensor, right: tf.Tensor) -> list[tf.Tensor]:
+        shape = tf.broadcast_dynamic_shape(tf.shape(left), tf.shape(right))
+        return [tf.cast(tf.reshape(tf.range(tf.reduce_prod(shape)), shape), zero.dtype)]
+
+    if unknown and dividend.shape == quotient.shape:
+        steps = [_bits(dividend)]
+        [varying] = steps[0].outputs
+    else:
+        made, [varying] = edit.spliced(positions, op.inputs)
+        steps = list(made)
+    nothing = _on_bits("BitwiseAnd", varying, zero, quotient)
+    return [*steps, nothing, *_flipped(divisor, nothing.outputs[0], quotient)]
+
+
+def _possibly_uniform(ops: Sequence[Op]) -> set[Value]:
+    """Return the values that XLA might see to repeat along an axis, as a tile does, or `x % 1`."""
+    uniform = {value for op in ops for value in op.inputs if value.constant is not None}
+    for op in ops:
+        result = op.outputs[0]
+        whole = [value not in uniform and value.shape == result.shape for value in op.inputs]
+        if op.type in _REARRANGING:
+            varies = op.inputs[0] not in uniform
+        elif op.type in ("Select", "SelectV2"):
+            varies = all(whole[1:])
+        else:
+            varies = op.type in _ARITHMETIC and result.dtype in _ZEROS and any(whole)
+        uniform.update(() if varies else op.outputs)
+    return uniform
 
 
 def _flipped(value: Value, mask: Value, like: Value) -> list[Op]:

@@ -9,8 +9,8 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
-from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, can_fail, function_effect
 from tfspeed.compiler.analysis.facts import Facts, ends_with_zip
+from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, can_fail, function_effect
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Value
 from tfspeed.compiler.ir.stages import ENDLESS, Map, Source, Stage, mapped

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.backend.emit import emit
+from tfspeed.compiler.ir.effects import Effect, effect_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize import ragged
 from tfspeed.compiler.vectorize.call import (
@@ -20,7 +20,7 @@ from tfspeed.compiler.vectorize.call import (
     unbatchable,
 )
 from tfspeed.compiler.vectorize.registry import ROW_RULES, ROW_SOURCES, RULES
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Interpreter:
     size: tf.Tensor
     looped: Collection[Op] = ()  # ops to call once an example, inside the batch
     values: dict[Value, Batched] = field(default_factory=dict)
-    sensitive: Delicate = field(default_factory=Delicate)
+    sensitive: RoundingSensitiveOps = field(default_factory=RoundingSensitiveOps)
 
     def operand(self, value: Value) -> Batched:
         return self.values[value] if value in self.values else Shared(value)
@@ -50,7 +50,7 @@ class Interpreter:
         return [inner.operand(value) for value in function.results]
 
 
-def _apply_rule(call: Call, sensitive: Delicate) -> Result:
+def _apply_rule(call: Call, sensitive: RoundingSensitiveOps) -> Result:
     op = call.op
     if all(isinstance(operand, Shared) for operand in call.operands) and effect_of(op) in _SAME_FOR_ALL:
         return [Shared(tensor) for tensor in emit(op, call.parameters(0))[1]]

@@ -18,14 +18,14 @@ ROUNDS = "in a batch it could round another way, and what follows is not known t
 
 
 @dataclass(frozen=True)
-class Delicate:
+class RoundingSensitiveOps:
     """Holds the ops whose last bit matters: for any input, or only for subnormal numbers."""
 
     always: frozenset[Op] = frozenset()
     on_subnormals: frozenset[Op] = frozenset()
 
     @classmethod
-    def among(cls, function: Function, tolerances: Tolerances) -> "Delicate":
+    def among(cls, function: Function, tolerances: Tolerances) -> "RoundingSensitiveOps":
         ranges = tolerances.ranges
         found = {op for op in _ops(function) if not same_in_a_batch(op, ranges) and not tolerances.allow(op)}
         guarded = frozenset(op for op in found if tolerances.allow(op, no_subnormals=True))

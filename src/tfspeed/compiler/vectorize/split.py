@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import OBSERVABLE, Effect, calls_python, effect_of
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, calls_python, effect_of
 from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
+from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize import ragged
 from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, stack, unbatchable
 from tfspeed.compiler.vectorize.interpreter import Interpreter
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.refusal import Refusal
 
 # A loop inside the batch is worth it only to keep this many earlier ops batched.
@@ -46,7 +46,10 @@ class Split:
 
 
 def split(
-    function: Function, delicate: Delicate, per_example: Collection[Op] = (), paddings: Sequence[Padding] = ()
+    function: Function,
+    delicate: RoundingSensitiveOps,
+    per_example: Collection[Op] = (),
+    paddings: Sequence[Padding] = (),
 ) -> Split:
     """Cut a function into its head and its batched tail. `per_example` are ops that must be in the head.
 
@@ -116,7 +119,7 @@ def _trace_tail(
     results: Sequence[Value],
     paddings: Sequence[Padding],
     looped: Collection[Op],
-    delicate: Delicate,
+    delicate: RoundingSensitiveOps,
     failures: dict[Op, Refusal],
 ) -> Function:
     """Return the batched ops. It goes on past a refusal, so that one trace finds all the `failures`."""

@@ -11,17 +11,17 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.compiler.ir.places import is_users, place_in_stack
+from tfspeed.adapters.inputs import FitInput
+from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.frames import is_autographs
 from tfspeed.internals.graph import graphs
-from tfspeed.internals.keras import keras_models
-from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.report import units
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 # Fewer could be one call for each of a few examples, folds or shapes.
 _MANY_PREDICTS, _MANY_TRACES, _MANY_FUNCTIONS, _MANY_EAGER_STEPS = 10, 5, 12, 5
@@ -46,9 +46,8 @@ class CallStatistics:
         return self._counts[key]
 
     def predicted(self, call: ModelCall, seconds: float) -> Iterator[Finding]:
-        x = call.arguments.get("x")
-        rows = len(keras.tree.flatten(x)[0]) if keras_models.is_arrays(x) else None
-        if rows is None or rows > (call.arguments.get("batch_size") or KERAS_BATCH_SIZE):
+        data = FitInput(call.arguments)
+        if data.kind != "arrays" or data.length != 1:
             return
         if (count := self._add(key := ("predict", call.place), seconds)) >= _MANY_PREDICTS:
             yield finding(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, Effect, effect_of
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.places import is_users
+from tfspeed.internals.user_files import is_users
 
 
 def dependents(

@@ -17,7 +17,7 @@ from tfspeed.diagnosis.findings import dataflow
 from tfspeed.diagnosis.findings.subject import Examined, finding, line_that_made, mention
 from tfspeed.internals.graph import graphs, resources
 from tfspeed.internals.keras import keras_models
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 
 def shared_draw(pipeline: Examined) -> Iterator[Finding]:

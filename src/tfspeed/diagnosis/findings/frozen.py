@@ -10,7 +10,7 @@ from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
 from tfspeed.diagnosis.findings import dataflow
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 
 def _caches(pipeline: Examined) -> Iterator[Stage]:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.adapters.calls import epochs_of
+from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.diagnosis.findings import draws, frozen, sorted_labels, sources, splits, steps
@@ -16,10 +17,9 @@ from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
 from tfspeed.failures import Guard
 from tfspeed.internals.data import selfcheck
-from tfspeed.internals.keras import keras_models
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 _OF_THE_GRAPH = (
     frozen.frozen_augmentation,
@@ -56,9 +56,9 @@ class Examiner:
             pipeline = _read(x, place, True, again or epochs_of(arguments) > 1)
             found, batch = self._of(pipeline), batch_size(pipeline.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
-        elif keras_models.is_arrays(x):
+        elif kind_of(x) == "arrays":
             found = self._apply(sources.float64_data, x, place)
-            batch, inputs = arguments.get("batch_size") or keras_models.KERAS_BATCH_SIZE, x
+            batch, inputs = FitInput(arguments).batch_size, x
         if isinstance(validation := arguments.get("validation_data"), tf.data.Dataset):
             found += self.dataset(validation, place, trains=False)
         return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, holding, size_of
+from tfspeed.autotune.probe import Prober, in_memory_source, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir.kinds import Kind, Trait
@@ -18,7 +18,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 _PAIRS, _LEAST_PAIRS = 40, 16
 # Fewer examples of the other labels could pair up by chance.
@@ -88,7 +88,7 @@ def _for_pairs(stage: Stage, distance: int, prober: Prober) -> Stage | None:
     if any("batch_size" in earlier.arguments or isinstance(earlier, Shuffle) for earlier in walk(stage)):
         return None
     pairs = _pairs_of(stage, distance, prober)
-    return holding(pairs, stage.spec, 1 + _LARGEST_BATCH // len(pairs)) if pairs else None
+    return in_memory_source(pairs, stage.spec, 1 + _LARGEST_BATCH // len(pairs)) if pairs else None
 
 
 def _positions(length: int, distance: int) -> list[int]:

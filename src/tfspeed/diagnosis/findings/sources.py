@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.effects import OBSERVABLE, function_effect
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import OBSERVABLE, function_effect
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
@@ -23,7 +23,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 from tfspeed.report import units
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 _MANY_FILES, _SMALL_FILE, _FILES_TO_LOOK_AT = 1000, 250_000, 32
 _FAR_LARGER = 4  # in pixels

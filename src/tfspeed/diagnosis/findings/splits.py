@@ -11,7 +11,7 @@ from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made
 from tfspeed.internals.data import datasets
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 _SPLITTING = {kind.op: kind.name.lower() for kind in (Kind.TAKE, Kind.SKIP, Kind.SHARD)}
 _MOST_PEEKED = 2

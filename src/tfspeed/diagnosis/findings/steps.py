@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.state import optimizers_of
-from tfspeed.compiler.ir.places import is_users
 from tfspeed.diagnosis.findings.sources import oversized
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.keras.keras_models import all_layers
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 _SCALING = re.compile(r"scale_loss|scaled_loss|loss_scal|dynamic_scale|unscale", re.IGNORECASE)
 _WIDTHS = ("units", "filters", "output_dim")

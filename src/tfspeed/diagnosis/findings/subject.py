@@ -9,7 +9,7 @@ from tfspeed.compiler.ir.stages import Opaque, Shuffle, Stage, walk
 from tfspeed.diagnosis import origins
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place, file_and_line
-from tfspeed.report.record import Finding
+from tfspeed.report.entries import Finding
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, state, step_timing
-from tfspeed.adapters.feeds import Feed
+from tfspeed.adapters import inputs, state, step_timing
+from tfspeed.adapters.input_copies import TimingCopy
 from tfspeed.autotune.probe import size_of
-from tfspeed.compiler.analysis.effects import calls_python
+from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.stages import Stage, label
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import line_that_made
@@ -44,7 +44,7 @@ _STAND_IN = (
 
 @dataclass(frozen=True)
 class ProfiledJob:
-    feed: Feed
+    copy: TimingCopy
     step: StepTimer | None = None
     step_time: float | None = None  # of a simulated accelerator, which takes the place of `step`
     trace: Path | None = None  # a folder
@@ -74,36 +74,36 @@ def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = Fal
 
 def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None, float]]:
     """Return the profile, and the stages' shares of the work by their tags. Refuse an input with no batch."""
-    budget, feed = Budget(seconds), job.feed
-    batches, spec = _first_batches(feed, max(seconds, _FIRST_BATCH_SECONDS))
-    resident = feeds.resident(batches, spec)
+    budget, copy = Budget(seconds), job.copy
+    batches, spec = _first_batches(copy, max(seconds, _FIRST_BATCH_SECONDS))
+    resident = inputs.resident(batches, spec)
     step = job.step if job.step_time is None else rates.simulated_step(job.step_time)
-    taken = rates.measure(feed, resident, step, Budget(_SHARE_FOR_RATES * budget.left))
+    taken = rates.measure(copy, resident, step, Budget(_SHARE_FOR_RATES * budget.left))
     profile = Profile(
-        feeds.examples_in(batches[0]), lower_quartile(taken.input) or 0, lower_quartile(taken.cpu)
+        inputs.examples_in(batches[0]), lower_quartile(taken.input) or 0, lower_quartile(taken.cpu)
     )
     profile = with_verdict(profile, job.step_time or lower_quartile(taken.model), lower_quartile(taken.both))
 
     measured = (
         []
-        if feed.root is None
-        else stage_costs.measure(feed.root, feed.prober, Budget(max(budget.left / 2, 5)))
+        if copy.root is None
+        else stage_costs.measure(copy.root, copy.prober, Budget(max(budget.left / 2, 5)))
     )
     shares = stage_costs.shares(measured)
     stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
     profile = replace(profile, stages=tuple(stages or _as_one_stage(job, batches[0], profile)))
-    if not feed.prober.stood_in:
+    if not copy.prober.stood_in:
         on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
         profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
-    notes = [_STAND_IN] * feed.prober.stood_in
+    notes = [_STAND_IN] * copy.prober.stood_in
     if (
-        feed.root is not None
+        copy.root is not None
         and not notes
-        and (left := len(stage_costs.busy_stages(feed.root)) - len(measured))
+        and (left := len(stage_costs.busy_stages(copy.root)) - len(measured))
     ):
         notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
     with refusals_as_notes(notes):
-        profile = replace(profile, input_ops=model_costs.costliest(_input_ops(feed, measured, shares)))
+        profile = replace(profile, input_ops=model_costs.costliest(_input_ops(copy, measured, shares)))
     if job.step_time is not None:
         slow = (m for m in measured if not m.first_epoch_only and m.seconds > job.step_time and _is_serial(m))
         serial = next((_named(m.stage) for m in slow), None)
@@ -111,12 +111,12 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     elif step is not None:
         with refusals_as_notes(notes):
             if job.trace is not None:
-                with feed.reading() as real:
+                with copy.reading() as real:
                     least = steps_to_trace(profile)
                     tracing.record(lambda: step(real, 0, least, tracing.step_marker), job.trace)
                 profile = replace(profile, trace=str(job.trace))
             profile = with_model_costs(profile, lambda least: step(resident, 0, least), job.layers, budget)
-    if feed.prober.stood_in and profile.bottleneck != "input":
+    if copy.prober.stood_in and profile.bottleneck != "input":
         profile = replace(profile, bottleneck=None, gain_from_input=None, gain_from_model=None)
     return replace(profile, notes=tuple(notes)), shares
 
@@ -185,14 +185,14 @@ def refusals_as_notes(notes: list[str]) -> Iterator[None]:
         notes.append(wording.sentence(str(refusal)))
 
 
-def _first_batches(feed: Feed, seconds: float) -> tuple[list[Any], Any]:
-    with feed.reading() as dataset:
+def _first_batches(copy: TimingCopy, seconds: float) -> tuple[list[Any], Any]:
+    with copy.reading() as dataset:
         spec = dataset.element_spec
     varies = any(
         not part.shape[1:].is_fully_defined() for part in tf.nest.flatten(spec) if hasattr(part, "shape")
     )
     batches: list[Any] = []
-    run_within(Budget(seconds), lambda: batches.extend(feed.first(_SHAPES_TO_HOLD if varies else 1)))
+    run_within(Budget(seconds), lambda: batches.extend(copy.first(_SHAPES_TO_HOLD if varies else 1)))
     if not batches:
         raise Refusal("stuck", f"the input gave no batch in {seconds:.0f} seconds")
     return batches, spec
@@ -208,11 +208,11 @@ def _stage_cost(one: StageMeasurement, share: float, examples: int) -> StageCost
 
 def _as_one_stage(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:
     """Yield the cost of arrays or of a Python loader, which have no stages of their own."""
-    if job.feed.root is None:
-        code = getattr(getattr(job.feed.arguments["x"], "__getitem__", None), "__code__", None)
+    if job.copy.root is None:
+        code = getattr(getattr(job.copy.arguments["x"], "__getitem__", None), "__code__", None)
         place = (
             Place(code.co_filename, code.co_firstlineno)
-            if code and job.feed.kind == "py-dataset"
+            if code and job.copy.kind == "py-dataset"
             else job.place
         )
         held = sum(
@@ -221,27 +221,27 @@ def _as_one_stage(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[St
         seconds, busy, size = (
             a / profile.examples for a in (profile.input_seconds, profile.input_cpu_seconds or 0, held)
         )
-        yield StageCost(job.feed.kind, *file_and_line(place), seconds, busy, size, 1.0)
+        yield StageCost(job.copy.kind, *file_and_line(place), seconds, busy, size, 1.0)
 
 
 def _input_ops(
-    feed: Feed, measured: Sequence[StageMeasurement], shares: Mapping[int | None, float]
+    copy: TimingCopy, measured: Sequence[StageMeasurement], shares: Mapping[int | None, float]
 ) -> Iterator[Cost]:
-    if feed.kind in ("py-dataset", "generator"):
-        with feed.reading() as batches:
+    if copy.kind in ("py-dataset", "generator"):
+        with copy.reading() as batches:
             yield from _python_costs(batches, 1.0)
     for one in measured:
         share, functions = shares[one.stage.tag], one.alone.functions.values()
         if share < _LEAST_SHARE_TO_LIST_OPS or not functions or one.stage.too_large:
             continue
         of_python = 0.0
-        for (kind, place), part in op_costs.shares(one.alone, feed.prober).items():
-            if "PyFunc" in kind and feed.prober.runs_python:
+        for (kind, place), part in op_costs.shares(one.alone, copy.prober).items():
+            if "PyFunc" in kind and copy.prober.runs_python:
                 of_python += part
             else:
                 yield Cost(kind, share * part, *file_and_line(place))
         if of_python:
-            yield from _python_costs(feed.prober.for_timing(one.alone), share * of_python)
+            yield from _python_costs(copy.prober.for_timing(one.alone), share * of_python)
 
 
 def _python_costs(batches: tf.data.Dataset, share: float) -> Iterator[Cost]:
@@ -266,4 +266,4 @@ def _is_serial(one: StageMeasurement) -> bool:
 
 def _named(stage: Stage) -> str:
     place = line_that_made(stage)
-    return label(stage) + (f" at {wording.place(place.file, place.line)}" if place else "")
+    return label(stage) + (f" at {wording.format_place(place.file, place.line)}" if place else "")

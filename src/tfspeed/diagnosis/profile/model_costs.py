@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from tfspeed.diagnosis.profile import tracing
-from tfspeed.internals.keras.infer_keras import layer_of
+from tfspeed.internals.keras.model_graph import layer_of
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.profile import Cost
 

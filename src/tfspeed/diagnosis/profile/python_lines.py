@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 
-from tfspeed.compiler.ir.places import is_users
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 
 _SECONDS_BETWEEN_LOOKS = 0.002

@@ -9,7 +9,7 @@ from typing import Protocol
 import psutil
 import tensorflow as tf
 
-from tfspeed.adapters.feeds import Feed
+from tfspeed.adapters.input_copies import TimingCopy
 from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
@@ -17,7 +17,7 @@ from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Bottleneck
+from tfspeed.report.entries import Bottleneck
 
 _ROUNDS, _FIRST_WINDOW, _WINDOW = 5, 0.05, 0.6
 _CLEARLY_SLOWER = 1.25
@@ -57,7 +57,7 @@ def bottleneck(input_seconds: float, model_seconds: float) -> Bottleneck:
     return "model" if model_seconds > _CLEARLY_SLOWER * input_seconds else "balanced"
 
 
-def measure(feed: Feed, resident: tf.data.Dataset, step: StepTimer | None, budget: Budget) -> Rates:
+def measure(feed: TimingCopy, resident: tf.data.Dataset, step: StepTimer | None, budget: Budget) -> Rates:
     """Sample the rates in rounds. The first is always finished, and if data runs out, the rest count."""
     rates, longest = Rates(), 0.0
     try:

@@ -6,7 +6,7 @@ from typing import cast
 
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, holding, size_of
+from tfspeed.autotune.probe import Prober, in_memory_source, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
@@ -154,7 +154,9 @@ class _StageTimer:
     def _cost_of_nothing(self) -> tuple[float, float]:
         """Return the cost of feeding and draining a stage, which take about half each."""
         if self._overhead is None:
-            self._overhead = self._cost(holding([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner)
+            self._overhead = self._cost(
+                in_memory_source([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner
+            )
         return self._overhead
 
     def _inputs_for_one(self, stage: Stage, inputs: Sequence[list[Element]]) -> float:
@@ -179,6 +181,7 @@ class _StageTimer:
 
 def _on_samples(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:
     held = (
-        holding(elements, source.spec, times) for elements, source in zip(inputs, stage.inputs, strict=True)
+        in_memory_source(elements, source.spec, times)
+        for elements, source in zip(inputs, stage.inputs, strict=True)
     )
     return replace(stage, inputs=tuple(held))

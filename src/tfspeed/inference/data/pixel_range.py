@@ -7,7 +7,7 @@ from tfspeed.inference.data.pixels import PixelLikelihood, Pixels, Range
 from tfspeed.inference.data.range_by_labels import centring_does_better, plausible_ranges
 from tfspeed.inference.data.range_by_layers import range_by_layers
 from tfspeed.inference.errors import CannotCompress
-from tfspeed.inference.sources import SourceModel
+from tfspeed.inference.source_model import SourceModel
 
 _SAMPLES = (256, 2048)  # examples. The second is used only where the first leaves a doubt
 

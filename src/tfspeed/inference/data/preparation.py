@@ -19,7 +19,7 @@ from tfspeed.inference.data.pixels import WHITE, Range, as_target, pixels_in
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.scoring.metrics import losses_of, name_of
 from tfspeed.inference.settings import CompressSettings
-from tfspeed.inference.sources import SourceModel, as_source, declared_inputs, open_model
+from tfspeed.inference.source_model import SourceModel, as_source, input_specs, open_model
 from tfspeed.inference.surgery.fake_quantization import RoundedActivation
 from tfspeed.internals.keras import keras_models
 from tfspeed.runtime import memory
@@ -70,7 +70,7 @@ def prepare_models(
     shaped = []
     for name, model in opened.items():
         _require_ready(name, model)
-        structure = declared_inputs(model)
+        structure = input_specs(model)
         specs = structure and tuple(tf.TensorSpec(s.shape) for s in keras.tree.flatten(structure))
         structure = structure or examples.specs_for(collect("held-out", None).x)
         shaped.append((as_source(name, model, structure), specs))

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfspeed.inference.data.examples import Examples, in_dtypes
 from tfspeed.inference.data.pixels import Pixels, Range, as_target, rescaled
 from tfspeed.inference.scoring.metrics import are_probabilities, losses_of, name_of
-from tfspeed.inference.sources import SourceModel
+from tfspeed.inference.source_model import SourceModel
 
 _CLEARLY, _LIKELY = 3, 1.5  # standard errors
 _LEAST_GAIN = 0.1

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.inference.data.pixels import Pixels, Range
-from tfspeed.inference.sources import SourceModel
+from tfspeed.inference.source_model import SourceModel
 from tfspeed.inference.surgery import network
-from tfspeed.internals.keras import infer_keras, keras_models
+from tfspeed.internals.keras import keras_models, model_graph
 
 _VALUES, _LEAST_EXAMPLES, _MOST_EXAMPLES = 2**20, 8, 256
 _LARGEST_SCALED = 4  # what white may become in a model that scales its own input
@@ -24,7 +24,7 @@ def range_by_layers(source: SourceModel, pixels: Pixels, x: Sequence[np.ndarray]
     unchanged = pixels.ranges[0]
     if not source.is_keras:
         return None
-    if not infer_keras.functional(source.runnable):
+    if not model_graph.functional(source.runnable):
         for layer in keras_models.all_layers(source.runnable):
             is_rescaling = isinstance(layer, keras.layers.Rescaling)
             if is_rescaling and np.abs(layer.scale).max() * pixels.white <= _LARGEST_SCALED:

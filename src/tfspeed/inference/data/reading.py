@@ -16,7 +16,7 @@ from tfspeed.adapters.inputs import kind_of
 from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.internals.data import datasets
-from tfspeed.records import manifest
+from tfspeed.records.format import manifest
 from tfspeed.records.load import load
 from tfspeed.records.sources.source import HELD_OUT_SPLITS, NO_LABEL, SPLIT_NAMES, TRAINING_SPLITS
 

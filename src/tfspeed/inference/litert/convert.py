@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from tfspeed.failures import first_line
 from tfspeed.inference.litert import flatbuffer
+from tfspeed.inference.litert.native_logs import silenced
 from tfspeed.inference.litert.runtime import Runner, rejecting_errors
-from tfspeed.inference.litert.silence import silenced
-from tfspeed.inference.sources import SourceModel, batch_at
+from tfspeed.inference.source_model import SourceModel, batch_at
 from tfspeed.internals.keras import keras_models, litert_converter
 from tfspeed.refusal import Refusal
 
@@ -95,7 +95,7 @@ def _refusal(error: Exception, layers: set[str]) -> Refusal:
     return Refusal("not-converted", f"the converter failed: {first_line(error)}")
 
 
-def first_file(
+def convert_original(
     source: SourceModel, sample: Sequence[np.ndarray], batch_size: int, scratch: Path
 ) -> tuple[Exported, bytes]:
     """Export and convert the original, with as many sizes left open as LiteRT can run at full speed."""

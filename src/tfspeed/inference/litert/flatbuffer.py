@@ -9,7 +9,7 @@ import flatbuffers  # type: ignore[import-untyped]
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
 
-from tfspeed.internals.keras import infer_keras
+from tfspeed.internals.keras import model_graph
 
 KERNEL_OPS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 TRANSPOSED_OPS = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
@@ -46,7 +46,7 @@ def constant(model: Any, index: int) -> np.ndarray | None:
 
 def layer_in(path: str, layers: Collection[str]) -> str | None:
     """Return the innermost layer in an op's path, or else, as in a SavedModel, the innermost scope."""
-    return infer_keras.layer_of(path, layers) or (path.split("/")[-2] if "/" in path else None)
+    return model_graph.layer_of(path, layers) or (path.split("/")[-2] if "/" in path else None)
 
 
 def layer_of(model: Any, operator: Any) -> str:
@@ -79,7 +79,7 @@ def with_layer_names(
     return _serialized(model)
 
 
-def finished(content: bytes) -> bytes:
+def with_signature_names(content: bytes) -> bytes:
     """Give the signature and the graph the same inputs and outputs, by the same names."""
     # The quantizer leaves the signature on the int8 form of an output that another op reads too.
     model = parse(content)

@@ -9,8 +9,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tfspeed.experiment.timing import seconds_of
 from tfspeed.failures import first_line
-from tfspeed.inference.litert.silence import silenced
-from tfspeed.inference.sources import batch_at, in_batches
+from tfspeed.inference.litert.native_logs import silenced
+from tfspeed.inference.source_model import batch_at, in_batches
 from tfspeed.refusal import Refusal
 
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.settings import CompressSettings
-from tfspeed.inference.sources import SourceModel
-from tfspeed.internals.keras import infer_keras
+from tfspeed.inference.source_model import SourceModel
+from tfspeed.internals.keras import model_graph
 
 Compute = Callable[[np.ndarray, np.ndarray], float]  # of labels and predictions
 
@@ -46,7 +46,7 @@ def choose_metrics(
     if isinstance(metric, Mapping) and (unknown := metric.keys() - set(names)):
         raise CannotCompress(f"metric names the output {min(unknown)!r}; the model's are {', '.join(names)}")
     own = per_output(metric, names) if isinstance(metric, Mapping) else [metric] * len(names)
-    compiled = per_output(infer_keras.compiled_metrics(source.model), names)
+    compiled = per_output(model_graph.compiled_metrics(source.model), names)
     found = []
     for number, (output, loss) in enumerate(zip(outputs, losses_of(source), strict=True)):
         if labels is None and own[number] in (None, "accuracy", "agreement"):

@@ -10,10 +10,10 @@ import numpy as np
 
 from tfspeed.inference.litert import flatbuffer
 from tfspeed.inference.litert.convert import convert
+from tfspeed.inference.search.channel_ranking import masks_by_cost
 from tfspeed.inference.search.fine_tuning import FineTuner
 from tfspeed.inference.search.model_search import FloatModel, ModelSearch
 from tfspeed.inference.search.quantization import try_dynamic_range, try_int8
-from tfspeed.inference.surgery.channel_ranking import masks_by_cost
 from tfspeed.inference.surgery.channels import NothingToPrune, narrowed
 from tfspeed.inference.surgery.folding import folded
 from tfspeed.inference.surgery.network import Network, NotAGraph, build, read

@@ -15,7 +15,7 @@ from tfspeed.inference.search.model_search import Candidate, ModelSearch
 from tfspeed.inference.search.selection import select
 from tfspeed.inference.search.serving import time_serving
 from tfspeed.inference.settings import CompressSettings
-from tfspeed.inference.sources import batch_at
+from tfspeed.inference.source_model import batch_at
 from tfspeed.report.parts.compress import Compression, Metric
 from tfspeed.report.record import Report
 

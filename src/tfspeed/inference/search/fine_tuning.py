@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfspeed.experiment.budget import Budget
 from tfspeed.inference.data.preparation import PreparedModel
 from tfspeed.inference.scoring.metrics import are_probabilities, losses_of, per_output
-from tfspeed.internals.keras import infer_keras
+from tfspeed.internals.keras import model_graph
 
 _WARM_UP = 0.05
 _STEPS_AN_EPOCH = 400  # aimed for, with batches of 16 to 128
@@ -31,7 +31,7 @@ class FineTuner:
                 if self._losses[i] is None:
                     self._targets[i] = output
                     self._losses[i] = "kl_divergence" if are_probabilities(output) else "mean_squared_error"
-        weights = per_output(infer_keras.compiled_loss_weights(original.model), original.output_names)
+        weights = per_output(model_graph.compiled_loss_weights(original.model), original.output_names)
         self._loss_weights = [1.0 if weight is None else weight for weight in weights]
 
         count, rng = len(training), np.random.default_rng(0)
@@ -49,7 +49,7 @@ class FineTuner:
         def batch_of(rows: tf.Tensor) -> Any:
             return keras.tree.lists_to_tuples(keras.tree.map_structure(lambda a: tf.gather(a, rows), data))
 
-        x = keras.tree.pack_sequence_as(infer_keras.input_structure(model), list(self._inputs))
+        x = keras.tree.pack_sequence_as(model_graph.input_structure(model), list(self._inputs))
         with tf.device("CPU"):
             data = keras.tree.map_structure(tf.constant, (x, as_outputs(self._targets)))
         # Not a generator: TensorFlow can deadlock when it closes one that it is still reading ahead in.

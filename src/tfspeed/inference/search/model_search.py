@@ -15,13 +15,13 @@ from tfspeed.inference.data.examples import Examples
 from tfspeed.inference.data.preparation import PreparedModel
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.litert import flatbuffer
-from tfspeed.inference.litert.convert import Exported, Shapes, convert, export, first_file
+from tfspeed.inference.litert.convert import Exported, Shapes, convert, convert_original, export
 from tfspeed.inference.litert.runtime import Runner, rejecting_errors
 from tfspeed.inference.scoring.scores import Scorer
 from tfspeed.inference.settings import CompressSettings
-from tfspeed.inference.sources import SourceModel, as_source, outputs_agree
+from tfspeed.inference.source_model import SourceModel, as_source, outputs_agree
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 
 Made = TypeVar("Made")
 
@@ -76,7 +76,7 @@ class ModelSearch:
         recipe = "int8, quantization-aware" if source.is_quantization_aware else "float32"
         self.show(self.name_of(recipe))
         try:
-            exported, content = first_file(source, examples.x, self.model.batch_size, self.scratch)
+            exported, content = convert_original(source, examples.x, self.model.batch_size, self.scratch)
             expected = [output[:200] for output in self.model.search_outputs]
             if source.is_quantization_aware:
                 if self.settings.io_dtype:
@@ -117,7 +117,7 @@ class ModelSearch:
         return self.scorer.drops(self.predict(content, self.model.splits.search))
 
     def add(self, recipe: str, source: SourceModel, content: bytes, detail: str = "") -> Candidate:
-        content = flatbuffer.finished(content)
+        content = flatbuffer.with_signature_names(content)
         self.candidates.append(Candidate(self, recipe, content, source, self.drops(content), detail))
         return self.candidates[-1]
 

@@ -10,8 +10,8 @@ from tfspeed.inference.scoring.scores import Scorer
 from tfspeed.inference.search.model_search import Candidate
 from tfspeed.inference.settings import CompressSettings
 from tfspeed.refusal import Refusal
+from tfspeed.report.entries import Decision
 from tfspeed.report.parts.compress import File, Score
-from tfspeed.report.record import Decision
 
 _SAME_SIZE = 1.02
 

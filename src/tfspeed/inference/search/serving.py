@@ -21,7 +21,7 @@ import tensorflow as tf
 from tfspeed.experiment.timing import seconds_of
 from tfspeed.failures import first_line
 from tfspeed.inference.scoring import timing
-from tfspeed.inference.sources import SourceModel, as_source, outputs_agree
+from tfspeed.inference.source_model import SourceModel, as_source, outputs_agree
 from tfspeed.inference.surgery import network
 from tfspeed.inference.surgery.folding import folded
 from tfspeed.refusal import Refusal

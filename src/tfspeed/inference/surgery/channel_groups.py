@@ -15,7 +15,7 @@ from keras import layers
 
 from tfspeed.inference.surgery.kernels import DEPTHWISE, channels_last, kernel_of
 from tfspeed.inference.surgery.network import Activation, LayerCall, Network
-from tfspeed.internals.keras import infer_keras
+from tfspeed.internals.keras import model_graph
 
 FIXED = 0
 
@@ -123,7 +123,7 @@ def _is_operator(call: LayerCall) -> bool:
     constants = [leaf for leaf in keras.tree.flatten(call.arguments) if not isinstance(leaf, Activation)]
     return (
         kind.__module__.startswith("keras.")
-        and kind.__name__ in infer_keras.ELEMENTWISE_OPERATORS
+        and kind.__name__ in model_graph.ELEMENTWISE_OPERATORS
         and all(math.prod(getattr(constant, "shape", ())) == 1 for constant in constants)
         and not any(isinstance(argument, list | tuple) for argument in call.arguments[0])
     )

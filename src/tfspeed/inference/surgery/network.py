@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from tfspeed.inference.surgery.kernels import kernel_of
-from tfspeed.internals.keras import infer_keras, keras_models
+from tfspeed.internals.keras import keras_models, model_graph
 
 
 class NotAGraph(ValueError):
@@ -77,7 +77,7 @@ class Network:
 def read(model: Any) -> Network:
     if not isinstance(model, keras.Model):
         raise TypeError(f"expected a Keras 3 model, not {type(model).__name__}")
-    graph = infer_keras.functional(model)
+    graph = model_graph.functional(model)
     if graph is None:
         raise NotAGraph(
             f"the layers of {model.name!r} cannot be rewritten: that takes a Functional model, or a "
@@ -89,15 +89,15 @@ def read(model: Any) -> Network:
         """Record a call, or those of a nested model. `inferring` holds under training=False."""
         if inferring and "training" in inspect.signature(node.operation.call).parameters:
             kwargs = {**kwargs, "training": False}
-        inner = infer_keras.functional(node.operation)
+        inner = model_graph.functional(node.operation)
         # A mask or a forced training mode reaches the inner layers only through the inner model.
         if inner is not None and len(args) == 1 and not any(keras.tree.flatten(kwargs)):
             given = args[0]
-            if isinstance(given, dict) and not isinstance(infer_keras.input_structure(inner), dict):
+            if isinstance(given, dict) and not isinstance(model_graph.input_structure(inner), dict):
                 given = [given[tensor.name] for tensor in inner.inputs]
             given = keras.tree.flatten(given)
             if [len(value.shape) for value in given] == [len(tensor.shape) for tensor in inner.inputs]:
-                return infer_keras.replay(
+                return model_graph.replay(
                     inner, given, partial(record, inferring=kwargs.get("training") is False)
                 )
         outputs = tuple(Activation(tensor.shape, tensor.dtype) for tensor in node.outputs)
@@ -105,8 +105,8 @@ def read(model: Any) -> Network:
         return outputs
 
     inputs = [Activation(tensor.shape, tensor.dtype) for tensor in graph.inputs]
-    outputs = infer_keras.replay(graph, inputs, record)
-    keras_inputs = infer_keras.input_structure(graph)
+    outputs = model_graph.replay(graph, inputs, record)
+    keras_inputs = model_graph.input_structure(graph)
     return Network(model.name, keras_inputs, tuple(inputs), tuple(calls), outputs, tuple(graph.output_names))
 
 

@@ -64,7 +64,7 @@ class Optimized(Built):
 
 def iterator(dataset: Dataset) -> Iterator[Any]:
     """Return an iterator without calling Dataset.__iter__, which `tfspeed run` watches."""
-    return spare_the_wait(dataset, _bare_iterator(dataset))
+    return free_in_background_if_safe(dataset, _bare_iterator(dataset))
 
 
 def _bare_iterator(dataset: Dataset) -> Iterator[Any]:
@@ -74,7 +74,7 @@ def _bare_iterator(dataset: Dataset) -> Iterator[Any]:
     return made
 
 
-def spare_the_wait(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[Any]:
+def free_in_background_if_safe(dataset: Dataset, its_iterator: Iterator[Any]) -> Iterator[Any]:
     """Have the iterator freed in the background, where nothing could tell."""
     if tf.executing_eagerly() and ends_unnoticed(dataset):
         iterators.free_in_background(its_iterator)
@@ -179,7 +179,7 @@ def undistributed(value: Any) -> Any:
     )
 
 
-def existing_behind(dataset: Dataset) -> Dataset | None:
+def nearest_eager(dataset: Dataset) -> Dataset | None:
     """Return the nearest dataset that exists now, behind one that is a node of a graph being traced."""
     waiting = [dataset]
     while waiting and not is_eager(waiting[0]):
@@ -300,14 +300,14 @@ def without_elements(spec: Any) -> Dataset:
     return Built(variant, spec, DatasetParts("TensorSliceDataset"))
 
 
-def holding_on(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
+def with_spec(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
     """Return the same dataset under this spec, which keeps `held` alive."""
     return Built(dataset._variant_tensor, spec, DatasetParts("", (dataset,), {"held": held}))
 
 
 def flat_iterator(dataset: Dataset) -> Iterator[Element]:
     flat = tuple(flat_specs(dataset.element_spec))
-    elements = _bare_iterator(holding_on(dataset, flat))
+    elements = _bare_iterator(with_spec(dataset, flat))
     if not (tf.executing_eagerly() and ends_unnoticed(dataset)):
         return map(list, elements)
     return _then_wait_until_freed(map(list, elements), iterators.free_in_background(elements))

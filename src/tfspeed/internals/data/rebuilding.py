@@ -116,7 +116,7 @@ def _hidden(parts: DatasetParts) -> Iterator[str]:
 
 
 def _like(model: Dataset, dataset: Dataset) -> Dataset:
-    made = datasets.holding_on(dataset, model.element_spec, _contents(model))
+    made = datasets.with_spec(dataset, model.element_spec, _contents(model))
     made._options_attr = model._options_attr
     return made
 

@@ -89,7 +89,7 @@ def seed_eager_draws(next_seed: Callable[[], int | None]) -> None:
     patch(random_seed, "get_seed", get_seed)
 
 
-def on_the_service(dataset: tf.data.Dataset, dispatcher: str) -> tf.data.Dataset:
+def read_from_service(dataset: tf.data.Dataset, dispatcher: str) -> tf.data.Dataset:
     """Read a dataset from the tf.data service. The public function ends each epoch up to a second late."""
     policy = tf.data.experimental.service.ShardingPolicy.DYNAMIC
     return dataset.apply(

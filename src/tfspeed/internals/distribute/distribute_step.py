@@ -70,7 +70,7 @@ def _setting(name: str, value: Any) -> Iterator[None]:
 
 
 def combining(combiner: Combiner | None) -> contextlib.AbstractContextManager[None]:
-    """Let this combiner do the thread's batch-wide work, where `catching` has redirected it."""
+    """Let this combiner do the thread's batch-wide work, where that has been redirected."""
     return _setting("combiner", combiner)
 
 
@@ -218,7 +218,7 @@ def _inlining() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def catching() -> Iterator[None]:
+def redirecting_batch_work() -> Iterator[None]:
     """Redirect the batch-wide work of the threads that are `combining`."""
     with (
         _patching_optimizers(_apply),
@@ -307,11 +307,11 @@ def watching_assignments(changed: Callable[[tf.Variable], None]) -> contextlib.A
 
 
 @functools.cache
-def fault() -> str | None:
+def incompatibility() -> str | None:
     """Say how this Keras or TensorFlow differs from what this module assumes, or return None."""
     changed: list[tf.Variable] = []
     try:
-        with catching(), watching_assignments(changed.append):
+        with redirecting_batch_work(), watching_assignments(changed.append):
             _ = distribute_lib._get_default_replica_mode, distribute_lib._push_per_thread_mode
             _ = keras.layers.Layer._flatten_layers, builtin_losses.LossFunctionWrapper
             (variable := keras.Variable(0.0, name="probe")).assign(1.0)

@@ -31,7 +31,7 @@ class _PlaceholderAdapter(DataAdapter):
         return tf.data.Dataset.range(1).repeat()
 
 
-def following_the_chief(
+def sharing_epoch_length(
     is_chief: bool,
     share_length: Callable[[int | None], int | None],
     applies: Callable[[], bool],

@@ -28,7 +28,6 @@ _HOSTS: dict[int, tuple[slice, bytes]] = {
 }
 _libc = ctypes.CDLL(None, use_errno=True)
 _CODE = "not-confined"
-CannotConfine = Refusal
 
 
 @contextlib.contextmanager

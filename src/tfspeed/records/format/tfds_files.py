@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tfspeed.records.manifest import Field, Manifest, Shape, Structure
+from tfspeed.records.format.manifest import Field, Manifest, Shape, Structure
 
 INFO = "dataset_info.json"
 _NAME = "data"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tfspeed.records.manifest import PackError, Shard, read_manifest
+from tfspeed.records.format.manifest import PackError, Shard, read_manifest
 from tfspeed.report.parts.pack import DamagedShard, Verified
 
 _MOST_NAMED = 5

@@ -14,7 +14,7 @@ from typing import IO
 
 import numpy as np
 
-from tfspeed.records.manifest import Field, PackError
+from tfspeed.records.format.manifest import Field, PackError
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (
     MOST_CLASSES,

@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.report.parts.pack import Note
 
 DECIMAL_MARKS, _MINUS = ".,", "\u2212"

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.internals.data import datasets as internals
-from tfspeed.records.manifest import Field, PackError, Structure
+from tfspeed.records.format.manifest import Field, PackError, Structure
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import PackSource, Row, SourceSplit, tensor_field
 from tfspeed.report.parts.pack import Note

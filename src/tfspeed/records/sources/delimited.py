@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources.cells import looks_numeric
 from tfspeed.records.sources.options import Options
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources import image_files
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (

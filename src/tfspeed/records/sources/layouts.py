@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources.cells import DECIMAL_MARKS, is_missing, looks_numeric, parse_number
 from tfspeed.records.sources.delimited import Dialect, TextRow, find_dialect, read_rows, sample_rows
 from tfspeed.records.sources.image_files import has_image_extension

@@ -9,7 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 
 SHARD_MEGABYTES, QUALITY = 100, 90
 _LONGEST_SIDE = 16_384

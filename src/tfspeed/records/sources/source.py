@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfspeed.records.manifest import Field, PackError, Shape, Structure
+from tfspeed.records.format.manifest import Field, PackError, Shape, Structure
 from tfspeed.report.parts.pack import Note
 
 TRAINING_SPLITS = ("train", "training")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tfspeed.records.manifest import PackError
+from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources import cells, layouts
 from tfspeed.records.sources.image_files import has_image_extension, mask_channels
 from tfspeed.records.sources.options import Options

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tfspeed.records.format.manifest import Field, PackError, Structure
 from tfspeed.records.format.tfds_files import INFO
-from tfspeed.records.manifest import Field, PackError, Structure
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import (
     PackSource,

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.machine.cpu import allowed_cores
-from tfspeed.records.manifest import Field
+from tfspeed.records.format.manifest import Field
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import PackSource, Row
 from tfspeed.records.writing.images import Prepared, prepare_all

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tfspeed.records.manifest import Field
+from tfspeed.records.format.manifest import Field
 from tfspeed.records.sources.image_files import DECODING_ERRORS, NOT_AN_IMAGE, open_image
 from tfspeed.records.sources.options import Options, Resize
 from tfspeed.records.writing.jpegs import ResizeJob, is_decodable, resize_jpegs

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from tfspeed.atomic import replace_text, replacing
 from tfspeed.records.format import tfds_files
+from tfspeed.records.format.manifest import Field, Manifest, PackError, Shard, StoredSplit, write_manifest
 from tfspeed.records.format.verify import checksum
-from tfspeed.records.manifest import Field, Manifest, PackError, Shard, StoredSplit, write_manifest
 from tfspeed.records.sources.options import Options
 from tfspeed.records.sources.source import PackSource
 from tfspeed.records.writing.examples import Encoded, encode_all

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from tfspeed.records.manifest import Manifest, PackError, Structure
+from tfspeed.records.format.manifest import Manifest, PackError, Structure
 from tfspeed.records.sources.source import readable
 from tfspeed.report.parts.pack import NOTES_FILE, Note, NoteGroup, Packed, PackedField, PackedSplit
 

@@ -19,7 +19,7 @@ import msgspec
 
 from tfspeed.atomic import replace_text
 from tfspeed.records.format import tfds_files
-from tfspeed.records.manifest import MANIFEST, WORKSPACE, Manifest, PackError, Shard, read_manifest
+from tfspeed.records.format.manifest import MANIFEST, WORKSPACE, Manifest, PackError, Shard, read_manifest
 from tfspeed.report.parts.pack import NOTES_FILE, Note
 
 _VERSION = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 from tfspeed.report.units import counted, duration, size
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 from tfspeed.report.units import counted
 
 _MUCH_INPUT, _LONG_WAIT_SECONDS = 0.3, 5.0

@@ -96,7 +96,7 @@ class Profile(Part):
         hot = max(self.stages, key=lambda stage: stage.share, default=None)
         if hot is None or len(self.stages) < 2:
             return ""
-        place = wording.place(hot.file, hot.line)
+        place = wording.format_place(hot.file, hot.line)
         return f"; {hot.share:.0%} of its work is in {hot.stage}{f' at {place}' if place else ''}"
 
     def _rate(self, seconds: float) -> str:
@@ -133,7 +133,7 @@ class Profile(Part):
         rows = tuple(
             (
                 stage.stage,
-                wording.place(stage.file, stage.line),
+                wording.format_place(stage.file, stage.line),
                 *(units.duration(s) if s >= 1e-6 else "< 1 µs" for s in (stage.seconds, stage.cpu_seconds)),
                 units.size(stage.bytes),
                 "first epoch only" if stage.first_epoch_only else f"{stage.share:.0%}",
@@ -161,7 +161,8 @@ class Unmeasured(Part):
 
 def _costs_table(title: str, subject: str, costs: tuple[Cost, ...]) -> Iterator[Table]:
     rows = tuple(
-        (cost.name, cost.kind or wording.place(cost.file, cost.line), f"{cost.share:.0%}") for cost in costs
+        (cost.name, cost.kind or wording.format_place(cost.file, cost.line), f"{cost.share:.0%}")
+        for cost in costs
     )
     if rows:
         yield Table(title, (subject, "type" if costs[0].kind else "line", "share"), rows, ("share",))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from tfspeed.report.blocks import Block, Paragraph, Waterfall
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 from tfspeed.report.units import counted, duration
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tfspeed.report.blocks import Block, Plot, Series, Table
-from tfspeed.report.record import Part
+from tfspeed.report.entries import Part
 
 
 @dataclass(frozen=True)

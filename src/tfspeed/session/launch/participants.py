@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
-from tfspeed.cluster.calls import Calls, Mode
 from tfspeed.cluster.job import Refused
+from tfspeed.cluster.worker.calls import CallState, Mode
 from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report
 from tfspeed.session.participant import Library, Participant
@@ -19,7 +19,7 @@ _CHIEFS_DATA = object()  # stands for a loader that only the chief reads
 class _LaunchParticipant(Participant):
     ACTIVITY, CONSEQUENCE = "distributing the script", "The job ends."
 
-    calls: Calls
+    calls: CallState
 
     def on_failure(self, error: Exception) -> None:
         # Elsewhere our failure leaves the script as written. Here that would leave other workers waiting.
@@ -31,9 +31,9 @@ class CallRouter(_LaunchParticipant):
 
     def on_import(self, library: Library) -> None:
         if library == "keras" and sys.modules["keras"].backend.backend() == "tensorflow":
-            from tfspeed.cluster import own_training
+            from tfspeed.cluster.worker import own_strategy
 
-            own_training.install(self.calls.worker, lambda: bool(self.calls.modes))
+            own_strategy.install(self.calls.worker, lambda: bool(self.calls.modes))
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if threading.current_thread() is not threading.main_thread():
@@ -46,10 +46,10 @@ class CallRouter(_LaunchParticipant):
             calls.modes.append(self._mode(call))
             result = proceed(self._prepared(call))
             calls.made += 1
-            if calls.way != "alone":
-                worker.team.tell(f"the end of {call.method}")
+            if calls.mode != "alone":
+                worker.team.broadcast(f"the end of {call.method}")
                 worker.team.agree("the end", True)
-            if calls.way == "split":
+            if calls.mode == "split":
                 worker.seeds.adopt_chiefs_state(worker.team, calls.made)
             return result
         except BaseException as error:
@@ -72,32 +72,32 @@ class CallRouter(_LaunchParticipant):
     def _mode(self, call: ModelCall) -> Mode:
         if (backend := sys.modules["keras"].backend.backend()) != "tensorflow":
             raise Refused(f"launch needs Keras to run on TensorFlow, and it runs on {backend}.")
-        from tfspeed.cluster import fitting, own_training
+        from tfspeed.cluster.worker import fitting, own_strategy
 
         worker = self.calls.worker
-        if (replicas := own_training.replicas_of_own_strategy(call, worker)) is not None:
+        if (replicas := own_strategy.replicas_of_own_strategy(call, worker)) is not None:
             self.calls.own_replicas = replicas
             return "own-strategy" if worker.has_own_strategy else "alone"
         if worker.is_out_of_step:
             raise Refused(
                 f"an earlier step failed on this worker, so it cannot join the others in {call.method}."
             )
-        if worker.has_own_strategy or fitting.is_a_glance(call):
+        if worker.has_own_strategy or fitting.runs_on_each_worker(call):
             return "alone"
-        worker.team.tell(f"a call of {call.method}")
+        worker.team.broadcast(f"a call of {call.method}")
         return "split"
 
     def _prepared(self, call: ModelCall) -> ModelCall:
-        team, orders = self.calls.worker.team, self.calls.worker.orders
-        is_split_fit = (self.calls.way, call.method) == ("split", "fit")
-        if is_split_fit and team.is_chief and orders.keeps_backup and orders.backup:
+        team, config = self.calls.worker.team, self.calls.worker.config
+        is_split_fit = (self.calls.mode, call.method) == ("split", "fit")
+        if is_split_fit and team.is_chief and config.keeps_backup and config.backup:
             from tfspeed.cluster.recovery.identity import Identity
 
-            self.calls.identity = Identity.of(call, orders.backup, orders.job.plan)
-        if team.is_chief or self.calls.way == "alone":
+            self.calls.identity = Identity.of(call, config.backup, config.job.plan)
+        if team.is_chief or self.calls.mode == "alone":
             return call
-        if self.calls.way == "own-strategy":
-            team.hear("the chief's plan")  # which the search then recalls, where the cache is shared
+        if self.calls.mode == "own-strategy":
+            team.receive("the chief's plan")  # which the search then recalls, where the cache is shared
             return call
         loaders = (name for name in ("x", "validation_data") if _is_loader(call.arguments.get(name)))
         return call.with_arguments(**dict.fromkeys(loaders, _CHIEFS_DATA))
@@ -111,19 +111,19 @@ class Distributor(_LaunchParticipant):
     """Makes the call on all replicas, once its input has been optimized."""
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
-        if self.calls.way == "alone":
+        if self.calls.mode == "alone":
             return proceed(call)
-        from tfspeed.cluster import fitting, own_training
+        from tfspeed.cluster.worker import fitting, own_strategy
 
-        if self.calls.way == "own-strategy":
-            return proceed(own_training.for_own_strategy(call, self.calls.worker))
+        if self.calls.mode == "own-strategy":
+            return proceed(own_strategy.for_own_strategy(call, self.calls.worker))
         return fitting.split(call, proceed, self.calls)
 
     def contribute(self, report: Report) -> Report:
-        calls, orders = self.calls, self.calls.worker.orders
+        calls, config = self.calls, self.calls.worker.config
         replicas = calls.own_replicas or (calls.worker.replicas.count if calls.records else None)
         part = Launch(
-            orders.task.size, replicas, calls.own_replicas is not None, orders.attempt, tuple(calls.records)
+            config.task.size, replicas, calls.own_replicas is not None, config.attempt, tuple(calls.records)
         )
         if calls.records:  # Keras is not told of our replicas, and so seems to leave GPUs idle.
             report = replace(report, findings=tuple(f for f in report.findings if f.code != "idle-gpu"))

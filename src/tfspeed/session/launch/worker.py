@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import LaunchJob, Rank, WorkerConfig
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
+from tfspeed.cluster.worker.calls import CallState
 from tfspeed.cluster.worker.process import Worker
 from tfspeed.internals.imports import after_import
 from tfspeed.machine.groups import die_with_parent
@@ -18,7 +18,7 @@ from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.session.launch.participants import CallRouter, Distributor
 from tfspeed.session.observer import Observer
 from tfspeed.session.sandbox.enter import enter
-from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.session import Session
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
@@ -26,11 +26,11 @@ from tfspeed.training.search import moves
 
 
 def main() -> None:
-    orders = WorkerConfig.take_from_environment()
+    config = WorkerConfig.take_from_environment()
     die_with_parent()
-    if orders.job.timing:
-        _enter_sandbox(orders)
-    worker, job = Worker.join(orders), orders.job
+    if config.job.timing:
+        _enter_sandbox(config)
+    worker, job = Worker.join(config), config.job
     # Registered first, so that it runs after the script's own handlers and the report.
     atexit.register(worker.leave)
     try:
@@ -40,20 +40,20 @@ def main() -> None:
         raise
 
 
-def _enter_sandbox(orders: WorkerConfig) -> None:
+def _enter_sandbox(config: WorkerConfig) -> None:
     """Protect the files from a script that is only timed, which may begin by clearing its last results."""
-    job = orders.job
-    sandbox = enter(Program(job.script, job.arguments, job.is_module), [Kept.of(orders.folder)])
+    job = config.job
+    sandbox = enter(Program(job.script, job.arguments, job.is_module), [KeptFolder.of(config.folder)])
 
     @atexit.register
     def keep_the_timing() -> None:
-        if os.path.exists(os.path.join(orders.folder, TIMING_FILE)):
+        if os.path.exists(os.path.join(config.folder, TIMING_FILE)):
             sandbox.keep()
 
 
 def _prepare(worker: Worker) -> None:
-    job = worker.orders.job
-    calls = Calls(worker, _plan(job, worker.team.seat))
+    job = worker.config.job
+    calls = CallState(worker, _plan(job, worker.team.task))
     after_import("numpy.random", worker.seeds.seed_numpy)
     after_import("tensorflow", worker.patch_tensorflow)
     json, html = (Path(path) if path else None for path in (job.json, job.report))

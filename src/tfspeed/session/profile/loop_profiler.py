@@ -25,7 +25,7 @@ from tfspeed.session.observer import UserLoop, place_of
 from tfspeed.session.participant import CompiledCall, DatasetRead
 from tfspeed.session.profile.profiler import ProfileOptions, Profiler
 from tfspeed.session.sandbox.enter import enter
-from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.session import Session
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _INSIDE = "The compiled step builds its own dataset from this one, so the model 
 def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
     profiler = LoopProfiler(options, outputs.quiet)
     profiler.sandbox = enter(
-        program, [Kept.of(options.trace, name) for name in _TRACE] if options.trace else ()
+        program, [KeptFolder.of(options.trace, name) for name in _TRACE] if options.trace else ()
     )
     outputs = replace(outputs, call=profiler.sandbox.outside.call)
     profiler.session = Session([profiler, MachineWatcher()], outputs)
@@ -205,7 +205,7 @@ class LoopProfiler(Profiler):
         from tfspeed.internals.data import datasets
         from tfspeed.session.profile.compiled_loops import CompiledLoop
 
-        if (existing := datasets.existing_behind(loop.dataset)) is None:
+        if (existing := datasets.nearest_eager(loop.dataset)) is None:
             raise Refusal("cannot-sample", "the dataset is made inside a tf.function")
         if existing is not loop.dataset:
             return _noting(self._profile_loop(loop, budget, dataset=existing), _INSIDE)
@@ -273,7 +273,7 @@ class LoopProfiler(Profiler):
         self._timer.switch("model")
 
     def _start_alternating(self, site: object, args: tuple[Any, ...]) -> None:
-        from tfspeed.adapters.feeds import examples_in
+        from tfspeed.adapters.inputs import examples_in
         from tfspeed.diagnosis.profile import alternating
 
         timer, options, examples = alternating.SplitTimer(), self.options, examples_in(args)

@@ -18,9 +18,10 @@ from tfspeed.machine.processes import descendants
 from tfspeed.messages import say
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
+from tfspeed.report.entries import Part
 from tfspeed.report.outputs import EXIT_WITH_FINDINGS
 from tfspeed.report.parts.profile import LEAST_GAIN, Profile, Unmeasured
-from tfspeed.report.record import Part, Report
+from tfspeed.report.record import Report
 from tfspeed.session import loops
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.observer import Observer
@@ -74,20 +75,20 @@ class Profiler(Observer):
         model: Any = None,
         step: Any = None,
     ) -> Report:
-        from tfspeed.adapters import feeds
+        from tfspeed.adapters import input_copies
         from tfspeed.diagnosis import rewrites
         from tfspeed.diagnosis.profile import measure
         from tfspeed.internals.data import datasets
 
         options, use = self.options, "loop" if model is None else "fit"
-        feed = feeds.feed_of(arguments, Budget(math.inf), runs_python=True)
+        copy = input_copies.copy_for_timing(arguments, Budget(math.inf), runs_python=True)
         with measure.with_model(
-            measure.ProfiledJob(feed, step, options.step_time, options.trace, place), model
+            measure.ProfiledJob(copy, step, options.step_time, options.trace, place), model
         ) as job:
             found, shares = measure.measure(job, budget.left)
-        if feed.root is None:
+        if copy.root is None:
             return Report(parts=(found,))
-        record = rewrites.record_as_written(feed.root, use, shares)
+        record = rewrites.record_as_written(copy.root, use, shares)
         seconds = min(budget.left, DEFAULT_BUDGET)
         if (found.gain_from_input or math.inf) >= LEAST_GAIN and seconds >= _LEAST_SECONDS_TO_SEARCH:
             settings = replace(options.settings, budget=seconds)

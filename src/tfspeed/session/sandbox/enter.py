@@ -16,7 +16,7 @@ from tfspeed.experiment import remembered
 from tfspeed.messages import say
 from tfspeed.session.execute import Program
 from tfspeed.session.sandbox import kept_files, mirror_entry, overlay
-from tfspeed.session.sandbox.kept_files import Kept
+from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.sandbox.outside import OutsideProcess
 from tfspeed.session.sandbox.tensorflow_files import TensorFlowFiles
 
@@ -27,22 +27,22 @@ _WRITE_ERRORS = (errno.EACCES, errno.EBUSY, errno.EOVERFLOW, errno.EROFS, errno.
 class Sandbox:
     outside: OutsideProcess
     changes: dict[str, str]  # for each folder, the one in which its changed files lie
-    kept: tuple[Kept, ...]
+    kept: tuple[KeptFolder, ...]
 
     def keep(self) -> None:
         """Bring downloads and tfspeed's own files to the real disk. Call it only when they are complete."""
         self.outside.call(kept_files.bring_out, self.kept, self.changes)
 
 
-def enter(program: Program, outputs: Iterable[Kept] = ()) -> Sandbox:
+def enter(program: Program, outputs: Iterable[KeptFolder] = ()) -> Sandbox:
     """Put this process into a sandbox for good. It must not have threads yet."""
     if sys.platform == "win32":
         say("this command cannot protect your files on Windows; run it under WSL")
         raise SystemExit(1)
     kept = (
         *kept_files.downloads(),
-        *(Kept.of(sysconfig.get_path(name), "**/__pycache__") for name in ("stdlib", "purelib")),
-        Kept.of(remembered.folder(), replaces=True),
+        *(KeptFolder.of(sysconfig.get_path(name), "**/__pycache__") for name in ("stdlib", "purelib")),
+        KeptFolder.of(remembered.folder(), replaces=True),
         *outputs,
     )
     scratch = os.path.realpath(tempfile.mkdtemp(prefix="tfspeed-", dir=_roomiest_folder()))

@@ -28,7 +28,7 @@ _RENAMED = "trusted.overlay.redirect"
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptFolder:
     """A folder whose new files are brought to the real disk."""
 
     folder: Path
@@ -36,21 +36,23 @@ class Kept:
     replaces: bool = False  # files that exist
 
     @classmethod
-    def of(cls, folder: str | Path, pattern: str = "", replaces: bool = False) -> "Kept":
+    def of(cls, folder: str | Path, pattern: str = "", replaces: bool = False) -> "KeptFolder":
         return cls(Path(os.path.realpath(folder)), pattern, replaces)
 
 
-def downloads() -> Iterator[Kept]:
+def downloads() -> Iterator[KeptFolder]:
     places = {"temporary": tempfile.gettempdir(), "cache": os.environ.get("XDG_CACHE_HOME") or "~/.cache"}
     for variable, default, within in _DOWNLOADS:
-        kept = Kept.of(os.path.expanduser(Path(os.environ.get(variable) or default.format(**places), within)))
+        kept = KeptFolder.of(
+            os.path.expanduser(Path(os.environ.get(variable) or default.format(**places), within))
+        )
         # In one of these, the script's results would count as downloads.
         general = (os.getcwd(), os.path.realpath(places["temporary"]), os.path.expanduser("~"))
         if not any(Path(folder).is_relative_to(kept.folder) for folder in general):
             yield kept
 
 
-def bring_out(all_kept: Iterable[Kept], changes: Mapping[str, str]) -> None:
+def bring_out(all_kept: Iterable[KeptFolder], changes: Mapping[str, str]) -> None:
     """Copy the kept files out, from outside. `changes` maps each folder to that of its changed files."""
     for kept in all_kept:
         above = max(filter(kept.folder.is_relative_to, changes), key=len, default=None)

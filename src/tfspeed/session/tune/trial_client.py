@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 import psutil
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.machine.groups import Group
+from tfspeed.machine.groups import ProcessGroup
 from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import PipelineRecord
+from tfspeed.report.entries import PipelineRecord
 from tfspeed.session.execute import Program
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Process
@@ -45,7 +45,9 @@ class _TrialProcess:
             **process.environment(),
         }
         command = [sys.executable, "-c", _ENTRY.format(sys.path[0])]
-        self._group = Group(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        self._group = ProcessGroup(
+            command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+        )
         self._child = self._group.leader
         self._answers: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()

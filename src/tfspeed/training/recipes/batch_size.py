@@ -19,8 +19,8 @@ from tfspeed.runtime import memory
 from tfspeed.settings import Settings
 from tfspeed.training import public_arguments
 from tfspeed.training.step import device_maps
-from tfspeed.training.step.pace import EpochStream, StepRunner, iterator_of
-from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.runner import EpochStream, StepRunner, iterator_of
+from tfspeed.training.step.single_step import RetracedStep
 
 # Tensor cores and vector units work on multiples of 8, which every power of two from there on is.
 _SMALLEST, _LARGEST = 8, 8192

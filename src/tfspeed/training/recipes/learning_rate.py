@@ -14,8 +14,8 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import RateSweep
 from tfspeed.report.record import Report
 from tfspeed.training import callbacks, public_arguments
-from tfspeed.training.step.pace import iterator_of
-from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.runner import iterator_of
+from tfspeed.training.step.single_step import RetracedStep
 from tfspeed.training.step.transforms import StepTransform, TrainStep
 
 LOWEST, HIGHEST, STEPS = 1e-7, 10.0, 160

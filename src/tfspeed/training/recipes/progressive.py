@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
-import keras
-
 from tfspeed.adapters import train_function
 from tfspeed.adapters.train_function import StepFunction
 from tfspeed.refusal import Refusal
+from tfspeed.training.callbacks import ProgressiveCallback
 from tfspeed.training.recipes import ramps
 from tfspeed.training.step.transforms import StepTransform, transformed
 
 
-class Progressive(keras.callbacks.Callback):
+class Progressive(ProgressiveCallback):
     """Transforms the train step, or limits the number of steps, by a schedule over the epochs."""
 
     def __init__(self, start: float, until: float, may_start_at_zero: bool = False) -> None:

@@ -25,7 +25,7 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import step_traces
 from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, StepSettings
 from tfspeed.training.recipes.ramps import TRACED_STAGES
@@ -34,8 +34,8 @@ from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.step_trials import StepTrials
 from tfspeed.training.step import precision, variants
 from tfspeed.training.step.driver import StepDriver
-from tfspeed.training.step.pace import EpochStream, StepRunner
-from tfspeed.training.step.stepper import Progress, synchronized
+from tfspeed.training.step.runner import EpochStream, StepRunner
+from tfspeed.training.step.single_step import Progress, synchronized
 from tfspeed.training.step.variants import StepVariants
 
 _TIMED_STEPS, _TIMED_SECONDS = 16, 1.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tfspeed.place import Place
-from tfspeed.report.record import PipelineRecord
+from tfspeed.report.entries import PipelineRecord
 from tfspeed.training.plan.settings import Origin
 from tfspeed.training.search.moves import FitFacts
 

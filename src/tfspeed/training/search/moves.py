@@ -10,7 +10,7 @@ from tfspeed.experiment.decisions import kept_with, of_trial
 from tfspeed.experiment.engine import Move, Trial
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.report.units import duration
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan

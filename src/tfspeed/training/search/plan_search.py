@@ -16,13 +16,14 @@ from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision, Report
+from tfspeed.report.entries import Decision
+from tfspeed.report.record import Report
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, Process, Recipe, StepSettings
-from tfspeed.training.recipes.search import RecipeSearch
 from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
 from tfspeed.training.search.job import InputVersion, RunTrial, TuningJob
+from tfspeed.training.search.recipe_search import RecipeSearch
 from tfspeed.training.search.timings import SearchTimings
 
 # Of the budget that is left once the script has started: with recipes to come, and without.

@@ -18,8 +18,8 @@ from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step import checks
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.checks import StepResult
-from tfspeed.training.step.pace import StepRunner, iterator_of
-from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.runner import StepRunner, iterator_of
+from tfspeed.training.step.single_step import RetracedStep
 from tfspeed.training.step.variants import Declining, StepVariants
 
 

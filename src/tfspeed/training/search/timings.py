@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tfspeed.experiment.budget import Budget
+from tfspeed.report.entries import Bottleneck, Decision, Part
 from tfspeed.report.parts.training import Training, WaterfallStage
-from tfspeed.report.record import Bottleneck, Decision, Part, Report
+from tfspeed.report.record import Report
 from tfspeed.training.plan.settings import MeasuredTimes, Plan, Recipe
-from tfspeed.training.recipes.search import RecipeSearch
 from tfspeed.training.search.job import TuningJob
+from tfspeed.training.search.recipe_search import RecipeSearch
 
 _STEPS_IF_UNKNOWN = 1000
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.adapters import feeds, inputs, state
+from tfspeed.adapters import input_copies, inputs, state
 from tfspeed.adapters.calls import ModelCall, epochs_of
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.compiler.ir.stages import Stage
@@ -25,14 +25,14 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
-from tfspeed.training.recipes import applying, batch_size, learning_rate, rates, trial_training
-from tfspeed.training.search import identity
+from tfspeed.training.recipes import applying, batch_size, learning_rate, rates
+from tfspeed.training.search import identity, trial_training
 from tfspeed.training.search.job import InputVersion, TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.step_trials import StepTrials
 from tfspeed.training.step import device_maps, variants
-from tfspeed.training.step.pace import EpochStream, iterator_of
-from tfspeed.training.step.stepper import KerasStep, synchronized
+from tfspeed.training.step.runner import EpochStream, iterator_of
+from tfspeed.training.step.single_step import KerasStep, synchronized
 from tfspeed.training.step.variants import StepVariants
 
 _SAMPLE_SECONDS = 0.3
@@ -58,8 +58,8 @@ def trial_runner_for(given: ModelCall, borrows: bool, clock: Clock | None = None
     with contextlib.ExitStack() as stack:
 
         def borrow(dataset: Any, root: Stage | None = None) -> Any:
-            needed = borrows or feeds.writes_files(dataset)
-            return stack.enter_context(feeds.borrowed(dataset, root)) if needed else dataset
+            needed = borrows or input_copies.writes_files(dataset)
+            return stack.enter_context(input_copies.borrowed(dataset, root)) if needed else dataset
 
         snapshot = stack.enter_context(state.preserved(given.model, borrows))
         x, held_out, written = (
@@ -71,7 +71,7 @@ def trial_runner_for(given: ModelCall, borrows: bool, clock: Clock | None = None
         real = as_written = stack.enter_context(FitInput(call.arguments).batches())
         if written.get("x") is not x:
             as_written = stack.enter_context(FitInput({**written, "x": borrow(written.get("x"))}).batches())
-        call = replace(call, ir=given.ir and feeds.detached(given.ir))
+        call = replace(call, ir=given.ir and input_copies.detached(given.ir))
         yield TrialRunner(
             call, {"written": as_written, "real": real}, snapshot, clock or policy.current().clock
         )

@@ -15,7 +15,7 @@ from tfspeed.compiler.ir import families
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.training.plan.settings import StepSettings
-from tfspeed.training.step.stepper import synchronized
+from tfspeed.training.step.single_step import synchronized
 
 # Loss scaling skips the steps that overflow, and halves its scale each time.
 _MOST_SKIPPED_STEPS = 16

@@ -8,16 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.adapters.inputs import has_steady_shapes
-from tfspeed.compiler.analysis.effects import Effect, calls_python, function_effect
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.effects import Effect, calls_python, function_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import CACHED, Function
 from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.stepper import graph_function
+from tfspeed.training.step.single_step import graph_function
 
 
 def has_accelerator() -> bool:

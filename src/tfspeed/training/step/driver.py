@@ -19,9 +19,9 @@ from tfspeed.adapters.train_function import UNLIMITED, NextStep
 from tfspeed.experiment.decisions import declined
 from tfspeed.internals.keras.training import KerasEpochs
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
-from tfspeed.training.step.stepper import KerasStep, Progress
+from tfspeed.training.step.single_step import KerasStep, Progress
 
 
 class StepDriver(keras.callbacks.Callback, abc.ABC):

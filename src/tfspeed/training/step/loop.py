@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfspeed.internals.keras import step_traces
 from tfspeed.training.step.array_batches import ArrayBatches, gather_batch
 from tfspeed.training.step.device_maps import SplitPipeline
-from tfspeed.training.step.stepper import graph_function, plain
+from tfspeed.training.step.single_step import graph_function, without_optionals
 from tfspeed.training.step.xla_step import XlaSwitchedStep
 
 LoopResult = tuple[int, Any, Any]  # the steps taken, the last one's logs, and any batch that is handed back
@@ -101,12 +101,12 @@ class StepLoop:
 
     def _take(self, get: Callable[[], Any], logs: Any) -> _StepOutcome:
         # The step gets tensors of its own. Grappler would carry its shapes back, and fold the test to true.
-        batch = plain(get())
+        batch = without_optionals(get())
         fits = _fits(batch, self._spec)
         for spec in self._narrower:
             other = _fits(batch, spec)
             fits = _and(fits, not other if isinstance(other, bool) else ~other)
-        return _if(fits, lambda: self._step(_shaped(plain(get()), self._spec), logs), logs)
+        return _if(fits, lambda: self._step(_shaped(without_optionals(get()), self._spec), logs), logs)
 
     def _step(self, batch: Any, logs: Any) -> _StepOutcome:
         if (switched := self._switched) is None:

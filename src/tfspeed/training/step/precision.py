@@ -13,7 +13,7 @@ from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.stepper import RetracedStep
+from tfspeed.training.step.single_step import RetracedStep
 from tfspeed.training.step.transforms import TrainStep
 
 _FIRST_GPU_WITH = {"float16": (7, 0), "bfloat16": (8, 0)}

@@ -22,8 +22,8 @@ from tfspeed.training.step import checks, precision
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.device_maps import SplitPipeline
 from tfspeed.training.step.loop import StepLoop
-from tfspeed.training.step.pace import StepRunner
-from tfspeed.training.step.stepper import KerasStep, RetracedStep, plain, synchronized
+from tfspeed.training.step.runner import StepRunner
+from tfspeed.training.step.single_step import KerasStep, RetracedStep, synchronized, without_optionals
 from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform
 from tfspeed.training.step.xla_step import XlaSwitchedStep
 
@@ -139,7 +139,7 @@ class StepVariants:
         snapshot.note_written(trace.graph)
         try:
             # One step shows what XLA cannot compile, or what has no kernel without it. It is taken back.
-            synchronized(switched.rest(switched.prelude(plain(batch))[1]))
+            synchronized(switched.rest(switched.prelude(without_optionals(batch))[1]))
         except tf.errors.OpError as error:
             reason = f"the step does not run {'with' if on else 'without'} XLA: {described(error)}"
             raise Refusal("not-compilable", reason) from error

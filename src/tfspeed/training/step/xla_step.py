@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfspeed.internals.keras import step_traces
 from tfspeed.training.step import xla
-from tfspeed.training.step.stepper import graph_function
+from tfspeed.training.step.single_step import graph_function
 
 
 class XlaSwitchedStep:

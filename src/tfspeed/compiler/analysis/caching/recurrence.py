@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tfspeed.compiler.analysis.barriers import is_cache
-from tfspeed.compiler.analysis.effects import Effect
 from tfspeed.compiler.analysis.facts import Facts, own_effect
+from tfspeed.compiler.ir.effects import Effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Shuffle, Stage
 from tfspeed.refusal import Refusal

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, effect_of, must_run
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import Effect, effect_of, must_run
 from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
 
 # These cost about what reading their result from a cache does.

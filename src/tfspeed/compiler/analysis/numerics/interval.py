@@ -52,7 +52,7 @@ def limits(dtype: tf.DType) -> Any:
 
 
 @functools.cache
-def anything(dtype: tf.DType) -> Interval:
+def full_range(dtype: tf.DType) -> Interval:
     if dtype.is_floating or dtype.is_complex:
         largest = float(limits(dtype).max)
         return Interval(-largest, largest, infinite=True, nan=True, negative_zero=True, subnormal=True)
@@ -67,7 +67,7 @@ def union(intervals: Iterable[Interval]) -> Interval:
 def of_array(array: Any, dtype: tf.DType) -> Interval:
     """Return the interval of a constant or an eager tensor. A large one is not looked at."""
     if not (dtype.is_floating or dtype.is_integer) or np.prod(array.shape) * dtype.size > _LARGEST_SCANNED:
-        return anything(dtype)
+        return full_range(dtype)
     numbers = np.asarray(array)
     if dtype.is_integer:
         return Interval(float(numbers.min()), float(numbers.max())) if numbers.size else ZERO
@@ -80,7 +80,7 @@ def of_array(array: Any, dtype: tf.DType) -> Interval:
     return _flushed(Interval(low, high, *flags), dtype)
 
 
-def mapped(
+def range_under(
     function: Callable[..., Any], operands: Sequence[Interval], dtype: tf.DType, overflows: bool = True
 ) -> Interval:
     """Return the range of a function that is monotonic in each operand, except at -1, 0 and 1.
@@ -102,7 +102,7 @@ def mapped(
 def widened(interval: Interval, dtype: tf.DType, factor: float = 1.0) -> Interval:
     """Scale an interval by `factor`, and leave room for the rounding of a kernel that is not exact."""
     slack = max(_WIDER, 1 + 4 * float(limits(dtype).eps))
-    result = mapped(np.multiply, [interval, Interval(factor / slack, factor * slack)], dtype.real_dtype)
+    result = range_under(np.multiply, [interval, Interval(factor / slack, factor * slack)], dtype.real_dtype)
     return replace(result, subnormal=interval.subnormal)
 
 

@@ -8,11 +8,11 @@ import math
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.analysis.numerics import terms
 from tfspeed.compiler.analysis.numerics.errors import ROUNDED_ONCE, SELECTING, ULPS
 from tfspeed.compiler.analysis.numerics.ranges import Ranges, fits
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import Effect, effect_of
 from tfspeed.compiler.ir.families import names
 from tfspeed.compiler.ir.ops import DOUBTFUL, Op, computes_with_floats, is_float
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 
 from tfspeed.compiler.analysis.numerics import interval
-from tfspeed.compiler.analysis.numerics.interval import Interval, anything, union
+from tfspeed.compiler.analysis.numerics.interval import Interval, full_range, union
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
-from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, of_output
+from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, output_tolerance
 from tfspeed.compiler.ir.families import NORMAL_DRAWS
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.memo import memoized
@@ -29,7 +29,9 @@ class Precision:
     @functools.cached_property
     def _needed(self) -> dict[Stage, Sequence[Tolerance]]:
         parts = zip(datasets.flat_specs(self._root.spec), ranges_of(self._root), strict=True)
-        needed: dict[Stage, Sequence[Tolerance]] = {self._root: [of_output(p.dtype, r) for p, r in parts]}
+        needed: dict[Stage, Sequence[Tolerance]] = {
+            self._root: [output_tolerance(p.dtype, r) for p, r in parts]
+        }
         for stage in walk(self._root):
             needed.update(zip(stage.inputs, _of_inputs(stage, needed[stage]), strict=True))
         return needed
@@ -87,8 +89,8 @@ def _from_inputs(stage: Stage) -> Sequence[Interval]:
     arrays = datasets.source_tensors(stage.owner) if isinstance(stage, Source) else ()
     if stage.kind in (Kind.SLICES, Kind.TENSOR) and len(arrays) == len(parts):
         # The range of an integer's type tells enough.
-        return [interval.of_array(a, a.dtype) if a.dtype.is_floating else anything(a.dtype) for a in arrays]
-    return [anything(part.dtype) for part in parts]
+        return [interval.of_array(a, a.dtype) if a.dtype.is_floating else full_range(a.dtype) for a in arrays]
+    return [full_range(part.dtype) for part in parts]
 
 
 def _of_inputs(stage: Stage, needed: Sequence[Tolerance]) -> list[Sequence[Tolerance]]:

@@ -10,7 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics import interval, terms
-from tfspeed.compiler.analysis.numerics.interval import ZERO, Interval, anything, mapped, union, widened
+from tfspeed.compiler.analysis.numerics.interval import (
+    ZERO,
+    Interval,
+    full_range,
+    range_under,
+    union,
+    widened,
+)
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.families import names
 from tfspeed.compiler.ir.ops import Function, Op, Value
@@ -75,7 +82,7 @@ class Ranges:
 
     def __getitem__(self, value: Value) -> Interval:
         if not value.given:
-            return self._known.get(value) or anything(value.dtype)
+            return self._known.get(value) or full_range(value.dtype)
         if value not in _given:
             _given[value] = interval.of_array(
                 value.captured if value.constant is None else value.constant, value.dtype
@@ -133,28 +140,28 @@ def _cast(numbers: Interval, source: tf.DType, dtype: tf.DType) -> Interval | No
     if not dtype.is_floating or source.is_complex:
         return None
     return replace(
-        mapped(np.positive, [numbers], dtype), subnormal=source.is_floating and not numbers.smallest
+        range_under(np.positive, [numbers], dtype), subnormal=source.is_floating and not numbers.smallest
     )
 
 
 def _elementwise(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval | None:
     both = union(operands) if operands else ZERO
     if op.type in _EXACT:
-        return replace(mapped(_EXACT[op.type], operands, dtype), subnormal=dtype.size == 2)
+        return replace(range_under(_EXACT[op.type], operands, dtype), subnormal=dtype.size == 2)
     if op.type == "SquaredDifference":
-        return mapped(np.square, [mapped(np.subtract, operands, dtype)], dtype)
+        return range_under(np.square, [range_under(np.subtract, operands, dtype)], dtype)
     if op.type in _SELECTING or op.type == "ClipByValue":
-        result = mapped(_SELECTING.get(op.type, np.clip), operands, dtype)
+        result = range_under(_SELECTING.get(op.type, np.clip), operands, dtype)
         signed = op.type != "Abs" and (result.negative_zero or both.negative_zero)
         odd = not result.smallest
         return replace(result, negative_zero=odd and signed, subnormal=odd and both.subnormal)
     if op.type in _APPROXIMATE:
-        result = mapped(_APPROXIMATE[op.type], operands, dtype, overflows=op.type not in _LOGARITHMS)
+        result = range_under(_APPROXIMATE[op.type], operands, dtype, overflows=op.type not in _LOGARITHMS)
         # On a processor that takes it for zero, a subnormal number may get a logarithm below all others.
         low = result.low - (op.type == "Log" and both.subnormal)
         return replace(widened(replace(result, low=low), dtype), subnormal=not result.smallest)
     if op.type == "Pow" and operands[0].sign > 0 and not both.subnormal:
-        result = widened(mapped(np.power, operands, dtype), dtype)
+        result = widened(range_under(np.power, operands, dtype), dtype)
         return replace(result, nan=not both.finite, subnormal=not result.smallest)
     if op.type in _BOUNDED:
         floats = [numbers for numbers, value in zip(operands, op.inputs, strict=True) if value.dtype == dtype]
@@ -176,7 +183,7 @@ def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval
         sound = _scaled(first, terms.count(op), dtype).finite and terms.count(op) > 0
         return _scaled(first, 1, dtype) if sound else None
     if op.type in terms.CONTRACTIONS:
-        return _scaled(union([ZERO, mapped(np.multiply, operands, dtype)]), terms.count(op), dtype)
+        return _scaled(union([ZERO, range_under(np.multiply, operands, dtype)]), terms.count(op), dtype)
     if op.type in _INTERPOLATING:
         return _scaled(first, 1, dtype) if _scaled(first, 1 << 24, dtype).finite else None
     if op.type in ("ResizeBicubic", "ScaleAndTranslate"):
@@ -193,5 +200,5 @@ def _scaled(numbers: Interval, factor: float, dtype: tf.DType, either_sign: bool
     if either_sign:
         numbers = replace(numbers, low=-numbers.largest, high=numbers.largest)
     if not math.isfinite(factor) or not (result := widened(numbers, dtype, factor)).finite:
-        return anything(dtype)
+        return full_range(dtype)
     return result

@@ -41,7 +41,7 @@ EXACT, UNUSED = Tolerance(zeros=False), Tolerance(math.inf, math.inf)
 _SAME_SIGN = Tolerance(relative=0.5)
 
 
-def of_output(dtype: tf.DType, numbers: Interval) -> Tolerance:
+def output_tolerance(dtype: tf.DType, numbers: Interval) -> Tolerance:
     """Return what counts as rounding in a pipeline's output. In half precision, nothing does."""
     absolute, relative = (1e-12, 1e-12) if dtype.real_dtype == tf.float64 else (1e-5, 3e-5)
     return Tolerance(absolute * min(numbers.largest, 1.0), relative)

@@ -10,18 +10,18 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
-from tfspeed.compiler.frontend.read import trace
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Shuffle, Stage, stacked_spec, walk
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting import padding
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_break_its_shape
 from tfspeed.compiler.rewriting.zips import with_maps_after
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import Split, split
 from tfspeed.refusal import Refusal
 
@@ -53,7 +53,9 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         elif after.skips_errors and (can_fail(op) or effect_of(op) & DRAWS_IN_ORDER):
             per_example.setdefault(op, _IGNORED)
 
-    delicate = Delicate.among(chain.function, facts.precision.of(chain.function, chain.source, stage))
+    delicate = RoundingSensitiveOps.among(
+        chain.function, facts.precision.of(chain.function, chain.source, stage)
+    )
     synchronous = facts.why_not_ahead(stage) is not None
     cut = split(chain.function, delicate, per_example, paddings)
     head = chains.with_head_only(chain, cut, synchronous)

@@ -18,7 +18,7 @@ from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_not_stack
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
@@ -54,7 +54,7 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     size = _chunk_size(chain.function, later.batch)
     per_example = chains.per_example_ops(chain, facts, stage, size)
     tolerances = facts.precision.of(chain.function, chain.source, stage)
-    cut = split(chain.function, Delicate.among(chain.function, tolerances), per_example)
+    cut = split(chain.function, RoundingSensitiveOps.among(chain.function, tolerances), per_example)
     yield from chains.cut_refusals(chain, cut, per_example)
     if not cut.batched or size < 2:
         return

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import calls_python, can_fail, function_effect
 from tfspeed.compiler.analysis.facts import Facts, own_effect
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import calls_python, can_fail, function_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_function

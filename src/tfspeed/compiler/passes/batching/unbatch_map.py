@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
-from tfspeed.compiler.analysis.effects import can_fail, fails_on_values, function_effect
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import can_fail, fails_on_values, function_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.stages import Batch, Map, Stage, stacked_spec, with_function
@@ -22,7 +22,7 @@ from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.cache_sites import LEAST_READS
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.rowwise import of_one_example
-from tfspeed.compiler.vectorize.rounding import Delicate
+from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
@@ -77,7 +77,7 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
 def _rounds_another_way(for_each: Function, stage: Map, facts: Facts) -> bool:
     tolerances = facts.precision.of(for_each, stage.source, stage)
     casts = (op for op in for_each.ops if op.type == "Cast")
-    return Delicate.among(for_each, tolerances) != Delicate() or not all(
+    return RoundingSensitiveOps.among(for_each, tolerances) != RoundingSensitiveOps() or not all(
         same_anywhere(op, tolerances.ranges) for op in casts
     )
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.allocations import ENTRY_OVERHEAD, CacheCall, CacheSpec
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of
 from tfspeed.compiler.ir.ops import Op, cache_op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, with_function

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, function_effect
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.allocations import WorkerPool
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, function_effect
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Map, Stage, in_parallel
 from tfspeed.compiler.passes.concurrency.parallel_map import parallel_map

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import effect_of
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
 from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import effect_of
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.compiler.rewriting.fusible import fusible_ops

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import DRAWS_IN_ORDER, Effect, function_effect
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, function_effect
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Op, Value
@@ -20,7 +20,7 @@ from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
 from tfspeed.compiler.rewriting.crops import looks_like_a_crop, window_of
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
 
 _DECODERS = ("DecodeJpeg", "DecodeImage")
@@ -35,7 +35,7 @@ def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
     if not stages:
         return
     run = _with_bare_crops(runs.run_of(stages))
-    lengths, pairs = Lengths(run.function), {}
+    lengths, pairs = SymbolicLengths(run.function), {}
     for decode in (op for op in run.function.ops if op.type in _DECODERS):
         uses = [op for op in run.function.consumers.get(decode.outputs[0], ()) if op.type != "Shape"]
         if not (crops := [op for op in uses if _cuts_rows_or_columns(op, decode.outputs[0], lengths)]):
@@ -52,13 +52,13 @@ def crop_jpeg(stage: Stage, facts: Facts) -> Proposals:
 def _with_bare_crops(run: Chain) -> Chain:
     """Return the run with each crop moved ahead of the ops that cost nothing."""
     # tf.image wraps a crop in a new axis and in checks of its shape.
-    lengths = Lengths(run.function)
+    lengths = SymbolicLengths(run.function)
     crops = {op: window for op in run.function.ops if (window := window_of(op, lengths)) is not None}
     region = region_of(crops, lengths, [op for op in run.function.ops if op.type not in FREE])
     return with_crops_first(run, lengths, crops, region) if region else run
 
 
-def _cuts_rows_or_columns(op: Op, image: Value, lengths: Lengths) -> bool:
+def _cuts_rows_or_columns(op: Op, image: Value, lengths: SymbolicLengths) -> bool:
     if op.inputs[0] is not image or image.shape.rank != 3 or image.dtype != tf.uint8:
         return False
     if op.type == "StridedSlice" and (op.inputs[3].constant is None or any(op.inputs[3].constant != 1)):

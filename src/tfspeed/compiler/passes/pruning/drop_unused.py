@@ -3,9 +3,9 @@
 Work that can fail is still done, since its error is part of what the pipeline gives.
 """
 
-from tfspeed.compiler.analysis.effects import can_fail, must_run
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import can_fail, must_run
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.compiler.rewriting import runs

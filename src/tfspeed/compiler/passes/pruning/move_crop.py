@@ -5,10 +5,10 @@ The work may lie in an earlier map, also one before a shuffle. Draws stay where 
 
 from collections.abc import Sequence
 
-from tfspeed.compiler.analysis.effects import fails_on_values
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import fails_on_values
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Shuffle, Stage, walk
@@ -17,7 +17,7 @@ from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
 from tfspeed.compiler.rewriting.crops import looks_like_a_crop, window_of
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
 
 
@@ -34,7 +34,7 @@ def move_crop(stage: Stage, facts: Facts) -> Proposals:
 
 def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
     run = runs.run_of(stages)
-    function, lengths = run.function, Lengths(run.function)
+    function, lengths = run.function, SymbolicLengths(run.function)
     crops = {op: window for op in function.ops if (window := window_of(op, lengths)) is not None}
     if not crops:
         return

@@ -6,9 +6,9 @@ The buffer then fills sooner and takes less memory. A shuffle's order does not d
 from collections.abc import Collection
 from dataclasses import replace
 
-from tfspeed.compiler.analysis.effects import can_fail, effect_of
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.effects import can_fail, effect_of
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Shuffle, Stage

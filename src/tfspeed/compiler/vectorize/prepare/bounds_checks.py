@@ -40,7 +40,7 @@ def _slice(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
 
 def _gather(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
     values, indices, axis = op.inputs
-    if axis.constant is None:
+    if axis.constant is None or not -values.shape.rank <= axis.constant < values.shape.rank:
         return None
     inside = _within(bounds.get(indices), 0, values.shape[int(axis.constant)] - 1)
     return op.with_attrs(**{CHECKED: True}) if inside else None

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize.call import gather_checked, require
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 # For each axis of a value, the axis of the box that it is; None for an added one.
 Axes = Sequence[int | None]
@@ -36,7 +36,7 @@ def mask_boxes(function: Function) -> Function:
             unneeded.update(views)
     if not found:
         return function
-    lengths = Lengths(function)
+    lengths = SymbolicLengths(function)
     # What replaces a pad raises the slice's errors too.
     lengths.worked_out.update(unneeded)
     return replaced(lengths, found)

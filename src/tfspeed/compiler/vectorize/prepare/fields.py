@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 
 def decode_fields(function: Function) -> Function:
@@ -19,7 +19,7 @@ def decode_fields(function: Function) -> Function:
             for op in function.consumers.get(decode.outputs[0], ()):
                 if (field := _field(op, decode)) is not None:
                     found[op] = field
-    return replaced(Lengths(function), found) if found else function
+    return replaced(SymbolicLengths(function), found) if found else function
 
 
 def _field(op: Op, decode: Op) -> Replacement | None:

@@ -16,8 +16,8 @@ from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, 
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import (
     SPLITS,
     Dimension,
-    Lengths,
     Size,
+    SymbolicLengths,
     minus,
     product,
     remainder,
@@ -31,7 +31,7 @@ def collapse_idioms(function: Function) -> Function:
     is_static = all(value.static for op in function.ops for value in op.outputs)
     if is_static and not any(op.type == "DenseBincount" for op in function.ops):
         return function
-    lengths = Lengths(function)
+    lengths = SymbolicLengths(function)
     found = {}
     for op in function.ops:
         for idiom in (_constant, *_IDIOMS.get(op.type, ()), _static_shape):
@@ -41,7 +41,7 @@ def collapse_idioms(function: Function) -> Function:
     return replaced(lengths, found)
 
 
-def _constant(op: Op, lengths: Lengths) -> Replacement | None:
+def _constant(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Replace the known dimensions of a partly known shape by constants."""
     if len(op.outputs) != 1 or op.outputs[0] not in lengths.worked_out:
         return None
@@ -52,7 +52,7 @@ def _constant(op: Op, lengths: Lengths) -> Replacement | None:
     return (), [Value.of(numbers, op.outputs[0].dtype)]
 
 
-def _static_shape(op: Op, lengths: Lengths) -> Replacement | None:
+def _static_shape(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Give a result the static shape that follows for it: `pad(x, [[0, 20 - size(x)]])` has 20 elements."""
     if len(op.outputs) != 1 or op.outputs[0].static or op.outputs[0].shape.rank is None:
         return None
@@ -63,7 +63,7 @@ def _static_shape(op: Op, lengths: Lengths) -> Replacement | None:
     return [replace(op, outputs=(result,))], [result]
 
 
-def _whole_slice(op: Op, lengths: Lengths) -> Replacement | None:
+def _whole_slice(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     source = op.inputs[0]
     if source.shape.rank is None or not op.inputs[1].static:
         return None
@@ -77,7 +77,7 @@ def _whole_slice(op: Op, lengths: Lengths) -> Replacement | None:
     return ((), [source]) if all(whole) else None
 
 
-def _only_row(op: Op, lengths: Lengths) -> Replacement | None:
+def _only_row(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Replace `x[None][0]` by x."""
     wrapped = lengths.producer(op.inputs[0], "ExpandDims")
     if wrapped is None or lengths.listed(wrapped.inputs[1]) != [Size(0)] or not op.inputs[0].shape.rank:
@@ -92,7 +92,7 @@ def _only_row(op: Op, lengths: Lengths) -> Replacement | None:
     return ((), wrapped.inputs[:1]) if lengths.bounds_of(op, first)[0] in (Size(0), Size(-1)) else None
 
 
-def _computed_reshape(op: Op, lengths: Lengths) -> Replacement | None:
+def _computed_reshape(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Replace the one computed dimension of a reshape's target by -1."""
     source, target = op.inputs[0], lengths.listed(op.inputs[1])
     if target is None or op.inputs[1].constant is not None or source.shape.rank is None:
@@ -106,7 +106,7 @@ def _computed_reshape(op: Op, lengths: Lengths) -> Replacement | None:
     return written_as(lambda x: tf.reshape(x, sizes), source)
 
 
-def _count_of_one_row(op: Op, lengths: Lengths) -> Replacement | None:
+def _count_of_one_row(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     if op.outputs[0] not in lengths.worked_out:
         return None
     [length] = lengths.shape(op.inputs[0])
@@ -116,11 +116,11 @@ def _count_of_one_row(op: Op, lengths: Lengths) -> Replacement | None:
     return written_as(lambda x: tf.shape(x, op.outputs[0].dtype), measured)
 
 
-def _is_one_row(splits: Value, values: Value, lengths: Lengths) -> bool:
+def _is_one_row(splits: Value, values: Value, lengths: SymbolicLengths) -> bool:
     return values.shape.rank == 1 and lengths.listed(splits) == [Size(0), *lengths.shape(values)]
 
 
-def _ragged_bincount(op: Op, lengths: Lengths) -> Replacement | None:
+def _ragged_bincount(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     if not _is_one_row(op.inputs[0], op.inputs[1], lengths) or op.inputs[3].shape != [0]:
         return None
 
@@ -147,7 +147,7 @@ def _fitted(values: tf.Tensor, filler: tf.Tensor, length: int) -> tf.Tensor:
     return tf.reshape(row, [length])
 
 
-def _dense_row(op: Op, lengths: Lengths) -> Replacement | None:
+def _dense_row(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Simplify the `to_tensor` of a ragged tensor that has one row."""
     shape, values, filler, *partition = op.inputs
     kinds = op.attr("row_partition_types")
@@ -166,7 +166,7 @@ def _dense_row(op: Op, lengths: Lengths) -> Replacement | None:
     return None
 
 
-def _cut_and_padded(op: Op, lengths: Lengths) -> Replacement | None:
+def _cut_and_padded(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Replace `x[:n]`, padded at its end to n elements, by one op."""
     cut = lengths.producer(op.inputs[0], "StridedSlice")
     if cut is None or cut.inputs[0].shape.rank != 1 or cut.outputs[0].shape.rank != 1:
@@ -193,12 +193,12 @@ def _cut_and_padded(op: Op, lengths: Lengths) -> Replacement | None:
     return written_as(to_a_multiple, cut.inputs[0], filler)
 
 
-def _no_padding(op: Op, lengths: Lengths) -> Replacement | None:
+def _no_padding(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     amounts = lengths.listed(op.inputs[1])
     return ((), op.inputs[:1]) if amounts and set(amounts) == {Size(0)} else None
 
 
-def _dense_feature(op: Op, lengths: Lengths) -> Replacement | None:
+def _dense_feature(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Drop the `to_dense` of one example's VarLenFeature, which has no gaps to fill."""
     indices, shape, values, filler = op.inputs
     parse = lengths.producer(indices, "ParseExampleV2")
@@ -208,7 +208,7 @@ def _dense_feature(op: Op, lengths: Lengths) -> Replacement | None:
     return ((), [values]) if whole and parse.outputs.index(indices) < parse.attr("num_sparse") else None
 
 
-def _masked_empty_word(op: Op, lengths: Lengths) -> Replacement | None:
+def _masked_empty_word(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Drop TextVectorization's search for its mask, the empty string, among words that cannot be empty."""
     condition, masked, other = op.inputs
     test = lengths.producer(condition, "Equal")
@@ -221,7 +221,7 @@ def _masked_empty_word(op: Op, lengths: Lengths) -> Replacement | None:
     return None
 
 
-def _formatted_message(op: Op, lengths: Lengths) -> Replacement | None:
+def _formatted_message(op: Op, lengths: SymbolicLengths) -> Replacement | None:
     """Let an assertion show the values themselves, which spares formatting them for every example."""
     if op.attr("summarize") == 0 or not any(lengths.producer(v, "StringFormat") for v in op.inputs):
         return None
@@ -232,7 +232,7 @@ def _formatted_message(op: Op, lengths: Lengths) -> Replacement | None:
     return [replace(op, inputs=(op.inputs[0], *shown)).with_attrs(T=[value.dtype for value in shown])], ()
 
 
-_IDIOMS: Mapping[str, tuple[Callable[[Op, Lengths], Replacement | None], ...]] = {
+_IDIOMS: Mapping[str, tuple[Callable[[Op, SymbolicLengths], Replacement | None], ...]] = {
     "StridedSlice": (_whole_slice, _only_row),
     "Squeeze": (_only_row,),
     "Reshape": (_computed_reshape,),

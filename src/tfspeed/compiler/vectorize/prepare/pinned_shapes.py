@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Dimension, Lengths, Size, product
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Dimension, Size, SymbolicLengths, product
 
 # Marks a DecodeRaw whose result must have this length, or a later op fails.
 PINNED = "_tfspeed_pinned"
@@ -18,7 +18,7 @@ def pin_shapes(function: Function) -> Function:
     checks = [op for op in function.ops if _fixes_shape(op)]
     if not checks:
         return function
-    lengths = Lengths(function)
+    lengths = SymbolicLengths(function)
     pins: dict[Value, list[int | None]] = {}
     for op in checks:
         for size, required in _equations(op, lengths):
@@ -38,7 +38,7 @@ def _fixes_shape(op: Op) -> bool:
     return op.type == "EnsureShape" and not op.inputs[0].static and op.attr("shape").is_fully_defined()
 
 
-def _equations(op: Op, lengths: Lengths) -> list[tuple[Size | None, int]]:
+def _equations(op: Op, lengths: SymbolicLengths) -> list[tuple[Size | None, int]]:
     shape, required = lengths.shape(op.inputs[0]), op.outputs[0].shape
     if op.type == "Reshape":
         return [(product(shape), required.num_elements())]
@@ -88,7 +88,7 @@ def hoist_reshapes(function: Function) -> Function:
     hoisted = {op: _hoisted(op, function, origins) for op in checks if op.inputs[0] in origins}
     if not hoisted:
         return function
-    lengths = Lengths(function)
+    lengths = SymbolicLengths(function)
     # Whichever of these is no longer needed has a copy that raises its errors.
     lengths.worked_out.update(origins)
     return replaced(lengths, hoisted)

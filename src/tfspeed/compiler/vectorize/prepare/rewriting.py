@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import can_fail
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import can_fail
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 # New ops, and the values that stand for the outputs of the old one.
 Replacement = tuple[Sequence[Op], Sequence[Value]]
@@ -19,7 +19,7 @@ def written_as(body: Callable[..., tf.Tensor], *operands: Value) -> Replacement:
     return edit.spliced(lambda *tensors: [body(*tensors)], operands)
 
 
-def replaced(lengths: Lengths, replacements: Mapping[Op, Replacement]) -> Function:
+def replaced(lengths: SymbolicLengths, replacements: Mapping[Op, Replacement]) -> Function:
     """Return the function with these ops replaced. Each replacement must raise where its op does."""
     function = lengths.function
     if not replacements:
@@ -37,7 +37,7 @@ def replaced(lengths: Lengths, replacements: Mapping[Op, Replacement]) -> Functi
     return replace(function, ops=(*ops, *checks.values()))
 
 
-def _is_harmless(op: Op, lengths: Lengths) -> bool:
+def _is_harmless(op: Op, lengths: SymbolicLengths) -> bool:
     if not can_fail(op) or op.type == "StringFormat" or lengths.worked_out.issuperset(op.outputs):
         return True
     source = op.inputs[0] if op.inputs else None

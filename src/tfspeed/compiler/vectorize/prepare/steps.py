@@ -9,11 +9,11 @@ from tfspeed.compiler.vectorize.prepare.fields import decode_fields
 from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import hoist_reshapes, pin_shapes
 from tfspeed.compiler.vectorize.prepare.random_keys import draw_from_seeds
-from tfspeed.compiler.vectorize.unchecked_shapes import doubt_shapes
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
 
 # Each takes a simplified function, and returns that same object where it has nothing to do.
 _STEPS = (
-    doubt_shapes,
+    forget_unchecked_shapes,
     mask_boxes,
     collapse_idioms,
     pin_shapes,
@@ -36,4 +36,4 @@ def prepare(function: Function) -> Function:
             break
     # A batching rule may tell a shape without the value, and the value's error must outlive that.
     measured = [value for op in function.ops if op.type in families.SHAPE_QUERIES for value in op.inputs]
-    return edit.with_kept(function, measured, idle=families.SHAPE_QUERIES)
+    return edit.with_errors_kept(function, measured, idle=families.SHAPE_QUERIES)

@@ -86,7 +86,7 @@ _SAME_SHAPE = families.UNARY | families.STRING_UNARY | families.names("EnsureSha
 
 
 @dataclass
-class Lengths:
+class SymbolicLengths:
     """Infers symbolic shapes and small integer tensors, as they are in every call that raises no error."""
 
     function: Function

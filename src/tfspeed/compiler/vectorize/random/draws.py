@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, effect_of
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import Effect, effect_of
 from tfspeed.compiler.ir.ops import BULK, NEXT_SEED
 from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples
 from tfspeed.compiler.vectorize.prepare.random_keys import PHILOX_ON_A_CPU

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import Effect, can_fail, effect_of
 from tfspeed.compiler.canonicalize.simplify import branches_of
 from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import Effect, can_fail, effect_of
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.vectorize.call import (
     Batched,

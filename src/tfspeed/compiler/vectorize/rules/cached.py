@@ -3,9 +3,9 @@
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.frontend.read import trace
 from tfspeed.compiler.ir.allocations import CacheCall, CacheSpec
 from tfspeed.compiler.ir.ops import Function, Value, cache_op
+from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import stacked_spec
 from tfspeed.compiler.vectorize.call import Call, Result, Rule, Stacked, stack, unbatchable
 from tfspeed.refusal import Refusal

@@ -16,7 +16,7 @@ from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.stepper import graph_function
+from tfspeed.training.step.single_step import graph_function
 
 _CHANGED = "`trainable` has changed since the planned fit, and Keras needs `compile` to take that up."
 

@@ -12,8 +12,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.adapters.inputs import FitInput, InputKind, kind_of
-from tfspeed.adapters.inputs import examples_in as examples_in
-from tfspeed.adapters.inputs import resident as resident
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import written_variables
@@ -30,7 +28,7 @@ _LOCK = type(threading.Lock())
 
 
 @dataclass(frozen=True)
-class Feed:
+class TimingCopy:
     """Holds a copy of the input for timing. It has short shuffles, and a few elements in each cache."""
 
     kind: InputKind
@@ -52,7 +50,7 @@ class Feed:
         return batches
 
 
-def feed_of(arguments: Mapping[str, Any], budget: Budget, runs_python: bool = False) -> Feed:
+def copy_for_timing(arguments: Mapping[str, Any], budget: Budget, runs_python: bool = False) -> TimingCopy:
     """Copy the input among these arguments of `fit` for timing, or raise Refusal.
 
     Without `runs_python`, made-up numbers stand in for a dataset's Python stages (see `prober.stood_in`).
@@ -63,14 +61,14 @@ def feed_of(arguments: Mapping[str, Any], budget: Budget, runs_python: bool = Fa
         root = lift(x).root
         if arguments.get("epochs", 2) - arguments.get("initial_epoch", 0) == 1:
             root = _read_once(root)
-        return Feed(kind, {**arguments, "x": prober.for_timing(root)}, prober, root)
+        return TimingCopy(kind, {**arguments, "x": prober.for_timing(root)}, prober, root)
     if kind == "arrays":
-        return Feed(kind, arguments, prober)
+        return TimingCopy(kind, arguments, prober)
     if kind == "py-dataset":
-        return Feed(kind, {**arguments, "x": x if runs_python else _copied(x)}, prober)
+        return TimingCopy(kind, {**arguments, "x": x if runs_python else _copied(x)}, prober)
     if isinstance(x, types.GeneratorType) and runs_python:
         with FitInput(arguments).batches() as dataset:
-            return Feed("generator", {"x": dataset}, prober)
+            return TimingCopy("generator", {"x": dataset}, prober)
     raise Refusal("cannot-sample", f"a {type(x).__name__} cannot be read without using it up")
 
 

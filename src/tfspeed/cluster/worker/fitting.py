@@ -10,13 +10,13 @@ import keras
 
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.train_function import StepKind
-from tfspeed.cluster import service
-from tfspeed.cluster.calls import Calls
 from tfspeed.cluster.job import Refused
-from tfspeed.cluster.recovery import backup_files
-from tfspeed.cluster.recovery.backup import Backup, Keeping
+from tfspeed.cluster.launcher import backup_files
+from tfspeed.cluster.recovery.backup import Backup, BackupTarget
 from tfspeed.cluster.replicas import callbacks, recipe, timing
 from tfspeed.cluster.replicas.steps import ReplicatedStep
+from tfspeed.cluster.transport import data_service
+from tfspeed.cluster.worker.calls import CallState
 from tfspeed.internals.distribute import distribute_step, distribute_trainer
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
 from tfspeed.report.parts.launch import CallRecord
@@ -26,7 +26,7 @@ from tfspeed.training.plan.settings import Plan
 _KINDS: dict[str, StepKind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
 
-def is_a_glance(call: ModelCall) -> bool:
+def runs_on_each_worker(call: ModelCall) -> bool:
     """Return whether each worker should make this call by itself, in place of sharing it out."""
     # A prediction for one batch, as in a loop that generates text, is quicker that way.
     if call.method != "predict":
@@ -37,7 +37,7 @@ def is_a_glance(call: ModelCall) -> bool:
 
 
 def _why_not_split(call: ModelCall) -> str | None:
-    if (fault := distribute_step.fault()) is not None:
+    if (fault := distribute_step.incompatibility()) is not None:
         return f"launch does not know the insides of Keras {keras.__version__}: {fault}."
     if call.model.run_eagerly:
         return "a model compiled with run_eagerly=True cannot be split among replicas."
@@ -48,61 +48,71 @@ def _why_not_split(call: ModelCall) -> str | None:
     return None
 
 
-def split(call: ModelCall, proceed: Proceed, calls: Calls) -> Any:
+def split(call: ModelCall, proceed: Proceed, calls: CallState) -> Any:
     if (reason := _why_not_split(call)) is not None:
         raise Refused(reason)
     worker, team, replicas = calls.worker, calls.worker.team, calls.worker.replicas
     replicas.anything_may_have_changed()
-    in_step = callbacks.InStep(call.model, replicas, worker.orders.job.allow)
+    replica_callback = callbacks.ReplicaCallback(call.model, replicas, worker.config.job.allow)
     scripts, backup, epochs = listed(call.arguments), None, list[Any]()
     with contextlib.ExitStack() as stack:
         if call.method == "fit":
             planned = _planned(call, calls, stack)
-            call, in_step.transforms, scripts = (
+            call, replica_callback.transforms, scripts = (
                 planned.call,
                 planned.transforms,
                 [*planned.callbacks, *scripts],
             )
-            if worker.orders.job.timing:
-                call, scripts = timing.for_timing(call, in_step, team, Path(worker.orders.folder))
+            if worker.config.job.timing:
+                call, scripts = timing.for_timing(call, replica_callback, team, Path(worker.config.folder))
             else:
                 scripts += [] if _has_history(scripts) else [keras.callbacks.History()]
                 skipped = call.arguments.get("initial_epoch", 0)
                 backup = Backup(
-                    _keeping(call, calls), team, in_step, scripts, epochs, skipped, worker.start_again
+                    _keeping(call, calls),
+                    team,
+                    replica_callback,
+                    scripts,
+                    epochs,
+                    skipped,
+                    worker.start_again,
                 )
                 first = distribute_trainer.initial_epoch(call.model)
                 stack.callback(distribute_trainer.set_initial_epoch, call.model, first)
-        own = [*callbacks.for_worker(scripts, team), in_step, *([backup] if backup else [])]
+        own = [*callbacks.for_worker(scripts, team), replica_callback, *([backup] if backup else [])]
         call = call.with_arguments(callbacks=own, **({} if team.is_chief else {"verbose": 0}))
         stack.enter_context(distribute_step.watching_assignments(replicas.changed))
         stack.enter_context(
-            distribute_trainer.following_the_chief(
+            distribute_trainer.sharing_epoch_length(
                 team.is_chief,
-                lambda length: team.tell("the length", length)[0],
-                lambda: calls.way == "split",
+                lambda length: team.broadcast("the length", length)[0],
+                lambda: calls.mode == "split",
                 epochs,
             )
         )
         try:
             return proceed(call)
         finally:
-            in_step.restore()
-            worker.has_trained |= in_step.counts["train"].steps > 0
-            worker.is_out_of_step |= bool(team.links) and any(steps.broken for steps in in_step.used.values())
-            _record(calls.records, call, in_step.used.get(_KINDS[call.method]), backup)
+            replica_callback.restore()
+            worker.has_trained |= replica_callback.counts["train"].steps > 0
+            worker.is_out_of_step |= bool(team.links) and any(
+                steps.broken for steps in replica_callback.used.values()
+            )
+            _record(calls.records, call, replica_callback.used.get(_KINDS[call.method]), backup)
 
 
-def _keeping(call: ModelCall, calls: Calls) -> Keeping | None:
-    if (orders := calls.worker.orders).backup is None or not calls.worker.team.is_chief:
+def _keeping(call: ModelCall, calls: CallState) -> BackupTarget | None:
+    if (config := calls.worker.config).backup is None or not calls.worker.team.is_chief:
         return None
-    return Keeping(backup_files.fit_file(orders.backup, call.number), Path(orders.folder), calls.identity)
+    return BackupTarget(
+        backup_files.fit_file(config.backup, call.number), Path(config.folder), calls.identity
+    )
 
 
-def _planned(call: ModelCall, calls: Calls, stack: contextlib.ExitStack) -> recipe.PlannedCall:
-    worker, job, decisions = calls.worker, calls.worker.orders.job, []
+def _planned(call: ModelCall, calls: CallState, stack: contextlib.ExitStack) -> recipe.PlannedCall:
+    worker, job, decisions = calls.worker, calls.worker.config.job, []
     if worker.team.is_chief and (job.input_workers or job.dispatcher):
-        call, decision = stack.enter_context(service.on_service_if_faster(call, job))
+        call, decision = stack.enter_context(data_service.on_service_if_faster(call, job))
         decisions.append(decision)
     plan = calls.plan if call.number == 0 else Plan()
     replicas = worker.replicas.count if "recipe" in job.allow else 1

@@ -47,7 +47,7 @@ class KerasStep:
 
     def trace_for(self, batch: Any) -> Any:
         """Return the trace that took this batch. For an unseen one, Keras would trace too early."""
-        return self.function.get_concrete_function(plain(batch))
+        return self.function.get_concrete_function(without_optionals(batch))
 
     @cached_property
     def _reads_in_graph(self) -> bool:
@@ -85,13 +85,13 @@ class RetracedStep:
 
     @cached_property
     def trace(self) -> Any:
-        return self.function.get_concrete_function(plain(self.spec))
+        return self.function.get_concrete_function(without_optionals(self.spec))
 
     def trace_for(self, batch: Any) -> Any:
         return self.trace
 
     def run(self, batch: Any) -> Any:
-        return self.trace(plain(batch))
+        return self.trace(without_optionals(batch))
 
 
 def graph_function(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:
@@ -99,7 +99,7 @@ def graph_function(function: Callable[..., Any], jit_compile: bool | None = None
     return tf.function(tf.autograph.experimental.do_not_convert(function), jit_compile=jit_compile)
 
 
-def plain(batch: Any) -> Any:
+def without_optionals(batch: Any) -> Any:
     """Return the batch, or its spec, with None for each missing input. Keras passes empty Optionals."""
 
     def is_missing(part: Any) -> bool:

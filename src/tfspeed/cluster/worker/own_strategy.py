@@ -22,7 +22,7 @@ from tfspeed.training.callbacks import listed
 
 def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
     distribute_trainer.patch_for_own_strategy()
-    has_one_replica = not worker.team.links and (worker.orders.job.devices or 1) == 1
+    has_one_replica = not worker.team.links and (worker.config.job.devices or 1) == 1
     warned = has_one_replica or not worker.team.is_chief
 
     def apply_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -64,18 +64,16 @@ def for_own_strategy(call: ModelCall, worker: Worker) -> ModelCall:
     """Return the call with one plan for each pipeline, and with callbacks that write on the chief only."""
     team = worker.team
     if team.is_chief:
-        team.tell("the chief's plan")
+        team.broadcast("the chief's plan")
     own = own_writers(given := listed(call.arguments), team)
     if isinstance(files := worker.files, FollowerFiles):
-        kept = (
-            each if each in own else _off_the_chief(each, files.scratch, team.seat.rank) for each in given
-        )
+        kept = (each if each in own else _for_follower(each, files.scratch, team.task.rank) for each in given)
         call = call.with_arguments(callbacks=[each for each in kept if each is not None], verbose=0)
     names = [name for name in ("x", "validation_data") if is_dataset(call.arguments.get(name))]
     return call.with_arguments(**{name: with_shared_plan(call.arguments[name], team) for name in names})
 
 
-def _off_the_chief(callback: Any, scratch: str, rank: int) -> Any:
+def _for_follower(callback: Any, scratch: str, rank: int) -> Any:
     """Return a callback's version for a worker that is not the chief, or None if it need not run there."""
     # Those that save must still run: reading a distributed metric takes every worker.
     if isinstance(callback, keras.callbacks.ModelCheckpoint):

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.effects import calls_python
 from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
-from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Lengths
+from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 _PASS_ON_A_WRONG_SHAPE = families.ELEMENTWISE | families.MOVES.keys() | {"OneHot", "ResourceGather"}
 _SHAPED_BY_THE_DATA = families.PYTHON | families.names(
@@ -22,7 +22,7 @@ _SHAPED_BY_THE_DATA = families.PYTHON | families.names(
 )
 
 
-def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Function:
+def forget_unchecked_shapes(function: Function, results_are_stacked: bool = True) -> Function:
     """Forget each unchecked static shape, unless it reaches a result that `batch` will check."""
     # A probe needs the shapes of Python's results, for what stands in for them.
     unchecked = (op for op in _unchecked_ops(function) if not calls_python(op))
@@ -46,7 +46,7 @@ def doubt_shapes(function: Function, results_are_stacked: bool = True) -> Functi
     return replace(function, ops=tuple(ops))
 
 
-def gives_too_few(function: Function, given_too_few: bool) -> bool:
+def may_break_shape(function: Function, given_too_few: bool) -> bool:
     """Return whether a result may lack its declared shape. `given_too_few` says that of the arguments."""
     short = [value for op in _unchecked_ops(function) for value in op.outputs]
     return _reach_a_result([*short, *(function.arguments if given_too_few else ())], function)
@@ -75,7 +75,7 @@ def _short_pads(function: Function) -> list[Op]:
     ]
     if not pads:
         return []
-    lengths = Lengths(function)
+    lengths = SymbolicLengths(function)
     return [op for op in pads if _to_a_multiple(op, lengths)]
 
 
@@ -83,7 +83,7 @@ def _of_rank(rank: int | None) -> tf.TensorShape:
     return tf.TensorShape(None if rank is None else [None] * rank)
 
 
-def _to_a_multiple(pad: Op, lengths: Lengths) -> bool:
+def _to_a_multiple(pad: Op, lengths: SymbolicLengths) -> bool:
     return any(
         size is not None and isinstance(size.symbol, tuple) for size in lengths.listed(pad.inputs[1]) or ()
     )

@@ -14,16 +14,26 @@ from tfspeed.adapters.calls import ModelCall, epochs_of, is_dataset
 from tfspeed.adapters.inputs import has_steady_shapes
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search import release, search
-from tfspeed.autotune.timing import paced
+from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.cluster.job import LaunchJob
 from tfspeed.cluster.transport.addresses import LOOPBACK, join_address, split_address
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.effects import Effect, combined, function_effect
 from tfspeed.compiler.analysis.facts import batch_size, holds_datasets
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.effects import Effect, combined, function_effect
 from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH, Batch, Filter, Map, Shuffle, Stage, label, walk
+from tfspeed.compiler.ir.stages import (
+    UNKNOWN_LENGTH,
+    Batch,
+    Filter,
+    Map,
+    Shuffle,
+    Stage,
+    caches_in,
+    label,
+    walk,
+)
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import declined, of_trial
@@ -32,8 +42,7 @@ from tfspeed.failures import first_line
 from tfspeed.internals.data import datasets
 from tfspeed.internals.distribute import distribute_start, loopback
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
-from tfspeed.runtime.cache.store import stores_of
+from tfspeed.report.entries import Decision
 
 _NAME = "data-service"
 _WINDOW_SECONDS, _CONNECT_SECONDS = 0.4, 5.0
@@ -80,7 +89,7 @@ def _versions(call: ModelCall, job: LaunchJob) -> tuple[Stage, Stage]:
     reader = AccessPattern("fit", True, epochs, steps and steps * epochs, steps is not None)
     release(outcome := search(written, job.settings, reader, job.quiet))  # It recalls the search just made.
     here = there = outcome.after or root
-    if stores_of(here):
+    if caches_in(here):
         there = search(written, replace(job.settings, cache=False), reader, job.quiet).after or root
     try:
         require_divisible(there)
@@ -129,7 +138,9 @@ def _depends_on_batch_boundaries(stage: Stage) -> bool:
 
 
 def served_by(address: str, root: Stage) -> tf.data.Dataset:
-    dataset = distribute_start.on_the_service(lower(_portable(root), {}), address).rebatch(batch_size(root))
+    dataset = distribute_start.read_from_service(lower(_portable(root), {}), address).rebatch(
+        batch_size(root)
+    )
     if root.length != UNKNOWN_LENGTH:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(root.length))
     return dataset.prefetch(2)
@@ -167,7 +178,7 @@ class _ServiceTrial:
 
     def _seconds_each(self, dataset: tf.data.Dataset) -> float:
         length = self.there.length if self.there.length > 0 else None
-        return paced(lambda: datasets.iterator(dataset), _WINDOW_SECONDS, length, self.budget)
+        return seconds_per_element(lambda: datasets.iterator(dataset), _WINDOW_SECONDS, length, self.budget)
 
 
 @contextlib.contextmanager

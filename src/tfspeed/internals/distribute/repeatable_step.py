@@ -60,7 +60,7 @@ def _unless_gathered(original: Callable[..., Any], metric: Any, *args: Any, **kw
 
 
 @contextlib.contextmanager
-def standing_in(rows_draw_alike: bool) -> Iterator[None]:
+def with_fixed_draws(rows_draw_alike: bool) -> Iterator[None]:
     """Trace fixed draws, and no prints, summaries or metrics that are given as functions.
 
     With `rows_draw_alike`, it does not matter how a step lays its examples out before it draws for them.

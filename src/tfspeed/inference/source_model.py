@@ -20,7 +20,7 @@ from tfspeed.failures import first_line
 from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.surgery import network
 from tfspeed.inference.surgery.quantization_aware import is_quantization_aware
-from tfspeed.internals.keras import infer_keras, keras_models
+from tfspeed.internals.keras import keras_models, model_graph
 
 _BATCH = 32
 _EXPORT_IT = "With tf_keras, write it as a SavedModel, by model.export('folder'), and compress that folder"
@@ -147,13 +147,13 @@ def _why_not_loaded(error: BaseException) -> str:
     return first_line(error)
 
 
-def declared_inputs(model: Any) -> Any:
+def input_specs(model: Any) -> Any:
     """Return the model's nested input specs, or None where only data can tell, as for a subclass."""
     if isinstance(model, keras.Model):
-        graph = infer_keras.functional(model)
+        graph = model_graph.functional(model)
         return graph and keras.tree.map_structure(
             lambda tensor: tf.TensorSpec(tensor.shape, _widened(tensor.dtype), tensor.name),
-            infer_keras.input_structure(graph),
+            model_graph.input_structure(graph),
         )
     by_name = _signature(model).structured_input_signature[1]
     specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in by_name.items()}
@@ -176,7 +176,7 @@ def as_source(name: str, model: Any, structure: Any) -> SourceModel:
         return SourceModel(name, model, structure, names, call_signature, model)
 
     runnable = model
-    if infer_keras.functional(model) and any(map(network.is_half_precision, keras_models.all_layers(model))):
+    if model_graph.functional(model) and any(map(network.is_half_precision, keras_models.all_layers(model))):
         runnable = network.build(network.in_float32(network.read(model)))
 
     def call(inputs: Sequence[Any]) -> list[Any]:
@@ -186,7 +186,7 @@ def as_source(name: str, model: Any, structure: Any) -> SourceModel:
 
 
 def _output_names(model: Any, inputs: Any) -> tuple[str, ...]:
-    if graph := infer_keras.functional(model):
+    if graph := model_graph.functional(model):
         outputs = graph.output
     else:
         zeros = keras.tree.map_structure(lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), inputs)

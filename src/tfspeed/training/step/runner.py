@@ -14,7 +14,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.device_maps import SplitPipeline
 from tfspeed.training.step.loop import StepLoop
-from tfspeed.training.step.stepper import KerasStep, Progress, RetracedStep, synchronized
+from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, synchronized
 
 
 @dataclass(eq=False)

@@ -15,8 +15,8 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.internals.keras import keras_models
 from tfspeed.refusal import Refusal
 from tfspeed.training import callbacks
-from tfspeed.training.plan.apply import PlannedFit
 from tfspeed.training.plan.settings import Plan
+from tfspeed.training.planned.fit import PlannedFit
 from tfspeed.training.recipes import ramps
 from tfspeed.training.search.job import TrainingResult
 

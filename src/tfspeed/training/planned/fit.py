@@ -10,16 +10,16 @@ from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.internals.keras import output_losses
 from tfspeed.refusal import Refusal
-from tfspeed.report.record import Decision
+from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
-from tfspeed.training.plan.skipped_trace import SkippedTrace
+from tfspeed.training.planned.skipped_trace import SkippedTrace
 from tfspeed.training.recipes import applying, ramps, rates
 from tfspeed.training.step import device_maps, variants
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
-from tfspeed.training.step.pace import StepRunner
-from tfspeed.training.step.stepper import KerasStep, Progress, RetracedStep
+from tfspeed.training.step.runner import StepRunner
+from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep
 from tfspeed.training.step.transforms import StepTransform
 from tfspeed.training.step.variants import StepVariants
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from tfspeed.cluster.worker.process import Worker
+from tfspeed.report.entries import Decision
 from tfspeed.report.parts.launch import CallRecord
-from tfspeed.report.record import Decision
 from tfspeed.training.plan.settings import Plan
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ Mode = Literal["split", "own-strategy", "alone"]
 
 
 @dataclass(eq=False)
-class Calls:
+class CallState:
     """Holds what launch's two participants share: one comes before the input optimizer, and one after."""
 
     worker: Worker
@@ -30,5 +30,5 @@ class Calls:
     decisions: dict[object, Decision] = field(default_factory=dict)
 
     @property
-    def way(self) -> Mode:
+    def mode(self) -> Mode:
         return self.modes[-1] if threading.current_thread() is threading.main_thread() else "alone"
