@@ -7,7 +7,7 @@ import typer
 import yaml
 
 from tfspeed.cli import app
-from tfspeed.cluster.job import Rank
+from tfspeed.cluster.job import Task
 from tfspeed.cluster.launcher.rank import find_rank
 
 AWKWARD = ["1e-3", "y", "no", "$(HOME)", "$$", "a: b", "#x", "two\nlines", "数据 😀", "", "--"]
@@ -58,7 +58,7 @@ def test_each_pod_finds_its_place_and_only_the_jobs_pods_reach_it(manifests):
     [container] = job["template"]["spec"]["containers"]
     index, config = container["env"]
     task = find_rank({"TF_CONFIG": expanded(config["value"], {index["name"]: "2"})})
-    assert task == Rank(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}", on_one_host=False)
+    assert task == Task(2, 3, f"{name}-0.{name}:{rule['ports'][0]['port']}", on_one_host=False)
     assert container["resources"] == {"limits": {"nvidia.com/gpu": "2"}}
 
 

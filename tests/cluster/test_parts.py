@@ -12,24 +12,24 @@ import tensorflow as tf
 import tfspeed
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at
-from tfspeed.cluster.job import LaunchJob, Rank, Refused
+from tfspeed.cluster.job import LaunchJob, Refused, Task
 from tfspeed.cluster.launcher import scaling
 from tfspeed.cluster.replicas import callbacks, recipe
 from tfspeed.cluster.transport import batches, data_service
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import fitting, own_strategy
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.internals.distribute import distribute_step
+from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
-from tfspeed.session.launch import worker
+from tfspeed.session.launch import read_plan
 from tfspeed.training.plan.settings import Plan, Recipe
 from tfspeed.training.step.single_step import without_optionals
 
 
 def test_this_keras_is_known():
-    assert distribute_step.incompatibility() is None
+    assert replica_step.incompatibility() is None
 
 
 def test_every_kind_of_input_survives_cutting_and_sending():
@@ -156,7 +156,7 @@ def test_keras_writers_run_on_the_chief_and_where_it_does_not_write_for_them(req
     here = folder_at(str(tmp_path))
     elsewhere = here._replace(kernel="another host", inode=here.inode + 1)
     chiefs = {names[0]: [str(tmp_path), here], names[2]: [str(tmp_path), elsewhere]}
-    team = SimpleNamespace(is_chief=rank == 0, task=Rank(rank, 2), broadcast=lambda *_: (chiefs, []))
+    team = SimpleNamespace(is_chief=rank == 0, task=Task(rank, 2), broadcast=lambda *_: (chiefs, []))
     expected = [shared, own, unshared] if rank == 0 else [own] + [unshared] * (kind != "TensorBoard")
     assert callbacks.for_worker([shared, own, unshared], team) == expected
 
@@ -180,7 +180,7 @@ def test_workers_tell_a_shared_folder_from_two_of_one_name(chiefs, workers, is_s
 def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_saves_none(orbax_checkpoint):
     (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mse")
     given = orbax_checkpoint("shared", save_weights_only=True)
-    idle = own_strategy._for_follower(given, "scratch", 1)
+    idle = own_strategy.for_follower(given, "scratch", 1)
     with mock.patch.object(keras.Model, "get_state_tree", wraps=model.get_state_tree) as reading:
         model.fit(np.ones((2, 1)), np.ones(2), epochs=2, callbacks=[idle], verbose=0)
     given.wait_until_finished()
@@ -190,4 +190,4 @@ def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_sa
 
 def test_skipping_reaches_the_plan_of_a_launch(tmp_path):
     (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\ninput_threads = 2")
-    assert worker._plan(LaunchJob("train.py", plan=str(plan), skip=("input-threads",)), Rank()) == Plan()
+    assert read_plan(LaunchJob("train.py", plan=str(plan), skip=("input-threads",)), Task()) == Plan()

@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from tfspeed.cluster.job import Rank
+from tfspeed.cluster.job import Task
 from tfspeed.cluster.launcher.rank import find_rank
 from tfspeed.cluster.transport.rendezvous import meet
 
 HOST = socket.gethostname()
-apart = partial(Rank, on_one_host=False)
+apart = partial(Task, on_one_host=False)
 
 
 def tf_config(cluster, kind, index):
@@ -40,13 +40,13 @@ def mpirun(local_size):
         (tf_config({"worker": ["a:1", "b:1", "b:2"]}, "worker", 2), None, apart(2, 3, "a:1", 1, 2)),
         (tf_config({"worker": ["a:1"], "chief": ["[::1]:2"]}, "worker", "0"), None, apart(1, 2, "[::1]:2")),
         (tf_config({"worker": ["a:1"], "chief": ["c:2"]}, "chief", 0), None, apart(0, 2, "c:2")),
-        (tf_config({"worker": [f"{HOST}:1", "[::1]:2"]}, "worker", 1), None, Rank(1, 2, "127.0.0.1:1", 1, 2)),
+        (tf_config({"worker": [f"{HOST}:1", "[::1]:2"]}, "worker", 1), None, Task(1, 2, "127.0.0.1:1", 1, 2)),
         (srun("gpu[08-09,12],cpu3"), None, apart(3, 5, "gpu08:29407", 1, 2)),
         (srun("r[1,3]n[004-005]-ib", NODEID="2", LOCALID="0"), None, apart(3, 5, "r1n004-ib:29407")),
         (srun("first,second"), "x:7", apart(3, 5, "x:7", 1, 2)),
-        (srun("only", "5", NODEID="0", LOCALID="3"), None, Rank(3, 5, "", 3, 5)),
-        (mpirun(4), None, Rank(3, 4, "", 1, 4)),
-        (mpirun(4), "head:5", Rank(3, 4, "127.0.0.1:5", 1, 4)),
+        (srun("only", "5", NODEID="0", LOCALID="3"), None, Task(3, 5, "", 3, 5)),
+        (mpirun(4), None, Task(3, 4, "", 1, 4)),
+        (mpirun(4), "head:5", Task(3, 4, "127.0.0.1:5", 1, 4)),
         (mpirun(2), "head:5", apart(3, 4, "head:5", 1, 2)),
         ({**srun("b"), **mpirun(2), "SLURM_JOB_NODELIST": "a,b"}, None, apart(3, 4, "a:29407", 1, 2)),
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "head:5", apart(1, 2, "head:5")),

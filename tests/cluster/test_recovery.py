@@ -15,17 +15,15 @@ import pytest
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.cluster.job import LaunchJob, Rank, Refused, WorkerConfig
+from tfspeed.cluster.job import LaunchJob, Refused, Task, WorkerConfig
 from tfspeed.cluster.launcher import backup_files
 from tfspeed.cluster.recovery import user_code
-from tfspeed.cluster.recovery.epoch_sums import EpochSums, differing
-from tfspeed.cluster.recovery.identity import Identity
+from tfspeed.cluster.recovery.identity import EpochSums, Identity, differing
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import own_strategy
-from tfspeed.cluster.worker.calls import CallState
-from tfspeed.cluster.worker.process import Worker
+from tfspeed.cluster.worker.process import CallState, Worker
 from tfspeed.report.outputs import Outputs
-from tfspeed.session.launch.participants import CallRouter, Distributor
+from tfspeed.session.launch import CallRouter, Distributor
 from tfspeed.session.session import Session
 from tfspeed.training.plan.settings import Plan
 
@@ -55,11 +53,11 @@ def launch(tmp_path, monkeypatch):
         calls = CallState(Worker(config, Team(), mock.Mock(), None), Plan())
 
         with Session([CallRouter(calls), Distributor(calls)], Outputs(quiet=True)):
-            return script(), calls.records[0].resumed_at_epoch
+            return script(), next(iter(calls.records.values())).resumed_at_epoch
 
     def launch(script):
         config = WorkerConfig(
-            LaunchJob("train.py"), Rank(), tempfile.mkdtemp(dir=tmp_path), "backup", 0, keeps_backup=True
+            LaunchJob("train.py"), Task(), tempfile.mkdtemp(dir=tmp_path), "backup", 0, keeps_backup=True
         )
         while True:
             try:

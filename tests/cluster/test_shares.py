@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from support import nvml
 
-from tfspeed.cluster.job import Rank, Refused
+from tfspeed.cluster.job import Refused, Task
 from tfspeed.cluster.launcher import core_binding, gpu_sharing
 from tfspeed.cluster.replicas.devices import choose_gpus
 from tfspeed.cluster.transport.team import Team
@@ -62,7 +62,7 @@ def test_workers_take_their_gpus(monkeypatch, visible, variables, has_driver, ta
     def tasks():
         for rank, entries in enumerate(visible):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", entries)
-            yield Rank(rank, len(visible), "", rank, len(visible))
+            yield Task(rank, len(visible), "", rank, len(visible))
 
     seen = [gpu_sharing.names_of(devices, task) for task in tasks()]
     for task in tasks():
@@ -93,5 +93,5 @@ def test_only_open_mpis_default_binding_is_undone(monkeypatch, options, variable
     monkeypatch.setattr(psutil.Process, "parents", lambda _: [mpirun])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores, raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, new: cores.__init__(new), raising=False)
-    core_binding.release(Team(Rank(0, 2, "", 0, 2)))
+    core_binding.release(Team(Task(0, 2, "", 0, 2)))
     assert cores == list(afterwards)

@@ -8,10 +8,8 @@ from support.keras_models import assert_same_outputs, chain, inputs_for, of_imag
 
 import tfspeed
 from tfspeed.inference.search.channel_ranking import masks_by_cost
-from tfspeed.inference.surgery.channel_groups import makes_channels
-from tfspeed.inference.surgery.channels import kept_channels, narrowed
-from tfspeed.inference.surgery.kernels import kernel_of
-from tfspeed.inference.surgery.network import build, read
+from tfspeed.inference.surgery.channels import kept_channels, makes_channels, narrowed
+from tfspeed.inference.surgery.network import build, kernel_of, read
 from tfspeed.inference.surgery.refitting import refitted
 
 

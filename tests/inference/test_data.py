@@ -9,7 +9,7 @@ from support.keras_models import chain
 import tfspeed
 from tfspeed.inference.data.preparation import prepare_models
 from tfspeed.inference.scoring import metrics
-from tfspeed.inference.scoring.scores import make_scorer
+from tfspeed.inference.scoring.metrics import make_scorer
 from tfspeed.inference.settings import CompressSettings
 
 # Each image is filled with its own number, and its label follows from that.

@@ -3,7 +3,7 @@ import pytest
 from support import nvml
 from support.nvml import GB, Card
 
-from tfspeed.machine import gpus, visibility
+from tfspeed.machine import gpus
 
 
 def test_a_gpu_is_described_and_read(monkeypatch):
@@ -104,7 +104,7 @@ def test_cuda_numbers_gpus_by_slot_whatever_nvmls_order(monkeypatch, errors, ind
     nvml.install(monkeypatch, Card(bus=0x81), Card(bus=0x3B, errors=errors))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with gpus.driver() as driver:
-        assert [gpu.index for gpu in visibility.visible(driver.gpus)] == [index]
+        assert [gpu.index for gpu in gpus.visible(driver.gpus)] == [index]
 
 
 @pytest.mark.parametrize(("own", "unreachable"), [([Card()], 0), ([], 1)])
@@ -113,7 +113,7 @@ def test_a_gpu_kept_for_another_job_is_not_lost_and_has_no_number_in_cuda(monkey
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with gpus.driver() as driver:
         assert driver.unreachable == unreachable
-        assert [gpu.index for gpu in visibility.visible(driver.gpus)] == [1] * len(own)
+        assert [gpu.index for gpu in gpus.visible(driver.gpus)] == [1] * len(own)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_visibility_follows_cudas_rules(monkeypatch, value, visible):
     nvml.install(monkeypatch, Card(), *(Card(mig=True, instances=(Card(),)) for _ in range(2)))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
     with gpus.driver() as driver:
-        assert [gpu.index for gpu in driver.gpus if visibility.is_visible(gpu, driver.gpus)] == visible
+        assert [gpu.index for gpu in driver.gpus if gpus.is_visible(gpu, driver.gpus)] == visible
 
 
 @pytest.mark.parametrize(
@@ -149,4 +149,4 @@ def test_a_number_does_not_tell_which_of_unlike_gpus_is_meant(monkeypatch, value
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
     monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
     with gpus.driver() as driver:
-        assert visibility.is_visible(driver.gpus[0], driver.gpus) is visible
+        assert gpus.is_visible(driver.gpus[0], driver.gpus) is visible

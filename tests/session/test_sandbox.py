@@ -14,7 +14,7 @@ import pytest
 from support.sandboxes import KINDS, command_for, printed, python_for, state_of
 
 from tfspeed.experiment import remembered
-from tfspeed.session.sandbox import write_targets
+from tfspeed.session.sandbox import overlay
 
 WRITERS = Path(__file__).with_name("writers")
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -196,6 +196,6 @@ def test_folders_of_other_owners_are_prepared_and_their_files_need_the_mirror(wo
     source = script(work, f"print(open('{runs}/log', 'w').write('new'))")
     assert (printed(command_for(KINDS[1], source), work), list(runs.iterdir())) == ("3\n", [])
     monkeypatch.chdir(fill(work))
-    assert not write_targets.guess([str(source)]).has_foreign_files
+    assert not overlay.guess_targets([str(source)]).has_foreign_files
     os.chown("out/log", 0, 1234)
-    assert write_targets.guess([str(source)]).has_foreign_files
+    assert overlay.guess_targets([str(source)]).has_foreign_files

@@ -11,14 +11,10 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import OutputChecker
-from tfspeed.inference.errors import CannotCompress, MissedLimit, require_extra
-from tfspeed.inference.settings import CompressSettings
+from tfspeed.cli.options import option
+from tfspeed.inference.settings import CannotCompress, CompressSettings, MissedLimit, require_extra
 from tfspeed.messages import say
 from tfspeed.report.formats import LITERT
-
-
-def _option(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(*name.split(), metavar=metavar, help=text)
 
 
 def compress(
@@ -28,47 +24,41 @@ def compress(
             metavar="MODEL...", help="A .keras file, an .h5 file or a SavedModel. Several are compared."
         ),
     ],
-    data: Annotated[
-        Path, _option("--data", "FILE", "Held-out data: an .npz of x and y, a folder of images or a pack.")
-    ],
-    output: Annotated[Path, _option("-o --output", "OUT.tflite", "Where to write the best file.")],
+    data: Annotated[Path, option("FILE", "Held-out data: an .npz of x and y, a folder of images or a pack.")],
+    output: Annotated[Path, option("OUT.tflite", "Where to write the best file.", "-o", "--output")],
     max_drop: Annotated[
-        str, _option("--max-drop", "DROP", "In the metric's unit, or as a share of the score, such as 2%.")
+        str, option("DROP", "In the metric's unit, or as a share of the score, such as 2%.")
     ] = "0.01",
-    goal: Annotated[str, _option("--goal", "latency|size", "What to minimize.")] = "latency",
-    max_size: Annotated[str | None, _option("--max-size", "SIZE", "The largest file, such as 200kB.")] = None,
+    goal: Annotated[str, option("latency|size", "What to minimize.")] = "latency",
+    max_size: Annotated[str | None, option("SIZE", "The largest file, such as 200kB.")] = None,
     train_data: Annotated[
-        Path | None, _option("--train-data", "FILE", "Like --data. Also try pruning and fine-tuning.")
+        Path | None, option("FILE", "Like --data. Also try pruning and fine-tuning.")
     ] = None,
-    epochs: Annotated[int, _option("--epochs", "N", "Epochs of each fine-tuning.")] = 2,
+    epochs: Annotated[int, option("N", "Epochs of each fine-tuning.")] = 2,
     metric: Annotated[
         str | None,
-        _option(
-            "--metric", "NAME", "In place of the compiled one: a Keras metric, psnr, ssim, or one in --code."
-        ),
+        option("NAME", "In place of the compiled one: a Keras metric, psnr, ssim, or one in --code."),
     ] = None,
     higher_is_better: Annotated[
         bool | None,
         typer.Option("--higher-is-better/--lower-is-better", help="If the metric does not tell which."),
     ] = None,
-    batch_size: Annotated[int | None, _option("--batch-size", "N", "The batch to time. Default: 1.")] = None,
-    threads: Annotated[int, _option("--threads", "N", "The threads to time with.")] = 1,
+    batch_size: Annotated[int | None, option("N", "The batch to time. Default: 1.")] = None,
+    threads: Annotated[int, option("N", "The threads to time with.")] = 1,
     io_dtype: Annotated[
-        str | None, _option("--io-dtype", "int8|uint8", "Integer inputs and outputs in place of float ones.")
+        str | None, option("int8|uint8", "Integer inputs and outputs in place of float ones.")
     ] = None,
     pixel_range: Annotated[
-        str | None, _option("--pixel-range", "LOW,HIGH", "What pixels of 0 and 255 must become, such as 0,1.")
+        str | None, option("LOW,HIGH", "What pixels of 0 and 255 must become, such as 0,1.")
     ] = None,
     code: Annotated[
-        Path | None, _option("--code", "FILE.py", "Import this for the model's own layers, losses or metric.")
+        Path | None, option("FILE.py", "Import this for the model's own layers, losses or metric.")
     ] = None,
     serving: Annotated[
         bool,
         typer.Option("--serving/--no-serving", help="Also time TensorFlow's own ways to call the model."),
     ] = True,
-    budget: Annotated[
-        float | None, _option("--budget", "SECONDS", "Make no more candidates after this long.")
-    ] = None,
+    budget: Annotated[float | None, option("SECONDS", "Make no more candidates after this long.")] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,
     quiet: options.Quiet = False,

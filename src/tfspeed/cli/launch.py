@@ -7,26 +7,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import OutputChecker, files_of_script
+from tfspeed.cli.options import option
 from tfspeed.cluster.transport.addresses import join_address, split_address
 from tfspeed.machine.command import exit_with_status
 from tfspeed.messages import say
 from tfspeed.settings import DEFAULT_BUDGET
 
 if TYPE_CHECKING:
-    from tfspeed.cluster.job import LaunchJob, Rank
+    from tfspeed.cluster.job import LaunchJob, Task
     from tfspeed.report.outputs import Outputs
 
 _MOST = 1024
 
 
-def _count(name: str, least: int, text: str) -> typer.models.OptionInfo:
-    return typer.Option(name, metavar="N", min=least, max=_MOST, help=text)
+def _count(least: int, text: str) -> Any:
+    return option("N", text, min=least, max=_MOST)
 
 
 def launch(
@@ -35,42 +36,28 @@ def launch(
     arguments: options.ScriptArguments = None,
     is_module: options.IsModule = False,
     workers: Annotated[
-        int | None, _count("--workers", 1, "Processes on this host. Default: a cluster's, or else one.")
+        int | None, _count(1, "Processes on this host. Default: a cluster's, or else one.")
     ] = None,
     devices: Annotated[
-        int | None, _count("--devices", 1, "For each worker: GPUs, or else logical CPUs. Default: its GPUs.")
+        int | None, _count(1, "For each worker: GPUs, or else logical CPUs. Default: its GPUs.")
     ] = None,
-    chief: Annotated[
-        str | None,
-        typer.Option("--chief", metavar="HOST:PORT", help="Where rank 0 runs, under mpirun or srun."),
-    ] = None,
-    restarts: Annotated[int, _count("--restarts", 0, "How often to start again when a worker dies.")] = 3,
+    chief: Annotated[str | None, option("HOST:PORT", "Where rank 0 runs, under mpirun or srun.")] = None,
+    restarts: Annotated[int, _count(0, "How often to start again when a worker dies.")] = 3,
     backup: Annotated[
-        Path | None,
-        typer.Option(
-            "--backup", metavar="FOLDER", help="Keep the backups here, so that a later launch resumes."
-        ),
+        Path | None, option("FOLDER", "Keep the backups here, so that a later launch resumes.")
     ] = None,
     input_workers: Annotated[
-        int | None, _count("--input-workers", 1, "Try the tf.data service with this many local processes.")
+        int | None, _count(1, "Try the tf.data service with this many local processes.")
     ] = None,
-    dispatcher: Annotated[
-        str | None,
-        typer.Option("--dispatcher", metavar="HOST:PORT", help="Try this running tf.data service."),
-    ] = None,
+    dispatcher: Annotated[str | None, option("HOST:PORT", "Try this running tf.data service.")] = None,
     scaling: Annotated[
         bool, typer.Option("--scaling", help="Time 1 to N replicas in place of training.")
     ] = False,
     kubernetes: Annotated[
         bool, typer.Option("--kubernetes", help="Print the manifests for this job in place of running it.")
     ] = False,
-    image: Annotated[
-        str | None,
-        typer.Option("--image", metavar="NAME", help="For --kubernetes: holds tfspeed and the script."),
-    ] = None,
-    plan: Annotated[
-        Path | None, typer.Option("--plan", metavar="FILE", help="Apply a plan that `tfspeed tune` wrote.")
-    ] = None,
+    image: Annotated[str | None, option("NAME", "For --kubernetes: holds tfspeed and the script.")] = None,
+    plan: Annotated[Path | None, option("FILE", "Apply a plan that `tfspeed tune` wrote.")] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,
     budget: options.Budget = DEFAULT_BUDGET,
@@ -155,19 +142,19 @@ def _refuse_clashes(context: typer.Context, script: str) -> None:
 
 
 @contextlib.contextmanager
-def _checking(option: str | None = None) -> Iterator[None]:
+def _checking(name: str | None = None) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=option) from None
+        raise typer.BadParameter(str(error), param_hint=name) from None
 
 
-def _address(text: str, option: str) -> str:
-    with _checking(option):
+def _address(text: str, name: str) -> str:
+    with _checking(name):
         return join_address(*split_address(text))
 
 
-def _scheduled_rank(workers: int | None, chief: str | None) -> "Rank | None":
+def _scheduled_rank(workers: int | None, chief: str | None) -> "Task | None":
     """Return the rank that a scheduler has given this process, or None if it is to start all workers."""
     from tfspeed.cluster.launcher.rank import find_rank
 
@@ -184,8 +171,8 @@ def _scheduled_rank(workers: int | None, chief: str | None) -> "Rank | None":
     return task
 
 
-def _train(job: "LaunchJob", workers: "int | Rank", restarts: int, backup: Path | None) -> NoReturn:
-    from tfspeed.cluster.launcher.launch import launch
+def _train(job: "LaunchJob", workers: "int | Task", restarts: int, backup: Path | None) -> NoReturn:
+    from tfspeed.cluster.launcher.supervisor import launch
 
     try:
         _end(launch(job, workers, restarts, backup))

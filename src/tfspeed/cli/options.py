@@ -2,50 +2,42 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tfspeed.settings import PERMISSIONS, REWRITES, STEP_SETTINGS, Settings
 
-Json = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", help="Save the findings and decisions as JSON.")
-]
-Report = Annotated[
-    Path | None, typer.Option("--report", metavar="FILE.html", help="Save the report as one HTML page.")
-]
+
+def option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
+    """Declare an option that takes a value. Without `names`, it is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=text, **limits)
+
+
+Json = Annotated[Path | None, option("FILE", "Save the findings and decisions as JSON.", "--json")]
+Report = Annotated[Path | None, option("FILE.html", "Save the report as one HTML page.", "--report")]
 Csv = Annotated[
-    Path | None,
-    typer.Option("--csv", metavar="FILE", help="Save each sample of GPU, CPU, memory and disk as a row."),
+    Path | None, option("FILE", "Save each sample of GPU, CPU, memory and disk as a row.", "--csv")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if there is a finding.")]
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A file, folder or zip that Python runs.")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")]
 # A flag, not an option with a value: parsing then stops at the module's name, as it does at a script's.
 IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in python -m.")]
-Budget = Annotated[
-    float, typer.Option("--budget", metavar="SECONDS", help="The longest that the search may take.")
-]
+Budget = Annotated[float, option("SECONDS", "The longest that the search may take.", "--budget")]
 Allow = Annotated[
-    list[str] | None,
-    typer.Option("--allow", metavar="WORD[,WORD]", help=f"Permit more: {', '.join(PERMISSIONS)}."),
+    list[str] | None, option("WORD[,WORD]", f"Permit more: {', '.join(PERMISSIONS)}.", "--allow")
 ]
 Skip = Annotated[
-    list[str] | None,
-    typer.Option("--skip", metavar="NAME[,NAME]", help=f"Leave out: {', '.join(REWRITES + STEP_SETTINGS)}."),
+    list[str] | None, option("NAME[,NAME]", f"Leave out: {', '.join(REWRITES + STEP_SETTINGS)}.", "--skip")
 ]
 Cache = Annotated[
-    str | None,
-    typer.Option(
-        "--cache", metavar="FOLDER", help="Also keep cached examples here, and use them in later runs."
-    ),
+    str | None, option("FOLDER", "Also keep cached examples here, and use them in later runs.", "--cache")
 ]
 Memory = Annotated[
     str | None,
-    typer.Option(
-        "--memory",
-        metavar="SIZE",
-        help="For all caches and buffers, such as 4GB. Default: a quarter of what is free.",
+    option(
+        "SIZE", "For all caches and buffers, such as 4GB. Default: a quarter of what is free.", "--memory"
     ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress and no table of decisions.")]

@@ -8,6 +8,7 @@ import typer
 
 from tfspeed.cli import options
 from tfspeed.cli.files import OutputChecker
+from tfspeed.cli.options import option
 from tfspeed.messages import say
 from tfspeed.records.format.manifest import PackError
 from tfspeed.records.sources.options import QUALITY, SHARD_MEGABYTES, Options, local_path
@@ -22,48 +23,34 @@ def pack(
     ],
     folder: Annotated[str | None, typer.Argument(metavar="FOLDER", help="A new or empty folder.")] = None,
     resize: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="HEIGHTxWIDTH, or one number: the most for the shorter side."),
+        str | None, option("SIZE", "HEIGHTxWIDTH, or one number: the most for the shorter side.")
     ] = None,
-    channels: Annotated[int, typer.Option(metavar="N", help="3 for RGB, or 1 for grey.")] = 3,
-    quality: Annotated[int, typer.Option(metavar="N", help="For JPEGs that are encoded again.")] = QUALITY,
+    channels: Annotated[int, option("N", "3 for RGB, or 1 for grey.")] = 3,
+    quality: Annotated[int, option("N", "For JPEGs that are encoded again.")] = QUALITY,
     targets: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Pair each image with the one of its name here.")
+        Path | None, option("FOLDER", "Pair each image with the one of its name here.")
     ] = None,
     masks: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="The same for masks, whose numbers are kept exactly."),
+        Path | None, option("FOLDER", "The same for masks, whose numbers are kept exactly.")
     ] = None,
-    label: Annotated[str | None, typer.Option(metavar="NAME", help="The column or array to predict.")] = None,
+    label: Annotated[str | None, option("NAME", "The column or array to predict.")] = None,
     images: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where a manifest's paths start, if not beside it.")
+        Path | None, option("FOLDER", "Where a manifest's paths start, if not beside it.")
     ] = None,
-    header: Annotated[
-        int | None, typer.Option(metavar="LINE", help="The line that names the columns.")
-    ] = None,
-    columns: Annotated[str, typer.Option(metavar="A,B,...", help="Names for a table without a header.")] = "",
-    lines: Annotated[
-        str | None, typer.Option(metavar="FIRST-LAST", help="The lines of a table that hold examples.")
-    ] = None,
+    header: Annotated[int | None, option("LINE", "The line that names the columns.")] = None,
+    columns: Annotated[str, option("A,B,...", "Names for a table without a header.")] = "",
+    lines: Annotated[str | None, option("FIRST-LAST", "The lines of a table that hold examples.")] = None,
     separator: Annotated[
-        str | None, typer.Option(metavar="MARK", help="Between a table's cells: one character, or tab.")
+        str | None, option("MARK", "Between a table's cells: one character, or tab.")
     ] = None,
-    quotes: Annotated[
-        str | None, typer.Option(metavar="cells|text", help="Whether quotes enclose cells or are text.")
-    ] = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar="MARK", help="A table's decimal mark: . or ,")
-    ] = None,
-    text: Annotated[str, typer.Option(metavar="A,B,...", help="Columns that stay text.")] = "",
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A table's, if not UTF-8.")] = None,
-    class_names: Annotated[
-        str | None, typer.Option(metavar="ARRAY", help="The array that names the classes, or none.")
-    ] = None,
-    shard_megabytes: Annotated[
-        float, typer.Option(metavar="N", help="About how large each shard is.")
-    ] = SHARD_MEGABYTES,
+    quotes: Annotated[str | None, option("cells|text", "Whether quotes enclose cells or are text.")] = None,
+    decimal: Annotated[str | None, option("MARK", "A table's decimal mark: . or ,")] = None,
+    text: Annotated[str, option("A,B,...", "Columns that stay text.")] = "",
+    encoding: Annotated[str | None, option("NAME", "A table's, if not UTF-8.")] = None,
+    class_names: Annotated[str | None, option("ARRAY", "The array that names the classes, or none.")] = None,
+    shard_megabytes: Annotated[float, option("N", "About how large each shard is.")] = SHARD_MEGABYTES,
     shuffle: Annotated[bool, typer.Option(help="Store the examples in a random order.")] = True,
-    seed: Annotated[int, typer.Option(metavar="N", help="For that order.")] = 0,
+    seed: Annotated[int, option("N", "For that order.")] = 0,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the pack in FOLDER, once the new one is complete.")
     ] = False,
@@ -80,9 +67,8 @@ def pack(
     Run the same command again to resume after a kill. To check a pack: tfspeed pack --verify FOLDER
     """
     written = [os.path.join(folder or source, name) for name in _FILES_OF_A_PACK]
-    outputs = OutputChecker([source, folder, targets, masks, images, *written]).reports(
-        json_path, report_path, quiet
-    )
+    files = OutputChecker([source, folder, targets, masks, images, *written])
+    outputs = files.reports(json_path, report_path, quiet)
     if folder is None and not verify:
         raise typer.BadParameter("name the folder to write to", param_hint="FOLDER")
     try:
@@ -97,11 +83,9 @@ def pack(
     from tfspeed.report.record import Report
 
     try:
-        packed = (
-            None
-            if folder is None
-            else write_pack(source, destination, asked, overwrite=overwrite, quiet=quiet)
-        )
+        packed = None
+        if folder is not None:
+            packed = write_pack(source, destination, asked, overwrite=overwrite, quiet=quiet)
         checked = verify_pack(destination) if verify else None
     except (PackError, OSError) as error:
         say(str(error))

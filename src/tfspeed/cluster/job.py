@@ -18,7 +18,7 @@ Ending = Literal["final", "again"]
 
 
 class Refused(SystemExit):
-    """Ends a job that cannot be distributed correctly. It is no Exception, so no fallback trains on."""
+    """Ends a job that cannot be distributed correctly. Unlike a Refusal, no fallback catches it."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"tfspeed: {reason}")
@@ -51,8 +51,8 @@ class LaunchJob:
 
 
 @dataclass(frozen=True)
-class Rank:
-    """One worker's place in the job."""
+class Task:
+    """One worker's place in the job: its rank, and where it finds the chief, which has rank 0."""
 
     rank: int = 0
     size: int = 1
@@ -69,7 +69,7 @@ class WorkerConfig:
     """All that one worker is told when it starts."""
 
     job: LaunchJob
-    task: Rank
+    task: Task
     folder: str  # that this host's workers and their supervisor share
     backup: str | None  # the folder of backups, which only the chief uses
     seed: int

@@ -4,13 +4,12 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from tfspeed.atomic import replacing
-from tfspeed.inference.errors import MissedLimit, require_extra
-from tfspeed.inference.settings import CompressSettings
+from tfspeed.inference.settings import CompressSettings, MissedLimit, require_extra
 from tfspeed.report.parts.compress import Compression
 from tfspeed.report.record import Report
 from tfspeed.report.terminal import progress
@@ -85,21 +84,8 @@ def compress(
     Raises:
         ValueError: If the settings, the model or the data cannot be used, or LiteRT lacks one of its ops.
     """
-    settings = CompressSettings(
-        max_drop=max_drop,
-        goal=goal,
-        max_size=max_size,
-        batch_size=batch_size,
-        threads=threads,
-        io_dtype=io_dtype,
-        pixel_range=pixel_range,
-        epochs=epochs,
-        budget=budget,
-        metric=metric,
-        higher_is_better=higher_is_better,
-        custom_objects=custom_objects,
-        serving=serving,
-    ).checked()
+    given, names = locals(), (option.name for option in fields(CompressSettings))
+    settings = CompressSettings(**{name: given[name] for name in names if name in given}).checked()
     require_extra()
     from tfspeed.inference.search.driver import run_search  # It imports the extra.
 

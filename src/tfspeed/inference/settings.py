@@ -1,12 +1,28 @@
-"""Check the options of `compress`. This imports no TensorFlow, so the command can refuse one at once."""
+"""The options and errors of `compress`. Imports no TensorFlow, so the command refuses a mistake at once."""
 
 import math
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
-from tfspeed.inference.errors import CannotCompress
 from tfspeed.settings import bytes_in
+
+
+class CannotCompress(ValueError):
+    """Says what in the model, the data or the settings stops `compress`."""
+
+
+class MissedLimit(UserWarning):
+    """Warns that the file is larger than `max_size`, drops more than `max_drop`, or lacks the `io_dtype`."""
+
+
+def require_extra() -> None:
+    if not (find_spec("ai_edge_litert") and find_spec("ai_edge_quantizer")):
+        raise ImportError(
+            'compress needs ai-edge-litert and ai-edge-quantizer: run `pip install ".[compress]"` in a clone '
+            "of tfspeed"
+        )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.failures import first_line
-from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.settings import CannotCompress
 from tfspeed.inference.surgery import network
 from tfspeed.inference.surgery.quantization_aware import is_quantization_aware
 from tfspeed.internals.keras import keras_models, model_graph

@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path("/")  # the folder that holds proc/ and sys/
 _MOUNT = "sys/fs/cgroup"
+_MEMORY_FILES = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
@@ -25,14 +26,10 @@ def cpu_quota(root: Path = ROOT) -> float | None:
 def free_memory(root: Path = ROOT) -> Iterator[int]:
     """Yield the bytes that are left under each memory limit."""
     for folder in {root / _MOUNT, root / _MOUNT / "memory", *_own_groups(root, "memory")}:
-        for limit, use in (
-            ("memory.max", "memory.current"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-        ):
+        for names in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
-                yield (
-                    int((folder / limit).read_text()) - int((folder / use).read_text()) + _reclaimable(folder)
-                )
+                limit, used = (int((folder / name).read_text()) for name in names)
+                yield limit - used + _reclaimable(folder)
 
 
 def _reclaimable(folder: Path) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tfspeed.machine import gpus, visibility
+from tfspeed.machine import gpus
 from tfspeed.machine.samples import GpuSample, Sample
 from tfspeed.report.parts.timeline import GpuState, GpuUse, Limit, Timeline
 
@@ -164,7 +164,7 @@ class History:
             self._overall.total("read_bytes_per_second"),
             self._overall.total("written_bytes_per_second"),
             tuple(
-                history.judge(self._seconds, self._usable_cores, visibility.is_visible(history.gpu, devices))
+                history.judge(self._seconds, self._usable_cores, gpus.is_visible(history.gpu, devices))
                 for history in self._gpus
             ),
             {

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from tfspeed.machine import cgroups, cpu, gpus, visibility
+from tfspeed.machine import cgroups, cpu, gpus
 from tfspeed.machine.processes import ProcessTree
 
 _CONTEXT_BYTES = 100_000_000  # less than any CUDA program takes
@@ -100,7 +100,7 @@ class Meter:
             return GpuSample(reading, ours=False)
         # In a container NVML gives the host's process numbers or none, so the memory has to tell.
         grown = (reading.memory_bytes or 0) - self._least_memory[gpu.index]
-        is_hidden = visibility.is_visible(gpu, self._devices) is False
+        is_hidden = gpus.is_visible(gpu, self._devices) is False
         return GpuSample(reading, ours=grown > _CONTEXT_BYTES and not is_hidden)
 
 

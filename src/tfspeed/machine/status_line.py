@@ -47,10 +47,8 @@ def _figures(sample: Sample, bars: bool) -> Iterator[str]:
     yield f"CPU {sample.cpu_seconds / sample.span:.1f}/{len(sample.core_percents)} {cores}".rstrip()
     yield f"memory {units.size(sample.memory_bytes)}"
     if sample.read_bytes is not None and sample.written_bytes is not None:
-        read, written = (
-            units.size(count / sample.span) for count in (sample.read_bytes, sample.written_bytes)
-        )
-        yield f"read {read}/s, written {written}/s"
+        read, written = sample.read_bytes / sample.span, sample.written_bytes / sample.span
+        yield f"read {units.size(read)}/s, written {units.size(written)}/s"
 
 
 def _bars(percents: list[float]) -> str:

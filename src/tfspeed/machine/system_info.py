@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfspeed.internals import installation
-from tfspeed.machine import cgroups, cpu, gpus, visibility
+from tfspeed.machine import cgroups, cpu, gpus
 
 TENSORFLOW_PACKAGES = (
     "tensorflow",
@@ -70,7 +70,7 @@ class SystemInfo:
 
 def read_system_info() -> SystemInfo:
     with gpus.driver() as driver:
-        visible = tuple(gpu.index for gpu in visibility.visible(driver.gpus))
+        visible = tuple(gpu.index for gpu in gpus.visible(driver.gpus))
     cores = cpu.allowed_cores()
     return SystemInfo(
         cpu.name(),

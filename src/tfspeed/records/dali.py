@@ -67,13 +67,8 @@ def _make_decoder(
     assert field.shape is not None
     gpu = first_gpu()
     on_gpu = gpu is not None
-    pipeline = dali.Pipeline(
-        batch_size,
-        len(allowed_cores()),
-        device_id=gpu,
-        seed=seed % 2**31,
-        prefetch_queue_depth=1,
-    )
+    threads = len(allowed_cores())
+    pipeline = dali.Pipeline(batch_size, threads, device_id=gpu, seed=seed % 2**31, prefetch_queue_depth=1)
     with pipeline:
         encoded = dali.fn.external_source(name="encoded", dtype=dali.types.UINT8)
         settings: dict[str, Any] = {

@@ -8,11 +8,7 @@ from pathlib import Path
 
 from tfspeed.atomic import replace_text
 from tfspeed.report import formats, page, terminal
-from tfspeed.report.entries import (
-    Decision,
-    Part,
-    ReportData,
-)
+from tfspeed.report.entries import Decision, Part, ReportData
 
 
 @dataclass(frozen=True, repr=False)

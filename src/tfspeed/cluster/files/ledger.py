@@ -1,21 +1,29 @@
-"""The record of the files that the chief has changed. Imports no TensorFlow.
+"""Record the files that the chief has changed, and notice when it stands still. Imports no TensorFlow.
 
 All workers run one script, so most of a worker's writes repeat one of the chief's. A write is such a repeat
 if the chief has changed that path in the same phase (between the same two messages), or from the same line.
 """
 
+import contextlib
 import os
 import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.frames import module_of, outwards
+from tfspeed.internals.patches import Undo, patch
 
+_TICK_SECONDS = 0.25
+# A stall is so many ticks in `time.sleep`, or so many samples in one native call, such as an MPI barrier.
+_TICKS_ASLEEP, _TICKS_A_SAMPLE, _SAMPLES_IN_ONE_CALL = 6, 40, 6
+# Code in these waits for work to be done, and not for a worker's file.
+_WORKING = {"http.client", "subprocess", "tfspeed.cluster.transport.team"}
 _STALL_LASTS_SECONDS, _THREAD_PATIENCE_SECONDS = 1.0, 2.0
 
 
@@ -107,3 +115,42 @@ class Ledger:
             entry = self._updated.wait_for(repeated, _THREAD_PATIENCE_SECONDS * (site not in self._own_sites))
         (self._own_sites.discard if entry else self._own_sites.add)(site)
         return entry
+
+
+def watch_stalls(on_stall: Callable[[], None]) -> Undo:
+    """Call back after each stall of the main thread, as when it polls for a file that a worker must write."""
+    main, is_asleep, stopped = threading.main_thread(), False, threading.Event()
+
+    def sleep(original: Callable[[float], None], seconds: float) -> None:
+        nonlocal is_asleep
+        if threading.current_thread() is not main:
+            return original(seconds)
+        is_asleep = True
+        try:
+            return original(seconds)
+        finally:
+            is_asleep = False
+
+    def tick() -> None:
+        last, ticks, asleep, samples = None, 0, 0, 0
+        while not stopped.wait(_TICK_SECONDS):
+            ticks, asleep = ticks + 1, asleep + 1 if is_asleep and _stack_of(main) else 0
+            if ticks % _TICKS_A_SAMPLE == 0:
+                stack = _stack_of(main)
+                last, samples = stack, samples + 1 if stack and stack == last else 0
+            if asleep >= _TICKS_ASLEEP or samples >= _SAMPLES_IN_ONE_CALL:
+                asleep = samples = 0
+                on_stall()
+
+    undo = contextlib.ExitStack()
+    undo.callback(stopped.set)
+    undo.callback(patch(time, "sleep", sleep))
+    threading.Thread(target=tick, daemon=True).start()
+    return undo.close
+
+
+def _stack_of(thread: threading.Thread) -> list[tuple[int, int]]:
+    """List the thread's frames and their instructions. The list is empty while it waits for work."""
+    frames = list(outwards(sys._current_frames().get(thread.ident or 0)))
+    is_waiting = not _WORKING.isdisjoint(map(module_of, frames))
+    return [] if is_waiting else [(id(each), each.f_lasti) for each in frames]

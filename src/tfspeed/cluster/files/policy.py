@@ -1,13 +1,15 @@
-"""What the chief's policy for files shares with that of the other workers. Imports no TensorFlow."""
+"""The chief's policy for files, and what it shares with the other workers'. Imports no TensorFlow."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfspeed.cluster.files.folders import full_name
+from tfspeed.cluster.files.ledger import report_change, watch_stalls
+from tfspeed.cluster.transport.team import Team
 from tfspeed.files import table
 from tfspeed.files.intercept import Bypass, FileCall, Handlers, audit, intercept, is_path
 
@@ -39,6 +41,31 @@ class FilePolicy:
         if is_device or any(str(folder) in self._temporary for folder in (place, *place.parents)):
             return None
         return name
+
+
+class ChiefFiles(FilePolicy):
+    """Makes each change, and tells the other workers of it."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        super().__init__(
+            {
+                **dict.fromkeys(("open", "access", "mkdir", "copy", "remove", "remove-tree"), self._write),
+                "move": lambda call: self._report(call, call.paths),
+                "save-checkpoint": lambda call: self._report(call, [call.args[0].directory]),
+            }
+        )
+        self._patches.callback(watch_stalls(lambda: team.note(None)))
+
+    def _write(self, call: FileCall) -> Any:
+        return self._report(call, call.paths[-1:] if call.writes and "opener" not in call.kwargs else [])
+
+    def _report(self, call: FileCall, paths: Sequence[Any]) -> Any:
+        try:
+            return call.proceed()
+        finally:  # A change that fails is reported too, since a worker's would fail in the same way.
+            for name in filter(None, map(self._shared_name, paths)):
+                report_change(self._team, name)
 
 
 def _if_by_name(handler: Callable[[FileCall], Any], call: FileCall) -> Any:

@@ -5,7 +5,7 @@ import json
 import secrets
 from pathlib import Path
 
-from tfspeed.atomic import replacing
+from tfspeed.atomic import replace_text
 from tfspeed.cluster.job import LaunchJob
 
 FORMAT_VERSION = 1
@@ -37,10 +37,8 @@ def open_folder(folder: Path, job: LaunchJob) -> int:
         if not index.exists() or not any(folder.glob(_FITS)):
             folder.mkdir(parents=True, exist_ok=True)
             clear(folder)
-            with replacing(index) as partial:
-                partial.write_text(
-                    json.dumps({"version": FORMAT_VERSION, "command": command, "seed": new_seed()})
-                )
+            fresh = {"version": FORMAT_VERSION, "command": command, "seed": new_seed()}
+            replace_text(index, json.dumps(fresh))
         stored = json.loads(index.read_bytes())
         version, seed = int(stored["version"]), int(stored.get("seed", 0))
     except OSError as error:

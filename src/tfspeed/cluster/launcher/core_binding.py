@@ -14,7 +14,7 @@ import psutil
 from tfspeed.cluster.transport.team import Team
 from tfspeed.machine import cpu
 
-_RANK = "OMPI_COMM_WORLD_RANK"
+_RANK, _MPI_PREFIXES = "OMPI_COMM_WORLD_RANK", ("OMPI_MCA_", "PRTE_MCA_")
 # Open MPI 4 passes its options on in variables. Version 5 has them on mpirun's command line only.
 _PLACING_SETTING = re.compile(r"binding_policy|bind_to|cpu_(set|list)|slot_list|rank_?file|cpus_per_")
 _PLACING_OPTION = re.compile(r"--?(bind-?to|cpu-(set|list)|rankfile|rf$|cpus-per-)")
@@ -41,9 +41,7 @@ def release(team: Team) -> bool:
 
 def _user_has_bound(environment: Mapping[str, str], command: Sequence[str]) -> bool:
     """Return whether the user has placed the ranks, by mpirun's `command` or by its variables."""
-    settings = {
-        name: value for name, value in environment.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))
-    }
+    settings = {name: environment[name] for name in environment if name.startswith(_MPI_PREFIXES)}
     words = list(itertools.takewhile(lambda word: word != "launch", command))
     return (
         any(map(_PLACING_SETTING.search, [*settings, *words]))

@@ -10,19 +10,18 @@ import socket
 from collections.abc import Sequence
 from fractions import Fraction
 
-from tfspeed.cluster.job import Rank, Refused
-from tfspeed.machine import gpus, visibility
+from tfspeed.cluster.job import Refused, Task
+from tfspeed.machine import gpus
 
 
-def names_of(numbers: Sequence[int], task: Rank) -> list[str]:
+def names_of(numbers: Sequence[int], task: Task) -> list[str]:
     """Name the GPUs that have these numbers in CUDA, so that two workers give one GPU the same name."""
     with gpus.driver() as driver:
-        uuids = [visibility.uuid_of(number, driver.gpus) for number in numbers]
+        uuids = [gpus.uuid_of(number, driver.gpus) for number in numbers]
     is_alone = task.local_size == 1 or _is_bound_by_srun()
     owner = f"worker {task.rank}" if is_alone else f"{socket.gethostname()} {os.environ.get('SLURM_NODEID')}"
     return [
-        uuid or f"{owner} {visibility.cuda_entry_of(number)}"
-        for number, uuid in zip(numbers, uuids, strict=True)
+        uuid or f"{owner} {gpus.cuda_entry_of(number)}" for number, uuid in zip(numbers, uuids, strict=True)
     ]
 
 

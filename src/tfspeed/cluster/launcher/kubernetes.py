@@ -39,15 +39,14 @@ def manifests(job: LaunchJob, workers: int, restarts: int, backup: str | None, i
         "containers": [_container(job, name, workers, image, _options(job, restarts, backup))],
     }
     not_killed = {"operator": "NotIn", "values": [0, *_KILLED]}
+    fail_job = {"action": "FailJob", "onExitCodes": not_killed, "onPodConditions": []}
     indexed = {
         "completionMode": "Indexed",
         "completions": workers,
         "parallelism": workers,
         # launch restarts its own worker. Kubernetes replaces only a pod that was killed or evicted.
         "backoffLimit": restarts,
-        "podFailurePolicy": {
-            "rules": [{"action": "FailJob", "onExitCodes": not_killed, "onPodConditions": []}]
-        },
+        "podFailurePolicy": {"rules": [fail_job]},
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }
     kinds = (
@@ -95,9 +94,9 @@ def _options(job: LaunchJob, restarts: int, backup: str | None) -> list[str]:
 
 
 def _container(job: LaunchJob, name: str, workers: int, image: str, options: list[str]) -> dict[str, Any]:
-    cluster = json.dumps(
-        {"worker": [join_address(f"{name}-{rank}.{name}", DEFAULT_PORT) for rank in range(workers)]}
-    )
+    addresses = [join_address(f"{name}-{rank}.{name}", DEFAULT_PORT) for rank in range(workers)]
+    task = f'{{"type": "worker", "index": $({_RANK})}}'  # no JSON until Kubernetes has filled it in
+    config = f'{{"cluster": {json.dumps({"worker": addresses})}, "task": {task}}}'
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     container: dict[str, Any] = {
         "name": "worker",
@@ -105,13 +104,7 @@ def _container(job: LaunchJob, name: str, workers: int, image: str, options: lis
         "command": ["tfspeed", "launch"],
         # Kubernetes expands $(NAME) in arguments, and turns $$ into $.
         "args": [word.replace("$", "$$") for word in (*options, "--", job.script, *job.arguments)],
-        "env": [
-            {"name": _RANK, "valueFrom": {"fieldRef": index}},
-            {
-                "name": "TF_CONFIG",
-                "value": f'{{"cluster": {cluster}, "task": {{"type": "worker", "index": $({_RANK})}}}}',
-            },
-        ],
+        "env": [{"name": _RANK, "valueFrom": {"fieldRef": index}}, {"name": "TF_CONFIG", "value": config}],
         "ports": [{"containerPort": DEFAULT_PORT}],
         "securityContext": {"allowPrivilegeEscalation": False},
     }

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import psutil
 
-from tfspeed.cluster.job import Rank
+from tfspeed.cluster.job import Task
 from tfspeed.cluster.transport.addresses import DEFAULT_PORT, LOOPBACK, join_address, split_address
 
 # For each launcher: the variables with the rank, the size, and the same two within a host.
@@ -22,7 +22,7 @@ _RANKS = (_OPEN_MPI, ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANK
 _MPI_JOB_IDS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "I_MPI_HYDRA_UUID")
 
 
-def find_rank(environment: Mapping[str, str], chief: str | None = None) -> Rank | None:
+def find_rank(environment: Mapping[str, str], chief: str | None = None) -> Task | None:
     """Return this process's rank, or None outside a cluster. Raise ValueError with a message to show."""
     task = _from_tf_config(environment) or _from_slurm(environment, chief) or _from_mpi(environment, chief)
     if task is None:
@@ -34,7 +34,7 @@ def find_rank(environment: Mapping[str, str], chief: str | None = None) -> Rank 
     return task
 
 
-def _from_tf_config(environment: Mapping[str, str]) -> Rank | None:
+def _from_tf_config(environment: Mapping[str, str]) -> Task | None:
     try:
         config = json.loads(environment.get("TF_CONFIG", "").strip() or "{}")
         if not (cluster := config.get("cluster")):
@@ -58,9 +58,9 @@ def _from_tf_config(environment: Mapping[str, str]) -> Rank | None:
     if not 0 <= rank < len(hosts):
         raise ValueError(f"TF_CONFIG makes this worker number {rank} of {len(hosts)}; the first is 0")
     if _are_this_host(hosts):
-        return Rank(rank, len(hosts), addresses[0], rank, len(hosts))
+        return Task(rank, len(hosts), addresses[0], rank, len(hosts))
     local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return Rank(rank, len(hosts), addresses[0], local_rank, local_size, on_one_host=False)
+    return Task(rank, len(hosts), addresses[0], local_rank, local_size, on_one_host=False)
 
 
 def _are_this_host(hosts: Sequence[str]) -> bool:
@@ -82,7 +82,7 @@ def _are_this_host(hosts: Sequence[str]) -> bool:
     return False
 
 
-def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Rank | None:
+def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Task | None:
     # Only srun sets the step's variables. Under mpirun they describe its daemons, not the ranks.
     under_mpirun = any(names[2] in environment for names in _RANKS)
     if under_mpirun or not {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"} <= environment.keys():
@@ -96,9 +96,9 @@ def _from_slurm(environment: Mapping[str, str], chief: str | None) -> Rank | Non
     local_size = per_node[node] if node < len(per_node) else 1
     job_id = f"slurm {environment.get('SLURM_JOB_ID')} {environment.get('SLURM_STEP_ID')}"
     if size == local_size or environment.get("SLURM_STEP_NUM_NODES") == "1":
-        return Rank(rank, size, chief or "", local_rank, size, job_id=job_id)
+        return Task(rank, size, chief or "", local_rank, size, job_id=job_id)
     chief = chief or _slurm_chief(environment, "SLURM_STEP_NODELIST", _number(environment, "SLURM_STEP_ID"))
-    return Rank(rank, size, chief, local_rank, local_size, on_one_host=False, job_id=job_id)
+    return Task(rank, size, chief, local_rank, local_size, on_one_host=False, job_id=job_id)
 
 
 def _slurm_chief(environment: Mapping[str, str], variable: str, step: int) -> str:
@@ -110,21 +110,21 @@ def _slurm_chief(environment: Mapping[str, str], variable: str, step: int) -> st
     return join_address(host, DEFAULT_PORT + job % 2000)
 
 
-def _from_mpi(environment: Mapping[str, str], chief: str | None) -> Rank | None:
+def _from_mpi(environment: Mapping[str, str], chief: str | None) -> Task | None:
     for names in _RANKS:
         if names[0] in environment:
             rank, size, local_rank, local_size = (_number(environment, name) for name in names)
             job_id = " ".join(environment[name] for name in _MPI_JOB_IDS if name in environment)
             if size in (1, local_size):
                 job_id = f"mpi {job_id} {_mpirun_key(environment)}"
-                return Rank(rank, size, chief or "", local_rank, size, job_id=job_id)
+                return Task(rank, size, chief or "", local_rank, size, job_id=job_id)
             if chief is None and "SLURM_JOB_NODELIST" in environment:
                 # Open MPI starts the ranks on its own host outside any step, and the others in one.
                 step = zlib.crc32(job_id.encode()) if job_id else _number(environment, "SLURM_STEP_ID")
                 chief = _slurm_chief(environment, "SLURM_JOB_NODELIST", step)
             elif chief is None:
                 raise ValueError("mpirun does not say where rank 0 runs. Give its host as --chief HOST:PORT")
-            return Rank(rank, size, chief, local_rank, local_size or 1, on_one_host=False, job_id=job_id)
+            return Task(rank, size, chief, local_rank, local_size or 1, on_one_host=False, job_id=job_id)
     return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tfspeed.cluster.job import LaunchJob
-from tfspeed.cluster.launcher.launch import launch_in
+from tfspeed.cluster.launcher.supervisor import launch_in
 from tfspeed.machine.cpu import allowed_cores, on_cores, usable_cores
 from tfspeed.messages import say
 from tfspeed.report.parts.launch import Scaling, ScalingPoint

@@ -1,4 +1,4 @@
-"""Start this host's workers, label their output, stop them together, and start them again."""
+"""Run this host's workers: label their output, stop them together, and start them again."""
 
 import contextlib
 import os
@@ -6,13 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
-from tfspeed.cluster.job import PEER_LOST, WorkerConfig
+from tfspeed.cluster.job import PEER_LOST, LaunchJob, Task, WorkerConfig
+from tfspeed.cluster.launcher import backup_files
 from tfspeed.machine.groups import ProcessGroup
 from tfspeed.messages import say
 from tfspeed.report.units import counted
@@ -26,11 +29,39 @@ _LONGEST_LINE = 1 << 20
 # Files in the current folder must not stand in for the modules that we import. The script's folder takes
 # that place on the path later.
 _ENTRY = (
-    "import os, sys; sys.path[0] = sys.path[0] or os.devnull; "
-    "from tfspeed.session.launch.worker import main; main()"
+    "import os, sys; sys.path[0] = sys.path[0] or os.devnull; from tfspeed.session.launch import main; main()"
 )
 # A vocabulary made from a set must come out the same on every worker and after a restart.
 _DEFAULT_VARIABLES = {"PYTHONHASHSEED": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def launch(job: LaunchJob, workers: int | Task, restarts: int, backup: Path | None = None) -> int:
+    """Start this many workers, or the one whose rank a scheduler has given us, and wait for them.
+
+    Return an exit code, or minus a signal. Raise ValueError for a backup folder that cannot be used.
+    """
+    with tempfile.TemporaryDirectory(prefix="tfspeed-launch-", ignore_cleanup_errors=True) as folder:
+        return launch_in(Path(folder), job, workers, restarts, backup)
+
+
+def launch_in(
+    folder: Path, job: LaunchJob, workers: int | Task, restarts: int, backup: Path | None = None
+) -> int:
+    """Do as `launch` does, with a given folder for what the workers leave behind."""
+    if isinstance(workers, Task):
+        tasks = [workers]
+    else:
+        first = Task(size=workers, local_size=workers, is_ours=workers > 1, job_id=str(folder))
+        tasks = [replace(first, rank=rank, local_rank=rank) for rank in range(workers)]
+    kept = (backup or (folder / "backup" if restarts else None)) if tasks[0].rank == 0 else None
+    seed = backup_files.open_folder(kept, job) if kept else backup_files.new_seed()
+    configs = [
+        WorkerConfig(job, task, str(folder), str(kept) if kept else None, seed, keeps_backup=bool(backup))
+        for task in tasks
+    ]
+    if (code := supervise(configs, restarts)) == 0 and kept:
+        backup_files.clear(kept)
+    return code
 
 
 def supervise(workers: Sequence[WorkerConfig], restarts: int) -> int:
@@ -62,8 +93,8 @@ def _describe(rank: int, code: int) -> str:
 def _catching_signals() -> Iterator[list[int]]:
     caught: list[int] = []
     # One that is ignored, as under nohup, stays so.
-    heeded = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in heeded}
+    handled = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in handled}
     try:
         yield caught
     finally:
@@ -110,9 +141,8 @@ def _wait_for_failure(groups: Mapping[int, ProcessGroup], caught: list[int]) -> 
     deadline = None
     while not caught:
         codes = {rank: group.leader.poll() for rank, group in groups.items()}
-        failures = sorted(
-            ((rank, code) for rank, code in codes.items() if code), key=lambda f: f[1] == PEER_LOST
-        )
+        failures = [(rank, code) for rank, code in codes.items() if code]
+        failures.sort(key=lambda failure: failure[1] == PEER_LOST)
         if None not in codes.values() or (failures and failures[0][1] != PEER_LOST):
             return failures[0] if failures else None
         # The worker that was lost may still be on its way out, with the exit code that matters.

@@ -21,14 +21,12 @@ import tensorflow as tf
 from tfspeed.atomic import replacing
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.launcher import backup_files
-from tfspeed.cluster.recovery import callback_files
-from tfspeed.cluster.recovery.callback_state import CallbackState
-from tfspeed.cluster.recovery.epoch_sums import EpochSums, alike, differing
-from tfspeed.cluster.recovery.identity import Identity, step_digest
+from tfspeed.cluster.recovery.callback_state import CallbackState, file_of, restore_file
+from tfspeed.cluster.recovery.identity import EpochSums, Identity, alike, differing, step_digest
 from tfspeed.cluster.replicas.callbacks import WRITERS, ReplicaCallback
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Team
-from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.internals.distribute import trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
 from tfspeed.training.step.single_step import without_optionals
@@ -61,7 +59,7 @@ class Backup(keras.callbacks.Callback):
         initial_epoch: int,
         start_again: Callable[[], NoReturn],
     ) -> None:
-        # Only the chief has a target. `epochs` will hold Keras's iterator over the training data.
+        # Only the chief has a target. `epochs` is empty until Keras makes its iterator over the data.
         super().__init__()
         self._target, self._team, self._replica_callback = target, team, replica_callback
         self._callbacks, self._epochs, self._start_again = callbacks, epochs, start_again
@@ -73,7 +71,7 @@ class Backup(keras.callbacks.Callback):
         self._step: tuple[Any, str] | None = None
         # A logger empties its file before we learn whether the training carries on.
         self._logs = [
-            callback_files.file_of(each, False) if isinstance(each, keras.callbacks.CSVLogger) else None
+            file_of(each, False) if isinstance(each, keras.callbacks.CSVLogger) else None
             for each in callbacks
         ]
         self.resumed_at: int | None = None
@@ -109,7 +107,7 @@ class Backup(keras.callbacks.Callback):
             ) from None
         self.resumed_at = self._epoch
         last = self.params["epochs"]
-        distribute_trainer.set_initial_epoch(self.model, last if metadata["finished"] else self._epoch)
+        trainer.set_initial_epoch(self.model, last if metadata["finished"] else self._epoch)
         self._read_past_epochs(metadata)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -126,12 +124,11 @@ class Backup(keras.callbacks.Callback):
         self._save(finished=True)
 
     def _save(self, finished: bool) -> None:
-        if (target := self._target) is None or (
-            traced := self._replica_callback.steps("train").traced
-        ) is None:
+        target, steps = self._target, self._replica_callback.steps
+        if target is None or (traced := steps("train").traced) is None:
             return
         arrays: list[Any] = []
-        found = (callback_files.file_of(each, finished) for each in self._callbacks)
+        found = (file_of(each, finished) for each in self._callbacks)
         files = {number: file for number, file in enumerate(found) if file}
         metadata = {
             "epoch": self._epoch,
@@ -140,7 +137,7 @@ class Backup(keras.callbacks.Callback):
             "callbacks": [state.save(arrays) if state else {} for state in self._states],
             "files": {number: name for number, (name, _) in files.items()},
             "variables": len(traced.variables),
-            "rows": self._replica_callback.steps("train").usual_rows,
+            "rows": steps("train").usual_rows,
             "launch": target.launch.name,
         }
         if self._identity is not None:
@@ -189,9 +186,8 @@ class Backup(keras.callbacks.Callback):
         if steps.traced is None or graphs.encode_spec(steps.traced.spec) != graphs.encode_spec(spec):
             steps.usual_rows = metadata.get("rows", 0)
             steps.prepare(spec)
-        return self._resumes_unless(
-            "the model's step" if earlier and earlier["step"] != self._step_digest() else None
-        )
+        has_changed = earlier and earlier["step"] != self._step_digest()
+        return self._resumes_unless("the model's step" if has_changed else None)
 
     def _resumes_unless(self, change: str | None) -> bool:
         if (change := self._team.broadcast("what has changed", change)[0]) is not None:
@@ -219,7 +215,7 @@ class Backup(keras.callbacks.Callback):
                 file = name, stored[f"file{number}"].tobytes()
             if file is not None:
                 with contextlib.suppress(OSError):  # The callback will meet the same error.
-                    callback_files.restore(callback, *file)
+                    restore_file(callback, *file)
         self._sums = [EpochSums(**each) for each in metadata.get("identity", {}).get("epochs", ())]
         self._epoch = metadata["epoch"]
 
@@ -228,7 +224,7 @@ class Backup(keras.callbacks.Callback):
         epochs, deadline = self._epochs[0], time.monotonic() + _MOST_REREADING_SECONDS
 
         def read(on_batch: Callable[[Any], None] = lambda batch: None) -> None:
-            distribute_trainer.read_an_epoch(epochs, lambda: time.monotonic() < deadline, on_batch)
+            trainer.read_an_epoch(epochs, lambda: time.monotonic() < deadline, on_batch)
 
         past, change = self._epoch - self._initial_epoch, None
         if self._team.is_chief and self._earlier_identity(metadata) and self._sums and past:
@@ -252,9 +248,9 @@ class Backup(keras.callbacks.Callback):
                     "reading the past epochs again took too long, so the input's random draws, "
                     "and its place in endless data, may differ from an unbroken run's."
                 )
-        position, _ = self._team.broadcast("the place in the data", distribute_trainer.position(epochs))
+        position, _ = self._team.broadcast("the place in the data", trainer.position(epochs))
         if not self._team.is_chief:
-            distribute_trainer.set_position(epochs, position)
+            trainer.set_position(epochs, position)
 
     def _change_in(self, now: EpochSums) -> str | None:
         """Name what differs in the first epoch. A sum counts only if two readings agree on it."""

@@ -1,9 +1,13 @@
-"""Save and restore a callback's attributes, and the globals and closure variables that its code names."""
+"""Save and restore a callback's attributes, its files, and the outer variables that its code names."""
 
 import contextlib
+import glob
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import CellType, FunctionType
 from typing import Any
 
@@ -11,9 +15,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.atomic import replacing
 from tfspeed.cluster.recovery import user_code
-from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.internals.distribute import trainer
 
+_FIELD = re.compile(r"\{[^}]*\}")
 # Something larger that a callback names at the start is data, and no record of the training.
 _MOST_ITEMS = 10_000
 _UNSET = object()
@@ -66,7 +72,7 @@ class CallbackState:
         changed = {
             name: value
             for name, value in vars(self._callback).items()
-            if name not in distribute_trainer.SET_ON_CALLBACKS
+            if name not in trainer.SET_ON_CALLBACKS
             and (isinstance(value, list | dict) or value is not self._at_start.get(name))
         }
         for key, before in self._named_at_start.items():
@@ -83,7 +89,7 @@ class CallbackState:
 
     def restore(self, state: Mapping[str, Any], stored: Any) -> None:
         if "min_delta" in state:
-            distribute_trainer.set_monitor_direction(self._callback)
+            trainer.set_monitor_direction(self._callback)
         for key, encoded in state.items():
             if key in self._named or ":" not in key:
                 variable = self._named.get(key, _Variable(vars(self._callback), key))
@@ -154,3 +160,31 @@ def _decoded(encoded: Any, stored: Any) -> Any:
     if kind == "tensor":
         return tf.constant(_decoded(content, stored))
     return {"list": list, "tuple": tuple, "dict": dict}[kind](_decoded(item, stored) for item in content)
+
+
+def file_of(callback: Any, is_finished: bool) -> tuple[str, bytes] | None:
+    """Return the name and content of the file that the remaining epochs would not be sure to write again."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(callback, keras.callbacks.CSVLogger) and os.path.isfile(callback.filename):
+            return "", Path(callback.filename).read_bytes()
+        if isinstance(callback, keras.callbacks.ModelCheckpoint) and (callback.save_best_only or is_finished):
+            pattern = "*".join(map(glob.escape, _FIELD.split(os.fspath(callback.filepath))))
+            newest = Path(max(glob.glob(pattern), key=os.path.getmtime))
+            return newest.name, newest.read_bytes()
+    return None
+
+
+def restore_file(callback: Any, name: str, content: bytes) -> None:
+    """Put a file back, after `on_train_begin`: a script may clear its results before its `fit` resumes."""
+    if isinstance(callback, keras.callbacks.CSVLogger):
+        if callback.csv_file and content.startswith(now := Path(callback.filename).read_bytes()):
+            callback.csv_file.write(content[len(now) :].decode(callback.csv_file.encoding))
+            callback.csv_file.flush()
+            callback.append_header = not content
+    elif isinstance(callback, keras.callbacks.ModelCheckpoint):
+        given = Path(callback.filepath)
+        path = given.with_name(name) if _FIELD.search(given.name) else given
+        if not _FIELD.search(str(path.parent)) and not (path.is_file() and path.read_bytes() == content):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                partial.write_bytes(content)

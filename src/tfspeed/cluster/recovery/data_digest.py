@@ -43,13 +43,8 @@ def node_digest(node: Any) -> str:
     digest = hashlib.sha256(node.op.encode())
     for name, value in sorted(node.attr.items()):
         is_text = value.tensor.dtype == tf.string.as_datatype_enum
-        if not (
-            name.startswith("_")
-            or name in _IGNORED_ATTRIBUTES
-            or is_text
-            or value.func.name
-            or value.list.func
-        ):
+        is_ignored = name.startswith("_") or name in _IGNORED_ATTRIBUTES
+        if not (is_ignored or is_text or value.func.name or value.list.func):
             digest.update(name.encode() + value.SerializeToString(deterministic=True))
     return digest.hexdigest()
 
@@ -184,11 +179,8 @@ class DataDigest:
         tokens = sorted(node.attr["token"].s for node in nodes if node.op in families.PYTHON)
         self.calls_python |= bool(tokens)
         constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
-        texts = sorted(
-            tf.make_ndarray(each).ravel().tolist()
-            for each in constants
-            if each.dtype == tf.string.as_datatype_enum
-        )
+        strings = (each for each in constants if each.dtype == tf.string.as_datatype_enum)
+        texts = sorted(tf.make_ndarray(each).ravel().tolist() for each in strings)
         code = [python_calls.generator_of(token) or python_calls.function_of(token) for token in tokens]
         return [*_all(texts, True), *_all([*itertools.chain(*texts), *code], False)]
 
@@ -216,12 +208,10 @@ class DataDigest:
     def _file(self, name: bytes) -> bytes | None:
         try:
             if name not in self._files and stat.S_ISREG((found := os.stat(name)).st_mode):
+                fits = self._bytes_read + found.st_size <= _MOST_BYTES_READ
                 if not found.st_size:  # Those of /proc, too, which may never end.
                     self._files[name] = b"empty"
-                elif (
-                    len(self._files) < _MOST_FILES_READ
-                    and self._bytes_read + found.st_size <= _MOST_BYTES_READ
-                ):
+                elif fits and len(self._files) < _MOST_FILES_READ:
                     self._bytes_read += found.st_size
                     with open(name, "rb") as file:
                         self._files[name] = hashlib.file_digest(file, "sha256").digest()

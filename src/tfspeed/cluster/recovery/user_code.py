@@ -49,9 +49,8 @@ def digest(caller: FrameType | None) -> str:
     """
     modules = (frame for frame in outwards(caller) if frame.f_code.co_name == "<module>")
     running = {frame.f_code.co_filename: frame.f_lineno for frame in modules}
-    files: set[Any] = {
-        vars(module).get("__file__") for module in list(sys.modules.values()) if is_users_module(module)
-    }
+    users = filter(is_users_module, list(sys.modules.values()))
+    files: set[Any] = {vars(module).get("__file__") for module in users}
     parts = sorted(_statements(file, running.get(file)) for file in files if file)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

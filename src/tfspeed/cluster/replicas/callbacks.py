@@ -13,7 +13,7 @@ from tfspeed.cluster.files.folders import FolderIdentity, folder_at, full_name
 from tfspeed.cluster.replicas.devices import Replicas
 from tfspeed.cluster.replicas.steps import ReplicatedStep, StepCounts
 from tfspeed.cluster.transport.team import Team
-from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.internals.distribute import trainer
 from tfspeed.internals.keras import step_traces
 from tfspeed.training.step.transforms import StepTransform
 
@@ -75,8 +75,8 @@ class ReplicaCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # The script's own BackupAndRestore runs on the chief.
-        first, _ = self._team.broadcast("the first epoch", distribute_trainer.initial_epoch(self.model))
-        distribute_trainer.set_initial_epoch(self.model, first)
+        first, _ = self._team.broadcast("the first epoch", trainer.initial_epoch(self.model))
+        trainer.set_initial_epoch(self.model, first)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.steps("train").on_data = self.on_train_data
@@ -119,7 +119,7 @@ class ReplicaCallback(keras.callbacks.Callback):
         outputs = [output for batch in data[:count] for output in self.used["predict"].on_batch(batch)]
         if count == 1:
             return outputs[0]
-        return tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *outputs)
+        return tf.nest.map_structure(lambda *each: trainer.join(list(each)), *outputs)
 
 
 def _target(callback: Any) -> str | None:
@@ -150,13 +150,12 @@ def own_writers(callbacks: Sequence[Any], team: Team) -> list[Any]:
 
 
 def _nearest_folder(target: str) -> tuple[str, FolderIdentity] | None:
-    return next(
-        ((str(path), found) for path in Path(target).parents if (found := folder_at(str(path)))), None
-    )
+    parents = map(str, Path(target).parents)
+    return next(((path, found) for path in parents if (found := folder_at(path))), None)
 
 
 def for_worker(callbacks: Sequence[Any], team: Team) -> list[Any]:
     """Return the callbacks that this worker runs."""
-    # A script's own run everywhere, as the script may read what they have noted.
+    # The script's own callbacks run everywhere, as the script may read what they have noted.
     own = own_writers(callbacks, team)
     return [each for each in callbacks if team.is_chief or each in own or not isinstance(each, WRITERS)]

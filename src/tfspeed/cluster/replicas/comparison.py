@@ -53,9 +53,7 @@ def difference(
     named = whole.outputs if isinstance(whole.outputs, dict) else {"output": whole.outputs}
     others = split.outputs if isinstance(whole.outputs, dict) else {"output": split.outputs}
     pairs = [(name, value, others[name]) for name, value in named.items()]
-    pairs += [
-        (name, first, second) for (name, first), (_, second) in zip(after_whole, after_split, strict=True)
-    ]
+    pairs += [(name, old, new) for (name, old), (_, new) in zip(after_whole, after_split, strict=True)]
     for name, first, second in pairs:
         if (error := _error(first, second)) > _FORWARD * slack:
             return f"{name} differs" + (f" by {error:.1%}" if error < 1 else "")

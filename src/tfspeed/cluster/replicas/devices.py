@@ -12,18 +12,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.cluster.job import Rank, Refused
+from tfspeed.cluster.job import Refused, Task
 from tfspeed.cluster.launcher import gpu_sharing
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Team
-from tfspeed.internals.distribute import distribute_step
+from tfspeed.internals.distribute import replica_step
 from tfspeed.messages import say
 
 # Hosts with different processors round an update differently.
 _DRIFT = 1e-3
 
 
-def choose_cpus(wanted: int | None, task: Rank) -> None:
+def choose_cpus(wanted: int | None, task: Task) -> None:
     """Make as many logical CPUs as are wanted, before TensorFlow starts."""
     if (wanted or 1) > 1 and task.size > 1:
         raise Refused("a worker can have several devices only if they are GPUs. Use more --workers.")
@@ -80,11 +80,12 @@ class Replicas:
 
     @property
     def first(self) -> int:
+        """The number of this worker's first replica."""
         return self.team.task.rank * len(self.devices)
 
     def on_each_device(self, variable: tf.Variable) -> list[tf.Variable]:
         if id(variable) not in self._copies:
-            self._copies[id(variable)] = [distribute_step.copy_on(d, variable) for d in self.devices[1:]]
+            self._copies[id(variable)] = [replica_step.copy_on(d, variable) for d in self.devices[1:]]
             weakref.finalize(variable, self._copies.pop, id(variable))
         return [variable, *self._copies[id(variable)]]
 
@@ -95,6 +96,7 @@ class Replicas:
         self._equal.clear()
 
     def equalize(self, variables: Sequence[tf.Variable]) -> None:
+        """Send the chief's value of each variable that may have changed to every replica."""
         stale = [number for number, variable in enumerate(variables) if id(variable) not in self._equal]
         sent = [variables[number] for number in stale] if self.team.is_chief and self.team.links else []
         told, blobs = self.team.broadcast("variables", stale, batches.encode([v.value() for v in sent]))
@@ -108,10 +110,7 @@ class Replicas:
 
     def drifted(self, variables: Sequence[tf.Variable]) -> int | None:
         """Return the position of a variable whose copies differ, if there is one."""
-        sums = [
-            [_checksum(copy) for copy in (variable, *self._copies.get(id(variable), ()))]
-            for variable in variables
-        ]
+        sums = [list(map(_checksum, (each, *self._copies.get(id(each), ())))) for each in variables]
         found = None
         if everyone := self.team.gather("checksums", sums):
             for position in range(len(variables)):

@@ -51,9 +51,8 @@ class _LazyMixedPrecision:
     def __call__(self, step: TrainStep, batch: Any) -> Any:
         if self._transform is None:
             with tf.init_scope():
-                self._transform = precision.MixedPrecision.of(
-                    self.model, self.dtype, batches.widened(None, batch)
-                )
+                spec = batches.widened(None, batch)
+                self._transform = precision.MixedPrecision.of(self.model, self.dtype, spec)
         return self._transform(step, batch)
 
 
@@ -139,8 +138,7 @@ def _apply_recipe(
         result.transforms.insert(0, layer_wise := rates.LayerWiseOptimizer.of(call.model, recipe.optimizer))
         optimizer = layer_wise.optimizer
     expected = math.ceil(plan.tuned_for.batches / (growth * replicas)) or _ASSUMED_STEPS
-    result.callbacks.append(
-        RateScheduleCallback(optimizer, name, peak, call.arguments.get("initial_epoch", 0), expected)
-    )
+    first_epoch = call.arguments.get("initial_epoch", 0)
+    result.callbacks.append(RateScheduleCallback(optimizer, name, peak, first_epoch, expected))
     reason = f"batches {growth * replicas:g} times as large; learning rate {written:.3g} to {peak:.3g}"
     result.decisions.append(Decision("recipe", "kept", "allowed", reason + f" ({name})" * (name != "script")))

@@ -14,7 +14,7 @@ from tfspeed.cluster.replicas.devices import Replicas
 from tfspeed.cluster.replicas.tracing import Results, TracedStep
 from tfspeed.cluster.transport import batches
 from tfspeed.compiler.ir import families
-from tfspeed.internals.distribute import distribute_trainer
+from tfspeed.internals.distribute import trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
@@ -109,6 +109,7 @@ class ReplicatedStep:
         return [outputs]
 
     def prepare(self, spec: Any, batch: Any = None) -> None:
+        """Trace the step for batches of this spec, and check that all workers have built the same model."""
         transforms: list[StepTransform] = [KerasLossWeighting(self.model, self.usual_rows), *self.transforms]
         step = transformed(getattr(self.model, f"{self.kind}_step"), transforms)
         try:
@@ -187,10 +188,9 @@ class ReplicatedStep:
             return results[0].outputs
         parts = [result.outputs for result in results]
         if (team := self.replicas.team).links:
-            parts = [
-                part for _, blobs in team.gather("outputs", None, _packed(parts)) for part in _unpacked(blobs)
-            ]
-        joined = parts and tf.nest.map_structure(lambda *each: distribute_trainer.join(list(each)), *parts)
+            gathered = team.gather("outputs", None, _packed(parts))
+            parts = [part for _, blobs in gathered for part in _unpacked(blobs)]
+        joined = parts and tf.nest.map_structure(lambda *each: trainer.join(list(each)), *parts)
         return self._from_the_chief(joined)
 
     def _from_the_chief(self, outputs: Any) -> Any:
@@ -201,9 +201,8 @@ class ReplicatedStep:
     def _run_whole(self, batch: Any) -> Any:
         """Run the step on the chief alone, as for a batch with fewer rows than there are replicas."""
         assert self.traced is not None
-        outputs = self._from_the_chief(
-            self.traced.whole(batch).outputs if self.replicas.team.is_chief else None
-        )
+        is_chief = self.replicas.team.is_chief
+        outputs = self._from_the_chief(self.traced.whole(batch).outputs if is_chief else None)
         for variable in self.traced.variables:
             if self.kind == "train" or not variable.trainable:
                 self.replicas.changed(variable)

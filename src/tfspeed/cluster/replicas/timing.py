@@ -20,17 +20,17 @@ _WARM_UP_STEPS, _LEAST_STEPS, _SECONDS = 3, 8, 4.0
 
 
 def for_timing(
-    call: ModelCall, replica_callback: ReplicaCallback, team: Team, notes: Path
+    call: ModelCall, replica_callback: ReplicaCallback, team: Team, folder: Path
 ) -> tuple[ModelCall, list[Any]]:
     """Return an endless call without validation, and its only callbacks, so that nothing is saved."""
     endless = call.with_arguments(epochs=1 << 30, initial_epoch=0, validation_freq=[], verbose=0)
-    return endless, [_Timer(replica_callback, team, notes)]
+    return endless, [_Timer(replica_callback, team, folder)]
 
 
 class _Timer(keras.callbacks.Callback):
-    def __init__(self, replica_callback: ReplicaCallback, team: Team, notes: Path) -> None:
+    def __init__(self, replica_callback: ReplicaCallback, team: Team, folder: Path) -> None:
         super().__init__()
-        self._replica_callback, self._team, self._notes = replica_callback, team, notes
+        self._replica_callback, self._team, self._folder = replica_callback, team, folder
         self._start: tuple[float, Any] | None = None
         self._steps_before = 0
 
@@ -59,7 +59,7 @@ class _Timer(keras.callbacks.Callback):
                 communication_share=max(in_steps - alone, 0) / seconds,
             )
             if self._team.is_chief:
-                (self._notes / TIMING_FILE).write_text(json.dumps(asdict(point)))
+                (self._folder / TIMING_FILE).write_text(json.dumps(asdict(point)))
         self._team.agree("the end of the timing", True)
         raise SystemExit(0)
 
@@ -67,8 +67,7 @@ class _Timer(keras.callbacks.Callback):
         """Time a step on this replica's rows with no all-reduce, while the other workers do the same."""
 
         def step() -> None:
-            keras.tree.map_structure(
-                keras.ops.convert_to_numpy, steps.traced.whole(steps.last_parts[0]).outputs
-            )
+            outputs = steps.traced.whole(steps.last_parts[0]).outputs
+            keras.tree.map_structure(keras.ops.convert_to_numpy, outputs)
 
         return statistics.median(Stopwatch(least=_LEAST_STEPS).repeat(step))

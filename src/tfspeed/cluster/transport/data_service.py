@@ -40,7 +40,7 @@ from tfspeed.experiment.decisions import declined, of_trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.failures import first_line
 from tfspeed.internals.data import datasets
-from tfspeed.internals.distribute import distribute_start, loopback
+from tfspeed.internals.distribute import loopback, startup
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 
@@ -86,11 +86,11 @@ def _versions(call: ModelCall, job: LaunchJob) -> tuple[Stage, Stage]:
     written = datasets.unwrapped(given) if isinstance(given, datasets.Optimized) else given
     require_divisible(root := lift(written).root)
     epochs, steps = epochs_of(call.arguments), call.arguments.get("steps_per_epoch")
-    reader = AccessPattern("fit", True, epochs, steps and steps * epochs, steps is not None)
-    release(outcome := search(written, job.settings, reader, job.quiet))  # It recalls the search just made.
+    access = AccessPattern("fit", True, epochs, steps and steps * epochs, steps is not None)
+    release(outcome := search(written, job.settings, access, job.quiet))  # It recalls the search just made.
     here = there = outcome.after or root
     if caches_in(here):
-        there = search(written, replace(job.settings, cache=False), reader, job.quiet).after or root
+        there = search(written, replace(job.settings, cache=False), access, job.quiet).after or root
     try:
         require_divisible(there)
     except Refusal:
@@ -138,9 +138,7 @@ def _depends_on_batch_boundaries(stage: Stage) -> bool:
 
 
 def served_by(address: str, root: Stage) -> tf.data.Dataset:
-    dataset = distribute_start.read_from_service(lower(_portable(root), {}), address).rebatch(
-        batch_size(root)
-    )
+    dataset = startup.read_from_service(lower(_portable(root), {}), address).rebatch(batch_size(root))
     if root.length != UNKNOWN_LENGTH:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(root.length))
     return dataset.prefetch(2)
@@ -212,9 +210,8 @@ def _require_listening(address: str) -> None:
     try:
         socket.create_connection(split_address(address), _CONNECT_SECONDS).close()
     except OSError as error:
-        raise Refusal(
-            "unreachable", f"no dispatcher answers at {address}: {error.strerror or error}"
-        ) from None
+        reason = f"no dispatcher answers at {address}: {error.strerror or error}"
+        raise Refusal("unreachable", reason) from None
 
 
 @contextlib.contextmanager

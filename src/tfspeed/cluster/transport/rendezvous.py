@@ -12,7 +12,7 @@ import time
 from importlib import metadata
 from typing import Any
 
-from tfspeed.cluster.job import Rank, Refused
+from tfspeed.cluster.job import Refused, Task
 from tfspeed.cluster.transport.addresses import LOOPBACK, free_addresses, split_address
 from tfspeed.cluster.transport.team import Link, Team, read_exactly, read_message, write_message
 from tfspeed.messages import say
@@ -23,7 +23,7 @@ _GREETING = b"tfspeed launch 2"
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}
 
 
-def meet(task: Rank) -> Team:
+def meet(task: Task) -> Team:
     """Wait until every worker has connected to the chief, and return this worker's view of the team."""
     if task.size == 1:
         return Team(task)
@@ -51,26 +51,26 @@ def meet(task: Rank) -> Team:
     return team
 
 
-def _terms(task: Rank) -> list[Any]:
+def _terms(task: Task) -> list[Any]:
     """Return what must be the same on all workers of a job."""
     return [task.size, metadata.version("tfspeed")]
 
 
-def _job_key(task: Rank) -> str:
+def _job_key(task: Task) -> str:
     # The id is hashed, since it may hold a key of MPI's.
     return hashlib.sha256(task.job_id.encode()).hexdigest()[:32]
 
 
-def _socket_name(task: Rank) -> str:
+def _socket_name(task: Task) -> str:
     # In Linux's abstract namespace, a name needs no shared folder and ends with its process.
     return f"\0tfspeed-{os.getuid()}-{_job_key(task)}"
 
 
-def _meeting_place(task: Rank) -> str:
+def _meeting_place(task: Task) -> str:
     return task.chief or _socket_name(task).replace("\0", "@")
 
 
-def _listen(task: Rank) -> socket.socket:
+def _listen(task: Task) -> socket.socket:
     if not task.chief:
         return socket.create_server(_socket_name(task), family=socket.AF_UNIX)
     host, port = split_address(task.chief)
@@ -81,7 +81,7 @@ def _listen(task: Rank) -> socket.socket:
     return socket.create_server((interface, port), family=family, dualstack_ipv6=both)
 
 
-def _accept(task: Rank, deadline: float) -> list[Link]:
+def _accept(task: Task, deadline: float) -> list[Link]:
     arrived: dict[tuple[int, str], socket.socket] = {}
     wanted = {(rank, role) for rank in range(1, task.size) for role in ("data", "control")}
     place = _meeting_place(task)
@@ -117,7 +117,7 @@ def _accept(task: Rank, deadline: float) -> list[Link]:
     return [Link(rank, arrived[rank, "data"], arrived[rank, "control"]) for rank in range(1, task.size)]
 
 
-def _connect(task: Rank, deadline: float) -> Link:
+def _connect(task: Task, deadline: float) -> Link:
     warn_at, problem = time.monotonic() + _GREETING_SECONDS, ""
     while time.monotonic() < deadline:
         try:
@@ -134,7 +134,7 @@ def _connect(task: Rank, deadline: float) -> Link:
     raise Refused(f"no chief has answered at {_meeting_place(task)} in {_MEETING_SECONDS:.0f} s: {problem}.")
 
 
-def _greet(task: Rank, role: str) -> socket.socket:
+def _greet(task: Task, role: str) -> socket.socket:
     with contextlib.ExitStack() as opened:
         if task.chief:
             address = split_address(task.chief)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from tfspeed.cluster.job import Rank, Refused
+from tfspeed.cluster.job import Refused, Task
 
 _POLL_SECONDS = 0.2
 _LENGTH, _MOST_HEADER_BYTES = struct.Struct("!I"), 1 << 26
@@ -40,7 +40,7 @@ class Link:
 class Team:
     """Exchanges messages between the chief and the others. All workers must make the same calls."""
 
-    task: Rank = field(default_factory=Rank)
+    task: Task = field(default_factory=Task)
     links: Sequence[Link] = ()
     addresses: Sequence[str] = ()
     joined_at: float = field(default_factory=time.time)  # or a little before
@@ -125,11 +125,8 @@ class Team:
         except OSError:
             self._refuse_early_exit(link)
         if not self.is_chief:
-            self.phase, self.phase_began_after, self._received_at = (
-                self.phase + 1,
-                self._received_at,
-                time.time(),
-            )
+            self.phase += 1
+            self.phase_began_after, self._received_at = self._received_at, time.time()
         if heard != topic:
             raise Refused(
                 f"the workers took different paths through the script: worker {self.task.rank} came to "

@@ -1,7 +1,6 @@
 """Make one call of `fit`, `evaluate` or `predict` on all replicas."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from tfspeed.cluster.recovery.backup import Backup, BackupTarget
 from tfspeed.cluster.replicas import callbacks, recipe, timing
 from tfspeed.cluster.replicas.steps import ReplicatedStep
 from tfspeed.cluster.transport import data_service
-from tfspeed.cluster.worker.calls import CallState
-from tfspeed.internals.distribute import distribute_step, distribute_trainer
+from tfspeed.cluster.worker.process import CallState
+from tfspeed.internals.distribute import replica_step, trainer
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
 from tfspeed.report.parts.launch import CallRecord
 from tfspeed.training.callbacks import has_own_train_function, has_progressive, listed
@@ -37,11 +36,11 @@ def runs_on_each_worker(call: ModelCall) -> bool:
 
 
 def _why_not_split(call: ModelCall) -> str | None:
-    if (fault := distribute_step.incompatibility()) is not None:
+    if (fault := replica_step.incompatibility()) is not None:
         return f"launch does not know the insides of Keras {keras.__version__}: {fault}."
     if call.model.run_eagerly:
         return "a model compiled with run_eagerly=True cannot be split among replicas."
-    if distribute_trainer.makes_its_own_function(call.model, _KINDS[call.method]):
+    if trainer.makes_its_own_function(call.model, _KINDS[call.method]):
         return "the model makes its own train function, which launch cannot split among replicas."
     if call.method == "fit" and (has_own_train_function(call.model) or has_progressive(call.arguments)):
         return "the script or a progressive callback replaces the train function, which launch cannot split."
@@ -49,64 +48,52 @@ def _why_not_split(call: ModelCall) -> str | None:
 
 
 def split(call: ModelCall, proceed: Proceed, calls: CallState) -> Any:
+    """Make the call with a callback that swaps in replicated steps, and for a `fit` one for backups."""
     if (reason := _why_not_split(call)) is not None:
         raise Refused(reason)
     worker, team, replicas = calls.worker, calls.worker.team, calls.worker.replicas
     replicas.anything_may_have_changed()
     replica_callback = callbacks.ReplicaCallback(call.model, replicas, worker.config.job.allow)
-    scripts, backup, epochs = listed(call.arguments), None, list[Any]()
+    given, backup, epochs = listed(call.arguments), None, list[Any]()
     with contextlib.ExitStack() as stack:
         if call.method == "fit":
             planned = _planned(call, calls, stack)
-            call, replica_callback.transforms, scripts = (
-                planned.call,
-                planned.transforms,
-                [*planned.callbacks, *scripts],
-            )
+            call, given = planned.call, [*planned.callbacks, *given]
+            replica_callback.transforms = planned.transforms
             if worker.config.job.timing:
-                call, scripts = timing.for_timing(call, replica_callback, team, Path(worker.config.folder))
+                call, given = timing.for_timing(call, replica_callback, team, Path(worker.config.folder))
             else:
-                scripts += [] if _has_history(scripts) else [keras.callbacks.History()]
-                skipped = call.arguments.get("initial_epoch", 0)
-                backup = Backup(
-                    _keeping(call, calls),
-                    team,
-                    replica_callback,
-                    scripts,
-                    epochs,
-                    skipped,
-                    worker.start_again,
-                )
-                first = distribute_trainer.initial_epoch(call.model)
-                stack.callback(distribute_trainer.set_initial_epoch, call.model, first)
-        own = [*callbacks.for_worker(scripts, team), replica_callback, *([backup] if backup else [])]
+                if not any(isinstance(each, keras.callbacks.History) for each in given):
+                    given.append(keras.callbacks.History())
+                target, skipped = _backup_target(call, calls), call.arguments.get("initial_epoch", 0)
+                backup = Backup(target, team, replica_callback, given, epochs, skipped, worker.start_again)
+                first = trainer.initial_epoch(call.model)
+                stack.callback(trainer.set_initial_epoch, call.model, first)
+        own = [*callbacks.for_worker(given, team), replica_callback, *([backup] if backup else [])]
         call = call.with_arguments(callbacks=own, **({} if team.is_chief else {"verbose": 0}))
-        stack.enter_context(distribute_step.watching_assignments(replicas.changed))
+        stack.enter_context(replica_step.watching_assignments(replicas.changed))
+
+        def share_length(length: int | None) -> int | None:
+            return team.broadcast("the length", length)[0]
+
         stack.enter_context(
-            distribute_trainer.sharing_epoch_length(
-                team.is_chief,
-                lambda length: team.broadcast("the length", length)[0],
-                lambda: calls.mode == "split",
-                epochs,
-            )
+            trainer.sharing_epoch_length(team.is_chief, share_length, lambda: calls.mode == "split", epochs)
         )
         try:
             return proceed(call)
         finally:
             replica_callback.restore()
             worker.has_trained |= replica_callback.counts["train"].steps > 0
-            worker.is_out_of_step |= bool(team.links) and any(
-                steps.broken for steps in replica_callback.used.values()
-            )
+            is_broken = any(steps.broken for steps in replica_callback.used.values())
+            worker.is_out_of_step |= is_broken and bool(team.links)
             _record(calls.records, call, replica_callback.used.get(_KINDS[call.method]), backup)
 
 
-def _keeping(call: ModelCall, calls: CallState) -> BackupTarget | None:
+def _backup_target(call: ModelCall, calls: CallState) -> BackupTarget | None:
     if (config := calls.worker.config).backup is None or not calls.worker.team.is_chief:
         return None
-    return BackupTarget(
-        backup_files.fit_file(config.backup, call.number), Path(config.folder), calls.identity
-    )
+    path = backup_files.fit_file(config.backup, call.number)
+    return BackupTarget(path, Path(config.folder), calls.identity)
 
 
 def _planned(call: ModelCall, calls: CallState, stack: contextlib.ExitStack) -> recipe.PlannedCall:
@@ -123,24 +110,15 @@ def _planned(call: ModelCall, calls: CallState, stack: contextlib.ExitStack) -> 
     return planned
 
 
-def _has_history(scripts: Sequence[Any]) -> bool:
-    return any(isinstance(callback, keras.callbacks.History) for callback in scripts)
-
-
 def _record(
-    records: list[CallRecord], call: ModelCall, steps: ReplicatedStep | None, backup: Backup | None
+    records: dict[object, CallRecord], call: ModelCall, steps: ReplicatedStep | None, backup: Backup | None
 ) -> None:
     """Add the call's counts to the record for its line of the script, however often that runs."""
     if steps is None:
         return
-    file, line = (call.place.file, call.place.line) if call.place else (None, None)
-    same = (
-        n for n, old in enumerate(records) if (old.method, old.file, old.line) == (call.method, file, line)
-    )
-    if (number := next(same, len(records))) == len(records):
-        records.append(CallRecord(call.method, file, line))
-    old, counts = records[number], steps.counts
-    records[number] = replace(
+    key = (call.method, call.place.file, call.place.line) if call.place else (call.method, None, None)
+    old, counts = records.get(key) or CallRecord(*key), steps.counts
+    records[key] = replace(
         old,
         steps=old.steps + counts.steps,
         examples=old.examples + counts.examples,

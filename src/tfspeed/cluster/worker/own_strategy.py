@@ -14,14 +14,14 @@ from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas.callbacks import ORBAX, WRITERS, own_writers
 from tfspeed.cluster.worker.process import Worker
 from tfspeed.cluster.worker.shared_plan import with_shared_plan
-from tfspeed.internals.distribute import distribute_start, distribute_trainer
+from tfspeed.internals.distribute import startup, trainer
 from tfspeed.internals.patches import patch
 from tfspeed.messages import say
 from tfspeed.training.callbacks import listed
 
 
 def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
-    distribute_trainer.patch_for_own_strategy()
+    trainer.patch_for_own_strategy()
     has_one_replica = not worker.team.links and (worker.config.job.devices or 1) == 1
     warned = has_one_replica or not worker.team.is_chief
 
@@ -48,7 +48,7 @@ def install(worker: Worker, in_a_call: Callable[[], bool]) -> None:
 
 def replicas_of_own_strategy(call: ModelCall, worker: Worker) -> int | None:
     """Return how many replicas the script's own strategy has, or None if it has no strategy."""
-    distribute_start.ensure_started()
+    startup.ensure_started()
     strategy = call.model.distribute_strategy
     if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
         return None
@@ -67,13 +67,13 @@ def for_own_strategy(call: ModelCall, worker: Worker) -> ModelCall:
         team.broadcast("the chief's plan")
     own = own_writers(given := listed(call.arguments), team)
     if isinstance(files := worker.files, FollowerFiles):
-        kept = (each if each in own else _for_follower(each, files.scratch, team.task.rank) for each in given)
+        kept = (each if each in own else for_follower(each, files.scratch, team.task.rank) for each in given)
         call = call.with_arguments(callbacks=[each for each in kept if each is not None], verbose=0)
     names = [name for name in ("x", "validation_data") if is_dataset(call.arguments.get(name))]
     return call.with_arguments(**{name: with_shared_plan(call.arguments[name], team) for name in names})
 
 
-def _for_follower(callback: Any, scratch: str, rank: int) -> Any:
+def for_follower(callback: Any, scratch: str, rank: int) -> Any:
     """Return a callback's version for a worker that is not the chief, or None if it need not run there."""
     # Those that save must still run: reading a distributed metric takes every worker.
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
@@ -81,7 +81,7 @@ def _for_follower(callback: Any, scratch: str, rank: int) -> Any:
         callback.filepath = os.path.join(scratch, os.path.basename(callback.filepath))
         return callback
     if isinstance(callback, ORBAX):
-        return distribute_trainer.without_saving(callback)
+        return trainer.without_saving(callback)
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         folder = f"{os.fspath(callback.backup_dir).rstrip('/')}-worker{rank}"
         options = ("save_freq", "double_checkpoint", "delete_checkpoint")

@@ -1,4 +1,4 @@
-"""Join the other workers, start TensorFlow with them, and leave them in order. Imports no TensorFlow."""
+"""One worker's state: it joins the others, starts TensorFlow, and leaves in order. Imports no TensorFlow."""
 
 import contextlib
 import json
@@ -6,25 +6,31 @@ import os
 import secrets
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from tfspeed.cluster.files import folders
-from tfspeed.cluster.files.chief import ChiefFiles
-from tfspeed.cluster.files.follower import FollowerFiles
+from tfspeed.cluster.files.follower import FollowerFiles, Turns
 from tfspeed.cluster.files.ledger import Ledger
-from tfspeed.cluster.files.policy import FilePolicy
-from tfspeed.cluster.files.turns import Turns
+from tfspeed.cluster.files.policy import ChiefFiles, FilePolicy
 from tfspeed.cluster.job import PEER_LOST, Refused, WorkerConfig
 from tfspeed.cluster.launcher import core_binding
 from tfspeed.cluster.transport.rendezvous import meet
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker.seed_sync import SeedSync
 from tfspeed.machine import cpu
+from tfspeed.report.entries import Decision
+from tfspeed.report.parts.launch import CallRecord
+from tfspeed.training.plan.settings import Plan
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas.devices import Replicas
 
 _RECURRING_ERRORS = (Refused, AttributeError, ImportError, LookupError, NameError, TypeError)
+if TYPE_CHECKING:
+    from tfspeed.cluster.recovery.identity import Identity
+
+# A call is split among our replicas, left to the script's own strategy, or made by each worker alone.
+Mode = Literal["split", "own-strategy", "alone"]
 
 
 @dataclass(eq=False)
@@ -70,20 +76,20 @@ class Worker:
     def patch_tensorflow(self) -> None:
         """Patch TensorFlow without starting it: the script may yet set its threads and its GPUs' memory."""
         from tfspeed.cluster.worker import shared_plan
-        from tfspeed.internals.distribute import distribute_start
+        from tfspeed.internals.distribute import startup
 
         shared_plan.install(self.team)
-        distribute_start.before_start(self._start_tensorflow)
+        startup.before_start(self._start_tensorflow)
         # A lone worker's script may bring a cluster of its own.
-        distribute_start.confine_servers(
+        startup.confine_servers(
             lambda tasks: self.config.task.on_one_host and tasks <= self.config.task.size,
             lambda reason: Refused(f"the workers cannot start: {reason}. Use --devices with one worker."),
         )
-        distribute_start.seed_eager_draws(self.seeds.next_seed)
+        startup.seed_eager_draws(self.seeds.next_seed)
 
     def _start_tensorflow(self, by_own_strategy: bool) -> None:
         from tfspeed.cluster.replicas.devices import choose_cpus, choose_gpus, has_gpus
-        from tfspeed.internals.distribute import distribute_start
+        from tfspeed.internals.distribute import startup
 
         team, task, wanted = self.team, self.config.task, self.config.job.devices
         self.has_own_strategy = by_own_strategy
@@ -105,13 +111,10 @@ class Worker:
         if team.links:
             # Workers wake each other, so Linux is apt to put their steps on one core. The input's threads
             # start later, and may use any.
-            shared_out = self.shares_cores and not on_gpus
-            with (
-                cpu.on_share_of_cores(task.local_rank, task.local_size)
-                if shared_out
-                else contextlib.nullcontext()
-            ):
-                self._strategy = distribute_start.multi_worker_strategy(shares_gpus)
+            with contextlib.ExitStack() as pinned:
+                if self.shares_cores and not on_gpus:
+                    pinned.enter_context(cpu.on_share_of_cores(task.local_rank, task.local_size))
+                self._strategy = startup.multi_worker_strategy(shares_gpus)
 
     @property
     def replicas(self) -> "Replicas":
@@ -176,3 +179,21 @@ def _stop_with_peers(ledger: Ledger, config: WorkerConfig) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"tfspeed: stops, because worker {rank} has.\n".encode())
     os._exit(PEER_LOST)
+
+
+@dataclass(eq=False)
+class CallState:
+    """Holds the state of the script's calls of `fit`, `evaluate` and `predict`, and their records."""
+
+    worker: Worker
+    plan: Plan
+    modes: list[Mode] = field(default_factory=list)  # of the calls under way, the outermost first
+    made: int = 0
+    identity: "Identity | None" = None  # of the fit under way, on a chief that keeps its backups
+    own_replicas: int | None = None
+    records: dict[object, CallRecord] = field(default_factory=dict)  # by method and line
+    decisions: dict[object, Decision] = field(default_factory=dict)
+
+    @property
+    def mode(self) -> Mode:
+        return self.modes[-1] if threading.current_thread() is threading.main_thread() else "alone"

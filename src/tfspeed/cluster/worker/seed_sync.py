@@ -26,9 +26,7 @@ class SeedSync:
     paused: bool = False  # during a call, in which only the chief runs the script's input code
     _stream: random.Random = field(init=False)
     _given: int = 0
-    _seeders: dict[Any, Any] = field(
-        default_factory=dict
-    )  # the `seed` of each module that only we have seeded
+    _seeders: dict[Any, Any] = field(default_factory=dict)  # `seed` of each module that only we have seeded
     _is_per_worker: bool = False
     _process: int = field(default_factory=os.getpid)
 
@@ -76,8 +74,7 @@ class SeedSync:
             return
         numpy_random: Any = sys.modules["numpy.random"]
         kind, keys, *rest = numpy_random.get_state()
-        (python, numpy), _ = team.broadcast(
-            "the random state", [random.getstate(), [kind, keys.tolist(), *rest]]
-        )
+        own = [random.getstate(), [kind, keys.tolist(), *rest]]
+        (python, numpy), _ = team.broadcast("the random state", own)
         random.setstate((python[0], tuple(python[1]), python[2]))
         numpy_random.set_state(tuple(numpy))

@@ -1,6 +1,5 @@
 """Make all workers use one plan for a pipeline that a script's own multi-worker strategy shards."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +8,7 @@ from tfspeed.adapters.calls import is_dataset
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.data import datasets
 from tfspeed.internals.distribute import dataset_contents
-from tfspeed.internals.patches import owner_of, patch
+from tfspeed.internals.patches import Original, owner_of, patch
 
 
 def with_shared_plan(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
@@ -22,9 +21,7 @@ def with_shared_plan(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
 def install(team: Team) -> None:
     """Share the plans of hand-written loops too. Call this before the session patches TensorFlow."""
 
-    def distribute(
-        original: Callable[..., Any], strategy: Any, dataset: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def distribute(original: Original, strategy: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dataset(dataset) and isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
             dataset = with_shared_plan(dataset, team)
         return original(strategy, dataset, *args, **kwargs)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfspeed.failures import first_line
 from tfspeed.inference.data.pixels import PixelLikelihood, pixels_in
 from tfspeed.inference.data.reading import BatchStream, Role
-from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.settings import CannotCompress
 
 _LEAST_EXAMPLES = 30
 _MOST_FOR_CALIBRATION = 1000
@@ -96,9 +96,8 @@ def _sampled(stream: BatchStream, most_bytes: int, role: Role) -> tuple[list[_Ba
     """Return as many batches as fit, from all over since data may be sorted, and whether that is all."""
     rng, heap = np.random.default_rng(0), list[_Batch]()
     read = read_bytes = held = 0
-    threshold = (
-        0.0  # the highest draw that has lost its place, so that less memory keeps a subset of the same
-    )
+    # The highest priority that has lost its place, so that less memory keeps a subset of the same batches.
+    threshold = 0.0
     for given in stream.batches:
         if read_bytes > most_bytes * stream.most_read:
             threshold = 1

@@ -16,9 +16,8 @@ from tfspeed.inference.data import examples, reading
 from tfspeed.inference.data.examples import Examples, ExampleSplits
 from tfspeed.inference.data.pixel_range import PixelScaling, infer_scaling
 from tfspeed.inference.data.pixels import WHITE, Range, as_target, pixels_in
-from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.scoring.metrics import losses_of, name_of
-from tfspeed.inference.settings import CompressSettings
+from tfspeed.inference.settings import CannotCompress, CompressSettings
 from tfspeed.inference.source_model import SourceModel, as_source, input_specs, open_model
 from tfspeed.inference.surgery.fake_quantization import RoundedActivation
 from tfspeed.internals.keras import keras_models

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfspeed.adapters.inputs import kind_of
 from tfspeed.failures import first_line
-from tfspeed.inference.errors import CannotCompress
+from tfspeed.inference.settings import CannotCompress
 from tfspeed.internals.data import datasets
 from tfspeed.records.format import manifest
 from tfspeed.records.load import load
@@ -58,19 +58,16 @@ def _batched(dataset: Any, specs: list[Any] | None) -> Any:
     if datasets.is_endless(dataset):
         raise CannotCompress("the dataset repeats for ever: give it without repeat()")
     element = dataset.element_spec
-    ranks = [
-        spec.shape.rank for spec in tf.nest.flatten(element[0] if isinstance(element, tuple) else element)
-    ]
+    inputs = element[0] if isinstance(element, tuple) else element
+    ranks = [spec.shape.rank for spec in tf.nest.flatten(inputs)]
     is_single = specs is not None and None not in ranks and sum(ranks) < sum(s.shape.rank for s in specs)
     # A batch that lacks a last axis of 1 has the same rank as a single example, but an open first axis.
     return dataset.batch(_BATCH) if is_single and not _lacks_last_axis(element, specs) else dataset
 
 
 def _lacks_last_axis(element: Any, specs: Any) -> bool:
-    shape = tf.nest.flatten(element)[0].shape
-    return (
-        shape.rank > 0 and shape[0] is None and specs[0].shape[-1] == 1 and shape[1:] == specs[0].shape[1:-1]
-    )
+    shape, wanted = tf.nest.flatten(element)[0].shape, specs[0].shape
+    return shape.rank > 0 and shape[0] is None and wanted[-1] == 1 and shape[1:] == wanted[1:-1]
 
 
 def _from_path(path: Path, specs: list[Any] | None, role: Role) -> BatchStream:

@@ -99,9 +99,7 @@ def convert_original(
     source: SourceModel, sample: Sequence[np.ndarray], batch_size: int, scratch: Path
 ) -> tuple[Exported, bytes]:
     """Export and convert the original, with as many sizes left open as LiteRT can run at full speed."""
-    declared = tuple(
-        (None, *spec.shape[1:]) if spec.shape[0] is None else tuple(spec.shape) for spec in source.inputs
-    )
+    declared = tuple(tuple(spec.shape) for spec in source.inputs)
     one_batch_size = tuple((batch_size, *shape[1:]) for shape in declared)
     all_fixed = tuple((batch_size, *array.shape[1:]) for array in sample)
     *earlier, last = dict.fromkeys((declared, one_batch_size, all_fixed))

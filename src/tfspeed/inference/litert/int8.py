@@ -15,6 +15,7 @@ from tfspeed.inference.litert.runtime import Runner
 from tfspeed.inference.source_model import batch_at
 
 Ranges = Mapping[str, tuple[float, float]]  # by the tensor's name
+KnownRanges = Mapping[int, tuple[float, float]]  # by the input's position
 
 _CLIPPED_SHARE = 0.1
 _LARGEST_BIAS = 2**30
@@ -27,31 +28,25 @@ class Calibration:
 
 
 def calibrate(
-    content: bytes,
-    inputs: Sequence[np.ndarray],
-    batch_size: int,
-    known: Mapping[int, tuple[float, float]] | None = None,
+    content: bytes, inputs: Sequence[np.ndarray], batch_size: int, known: KnownRanges | None = None
 ) -> Calibration:
-    """Find the range of each float tensor. `known` overrides those of some inputs, by position."""
+    """Find the range of each float tensor. `known` overrides those of some inputs."""
     model = flatbuffer.parse(content)
     made = {index for _, op in flatbuffer.operators(model) for index in op.outputs or ()}
     made.update(model.subgraphs[0].inputs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
         runner = Runner(content, inputs, batch_size, 1, experimental_preserve_all_tensors=True)
-    details = [
-        d for d in runner.interpreter.get_tensor_details() if d["index"] in made and d["dtype"] == np.float32
-    ]
+    tensors = runner.interpreter.get_tensor_details()
+    details = [each for each in tensors if each["index"] in made and each["dtype"] == np.float32]
     seen = []
     for start in range(0, len(inputs[0]), batch_size):
         runner.run(batch_at(inputs, start, batch_size))
         seen.append([_extremes(runner.interpreter, detail["index"]) for detail in details])
     lows, highs = np.array(seen).reshape(len(seen), len(details), 2).transpose(2, 0, 1)
 
-    entries = runner.interpreter.get_input_details()
-    fixed = {
-        entries[n]["name"]: pair for n, pair in (known or {}).items() if entries[n]["dtype"] == np.float32
-    }
+    entries, known = runner.interpreter.get_input_details(), known or {}
+    fixed = {entries[n]["name"]: known[n] for n in known if entries[n]["dtype"] == np.float32}
 
     def ranges(share: float) -> Ranges:
         pairs = zip(np.quantile(lows, share, axis=0), np.quantile(highs, 1 - share, axis=0), strict=True)
@@ -73,10 +68,9 @@ def layers(content: bytes) -> list[str]:
     """Return the layers that compute in float, in the order in which they run."""
     model = flatbuffer.parse(content)
     tensors = model.subgraphs[0].tensors
-    operators = (
-        op for _, op in flatbuffer.operators(model) if op.outputs and tensors[op.outputs[0]].type == 0
-    )
-    return list(dict.fromkeys(flatbuffer.layer_of(model, op) for op in operators))
+    operators = (op for _, op in flatbuffer.operators(model) if op.outputs)
+    in_float = (op for op in operators if tensors[op.outputs[0]].type == 0)
+    return list(dict.fromkeys(flatbuffer.layer_of(model, op) for op in in_float))
 
 
 def kernels(content: bytes) -> list[tuple[str, str, tuple[int, ...]]]:
@@ -115,12 +109,9 @@ def quantize(
         name: {"min": np.array([low], np.float32), "max": np.array([high], np.float32)}
         for name, (low, high) in ranges.items()
     }
+    extremes |= _kernel_extremes(content, ranges)
     with silenced(), warnings.catch_warnings(action="ignore"):
-        result = recipe.quantize(
-            {**extremes, **_kernel_extremes(content, ranges)},
-            enable_progress_bar=False,
-            enable_progress_report=False,
-        )
+        result = recipe.quantize(extremes, enable_progress_bar=False, enable_progress_report=False)
     return bytes(result.quantized_model)
 
 

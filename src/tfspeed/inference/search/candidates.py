@@ -8,19 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tfspeed.inference.litert import flatbuffer
+from tfspeed.inference.litert import flatbuffer, int8
 from tfspeed.inference.litert.convert import convert
 from tfspeed.inference.search.channel_ranking import masks_by_cost
 from tfspeed.inference.search.fine_tuning import FineTuner
 from tfspeed.inference.search.model_search import FloatModel, ModelSearch
-from tfspeed.inference.search.quantization import try_dynamic_range, try_int8
 from tfspeed.inference.surgery.channels import NothingToPrune, narrowed
 from tfspeed.inference.surgery.folding import folded
 from tfspeed.inference.surgery.network import Network, NotAGraph, build, read
 from tfspeed.inference.surgery.pruning import GradualPruning, is_kernel
 from tfspeed.inference.surgery.quantization_aware import quantization_aware
 from tfspeed.inference.surgery.refitting import refitted
+from tfspeed.refusal import Refusal
 
+_CALIBRATION_EXAMPLES, _SENSITIVITY_EXAMPLES = 300, 128
+_FEW_CHANNELS = 8
+_WORTH_FOUR_BITS = 4096  # weights
+_MOST_LAYERS_RETRIED = 8
 _LEAST_FOR_REFITTING = 450  # examples to search on: with fewer, a narrow model could fit by luck
 _WORTH_SPARSITY = 1000  # weights
 _PRUNING_RATE, _QUANTIZATION_RATE = 2e-3, 3e-4  # learning rates
@@ -33,12 +37,12 @@ def add_candidates(search: ModelSearch, base: FloatModel) -> None:
     if search.model.source.is_quantization_aware:
         return
     search.try_file("float16", base, functools.partial(convert, base.exported, "float16"))
-    try_dynamic_range(search, base)
+    _try_dynamic_range(search, base)
     network = _read_network(search)
     if network is not None:
         base, network = _fold(search, base, network)
     original_fits = search.candidates[0].fits  # a worse model, among several, does not get better from here
-    int8_fits = try_int8(search, base, recover=original_fits)
+    int8_fits = _try_int8(search, base, recover=original_fits)
     if network is None or not original_fits:
         return
 
@@ -55,13 +59,86 @@ def add_candidates(search: ModelSearch, base: FloatModel) -> None:
     narrow = search.attempt(_NARROWED, lambda: _narrow(search, network, tuner)) or []
     for each in narrow:
         is_narrowest = each is narrow[-1]
-        try_dynamic_range(search, each)
-        if not try_int8(search, each, recover=is_narrowest and not int8_fits) and is_narrowest and tuner:
+        _try_dynamic_range(search, each)
+        if not _try_int8(search, each, recover=is_narrowest and not int8_fits) and is_narrowest and tuner:
             _try_quantization_aware(search, each, tuner)
     if tuner and search.settings.goal != "size":
         search.decline(_SPARSE, "no-speed", "zeros shrink only the download, so they are tried for size")
     elif tuner:
         _sparsify(search, narrow[-1] if narrow else base, tuner)
+
+
+def _try_dynamic_range(search: ModelSearch, base: FloatModel) -> None:
+    search.try_file("dynamic range", base, lambda: convert(base.exported, "int8"))
+
+
+def _try_int8(search: ModelSearch, base: FloatModel, recover: bool) -> bool:
+    """Add int8 files, and return whether a plain one fits. If none does, `recover` tries gentler ones."""
+    model, settings = search.model, search.settings
+    sample = model.splits.calibration[:_CALIBRATION_EXAMPLES].x
+    calibration = search.attempt(
+        f"{base.prefix}int8",
+        lambda: int8.calibrate(base.content, sample, model.batch_size, model.input_ranges),
+    )
+    if calibration is None:
+        return False
+
+    def fits(recipe: str, ranges: int8.Ranges, in_float: list[str], four_bits: tuple[str, ...] = ()) -> bool:
+        make = functools.partial(int8.quantize, base.content, ranges, in_float, settings.io_dtype, four_bits)
+        return search.try_file(recipe, base, make, f"in float: {', '.join(in_float)}" if in_float else "")
+
+    kernels, whole = int8.kernels(base.content), calibration.whole
+    plain_fits = fits("int8", whole, [])
+    # int8 kernels pad their input channels, so a convolution of grey or RGB pixels is slower than in float.
+    stem = [layer for layer, kind, shape in kernels[:1] if kind == "CONV_2D" and shape[-1] < _FEW_CHANNELS]
+    if stem and len(kernels) > 1:
+        plain_fits |= fits("int8, first layer in float", whole, stem)
+    if plain_fits:
+        sizes = ((layer, math.prod(shape)) for layer, kind, shape in kernels if kind != "DEPTHWISE_CONV_2D")
+        large = tuple(layer for layer, weights in sizes if weights >= _WORTH_FOUR_BITS)
+        if large and (settings.goal == "size" or settings.max_size is not None):
+            fits("int8, 4-bit weights", whole, [], large)
+    elif recover:
+        fits("int8, outliers clipped", calibration.clipped, [])
+        name = "int8, sensitive layers in float"
+        if found := search.attempt(base.prefix + name, lambda: _sensitive(search, base.content, whole)):
+            fits(name, whole, found)
+    return plain_fits
+
+
+def _sensitive(search: ModelSearch, content: bytes, ranges: int8.Ranges) -> list[str]:
+    """Return the fewest layers that must stay in float for int8 to fit, in the order in which they run."""
+    layers, sample = int8.layers(content), search.model.splits.calibration[:_SENSITIVITY_EXAMPLES]
+    exact = search.predict(content, sample)
+
+    def error_of(layer: str) -> float:
+        search.budget.check()
+        only = int8.quantize(content, ranges, [other for other in layers if other != layer])
+        try:
+            pairs = zip(search.predict(only, sample), exact, strict=True)
+        except Refusal:
+            return np.inf
+        return sum(np.mean(np.square(a.astype(float) - b)) / (b.astype(float).var() or 1) for a, b in pairs)
+
+    @functools.cache
+    def fits(in_float: tuple[str, ...]) -> bool:
+        search.budget.check()
+        try:
+            file = int8.quantize(content, ranges, in_float, search.settings.io_dtype)
+            return search.scorer.fits(search.drops(file))
+        except Refusal:
+            return False
+
+    worst_first = tuple(sorted(layers, key=error_of, reverse=True))
+    count = bisect.bisect_left(range(len(layers)), True, lo=1, key=lambda count: fits(worst_first[:count]))
+    if count >= len(layers):
+        raise Refusal("over-budget", "it fits only with every layer in float")
+    # The last one is needed. Some of those before it may not be, now that it is in float.
+    chosen = worst_first[:count]
+    for layer in chosen[-2::-1][:_MOST_LAYERS_RETRIED]:
+        if fits(without := tuple(other for other in chosen if other != layer)):
+            chosen = without
+    return [layer for layer in layers if layer in chosen]
 
 
 def _read_network(search: ModelSearch) -> Network | None:
@@ -150,11 +227,8 @@ def _sparsify(search: ModelSearch, base: FloatModel, tuner: FineTuner) -> None:
     def model_at(sparsity: float) -> Any:
         model = build(read(start))
         model.trainable = True
-        small = [
-            layer.name
-            for layer in model.layers
-            if layer.weights and max(math.prod(w.shape) for w in layer.weights) < _WORTH_SPARSITY
-        ]
+        sizes = {layer.name: [math.prod(w.shape) for w in layer.weights] for layer in model.layers}
+        small = [name for name, each in sizes.items() if each and max(each) < _WORTH_SPARSITY]
         return tuner.fit(model, _PRUNING_RATE, GradualPruning(sparsity, skip=small))
 
     if all(math.prod(weight.shape) < _WORTH_SPARSITY for weight in start.weights if is_kernel(weight)):
@@ -164,6 +238,6 @@ def _sparsify(search: ModelSearch, base: FloatModel, tuner: FineTuner) -> None:
         name = f"{base.prefix}{100 * sparsity:g}% {_SPARSE}"
         if (sparse := _try_pruned(search, name, functools.partial(model_at, sparsity))) is None:
             return
-        try_dynamic_range(search, sparse)
-        try_int8(search, sparse, recover=False)
+        _try_dynamic_range(search, sparse)
+        _try_int8(search, sparse, recover=False)
         start = sparse.exported.source.runnable

@@ -15,10 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.inference.scoring.metrics import are_probabilities
-from tfspeed.inference.surgery.channel_groups import FIXED, group_channels, makes_channels
-from tfspeed.inference.surgery.channels import Masks, Numbers, require_prunable
-from tfspeed.inference.surgery.kernels import DEPTHWISE, kernel_of
-from tfspeed.inference.surgery.network import Activation, LayerCall, Network, applied
+from tfspeed.inference.surgery.channels import (
+    FIXED,
+    Masks,
+    Numbers,
+    group_channels,
+    makes_channels,
+    require_prunable,
+)
+from tfspeed.inference.surgery.network import DEPTHWISE, Activation, LayerCall, Network, applied, kernel_of
 from tfspeed.inference.surgery.refitting import subsample
 
 _EXAMPLES = 500
@@ -53,9 +58,8 @@ def masks_by_cost(
     """Return the channels that stay, for each share of the work or the weights that can be reached."""
     numbers = group_channels(network, ())
     require_prunable(network, numbers)
-    consumers, places = _measure_consumers(
-        network, numbers, subsample(network, [array[:_EXAMPLES] for array in inputs])
-    )
+    sample = subsample(network, [array[:_EXAMPLES] for array in inputs])
+    consumers, places = _measure_consumers(network, numbers, sample)
     calls = [call for call in network.calls if kernel_of(call.operation)]
     widths = {tuple(np.unique(numbers[call.outputs[0]])) for call in calls if makes_channels(call)}
     groups = [np.array(group) for group in sorted(widths) if group[-1] != FIXED]
@@ -158,9 +162,8 @@ def _statistics(numbers: np.ndarray, values: np.ndarray, gradient: np.ndarray) -
     inverse = np.linalg.inv(covariance + np.diag(_DAMPING * spread + 1e-6 * spread.mean() + 1e-12))
     # Of each channel, the part that the others do not predict, scaled to a variance of 1.
     unexplained = values @ (inverse / np.sqrt(np.diag(inverse))).astype(np.float32)
-    return _ConsumerStatistics(
-        numbers[:period], inverse, (gradient * unexplained).sum(axis=1).T.astype(np.float64)
-    )
+    effects = (gradient * unexplained).sum(axis=1).T.astype(np.float64)
+    return _ConsumerStatistics(numbers[:period], inverse, effects)
 
 
 def _repeats(numbers: np.ndarray, period: int) -> bool:

@@ -8,8 +8,7 @@ from typing import Any
 
 from tfspeed.experiment.budget import Budget
 from tfspeed.inference.data.preparation import prepare_models
-from tfspeed.inference.scoring.metrics import choose_metrics
-from tfspeed.inference.scoring.scores import Scorer, make_scorer
+from tfspeed.inference.scoring.metrics import Scorer, choose_metrics, make_scorer
 from tfspeed.inference.search.candidates import add_candidates
 from tfspeed.inference.search.model_search import Candidate, ModelSearch
 from tfspeed.inference.search.selection import select

@@ -13,12 +13,11 @@ from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.inference.data.examples import Examples
 from tfspeed.inference.data.preparation import PreparedModel
-from tfspeed.inference.errors import CannotCompress
 from tfspeed.inference.litert import flatbuffer
 from tfspeed.inference.litert.convert import Exported, Shapes, convert, convert_original, export
 from tfspeed.inference.litert.runtime import Runner, rejecting_errors
-from tfspeed.inference.scoring.scores import Scorer
-from tfspeed.inference.settings import CompressSettings
+from tfspeed.inference.scoring.metrics import Scorer
+from tfspeed.inference.settings import CannotCompress, CompressSettings
 from tfspeed.inference.source_model import SourceModel, as_source, outputs_agree
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tfspeed.inference.litert import flatbuffer
 from tfspeed.inference.litert.runtime import Runner, rejecting_errors
 from tfspeed.inference.scoring import timing
-from tfspeed.inference.scoring.scores import Scorer
+from tfspeed.inference.scoring.metrics import Scorer
 from tfspeed.inference.search.model_search import Candidate
 from tfspeed.inference.settings import CompressSettings
 from tfspeed.refusal import Refusal
@@ -45,11 +45,8 @@ def select(
     else:
         too_large = [c for c in refused if refused[c].code == "too-large" and c in confirmed]
         chosen = min(too_large, key=lambda c: len(c.content), default=baseline)
-    is_compressed = (
-        chosen is not baseline
-        or baseline.source.is_quantization_aware
-        or any(c not in refused and c.recipe != baseline.recipe for c in confirmed)
-    )
+    another_fits = any(c not in refused and c.recipe != baseline.recipe for c in confirmed)
+    is_compressed = chosen is not baseline or baseline.source.is_quantization_aware or another_fits
 
     costs = {c: (*(score.drop for score in scores[c]), len(c.content), latency[c].median) for c in scores}
     files = tuple(
@@ -77,10 +74,8 @@ def select(
         "io_dtype": settings.io_dtype is None or runners[chosen].has_integer_io,
     }
     missed = tuple(name for name, is_kept in limits.items() if not is_kept)
-    decisions = [
-        _decision(c, c is chosen, refused.get(c), latency[baseline].median / latency[c].median)
-        for c in candidates
-    ]
+    gains = {c: latency[baseline].median / latency[c].median for c in candidates}
+    decisions = [_decision(c, c is chosen, refused.get(c), gains[c]) for c in candidates]
     return Selection(chosen, chosen not in refused and is_compressed, missed, files, decisions)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.inference.surgery.kernels import kernel_of
+from tfspeed.inference.surgery.network import kernel_of
 
 _SLOWEST_RATE = 0.01
 _NARROWEST = 1e-6
@@ -30,9 +30,8 @@ class RoundedActivation(keras.Layer):
 
     def build(self, input_shape: Any) -> None:
         def scalar(name: str, start: float, **kwargs: Any) -> Any:
-            return self.add_weight(
-                shape=(), initializer=keras.initializers.Constant(start), name=name, **kwargs
-            )
+            initializer = keras.initializers.Constant(start)
+            return self.add_weight(shape=(), initializer=initializer, name=name, **kwargs)
 
         self.low = scalar("low", -6.0, trainable=False, aggregation="mean")
         self.high = scalar("high", 6.0, trainable=False, aggregation="mean")

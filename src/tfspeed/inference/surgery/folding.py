@@ -6,8 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfspeed.inference.surgery.kernels import channels_last, kernel_of
-from tfspeed.inference.surgery.network import LayerCall, Network, build, read
+from tfspeed.inference.surgery.network import LayerCall, Network, build, channels_last, kernel_of, read
 
 
 def fold_batch_norm(model: Any) -> Any:
@@ -55,8 +54,6 @@ def _fold(call: LayerCall, norm: LayerCall) -> LayerCall:
     weights[kernel.name] = weights[kernel.name] * scale.reshape(shape)
     weights["bias"] = (weights.get("bias", 0.0) - moments["moving_mean"]) * scale + moments.get("beta", 0.0)
     # A constraint or a penalty was meant for the weights before they were scaled.
-    lifted = {
-        key: None for key in call.operation.get_config() if key.endswith(("_constraint", "_regularizer"))
-    }
-    changes = {**call.changes, **lifted, "use_bias": True}
+    keys = (key for key in call.operation.get_config() if key.endswith(("_constraint", "_regularizer")))
+    changes = {**call.changes, **dict.fromkeys(keys), "use_bias": True}
     return replace(call, outputs=norm.outputs, changes=changes, weights=weights)

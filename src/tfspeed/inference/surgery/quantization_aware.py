@@ -9,7 +9,6 @@ from keras import layers
 
 from tfspeed.inference.surgery.fake_quantization import RoundedActivation, RoundedKernel
 from tfspeed.inference.surgery.folding import folded
-from tfspeed.inference.surgery.kernels import kernel_of
 from tfspeed.inference.surgery.network import (
     Activation,
     LayerCall,
@@ -17,6 +16,7 @@ from tfspeed.inference.surgery.network import (
     build,
     copy_of,
     in_float32,
+    kernel_of,
     layers_named,
     read,
 )
@@ -62,11 +62,8 @@ def _with_rounding(network: Network, skipped: Container[int]) -> Network:
 
     def rounds_input(value: Activation) -> bool:
         read_by = [id(call.operation) for call in consumers[value] if call is not None]
-        return (
-            "float" in value.dtype
-            and value not in ids
-            and not (read_by and all(layer in skipped for layer in read_by))
-        )
+        is_skipped = read_by and all(layer in skipped for layer in read_by)
+        return "float" in value.dtype and value not in ids and not is_skipped
 
     calls, inputs, wrappers = [], [], {}
     for value, tensor in zip(network.inputs, keras.tree.flatten(network.keras_inputs), strict=True):
@@ -80,9 +77,8 @@ def _with_rounding(network: Network, skipped: Container[int]) -> Network:
             continue
         if kernel_of(layer) is not None:
             if id(layer) not in wrappers:
-                wrappers[id(layer)] = RoundedKernel(
-                    copy_of(call, layer.name), name=layer.name, dtype="float32"
-                )
+                inner = copy_of(call, layer.name)
+                wrappers[id(layer)] = RoundedKernel(inner, name=layer.name, dtype="float32")
             call = LayerCall(wrappers[id(layer)], call.arguments, call.outputs, weights=call.arrays())
         raw = tuple(
             Activation(value.shape, value.dtype)
@@ -101,9 +97,8 @@ def _index_tensors(network: Network) -> set[Activation]:
     for call in reversed(network.calls):
         layer = call.operation
         inside = keras_models.all_layers(layer) if isinstance(layer, keras.Layer) else []
-        passes_on = not any(each.weights for each in inside) and any(
-            value in found or "int" in value.dtype for value in call.outputs
-        )
+        gives_indices = any(value in found or "int" in value.dtype for value in call.outputs)
+        passes_on = gives_indices and not any(each.weights for each in inside)
         if passes_on or any(isinstance(each, _LOOK_UPS) for each in inside):
             found.update(call.inputs)
     return found
@@ -126,9 +121,8 @@ def _needs_rounding(layer: Any, consumers: list[LayerCall | None]) -> bool:
     if isinstance(layer, _DATA_MOVEMENT):
         return False
     fuses = kernel_of(layer) is not None or isinstance(layer, layers.Add | layers.Multiply)
-    return not (
-        fuses and len(consumers) == 1 and consumers[0] is not None and _is_relu(consumers[0].operation)
-    )
+    only = consumers[0] if len(consumers) == 1 else None
+    return not (fuses and only is not None and _is_relu(only.operation))
 
 
 def _is_relu(layer: Any) -> bool:

@@ -14,10 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.inference.surgery.channel_groups import makes_channels
-from tfspeed.inference.surgery.channels import Masks
-from tfspeed.inference.surgery.kernels import channels_last
-from tfspeed.inference.surgery.network import Activation, LayerCall, Network, applied
+from tfspeed.inference.surgery.channels import Masks, makes_channels
+from tfspeed.inference.surgery.network import Activation, LayerCall, Network, applied, channels_last
 
 _MOST_NUMBERS = 2**28
 _MOST_UNKNOWNS = 4608
@@ -93,7 +91,6 @@ def _solved(call: LayerCall, inputs: Any, target: np.ndarray) -> LayerCall:
 def _patches(layer: Any, inputs: Any) -> np.ndarray:
     if type(layer) is keras.layers.Dense:
         return inputs.numpy()
-    sizes, strides, rates = (
-        [1, *pair, 1] for pair in (layer.kernel_size, layer.strides, layer.dilation_rate)
-    )
+    pairs = (layer.kernel_size, layer.strides, layer.dilation_rate)
+    sizes, strides, rates = ([1, *pair, 1] for pair in pairs)
     return tf.image.extract_patches(inputs, sizes, strides, rates, layer.padding.upper()).numpy()

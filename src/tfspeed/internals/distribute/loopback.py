@@ -1,26 +1,35 @@
-"""Make TensorFlow's servers listen on the loopback address only.
+"""Make TensorFlow's servers listen on the loopback address only. For Linux with glibc, on 64 bits.
 
 They bind to every interface whatever address they are given, and no setting changes that. So while one
 starts, TensorFlow's own calls of `bind` get 127.0.0.1 in place of the wildcard. That needs no privilege, and
-leaves no moment in which the port is open. The script's sockets are not touched.
+leaves no moment in which the port is open. A shared library calls another's function through a table of
+addresses, and only TensorFlow's tables are rewritten, so the script's sockets are not touched.
 """
 
 import contextlib
 import ctypes
 import errno
 import ipaddress
+import mmap
 import os
 import platform
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfspeed.internals.distribute import native_calls
 from tfspeed.refusal import Refusal
 
+# The numbers of <dlfcn.h> and <elf.h>.
+_RTLD_DI_LINKMAP = 2
+_DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_JMPREL = 2, 5, 6, 7, 8, 23
+_DT_RELACOUNT = 0x6FFFFFF9
+_RELOCATION = np.dtype([("offset", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_SYMBOL = np.dtype([("name", "<u4"), ("kind", "<u2"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")])
 # For each family: where a `sockaddr` holds the host, and the host that takes the wildcard's place.
 _HOSTS: dict[int, tuple[slice, bytes]] = {
     socket.AF_INET: (slice(4, 8), ipaddress.ip_address("127.0.0.1").packed),
@@ -41,10 +50,10 @@ def confined() -> Iterator[None]:
         os.environ["no_grpc_proxy"] = ",".join(filter(None, ["127.0.0.1", *exempt]))  # noqa: SIM112
     with contextlib.ExitStack() as redirections:
         for name, callback in (("bind", _bind), ("listen", _listen)):
-            if not (slots := native_calls.slots_of(name, _is_of_tensorflow)):
+            if not (slots := _slots_of(name, _is_of_tensorflow)):
                 raise Refusal(_CODE, f"this TensorFlow's calls of `{name}` cannot be kept to this host")
             try:
-                redirections.enter_context(native_calls.redirected(slots, callback))
+                redirections.enter_context(_redirected(slots, callback))
             except OSError as error:
                 raise Refusal(_CODE, f"TensorFlow's ports cannot be kept to this host: {error}") from None
         yield
@@ -77,3 +86,85 @@ def _listen(descriptor: int, backlog: int) -> int:
 
 def _family(address: bytes | bytearray) -> int:
     return int.from_bytes(address[:2], sys.byteorder)
+
+
+class _Library(ctypes.Structure):
+    """The dynamic linker's `link_map`."""
+
+    _fields_ = (
+        ("base", ctypes.c_uint64),
+        ("path", ctypes.c_char_p),
+        ("dynamic", ctypes.POINTER(ctypes.c_uint64)),
+        ("next", ctypes.c_void_p),
+    )
+
+
+def _slots_of(function: str, is_wanted: Callable[[Path], bool]) -> list[int]:
+    """Return the addresses at which the wanted libraries keep the address of this imported function."""
+    program, link = ctypes.CDLL(None), ctypes.c_void_p()
+    program.dlinfo(ctypes.c_void_p(program._handle), _RTLD_DI_LINKMAP, ctypes.byref(link))
+    slots, address = [], link.value
+    while address:
+        library = _Library.from_address(address)
+        if library.path and is_wanted(Path(os.path.realpath(os.fsdecode(library.path)))):
+            slots += _slots_in(library, function.encode())
+        address = library.next
+    return slots
+
+
+def _slots_in(library: _Library, function: bytes) -> list[int]:
+    tags, at = {}, 0
+    while tag := library.dynamic[at]:
+        tags[tag], at = library.dynamic[at + 1], at + 2
+    # The first relocations, of which there may be millions, name no symbol.
+    tables = ((_DT_JMPREL, _DT_PLTRELSZ, 0), (_DT_RELA, _DT_RELASZ, tags.get(_DT_RELACOUNT, 0)))
+    slots = []
+    for start, size, skipped in (table for table in tables if table[0] in tags):
+        each = _RELOCATION.itemsize
+        relocations = _array(tags[start] + skipped * each, tags[size] // each - skipped, _RELOCATION)
+        numbers = np.unique(relocations["symbol"])
+        symbols = _array(tags[_DT_SYMTAB], int(numbers.max(initial=0)) + 1, _SYMBOL)
+        for number in numbers[symbols["section"][numbers] == 0]:  # those that it does not define itself
+            if ctypes.string_at(tags[_DT_STRTAB] + int(symbols["name"][number])) == function:
+                slots += (library.base + relocations["offset"][relocations["symbol"] == number]).tolist()
+    return slots
+
+
+def _array(address: int, length: int, dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(ctypes.string_at(address, length * dtype.itemsize), dtype)
+
+
+@contextlib.contextmanager
+def _redirected(slots: list[int], callback: Any) -> Iterator[None]:
+    """Send the calls through these slots to a ctypes callback. Raises OSError if one cannot be written."""
+    with contextlib.ExitStack() as undo:
+        for slot in slots:
+            original = ctypes.c_uint64.from_address(slot).value
+            _write(slot, ctypes.cast(callback, ctypes.c_void_p).value or 0)
+            undo.callback(_write, slot, original)
+        yield
+
+
+def _write(slot: int, value: int) -> None:
+    # The linker may have made the table read-only.
+    was_writable = _is_writable(slot)
+    if not was_writable:
+        _protect(slot, mmap.PROT_READ | mmap.PROT_WRITE)
+    ctypes.c_uint64.from_address(slot).value = value
+    if not was_writable:
+        _protect(slot, mmap.PROT_READ)
+
+
+def _is_writable(address: int) -> bool:
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions, _ = line.split(maxsplit=2)
+        start, stop = (int(bound, 16) for bound in span.split(b"-"))
+        if start <= address < stop:
+            return b"w" in permissions
+    return False
+
+
+def _protect(address: int, protection: int) -> None:
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    if ctypes.CDLL(None, use_errno=True).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), protection):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

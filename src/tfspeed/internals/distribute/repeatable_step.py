@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import gen_logging_ops, gen_random_ops, gen_stateless_random_ops_v2
 
-from tfspeed.internals.distribute import distribute_step
+from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.patches import patched
 
 _SEED = (1, 2)
@@ -56,7 +56,7 @@ def _repeat_one_draw(original: Callable[..., Any], shape: Any, *args: Any, **kwa
 
 def _unless_gathered(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
     # Such a metric gets the whole batch on every replica, so there is nothing to compare.
-    return None if distribute_step.needs_whole_batch(metric) else original(metric, *args, **kwargs)
+    return None if replica_step.needs_whole_batch(metric) else original(metric, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def with_fixed_draws(rows_draw_alike: bool) -> Iterator[None]:
 
     With `rows_draw_alike`, it does not matter how a step lays its examples out before it draws for them.
     """
-    stateless = distribute_step.DRAWS[gen_stateless_random_ops_v2] if rows_draw_alike else ()
+    stateless = replica_step.DRAWS[gen_stateless_random_ops_v2] if rows_draw_alike else ()
     with patched(
         *((gen_random_ops, name, _in_graphs(draw)) for name, draw in _DRAWS.items()),
         *((gen_stateless_random_ops_v2, name, _repeat_one_draw) for name in stateless),

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.gpus import Gpu
 from tfspeed.machine.system_info import SystemInfo
 from tfspeed.report import units
+from tfspeed.report.parts.checkup import CheckResult, failed, passed
 
 _OLDEST_CUDA = 12000  # that every supported TensorFlow needs
 _ON_THE_CPU = "training runs on the CPU"

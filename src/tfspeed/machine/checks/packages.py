@@ -4,8 +4,8 @@ import re
 import signal
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.system_info import KERAS_PACKAGES, PLATFORM_BUILDS, TENSORFLOW_PACKAGES, SystemInfo
+from tfspeed.report.parts.checkup import CheckResult, failed, passed
 
 _OLDEST_TENSORFLOW, _OLDEST_KERAS = (2, 18), (3, 7)
 
@@ -36,17 +36,14 @@ def tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
             cure="Run `pip install --upgrade tensorflow`.",
         )
     else:
-        yield passed(
-            "TensorFlow",
-            f"{installation.tensorflow}, built {'with' if installation.cuda_build else 'without'} CUDA",
-        )
+        cuda = "with" if installation.cuda_build else "without"
+        yield passed("TensorFlow", f"{installation.tensorflow}, built {cuda} CUDA")
 
 
 def clashes(system: SystemInfo) -> Iterator[CheckResult]:
     installed = system.packages
-    strays = [
-        name for name in PLATFORM_BUILDS if installed.get(name) not in map(installed.get, TENSORFLOW_PACKAGES)
-    ]
+    versions = [installed.get(name) for name in TENSORFLOW_PACKAGES]
+    strays = [name for name in PLATFORM_BUILDS if installed.get(name) not in versions]
     for library, names in (("TensorFlow", (*TENSORFLOW_PACKAGES, *strays)), ("Keras", KERAS_PACKAGES)):
         present = [name for name in names if name in installed]
         if len(present) > 1:

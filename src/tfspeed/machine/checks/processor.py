@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from tfspeed.machine.checks.results import CheckResult, failed, passed
 from tfspeed.machine.cpu import BFLOAT16
 from tfspeed.machine.system_info import SystemInfo
 from tfspeed.report import units
+from tfspeed.report.parts.checkup import CheckResult, failed, passed
 
 _X86 = {
     "AVX2": {"avx2"},
@@ -42,7 +42,7 @@ def instructions(system: SystemInfo) -> Iterator[CheckResult]:
 
 
 def onednn(system: SystemInfo) -> Iterator[CheckResult]:
-    enabled = system.installation.onednn
+    enabled, is_set = system.installation.onednn, "TF_ENABLE_ONEDNN_OPTS" in system.environment
     if enabled is None:
         return
     wasted = [name for name in _NEED_ONEDNN if _instruction_sets(system).get(name)]
@@ -61,7 +61,7 @@ def onednn(system: SystemInfo) -> Iterator[CheckResult]:
         )
     elif enabled:
         yield passed("oneDNN", "on")
-    elif wasted and "TF_ENABLE_ONEDNN_OPTS" in system.environment:
+    elif wasted and is_set:
         yield failed(
             "oneDNN",
             "onednn-off",
@@ -70,11 +70,7 @@ def onednn(system: SystemInfo) -> Iterator[CheckResult]:
             cure="Set TF_ENABLE_ONEDNN_OPTS=1. Results change only by rounding.",
         )
     else:
-        why = (
-            "as TF_ENABLE_ONEDNN_OPTS asks"
-            if "TF_ENABLE_ONEDNN_OPTS" in system.environment
-            else "the default here"
-        )
+        why = "as TF_ENABLE_ONEDNN_OPTS asks" if is_set else "the default here"
         yield passed("oneDNN", f"off, {why}", "To train on the CPU, time TF_ENABLE_ONEDNN_OPTS=1 too.")
 
 

@@ -44,10 +44,8 @@ def _info(manifest: Manifest) -> dict[str, Any]:
 
 
 def _features_dict(features: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "pythonClassName": f"{_FEATURES}.features_dict.FeaturesDict",
-        "featuresDict": {"features": features},
-    }
+    kind = f"{_FEATURES}.features_dict.FeaturesDict"
+    return {"pythonClassName": kind, "featuresDict": {"features": features}}
 
 
 def _shape(shape: Shape) -> dict[str, Any]:
@@ -82,8 +80,6 @@ def _supervised_keys(structure: Structure) -> dict[str, Any] | None:
             return {"featureKey": structure}
         case {"tuple": items} if all(inner := [_supervised_keys(item) for item in items]):
             return {"tuple": {"items": inner}}
-        case {"dict": items} if all(
-            (named := {key: _supervised_keys(item) for key, item in items.items()}).values()
-        ):
-            return {"dict": {"dict": named}}
+        case {"dict": items} if all(inner := [_supervised_keys(item) for item in items.values()]):
+            return {"dict": {"dict": dict(zip(items, inner, strict=True))}}
     return None

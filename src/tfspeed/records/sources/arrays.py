@@ -78,17 +78,11 @@ def read_arrays(path: Path, options: Options) -> PackSource:
     names = [field.name for field in fields]
     labels = [name for name in names if name.lower() in _LABELS and len(names) == 2]
     label = match_name(options.label, names) if options.label else labels[0] if len(labels) == 1 else None
-    return PackSource(
-        fields,
-        structure_of(names, label),
-        {
-            s: SourceSplit(members[names[0]].shape[0], partial(_rows, path, members))
-            for s, members in splits.items()
-        },
-        fingerprint([path]),
-        class_names,
-        notes,
-    )
+    sources = {
+        split: SourceSplit(members[names[0]].shape[0], partial(_rows, path, members))
+        for split, members in splits.items()
+    }
+    return PackSource(fields, structure_of(names, label), sources, fingerprint([path]), class_names, notes)
 
 
 @contextlib.contextmanager

@@ -96,10 +96,8 @@ class ColumnStatistics:
                 self.counts["missing"] += count
                 self.first_missing = self.first_missing or place[0]
                 continue
-            read = [
-                _parse_cell(cell.strip() if len(cell) <= _LONGEST_NUMBER else "", mark)
-                for mark in DECIMAL_MARKS
-            ]
+            text = cell.strip() if len(cell) <= _LONGEST_NUMBER else ""
+            read = [_parse_cell(text, mark) for mark in DECIMAL_MARKS]
             for first, (_, traits) in zip(self.first.values(), read, strict=True):
                 for trait in traits:
                     first.setdefault(trait, place)
@@ -132,14 +130,8 @@ def infer_types(columns: list[ColumnStatistics], separator: str, decimal: str | 
     shown = {column.marks for column in columns}
     # Where the comma is the decimal mark, a point may set off thousands, and cells have another separator.
     is_continental = ("," in shown and separator != ",") or (separator == ";" and "." not in shown)
-    return [
-        _column_type(
-            column,
-            decimal or _decimal_mark(column, is_continental),
-            has_codes=not decimal and separator != ";",
-        )
-        for column in columns
-    ]
+    has_codes = not decimal and separator != ";"
+    return [_column_type(each, decimal or _decimal_mark(each, is_continental), has_codes) for each in columns]
 
 
 def _decimal_mark(column: ColumnStatistics, is_continental: bool) -> str:
@@ -165,9 +157,8 @@ def _column_type(column: ColumnStatistics, mark: str, has_codes: bool) -> Column
     # Only a column with fractions shows that what may be a code or an id is a number.
     if "fraction" not in first:
         code = first.get("code")
-        odd = (
-            odd or first.get("long id") or (code if code and (has_codes or "e" in code[1].lower()) else None)
-        )
+        code = code if code and (has_codes or "e" in code[1].lower()) else None
+        odd = odd or first.get("long id") or code
     if not odd and not counts["missing"] and "not int64" not in first:
         return ColumnType("int64", partial(_value, mark))
     if odd := odd or first.get("lost"):

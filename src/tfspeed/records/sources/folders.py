@@ -50,9 +50,8 @@ def read_class_folders(root: Path, options: Options) -> PackSource:
     # Keras counts a folder without images as a class too, and the numbers should agree with its own.
     folders = {split: set(map(readable, _subfolders(root / split))) for split in splits}
     everywhere = set[str]().union(*folders.values())
-    trained = next(
-        (names for split, names in folders.items() if split.lower() in TRAINING_SPLITS and names), everywhere
-    )
+    training = (names for split, names in folders.items() if split.lower() in TRAINING_SPLITS and names)
+    trained = next(training, everywhere)
     classes = sorted(trained) + sorted(everywhere - trained)
     untrained = "is a class of no training folder, and is numbered after those"
     notes += [Note("noted", "untrained-class", name, untrained) for name in classes[len(trained) :]]
@@ -61,13 +60,11 @@ def read_class_folders(root: Path, options: Options) -> PackSource:
     for split, files in splits.items():
         if strays := [file for file in files if class_of(file, split) is None]:
             if len(strays) == len(files):
-                notes.append(
-                    Note("noted", "no-labels", split, f"has no class folders: its label is {NO_LABEL}")
-                )
+                why = f"has no class folders: its label is {NO_LABEL}"
+                notes.append(Note("noted", "no-labels", split, why))
             else:
-                notes += [
-                    Note("left out", "no-class", readable(f), "is in no class's folder") for f in strays
-                ]
+                why = "is in no class's folder"
+                notes += [Note("left out", "no-class", readable(file), why) for file in strays]
                 splits[split] = [file for file in files if class_of(file, split) is not None]
     numbers: dict[str | None, int] = {None: NO_LABEL, **{name: n for n, name in enumerate(classes)}}
 
@@ -111,9 +108,8 @@ def read_paired_folders(root: Path, other: Path, options: Options) -> PackSource
 
     second = image_field("target", options.channels)
     if options.masks:
-        second = image_field(
-            "mask", image_files.mask_channels(other / f for f in partners.values()), is_mask=True
-        )
+        channels = image_files.mask_channels(other / file for file in partners.values())
+        second = image_field("mask", channels, is_mask=True)
 
     def row(_split: str, file: str) -> Row:
         return _row(file, image=root / file, **{second.name: other / partners[file]})

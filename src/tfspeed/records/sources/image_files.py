@@ -37,9 +37,8 @@ def mode_of(path: str | Path) -> str | None:
 
 def mask_channels(paths: Iterable[Path]) -> int:
     """Return 3 if most masks give their classes as colours, and otherwise 1."""
-    coloured = collections.Counter(
-        mode in ("RGB", "RGBA") for mode in map(mode_of, itertools.islice(paths, _MASKS_SAMPLED)) if mode
-    )
+    modes = map(mode_of, itertools.islice(paths, _MASKS_SAMPLED))
+    coloured = collections.Counter(mode in ("RGB", "RGBA") for mode in modes if mode)
     return 3 if coloured[True] > coloured[False] else 1
 
 

@@ -46,9 +46,8 @@ def find_layout(path: Path, options: Options) -> TableLayout:
     else:
         at = 0 if options.header else _header_position(path, body)
         titles, header, body = tuple(body[:at]), body[at], body[at + 1 :]
-        layout = TableLayout(
-            dialect, header.number, _names(path, header.cells, body), titles, header.number + 1
-        )
+        names = _names(path, header.cells, body)
+        layout = TableLayout(dialect, header.number, names, titles, header.number + 1)
     if options.lines:
         return replace(layout, first=first, last=last or math.inf)
     if layout.header_line and _starts_with_units(body):
@@ -94,13 +93,9 @@ def _header_position(path: Path, start: list[TextRow]) -> int:
     # pandas gives its index no name.
     wide = [at for at, each in enumerate(filled) if len(each) * 2 > len(used) or each == used - {0}]
     wide = [at for at in wide if at < _MOST_AROUND] or [0]
-    first = start[wide[0]]
-    numeric = [position for position in used if _holds_numbers(start[wide[0] + 1 :], position)]
-    if not (
-        numeric
-        or any(map(has_image_extension, first.cells))
-        or _has_recurring_cell(first, start[wide[0] + 1 :])
-    ):
+    first, below = start[wide[0]], start[wide[0] + 1 :]
+    numeric = [position for position in used if _holds_numbers(below, position)]
+    if not (numeric or any(map(has_image_extension, first.cells)) or _has_recurring_cell(first, below)):
         # A list of sentences under one name looks like a title above a table that commas separate.
         if wide[0] == 1 and len(start[0].cells) == 1 and all(map(_is_prose, start[1:])):
             raise PackError(
@@ -171,9 +166,8 @@ def _has_recurring_cell(row: TextRow, body: list[TextRow]) -> bool:
 
 def _last_line(layout: TableLayout, body: list[TextRow]) -> float:
     """Return the line of the last example if a total or remarks follow it, and otherwise infinity."""
-    end = collections.deque(
-        (row for row in read_rows(layout.dialect) if row.number >= layout.first), _MOST_AROUND
-    )
+    rows = (row for row in read_rows(layout.dialect) if row.number >= layout.first)
+    end = collections.deque(rows, _MOST_AROUND)
     last = math.inf
     while len(end) > 1 and len(layout.names) > 1:
         row = end.pop()
@@ -214,10 +208,8 @@ def _adds_up(layout: TableLayout, total: TextRow, position: int) -> bool:
         if (stated := parse_number(total.cells[position], mark)) is None:
             continue
         terms, added = 0, 0.0
-        for row in read_rows(layout.dialect):
-            if layout.first <= row.number < total.number and (
-                term := parse_number(_cell(row, position), mark)
-            ):
+        for row in (row for row in read_rows(layout.dialect) if layout.first <= row.number < total.number):
+            if term := parse_number(_cell(row, position), mark):
                 terms, added = terms + 1, added + term
         # A spreadsheet adds its numbers before it rounds them.
         if terms > 1 and math.isclose(added, stated, rel_tol=1e-9 if added.is_integer() else 1e-3):

@@ -137,11 +137,8 @@ def local_path(given: str | os.PathLike[str]) -> Path:
 
 
 def is_integer_pair(value: object, least: int, most: float = math.inf) -> bool:
-    return (
-        isinstance(value, tuple | list)
-        and len(value) == 2
-        and all(_is_integer(n, least, most) for n in value)
-    )
+    items = value if isinstance(value, tuple | list) else ()
+    return len(items) == 2 and all(_is_integer(item, least, most) for item in items)
 
 
 def _is_integer(value: object, least: int, most: float = math.inf) -> bool:

@@ -37,6 +37,8 @@ class SourceSplit:
 
 @dataclass(frozen=True)
 class PackSource:
+    """Describes the data to pack. The rows of each split are read only when they are written."""
+
     fields: tuple[Field, ...]
     structure: Structure
     splits: Mapping[str, SourceSplit]

@@ -27,6 +27,7 @@ from tfspeed.records.sources.source import (
 from tfspeed.report.parts.pack import Note
 
 _EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".data", "")
+_OPTIONS = ("label", "header", "columns", "lines", "separator", "quotes", "decimal", "text", "encoding")
 _LABELS = ("label", "class")
 _PATHS_SAMPLED = 50
 # Counts the changes to how cells are read. A pack from another reader is not taken for up to date.
@@ -39,31 +40,13 @@ def read_table(path: Path, options: Options, block_cells: int = 2**15) -> PackSo
         raise PackError(f"{path} is not a folder, a .csv or .tsv table, or an .npz file. Save it as one.")
     layout = layouts.find_layout(path, options)
     names, root = list(layout.names.values()), options.images or path.parent
-    notes = [
-        Note(
-            "noted",
-            "title",
-            f"line {line}",
-            f"is above the header, and was skipped: {layouts.quote_row(row)}",
-        )
-        for line, row, _ in layout.titles
-    ]
+    why = "is above the header, and was skipped: "
+    notes = [Note("noted", "title", f"line {n}", why + layouts.quote_row(row)) for n, row, _ in layout.titles]
     image_columns = _image_columns(layout, root, options, notes)
-    text_options = (
-        "label",
-        "header",
-        "columns",
-        "lines",
-        "separator",
-        "quotes",
-        "decimal",
-        "text",
-        "encoding",
-    )
-    image_options = ("images", "resize", "channels", "quality") if image_columns else ()
-    options.allow_only(
-        "a manifest" if image_columns else "a table that names no image files", *text_options, *image_options
-    )
+    if image_columns:
+        options.allow_only("a manifest", *_OPTIONS, "images", "resize", "channels", "quality")
+    else:
+        options.allow_only("a table that names no image files", *_OPTIONS)
     label = next((name for name in names if image_columns and name.lower() in _LABELS), None)
     label = match_name(options.label, names) if options.label else label
     kept_as_text = {match_name(name, names, "--text") for name in options.text}
@@ -140,11 +123,8 @@ def _file(root: Path, cell: str) -> Path:
 
 
 def _image_columns(layout: layouts.TableLayout, root: Path, options: Options, notes: list[Note]) -> list[str]:
-    sample = [
-        row[1]
-        for row in itertools.islice(layouts.example_rows(layout), _PATHS_SAMPLED)
-        if not isinstance(row, Note)
-    ]
+    first_rows = itertools.islice(layouts.example_rows(layout), _PATHS_SAMPLED)
+    sample = [row[1] for row in first_rows if not isinstance(row, Note)]
     image_columns = []
     for position, name in enumerate(layout.names.values()):
         paths = [row[position] for row in sample if has_image_extension(row[position])]

@@ -1,19 +1,26 @@
 """Make any image file into a JPEG or PNG that TensorFlow decodes to the right pixels."""
 
+import collections
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tfspeed.records.format.manifest import Field
 from tfspeed.records.sources.image_files import DECODING_ERRORS, NOT_AN_IMAGE, open_image
 from tfspeed.records.sources.options import Options, Resize
-from tfspeed.records.writing.jpegs import ResizeJob, is_decodable, resize_jpegs
 from tfspeed.refusal import Refusal
 
+_RATIOS = (8, 4, 2, 1)  # by which the decoder itself can shrink, for less work than decoding it all
+# Bilinear resizing does not antialias. It is left a factor under 2, or 3 where a 3:2 photo is made square.
+_MOST_BILINEAR = 3
+
+_Resizer = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 _JPEGS = ("JPEG", "MPO")  # MPO is a phone's JPEG with a second picture after it
 _PNG_DEPTH_OFFSET = 24
 # By EXIF orientation. ImageOps.exif_transpose would have to come before shrinking, on many more pixels.
@@ -28,8 +35,18 @@ _TRANSPOSES = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class ResizeJob:
+    data: bytes
+    before: tuple[int, int]  # height and width
+    after: tuple[int, int]
+    channels: int
+
+
 @dataclass(frozen=True)
 class Prepared:
+    """An image as it is to be stored."""
+
     data: bytes
     size: tuple[int, int]  # height and width
     original_bytes: int
@@ -171,3 +188,60 @@ def _as_mask(image: Image.Image, mode: str) -> Image.Image:
     if numbers.ndim != 2 or (numbers != numbers.astype(np.uint8)).any():
         raise Refusal("mask-range", "holds values other than whole numbers from 0 to 255")
     return Image.fromarray(numbers.astype(np.uint8))
+
+
+def is_decodable(data: bytes, channels: int) -> bool:
+    try:
+        with tf.device("CPU"):
+            tf.io.decode_jpeg(data, channels=channels)
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
+
+
+def resize_jpegs(jobs: Sequence[ResizeJob], quality: int) -> dict[ResizeJob, bytes]:
+    """Return the resized JPEGs, except for those that are damaged or would shrink too far for these ops.
+
+    TensorFlow's ops outrun Pillow and release the GIL. One call costs half as much as a small photo, so the
+    files are resized together.
+    """
+    groups = collections.defaultdict(list)
+    for job in jobs:
+        factors = [old / new for old, new in zip(job.before, job.after, strict=True)]
+        ratio = next((ratio for ratio in _RATIOS if ratio <= min(factors)), 1)
+        if max(factors) / ratio <= _MOST_BILINEAR:
+            groups[ratio, job.channels].append(job)
+    done: dict[ResizeJob, bytes] = {}
+    for (ratio, channels), group in groups.items():
+        done |= _run_resizer(_make_resizer(ratio, channels, quality), group)
+    return done
+
+
+def _run_resizer(resizer: _Resizer, jobs: Sequence[ResizeJob]) -> dict[ResizeJob, bytes]:
+    try:
+        # This executor runs the ops in the calling thread, with no hand-over for each.
+        with tf.device("CPU"), tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            files = resizer(tf.constant([job.data for job in jobs]), tf.constant([job.after for job in jobs]))
+    except tf.errors.InvalidArgumentError:
+        alone = (_run_resizer(resizer, [job]) for job in jobs if len(jobs) > 1)
+        return {job: data for done in alone for job, data in done.items()}
+    return dict(zip(jobs, files.numpy(), strict=True))
+
+
+@cache
+def _make_resizer(ratio: int, channels: int, quality: int) -> _Resizer:
+    def resize(job: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        data, size = job
+        image = tf.io.decode_jpeg(data, channels, ratio, dct_method="INTEGER_ACCURATE")
+        # From bytes to bytes. Rounding the floats of tf.image.resize takes longer than resizing them.
+        smaller, _, _ = tf.raw_ops.QuantizedResizeBilinear(
+            images=tf.bitcast(image[None], tf.quint8), size=size, min=0.0, max=255.0, half_pixel_centers=True
+        )
+        return tf.io.encode_jpeg(tf.bitcast(smaller, tf.uint8)[0], quality=quality)
+
+    def resize_all(files: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+        return tf.map_fn(resize, (files, sizes), fn_output_signature=tf.string, parallel_iterations=1)
+
+    specs = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 2], tf.int32)
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        return tf.function(resize_all, autograph=False).get_concrete_function(*specs)

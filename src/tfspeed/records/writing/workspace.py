@@ -31,6 +31,8 @@ _WORKING_FILES = re.compile(r"spool|places|notes|progress\.json|.+-\d+\.tfrecord
 
 @dataclass
 class Progress:
+    """Says how far the packing has come. It is stored as `progress.json`."""
+
     recipe: str | None
     version: int = _VERSION
     read: dict[str, int] = field(default_factory=dict)  # rows of each split, with those left out
@@ -129,10 +131,8 @@ def open_workspace(pack: Path, recipe: str | None) -> Iterator[Workspace]:
         _clear(folder)
         progress = Progress(recipe)
     with contextlib.ExitStack() as stack:
-        spool, places, notes = (
-            stack.enter_context((folder / name).open("ab")) for name in _saved_sizes(progress)
-        )
-        workspace = Workspace(folder, progress, spool, places, notes)
+        files = (stack.enter_context((folder / name).open("ab")) for name in _saved_sizes(progress))
+        workspace = Workspace(folder, progress, *files)
         workspace.truncate_to_saved()
         yield workspace
 
@@ -185,11 +185,8 @@ def _clear(folder: Path) -> None:
 
 
 def _saved_sizes(progress: Progress) -> dict[str, int]:
-    return {
-        "spool": progress.spooled_bytes,
-        "places": progress.spooled * _INDEX_ENTRY.size,
-        "notes": progress.note_bytes,
-    }
+    places = progress.spooled * _INDEX_ENTRY.size
+    return {"spool": progress.spooled_bytes, "places": places, "notes": progress.note_bytes}
 
 
 def _earlier_progress(folder: Path, recipe: str | None) -> Progress | None:
@@ -198,9 +195,8 @@ def _earlier_progress(folder: Path, recipe: str | None) -> Progress | None:
         progress = msgspec.json.decode((folder / "progress.json").read_bytes(), type=Progress)
         if recipe is None or progress.recipe != recipe or progress.version != _VERSION:
             return None
-        sizes = _saved_sizes(progress) | {
-            s.file: s.bytes for split in progress.shards.values() for s in split
-        }
+        shards = {shard.file: shard.bytes for split in progress.shards.values() for shard in split}
+        sizes = _saved_sizes(progress) | shards
         is_complete = all((folder / name).stat().st_size >= size for name, size in sizes.items())
         return progress if is_complete else None
     except (OSError, ValueError, msgspec.DecodeError):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from tfspeed.report import units
 from tfspeed.report.blocks import Block, Table
-from tfspeed.report.entries import Part
+from tfspeed.report.entries import Finding, Part
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,27 @@ class Checkup(Part):
         return f"{units.counted(len(codes), 'thing')} to fix on this machine: {', '.join(codes)}."
 
     def blocks(self) -> Iterator[Block]:
-        yield Table(
-            "This machine",
-            ("", "found", "what to do"),
-            tuple(
-                (check.topic, check.found, f"See {check.finding} below." if check.finding else check.advice)
-                for check in self.checks
-            ),
-            marked=tuple(number for number, check in enumerate(self.checks) if check.finding),
+        rows = tuple(
+            (check.topic, check.found, f"See {check.finding} below." if check.finding else check.advice)
+            for check in self.checks
         )
+        marked = tuple(number for number, check in enumerate(self.checks) if check.finding)
+        yield Table("This machine", ("", "found", "what to do"), rows, marked=marked)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Holds a line of `doctor`'s table, and a finding if something needs mending."""
+
+    check: Check
+    finding: Finding | None = None
+
+
+def passed(topic: str, found: str, advice: str = "") -> CheckResult:
+    return CheckResult(Check(topic, found, advice))
+
+
+def failed(
+    topic: str, code: str, *, cause: str, cost: str, cure: str, kind: Literal["wrong", "slow"] = "slow"
+) -> CheckResult:
+    return CheckResult(Check(topic, cause, finding=code), Finding(code, kind, None, None, cause, cost, cure))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
 from tfspeed.report.entries import Part
@@ -69,7 +68,7 @@ class ServingCall:
 
 @dataclass(frozen=True)
 class Compression(Part):
-    KEY: ClassVar[str] = "compress"
+    KEY = "compress"
 
     goal: str
     met: bool  # whether a compressed file meets all that was asked
@@ -237,9 +236,8 @@ class Compression(Part):
             if files
         )
         label = self._label(metric) + " (%)" * metric.is_share
-        return Plot(
-            f"Score against {what}", x_label, label, series, log_x=True, note="Bars are 95% intervals."
-        )
+        note = "Bars are 95% intervals."
+        return Plot(f"Score against {what}", x_label, label, series, log_x=True, note=note)
 
     def _serving(self) -> Table:
         rows = tuple(
@@ -248,14 +246,10 @@ class Compression(Part):
             else (call.name, "", "", call.problem)
             for call in self.serving
         )
-        return Table(
-            "Serving from TensorFlow",
-            ("call", "median", "99th", "result"),
-            rows,
-            ("median", "99th"),
-            tuple(row for row, call in enumerate(self.serving) if call.fastest),
-            f"The original, from arrays to arrays, {self._conditions()}. XLA is jit_compile=True.",
-        )
+        columns = ("call", "median", "99th", "result")
+        marked = tuple(row for row, call in enumerate(self.serving) if call.fastest)
+        note = f"The original, from arrays to arrays, {self._conditions()}. XLA is jit_compile=True."
+        return Table("Serving from TensorFlow", columns, rows, columns[1:3], marked, note)
 
 
 def _with_margin(metric: Metric, value: float, margin: float | None) -> str:

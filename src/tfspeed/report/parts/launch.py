@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
 from tfspeed.report.entries import Part
@@ -34,7 +33,7 @@ class CallRecord:
 
 @dataclass(frozen=True)
 class Launch(Part):
-    KEY: ClassVar[str] = "launch"
+    KEY = "launch"
 
     workers: int
     replicas: int | None  # None where no call was distributed
@@ -64,12 +63,8 @@ class Launch(Part):
         )
         columns = ("Call", "Steps", "Examples", "Input", "Against one device")
         yield Table("Distributed calls", columns, rows, numeric=columns[1:4])
-        if any(
-            call.method == "fit"
-            and call.input_seconds > _LONG_WAIT_SECONDS
-            and call.input_share > _MUCH_INPUT
-            for call in self.calls
-        ):
+        fits = (call for call in self.calls if call.method == "fit")
+        if any(fit.input_seconds > _LONG_WAIT_SECONDS and fit.input_share > _MUCH_INPUT for fit in fits):
             yield Paragraph(
                 "The replicas spent much of their time waiting for batches from the chief. More of them will "
                 "gain little until the input is faster: see `tfspeed pack` and --input-workers."
@@ -88,7 +83,7 @@ class ScalingPoint:
 
 @dataclass(frozen=True)
 class Scaling(Part):
-    KEY: ClassVar[str] = "scaling"
+    KEY = "scaling"
 
     points: tuple[ScalingPoint, ...]
     cores_each: int | None  # for each worker or device, where they could be kept apart
@@ -116,10 +111,9 @@ class Scaling(Part):
                 str(point.replicas),
                 f"{point.examples_per_second:,.0f}",
                 f"{point.speedup:.2f}x",
-                *(
-                    f"{share:.0%}"
-                    for share in (point.efficiency, point.input_share, point.communication_share)
-                ),
+                f"{point.efficiency:.0%}",
+                f"{point.input_share:.0%}",
+                f"{point.communication_share:.0%}",
             )
             for point in self.points
         )

@@ -98,12 +98,8 @@ class Packed(Part):
     def blocks(self) -> Iterator[Block]:
         rows = tuple((s.name, f"{s.examples:,}", f"{s.shards:,}", units.size(s.bytes)) for s in self.splits)
         yield Table("Splits", ("split", "examples", "shards", "size"), rows, ("examples", "shards", "size"))
-        yield Table(
-            "Fields",
-            ("field", "type", "shape"),
-            tuple(_field_row(field) for field in self.fields[:_FIELDS_SHOWN]),
-            note=f"tfspeed.load gives {self.element}.",
-        )
+        fields = tuple(map(_field_row, self.fields[:_FIELDS_SHOWN]))
+        yield Table("Fields", ("field", "type", "shape"), fields, note=f"tfspeed.load gives {self.element}.")
         if names := self.class_names:
             more = f" and {len(names) - _CLASSES_SHOWN:,} more" if len(names) > _CLASSES_SHOWN else ""
             yield Paragraph(", ".join(names[:_CLASSES_SHOWN]) + more, "Classes")
@@ -112,12 +108,9 @@ class Packed(Part):
         for action, title in (("left out", "Left out"), ("converted", "Converted"), ("noted", "Notes")):
             if groups := [group for group in self.notes if group.action == action]:
                 cut = any(group.count > _NAMES_SHOWN for group in groups)
-                yield Table(
-                    title,
-                    ("what", "why"),
-                    tuple(row for group in groups for row in _note_rows(group)),
-                    note=f"{NOTES_FILE} in the pack names them all." if cut else "",
-                )
+                note = f"{NOTES_FILE} in the pack names them all." if cut else ""
+                listed = tuple(row for group in groups for row in _note_rows(group))
+                yield Table(title, ("what", "why"), listed, note=note)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tfspeed.report.entries import Finding, Part
 # "held": the job took its memory and gave it no work. "free": nobody used it, and the job could have.
 GpuState = Literal["fed", "starved", "held", "free", "unused", "unknown"]
 Limit = Literal["cpu", "disk", "serial"]
+_Lines = Mapping[str, Sequence[float | None]]  # by name, a value for each time
 
 _MOST_CORES_DRAWN = 4
 _LIMITS = {
@@ -72,13 +73,10 @@ class Timeline(Part):
             return Finding("idle-gpu", "slow", None, None, cause, cost, cure)
 
         if starved := self._gpus_in("starved"):
-            worked = statistics.fmean(
-                (g.median_busy_percent or 0) * (1 - (g.idle_share or 0)) for g in starved
-            )
-            cost = f"about {100 - worked:.0f}% of the GPU time goes unused"
-            yield idle(
-                f"{_subject(starved)} waiting for work", cost, _LIMITS[starved[0].limit or "serial"][1]
-            )
+            worked = [(gpu.median_busy_percent or 0) * (1 - (gpu.idle_share or 0)) for gpu in starved]
+            cost = f"about {100 - statistics.fmean(worked):.0f}% of the GPU time goes unused"
+            _, cure = _LIMITS[starved[0].limit or "serial"]
+            yield idle(f"{_subject(starved)} waiting for work", cost, cure)
         working = self._gpus_in("fed", "starved")
         if held := self._gpus_in("held"):
             cure = "Train on every GPU with `tfspeed launch`, or free the others with CUDA_VISIBLE_DEVICES."
@@ -101,9 +99,8 @@ class Timeline(Part):
             ("Memory", f"{units.size(self.peak_memory_bytes)} at the peak"),
         ]
         if self.read_bytes is not None and self.written_bytes is not None:
-            rows.append(
-                ("Disk", f"{units.size(self.read_bytes)} read, {units.size(self.written_bytes)} written")
-            )
+            read, written = units.size(self.read_bytes), units.size(self.written_bytes)
+            rows.append(("Disk", f"{read} read, {written} written"))
         rows += [(f"GPU {gpu.index}", f"{gpu.name}: {'; '.join(_describe_gpu(gpu))}") for gpu in self.gpus]
         return Table("Resources", ("", ""), tuple(rows))
 
@@ -114,13 +111,7 @@ class Timeline(Part):
         unit, per = (unit, per) if self.seconds > 300 else ("seconds", 1)
         times = [(seconds or 0) / per for seconds in self.columns["seconds"]]
 
-        def plot(
-            title: str,
-            label: str,
-            lines: Mapping[str, Sequence[float | None]],
-            top: float = 0,
-            per: float = 1,
-        ) -> Iterator[Plot]:
+        def plot(title: str, label: str, lines: _Lines, top: float = 0, per: float = 1) -> Iterator[Plot]:
             series = [
                 Series(name, tuple((t, v / per) for t, v in zip(times, values, strict=True) if v is not None))
                 for name, values in lines.items()
@@ -129,7 +120,7 @@ class Timeline(Part):
                 drawn = tuple(one for one in series if one.points)
                 yield Plot(title, unit, label, drawn, y_range=(0, max(top, highest)))
 
-        def of_gpus(suffix: str) -> dict[str, Sequence[float | None]]:
+        def of_gpus(suffix: str) -> _Lines:
             shown = self._gpus_in("fed", "starved", "held", "unknown") or self.gpus
             return {f"GPU {gpu.index}": self.columns[f"gpu{gpu.index}_{suffix}"] for gpu in shown}
 
@@ -143,7 +134,7 @@ class Timeline(Part):
         disk = {name: column[f"{name}_bytes_per_second"] for name in ("read", "written")}
         yield from plot("Disk", "MB/s", disk, top=1, per=1e6)
 
-    def _each_core(self) -> Mapping[str, Sequence[float | None]]:
+    def _each_core(self) -> _Lines:
         cores = {
             f"core {name.removeprefix('core').removesuffix('_percent')}": values
             for name, values in self.columns.items()
@@ -152,12 +143,8 @@ class Timeline(Part):
         if len(cores) <= _MOST_CORES_DRAWN:
             return cores
         moments = [[value or 0 for value in moment] for moment in zip(*cores.values(), strict=True)]
-        picks: dict[str, Callable[[list[float]], float]] = {
-            "busiest": max,
-            "median": statistics.median,
-            "idlest": min,
-        }
-        return {name: [pick(moment) for moment in moments] for name, pick in picks.items()}
+        picks: dict[str, Callable[..., float]] = {"busiest": max, "median": statistics.median, "idlest": min}
+        return {name: list(map(pick, moments)) for name, pick in picks.items()}
 
     def _gpus_in(self, *states: GpuState) -> list[GpuUse]:
         return [gpu for gpu in self.gpus if gpu.state in states]

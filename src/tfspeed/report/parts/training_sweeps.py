@@ -64,11 +64,7 @@ class BatchSweep(Part):
             (str(row.size), f"{row.examples_per_second:,.0f}" if row.examples_per_second else "", row.problem)
             for row in self.sizes
         )
-        yield Table(
-            "Batch sizes",
-            ("batch", "examples a second", "note"),
-            rows,
-            numeric=("batch", "examples a second"),
-            marked=tuple(number for number, row in enumerate(self.sizes) if row.size == self.suggestion),
-            note="A larger batch is preferred only where its gain clears the noise.",
-        )
+        columns = ("batch", "examples a second", "note")
+        marked = tuple(number for number, row in enumerate(self.sizes) if row.size == self.suggestion)
+        note = "A larger batch is preferred only where its gain clears the noise."
+        yield Table("Batch sizes", columns, rows, columns[:2], marked, note)

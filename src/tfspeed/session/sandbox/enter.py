@@ -51,21 +51,19 @@ def enter(program: Program, outputs: Iterable[KeptFolder] = ()) -> Sandbox:
     changes = None if os.environ.get("TFSPEED_OVERLAY") == "0" else overlay.enter(scratch, words)
     if changes is None:
         changes = {"/": mirror_entry.enter(scratch)}
-        atexit.register(
-            _explain_write_error, "this system has no overlay for it, so other programs cannot change them"
-        )
+        advice = "this system has no overlay for it, so other programs cannot change them"
     else:
         TensorFlowFiles(None, scratch).install()
-        atexit.register(_explain_write_error, "if that is why it failed, set TFSPEED_OVERLAY=0")
+        advice = "if that is why it failed, set TFSPEED_OVERLAY=0"
+    atexit.register(_explain_write_error, advice)
     return Sandbox(outside, changes, kept)
 
 
 def _explain_write_error(advice: str) -> None:
     """Give the advice if the script may have ended at a write that the sandbox could not take."""
     error = getattr(sys, "last_value", None)
-    if isinstance(error, subprocess.CalledProcessError) or any(
-        os.strerror(n) in str(error) for n in _WRITE_ERRORS
-    ):
+    is_of_a_write = any(os.strerror(number) in str(error) for number in _WRITE_ERRORS)
+    if is_of_a_write or isinstance(error, subprocess.CalledProcessError):
         say(f"the script ran on a throwaway copy of your files; {advice}")
 
 

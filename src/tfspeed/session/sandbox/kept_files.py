@@ -43,12 +43,11 @@ class KeptFolder:
 def downloads() -> Iterator[KeptFolder]:
     places = {"temporary": tempfile.gettempdir(), "cache": os.environ.get("XDG_CACHE_HOME") or "~/.cache"}
     for variable, default, within in _DOWNLOADS:
-        kept = KeptFolder.of(
-            os.path.expanduser(Path(os.environ.get(variable) or default.format(**places), within))
-        )
+        folder = Path(os.environ.get(variable) or default.format(**places), within)
+        kept = KeptFolder.of(os.path.expanduser(folder))
         # In one of these, the script's results would count as downloads.
         general = (os.getcwd(), os.path.realpath(places["temporary"]), os.path.expanduser("~"))
-        if not any(Path(folder).is_relative_to(kept.folder) for folder in general):
+        if not any(Path(each).is_relative_to(kept.folder) for each in general):
             yield kept
 
 

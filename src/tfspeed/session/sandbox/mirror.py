@@ -70,9 +70,7 @@ class Mirror:
         with self._changing():
             level = [place := self._walk(path, follows=depth > 0, unfolds=True)]
             for left in reversed(range(depth)):
-                level = [
-                    folder for folder in level if self.holds(folder) and self._unfold(folder.rstrip("/"))
-                ]
+                level = [each for each in level if self.holds(each) and self._unfold(each.rstrip("/"))]
                 level = [f"{folder}/{name}" for folder in level if left for name in real.listdir(folder)]
             return place
 
@@ -95,10 +93,7 @@ class Mirror:
         with contextlib.suppress(OSError), real.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink():
-                    yield self._source(entry.path) not in (
-                        None,
-                        self.to_script(entry.path),
-                    )  # It has been moved.
+                    yield self._source(entry.path) not in (None, self.to_script(entry.path))  # if moved
                 elif entry.is_dir():
                     yield from self._new_data(entry.path)
                 else:

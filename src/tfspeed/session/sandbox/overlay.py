@@ -1,6 +1,8 @@
 """Give this process and its children a root in which the kernel lays an overlay over every writable disk."""
 
+import collections
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -8,13 +10,31 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from tfspeed.session.sandbox import linux, overlay_moves, write_targets
+from tfspeed.files import table
+from tfspeed.files.intercept import FileCall, Handlers, intercept
+from tfspeed.session.sandbox import linux
 
+_MOST_ENTRIES_SEEN, _MOST_BYTES_SEARCHED = 2000, 1 << 18
+_PATH_IN_TEXT = re.compile(r"""(?<![\w./}])(?:~|\.\.)?/[^\s"'{},:;()\0]+""")
 # A folder that is rebuilt entry by entry may have this many, and its files are copied up to these sizes.
 _MOST_ENTRIES, _MOST_BYTES_EACH, _MOST_BYTES = 5000, 64 << 20, 512 << 20
 _SHARED_MEMORY = "/dev/shm"
+
+
+@dataclass(frozen=True)
+class WriteTargets:
+    """Says where a script may write, and what an overlay without privileges cannot copy there.
+
+    A user namespace knows one user and one group. Overlayfs refuses to copy a file or a folder of any other.
+    """
+
+    named: frozenset[str]  # by the command, or in the files that it names
+    folders: frozenset[str]  # that an overlay must have from its start, in order to write in them
+    has_foreign_files: bool  # that the script may well write to
 
 
 def enter(scratch: str, words: Sequence[str]) -> dict[str, str] | None:
@@ -25,15 +45,15 @@ def enter(scratch: str, words: Sequence[str]) -> dict[str, str] | None:
     # Other threads would stay outside.
     if sys.platform != "linux" or not os.path.isdir("/proc/self") or len(os.listdir("/proc/self/task")) > 1:
         return None
-    targets = write_targets.guess(words)
+    targets = guess_targets(words)
     if not _succeeds_in_a_child(scratch, targets):
         return None
     root = _enter_new_root(scratch, targets)
-    overlay_moves.install(root.added)
+    _retry_failed_moves(root.added)
     return root.changes
 
 
-def _succeeds_in_a_child(scratch: str, targets: write_targets.WriteTargets) -> bool:
+def _succeeds_in_a_child(scratch: str, targets: WriteTargets) -> bool:
     """Try it in a child, since a system may refuse to use a namespace that no process can leave."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
@@ -50,7 +70,7 @@ def _succeeds_in_a_child(scratch: str, targets: write_targets.WriteTargets) -> b
     return succeeded
 
 
-def _enter_new_root(scratch: str, targets: write_targets.WriteTargets) -> "_Root":
+def _enter_new_root(scratch: str, targets: WriteTargets) -> "_Root":
     here, user, group = os.getcwd(), os.geteuid(), os.getegid()
     try:
         linux.unshare(linux.NEW_MOUNTS)
@@ -78,7 +98,7 @@ def _enter_new_root(scratch: str, targets: write_targets.WriteTargets) -> "_Root
 class _Root:
     """Builds the new root, one mount at a time."""
 
-    def __init__(self, scratch: str, targets: write_targets.WriteTargets, privileged: bool) -> None:
+    def __init__(self, scratch: str, targets: WriteTargets, privileged: bool) -> None:
         self._scratch, self._targets, self._privileged = scratch, targets, privileged
         self.path = self._new_folder()
         self.changes: dict[str, str] = {}
@@ -137,11 +157,8 @@ class _Root:
             linux.mount("tmpfs", folder)
         os.mkdir(upper := f"{folder}/upper")
         os.mkdir(work := f"{folder}/work")
-        for place in (
-            path,
-            os.path.dirname(self._scratch),
-            *(() if self._privileged else self._targets.folders),
-        ):
+        needed = () if self._privileged else self._targets.folders
+        for place in (path, os.path.dirname(self._scratch), *needed):
             if Path(place).is_relative_to(path):
                 within = Path(place).relative_to(path)
                 for part in (*reversed(within.parents), within):
@@ -216,3 +233,113 @@ def _mounts() -> dict[str, str]:
 def _sockets() -> Iterator[str]:
     with contextlib.suppress(OSError):
         yield from map(os.fsdecode, re.findall(rb"\d (/.*)", Path("/proc/net/unix").read_bytes()))
+
+
+def guess_targets(words: Sequence[str]) -> WriteTargets:
+    """Guess the targets from `words`, which are the script and its arguments."""
+    here = os.getcwd()
+    given = [part for word in words for part in (word, *re.split("[=,@]", word)) if part]
+    texts = (path for word in given for path in _paths_in(word))
+    named = set(map(_nearest, (here, os.path.dirname(os.path.realpath(words[0])), *given, *texts)))
+    usual = ("~", tempfile.gettempdir(), *(value for value in os.environ.values() if value.startswith("/")))
+    folders, has_foreign_files = named | set(map(_nearest, usual)), False
+    for top in named - {"/"}:
+        for path, found in _some_within(top):
+            if (found.st_uid, found.st_gid) == (os.geteuid(), os.getegid()):
+                continue
+            if stat.S_ISDIR(found.st_mode):
+                folders.add(path)
+            elif stat.S_ISREG(found.st_mode) and os.access(path, os.W_OK):
+                has_foreign_files |= found.st_uid == os.geteuid() or top == here
+    return WriteTargets(frozenset(named), frozenset(filter(os.path.isdir, folders)), has_foreign_files)
+
+
+def _paths_in(file: str) -> list[str]:
+    with contextlib.suppress(OSError, UnicodeError):
+        if os.path.isfile(file) and os.path.getsize(file) < _MOST_BYTES_SEARCHED:
+            with open(file, encoding="utf-8") as text:
+                return _PATH_IN_TEXT.findall(text.read())[:100]
+    return []
+
+
+def _nearest(path: str) -> str:
+    """Return the path, or its nearest ancestor that exists. A file stands for its folder."""
+    path = os.path.realpath(os.path.expanduser(path))
+    while os.path.isfile(path) or not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _some_within(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the shallowest entries of a tree, and of a large folder only the first ones."""
+    waiting, left = collections.deque([top]), _MOST_ENTRIES_SEEN
+    while waiting and left > 0:
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
+            for _, entry in zip(range(_MOST_ENTRIES_SEEN // 10), entries, strict=False):
+                left -= 1
+                yield entry.path, entry.stat(follow_symlinks=False)
+                if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+                    waiting.append(entry.path)
+
+
+def _retry_failed_moves(added: set[str]) -> None:
+    """Retry failed moves, removals and links. `added` are the mount points that the real disk lacks.
+
+    Overlayfs without privileges cannot rename a folder that lies on the real disk. Nothing can be renamed or
+    linked from one overlay to another, and an overlay's mount point cannot be removed.
+    """
+    handlers: Handlers = {"move": partial(_move, added), "remove": partial(_remove, added), "link": _link}
+    intercept(table.PYTHON, handlers, everywhere=True)
+
+
+def _remove(added: set[str], call: FileCall) -> None:
+    try:
+        return call.proceed()
+    except OSError as error:
+        if error.errno != errno.EBUSY or (point := _absolute_paths(call)[0]) not in added:
+            raise
+    if os.path.isdir(point) and os.listdir(point):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), call.paths[0])
+    linux.unmount(point)
+    added.discard(point)
+    call.proceed(point)
+
+
+def _move(added: set[str], call: FileCall) -> None:
+    try:
+        return call.proceed()
+    except OSError as error:
+        source, target = _absolute_paths(call)
+        if error.errno != errno.EXDEV and (error.errno != errno.EBUSY or added.isdisjoint((source, target))):
+            raise
+    if os.path.isdir(source) and not os.path.islink(source):
+        if os.path.lexists(target):
+            os.rmdir(target)
+        shutil.copytree(source, target, symlinks=True)
+        shutil.rmtree(source)
+        return
+    with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as folder:
+        copy = shutil.copy2(source, os.path.join(folder, "file"), follow_symlinks=False)
+        if target in added:
+            os.remove(target)
+        call.proceed(copy, target)
+    os.remove(source)
+
+
+def _link(call: FileCall) -> None:
+    try:
+        call.proceed()
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        source, target = _absolute_paths(call)
+        shutil.copy2(source, target)
+
+
+def _absolute_paths(call: FileCall) -> list[str]:
+    paths = []
+    for path, folder in zip(call.paths, call.dir_fds, strict=True):
+        start = "." if folder is None else f"/proc/self/fd/{folder}"
+        parent, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
+        paths.append(os.path.join(os.path.realpath(parent or "/"), name))
+    return paths

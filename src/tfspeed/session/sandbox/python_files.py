@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 from tfspeed.files import table
 from tfspeed.files.intercept import FileCall, Handlers, audit, intercept, is_path
 from tfspeed.session.sandbox.mirror import Mirror, real
-from tfspeed.session.sandbox.remote_files import is_remote
+from tfspeed.session.sandbox.tensorflow_files import is_remote
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -104,10 +104,8 @@ class PythonFiles:
                 place = self._mirror.locate(name, follows)
             descriptor = call.proceed(place)
         if stat.S_ISDIR((found := os.fstat(descriptor)).st_mode):
-            self._folders[descriptor] = (
-                name if name.startswith("/") else os.path.join(os.getcwd(), name),
-                found,
-            )
+            whole = name if name.startswith("/") else os.path.join(os.getcwd(), name)
+            self._folders[descriptor] = whole, found
         return descriptor
 
     def _open(self, call: FileCall) -> Any:
@@ -120,9 +118,8 @@ class PythonFiles:
         if not is_path(path := call.paths[0]) or is_remote(name := os.fsdecode(path)):
             return call.proceed()
         truncates = "open" in call.function.uses and call.mode == "w"
-        return call.proceed(
-            self._mirror.to_write(name, not truncates) if call.writes else self._mirror.to_read(name)
-        )
+        place = self._mirror.to_write(name, not truncates) if call.writes else self._mirror.to_read(name)
+        return call.proceed(place)
 
     def _connect(self, call: FileCall) -> Any:
         name = os.fsdecode(call.paths[0])

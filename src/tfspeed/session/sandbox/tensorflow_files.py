@@ -1,20 +1,22 @@
 """The sandbox's policy for TensorFlow's file functions and ops, on local and remote paths."""
 
 import contextlib
+import glob
 import os
 import re
 import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tfspeed.files import table
 from tfspeed.files.intercept import Bypass, FileCall, Handlers, intercept, is_path
 from tfspeed.files.table import Use
 from tfspeed.session.sandbox.mirror import Mirror
-from tfspeed.session.sandbox.remote_files import RemoteFiles, is_remote
 
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.]*)://")
 _DEPTHS = {"prefix": 0, "folder": 1, "tree": 3}
 _LOCAL = "file://"
 
@@ -135,9 +137,8 @@ class TensorFlowFiles:
         if use in ("read", "match"):
             if (root := self._mirror.root_for_graphs()) is None:
                 return paths
-            return tf.strings.regex_replace(
-                tensor, f"^({re.escape(root)})?/", f"{root}/", replace_global=False
-            )
+            start = f"^({re.escape(root)})?/"
+            return tf.strings.regex_replace(tensor, start, f"{root}/", replace_global=False)
         placed = tf.numpy_function(partial(self._map_array, use), [tensor], tf.string)
         return tf.ensure_shape(placed, tensor.shape)
 
@@ -145,6 +146,64 @@ class TensorFlowFiles:
         numpy = sys.modules["numpy"]
         old = numpy.asarray(paths, object)
         return numpy.array([self._map(use, path) for path in old.flat], object).reshape(old.shape)
+
+
+def is_remote(path: str) -> bool:
+    return _SCHEME.match(path) is not None
+
+
+class RemoteFiles:
+    """Keeps changes to files such as `gs://bucket/run` in a folder. Its own calls must not be intercepted."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._removed: set[str] = set()
+
+    def to_read(self, path: str) -> str:
+        local = self._local(path)
+        # A checkpoint is named by the start of its files' names.
+        is_here = os.path.exists(local) or os.path.exists(f"{local}.index")
+        return local if is_here or self._is_removed(path) else path
+
+    def to_write(self, path: str, keeps_content: bool = True) -> str:
+        local, gfile = self.to_fill(path, 0), _tf().io.gfile
+        if keeps_content and self.to_read(path) == path and gfile.exists(path):
+            gfile.copy(path, local)
+        return local
+
+    def to_fill(self, path: str, depth: int) -> str:
+        os.makedirs(os.path.dirname(local := self._local(path)), exist_ok=True)
+        return local
+
+    def remove(self, path: str) -> None:
+        self._removed.add(self._local(path))
+        with contextlib.suppress(FileNotFoundError):
+            (shutil.rmtree if os.path.isdir(self._local(path)) else os.remove)(self._local(path))
+
+    def list_folder(self, folder: str) -> list[str]:
+        tf, local = _tf(), self._local(folder)
+        try:
+            there = tf.io.gfile.listdir(local if self._is_removed(folder) else folder)
+        except tf.errors.NotFoundError:
+            if not os.path.isdir(local):
+                raise
+            there = []
+        left = {name.rstrip("/"): name for name in there if not self._is_removed(f"{folder}/{name}")}
+        return [*left.values(), *(set(os.listdir(local)) - set(left) if os.path.isdir(local) else ())]
+
+    def match(self, pattern: str) -> list[str]:
+        tf, there = _tf(), []
+        with contextlib.suppress(tf.errors.NotFoundError):
+            there = [path for path in tf.io.gfile.glob(pattern) if not self._is_removed(path)]
+        here = (path.removeprefix(f"{self._folder}/") for path in glob.glob(self._local(pattern)))
+        return sorted({*there, *(path.replace("/", "://", 1) for path in here)})
+
+    def _local(self, path: str) -> str:
+        return self._folder + os.path.normpath("/" + path.replace("://", "/", 1))
+
+    def _is_removed(self, path: str) -> bool:
+        local = Path(self._local(path))
+        return not self._removed.isdisjoint(map(str, (local, *local.parents)))
 
 
 def _name(path: Any) -> str:

@@ -12,7 +12,7 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from tfspeed.internals.keras.keras_models import overrides
-from tfspeed.internals.patches import owner_of, patch, patched
+from tfspeed.internals.patches import Original, owner_of, patch, patched
 
 SET_ON_CALLBACKS = ("params", "_model")
 
@@ -37,7 +37,10 @@ def sharing_epoch_length(
     applies: Callable[[], bool],
     made: list[Any],
 ) -> contextlib.AbstractContextManager[None]:
-    """Make every worker's epochs as long as the chief's, who alone reads the data. `made` gets each."""
+    """Make every worker's epochs as long as the chief's, who alone reads the data.
+
+    `made` gets each of Keras's iterators over epochs.
+    """
 
     def create(original: Callable[..., None], epochs: Any, **arguments: Any) -> None:
         if not applies():
@@ -122,7 +125,7 @@ def _spans_workers(strategy: Any) -> bool:
 
 
 def _build_from_a_local_batch(
-    original: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
+    original: Original, model: Any, iterator: Any = None, data_batch: Any = None
 ) -> None:
     # Keras averages the first batch over the workers, which fails for tuples, strings and uneven parts.
     strategy = model.distribute_strategy

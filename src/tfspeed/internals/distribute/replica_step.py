@@ -19,7 +19,8 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, resource_variable_ops
 
-from tfspeed.internals.patches import owner_of, patched
+from tfspeed.internals.keras.keras_models import overridden
+from tfspeed.internals.patches import Original, owner_of, patched
 
 
 class Combiner(Protocol):
@@ -59,22 +60,12 @@ def share() -> Any:
     return 1.0 if (combiner := _here.combiner) is None else combiner.share
 
 
-@contextlib.contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(_here, name)
-    setattr(_here, name, value)
-    try:
-        yield
-    finally:
-        setattr(_here, name, before)
-
-
 def combining(combiner: Combiner | None) -> contextlib.AbstractContextManager[None]:
     """Let this combiner do the thread's batch-wide work, where that has been redirected."""
-    return _setting("combiner", combiner)
+    return overridden(_here, combiner=combiner)
 
 
-def _apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply(original: Original, optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
     if (combiner := _here.combiner) is not None:
         grads = combiner.gradients(grads)
     # An optimizer that wraps others hands them gradients which are already the whole batch's.
@@ -82,7 +73,7 @@ def _apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any,
         return original(optimizer, grads, *args, **kwargs)
 
 
-def _moments(original: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
+def _moments(original: Original, layer: Any, inputs: Any, mask: Any) -> Any:
     mean, variance = original(layer, inputs, mask)
     if (combiner := _here.combiner) is None:
         return mean, variance
@@ -97,9 +88,7 @@ def _is_per_example(loss: Any) -> bool:
     return builtin and plain and function.__name__ not in _ACROSS_EXAMPLES  # type: ignore[union-attr]
 
 
-def _loss(
-    original: Callable[..., Any], loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
-) -> Any:
+def _loss(original: Original, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
     combiner = _here.combiner
     if combiner is None or loss.reduction in (None, "none") or _is_per_example(loss):
         return original(loss, y_true, y_pred, sample_weight)
@@ -110,9 +99,8 @@ def _loss(
 
 def _gathered(combiner: Combiner, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     given = (y_true, y_pred, sample_weight, getattr(y_pred, "_keras_mask", None))
-    y_true, y_pred, sample_weight, mask = keras.tree.pack_sequence_as(
-        given, combiner.whole(keras.tree.flatten(given))
-    )
+    whole = combiner.whole(keras.tree.flatten(given))
+    y_true, y_pred, sample_weight, mask = keras.tree.pack_sequence_as(given, whole)
     if mask is not None:
         y_pred._keras_mask = mask
     return y_true, y_pred, sample_weight
@@ -125,17 +113,17 @@ def needs_whole_batch(metric: keras.metrics.MeanMetricWrapper) -> bool:
 
 
 def _update_by_function(
-    original: Callable[..., Any], metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+    original: Original, metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
     if (combiner := _here.combiner) is None or not needs_whole_batch(metric):
         return original(metric, y_true, y_pred, sample_weight)
     gathered = _gathered(combiner, y_true, y_pred, sample_weight)
-    with _setting("share_of_whole", combiner.share), combining(None):
+    with overridden(_here, share_of_whole=combiner.share, combiner=None):
         return original(metric, *gathered)
 
 
 def _reduce(
-    original: Callable[..., Any],
+    original: Original,
     values: Any,
     sample_weight: Any = None,
     mask: Any = None,
@@ -150,20 +138,18 @@ def _reduce(
     return original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
 
 
-def _update_mean(original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None) -> Any:
+def _update_mean(original: Original, metric: Any, values: Any, sample_weight: Any = None) -> Any:
     # One number for a batch counts once, however many replicas the batch is split among.
     combiner = _here.combiner
     if (share := _here.share_of_whole) is not None:
         weights = tf.ones(tf.shape(values)[:1]) if sample_weight is None else sample_weight
         sample_weight = tf.cast(weights, metric.dtype) * tf.cast(share, metric.dtype)
-    elif (
-        combiner is not None and sample_weight is None and len(keras.ops.convert_to_tensor(values).shape) == 0
-    ):
+    elif combiner and sample_weight is None and len(keras.ops.convert_to_tensor(values).shape) == 0:
         sample_weight = tf.cast(combiner.share, metric.dtype)
     return original(metric, values, sample_weight=sample_weight)
 
 
-def _draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
+def _draw(original: Original, shape: Any, *args: Any, **kwargs: Any) -> Any:
     combiner = _here.combiner
     if combiner is None or tf.executing_eagerly():
         return original(shape, *args, **kwargs)
@@ -174,7 +160,7 @@ def _draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -
     return tf.ensure_shape(combiner.draw(shape, lambda whole: original(whole, *args, **kwargs)), known)
 
 
-def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _inline(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Inline a nested tf.function: replicas cannot meet in it, and its traces hold other variables."""
     if not _here.in_replica or tf.executing_eagerly():
         return original(function, *args, **kwargs)
@@ -199,7 +185,7 @@ def recording_gradients(found: list[Any]) -> Iterator[None]:
     """Add to `found` the gradients that the one-device step gives its optimizers."""
     depth, graph = 0, tf.compat.v1.get_default_graph()
 
-    def apply(original: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(original: Original, optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
         if not depth and tf.compat.v1.get_default_graph() is graph:
             found.extend(gradient for gradient in grads if gradient is not None)
@@ -209,7 +195,7 @@ def recording_gradients(found: list[Any]) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with _patching_optimizers(apply), _inlining(), _setting("in_replica", True):
+    with _patching_optimizers(apply), _inlining(), overridden(_here, in_replica=True):
         yield
 
 
@@ -251,7 +237,7 @@ class OneDevice:
     def entered(self) -> Iterator[None]:
         vars(global_state.GLOBAL_STATE_TRACKER).update(self._state)
         point_at(self._values)
-        with _in_mode(distribute_lib._get_default_replica_mode()), _setting("in_replica", True):
+        with _in_mode(distribute_lib._get_default_replica_mode()), overridden(_here, in_replica=True):
             yield
 
     def meet(self, merge: Callable[..., Any], *arguments: Any) -> Any:
@@ -296,7 +282,7 @@ def copy_on(device: str, variable: tf.Variable) -> tf.Variable:
 
 
 def watching_assignments(changed: Callable[[tf.Variable], None]) -> contextlib.AbstractContextManager[None]:
-    def assign(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign(original: Original, variable: Any, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
             changed(variable)
         return original(variable, *args, **kwargs)

@@ -68,9 +68,8 @@ def multi_worker_strategy(shares_gpus: bool) -> tf.distribute.Strategy:
     with patched((CollectiveAllReduceExtended, "_start_check_health_thread", lambda *_: None)):
         kinds = tf.distribute.experimental.CommunicationImplementation
         # NCCL refuses two ranks on one GPU.
-        options = tf.distribute.experimental.CommunicationOptions(
-            implementation=kinds.RING if shares_gpus else kinds.AUTO
-        )
+        kind = kinds.RING if shares_gpus else kinds.AUTO
+        options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
         return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
 

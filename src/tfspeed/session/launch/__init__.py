@@ -1,1 +1,0 @@
-"""`tfspeed launch`: the part that runs the script in each worker."""
