@@ -188,6 +188,14 @@ print([pathlib.Path(name).read_text() for name in ("log", "a disk/log", "out/log
     assert (state_of(work).items() > before.items(), (disk / "log").read_text()) == (True, "disk")
 
 
+def test_the_root_of_a_rootless_container_can_replace_a_folder(work):
+    python_for("overlay without privileges")
+    before = state_of(fill(work))
+    source = 'import os, shutil; shutil.rmtree("out"); os.rename("old", "out"); print(os.listdir("out"))'
+    seen = printed(["unshare", "--map-root-user", *command_for("overlay", script(work, source))], work)
+    assert (seen, state_of(work)) == ("['log']\n", before)
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file away")
 def test_folders_of_other_owners_are_prepared_and_their_files_need_the_mirror(work, monkeypatch):
     (runs := work.parent / "shared/runs").mkdir(parents=True)

@@ -23,6 +23,7 @@ _PATH_IN_TEXT = re.compile(r"""(?<![\w./}])(?:~|\.\.)?/[^\s"'{},:;()\0]+""")
 # A folder that is rebuilt entry by entry may have this many, and its files are copied up to these sizes.
 _MOST_ENTRIES, _MOST_BYTES_EACH, _MOST_BYTES = 5000, 64 << 20, 512 << 20
 _SHARED_MEMORY = "/dev/shm"
+_EVERY_USER = ["0", "0", str(2**32 - 1)]  # the map of users outside any user namespace
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ def _enter_new_root(scratch: str, targets: WriteTargets) -> "_Root":
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     linux.make_mounts_private()
-    root = _Root(scratch, targets, privileged)
+    # The root of a user namespace, as in a rootless container, may mount but not set trusted attributes.
+    users = Path("/proc/self/uid_map")
+    is_hosts_root = privileged and (not users.exists() or users.read_text().split() == _EVERY_USER)
+    root = _Root(scratch, targets, is_hosts_root)
     root.cover("/")
     for path in {*_sockets(), *targets.named}:
         root.expose_socket(path)
