@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.adapters import input_copies, inputs, step_timing
+from tfspeed.adapters import input_copies, inputs
 from tfspeed.adapters.state import preserved
+from tfspeed.diagnosis.profile import rates
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 
@@ -48,7 +49,7 @@ def trained(make, looks):
                 preserved(model),
                 input_copies.copy_for_timing({"x": X, "y": Y}, Budget(60)).reading() as batches,
             ):
-                assert step_timing.seconds_per_step(model, batches, 0) > 0
+                assert rates.seconds_per_fit_step(model, batches, 0) > 0
             assert model.optimizer.built == built
         history = model.fit(X, Y, batch_size=8, verbose=0).history
     variables = [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
@@ -64,7 +65,7 @@ def test_an_optimizer_that_was_unbuilt_can_still_be_built_otherwise_and_saved(tm
     model = sequential()
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
     with preserved(model):
-        step_timing.seconds_per_step(model, inputs.resident([(tf.constant(X), tf.constant(Y))]), 0)
+        rates.seconds_per_fit_step(model, inputs.resident([(tf.constant(X), tf.constant(Y))]), 0)
     model.layers[0].trainable = False
     model.fit(X, Y, verbose=0)
     assert len(model.optimizer.inner_optimizer.variables) == 2 + 2 * len(model.trainable_weights)
@@ -93,4 +94,4 @@ def test_the_stopwatch_leaves_out_the_first_quarter():
     times = iter([-5, 0, 0.1, 0.2, 1.2, 2.2, 3.2, 4.2, 5.2, 6.2])
     stopwatch = Stopwatch(6, warm_up=1, clock=lambda: next(times))
     assert [stopwatch.lap(2) for _ in range(9)] == [False] * 8 + [True]
-    assert stopwatch.seconds_per_step(step_timing.SHARE_TO_SETTLE) == pytest.approx(0.5)
+    assert stopwatch.seconds_per_step(rates.SHARE_TO_SETTLE) == pytest.approx(0.5)

@@ -11,11 +11,11 @@ import tensorflow as tf
 from support.pipelines import Dataset, slices
 
 import tfspeed
-from tfspeed.adapters import inputs, state, step_timing
+from tfspeed.adapters import inputs, state
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import label
-from tfspeed.diagnosis.profile import measure, model_costs, op_costs, rates, stage_costs, tracing
+from tfspeed.diagnosis.profile import measure, rates, stage_costs, tracing
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.keras import model_graph
 from tfspeed.report.parts.profile import Profile, StageCost
@@ -138,7 +138,7 @@ def test_ops_are_traced_to_their_lines_through_calls_and_branches():
         x = inverse(tf.eye(8) * tf.cast(i + 1, tf.float32))
         return tf.cond(i >= 0, lambda: tf.linalg.det(x), lambda: 0.0)
 
-    shares = op_costs.shares(lift(Dataset.range(10**6).map(work)).root, Prober(Budget(600)))
+    shares = tracing.shares_of_ops(lift(Dataset.range(10**6).map(work)).root, Prober(Budget(600)))
     lines = {kind: place.line - work.__code__.co_firstlineno for kind, place in shares}
     assert (lines["MatrixInverse"], lines["MatrixDeterminant"]) == (-2, 2)
     assert sum(shares.values()) == pytest.approx(1)
@@ -149,11 +149,11 @@ def test_a_trace_has_steps_and_gives_the_layers():
     model, batches = network(), inputs.resident([(tf.constant(X), tf.constant(Y))])
     with state.preserved(model):
         with tracing.recorded(
-            lambda: step_timing.seconds_per_step(model, batches, 0, 3, tracing.step_marker)
+            lambda: rates.seconds_per_fit_step(model, batches, 0, 3, tracing.step_marker)
         ) as trace:
             viewed, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "trace_viewer", {})
-        ops, layers = model_costs.measure(
-            lambda: step_timing.seconds_per_step(model, batches, 0), {"out": "Dense"}, least_share=0
+        ops, layers = tracing.costs_of_model(
+            lambda: rates.seconds_per_fit_step(model, batches, 0), {"out": "Dense"}, least_share=0
         )
     assert {"train 1", "train 2"} <= {event.get("name") for event in json.loads(viewed)["traceEvents"]}
     assert ops
@@ -214,7 +214,7 @@ def test_every_sample_starts_from_the_first_weights(monkeypatch):
         seen.append(float(model.weights[-1][0]))
         model.weights[-1].assign_add([1.0])
 
-    monkeypatch.setattr(step_timing, "seconds_per_step", train)
+    monkeypatch.setattr(rates, "seconds_per_fit_step", train)
     with measure.with_model(measure.ProfiledJob(None), model) as job:
         job.step(None, 0, 1), job.step(None, 0, 1)
     assert seen == [0, 0]

@@ -9,8 +9,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 
 import pytest
 
-from tfspeed.internals.imports import after_import
-from tfspeed.session import gc_pause
+from tfspeed.internals.imports import after_import, collector_paused
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def test_callbacks_run_once_in_order_when_the_module_is_complete(write):
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_collector_rests_only_during_the_import(write, fails):
     write("sample.py", f"import gc, sys\nsys.modules['sample_seen'] = gc.isenabled()\nassert {not fails}")
-    after_import("sample", lambda: None, gc_pause.paused())
+    after_import("sample", lambda: None, collector_paused())
     with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
         importlib.import_module("sample")
     assert (sys.modules["sample_seen"], gc.isenabled(), gc.get_freeze_count()) == (False, True, 0)
@@ -56,7 +55,7 @@ def test_the_collector_rests_only_during_the_import(write, fails):
 def test_a_collector_that_the_script_turned_off_stays_off():
     gc.disable()
     try:
-        with gc_pause.paused():
+        with collector_paused():
             pass
         assert not gc.isenabled()
     finally:
@@ -119,7 +118,7 @@ def test_nested_calls_wait_for_both_of_two_modules_that_import_each_other(write,
 @pytest.mark.parametrize("statement", ["import keras", "import tensorflow as tf; tf.keras.Model"])
 def test_tensorflow_and_keras_in_either_order(statement):
     source = f"""
-from tfspeed.internals.imports import after_import
+from tfspeed.internals.imports import after_import, collector_paused
 def both():
     import keras, tensorflow
     print(keras.Model.__name__, tensorflow.data.Dataset.__name__)

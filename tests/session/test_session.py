@@ -123,6 +123,18 @@ def test_a_call_carries_its_original_arguments_and_its_ir():
     )
 
 
+def test_a_session_that_is_started_again_before_the_import_patches_once(monkeypatch):
+    waiting, recorder = [], Recorder()
+    monkeypatch.setattr("tfspeed.session.session.after_import", lambda name, call, _: waiting.append(call))
+    running = Session([recorder], Outputs(quiet=True))
+    running.start().stop()
+    with running:
+        for imported in waiting:
+            imported()
+        fit(data())
+    assert len(recorder.calls) == 1
+
+
 def test_nothing_is_left_on_the_scripts_objects():
     def use():
         dataset, weight = data(), tf.Variable(1.0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.training.plan.settings import Plan
-from tfspeed.training.planned.fit import PlannedFit
+from tfspeed.training.planned_fit import PlannedFit
 
 
 def table(rows=150):

@@ -2,7 +2,7 @@ import pytest
 from support.training import ticking
 
 from tfspeed.experiment.statistics import Comparison
-from tfspeed.training.step.loop import StepLoop
+from tfspeed.training.step.runner import StepLoop
 
 
 @pytest.fixture

@@ -47,10 +47,12 @@ def test_the_suggestion_is_the_steepest_descent_before_the_loss_diverges():
 
 @pytest.mark.parametrize(("limit", "expected"), [(10**6, 64), (40, 32)])
 def test_the_fastest_batch_is_found_and_one_that_does_not_fit_is_a_result(monkeypatch, limit, expected):
+    real = EpochStream.seconds_per_step
+
     def seconds_per_step(stream, window, least=1):
-        if (size := len(next(iter(stream._dataset))[0])) > limit:
+        if (size := len(next(iter(stream.dataset))[0])) > limit:
             raise tf.errors.ResourceExhaustedError(None, None, "full")
-        stream._advance()
+        real(stream, 0)
         return max(size, 64) * 1e-3
 
     monkeypatch.setattr(EpochStream, "seconds_per_step", seconds_per_step)

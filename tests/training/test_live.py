@@ -23,7 +23,7 @@ from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.training.search import moves
 from tfspeed.training.step import precision, variants
-from tfspeed.training.step.loop import StepLoop
+from tfspeed.training.step.runner import StepLoop
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}

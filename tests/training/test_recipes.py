@@ -13,7 +13,7 @@ from tfspeed.adapters import input_copies
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
-from tfspeed.training.recipes import applying, ramps, rates
+from tfspeed.training.recipes import applying, progressive, rates
 from tfspeed.training.step import device_maps
 
 X, Y = table()
@@ -232,7 +232,9 @@ def test_an_augmentation_may_be_given_and_an_interrupted_schedule_does_not_linge
 
 def test_masks_shrink_with_their_images():
     images, masks = tf.zeros((2, 16, 32, 3)), tf.ones((2, 16, 32), tf.int32)
-    x, y, weights = ramps.ResizeImages(classifier(), 0.5)(lambda batch: batch, (images, masks, tf.ones(2)))
+    x, y, weights = progressive.ResizeImages(classifier(), 0.5)(
+        lambda batch: batch, (images, masks, tf.ones(2))
+    )
     assert (x.shape, y.shape, y.dtype, weights.shape) == ((2, 8, 16, 3), (2, 8, 16), tf.int32, (2,))
 
 
@@ -342,7 +344,7 @@ def test_a_trial_runs_what_steers_the_training_or_says_that_it_cannot():
 
 def test_the_share_of_augmented_batches_holds_for_a_model_with_its_own_optimizer():
     model = Drifting()
-    model.own, augmented = keras.optimizers.SGD(), ramps.AugmentSomeBatches(model, 0.5, lambda x: x + 1)
+    model.own, augmented = keras.optimizers.SGD(), progressive.AugmentSomeBatches(model, 0.5, lambda x: x + 1)
 
     def step(batch):
         model.own.apply([tf.ones(())], [model.total])

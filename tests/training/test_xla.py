@@ -103,7 +103,7 @@ def test_the_listed_elementwise_ops_are_alike_wherever_their_conditions_hold():
 
     def results(*operands):
         found = {"Cast": tf.cast(operands[0], tf.int32)}
-        for name in sorted(xla._ALIKE | xla._ALIKE_FOR_FLOATS):
+        for name in sorted(xla.ALIKE | xla.ALIKE_FOR_FLOATS):
             make = getattr(tf.raw_ops, name)
             needed = [key for key, p in inspect.signature(make).parameters.items() if p.default is p.empty]
             is_elementwise = set(needed) <= {"x", "y", "dy", "features", "gradients", "outputs"}

@@ -22,7 +22,7 @@ class ModelCall:
     place: Place | None = None
     number: int = 0  # how many calls of this method the script has made before
     caller: FrameType | None = field(default=None, repr=False)
-    ir: "Stage | None" = field(default=None, repr=False)  # of `x`, if that is a compiled dataset
+    ir: "Stage | None" = field(default=None, repr=False)  # of `x`, if a search has looked at that dataset
     _original: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @property
@@ -33,15 +33,11 @@ class ModelCall:
     def with_arguments(self, **arguments: Any) -> "ModelCall":
         """Return the call with some arguments changed. Another `x` has no IR."""
         keeps_input = arguments.get("x", self.arguments.get("x")) is self.arguments.get("x")
-        return replace(
-            self,
-            arguments={**self.arguments, **arguments},
-            ir=self.ir if keeps_input else None,
-            _original=self.original_arguments,
-        )
+        merged, ir = {**self.arguments, **arguments}, self.ir if keeps_input else None
+        return replace(self, arguments=merged, ir=ir, _original=self.original_arguments)
 
     def with_input(self, dataset: Any, ir: "Stage | None") -> "ModelCall":
-        """Return the call with a compiled dataset as its `x`."""
+        """Return the call with the dataset that a search has chosen as its `x`."""
         return replace(self.with_arguments(x=dataset), ir=ir)
 
 

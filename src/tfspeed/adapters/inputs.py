@@ -54,9 +54,8 @@ class FitInput:
     def batch_size(self) -> int | None:
         """The examples in a full batch, where that is known without reading one."""
         if self.kind == "arrays":
-            default = (
-                -(-self._examples // steps) if (steps := self.step_limit) else keras_models.KERAS_BATCH_SIZE
-            )
+            steps = self.step_limit
+            default = -(-self._examples // steps) if steps else keras_models.KERAS_BATCH_SIZE
             return self.arguments.get("batch_size") or default
         if self.kind != "dataset":
             return None
@@ -98,9 +97,8 @@ class FitInput:
 
     def batches(self) -> contextlib.AbstractContextManager[tf.data.Dataset]:
         """Open the dataset that `fit` would make of the data, for one epoch."""
-        given = {
-            name: value for name, value in self.split_off_validation().items() if name in _DATA_ARGUMENTS
-        }
+        split = self.split_off_validation()
+        given = {name: split[name] for name in _DATA_ARGUMENTS if name in split}
         # Keras warns if it is asked to shuffle any other input.
         can_shuffle = self.kind == "arrays" or getattr(self.x, "num_batches", None) is not None
         return keras_models.as_dataset(**given, shuffle=can_shuffle and self.arguments.get("shuffle", True))

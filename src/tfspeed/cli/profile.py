@@ -43,9 +43,8 @@ def profile(
     Options for tfspeed come first: everything after SCRIPT belongs to the script.
     """
     settings = options.checked_settings(budget, allow or ())
-    outputs = OutputChecker([*files_of_script(script, arguments, is_module), trace]).reports(
-        json_path, report_path, quiet
-    )
+    files = OutputChecker([*files_of_script(script, arguments, is_module), trace])
+    outputs = files.reports(json_path, report_path, quiet)
     if step_time is not None and not 0 < step_time < math.inf:
         raise typer.BadParameter("give the milliseconds of one step, above zero", param_hint="--step-time")
     if trace is not None:

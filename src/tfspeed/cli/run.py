@@ -58,10 +58,10 @@ def run(
     inputs = InputOptimizer(settings, quiet, lists_stages=outputs.html is not None)
     session = Session([Observer(warns_at_once=not quiet), inputs, steps, MachineWatcher(csv_path)], outputs)
 
-    def ended() -> None:
+    def exit_if_strict() -> None:
         if strict and session.report.findings:
             raise SystemExit(EXIT_WITH_FINDINGS)
 
-    context.obj.append(
-        partial(execute_and_then, Program(script, tuple(arguments or ()), is_module), session.start, ended)
-    )
+    program = Program(script, tuple(arguments or ()), is_module)
+    # `cli.main` runs the script once typer has returned, and says why.
+    context.obj.append(partial(execute_and_then, program, session.start, exit_if_strict))

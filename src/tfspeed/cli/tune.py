@@ -1,4 +1,4 @@
-"""`tfspeed tune`"""
+"""The command `tfspeed tune`."""
 
 import contextlib
 import sys
@@ -80,14 +80,8 @@ def tune(
     program = Program(script, tuple(arguments or ()), is_module)
     for_input = replace(settings, budget=min(3 * DEFAULT_BUDGET, budget / 5), thorough=True)
     with contextlib.closing(TrialClient(program, for_input, seconds)) as trials:
-        search = PlanSearch(
-            trials.run_trial,
-            _job(trials),
-            settings,
-            seconds,
-            request,
-            (lambda _: None) if quiet else _print_decision,
-        )
+        on_decision = (lambda _: None) if quiet else _print_decision
+        search = PlanSearch(trials.run_trial, _describe_job(trials), settings, seconds, request, on_decision)
         try:
             search.run()
         except KeyboardInterrupt:
@@ -103,7 +97,8 @@ def tune(
     raise typer.Exit(status or int(not saved))
 
 
-def _job(trials: "TrialClient") -> "TuningJob":
+def _describe_job(trials: "TrialClient") -> "TuningJob":
+    """Run the script up to its first `fit`, and describe that. Exit if it does not get there."""
     from tfspeed.experiment.budget import OutOfTime
     from tfspeed.refusal import Refusal
 

@@ -71,11 +71,10 @@ def explain(
             part, shares = _measured(job, model)
         except Refusal as refusal:
             part = Unmeasured(refusal.code, refusal.reason)
-        searched = isinstance(dataset, tf.data.Dataset)
-        pipelines = (
-            (rewrites.record_of_search(dataset, "dataset", shares, settings, False),) if searched else ()
-        )
-    return Report(pipelines, getattr(part, "bottleneck", None), findings, parts=(part,))
+        pipelines = []
+        if isinstance(dataset, tf.data.Dataset):
+            pipelines.append(rewrites.record_of_search(dataset, "dataset", shares, settings, quiet=False))
+    return Report(tuple(pipelines), getattr(part, "bottleneck", None), findings, parts=(part,))
 
 
 def _measured(job: measure.ProfiledJob, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:

@@ -13,11 +13,13 @@ _EXIT_WAIT_SECONDS = 5.0
 
 
 class OutOfTime(Exception):
-    pass
+    """A search's budget is spent."""
 
 
 @dataclass
 class Budget:
+    """Holds the seconds that a search may take, counted from its creation."""
+
     seconds: float
     clock: Clock = field(default_factory=lambda: current().clock)
     policy: Policy = field(default_factory=current)

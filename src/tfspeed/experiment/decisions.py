@@ -39,9 +39,8 @@ def kept_with(rewrite: str, reason: str, place: Place | None) -> Decision:
 
 
 def out_of_time(seconds: float) -> Decision:
-    return declined(
-        "all", Refusal("out-of-time", f"the search stopped after {seconds:.1f} s, with more to try")
-    )
+    reason = f"the search stopped after {seconds:.1f} s, with more to try"
+    return declined("all", Refusal("out-of-time", reason))
 
 
 def short_job(seconds: float) -> Decision:

@@ -1,7 +1,6 @@
 """The trial loop: make a candidate, check it, time it against the best so far, and keep or reject it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar, cast
@@ -21,6 +20,7 @@ _HOPELESS_GAIN = 0.4
 _CLOSE_GAIN = 0.8
 _GAIN_WORTH_OVERTIME = 1.5
 _SHARE_FOR_A_SMALL_GAIN = 0.2
+_MADE = "made"  # the code of a trial whose candidate has not been measured yet
 
 
 @contextlib.contextmanager
@@ -113,26 +113,20 @@ def improve(
     subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget
 ) -> Iterator[Trial[Version]]:
     """Try each move once on the best version so far. The last trial that is kept has the best candidate."""
-    best, hopeful, hopeful_gain = start, None, 0.0
-    unmeasured: Trial[Version] | None = None
+    best, hopeful, hopeful_gain = start, None, 0.0  # `hopeful` has not won, but later moves may build on it
+    unmeasured: Trial[Version] | None = None  # of a preparatory move
     for move in moves:
         bases = [best] if hopeful is None else [hopeful, best]
         # A move that helps any version alike should not carry in one that has measured no faster.
         for base in bases if move.stepping_stone or move.preparatory or unmeasured else bases[::-1]:
-            trial = _guarded(move.name, budget, functools.partial(_made, subject, move.name, base))
-            if trial is not None and trial.code == _MADE and move.preparatory:
+            if (trial := _made(subject, move.name, base, budget)) is None:
+                continue
+            if trial.code == _MADE and move.preparatory:
                 hopeful, hopeful_gain, unmeasured = trial.candidate, 0.0, trial
                 break
-            if trial is not None and trial.code == _MADE:
+            if trial.code == _MADE:
                 unmeasured = None if base is hopeful else unmeasured
-                trial = _guarded(
-                    move.name,
-                    budget,
-                    functools.partial(_measured, subject, trial, best, budget),
-                    trial.candidate,
-                )
-            if trial is None:
-                continue
+                trial = _measured(subject, trial, best, budget)
             yield trial
             if trial.code == "out-of-time":
                 return
@@ -146,8 +140,7 @@ def improve(
             if adds_nothing or (gain and move.once and base is best):
                 break
     if unmeasured is not None:
-        measure = functools.partial(_measured, subject, unmeasured, best, budget)
-        yield from filter(None, [_guarded(unmeasured.move, budget, measure, unmeasured.candidate)])
+        yield _measured(subject, unmeasured, best, budget)
 
 
 def together(
@@ -157,7 +150,7 @@ def together(
     made: Trial[Version] | None = None
     for move in moves:
         base = start if made is None else cast(Version, made.candidate)
-        trial = _guarded(move.name, budget, functools.partial(_made, subject, move.name, base))
+        trial = _made(subject, move.name, base, budget)
         if trial is not None and trial.code == _MADE:
             made = trial
         elif trial is not None:
@@ -165,51 +158,42 @@ def together(
             if trial.code == "out-of-time":
                 return
     if made is not None:
-        measure = functools.partial(_checked_if_faster, subject, made, start, budget)
-        yield from filter(None, [_guarded(made.move, budget, measure, made.candidate)])
+        yield _measured(subject, made, start, budget, times_first=True)
 
 
-_MADE = "made"
-
-
-def _made(subject: Subject[Version], move: str, base: Version) -> Trial[Version] | None:
-    candidate = subject.apply(move, base)
-    return None if candidate is None else Trial(move, candidate, _MADE)
+def _made(subject: Subject[Version], move: str, base: Version, budget: Budget) -> Trial[Version] | None:
+    made = _guarded(move, None, budget, lambda: Trial(move, subject.apply(move, base), _MADE))
+    return None if made.code == _MADE and made.candidate is None else made
 
 
 def _measured(
-    subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget
+    subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget, times_first: bool = False
 ) -> Trial[Version]:
-    assert made.candidate is not None
-    subject.check(made.candidate)
-    return _timed(subject, made, best, budget)
+    """Check and time a candidate. A check can take as long, so with `times_first` only a winner gets one."""
+    candidate = cast(Version, made.candidate)
 
+    def measure() -> Trial[Version]:
+        if not times_first:
+            subject.check(candidate)
+        try:
+            times = compare(*subject.samplers(best, candidate), budget)
+        except Refusal:
+            if times_first:
+                subject.check(candidate)  # It knows better why a candidate does not run.
+            raise
+        cut_short = times.verdict == "inconclusive" and (len(times.baseline) < 2 or not budget.has_room)
+        trial = replace(made, code="out-of-time" if cut_short else times.verdict, comparison=times)
+        if times_first and trial.kept:
+            subject.check(candidate)
+        return trial
 
-def _checked_if_faster(
-    subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget
-) -> Trial[Version]:
-    """Time the candidate, and check it only if it wins. The check can take as long as the timing."""
-    assert made.candidate is not None
-    try:
-        trial = _timed(subject, made, best, budget)
-    except Refusal:
-        subject.check(made.candidate)  # It knows better why a candidate does not run.
-        raise
-    if trial.kept:
-        subject.check(made.candidate)
-    return trial
-
-
-def _timed(subject: Subject[Version], made: Trial[Version], best: Version, budget: Budget) -> Trial[Version]:
-    assert made.candidate is not None
-    comparison = compare(*subject.samplers(best, made.candidate), budget)
-    cut_short = comparison.verdict == "inconclusive" and (len(comparison.baseline) < 2 or not budget.has_room)
-    return replace(made, code="out-of-time" if cut_short else comparison.verdict, comparison=comparison)
+    return _guarded(made.move, candidate, budget, measure)
 
 
 def _guarded(
-    move: str, budget: Budget, step: Callable[[], Trial[Version] | None], candidate: Version | None = None
-) -> Trial[Version] | None:
+    move: str, candidate: Version | None, budget: Budget, step: Callable[[], Trial[Version]]
+) -> Trial[Version]:
+    """Return the step's trial, or one that says why it failed or had no time."""
     try:
         if not budget.has_room:
             raise OutOfTime

@@ -61,5 +61,4 @@ def remember(subject: str, decided: object) -> None:
     path, plain = _path(subject), json.loads(json.dumps(decided, default=vars))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(path) as partial:
-            partial.write_text(_text(subject, plain), encoding="utf-8")
+        atomic.replace_text(path, _text(subject, plain))

@@ -31,7 +31,10 @@ class SearchResult(Generic[Choice]):
 
 
 class Search(Generic[Choice]):
-    """Its `result` is fit to be used at any moment, since the thread that searches may be abandoned."""
+    """Keeps one search's result: `recall` and `resume`, or `follow` and `reach_the_end`; and then `finish`.
+
+    The `result` is fit to be used at any moment, since the thread that searches may be abandoned.
+    """
 
     def __init__(self, as_written: Choice, budget: Budget) -> None:
         self.result, self.budget = SearchResult(as_written), budget
@@ -48,9 +51,8 @@ class Search(Generic[Choice]):
         found: SearchResult[Choice] | None = remembered.recall(key, kind[type(self.result.choice)])
         if found is None or len(found.effort) != len(effort):
             return None
-        if not found.complete and any(
-            now > then * _MUCH_MORE for now, then in zip(effort, found.effort, strict=True)
-        ):
+        pairs = zip(effort, found.effort, strict=True)
+        if not found.complete and any(now > then * _MUCH_MORE for now, then in pairs):
             return None
         try:
             check(found.choice)

@@ -11,9 +11,7 @@ INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "pure
 
 def is_keras(frame: FrameType) -> bool:
     """Return whether the frame is in Keras's trainer, its backend or its loaders."""
-    return str(frame.f_globals.get("__name__")).startswith(
-        ("keras.src.trainers.", "keras.src.backend.", "keras.src.utils.")
-    )
+    return module_of(frame).startswith(("keras.src.trainers.", "keras.src.backend.", "keras.src.utils."))
 
 
 def is_autographs(file: str) -> bool:

@@ -5,9 +5,10 @@ cannot join an import that is under way, as Keras's is while it imports TensorFl
 module's spec, on which the import system clears `_initializing` when it is done.
 """
 
+import gc
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -36,6 +37,22 @@ def after_import(
         _watch(spec)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collect no garbage in the block. That takes a seventh of the import of TensorFlow and Keras."""
+    if not gc.isenabled() or gc.get_freeze_count():  # The script has taken charge of the collector.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves the new objects to the oldest generation at once. Three collections would walk them all.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
 
 
 class _Finder:

@@ -9,11 +9,8 @@ import tensorflow as tf
 from tfspeed import place
 from tfspeed.internals.frames import INSTALLED, is_autographs
 
-_NOT_THEIRS = (
-    *INSTALLED,
-    "<frozen",
-    *(os.path.dirname(str(m.__file__)) + os.sep for m in (tf, keras, place)),
-)
+_PACKAGES = [os.path.dirname(str(module.__file__)) + os.sep for module in (tf, keras, place)]
+_NOT_THEIRS = (*INSTALLED, "<frozen", *_PACKAGES)
 
 
 @functools.cache

@@ -43,11 +43,12 @@ class Dispatcher:
         self.overriding = functools.cache(self._overriding)
 
     def _overriding(self, hook: Hook) -> list[tuple[Hook, Guard]]:
-        """Return the participants' own versions of a hook, in order, each with its participant's guard."""
+        """Return the methods that override this hook, in order, each with its participant's guard."""
         methods = ((getattr(each, hook.__name__), guard) for each, guard in self._guards)
         return [(method, guard) for method, guard in methods if method.__func__ is not hook]
 
     def notify(self, hook: Callable[[Participant, *Events], None], *events: *Events) -> None:
+        """Call the hook of each participant that has not failed."""
         for method, guard in self.overriding(hook):
             if not guard.failed:
                 with guard:
@@ -78,7 +79,7 @@ class Dispatcher:
 
 
 def _through(method: Hook, guard: Guard, proceed: Callable[[Event], Any], event: Event) -> Any:
-    """If the participant fails, the script's call is still made once, and keeps its result or error."""
+    """Call one `around_` hook. If it fails, the script's call is still made once, with its own outcome."""
     results: list[Any] = []
     errors: list[Exception] = []
 

@@ -53,10 +53,8 @@ def execute(program: Program, prepare: Callable[[], object] = lambda: None) -> N
             _set_up_interpreter(program, path)
             run_as_main("__main__", alter_argv=False)
         else:
-            main = _set_up_interpreter(
-                program, None if sys.flags.safe_path else os.path.dirname(os.path.realpath(path))
-            )
-            _run_file(main, path, content)
+            folder = None if sys.flags.safe_path else os.path.dirname(os.path.realpath(path))
+            _run_file(_set_up_interpreter(program, folder), path, content)
     except SystemExit:
         raise
     except BaseException as error:

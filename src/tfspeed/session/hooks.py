@@ -25,7 +25,7 @@ _ASSUMED_EPOCHS = 10
 
 
 class Hooks:
-    """Each private method replaces a function of a library, and gets the original as its first argument."""
+    """Holds the replacements that `patches` lists. Each is given the library's own function as `original`."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -153,6 +153,7 @@ class Hooks:
         )
 
     def _chosen(self, read: DatasetRead) -> Any:
+        """Return the dataset that the participants want to be read in place of the script's."""
         return self._dispatcher.fold(Participant.before_read, read).dataset
 
     def _chosen_for_replicas(self, dataset: Any, caller: FrameType) -> Any:
@@ -160,6 +161,7 @@ class Hooks:
         return self._chosen(read) if is_dataset(dataset) else dataset
 
     def _started(self, result: Any) -> Any:
+        """Tell the participants what the call that began a read has returned, and pass that on."""
         if not is_ours():
             self._dispatcher.notify(Participant.after_read, result)
         return result

@@ -7,9 +7,9 @@ import math
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
@@ -23,7 +23,6 @@ from tfspeed.report.record import Report
 from tfspeed.session import loops
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.participant import DatasetRead, Participant
-from tfspeed.session.py_datasets import PyDatasets, is_py_dataset
 from tfspeed.settings import Settings
 
 if TYPE_CHECKING:
@@ -46,6 +45,8 @@ class _History:
 
 @dataclass(eq=False)
 class InputOptimizer(Participant):
+    """Swaps a dataset for its compiled version, and a PyDataset for one with workers, as it is read."""
+
     ACTIVITY = "optimizing a pipeline"
     CONSEQUENCE = "From here on, the script reads its datasets as written."
 
@@ -55,27 +56,27 @@ class InputOptimizer(Participant):
     records: list[PipelineRecord] = field(default_factory=list)
     fit_seconds: float = 0.0
     _histories: SideTable[dict[object, _History]] = field(default_factory=SideTable)
-    _py_datasets: PyDatasets = field(default_factory=PyDatasets)
+    # The PyDatasets that were left as written, by id and way of reading. A callback may evaluate one often.
+    _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
+    _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
     _input_time: InputTime = field(default_factory=InputTime)
     _start: float = field(default_factory=time.perf_counter)
     _first_read: float | None = None
-    _looking_seconds: float = 0.0
-    _largest_dismissed: float = 0.0
-    _sites: set[object] = field(default_factory=set)
+    _looking_seconds: float = 0.0  # in searches that changed nothing
+    _largest_dismissed: float = 0.0  # the most elements that were at stake in one of those
+    _sites: set[object] = field(default_factory=set)  # the calls that have read a dataset
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         with contextlib.ExitStack() as workers:
-            for name, read in _reads_of(call).items() if call.caller is not None else ():
-                if is_py_dataset(read.dataset):
+            for name, read in _reads_of(call).items():
+                if _is_py_dataset(read.dataset):
                     call = call.with_arguments(**{name: self._with_workers(read, workers)})
                 elif is_dataset(read.dataset) and (found := self._outcome(read)) is not None:
-                    fast = {name: found.dataset}
-                    call = (
-                        call.with_input(found.dataset, found.after)
-                        if name == "x"
-                        else call.with_arguments(**fast)
-                    )
+                    if name == "x":
+                        call = call.with_input(found.dataset, found.after)
+                    else:
+                        call = call.with_arguments(**{name: found.dataset})
             start = time.perf_counter()
             try:
                 return proceed(call)
@@ -102,16 +103,24 @@ class InputOptimizer(Participant):
                 self._lock.release()
 
     def _with_workers(self, read: DatasetRead, workers: contextlib.ExitStack) -> Any:
+        """Return the PyDataset for Keras to read. Its workers, if it gets any, stop when `workers` closes."""
+        from tfspeed.autotune.loaders.py_dataset import with_workers
+        from tfspeed.runtime.loaders.with_workers import WithWorkers
+
+        access = AccessPattern(read.use, True, read.epochs, distributed=read.distributed)
         with self._turn_to_search() as has_turn:
-            if not has_turn:
+            if not has_turn or isinstance(read.dataset, WithWorkers):
                 return read.dataset
-            access = AccessPattern(read.use, True, read.epochs, distributed=read.distributed)
-            fast, record = self._py_datasets.faster(read.dataset, self.settings, access, read.steps)
-        if fast is not read.dataset:
-            workers.callback(fast.close)
-        if record is not None:
-            self._add_record(record, record.elements or 0)
-            self._input_time.add(read.use, record)
+            if (key := (id(read.dataset), access, read.steps)) in self._left:
+                fast, record = read.dataset, self._why_left[key]
+            else:
+                fast, record = with_workers(read.dataset, self.settings, access, read.steps)
+            if fast is read.dataset:
+                self._left[key], self._why_left[key] = fast, replace(record, search_seconds=0)
+            else:
+                workers.callback(fast.close)
+        self._add_record(record, record.elements or 0)
+        self._input_time.add(read.use, record)
         return fast
 
     def _outcome(self, read: DatasetRead) -> "Outcome | None":
@@ -191,16 +200,15 @@ class InputOptimizer(Participant):
 
     def _row_of(self, record: PipelineRecord) -> int | None:
         """Pipelines of the same form and use, such as those of several folds, share a row of the report."""
-        rows = (
-            i for i, old in enumerate(self.records) if (old.use, old.before) == (record.use, record.before)
-        )
-        return next(rows, None)
+        key = record.use, record.before
+        return next((row for row, old in enumerate(self.records) if (old.use, old.before) == key), None)
 
 
 def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
     """Return how the call reads its data, by the name of the argument that holds the data."""
     given, caller = call.arguments, call.caller
-    assert isinstance(caller, FrameType)
+    if caller is None:
+        return {}
     replicas = getattr(getattr(call.model, "distribute_strategy", None), "num_replicas_in_sync", 1)
     read = DatasetRead(
         given.get("x"), caller, call.method, steps=given.get("steps"), distributed=replicas > 1
@@ -208,16 +216,16 @@ def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
     if call.method != "fit":
         return {"x": read}
     epochs, every = epochs_of(given), given.get("validation_freq", 1)
+    validations = len(every) if isinstance(every, list) else epochs // every
+    held_out = replace(read, dataset=given.get("validation_data"), use="validation", epochs=validations)
     return {
         "x": replace(read, epochs=epochs, steps=given.get("steps_per_epoch")),
-        "validation_data": replace(
-            read,
-            dataset=given.get("validation_data"),
-            use="validation",
-            epochs=len(every) if isinstance(every, list) else epochs // every,
-            steps=given.get("validation_steps"),
-        ),
+        "validation_data": replace(held_out, steps=given.get("validation_steps")),
     }
+
+
+def _is_py_dataset(value: object) -> bool:
+    return "keras" in sys.modules and sys.modules["keras"].utils.PyDataset in type(value).__mro__
 
 
 def _read_as_written(reason: str) -> Decision:

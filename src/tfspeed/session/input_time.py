@@ -20,9 +20,7 @@ class InputTime:
         self._after[use] += elements * (record.seconds_after or 0)
 
     def bottleneck(self, took: float, in_fit: bool) -> Bottleneck:
-        """Judge the script as written, from the seconds that it `took` in `fit`, or else since its first
-        read.
-        """
+        """Judge the script as written. `took` is its seconds in `fit`, or else since its first read."""
         uses = ("fit", "validation") if in_fit else tuple(self._before)
         before, after = (sum(seconds[use] for use in uses) for seconds in (self._before, self._after))
         if before > 1.25 * took or after > 0.7 * took:

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
+from tfspeed.internals.frames import outwards
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
@@ -33,21 +35,16 @@ class LoopExtent:
 
 def extent_at(frame: FrameType | None) -> LoopExtent | None:
     """Return how much the code that calls `iter` on a dataset goes on to read, or None for a peek."""
-    while frame is not None:
-        path = _path_to_call(frame.f_code, frame.f_lasti)
-        if not frame.f_code.co_qualname.endswith(_ITERATOR_WRAPPERS) and not _hands_elements_on(path):
-            return _extent(path, frame)
-        frame = frame.f_back
+    for caller in outwards(frame):
+        path = _path_to_call(caller.f_code, caller.f_lasti)
+        if not caller.f_code.co_qualname.endswith(_ITERATOR_WRAPPERS) and not _hands_elements_on(path):
+            return _extent(path, caller)
     return None
 
 
 def repetitions(frame: FrameType | None) -> int:
     """Return how often the counted loops around a call, in all its callers, are going to make it."""
-    count = 1
-    while frame is not None:
-        count *= _turns_around(_path_to_call(frame.f_code, frame.f_lasti), frame)
-        frame = frame.f_back
-    return count
+    return math.prod(_turns_around(_path_to_call(f.f_code, f.f_lasti), f) for f in outwards(frame))
 
 
 def _extent(path: Sequence[ast.AST], frame: FrameType) -> LoopExtent | None:
@@ -74,10 +71,8 @@ def _extent_of_loop(loop: ast.For, frame: FrameType) -> LoopExtent | None:
     exits = [node for node in _own_nodes(loop.body) if isinstance(node, ast.If) and _leaves(node)]
     limits = [_limit(loop.iter, frame), *(_step_limit(node.test, loop, frame) for node in exits)]
     steps = min((limit for limit in limits if limit is not None), default=None)
-    calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
-    built_here = any(
-        _called(call) not in ("enumerate", "zip", "iter", "tqdm", "as_numpy_iterator") for call in calls
-    )
+    calls = {_called(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)}
+    built_here = not calls <= {"enumerate", "zip", "iter", "tqdm", "as_numpy_iterator"}
     return LoopExtent(steps, bool(exits) or steps is not None, built_here)
 
 
@@ -85,11 +80,8 @@ def _extent_of_iterator(made: ast.Assign, path: Sequence[ast.AST], frame: FrameT
     """For `batches = iter(dataset)`, judge by the later loops that use the name."""
     scope = next(node for node in path if isinstance(node, _SCOPES))
     name = ast.unparse(made.targets[0])
-    uses = [
-        use
-        for use in _paths(scope, [])
-        if isinstance(use[0], ast.Name) and use[0].id == name and use[0].lineno > made.lineno
-    ]
+    named = (use for use in _paths(scope, []) if isinstance(use[0], ast.Name) and use[0].id == name)
+    uses = [use for use in named if getattr(use[0], "lineno", 0) > made.lineno]
     # A saved iterator restores only into the stages that it was saved from.
     if any("Checkpoint" in _called(node) for use in uses for node in use):
         return None
@@ -204,9 +196,8 @@ def _called(node: ast.AST) -> str:
 @functools.lru_cache(maxsize=512)
 def _path_to_call(code: CodeType, offset: int) -> tuple[ast.AST, ...]:
     """Return the nodes around the instruction at `offset`, innermost first, if the source is at hand."""
-    line, last_line, column, last_column = next(
-        itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
-    )
+    positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+    line, last_line, column, last_column = next(positions)
     if line is None or (node := _tree(code.co_filename)) is None:
         return ()
     start, end = (line, column or 0), (last_line or line, last_column or 0)
@@ -214,10 +205,8 @@ def _path_to_call(code: CodeType, offset: int) -> tuple[ast.AST, ...]:
     def holds(child: ast.AST) -> bool:
         if not isinstance(child, ast.stmt | ast.expr):
             return any(map(holds, ast.iter_child_nodes(child)))
-        return (child.lineno, child.col_offset) <= start and end <= (
-            child.end_lineno or 0,
-            child.end_col_offset or 0,
-        )
+        child_end = child.end_lineno or 0, child.end_col_offset or 0
+        return (child.lineno, child.col_offset) <= start and end <= child_end
 
     path: list[ast.AST] = [node]
     while (inner := next(filter(holds, ast.iter_child_nodes(path[-1])), None)) is not None:

@@ -66,7 +66,7 @@ class Observer(Participant):
         return Examiner()
 
     @cached_property
-    def _habits(self) -> "CallStatistics":
+    def _call_statistics(self) -> "CallStatistics":
         from tfspeed.diagnosis.findings.calls import CallStatistics
 
         return CallStatistics()
@@ -84,7 +84,7 @@ class Observer(Participant):
         finally:
             self._in_keras -= 1
         if call.method == "predict" and not self._in_keras:
-            self._look(lambda: self._habits.predicted(call, time.perf_counter() - start))
+            self._look(lambda: self._call_statistics.predicted(call, time.perf_counter() - start))
         return result
 
     def on_dataset(self, dataset: Any) -> None:
@@ -117,7 +117,7 @@ class Observer(Participant):
 
         if not self._in_keras and are_weights(sources):
             self._gradients += 1
-            self._look(self._habits.took_gradient)
+            self._look(self._call_statistics.took_gradient)
             self._note_training()
         return proceed(sources)
 
@@ -128,7 +128,7 @@ class Observer(Participant):
         traces = function.experimental_get_tracing_count()
         result = proceed(call)
         if function.experimental_get_tracing_count() != traces:
-            self._look(lambda: self._habits.traced(function, time.perf_counter() - start))
+            self._look(lambda: self._call_statistics.traced(function, time.perf_counter() - start))
             if self._gradients != gradients:
                 self._training_functions.add(function)
         elif function in self._training_functions:

@@ -10,11 +10,10 @@ from typing import get_args
 # Imported before the script runs, whose folder may hold modules with the names of our dependencies.
 import tfspeed.experiment.remembered  # noqa: F401
 from tfspeed.failures import Guard
-from tfspeed.internals.imports import after_import
+from tfspeed.internals.imports import after_import, collector_paused
 from tfspeed.internals.patches import owner_of, patch
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import Report
-from tfspeed.session import gc_pause
 from tfspeed.session.dispatch import Dispatcher, as_ours
 from tfspeed.session.hooks import Hooks
 from tfspeed.session.participant import Library, Participant
@@ -36,7 +35,7 @@ class Session:
         """Begin, and deliver the report when Python exits."""
         self._patches = contextlib.ExitStack()
         for library in get_args(Library):
-            after_import(library, functools.partial(self._patch, library), gc_pause.paused())
+            after_import(library, functools.partial(self._patch, library, self._patches), collector_paused())
         self._dispatcher.notify(Participant.on_start)
         # It is registered first, so it runs after the script's own handlers.
         atexit.register(self.deliver)
@@ -64,10 +63,10 @@ class Session:
         """Show and save the report, and return whether it could be saved. A forked child has none."""
         return os.getpid() != self._process or as_ours(self._outputs.deliver, self.report)
 
-    def _patch(self, library: Library) -> None:
-        if self._patches is None:
-            return
+    def _patch(self, library: Library, patches: contextlib.ExitStack) -> None:
+        if patches is not self._patches:
+            return  # The session was stopped before the library was imported.
         with Guard(f"patching {library}", "Some of the script's calls run as written, and are not examined."):
             for holder, name, replacement in self._hooks.patches(library):
-                self._patches.callback(patch(owner_of(holder, name), name, replacement, hidden=True))
+                patches.callback(patch(owner_of(holder, name), name, replacement, hidden=True))
         self._dispatcher.notify(Participant.on_import, library)

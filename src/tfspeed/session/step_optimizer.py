@@ -1,7 +1,4 @@
-"""Speed up the train step under `tfspeed run`. Imports no TensorFlow.
-
-Imports no TensorFlow.
-"""
+"""Speed up the train step under `tfspeed run`. Imports no TensorFlow."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -83,6 +80,7 @@ class StepOptimizer(Participant):
             self._machine = self._machine or identity.describe_machine()
 
     def _note(self, decisions: list[Decision], call: ModelCall) -> None:
+        """Keep the decisions for the report. In a planned `fit`, each names a setting that is left out."""
         for decision in decisions:
             if self.plan is not None and call.number == 0:
                 self._as_planned = False
@@ -90,7 +88,7 @@ class StepOptimizer(Participant):
             self._decisions[decision.rewrite, decision.file, decision.line] = decision
 
     def _fit_by_plan(self, call: ModelCall, proceed: Proceed) -> Any:
-        from tfspeed.training.planned.fit import PlannedFit
+        from tfspeed.training.planned_fit import PlannedFit
         from tfspeed.training.search import identity
 
         assert self.plan is not None
@@ -132,12 +130,9 @@ class StepOptimizer(Participant):
                     tuning_seconds=self.plan.measured.tuning or None,
                 )
         elif self._saved:
-            part = replace(
-                part,
-                waterfall=self._estimated_waterfall(report),
-                basis="The last is measured, with the search. The others are estimated from the trials.",
-                tuning_seconds=self._search_seconds,
-            )
+            basis = "The last is measured, with the search. The others are estimated from the trials."
+            waterfall = self._estimated_waterfall(report)
+            part = replace(part, waterfall=waterfall, basis=basis, tuning_seconds=self._search_seconds)
         parts = [part.accounted(self.price)] if self.plan or self._saved or self.price is not None else []
         return report.adding(*parts, decisions=self._decisions.values())
 
@@ -145,11 +140,9 @@ class StepOptimizer(Participant):
         left = self._seconds - self._search_seconds + sum(self._saved.values())
         # As written, the training cannot have been faster than its input alone.
         reading = sum((r.elements or 0) * (r.seconds_before or 0) for r in report.pipelines if r.use == "fit")
-        stages = (
-            [WaterfallStage("as written", reading), WaterfallStage("input", left)]
-            if reading > left
-            else [WaterfallStage("as written", left)]
-        )
+        stages = [WaterfallStage("as written", max(reading, left))]
+        if reading > left:
+            stages.append(WaterfallStage("input", left))
         left += self._search_seconds
         for name in ("step settings", "precision"):
             if name in self._saved:

@@ -115,10 +115,8 @@ def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> Refusal | 
 def unrepeatable_schedule(arguments: Mapping[str, Any]) -> Refusal | None:
     """Return a refusal if the rate depends on a callback that trials do not run, as it could write."""
     if setter := next((c for c in listed(arguments) if type(c) not in _STEERING and _sets_a_rate(c)), None):
-        return Refusal(
-            "own-schedule",
-            f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it",
-        )
+        reason = f"the callback {type(setter).__name__} may set the learning rate, and trials do not run it"
+        return Refusal("own-schedule", reason)
     return None
 
 
@@ -140,11 +138,9 @@ def _reachable(callback: keras.callbacks.Callback) -> set[FunctionType]:
         function = waiting.pop()
         function = function.func if isinstance(function, functools.partial) else function
         function = function.__func__ if inspect.ismethod(function) else function
-        if (
-            not inspect.isfunction(function)
-            or function in found
-            or str(function.__module__).startswith(_LIBRARIES)
-        ):
+        if not isinstance(function, FunctionType) or str(function.__module__).startswith(_LIBRARIES):
+            continue
+        if function in found:
             continue
         found.add(function)
         names = (step.argval for step in _instructions(function.__code__) if step.opname == "LOAD_GLOBAL")

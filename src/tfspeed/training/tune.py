@@ -23,7 +23,7 @@ from tfspeed.settings import DEFAULT_BUDGET, Settings
 from tfspeed.training import public_arguments
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
-from tfspeed.training.planned.fit import PlannedFit
+from tfspeed.training.planned_fit import PlannedFit
 from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
 from tfspeed.training.search.plan_search import PlanSearch
@@ -106,8 +106,5 @@ def tune(
     found = search.plan()
     if path is not None:
         plan_file.write(found, path)
-    return Tuning(
-        **vars(search.report(found, None if plan is None else os.fspath(plan), price)),
-        _plan=found,
-        _call=fast,
-    )
+    report = search.report(found, None if plan is None else os.fspath(plan), price)
+    return Tuning(**vars(report), _plan=found, _call=fast)

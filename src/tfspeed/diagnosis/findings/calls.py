@@ -16,7 +16,7 @@ from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.subject import finding
-from tfspeed.internals.frames import is_autographs
+from tfspeed.internals.frames import is_autographs, module_of, outwards
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
@@ -65,10 +65,8 @@ class CallStatistics:
         if code is None or not is_users(code.co_filename) or tf.inside_function():
             return
         count = self._add(code, seconds)
-        is_method = code.co_varnames[:1] == ("self",)
-        if function.experimental_get_tracing_count() >= _MANY_TRACES or (
-            count >= _MANY_FUNCTIONS and not is_method
-        ):
+        is_remade = count >= _MANY_FUNCTIONS and code.co_varnames[:1] != ("self",)
+        if function.experimental_get_tracing_count() >= _MANY_TRACES or is_remade:
             yield finding(
                 "retracing",
                 "slow",
@@ -81,11 +79,8 @@ class CallStatistics:
 
     def took_gradient(self) -> Iterator[Finding]:
         """Note that the script's own loop has taken a gradient of weights."""
-        frames, frame = [], sys._getframe()
-        while frame is not None:
-            if is_users(name := frame.f_code.co_filename) or is_autographs(name):
-                frames.append(frame)
-            frame = frame.f_back  # type: ignore[assignment]
+        stack = ((frame, frame.f_code.co_filename) for frame in outwards(sys._getframe()))
+        frames = [frame for frame, file in stack if is_users(file) or is_autographs(file)]
         count = self._add((frames[0].f_code, frames[0].f_lasti)) if frames else 0
         if count == _MANY_EAGER_STEPS and tf.executing_eagerly():
             yield steps.eager_step(place_in_stack(graphs.current_stack()), "Put the step in a tf.function.")
@@ -97,9 +92,6 @@ class CallStatistics:
 
 def _is_keras_step() -> bool:
     """Return whether Keras takes the gradient, as in `train_on_batch`, which scales the loss itself."""
-    frame = sys._getframe()
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(
-        ("tfspeed.", "tensorflow.")
-    ):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).startswith("keras.")
+    modules = map(module_of, outwards(sys._getframe()))
+    caller = next((name for name in modules if not name.startswith(("tfspeed.", "tensorflow."))), "")
+    return caller.startswith("keras.")

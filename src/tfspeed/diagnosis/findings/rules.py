@@ -11,7 +11,7 @@ from tfspeed.adapters.calls import epochs_of
 from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.diagnosis.findings import draws, frozen, sorted_labels, sources, splits, steps
+from tfspeed.diagnosis.findings import randomness, shuffles, sources, steps
 from tfspeed.diagnosis.findings.subject import Examined
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
@@ -22,15 +22,15 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Finding
 
 _OF_THE_GRAPH = (
-    frozen.frozen_augmentation,
-    frozen.frozen_shuffle,
-    draws.shared_draw,
-    draws.racing_seeds,
+    randomness.frozen_augmentation,
+    randomness.frozen_shuffle,
+    randomness.shared_draw,
+    randomness.racing_seeds,
     sources.float64_elements,
     sources.small_files,
 )
 # These read a few examples, from a source that may never answer.
-_OF_THE_DATA = (sorted_labels.small_shuffle, sources.oversized_images)
+_OF_THE_DATA = (shuffles.small_shuffle, sources.oversized_images)
 _MOST_SECONDS = 10
 
 
@@ -38,7 +38,7 @@ _MOST_SECONDS = 10
 class Examiner:
     """Applies the rules, and remembers just enough to see a fault that spans two datasets."""
 
-    _sides: list[splits.SplitSide] = field(default_factory=list)
+    _sides: list[shuffles.SplitSide] = field(default_factory=list)  # the latest that were read
     _guards: dict[str, Guard] = field(default_factory=dict)  # by the name of the rule
 
     def dataset(
@@ -76,10 +76,9 @@ class Examiner:
         return list(found)
 
     def _leaking_split(self, pipeline: Examined) -> Iterator[Finding]:
-        yield from splits.leaking_split(pipeline, self._sides)
-        self._sides = [*self._sides, *(side for side in splits.sides_of(pipeline) if not side.is_a_peek)][
-            -16:
-        ]
+        yield from shuffles.leaking_split(pipeline, self._sides)
+        sides = [side for side in shuffles.sides_of(pipeline) if not side.is_a_peek]
+        self._sides = [*self._sides, *sides][-16:]
 
     def _of_model(self, model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
         yield from self._apply(steps.unscaled_model_step, model)
@@ -91,10 +90,8 @@ class Examiner:
     def _apply(self, rule: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Finding]:
         """Return the rule's findings. If it fails, or has nothing to read, only those are lost."""
         name = rule.__name__.strip("_").replace("_", "-")
-        guard = self._guards.setdefault(
-            name, Guard(f"looking for {name}", "Only that finding may be missing.")
-        )
-        with guard, contextlib.suppress(Refusal, OutOfTime):
+        guard = Guard(f"looking for {name}", "Only that finding may be missing.")
+        with self._guards.setdefault(name, guard), contextlib.suppress(Refusal, OutOfTime):
             return list(rule(*arguments))
         return []
 

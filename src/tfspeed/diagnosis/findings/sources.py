@@ -62,12 +62,8 @@ def small_files(pipeline: Examined) -> Iterator[Finding]:
         ops = (op for function in stage.functions.values() for op in function.all_ops())
         if (reader := next((op for op in ops if op.type in _FILE_READERS), None)) is None:
             continue
-        lists = (
-            names
-            for source in walk(stage)
-            if not source.inputs
-            for names in datasets.file_names(source.owner)
-        )
+        sources = (source.owner for source in walk(stage) if not source.inputs)
+        lists = (names for source in sources for names in datasets.file_names(source))
         for names in (tf.reshape(names, [-1]) for names in lists):
             some = names[:: max(len(names) // _FILES_TO_LOOK_AT, 1)].numpy()
             if len(names) >= _MANY_FILES and (size := _mean_size(some)) is not None and size < _SMALL_FILE:
@@ -97,10 +93,8 @@ def oversized_images(pipeline: Examined) -> Iterator[Finding]:
             target = resize.inputs[1].constant
             if target is not None and (sides := _sides_before(resize, stage)) is not None:
                 # Super-resolution shrinks its input on purpose, and keeps the large image as its target.
-                kept = (
-                    part.shape[-3:-1] for part in datasets.flat_specs(pipeline.root.spec) if part.shape.rank
-                )
-                if not any(shape == sides for shape in kept):
+                kept = datasets.flat_specs(pipeline.root.spec)
+                if not any(part.shape.rank and part.shape[-3:-1] == sides for part in kept):
                     place = place_of_op(resize) or pipeline.place_of(stage)
                     yield from oversized(sides, (int(target[0]), int(target[1])), place)
 
@@ -126,9 +120,8 @@ def _sides_before(resize: Op, stage: Map) -> tuple[int, int] | None:
     if image.shape[1:3].is_fully_defined():
         return int(image.shape[1]), int(image.shape[2])
     needed = edit.ancestry(stage.function.ops, values=[image])
-    part = Function(
-        stage.function.arguments, tuple(op for op in stage.function.ops if op in needed), (image,)
-    )
+    ops = tuple(op for op in stage.function.ops if op in needed)
+    part = Function(stage.function.arguments, ops, (image,))
     if function_effect(part) & OBSERVABLE:
         return None
     images = Prober(Budget(60)).sample(mapped(stage.source, part, None), 7, 0.2)

@@ -23,25 +23,24 @@ Code = tuple[CodeType, Mapping[str, Any]]  # with its globals
 
 
 def unscaled_model_step(model: keras.Model) -> Iterator[Finding]:
-    step = inspect.unwrap(getattr(type(model).train_step, "python_function", type(model).train_step))
-    if not is_users(step.__code__.co_filename) or not any(
-        layer.compute_dtype == "float16" for layer in all_layers(model)
-    ):
+    step = _as_written(type(model).train_step)
+    in_float16 = any(layer.compute_dtype == "float16" for layer in all_layers(model))
+    if not (is_users(step.__code__.co_filename) and in_float16):
         return
-    methods = (
-        inspect.unwrap(getattr(method, "python_function", method))
-        for kind in type(model).__mro__
-        for method in vars(kind).values()
-    )
-    own = [
-        (m.__code__, m.__globals__)
-        for m in methods
-        if inspect.isfunction(m) and is_users(m.__code__.co_filename)
-    ]
+    own = _users_code(_as_written(method) for kind in type(model).__mro__ for method in vars(kind).values())
     # A tape alone may be for a gradient of the inputs, in a step that leaves the update to Keras's own.
     if "GradientTape" in (names := _names(own)) and not names.isdisjoint(("apply", "apply_gradients")):
         wrapped = any(isinstance(o, keras.optimizers.LossScaleOptimizer) for o in optimizers_of(model))
         yield from unscaled_step(own, wrapped, Place(step.__code__.co_filename, step.__code__.co_firstlineno))
+
+
+def _as_written(method: Any) -> Any:
+    return inspect.unwrap(getattr(method, "python_function", method))
+
+
+def _users_code(values: Iterable[object]) -> list[Code]:
+    functions = (value for value in values if inspect.isfunction(value))
+    return [(each.__code__, each.__globals__) for each in functions if is_users(each.__code__.co_filename)]
 
 
 def unscaled_step(
@@ -72,12 +71,7 @@ def _names(code: Iterable[Code]) -> set[str]:
             seen.add(current)
             names.update(current.co_names, current.co_varnames, current.co_freevars)
             waiting += [(inner, scope) for inner in current.co_consts if isinstance(inner, CodeType)]
-            named = (scope.get(name) for name in current.co_names)
-            waiting += [
-                (function.__code__, function.__globals__)
-                for function in named
-                if inspect.isfunction(function) and is_users(function.__code__.co_filename)
-            ]
+            waiting += _users_code(map(scope.get, current.co_names))
     return names
 
 
@@ -104,12 +98,10 @@ def off_multiples(model: keras.Model, batch: int | None, place: Place | None) ->
     else:
         return
     # The task sets the width of an output.
-    outputs = {output.shape[-1] for output in getattr(model, "outputs", None) or ()} or set(
-        map(_width, layers[-1:])
-    )
-    sizes = {"the batch": batch or 0} | {
-        layer.name: _width(layer) for layer in layers if _width(layer) not in outputs
-    }
+    outputs = {output.shape[-1] for output in getattr(model, "outputs", None) or ()}
+    outputs = outputs or set(map(_width, layers[-1:]))
+    sizes = {"the batch": batch or 0}
+    sizes.update((layer.name, _width(layer)) for layer in layers if _width(layer) not in outputs)
     if off := [(name, size) for name, size in sizes.items() if size % multiple]:
         named = ", ".join(f"{name} ({size})" for name, size in off[:4])
         more = f" and {len(off) - 4} more" if len(off) > 4 else ""
@@ -143,9 +135,7 @@ def unused_gpus(model: keras.Model, place: Place | None) -> Iterator[Finding]:
 
 def shrinking_model(model: keras.Model, inputs: Any, place: Place | None) -> Iterator[Finding]:
     """Report a model that begins by shrinking its `inputs`, which are the arrays or specs of a batch."""
-    resizing = next(
-        (layer for layer in all_layers(model)[:5] if isinstance(layer, keras.layers.Resizing)), None
-    )
+    resizing = next((each for each in all_layers(model)[:5] if isinstance(each, keras.layers.Resizing)), None)
     shape = tuple(getattr(inputs, "shape", None) or ())
     if resizing is not None and len(shape) == 4 and None not in shape[1:3]:
         yield from oversized((shape[1], shape[2]), (resizing.height, resizing.width), place)

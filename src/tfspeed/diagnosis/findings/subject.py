@@ -14,6 +14,8 @@ from tfspeed.report.entries import Finding
 
 @dataclass(frozen=True)
 class Examined:
+    """A pipeline, and how the script reads it."""
+
     root: Stage
     place: Place | None  # of the call or the loop that reads it
     trains: bool
@@ -40,11 +42,8 @@ def is_reshuffle(stage: Stage) -> bool:
     """Return whether the stage is a `shuffle` or a `global_shuffle` with another order in each epoch."""
     if isinstance(stage, Opaque):
         return datasets.reshuffles_globally(stage.owner)
-    return (
-        isinstance(stage, Shuffle)
-        and bool(stage.arguments["reshuffle_each_iteration"])
-        and stage.number("buffer_size") != 1
-    )
+    reshuffles = isinstance(stage, Shuffle) and bool(stage.arguments["reshuffle_each_iteration"])
+    return reshuffles and stage.number("buffer_size") != 1
 
 
 def line_that_made(stage: Stage) -> Place | None:

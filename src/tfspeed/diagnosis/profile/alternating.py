@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from tfspeed.diagnosis.profile import measure as profiling
-from tfspeed.diagnosis.profile import model_costs, python_lines, rates, tracing
+from tfspeed.diagnosis.profile import python_lines, rates, tracing
 from tfspeed.diagnosis.profile.rates import StepTimer
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
@@ -74,7 +74,7 @@ def measure(
         others = python_lines.threads_in_users_code() - {threading.main_thread().ident}
         with python_lines.sampling(others, lambda: timer.side == "input") as counts:
             step(None, rates.windows()[-1], 1)
-        found = replace(found, input_ops=model_costs.costliest(profiling.line_costs(counts)))
+        found = replace(found, input_ops=tracing.costliest(profiling.line_costs(counts)))
         if trace is not None:
             tracing.record(lambda: step(None, 0, profiling.steps_to_trace(found), tracing.step_marker), trace)
             found = replace(found, trace=str(trace))

@@ -12,14 +12,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import inputs, state, step_timing
+from tfspeed.adapters import inputs, state
 from tfspeed.adapters.input_copies import TimingCopy
 from tfspeed.autotune.probe import size_of
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.stages import Stage, label
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import line_that_made
-from tfspeed.diagnosis.profile import model_costs, op_costs, python_lines, rates, stage_costs, tracing
+from tfspeed.diagnosis.profile import python_lines, rates, stage_costs, tracing
 from tfspeed.diagnosis.profile.rates import StepTimer, lower_quartile
 from tfspeed.diagnosis.profile.stage_costs import StageMeasurement
 from tfspeed.experiment import policy
@@ -63,13 +63,8 @@ def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = Fal
         return
     layers = [*keras_models.all_layers(model), *state.optimizers_of(model)]
     with state.preserved(model, borrowed) as snapshot:
-        yield replace(
-            job,
-            step=rates.rewinding_first(
-                functools.partial(step_timing.seconds_per_step, model), snapshot.rewind
-            ),
-            layers=layers,
-        )
+        step = functools.partial(rates.seconds_per_fit_step, model)
+        yield replace(job, step=rates.rewinding_first(step, snapshot.rewind), layers=layers)
 
 
 def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None, float]]:
@@ -79,16 +74,12 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     resident = inputs.resident(batches, spec)
     step = job.step if job.step_time is None else rates.simulated_step(job.step_time)
     taken = rates.measure(copy, resident, step, Budget(_SHARE_FOR_RATES * budget.left))
-    profile = Profile(
-        inputs.examples_in(batches[0]), lower_quartile(taken.input) or 0, lower_quartile(taken.cpu)
-    )
+    examples = inputs.examples_in(batches[0])
+    profile = Profile(examples, lower_quartile(taken.input) or 0, lower_quartile(taken.cpu))
     profile = with_verdict(profile, job.step_time or lower_quartile(taken.model), lower_quartile(taken.both))
 
-    measured = (
-        []
-        if copy.root is None
-        else stage_costs.measure(copy.root, copy.prober, Budget(max(budget.left / 2, 5)))
-    )
+    for_stages = Budget(max(budget.left / 2, 5))
+    measured = [] if copy.root is None else stage_costs.measure(copy.root, copy.prober, for_stages)
     shares = stage_costs.shares(measured)
     stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
     profile = replace(profile, stages=tuple(stages or _as_one_stage(job, batches[0], profile)))
@@ -96,14 +87,11 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
         on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
         profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
     notes = [_STAND_IN] * copy.prober.stood_in
-    if (
-        copy.root is not None
-        and not notes
-        and (left := len(stage_costs.busy_stages(copy.root)) - len(measured))
-    ):
+    left = 0 if copy.root is None else len(stage_costs.busy_stages(copy.root)) - len(measured)
+    if left and not notes:
         notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
     with refusals_as_notes(notes):
-        profile = replace(profile, input_ops=model_costs.costliest(_input_ops(copy, measured, shares)))
+        profile = replace(profile, input_ops=tracing.costliest(_input_ops(copy, measured, shares)))
     if job.step_time is not None:
         slow = (m for m in measured if not m.first_epoch_only and m.seconds > job.step_time and _is_serial(m))
         serial = next((_named(m.stage) for m in slow), None)
@@ -149,9 +137,7 @@ def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
         others = profile.examples * sum(other.cpu_seconds for other in steady if other is not stage)
         return max(both / max(profile.input_seconds * (1 - stage.share), model + others / shared_cores), 1.0)
 
-    stages = (
-        stage if stage.first_epoch_only else replace(stage, gain=gain(stage)) for stage in profile.stages
-    )
+    stages = (each if each.first_epoch_only else replace(each, gain=gain(each)) for each in profile.stages)
     return replace(profile, stages=tuple(stages))
 
 
@@ -162,13 +148,10 @@ def with_model_costs(
     seconds = profile.model_seconds or 0
     if seconds > 1 and budget.left < 3 * seconds:
         raise Refusal("out-of-time", "the model's ops and layers need a larger budget")
-    found = (
-        [*live_objects.instances(keras.Layer), *live_objects.instances(keras.Optimizer)]
-        if layers is None
-        else layers
-    )
-    classes = {layer.name: type(layer).__name__ for layer in found if hasattr(layer, "name")}
-    ops, by_layer = model_costs.measure(lambda: train(steps_to_trace(profile)), classes)
+    if layers is None:
+        layers = [*live_objects.instances(keras.Layer), *live_objects.instances(keras.Optimizer)]
+    classes = {layer.name: type(layer).__name__ for layer in layers if hasattr(layer, "name")}
+    ops, by_layer = tracing.costs_of_model(lambda: train(steps_to_trace(profile)), classes)
     return replace(profile, model_ops=ops, model_layers=by_layer)
 
 
@@ -188,9 +171,8 @@ def refusals_as_notes(notes: list[str]) -> Iterator[None]:
 def _first_batches(copy: TimingCopy, seconds: float) -> tuple[list[Any], Any]:
     with copy.reading() as dataset:
         spec = dataset.element_spec
-    varies = any(
-        not part.shape[1:].is_fully_defined() for part in tf.nest.flatten(spec) if hasattr(part, "shape")
-    )
+    shapes = (part.shape for part in tf.nest.flatten(spec) if hasattr(part, "shape"))
+    varies = not all(shape[1:].is_fully_defined() for shape in shapes)
     batches: list[Any] = []
     run_within(Budget(seconds), lambda: batches.extend(copy.first(_SHAPES_TO_HOLD if varies else 1)))
     if not batches:
@@ -199,28 +181,22 @@ def _first_batches(copy: TimingCopy, seconds: float) -> tuple[list[Any], Any]:
 
 
 def _stage_cost(one: StageMeasurement, share: float, examples: int) -> StageCost:
-    place = line_that_made(one.stage)
+    place = file_and_line(line_that_made(one.stage))
     seconds, busy, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
-    return StageCost(
-        label(one.stage), *file_and_line(place), seconds, busy, size, share, one.first_epoch_only
-    )
+    return StageCost(label(one.stage), *place, seconds, busy, size, share, one.first_epoch_only)
 
 
 def _as_one_stage(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:
     """Yield the cost of arrays or of a Python loader, which have no stages of their own."""
     if job.copy.root is None:
         code = getattr(getattr(job.copy.arguments["x"], "__getitem__", None), "__code__", None)
-        place = (
-            Place(code.co_filename, code.co_firstlineno)
-            if code and job.copy.kind == "py-dataset"
-            else job.place
-        )
-        held = sum(
-            size_of(part) for part in tf.nest.flatten(batch, expand_composites=True) if part is not None
-        )
-        seconds, busy, size = (
-            a / profile.examples for a in (profile.input_seconds, profile.input_cpu_seconds or 0, held)
-        )
+        place = job.place
+        if code and job.copy.kind == "py-dataset":
+            place = Place(code.co_filename, code.co_firstlineno)
+        parts = tf.nest.flatten(batch, expand_composites=True)
+        held = sum(size_of(part) for part in parts if part is not None)
+        of_a_batch = profile.input_seconds, profile.input_cpu_seconds or 0, held
+        seconds, busy, size = (amount / profile.examples for amount in of_a_batch)
         yield StageCost(job.copy.kind, *file_and_line(place), seconds, busy, size, 1.0)
 
 
@@ -235,7 +211,7 @@ def _input_ops(
         if share < _LEAST_SHARE_TO_LIST_OPS or not functions or one.stage.too_large:
             continue
         of_python = 0.0
-        for (kind, place), part in op_costs.shares(one.alone, copy.prober).items():
+        for (kind, place), part in tracing.shares_of_ops(one.alone, copy.prober).items():
             if "PyFunc" in kind and copy.prober.runs_python:
                 of_python += part
             else:

@@ -2,15 +2,16 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import keras
 import psutil
 import tensorflow as tf
 
 from tfspeed.adapters.input_copies import TimingCopy
-from tfspeed.adapters.step_timing import SHARE_TO_SETTLE, Marker
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
@@ -19,8 +20,39 @@ from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Bottleneck
 
+# The first steps trace, compile and use up what was read ahead meanwhile.
+SHARE_TO_SETTLE = 0.25
+Marker = Callable[[int], contextlib.AbstractContextManager[Any]]
 _ROUNDS, _FIRST_WINDOW, _WINDOW = 5, 0.05, 0.6
 _CLEARLY_SLOWER = 1.25
+
+
+class _StepClock(keras.callbacks.Callback):
+    def __init__(self, stopwatch: Stopwatch, marker: Marker | None) -> None:
+        super().__init__()
+        self._stopwatch, self._marker, self._open = stopwatch, marker, contextlib.ExitStack()
+        self._steps = 0
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._marker is not None:
+            self._open.enter_context(self._marker(batch))
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._open.close()
+        self.model.stop_training = self._stopwatch.lap(batch + 1 - self._steps)
+        self._steps = batch + 1
+
+
+def seconds_per_fit_step(
+    model: keras.Model, batches: tf.data.Dataset, window: float, least: int = 2, marker: Marker | None = None
+) -> float:
+    """Time a `preserved` model's step under `fit`, for `window` seconds and `least` steps after the first."""
+    stopwatch = Stopwatch(window, least, warm_up=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Your input ran out of data")
+        # Not `model.fit`, which a subclass may have given other arguments.
+        keras.Model.fit(model, batches, callbacks=[_StepClock(stopwatch, marker)], shuffle=False, verbose=0)
+    return stopwatch.seconds_per_step(SHARE_TO_SETTLE)
 
 
 class StepTimer(Protocol):
@@ -73,9 +105,8 @@ def measure(feed: TimingCopy, resident: tf.data.Dataset, step: StepTimer | None,
                 seconds, cpu_seconds = time_reading(batches, window, least)
             rates.input.append(seconds)
             rates.cpu.append(cpu_seconds)
-            longest = sum(
-                max(4 * samples[-1], _WINDOW) for samples in (rates.input, rates.model, rates.both) if samples
-            )
+            taken = filter(None, (rates.input, rates.model, rates.both))
+            longest = sum(max(4 * samples[-1], _WINDOW) for samples in taken)
     except Refusal:
         if not rates.input:
             raise
@@ -86,52 +117,40 @@ def time_reading(
     batches: tf.data.Dataset, window: float, least: int, pause: float = 0
 ) -> tuple[float, float]:
     """Return the seconds, and the CPU seconds, for each element. The reader waits for `pause` after each."""
-    stopwatch, cpu_time = Stopwatch(window, least, warm_up=1), _cpu_clock()
+    stopwatch, children = Stopwatch(window, least, warm_up=1), []
     spent: list[float] = []
     for _ in datasets.flat_iterator(batches):
         if pause:
             time.sleep(pause)
         if not spent:
-            spent = [cpu_time(), time.perf_counter()]
+            children = descendants(psutil.Process())  # A loader has started its workers by now.
+            spent = [_cpu_time(children), time.perf_counter()]
         if stopwatch.lap():
             break
     seconds = stopwatch.seconds_per_step(SHARE_TO_SETTLE)
     # Work that ran ahead belongs to no element that was counted, so go by how many cores were busy.
-    return seconds, seconds * (cpu_time() - spent[0]) / (time.perf_counter() - spent[1])
+    return seconds, seconds * (_cpu_time(children) - spent[0]) / (time.perf_counter() - spent[1])
 
 
 def rewinding_first(step: StepTimer, rewind: Callable[[], None]) -> StepTimer:
     """Make each sample start from the same weights, which many steps on one batch would lead astray."""
 
-    def from_the_start(
-        batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None
-    ) -> float:
+    def rewound(batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None) -> float:
         rewind()
         return step(batches, window, least, marker)
 
-    return from_the_start
+    return rewound
 
 
 def simulated_step(seconds: float) -> StepTimer:
     """Return the timer of an accelerator that takes this long for a step, and none of the host's CPU."""
-
-    def step(batches: tf.data.Dataset, window: float, least: int, marker: Marker | None = None) -> float:
-        return time_reading(batches, window, least, seconds)[0]
-
-    return step
+    return lambda batches, window, least, marker=None: time_reading(batches, window, least, seconds)[0]
 
 
-def _cpu_clock() -> Callable[[], float]:
-    """Return a clock of the CPU time of this process and of those that a loader has started."""
-    children: list[psutil.Process] | None = None
-
-    def now() -> float:
-        nonlocal children
-        children = descendants(psutil.Process()) if children is None else children
-        total = time.process_time()
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                total += sum(child.cpu_times()[:2])
-        return total
-
-    return now
+def _cpu_time(children: list[psutil.Process]) -> float:
+    """Return the CPU time of this process and of these others."""
+    total = time.process_time()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            total += sum(child.cpu_times()[:2])
+    return total

@@ -1,5 +1,6 @@
 """Measure what each stage costs, by running it alone on a few of its real inputs held in memory."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -42,14 +43,12 @@ class StageMeasurement:
 def measure(
     root: Stage, prober: Prober, budget: Budget, cost: CostOf | None = None
 ) -> list[StageMeasurement]:
-    """Measure the stages in the order of the data. Samples shrink to fit the budget, and stop at three times
-    it.
+    """Measure the stages in the data's order. Samples shrink to fit the budget, and stop at three times it.
 
     `cost` can stand in for timing a dataset: it gives the seconds and the CPU seconds for an element.
     """
-    timer = _StageTimer(
-        prober, budget, len(busy_stages(root)), cast(tf.data.Dataset, root.owner).options(), cost
-    )
+    options = cast(tf.data.Dataset, root.owner).options()
+    timer = _StageTimer(prober, budget, len(busy_stages(root)), options, cost)
     return list(timer.through(root))[::-1]
 
 
@@ -76,16 +75,13 @@ class _StageTimer:
     options: tf.data.Options
     cost: CostOf | None
     _samples: dict[Stage, list[Element]] = field(default_factory=dict)
-    _overhead: tuple[float, float] | None = None
 
     @property
     def window(self) -> float:
         return min(_WINDOW, max(self.budget.left / (2 * self.unmeasured + 1), _WINDOW / 10))
 
     def through(self, root: Stage) -> Iterator[StageMeasurement]:
-        """Measure from the end backwards. A stage's weight is how many of its elements go into one at the
-        end.
-        """
+        """Measure from the end backwards. `weight` counts a stage's elements in one at the end."""
         waiting = [(root, 1.0, False)]
         while waiting:
             stage, weight, cached = waiting.pop()
@@ -104,9 +100,8 @@ class _StageTimer:
                     continue  # A bad example, or a generator that has run out.
             else:
                 continue
-            waiting += [
-                (source, weight * ratio, cached or barriers.is_cache(stage)) for source in stage.inputs
-            ]
+            cached = cached or barriers.is_cache(stage)
+            waiting += [(source, weight * ratio, cached) for source in stage.inputs]
 
     def _sample(self, stage: Stage) -> list[Element]:
         if stage not in self._samples:
@@ -119,12 +114,10 @@ class _StageTimer:
         alone, calls = _on_samples(stage, inputs, _TIMES_OVER), 1.0
         if isinstance(stage, Filter):
             # As a map of its test, which ends even if none of these few examples passes.
-            alone, calls = (
-                mapped(alone.source, stage.function, None).with_arguments(force_synchronous=True),
-                ratio,
-            )
+            alone = mapped(alone.source, stage.function, None).with_arguments(force_synchronous=True)
+            calls = ratio
         seconds, cpu_seconds = self._cost(self.prober.for_timing(alone).repeat())
-        idle, idle_cpu = self._cost_of_nothing()
+        idle, idle_cpu = self._cost_of_nothing
         handled = max(ratio / calls, 1) if stage.inputs else 0.5
         outputs = self._sample(stage)
         size = sum(size_of(part) for element in outputs for part in element) / max(len(outputs), 1)
@@ -151,13 +144,10 @@ class _StageTimer:
         seconds, cpu_seconds = time_reading(dataset, window, 3)
         return seconds / max(stride, 1), cpu_seconds / max(stride, 1)
 
+    @functools.cached_property
     def _cost_of_nothing(self) -> tuple[float, float]:
-        """Return the cost of feeding and draining a stage, which take about half each."""
-        if self._overhead is None:
-            self._overhead = self._cost(
-                in_memory_source([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner
-            )
-        return self._overhead
+        """The cost of feeding and draining a stage, which take about half each."""
+        return self._cost(in_memory_source([[tf.constant(0)]], tf.TensorSpec([], tf.int32), -1).owner)
 
     def _inputs_for_one(self, stage: Stage, inputs: Sequence[list[Element]]) -> float:
         """Return how many elements of each input go into one of the stage's own."""
@@ -180,8 +170,6 @@ class _StageTimer:
 
 
 def _on_samples(stage: Stage, inputs: Sequence[list[Element]], times: int) -> Stage:
-    held = (
-        in_memory_source(elements, source.spec, times)
-        for elements, source in zip(inputs, stage.inputs, strict=True)
-    )
+    pairs = zip(inputs, stage.inputs, strict=True)
+    held = (in_memory_source(elements, source.spec, times) for elements, source in pairs)
     return replace(stage, inputs=tuple(held))

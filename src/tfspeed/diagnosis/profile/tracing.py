@@ -1,13 +1,34 @@
-"""Run something under TensorFlow's profiler."""
+"""Run work under TensorFlow's profiler, and find the costliest ops of a model or a stage in the trace."""
 
+import collections
 import contextlib
+import importlib.util
+import json
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
 
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir.ops import NUMBER, Op
+from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir.stages import Stage
+from tfspeed.experiment.timing import Stopwatch
+from tfspeed.internals.data import datasets
+from tfspeed.internals.graph import traces
+from tfspeed.internals.keras.model_graph import layer_of
+from tfspeed.place import Place
 from tfspeed.refusal import Refusal
+from tfspeed.report.parts.profile import Cost
+
+_SHOWN, _LEAST_SHARE = 6, 0.01
+_NO_WORK = ("IDLE", "Dataset", "IteratorGetNext", "IteratorGetNextAsOptional")
+_STAGE_SECONDS, _MOST_ELEMENTS = 0.2, 200
+_NUMBERED = re.compile(rf"(?:^|/){NUMBER[1:]}(\d+)x")
 
 
 def step_marker(number: int) -> contextlib.AbstractContextManager[object]:
@@ -33,3 +54,75 @@ def recorded(work: Callable[[], object], every_op: bool = False) -> Iterator[Pat
     with tempfile.TemporaryDirectory(prefix="tfspeed-trace-") as name:
         record(work, Path(name), every_op)
         yield next(Path(name).rglob("*.xplane.pb"))
+
+
+def costs_of_model(
+    train: Callable[[], object], layers: Mapping[str, str], least_share: float = _LEAST_SHARE
+) -> tuple[tuple[Cost, ...], tuple[Cost, ...]]:
+    """Return the costliest ops, and the costliest layers with their gradients.
+
+    `layers` holds the class name of each layer and optimizer, by its name.
+    """
+    if importlib.util.find_spec("xprof") is None:
+        raise Refusal("no-xprof", 'the model\'s ops and layers need the xprof extra: pip install ".[xprof]"')
+    with recorded(train) as trace:
+        ops = list(_ops(trace))
+    by_layer: dict[str, float] = collections.defaultdict(float)
+    for name, _, seconds in ops:
+        by_layer[layer_of(name, layers)] += seconds
+    total = sum(by_layer.values())
+    by_layer.pop("", None)
+    of_ops = (Cost(name, seconds / total, kind=kind) for name, kind, seconds in ops)
+    of_layers = (Cost(name, seconds / total, kind=layers[name]) for name, seconds in by_layer.items())
+    return costliest(of_ops, least_share), costliest(of_layers, least_share)
+
+
+def costliest(costs: Iterator[Cost], least_share: float = _LEAST_SHARE) -> tuple[Cost, ...]:
+    return tuple(sorted((c for c in costs if c.share >= least_share), key=lambda c: -c.share)[:_SHOWN])
+
+
+def _ops(trace: Path) -> Iterator[tuple[str, str, float]]:
+    from xprof.convert import raw_to_tool_data
+
+    data, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "framework_op_stats", {})
+    if not data:
+        raise Refusal("no-statistics", "XProf could not read the trace")
+    table = json.loads(data)[0]
+    names = [column["id"] for column in table["cols"]]
+    rows = [dict(zip(names, (cell["v"] for cell in row["c"]), strict=True)) for row in table.get("rows", ())]
+    rows = [row for row in rows if row["type"] not in _NO_WORK and row["total_self_time"] > 0]
+    # With an accelerator, the host's ops only launch its kernels.
+    for row in [row for row in rows if row["host_or_device"] == "Device"] or rows:
+        yield row["operation"], row["type"], row["total_self_time"]
+
+
+def shares_of_ops(alone: Stage, prober: Prober) -> dict[tuple[str, Place | None], float]:
+    """Return the shares of the stage's time, by op type and line. `alone` has its inputs in memory."""
+    ops: list[Op] = []
+
+    def numbered(op: Op) -> Op:
+        if op.type.startswith("tfspeed."):
+            return op
+        ops.append(op)
+        return op.with_attrs(**{NUMBER: len(ops) - 1})
+
+    functions = {name: edit.with_each_op(function, numbered) for name, function in alone.functions.items()}
+    probe = prober.for_timing(replace(alone, functions=functions))
+
+    def read() -> None:
+        # An iterator that was made before the trace could have read ahead all that is asked of it.
+        elements = datasets.flat_iterator(probe)
+        for _ in Stopwatch(_STAGE_SECONDS, most=_MOST_ELEMENTS).over(elements):
+            pass
+
+    seconds: dict[int, float] = collections.defaultdict(float)
+    with recorded(read, every_op=True) as trace:
+        for name, taken in traces.events(trace):
+            # An op inside a branch or a loop has the names of those before its own.
+            if numbers := _NUMBERED.findall(name):
+                seconds[int(numbers[-1])] += taken
+    found: dict[tuple[str, Place | None], float] = collections.defaultdict(float)
+    for number, taken in seconds.items():
+        if not ops[number].bodies or ops[number].bodies[0].compiled:
+            found[ops[number].type, place_of_op(ops[number])] += taken
+    return {key: taken / sum(found.values()) for key, taken in found.items() if taken}

@@ -138,11 +138,8 @@ class OpCopier:
     """Copies ops of a trace into the graph that is being traced, with `values` in place of `tensors`."""
 
     def __init__(self, trace: Any, tensors: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> None:
-        pairs = (
-            *zip(tensors, values, strict=True),
-            *((inner, outer) for outer, inner in trace.graph.captures),
-        )
-        self._tensors = {tensor.ref(): value for tensor, value in pairs}
+        self._tensors = {tensor.ref(): value for tensor, value in zip(tensors, values, strict=True)}
+        self._tensors.update((inner.ref(), outer) for outer, inner in trace.graph.captures)
         self._operations: dict[tf.Operation, tf.Operation] = {}
 
     def replace(self, tensor: tf.Tensor, value: tf.Tensor) -> None:

@@ -13,6 +13,8 @@ from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing
 from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.util import _pywrap_util_port
 
+from tfspeed.internals.keras.keras_models import overridden
+
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
@@ -62,15 +64,9 @@ def excludes_some_from_decay(optimizer: keras.Optimizer) -> bool:
     return any(getattr(optimizer, f"_exclude_from_weight_decay{how}", None) for how in ("", "_pattern"))
 
 
-@contextlib.contextmanager
-def with_rate(optimizer: keras.Optimizer, rate: tf.Tensor) -> Iterator[None]:
+def with_rate(optimizer: keras.Optimizer, rate: tf.Tensor) -> contextlib.AbstractContextManager[None]:
     """Have steps traced in the block read this rate, in place of the optimizer's rate or schedule."""
-    held = vars(getattr(optimizer, "inner_optimizer", optimizer))
-    before, held["_learning_rate"] = held["_learning_rate"], rate
-    try:
-        yield
-    finally:
-        held["_learning_rate"] = before
+    return overridden(getattr(optimizer, "inner_optimizer", optimizer), _learning_rate=rate)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ from tfspeed.session.session import Session
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.profile.alternating import SplitTimer
-    from tfspeed.session.profile.loop_driver import LoopDriver
+    from tfspeed.session.profile.loop_timers import LoopDriver
 
 # A loop that has taken no gradient in this many seconds is taken for the job all the same.
 _SECONDS_WITHOUT_GRADIENT = 20
@@ -41,10 +41,10 @@ _INSIDE = "The compiled step builds its own dataset from this one, so the model 
 
 
 def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
+    """Carry out `tfspeed profile`: run the script in a sandbox, and measure its first `fit` or loop."""
     profiler = LoopProfiler(options, outputs.quiet)
-    profiler.sandbox = enter(
-        program, [KeptFolder.of(options.trace, name) for name in _TRACE] if options.trace else ()
-    )
+    kept = [KeptFolder.of(options.trace, name) for name in _TRACE] if options.trace else []
+    profiler.sandbox = enter(program, kept)
     outputs = replace(outputs, call=profiler.sandbox.outside.call)
     profiler.session = Session([profiler, MachineWatcher()], outputs)
     execute_and_then(program, profiler.session.start, profiler.script_ended)
@@ -79,7 +79,7 @@ class LoopProfiler(Profiler):
     def _start(
         self, measure: Callable[["LoopDriver", Budget], Report], most_steps: int | None = None
     ) -> None:
-        from tfspeed.session.profile.loop_driver import LoopDriver
+        from tfspeed.session.profile.loop_timers import LoopDriver
 
         self._driver = LoopDriver(most_steps)
         work = functools.partial(measure, self._driver)
@@ -93,9 +93,8 @@ class LoopProfiler(Profiler):
 
         # Where no count is in sight, a loop is taken to run for more than one epoch.
         arguments = {"x": loop.dataset if dataset is None else dataset, "epochs": 2}
-        return self.profile_input(
-            arguments, loop.place, budget, step=step and rewinding_first(step, self._rewinding())
-        )
+        step = step and rewinding_first(step, self._rewinding())
+        return self.profile_input(arguments, loop.place, budget, step=step)
 
     def _rewinding(self) -> Callable[[], None]:
         first = [(weight, _tf().identity(weight)) for weight in self._weights.values()]
@@ -203,7 +202,7 @@ class LoopProfiler(Profiler):
 
     def _profile_compiled(self, loop: UserLoop, call: CompiledCall, budget: Budget) -> Report:
         from tfspeed.internals.data import datasets
-        from tfspeed.session.profile.compiled_loops import CompiledLoop
+        from tfspeed.session.profile.loop_timers import CompiledLoop
 
         if (existing := datasets.nearest_eager(loop.dataset)) is None:
             raise Refusal("cannot-sample", "the dataset is made inside a tf.function")
@@ -278,15 +277,14 @@ class LoopProfiler(Profiler):
 
         timer, options, examples = alternating.SplitTimer(), self.options, examples_in(args)
         self._timer, self._first_site = timer, site
-        self._start(
-            lambda driver, budget: Report(
-                parts=(
-                    alternating.measure(
-                        timer, driver.step, examples, options.step_time, options.trace, budget
-                    ),
-                )
+
+        def measure(driver: "LoopDriver", budget: Budget) -> Report:
+            found = alternating.measure(
+                timer, driver.step, examples, options.step_time, options.trace, budget
             )
-        )
+            return Report(parts=(found,))
+
+        self._start(measure)
 
     def _leave(self) -> None:
         self._depth -= 1

@@ -61,9 +61,8 @@ class Profiler(Observer):
 
         def measure(budget: Budget) -> Report:
             self._examine(call)
-            return self.profile_input(
-                {**call.arguments, "epochs": epochs, "initial_epoch": 0}, call.place, budget, model=call.model
-            )
+            arguments = {**call.arguments, "epochs": epochs, "initial_epoch": 0}
+            return self.profile_input(arguments, call.place, budget, model=call.model)
 
         self.measure_and_exit(measure)
 
@@ -82,9 +81,8 @@ class Profiler(Observer):
 
         options, use = self.options, "loop" if model is None else "fit"
         copy = input_copies.copy_for_timing(arguments, Budget(math.inf), runs_python=True)
-        with measure.with_model(
-            measure.ProfiledJob(copy, step, options.step_time, options.trace, place), model
-        ) as job:
+        job = measure.ProfiledJob(copy, step, options.step_time, options.trace, place)
+        with measure.with_model(job, model) as job:
             found, shares = measure.measure(job, budget.left)
         if copy.root is None:
             return Report(parts=(found,))
@@ -92,17 +90,14 @@ class Profiler(Observer):
         seconds = min(budget.left, DEFAULT_BUDGET)
         if (found.gain_from_input or math.inf) >= LEAST_GAIN and seconds >= _LEAST_SECONDS_TO_SEARCH:
             settings = replace(options.settings, budget=seconds)
-            record = rewrites.record_of_search(
-                datasets.undistributed(arguments["x"]), use, shares, settings, self.quiet
-            )
+            dataset = datasets.undistributed(arguments["x"])
+            record = rewrites.record_of_search(dataset, use, shares, settings, self.quiet)
         return Report((record,), parts=(found,))
 
     def measure_and_exit(self, measure: Callable[[Budget], Report]) -> NoReturn:
         """Measure, report and exit. The script must not go on with weights that were trained on."""
-        code, self._found = (
-            1,
-            Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),)),
-        )
+        code = 1
+        self._found = Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),))
         try:
             if not self.quiet:
                 say("measuring the first training; the script stops here")

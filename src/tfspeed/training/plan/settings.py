@@ -11,9 +11,8 @@ DEFAULT_TUNING_BUDGET = 1800.0
 
 def _key(default: Any, meaning: str, *choices: str, least: float = 0, most: float = float("inf")) -> Any:
     """Declare a key of the plan file, with its comment and the values that it may have."""
-    return field(
-        default=default, metadata={"meaning": meaning, "choices": choices, "least": least, "most": most}
-    )
+    rules = {"meaning": meaning, "choices": choices, "least": least, "most": most}
+    return field(default=default, metadata=rules)
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,9 @@ class Recipe:
     @property
     def changes_rates(self) -> bool:
         """Whether a schedule of the script's own would be overridden, or would no longer fit."""
-        return self != self.without_rates()
-
-    def without_rates(self) -> "Recipe":
-        return Recipe(epochs=self.epochs, resize_from=self.resize_from, augment_from=self.augment_from)
+        return self != Recipe(
+            epochs=self.epochs, resize_from=self.resize_from, augment_from=self.augment_from
+        )
 
 
 @dataclass(frozen=True)

@@ -80,10 +80,8 @@ class _BatchSizeTrials:
     def check(self, candidate: int) -> None:
         step = self.runner.step
         # An accelerator raises an error when it is full, but the host would swap or kill the process.
-        needed = (
-            0 if device_maps.has_accelerator() else candidate * _bytes_per_example(step.trace_for(self.batch))
-        )
-        if needed > memory.available():
+        on_host = not device_maps.has_accelerator()
+        if on_host and candidate * _bytes_per_example(step.trace_for(self.batch)) > memory.available():
             raise Refusal("out-of-memory", "it may not fit in memory")
         rows = tf.range(candidate) % inputs.examples_in(self.batch)
         try:

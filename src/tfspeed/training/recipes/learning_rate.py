@@ -67,9 +67,8 @@ def find_learning_rate(
         highest: The last rate, unless the loss diverges sooner.
         steps: From the first rate to the last.
     """
-    arguments = public_arguments.checked(
-        "find_learning_rate", model, {"x": dataset, "y": y, "batch_size": batch_size}
-    )
+    given = {"x": dataset, "y": y, "batch_size": batch_size}
+    arguments = public_arguments.checked("find_learning_rate", model, given)
     if not 0 < lowest < highest < math.inf:
         raise ValueError(f"the rates must be above 0, and lowest ({lowest}) below highest ({highest})")
     if not isinstance(steps, int) or steps < _LEAST_STEPS:
@@ -139,11 +138,8 @@ def analyze(rates: Iterable[float], losses: Sequence[float], width: float) -> Ra
     noise = np.median(np.abs(np.diff(values)))
     fell = np.median(smoothed[: lowest // 2 + 1]) - smoothed[lowest] > 2 * noise
     listed = [float(10**exponent) for exponent in exponents]
-    return RateSweep(
-        tuple(listed),
-        tuple(losses),
-        tuple(smoothed.tolist()),
-        tuple(slopes.tolist()),
-        listed[int(slopes[: lowest + 1].argmin())] if fell else None,
-        listed[lowest] if fell else None,
+    steepest, at_lowest = (
+        (listed[int(slopes[: lowest + 1].argmin())], listed[lowest]) if fell else (None, None)
     )
+    curves = tuple(listed), tuple(losses), tuple(smoothed.tolist()), tuple(slopes.tolist())
+    return RateSweep(*curves, steepest, at_lowest)

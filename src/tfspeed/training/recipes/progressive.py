@@ -1,16 +1,137 @@
-"""These Keras callbacks make the early epochs cheaper. The last epoch, and all validation, are as written."""
+"""Make the early epochs cheaper, by transforms of the step that plans and these Keras callbacks apply.
 
+The last epoch, and all validation, are as written.
+"""
+
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import keras
+import tensorflow as tf
+
 from tfspeed.adapters import train_function
+from tfspeed.adapters.state import optimizers_of
 from tfspeed.adapters.train_function import StepFunction
+from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
 from tfspeed.training.callbacks import ProgressiveCallback
-from tfspeed.training.recipes import ramps
-from tfspeed.training.step.transforms import StepTransform, transformed
+from tfspeed.training.step.transforms import StepTransform, TrainStep, transformed
+
+UNTIL = 0.67
+TRACED_STAGES = 2
+_SIDE_MULTIPLE = 4
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def share_in(epoch: int, epochs: int, start: float, until: float = UNTIL, stages: int | None = None) -> float:
+    """Return this epoch's share: from `start` up to 1 after `until` of the epochs, and 1 in the last.
+
+    Where each new value costs a trace, `stages` bounds how many there are below 1.
+    """
+    rising = min(round(until * epochs), epochs - 1)
+    if epoch >= rising:
+        return 1.0
+    progress = epoch / rising if stages is None else epoch * stages // rising / stages
+    return start + (1 - start) * progress
+
+
+def steps_in(epoch: int, epochs: int, steps: int, start: float, until: float = UNTIL) -> int:
+    return math.ceil(steps * share_in(epoch, epochs, start, until))
+
+
+def _is_images(part: Any) -> bool:
+    return tf.is_tensor(part) and part.shape.rank == 4
+
+
+@dataclass(frozen=True)
+class ResizeImages:
+    """Transforms the step to train on smaller images. Targets of their size, such as masks, shrink too."""
+
+    model: keras.Model
+    scale: float
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        images = next(filter(_is_images, keras.tree.flatten(inputs)), None)
+        if images is None or keras.config.image_data_format() != "channels_last":
+            raise Refusal("no-images", "the inputs are not batches of images with their channels last")
+        sides = images.shape[1:3]
+        if not sides.is_fully_defined():
+            raise Refusal("varying-shapes", "the images have no fixed size")
+        size = [min(max(round(s * self.scale / _SIDE_MULTIPLE), 1) * _SIDE_MULTIPLE, s) for s in sides]
+
+        def resized(part: Any) -> Any:
+            if not tf.is_tensor(part) or part.shape.rank not in (3, 4) or part.shape[1:3] != sides:
+                return part
+            if part.shape.rank == 3:
+                return resized(part[..., None])[..., 0]
+            method = "bilinear" if part.dtype.is_floating else "nearest"
+            return tf.cast(tf.image.resize(part, size, method), part.dtype)
+
+        if not self.model.built and not keras_models.overrides(self.model, keras.Model, "train_step"):
+            self.model(inputs)  # or it would be built, saved and exported for the small images
+        smaller = keras.tree.map_structure(resized, batch)
+        with contextlib.ExitStack() as stack:
+            for layer in keras_models.all_layers(self.model):
+                stack.enter_context(overridden(layer, **internals.any_input_size(layer)))
+            try:
+                return step(smaller)
+            except ValueError as error:
+                reason = f"the model cannot take images of {size[0]} x {size[1]}, as after Flatten it cannot"
+                raise Refusal("fixed-size", reason) from error
+
+
+def augmentations(model: keras.Model) -> list[keras.Layer]:
+    """Return the model's random image layers, except those that set the size of the images."""
+    layers = filter(internals.is_augmentation, keras_models.all_layers(model))
+    return [layer for layer in layers if not isinstance(layer, keras.layers.RandomCrop)]
+
+
+@dataclass(frozen=True)
+class AugmentSomeBatches:
+    """Transforms the step so that only a share of the batches, evenly spread, are augmented."""
+
+    model: keras.Model
+    share: float
+    augment: Callable[[Any], Any] | None = None
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        if self.augment is not None:
+            inputs, *rest = batch if isinstance(batch, tuple) else (batch,)
+            options = {"training": True} if isinstance(self.augment, keras.Layer) else {}
+            inputs = self._sometimes(self.augment)(inputs, **options)
+            return step((inputs, *rest) if isinstance(batch, tuple) else inputs)
+        if not (layers := augmentations(self.model)):
+            raise Refusal("no-augmentation", "the model has no random image layers")
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(overridden(layer, call=self._sometimes(layer.call)))
+            return step(batch)
+
+    def _sometimes(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def sometimes(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.share == 0:
+                return inputs
+            if self.share == 1:
+                return call(inputs, *args, **kwargs)
+
+            def augmented() -> Any:
+                results = call(inputs, *args, **kwargs)
+                return tf.nest.map_structure(lambda new, old: tf.cast(new, old.dtype), results, inputs)
+
+            # A model with optimizers of its own may never use the one that it was compiled with.
+            steps = [tf.cast(each.iterations, tf.float64) for each in optimizers_of(self.model)]
+            turn = tf.reduce_max(steps) * _GOLDEN % 1
+            return tf.cond(turn < self.share, augmented, lambda: inputs)
+
+        return sometimes
 
 
 class Progressive(ProgressiveCallback):
@@ -34,7 +155,7 @@ class Progressive(ProgressiveCallback):
         return train_function.UNLIMITED
 
     def _share(self, epoch: int) -> float:
-        return ramps.share_in(epoch, self.params["epochs"], self.start, self.until, ramps.TRACED_STAGES)
+        return share_in(epoch, self.params["epochs"], self.start, self.until, TRACED_STAGES)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = self._transform(epoch), self._step_limit(epoch)
@@ -82,11 +203,11 @@ class ProgressiveResizing(Progressive):
         until: The share of the epochs after which they have their full size.
     """
 
-    def __init__(self, *, start: float = 0.5, until: float = ramps.UNTIL) -> None:
+    def __init__(self, *, start: float = 0.5, until: float = UNTIL) -> None:
         super().__init__(start, until)
 
     def _transform(self, epoch: int) -> StepTransform | None:
-        return ramps.ResizeImages(self.model, share) if (share := self._share(epoch)) < 1 else None
+        return ResizeImages(self.model, share) if (share := self._share(epoch)) < 1 else None
 
 
 class ProgressiveAugmentation(Progressive):
@@ -99,7 +220,7 @@ class ProgressiveAugmentation(Progressive):
     """
 
     def __init__(
-        self, augment: Callable[[Any], Any] | None = None, *, start: float = 0.0, until: float = ramps.UNTIL
+        self, augment: Callable[[Any], Any] | None = None, *, start: float = 0.0, until: float = UNTIL
     ) -> None:
         super().__init__(start, until, may_start_at_zero=True)
         if augment is not None and not callable(augment):
@@ -108,11 +229,9 @@ class ProgressiveAugmentation(Progressive):
 
     def _transform(self, epoch: int) -> StepTransform | None:
         share = self._share(epoch)
-        return (
-            None
-            if share == 1 and self.augment is None
-            else ramps.AugmentSomeBatches(self.model, share, self.augment)
-        )
+        if share == 1 and self.augment is None:
+            return None
+        return AugmentSomeBatches(self.model, share, self.augment)
 
 
 class ProgressiveSampling(Progressive):
@@ -123,10 +242,10 @@ class ProgressiveSampling(Progressive):
         until: The share of the epochs after which all are.
     """
 
-    def __init__(self, *, start: float = 0.5, until: float = ramps.UNTIL) -> None:
+    def __init__(self, *, start: float = 0.5, until: float = UNTIL) -> None:
         super().__init__(start, until)
 
     def _step_limit(self, epoch: int) -> int:
         if not (steps := self.params["steps"]):
             raise ValueError("ProgressiveSampling needs an input of known length, or steps_per_epoch")
-        return ramps.steps_in(epoch, self.params["epochs"], steps, self.start, self.until)
+        return steps_in(epoch, self.params["epochs"], steps, self.start, self.until)

@@ -59,7 +59,7 @@ class ScheduledRate:
 
 
 class Lars(keras.optimizers.SGD):
-    """Is SGD with each layer's step in proportion to its weights (You, Gitman and Ginsburg, 2017)."""
+    """This is SGD with each layer's step in proportion to its weights (You, Gitman and Ginsburg, 2017)."""
 
     _TRUST = 0.001
 

@@ -16,9 +16,8 @@ from tfspeed.report.units import counted
 def describe_machine() -> str:
     gpus = tf.config.get_visible_devices("GPU")
     names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
-    return ", ".join(
-        [cpu.name(), counted(cpu.usable_cores(), "core"), *names, f"TensorFlow {tf.__version__}"]
-    )
+    cores = counted(cpu.usable_cores(), "core")
+    return ", ".join([cpu.name(), cores, *names, f"TensorFlow {tf.__version__}"])
 
 
 def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
@@ -29,11 +28,8 @@ def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
     # A model that is not built yet has no weights.
     widths = [vars(layer).get(name) for layer in layers for name in ("units", "filters")]
     digest = hashlib.sha256(repr((kinds, shapes, widths)).encode()).hexdigest()[:8]
-    words = [
-        f"{kinds[0]} {digest}",
-        type(model.optimizer).__name__,
-        counted(arguments.get("epochs", 1), "epoch"),
-    ]
+    epochs = counted(arguments.get("epochs", 1), "epoch")
+    words = [f"{kinds[0]} {digest}", type(model.optimizer).__name__, epochs]
     if batches := FitInput(arguments).steps:
         words.append(f"{counted(batches, 'step')} in each")
     return ", ".join(words)

@@ -28,7 +28,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Plan, StepSettings
-from tfspeed.training.recipes.ramps import TRACED_STAGES
+from tfspeed.training.recipes.progressive import TRACED_STAGES
 from tfspeed.training.search import identity, moves
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.step_trials import StepTrials
@@ -80,7 +80,7 @@ class InFitTuner(StepDriver):
         self._runner_seconds = 0.0
         self._batches: collections.deque[Any] = collections.deque(maxlen=_TIMED_STEPS)
         self._times: list[float] = []
-        self._time_from_step = 0
+        self._time_from_step = 0  # Steps are timed from this one on, until there are enough to tune by.
 
     def decisions(self) -> list[Decision]:
         # A permission gets an answer, also from a job that was over before its steps had been timed.
@@ -115,9 +115,8 @@ class InFitTuner(StepDriver):
             progress = self.keras_step.advance(iterator, index, room)
         else:
             progress = 1, self._timed_step(next(iterator))
-            if len(self._times) >= _TIMED_STEPS or (
-                len(self._times) > 2 and sum(self._times) > _TIMED_SECONDS
-            ):
+            timed = len(self._times)
+            if timed >= _TIMED_STEPS or (timed > 2 and sum(self._times) > _TIMED_SECONDS):
                 self._tune(index)
         self._state.steps += progress[0]
         return progress
@@ -152,6 +151,7 @@ class InFitTuner(StepDriver):
         self.search_seconds += self._policy.clock() - start
 
     def _choose_runner(self, steps: int) -> StepRunner | None:
+        """Return the runner with the best settings for this many steps, or None if they stay as written."""
         model, arguments, known = self.call.model, self.call.arguments, self._state
         seconds, refusals = statistics.median(self._times), variants.refusals(model, arguments)
         facts = FitFacts(seconds, bool(model.jit_compile), self._data.kind == "arrays", refusals=refusals)
@@ -275,7 +275,6 @@ class _InFitSubject:
         runner.group = min(runner.group, max(int(_SAMPLE_SECONDS / trials.step_seconds), 4))
         stream = EpochStream(runner, self._dataset, self._length)
         compiling = trials.compile_seconds_per_step(settings)
-        stream.seconds_per_step(
-            0, 2 if inputs.has_steady_shapes(trials.variants.spec) else len(trials.batches)
-        )
+        warm_up = 2 if inputs.has_steady_shapes(trials.variants.spec) else len(trials.batches)
+        stream.seconds_per_step(0, warm_up)
         return lambda: stream.seconds_per_step(_SAMPLE_SECONDS) + compiling

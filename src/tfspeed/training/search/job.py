@@ -17,22 +17,22 @@ RunTrial = Callable[..., Any]
 
 @dataclass(frozen=True)
 class TuningJob:
+    """Describes the `fit` that is tuned, to a search that may be in another process."""
+
     facts: FitFacts
     origin: Origin
     place: Place | None
     epochs: int
     first_step_seconds: float
-    rewritten: bool = False  # whether its input has been
-    adaptive: bool = True  # its optimizer, as Adam is and SGD is not
+    rewritten: bool = False  # whether its input has been rewritten
+    adaptive: bool = True  # whether its optimizer is adaptive, as Adam is and SGD is not
     pipelines: tuple[PipelineRecord, ...] = ()
 
     @property
     def caches(self) -> bool:
         """Whether the rewritten input has a cache."""
-        decisions = (
-            decision for record in self.pipelines if record.use == "fit" for decision in record.decisions
-        )
-        return any((decision.rewrite, decision.outcome) == ("cache", "kept") for decision in decisions)
+        decisions = (each for record in self.pipelines if record.use == "fit" for each in record.decisions)
+        return any((each.rewrite, each.outcome) == ("cache", "kept") for each in decisions)
 
     @property
     def steps(self) -> int:

@@ -123,6 +123,7 @@ def for_engine(names: Iterable[str]) -> list[Move]:
 
 
 def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -> Iterator[Decision]:
+    """Word each trial by the settings in which its plan differs from the best before it."""
     best = start
     for trial in trials:
         new = [change for change in (trial.candidate or best).changes() if change not in best.changes()]
@@ -133,9 +134,7 @@ def decisions(trials: Iterable[Trial[Plan]], start: Plan, place: Place | None) -
             best = trial.candidate
         elif new:
             made = replace(made, reason=f"{made.reason} ({', '.join(new)})")
-        grouped = trial.move != "steps-per-execution" and any(
-            c.startswith("steps_per_execution") for c in new
-        )
-        if trial.kept and grouped:
+        groups = any(change.startswith("steps_per_execution") for change in new)
+        if trial.kept and groups and trial.move != "steps-per-execution":
             yield kept_with("steps-per-execution", f"it pays together with {trial.move}", place)
         yield made

@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -19,14 +20,16 @@ from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.policy import Clock
 from tfspeed.experiment.timing import Stopwatch
+from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras import training as internals
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
-from tfspeed.training.recipes import applying, batch_size, learning_rate, rates
-from tfspeed.training.search import identity, trial_training
+from tfspeed.training.planned_fit import PlannedFit
+from tfspeed.training.recipes import applying, batch_size, learning_rate, progressive, rates
+from tfspeed.training.search import identity
 from tfspeed.training.search.job import InputVersion, TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.step_trials import StepTrials
@@ -35,6 +38,8 @@ from tfspeed.training.step.runner import EpochStream, iterator_of
 from tfspeed.training.step.single_step import KerasStep, synchronized
 from tfspeed.training.step.variants import StepVariants
 
+_SHARE_HELD_OUT = 0.1  # of arrays, to judge a recipe by, where the script does not validate
+_SEED_STRIDE = 7919
 _SAMPLE_SECONDS = 0.3
 _LONGEST_EPOCH_AS_A_SAMPLE, _LONGEST_EPOCH_TO_WARM = 6.0, 12.0
 _LEAST_STEPS = 4  # where batches come in bursts
@@ -44,6 +49,87 @@ _STEPS_IF_UNKNOWN = 10_000
 _STREAMS_KEPT = 4
 # The sweep of a recipe only has to find a peak, and its batches are large.
 _RATES = np.geomspace(1e-5, 100, 105)
+
+
+def _validates(arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("validation_data") is not None or bool(arguments.get("validation_split"))
+
+
+def _recipe_refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refusal]:
+    """Return what rules out any "recipe", any change of the "rates", and single moves."""
+    kind, found = FitInput(arguments).kind, {"rates": callbacks.own_schedule(model, arguments)}
+    if "generator" in (kind, inputs.kind_of(arguments.get("validation_data"))):
+        found["recipe"] = Refusal("cannot-repeat", "a generator cannot be read again for each training")
+    elif not _validates(arguments) and kind != "arrays":
+        reason = "recipes are judged by a validation metric; give fit validation_data"
+        found["recipe"] = Refusal("no-validation", reason)
+    else:
+        found["recipe"] = callbacks.unrepeatable_schedule(arguments)
+    if kind == "py-dataset":
+        found["batch-size"] = Refusal("own-batches", "a PyDataset makes its own batches")
+    if not progressive.augmentations(model):
+        found["progressive-augmentation"] = Refusal("no-augmentation", "the model has no random image layers")
+    return {name: refusal for name, refusal in found.items() if refusal is not None}
+
+
+class _Monitor(keras.callbacks.Callback):
+    def __init__(self, budget: Budget) -> None:
+        super().__init__()
+        self.budget = budget
+        self.epochs: list[dict[str, float]] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.budget.check()
+
+    on_test_batch_begin = on_train_batch_begin
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.epochs.append({k: float(v) for k, v in logs.items() if k.startswith("val_") and np.ndim(v) == 0})
+
+
+def _train_once(given: ModelCall, plan: Plan, seed: int, budget: Budget) -> TrainingResult:
+    """Train a `preserved` model by the plan. The seed changes the order and the draws, not the weights."""
+    model, arguments = given.model, _reseeded(given.arguments, seed)
+    for variable in model.variables:
+        if keras_models.is_seed_state(variable):
+            variable.assign(variable.numpy() + np.array([seed * _SEED_STRIDE, 0], variable.dtype))
+    steering = callbacks.copies_for_trial(arguments)
+
+    def fit(call: ModelCall) -> None:
+        drivers = callbacks.listed(call.arguments)[len(callbacks.listed(arguments)) :]
+        ours = {"callbacks": [*steering, monitor, *drivers], "verbose": 0}
+        keras.Model.fit(model, **{**call.arguments, **ours})
+
+    monitor, start = _Monitor(budget), budget.spent
+    # The script's callbacks do not run, but they still settle what the plan may do.
+    PlannedFit(replace(given, arguments=arguments), plan).fit(fit)
+    final = next(filter(None, reversed(monitor.epochs)), {})
+    for callback in steering:
+        if getattr(callback, "restore_best_weights", False) and callback.best_weights is not None:
+            final = monitor.epochs[callback.best_epoch - arguments.get("initial_epoch", 0)] or final
+    return TrainingResult(budget.spent - start, tuple(monitor.epochs), final)
+
+
+def _reseeded(arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    if FitInput(arguments).kind != "arrays":
+        return dict(arguments)  # its shuffles go on from one training to the next
+    if not _validates(arguments):
+        arguments = {**_shuffled(arguments, 0), "validation_split": _SHARE_HELD_OUT}
+    split = FitInput(arguments).split_off_validation()
+    return _shuffled(split, seed) if seed and arguments.get("shuffle", True) else split
+
+
+def _shuffled(arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Return the arguments with their arrays in another order. Keras's own shuffle of them takes no seed."""
+    order = np.random.default_rng(seed).permutation(int(keras.tree.flatten(arguments["x"])[0].shape[0]))
+
+    def taken(array: Any) -> Any:
+        if array is None or isinstance(array, np.ndarray):
+            return array if array is None else array[order]
+        return array.iloc[order] if hasattr(array, "iloc") else tf.gather(array, order)
+
+    arrays = {name: keras.tree.map_structure(taken, arguments.get(name)) for name in inputs.ARRAY_ARGUMENTS}
+    return {**arguments, **arrays}
 
 
 @contextlib.contextmanager
@@ -62,19 +148,15 @@ def trial_runner_for(given: ModelCall, borrows: bool, clock: Clock | None = None
             return stack.enter_context(input_copies.borrowed(dataset, root)) if needed else dataset
 
         snapshot = stack.enter_context(state.preserved(given.model, borrows))
-        x, held_out, written = (
-            given.arguments.get("x"),
-            given.arguments.get("validation_data"),
-            given.original_arguments,
-        )
+        x, held_out = given.arguments.get("x"), given.arguments.get("validation_data")
+        written = given.original_arguments
         call = given.with_arguments(x=borrow(x, given.ir), validation_data=borrow(held_out))
         real = as_written = stack.enter_context(FitInput(call.arguments).batches())
         if written.get("x") is not x:
             as_written = stack.enter_context(FitInput({**written, "x": borrow(written.get("x"))}).batches())
         call = replace(call, ir=given.ir and input_copies.detached(given.ir))
-        yield TrialRunner(
-            call, {"written": as_written, "real": real}, snapshot, clock or policy.current().clock
-        )
+        clock = clock or policy.current().clock
+        yield TrialRunner(call, {"written": as_written, "real": real}, snapshot, clock)
 
 
 class TrialRunner:
@@ -89,9 +171,8 @@ class TrialRunner:
     ) -> None:
         self._call, self._datasets, self._clock = call, datasets, clock
         self._model, self._arguments, self._data = call.model, call.arguments, FitInput(call.arguments)
-        self._identity = identity.describe_training(
-            call.model, call.arguments
-        )  # before a step builds the model
+        # This comes first, since a step may build the model.
+        self._identity = identity.describe_training(call.model, call.arguments)
         self._streams: dict[tuple[StepSettings, InputVersion], tuple[EpochStream, float]] = {}
         batches, spec = _read(datasets["real"], _BATCHES, _SECONDS_FOR_BATCHES), datasets["real"].element_spec
         if not batches:
@@ -106,18 +187,13 @@ class TrialRunner:
         self._batches = self._data.steps or 0
         steps = epochs_of(call.arguments) * self._batches or _STEPS_IF_UNKNOWN
         self._variants = StepVariants(self._model, keras_step)
+        real, first = datasets["real"], stopwatch.laps[0]
         self._trials = StepTrials(
-            self._variants,
-            call.arguments,
-            datasets["real"],
-            snapshot,
-            batches,
-            steps,
-            seconds,
-            stopwatch.laps[0],
+            self._variants, call.arguments, real, snapshot, batches, steps, seconds, first
         )
 
     def answer(self, method: str, *arguments: Any) -> Any:
+        """Call the public method of this name, as a `RunTrial` asks for."""
         try:
             return getattr(self, method)(*arguments)
         except tf.errors.ResourceExhaustedError:
@@ -125,7 +201,7 @@ class TrialRunner:
 
     def describe(self) -> TuningJob:
         model, kind, trials = self._model, self._data.kind, self._trials
-        refusals = variants.refusals(model, self._arguments) | trial_training.refusals(model, self._arguments)
+        refusals = variants.refusals(model, self._arguments) | _recipe_refusals(model, self._arguments)
         if not device_maps.has_accelerator():
             reason = "the model trains on the CPU, so no bus is crossed"
             refusals["augment-on-device"] = Refusal("no-accelerator", reason)
@@ -168,9 +244,8 @@ class TrialRunner:
         """Return the seconds for a step with these settings, with its share of the compiling."""
         # The streams are kept in the order of their last use.
         key = step, source
-        stream, rough = self._streams[key] = (
-            self._streams.pop(key) if key in self._streams else self._warm(*key)
-        )
+        stream, rough = self._streams.pop(key) if key in self._streams else self._warm(*key)
+        self._streams[key] = stream, rough
         if len(self._streams) > _STREAMS_KEPT:
             del self._streams[next(iter(self._streams))]
         length = self._length(source)
@@ -200,10 +275,10 @@ class TrialRunner:
         if source == "real":
             dataset = inputs.with_threads(dataset, step.input_threads)
         # Held as tensors, arrays are their own ceiling.
+        if step.arrays:
+            dataset = self._datasets["real"]
         length = self._length("real" if step.arrays else source)
-        stream = EpochStream(
-            self._trials.runner(step), self._datasets["real"] if step.arrays else dataset, length
-        )
+        stream = EpochStream(self._trials.runner(step), dataset, length)
         stream.seconds_per_step(0)
         if self._trials.step_seconds > _SAMPLE_SECONDS:
             return stream, self._trials.step_seconds
@@ -216,9 +291,8 @@ class TrialRunner:
     def batch_sizes(self, step: StepSettings, sizes: list[int], seconds: float) -> BatchSweep:
         batch = self._trials.batches[0]
         step = replace(step, steps_per_execution=min(step.steps_per_execution, 4), augment_on_device=False)
-        any_size = StepVariants(
-            self._model, replace(self._variants.keras_step, spec=batch_size.of_any_size(batch))
-        )
+        keras_step = replace(self._variants.keras_step, spec=batch_size.of_any_size(batch))
+        any_size = StepVariants(self._model, keras_step)
         runner = any_size.runner(step, any_size.retraced(step))
         return batch_size.sweep(runner, batch, sizes, Budget(seconds, self._clock))
 
@@ -235,10 +309,11 @@ class TrialRunner:
         """Train by the plan from the script's first weights. Raise OutOfTime after `seconds`."""
         self._streams.clear()
         self._trials.snapshot.rewind()
-        return trial_training.train(self._call, plan, seed, Budget(seconds, self._clock))
+        return _train_once(self._call, plan, seed, Budget(seconds, self._clock))
 
 
 def _read(dataset: tf.data.Dataset, count: int, seconds: float) -> list[Any]:
+    """Return the first `count` batches, or as many as come in `seconds`."""
     batches, budget = [], Budget(seconds)
     for batch in itertools.islice(iterator_of(dataset), count):
         batches.append(batch)

@@ -39,9 +39,8 @@ class ArrayBatches:
     def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "ArrayBatches":
         """Take the arrays from the dataset that Keras has made of these arguments, or raise Refusal."""
         held, spec = internals.arrays_in(dataset)
-        if not all(
-            isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in tf.nest.flatten(spec)
-        ):
+        parts = tf.nest.flatten(spec)
+        if not all(isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in parts):
             raise Refusal("not-dense", "only dense arrays of numbers are gathered")
         tensors = tf.nest.pack_sequence_as(dataset.element_spec, held)
         count = len(tf.nest.flatten(tensors)[0])

@@ -1,4 +1,4 @@
-"""Take over the steps of one `fit`. The tuner in `search.in_fit` and plans in `plan.apply` build on this.
+"""Take over the steps of one `fit`. `InFitTuner` and `PlannedFit` build on this.
 
 Keras's own `steps_per_execution` rounds an epoch up to whole groups, and skips the callbacks in between.
 Here Keras still calls once for each step. The first call of a group takes all its steps, never beyond the

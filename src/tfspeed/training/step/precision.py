@@ -128,17 +128,15 @@ def _is_builtin(layer: keras.Layer) -> bool:
 
 
 def _has_own_code(model: keras.Model) -> bool:
-    return any(
-        not _is_builtin(layer) or hasattr(layer, "function") for layer in keras_models.all_layers(model)
-    )
+    layers = keras_models.all_layers(model)
+    return any(not _is_builtin(layer) or hasattr(layer, "function") for layer in layers)
 
 
 def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
     """Yield the layers that are switched whole: Keras's own, and those that are not just made of others."""
     parts = internals.sublayers(layer)
-    if isinstance(layer, keras.Model) or (
-        parts and not _is_builtin(layer) and not internals.has_own_weights(layer)
-    ):
+    only_holds_others = parts and not _is_builtin(layer) and not internals.has_own_weights(layer)
+    if isinstance(layer, keras.Model) or only_holds_others:
         for part in parts:
             yield from _units(part)
     elif not isinstance(layer, keras.layers.InputLayer):

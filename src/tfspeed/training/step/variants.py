@@ -21,11 +21,10 @@ from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step import checks, precision
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.device_maps import SplitPipeline
-from tfspeed.training.step.loop import StepLoop
-from tfspeed.training.step.runner import StepRunner
+from tfspeed.training.step.runner import StepLoop, StepRunner
 from tfspeed.training.step.single_step import KerasStep, RetracedStep, synchronized, without_optionals
 from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform
-from tfspeed.training.step.xla_step import XlaSwitchedStep
+from tfspeed.training.step.xla import XlaSwitchedStep
 
 # Makes a context that reports a Refusal as that of the named setting, and goes on.
 Declining = Callable[[str], contextlib.AbstractContextManager[object]]
@@ -82,13 +81,8 @@ class StepVariants:
         """Trace the step anew, with transforms outside and inside that of the precision, or raise Refusal."""
         try:
             mixed = [] if settings.precision == "float32" else [self._mixed(settings.precision)]
-            transforms: tuple[Any, ...] = (
-                *self._logging,
-                *outer,
-                *mixed,
-                *inner,
-                *self.keras_step.transforms,
-            )
+            progressive = self.keras_step.transforms
+            transforms: tuple[Any, ...] = (*self._logging, *outer, *mixed, *inner, *progressive)
             if transforms not in self._retraced:
                 step = RetracedStep(self.model, self.spec, transforms, bool(self.model.jit_compile))
                 self.contents(step.trace)

@@ -1,7 +1,8 @@
-"""Tell which ops of a traced step mean the same with XLA and without it. Only those listed as safe do.
+"""Switch XLA on or off for a traced step, without tracing its Python again.
 
 XLA makes other draws of a seed, drops assertions and clamps indices, and its rounding can turn into NaN or
-another integer. So the prelude, which is all that depends on no weight, stays as the script has it.
+another integer. So the prelude, which is all that depends on no weight, stays as the script has it. The rest
+may hold only ops that are listed here as alike with XLA and without it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from tfspeed.compiler.ir import families
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
+from tfspeed.training.step.single_step import graph_function
 
 _MOVES = families.names(
     "Identity IdentityN StopGradient PreventGradient Snapshot Const Placeholder NoOp Cast Bitcast Reshape "
@@ -29,7 +31,7 @@ _ALIKE_FOR_ORDINARY_NUMBERS = families.names(
 _NOT_AT_ZERO = {"SqrtGrad": 0, "SeluGrad": 1}  # the place of the operand
 _ORDINARY = 2.0**31  # A smaller number has a finite cube, and fits an int32.
 # Each of these gives the same result up to rounding, and raises no error.
-_ALIKE = (
+ALIKE = (
     _MOVES
     | _ALIKE_FOR_ORDINARY_NUMBERS
     | families.SHAPE_QUERIES
@@ -48,10 +50,10 @@ _ALIKE = (
         "ReadVariableOp VariableShape AssignVariableOp AssignAddVariableOp AssignSubVariableOp"
     )
 )
-_ALIKE_FOR_FLOATS = families.DIVISIONS | families.names("Pow Reciprocal")
+ALIKE_FOR_FLOATS = families.DIVISIONS | families.names("Pow Reciprocal")
 # These are alike if their other operands come from shapes and constants, which XLA checks as it compiles.
 _DATA_OPERANDS = {
-    **dict.fromkeys(("Slice", "StridedSlice", *_ALIKE_FOR_FLOATS), (0,)),
+    **dict.fromkeys(("Slice", "StridedSlice", *ALIKE_FOR_FLOATS), (0,)),
     "StridedSliceGrad": (4,),
     **dict.fromkeys(families.names("Max Min DynamicStitch InvertPermutation ListDiff"), ()),
 }
@@ -75,7 +77,7 @@ class PreludeSplit:
     indices: list[tuple[tf.Tensor, int]] = field(default_factory=list)  # each must be below its size
 
 
-def split(trace: Any) -> PreludeSplit:
+def split_prelude(trace: Any) -> PreludeSplit:
     """Split a trace without seeded ops into its prelude and the rest, or raise Refusal."""
     found = PreludeSplit()
     written: dict[tf.Operation, tf.Operation] = {}  # by handle, the last op that may write
@@ -130,9 +132,8 @@ def _needs_ordinary_numbers(node: Any) -> bool:
 
 
 def _makes_integers(cast: Any) -> bool:
-    return bool(
-        tf.as_dtype(cast.attr["SrcT"].type).is_floating and tf.as_dtype(cast.attr["DstT"].type).is_integer
-    )
+    source, target = (tf.as_dtype(cast.attr[name].type) for name in ("SrcT", "DstT"))
+    return bool(source.is_floating and target.is_integer)
 
 
 def _may_run_early(op: tf.Operation, is_alike: bool) -> bool:
@@ -149,14 +150,14 @@ def _inner_nodes(op: tf.Operation) -> Iterator[tuple[str, Any]]:
 
 def _is_alike(name: str, node: Any, varying: set[int]) -> bool:
     """Return whether XLA keeps the op's meaning. Operands in `varying` are not from shapes or constants."""
-    if node.op in _ALIKE_FOR_FLOATS and tf.as_dtype(node.attr["T"].type).is_floating:
+    if node.op in ALIKE_FOR_FLOATS and tf.as_dtype(node.attr["T"].type).is_floating:
         return True
     if node.op == "Cast" and _makes_integers(node):
         return not varying or tf.as_dtype(node.attr["DstT"].type) in (tf.int32, tf.int64)
     if node.op in _DATA_OPERANDS:
         return varying <= set(_DATA_OPERANDS[node.op])
     # That loss's assertion is of shapes, which XLA checks too.
-    return node.op in _ALIKE or node.op in _UNSEEDED_DRAWS or (node.op == "Assert" and _LABELLED in name)
+    return node.op in ALIKE or node.op in _UNSEEDED_DRAWS or (node.op == "Assert" and _LABELLED in name)
 
 
 def _refusal(op: str) -> Refusal:
@@ -183,3 +184,67 @@ def _size_indexed_by(op: tf.Operation) -> int:
     if axis is None or not shape.rank or shape[int(axis)] is None:
         raise _refusal(op.type)
     return int(shape[int(axis)])
+
+
+class XlaSwitchedStep:
+    """Holds a copy of a step as two functions, of which the second has XLA switched.
+
+    `prelude(batch)` returns whether the batch's indices are in range, and the values for `rest`.
+    `rest(values)` returns whether it has taken the step, and the logs. It leaves the variables as they were
+    if an op has met a number that XLA treats in its own way.
+    """
+
+    def __init__(self, trace: Any, on: bool) -> None:
+        self._trace, self._split = trace, split_prelude(trace)
+        self._batch_inputs = step_traces.batch_inputs(trace)
+        self._early = {*self._split.prelude, *(tensor.op for tensor in self._batch_inputs)}
+        self._passed = self._needed_by_rest()
+        spec = step_traces.spec_of(trace)
+        self.prelude = graph_function(self._prelude, not on or None).get_concrete_function(spec)
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._passed]
+        self.rest = graph_function(self._rest, on or None).get_concrete_function(specs)
+
+    def _needed_by_rest(self) -> list[tf.Tensor]:
+        """Return the tensors of the batch and the prelude that the rest reads, if only for their shapes."""
+        waiting = [*self._trace.graph.outputs, *(given for op in self._split.rest for given in op.inputs)]
+        seen, needed = set(self._split.rest), {}
+        for tensor in waiting:
+            if tensor.op in self._early:
+                needed[tensor.ref()] = tensor
+            elif tensor.op not in seen:
+                seen.add(tensor.op)
+                waiting += tensor.op.inputs
+        return list(needed.values())
+
+    def _prelude(self, batch: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        given = step_traces.flattened(self._trace, batch)
+        copy = step_traces.OpCopier(self._trace, self._batch_inputs, given)
+        for op in self._split.prelude:
+            if op in self._split.forwarded:
+                copy.replace(op.outputs[0], copy.tensor(self._split.forwarded[op]))
+            else:
+                copy.operation(op)
+        values, holds = list(map(copy.tensor, self._passed)), []
+        for tensor, size in self._split.indices:
+            indices = tf.cast(copy.tensor(tensor), tf.int64)
+            holds.append((indices >= 0) & (indices < size))
+        with tf.control_dependencies(copy.awaited_by(self._split.rest)):
+            return _all(holds), values
+
+    def _rest(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Any]:
+        copy, holds = step_traces.OpCopier(self._trace, self._passed, values), list[tf.Tensor]()
+        variables = list(step_traces.written_variables(self._trace.graph))
+        before = [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in variables]
+        for op in self._split.rest:
+            copy.operation(op)
+            holds += conditions(op, list(map(copy.tensor, op.inputs)))
+        taken = _all(holds)
+        for (handle, dtype), old in zip(variables, before, strict=True) if holds else ():
+            new = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=tf.where(taken, new, old))
+        logs = list(map(copy.tensor, self._trace.graph.outputs))
+        return taken, tf.nest.pack_sequence_as(self._trace.structured_outputs, logs)
+
+
+def _all(conditions: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.reduce_all(tf.stack([tf.constant(True), *map(tf.reduce_all, conditions)]))

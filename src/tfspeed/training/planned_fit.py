@@ -1,27 +1,59 @@
 """Carry out a plan in one `fit`. What this script or machine rules out is left as written."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfspeed.adapters import inputs
+import keras
+
+from tfspeed.adapters import inputs, train_function
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment.engine import rejecting_failures
-from tfspeed.internals.keras import output_losses
+from tfspeed.internals.keras import keras_models, output_losses
+from tfspeed.internals.keras import training as internals
+from tfspeed.messages import say
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
-from tfspeed.training.planned.skipped_trace import SkippedTrace
-from tfspeed.training.recipes import applying, ramps, rates
+from tfspeed.training.recipes import applying, progressive, rates
 from tfspeed.training.step import device_maps, variants
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
 from tfspeed.training.step.runner import StepRunner
-from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep
+from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, graph_function
 from tfspeed.training.step.transforms import StepTransform
 from tfspeed.training.step.variants import StepVariants
+
+_CHANGED = "`trainable` has changed since the planned fit, and Keras needs `compile` to take that up."
+
+
+class SkippedTrace:
+    """Makes up for Keras's own trace of `function` for batches of this spec, which a planned `fit` skips.
+
+    A trace holds the `trainable` of its time, so in Keras a change counts only after `compile`. Traced first
+    in a later `fit`, the step would take the change up at once, or fail on weights that its optimizer does
+    not know. The trace takes time, so it is made only where there has been a change.
+    """
+
+    def __init__(self, model: keras.Model, function: train_function.StepFunction, spec: Any) -> None:
+        self.function, self._spec = function, spec
+        parts = (*keras_models.all_layers(model), *model.weights)
+        self._trainable = [(part, part.trainable) for part in parts]
+
+    def schedule(self, model: keras.Model) -> None:
+        """Make up for the trace before the model's next step of any kind, unless it is compiled first."""
+        if train_function.original(model) is self.function:
+            step = train_function.next_step(model)
+            step.preparation = step.preparation or self._make_up
+
+    def _make_up(self) -> None:
+        if changed := [(part, then) for part, then in self._trainable if part.trainable != then]:
+            say(_CHANGED)
+            with contextlib.suppress(Refusal), rejecting_failures(), internals.with_trainable(changed):
+                graph_function(lambda batch: self.function(iter([batch]))).get_concrete_function(self._spec)
 
 
 class PlannedFit(StepDriver):
@@ -69,11 +101,8 @@ class PlannedFit(StepDriver):
             self._outer = [rates.LayerWiseOptimizer.of(model, recipe.optimizer)]
         if schedule := applying.schedule(call, recipe, growth):
             self._schedule = [rates.ScheduledRate(model, *schedule)]
-        self.call, self._recipe, self._epoch_steps = (
-            call,
-            recipe,
-            steps or int(-(-self._epoch_steps // growth)),
-        )
+        self.call, self._recipe = call, recipe
+        self._epoch_steps = steps or int(-(-self._epoch_steps // growth))
 
     def _adopt_settings(self, wanted: StepSettings, given_x: Any) -> None:
         model, arguments = self.call.model, self.call.arguments
@@ -105,13 +134,13 @@ class PlannedFit(StepDriver):
         for schedule in self._schedule:
             schedule.set_position(taken, max(steps, 1))
         starts = {
-            ramps.ResizeImages: self._recipe.resize_from,
-            ramps.AugmentSomeBatches: self._recipe.augment_from,
+            progressive.ResizeImages: self._recipe.resize_from,
+            progressive.AugmentSomeBatches: self._recipe.augment_from,
         }
         transforms: list[StepTransform] = [
             transform(self.call.model, share)
             for transform, start in starts.items()
-            if (share := ramps.share_in(epoch, epochs, start, stages=ramps.TRACED_STAGES)) < 1
+            if (share := progressive.share_in(epoch, epochs, start, stages=progressive.TRACED_STAGES)) < 1
         ]
         if self._settings.arrays and self._variants is None:
             with self.declining("arrays"), rejecting_failures():
@@ -128,7 +157,9 @@ class PlannedFit(StepDriver):
     def _steps_before(self, epoch: int, epochs: int) -> int:
         if (start := self._recipe.sample_from) == 1:
             return epoch * self._epoch_steps
-        return sum(ramps.steps_in(earlier, epochs, self._epoch_steps, start) for earlier in range(epoch))
+        return sum(
+            progressive.steps_in(earlier, epochs, self._epoch_steps, start) for earlier in range(epoch)
+        )
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._runner is not None:

@@ -1,1 +1,0 @@
-"""Carry out a plan in one `fit`."""
