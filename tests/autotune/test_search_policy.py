@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset
 
-from tfspeed.autotune import decisions, search_policy
+from tfspeed.autotune import search, search_policy
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search_policy import MOVES
@@ -67,7 +67,7 @@ def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_se
 
 def test_a_rejected_trial_names_all_that_it_tried():
     steps = tuple(AppliedPass(name, None) for name in ("cache", "batch-map", "gather-rows"))
-    [decision] = decisions.of([Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {})
+    [decision] = search.of([Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {})
     assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
 
 

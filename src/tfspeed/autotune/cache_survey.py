@@ -18,7 +18,7 @@ from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
-from tfspeed.runtime.cache.layouts import bytes_of
+from tfspeed.runtime.cache.storage import bytes_of
 
 _EXAMPLES, _SECONDS = 24, 0.12
 _MOST_CUTS = 3
@@ -33,21 +33,21 @@ def survey(site: Site, prober: Prober) -> Survey | None:
     if not (sizes := _mean_sizes(function, values, source, examples)):
         return None
 
-    def kept(cut: frozenset[Op]) -> float:
+    def kept_bytes(cut: frozenset[Op]) -> float:
         return sum(sizes[value] for value in region.body_of(function, cut).results)
 
     # A cut is of interest only if every later one, which saves more work, holds more.
-    front: list[frozenset[Op]] = []
+    useful: list[frozenset[Op]] = []
     for cut in reversed(list(region.cuts(function, site.ops, sizes))):
-        if not front or kept(cut) < 0.8 * kept(front[-1]):
-            front.append(cut)
+        if not useful or kept_bytes(cut) < 0.8 * kept_bytes(useful[-1]):
+            useful.append(cut)
     positions = {op: position for position, op in enumerate(function.ops)}
-    seconds = {cut: _seconds(function, cut, source, examples) for cut in front[:_MOST_CUTS]}
+    seconds = {cut: _seconds(function, cut, source, examples) for cut in useful[:_MOST_CUTS]}
     # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
     cuts = [
         Cut(
             sorted(positions[op] for op in cut),
-            kept(cut),
+            kept_bytes(cut),
             min(s for c, s in seconds.items() if cut <= c),
             sum(sizes[op.outputs[0]] for op in cut if op.type == "ReadFile"),
         )
@@ -62,10 +62,8 @@ def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tupl
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
-    dataset = (
-        build(stage, [datasets.of_elements(examples, source.spec)]).ignore_errors().with_options(options)
-    )
-    iterator = datasets.flat_iterator(dataset)
+    dataset = build(stage, [datasets.of_elements(examples, source.spec)])
+    iterator = datasets.flat_iterator(dataset.ignore_errors().with_options(options))
     stopwatch = Stopwatch(_SECONDS, warm_up=1)
     return list(stopwatch.over(iterator)), stopwatch.laps
 
@@ -76,9 +74,8 @@ def _needed(
     """Return a function of only the ops that `values` need, so that nothing with an effect runs."""
     wanted = edit.ancestry([replace(op, after=frozenset()) for op in function.ops], values=values)
     done = {op.done for op in wanted}
-    return Function(
-        function.arguments, (*(op for op in function.ops if op.done in done), *more), tuple(results)
-    )
+    ops = (op for op in function.ops if op.done in done)
+    return Function(function.arguments, (*ops, *more), tuple(results))
 
 
 def _mean_sizes(

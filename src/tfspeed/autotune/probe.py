@@ -1,7 +1,8 @@
 """Make probes: copies of a pipeline that can be read without changing anything of the user's.
 
 A copy has its own shuffles and variables, calls no Python, and writes no cache. It also starts
-quickly, because long shuffle buffers and skips are shortened.
+quickly, because long shuffle buffers and skips are shortened. The caches that passes add are private to it,
+so that the real ones start empty and their budget goes to real data.
 """
 
 import itertools
@@ -11,10 +12,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.autotune import probe_caches
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import written_variables
-from tfspeed.compiler.backend.allocator import Allocator, examined_loader
+from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.allocations import CacheSpec
@@ -30,11 +30,41 @@ from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 from tfspeed.runtime.cache.storage import Storage
 
+_MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 8, 0.25
+_CACHE_BYTES = 256 << 20
 _SAMPLE_BYTES = 128 << 20
 _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.05
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
 # How far a probe reads before its first element: of plain records, and of elements that took work.
 _CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
+
+
+def _storage_for_comparing(cache: CacheSpec) -> Storage:
+    storage = new_storage(cache)
+    storage.start_anew(min(cache.room, _CACHE_BYTES))
+    return storage
+
+
+def _storage_for_timing(cache: CacheSpec) -> Storage:
+    """Return a storage that is as warm after a few examples as the real one is over the whole job.
+
+    It keeps only the last bits of each key, so most hits give another example's data, at the same cost.
+    It refuses as many of those keys as the real cache would miss, counting the epoch that fills it.
+    """
+    keys = timing_keys(cache)
+    storage = new_storage(cache, (keys - 1, 0, max(round(keys * cache.hit_rate), 1) - 1))
+    storage.start_anew(int(min(_CACHE_BYTES, 32 * keys * (cache.example_bytes + 1024))))
+    return storage
+
+
+def timing_keys(cache: CacheSpec) -> int:
+    """Return how many keys a timing probe's cache has: few enough to fill quickly, in little memory."""
+    keys = _MOST_KEYS
+    while keys > _LEAST_KEYS and (
+        keys * cache.example_seconds > _FILL_SECONDS or 4 * keys * cache.example_bytes > _CACHE_BYTES
+    ):
+        keys //= 2
+    return keys
 
 
 @dataclass
@@ -51,8 +81,8 @@ class Prober:
 
     def for_timing(self, stage: Stage) -> tf.data.Dataset:
         for cache in set(caches_in(stage)).difference(self._timing_caches):
-            self._timing_caches[cache] = probe_caches.for_timing(cache)
-        return _Probe(self, stage, {}, self._timing_caches, exact=False).dataset
+            self._timing_caches[cache] = _storage_for_timing(cache)
+        return _Probe(self, stage, {}, self._timing_caches, is_compared=False).dataset
 
     def for_comparing(
         self,
@@ -64,8 +94,8 @@ class Prober:
 
         `caches` are those of an earlier copy, to be used again.
         """
-        caches = caches or {cache: probe_caches.for_comparing(cache) for cache in caches_in(stage)}
-        return _Probe(self, stage, samples, caches, exact=True)
+        caches = caches or {cache: _storage_for_comparing(cache) for cache in caches_in(stage)}
+        return _Probe(self, stage, samples, caches, is_compared=True)
 
     def sample(self, stage: Stage, count: int, seconds: float) -> list[Element]:
         """Return the stage's first elements: fewer if they are large or slow, or if one of them is bad."""
@@ -88,7 +118,7 @@ class Prober:
             storage.leave_budget()
         self._resident.clear()
 
-    def behind(self, barrier: Stage) -> tf.data.Dataset:
+    def stand_in_for(self, barrier: Stage) -> tf.data.Dataset:
         """Return what a barrier gives once it is warm: a few elements held in memory, over and over."""
         if barrier.tag not in self._resident:
             if barriers.is_cache(barrier):
@@ -110,69 +140,62 @@ class _Probe:
         root: Stage,
         samples: Mapping[int | None, Sequence[Element]],
         caches: Mapping[CacheSpec, Storage],
-        exact: bool,
+        is_compared: bool,
     ):
-        self._prober, self._samples, self._exact = prober, samples, exact
-        handles = written_variables(root)
-        self.variables = {
-            key: resources.copy_variable(h) for key, h in handles.items() if resources.is_variable(h)
-        }
-        self._handles = {key: variable.handle for key, variable in self.variables.items()}
+        self._prober, self._samples, self._is_compared = prober, samples, is_compared
+        written = filter(resources.is_variable, written_variables(root).values())
+        variables = {id(handle): resources.copy_variable(handle) for handle in written}
+        self._handles = {key: variable.handle for key, variable in variables.items()}
         self.caches = caches
-        copied = self._of(root)
-        self.dataset = datasets.with_spec(copied, root.spec, self.variables)
+        self.dataset = datasets.with_spec(self._copy(root), root.spec, variables)
 
-    def _of(self, stage: Stage) -> tf.data.Dataset:
+    def _copy(self, stage: Stage) -> tf.data.Dataset:
         if stage.tag in self._samples:
             return datasets.of_elements(self._samples[stage.tag], stage.spec)
-        runs = (
-            self._prober.runs_python and not barriers.is_cache(stage) and not barriers.may_write_files(stage)
-        )
-        if barriers.is_barrier(stage) and not runs:
-            return self._prober.behind(stage)
+        prober = self._prober
+        must_not_run = not prober.runs_python or barriers.is_cache(stage) or barriers.may_write_files(stage)
+        if barriers.is_barrier(stage) and must_not_run:
+            return prober.stand_in_for(stage)
         if isinstance(stage, Source | Opaque):
             return stage.owner
-        if stage.kind is Kind.ASSERT_CARDINALITY or (stage.kind is Kind.OPTIONS and self._exact):
-            return self._of(stage.source)
-        allocator = self._prober.allocator
-        if (replayed := allocator.replayed(stage, self._exact)) is not None:
+        if stage.kind is Kind.ASSERT_CARDINALITY or (stage.kind is Kind.OPTIONS and self._is_compared):
+            return self._copy(stage.source)
+        if (replayed := prober.allocator.replayed(stage, self._is_compared)) is not None:
             return replayed
         inputs = []
         for source in stage.inputs:
-            inputs.append(self._of(source))
+            inputs.append(self._copy(source))
         functions = {name: self._without_effects(function) for name, function in stage.functions.items()}
-        return build(
-            self._settled(replace(stage, functions=functions)),
-            inputs,
-            lambda f: allocator.bind(f, self.caches),
-        )
+        stage = self._shortened(replace(stage, functions=functions))
+        return build(stage, inputs, lambda function: prober.allocator.bind(function, self.caches))
 
-    def _settled(self, stage: Stage) -> Stage:
+    def _shortened(self, stage: Stage) -> Stage:
+        """Return the stage with settings that start quickly and, for comparing, give one fixed order."""
         worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
-        lead = _COSTLY_LEAD if worked or self._exact else _CHEAP_LEAD
+        lead = _COSTLY_LEAD if worked or self._is_compared else _CHEAP_LEAD
         if stage.has(Trait.SHUFFLES):
             held = stage.number("buffer_size")
             return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=1)
         if stage.kind is Kind.SKIP:
-            return stage.with_arguments(count=min(stage.number("count"), 1 if self._exact else lead))
+            return stage.with_arguments(count=min(stage.number("count"), 1 if self._is_compared else lead))
         if stage.kind is Kind.IGNORE_ERRORS:
             return stage.with_arguments(log_warning=False)
-        if self._exact and isinstance(stage, Map) and function_effect(stage.function) & Effect.SEEDED:
+        if self._is_compared and isinstance(stage, Map) and function_effect(stage.function) & Effect.SEEDED:
             return in_series(stage)
-        return stage.with_arguments(deterministic="true") if self._exact else stage
+        return stage.with_arguments(deterministic="true") if self._is_compared else stage
 
     def _without_effects(self, function: Function) -> Function:
         def without_effects(op: Op) -> Op | Sequence[Op]:
             if op.type in families.PYTHON and self._prober.runs_python:
                 return op
             if REPEATABLE in op.attrs:
-                return _through_the_gate(self._prober.allocator.bind_workers(op), self._exact)
+                return _through_the_gate(self._prober.allocator.bind_workers(op), self._is_compared)
             if op.type in families.PYTHON:
                 self._prober.stood_in = True
                 return _made_up_call(op, function)
             if op.type == "PrintV2":
                 return ()
-            return _with_fixed_stream(op) if self._exact and op.type in families.DRAWS else op
+            return _with_fixed_stream(op) if self._is_compared and op.type in families.DRAWS else op
 
         function = edit.with_each_op(function, without_effects)
         copies = {
@@ -190,12 +213,12 @@ def in_memory_source(elements: Sequence[Element], spec: object, times: int) -> S
     return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
 
 
-def _through_the_gate(op: Op, exact: bool) -> Op:
+def _through_the_gate(op: Op, is_compared: bool) -> Op:
     """Return an op of an examined loader as a probe may run it."""
     if op.loader is None or op.type not in families.PYTHON:
         return op
     loader = examined_loader(op)
-    return op.with_attrs(token=loader.for_comparing if exact else loader.for_timing)
+    return op.with_attrs(token=loader.for_comparing if is_compared else loader.for_timing)
 
 
 def _with_fixed_stream(op: Op) -> Op:
@@ -206,10 +229,8 @@ def _with_fixed_stream(op: Op) -> Op:
     if BULK not in op.attrs:
         return seeded
     shape, *bounds = op.inputs
-    arguments = (
-        Value(shape.dtype, tf.TensorShape([shape.shape[0] - 1])),
-        *(Value(v.dtype, v.shape) for v in bounds),
-    )
+    one_shape = Value(shape.dtype, tf.TensorShape([shape.shape[0] - 1]))
+    arguments = (one_shape, *(Value(bound.dtype, bound.shape) for bound in bounds))
     drawn = Value(op.outputs[0].dtype, op.outputs[0].shape[1:])
     one = Function(arguments, (replace(seeded, inputs=arguments, outputs=(drawn,)),), (drawn,))
     return Op(DRAW_EACH, op.inputs, op.outputs, functions={"draw": (one,)}, done=op.done, after=op.after)
@@ -217,16 +238,13 @@ def _with_fixed_stream(op: Op) -> Op:
 
 def _made_up_call(op: Op, function: Function) -> list[Op]:
     """Return ops that give seeded numbers in Python's place: 0 or 1 for integers, which may be indices."""
-    ops = []
-    for position, (value, shape) in enumerate(
-        zip(op.outputs, barriers.made_up_shapes(op, function) or (), strict=True)
-    ):
+    ops, shapes = [], barriers.made_up_shapes(op, function) or ()
+    for position, (value, shape) in enumerate(zip(op.outputs, shapes, strict=True)):
         numbers, doubled = Value(tf.float32, shape), Value(tf.float32, shape)
         seeds = {"seed": hash(op.attr("token")) % 2**31 + 1, "seed2": position + 1}
+        draw = Op("RandomUniform", (Value.of(shape.as_list(), tf.int32),), (numbers,))
         ops += [
-            Op("RandomUniform", (Value.of(shape.as_list(), tf.int32),), (numbers,)).with_attrs(
-                T=tf.int32, dtype=tf.float32, **seeds
-            ),
+            draw.with_attrs(T=tf.int32, dtype=tf.float32, **seeds),
             Op("AddV2", (numbers, numbers), (doubled,)).with_attrs(T=tf.float32),
             Op("Cast", (doubled,), (value,)).with_attrs(SrcT=tf.float32, DstT=value.dtype),
         ]
@@ -235,25 +253,18 @@ def _made_up_call(op: Op, function: Function) -> list[Op]:
 
 def _made_up_elements(stage: Stage) -> list[Element]:
     parts = [tf.TensorSpec(barriers.made_up_shape(p.shape), p.dtype) for p in datasets.flat_specs(stage.spec)]
-    if not all(
-        part.shape.is_fully_defined() and (part.dtype.is_numeric or part.dtype.is_bool) for part in parts
-    ):
-        raise Refusal(
-            "cannot-sample",
-            "a Python or unknown stage cannot be read, and its elements are not numbers of a known rank",
-        )
+    if not all(p.shape.is_fully_defined() and (p.dtype.is_numeric or p.dtype.is_bool) for p in parts):
+        reason = "a Python or unknown stage cannot be read, and its elements are not numbers of a known rank"
+        raise Refusal("cannot-sample", reason)
     size = sum(part.shape.num_elements() * part.dtype.size for part in parts)
     random = np.random.default_rng(0)
-    return [
-        [
-            tf.cast(
-                random.random(part.shape.as_list(), "float32") * (1 if part.dtype.is_floating else 2),
-                part.dtype,
-            )
-            for part in parts
-        ]
-        for _ in range(min(max(_SAMPLE_BYTES // 4 // max(size, 1), 2), 37))
-    ]
+
+    def numbers(part: tf.TensorSpec) -> tf.Tensor:
+        limit = 1 if part.dtype.is_floating else 2
+        return tf.cast(random.random(part.shape.as_list(), "float32") * limit, part.dtype)
+
+    count = min(max(_SAMPLE_BYTES // 4 // max(size, 1), 2), 37)
+    return [list(map(numbers, parts)) for _ in range(count)]
 
 
 def require_room_for(element: Element) -> Element:

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from tfspeed.autotune import decisions, search_policy
+from tfspeed.autotune import search_policy
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.autotune.probe import Prober
@@ -23,12 +23,13 @@ from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import Stage, caches_in, describe, walk
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.experiment.decisions import declined, short_job
+from tfspeed.experiment.decisions import declined, kept_with, of_trial, short_job
 from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.search import Search, SearchResult
 from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.optimized import epochs
 from tfspeed.optimized.dataset import CompiledDataset
+from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
 from tfspeed.report.entries import Decision, PipelineRecord
@@ -36,6 +37,41 @@ from tfspeed.runtime import memory
 from tfspeed.settings import REWRITES, Settings
 
 _SHARE_BEFORE_CLEANUP = 0.97  # of the budget
+
+
+def _decisions(
+    trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
+) -> tuple[Decision, ...]:
+    """Return one decision for each rewrite that was tried, then the refusals."""
+    tried: dict[str, Decision] = {}
+    for trial in trials:
+        tried.update((decision.rewrite, decision) for decision in _for_each_pass(trial, tried))
+    refused = (declined(name, refusal) for name, group in refusals.items() for refusal in group)
+    # Two passes often decline a map for one reason.
+    return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())
+
+
+def _for_each_pass(trial: Trial[CompiledPipeline], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
+    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move),)
+    own = steps[-1]
+    decision = of_trial(trial, _summary(own), _place(own))
+    beneath = [step for step in steps[:-1] if step.end == own.end]
+    if trial.kept:
+        for step in beneath:
+            if step.name not in earlier or earlier[step.name].outcome != "kept":
+                reason = f"{_summary(step)}; it pays together with {own.name}"
+                yield kept_with(step.name, reason, _place(step))
+    elif unreported := [step.name for step in beneath if step.name not in earlier]:
+        decision = replace(decision, reason=f"{decision.reason}; it was tried with {', '.join(unreported)}")
+    yield decision
+
+
+def _summary(step: AppliedPass) -> str:
+    return "; ".join(dict.fromkeys(rewrite.summary for rewrite in step.rewrites))
+
+
+def _place(step: AppliedPass) -> Place | None:
+    return next((rewrite.place for rewrite in step.rewrites if rewrite.place), None)
 
 
 @dataclass(frozen=True)
@@ -77,15 +113,14 @@ def search(
     if known_length(dataset) is not None:
         try:
             with terminal.progress(not quiet) as show:
-                run_within(
-                    budget, work.run, lambda: show(work.doing, budget.spent / max(budget.seconds, 1e-9))
-                )
+                seconds = max(budget.seconds, 1e-9)
+                run_within(budget, work.run, lambda: show(work.status, budget.spent / seconds))
         except BaseException:
-            work.python.close()
+            work.permission.close()
             raise
     outcome = work.outcome
     before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
-    if (fault := work.python.close(outcome.after, outcome.dataset)) is not None:
+    if (fault := work.permission.close(outcome.after, outcome.dataset)) is not None:
         release(outcome)
         record = PipelineRecord(access.use, before, before, (fault,), budget.spent)
         return Outcome(dataset, record, True, outcome.before, outcome.before)
@@ -122,17 +157,17 @@ class _PipelineSearch:
     access: AccessPattern
     driver: Search[PipelineChoice]
     outcome: Outcome
-    doing: str = "reading the pipeline"
+    status: str = "reading the pipeline"
     _best: CompiledPipeline = field(init=False)
 
     def __post_init__(self) -> None:
         self.allocator = Allocator(self.settings.memory)
-        self.python = Permission(self.allocator)
+        self.permission = Permission(self.allocator)
 
     def run(self) -> None:
         selfcheck.require_supported()
-        lifted, of_python = self.python.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
-        self.driver.add(*of_python)
+        lifted, refused = self.permission.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
+        self.driver.add(*refused)
         self._best = CompiledPipeline.as_written(lifted)
         self.outcome = replace(self.outcome, before=lifted.root, after=lifted.root)
         if (found := self._recall(lifted.root)) is not None and self._replay(found):
@@ -153,13 +188,11 @@ class _PipelineSearch:
         reading = (access.direct, access.distributed, access.may_stop, access.epochs == 1)
         room = (settings.memory, settings.cache is False, settings.cache is True)
         key = repr((fingerprint(root), sorted(settings.allow), sorted(settings.skip), reading, room))
-        found = self.driver.recall(
-            key, [settings.budget, access.epochs or 0, access.steps or 0, settings.thorough]
-        )
+        effort = [settings.budget, access.epochs or 0, access.steps or 0, settings.thorough]
+        if (found := self.driver.recall(key, effort)) is None:
+            return None
         tags = {stage.tag for stage in walk(root)}
-        fits = found is not None and all(
-            name in REWRITES and end in tags for name, end, _ in found.choice.passes
-        )
+        fits = all(name in REWRITES and end in tags for name, end, _ in found.choice.passes)
         return found if fits else None
 
     def _replay(self, found: SearchResult[PipelineChoice]) -> bool:
@@ -178,8 +211,9 @@ class _PipelineSearch:
         return True
 
     def _improve(self, segment: Segment, end: Stage) -> None:
+        """Time the segment that ends with `end`, and try the passes on it if the job can repay that."""
         driver, last = self.driver, end is self._best.lifted.root
-        self.doing = "timing the pipeline as written"
+        self.status = "timing the pipeline as written"
         try:
             memory.require_room_to_search(buffers.largest_element_bytes(barriers.segment(end)))
             seconds = segment.rough_seconds(self._best)
@@ -197,19 +231,17 @@ class _PipelineSearch:
                 driver.add(short_job(at_stake))
             return
         moves = [move for move in search_policy.MOVES if move.name not in self.settings.skip]
-        self.doing = "trying rewrites"
-        policy = search_policy.SearchPolicy(
-            segment, driver.budget, math.inf if self.settings.thorough else at_stake
-        )
+        self.status = "trying rewrites"
+        at_stake = math.inf if self.settings.thorough else at_stake
+        policy = search_policy.SearchPolicy(segment, driver.budget, at_stake)
 
         def describe_trials(trials: Sequence[Trial[CompiledPipeline]]) -> tuple[Decision, ...]:
-            self.doing = f"tried {trials[-1].move}" if trials else self.doing
+            self.status = f"tried {trials[-1].move}" if trials else self.status
             driver.update(choice=replace(driver.result.choice, stand_in=segment.prober.stood_in))
-            return decisions.of(trials, segment.refusals)
+            return _decisions(trials, segment.refusals)
 
-        driver.follow(
-            policy.trials(self._best, moves), functools.partial(self._keep, segment), describe_trials, last
-        )
+        keep = functools.partial(self._keep, segment)
+        driver.follow(policy.trials(self._best, moves), keep, describe_trials, last)
         if last and policy.stopped_early:
             driver.add(short_job(policy.at_stake))
 

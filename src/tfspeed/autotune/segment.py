@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tfspeed.autotune import probe_caches
 from tfspeed.autotune.cache_survey import survey
-from tfspeed.autotune.probe import Prober, require_room_for
+from tfspeed.autotune.probe import Prober, require_room_for, timing_keys
 from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
@@ -55,7 +54,7 @@ class Segment:
     length: float | None
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[CompiledPipeline, tf.data.Dataset] = field(default_factory=dict)
-    _rough: dict[CompiledPipeline, float] = field(default_factory=dict)  # seconds for each element
+    _first_timing: dict[CompiledPipeline, float] = field(default_factory=dict)  # seconds for each element
     _samplers: dict[CompiledPipeline, Sampler] = field(default_factory=dict)
 
     def apply(self, move: str, version: CompiledPipeline) -> CompiledPipeline | None:
@@ -76,7 +75,7 @@ class Segment:
     def rough_seconds(self, version: CompiledPipeline) -> float:
         """Return the seconds for each element, from one short reading."""
         self.sampler(version, _LEAST_WINDOW)
-        return self._rough[version]
+        return self._first_timing[version]
 
     def samplers(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> tuple[Sampler, Sampler]:
         return self.sampler(baseline), self.sampler(candidate)
@@ -87,18 +86,19 @@ class Segment:
             end = tagged(version.root, self.end)
             probe = self.prober.for_timing(end)
             # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
-            to_fill = max((6 * probe_caches.timing_keys(cache) for cache in caches_in(end)), default=0)
+            to_fill = max((6 * timing_keys(cache) for cache in caches_in(end)), default=0)
             least = max(to_fill // (batch_size(end) or 1), 1)
             # Each sample has its own iterator. One that lived on would fill its buffers between its turns.
             start = functools.partial(datasets.flat_iterator, probe)
-            self._rough[version] = seconds_per_element(
+            self._first_timing[version] = seconds_per_element(
                 lambda: map(require_room_for, start()), first_window, None, budget, budget.seconds / 5, least
             )
-            slow_seconds = 0 if self._rough[version] > _SLOW_SECONDS else math.inf
+            slow_seconds = 0 if self._first_timing[version] > _SLOW_SECONDS else math.inf
             startup = sum(workers.startup_seconds for workers in self.prober.allocator.workers_in(end))
-            share = startup / (self.access.elements(self.length) or _ASSUMED_EPOCHS * (self.length or 100))
+            elements = self.access.elements(self.length) or _ASSUMED_EPOCHS * (self.length or 100)
             self._samplers[version] = lambda: (
-                seconds_per_element(start, self._window, self.length, budget, slow_seconds) + share
+                seconds_per_element(start, self._window, self.length, budget, slow_seconds)
+                + startup / elements
             )
         return self._samplers[version]
 

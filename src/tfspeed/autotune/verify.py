@@ -37,21 +37,20 @@ class Verifier:
         for end in walk(candidate):
             if end.tag is None or _only_buffers(end):
                 continue
-            stretch, edges = _stages_back_to_tags(end, set())
-            written, _ = _stages_back_to_tags(tagged(self._original, end.tag), {edge.tag for edge in edges})
-            key = tuple(part for stage in stretch for part in _identity(stage))
-            if (
-                key != tuple(part for stage in written for part in _identity(stage))
-                and key not in self._verified
-            ):
-                self._compare(written, stretch, [tagged(self._original, edge.tag) for edge in edges])
+            stretch, inputs = _stages_back_to_tags(end, set())
+            written, _ = _stages_back_to_tags(
+                tagged(self._original, end.tag), {source.tag for source in inputs}
+            )
+            if (key := _identity(stretch)) != _identity(written) and key not in self._verified:
+                self._compare(written, stretch, [tagged(self._original, source.tag) for source in inputs])
                 self._verified.add(key)
 
-    def _compare(self, written: Sequence[Stage], rewritten: Sequence[Stage], edges: Sequence[Stage]) -> None:
+    def _compare(self, written: Sequence[Stage], rewritten: Sequence[Stage], inputs: Sequence[Stage]) -> None:
+        """Raise a Refusal unless two stretches, each listed from its end, agree on a sample of `inputs`."""
         largest = max((stage.size for stage in (*written, *rewritten) if isinstance(stage, Batch)), default=1)
         # A full batch, or two small ones, and a short one.
         count = largest * (2 if largest < 16 else 1) + largest // 8 + 1 if largest > 1 else _SINGLE_EXAMPLES
-        samples = {edge.tag: self._sample(edge, count) for edge in edges}
+        samples = {source.tag: self._sample(source, count) for source in inputs}
         if not all(samples.values()):
             raise Refusal("no-data", "the pipeline gave no elements to compare")
         if any(stage.arguments.get("reorders") for stage in rewritten):
@@ -91,14 +90,14 @@ class Verifier:
 
 def _stages_back_to_tags(end: Stage, stop_at: set[int | None]) -> tuple[list[Stage], list[Stage]]:
     """Return the stages from `end` back to tagged ones (in `stop_at`, if given), and those tagged ones."""
-    edges: list[Stage] = []
+    inputs: list[Stage] = []
     inside, waiting = [], [end]
     while waiting:
         inside.append(stage := waiting.pop())
         for source in stage.inputs:
             stops = source.tag in stop_at if stop_at else source.tag is not None
-            (edges if stops else waiting).append(source)
-    return inside, edges
+            (inputs if stops else waiting).append(source)
+    return inside, inputs
 
 
 def _only_buffers(stage: Stage) -> bool:
@@ -106,8 +105,8 @@ def _only_buffers(stage: Stage) -> bool:
     return stage.kind is Kind.PREFETCH and stage.source.tag == stage.tag
 
 
-def _identity(stage: Stage) -> tuple[object, ...]:
-    return (stage.op, stage.direct, *stage.functions.values(), *map(id, stage.arguments.values()))
+def _identity(stages: Sequence[Stage]) -> tuple[object, ...]:
+    return tuple((s.op, s.direct, *s.functions.values(), *map(id, s.arguments.values())) for s in stages)
 
 
 def _require_same_run(spec: object, expected: Run, got: Run) -> None:
@@ -118,11 +117,7 @@ def _require_same_run(spec: object, expected: Run, got: Run) -> None:
     # A chunk meets a bad example sooner than a filter did.
     if len(expected) != len(got) and not errors[0]:
         raise Refusal("differs", "it gives another number of elements")
-    pairs = [
-        (old, new)
-        for old, new in zip(expected, got, strict=False)
-        if isinstance(old, list) and isinstance(new, list)
-    ]
+    pairs = [pair for pair in zip(expected, got, strict=False) if all(isinstance(e, list) for e in pair)]
     if not pairs:
         raise Refusal("no-data", "the sample left no elements to compare")
     for old, new in pairs:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.barriers import segment
 from tfspeed.compiler.analysis.facts import Facts, analyse
@@ -15,7 +16,6 @@ from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.printer import print_pipeline
 from tfspeed.compiler.ir.stages import Filter, Map, Stage, substitute, tagged, walk
 from tfspeed.compiler.pass_list import CLEANUP_PASSES, PASSES
-from tfspeed.compiler.rewriting import other_fusions
 from tfspeed.compiler.rewriting.cache_sites import Site, site_at
 from tfspeed.compiler.rewriting.proposal import CleanupPass, Pass, Rewrite
 from tfspeed.refusal import Refusal
@@ -117,7 +117,7 @@ def _apply(step: AppliedPass, facts: Facts) -> tuple[Facts, tuple[Rewrite, ...],
                 refusals.append(proposal)
             elif _changes_doubtful_ops(stage, proposal.new, facts):
                 refusals.append(_DOUBTFUL.at(proposal.place))
-            elif why := other_fusions.why_not(facts.root, stage, proposal.new, facts):
+            elif why := fusions.why_not_replaced(stage, proposal.new, facts):
                 refusals.append(why.at(proposal.place))
             else:
                 rewrites.append(proposal)

@@ -38,11 +38,12 @@ DATA_ERRORS = tuple(
 class Holder(enum.Enum):
     """Says how a program holds an iterator, and so could save it, or read on after an error."""
 
-    ITER = enum.auto()
-    NUMPY = enum.auto()
+    ITER = enum.auto()  # from `iter(dataset)`
+    NUMPY = enum.auto()  # from `dataset.as_numpy_iterator()`
 
 
 def _asking() -> tuple[FrameType | None, Holder]:
+    """Return the frame that has asked for a stage or an iterator, and how it would hold an iterator."""
     holder = Holder.ITER
     for frame in outwards(sys._getframe()):
         if frame.f_code.co_qualname == "NumpyIterator.__init__":
@@ -130,9 +131,7 @@ def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
         return "iter" not in others
     if holder is Holder.ITER and call not in ("iter", *_WRAPPERS):
         return False
-    taker = next(
-        place for place in range(now + 1, len(instructions)) if instructions[place].opname != "PRECALL"
-    )
+    taker = next(at for at in range(now + 1, len(instructions)) if instructions[at].opname != "PRECALL")
     if instructions[taker].opname == "CALL":
         return _names_in(instructions, taker)[:1] in [[name] for name in ("next", *_CONSUMERS)]
     return instructions[taker].opname in _LOOPING

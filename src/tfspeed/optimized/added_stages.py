@@ -21,25 +21,21 @@ def check(dataset: tf.data.Dataset) -> None:
     with Guard("checking a stage that was added after `optimize`", "The dataset stays as written."):
         lifted = lift(dataset, is_leaf=lambda source: isinstance(source, datasets.Optimized))
         facts = analyse(lifted.root, AccessPattern())
-        uses = {
-            use: one.compilation for use, one in lifted.written.items() if isinstance(one, CompiledDataset)
-        }
-        if not _share_draws([lifted.root, *(one.lifted.root for one in uses.values())]) and not any(
-            _changes_behaviour(lifted.root, use, one.lifted.root, one.root, facts)
-            for use, one in uses.items()
-        ):
+        leaves = lifted.written.items()
+        uses = {use: fast.compilation for use, fast in leaves if isinstance(fast, CompiledDataset)}
+        changes = (_changes_behaviour(use, one.lifted.root, one.root, facts) for use, one in uses.items())
+        if not _share_draws([lifted.root, *(one.lifted.root for one in uses.values())]) and not any(changes):
             return
     with Guard("putting back the pipeline as written", "The dataset stays rewritten."):
         rebuilding.put_back(dataset)
 
 
-def _changes_behaviour(root: Stage, use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
-    after, later = facts.downstream[use], list(facts.later_stages(use))
+def _changes_behaviour(use: Stage, written: Stage, fast: Stage, facts: Facts) -> bool:
+    """Return whether the stages after `use`, an optimized dataset, could tell its two forms apart."""
+    root, after, later = facts.root, facts.downstream[use], list(facts.later_stages(use))
     ops = (op for stage in walk(fast) for function in stage.functions.values() for op in function.ops)
     compiled = any(body.compiled for op in ops for body in op.bodies)
-    selects = after.stops_early or any(
-        stage.has(Trait.PICKS_BY_PLACE) or stage.kind is Kind.ZIP for stage in later
-    )
+    selects = after.stops_early or any(s.has(Trait.PICKS_BY_PLACE) or s.kind is Kind.ZIP for s in later)
     return (
         (after.skips_errors and may_fail(written))
         or not inexact_ops(written, compiled) <= inexact_ops(substitute(root, use, written), compiled)
@@ -50,14 +46,11 @@ def _changes_behaviour(root: Stage, use: Stage, written: Stage, fast: Stage, fac
 
 def _repeats_otherwise(repeat: Stage, use: Stage, written: Stage) -> bool:
     # An epoch that is cut short and begun again goes on with the draws that reading ahead has left.
-    if analyse(repeat, AccessPattern()).downstream[use].stops_early and any(
-        map(_draws_in_order, walk(written))
-    ):
+    is_cut_short = analyse(repeat, AccessPattern()).downstream[use].stops_early
+    if is_cut_short and any(map(_draws_in_order, walk(written))):
         return True
     whole = substitute(repeat, use, written)
-    return fusions.fuses_with_shuffle(whole) and (
-        fusions.changes_orders(whole) or fusions.shows_reading_ahead(whole)
-    )
+    return fusions.fuses_with_shuffle(whole) and fusions.changes_data(whole)
 
 
 def _share_draws(roots: list[Stage]) -> bool:

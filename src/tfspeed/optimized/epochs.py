@@ -50,10 +50,8 @@ class EpochStarter:
         self._lowered = lowered
         # A pool of the dataset's own would be started by the preparing thread, and inherit its low priority.
         own_pool = lowered.options().threading.private_threadpool_size is not None
-        starts_reading = lowered.options().experimental_warm_start
-        self._may_prepare = (
-            not own_pool and not starts_reading and all(map(_starts_without_effects, walk(root)))
-        )
+        starts_threads = own_pool or lowered.options().experimental_warm_start
+        self._may_prepare = not starts_threads and all(map(_starts_without_effects, walk(root)))
         self._last_start = -math.inf
         self._prepared: list[Iterator[Any]] = []
         self._preparing: threading.Thread | None = None

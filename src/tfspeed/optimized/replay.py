@@ -25,27 +25,22 @@ def expects_checkpoints(options: tf.data.Options) -> bool:
 def is_exact(root: Stage, options: tf.data.Options) -> bool:
     """Return whether a second reading from the same seeds meets the same examples, with no side effect."""
     in_order = options.deterministic is not False and not options.experimental_warm_start
-    return in_order and all(map(_repeats_itself, walk(root)))
+    return in_order and all(map(_is_reproducible, walk(root)))
 
 
-def _repeats_itself(stage: Stage) -> bool:
-    ops = list(stage.all_ops())
+def _is_reproducible(stage: Stage) -> bool:
     if own_effect(stage) & OBSERVABLE or barriers.may_write_files(stage):
         return False
     if barriers.is_cache(stage) and stage.arguments.get("filename") != "":
         return False
     if stage.kind is Kind.SHUFFLE_AND_REPEAT and not is_seeded(stage):
         return False
-    if stage.arguments.get("deterministic") == "false" or any(
-        op.attr("deterministic") == b"false" for op in ops
-    ):
+    unordered_inside = any(op.attr("deterministic") == b"false" for op in stage.all_ops())
+    if unordered_inside or stage.arguments.get("deterministic") == "false":
         return False
     # An unseeded draw may give an example other values, but must not decide which examples there are.
-    return (
-        isinstance(stage, Map | Batch | Shuffle)
-        or stage.has(Trait.IGNORES_VALUES)
-        or not any(map(_draws_unseeded, walk(stage)))
-    )
+    ignores_values = isinstance(stage, Map | Batch | Shuffle) or stage.has(Trait.IGNORES_VALUES)
+    return ignores_values or not any(map(_draws_unseeded, walk(stage)))
 
 
 def _draws_unseeded(stage: Stage) -> bool:
@@ -79,7 +74,7 @@ def keeps_order(root: Stage) -> bool:
     return all(stage.arguments.get("deterministic") != "false" for stage in walk(root))
 
 
-def drawing_orders(root: Stage) -> Iterator[Stage]:
+def reshuffling(root: Stage) -> Iterator[Stage]:
     """Yield the stages that give another order to each iterator."""
     flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
     return (stage for stage in walk(root) if any(map(stage.arguments.get, flags)))

@@ -3,6 +3,10 @@
 A saved state fits only the stages that it came from, and an error takes other examples with it once stages
 have moved. So at the first error, or once the iterator is given to anything that can save it, the pipeline as
 written starts with the same shuffle orders and seeds, and is fast-forwarded past what has been handed out.
+
+A pipeline thus has two *forms*: the fast one, and the one as written. An iterator is *held* if the program
+gets the object itself, and not only a loop over it. `_choose_form` decides what a new iterator reads, and
+`_Takeover` listens to what then happens to it.
 """
 
 import copy
@@ -26,24 +30,23 @@ from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, forks, handles, rebuilding
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
 from tfspeed.internals.data.side_tables import SideTable
-from tfspeed.internals.data.switchable import Switchable
+from tfspeed.internals.data.switchable import Listener, Switchable
 from tfspeed.internals.graph.resources import copy_variable
 from tfspeed.optimized import added_stages, replay
 from tfspeed.optimized.dataset import CompiledDataset
 
-_LONGEST_WAIT_FOR_A_CRASH = 10.0  # seconds of reading to do again, for the last batches before an error
-_SAVED, _CAUGHT, _FAILED = (
-    "the program holds an iterator that it may save",
-    "the program catches errors, whose place the rewrites could change",
-    "an example raised an error",
-)
+# Seconds of reading to do again, only so that a program that will crash gets its last good batches.
+_MOST_SECONDS_TO_REREAD = 10.0
+_SAVED = "the program holds an iterator that it may save"
+_CAUGHT = "the program catches errors, whose place the rewrites could change"
+_FAILED = "an example raised an error"
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
 _forms: SideTable["_PipelineForms"] = SideTable()
 
 
 def watch(dataset: CompiledDataset) -> None:
     """From now on, choose what the dataset's iterators read, and check each stage that is added to it."""
-    handles.watch(dataset, _start, added_stages.check)
+    handles.watch(dataset, _new_iterator, added_stages.check)
 
 
 def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
@@ -60,10 +63,7 @@ def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
 
 
 class _PipelineForms:
-    """Holds one pipeline, optimized and as written.
-
-    It lives with its dataset, and must not keep that alive.
-    """
+    """Holds what a takeover must know of a pipeline. It lives with its dataset, and must not keep that."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         optimized = rebuilding.optimized_in(dataset)
@@ -74,22 +74,24 @@ class _PipelineForms:
         self.errors_come_early = any(replay.errors_may_come_early(use.root) for use in uses)
         self.errors_come_late = any(replay.errors_may_come_late(use.lifted.root, use.root) for use in uses)
         self._keeps_order = all(replay.keeps_order(use.root) for use in uses)
-        self._drawing = {id(stage.arguments["seed"]): stage for stage in replay.drawing_orders(self.root)}
-        self._unseeded = [key for key, stage in self._drawing.items() if not replay.is_seeded(stage)]
+        # The id of its seed tensor names a shuffle in both forms.
+        self._shuffles = {id(stage.arguments["seed"]): stage for stage in replay.reshuffling(self.root)}
+        self._unseeded = [key for key, stage in self._shuffles.items() if not replay.is_seeded(stage)]
         self.has_unseeded_orders = bool(self._unseeded)
-        self.held: tuple[tf.data.Dataset, tf.data.Dataset] | None = None
+        self._held_forms: tuple[tf.data.Dataset, tf.data.Dataset] | None = None
 
     @cached_property
-    def can_start_again(self) -> bool:
-        seeded = filter(replay.is_seeded, self._drawing.values())
+    def can_restart_shuffles(self) -> bool:
+        seeded = filter(replay.is_seeded, self._shuffles.values())
         return not any(too_large_to_serialize(stage, self._lifted) for stage in seeded)
 
     @cached_property
     def replayable(self) -> bool:
-        return self._keeps_order and replay.is_exact(self.root, self.options) and self.can_start_again
+        """Return whether the form as written can be fast-forwarded to wherever the fast form has got."""
+        return self._keeps_order and replay.is_exact(self.root, self.options) and self.can_restart_shuffles
 
     @cached_property
-    def orders(self) -> dict[int, ShuffleGenerator]:
+    def generators(self) -> dict[int, ShuffleGenerator]:
         """Return the generator of each shuffle's orders."""
         # Nobody can tell an unseeded shuffle's own generator from a new one, which costs no serializing.
 
@@ -98,7 +100,7 @@ class _PipelineForms:
                 return None
             return datasets.hidden_arguments(stage.owner, stage.op)["seed_generator"]
 
-        return {key: ShuffleGenerator(generator(stage)) for key, stage in self._drawing.items()}
+        return {key: ShuffleGenerator(generator(stage)) for key, stage in self._shuffles.items()}
 
     def may_be_held(self, holder: Holder) -> bool:
         """Return whether an iterator could be taken over at any place where it can be saved."""
@@ -107,44 +109,41 @@ class _PipelineForms:
         )
 
     def is_never_saved(self, holder: Holder) -> bool:
-        return self.can_start_again and replay.cannot_be_saved(self.root, self.options, holder)
+        return self.can_restart_shuffles and replay.cannot_be_saved(self.root, self.options, holder)
 
     def positions(self) -> dict[ShuffleGenerator, tf.Tensor]:
-        return {orders: orders.position() for orders in self.orders.values()}
+        return {generator: generator.position() for generator in self.generators.values()}
 
     def positions_of_those_drawn_once(self) -> dict[ShuffleGenerator, tf.Tensor]:
         """Return the positions of the shuffles that no later stage starts again in mid-stream."""
         # A form that reads ahead starts those sooner, so their positions are not the program's.
         starting = (s for s in walk(self.root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
-        again = {id(stage.arguments["seed"]) for end in starting for stage in replay.drawing_orders(end)}
-        return {orders: orders.position() for key, orders in self.orders.items() if key not in again}
+        again = {id(stage.arguments["seed"]) for end in starting for stage in replay.reshuffling(end)}
+        return {each: each.position() for key, each in self.generators.items() if key not in again}
 
     def for_a_holder(self, dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, tf.data.Dataset]:
         """Return the fast form and the one as written, with the same orders even where they have no seed."""
-        if self.held is None:
-            generators = {key: self.orders[key].handle for key in self._unseeded}
+        if self._held_forms is None:
+            generators = {key: self.generators[key].handle for key in self._unseeded}
             fast = rebuilding.with_generators(dataset, generators)
-            self.held = (
+            self._held_forms = (
                 rebuilding.counting(fast) if self.replayable else rebuilding.bare(fast),
                 rebuilding.with_generators(rebuilding.as_written(dataset), generators),
             )
-        return self.held
+        return self._held_forms
 
 
-def _start(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], "_Takeover | None"]:
+def _new_iterator(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], Listener | None]:
     form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
     with _GUARD:
-        form, listener = _choose(dataset, holder)
+        form, listener = _choose_form(dataset, holder)
     if isinstance(form, datasets.Optimized):
         return form._start(), listener
     return datasets.iterator(rebuilding.bare(form) if form is dataset else form), listener
 
 
-def _choose(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Dataset, "_Takeover | None"]:
-    """Return the form to read.
-
-    Where a takeover may be needed and could not be exact later, it is made now.
-    """
+def _choose_form(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Dataset, Listener | None]:
+    """Return the form to read, which is the one as written if a later takeover could not be exact."""
     if forks.is_child():
         return rebuilding.as_written(dataset), None
     forms = _forms.get(dataset) or _forms.set(dataset, _PipelineForms(dataset))
@@ -154,15 +153,15 @@ def _choose(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.data.Da
             return dataset, None
         if not (forms.errors_come_late or forms.has_unseeded_orders) and forms.replayable:
             return dataset, _Takeover(dataset, forms, None, None)
-        reason = _CAUGHT if callers.catches_errors() else None
+        if not callers.catches_errors():
+            return dataset, None
+        reason = _CAUGHT
     elif not forms.may_be_held(holder):
         reason = _SAVED
     else:
         fast, written = forms.for_a_holder(dataset)
         return fast, _Takeover(dataset, forms, holder, written)
-    if reason is None:
-        return dataset, None
-    _note(dataset, reason)
+    _report_takeover(dataset, reason)
     return rebuilding.as_written(dataset), None
 
 
@@ -175,93 +174,91 @@ class _Takeover:
     holder: Holder | None
     written: tf.data.Dataset | None
     # The last shuffle draws its order when the iterator is made, and those before it at the first read.
-    when_made: dict[ShuffleGenerator, tf.Tensor] = field(init=False)
-    when_first_used: dict[ShuffleGenerator, tf.Tensor] = field(default_factory=dict)
+    positions_when_made: dict[ShuffleGenerator, tf.Tensor] = field(init=False)
+    positions_at_first_read: dict[ShuffleGenerator, tf.Tensor] = field(default_factory=dict)
     first_seeds: list[tuple[tf.Tensor, tf.Variable]] = field(default_factory=list)  # of Keras's layers
     started: float = field(default_factory=time.perf_counter)
-    takes_over_next: bool = False  # whether the last error is one to take over from
-    had_errors: bool = False  # others
+    takes_over_next: bool = False  # whether reading on after the last error starts a takeover
+    had_errors: bool = False  # whether any error has passed without one
 
     def __post_init__(self) -> None:
-        self.when_made = self.forms.positions()
+        self.positions_when_made = self.forms.positions()
 
-    def reading(self, iterator: Switchable, compiled: bool) -> None:
+    def before_first_read(self, iterator: Switchable, in_graph: bool) -> None:
         forms = self.forms
-        # An error inside a graph passes us by.
-        too_late_then = compiled or forms.errors_come_late or not forms.replayable
+        # No listener hears of an error inside a graph, and some errors cannot be put back in their place.
+        too_late_then = in_graph or forms.errors_come_late or not forms.replayable
         if too_late_then and forms.may_fail and self._can_fast_forward(iterator) and callers.catches_errors():
             self._take_over(iterator, _CAUGHT)
         elif forms.replayable and not iterator.used:
-            self.when_first_used = forms.positions()
-            self.first_seeds = [
-                (seed, copy_variable(seed)) for seed in written_variables(forms.root).values()
-            ]
+            self.positions_at_first_read = forms.positions()
+            handles = written_variables(forms.root).values()
+            self.first_seeds = [(handle, copy_variable(handle)) for handle in handles]
 
-    def failed(self, iterator: Switchable, error: tf.errors.OpError) -> None:
+    def after_error(self, iterator: Switchable, error: tf.errors.OpError) -> None:
         # Fast-forwarding takes as long as reading did. An error that is in its place need not wait for that.
         exact = self._can_fast_forward(iterator) and not (self.forms.errors_come_late or iterator.failures)
         self.takes_over_next = exact and type(error).__name__ in callers.DATA_ERRORS
         self.had_errors |= not self.takes_over_next
-        is_short = time.perf_counter() - self.started < _LONGEST_WAIT_FOR_A_CRASH
-        if self.takes_over_next and self.forms.errors_come_early and (is_short or callers.catches_errors()):
+        is_early = time.perf_counter() - self.started < _MOST_SECONDS_TO_REREAD
+        if self.takes_over_next and self.forms.errors_come_early and (is_early or callers.catches_errors()):
             self._take_over(iterator, _FAILED)
 
-    def reading_on(self, iterator: Switchable) -> None:
+    def before_reading_on(self, iterator: Switchable) -> None:
         if self.takes_over_next:
             self._take_over(iterator, _FAILED)
 
-    def tracked(self, iterator: Switchable) -> None:
+    def when_tracked(self, iterator: Switchable) -> None:
         # Fast-forwarding takes as long as reading did, so it is not put off until the first save.
         savable = self.holder and not replay.cannot_be_saved(self.forms.root, self.forms.options, self.holder)
         if savable and self._can_fast_forward(iterator):
             self._take_over(iterator, _SAVED)
 
-    def restoring(self, iterator: Switchable) -> None:
+    def before_restore(self, iterator: Switchable) -> None:
         self._take_over(iterator, _SAVED)
 
-    def saving(self, iterator: Switchable) -> None:
-        if (
-            self._can_fast_forward(iterator) or iterator.ended
-        ):  # At the end, a stage that cannot be saved is gone.
+    def before_save(self, iterator: Switchable) -> None:
+        # At the end, a stage that cannot be saved is gone.
+        if self._can_fast_forward(iterator) or iterator.ended:
             self._take_over(iterator, _SAVED)
         else:
             iterator.require_savable()
             raise tf.errors.FailedPreconditionError(None, None, "The iterator depends on external state.")
 
     def _can_fast_forward(self, iterator: Switchable) -> bool:
-        is_counted = self.holder is not None or not iterator.compiled
+        is_counted = self.holder is not None or not iterator.in_graph
         return not iterator.used or (self.forms.replayable and is_counted)
 
     def _take_over(self, iterator: Switchable, reason: str) -> None:
-        position: float | None = None
+        position: float | None = None  # the elements to skip, or None where nothing has been read
         if iterator.used and self._can_fast_forward(iterator):
-            position = iterator.elements_handed_out() or (
-                None if iterator.compiled and reason == _SAVED else 0
-            )
+            # A graph that has captured the iterator need not have read it yet.
+            may_be_unread = iterator.in_graph and reason == _SAVED
+            position = iterator.elements_handed_out() or (None if may_be_unread else 0)
         elif iterator.ended:
             position = math.inf
         written = rebuilding.as_written(self.dataset) if self.written is None else self.written
         iterator.stop()
         # Other iterators may have drawn orders meanwhile, and those stay drawn.
         now = self.forms.positions() if position is None else self.forms.positions_of_those_drawn_once()
-        _move(self.when_made)
+        _move_generators(self.positions_when_made)
         iterator.start(written)
         if position is not None:
-            _move(self.when_first_used)
+            _move_generators(self.positions_at_first_read)
             for handle, seed in self.first_seeds:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=seed)
-            iterator.skip(position, iterator.failures, self.had_errors or iterator.compiled)
+            iterator.skip(position, iterator.failures, self.had_errors or iterator.in_graph)
         # Where nothing has been read again, the first read still has its orders to draw.
         if position != 0 or iterator.failures:
-            _move(now)
-        _note(self.dataset, reason)
+            _move_generators(now)
+        _report_takeover(self.dataset, reason)
 
 
-def _move(positions: dict[ShuffleGenerator, tf.Tensor]) -> None:
-    for orders, position in positions.items():
-        orders.move_to(position)
+def _move_generators(positions: dict[ShuffleGenerator, tf.Tensor]) -> None:
+    for generator, position in positions.items():
+        generator.move_to(position)
 
 
-def _note(dataset: tf.data.Dataset, reason: str) -> None:
+def _report_takeover(dataset: tf.data.Dataset, reason: str) -> None:
     if isinstance(dataset, CompiledDataset) and dataset.on_takeover is not None:
         dataset.on_takeover(reason)

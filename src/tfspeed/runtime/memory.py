@@ -47,7 +47,7 @@ def available() -> int:
 
 def require_room_to_search(element_bytes: int) -> None:
     """Raise a Refusal if elements of this size might exhaust the memory."""
-    # Raises Refusal. Two versions read ahead, and their elements are held to be compared.
+    # Two versions read ahead, and their elements are held to be compared.
     if element_bytes > _SURELY_FITS and element_bytes * _ELEMENTS_HELD > available():
         size = units.size(element_bytes)
         raise Refusal("too-large", f"with elements of {size}, a search might run out of memory")

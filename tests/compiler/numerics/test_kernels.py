@@ -12,8 +12,14 @@ from support.pipelines import epoch, slices
 from support.random_arithmetic import odd_numbers
 
 from tfspeed.compiler.analysis.numerics import kernels
-from tfspeed.compiler.analysis.numerics.errors import SELECTING, STEEP_AT_ZERO, ULPS, ErrorBound, kernel_error
 from tfspeed.compiler.analysis.numerics.interval import full_range
+from tfspeed.compiler.analysis.numerics.kernels import (
+    SELECTING,
+    STEEP_AT_ZERO,
+    ULPS,
+    ErrorBound,
+    kernel_error,
+)
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.frontend.lift import lift

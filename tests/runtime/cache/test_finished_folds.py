@@ -9,8 +9,7 @@ from support.pipelines import DIRECT, Dataset, apply, assert_same_elements
 
 from tfspeed.autotune import search
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.layouts import Boxes
-from tfspeed.runtime.cache.storage import Storage
+from tfspeed.runtime.cache.storage import Boxes, Storage
 from tfspeed.settings import Settings
 
 COUNT = 16

@@ -3,35 +3,132 @@
 It is all or none, because a call that keeps state may share it with any other.
 """
 
+import contextlib
+import functools
+import inspect
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tfspeed.autotune.loaders import calls
-from tfspeed.autotune.loaders.calls import PythonCall
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir.kinds import Kind
+from tfspeed.compiler.ir.ops import REPEATABLE, Function, Op
+from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.experiment import decisions
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import python_calls
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
-from tfspeed.runtime.loaders.examination import Examination, require_independent
-from tfspeed.runtime.loaders.examined import ExaminedLoader
+from tfspeed.runtime.loaders.examination import Examination, ExaminedLoader, require_independent
 from tfspeed.runtime.loaders.gate import Gate
 from tfspeed.runtime.loaders.reach import reach_of
 
+_Marks = dict[object, Callable[[Op], Op]]  # how to mark each op, by its `done`
 PERMISSION, REWRITE = "pure-python", "python-workers"
 _INPUTS, _SHARE_OF_BUDGET = 4, 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class PythonCall:
+    """Stands for a Python function or a generator in a pipeline."""
+
+    op: Op
+    stage: Stage
+
+    @property
+    def is_generator(self) -> bool:
+        return self.op.type == Kind.GENERATOR.op
+
+    def part(self, name: str) -> Op:
+        """Return the op by which a generator starts ("init"), goes on ("next") or ends ("finalize")."""
+        [body] = self.op.functions[f"{name}_func"]
+        return next(op for op in body.all_ops() if op.type in families.PYTHON)
+
+    @property
+    def token(self) -> bytes:
+        return bytes((self.part("init") if self.is_generator else self.op).attr("token"))
+
+    @property
+    def code(self) -> Any:
+        """Return what the user passed to TensorFlow."""
+        return (python_calls.generator_of if self.is_generator else python_calls.function_of)(self.token)
+
+    @property
+    def place(self) -> Place | None:
+        return place_of_callable(self.code) or place_of_op(self.op) or self.stage.place
+
+    def elements(self, *arguments: Any) -> Iterator[Any]:
+        """Yield one epoch of a generator, converted and checked by TensorFlow's own code."""
+        start, advance, finish = (
+            python_calls.function_of(self.part(name).attr("token")) for name in ("init", "next", "finalize")
+        )
+        if start is None or advance is None or finish is None:
+            raise LookupError("the dataset that held this generator is gone")
+        number = start(*arguments)
+        try:
+            yield from iter(functools.partial(advance, number), None)
+        finally:
+            with contextlib.suppress(KeyError):  # The generator failed before its first element.
+                finish(number)
+
+
+def _marks_for(call: PythonCall, loader: ExaminedLoader, repeatable: bool) -> _Marks:
+    def marking(with_loader: ExaminedLoader | None) -> Callable[[Op], Op]:
+        return lambda op: replace(op, loader=with_loader).with_attrs(**{REPEATABLE: repeatable})
+
+    if not call.is_generator:
+        return {call.op.done: marking(loader)}
+    token = call.part("next").attr("token")
+    advance = python_calls.function_of(token)
+    assert advance is not None
+    return {
+        call.op.done: marking(loader),
+        call.part("init").done: marking(loader),
+        call.part("next").done: marking(loader.probed_as(token, advance, advance)),
+        call.part("finalize").done: marking(None),
+    }
+
+
+def _with_marks(stage: Stage, marks: _Marks) -> Stage:
+    def mark(op: Op) -> Op:
+        return marks[op.done](op) if op.done in marks else op
+
+    return replace(stage, functions={name: edit.with_each_op(f, mark) for name, f in stage.functions.items()})
+
+
+def _calls_in(root: Stage) -> list[PythonCall]:
+    """Return the pipeline's Python calls, in the order of the data."""
+    stages = reversed(list(walk(root)))
+    return [PythonCall(op, s) for s in stages for f in s.functions.values() for op in _python_ops(f)]
+
+
+def _python_ops(function: Function) -> Iterator[Op]:
+    for op in function.ops:
+        if op.type == Kind.GENERATOR.op or op.type in families.PYTHON:
+            yield op
+        else:
+            for body in op.bodies:
+                yield from _python_ops(body)
+
+
+def place_of_callable(code: Callable[..., Any] | None) -> Place | None:
+    while isinstance(code, functools.partial):
+        code = code.func
+    for candidate in (code, getattr(type(code), "__call__", None)):  # noqa: B004  The method is wanted.
+        if (found := getattr(inspect.unwrap(candidate), "__code__", None)) and is_users(found.co_filename):  # type: ignore[arg-type]
+            return Place(found.co_filename, found.co_firstlineno)
+    return None
 
 
 def holds_the_gil(what: str, place: Place | None) -> Decision:
@@ -58,14 +155,12 @@ class Permission:
     def apply(
         self, lifted: Lifted, access: AccessPattern, budget: Budget
     ) -> tuple[Lifted, tuple[Decision, ...]]:
-        found = calls.calls_in(lifted.root)
+        found = _calls_in(lifted.root)
         if not found:
             return lifted, ()
         if PERMISSION not in access.allow:
-            named = (
-                holds_the_gil("the generator" if c.is_generator else "the function", c.place) for c in found
-            )
-            return lifted, tuple(dict.fromkeys(named))
+            named = ((c.place, "the generator" if c.is_generator else "the function") for c in found)
+            return lifted, tuple(dict.fromkeys(holds_the_gil(what, place) for place, what in named))
         call = found[0]
         try:
             for call in found:
@@ -80,9 +175,8 @@ class Permission:
                     refusal, call = self._failure
                     raise refusal
                 if not loader.examination.samples:
-                    raise Refusal(
-                        "cannot-sample", "the first examples did not reach it, or it failed on them"
-                    )
+                    reason = "the first examples did not reach it, or it failed on them"
+                    raise Refusal("cannot-sample", reason)
             require_independent([loader.examination for loader in self._loaders.values()], access.direct)
         except Refusal as refusal:
             self.close()
@@ -150,13 +244,13 @@ class Permission:
         return loader.probed_as(call.token, probed, comparing)
 
     def _marked(self, lifted: Lifted, repeatable: Callable[[ExaminedLoader], bool]) -> Lifted:
-        marks: dict[object, Callable[[Op], Op]] = {}
+        marks: _Marks = {}
         for call, loader in self._loaders.items():
-            marks.update(calls.marks_for(call, loader, repeatable(loader)))
+            marks.update(_marks_for(call, loader, repeatable(loader)))
         written = {}
 
         def visit(stage: Stage) -> Stage:
-            new = calls.with_marks(replace(stage, inputs=tuple(map(visit, stage.inputs))), marks)
+            new = _with_marks(replace(stage, inputs=tuple(map(visit, stage.inputs))), marks)
             written[new] = lifted.written[stage]
             return new
 

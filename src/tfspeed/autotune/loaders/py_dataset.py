@@ -13,8 +13,7 @@ from typing import Any
 import keras
 
 from tfspeed.autotune import search_policy
-from tfspeed.autotune.loaders.calls import place_of_callable
-from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil
+from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil, place_of_callable
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment import decisions, engine
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
@@ -53,9 +52,8 @@ def with_workers(
     record, place = PipelineRecord(access.use, name, name), place_of_callable(type(dataset).__getitem__)
     try:
         if not py_datasets.has_default_settings(dataset):
-            raise Refusal(
-                "own-settings", "it has its own `workers`, `use_multiprocessing` or `max_queue_size`"
-            )
+            reason = "it has its own `workers`, `use_multiprocessing` or `max_queue_size`"
+            raise Refusal("own-settings", reason)
         if PERMISSION not in settings.allow:
             return dataset, replace(record, decisions=(holds_the_gil(f"{name}.__getitem__", place),))
         _require_same_order(dataset, access, steps)
@@ -152,13 +150,10 @@ class _WorkerSearch:
     def _fingerprint(self) -> str:
         # It only says what to try: the loader is examined again in every run.
         assert self._examination is not None
-        code = getattr(inspect.unwrap(type(self.dataset).__getitem__), "__code__", None)
+        kind = type(self.dataset)
+        code = getattr(inspect.unwrap(kind.__getitem__), "__code__", None)
         shapes = [(part.shape, part.dtype.str) for part in self._examination.samples[0].parts]
-        loader = (
-            type(self.dataset).__qualname__,
-            code and code.co_code,
-            sorted(self._examination.reach.names),
-        )
+        loader = (kind.__qualname__, code and code.co_code, sorted(self._examination.reach.names))
         effort = (round(math.log2(self._elements)), self.settings.budget, sorted(self.settings.skip))
         return repr((loader, shapes, self.dataset.num_batches, effort, keras.__version__))
 
@@ -178,9 +173,8 @@ class _WorkerSearch:
         batches = min(count * math.ceil(_SAMPLE_SECONDS / self._seconds), length)
         read = self._gate.through(self._reading(version))
         stopwatch = Stopwatch(math.inf)
-        for _ in stopwatch.over(
-            py_datasets.one_epoch(WithWorkers(_FewBatches(batches), read, count, self._queued))
-        ):
+        epoch = py_datasets.one_epoch(WithWorkers(_FewBatches(batches), read, count, self._queued))
+        for _ in stopwatch.over(epoch):
             self.budget.check()
         stopwatch.lap()
         (*laps, each_epoch), once = stopwatch.laps, 0.0
@@ -195,11 +189,10 @@ class _WorkerSearch:
         """Return the dataset to read, and `record` with the result filled in."""
         result = self.driver.finish()
         version = result.choice
+        added = "" if version == AS_WRITTEN else f" | {_WORDS[version]}({worker_count()})"
         record = replace(
             record,
-            after=record.before
-            if version == AS_WRITTEN
-            else f"{record.before} | {_WORDS[version]}({worker_count()})",
+            after=record.before + added,
             decisions=result.decisions,
             remembered=self.driver.is_remembered,
             seconds_before=result.seconds_before,
@@ -224,7 +217,5 @@ class _WorkerSearch:
 
 
 def _described(trials: Sequence[Trial[str]]) -> list[Decision]:
-    summaries = {
-        move: f"batches are made by {worker_count()} {word}, in order" for move, word in _WORDS.items()
-    }
-    return [decisions.of_trial(trial, summaries[trial.move]) for trial in trials]
+    summary = f"batches are made by {worker_count()} {{}}, in order"
+    return [decisions.of_trial(trial, summary.format(_WORDS[trial.move])) for trial in trials]

@@ -27,9 +27,8 @@ def cannot_probe(stage: Stage) -> bool:
     """Return whether even a copy of the stage, if run, could change what the user's own run will see."""
     for function in stage.functions.values():
         for op in function.ops if function_effect(function) & Effect.PYTHON else ():
-            if effect_of(op) & Effect.PYTHON and not (
-                isinstance(stage, Map) and made_up_shapes(op, function)
-            ):
+            has_stand_in = isinstance(stage, Map) and made_up_shapes(op, function)
+            if effect_of(op) & Effect.PYTHON and not has_stand_in:
                 return True
     return bool(own_effect(stage) & Effect.UNKNOWN)
 

@@ -2,14 +2,14 @@
 
 import collections
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.numerics.precision import Precision
-from tfspeed.compiler.analysis.on_demand import is_on_demand, may_read_files
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
+from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.effects import (
     DRAWS_IN_ORDER,
     OBSERVABLE,
@@ -20,7 +20,7 @@ from tfspeed.compiler.ir.effects import (
     writes_variable,
 )
 from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.ops import CACHED, Function, Op
 from tfspeed.compiler.ir.stages import (
     ENDLESS,
     Batch,
@@ -31,10 +31,32 @@ from tfspeed.compiler.ir.stages import (
     Source,
     Stage,
     caches_in,
+    ops_in,
     walk,
 )
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
+
+
+def _is_on_demand(root: Stage) -> bool:
+    """Return whether the pipeline as written makes an element only when its reader asks for it.
+
+    By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
+    at which a file is read. Options switch that off, and then it can.
+    """
+    last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
+    if last is None or any(map(_is_users_buffer, walk(root))):
+        return False
+    options = last.options()
+    rewrites = options.experimental_optimization
+    by_default = rewrites.inject_prefetch is None and rewrites.apply_default_optimizations is not False
+    return options.autotune.enabled is False or not (rewrites.inject_prefetch or by_default)
+
+
+def _is_users_buffer(stage: Stage) -> bool:
+    # The user's arguments are tensors, and ours are numbers.
+    name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
+    return tf.is_tensor(stage.arguments.get(name)) and stage.number(name) != 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +71,8 @@ class Downstream:
 
 @dataclass(frozen=True)
 class Facts:
+    """Holds what a pass may ask about the whole pipeline. `analyse` makes it anew after each rewrite."""
+
     access: AccessPattern
     downstream: Mapping[Stage, Downstream]
     effects: Mapping[Stage, Effect]  # of a stage and all that it reads
@@ -94,7 +118,8 @@ class Facts:
         return None
 
     def reads_files_on_demand(self, stage: Stage) -> bool:
-        return is_on_demand(self.root) and may_read_files(stage)
+        reads = (op.type in families.FILE_READS or CACHED in op.attrs for op in ops_in(stage))
+        return _is_on_demand(self.root) and any(reads)
 
     def _shares_a_shuffle(self, stage: Stage) -> bool:
         inside = set(walk(stage))
@@ -134,15 +159,8 @@ def analyse(root: Stage, access: AccessPattern, target: TargetMachine | None = N
     functions = [function for stage in stages for function in stage.functions.values()]
     uses = collections.Counter(id(handle) for function in functions for handle in function.captures)
     shared = frozenset(handle for handle, count in uses.items() if count > 1)
-    return Facts(
-        access,
-        downstream,
-        effects,
-        frozenset(written_variables(root)),
-        shared,
-        Precision(root),
-        target or TargetMachine(),
-    )
+    written = frozenset(written_variables(root))
+    return Facts(access, downstream, effects, written, shared, Precision(root), target or TargetMachine())
 
 
 def written_variables(root: Stage) -> dict[int, tf.Tensor]:
@@ -190,19 +208,13 @@ def holds_datasets(stage: Stage) -> bool:
 
 def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downstream]]:
     reads_all = isinstance(stage, Map | Filter | Batch | Shuffle) or stage.has(Trait.READS_ALL)
+    skips_errors = after.skips_errors or stage.kind is Kind.IGNORE_ERRORS
+    batch = stage if isinstance(stage, Batch) else after.batch
     for source in stage.inputs:
         in_step = stage.kind is Kind.ZIP and ends_with_zip(source, stage)
         in_step = in_step or (source is not stage.inputs[0] and _samples_all(stage))
-        yield (
-            source,
-            replace(
-                after,
-                consumer=stage,
-                stops_early=after.stops_early or not (reads_all or in_step),
-                skips_errors=after.skips_errors or stage.kind is Kind.IGNORE_ERRORS,
-                batch=stage if isinstance(stage, Batch) else after.batch,
-            ),
-        )
+        stops_early = after.stops_early or not (reads_all or in_step)
+        yield source, Downstream(stage, stops_early, skips_errors, batch)
 
 
 def _samples_all(stage: Stage) -> bool:

@@ -47,14 +47,12 @@ def _rewritten(
     ops = []
     for op in function.ops:
         if op is first:
-            ops.append(
-                Op(NEXT_SEED, (op.inputs[0], Value.of(step, base.dtype)), (base,), traceback=op.traceback)
-            )
+            operands = (op.inputs[0], Value.of(step, base.dtype))
+            ops.append(Op(NEXT_SEED, operands, (base,), traceback=op.traceback))
         if op not in uses:
             ops.append(op)
         elif op.type == "ReadVariableOp":
             offset = Value.of(offsets[op.outputs[0]], base.dtype)
-            ops.append(
-                Op("AddV2", (base, offset), op.outputs, traceback=op.traceback).with_attrs(T=base.dtype)
-            )
+            addition = Op("AddV2", (base, offset), op.outputs, traceback=op.traceback)
+            ops.append(addition.with_attrs(T=base.dtype))
     return replace(function, ops=tuple(ops))

@@ -23,9 +23,8 @@ from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import Stage, ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs, python_calls
-from tfspeed.runtime.cache.layouts import Boxes, Columns
-from tfspeed.runtime.cache.storage import EVERY_KEY, Storage
-from tfspeed.runtime.loaders.examined import ExaminedLoader
+from tfspeed.runtime.cache.storage import EVERY_KEY, Boxes, Columns, Storage
+from tfspeed.runtime.loaders.examination import ExaminedLoader
 from tfspeed.runtime.loaders.recording import Chunk, Recording, alone
 from tfspeed.runtime.loaders.workers import Workers
 
@@ -68,9 +67,7 @@ class Allocator:
         real = self.storage_of(call.cache)
         if call not in self._look_ups:
             shapes = [[None, *v.shape] if call.is_batched else v.shape for v in call.cache.body.arguments]
-            specs = [
-                tf.TensorSpec(shape, value.dtype) for shape, value in zip(shapes, op.inputs, strict=True)
-            ]
+            specs = [tf.TensorSpec(shape, v.dtype) for shape, v in zip(shapes, op.inputs, strict=True)]
             traced = graphs.trace(LookUpWriter(call, real).write, specs, compiled=False)
             # Its captures become arguments, so that one trace serves every storage.
             self._look_ups[call] = read(replace(traced, captures=()), itertools.count(1)), traced.captures
@@ -98,13 +95,15 @@ class Allocator:
         assert isinstance(pool, WorkerPool)
         if pool not in self.workers:
             loader = examined_loader(op)
-            self.workers[pool] = Workers(
-                loader.code, loader.examination.samples, loader.draws, self.budget_bytes
-            )
+            samples = loader.examination.samples
+            self.workers[pool] = Workers(loader.code, samples, loader.draws, self.budget_bytes)
         return self.workers[pool]
 
-    def replayed(self, stage: Stage, probe_is_exact: bool | None = None) -> tf.data.Dataset | None:
-        """Return the dataset that replays a stage's generator, if any. No probe adds to the recording."""
+    def replayed(self, stage: Stage, is_compared: bool | None = None) -> tf.data.Dataset | None:
+        """Return the dataset that replays a stage's generator, if any. Only a probe gives `is_compared`.
+
+        No probe adds to the recording.
+        """
         op = next((op for op in stage.all_ops() if isinstance(op.allocation, Replay)), None)
         if op is None or not isinstance(replay := op.allocation, Replay):
             return None
@@ -113,26 +112,24 @@ class Allocator:
         live = functools.partial(loader.read_epoch, *loader.examination.samples[0].arguments)
         recording = self._recordings.setdefault(replay, Recording(loader.code, live, self.budget_bytes))
         chunks: Callable[[], Iterator[Chunk]] = recording.chunks
-        if probe_is_exact is not None:
+        if is_compared is not None:
             typical = functools.partial(recording.typical_chunks, LIVE_EPOCHS, replay.epochs)
-            chunks = loader.gate.iterating((lambda: map(alone, live())) if probe_is_exact else typical)
+            chunks = loader.gate.iterating((lambda: map(alone, live())) if is_compared else typical)
 
         def singly() -> Iterator[Any]:
             return (tuple(part[n, ...] for part in chunk) for chunk in chunks() for n in range(len(chunk[0])))
 
         flat = tuple(datasets.flat_specs(stage.spec))
-        dataset = tf.data.Dataset.from_generator(
-            chunks if replay.in_chunks else singly, output_signature=flat
-        )
+        generator = chunks if replay.in_chunks else singly
+        dataset = tf.data.Dataset.from_generator(generator, output_signature=flat)
         python_calls.hold(loader.token, dataset)
         return datasets.with_spec(dataset, stage.spec)
 
 
 def new_storage(cache: CacheSpec, key_filter: Sequence[int] = EVERY_KEY) -> Storage:
     specs, row_bytes = [value.spec for value in cache.body.results], cache.row_bytes
-    return Storage(
-        Boxes(specs) if row_bytes is None else Columns(specs, row_bytes + ENTRY_OVERHEAD), key_filter
-    )
+    layout = Boxes(specs) if row_bytes is None else Columns(specs, row_bytes + ENTRY_OVERHEAD)
+    return Storage(layout, key_filter)
 
 
 def examined_loader(op: Op) -> ExaminedLoader:

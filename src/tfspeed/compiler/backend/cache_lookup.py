@@ -17,8 +17,7 @@ from tfspeed.compiler.ir.ops import Function
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime.cache import files
 from tfspeed.runtime.cache.disk import DiskCache
-from tfspeed.runtime.cache.layouts import NO_SLOT, Boxes
-from tfspeed.runtime.cache.storage import Contents, Storage
+from tfspeed.runtime.cache.storage import NO_SLOT, Boxes, Contents, Storage
 
 Tensors = Sequence[tf.Tensor]
 

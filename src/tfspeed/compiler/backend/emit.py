@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import (
     CACHED,
     DRAW_EACH,
@@ -17,6 +16,7 @@ from tfspeed.compiler.ir.ops import (
     Value,
     computes_with_floats,
     is_float,
+    memoized,
 )
 from tfspeed.internals.graph import graphs
 
@@ -98,18 +98,15 @@ def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Ten
     graph = tf.compat.v1.get_default_graph()
     attrs = dict(op.attrs)
     for name, bodies in op.functions.items():
-        callees = [
-            tf.compat.v1.NameAttrList(name=graphs.add_function(graph, define(body))) for body in bodies
-        ]
+        callees = [tf.compat.v1.NameAttrList(name=graphs.add_function(graph, define(f))) for f in bodies]
         if name in attrs and attrs[name].HasField("list"):
             attrs[name] = graphs.AttrValue(list=graphs.AttrValue.ListValue(func=callees))
         else:
             attrs[name] = graphs.AttrValue(func=callees[0])
     named = f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in attrs else op.type.lstrip("_")
+    types = [value.dtype for value in op.outputs]
     with tf.device(op.device) if op.device else contextlib.nullcontext():
-        made = graph.create_op(
-            op.type, list(inputs), [value.dtype for value in op.outputs], name=named, attrs=attrs
-        )
+        made = graph.create_op(op.type, list(inputs), types, name=named, attrs=attrs)
     return made, list(made.outputs)
 
 

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.facts import may_fail
 from tfspeed.compiler.backend.allocator import Allocator
-from tfspeed.compiler.backend.declared_length import asserted, asserted_once, declared
 from tfspeed.compiler.backend.emit import define
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import families
@@ -16,24 +15,56 @@ from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
 from tfspeed.internals.data import datasets
-from tfspeed.internals.data.dataset_kinds import ASK
+from tfspeed.internals.data.dataset_kinds import HIDDEN
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 
+# Lengths of -1 and -2 stand for "endless" and "unknown".
+_SURPLUS = 3
 _MOST_SERIALIZED_BYTES = 1 << 30
+
+
+def _asserted(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    return _then(dataset, Kind.ASSERT_CARDINALITY, cardinality=length)
+
+
+def _asserted_once(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Return the dataset with this cardinality. A shorter epoch raises one error, and then ends."""
+    # A zip lets go of an input that has reached its end, with or without an error.
+    return _then(_asserted(dataset, length), Kind.ZIP)
+
+
+def _declared(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Return the dataset with this cardinality, and no error for an epoch that is shorter.
+
+    An epoch is shorter where the reader has read on after an error. `assert_cardinality` would then fail at
+    its end, and again at every later call.
+    """
+    # Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed.
+    empty = datasets.without_elements(dataset.element_spec)
+    said_endless = _then(_then(empty, Kind.IGNORE_ERRORS), Kind.REPEAT, count=-1)
+    endless = _joined(dataset, said_endless)
+    if length == tf.data.INFINITE_CARDINALITY:
+        return endless
+    # To take no more than `length` would leave the end unread, with its errors and a cache's last step.
+    too_long = _then(endless, Kind.TAKE, count=length + _SURPLUS)
+    return _joined(too_long, _then(_asserted(empty, -_SURPLUS), Kind.TAKE, count=0))
+
+
+def _then(dataset: tf.data.Dataset, kind: Kind, **arguments: int) -> tf.data.Dataset:
+    return datasets.build(kind.op, [dataset], dataset.element_spec, arguments, {})
+
+
+def _joined(first: tf.data.Dataset, second: tf.data.Dataset) -> tf.data.Dataset:
+    return datasets.build(Kind.CONCATENATE.op, [first, second], first.element_spec, {}, {})
 
 
 def lower_checked(root: Stage, lifted: Lifted, allocator: Allocator) -> tf.data.Dataset:
     """Return a rewritten pipeline as a dataset, or raise a Refusal. Building it reads nothing."""
-    for stage in walk(root):
-        if (
-            stage not in lifted.written
-            and _needs_serializing(stage)
-            and too_large_to_serialize(stage, lifted)
-        ):
-            raise Refusal(
-                "too-large", "taking over the state of a shuffle or cache would copy the arrays before it"
-            )
+    rebuilt = (stage for stage in walk(root) if stage not in lifted.written)
+    if any(_needs_serializing(stage) and too_large_to_serialize(stage, lifted) for stage in rebuilt):
+        reason = "taking over the state of a shuffle or cache would copy the arrays before it"
+        raise Refusal("too-large", reason)
     dataset = lower(root, lifted.written, allocator)
     if int(dataset.cardinality()) != lifted.root.length:
         raise Refusal("differs", "it has another cardinality")
@@ -63,19 +94,18 @@ def lower(
     for source in stage.inputs:
         inputs.append(lower(source, written, allocator))
     if _must_not_fuse(stage, written):
-        inputs = [
-            datasets.build(Kind.TAKE.op, inputs, stage.spec, {"count": datasets.PRACTICALLY_ENDLESS}, {})
-        ]  # keeps them apart
+        # A stage that drops nothing keeps the two apart.
+        arguments = {"count": datasets.PRACTICALLY_ENDLESS}
+        inputs = [datasets.build(Kind.TAKE.op, inputs, stage.spec, arguments, {})]
     dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs, allocator.bind)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
         if any(map(_only_seems_endless, walk(stage))):
-            raise Refusal(
-                "false-length", "a mixture that ends is said to be endless, so no length can be kept"
-            )
+            reason = "a mixture that ends is said to be endless, so no length can be kept"
+            raise Refusal("false-length", reason)
         if not may_fail(stage):
-            return asserted(dataset, stage.length)
+            return _asserted(dataset, stage.length)
         # tf.distribute shares record files out among its workers only through the stages that it expects.
-        return (asserted_once if any(map(_reads_records, walk(stage))) else declared)(dataset, stage.length)
+        return (_asserted_once if any(map(_reads_records, walk(stage))) else _declared)(dataset, stage.length)
     return dataset
 
 
@@ -90,7 +120,7 @@ def _must_not_fuse(repeat: Stage, written: Mapping[Stage, tf.data.Dataset]) -> b
         return False
     if any(stage.owner is repeat.owner and fusions.fuses_with_shuffle(stage) for stage in written):
         return False
-    return fusions.changes_orders(repeat) or fusions.shows_reading_ahead(repeat) or may_fail(repeat)
+    return fusions.changes_data(repeat) or may_fail(repeat)
 
 
 def _only_seems_endless(stage: Stage) -> bool:
@@ -118,16 +148,15 @@ def _shares_state(stage: Stage) -> bool:
 
 
 def _needs_serializing(stage: Stage) -> bool:
-    return stage.owner is not None and (
-        _shares_state(stage) or any(v is ASK for v in stage.arguments.values())
-    )
+    has_hidden = any(value is HIDDEN for value in stage.arguments.values())
+    return stage.owner is not None and (has_hidden or _shares_state(stage))
 
 
 def _hidden_arguments(stage: Stage) -> dict[str, Any]:
     if not _needs_serializing(stage):
         return {}
     found = datasets.hidden_arguments(stage.owner, stage.op)
-    wanted = [name for name, value in stage.arguments.items() if value is ASK]
+    wanted = [name for name, value in stage.arguments.items() if value is HIDDEN]
     if _shares_state(stage):
         wanted.append("seed_generator" if isinstance(stage, Shuffle) else "cache")
     return {name: found[name] for name in wanted}

@@ -6,16 +6,98 @@ answer becomes the function. `emit` then keeps it from changing anything more.
 """
 
 import collections
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from tfspeed.compiler.canonicalize import grappler, sums
+from tfspeed.compiler.canonicalize import grappler
 from tfspeed.compiler.canonicalize.simplify import branches_of, inlined
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.ops import DOUBTFUL, INLINED, Function, Op, Value, computes_with_floats, is_float
 
+_GROUP = 8  # operands that the kernel adds in one go
+_ALIGNMENT = 64  # bytes; only a part whose size is a multiple of this shares memory with its whole
+_VIEWS = families.names("Identity StopGradient Reshape ExpandDims Squeeze EnsureShape")
+_PARTS = families.names("Slice StridedSlice Unpack Split SplitV")
+_FRESH = (families.ELEMENTWISE - _VIEWS) | families.names(
+    "AddN BiasAdd MatMul GatherV2 GatherNd OneHot DecodeCSV StringToNumber ParseExampleV2 RandomUniform"
+)
 # Grappler moves casts past these and removes them, which changes no number.
 _TRANSPARENT = families.names("Identity StopGradient Snapshot Reshape ExpandDims Squeeze Transpose ReverseV2")
+
+
+def _with_sums_spelled_out(function: Function) -> Function:
+    """Return the function with each AddN written as additions, or marked if its order cannot be told.
+
+    The kernel starts with the first operand whose memory it may write into, which depends on where the
+    operands come from and on what else reads them. Rewrites change both.
+    """
+    ops: list[Op] = []
+    for op in function.ops:
+        if op.type != "AddN" or len(op.inputs) < 2 or not is_float(op.outputs[0]) or DOUBTFUL in op.attrs:
+            ops.append(op)
+        elif (terms := _in_order(op, function)) is None:
+            ops.append(op.with_attrs(**{DOUBTFUL: True}))
+        else:
+            ops.extend(_additions(op, terms))
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
+
+
+def _in_order(op: Op, function: Function) -> list[Value] | None:
+    """Return the operands in the order in which the kernel adds them, if that can be told."""
+    # Operands whose memory is held by the same things are taken to be free together, or not at all.
+    possible, taken = set(), set[frozenset[object]]()
+    for position, value in enumerate(op.inputs):
+        holders = _holders(value, op, function)
+        if holders is not None and holders not in taken:
+            possible.add(position)
+            taken.add(holders)
+        if holders == frozenset():
+            break
+    else:
+        possible.add(0)
+    # It makes no difference which of the first two comes first.
+    first, *others = {position if position > 1 else 0 for position in possible}
+    terms = list(op.inputs)
+    terms[0], terms[first] = terms[first], terms[0]
+    return None if others else terms
+
+
+def _holders(value: Value, reader: Op, function: Function) -> frozenset[object] | None:
+    """Return what may still hold the value's memory when `reader` runs, or None if something does."""
+    others = list(function.consumers[value])
+    others.remove(reader)
+    waits = any(reader in edit.ancestry(function.ops, [other]) for other in others)
+    if value.given or value in function.results or waits:
+        return None
+    running = frozenset[object](others) - edit.ancestry(function.ops, [reader])
+    if (maker := function.producers.get(value)) is None:
+        return running | {"the caller"}
+    if maker.type in _VIEWS:
+        earlier = _holders(maker.inputs[0], maker, function)
+        return None if earlier is None else running | earlier
+    whole = max((operand.nbytes or 0 for operand in maker.inputs), default=0)
+    shrinks = value.nbytes is not None and value.nbytes < whole
+    copied = maker.type in _PARTS and shrinks and (value.nbytes or 0) % _ALIGNMENT
+    fresh = maker.type in _FRESH or copied or (maker.type in families.REDUCTIONS and shrinks)
+    return running if fresh else running | {maker.inputs[:1]}
+
+
+def _additions(op: Op, terms: Sequence[Value]) -> Iterator[Op]:
+    [total], ops = op.outputs, list[Op]()
+    # AddV2 would broadcast operands whose shapes differ, where AddN fails.
+    addition = Op("AddV2", (), ()) if all(value.static for value in terms) else op.with_attrs(N=2)
+
+    def add(left: Value, right: Value) -> Value:
+        result = Value(total.dtype, total.shape)
+        ops.append(replace(addition, inputs=(left, right), outputs=(result,), done=object(), after=op.after))
+        return result
+
+    lead = (len(terms) - 2) % _GROUP + 2
+    groups = [terms[:lead], *(terms[start : start + _GROUP] for start in range(lead, len(terms), _GROUP))]
+    functools.reduce(add, (functools.reduce(add, group) for group in groups))
+    ops[-1] = replace(ops[-1], outputs=op.outputs, done=op.done)
+    return (replace(new, traceback=op.traceback).with_attrs(T=total.dtype) for new in ops)
 
 
 def as_run(function: Function, in_branch: bool = False) -> Function:
@@ -30,7 +112,7 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
     result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
     if any(map(computes_with_floats, result.ops)):
         result = _optimized_branch(result) if in_branch else _optimized(result, {})
-    result = sums.spelled_out(result)
+    result = _with_sums_spelled_out(result)
     result = _doubted(result, families.ASSOCIATIVE) if crosses_a_call else result
     # Grappler may drop a branch that is never taken, and then work across the edge of the other.
     if (settled := _settled(result)) is not result and _optimized(settled, {}) is not settled:
@@ -42,11 +124,8 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
 def _with_branches_as_run(op: Op, caller: Function) -> Op:
     if op.type not in families.BRANCHES | families.LOOPS:
         return op
-    operands = [_source(value, caller) for value in op.inputs[1:]] if op.type in families.BRANCHES else []
-    functions = {
-        name: tuple(_branch_as_run(f, operands) for f in group) for name, group in op.functions.items()
-    }
-    return replace(op, functions=functions)
+    operands = [caller.origin(value) for value in op.inputs[1:]] if op.type in families.BRANCHES else []
+    return op.with_bodies(lambda branch: _branch_as_run(branch, operands))
 
 
 def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
@@ -54,9 +133,7 @@ def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
     # Grappler sees some of the caller's constants through the edge of a branch, and not others.
     result = as_run(branch, in_branch=True)
     pairs = zip(branch.arguments, operands, strict=False)
-    known = {
-        argument: replace(value, name="") for argument, value in pairs if is_float(value) and value.literal
-    }
+    known = {inner: replace(outer, name="") for inner, outer in pairs if is_float(outer) and outer.literal}
     if not known:
         return result
     ops, results = edit.applied(result, [known.get(argument, argument) for argument in branch.arguments])
@@ -76,27 +153,20 @@ def _regroups_across_a_call(function: Function) -> bool:
     # The order of terms then follows from the names that TensorFlow makes up when it inlines the call.
     terms = (v for op in function.ops if op.type in families.ASSOCIATIVE for v in op.inputs if is_float(v))
     handed = (v for v in terms if v in function.producers and INLINED in function.producers[v].attrs)
-    makers = (function.producers.get(_source(value, function)) for value in handed)
+    makers = (function.producers.get(function.origin(value)) for value in handed)
     return any(maker is not None and maker.type in families.ASSOCIATIVE for maker in makers)
-
-
-def _source(value: Value, function: Function) -> Value:
-    while (op := function.producers.get(value)) is not None and op.type == "Identity":
-        [value] = op.inputs
-    return value
 
 
 def _settled(function: Function) -> Function:
     """Return the function with each conditional on a constant replaced by the branch that is taken."""
     ops: list[Op] = []
     for op in function.ops:
-        choice = _source(op.inputs[0], function) if "then_branch" in op.functions else None
+        choice = function.origin(op.inputs[0]) if "then_branch" in op.functions else None
         if choice is None or not choice.literal or choice.shape.rank != 0:
             ops.append(op)
             continue
         taken, results = edit.applied(branches_of(op)[bool(choice.constant)], op.inputs[1:])
-        pairs = zip(results, op.outputs, strict=True)
-        ops += [*taken, *(Op("Identity", (a,), (b,)).with_attrs(T=b.dtype) for a, b in pairs)]
+        ops += [*taken, *(edit.identity(*pair) for pair in zip(results, op.outputs, strict=True))]
     return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
 
 

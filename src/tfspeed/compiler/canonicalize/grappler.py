@@ -17,7 +17,7 @@ _OURS = "tfspeed."  # starts the names of the nodes that the function as traced 
 
 def optimized(function: Function, names: Mapping[Value, str]) -> Function:
     """Return the function, whose calls must have been inlined, as Grappler rewrites it."""
-    # Calls must have been inlined. Grappler sorts operands by name: `names` overrides the traced ones.
+    # Grappler sorts operands by name: `names` overrides the traced ones.
     graph = _Graph(function, names)
     kept = [name for name, op in graph.ops.items() if must_run(op)]
     nodes = {node.name: node for node in grappler.optimized(graph.nodes, [*graph.results, *kept]).node}
@@ -26,9 +26,8 @@ def optimized(function: Function, names: Mapping[Value, str]) -> Function:
     in_order = [name for name, op in graph.ops.items() if name in nodes and not computes_with_floats(op)]
     for node in _inputs_first(nodes, [*in_order, *kept, *graph.results]):
         inputs = tuple(values[name.removesuffix(":0")] for name in node.input if name[0] != "^")
-        waits[node.name] = after = frozenset().union(
-            *(waits[name[1:]] for name in node.input if name[0] == "^")
-        )
+        controls = (name[1:] for name in node.input if name[0] == "^")
+        waits[node.name] = after = frozenset().union(*(waits[name] for name in controls))
         if node.name in values or node.op == "NoOp":
             continue
         if node.name in graph.shapes:
@@ -60,13 +59,11 @@ class _Graph:
         for op in function.ops:
             self._write(op, self.ops)
         for value in function.results:
-            result = Op("Identity", (value,), (Value(value.dtype, value.shape),))
-            self._write(result.with_attrs(T=value.dtype), self.results)
+            self._write(edit.identity(value, Value(value.dtype, value.shape)), self.results)
 
     def _unused(self, wanted: str = "") -> str:
-        self._taken.add(
-            name := wanted if wanted and wanted not in self._taken else f"{_OURS}{len(self._taken)}"
-        )
+        name = wanted if wanted and wanted not in self._taken else f"{_OURS}{len(self._taken)}"
+        self._taken.add(name)
         return name
 
     def _add(self, name: str, op_type: str, inputs: Sequence[str], **attrs: object) -> None:

@@ -95,10 +95,7 @@ class _Builder:
             branches = branches_of(op)
             index = int(choice.constant)
             return self.inline(branches[index if 0 <= index < len(branches) else -1], operands, op.after)
-        functions = {
-            name: tuple(_specialized(f, operands) for f in group) for name, group in op.functions.items()
-        }
-        op = replace(op, functions=functions)
+        op = op.with_bodies(lambda branch: _specialized(branch, operands))
         if (check := _guarded_assertion(op)) is not None:
             self.ops.append(check)
             return [choice]
@@ -110,7 +107,7 @@ class _Builder:
         if value.given or value.shape.is_subtype_of(shape):
             return value
         shaped = Value(value.dtype, value.shape.merge_with(shape))
-        self.ops.append(Op("Identity", (value,), (shaped,), traceback=op.traceback).with_attrs(T=value.dtype))
+        self.ops.append(replace(edit.identity(value, shaped), traceback=op.traceback))
         return shaped
 
 
@@ -134,9 +131,7 @@ class _Inliner(_Builder):
         copies = [Value(v.dtype, v.shape) if is_float(v) else v for v in values]
         for number, (value, copy) in enumerate(zip(values, copies, strict=True)):
             if copy is not value:
-                self.ops.append(
-                    Op("Identity", (value,), (copy,), name=f"{scope}/_{number}").with_attrs(T=value.dtype)
-                )
+                self.ops.append(replace(edit.identity(value, copy), name=f"{scope}/_{number}"))
         return copies
 
 
@@ -163,9 +158,7 @@ def _changes_nothing(op: Op) -> bool:
 
 def _folded(op: Op) -> list[Value] | None:
     if op.type in families.SHAPE_QUERIES:
-        if not all(
-            value.shape.rank is not None if op.type == "Rank" else value.static for value in op.inputs
-        ):
+        if not all(v.shape.rank is not None if op.type == "Rank" else v.static for v in op.inputs):
             return None
         answer = {"Rank": len, "Size": tf.TensorShape.num_elements}.get(op.type, tf.TensorShape.as_list)
         return [Value.of(answer(v.shape), out.dtype) for v, out in zip(op.inputs, op.outputs, strict=True)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir.effects import Effect, combined, function_effect
+from tfspeed.compiler.ir.effects import Effect, combined, effect_of
 from tfspeed.compiler.ir.ops import Function, computes_with_floats
 from tfspeed.compiler.ir.places import place_of_function
 from tfspeed.compiler.ir.read import read
@@ -45,13 +45,11 @@ def _coupled_by_options(root: Stage, optimization: Any) -> set[int]:
     if optimization.apply_default_optimizations is False:
         # Unless tf.data rewrites the pipeline, both uses of a function share its kernels and their streams.
         uses = collections.Counter(id(stage.owner) for stage in with_functions)
-        drawing = (
-            s for s in with_functions if combined(map(function_effect, s.functions.values())) & Effect.SEEDED
-        )
-        found += [stage for stage in drawing if uses[id(stage.owner)] > 1]
+        seeded = (s for s in with_functions if combined(map(effect_of, s.all_ops())) & Effect.SEEDED)
+        found += [stage for stage in seeded if uses[id(stage.owner)] > 1]
     if optimization.map_fusion or optimization.map_and_filter_fusion:
         # Grappler regroups the arithmetic of the functions that tf.data joins.
-        computing = [s for s in with_functions if any(map(_computes_with_floats, s.functions.values()))]
+        computing = [s for s in with_functions if any(map(computes_with_floats, s.all_ops()))]
         found += computing if len(computing) > 1 else []
     return {id(stage.owner) for stage in found}
 
@@ -108,7 +106,3 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
 
 def _is_too_large(function: Function) -> bool:
     return any(itertools.islice(function.all_ops(), MOST_OPS, None))
-
-
-def _computes_with_floats(function: Function) -> bool:
-    return any(map(computes_with_floats, function.all_ops()))

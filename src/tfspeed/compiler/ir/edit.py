@@ -51,6 +51,11 @@ def needed_from_outside(ops: Collection[Op], results: Iterable[Value]) -> list[V
     return [value for value in dict.fromkeys(used) if value not in made and not value.given]
 
 
+def identity(value: Value, output: Value) -> Op:
+    """Return an op that makes `output` a copy of `value`, as where the op that made `output` has gone."""
+    return Op("Identity", (value,), (output,)).with_attrs(T=output.dtype)
+
+
 def keep_alive(values: Sequence[Value]) -> Op:
     """Return an op that makes TensorFlow compute `values`, so that an error on the way is still raised."""
     check = Op("Assert", (Value.of(True, tf.bool), *values), ())
@@ -86,8 +91,7 @@ def with_each_op(function: Function, change: Callable[[Op], Op | Sequence[Op]]) 
     """Apply `change` to every op, also in branches and loops. What is unchanged stays the same object."""
     ops: list[Op] = []
     for op in function.ops:
-        bodies = {name: tuple(with_each_op(f, change) for f in group) for name, group in op.functions.items()}
-        changed = change(op if bodies == op.functions else replace(op, functions=bodies))
+        changed = change(op.with_bodies(lambda body: with_each_op(body, change)))
         ops.extend([changed] if isinstance(changed, Op) else changed)
     return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
 

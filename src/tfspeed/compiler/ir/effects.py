@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.memo import memoized
 from tfspeed.compiler.ir.ops import (
     CACHED,
     CHECKED,
@@ -20,8 +19,8 @@ from tfspeed.compiler.ir.ops import (
     Function,
     Op,
     Value,
+    memoized,
 )
-from tfspeed.compiler.ir.pure_ops import PURE_OPS
 from tfspeed.internals.graph import graphs, resources
 
 
@@ -78,24 +77,19 @@ def _own_effect(op: Op) -> Effect:
         return Effect.WRITES
     if any(value.dtype == tf.variant and value.captured is not None for value in op.inputs):
         return Effect.UNKNOWN  # a captured dataset, which may hold a shuffle or a generator
-    if op.type in _STATELESS_ALL_THE_SAME:
+    if op.type in _WITHOUT_STATE:
         return Effect.PURE
     if graphs.is_stateful(op.type):
         return Effect.UNKNOWN
-    if op.type in PURE_OPS:
+    if op.type in families.PURE_OPS:
         return Effect.PURE
     # Written again with constant operands, it would be run once and for all.
     return Effect.UNKNOWN if all(value.given for value in op.inputs) else Effect.SEEDED | Effect.UNLISTED
 
 
-_STATELESS_ALL_THE_SAME = (
-    families.CHECKS
-    | families.CALLS
-    | families.BRANCHES
-    | families.LOOPS
-    | families.FILE_READS
-    | families.DATASET_BUILDERS
-    | {DRAW_EACH}
+# TensorFlow flags some of these as stateful, but they hold nothing from one call to the next.
+_WITHOUT_STATE = (
+    families.CHECKS | families.CONTROL_FLOW | families.FILE_READS | families.DATASET_BUILDERS | {DRAW_EACH}
 )
 
 

@@ -1,9 +1,10 @@
 """Define values, ops and functions. All are frozen, and equal only to themselves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.allocations import CacheCall, CacheSpec, Loader, Replay, WorkerPool
 from tfspeed.internals.graph import graphs
 
+_Analysis = TypeVar("_Analysis", bound=Callable[..., Any])
 # Marks on ops. They are private attributes, so they survive a trip through a TensorFlow graph.
 DRAW = "_tfspeed_draw"  # numbers a random op, so that two versions can be given equal draws
 BULK = "_tfspeed_bulk"  # this random op stands for one draw for each example of a batch
@@ -26,6 +28,19 @@ NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's tra
 # Ops of our own, which emit.py spells out.
 NEXT_SEED = "tfspeed.NextSeed"  # (variable, step): the variable's value, which then grows by the step
 DRAW_EACH = "tfspeed.DrawEach"  # (shape, ...): its function `draw`, called shape[0] times in turn
+
+
+def memoized(analysis: _Analysis) -> _Analysis:
+    """Keep the results of a pure function in its first argument, as `cached_property` does."""
+
+    @functools.wraps(analysis)
+    def remembering(node: object, *others: object) -> object:
+        results, key = vars(node).setdefault("_memo", {}), (analysis, *others)
+        if key not in results:
+            results[key] = analysis(node, *others)
+        return results[key]
+
+    return cast(_Analysis, remembering)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +107,11 @@ class Op:
         encoded = {name: graphs.encode_attr(self.type, name, value) for name, value in attrs.items()}
         return replace(self, attrs={**self.attrs, **encoded})
 
+    def with_bodies(self, change: Callable[["Function"], "Function"]) -> "Op":
+        """Return the op with `change` applied to each function that it calls, or itself if none changes."""
+        functions = {name: tuple(map(change, group)) for name, group in self.functions.items()}
+        return self if functions == self.functions else replace(self, functions=functions)
+
     @property
     def cache(self) -> CacheSpec | None:
         return self.allocation.cache if isinstance(self.allocation, CacheCall) else None
@@ -136,6 +156,12 @@ class Function:
         used = (*self.consumers, *self.results)
         return tuple({id(v.captured): v.captured for v in used if v.captured is not None}.values())
 
+    def origin(self, value: Value) -> Value:
+        """Return the value that `value` is a copy of, through any number of Identity ops."""
+        while (op := self.producers.get(value)) is not None and op.type == "Identity":
+            [value] = op.inputs
+        return value
+
     def all_ops(self) -> Iterator[Op]:
         """Yield its ops and those of every function that they call."""
         for op in self.ops:
@@ -160,11 +186,4 @@ def computes_with_floats(op: Op) -> bool:
     return op.type not in _NO_ARITHMETIC and any(map(is_float, op.inputs))
 
 
-_NO_ARITHMETIC = (
-    families.COPIES
-    | families.SHAPE_QUERIES
-    | families.BRANCHES
-    | families.CALLS
-    | families.LOOPS
-    | {"Assert"}
-)
+_NO_ARITHMETIC = families.COPIES | families.SHAPE_QUERIES | families.CONTROL_FLOW | {"Assert"}

@@ -26,13 +26,7 @@ def _to_be_emitted(function: Function) -> Function:
     # TensorFlow's own copy of arithmetic is open to Grappler. What `emit` writes is not.
     if function.compiled or not any(map(computes_with_floats, function.all_ops())):
         return function
-    ops = (
-        replace(
-            op, functions={name: tuple(map(_to_be_emitted, group)) for name, group in op.functions.items()}
-        )
-        for op in function.ops
-    )
-    return replace(function, ops=tuple(ops))
+    return replace(function, ops=tuple(op.with_bodies(_to_be_emitted) for op in function.ops))
 
 
 def read(
@@ -66,13 +60,8 @@ def read(
         elif source.type == "NoOp":
             waits[source.name] = after
         elif not (source.outputs and source.outputs[0].name in values):
-            op = _read_op(
-                source,
-                tuple(values[tensor.name] for tensor in source.inputs),
-                after,
-                scope + source.name,
-                draws,
-            )
+            inputs = tuple(values[tensor.name] for tensor in source.inputs)
+            op = _read_op(source, inputs, after, scope + source.name, draws)
             values.update(zip((tensor.name for tensor in source.outputs), op.outputs, strict=True))
             ops[source.name], waits[source.name] = op, frozenset({op.done})
     return Function(
@@ -89,25 +78,18 @@ _HANDLES = (tf.resource, tf.variant)
 def _constant_of(source: tf.Operation) -> np.ndarray:
     shape = source.outputs[0].shape
     # make_ndarray trips over an empty tensor that holds a fill value, as tf.zeros([0], tf.string) does.
-    return (
-        np.empty(shape.as_list()) if shape.num_elements() == 0 else tf.make_ndarray(source.get_attr("value"))
-    )
+    is_empty = shape.num_elements() == 0
+    return np.empty(shape.as_list()) if is_empty else tf.make_ndarray(source.get_attr("value"))
 
 
 def _read_op(
-    source: tf.Operation,
-    inputs: tuple[Value, ...],
-    after: frozenset[object],
-    full_name: str,
-    draws: Iterator[int],
+    source: tf.Operation, inputs: tuple[Value, ...], after: frozenset[object], path: str, draws: Iterator[int]
 ) -> Op:
     attrs = {name: value for name, value in source.node_def.attr.items() if name not in _STALE_ATTRS}
     functions = {}
     for name, value in attrs.items():
         if callees := [value.func] if value.HasField("func") else list(value.list.func):
-            functions[name] = tuple(
-                _read_body(source, callee.name, inputs, full_name, draws) for callee in callees
-            )
+            functions[name] = tuple(_read_body(source, each.name, inputs, path, draws) for each in callees)
     # A handle that passes through an op is still the same handle.
     through = source.type == "Identity" or source.type in families.LOOPS
     outputs = tuple(
@@ -117,18 +99,10 @@ def _read_op(
         for i, t in enumerate(source.outputs)
     )
     if (look_up := getattr(source, CACHED, None)) is not None:
-        return replace(cache_op(look_up, inputs, outputs), after=after, traceback=graphs.OpTraceback(source))
-    op = Op(
-        source.type,
-        inputs,
-        outputs,
-        attrs,
-        functions,
-        after=after,
-        device=source.device,
-        traceback=graphs.OpTraceback(source),
-        name=full_name,
-    )
+        op = cache_op(look_up, inputs, outputs)
+    else:
+        op = Op(source.type, inputs, outputs, attrs, functions, device=source.device, name=path)
+    op = replace(op, after=after, traceback=graphs.OpTraceback(source))
     if op.type in families.DRAWS and DRAW not in attrs:
         return op.with_attrs(**{DRAW: next(draws)})
     return op

@@ -21,6 +21,8 @@ MOST_OPS = 1500
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stage:
+    """Stands for one dataset op. A rewrite makes new stages, and shares those that it leaves alone."""
+
     op: str
     inputs: tuple["Stage", ...] = ()
     spec: Any = field(repr=False)
@@ -55,6 +57,10 @@ class Stage:
 
     def number(self, argument: str) -> int:
         return int(self.arguments[argument])
+
+    def reading(self, source: "Stage") -> "Stage":
+        """Return the stage, which hands its elements on as they are, behind another source."""
+        return replace(self, inputs=(source,), spec=source.spec)
 
     def with_arguments(self, **arguments: Any) -> "Stage":
         return replace(self, arguments={**self.arguments, **arguments})
@@ -146,12 +152,8 @@ def with_function(stage: Stage, source: Stage, function: Function) -> Stage:
 
 
 def in_parallel(stage: Stage) -> Stage:
-    arguments = {
-        "preserve_cardinality": True,
-        "num_parallel_calls": tf.data.AUTOTUNE,
-        "deterministic": "true",
-    }
-    return replace(stage, op=Kind.PARALLEL_MAP.op, arguments=arguments)
+    arguments = {"preserve_cardinality": True, "num_parallel_calls": tf.data.AUTOTUNE}
+    return replace(stage, op=Kind.PARALLEL_MAP.op, arguments={**arguments, "deterministic": "true"})
 
 
 def in_series(stage: Stage) -> Stage:
@@ -227,9 +229,8 @@ def label(stage: Stage) -> str:
         return f"{name}({', '.join(marks)})"
     if kind is Kind.PREFETCH:
         return name
-    size = next(
-        (key for key in ("batch_size", "batch_sizes", "buffer_size", "count") if key in stage.arguments), None
-    )
+    sizes = ("batch_size", "batch_sizes", "buffer_size", "count")
+    size = next((key for key in sizes if key in stage.arguments), None)
     shown = [int(n) for n in np.ravel(stage.arguments[size]) if n >= 0] if size else []
     return f"{name}({', '.join(map(str, shown))})" if shown else name
 

@@ -10,8 +10,8 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
 from tfspeed.compiler.ir.ops import Op
 from tfspeed.compiler.ir.stages import Map, Stage
-from tfspeed.compiler.rewriting.chain import Chain, chain_of, with_doubted_shapes
-from tfspeed.compiler.rewriting.stacking import may_not_stack
+from tfspeed.compiler.rewriting.chain import Chain, chain_of, without_unchecked_shapes
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_not_stack
 from tfspeed.compiler.vectorize.registry import ROW_RULES, RULES
 from tfspeed.refusal import Refusal
 
@@ -22,6 +22,8 @@ _HEAVY_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class Site:
+    """Holds a run of maps in which a cache could be put."""
+
     chain: Chain
     ops: list[Op]  # that may be cached
 
@@ -39,11 +41,8 @@ def _outweighs_batching(ops: Sequence[Op]) -> bool:
 def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     """Return what may be cached of the maps that end with `stage`, a refusal, or None if nothing is."""
     consumer = facts.downstream[stage].consumer
-    if (
-        not facts.access.cache
-        or not isinstance(stage, Map)
-        or (isinstance(consumer, Map) and not is_barrier(consumer))
-    ):
+    ends_a_run = not isinstance(consumer, Map) or is_barrier(consumer)
+    if not facts.access.cache or not isinstance(stage, Map) or not ends_a_run:
         return None
     maps = [stage]
     while isinstance(earlier := maps[0].source, Map) and not is_barrier(earlier):
@@ -54,24 +53,18 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     # Examples of one shape are kept in one array, so a shape that nothing checks must stay outside.
     declaring = set[Op]()
     if may_not_stack(stage, facts):
-        chain = with_doubted_shapes(chain)
+        chain = without_unchecked_shapes(chain)
         declaring = {op for op in chain.function.ops if op.type == "Identity" and not op.inputs[0].static}
     # The cached work moves to the start of the run, which must not take it past an effect in an earlier map.
-    last = next(
-        (i for i, member in enumerate(maps) if function_effect(member.function) & OBSERVABLE), len(maps)
-    )
-    ops = region.cacheable(
-        chain.function,
-        {op for op, stage_index in chain.stage_indices.items() if stage_index <= last} - declaring,
-    )
-    if not _outweighs_batching(ops):
+    last = next((i for i, each in enumerate(maps) if function_effect(each.function) & OBSERVABLE), len(maps))
+    movable = {op for op, stage_index in chain.stage_indices.items() if stage_index <= last}
+    if not _outweighs_batching(ops := region.cacheable(chain.function, movable - declaring)):
         return None
     if why := recurrence(chain.source).why_not:
         return why.at(chain.place)
     if reads_of_each(stage, facts, None) < LEAST_READS:
         return Refusal("read-once", "each example is read only once", chain.place)
-    if facts.downstream[stage].skips_errors and function_effect(chain.function) & (
-        DRAWS_IN_ORDER | OBSERVABLE
-    ):
+    effect = function_effect(chain.function)
+    if facts.downstream[stage].skips_errors and effect & (DRAWS_IN_ORDER | OBSERVABLE):
         return Refusal("ignore-errors", "a bad example could use up other draws than before", chain.place)
     return Site(chain, ops)

@@ -1,7 +1,10 @@
-"""Treat several maps, and the stages between them, as one function of an example."""
+"""Treat several maps, and the stages between them, as one function of an example, and cut it for batching.
+
+After the cut, the *head* stays per example and the *tail* runs on the batch. runs.py has the other edits.
+"""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tfspeed.compiler.analysis.facts import Facts
@@ -35,6 +38,8 @@ _SHAPE_CHECKS = ("EnsureShape", "Identity")
 
 @dataclass(frozen=True)
 class Chain:
+    """Holds a run of maps, the stages between them, and all their ops as one function."""
+
     source: Stage
     stages: tuple[Stage, ...]  # in the order of the data; the first is a map
     function: Function
@@ -53,6 +58,7 @@ def why_too_large(stages: Sequence[Stage]) -> Refusal | None:
 
 
 def chain_of(stages: Sequence[Stage]) -> Chain:
+    """Return the stages as one chain, with its ops prepared for batching."""
     functions: dict[int, Function] = {}
     given: tuple[Value, ...] = ()
     for i, stage in enumerate(stages):
@@ -77,14 +83,11 @@ def stage_indices_of(function: Function, known: Mapping[object, int]) -> dict[Op
     return stage_indices
 
 
-def with_doubted_shapes(chain: Chain) -> Chain:
+def without_unchecked_shapes(chain: Chain) -> Chain:
     """Return the chain with the shapes that nothing checks declared only at its very end."""
-    function = simplify(forget_unchecked_shapes(chain.function, results_are_stacked=False))
-    return replace(
-        chain,
-        function=function,
-        stage_indices=stage_indices_of(function, {op.done: i for op, i in chain.stage_indices.items()}),
-    )
+    function = simplify(forget_unchecked_shapes(chain.function, is_stacked=False))
+    known = {op.done: index for op, index in chain.stage_indices.items()}
+    return replace(chain, function=function, stage_indices=stage_indices_of(function, known))
 
 
 def _narrowed(function: Function, operands: Sequence[Value]) -> Function:
@@ -112,39 +115,32 @@ def composed(functions: Sequence[Function]) -> Function:
 
 def per_example_ops(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[Op, Refusal | None]:
     """Return the ops that must stay per example, each with its refusal if that is worth reporting."""
-    per_example: dict[Op, Refusal | None] = {}
+    found: dict[Op, Refusal | None] = {}
     # Python code or an unknown op could write to anything between two examples.
     others_write = facts.effects[end] & (Effect.PYTHON | Effect.UNKNOWN)
-    counted = [id(op.inputs[0].captured) for op in chain.function.ops if op.type == NEXT_SEED]
+    seeds = [id(op.inputs[0].captured) for op in chain.function.ops if op.type == NEXT_SEED]
+    # A seed variable that nothing else uses can be advanced for a whole batch at once.
+    own_seeds = set(seeds) - facts.shared if len(set(seeds)) == len(seeds) else set()
     for op in chain.function.ops:
         effect = effect_of(op)
-        if (
-            op.type == NEXT_SEED
-            and id(op.inputs[0].captured) not in facts.shared
-            and len(set(counted)) == len(counted)
-        ):
+        if op.type == NEXT_SEED and id(op.inputs[0].captured) in own_seeds:
             continue
         if effect & Effect.PYTHON or any(REPEATABLE in o.attrs for o in Function((), (op,), ()).all_ops()):
-            per_example[op] = Refusal("python", "it runs Python code")
+            found[op] = Refusal("python", "it runs Python code")
         elif effect & (OBSERVABLE & ~Effect.READS) or facts.uses_contested_variable(op):
-            per_example[op] = Refusal(
-                "state", "it depends on state that changes from one example to the next"
-            )
+            found[op] = Refusal("state", "it depends on state that changes from one example to the next")
         elif effect & Effect.READS and others_write:
-            per_example[op] = Refusal("state", "Python code in the pipeline could change what it reads")
+            found[op] = Refusal("state", "Python code in the pipeline could change what it reads")
         elif _is_too_large(op, size):
-            per_example[op] = None
-    return per_example
+            found[op] = None
+    return found
 
 
 def _is_too_large(op: Op, size: int) -> bool:
     read = max((value.nbytes or 0 for value in op.inputs if not value.given), default=0)
     made = sum(value.nbytes or 0 for value in op.outputs)
-    shrinks = (
-        read >= _LARGE_EXAMPLE_BYTES
-        and op.type.startswith(("Resize", "Slice", "CropAndResize"))
-        and made * 2 < read
-    )
+    cuts_down = op.type.startswith(("Resize", "Slice", "CropAndResize"))
+    shrinks = cuts_down and read >= _LARGE_EXAMPLE_BYTES and made * 2 < read
     return shrinks or max(read, made) * size > _MOST_BATCH_BYTES
 
 
@@ -156,17 +152,22 @@ def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:
             groups.setdefault(chain.stage_indices[op], []).append(op)
     if not groups and cut.carried != chain.function.arguments:
         groups[0] = []
-    parts = dict(
-        zip(groups, edit.in_parts(chain.function.arguments, list(groups.values()), cut.carried), strict=True)
-    )
-    result = chain.source
+    return rebuilt(chain, groups, cut.carried, lambda _: synchronous)
+
+
+def rebuilt(
+    chain: Chain, ops: Mapping[int, list[Op]], results: Sequence[Value], synchronous: Callable[[Stage], bool]
+) -> Stage:
+    """Return the chain's stages with `ops` in the maps at those positions, and without its other maps."""
+    functions = edit.in_parts(chain.function.arguments, list(ops.values()), results)
+    parts, result = dict(zip(ops, functions, strict=True)), chain.source
     for position, stage in enumerate(chain.stages):
         if position in parts:
             result = with_function(stage, result, parts[position])
-            if synchronous and "num_parallel_calls" not in stage.arguments:
+            if "num_parallel_calls" not in stage.arguments and synchronous(stage):
                 result = result.with_arguments(force_synchronous=True)
         elif not isinstance(stage, Map):
-            result = replace(stage, inputs=(result,), spec=result.spec)
+            result = stage.reading(result)
     return result
 
 

@@ -15,9 +15,16 @@ from tfspeed.compiler.ir.effects import can_fail
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.rewriting.chain import Chain
-from tfspeed.compiler.rewriting.crop_regions import JOINS, data_of, joined_axis, windows_before
-from tfspeed.compiler.rewriting.crops import Window, crop_like, cropped_shape
-from tfspeed.compiler.rewriting.runs import edited, same_as
+from tfspeed.compiler.rewriting.crops import (
+    JOINS,
+    Window,
+    crop_like,
+    cropped_shape,
+    data_of,
+    joined_axis,
+    windows_before,
+)
+from tfspeed.compiler.rewriting.runs import edited
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
 
@@ -25,6 +32,7 @@ from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLen
 def with_crops_first(
     run: Chain, lengths: SymbolicLengths, crops: Mapping[Op, Window], region: Collection[Op]
 ) -> Chain:
+    """Return the run with the ops of `region` applied to the `crops` of their operands."""
     writer, untouched = _Writer(lengths, crops, region), set()
     stage_indices: dict[Op, int] = {}
     for op in run.function.ops:
@@ -35,21 +43,14 @@ def with_crops_first(
     checks = edit.error_checks(
         list(stage_indices), run.function.results, lambda op: op in untouched and can_fail(op)
     )
-    return edited(
-        run,
-        (
-            (new, stage_index)
-            for op, stage_index in stage_indices.items()
-            for new in (op, checks.get(op))
-            if new
-        ),
-    )
+    placed = ((new, index) for op, index in stage_indices.items() for new in (op, checks.get(op)) if new)
+    return edited(run, placed)
 
 
 class _Writer:
     def __init__(self, lengths: SymbolicLengths, crops: Mapping[Op, Window], region: Collection[Op]) -> None:
         self._lengths, self._crops = lengths, crops
-        self._spared = {op.outputs[0]: op for op in region}
+        self._spared = {op.outputs[0]: op for op in region}  # the whole results that are no longer made
         self._shapes: dict[Value, Value] = {}
         self._parts: dict[tuple[Op, Value, Window], Value] = {}
         self._stacks: dict[Value, Op] = {}  # the stacks of cropped values
@@ -74,11 +75,8 @@ class _Writer:
             results = picked
         else:
             return [op]
-        self._ops.extend(map(same_as, results, op.outputs))
-        return [
-            replace(new, after=new.after | waits, traceback=new.traceback or op.traceback)
-            for new in self._ops
-        ]
+        self._ops.extend(map(edit.identity, results, op.outputs))
+        return [replace(o, after=o.after | waits, traceback=o.traceback or op.traceback) for o in self._ops]
 
     def _write(self, body: Callable[..., tf.Tensor], *operands: Value) -> Value:
         ops, [result] = edit.spliced(lambda *tensors: [body(*tensors)], operands)
@@ -164,13 +162,12 @@ class _Writer:
         parts = [self._part(crop, *pair) for pair in zip(data_of(op), windows, strict=True)]
         result = Value(op.outputs[0].dtype, cropped_shape(op.outputs[0].shape, window))
         if op.type == "EnsureShape":
-            self._ops.append(same_as(parts[0], result))
+            self._ops.append(edit.identity(parts[0], result))
             return result
         if op.type in JOINS and (span := window[joined_axis(op)]) is not None:
             self._write(functools.partial(_starts_at_zero, span.position), crop.inputs[1])
-        self._ops.append(
-            replace(op, inputs=(*parts, *op.inputs[len(parts) :]), outputs=(result,), done=object())
-        )
+        inputs = (*parts, *op.inputs[len(parts) :])
+        self._ops.append(replace(op, inputs=inputs, outputs=(result,), done=object()))
         if op.type == "Pack":
             self._stacks[result] = self._ops[-1]
         return result

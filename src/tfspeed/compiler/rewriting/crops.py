@@ -1,18 +1,26 @@
-"""Describe what a Slice or a StridedSlice does to each axis, so that it can be applied to another tensor."""
+"""Describe a crop by what it takes of each axis, and find the ops that it can be moved ahead of.
+
+A crop is a Slice or a StridedSlice. It can pass the ops that treat every position alike: its *region*.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir.effects import fails_on_values
 from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
 
 _BOXES = ("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
 _LEAST_BYTES = 32 << 10
 _MOST_KEPT = 0.8
+JOINS = ("Pack", "ExpandDims", "ConcatV2")
+FREE = families.names("Identity EnsureShape ExpandDims StopGradient Snapshot")
+_SAME_SHAPE = families.UNARY | {"EnsureShape"}
 
 
 @dataclass(frozen=True)
@@ -83,11 +91,7 @@ def _length(op: Op, axis: int, count: Size | None) -> int | None:
 
 def _strided(op: Op) -> Window | None:
     values, begin, end, strides = op.inputs
-    if (
-        strides.constant is None
-        or not strides.constant.all()
-        or not begin.shape == end.shape == strides.shape
-    ):
+    if strides.constant is None or not (strides.constant.all() and begin.shape == end.shape == strides.shape):
         return None
     return tuple(
         None
@@ -130,3 +134,81 @@ def _entries(vector: tf.Tensor, window: Window, whole: int) -> tf.Tensor:
         return vector
     entries = tf.unstack(vector)
     return tf.stack([entries[span.position] if span else tf.constant(whole, vector.dtype) for span in window])
+
+
+def data_of(op: Op) -> tuple[Value, ...]:
+    return op.inputs[families.DATA_OPERANDS[op.type]]
+
+
+def joined_axis(op: Op) -> int:
+    """Return the axis of its result that one of the JOINS makes or lengthens."""
+    axis = op.attr("axis") if op.type == "Pack" else op.inputs[-1].constant.item()  # type: ignore[union-attr]
+    return int(axis % op.outputs[0].shape.rank)
+
+
+def windows_before(op: Op, window: Window, crop: Op, lengths: SymbolicLengths) -> list[Window] | None:
+    """Return the window on each data operand that gives this window of the result, if there are such."""
+    if op.type not in _SAME_SHAPE | families.BROADCASTING and op.type not in JOINS:
+        return None
+    if any(value.shape.rank is None for value in (*op.inputs, *op.outputs)):
+        return None
+    if op.type in _SAME_SHAPE:
+        return [window]
+    if op.type in families.BROADCASTING:
+        if fails_on_values(op) or op.attr("incompatible_shape_error") is False:
+            return None
+        return [_broadcast_window(op, operand, window, lengths) for operand in op.inputs]
+    if op.type != "Pack" and op.inputs[-1].constant is None:
+        return None
+    axis = joined_axis(op)
+    if (span := window[axis]) is not None:
+        # As in random_crop: a slice as long as the axis starts at 0, or fails.
+        whole = span.length is not None and span.length == op.outputs[0].shape[axis]
+        if not whole or span.stretches or crop.type != "Slice":
+            return None
+    kept = (None,) if op.type == "ConcatV2" else ()
+    return [(*window[:axis], *kept, *window[axis + 1 :])] * len(data_of(op))
+
+
+def _broadcast_window(op: Op, operand: Value, window: Window, lengths: SymbolicLengths) -> Window:
+    spans = []
+    for axis in range(-operand.shape.rank, 0):
+        span = window[axis]
+        others = (v.shape[axis] for v in op.inputs if v is not operand and v.shape.rank >= -axis)
+        if span is not None and any(size != 1 for size in others):
+            if operand.shape[axis] == 1:
+                span = None
+            elif lengths.shape(operand)[axis] != lengths.shape(op.outputs[0])[axis]:
+                span = replace(span, stretches=True)
+        spans.append(span)
+    return tuple(spans)
+
+
+def region_of(crops: Mapping[Op, Window], lengths: SymbolicLengths, held: Collection[Op]) -> set[Op]:
+    """Return the ops before the crops, other than the `held`, whose whole results would not be needed."""
+    function, stops = lengths.function, set(held)
+    while True:
+        region = {op for crop, window in crops.items() for op in _passed_ops(crop, window, lengths, stops)}
+        if not (needed := {op for op in region if _is_needed_whole(op.outputs[0], function, region, crops)}):
+            return region
+        stops |= needed
+
+
+def _is_needed_whole(value: Value, function: Function, region: Collection[Op], crops: Collection[Op]) -> bool:
+    return value in function.results or not all(
+        use in region or use.type in families.SHAPE_QUERIES or (use in crops and use.inputs[0] is value)
+        for use in function.consumers[value]
+    )
+
+
+def _passed_ops(crop: Op, window: Window, lengths: SymbolicLengths, stops: Collection[Op]) -> Iterator[Op]:
+    waiting, seen = [(crop.inputs[0], window)], set()
+    while waiting:
+        value, window = item = waiting.pop()
+        op = lengths.function.producers.get(value)
+        if item in seen or op is None or op in stops or not any(window):
+            continue
+        seen.add(item)
+        if (windows := windows_before(op, window, crop, lengths)) is not None:
+            yield op
+            waiting.extend(zip(data_of(op), windows, strict=True))

@@ -11,13 +11,14 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.word_tables import split_behind
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.effects import function_effect, must_run
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
 
+_BY_ROW_NUMBERS = [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"]
+_BY_WORD = families.ELEMENTWISE | families.STRING_UNARY | {"LookupTableFindV2"}
 _RESHAPES = families.names("Reshape ExpandDims Squeeze EnsureShape")
 _ELEMENTWISE = families.ELEMENTWISE | families.STRING_UNARY | {"ClipByValue"}
 # The operands that may spell out the size of the batch.
@@ -38,6 +39,42 @@ _AXES_OPERAND = {
 }
 
 
+def _split_behind(op: Op, function: Function) -> Op | None:
+    """Return the op that split the texts, if `op` lays out each text's words in a row of fixed length.
+
+    That is what TextVectorization traces for a batch: split the texts, look up each word, pad each row.
+    """
+    if op.type != "RaggedTensorToTensor" or op.attr("row_partition_types") != _BY_ROW_NUMBERS:
+        return None
+    shape, words, filler, count, numbers = op.inputs
+    if shape.constant is None or shape.shape != [2] or shape.constant[0] != -1 or shape.constant[1] < 1:
+        return None
+    counted, numbered = function.producers.get(count), function.producers.get(numbers)
+    if counted is None or numbered is None or not _takes_first(counted, 0) or not _takes_first(numbered, 1):
+        return None
+    split = function.producers.get(counted.inputs[0])
+    if split is None or split.type != "StringSplitV2" or split.inputs[0].shape[1:] != []:
+        return None
+    if (numbered.inputs[0], counted.inputs[0]) != split.outputs[::2] or not split.inputs[1].given:
+        return None
+    made = {split.outputs[1]}
+    for later in function.ops:
+        by_word = later.type in _BY_WORD
+        scalars = all(v in made or (v.given and v.shape.rank == 0) for v in later.inputs)
+        if by_word and scalars and later.outputs[0].shape.rank == 1:
+            made.update(later.outputs)
+    return split if words in made and filler.given and filler.shape.rank == 0 else None
+
+
+def _takes_first(op: Op, axis: int) -> bool:
+    """Return whether the op is `x[0]` of a vector, or `x[:, 0]` of a matrix."""
+    if op.type != "StridedSlice" or op.inputs[0].shape.rank != axis + 1:
+        return False
+    masks = [op.attr(f"{name}_mask") for name in ("begin", "end", "shrink_axis", "ellipsis", "new_axis")]
+    bounds = [None if value.constant is None else value.constant.tolist() for value in op.inputs[1:]]
+    return masks == [axis, axis, 1 << axis, 0, 0] and bounds[::2] == [[0] * (axis + 1), [1] * (axis + 1)]
+
+
 def of_one_example(
     function: Function, shapes: Sequence[tf.TensorShape], sizes: Collection[int]
 ) -> Function | None:
@@ -50,7 +87,7 @@ def of_one_example(
         return None  # It declares a size for the batch.
     if any(value.given or not value.static or value.shape[:1] != [1] for value in one.results):
         return None
-    if not all(_joins(one, many, size) for many, size in zip(others, sizes, strict=True)):
+    if not all(_is_for_each_example(one, many, size) for many, size in zip(others, sizes, strict=True)):
         return None
     examples = tuple(Value(v.dtype, shape) for v, shape in zip(one.arguments, shapes, strict=True))
     before, batches = edit.spliced(lambda *parts: [tf.expand_dims(part, 0) for part in parts], examples)
@@ -62,11 +99,11 @@ def of_one_example(
 def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int) -> Function:
     def with_count(op: Op) -> Op | Sequence[Op]:
         # TensorFlow cannot tell how many texts a table of their words is for.
-        if (split := split_behind(op, simple)) is None:
+        if (split := _split_behind(op, simple)) is None:
             return op
         [table] = op.outputs
         sized = Value(table.dtype, split.inputs[0].shape.concatenate(table.shape[1:]))
-        return replace(op, outputs=(sized,)), Op("Identity", (sized,), (table,)).with_attrs(T=table.dtype)
+        return replace(op, outputs=(sized,)), edit.identity(sized, table)
 
     batches = tuple(
         Value(value.dtype, tf.TensorShape([size, *shape]))
@@ -77,14 +114,14 @@ def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int
     return simple if counted is simple else simplify(counted)
 
 
-def _joins(one: Function, many: Function, size: int) -> bool:
+def _is_for_each_example(one: Function, many: Function, size: int) -> bool:
     """Return whether `many` is `one` for each of so many examples."""
     if [op.done for op in one.ops] != [op.done for op in many.ops] or any(map(must_run, one.ops)):
         return False
     twins = dict(zip((*one.arguments, *one.producers), (*many.arguments, *many.producers), strict=True))
     rows, tables, of_words = set(one.arguments), set[Op](), set[Op]()
     for op in one.ops:
-        if (split := split_behind(op, one)) is not None:
+        if (split := _split_behind(op, one)) is not None:
             tables.add(op)
             of_words |= edit.ancestry(one.ops, [op]) - edit.ancestry(one.ops, values=split.inputs)
     for op, twin in zip(one.ops, many.ops, strict=True):

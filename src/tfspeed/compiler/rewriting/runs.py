@@ -16,8 +16,8 @@ from tfspeed.compiler.ir import edit
 from tfspeed.compiler.ir.effects import Effect, function_effect
 from tfspeed.compiler.ir.kinds import Trait
 from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, mapped, with_function
-from tfspeed.compiler.rewriting.chain import Chain, composed, stage_indices_of
+from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, mapped
+from tfspeed.compiler.rewriting.chain import Chain, composed, rebuilt, stage_indices_of
 from tfspeed.internals.data import datasets
 
 # Work that makes fewer bytes than this costs about as much as calling a map.
@@ -65,19 +65,11 @@ def edited(run: Chain, ops: Iterable[tuple[Op, int]]) -> Chain:
 
 def to_stages(run: Chain, facts: Facts) -> Stage:
     """Return the run's stages with its ops in their maps. A map that has none left is gone."""
-    function = run.function
     groups: dict[int, list[Op]] = {}
     for op, stage_index in run.stage_indices.items():
         groups.setdefault(stage_index, []).append(op)
-    groups = groups or {0: []}
-    functions = edit.in_parts(function.arguments, list(groups.values()), function.results)
-    parts, result = dict(zip(groups, functions, strict=True)), run.source
-    for position, stage in enumerate(run.stages):
-        if position in parts:
-            result = without_reading_ahead(with_function(stage, result, parts[position]), stage, facts)
-        elif not isinstance(stage, Map):
-            result = replace(stage, inputs=(result,), spec=result.spec)
-    return result
+    results = run.function.results
+    return rebuilt(run, groups or {0: []}, results, lambda old: facts.why_not_ahead(old) is not None)
 
 
 def without_reading_ahead(new: Stage, old: Stage, facts: Facts) -> Stage:
@@ -91,10 +83,7 @@ def without_reading_ahead(new: Stage, old: Stage, facts: Facts) -> Stage:
 def split_off(
     run: Chain, late: Collection[Op], facts: Facts, also: Sequence[Value] = ()
 ) -> tuple[Stage, Function]:
-    """Return the run without its `late` ops, and a function of them to apply to it.
-
-    `also` is handed on too.
-    """
+    """Return the run without its `late` ops, and a function of those ops, which is given `also` too."""
     whole = run.function
     ops = tuple(op for op in whole.ops if op in late)
     stage_indices = {op: stage_index for op, stage_index in run.stage_indices.items() if op not in late}
@@ -102,9 +91,8 @@ def split_off(
         return run.source, Function(whole.arguments, ops, whole.results)
     # A dataset's element cannot be empty.
     carried = tuple(edit.needed_from_outside(ops, (*whole.results, *also))) or whole.arguments[:1]
-    early = replace(
-        run, function=Function(whole.arguments, tuple(stage_indices), carried), stage_indices=stage_indices
-    )
+    function = Function(whole.arguments, tuple(stage_indices), carried)
+    early = replace(run, function=function, stage_indices=stage_indices)
     return to_stages(early, facts), Function(carried, ops, whole.results)
 
 
@@ -122,11 +110,6 @@ def owner_among(stages: Sequence[Stage]) -> tf.data.Dataset | None:
     return next((stage.owner for stage in stages if isinstance(stage, Map) and stage.owner is not None), None)
 
 
-def same_as(result: Value, output: Value) -> Op:
-    """Let `result` stand for the `output` of an op that has gone."""
-    return Op("Identity", (result,), (output,)).with_attrs(T=output.dtype)
-
-
 def relative_bytes(spec: object) -> int:
     """Return an element's bytes with a typical size for each unknown one. It is good only for comparing."""
     return sum(
@@ -137,6 +120,4 @@ def relative_bytes(spec: object) -> int:
 
 def bytes_made(ops: Iterable[Op]) -> int:
     """Return a rough measure of the work in some ops."""
-    return relative_bytes(
-        tuple(value.spec for op in ops for value in op.outputs if value.dtype != tf.resource)
-    )
+    return relative_bytes(tuple(v.spec for op in ops for v in op.outputs if v.dtype != tf.resource))

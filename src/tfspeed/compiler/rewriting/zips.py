@@ -32,7 +32,7 @@ def with_maps_after(zipped: Stage, facts: Facts, skips_errors: bool) -> Stage:
                 break
             moved.append((position, branch))
             branch = branch.source
-        branches.append(branch if buffer is None else replace(buffer, inputs=(branch,), spec=branch.spec))
+        branches.append(branch if buffer is None else buffer.reading(branch))
     constants = list(map(repeated_parts, branches))
     if all(constants) or not (moved or any(constants)):
         return zipped

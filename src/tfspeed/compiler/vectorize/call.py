@@ -11,8 +11,6 @@ from tfspeed.compiler.backend.emit import emit, given_tensor, in_turn
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.refusal import Refusal
 
-MOST_BROADCAST_AXES = 5  # that TensorFlow's kernels broadcast over
-
 
 def unbatchable(reason: str) -> Refusal:
     """Return the refusal of a rule that does not cover this use of its op. `reason` follows "because"."""

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.effects import Effect, effect_of
 from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.vectorize import ragged
 from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,
@@ -19,6 +18,7 @@ from tfspeed.compiler.vectorize.call import (
     loop_over_examples,
     unbatchable,
 )
+from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.registry import ROW_RULES, ROW_SOURCES, RULES
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 
@@ -80,7 +80,7 @@ def _with_recorded_shape(part: Batched | tf.Tensor, value: Value) -> Batched:
         part.values.set_shape(tf.TensorShape([None]).concatenate(value.shape[1:]))
         if not part.values.shape[1:].is_fully_defined():
             raise unbatchable("more than the first axis of its result differs from one example to the next")
-        return Stacked(ragged.to_stacked(part, value.shape)) if value.static else part
+        return Stacked(layout.to_stacked(part, value.shape)) if value.static else part
     if isinstance(part, Shared):
         if not isinstance(part.source, Value):
             part.source.set_shape(value.shape)

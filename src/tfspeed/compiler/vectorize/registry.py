@@ -9,10 +9,8 @@ from tfspeed.compiler.vectorize.ragged import shapes as ragged_shapes
 from tfspeed.compiler.vectorize.ragged import slicing as ragged_slicing
 from tfspeed.compiler.vectorize.random import draws
 from tfspeed.compiler.vectorize.rules import (
-    assertions,
-    branches,
-    cached,
     casts,
+    control_flow,
     convolutions,
     elementwise,
     gathering,
@@ -34,9 +32,7 @@ RULES: Mapping[str, Rule] = {
     **slicing.RULES,
     **gathering.RULES,
     **linear_algebra.RULES,
-    **branches.RULES,
-    **cached.RULES,
-    **assertions.RULES,
+    **control_flow.RULES,
     **draws.RULES,
     **parsing.RULES,
     **strings.RULES,
@@ -53,9 +49,8 @@ ROW_RULES: Mapping[str, Rule] = {
     **ragged_reductions.RULES,
     **casts.ROW_RULES,
     **strings.ROW_RULES,
-    **lookups.RULES,
-    **branches.RULES,
-    "Assert": assertions.assert_all,
+    **lookups.ROW_RULES,
+    **control_flow.ROW_RULES,
 }
 # These take their row rule also where only their result varies in length, as in `x[:count]`.
 ROW_SOURCES = frozenset(("StridedSlice", "Slice", "Pad", "PadV2", "Tile", "Fill", "Range", "Where"))

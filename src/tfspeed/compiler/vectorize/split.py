@@ -14,9 +14,9 @@ from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, calls_python, effect_of
 from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.vectorize import ragged
 from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, stack, unbatchable
 from tfspeed.compiler.vectorize.interpreter import Interpreter
+from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.refusal import Refusal
 
@@ -47,7 +47,7 @@ class Split:
 
 def split(
     function: Function,
-    delicate: RoundingSensitiveOps,
+    sensitive: RoundingSensitiveOps,
     per_example: Collection[Op] = (),
     paddings: Sequence[Padding] = (),
 ) -> Split:
@@ -65,7 +65,7 @@ def split(
             continue
         carried = _carried(function, ops)
         failures: dict[Op, Refusal] = {}
-        tail = _trace_tail(ops, carried, function.results, paddings, looped, delicate, failures)
+        tail = _trace_tail(ops, carried, function.results, paddings, looped, sensitive, failures)
         if not failures:
             return Split(frozenset(head), carried, simplify(tail), len(ops) - len(looped - head), reasons)
         for op, reason in failures.items():
@@ -87,9 +87,8 @@ def _closed(function: Function, head: set[Op], reasons: dict[Op, Refusal]) -> se
     """Grow the head until `batch` can stack all that the tail needs from it."""
     while True:
         head = edit.ancestry(function.ops, head)
-        loose = {
-            v for v in (*function.arguments, *(v for op in head for v in op.outputs)) if not _stackable(v)
-        }
+        available = (*function.arguments, *(value for op in head for value in op.outputs))
+        loose = {value for value in available if not _stackable(value)}
         stuck = []
         for op in function.ops:
             if op not in head and not loose.isdisjoint(op.inputs):
@@ -119,16 +118,15 @@ def _trace_tail(
     results: Sequence[Value],
     paddings: Sequence[Padding],
     looped: Collection[Op],
-    delicate: RoundingSensitiveOps,
+    sensitive: RoundingSensitiveOps,
     failures: dict[Op, Refusal],
 ) -> Function:
     """Return the batched ops. It goes on past a refusal, so that one trace finds all the `failures`."""
 
     def body(*tensors: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(tensors[0])[0]
-        interpreter = Interpreter(
-            size, looped, dict(zip(carried, map(Stacked, tensors), strict=True)), delicate
-        )
+        arguments: dict[Value, Batched] = dict(zip(carried, map(Stacked, tensors), strict=True))
+        interpreter = Interpreter(size, looped, arguments, sensitive)
         lost: set[Value] = set()
         for number, op in enumerate(ops):
             if lost.isdisjoint(op.inputs):
@@ -140,10 +138,8 @@ def _trace_tail(
                     failures[op] = refusal.at(None)  # A copy, which holds no frames.
             for value in op.outputs:
                 if _stackable(value):
-                    shape = [None, *value.shape]
-                    interpreter.values[value] = Stacked(
-                        tf.raw_ops.Placeholder(dtype=value.dtype, shape=shape)
-                    )
+                    stand_in = tf.raw_ops.Placeholder(dtype=value.dtype, shape=[None, *value.shape])
+                    interpreter.values[value] = Stacked(stand_in)
                 else:
                     lost.add(value)
         for op in ops:
@@ -173,7 +169,7 @@ def _credited(op: Op, sources: Sequence[Op]) -> Op:
 
 
 def _as_batch(result: Batched, value: Value, size: tf.Tensor) -> tf.Tensor:
-    return ragged.to_stacked(result, value.shape) if isinstance(result, RaggedBatch) else stack(result, size)
+    return layout.to_stacked(result, value.shape) if isinstance(result, RaggedBatch) else stack(result, size)
 
 
 def _can_pad(value: Value) -> bool:
@@ -183,7 +179,7 @@ def _can_pad(value: Value) -> bool:
 def _as_padded(result: Batched, padding: Padding, size: tf.Tensor) -> tf.Tensor:
     # The caller has seen to it that each size that is known fits the padded shape.
     if isinstance(result, RaggedBatch):
-        return ragged.to_padded(result, list(padding.shape), padding.filler)
+        return layout.to_padded(result, list(padding.shape), padding.filler)
     stacked = stack(result, size)
     extra = [[0, max(want - have, 0)] for want, have in zip(padding.shape, result.shape, strict=True)]
     if not any(map(any, extra)):

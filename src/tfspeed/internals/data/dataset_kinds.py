@@ -19,7 +19,7 @@ class DatasetLayout:
 
 
 def _kept(*names: str) -> dict[str, Getter]:
-    # Most classes keep an argument under its own name.
+    """Return the getters of arguments that are kept under their own names, as most are."""
     return {name: f"_{name}" for name in names}
 
 
@@ -28,11 +28,11 @@ def _flag(name: str) -> Getter:
 
 
 # For an attribute that the Python object does not keep: it is read from the serialized dataset, on need.
-ASK = object()
+HIDDEN = object()
 
 
-def _ask(_: Any) -> object:
-    return ASK
+def _hidden(_: Any) -> object:
+    return HIDDEN
 
 
 _MAP = {"f": "_map_func"}
@@ -102,7 +102,7 @@ TRANSFORMATIONS: Mapping[str, DatasetLayout] = {
     "_InterleaveDataset": DatasetLayout("InterleaveDataset", _CYCLE, _MAP),
     "_ParallelInterleaveDataset": DatasetLayout(
         "ParallelInterleaveDatasetV4",
-        {**_CYCLE, **_BUFFERS, **_kept("num_parallel_calls"), "deterministic": _ask},
+        {**_CYCLE, **_BUFFERS, **_kept("num_parallel_calls"), "deterministic": _hidden},
         _MAP,
     ),
     "ParallelInterleaveDataset": DatasetLayout(
@@ -119,7 +119,7 @@ TRANSFORMATIONS: Mapping[str, DatasetLayout] = {
     ),
     "_TakeWhileDataset": DatasetLayout("TakeWhileDataset", {}, {"predicate": "_predicate"}),
     "_UniqueDataset": DatasetLayout("UniqueDataset"),
-    "_IgnoreErrorsDataset": DatasetLayout("IgnoreErrorsDataset", {"log_warning": _ask}),
+    "_IgnoreErrorsDataset": DatasetLayout("IgnoreErrorsDataset", {"log_warning": _hidden}),
     "_AssertCardinalityDataset": DatasetLayout(
         "AssertCardinalityDataset", {"cardinality": "_expected_cardinality"}
     ),

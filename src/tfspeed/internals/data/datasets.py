@@ -14,7 +14,7 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.framework import op_def_registry, ops
 
 from tfspeed.internals.data import forks, iterators
-from tfspeed.internals.data.dataset_kinds import ASK, SOURCES, TRANSFORMATIONS, WRAPPERS
+from tfspeed.internals.data.dataset_kinds import HIDDEN, SOURCES, TRANSFORMATIONS, WRAPPERS
 from tfspeed.internals.graph import graphs
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -25,7 +25,7 @@ _ends_unnoticed: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDicti
 
 @dataclass(frozen=True)
 class DatasetParts:
-    op: str
+    op: str  # empty for a dataset that only wraps its input
     inputs: tuple[Dataset, ...] = ()
     arguments: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, graphs.Traced] = field(default_factory=dict)
@@ -95,9 +95,7 @@ def _all_parts(dataset: Dataset) -> Iterator[DatasetParts | None]:
             continue
         seen.add(id(current))
         parts = current._parts if isinstance(current, Built) else take_apart(current)
-        hides_datasets = any(
-            getattr(tensor, "dtype", None) == tf.variant for tensor in source_tensors(current)
-        )
+        hides_datasets = any(getattr(held, "dtype", None) == tf.variant for held in source_tensors(current))
         yield None if hides_datasets else parts
         waiting.extend(parts.inputs if parts else ())
 
@@ -120,6 +118,7 @@ def is_eager(dataset: Dataset) -> bool:
 
 
 def unwrapped(dataset: Dataset) -> Dataset:
+    """Return the user's dataset behind TensorFlow's wrappers, and behind an optimized one."""
     while True:
         if isinstance(dataset, Optimized):
             dataset = dataset._original
@@ -135,10 +134,7 @@ def wrapped_by(dataset: Dataset) -> Dataset | None:
 
 
 def _builtin_class(dataset: Dataset, table: Mapping[str, object]) -> str:
-    """Return the class's name in `table`.
-
-    A subclass from outside TensorFlow may mean anything, and has none.
-    """
+    """Return the class's name in `table`, or "". A subclass from outside TensorFlow may mean anything."""
     classes = type(dataset).__mro__
     if not classes[0].__module__.startswith("tensorflow."):
         return ""
@@ -172,11 +168,8 @@ def take_apart(dataset: Dataset) -> DatasetParts | None:
 
 def undistributed(value: Any) -> Any:
     """Return the dataset that a strategy was given, for one that it has distributed."""
-    return (
-        getattr(value, "_original_dataset", value)
-        if isinstance(value, tf.distribute.DistributedDataset)
-        else value
-    )
+    is_distributed = isinstance(value, tf.distribute.DistributedDataset)
+    return getattr(value, "_original_dataset", value) if is_distributed else value
 
 
 def nearest_eager(dataset: Dataset) -> Dataset | None:
@@ -222,13 +215,14 @@ def build(
     functions: Mapping[str, graphs.Traced],
     name: str | None = None,
 ) -> Dataset:
+    """Run a dataset op. A shuffle or a cache gets new state, unless `arguments` has a handle for it."""
     definition = op_def_registry.get(op)
     flat = flat_specs(spec)
     given = {
         "output_types": [part.dtype for part in flat],
         "output_shapes": [part.shape for part in flat],
         "metadata": Metadata(name=(name or "").encode()).SerializeToString(),
-        **{key: value for key, value in arguments.items() if value is not ASK},
+        **{key: value for key, value in arguments.items() if value is not HIDDEN},
     }
     variants = [dataset._variant_tensor for dataset in inputs]
     for argument in definition.input_arg:
@@ -255,11 +249,8 @@ def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
     Given that handle, a new op shares the user's state. Serializing copies all arrays upstream.
     """
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
-    graph = tf.compat.v1.GraphDef.FromString(
-        tf.raw_ops.DatasetToGraphV2(
-            input_dataset=dataset._variant_tensor, external_state_policy=policy
-        ).numpy()
-    )
+    encoded = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset._variant_tensor, external_state_policy=policy)
+    graph = tf.compat.v1.GraphDef.FromString(encoded.numpy())
     nodes = {node.name: node for node in graph.node}
     [node] = (nodes[result.input[0].partition(":")[0]] for result in graph.node if result.op == "_Retval")
     found = {name: graphs.decode_attr(value) for name, value in node.attr.items()}
@@ -282,6 +273,11 @@ def flattened(spec: Any, element: Any) -> Element:
     return list(structure.to_tensor_list(spec, element))
 
 
+def take(dataset: Dataset, count: int) -> Dataset:
+    """Return `dataset.take(count)`, built so that no patch sees it."""
+    return build("TakeDataset", [dataset], dataset.element_spec, {"count": count}, {})
+
+
 def of_elements(elements: Sequence[Element], spec: Any) -> Dataset:
     return build("ListDataset", [], spec, {"tensors": [part for element in elements for part in element]}, {})
 
@@ -293,10 +289,9 @@ def without_elements(spec: Any) -> Dataset:
         shape = tf.TensorShape([0, *(size or 0 for size in part.shape or ())])
         proto = TensorProto(dtype=part.dtype.as_datatype_enum, tensor_shape=shape.as_proto())
         arrays.append(tf.io.parse_tensor(proto.SerializeToString(), part.dtype))
+    shapes = [array.shape[1:] for array in arrays]
     with tf.device("/CPU:0"):
-        variant = tf.raw_ops.TensorSliceDataset(
-            components=arrays, output_shapes=[a.shape[1:] for a in arrays]
-        )
+        variant = tf.raw_ops.TensorSliceDataset(components=arrays, output_shapes=shapes)
     return Built(variant, spec, DatasetParts("TensorSliceDataset"))
 
 
@@ -306,6 +301,7 @@ def with_spec(dataset: Dataset, spec: Any, held: object = None) -> Dataset:
 
 
 def flat_iterator(dataset: Dataset) -> Iterator[Element]:
+    """Return an iterator for probes. Once it is dropped, none of its work slows what is timed next."""
     flat = tuple(flat_specs(dataset.element_spec))
     elements = _bare_iterator(with_spec(dataset, flat))
     if not (tf.executing_eagerly() and ends_unnoticed(dataset)):

@@ -67,11 +67,8 @@ def _initialize(
     added: Callable[[Dataset], None], original: Original, dataset: Dataset, *args: Any, **kwargs: Any
 ) -> None:
     original(dataset, *args, **kwargs)
-    if (
-        not isinstance(dataset, Built)
-        and rebuilding.note_inputs(dataset)
-        and not callers.is_a_reader_asking()
-    ):
+    is_added_stage = not isinstance(dataset, Built) and rebuilding.note_inputs(dataset)
+    if is_added_stage and not callers.is_a_reader_asking():
         added(dataset)
 
 

@@ -43,9 +43,8 @@ def _records(iterator: tf.Tensor) -> Iterator[_Record]:
     )
     # One at a time, since a shuffle's buffer may be larger than a protocol buffer can be.
     for position in range(len(state)):
-        content = tensor_pb2.TensorProto.FromString(
-            tf.io.serialize_tensor(state[position]).numpy()
-        ).tensor_content
+        encoded = tf.io.serialize_tensor(state[position]).numpy()
+        content = tensor_pb2.TensorProto.FromString(encoded).tensor_content
         start = next(place for place, byte in enumerate(content, 1) if byte < 0x80)  # after a varint
         data = tensor_pb2.VariantTensorDataProto.FromString(content[start:])
         stage, *keys = data.metadata.decode(errors="replace").split("@@")
@@ -73,7 +72,7 @@ class ShuffleGenerator:
     """
 
     def __init__(self, generator: tf.Tensor | None) -> None:
-        # Without a handle it is a new one, with no seed.
+        """Wrap the generator with this handle, or else a new one with no seed."""
         with tf.device("/CPU:0"):
             if generator is None:
                 generator, self._deleter = tf.raw_ops.AnonymousSeedGenerator(seed=0, seed2=0, reshuffle=True)

@@ -33,10 +33,7 @@ def resource_of(iterator: OwnedIterator) -> tf.Tensor:
 
 
 def free_in_background(iterator: Any) -> threading.Event:
-    """Free the iterator once Python drops it.
-
-    The event is set afterwards, or at once if it cannot be done.
-    """
+    """Free the iterator once Python drops it. The event is set then, or at once if that cannot be done."""
     freed = threading.Event()
     resource = resource_of(iterator) if isinstance(iterator, OwnedIterator) and not forks.is_child() else None
     if resource is None or not tf.executing_eagerly() or not resource.device.startswith("/job:localhost"):
@@ -44,9 +41,8 @@ def free_in_background(iterator: Any) -> threading.Event:
         return freed
     with tf.device(resource.device):
         holder = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=context.anonymous_name())
-        tf.raw_ops.AssignVariableOp(
-            resource=holder, value=tf.raw_ops.OptionalFromValue(components=[resource])
-        )
+        reference = tf.raw_ops.OptionalFromValue(components=[resource])
+        tf.raw_ops.AssignVariableOp(resource=holder, value=reference)
     forks.never_free_in_a_child(holder)
     _start_dispatcher()
     weakref.finalize(iterator, _drop, holder, freed).atexit = False

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.internals.data import datasets
-from tfspeed.internals.data.dataset_kinds import ASK
+from tfspeed.internals.data.dataset_kinds import HIDDEN
 from tfspeed.internals.data.datasets import Built, Dataset, DatasetParts, Optimized
 from tfspeed.internals.data.side_tables import SideTable
 
@@ -37,7 +37,7 @@ def as_written(dataset: Dataset) -> Dataset:
     if isinstance(dataset, Optimized):
         return as_written(dataset._original)
     if (written := _written.get(dataset)) is None and reads_optimized(dataset):
-        written = _over(dataset, as_written)
+        written = _with_changed_inputs(dataset, as_written)
         written = _written.set(dataset, bare(dataset) if written is dataset else written)
     return dataset if written is None else written
 
@@ -63,20 +63,20 @@ def with_generators(dataset: Dataset, generators: Mapping[int, tf.Tensor]) -> Da
 
     def changed(current: Dataset) -> Dataset:
         if isinstance(current, Optimized):
-            return _like(current, changed(current._parts.inputs[0]))
+            return _standing_for(current, changed(current._parts.inputs[0]))
         if not reads_optimized(current):
             current = as_written(current)
         parts = _parts_of(current)
         generator = generators.get(id(parts.arguments.get("seed"))) if parts else None
-        return _over(current, changed, **({} if generator is None else {"seed_generator": generator}))
+        arguments = {} if generator is None else {"seed_generator": generator}
+        return _with_changed_inputs(current, changed, **arguments)
 
     return changed(dataset) if generators else dataset
 
 
 def counting(dataset: Dataset) -> Dataset:
     """Return the dataset with a last stage that only counts, for `iterator_states.elements_handed_out`."""
-    arguments = {"count": datasets.PRACTICALLY_ENDLESS}
-    return _like(dataset, datasets.build("TakeDataset", [bare(dataset)], dataset.element_spec, arguments, {}))
+    return _standing_for(dataset, datasets.take(bare(dataset), datasets.PRACTICALLY_ENDLESS))
 
 
 def _parts_of(dataset: Dataset) -> DatasetParts | None:
@@ -86,7 +86,7 @@ def _parts_of(dataset: Dataset) -> DatasetParts | None:
     return datasets.take_apart(dataset) if inner is None else DatasetParts("", (inner,))
 
 
-def _over(dataset: Dataset, change: Callable[[Dataset], Dataset], **arguments: Any) -> Dataset:
+def _with_changed_inputs(dataset: Dataset, change: Callable[[Dataset], Dataset], **arguments: Any) -> Dataset:
     """Return the same last stage, over changed inputs. One that cannot be rebuilt stays as it is."""
     if (parts := _parts_of(dataset)) is None or (not parts.op and not _only_wraps(dataset, parts)):
         return dataset
@@ -94,28 +94,29 @@ def _over(dataset: Dataset, change: Callable[[Dataset], Dataset], **arguments: A
     if not arguments and all(new is old for new, old in zip(inputs, parts.inputs, strict=True)):
         return dataset
     if not parts.op:
-        return _like(dataset, *inputs)
-    wanted = [] if isinstance(dataset, Built) else [name for name in _hidden(parts) if name not in arguments]
+        return _standing_for(dataset, *inputs)
+    wanted = set() if isinstance(dataset, Built) else set(_hidden_names(parts)) - arguments.keys()
     found = datasets.hidden_arguments(dataset, parts.op) if wanted else {}
     arguments = {**parts.arguments, **{name: found[name] for name in wanted}, **arguments}
     made = datasets.build(parts.op, inputs, dataset.element_spec, arguments, parts.functions, parts.name)
-    return _like(dataset, made)
+    return _standing_for(dataset, made)
 
 
 def _only_wraps(dataset: Dataset, parts: DatasetParts) -> bool:
     return [id(source._variant_tensor) for source in parts.inputs] == [id(dataset._variant_tensor)]
 
 
-def _hidden(parts: DatasetParts) -> Iterator[str]:
+def _hidden_names(parts: DatasetParts) -> Iterator[str]:
     """Yield the arguments that only the serialized dataset shows."""
-    yield from (name for name, value in parts.arguments.items() if value is ASK)
+    yield from (name for name, value in parts.arguments.items() if value is HIDDEN)
     if parts.op in ("ShuffleDatasetV3", "RandomDatasetV2"):
         yield "seed_generator"
     elif parts.op == "CacheDatasetV2" and parts.arguments["filename"] == "":
         yield "cache"
 
 
-def _like(model: Dataset, dataset: Dataset) -> Dataset:
+def _standing_for(model: Dataset, dataset: Dataset) -> Dataset:
+    """Return `dataset` with the spec and the options of `model`."""
     made = datasets.with_spec(dataset, model.element_spec, _contents(model))
     made._options_attr = model._options_attr
     return made
@@ -123,5 +124,5 @@ def _like(model: Dataset, dataset: Dataset) -> Dataset:
 
 def _contents(dataset: Dataset) -> list[object]:
     """Return what the dataset's op needs to stay alive."""
-    # What its op needs to live. To hold the dataset itself would make a cycle, which keeps caches alive.
+    # To hold the dataset itself would make a cycle, which keeps caches alive.
     return list(vars(dataset).values())

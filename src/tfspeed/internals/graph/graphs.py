@@ -113,10 +113,7 @@ def current_stack() -> list[Any]:
 
 
 def is_stateful(op_type: str) -> bool:
-    """Return whether TensorFlow flags the op as having state.
-
-    An op that it does not know counts as stateful.
-    """
+    """Return whether TensorFlow flags the op as having state, or does not know it."""
     definition = op_def_registry.get(op_type)
     return definition is None or definition.is_stateful
 
@@ -181,10 +178,7 @@ def run_kernel(
 def rare_branch(
     usual: tf.Tensor, then: Callable[[], Sequence[tf.Tensor]], otherwise: Callable[[], Sequence[tf.Tensor]]
 ) -> list[tf.Tensor]:
-    """Return a tf.cond that stays a call.
-
-    Inlined, as by default, each op of the branch not taken costs time.
-    """
+    """Return a tf.cond that stays a call. Inlined, each op of the branch not taken would cost time."""
     results = tf.nest.flatten(tf.cond(usual, then, otherwise))
     branch = results[0].op
     while branch.type not in ("If", "StatelessIf"):

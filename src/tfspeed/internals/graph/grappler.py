@@ -38,9 +38,6 @@ def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
 
 @functools.cache
 def _described_cpu() -> Any:
-    """Return a cluster that is only described.
-
-    The default one starts a session, and takes any GPU's memory.
-    """
+    """Return a cluster that is only described. The default one starts a session, and takes a GPU's memory."""
     properties = device_properties_pb2.DeviceProperties(type="CPU", num_cores=1, frequency=1000)
     return cluster.Cluster(devices=[device_properties_pb2.NamedDevice(name=_CPU, properties=properties)])

@@ -46,11 +46,9 @@ def outline_of(token: bytes) -> tuple[object, ...]:
     while isinstance(found, functools.partial):
         found = found.func
     code = getattr(found, "__code__", None)
-    return (
-        (code.co_name, code.co_code, code.co_names)
-        if code
-        else (getattr(found, "__name__", type(found).__name__),)
-    )
+    if code is None:
+        return (getattr(found, "__name__", type(found).__name__),)
+    return code.co_name, code.co_code, code.co_names
 
 
 def register_beside(token: bytes, function: Callback) -> bytes:
@@ -79,8 +77,5 @@ def is_wrapper(value: object) -> bool:
 
 
 def autograph_module() -> ModuleType:
-    """Return what AutoGraph's copy of a lambda or an inner function calls.
-
-    It is not what its name would import.
-    """
+    """Return the module that AutoGraph's copies of functions call, which its name would not import."""
     return api._TRANSPILER.get_extra_locals()["ag__"]

@@ -26,9 +26,7 @@ def is_seed_variable(handle: tf.Tensor) -> bool:
 def is_static_table(handle: tf.Tensor) -> bool:
     """Return whether this is a lookup table that cannot change. Only its name tells it from a mutable one."""
     name, kind = _describe(handle)
-    return kind.endswith("::LookupInterface") and any(
-        pattern.fullmatch(name) for pattern in _static_table_names
-    )
+    return kind.endswith("::LookupInterface") and any(form.fullmatch(name) for form in _static_table_names)
 
 
 def distrust_table_names() -> None:

@@ -69,7 +69,7 @@ def stamps(
 
 def _stamps(names: np.ndarray, salts: np.ndarray | None) -> list[int]:
     """Return a stamp for each example, or none at all if a file cannot be found."""
-    # Empty if a file cannot be found. This runs for every batch, so no line of it runs for each file.
+    # This runs for every batch, so no line of it runs for each file.
     if _statx is None:
         return []
     records, pointers = _records(names.size)

@@ -5,8 +5,8 @@ import hashlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.internals.graph import python_calls
+from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.runtime.loaders import random_streams
+from tfspeed.runtime.loaders.gate import Gate
 from tfspeed.runtime.loaders.reach import Reach
 
 # Names are read too, because the few inputs may all miss the branch that draws.
@@ -53,9 +55,8 @@ class Examination:
 
     def __post_init__(self) -> None:
         if used_up := self.reach.consumed or next(iter(self.reach.names & {"stdin", "input"}), None):
-            raise Refusal(
-                "one-shot", f"what it reads from `{used_up}` is gone, so a trial would lose examples"
-            )
+            reason = f"what it reads from `{used_up}` is gone, so a trial would lose examples"
+            raise Refusal("one-shot", reason)
 
     @property
     def draws(self) -> bool:
@@ -71,9 +72,8 @@ class Examination:
                 random_streams.seed_all(known, seed)
                 before = [random_streams.state_of(stream) for stream in known]
                 runs.append(self._watched(read, copy.deepcopy(arguments)))
-                self.moved += [
-                    s for s, state in zip(known, before, strict=True) if random_streams.state_of(s) != state
-                ]
+                after = map(random_streams.state_of, known)
+                self.moved += [s for s, old, new in zip(known, before, after, strict=True) if old != new]
         # A first call also imports modules, whose names say nothing of the loader.
         (raw, first, _), (_, second, names) = runs
         self._names |= names
@@ -82,9 +82,8 @@ class Examination:
         if not (reproducible := same(first, second)) and not self._fresh_entropy:
             raise Refusal("python-state", "two calls differed, and no random stream that we know explains it")
         if self.draws and _SEEDING & (self.reach.names | self._names):
-            raise Refusal(
-                "python-seeds", "it seeds a random stream, which calls at the same time would share"
-            )
+            reason = "it seeds a random stream, which calls at the same time would share"
+            raise Refusal("python-seeds", reason)
         self.samples.append(LoaderSample(copy.deepcopy(arguments), seed, first, reproducible))
 
     def require_unchanged(self) -> None:
@@ -171,3 +170,34 @@ def same(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> bool:
         a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
         for a, b in zip(one, other, strict=True)
     )
+
+
+@dataclass(frozen=True, eq=False)
+class ExaminedLoader:
+    """Describes a Python call that is under examination or has passed it, and how probes may make it."""
+
+    token: bytes  # by which TensorFlow finds the function
+    code: Any  # what the user passed to TensorFlow
+    place: Place | None
+    read_epoch: Callable[..., Iterator[Any]] | None  # only a generator has it
+    examination: Examination
+    gate: Gate
+    # The tokens that probes call instead. In comparing, equal inputs get equal draws.
+    for_timing: bytes = b""
+    for_comparing: bytes = b""
+
+    @property
+    def draws(self) -> bool:
+        return self.examination.draws
+
+    @property
+    def is_generator(self) -> bool:
+        return self.read_epoch is not None
+
+    def probed_as(
+        self, token: bytes, timing: Callable[..., Any], comparing: Callable[..., Any]
+    ) -> "ExaminedLoader":
+        """Return a copy whose probes call these functions, in the way in which `token`'s is called."""
+        gated = map(self.gate.through, (timing, comparing))
+        first, second = (python_calls.register_beside(token, function) for function in gated)
+        return replace(self, for_timing=first, for_comparing=second)

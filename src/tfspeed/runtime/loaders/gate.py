@@ -49,7 +49,7 @@ class Gate:
                 self._change.notify_all()
 
     def close(self) -> bool:
-        """Wait for the calls under way, and put the random streams back. Whether any had moved."""
+        """Wait for the calls under way, and put the random streams back. Return whether any had moved."""
         with self._change:
             self.closed = True
             self._change.wait_for(lambda: not self._inside, _LONGEST_WAIT_SECONDS)

@@ -163,22 +163,17 @@ class _Walk:
 
     def _namespace(self, owner: Any) -> None:
         self._members.extend(vars(owner).items())
-        names = self._reach.names
-
-        def restore(saved: list[Any]) -> None:
-            for name, value in zip(saved[::2], saved[1::2], strict=True):
-                setattr(owner, name, value)
-
-        found = dict(vars(owner))
         # Which names matter is known only at the end of the walk.
-        self._reach.watched.append(
-            _Watched(
-                owner.__name__,
-                lambda: any(vars(owner).get(name) is not found[name] for name in names & found.keys()),
-                lambda: restore(_flat(found, names & found.keys())),
-                small=True,
-            )
-        )
+        names, found = self._reach.names, dict(vars(owner))
+
+        def changed() -> bool:
+            return any(vars(owner).get(name) is not found[name] for name in names & found.keys())
+
+        def restore() -> None:
+            for name in names & found.keys():
+                setattr(owner, name, found[name])
+
+        self._reach.watched.append(_Watched(owner.__name__, changed, restore, small=True))
 
     def _container(self, name: str, value: Any, depth: int) -> None:
         kind = type(value)
@@ -212,15 +207,9 @@ class _Walk:
         if depth or not array.flags.writeable or self._array_bytes + array.nbytes > _MOST_ARRAY_BYTES:
             return
         self._array_bytes += array.nbytes
-        saved = array.copy()
-        self._reach.watched.append(
-            _Watched(
-                name,
-                lambda: array.tobytes() != saved.tobytes(),
-                lambda: np.copyto(array, saved),
-                array.nbytes <= _SMALL_ARRAY_BYTES,
-            )
-        )
+        saved, small = array.copy(), array.nbytes <= _SMALL_ARRAY_BYTES
+        restore = functools.partial(np.copyto, array, saved)
+        self._reach.watched.append(_Watched(name, lambda: array.tobytes() != saved.tobytes(), restore, small))
 
     def _watch_mapping(
         self, mapping: dict[Any, Any], keys: Callable[[], Iterable[Any]], name: str = ""
@@ -238,9 +227,8 @@ class _Walk:
         def changed() -> bool:
             return len(now := read()) != len(saved) or any(map(operator.is_not, now, saved))
 
-        self._reach.watched.append(
-            _Watched(name, changed, lambda: write(saved), len(saved) <= 4 * _MOST_ITEMS)
-        )
+        small = len(saved) <= 4 * _MOST_ITEMS
+        self._reach.watched.append(_Watched(name, changed, lambda: write(saved), small))
 
 
 def _flat(mapping: dict[Any, Any], keys: Iterable[Any]) -> list[Any]:

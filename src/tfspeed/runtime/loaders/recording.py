@@ -28,9 +28,7 @@ class _RecordedEpoch:
     def add(self, parts: Parts) -> bool:
         """Add an element, or return false if it does not fit."""
         full = len(self._open) >= _CHUNK_ELEMENTS or self._open_bytes >= _CHUNK_BYTES
-        if self._open and (
-            full or any(a.shape != b.shape for a, b in zip(parts, self._open[0], strict=True))
-        ):
+        if self._open and (full or [p.shape for p in parts] != [p.shape for p in self._open[0]]):
             self.close()
         size = sum(map(_bytes_of, parts)) + (0 if self._open else _OBJECT_BYTES * len(parts))
         if size > memory.unclaimed(self._budget_bytes):

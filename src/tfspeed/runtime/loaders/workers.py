@@ -1,5 +1,6 @@
 """Call a loader in worker processes. Each calling thread borrows one, so order is the caller's to keep."""
 
+import io
 import json
 import os
 import pickle
@@ -12,19 +13,26 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
+import keras
 import psutil
 
 from tfspeed.experiment.budget import Budget
+from tfspeed.internals.graph import python_calls
 from tfspeed.machine.cpu import usable_cores
 from tfspeed.refusal import Refusal
 from tfspeed.report import units
 from tfspeed.runtime import memory
+from tfspeed.runtime.loaders import random_streams
 from tfspeed.runtime.loaders.examination import LoaderSample, parts_of, same
-from tfspeed.runtime.loaders.pickling import pickled
-from tfspeed.runtime.loaders.reach import Reach, reach_of
+from tfspeed.runtime.loaders.reach import Reach, is_users_module, reach_of
+from tfspeed.runtime.loaders.worker import STAND_INS
 
+_POSITIONS = {id(value): position for position, value in enumerate(STAND_INS)}
+_registry_lock = threading.Lock()
 _MOST_WORKERS = 8
 _BYTES_SENT_A_SECOND = 3e8  # to a worker, and unpickled there
 # A new interpreter: a fork would inherit TensorFlow's locks, and `spawn` would run the script again.
@@ -32,6 +40,57 @@ _PROGRAM = (
     "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
     f"from {__package__}.worker import serve; serve(*arguments)"
 )
+
+
+class _Pickler(cloudpickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        if random_streams.is_global(value):
+            return _POSITIONS[id(value)]
+        # Either would make each worker import TensorFlow, for nothing.
+        if value is keras.utils.PyDataset:
+            return _POSITIONS[id(object)]
+        return _POSITIONS[id(None)] if python_calls.is_wrapper(value) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is ModuleType and value is python_calls.autograph_module():
+            return python_calls.autograph_module, ()
+        return super().reducer_override(value)
+
+
+class _Limited(io.BytesIO):
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise Refusal("memory", "a copy of its data for each worker would not fit the memory budget")
+        return super().write(data)
+
+
+def _pickled(function: object, known: list[random_streams.Stream], most_bytes: int) -> bytes:
+    """Return a loader and its random streams for a process that has run no user code, or raise a Refusal."""
+    # The user's modules go by value: an import would run them again, and lose what was set in them.
+    file = _Limited(most_bytes)
+    with _registry_lock:
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        modules = [
+            module
+            for name, module in list(sys.modules.items())
+            if is_users_module(module) and module.__name__ == name and name not in by_value
+        ]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            _Pickler(file).dump((function, known))
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal("cannot-send", f"it cannot be copied to another process: {error}") from error
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
 
 
 def worker_count() -> int:
@@ -150,7 +209,7 @@ class Workers:
             reach = reach_of(self._function)
             # The workers' own claim covers the copies that this one replaces.
             most = (self._claimed + memory.unclaimed(self._budget_bytes)) // (self.count + 1)
-            sent = self._sent = pickled(self._function, reach.all_streams, most), reach.quick()
+            sent = self._sent = _pickled(self._function, reach.all_streams, most), reach.quick()
         return sent[0]
 
     def __call__(self, *arguments: Any) -> Any:
@@ -161,10 +220,8 @@ class Workers:
         except Exception as failure:  # noqa: BLE001  Our failure is not the training's.
             if not self._stopped:
                 self.stop()
-                message = (
-                    f"tfspeed's worker processes failed, and the loader now runs as written: {failure!r}"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                message = "tfspeed's worker processes failed, and the loader now runs as written"
+                warnings.warn(f"{message}: {failure!r}", RuntimeWarning, stacklevel=1)
         else:
             if error is None:
                 return result

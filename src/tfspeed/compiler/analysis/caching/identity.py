@@ -15,7 +15,7 @@ from tfspeed.machine import cpu
 # Every attribute counts but for these, which number things in the order in which a process met them.
 _SERIAL_NUMBERS = (DRAW, NUMBER, "_gradient_op_type")
 # These ops only pass a handle on. The functions that they call spell out their own use of it.
-_PASSING_ON = families.BRANCHES | families.CALLS | families.LOOPS | {"Identity"}
+_PASSING_ON = families.CONTROL_FLOW | {"Identity"}
 _VECTOR_UNITS = ("sse", "avx", "fma", "amx", "asimd", "sve")
 
 

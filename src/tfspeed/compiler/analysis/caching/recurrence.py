@@ -30,9 +30,8 @@ def recurrence(stage: Stage) -> Recurrence:
     reorders = effect is Effect.RANDOM and "f" in stage.functions and not isinstance(stage, Map)
     generates = any(op.type == Kind.GENERATOR.op for op in stage.all_ops())
     if generates or effect & (Effect.PYTHON | Effect.UNKNOWN):
-        return Recurrence(
-            Refusal("python", "it comes after Python code or an unknown stage, which may give new data")
-        )
+        reason = "it comes after Python code or an unknown stage, which may give new data"
+        return Recurrence(Refusal("python", reason))
     if (effect and not reorders) or stage.kind is Kind.RANDOM:
         return Recurrence(Refusal("not-repeatable", "it comes after random draws or changing state"))
     in_order = all(found.in_order for found in inputs) and not reorders
@@ -41,9 +40,8 @@ def recurrence(stage: Stage) -> Recurrence:
     if isinstance(stage, Map | Filter) or stage.has(Trait.ONE_BY_ONE):
         return Recurrence(None, in_order and stage.kind is not Kind.SHUFFLE_AND_REPEAT)
     if not in_order and not _zips_same_order(stage):
-        return Recurrence(
-            Refusal("reshuffled", "it works on examples that a shuffle puts together anew each epoch")
-        )
+        reason = "it works on examples that a shuffle puts together anew each epoch"
+        return Recurrence(Refusal("reshuffled", reason))
     if stage.length == ENDLESS and stage.kind is not Kind.ZIP:
         return Recurrence(Refusal("endless", "the data never ends, and never comes round again"))
     return Recurrence(None, in_order)

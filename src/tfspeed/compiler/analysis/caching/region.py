@@ -22,9 +22,8 @@ _UNKEYED = (tf.variant, tf.resource)
 
 def cacheable(function: Function, allowed: Collection[Op]) -> list[Op]:
     """Return the ops among `allowed` whose results follow from the example and from files that it names."""
-    naming = edit.ancestry(
-        function.ops, values=[op.inputs[0] for op in function.ops if op.type == "ReadFile"]
-    )
+    file_names = [op.inputs[0] for op in function.ops if op.type == "ReadFile"]
+    naming = edit.ancestry(function.ops, values=file_names)
     settled = {value for value in function.arguments if _can_be_key(value)}
     found, effects = [], {op.done for op in function.ops if effect_of(op) is not Effect.PURE}
     for op in function.ops:
@@ -49,10 +48,8 @@ def _hides_files(op: Op) -> bool:
     # A cache reads an example's files itself, first of all, by names that are part of its key.
     if op.type == "MatchingFiles" or (op.type == "ReadFile" and (op.inputs[0].given or op.after)):
         return True
-    inner = (other.type for body in op.bodies for other in body.all_ops())
-    return op.type in families.DATASET_BUILDERS or not (
-        families.FILE_READS | families.DATASET_BUILDERS
-    ).isdisjoint(inner)
+    inner = {other.type for body in op.bodies for other in body.all_ops()}
+    return bool(inner & families.FILE_READS or {op.type, *inner} & families.DATASET_BUILDERS)
 
 
 def is_costly(op: Op) -> bool:

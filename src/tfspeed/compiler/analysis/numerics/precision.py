@@ -10,8 +10,7 @@ from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, output_tolerance
 from tfspeed.compiler.ir.families import NORMAL_DRAWS
 from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.memo import memoized
-from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir.ops import Function, Op, memoized
 from tfspeed.compiler.ir.stages import Filter, Map, PaddedBatch, Source, Stage, walk
 from tfspeed.internals.data import datasets
 
@@ -38,10 +37,7 @@ class Precision:
 
 
 def inexact_ops(root: Stage, compiled: bool) -> set[Op]:
-    """Return the ops that a rewrite of the pipeline may compute with other rounding.
-
-    XLA may also regroup some.
-    """
+    """Return the ops that a rewrite may round in another way or, if it is `compiled` by XLA, regroup."""
     precision, found = Precision(root), set[Op]()
     for stage in walk(root):
         if isinstance(stage, Map | Filter):

@@ -84,9 +84,8 @@ class Ranges:
         if not value.given:
             return self._known.get(value) or full_range(value.dtype)
         if value not in _given:
-            _given[value] = interval.of_array(
-                value.captured if value.constant is None else value.constant, value.dtype
-            )
+            array = value.captured if value.constant is None else value.constant
+            _given[value] = interval.of_array(array, value.dtype)
         return _given[value]
 
     def _through(self, function: Function, arguments: Sequence[Interval]) -> tuple[Interval, ...]:
@@ -139,9 +138,8 @@ def _cast(numbers: Interval, source: tf.DType, dtype: tf.DType) -> Interval | No
         return Interval(math.trunc(numbers.low), math.trunc(numbers.high)) if fits(numbers, dtype) else None
     if not dtype.is_floating or source.is_complex:
         return None
-    return replace(
-        range_under(np.positive, [numbers], dtype), subnormal=source.is_floating and not numbers.smallest
-    )
+    result = range_under(np.positive, [numbers], dtype)
+    return replace(result, subnormal=source.is_floating and not numbers.smallest)
 
 
 def _elementwise(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval | None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics import terms
-from tfspeed.compiler.analysis.numerics.errors import SELECTING, ErrorBound, kernel_error, regrouping_error
 from tfspeed.compiler.analysis.numerics.interval import Interval, limits
+from tfspeed.compiler.analysis.numerics.kernels import SELECTING, ErrorBound, kernel_error, regrouping_error
 from tfspeed.compiler.analysis.numerics.ranges import Ranges, open_bodies, operands_of_bodies
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.families import names
@@ -153,10 +153,8 @@ def _product(_: Op, needed: Tolerance, operands: Sequence[Interval], __: Interva
 
 def _quotient(_: Op, needed: Tolerance, operands: Sequence[Interval], __: Interval) -> list[Tolerance]:
     least = operands[1].smallest
-    return [
-        replace(needed, absolute=needed.absolute * least if least else 0.0),
-        replace(needed, absolute=0.0),
-    ]
+    of_dividend = replace(needed, absolute=needed.absolute * least if least else 0.0)
+    return [of_dividend, replace(needed, absolute=0.0)]
 
 
 def _power(op: Op, needed: Tolerance, operands: Sequence[Interval], result: Interval) -> list[Tolerance]:
@@ -165,9 +163,8 @@ def _power(op: Op, needed: Tolerance, operands: Sequence[Interval], result: Inte
     if not operands[-1].finite and op.type == "Pow":
         return []
     absolute = _over(needed.absolute, 2 * operands[0].largest) if op.type == "Square" else 0.0
-    return [
-        Tolerance(absolute, max(needed.relative, _over(needed.absolute, result.largest)) / max(exponent, 1))
-    ]
+    relative = max(needed.relative, _over(needed.absolute, result.largest))
+    return [Tolerance(absolute, relative / max(exponent, 1))]
 
 
 def _logarithm(op: Op, needed: Tolerance, operands: Sequence[Interval], _: Interval) -> list[Tolerance]:

@@ -2,6 +2,7 @@
 
 The tail is all of `f` that has a batched form, and the head is often empty. The map may lie some
 way before the batch: behind other maps, a shuffle, a repeat, or in the branches of a zip.
+A padded batch then pads only what the head hands on with a varying shape, and the tail pads the rest.
 """
 
 from collections.abc import Sequence
@@ -13,19 +14,88 @@ from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
 from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Op
+from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Shuffle, Stage, stacked_spec, walk
+from tfspeed.compiler.ir.stages import (
+    ENDLESS,
+    Batch,
+    Filter,
+    Map,
+    PaddedBatch,
+    Shuffle,
+    Stage,
+    stacked_spec,
+    walk,
+)
 from tfspeed.compiler.rewriting import chain as chains
-from tfspeed.compiler.rewriting import padding
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_break_its_shape
 from tfspeed.compiler.rewriting.zips import with_maps_after
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import (
+    UNCHECKED_SHAPE,
+    hides_a_broken_shape,
+    may_break_its_shape,
+)
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
-from tfspeed.compiler.vectorize.split import Split, split
+from tfspeed.compiler.vectorize.split import Padding, Split, split
 from tfspeed.refusal import Refusal
 
+_MOST_AXES = 4  # of an example that a kernel can still pad in a batch
 _MOST_EXTRA_SHUFFLE_BYTES = 64 << 20
+
+
+def _paddings_of(batch: Batch) -> list[Padding]:
+    """Return the padding of each part of an element, or nothing for a plain batch."""
+    if not isinstance(batch, PaddedBatch):
+        return []
+    pairs = zip(batch.arguments["padded_shapes"], batch.arguments["padding_values"], strict=True)
+    return [Padding(tuple(map(int, shape.numpy())), filler) for shape, filler in pairs]
+
+
+def _can_pad_afterwards(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
+    """Return whether the results can be padded after they are batched."""
+    # A value of varying shape is padded only once, and one that cannot fit is left to raise its error.
+    varying = [value for value in results if not value.static]
+    if len(set(varying)) < len(varying):
+        return False
+    for value, padding in zip(results, paddings, strict=True):
+        if value.shape.rank is None:
+            continue
+        if value.shape.rank != len(padding.shape) or value.shape.rank > _MOST_AXES:
+            return False
+        sizes = list(zip(padding.shape, value.shape, strict=True))
+        if any(have is not None and 0 <= want < have for want, have in sizes):
+            return False
+        # The padding kernel leaves out some types, strings on older versions among them.
+        grows = any(want >= 0 and want != have for want, have in sizes[not value.static :])
+        if value.dtype == tf.variant or (grows and not value.dtype.is_numeric):
+            return False
+    return True
+
+
+def _may_not_fit(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
+    """Return whether making a batch of the results can raise an error."""
+    if not paddings:
+        return not all(value.static for value in results)
+    pairs = zip(results, paddings, strict=True)
+    return any(not value.static and max(padding.shape, default=0) >= 0 for value, padding in pairs)
+
+
+def _batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[Value]) -> Stage:
+    """Return a batch that pads only the results that the head hands on with a varying shape."""
+    if not isinstance(batch, PaddedBatch):
+        return batch
+    if all(value.static for value in carried):
+        arguments = {name: batch.arguments[name] for name in ("batch_size", "drop_remainder")}
+        return Batch(op=Kind.BATCH.op, spec=batch.spec, arguments=arguments, name=batch.name)
+    shapes, fillers = [], []
+    for value in carried:
+        if value.static:
+            shapes.append(tf.constant(value.shape.as_list(), tf.int64))
+            fillers.append(tf.zeros([], value.dtype))
+        else:
+            shapes.append(batch.arguments["padded_shapes"][results.index(value)])
+            fillers.append(batch.arguments["padding_values"][results.index(value)])
+    return replace(batch, arguments={**batch.arguments, "padded_shapes": shapes, "padding_values": fillers})
 
 
 def batch_map(stage: Stage, facts: Facts) -> Proposals:
@@ -38,11 +108,11 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         yield refusal
         return
     chain, after = chains.chain_of(stages), facts.downstream[stage]
-    results, paddings = chain.function.results, padding.paddings_of(stage)
+    results, paddings = chain.function.results, _paddings_of(stage)
     if hides_a_broken_shape(stages) or (paddings and may_break_its_shape(stages[-1])):
         yield UNCHECKED_SHAPE.at(chain.place)
         return
-    if paddings and not padding.can_share(results, paddings):
+    if paddings and not _can_pad_afterwards(results, paddings):
         yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
         return
     per_example = chains.per_example_ops(chain, facts, stage, stage.size)
@@ -53,20 +123,16 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         elif after.skips_errors and (can_fail(op) or effect_of(op) & DRAWS_IN_ORDER):
             per_example.setdefault(op, _IGNORED)
 
-    delicate = RoundingSensitiveOps.among(
-        chain.function, facts.precision.of(chain.function, chain.source, stage)
-    )
+    tolerances = facts.precision.of(chain.function, chain.source, stage)
+    sensitive = RoundingSensitiveOps.among(chain.function, tolerances)
     synchronous = facts.why_not_ahead(stage) is not None
-    cut = split(chain.function, delicate, per_example, paddings)
+    cut = split(chain.function, sensitive, per_example, paddings)
     head = chains.with_head_only(chain, cut, synchronous)
     if (enlarged := _enlarged_shuffle(chain, head)) is not None:
         why = Refusal("shuffle-memory", "the shuffle would hold larger elements without it")
-        per_example |= {
-            op: why
-            for op, stage_index in chain.stage_indices.items()
-            if stage_index < enlarged and op not in per_example
-        }
-        cut = split(chain.function, delicate, per_example, paddings)
+        before = (op for op, stage_index in chain.stage_indices.items() if stage_index < enlarged)
+        per_example |= {op: why for op in before if op not in per_example}
+        cut = split(chain.function, sensitive, per_example, paddings)
         head = chains.with_head_only(chain, cut, synchronous)
     yield from chains.cut_refusals(chain, cut, per_example)
     if not cut.batched:
@@ -74,12 +140,12 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
 
     # The examples of a dropped remainder still raise their errors and use up their draws.
     runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _can_fail_or_draw(chain, cut)
-    if runs_remainder and (padding.may_not_fit(results, paddings) or may_break_its_shape(stages[-1])):
+    if runs_remainder and (_may_not_fit(results, paddings) or may_break_its_shape(stages[-1])):
         yield Refusal("varying-shape", "the dropped remainder might not make a batch", chain.place)
         return
     drops = stage.drops_remainder and not runs_remainder
     spec = stacked_spec(head.spec, stage.size if drops else None)
-    batches = replace(padding.batch_of_carried(stage, cut.carried, results), inputs=(head,), spec=spec)
+    batches = replace(_batch_of_carried(stage, cut.carried, results), inputs=(head,), spec=spec)
     result = chains.tail_map(chain, batches.with_arguments(drop_remainder=drops), cut.tail, synchronous)
     if runs_remainder:
         full = trace(lambda first, *_: [tf.shape(first)[0] == stage.size], result.spec)

@@ -17,7 +17,11 @@ from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage, after, mapped,
 from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.stacking import UNCHECKED_SHAPE, hides_a_broken_shape, may_not_stack
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import (
+    UNCHECKED_SHAPE,
+    hides_a_broken_shape,
+    may_not_stack,
+)
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
@@ -68,9 +72,8 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
 def _with_verdict(stage: Filter) -> Map:
     """Return a map that adds the filter's verdict to each element."""
     test = stage.function
-    return mapped(
-        stage.source, Function(test.arguments, test.ops, (*test.arguments, *test.results)), stage.place
-    )
+    function = Function(test.arguments, test.ops, (*test.arguments, *test.results))
+    return mapped(stage.source, function, stage.place)
 
 
 def _dropping_rejected(tail: Function) -> Function:
@@ -117,9 +120,8 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
     if fallible and later.stops_early:
         return Refusal("errors", "a chunk could reach a bad example that is never asked for")
     if fallible and later.batch is None and not facts.access.direct:
-        return Refusal(
-            "not-batched", "it can fail, and the dataset is not finished: optimize it after its batch"
-        )
+        reason = "it can fail, and the dataset is not finished: optimize it after its batch"
+        return Refusal("not-batched", reason)
     return None
 
 

@@ -83,7 +83,6 @@ def _why_not(function: Function, stage: Stage, facts: Facts) -> Refusal | None:
         return Refusal("not-pure", "it draws or reads state, and would meet the records in another order")
     takes_turns = stage.kind is not Kind.FLAT_MAP
     if takes_turns and facts.downstream[stage].skips_errors and any(map(can_fail, function.ops)):
-        return Refusal(
-            "ignore-errors", "after a bad record, the files would take their turns in another order"
-        )
+        reason = "after a bad record, the files would take their turns in another order"
+        return Refusal("ignore-errors", reason)
     return None

@@ -53,9 +53,8 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
         if (function := _for_each(member.function, result, batch)) is None:
             return
         if _rounds_another_way(function, member, facts):
-            yield Refusal(
-                "rounding", "on single examples it could round another way where that matters", member.place
-            )
+            reason = "on single examples it could round another way where that matters"
+            yield Refusal("rounding", reason, member.place)
             return
         sees_more = any(earlier.has(Trait.PICKS_BY_PLACE) for earlier in path[: path.index(member)])
         if sees_more and any(map(_fails_on_some_examples, function.ops)):
@@ -77,9 +76,8 @@ def unbatch_map(stage: Stage, facts: Facts) -> Proposals:
 def _rounds_another_way(for_each: Function, stage: Map, facts: Facts) -> bool:
     tolerances = facts.precision.of(for_each, stage.source, stage)
     casts = (op for op in for_each.ops if op.type == "Cast")
-    return RoundingSensitiveOps.among(for_each, tolerances) != RoundingSensitiveOps() or not all(
-        same_anywhere(op, tolerances.ranges) for op in casts
-    )
+    is_sensitive = RoundingSensitiveOps.among(for_each, tolerances) != RoundingSensitiveOps()
+    return is_sensitive or not all(same_anywhere(op, tolerances.ranges) for op in casts)
 
 
 def _fails_on_some_examples(op: Op) -> bool:

@@ -73,11 +73,8 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
     last = next(op for op in reversed(body.ops) if region.is_costly(op))
     amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
-    where = (
-        f"{amount} in memory"
-        + (f", {held:.0%} of the examples" if held < 1 else "")
-        + (", and on disk" if folder else "")
-    )
+    share = f", {held:.0%} of the examples" if held < 1 else ""
+    where = f"{amount} in memory{share}{', and on disk' if folder else ''}"
     yield Rewrite(_with_cache(site, ops, spec, facts), f"the work up to {last.type} is kept: {where}", place)
 
 

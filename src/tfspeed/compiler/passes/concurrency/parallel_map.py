@@ -33,9 +33,7 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
 
     needed = edit.ancestry(function.ops, draws)
     drawn = _descendants(function, draws)
-    costly = [
-        op for op in needed if op not in drawn and op.type not in families.DATA_OPERANDS and not op.bodies
-    ]
+    costly = [op for op in needed - drawn if op.type not in families.DATA_OPERANDS and not op.bodies]
     first = edit.ancestry(function.ops, costly)
     groups = [
         [op for op in function.ops if op in first],

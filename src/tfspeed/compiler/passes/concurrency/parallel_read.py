@@ -29,9 +29,8 @@ def parallel_read(stage: Stage, facts: Facts) -> Proposals:
         reason = "without a cycle_length, a parallel interleave picks another one, and so another order"
         yield Refusal("cycle-length", reason, stage.place)
     else:
-        yield Rewrite(
-            as_parallel_interleave(stage), "files are read in the background, in order", stage.place
-        )
+        summary = "files are read in the background, in order"
+        yield Rewrite(as_parallel_interleave(stage), summary, stage.place)
 
 
 def reads_slowly(stage: Stage) -> bool:
@@ -58,9 +57,8 @@ def why_not_in_parallel(stage: Stage, facts: Facts) -> Refusal | None:
     if function_effect(stage.functions["f"]):
         return Refusal("not-pure", "the files would take their draws in another order")
     if facts.downstream[stage].skips_errors:
-        return Refusal(
-            "ignore-errors", "after a bad record, the files could take their turns in another order"
-        )
+        reason = "after a bad record, the files could take their turns in another order"
+        return Refusal("ignore-errors", reason)
     return None
 
 

@@ -10,11 +10,7 @@ from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, function_effect
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Stage, walk
-from tfspeed.compiler.passes.concurrency.parallel_read import (
-    as_parallel_interleave,
-    reads_slowly,
-    why_not_in_parallel,
-)
+from tfspeed.compiler.passes.concurrency import parallel_read
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 
@@ -31,19 +27,13 @@ _ROW_BY_ROW = (
 def reorder(stage: Stage, facts: Facts) -> Proposals:
     if "reorder" not in facts.access.allow or stage.arguments.get("deterministic") == "false":
         return
-    if (
-        isinstance(stage, Map)
-        and stage.parallel
-        and any(op.type in _UNEVEN for op in stage.function.all_ops())
-    ):
+    if isinstance(stage, Map) and stage.parallel and any(op.type in _UNEVEN for op in stage.all_ops()):
         why = _why_not(stage, facts)
         new, summary = stage.with_arguments(deterministic="false"), "a slow example holds up no other"
-    elif stage.has(Trait.FLATTENS) and reads_slowly(stage):
-        why = why_not_in_parallel(stage, facts) or _why_not(stage, facts)
-        new, summary = (
-            as_parallel_interleave(stage).with_arguments(deterministic="false"),
-            "files are read as they come",
-        )
+    elif stage.has(Trait.FLATTENS) and parallel_read.reads_slowly(stage):
+        why = parallel_read.why_not_in_parallel(stage, facts) or _why_not(stage, facts)
+        new = parallel_read.as_parallel_interleave(stage).with_arguments(deterministic="false")
+        summary = "files are read as they come"
         if new.number("cycle_length") == 1:
             # A probe makes every stage deterministic, but the verifier must know of this other order.
             new = new.with_arguments(
@@ -74,9 +64,8 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
 def _keeps_the_examples(stage: Stage, regrouped: bool) -> bool:
     if isinstance(stage, Map):
         # A map that we have batched treats each example on its own.
-        return (
-            not regrouped or stage.owner is None or all(op.type in _ROW_BY_ROW for op in stage.function.ops)
-        )
+        by_row = stage.owner is None or all(op.type in _ROW_BY_ROW for op in stage.function.ops)
+        return by_row or not regrouped
     if isinstance(stage, Filter) or stage.kind is Kind.IGNORE_ERRORS:
         return not regrouped
     if type(stage) is Batch or stage.kind is Kind.REBATCH:

@@ -16,9 +16,8 @@ from tfspeed.compiler.ir import edit, families
 from tfspeed.compiler.ir.effects import effect_of
 from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
 from tfspeed.compiler.ir.stages import Map, Stage
-from tfspeed.compiler.rewriting.fusible import fusible_ops
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
-from tfspeed.compiler.rewriting.xla_arithmetic import as_in_tensorflow
+from tfspeed.compiler.rewriting.xla import as_in_tensorflow, fusible_ops
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.internals.graph import graphs
@@ -37,12 +36,12 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     function = _with_index_checks(function, fusible_ops(function, batched=size is not None))
     able = fusible_ops(function, batched=size is not None)
     tolerances = facts.precision.of(function, stage.source, stage)
-    exact = {op for op in able if not same_in_xla(op, tolerances.ranges) and not tolerances.allow(op)}
+    sensitive = {op for op in able if not same_in_xla(op, tolerances.ranges) and not tolerances.allow(op)}
 
     ops: list[Op] = []
-    groups, fused = _alternating_groups(function, able - exact), 0
+    groups, fused = _alternating_groups(function, able - sensitive), 0
     for number, group in enumerate(groups):
-        if group[0] in able - exact and _worth_compiling(group, size or 1, facts.target):
+        if group[0] in able - sensitive and _worth_compiling(group, size or 1, facts.target):
             later = [op for rest in groups[number + 1 :] for op in rest]
             needed = edit.needed_from_outside(later, function.results)
             ops.append(_compiled_call(*as_in_tensorflow(group, tolerances), needed))
@@ -54,7 +53,7 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     elif fused:
         new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
         yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)
-    elif _worth_compiling([op for op in function.ops if op in able], size or 1, facts.target) and exact:
+    elif _worth_compiling([op for op in function.ops if op in able], size or 1, facts.target) and sensitive:
         yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
 
 
@@ -110,9 +109,8 @@ def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: S
     constants = {v: v.constant.size for op in ops for v in op.inputs if v.constant is not None}
     embedded = {v for v, size in constants.items() if size <= _LARGEST_EMBEDDED and v not in secret}
     operands = tuple(dict.fromkeys(v for op in ops for v in op.inputs if v not in made and v not in embedded))
-    renames = {v: Value(v.dtype, v.shape) for v in operands} | {
-        v: replace(v, captured=None) for v in embedded
-    }
+    renames = {value: Value(value.dtype, value.shape) for value in operands}
+    renames |= {value: replace(value, captured=None) for value in embedded}
     inside = tuple(replace(edit.rewired(op, renames), after=frozenset(), device="") for op in ops)
     body = Function(tuple(renames[value] for value in operands), inside, results, compiled=True)
     return Op("PartitionedCall", operands, results, functions={"f": (body,)}).with_attrs(

@@ -37,9 +37,8 @@ def merge_maps(stage: Stage, facts: Facts) -> Proposals:
         return
     run = runs.run_of(maps)
     merged = mapped(run.source, simplify(run.function), run.place)
-    result: Stage = replace(
-        merged, name=next((member.name for member in maps if member.name), None), owner=runs.owner_among(maps)
-    )
+    name = next((member.name for member in maps if member.name), None)
+    result: Stage = replace(merged, name=name, owner=runs.owner_among(maps))
     in_turn = function_effect(merged.function) & DRAWS_IN_ORDER
     if any(member.parallel for member in maps) and not in_turn and facts.why_not_ahead(stage) is None:
         result = in_parallel(result)
@@ -81,9 +80,8 @@ def _merged_filters(stage: Filter) -> Proposals:
         tests.insert(0, earlier.function)
         first = earlier
     if first is not stage:
-        yield Rewrite(
-            replace(first, functions={"predicate": _all_of(tests)}), "filters run as one", stage.place
-        )
+        merged = replace(first, functions={"predicate": _all_of(tests)})
+        yield Rewrite(merged, "filters run as one", stage.place)
 
 
 def _all_of(tests: Sequence[Function]) -> Function:

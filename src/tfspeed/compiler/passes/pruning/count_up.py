@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function, Value
+from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.stages import Source, Stage
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.zips import repeated_parts
@@ -33,15 +33,9 @@ def _step(function: Function) -> int | None:
     state, ops = function.arguments[0], [op for op in function.ops if op.type != "Identity"]
     if state.dtype != tf.int64 or state.shape.rank != 0 or [op.type for op in ops] != ["AddV2"]:
         return None
-
-    def origin(value: Value) -> Value:
-        while (op := function.producers.get(value)) is not None and op.type == "Identity":
-            [value] = op.inputs
-        return value
-
-    counted, step = map(origin, ops[0].inputs)
+    counted, step = map(function.origin, ops[0].inputs)
     if counted is not state or not step.given or step.shape.rank != 0:
         return None
-    if list(map(origin, function.results)) != [ops[0].outputs[0], state]:
+    if list(map(function.origin, function.results)) != [ops[0].outputs[0], state]:
         return None
     return int(step.captured if step.constant is None else step.constant)  # type: ignore[arg-type]

@@ -24,9 +24,8 @@ def drop_unused(stage: Stage, facts: Facts) -> Proposals:
     run = runs.run_of(stages)
     ops = run.function.ops
     written = {op.done: op for earlier in stages for f in earlier.functions.values() for op in f.ops}
-    wanted = edit.ancestry(
-        ops, (op for op in ops if op.done in written and must_run(op)), run.function.results
-    )
+    roots = (op for op in ops if op.done in written and must_run(op))
+    wanted = edit.ancestry(ops, roots, run.function.results)
     kept = [op for op in ops if op not in wanted and op.done in written]
     if runs.bytes_made(kept) >= runs.HEAVY_BYTES:
         op = max(filter(can_fail, kept), key=lambda op: runs.bytes_made([op]))

@@ -13,9 +13,8 @@ from tfspeed.compiler.ir.ops import Function, Op
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Shuffle, Stage, walk
 from tfspeed.compiler.rewriting import runs
-from tfspeed.compiler.rewriting.crop_regions import FREE, region_of
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
-from tfspeed.compiler.rewriting.crops import looks_like_a_crop, window_of
+from tfspeed.compiler.rewriting.crops import FREE, looks_like_a_crop, region_of, window_of
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
@@ -40,9 +39,8 @@ def _moved(stages: Sequence[Stage], facts: Facts) -> Proposals:
         return
     end = stages[-1]
     tolerances = facts.precision.of(function, run.source, end)
-    inexact = {
-        op for op in function.ops if not same_anywhere(op, tolerances.ranges) and not tolerances.allow(op)
-    }
+    varying = (op for op in function.ops if not same_anywhere(op, tolerances.ranges))
+    inexact = {op for op in varying if not tolerances.allow(op)}
     region = region_of(crops, lengths, inexact)
     refusals = _refusals(function, [*crops, *region], inexact, run.stages[-1])
     if not (moves := [op for op in region if op.type not in FREE]):
@@ -67,9 +65,8 @@ def _refusals(function: Function, moved: Sequence[Op], inexact: set[Op], stage: 
             continue
         place = place_of_op(op) or stage.place
         if op in inexact:
-            yield Refusal(
-                "rounding", f"on a crop, {op.type} could round another way where that matters", place
-            )
+            reason = f"on a crop, {op.type} could round another way where that matters"
+            yield Refusal("rounding", reason, place)
         elif fails_on_values(op):
             yield Refusal("errors", f"{op.type} could fail on a value outside the crop", place)
         elif any(use.type in ("Slice", "StridedSlice") for use in function.consumers[op.outputs[0]]):

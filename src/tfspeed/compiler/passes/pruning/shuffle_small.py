@@ -4,7 +4,6 @@ The buffer then fills sooner and takes less memory. A shuffle's order does not d
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import edit
@@ -37,7 +36,7 @@ def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
     size, late = _smallest_cut(function, edit.ancestry(function.ops, stuck))
     if size <= most:
         head, rest = runs.split_off(run, late, facts)
-        shuffled = replace(stage, inputs=(head,), spec=head.spec)
+        shuffled = stage.reading(head)
         summary = f"{len(late)} of {len(function.ops)} ops run after the shuffle, which holds less"
         new = runs.map_of_rest(run, shuffled, rest, stage, facts)
         yield Rewrite(new, summary, run.place)
@@ -49,7 +48,7 @@ def shuffle_small(stage: Stage, facts: Facts) -> Proposals:
 
 def _smallest_cut(function: Function, early: Collection[Op]) -> tuple[int, list[Op]]:
     """Return the fewest bytes that the last ops need as input, and those ops."""
-    # The fewest bytes that the last ops take, and those ops. More ops win a tie: strings hide their size.
+    # More ops win a tie: strings hide their size.
     free = [op for op in function.ops if op not in early]
     cuts = (free[start:] for start in range(len(free) + 1))
     sized = (

@@ -25,8 +25,7 @@ def draw_from_seeds(function: Function) -> Function:
 
 def _from_seed(op: Op, function: Function) -> Op:
     if op.type in families.BRANCHES:
-        bodies = {name: tuple(map(draw_from_seeds, group)) for name, group in op.functions.items()}
-        return op if bodies == op.functions else replace(op, functions=bodies)
+        return op.with_bodies(draw_from_seeds)
     if op.type not in _KEYED:
         return op
     shape, key, counter, algorithm, *limits = op.inputs
@@ -36,11 +35,6 @@ def _from_seed(op: Op, function: Function) -> Op:
     if algorithm.constant not in PHILOX_ON_A_CPU:
         return op
     [seed] = source.inputs
-    older = replace(
-        op,
-        type=op.type.removesuffix("V2"),
-        inputs=(shape, seed, *limits),
-        attrs={},
-        after=op.after | source.after,
-    )
+    inputs, after = (shape, seed, *limits), op.after | source.after
+    older = replace(op, type=op.type.removesuffix("V2"), inputs=inputs, attrs={}, after=after)
     return older.with_attrs(dtype=op.outputs[0].dtype, T=shape.dtype, Tseed=seed.dtype)

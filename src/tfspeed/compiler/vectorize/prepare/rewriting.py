@@ -32,7 +32,7 @@ def replaced(lengths: SymbolicLengths, replacements: Mapping[Op, Replacement]) -
         added, results = replacements[op]
         ops.extend(replace(new, after=op.after, traceback=op.traceback) for new in added)
         for result, output in zip(results, op.outputs, strict=True):
-            ops.append(Op("Identity", (result,), (output,), after=op.after).with_attrs(T=output.dtype))
+            ops.append(replace(edit.identity(result, output), after=op.after))
     checks = edit.error_checks(ops, function.results, lambda op: not _is_harmless(op, lengths), whole=True)
     return replace(function, ops=(*ops, *checks.values()))
 

@@ -73,10 +73,7 @@ def remainder(a: Size | None, b: Size | None) -> Size | None:
 
 
 def product(sizes: Sequence[Size | None]) -> Size | None:
-    total: Size | None = Size(1)
-    for size in sizes:
-        total = times(total, size)
-    return total
+    return functools.reduce(times, sizes, Size(1))
 
 
 _ARITHMETIC = {"Add": plus, "AddV2": plus, "Sub": minus, "Mul": times, "FloorMod": remainder}

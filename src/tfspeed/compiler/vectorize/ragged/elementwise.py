@@ -5,15 +5,7 @@ import functools
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import (
-    MOST_BROADCAST_AXES,
-    Call,
-    RaggedBatch,
-    Result,
-    each_reshaped,
-    require,
-    unbatchable,
-)
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 
 
@@ -40,7 +32,7 @@ def broadcast_along_rows(call: Call) -> Result:
     positions = range(len(call.operands))
     rank = max(map(call.rank, positions))
     lacks_axes = any(isinstance(call.operands[i], RaggedBatch) and call.rank(i) < rank for i in positions)
-    if rank > MOST_BROADCAST_AXES or lacks_axes:
+    if rank > families.MOST_BROADCAST_AXES or lacks_axes:
         raise unbatchable(layout.NOT_FIRST)
     varying = {
         i: layout.as_rows(operand, call.size)

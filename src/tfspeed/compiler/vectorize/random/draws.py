@@ -13,8 +13,8 @@ from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_ov
 from tfspeed.compiler.vectorize.prepare.random_keys import PHILOX_ON_A_CPU
 from tfspeed.compiler.vectorize.random import distributions, philox
 from tfspeed.compiler.vectorize.random.distributions import Distribution
+from tfspeed.compiler.vectorize.random.philox import next_streams
 from tfspeed.compiler.vectorize.random.philox_check import keyed_words_match, seeded_words_match
-from tfspeed.compiler.vectorize.random.streams import next_streams
 
 # The kernel makes a block faster than we do, so past this many for each example a loop wins.
 _MOST_BLOCKS = 64

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.vectorize.random import distributions, philox
-from tfspeed.compiler.vectorize.random.streams import next_streams
+from tfspeed.compiler.vectorize.random.philox import next_streams
 
 _SEED = (-0x123456789ABCDEF, 0xFEDCBA987654321)
 _LOW, _HIGH = -3, 1000

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
-from tfspeed.compiler.vectorize.call import MOST_BROADCAST_AXES, Call, Result, each_reshaped, unbatchable
+from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, unbatchable
 
 
 def same_op(call: Call) -> Result:
@@ -23,7 +23,7 @@ def broadcast_within_examples(call: Call) -> Result:
     rank = max(map(call.rank, positions))
     if call.op.attr("incompatible_shape_error") is False and call.op.outputs[0].shape.rank != rank:
         raise unbatchable("it compares values whose shapes may not fit")
-    if rank < MOST_BROADCAST_AXES:
+    if rank < families.MOST_BROADCAST_AXES:
         return call.emit(*(call.aligned(i, rank) for i in positions))
     shape = call.result_shape()
     [flat] = call.emit(*(tf.reshape(broadcast_operand(call, i, shape), [-1]) for i in positions))
@@ -32,7 +32,7 @@ def broadcast_within_examples(call: Call) -> Result:
 
 def broadcast_operand(call: Call, index: int, shape: list[int]) -> tf.Tensor:
     """Broadcast an operand to this shape in each example."""
-    if len(shape) < MOST_BROADCAST_AXES:
+    if len(shape) < families.MOST_BROADCAST_AXES:
         return tf.broadcast_to(call.aligned(index, len(shape)), [call.size, *shape])
     own = [1] * (len(shape) - call.rank(index)) + call.shape(index)
     repeats = [wanted if length == 1 else 1 for length, wanted in zip(own, shape, strict=True)]

@@ -5,15 +5,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import (
-    Call,
-    Result,
-    Stacked,
-    each_reshaped,
-    gather_checked,
-    require,
-    unbatchable,
-)
+from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, gather_checked, require, unbatchable
 
 
 def batch_axis_first(values: tf.Tensor, axis: int) -> tf.Tensor:
@@ -118,7 +110,7 @@ def sum_segments(call: Call) -> Result:
     # A negative id drops its value.
     ids = tf.where(ids < 0, -tf.ones_like(ids), ids + starts)
     [sums] = call.emit(call.stacked(0), ids, tf.cast(call.size * count, call.op.inputs[2].dtype))
-    return Stacked(tf.reshape(sums, [call.size, count, *np.array(call.shape(0)[call.rank(1) :], int)]))
+    return tf.reshape(sums, [call.size, count, *np.array(call.shape(0)[call.rank(1) :], int)])
 
 
 RULES = {

@@ -1,16 +1,59 @@
 """Batch the parsing of Examples, CSV rows and raw bytes, whose kernels also take a vector of records."""
 
 import math
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, Stacked, unbatchable
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
-from tfspeed.compiler.vectorize.rules.repeated_keys import as_parsed_singly
 from tfspeed.internals.graph import graphs
+
+
+def _as_parsed_singly(
+    call: Call, keys: Sequence[bytes], positions: Sequence[int], found: Sequence[RaggedBatch]
+) -> list[RaggedBatch]:
+    """Correct `found`, the values for the keys of varying length, which the op gives at `positions`.
+
+    An Example may hold a key twice, as when two are joined. If its last feature of that name has no kind,
+    the parser for batches gives no values and the one for single examples takes the earlier feature. A batch
+    with such an Example is therefore parsed one by one.
+    """
+    records = call.stacked(0)
+    repeats = [
+        _holds_twice(tf.gather(records, tf.where(rows.lengths == 0)), key)
+        for key, rows in zip(keys, found, strict=True)
+    ]
+    usual = [tensor for rows in found for tensor in (rows.values, rows.lengths)]
+    parts = graphs.rare_branch(~tf.reduce_any(repeats), lambda: usual, lambda: _one_by_one(call, positions))
+    return list(map(RaggedBatch, parts[::2], parts[1::2]))
+
+
+def _holds_twice(records: tf.Tensor, key: bytes) -> tf.Tensor:
+    """Return whether a record holds the key twice."""
+    # A key follows a tag and its own length. Replacing plain text is far quicker than matching it.
+    entry = (b"\n" + bytes([len(key)]) if len(key) < 128 else b"") + key
+    without = tf.strings.regex_replace(records, re.escape(entry.decode(errors="replace")), "")
+    return tf.reduce_any(tf.strings.length(records) - tf.strings.length(without) > len(entry))
+
+
+def _one_by_one(call: Call, positions: Sequence[int]) -> list[tf.Tensor]:
+    records, parameters = call.stacked(0), call.parameters()
+
+    def parse_next(index: tf.Tensor, parts: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        results = emit(call.op, [records[index], *parameters])[1]
+        rows = (tf.reshape(results[position], [-1]) for position in positions)
+        new = (tensor for row in rows for tensor in (row, tf.shape(row)))
+        return index + 1, [tf.concat(pair, 0) for pair in zip(parts, new, strict=True)]
+
+    empty = [tf.zeros([0], dtype) for at in positions for dtype in (call.op.outputs[at].dtype, tf.int32)]
+    shapes = (tf.TensorShape([]), [tf.TensorShape([None])] * len(empty))
+    return list(tf.while_loop(lambda index, _: index < call.size, parse_next, (0, empty), shapes)[1])
 
 
 def parse_examples(call: Call) -> Result:
@@ -49,7 +92,7 @@ def parse_examples(call: Call) -> Result:
     positions = [*range(count, 2 * count), *(3 * count + i for i in sequences)]
     positions += [3 * count + len(shapes) + i for i in range(len(ragged_keys))]
     in_batch = list(map(layout.from_splits, parsed.ragged_values, parsed.ragged_row_splits))
-    found = iter(as_parsed_singly(call, varying, positions, in_batch) if varying else ())
+    found = iter(_as_parsed_singly(call, varying, positions, in_batch) if varying else ())
     sparse = [next(found) for _ in sparse_keys]
     dense: dict[int, Batched] = {i: _in_steps(next(found), shapes[i], dense_keys[i]) for i in sequences}
     for i, values in zip(fixed, parsed.dense_values, strict=True):
@@ -57,10 +100,7 @@ def parse_examples(call: Call) -> Result:
         dense[i] = Stacked(tf.reshape(values, shape) if call.rank(0) else values)
     ragged = list(found)
     return [
-        *(
-            RaggedBatch(tf.cast(layout.positions(rows.lengths), tf.int64)[:, None], rows.lengths)
-            for rows in sparse
-        ),
+        *(RaggedBatch(tf.cast(layout.positions(r.lengths), tf.int64)[:, None], r.lengths) for r in sparse),
         *sparse,
         *(tf.cast(rows.lengths, tf.int64)[:, None] for rows in sparse),
         *(dense[i] for i in range(len(shapes))),

@@ -58,13 +58,10 @@ def _kept_scalar(call: Call) -> list[bool]:
 
 
 def join_row(call: Call) -> Result:
-    rows = call.operands[0]
-    if (
-        not isinstance(rows, RaggedBatch)
-        or call.rank(0) != 1
-        or call.constant(1).reshape(-1).tolist() not in ([0], [-1])
-    ):
+    is_one_row = isinstance(call.operands[0], RaggedBatch) and call.rank(0) == 1
+    if not is_one_row or call.constant(1).reshape(-1).tolist() not in ([0], [-1]):
         raise unbatchable("it joins a table of strings of varying length")
+    rows = layout.first_operand(call)
     # The kernel drops the separators after empty strings at the start, so each part brings its own.
     separator = call.op.attr("separator")
     parts = tf.strings.join([separator, rows.values]) if separator else rows.values

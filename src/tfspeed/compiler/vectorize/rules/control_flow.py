@@ -1,4 +1,4 @@
-"""Batch If and Case, where each example takes its own branch."""
+"""Batch branches and assertions: each example takes its own branch, and a batch fails if any one would."""
 
 import tensorflow as tf
 
@@ -13,15 +13,33 @@ from tfspeed.compiler.vectorize.call import (
     Result,
     Shared,
     Stacked,
+    each_reshaped,
     stack,
     unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.compiler.vectorize.rules.elementwise import same_op
 
 _CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | families.BRANCHES
 
 
-def branch_each_example(call: Call) -> Result:
+def assert_all(call: Call) -> Result:
+    """Assert for all examples at once, and show the values of the first one that fails."""
+    if call.is_shared(0) and call.op.attr("summarize") == 0:
+        # It shows nothing, and is there to have its operands computed.
+        return call.emit(*(o.values if isinstance(o, RaggedBatch) else o.tensor for o in call.operands))
+    holds = each_reshaped(call.stacked(0), [])
+    first_failure = tf.argmin(tf.cast(holds, tf.int32))
+    shown = []
+    for operand in call.operands[1:]:
+        if isinstance(operand, RaggedBatch):
+            shown.append(operand.values)
+        else:
+            shown.append(operand.tensor[first_failure] if isinstance(operand, Stacked) else operand.tensor)
+    return call.emit(tf.reduce_all(holds), *shown)
+
+
+def branch_each_example(call: Call) -> list[tf.Tensor]:
     is_case = "branches" in call.op.functions
     if call.rank(0) != 0 or call.op.inputs[0].dtype != (tf.int32 if is_case else tf.bool):
         raise unbatchable("its condition is not a single truth value")
@@ -85,4 +103,5 @@ def _of_examples(operand: Batched, examples: tf.Tensor) -> Batched:
     return operand if isinstance(operand, Shared) else Stacked(tf.gather(operand.tensor, examples))
 
 
-RULES = dict.fromkeys(families.BRANCHES, branch_each_example)
+ROW_RULES = {**dict.fromkeys(families.BRANCHES, branch_each_example), "Assert": assert_all}
+RULES = {**ROW_RULES, "CheckNumerics": same_op, "CheckNumericsV2": same_op}
