@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.seeds import with_counted_seeds
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir.read import trace
+from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split

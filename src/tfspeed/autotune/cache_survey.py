@@ -11,9 +11,8 @@ from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.stages import Stage, mapped
+from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
+from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets

@@ -9,9 +9,8 @@ import tensorflow as tf
 from tfspeed.autotune.probe import Prober, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import ENDLESS, Stage, walk
+from tfspeed.compiler.ir import Kind, Stage, Trait, families, walk
+from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.internals.data.datasets import PRACTICALLY_ENDLESS, file_names
 
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1

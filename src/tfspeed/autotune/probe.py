@@ -16,11 +16,9 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
-from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, edit, families, function_effect
 from tfspeed.compiler.ir.allocations import CacheSpec
-from tfspeed.compiler.ir.effects import Effect, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, Function, Op, Value
+from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, caches_in, in_series, walk
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
@@ -37,34 +35,6 @@ _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.05
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
 # How far a probe reads before its first element: of plain records, and of elements that took work.
 _CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
-
-
-def _storage_for_comparing(cache: CacheSpec) -> Storage:
-    storage = new_storage(cache)
-    storage.start_anew(min(cache.room, _CACHE_BYTES))
-    return storage
-
-
-def _storage_for_timing(cache: CacheSpec) -> Storage:
-    """Return a storage that is as warm after a few examples as the real one is over the whole job.
-
-    It keeps only the last bits of each key, so most hits give another example's data, at the same cost.
-    It refuses as many of those keys as the real cache would miss, counting the epoch that fills it.
-    """
-    keys = timing_keys(cache)
-    storage = new_storage(cache, (keys - 1, 0, max(round(keys * cache.hit_rate), 1) - 1))
-    storage.start_anew(int(min(_CACHE_BYTES, 32 * keys * (cache.example_bytes + 1024))))
-    return storage
-
-
-def timing_keys(cache: CacheSpec) -> int:
-    """Return how many keys a timing probe's cache has: few enough to fill quickly, in little memory."""
-    keys = _MOST_KEYS
-    while keys > _LEAST_KEYS and (
-        keys * cache.example_seconds > _FILL_SECONDS or 4 * keys * cache.example_bytes > _CACHE_BYTES
-    ):
-        keys //= 2
-    return keys
 
 
 @dataclass
@@ -278,3 +248,31 @@ def size_of(tensor: tf.Tensor) -> int:
         text = tensor.numpy()
         return len(text) if isinstance(text, bytes) else sum(map(len, text.flat))
     return 0 if tensor.dtype == tf.variant else int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+def _storage_for_comparing(cache: CacheSpec) -> Storage:
+    storage = new_storage(cache)
+    storage.start_anew(min(cache.room, _CACHE_BYTES))
+    return storage
+
+
+def _storage_for_timing(cache: CacheSpec) -> Storage:
+    """Return a storage that is as warm after a few examples as the real one is over the whole job.
+
+    It keeps only the last bits of each key, so most hits give another example's data, at the same cost.
+    It refuses as many of those keys as the real cache would miss, counting the epoch that fills it.
+    """
+    keys = timing_keys(cache)
+    storage = new_storage(cache, (keys - 1, 0, max(round(keys * cache.hit_rate), 1) - 1))
+    storage.start_anew(int(min(_CACHE_BYTES, 32 * keys * (cache.example_bytes + 1024))))
+    return storage
+
+
+def timing_keys(cache: CacheSpec) -> int:
+    """Return how many keys a timing probe's cache has: few enough to fill quickly, in little memory."""
+    keys = _MOST_KEYS
+    while keys > _LEAST_KEYS and (
+        keys * cache.example_seconds > _FILL_SECONDS or 4 * keys * cache.example_bytes > _CACHE_BYTES
+    ):
+        keys //= 2
+    return keys

@@ -39,41 +39,6 @@ from tfspeed.settings import REWRITES, Settings
 _SHARE_BEFORE_CLEANUP = 0.97  # of the budget
 
 
-def _decisions(
-    trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
-) -> tuple[Decision, ...]:
-    """Return one decision for each rewrite that was tried, then the refusals."""
-    tried: dict[str, Decision] = {}
-    for trial in trials:
-        tried.update((decision.rewrite, decision) for decision in _for_each_pass(trial, tried))
-    refused = (declined(name, refusal) for name, group in refusals.items() for refusal in group)
-    # Two passes often decline a map for one reason.
-    return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())
-
-
-def _for_each_pass(trial: Trial[CompiledPipeline], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
-    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move),)
-    own = steps[-1]
-    decision = of_trial(trial, _summary(own), _place(own))
-    beneath = [step for step in steps[:-1] if step.end == own.end]
-    if trial.kept:
-        for step in beneath:
-            if step.name not in earlier or earlier[step.name].outcome != "kept":
-                reason = f"{_summary(step)}; it pays together with {own.name}"
-                yield kept_with(step.name, reason, _place(step))
-    elif unreported := [step.name for step in beneath if step.name not in earlier]:
-        decision = replace(decision, reason=f"{decision.reason}; it was tried with {', '.join(unreported)}")
-    yield decision
-
-
-def _summary(step: AppliedPass) -> str:
-    return "; ".join(dict.fromkeys(rewrite.summary for rewrite in step.rewrites))
-
-
-def _place(step: AppliedPass) -> Place | None:
-    return next((rewrite.place for rewrite in step.rewrites if rewrite.place), None)
-
-
 @dataclass(frozen=True)
 class Outcome:
     dataset: tf.data.Dataset
@@ -256,3 +221,38 @@ class _PipelineSearch:
         memory.claim(self.outcome.dataset, 0)
         dataset = epochs.optimized(version, lowered, self.allocator)
         self.outcome = replace(self.outcome, dataset=dataset, after=version.root)
+
+
+def _decisions(
+    trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
+) -> tuple[Decision, ...]:
+    """Return one decision for each rewrite that was tried, then the refusals."""
+    tried: dict[str, Decision] = {}
+    for trial in trials:
+        tried.update((decision.rewrite, decision) for decision in _for_each_pass(trial, tried))
+    refused = (declined(name, refusal) for name, group in refusals.items() for refusal in group)
+    # Two passes often decline a map for one reason.
+    return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())
+
+
+def _for_each_pass(trial: Trial[CompiledPipeline], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
+    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move),)
+    own = steps[-1]
+    decision = of_trial(trial, _summary(own), _place(own))
+    beneath = [step for step in steps[:-1] if step.end == own.end]
+    if trial.kept:
+        for step in beneath:
+            if step.name not in earlier or earlier[step.name].outcome != "kept":
+                reason = f"{_summary(step)}; it pays together with {own.name}"
+                yield kept_with(step.name, reason, _place(step))
+    elif unreported := [step.name for step in beneath if step.name not in earlier]:
+        decision = replace(decision, reason=f"{decision.reason}; it was tried with {', '.join(unreported)}")
+    yield decision
+
+
+def _summary(step: AppliedPass) -> str:
+    return "; ".join(dict.fromkeys(rewrite.summary for rewrite in step.rewrites))
+
+
+def _place(step: AppliedPass) -> Place | None:
+    return next((rewrite.place for rewrite in step.rewrites if rewrite.place), None)

@@ -8,8 +8,7 @@ from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.compile import CompiledPipeline
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.ir import Kind, Stage
 from tfspeed.compiler.pass_list import PASSES
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober, require_room_for
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Batch, Stage, tagged, walk
+from tfspeed.compiler.ir import Batch, Kind, Stage, walk
+from tfspeed.compiler.ir.stages import tagged
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.refusal import Refusal

@@ -7,9 +7,9 @@ from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import Facts, analyse, may_fail, own_effect
 from tfspeed.compiler.analysis.numerics.precision import inexact_ops
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Kind, Stage, Trait, walk
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import Stage, substitute, walk
+from tfspeed.compiler.ir.stages import substitute
 from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets, rebuilding
 from tfspeed.optimized import replay

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.ir import Stage
 from tfspeed.internals.data import datasets
 from tfspeed.runtime.cache.storage import Storage
 

@@ -19,9 +19,8 @@ from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.compile import CompiledPipeline
-from tfspeed.compiler.ir.effects import Effect
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Shuffle, Stage, caches_in, walk
+from tfspeed.compiler.ir import Effect, Kind, Shuffle, Stage, walk
+from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.internals.data import datasets
 from tfspeed.machine.cpu import usable_cores
 from tfspeed.optimized import takeover

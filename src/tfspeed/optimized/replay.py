@@ -6,11 +6,8 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import may_fail, own_effect
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Op, Shuffle, Stage, Trait, families, walk
 from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, can_fail
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Op
-from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
 from tfspeed.internals.callers import Holder
 
 _EXTERNAL_STATE = families.names("PyFunc EagerPyFunc ReadVariableOp") | families.VARIABLE_WRITES

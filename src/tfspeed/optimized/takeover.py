@@ -22,8 +22,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.facts import may_fail, written_variables
 from tfspeed.compiler.backend.lower import too_large_to_serialize
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.compiler.ir import Kind, Stage, Trait, walk
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
@@ -63,7 +62,7 @@ def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
 
 
 class _PipelineForms:
-    """Holds what a takeover must know of a pipeline. It lives with its dataset, and must not keep that."""
+    """Holds what a takeover must know of a dataset. It lives with that dataset, and must not keep it alive."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         optimized = rebuilding.optimized_in(dataset)

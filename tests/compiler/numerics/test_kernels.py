@@ -12,7 +12,6 @@ from support.pipelines import epoch, slices
 from support.random_arithmetic import odd_numbers
 
 from tfspeed.compiler.analysis.numerics import kernels
-from tfspeed.compiler.analysis.numerics.interval import full_range
 from tfspeed.compiler.analysis.numerics.kernels import (
     SELECTING,
     STEEP_AT_ZERO,
@@ -20,7 +19,7 @@ from tfspeed.compiler.analysis.numerics.kernels import (
     ErrorBound,
     kernel_error,
 )
-from tfspeed.compiler.analysis.numerics.ranges import Ranges
+from tfspeed.compiler.analysis.numerics.ranges import Ranges, full_range
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir import families

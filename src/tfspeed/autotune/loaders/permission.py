@@ -18,11 +18,8 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import REPEATABLE, Function, Op
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.compiler.ir import Function, Kind, Op, Stage, edit, families, place_of_op, walk
+from tfspeed.compiler.ir.ops import REPEATABLE
 from tfspeed.experiment import decisions
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import python_calls
@@ -30,8 +27,7 @@ from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
-from tfspeed.runtime.loaders.examination import Examination, ExaminedLoader, require_independent
-from tfspeed.runtime.loaders.gate import Gate
+from tfspeed.runtime.loaders.examination import Examination, ExaminedLoader, Gate, require_independent
 from tfspeed.runtime.loaders.reach import reach_of
 
 _Marks = dict[object, Callable[[Op], Op]]  # how to mark each op, by its `done`

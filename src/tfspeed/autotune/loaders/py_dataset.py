@@ -26,8 +26,7 @@ from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
-from tfspeed.runtime.loaders.examination import Examination, require_independent
-from tfspeed.runtime.loaders.gate import Gate
+from tfspeed.runtime.loaders.examination import Examination, Gate, require_independent
 from tfspeed.runtime.loaders.reach import reach_of
 from tfspeed.runtime.loaders.with_workers import WithWorkers
 from tfspeed.runtime.loaders.workers import Workers, worker_count

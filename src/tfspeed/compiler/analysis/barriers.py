@@ -5,10 +5,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import own_effect
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import Effect, effect_of, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, effect_of, families, function_effect
 from tfspeed.compiler.ir.stages import Map, Opaque, Stage
 from tfspeed.internals.data import datasets
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable
 
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Map, Stage, walk
+from tfspeed.compiler.ir import Kind, Map, Stage, walk
 from tfspeed.internals.data import datasets
 
 _MOST_PREFETCHED = 8

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Batch, Filter, Map, Opaque, Shuffle, Source, Stage, families, walk
 from tfspeed.compiler.ir.effects import (
     DRAWS_IN_ORDER,
     OBSERVABLE,
@@ -21,42 +21,9 @@ from tfspeed.compiler.ir.effects import (
 )
 from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import CACHED, Function, Op
-from tfspeed.compiler.ir.stages import (
-    ENDLESS,
-    Batch,
-    Filter,
-    Map,
-    Opaque,
-    Shuffle,
-    Source,
-    Stage,
-    caches_in,
-    ops_in,
-    walk,
-)
+from tfspeed.compiler.ir.stages import ENDLESS, caches_in, ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
-
-
-def _is_on_demand(root: Stage) -> bool:
-    """Return whether the pipeline as written makes an element only when its reader asks for it.
-
-    By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
-    at which a file is read. Options switch that off, and then it can.
-    """
-    last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
-    if last is None or any(map(_is_users_buffer, walk(root))):
-        return False
-    options = last.options()
-    rewrites = options.experimental_optimization
-    by_default = rewrites.inject_prefetch is None and rewrites.apply_default_optimizations is not False
-    return options.autotune.enabled is False or not (rewrites.inject_prefetch or by_default)
-
-
-def _is_users_buffer(stage: Stage) -> bool:
-    # The user's arguments are tensors, and ours are numbers.
-    name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
-    return tf.is_tensor(stage.arguments.get(name)) and stage.number(name) != 0
 
 
 @dataclass(frozen=True)
@@ -253,3 +220,24 @@ def element_bytes(spec: object) -> int:
     """Return the bytes of an element, counting only the parts whose type and shape tell."""
     sized = (p for p in datasets.flat_specs(spec) if p.shape.is_fully_defined() and p.dtype.is_numeric)
     return sum(part.shape.num_elements() * part.dtype.size for part in sized)
+
+
+def _is_on_demand(root: Stage) -> bool:
+    """Return whether the pipeline as written makes an element only when its reader asks for it.
+
+    By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
+    at which a file is read. Options switch that off, and then it can.
+    """
+    last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
+    if last is None or any(map(_is_users_buffer, walk(root))):
+        return False
+    options = last.options()
+    rewrites = options.experimental_optimization
+    by_default = rewrites.inject_prefetch is None and rewrites.apply_default_optimizations is not False
+    return options.autotune.enabled is False or not (rewrites.inject_prefetch or by_default)
+
+
+def _is_users_buffer(stage: Stage) -> bool:
+    # The user's arguments are tensors, and ours are numbers.
+    name = "buffer_size" if stage.kind is Kind.PREFETCH else "num_parallel_calls"
+    return tf.is_tensor(stage.arguments.get(name)) and stage.number(name) != 0

@@ -7,10 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import effect_of
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import Stage, walk
+from tfspeed.compiler.ir import Function, Stage, effect_of, families, walk
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import python_calls
 

@@ -9,9 +9,9 @@ goes on differently in the next.
 """
 
 from tfspeed.compiler.analysis.facts import Facts, may_fail, own_effect
+from tfspeed.compiler.ir import Batch, Kind, Map, Shuffle, Stage, Trait, walk
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import ENDLESS, Batch, Map, Shuffle, Stage, substitute, walk
+from tfspeed.compiler.ir.stages import ENDLESS, substitute
 from tfspeed.refusal import Refusal
 
 # The argument with which each is removed before any fusing.

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.compiler.backend.cache_lookup import LookUpWriter
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
 from tfspeed.compiler.ir.allocations import (
     ENTRY_OVERHEAD,
     LIVE_EPOCHS,
@@ -18,9 +18,8 @@ from tfspeed.compiler.ir.allocations import (
     Replay,
     WorkerPool,
 )
-from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.read import read
-from tfspeed.compiler.ir.stages import Stage, ops_in
+from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs, python_calls
 from tfspeed.runtime.cache.storage import EVERY_KEY, Boxes, Columns, Storage

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from tfspeed.compiler.ir import Function, Op, Value
 from tfspeed.compiler.ir.ops import (
     CACHED,
     DRAW_EACH,
     NEXT_SEED,
     NUMBER,
-    Function,
-    Op,
-    Value,
     computes_with_floats,
     is_float,
     memoized,

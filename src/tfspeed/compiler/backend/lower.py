@@ -10,10 +10,8 @@ from tfspeed.compiler.analysis.facts import may_fail
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.emit import define
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, Opaque, Shuffle, Source, Stage, walk
+from tfspeed.compiler.ir import Function, Kind, Opaque, Shuffle, Source, Stage, families, walk
+from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.dataset_kinds import HIDDEN
 from tfspeed.refusal import Refusal
@@ -22,41 +20,6 @@ from tfspeed.runtime import memory
 # Lengths of -1 and -2 stand for "endless" and "unknown".
 _SURPLUS = 3
 _MOST_SERIALIZED_BYTES = 1 << 30
-
-
-def _asserted(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    return _then(dataset, Kind.ASSERT_CARDINALITY, cardinality=length)
-
-
-def _asserted_once(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """Return the dataset with this cardinality. A shorter epoch raises one error, and then ends."""
-    # A zip lets go of an input that has reached its end, with or without an error.
-    return _then(_asserted(dataset, length), Kind.ZIP)
-
-
-def _declared(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """Return the dataset with this cardinality, and no error for an epoch that is shorter.
-
-    An epoch is shorter where the reader has read on after an error. `assert_cardinality` would then fail at
-    its end, and again at every later call.
-    """
-    # Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed.
-    empty = datasets.without_elements(dataset.element_spec)
-    said_endless = _then(_then(empty, Kind.IGNORE_ERRORS), Kind.REPEAT, count=-1)
-    endless = _joined(dataset, said_endless)
-    if length == tf.data.INFINITE_CARDINALITY:
-        return endless
-    # To take no more than `length` would leave the end unread, with its errors and a cache's last step.
-    too_long = _then(endless, Kind.TAKE, count=length + _SURPLUS)
-    return _joined(too_long, _then(_asserted(empty, -_SURPLUS), Kind.TAKE, count=0))
-
-
-def _then(dataset: tf.data.Dataset, kind: Kind, **arguments: int) -> tf.data.Dataset:
-    return datasets.build(kind.op, [dataset], dataset.element_spec, arguments, {})
-
-
-def _joined(first: tf.data.Dataset, second: tf.data.Dataset) -> tf.data.Dataset:
-    return datasets.build(Kind.CONCATENATE.op, [first, second], first.element_spec, {}, {})
 
 
 def lower_checked(root: Stage, lifted: Lifted, allocator: Allocator) -> tf.data.Dataset:
@@ -160,3 +123,38 @@ def _hidden_arguments(stage: Stage) -> dict[str, Any]:
     if _shares_state(stage):
         wanted.append("seed_generator" if isinstance(stage, Shuffle) else "cache")
     return {name: found[name] for name in wanted}
+
+
+def _asserted(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    return _then(dataset, Kind.ASSERT_CARDINALITY, cardinality=length)
+
+
+def _asserted_once(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Return the dataset with this cardinality. A shorter epoch raises one error, and then ends."""
+    # A zip lets go of an input that has reached its end, with or without an error.
+    return _then(_asserted(dataset, length), Kind.ZIP)
+
+
+def _declared(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Return the dataset with this cardinality, and no error for an epoch that is shorter.
+
+    An epoch is shorter where the reader has read on after an error. `assert_cardinality` would then fail at
+    its end, and again at every later call.
+    """
+    # Only empty datasets are added, whose lengths tf.data gets wrong in just the way that is needed.
+    empty = datasets.without_elements(dataset.element_spec)
+    said_endless = _then(_then(empty, Kind.IGNORE_ERRORS), Kind.REPEAT, count=-1)
+    endless = _joined(dataset, said_endless)
+    if length == tf.data.INFINITE_CARDINALITY:
+        return endless
+    # To take no more than `length` would leave the end unread, with its errors and a cache's last step.
+    too_long = _then(endless, Kind.TAKE, count=length + _SURPLUS)
+    return _joined(too_long, _then(_asserted(empty, -_SURPLUS), Kind.TAKE, count=0))
+
+
+def _then(dataset: tf.data.Dataset, kind: Kind, **arguments: int) -> tf.data.Dataset:
+    return datasets.build(kind.op, [dataset], dataset.element_spec, arguments, {})
+
+
+def _joined(first: tf.data.Dataset, second: tf.data.Dataset) -> tf.data.Dataset:
+    return datasets.build(Kind.CONCATENATE.op, [first, second], first.element_spec, {}, {})

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.canonicalize.simplify import with_inferred_shapes
+from tfspeed.compiler.ir import Function, Op, Value, edit
 from tfspeed.compiler.ir.effects import must_run
-from tfspeed.compiler.ir.ops import INLINED, Function, Op, Value, computes_with_floats
-from tfspeed.compiler.ir.shape_inference import with_inferred_shapes
+from tfspeed.compiler.ir.ops import INLINED, computes_with_floats
 from tfspeed.internals.graph import graphs, grappler
 
 LARGEST_SHOWN = 1 << 12  # elements of a constant; Grappler is told only the shape of a larger one

@@ -66,8 +66,7 @@ def _faults_of_call(op: Op) -> Iterator[str]:
     for body in [op.cache.body] if op.cache else op.bodies:
         yield from _faults_of_function(body)
         if op.type in families.BRANCHES | families.CALLS and not op.cache:
-            operands = op.inputs[op.type in families.BRANCHES :]
-            yield from _mismatch(f"the operands of {op.type}", operands, body.arguments)
+            yield from _mismatch(f"the operands of {op.type}", op.body_operands, body.arguments)
             if [value.dtype for value in body.results] != [value.dtype for value in op.outputs]:
                 yield f"the results of {op.type} are not those of its function"
 

@@ -30,19 +30,6 @@ NEXT_SEED = "tfspeed.NextSeed"  # (variable, step): the variable's value, which 
 DRAW_EACH = "tfspeed.DrawEach"  # (shape, ...): its function `draw`, called shape[0] times in turn
 
 
-def memoized(analysis: _Analysis) -> _Analysis:
-    """Keep the results of a pure function in its first argument, as `cached_property` does."""
-
-    @functools.wraps(analysis)
-    def remembering(node: object, *others: object) -> object:
-        results, key = vars(node).setdefault("_memo", {}), (analysis, *others)
-        if key not in results:
-            results[key] = analysis(node, *others)
-        return results[key]
-
-    return cast(_Analysis, remembering)
-
-
 @dataclass(frozen=True, eq=False)
 class Value:
     dtype: tf.DType
@@ -106,6 +93,11 @@ class Op:
     def with_attrs(self, **attrs: Any) -> "Op":
         encoded = {name: graphs.encode_attr(self.type, name, value) for name, value in attrs.items()}
         return replace(self, attrs={**self.attrs, **encoded})
+
+    @property
+    def body_operands(self) -> tuple[Value, ...]:
+        """Return the operands that its functions get. The first operand of a branch only chooses."""
+        return self.inputs[self.type in families.BRANCHES :]
 
     def with_bodies(self, change: Callable[["Function"], "Function"]) -> "Op":
         """Return the op with `change` applied to each function that it calls, or itself if none changes."""
@@ -184,6 +176,19 @@ def is_float(value: Value) -> bool:
 def computes_with_floats(op: Op) -> bool:
     """Return whether the op does more with a float than to move it or to look at its shape."""
     return op.type not in _NO_ARITHMETIC and any(map(is_float, op.inputs))
+
+
+def memoized(analysis: _Analysis) -> _Analysis:
+    """Keep the results of a pure function in its first argument, as `cached_property` does."""
+
+    @functools.wraps(analysis)
+    def remembering(node: object, *others: object) -> object:
+        results, key = vars(node).setdefault("_memo", {}), (analysis, *others)
+        if key not in results:
+            results[key] = analysis(node, *others)
+        return results[key]
+
+    return cast(_Analysis, remembering)
 
 
 _NO_ARITHMETIC = families.COPIES | families.SHAPE_QUERIES | families.CONTROL_FLOW | {"Assert"}

@@ -7,9 +7,8 @@ from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, effect_of, function_effect
-from tfspeed.compiler.ir.ops import Op
-from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.ir import Map, Op, Stage, effect_of, function_effect
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.rewriting.chain import Chain, chain_of, without_unchecked_shapes
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_not_stack
 from tfspeed.compiler.vectorize.registry import ROW_RULES, RULES

@@ -8,20 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.analysis.seeds import with_counted_seeds
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.effects import (
-    DRAWS_IN_ORDER,
-    OBSERVABLE,
-    Effect,
-    can_fail,
-    effect_of,
-    function_effect,
-)
+from tfspeed.compiler.ir import Effect, Map, Stage, can_fail, edit, effect_of, function_effect, place_of_op
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.ops import CACHED, NEXT_SEED, REPEATABLE, Function, Op, Value
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import MOST_OPS, Map, Stage, in_parallel, mapped, with_function
+from tfspeed.compiler.ir.stages import MOST_OPS, in_parallel, mapped, with_function
+from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
 from tfspeed.compiler.vectorize.split import Split
@@ -85,7 +77,7 @@ def stage_indices_of(function: Function, known: Mapping[object, int]) -> dict[Op
 
 def without_unchecked_shapes(chain: Chain) -> Chain:
     """Return the chain with the shapes that nothing checks declared only at its very end."""
-    function = simplify(forget_unchecked_shapes(chain.function, is_stacked=False))
+    function = simplify(forget_unchecked_shapes(chain.function, results_are_stacked=False))
     known = {op.done: index for op, index in chain.stage_indices.items()}
     return replace(chain, function=function, stage_indices=stage_indices_of(function, known))
 

@@ -10,20 +10,9 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import can_fail
-from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Op, Value
+from tfspeed.compiler.ir import Op, Value, can_fail, edit, families, indices_of
 from tfspeed.compiler.rewriting.chain import Chain
-from tfspeed.compiler.rewriting.crops import (
-    JOINS,
-    Window,
-    crop_like,
-    cropped_shape,
-    data_of,
-    joined_axis,
-    windows_before,
-)
+from tfspeed.compiler.rewriting.crops import JOINS, Window, data_of, is_masked, joined_axis, windows_before
 from tfspeed.compiler.rewriting.runs import edited
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
@@ -149,18 +138,18 @@ class _Writer:
             return tf.broadcast_to(values, tf.stack(sizes))
 
         def cut(values: tf.Tensor, *steering: tf.Tensor) -> tf.Tensor:
-            part = crop_like(crop, window, values, steering)
+            part = _crop_like(crop, window, values, steering)
             part.set_shape(shape)
             return part
 
-        shape = cropped_shape(value.shape, window)
+        shape = _cropped_shape(value.shape, window)
         if any(span and span.stretches for span in window):
             value = self._write(stretched, value, self._shape(crop.inputs[0]))
         return self._write(cut, value, *crop.inputs[1:])
 
     def _on_parts(self, crop: Op, op: Op, window: Window, windows: Sequence[Window]) -> Value:
         parts = [self._part(crop, *pair) for pair in zip(data_of(op), windows, strict=True)]
-        result = Value(op.outputs[0].dtype, cropped_shape(op.outputs[0].shape, window))
+        result = Value(op.outputs[0].dtype, _cropped_shape(op.outputs[0].shape, window))
         if op.type == "EnsureShape":
             self._ops.append(edit.identity(parts[0], result))
             return result
@@ -219,3 +208,26 @@ def _joined_shape(op: Op, checked: bool, *shapes: tf.Tensor) -> tf.Tensor:
     sizes = tf.unstack(first)
     length = tf.add_n([shape[axis] for shape in shapes]) if concatenates else len(shapes)
     return tf.stack([*sizes[:axis], length, *sizes[axis + concatenates :]])
+
+
+def _cropped_shape(shape: tf.TensorShape, window: Window) -> tf.TensorShape:
+    return tf.TensorShape([span.length if span else size for size, span in zip(shape, window, strict=True)])
+
+
+def _crop_like(op: Op, window: Window, values: tf.Tensor, steering: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Apply a window of the crop `op`, whose other operands are `steering`, to `values`."""
+    if op.type == "Slice":
+        begin, size = (_entries(v, window, whole) for v, whole in zip(steering, (0, -1), strict=True))
+        return tf.slice(values, begin, size)
+    while window[-1] is None:
+        window = window[:-1]
+    begin, end, strides = (_entries(v, window, whole) for v, whole in zip(steering, (0, 0, 1), strict=True))
+    masks = (sum(is_masked(op, at, span) << i for i, span in enumerate(window)) for at in ("begin", "end"))
+    return tf.strided_slice(values, begin, end, strides, *masks)
+
+
+def _entries(vector: tf.Tensor, window: Window, whole: int) -> tf.Tensor:
+    if [span and span.position for span in window] == list(range(vector.shape[0])):
+        return vector
+    entries = tf.unstack(vector)
+    return tf.stack([entries[span.position] if span else tf.constant(whole, vector.dtype) for span in window])

@@ -4,15 +4,13 @@ A crop is a Slice or a StridedSlice. It can pass the ops that treat every positi
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Function, Op, Value, families, indices_of
 from tfspeed.compiler.ir.effects import fails_on_values
-from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Size, SymbolicLengths
 
 _BOXES = ("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
@@ -106,34 +104,11 @@ def _reverses(op: Op, span: Span) -> bool:
     strides = op.inputs[-1].constant
     if op.type == "Slice" or strides is None:
         return False
-    return strides[span.position] == -1 and _masked(op, "begin", span) and _masked(op, "end", span)
+    return strides[span.position] == -1 and is_masked(op, "begin", span) and is_masked(op, "end", span)
 
 
-def _masked(op: Op, end: str, span: Span | None) -> bool:
+def is_masked(op: Op, end: str, span: Span | None) -> bool:
     return span is None or bool(op.attr(f"{end}_mask") >> span.position & 1)
-
-
-def cropped_shape(shape: tf.TensorShape, window: Window) -> tf.TensorShape:
-    return tf.TensorShape([span.length if span else size for size, span in zip(shape, window, strict=True)])
-
-
-def crop_like(op: Op, window: Window, values: tf.Tensor, steering: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Apply a window of the crop `op`, whose other operands are `steering`, to `values`."""
-    if op.type == "Slice":
-        begin, size = (_entries(v, window, whole) for v, whole in zip(steering, (0, -1), strict=True))
-        return tf.slice(values, begin, size)
-    while window[-1] is None:
-        window = window[:-1]
-    begin, end, strides = (_entries(v, window, whole) for v, whole in zip(steering, (0, 0, 1), strict=True))
-    masks = (sum(_masked(op, name, span) << i for i, span in enumerate(window)) for name in ("begin", "end"))
-    return tf.strided_slice(values, begin, end, strides, *masks)
-
-
-def _entries(vector: tf.Tensor, window: Window, whole: int) -> tf.Tensor:
-    if [span and span.position for span in window] == list(range(vector.shape[0])):
-        return vector
-    entries = tf.unstack(vector)
-    return tf.stack([entries[span.position] if span else tf.constant(whole, vector.dtype) for span in window])
 
 
 def data_of(op: Op) -> tuple[Value, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.ir import Stage
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 

@@ -12,11 +12,8 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.effects import Effect, function_effect
-from tfspeed.compiler.ir.kinds import Trait
-from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, mapped
+from tfspeed.compiler.ir import Effect, Function, Map, Op, Stage, Trait, Value, edit, function_effect
+from tfspeed.compiler.ir.stages import in_parallel, mapped
 from tfspeed.compiler.rewriting.chain import Chain, composed, rebuilt, stage_indices_of
 from tfspeed.internals.data import datasets
 

@@ -14,9 +14,9 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.numerics.kernels import SELECTING, ULPS
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
-from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.effects import parameters
-from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value, is_float
+from tfspeed.compiler.ir.ops import CHECKED, is_float
 
 _INTEGERS = (tf.uint8, tf.int8, tf.int16, tf.uint16, tf.int32, tf.uint32, tf.int64, tf.uint64)
 # Half precision is left out because XLA keeps extra bits between ops.

@@ -10,10 +10,9 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, ends_with_zip
-from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, can_fail, function_effect
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function, Value
-from tfspeed.compiler.ir.stages import ENDLESS, Map, Source, Stage, mapped
+from tfspeed.compiler.ir import Effect, Function, Kind, Map, Source, Stage, Value, can_fail, function_effect
+from tfspeed.compiler.ir.effects import OBSERVABLE
+from tfspeed.compiler.ir.stages import ENDLESS, mapped
 from tfspeed.internals.data import datasets
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.ir.effects import Effect, effect_of
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Effect, Function, Op, Value, effect_of
 from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,

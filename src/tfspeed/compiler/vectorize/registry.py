@@ -11,7 +11,6 @@ from tfspeed.compiler.vectorize.random import draws
 from tfspeed.compiler.vectorize.rules import (
     casts,
     control_flow,
-    convolutions,
     elementwise,
     gathering,
     images,
@@ -39,7 +38,6 @@ RULES: Mapping[str, Rule] = {
     **lookups.RULES,
     "RaggedTensorToTensor": ragged_shapes.fit_row,
     **images.RULES,
-    **convolutions.RULES,
 }
 # For ops that have an operand of varying length.
 ROW_RULES: Mapping[str, Rule] = {

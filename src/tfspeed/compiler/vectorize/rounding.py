@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.numerics.interval import limits
 from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
-from tfspeed.compiler.analysis.numerics.ranges import open_bodies
+from tfspeed.compiler.analysis.numerics.ranges import limits, open_bodies
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
-from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir import Function, Op
 from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, loop_over_examples
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, calls_python, effect_of
-from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
+from tfspeed.compiler.ir import Effect, Function, Op, Value, edit, effect_of, families
+from tfspeed.compiler.ir.effects import OBSERVABLE, calls_python
+from tfspeed.compiler.ir.ops import CACHED
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, stack, unbatchable
 from tfspeed.compiler.vectorize.interpreter import Interpreter

@@ -1,6 +1,7 @@
 """Guard `pure-python`: call a loader twice on a few inputs, watch what it does, and undo it."""
 
 import copy
+import functools
 import hashlib
 import re
 import sys
@@ -17,14 +18,64 @@ from tfspeed.internals.graph import python_calls
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.runtime.loaders import random_streams
-from tfspeed.runtime.loaders.gate import Gate
 from tfspeed.runtime.loaders.reach import Reach
 
+_LONGEST_WAIT_SECONDS = 10.0
 # Names are read too, because the few inputs may all miss the branch that draws.
 _DRAWING = re.compile(r"(^|_)rand|Random|shuffle|^choices?$|permutation|^rvs$|_rng$|^sample$")
 _SEEDING = frozenset(["seed", "set_state", "setstate", "set_seed", "set_random_seed", "manual_seed"])
 _NATIVE_DRAW = re.compile(r"rand|bernoulli|(normal|uniform)_$")
 _MOST_DRAWN_BYTES = 256 << 20
+
+
+class Gate:
+    """Lets a search stop calling the user's Python and leave no trace, though its probes may be reading."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._inside = 0
+        self._change = threading.Condition()
+        self._functions: list[Callable[..., Any]] = []
+        self._saved: dict[int, tuple[random_streams.Stream, bytes]] = {}
+
+    def protect(self, known: Iterable[random_streams.Stream]) -> None:
+        with self._change:
+            for stream in known:
+                self._saved.setdefault(id(stream), (stream, random_streams.state_of(stream)))
+
+    def through(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function` behind the gate. Once that is closed, the result no longer holds on to it."""
+        with self._change:
+            self._functions.append(function)
+            return functools.partial(self._call, len(self._functions) - 1)
+
+    def iterating(self, start: Callable[[], Iterator[Any]]) -> Callable[[], Iterator[Any]]:
+        """Return a function like `start`, whose iterators advance only through the gate."""
+        begin, advance = self.through(start), self.through(next)
+        return lambda: iter(functools.partial(advance, begin()), None)
+
+    def _call(self, position: int, *arguments: Any) -> Any:
+        with self._change:
+            if self.closed:
+                raise StopIteration  # TensorFlow takes this one quietly, as the end of the data.
+            function, self._inside = self._functions[position], self._inside + 1
+        try:
+            return function(*arguments)
+        finally:
+            with self._change:
+                self._inside -= 1
+                self._change.notify_all()
+
+    def close(self) -> bool:
+        """Wait for the calls under way, and put the random streams back. Return whether any had moved."""
+        with self._change:
+            self.closed = True
+            self._change.wait_for(lambda: not self._inside, _LONGEST_WAIT_SECONDS)
+            moved = [(s, state) for s, state in self._saved.values() if random_streams.state_of(s) != state]
+            self._saved, self._functions = {}, []
+        for stream, state in moved:
+            random_streams.set_state(stream, state)
+        return bool(moved)
 
 
 @dataclass(frozen=True)

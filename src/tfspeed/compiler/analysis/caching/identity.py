@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.ops import DRAW, NUMBER, Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, families
+from tfspeed.compiler.ir.ops import DRAW, NUMBER
 from tfspeed.machine import cpu
 
 # Every attribute counts but for these, which number things in the order in which a process met them.

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import Facts, own_effect
-from tfspeed.compiler.ir.effects import Effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Shuffle, Stage
+from tfspeed.compiler.ir import Effect, Filter, Kind, Map, Shuffle, Stage, Trait
+from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.refusal import Refusal
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import Effect, effect_of, must_run
-from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
+from tfspeed.compiler.ir import Effect, Function, Op, Value, edit, effect_of, families
+from tfspeed.compiler.ir.effects import must_run
+from tfspeed.compiler.ir.ops import CACHED
 
 # These cost about what reading their result from a cache does.
 _CHEAP = (

@@ -13,12 +13,10 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics import terms
-from tfspeed.compiler.analysis.numerics.interval import Interval, limits, union
-from tfspeed.compiler.analysis.numerics.ranges import Ranges, fits
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import Effect, effect_of
+from tfspeed.compiler.analysis.numerics.ranges import Interval, Ranges, fits, limits, union
+from tfspeed.compiler.ir import Effect, Op, effect_of, families
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.ir.ops import DOUBTFUL, Op, computes_with_floats, is_float
+from tfspeed.compiler.ir.ops import DOUBTFUL, computes_with_floats, is_float
 
 # IEEE 754 fixes the results of these for real numbers.
 ROUNDED_ONCE = names(

@@ -3,15 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-from tfspeed.compiler.analysis.numerics import interval
-from tfspeed.compiler.analysis.numerics.interval import Interval, full_range, union
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
-from tfspeed.compiler.analysis.numerics.ranges import Ranges
+from tfspeed.compiler.analysis.numerics.ranges import Interval, Ranges, full_range, of_array, union
 from tfspeed.compiler.analysis.numerics.tolerances import EXACT, Tolerance, Tolerances, output_tolerance
+from tfspeed.compiler.ir import Filter, Function, Kind, Map, Op, PaddedBatch, Source, Stage, Trait, walk
 from tfspeed.compiler.ir.families import NORMAL_DRAWS
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function, Op, memoized
-from tfspeed.compiler.ir.stages import Filter, Map, PaddedBatch, Source, Stage, walk
+from tfspeed.compiler.ir.ops import memoized
 from tfspeed.internals.data import datasets
 
 
@@ -77,7 +74,7 @@ def _from_inputs(stage: Stage) -> Sequence[Interval]:
         return _ranges(stage.function, _own_ranges(stage.source)).results
     given = [_own_ranges(source) for source in _data_inputs(stage)]
     if isinstance(stage, PaddedBatch):
-        given.append(tuple(interval.of_array(t, t.dtype) for t in stage.arguments["padding_values"]))
+        given.append(tuple(of_array(t, t.dtype) for t in stage.arguments["padding_values"]))
     if given and stage.kind is Kind.ZIP:
         return [numbers for each in given for numbers in each]
     if given and (stage.has(Trait.KEEPS_VALUES) or isinstance(stage, Filter)):
@@ -85,7 +82,7 @@ def _from_inputs(stage: Stage) -> Sequence[Interval]:
     arrays = datasets.source_tensors(stage.owner) if isinstance(stage, Source) else ()
     if stage.kind in (Kind.SLICES, Kind.TENSOR) and len(arrays) == len(parts):
         # The range of an integer's type tells enough.
-        return [interval.of_array(a, a.dtype) if a.dtype.is_floating else full_range(a.dtype) for a in arrays]
+        return [of_array(a, a.dtype) if a.dtype.is_floating else full_range(a.dtype) for a in arrays]
     return [full_range(part.dtype) for part in parts]
 
 

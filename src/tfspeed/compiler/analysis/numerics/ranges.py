@@ -1,27 +1,55 @@
-"""Follow the ranges of numbers forward through a function. An op that is not listed may give anything."""
+"""Follow the ranges of numbers through a function, by interval arithmetic. An unlisted op gives anything."""
 
+import functools
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.numerics import interval, terms
-from tfspeed.compiler.analysis.numerics.interval import (
-    ZERO,
-    Interval,
-    full_range,
-    range_under,
-    union,
-    widened,
-)
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.analysis.numerics import terms
+from tfspeed.compiler.ir import Function, Op, Value, families
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.ir.ops import Function, Op, Value
 
+_LARGEST_SCANNED = 64 << 20  # bytes
+_WIDER = 1 + 2**-10  # more than any kernel's rounding adds to a float32
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Bounds the finite numbers of a tensor, or their modulus if complex, and flags the special ones."""
+
+    low: float
+    high: float
+    infinite: bool = False
+    nan: bool = False
+    negative_zero: bool = False
+    subnormal: bool = False
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def smallest(self) -> float:
+        return max(self.low, -self.high, 0.0)
+
+    @property
+    def finite(self) -> bool:
+        return not (self.infinite or self.nan)
+
+    @property
+    def sign(self) -> int:
+        """Return 1 or -1, or 0 where there may be numbers on both sides of zero."""
+        return 1 if self.low >= 0 else -1 if self.high <= 0 else 0
+
+
+ZERO = Interval(0, 0)
 # NumPy rounds these as TensorFlow does.
 _EXACT: Mapping[str, Callable[..., Any]] = {
     **dict.fromkeys(("Add", "AddV2", "BiasAdd"), np.add),
@@ -73,6 +101,80 @@ _OVERSHOOT = 4  # of a bicubic or Lanczos filter, at most
 _given: weakref.WeakKeyDictionary[Value, Interval] = weakref.WeakKeyDictionary()
 
 
+@functools.cache
+def limits(dtype: tf.DType) -> Any:
+    return ml_dtypes.finfo(dtype.real_dtype.as_numpy_dtype)
+
+
+@functools.cache
+def full_range(dtype: tf.DType) -> Interval:
+    if dtype.is_floating or dtype.is_complex:
+        largest = float(limits(dtype).max)
+        return Interval(-largest, largest, infinite=True, nan=True, negative_zero=True, subnormal=True)
+    return Interval(float(dtype.min), float(dtype.max)) if dtype.is_integer else Interval(0, 1)
+
+
+def union(intervals: Iterable[Interval]) -> Interval:
+    lows, highs, *flags = zip(*(vars(interval).values() for interval in intervals), strict=True)
+    return Interval(min(lows), max(highs), *map(any, flags))
+
+
+def of_array(array: Any, dtype: tf.DType) -> Interval:
+    """Return the interval of a constant or an eager tensor. A large one is not looked at."""
+    if not (dtype.is_floating or dtype.is_integer) or np.prod(array.shape) * dtype.size > _LARGEST_SCANNED:
+        return full_range(dtype)
+    numbers = np.asarray(array)
+    if dtype.is_integer:
+        return Interval(float(numbers.min()), float(numbers.max())) if numbers.size else ZERO
+    numbers = numbers.astype("float32") if dtype.size == 2 else numbers
+    finite = numbers if np.isfinite(numbers).all() else numbers[np.isfinite(numbers)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    # The bits tell, whether or not this thread takes subnormal numbers for zeros.
+    bits = finite[abs(finite) < limits(dtype).tiny].view(f"int{numbers.itemsize * 8}")
+    flags = (bool(np.any(flag)) for flag in (np.isinf(numbers), np.isnan(numbers), bits < 0, bits << 1))
+    return _flushed(Interval(low, high, *flags), dtype)
+
+
+def range_under(
+    function: Callable[..., Any], operands: Sequence[Interval], dtype: tf.DType, overflows: bool = True
+) -> Interval:
+    """Return the range of a function that is monotonic in each operand, except at -1, 0 and 1.
+
+    `overflows` says that it passes through all large numbers on its way to an infinity, unlike a logarithm.
+    """
+    corners = np.array(list(itertools.product(*(_corners(operand, dtype) for operand in operands)))).T
+    with np.errstate(all="ignore"):
+        results = np.asarray(function(*corners)).astype(dtype.as_numpy_dtype).astype("float64")
+    reached = np.isfinite(results) | (overflows & np.isinf(results) & np.isfinite(corners).all(axis=0))
+    largest = float(limits(dtype).max)
+    numbers = results[reached].clip(-largest, largest) if reached.any() else np.zeros(1)
+    low, high = float(numbers.min()), float(numbers.max())
+    infinite, nan = bool(np.isinf(results).any()), bool(np.isnan(results).any())
+    result = _flushed(Interval(low, high, infinite, nan), dtype)
+    return replace(result, negative_zero=not result.smallest and bool(np.signbit(numbers).any()))
+
+
+def widened(interval: Interval, dtype: tf.DType, factor: float = 1.0) -> Interval:
+    """Scale an interval by `factor`, and leave room for the rounding of a kernel that is not exact."""
+    slack = max(_WIDER, 1 + 4 * float(limits(dtype).eps))
+    result = range_under(np.multiply, [interval, Interval(factor / slack, factor * slack)], dtype.real_dtype)
+    return replace(result, subnormal=interval.subnormal)
+
+
+def _corners(interval: Interval, dtype: tf.DType) -> list[float]:
+    near = (0.0, float(limits(dtype).smallest_subnormal), 1 - float(limits(dtype).epsneg), 1.0)
+    inside = [x for size in near for x in {size, -size} if interval.low < x < interval.high]
+    odd = [-np.inf, np.inf] * interval.infinite + [np.nan] * interval.nan + [-0.0] * interval.negative_zero
+    return [interval.low, interval.high, *inside, *odd]
+
+
+def _flushed(interval: Interval, dtype: tf.DType) -> Interval:
+    """Extend an interval to zero if it nears the subnormal numbers, which kernels may flush to zero."""
+    if not 0 < interval.smallest < 2 * float(limits(dtype).tiny):
+        return interval
+    return replace(interval, low=min(interval.low, 0.0), high=max(interval.high, 0.0))
+
+
 class Ranges:
     """Holds the range of every value in a function, and in the branches and caches inside it."""
 
@@ -85,14 +187,14 @@ class Ranges:
             return self._known.get(value) or full_range(value.dtype)
         if value not in _given:
             array = value.captured if value.constant is None else value.constant
-            _given[value] = interval.of_array(array, value.dtype)
+            _given[value] = of_array(array, value.dtype)
         return _given[value]
 
     def _through(self, function: Function, arguments: Sequence[Interval]) -> tuple[Interval, ...]:
         self._known.update(zip(function.arguments, arguments, strict=False))
         for op in function.ops:
             if bodies := open_bodies(op):
-                operands = [self[value] for value in operands_of_bodies(op)]
+                operands = [self[value] for value in op.body_operands]
                 results = zip(*(self._through(body, operands) for body in bodies), strict=True)
                 self._known.update(zip(op.outputs, map(union, results), strict=True))
             elif op.outputs and (found := self._of_results(op)) is not None:
@@ -122,10 +224,6 @@ def open_bodies(op: Op) -> Sequence[Function]:
         return [op.cache.body]
     ours = op.type in families.CALLS and op.bodies[0].traced is None
     return op.bodies if ours or op.type in families.BRANCHES else ()
-
-
-def operands_of_bodies(op: Op) -> Sequence[Value]:
-    return op.inputs[op.type in families.BRANCHES :]
 
 
 def fits(numbers: Interval, dtype: tf.DType) -> bool:

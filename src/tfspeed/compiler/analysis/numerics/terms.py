@@ -2,8 +2,8 @@
 
 import math
 
+from tfspeed.compiler.ir import Op
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.ir.ops import Op
 
 SUMS = names("Sum Cumsum AddN")
 MEANS = names("Mean AvgPool AvgPool3D")

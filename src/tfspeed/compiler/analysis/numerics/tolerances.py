@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics import terms
-from tfspeed.compiler.analysis.numerics.interval import Interval, limits
 from tfspeed.compiler.analysis.numerics.kernels import SELECTING, ErrorBound, kernel_error, regrouping_error
-from tfspeed.compiler.analysis.numerics.ranges import Ranges, open_bodies, operands_of_bodies
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.analysis.numerics.ranges import Interval, Ranges, limits, open_bodies
+from tfspeed.compiler.ir import Function, Op, Value, families
 from tfspeed.compiler.ir.families import names
-from tfspeed.compiler.ir.ops import Function, Op, Value, is_float
+from tfspeed.compiler.ir.ops import is_float
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Tolerances:
             self._require(op.outputs, [UNUSED] * len(op.outputs))
             for body in (bodies := open_bodies(op)):
                 self._require(op.inputs[: op.type in families.BRANCHES], [EXACT])
-                self._require(operands_of_bodies(op), self._back_through(body, [self[v] for v in op.outputs]))
+                self._require(op.body_operands, self._back_through(body, [self[v] for v in op.outputs]))
             if not bodies and any(map(is_float, op.inputs)):
                 self._require(op.inputs, self._of_operands(op))
         return tuple(self._known.get(value, UNUSED) for value in function.arguments)

@@ -12,90 +12,20 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
+from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Op, PaddedBatch, Shuffle, Stage, Trait, Value, walk
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Op, Value
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import (
-    ENDLESS,
-    Batch,
-    Filter,
-    Map,
-    PaddedBatch,
-    Shuffle,
-    Stage,
-    stacked_spec,
-    walk,
-)
+from tfspeed.compiler.ir.stages import ENDLESS, stacked_spec
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.zips import with_maps_after
-from tfspeed.compiler.vectorize.prepare.unchecked_shapes import (
-    UNCHECKED_SHAPE,
-    hides_a_broken_shape,
-    may_break_its_shape,
-)
+from tfspeed.compiler.vectorize.prepare import unchecked_shapes
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import Padding, Split, split
 from tfspeed.refusal import Refusal
 
 _MOST_AXES = 4  # of an example that a kernel can still pad in a batch
 _MOST_EXTRA_SHUFFLE_BYTES = 64 << 20
-
-
-def _paddings_of(batch: Batch) -> list[Padding]:
-    """Return the padding of each part of an element, or nothing for a plain batch."""
-    if not isinstance(batch, PaddedBatch):
-        return []
-    pairs = zip(batch.arguments["padded_shapes"], batch.arguments["padding_values"], strict=True)
-    return [Padding(tuple(map(int, shape.numpy())), filler) for shape, filler in pairs]
-
-
-def _can_pad_afterwards(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
-    """Return whether the results can be padded after they are batched."""
-    # A value of varying shape is padded only once, and one that cannot fit is left to raise its error.
-    varying = [value for value in results if not value.static]
-    if len(set(varying)) < len(varying):
-        return False
-    for value, padding in zip(results, paddings, strict=True):
-        if value.shape.rank is None:
-            continue
-        if value.shape.rank != len(padding.shape) or value.shape.rank > _MOST_AXES:
-            return False
-        sizes = list(zip(padding.shape, value.shape, strict=True))
-        if any(have is not None and 0 <= want < have for want, have in sizes):
-            return False
-        # The padding kernel leaves out some types, strings on older versions among them.
-        grows = any(want >= 0 and want != have for want, have in sizes[not value.static :])
-        if value.dtype == tf.variant or (grows and not value.dtype.is_numeric):
-            return False
-    return True
-
-
-def _may_not_fit(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
-    """Return whether making a batch of the results can raise an error."""
-    if not paddings:
-        return not all(value.static for value in results)
-    pairs = zip(results, paddings, strict=True)
-    return any(not value.static and max(padding.shape, default=0) >= 0 for value, padding in pairs)
-
-
-def _batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[Value]) -> Stage:
-    """Return a batch that pads only the results that the head hands on with a varying shape."""
-    if not isinstance(batch, PaddedBatch):
-        return batch
-    if all(value.static for value in carried):
-        arguments = {name: batch.arguments[name] for name in ("batch_size", "drop_remainder")}
-        return Batch(op=Kind.BATCH.op, spec=batch.spec, arguments=arguments, name=batch.name)
-    shapes, fillers = [], []
-    for value in carried:
-        if value.static:
-            shapes.append(tf.constant(value.shape.as_list(), tf.int64))
-            fillers.append(tf.zeros([], value.dtype))
-        else:
-            shapes.append(batch.arguments["padded_shapes"][results.index(value)])
-            fillers.append(batch.arguments["padding_values"][results.index(value)])
-    return replace(batch, arguments={**batch.arguments, "padded_shapes": shapes, "padding_values": fillers})
 
 
 def batch_map(stage: Stage, facts: Facts) -> Proposals:
@@ -109,8 +39,9 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         return
     chain, after = chains.chain_of(stages), facts.downstream[stage]
     results, paddings = chain.function.results, _paddings_of(stage)
-    if hides_a_broken_shape(stages) or (paddings and may_break_its_shape(stages[-1])):
-        yield UNCHECKED_SHAPE.at(chain.place)
+    may_break_shape = unchecked_shapes.may_break_its_shape(stages[-1])
+    if unchecked_shapes.hides_a_broken_shape(stages) or (paddings and may_break_shape):
+        yield unchecked_shapes.UNCHECKED_SHAPE.at(chain.place)
         return
     if paddings and not _can_pad_afterwards(results, paddings):
         yield Refusal("padding", "its results cannot be padded after they are batched", chain.place)
@@ -140,7 +71,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
 
     # The examples of a dropped remainder still raise their errors and use up their draws.
     runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _can_fail_or_draw(chain, cut)
-    if runs_remainder and (_may_not_fit(results, paddings) or may_break_its_shape(stages[-1])):
+    if runs_remainder and (_may_not_fit(results, paddings) or may_break_shape):
         yield Refusal("varying-shape", "the dropped remainder might not make a batch", chain.place)
         return
     drops = stage.drops_remainder and not runs_remainder
@@ -206,3 +137,58 @@ def _leaves_remainder(batch: Batch) -> bool:
 def _can_fail_or_draw(chain: chains.Chain, cut: Split) -> bool:
     tail = [op for op in chain.function.ops if op not in cut.head]
     return chains.any_can_fail(tail) or any(effect_of(op) & DRAWS_IN_ORDER for op in tail)
+
+
+def _paddings_of(batch: Batch) -> list[Padding]:
+    """Return the padding of each part of an element, or nothing for a plain batch."""
+    if not isinstance(batch, PaddedBatch):
+        return []
+    pairs = zip(batch.arguments["padded_shapes"], batch.arguments["padding_values"], strict=True)
+    return [Padding(tuple(map(int, shape.numpy())), filler) for shape, filler in pairs]
+
+
+def _can_pad_afterwards(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
+    """Return whether the results can be padded after they are batched."""
+    # A value of varying shape is padded only once, and one that cannot fit is left to raise its error.
+    varying = [value for value in results if not value.static]
+    if len(set(varying)) < len(varying):
+        return False
+    for value, padding in zip(results, paddings, strict=True):
+        if value.shape.rank is None:
+            continue
+        if value.shape.rank != len(padding.shape) or value.shape.rank > _MOST_AXES:
+            return False
+        sizes = list(zip(padding.shape, value.shape, strict=True))
+        if any(have is not None and 0 <= want < have for want, have in sizes):
+            return False
+        # The padding kernel leaves out some types, strings on older versions among them.
+        grows = any(want >= 0 and want != have for want, have in sizes[not value.static :])
+        if value.dtype == tf.variant or (grows and not value.dtype.is_numeric):
+            return False
+    return True
+
+
+def _may_not_fit(results: Sequence[Value], paddings: Sequence[Padding]) -> bool:
+    """Return whether making a batch of the results can raise an error."""
+    if not paddings:
+        return not all(value.static for value in results)
+    pairs = zip(results, paddings, strict=True)
+    return any(not value.static and max(padding.shape, default=0) >= 0 for value, padding in pairs)
+
+
+def _batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[Value]) -> Stage:
+    """Return a batch that pads only the results that the head hands on with a varying shape."""
+    if not isinstance(batch, PaddedBatch):
+        return batch
+    if all(value.static for value in carried):
+        arguments = {name: batch.arguments[name] for name in ("batch_size", "drop_remainder")}
+        return Batch(op=Kind.BATCH.op, spec=batch.spec, arguments=arguments, name=batch.name)
+    shapes, fillers = [], []
+    for value in carried:
+        if value.static:
+            shapes.append(tf.constant(value.shape.as_list(), tf.int64))
+            fillers.append(tf.zeros([], value.dtype))
+        else:
+            shapes.append(batch.arguments["padded_shapes"][results.index(value)])
+            fillers.append(batch.arguments["padding_values"][results.index(value)])
+    return replace(batch, arguments={**batch.arguments, "padded_shapes": shapes, "padding_values": fillers})

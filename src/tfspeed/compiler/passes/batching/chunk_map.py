@@ -10,18 +10,12 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, batch_size
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage, after, mapped, stacked_spec, walk
+from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Stage, Trait, edit, walk
+from tfspeed.compiler.ir.stages import after, mapped, stacked_spec
 from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.vectorize.prepare.unchecked_shapes import (
-    UNCHECKED_SHAPE,
-    hides_a_broken_shape,
-    may_not_stack,
-)
+from tfspeed.compiler.vectorize.prepare import unchecked_shapes
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
@@ -47,8 +41,8 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
         # Where there is a way to the batch, batch-map says what stays behind.
         yield from [refusal.at(stage.place)] if path is None else []
         return
-    if hides_a_broken_shape(stages):
-        yield UNCHECKED_SHAPE.at(stage.place)
+    if unchecked_shapes.hides_a_broken_shape(stages):
+        yield unchecked_shapes.UNCHECKED_SHAPE.at(stage.place)
         return
     if refusal := chains.why_too_large(stages):
         yield refusal
@@ -110,8 +104,8 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
     if any(0 in part.shape for part in parts):
         # TensorFlow 2.18 crashes when it takes such a batch apart.
         return Refusal("empty-part", "a part of its elements has no values, and cannot be unbatched")
-    if may_not_stack(stage, facts):
-        return UNCHECKED_SHAPE
+    if unchecked_shapes.may_not_stack(stage, facts):
+        return unchecked_shapes.UNCHECKED_SHAPE
     if refusal := facts.why_not_ahead(stage):
         return refusal
     if later.skips_errors:

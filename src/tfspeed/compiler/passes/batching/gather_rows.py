@@ -8,10 +8,8 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.stages import Batch, Source, Stage, mapped
+from tfspeed.compiler.ir import Batch, Function, Kind, Op, Source, Stage, Trait, Value, edit, families
+from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite

@@ -7,10 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import CHECKED, Function, Value
-from tfspeed.compiler.ir.stages import Source, Stage, mapped
+from tfspeed.compiler.ir import Function, Kind, Source, Stage, Value, edit
+from tfspeed.compiler.ir.ops import CHECKED
+from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.passes.batching.gather_rows import arrays_of
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal

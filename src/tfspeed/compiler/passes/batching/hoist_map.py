@@ -10,12 +10,11 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.facts import Facts, own_effect
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.effects import calls_python, can_fail, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
-from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir import Function, Kind, Op, Stage, Trait, can_fail, edit, function_effect
+from tfspeed.compiler.ir.effects import calls_python
+from tfspeed.compiler.ir.kinds import kind_of
 from tfspeed.compiler.ir.places import place_of_function
-from tfspeed.compiler.ir.stages import Stage, in_parallel, mapped
+from tfspeed.compiler.ir.stages import in_parallel, mapped
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.runs import without_reading_ahead
 from tfspeed.internals.graph import graphs

@@ -13,10 +13,8 @@ from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurren
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import can_fail, fails_on_values, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Kind, Op, Trait, Value, can_fail, edit, families, function_effect
+from tfspeed.compiler.ir.effects import fails_on_values
 from tfspeed.compiler.ir.stages import Batch, Map, Stage, stacked_spec, with_function
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.cache_sites import LEAST_READS

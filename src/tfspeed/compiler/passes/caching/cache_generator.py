@@ -3,11 +3,9 @@
 from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir import Kind, Op, Stage, Trait, edit
 from tfspeed.compiler.ir.allocations import LIVE_EPOCHS, Replay
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.ops import Op
-from tfspeed.compiler.ir.stages import ENDLESS, Stage, after, stacked_spec
+from tfspeed.compiler.ir.stages import ENDLESS, after, stacked_spec
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal

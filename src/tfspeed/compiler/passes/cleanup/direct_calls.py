@@ -10,10 +10,8 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, holds_datasets
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Function, Stage, families, walk
 from tfspeed.compiler.ir.effects import calls_python
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import Stage, walk
 from tfspeed.compiler.rewriting import runs
 
 

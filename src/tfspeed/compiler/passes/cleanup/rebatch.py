@@ -1,8 +1,8 @@
 """Do not take an added chunk apart only to batch it: `unbatch | batch` becomes `rebatch`."""
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Batch, Stage, after, substitute, walk
+from tfspeed.compiler.ir import Batch, Kind, Stage, walk
+from tfspeed.compiler.ir.stages import after, substitute
 
 
 def rebatch(before: Stage, facts: Facts) -> Stage:

@@ -1,8 +1,7 @@
 """Apply `parallel-map` to maps that read or decode files. No batching reaches those, so it is tried early."""
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.ir import Map, Stage, families
 from tfspeed.compiler.passes.concurrency.parallel_map import parallel_map
 from tfspeed.compiler.rewriting.proposal import Proposals
 

@@ -7,10 +7,9 @@ Seeded draws must be taken in turn, so a map that has any becomes
 from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, effect_of
-from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.ir.stages import Map, Stage, in_parallel, with_function
+from tfspeed.compiler.ir import Function, Map, Op, Stage, edit, effect_of, families
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
+from tfspeed.compiler.ir.stages import in_parallel, with_function
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.internals.graph import graphs
 

@@ -8,10 +8,8 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import function_effect
-from tfspeed.compiler.ir.kinds import Kind, kind_of
-from tfspeed.compiler.ir.stages import Source, Stage, walk
+from tfspeed.compiler.ir import Kind, Source, Stage, families, function_effect, walk
+from tfspeed.compiler.ir.kinds import kind_of
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs

@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import Stage, after
+from tfspeed.compiler.ir import Kind, Stage, Trait
+from tfspeed.compiler.ir.stages import after
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 
 

@@ -1,8 +1,8 @@
 """Gather the next batch while a serial map works: `batch | map` becomes `batch | prefetch | map`."""
 
 from tfspeed.compiler.analysis.facts import Facts, batch_size
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.stages import Map, Stage, after
+from tfspeed.compiler.ir import Kind, Map, Stage
+from tfspeed.compiler.ir.stages import after
 from tfspeed.compiler.passes.concurrency.parallel_map import runs_in_parallel
 from tfspeed.compiler.passes.concurrency.prefetch import is_buffered
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite

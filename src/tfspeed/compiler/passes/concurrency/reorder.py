@@ -6,10 +6,9 @@ Only under `allow="reorder"`, and only where each epoch still has the same examp
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import ENDLESS, Batch, Filter, Map, Stage, walk
+from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Stage, Trait, families, function_effect, walk
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
+from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.compiler.passes.concurrency import parallel_read
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal

@@ -12,10 +12,8 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
 from tfspeed.compiler.analysis.target import TargetMachine
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import effect_of
-from tfspeed.compiler.ir.ops import CHECKED, Function, Op, Value
-from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.ir import Function, Map, Op, Stage, Value, edit, effect_of, families
+from tfspeed.compiler.ir.ops import CHECKED
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.compiler.rewriting.xla import as_in_tensorflow, fusible_ops
 from tfspeed.compiler.vectorize.call import require

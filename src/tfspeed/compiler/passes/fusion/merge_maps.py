@@ -11,10 +11,9 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, function_effect, must_run
-from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.stages import Filter, Map, Stage, in_parallel, mapped
+from tfspeed.compiler.ir import Filter, Function, Map, Op, Stage, Value, edit, families, function_effect
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, must_run
+from tfspeed.compiler.ir.stages import in_parallel, mapped
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.chain import any_can_fail
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite

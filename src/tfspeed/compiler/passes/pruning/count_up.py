@@ -6,9 +6,7 @@ A scan calls its function for each element, and that costs as much as a light ma
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.stages import Source, Stage
+from tfspeed.compiler.ir import Function, Kind, Source, Stage
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.zips import repeated_parts
 

@@ -4,10 +4,8 @@ Work that can fail is still done, since its error is part of what the pipeline g
 """
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.effects import can_fail, must_run
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Map, Stage
+from tfspeed.compiler.ir import Map, Stage, can_fail, edit, place_of_op
+from tfspeed.compiler.ir.effects import must_run
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal

@@ -7,12 +7,8 @@ Draws, state and whatever can fail stay ahead of the filter, so that they see th
 from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir import Filter, Function, Kind, Map, Stage, edit, place_of_op
 from tfspeed.compiler.ir.effects import can_fail, effect_of, function_effect, must_run
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Filter, Map, Stage
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal

@@ -7,11 +7,8 @@ from collections.abc import Sequence
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.numerics.kernels import same_anywhere
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Function, Map, Op, Shuffle, Stage, families, place_of_op, walk
 from tfspeed.compiler.ir.effects import fails_on_values
-from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Map, Shuffle, Stage, walk
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
 from tfspeed.compiler.rewriting.crops import FREE, looks_like_a_crop, region_of, window_of

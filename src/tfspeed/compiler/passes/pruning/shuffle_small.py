@@ -6,11 +6,7 @@ The buffer then fills sooner and takes less memory. A shuffle's order does not d
 from collections.abc import Collection
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit
-from tfspeed.compiler.ir.effects import can_fail, effect_of
-from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Shuffle, Stage
+from tfspeed.compiler.ir import Function, Op, Shuffle, Stage, can_fail, edit, effect_of, place_of_op
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal

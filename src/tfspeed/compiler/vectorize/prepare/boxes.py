@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value
 from tfspeed.compiler.vectorize.call import gather_checked, require
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths

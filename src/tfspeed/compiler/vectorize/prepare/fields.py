@@ -6,8 +6,7 @@ where their fields do not, and a batch of fields is then cut with one copy each,
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Function, Op
+from tfspeed.compiler.ir import Function, Op, indices_of
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 

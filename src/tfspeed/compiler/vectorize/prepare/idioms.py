@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, indices_of
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced, written_as
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import (
     SPLITS,

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.vectorize.prepare.rewriting import Replacement, replaced
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import Dimension, Size, SymbolicLengths, product
 

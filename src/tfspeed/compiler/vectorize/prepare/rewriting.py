@@ -5,10 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import can_fail
-from tfspeed.compiler.ir.indexing import indices_of
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, can_fail, edit, families, indices_of
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 
 # New ops, and the values that stand for the outputs of the old one.

@@ -1,14 +1,13 @@
 """Rewrite a per-example function into an equivalent one that more batching rules apply to."""
 
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.ir import Function, edit, families
 from tfspeed.compiler.vectorize.prepare.bounds_checks import prove_in_bounds
 from tfspeed.compiler.vectorize.prepare.boxes import mask_boxes
 from tfspeed.compiler.vectorize.prepare.fields import decode_fields
 from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import hoist_reshapes, pin_shapes
-from tfspeed.compiler.vectorize.prepare.random_keys import draw_from_seeds
+from tfspeed.compiler.vectorize.prepare.seeds import draw_from_seeds
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
 
 # Each takes a simplified function, and returns that same object where it has nothing to do.

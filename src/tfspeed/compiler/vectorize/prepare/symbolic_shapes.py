@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.indexing import Index, indices_of
-from tfspeed.compiler.ir.ops import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, families, indices_of
+from tfspeed.compiler.ir.indexing import Index
 from tfspeed.internals.graph import graphs
 
 _MOST_ENTRIES = 8
@@ -73,7 +72,8 @@ def remainder(a: Size | None, b: Size | None) -> Size | None:
 
 
 def product(sizes: Sequence[Size | None]) -> Size | None:
-    return functools.reduce(times, sizes, Size(1))
+    one: Size | None = Size(1)
+    return functools.reduce(times, sizes, one)
 
 
 _ARITHMETIC = {"Add": plus, "AddV2": plus, "Sub": minus, "Mul": times, "FloorMod": remainder}

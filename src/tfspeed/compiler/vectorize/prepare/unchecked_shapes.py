@@ -11,11 +11,9 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import edit, families
+from tfspeed.compiler.ir import Batch, Filter, Function, Map, Op, Stage, Trait, Value, edit, families
 from tfspeed.compiler.ir.effects import calls_python
-from tfspeed.compiler.ir.kinds import Trait
-from tfspeed.compiler.ir.ops import CACHED, Function, Op, Value
-from tfspeed.compiler.ir.stages import Batch, Filter, Map, Stage
+from tfspeed.compiler.ir.ops import CACHED
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
@@ -29,11 +27,13 @@ UNCHECKED_SHAPE = Refusal(
 )
 
 
-def forget_unchecked_shapes(function: Function, is_stacked: bool = True) -> Function:
+def forget_unchecked_shapes(function: Function, results_are_stacked: bool = True) -> Function:
     """Forget each unchecked static shape, unless it reaches a result that `batch` will check."""
     # A probe needs the shapes of Python's results, for what stands in for them.
     unchecked = (op for op in _unchecked_ops(function) if not calls_python(op))
-    untrusted = {op for op in unchecked if not (is_stacked and _reach_a_result(op.outputs, function))}
+    untrusted = {
+        op for op in unchecked if not (results_are_stacked and _reach_a_result(op.outputs, function))
+    }
     if not untrusted:
         return function
     renames: dict[Value, Value] = {}
@@ -49,7 +49,7 @@ def forget_unchecked_shapes(function: Function, is_stacked: bool = True) -> Func
     return replace(function, ops=tuple(ops))
 
 
-def may_break_shape(function: Function, arguments_may: bool) -> bool:
+def _may_break_shape(function: Function, arguments_may: bool) -> bool:
     """Return whether a result may lack its declared shape. `arguments_may` says that of the arguments."""
     short = [value for op in _unchecked_ops(function) for value in op.outputs]
     return _reach_a_result([*short, *(function.arguments if arguments_may else ())], function)
@@ -106,9 +106,9 @@ def may_break_its_shape(stage: Stage) -> bool:
     for source in stage.inputs:
         given |= may_break_its_shape(source)
     if isinstance(stage, Map):
-        return may_break_shape(stage.function, given)
+        return _may_break_shape(stage.function, given)
     inner = (body for op in stage.all_ops() for body in op.bodies)
-    return given or any(may_break_shape(body, False) for body in inner)
+    return given or any(_may_break_shape(body, False) for body in inner)
 
 
 def may_not_stack(stage: Stage, facts: Facts) -> bool:
@@ -121,7 +121,7 @@ def may_not_stack(stage: Stage, facts: Facts) -> bool:
 
 
 def _keeps_shapes(stage: Stage) -> bool:
-    return isinstance(stage, Map) and may_break_shape(stage.function, True)
+    return isinstance(stage, Map) and _may_break_shape(stage.function, True)
 
 
 def hides_a_broken_shape(stages: Sequence[Stage]) -> bool:

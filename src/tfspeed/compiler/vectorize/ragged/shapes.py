@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.ops import Value
+from tfspeed.compiler.ir import Value
 from tfspeed.compiler.vectorize.call import (
     Call,
     RaggedBatch,

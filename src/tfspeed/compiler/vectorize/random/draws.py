@@ -6,30 +6,28 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import Effect, effect_of
+from tfspeed.compiler.ir import Effect, effect_of, families
 from tfspeed.compiler.ir.ops import BULK, NEXT_SEED
 from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples
-from tfspeed.compiler.vectorize.prepare.random_keys import PHILOX_ON_A_CPU
-from tfspeed.compiler.vectorize.random import distributions, philox
-from tfspeed.compiler.vectorize.random.distributions import Distribution
-from tfspeed.compiler.vectorize.random.philox import next_streams
+from tfspeed.compiler.vectorize.prepare.seeds import PHILOX_ON_A_CPU
+from tfspeed.compiler.vectorize.random import philox
+from tfspeed.compiler.vectorize.random.philox import Distribution, next_streams
 from tfspeed.compiler.vectorize.random.philox_check import keyed_words_match, seeded_words_match
 
 # The kernel makes a block faster than we do, so past this many for each example a loop wins.
 _MOST_BLOCKS = 64
 
 _STATEFUL = {
-    "RandomUniform": distributions.UNIFORM,
-    "RandomUniformInt": distributions.INTEGERS,
-    "RandomStandardNormal": distributions.NORMAL,
+    "RandomUniform": philox.UNIFORM,
+    "RandomUniformInt": philox.INTEGERS,
+    "RandomStandardNormal": philox.NORMAL,
 }
 # These take a seed. Each has a V2 form, which takes a key, a counter and an algorithm in its place.
 _FROM_SEED = {
-    "StatelessRandomUniform": distributions.UNIFORM,
-    "StatelessRandomUniformInt": distributions.INTEGERS,
-    "StatelessRandomUniformFullInt": distributions.FULL_INTEGERS,
-    "StatelessRandomNormal": distributions.NORMAL,
+    "StatelessRandomUniform": philox.UNIFORM,
+    "StatelessRandomUniformInt": philox.INTEGERS,
+    "StatelessRandomUniformFullInt": philox.FULL_INTEGERS,
+    "StatelessRandomNormal": philox.NORMAL,
 }
 _OTHER_STATELESS = families.names(
     "StatelessRandomGetKeyCounterAlg StatelessTruncatedNormal StatelessTruncatedNormalV2 "

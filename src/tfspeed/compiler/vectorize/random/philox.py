@@ -5,7 +5,9 @@ stream can be computed on its own. It is from Salmon et al., "Parallel random nu
 """
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.ops import STREAM, Op, Value
+from tfspeed.compiler.vectorize.call import require
 
 # Each call of a kernel sets this many blocks aside for each number that it draws, and uses the first few.
 _BLOCKS_RESERVED = 256
@@ -24,33 +27,6 @@ _SEED_KEY = 0x02461E29_3EC8F720  # under this key the stateless ops scramble the
 _ROW_COUNTS = 512 * 4 ** np.arange(11, dtype="int32")
 
 Words = tuple[tf.Tensor, ...]  # 32-bit words, each held in a uint64 so that products fit
-
-
-def next_streams(seed: int, seed2: int, numbers: int, calls: tf.Tensor) -> tf.Tensor:
-    """Return `keyed_words`'s rows for the next `calls` calls of a seeded op that draws `numbers` a call."""
-    calls = tf.cast(calls, tf.int64)
-    turns = _count(calls) + tf.range(calls)
-    rows = turns[:, tf.newaxis] * tf.constant([0, numbers * _BLOCKS_RESERVED, 0], tf.int64)
-    return tf.bitcast(rows + tf.constant([seed, 0, seed2], tf.int64), tf.uint64)
-
-
-def _count(calls: tf.Tensor) -> tf.Tensor:
-    """Add to a count, and give what it was before.
-
-    A table without a name belongs to its kernel, just as a random op's stream does. So the two start
-    again together (with each iterator) and carry on together (across a `repeat`). A variable would not.
-    """
-    zero, types = tf.constant(0, tf.int64), {"Tin": tf.int64, "Tout": tf.int64}
-    [table] = _marked("MutableHashTableV2", [], [tf.resource], key_dtype=tf.int64, value_dtype=tf.int64)
-    [before] = _marked("LookupTableFindV2", [table, zero, zero], [tf.int64], **types)
-    before.set_shape([])
-    _marked("LookupTableInsertV2", [table, zero, before + calls], [], **types)
-    return before
-
-
-def _marked(op_type: str, inputs: list[tf.Tensor], results: list[tf.DType], **attrs: Any) -> list[tf.Tensor]:
-    outputs = tuple(Value(dtype, tf.TensorShape([])) for dtype in results)
-    return emit(Op(op_type, (), outputs).with_attrs(**attrs, **{STREAM: True}), inputs)[1]
 
 
 def keyed_words(streams: tf.Tensor, blocks: int) -> tf.Tensor:
@@ -135,3 +111,88 @@ def _as_block(words: Words) -> tf.Tensor:
 
 def _uint64(value: int) -> tf.Tensor:
     return tf.constant(value, tf.uint64)
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Turns random words into numbers, as TensorFlow's CPU kernels do. Each row is one example's draw."""
+
+    # (uint32 words [n, 4 * blocks], dtype, *parameters) -> numbers [n, at least as many as were asked for]
+    convert: Callable[..., tf.Tensor]
+    dtypes: tuple[tf.DType, ...]
+    parameters: int = 0  # how many of the op's last operands it takes
+
+    def blocks(self, count: int, dtype: tf.DType) -> int:
+        return math.ceil(count * dtype.size / 16)
+
+
+def _uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Take the low bits as the fraction. Scaling by a power of two is exact however Grappler regroups it."""
+    if dtype == tf.float32:
+        return tf.cast(tf.bitwise.bitwise_and(words, 2**23 - 1), dtype) * 2.0**-23
+    fraction = tf.bitwise.bitwise_and(_joined(words, swapped=True), tf.constant(2**52 - 1, tf.uint64))
+    return tf.cast(fraction, dtype) * 2.0**-52
+
+
+def _normal(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Apply the Box-Muller transform to each pair of words."""
+    height, turn = tf.unstack(_in_pairs(_uniform(words, dtype)), axis=2)
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(height, 1e-7)))
+    angle = tf.cast(tf.cast(turn, tf.float64) * (2 * math.pi), dtype)
+    return tf.reshape(tf.stack([tf.sin(angle) * radius, tf.cos(angle) * radius], 2), [-1, words.shape[1]])
+
+
+def _full_integers(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.bitcast(words if dtype.size == 4 else _joined(words), dtype)
+
+
+def _integers(words: tf.Tensor, dtype: tf.DType, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    """Reduce the words to the range, unsigned, because its width may not fit the signed type."""
+    if (holds := tf.get_static_value(low < high)) is None or not holds.all():
+        require(low < high, "Need minval < maxval")
+    bits = words if dtype.size == 4 else _joined(words)
+    # An empty range must end in the error above, and not in a division by zero.
+    span = tf.bitcast(tf.where(low < high, high - low, tf.ones([], dtype)), bits.dtype)
+    return low + tf.bitcast(tf.raw_ops.FloorMod(x=bits, y=span), dtype)
+
+
+def _in_pairs(words: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(words, [-1, words.shape[1] // 2, 2])
+
+
+def _joined(words: tf.Tensor, swapped: bool = False) -> tf.Tensor:
+    pairs = _in_pairs(words)
+    return tf.bitcast(tf.reverse(pairs, [2]) if swapped else pairs, tf.uint64)
+
+
+UNIFORM = Distribution(_uniform, (tf.float32, tf.float64))
+NORMAL = Distribution(_normal, (tf.float32,))
+INTEGERS = Distribution(_integers, (tf.int32, tf.int64), parameters=2)
+FULL_INTEGERS = Distribution(_full_integers, (tf.int32, tf.int64, tf.uint32, tf.uint64))
+
+
+def next_streams(seed: int, seed2: int, numbers: int, calls: tf.Tensor) -> tf.Tensor:
+    """Return `keyed_words`'s rows for the next `calls` calls of a seeded op that draws `numbers` a call."""
+    calls = tf.cast(calls, tf.int64)
+    turns = _count(calls) + tf.range(calls)
+    rows = turns[:, tf.newaxis] * tf.constant([0, numbers * _BLOCKS_RESERVED, 0], tf.int64)
+    return tf.bitcast(rows + tf.constant([seed, 0, seed2], tf.int64), tf.uint64)
+
+
+def _count(calls: tf.Tensor) -> tf.Tensor:
+    """Add to a count, and give what it was before.
+
+    A table without a name belongs to its kernel, just as a random op's stream does. So the two start
+    again together (with each iterator) and carry on together (across a `repeat`). A variable would not.
+    """
+    zero, types = tf.constant(0, tf.int64), {"Tin": tf.int64, "Tout": tf.int64}
+    [table] = _marked("MutableHashTableV2", [], [tf.resource], key_dtype=tf.int64, value_dtype=tf.int64)
+    [before] = _marked("LookupTableFindV2", [table, zero, zero], [tf.int64], **types)
+    before.set_shape([])
+    _marked("LookupTableInsertV2", [table, zero, before + calls], [], **types)
+    return before
+
+
+def _marked(op_type: str, inputs: list[tf.Tensor], results: list[tf.DType], **attrs: Any) -> list[tf.Tensor]:
+    outputs = tuple(Value(dtype, tf.TensorShape([])) for dtype in results)
+    return emit(Op(op_type, (), outputs).with_attrs(**attrs, **{STREAM: True}), inputs)[1]

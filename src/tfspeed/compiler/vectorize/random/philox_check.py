@@ -1,4 +1,4 @@
-"""Check, once in a process, that this TensorFlow draws what `philox` and `distributions` compute.
+"""Check, once in a process, that this TensorFlow draws what `philox` computes.
 
 Nothing promises that it always will, and some builds have no XLA. Raw ops leave the user's seeds alone.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.random import distributions, philox
+from tfspeed.compiler.vectorize.random import philox
 from tfspeed.compiler.vectorize.random.philox import next_streams
 
 _SEED = (-0x123456789ABCDEF, 0xFEDCBA987654321)
@@ -39,7 +39,7 @@ def _keyed_pairs() -> Pairs:
     # A new function has new kernels, and its second call shows how far they have moved on.
     draw = tf.function(both, autograph=False).get_concrete_function()
     for stream, drawn in (draw(), draw()):
-        yield distributions.UNIFORM.convert(philox.keyed_words(stream, 2), tf.float32), drawn
+        yield philox.UNIFORM.convert(philox.keyed_words(stream, 2), tf.float32), drawn
 
     seed = tf.constant(_SEED, tf.int64)
     key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
@@ -59,16 +59,16 @@ def _seeded_pairs() -> Pairs:
 def _converted(words: tf.Tensor, seed: tf.Tensor) -> Pairs:
     """Yield our numbers and the kernel's for each distribution. All forms of an op share that code."""
     for distribution, kernel in (
-        (distributions.UNIFORM, tf.raw_ops.StatelessRandomUniform),
-        (distributions.NORMAL, tf.raw_ops.StatelessRandomNormal),
-        (distributions.FULL_INTEGERS, tf.raw_ops.StatelessRandomUniformFullInt),
+        (philox.UNIFORM, tf.raw_ops.StatelessRandomUniform),
+        (philox.NORMAL, tf.raw_ops.StatelessRandomNormal),
+        (philox.FULL_INTEGERS, tf.raw_ops.StatelessRandomUniformFullInt),
     ):
         for dtype in distribution.dtypes:
             yield distribution.convert(words, dtype), kernel(shape=[_COUNT], seed=seed, dtype=dtype)
-    for dtype in distributions.INTEGERS.dtypes:
+    for dtype in philox.INTEGERS.dtypes:
         low, high = tf.constant(_LOW, dtype), tf.constant(_HIGH, dtype)
         drawn = tf.raw_ops.StatelessRandomUniformInt(shape=[_COUNT], seed=seed, minval=low, maxval=high)
-        yield distributions.INTEGERS.convert(words, dtype, low, high), drawn
+        yield philox.INTEGERS.convert(words, dtype, low, high), drawn
 
 
 def _all_match(pairs: Callable[[], Pairs]) -> bool:

@@ -3,9 +3,7 @@
 import tensorflow as tf
 
 from tfspeed.compiler.canonicalize.simplify import branches_of
-from tfspeed.compiler.ir import families
-from tfspeed.compiler.ir.effects import Effect, can_fail, effect_of
-from tfspeed.compiler.ir.ops import Function
+from tfspeed.compiler.ir import Effect, Function, can_fail, effect_of, families
 from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir.ops import Value
+from tfspeed.compiler.ir import Value
 from tfspeed.compiler.vectorize.call import Call, Result, Shared, Stacked, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.rules.elementwise import broadcast_operand
 from tfspeed.compiler.vectorize.rules.slicing import Window, cut_out
