@@ -67,7 +67,9 @@ def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_se
 
 def test_a_rejected_trial_names_all_that_it_tried():
     steps = tuple(AppliedPass(name, None) for name in ("cache", "batch-map", "gather-rows"))
-    [decision] = search.of([Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {})
+    [decision] = search.decisions_of(
+        [Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {}
+    )
     assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
 
 

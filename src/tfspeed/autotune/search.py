@@ -203,7 +203,7 @@ class _PipelineSearch:
         def describe_trials(trials: Sequence[Trial[CompiledPipeline]]) -> tuple[Decision, ...]:
             self.status = f"tried {trials[-1].move}" if trials else self.status
             driver.update(choice=replace(driver.result.choice, stand_in=segment.prober.stood_in))
-            return _decisions(trials, segment.refusals)
+            return decisions_of(trials, segment.refusals)
 
         keep = functools.partial(self._keep, segment)
         driver.follow(policy.trials(self._best, moves), keep, describe_trials, last)
@@ -223,7 +223,7 @@ class _PipelineSearch:
         self.outcome = replace(self.outcome, dataset=dataset, after=version.root)
 
 
-def _decisions(
+def decisions_of(
     trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
 ) -> tuple[Decision, ...]:
     """Return one decision for each rewrite that was tried, then the refusals."""

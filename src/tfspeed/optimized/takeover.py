@@ -62,7 +62,7 @@ def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
 
 
 class _PipelineForms:
-    """Holds what a takeover must know of a dataset. It lives with that dataset, and must not keep it alive."""
+    """Holds what a takeover must know of a dataset. It lives with the dataset, and must not keep it alive."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         optimized = rebuilding.optimized_in(dataset)
