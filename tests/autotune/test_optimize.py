@@ -197,14 +197,15 @@ def test_two_datasets_share_one_memory_budget(trials):
 
 
 def test_explain_shows_each_line_where_it_now_runs(trials, tmp_path):
-    def load(text):
-        number = tf.strings.to_number(text)
+    # With one costly op there is one place to cut, and no measured time decides it.
+    def load(index):
+        number = tf.cast(index, tf.float32)
         big = tf.linalg.inv(tf.eye(64) * number)
         return big + tf.random.uniform([])  # <b>noise</b> [red]
 
-    report = tfspeed.explain(slices([str(n) for n in range(1, 50)]).map(load).batch(8), budget=PLENTY)
+    report = tfspeed.explain(slices(list(range(1, 50))).map(load).batch(8), budget=PLENTY)
     before, after = str(report).split("Rewritten")
-    assert "number = tf.strings.to_number(text)" in before
+    assert "number = tf.cast(index, tf.float32)" in before
     [cached] = (line for line in after.splitlines() if "tf.linalg.inv" in line)
     assert cached.split()[0] == "cached"
     assert after.index("batch(8)") < after.index("tf.random.uniform([])  # <b>noise</b> [red]")
