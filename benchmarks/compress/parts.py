@@ -18,8 +18,7 @@ import tensorflow as tf
 import tfspeed
 from benchmarks.compress import models
 from benchmarks.results import Result
-from tfspeed.inference.litert.native_logs import silenced
-from tfspeed.inference.litert.runtime import Runner
+from tfspeed.inference.litert.runtime import Runner, silenced
 from tfspeed.inference.scoring import timing
 
 EPOCHS = {"cnn": 1, "mobilenet": 3, "resnet": 3}  # of each fine-tuning

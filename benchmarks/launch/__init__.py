@@ -44,7 +44,7 @@ def _on_two_hosts(*arguments: str) -> dict[str, np.ndarray]:
 
 def same_weights() -> list[Result]:
     expected = _run(([sys.executable, JOB], {}))["weights"]
-    from tfspeed.internals.keras.training import uses_onednn
+    from tfspeed.internals.keras.keras_models import uses_onednn
 
     other_way = str(int(not uses_onednn()))
     with network.loopback_only() as isolated:

@@ -7,7 +7,7 @@ import pytest
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import PipelineRecord
-from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
+from tfspeed.report.parts.training import BatchSweep, RateSweep
 from tfspeed.settings import Settings
 from tfspeed.training.plan.settings import Origin, Process, Recipe, StepSettings
 from tfspeed.training.recipes.target import Target, TargetRequest

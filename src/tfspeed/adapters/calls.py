@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tfspeed.place import Place
 
 if TYPE_CHECKING:
-    from tfspeed.compiler.ir.stages import Stage
+    from tfspeed.compiler.ir import Stage
 
 Method = Literal["fit", "evaluate", "predict"]
 

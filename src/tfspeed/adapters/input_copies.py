@@ -17,8 +17,7 @@ from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import Shuffle, Stage, walk
+from tfspeed.compiler.ir import Kind, Shuffle, Stage, Trait, walk
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets, iterators, selfcheck
 from tfspeed.internals.graph import resources

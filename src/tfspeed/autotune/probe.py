@@ -17,8 +17,7 @@ from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, edit, families, function_effect
-from tfspeed.compiler.ir.allocations import CacheSpec
-from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE
+from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, CacheSpec
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, caches_in, in_series, walk
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets

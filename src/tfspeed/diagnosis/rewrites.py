@@ -9,8 +9,7 @@ import tensorflow as tf
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search import Outcome, release, search
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.ir.places import place_of_op
+from tfspeed.compiler.ir import Function, Op, place_of_op
 from tfspeed.compiler.ir.stages import Stage, describe, label
 from tfspeed.diagnosis.profile import stage_costs
 from tfspeed.experiment.budget import Budget, run_within

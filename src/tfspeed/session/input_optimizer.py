@@ -105,7 +105,7 @@ class InputOptimizer(Participant):
     def _with_workers(self, read: DatasetRead, workers: contextlib.ExitStack) -> Any:
         """Return the PyDataset for Keras to read. Its workers, if it gets any, stop when `workers` closes."""
         from tfspeed.autotune.loaders.py_dataset import with_workers
-        from tfspeed.runtime.loaders.with_workers import WithWorkers
+        from tfspeed.runtime.loaders.workers import WithWorkers
 
         access = AccessPattern(read.use, True, read.epochs, distributed=read.distributed)
         with self._turn_to_search() as has_turn:

@@ -18,7 +18,7 @@ from tfspeed.cluster.job import LaunchJob, Refused, Task, WorkerConfig
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
 from tfspeed.cluster.worker.process import CallState, Mode, Worker
 from tfspeed.internals.imports import after_import
-from tfspeed.machine.groups import die_with_parent
+from tfspeed.machine.processes import die_with_parent
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfspeed.adapters import train_function
 from tfspeed.adapters.state import optimizers_of
-from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras.keras_models import overrides
 from tfspeed.refusal import Refusal
 
@@ -50,7 +50,7 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
         raise Refusal("other-backend", f"Keras is running on {keras.backend.backend()}")
     if not model.compiled:
         raise Refusal("not-compiled", "the model has not been compiled")
-    if internals.has_strategy(model):
+    if keras_models.has_strategy(model):
         raise Refusal("distributed", "the model trains under a tf.distribute strategy")
     if model.run_eagerly or tf.config.functions_run_eagerly():
         raise Refusal("eager", "the script runs its steps eagerly")
@@ -87,7 +87,7 @@ def _watches_batches(callback: keras.callbacks.Callback) -> bool:
     for kind in (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, ProgressiveCallback, *_SAVERS):
         if isinstance(callback, kind) and not any(overrides(callback, kind, hook) for hook in _BATCH_HOOKS):
             if kind is keras.callbacks.TensorBoard:
-                return internals.watches_batches(callback)
+                return keras_models.watches_batches(callback)
             return getattr(callback, "save_freq", "epoch") != "epoch"
     return any(overrides(callback, keras.callbacks.Callback, hook) for hook in _BATCH_HOOKS)
 
@@ -105,7 +105,7 @@ def own_schedule(model: keras.Model, arguments: Mapping[str, Any]) -> Refusal | 
     """Return a refusal if the script controls the learning rate itself."""
     if refusal := no_single_rate(model):
         return refusal
-    if not internals.has_fixed_rate(model.optimizer):
+    if not keras_models.has_fixed_rate(model.optimizer):
         return Refusal("own-schedule", "the optimizer has a schedule of its own")
     if setter := next(filter(_sets_a_rate, listed(arguments)), None):
         return Refusal("own-schedule", f"the callback {type(setter).__name__} may set the learning rate")

@@ -12,7 +12,6 @@ from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.internals.keras import keras_models, output_losses
-from tfspeed.internals.keras import training as internals
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
@@ -23,8 +22,7 @@ from tfspeed.training.step import device_maps, variants
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
 from tfspeed.training.step.runner import StepRunner
-from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, graph_function
-from tfspeed.training.step.transforms import StepTransform
+from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, StepTransform, graph_function
 from tfspeed.training.step.variants import StepVariants
 
 _CHANGED = "`trainable` has changed since the planned fit, and Keras needs `compile` to take that up."
@@ -52,7 +50,7 @@ class SkippedTrace:
     def _make_up(self) -> None:
         if changed := [(part, then) for part, then in self._trainable if part.trainable != then]:
             say(_CHANGED)
-            with contextlib.suppress(Refusal), rejecting_failures(), internals.with_trainable(changed):
+            with contextlib.suppress(Refusal), rejecting_failures(), keras_models.with_trainable(changed):
                 graph_function(lambda batch: self.function(iter([batch]))).get_concrete_function(self._spec)
 
 

@@ -11,8 +11,7 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.autotune.loaders import py_dataset
 from tfspeed.autotune.loaders.py_dataset import with_workers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.runtime.loaders.with_workers import WithWorkers
-from tfspeed.runtime.loaders.workers import Workers
+from tfspeed.runtime.loaders.workers import WithWorkers, Workers
 from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.settings import Settings
 

@@ -28,8 +28,7 @@ from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
 from tfspeed.runtime.loaders.examination import Examination, Gate, require_independent
 from tfspeed.runtime.loaders.reach import reach_of
-from tfspeed.runtime.loaders.with_workers import WithWorkers
-from tfspeed.runtime.loaders.workers import Workers, worker_count
+from tfspeed.runtime.loaders.workers import WithWorkers, Workers, worker_count
 from tfspeed.settings import Settings
 
 AS_WRITTEN, THREADS, PROCESSES = "", "parallel-map", "python-workers"

@@ -16,7 +16,7 @@ from typing import IO
 
 from tfspeed.cluster.job import PEER_LOST, LaunchJob, Task, WorkerConfig
 from tfspeed.cluster.launcher import backup_files
-from tfspeed.machine.groups import ProcessGroup
+from tfspeed.machine.processes import ProcessGroup
 from tfspeed.messages import say
 from tfspeed.report.units import counted
 

@@ -15,7 +15,7 @@ from tfspeed.cluster.replicas.steps import ReplicatedStep, StepCounts
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.distribute import trainer
 from tfspeed.internals.keras import step_traces
-from tfspeed.training.step.transforms import StepTransform
+from tfspeed.training.step.single_step import StepTransform
 
 # It is new in Keras 3.14.
 ORBAX = (keras.callbacks.OrbaxCheckpoint,) if hasattr(keras.callbacks, "OrbaxCheckpoint") else ()

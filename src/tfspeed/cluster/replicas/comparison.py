@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfspeed.cluster.replicas.tracing import Results, TracedStep
 from tfspeed.internals.distribute import repeatable_step
-from tfspeed.training.step.transforms import TrainStep
+from tfspeed.training.step.single_step import TrainStep
 
 # As a share of the length of the vector. Rounding grows on its way back through a deep network.
 _FORWARD, _BACKWARD, _HALF_PRECISION = 2e-3, 2e-2, 10

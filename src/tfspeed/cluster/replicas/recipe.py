@@ -23,7 +23,7 @@ from tfspeed.report.entries import Decision
 from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import precision
-from tfspeed.training.step.transforms import StepTransform, TrainStep
+from tfspeed.training.step.single_step import StepTransform, TrainStep
 
 _ASSUMED_STEPS = 100
 _FOR_ONE_DEVICE = {

@@ -18,8 +18,12 @@ from tfspeed.internals.distribute import trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.single_step import without_optionals
-from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform, transformed
+from tfspeed.training.step.single_step import (
+    KerasLossWeighting,
+    StepTransform,
+    transformed,
+    without_optionals,
+)
 
 _CHECKED_ROWS_EACH = 8
 _NOT_CUT = "a batch of {rows} is too small to split, so the chief trains on it alone. Use fewer replicas."

@@ -16,8 +16,7 @@ from tfspeed.diagnosis import live_objects
 from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.keras import output_losses
 from tfspeed.internals.keras.keras_models import overridden
-from tfspeed.training.step.single_step import graph_function
-from tfspeed.training.step.transforms import StepTransform, transformed
+from tfspeed.training.step.single_step import StepTransform, graph_function, transformed
 
 _Origins = dict[int, tuple[Any, Any, int]]  # by a tensor's id: it, its metric, and its place in the result
 

@@ -21,8 +21,8 @@ from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size, holds_datasets
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Kind
 from tfspeed.compiler.ir.effects import Effect, combined, function_effect
-from tfspeed.compiler.ir.kinds import Kind
 from tfspeed.compiler.ir.stages import (
     UNKNOWN_LENGTH,
     Batch,

@@ -5,8 +5,20 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import own_effect
-from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, effect_of, families, function_effect
-from tfspeed.compiler.ir.stages import Map, Opaque, Stage
+from tfspeed.compiler.ir import (
+    Effect,
+    Function,
+    Kind,
+    Map,
+    Op,
+    Opaque,
+    Stage,
+    Trait,
+    Value,
+    effect_of,
+    families,
+    function_effect,
+)
 from tfspeed.internals.data import datasets
 
 _MADE_UP_LENGTH, _MADE_UP_SIDE = 32, 256

@@ -9,7 +9,19 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.numerics.precision import Precision
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
-from tfspeed.compiler.ir import Batch, Filter, Map, Opaque, Shuffle, Source, Stage, families, walk
+from tfspeed.compiler.ir import (
+    Batch,
+    Filter,
+    Kind,
+    Map,
+    Opaque,
+    Shuffle,
+    Source,
+    Stage,
+    Trait,
+    families,
+    walk,
+)
 from tfspeed.compiler.ir.effects import (
     DRAWS_IN_ORDER,
     OBSERVABLE,
@@ -19,7 +31,6 @@ from tfspeed.compiler.ir.effects import (
     function_effect,
     writes_variable,
 )
-from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import CACHED, Function, Op
 from tfspeed.compiler.ir.stages import ENDLESS, caches_in, ops_in
 from tfspeed.internals.data import datasets

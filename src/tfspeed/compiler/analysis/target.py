@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tfspeed.compiler.ir.allocations import CacheSpec
+from tfspeed.compiler.ir.ops import CacheSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.backend.cache_lookup import LookUpWriter
 from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
-from tfspeed.compiler.ir.allocations import (
-    ENTRY_OVERHEAD,
-    LIVE_EPOCHS,
-    CacheCall,
-    CacheSpec,
-    Replay,
-    WorkerPool,
-)
+from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, LIVE_EPOCHS, CacheCall, CacheSpec, Replay, WorkerPool
 from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.internals.data import datasets

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.ir import Function
-from tfspeed.compiler.ir.allocations import CacheCall
+from tfspeed.compiler.ir.ops import CacheCall
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime.cache import files
 from tfspeed.runtime.cache.disk import DiskCache

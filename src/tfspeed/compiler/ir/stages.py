@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir.allocations import CacheSpec
 from tfspeed.compiler.ir.kinds import Kind, Trait, kind_of
-from tfspeed.compiler.ir.ops import CACHED, Function, Op
+from tfspeed.compiler.ir.ops import CACHED, CacheSpec, Function, Op
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 

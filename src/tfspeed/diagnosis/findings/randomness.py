@@ -9,11 +9,8 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir import families
+from tfspeed.compiler.ir import Function, Kind, Op, Value, families, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function, Op, Value
-from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention

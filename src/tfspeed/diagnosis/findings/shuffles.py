@@ -11,8 +11,7 @@ from tfspeed.autotune.probe import Prober, in_memory_source, size_of
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir.kinds import Kind, Trait
-from tfspeed.compiler.ir.stages import Batch, Filter, Map, Shuffle, Stage, walk
+from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Shuffle, Stage, Trait, walk
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made
 from tfspeed.experiment import policy

@@ -12,11 +12,8 @@ import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir import Function, Kind, Op, edit, place_of_op
 from tfspeed.compiler.ir.effects import OBSERVABLE, function_effect
-from tfspeed.compiler.ir.kinds import Kind
-from tfspeed.compiler.ir.ops import Function, Op
-from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Map, Stage, mapped, walk
 from tfspeed.diagnosis.findings.subject import Examined, finding
 from tfspeed.experiment.budget import Budget

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tfspeed.compiler.ir.kinds import Trait
+from tfspeed.compiler.ir import Opaque, Shuffle, Stage, Trait, walk
 from tfspeed.compiler.ir.places import place_in_stack
-from tfspeed.compiler.ir.stages import Opaque, Shuffle, Stage, walk
 from tfspeed.diagnosis import origins
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place, file_and_line

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober, in_memory_source, size_of
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.ir.kinds import Kind, Trait
+from tfspeed.compiler.ir import Kind, Trait
 from tfspeed.compiler.ir.stages import Filter, Map, Shuffle, Stage, mapped, walk
 from tfspeed.diagnosis.profile.rates import time_reading
 from tfspeed.experiment import policy

@@ -13,10 +13,8 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober
-from tfspeed.compiler.ir import edit
+from tfspeed.compiler.ir import Stage, edit, place_of_op
 from tfspeed.compiler.ir.ops import NUMBER, Op
-from tfspeed.compiler.ir.places import place_of_op
-from tfspeed.compiler.ir.stages import Stage
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import traces

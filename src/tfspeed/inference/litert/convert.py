@@ -15,8 +15,7 @@ import tensorflow as tf
 
 from tfspeed.failures import first_line
 from tfspeed.inference.litert import flatbuffer
-from tfspeed.inference.litert.native_logs import silenced
-from tfspeed.inference.litert.runtime import Runner, rejecting_errors
+from tfspeed.inference.litert.runtime import Runner, rejecting_errors, silenced
 from tfspeed.inference.source_model import SourceModel, batch_at
 from tfspeed.internals.keras import keras_models, litert_converter
 from tfspeed.refusal import Refusal

@@ -16,8 +16,7 @@ from typing import Any, BinaryIO
 import psutil
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.machine.groups import ProcessGroup
-from tfspeed.machine.processes import descendants
+from tfspeed.machine.processes import ProcessGroup, descendants
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.session.execute import Program

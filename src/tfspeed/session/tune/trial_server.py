@@ -21,7 +21,7 @@ from tfspeed.experiment.budget import OutOfTime
 from tfspeed.failures import described
 from tfspeed.internals.imports import after_import
 from tfspeed.internals.patches import patch
-from tfspeed.machine.groups import die_with_parent
+from tfspeed.machine.processes import die_with_parent
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.execute import execute

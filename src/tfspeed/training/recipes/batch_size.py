@@ -13,7 +13,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move
 from tfspeed.experiment.policy import Sampler
 from tfspeed.refusal import Refusal
-from tfspeed.report.parts.training_sweeps import BatchSize, BatchSweep
+from tfspeed.report.parts.training import BatchSize, BatchSweep
 from tfspeed.report.record import Report
 from tfspeed.runtime import memory
 from tfspeed.settings import Settings

@@ -9,14 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras import keras_models
 from tfspeed.refusal import Refusal
-from tfspeed.report.parts.training_sweeps import RateSweep
+from tfspeed.report.parts.training import RateSweep
 from tfspeed.report.record import Report
 from tfspeed.training import callbacks, public_arguments
 from tfspeed.training.step.runner import iterator_of
-from tfspeed.training.step.single_step import RetracedStep
-from tfspeed.training.step.transforms import StepTransform, TrainStep
+from tfspeed.training.step.single_step import RetracedStep, StepTransform, TrainStep
 
 LOWEST, HIGHEST, STEPS = 1e-7, 10.0, 160
 _LEAST_STEPS = 10
@@ -90,7 +89,7 @@ def sweep(
     rate = tf.Variable(0.0, trainable=False)
 
     def at_rate(step: TrainStep, batch: Any) -> Any:
-        with internals.with_rate(model.optimizer, rate.read_value()):
+        with keras_models.with_rate(model.optimizer, rate.read_value()):
             return step(batch)
 
     retraced = RetracedStep(model, dataset.element_spec, [*outer, at_rate])

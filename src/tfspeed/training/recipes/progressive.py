@@ -18,11 +18,10 @@ from tfspeed.adapters import train_function
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.adapters.train_function import StepFunction
 from tfspeed.internals.keras import keras_models
-from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
 from tfspeed.training.callbacks import ProgressiveCallback
-from tfspeed.training.step.transforms import StepTransform, TrainStep, transformed
+from tfspeed.training.step.single_step import StepTransform, TrainStep, transformed
 
 UNTIL = 0.67
 TRACED_STAGES = 2
@@ -80,7 +79,7 @@ class ResizeImages:
         smaller = keras.tree.map_structure(resized, batch)
         with contextlib.ExitStack() as stack:
             for layer in keras_models.all_layers(self.model):
-                stack.enter_context(overridden(layer, **internals.any_input_size(layer)))
+                stack.enter_context(overridden(layer, **keras_models.any_input_size(layer)))
             try:
                 return step(smaller)
             except ValueError as error:
@@ -90,7 +89,7 @@ class ResizeImages:
 
 def augmentations(model: keras.Model) -> list[keras.Layer]:
     """Return the model's random image layers, except those that set the size of the images."""
-    layers = filter(internals.is_augmentation, keras_models.all_layers(model))
+    layers = filter(keras_models.is_augmentation, keras_models.all_layers(model))
     return [layer for layer in layers if not isinstance(layer, keras.layers.RandomCrop)]
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.transforms import TrainStep
+from tfspeed.training.step.single_step import TrainStep
 
 _SHARE_TO_RISE = {"warm-up": 0.1, "one-cycle": 0.25}
 _FIRST_SHARE_OF_PEAK = 0.04
@@ -54,7 +54,7 @@ class ScheduledRate:
         taken, steps = tf.unstack(self._position)
         rate = self._peak * share_of_peak(self._schedule, tf.cast(taken / steps, tf.float32))
         self._position.assign_add([1.0, 0.0])
-        with internals.with_rate(self._model.optimizer, rate):
+        with keras_models.with_rate(self._model.optimizer, rate):
             return step(batch)
 
 
@@ -77,7 +77,7 @@ def require_replaceable(optimizer: keras.Optimizer) -> None:
     for has, what in (
         (core.use_ema, "keeps a moving average of the weights"),
         (core.gradient_accumulation_steps, "accumulates gradients"),
-        (internals.excludes_some_from_decay(core), "spares some weights from decay"),
+        (keras_models.excludes_some_from_decay(core), "spares some weights from decay"),
     ):
         if has:
             raise Refusal("own-optimizer", f"the script's optimizer {what}, which another would not")

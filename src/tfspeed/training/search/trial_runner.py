@@ -15,16 +15,15 @@ import tensorflow as tf
 from tfspeed.adapters import input_copies, inputs, state
 from tfspeed.adapters.calls import ModelCall, epochs_of
 from tfspeed.adapters.inputs import FitInput
-from tfspeed.compiler.ir.stages import Stage
+from tfspeed.compiler.ir import Stage
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.policy import Clock
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.keras import keras_models
-from tfspeed.internals.keras import training as internals
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
-from tfspeed.report.parts.training_sweeps import BatchSweep, RateSweep
+from tfspeed.report.parts.training import BatchSweep, RateSweep
 from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
 from tfspeed.training.planned_fit import PlannedFit
@@ -211,7 +210,7 @@ class TrialRunner:
             kind == "arrays",
             kind == "dataset",
             cpu.usable_cores(),
-            internals.uses_onednn(),
+            keras_models.uses_onednn(),
             refusals,
         )
         size, batches = inputs.examples_in(trials.batches[0]), self._batches or self._counted()

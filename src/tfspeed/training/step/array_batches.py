@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.internals.data import datasets
-from tfspeed.internals.keras import training as internals
+from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
 from tfspeed.refusal import Refusal
 
@@ -38,7 +38,7 @@ class ArrayBatches:
     @classmethod
     def of(cls, dataset: tf.data.Dataset, arguments: Mapping[str, Any]) -> "ArrayBatches":
         """Take the arrays from the dataset that Keras has made of these arguments, or raise Refusal."""
-        held, spec = internals.arrays_in(dataset)
+        held, spec = keras_models.arrays_in(dataset)
         parts = tf.nest.flatten(spec)
         if not all(isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in parts):
             raise Refusal("not-dense", "only dense arrays of numbers are gathered")

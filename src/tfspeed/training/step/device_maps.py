@@ -11,10 +11,9 @@ from tfspeed.adapters.inputs import has_steady_shapes
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Kind, Map, Stage, Trait
 from tfspeed.compiler.ir.effects import Effect, calls_python, function_effect
-from tfspeed.compiler.ir.kinds import Kind, Trait
 from tfspeed.compiler.ir.ops import CACHED, Function
-from tfspeed.compiler.ir.stages import Map, Stage
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 from tfspeed.training.step.single_step import graph_function

@@ -17,7 +17,7 @@ from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.train_function import UNLIMITED, NextStep
 from tfspeed.experiment.decisions import declined
-from tfspeed.internals.keras.training import KerasEpochs
+from tfspeed.internals.keras.keras_models import KerasEpochs
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks

@@ -9,12 +9,10 @@ import keras
 import tensorflow as tf
 
 from tfspeed.internals.keras import keras_models
-from tfspeed.internals.keras import training as internals
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.single_step import RetracedStep
-from tfspeed.training.step.transforms import TrainStep
+from tfspeed.training.step.single_step import RetracedStep, TrainStep
 
 _FIRST_GPU_WITH = {"float16": (7, 0), "bfloat16": (8, 0)}
 
@@ -134,8 +132,8 @@ def _has_own_code(model: keras.Model) -> bool:
 
 def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
     """Yield the layers that are switched whole: Keras's own, and those that are not just made of others."""
-    parts = internals.sublayers(layer)
-    only_holds_others = parts and not _is_builtin(layer) and not internals.has_own_weights(layer)
+    parts = keras_models.sublayers(layer)
+    only_holds_others = parts and not _is_builtin(layer) and not keras_models.has_own_weights(layer)
     if isinstance(layer, keras.Model) or only_holds_others:
         for part in parts:
             yield from _units(part)
@@ -163,7 +161,7 @@ def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
         RetracedStep(model, spec).trace_for(spec)
 
     weighted = {
-        layer for layer in fed_by if any(map(internals.has_own_weights, keras_models.all_layers(layer)))
+        layer for layer in fed_by if any(map(keras_models.has_own_weights, keras_models.all_layers(layer)))
     }
     after_weights: set[keras.Layer] = set()
     for layer, sources in fed_by.items():

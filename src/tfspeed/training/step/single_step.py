@@ -1,9 +1,13 @@
-"""Take a train step on one batch: Keras's own step, or one that is traced again with transforms."""
+"""Take a train step on one batch: as Keras has traced it, or traced again with transforms.
+
+A transform holds only while the step is traced. So the model itself stays as the script made it: for its
+validation, its checkpoints and its export.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -11,10 +15,34 @@ import tensorflow as tf
 
 from tfspeed.adapters import inputs
 from tfspeed.internals.data import datasets
-from tfspeed.internals.keras import step_traces
-from tfspeed.training.step.transforms import StepTransform, transformed
+from tfspeed.internals.keras import output_losses, step_traces
 
+TrainStep = Callable[[Any], Any]  # from a batch to its logs
+StepTransform = Callable[[TrainStep, Any], Any]  # takes a step on a batch, in its own way; equal by value
 Progress = tuple[int, Any]  # the steps that were taken, and the last one's logs
+
+
+def transformed(step: TrainStep, transforms: Sequence[StepTransform]) -> TrainStep:
+    """Return the step inside the transforms, of which the first is the outermost."""
+    for transform in reversed(transforms):
+        step = partial(transform, step)
+    return step
+
+
+@dataclass(frozen=True)
+class KerasLossWeighting:
+    """Transforms the step to weigh a batch of unusual size in each output's logged loss as Keras does."""
+
+    model: Any
+    usual_rows: int
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        def weight() -> tf.Tensor:
+            first = next(part for part in tf.nest.flatten(batch) if part is not None and part.shape.rank)
+            return output_losses.weight_of(tf.cast(tf.shape(first)[0], tf.int32), self.usual_rows)
+
+        with output_losses.weighted(self.model, weight):
+            return step(batch)
 
 
 def synchronized(logs: Any) -> Any:

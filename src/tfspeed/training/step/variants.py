@@ -22,8 +22,14 @@ from tfspeed.training.step import checks, precision
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.device_maps import SplitPipeline
 from tfspeed.training.step.runner import StepLoop, StepRunner
-from tfspeed.training.step.single_step import KerasStep, RetracedStep, synchronized, without_optionals
-from tfspeed.training.step.transforms import KerasLossWeighting, StepTransform
+from tfspeed.training.step.single_step import (
+    KerasLossWeighting,
+    KerasStep,
+    RetracedStep,
+    StepTransform,
+    synchronized,
+    without_optionals,
+)
 from tfspeed.training.step.xla import XlaSwitchedStep
 
 # Makes a context that reports a Refusal as that of the named setting, and goes on.

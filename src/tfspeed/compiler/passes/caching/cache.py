@@ -12,9 +12,8 @@ from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.ir import Map, Op, Stage, edit, effect_of, place_of_op
-from tfspeed.compiler.ir.allocations import ENTRY_OVERHEAD, CacheCall, CacheSpec
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
-from tfspeed.compiler.ir.ops import cache_op
+from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, CacheCall, CacheSpec, cache_op
 from tfspeed.compiler.ir.stages import in_parallel, with_function
 from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, Site, site_at
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite

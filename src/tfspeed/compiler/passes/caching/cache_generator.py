@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import Kind, Op, Stage, Trait, edit
-from tfspeed.compiler.ir.allocations import LIVE_EPOCHS, Replay
+from tfspeed.compiler.ir.ops import LIVE_EPOCHS, Replay
 from tfspeed.compiler.ir.stages import ENDLESS, after, stacked_spec
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import Map, Op, Stage, edit, function_effect
-from tfspeed.compiler.ir.allocations import WorkerPool
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
+from tfspeed.compiler.ir.ops import WorkerPool
 from tfspeed.compiler.ir.stages import in_parallel
 from tfspeed.compiler.passes.concurrency.parallel_map import parallel_map
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite

@@ -3,8 +3,7 @@
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.ir.allocations import CacheCall, CacheSpec
-from tfspeed.compiler.ir.ops import Function, Value, cache_op
+from tfspeed.compiler.ir.ops import CacheCall, CacheSpec, Function, Value, cache_op
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import stacked_spec
 from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Stacked, stack, unbatchable
