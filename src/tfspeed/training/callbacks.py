@@ -34,7 +34,13 @@ _NAMES_OF_RATES = {"learning_rate", "lr"}
 
 
 class ProgressiveCallback(keras.callbacks.Callback):
-    """The base of the callbacks that make the early epochs cheaper."""
+    """The base of the callbacks that make the early epochs cheaper. Their steps may be taken in groups."""
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._before_step(batch)
+
+    def _before_step(self, batch: int) -> None:
+        raise NotImplementedError
 
 
 def listed(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:

@@ -159,7 +159,7 @@ class Progressive(ProgressiveCallback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = self._transform(epoch), self._step_limit(epoch)
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def _before_step(self, batch: int) -> None:
         # Each progressive callback adds to what those before it have asked for.
         step, (transform, limit) = train_function.next_step(self.model), self._in_epoch
         if transform is not None:
