@@ -4,7 +4,7 @@ import tensorflow as tf
 from support.oracle import as_written, assert_batches, assert_both_fail, assert_close, noise, split_of, whole
 from support.varying import assert_same_rows, batched_results, prepared, texts
 
-from tfspeed.compiler.vectorize import ragged
+from tfspeed.compiler.vectorize.ragged import layout
 
 # The second batch of three has only empty rows.
 LINES = texts("3 1 4 1 5", "", "2", "", "", "", "0 2 6", "5 3", "1 1 0 4 2 6 3", "4 4")
@@ -169,7 +169,7 @@ def padded_batches(body, shape, padding):
 
     @as_written
     def padded(batch):
-        return ragged.to_padded(*batched_results(function, [batch]), shape, padding)
+        return layout.to_padded(*batched_results(function, [batch]), shape, padding)
 
     return lines.batch(3).map(padded), lines.map(body).padded_batch(3, shape, padding)
 

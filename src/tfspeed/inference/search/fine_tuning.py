@@ -63,6 +63,8 @@ class FineTuner:
         model.trainable = True  # a base that was frozen has been changed too
         losses, weights = as_outputs(self._losses), as_outputs(self._loss_weights)
         model.compile(keras.optimizers.Adam(schedule), losses, loss_weights=weights)
-        in_time = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: self._budget.check())
+        in_time = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: self._budget.check()
+        )
         model.fit(batches, shuffle=False, callbacks=[in_time, *callbacks], verbose=0)
         return model
