@@ -21,7 +21,7 @@ MEMORY = {"cache-size": cache_size, "ten-times": ten_times, "folds": thirty_fold
 # Each of these modules has PARTS: for each name, a function that gives the rows of its table.
 SUITES = {
     name: importlib.import_module(f"benchmarks.{name}").PARTS
-    for name in ("profile", "watch", "tune", "compress", "pack", "launch", "compatibility", "stress")
+    for name in ("clock", "profile", "watch", "tune", "compress", "pack", "launch", "compatibility", "stress")
 }
 TABLES = {part: function for parts in SUITES.values() for part, function in parts.items()}
 PARTS = ("help", "traps", *workloads.NAMES, *RECORDS, *MEMORY, *SCRIPTS, *TABLES)

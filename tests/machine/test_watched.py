@@ -8,15 +8,15 @@ LAUNCHER = """
 from pathlib import Path
 from tfspeed.machine.sampler import Sampler
 from tfspeed.report.outputs import Outputs
-from tfspeed.settings import Settings
-from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.input_time import InputTime
+from tfspeed.session.job_timer import JobTimer
 from tfspeed.session.session import Session
 from tfspeed.session.execute import Program, execute
 from tfspeed.session.machine_watcher import MachineWatcher
 
 Sampler.start.__defaults__ = (0.002,)
 outputs = Outputs(Path("out.json").absolute(), Path("out.html").absolute())
-participants = [InputOptimizer(Settings(), quiet=False), MachineWatcher(Path("out.csv"))]
+participants = [JobTimer(InputTime()), MachineWatcher(Path("out.csv"))]
 execute(Program("job/train.py"), Session(participants, outputs).start)
 """
 SCRIPT = """
@@ -43,7 +43,7 @@ def test_a_script_that_forks_and_shadows_our_modules_gets_its_report(tmp_path):
     command = [sys.executable, "-c", LAUNCHER]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout) == (0, "1 set()\n"), done.stderr
-    assert len(done.stderr.splitlines()) == 1, done.stderr
+    assert done.stderr.count("The job took") == 1, done.stderr
     timeline = json.loads((tmp_path / "out.json").read_text())["timeline"]
     assert timeline["samples"] == len((tmp_path / "out.csv").read_text().splitlines()) - 1
     assert "<svg" in (tmp_path / "out.html").read_text()

@@ -1,15 +1,12 @@
 import io
 import sys
-from dataclasses import replace
 
 import pytest
-from support.reports import Said, everything
+from support.reports import everything
 
 from tfspeed.report import terminal, units, wording
-from tfspeed.report.entries import Decision, Finding, PipelineRecord
+from tfspeed.report.entries import Finding, PipelineRecord
 from tfspeed.report.record import Report
-
-NOTHING_READ = "read no tf.data pipeline"
 
 
 def test_everything_but_plots_is_shown_with_the_verdict_first():
@@ -34,27 +31,10 @@ def test_a_finding_gives_place_cause_cost_and_cure(cause, cost, said):
     assert str(Report(findings=(finding,))).endswith(f"train.py:31  frozen: {said}\n             Move it.")
 
 
-@pytest.mark.parametrize(
-    ("changes", "shown"),
-    [
-        ({}, True),
-        ({"parts": (Said(),)}, True),
-        ({"bottleneck": None}, False),
-        ({"parts": (Said("Fine."),)}, False),
-        ({"decisions": (Decision("xla", "kept", "faster", ""),)}, False),
-        ({"pipelines": (PipelineRecord("fit", "a", "a"),)}, False),
-    ],
-)
-def test_no_pipeline_is_mentioned_only_when_there_is_nothing_else(changes, shown):
-    assert (NOTHING_READ in str(replace(Report(bottleneck="model"), **changes))) is shown
-
-
-def test_the_verdict_names_the_pipeline_that_took_longest():
+def test_the_overview_names_the_pipeline_that_took_longest():
     small = PipelineRecord("validation", "a", "b", seconds_before=9, seconds_after=1, elements=1)
     large = PipelineRecord("fit", "a", "b", seconds_before=3, seconds_after=1, elements=100)
-    assert wording.verdicts(Report((small, large), "input")) == [
-        "As written, the job waits for its input; the fit pipeline now runs 3.0x as fast."
-    ]
+    assert wording.overview(Report((small, large))) == "the fit pipeline now runs 3.0x as fast"
 
 
 def test_gains_multiply_and_an_unmeasured_change_shares_the_next_bar():

@@ -6,15 +6,13 @@ import tensorflow as tf
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.autotune import search
 from tfspeed.report.entries import PipelineRecord
-from tfspeed.report.record import Report
 from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.settings import Settings
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])
 @pytest.mark.parametrize("calls", [[12], [6, 6], [1] * 12, [2, 10]])
-@pytest.mark.parametrize(("took", "verdict"), [(130, "input"), (200, "balanced"), (260, "model")])
-def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt, calls, took, verdict):
+def test_the_inputs_time_counts_every_call_that_reads_the_data(monkeypatch, rebuilt, calls):
     def a_second_for_each(dataset, settings, reader, quiet):
         times = {"seconds_before": 1.0, "seconds_after": 1.0, "elements": reader.elements(len(dataset))}
         return search.Outcome(dataset, PipelineRecord(reader.use, "range", "range", **times))
@@ -26,8 +24,7 @@ def test_the_verdict_counts_every_call_that_reads_the_data(monkeypatch, rebuilt,
         uses.around_model_call(
             ModelCall("fit", None, {"x": dataset, "epochs": epochs}, caller=sys._getframe()), id
         )
-    uses.fit_seconds = took
-    assert uses.contribute(Report()).bottleneck == verdict
+    assert uses.input_time.seconds_as_written == pytest.approx(120)
 
 
 def test_passes_of_one_kind_are_no_reason_to_search_for_another(monkeypatch):

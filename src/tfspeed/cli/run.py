@@ -46,6 +46,7 @@ def run(
     from tfspeed.report.outputs import EXIT_WITH_FINDINGS
     from tfspeed.session.execute import Program, execute_and_then
     from tfspeed.session.input_optimizer import InputOptimizer
+    from tfspeed.session.job_timer import JobTimer
     from tfspeed.session.machine_watcher import MachineWatcher
     from tfspeed.session.observer import Observer
     from tfspeed.session.session import Session
@@ -56,7 +57,8 @@ def run(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     inputs = InputOptimizer(settings, quiet, lists_stages=outputs.html is not None)
-    session = Session([Observer(warns_at_once=not quiet), inputs, steps, MachineWatcher(csv_path)], outputs)
+    timer = JobTimer(inputs.input_time)
+    session = Session([Observer(not quiet), inputs, steps, timer, MachineWatcher(csv_path)], outputs)
 
     def exit_if_strict() -> None:
         if strict and session.report.findings:

@@ -14,12 +14,6 @@ from tfspeed.report.entries import Decision, Finding, ListedLine, ListedStage, P
 DECISION_COLUMNS = ("outcome", "gain", "line", "why")
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_NOTHING_READ = "the script read no tf.data pipeline from end to end; nothing was changed."
-_BOTTLENECKS = {
-    "input": "As written, the job waits for its input",
-    "model": "The model, not the input, sets the job's pace",
-    "balanced": "As written, the input and the model take about the same time",
-}
 
 
 @dataclass(frozen=True)
@@ -40,13 +34,7 @@ class WaterfallBar:
 
 def verdicts(report: ReportData) -> list[str]:
     """Return the report's verdicts, each one sentence. The first opens the report."""
-    if found := [verdict for part in report.parts if (verdict := part.verdict())]:
-        return found
-    if report.bottleneck is None:
-        return []
-    if not report.pipelines:
-        return [] if report.decisions else [_NOTHING_READ]
-    return [f"{_BOTTLENECKS[report.bottleneck]}; {_pipeline_outcome(report.pipelines)}."]
+    return [verdict for part in report.parts if (verdict := part.verdict())]
 
 
 def overview(report: ReportData) -> str:

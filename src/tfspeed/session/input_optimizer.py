@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment import decisions, policy
+from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.refusal import Refusal
@@ -54,14 +55,12 @@ class InputOptimizer(Participant):
     quiet: bool
     lists_stages: bool = False  # with their shares of the work, which takes seconds
     records: list[PipelineRecord] = field(default_factory=list)
-    fit_seconds: float = 0.0
     _histories: SideTable[dict[object, _History]] = field(default_factory=SideTable)
     # The PyDatasets that were left as written, by id and way of reading. A callback may evaluate one often.
     _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
     _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
-    _input_time: InputTime = field(default_factory=InputTime)
+    input_time: InputTime = field(default_factory=InputTime)
     _start: float = field(default_factory=time.perf_counter)
-    _first_read: float | None = None
     _looking_seconds: float = 0.0  # in searches that changed nothing
     _largest_dismissed: float = 0.0  # the most elements that were at stake in one of those
     _sites: set[object] = field(default_factory=set)  # the calls that have read a dataset
@@ -77,27 +76,21 @@ class InputOptimizer(Participant):
                         call = call.with_input(found.dataset, found.after)
                     else:
                         call = call.with_arguments(**{name: found.dataset})
-            start = time.perf_counter()
-            try:
-                return proceed(call)
-            finally:
-                if call.method == "fit":
-                    self.fit_seconds += time.perf_counter() - start
+            return proceed(call)
 
     def before_read(self, read: DatasetRead) -> DatasetRead:
         return read if (found := self._outcome(read)) is None else replace(read, dataset=found.dataset)
 
     def contribute(self, report: Report) -> Report:
-        took = self.fit_seconds or time.perf_counter() - (self._first_read or self._start)
-        bottleneck = report.bottleneck or self._input_time.bottleneck(took, in_fit=self.fit_seconds > 0)
-        return replace(report, pipelines=tuple(self.records), bottleneck=bottleneck)
+        return replace(report, pipelines=tuple(self.records))
 
     @contextlib.contextmanager
     def _turn_to_search(self) -> Iterator[bool]:
         """Yield whether this thread may search. None waits for the search of another."""
         has_turn = not forks.is_child() and self._lock.acquire(blocking=False)
         try:
-            yield has_turn
+            with charging(SEARCH):
+                yield has_turn
         finally:
             if has_turn:
                 self._lock.release()
@@ -120,7 +113,7 @@ class InputOptimizer(Participant):
             else:
                 workers.callback(fast.close)
         self._add_record(record, record.elements or 0)
-        self._input_time.add(read.use, record)
+        self.input_time.add(read.use, record)
         return fast
 
     def _outcome(self, read: DatasetRead) -> "Outcome | None":
@@ -144,7 +137,7 @@ class InputOptimizer(Participant):
                     return None
                 history.outcome, history.searched_for = self._search(read, settings, epochs, elements), epochs
             if history.outcome is not None:
-                self._input_time.add(read.use, history.outcome.record, read.epochs / history.searched_for)
+                self.input_time.add(read.use, history.outcome.record, read.epochs / history.searched_for)
             return history.outcome
 
     def _expected_epochs(self, read: DatasetRead, history: _History) -> int:
@@ -188,7 +181,6 @@ class InputOptimizer(Participant):
             self.records[row] = replace(old, decisions=(*old.decisions, decision))
 
     def _add_record(self, record: PipelineRecord, elements: float) -> None:
-        self._first_read = self._first_read or time.perf_counter()
         if record.after == record.before:
             self._looking_seconds += record.search_seconds
             self._largest_dismissed = max(self._largest_dismissed, elements)

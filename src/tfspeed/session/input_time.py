@@ -1,28 +1,20 @@
-"""Estimate what set a script's pace, from the time that its input takes alone."""
+"""Sum up how long a script's training input would take if it ran alone."""
 
-import collections
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from tfspeed.report.entries import Bottleneck, PipelineRecord
+from tfspeed.report.entries import PipelineRecord
 
 
 @dataclass
 class InputTime:
-    """Sums the input's seconds by use. A dataset is timed once, and may be read by many calls."""
+    """A dataset is timed once, and may be read by many calls."""
 
-    _before: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
-    _after: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    seconds_as_written: float = 0.0
+    seconds_now: float = 0.0
 
     def add(self, use: str, record: PipelineRecord, share: float = 1) -> None:
         """Count a call that reads this share of the elements that the record expects."""
-        elements = share * (record.elements or 0)
-        self._before[use] += elements * (record.seconds_before or 0)
-        self._after[use] += elements * (record.seconds_after or 0)
-
-    def bottleneck(self, took: float, in_fit: bool) -> Bottleneck:
-        """Judge the script as written. `took` is its seconds in `fit`, or else since its first read."""
-        uses = ("fit", "validation") if in_fit else tuple(self._before)
-        before, after = (sum(seconds[use] for use in uses) for seconds in (self._before, self._after))
-        if before > 1.25 * took or after > 0.7 * took:
-            return "input"
-        return "balanced" if before > 0.5 * took else "model"
+        if use not in ("validation", "evaluate"):  # The job's clock does not tell their input apart.
+            elements = share * (record.elements or 0)
+            self.seconds_as_written += elements * (record.seconds_before or 0)
+            self.seconds_now += elements * (record.seconds_after or 0)

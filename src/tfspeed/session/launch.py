@@ -24,6 +24,7 @@ from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report
 from tfspeed.session.execute import Program, execute
 from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.job_timer import JobTimer
 from tfspeed.session.observer import Observer
 from tfspeed.session.participant import Library, Participant
 from tfspeed.session.sandbox.enter import enter
@@ -70,7 +71,16 @@ def _prepare(worker: Worker) -> None:
     json, html = (Path(path) if path else None for path in (job.json, job.report))
     outputs = Outputs(json, html, quiet=job.quiet) if worker.team.is_chief else Outputs(quiet=True)
     optimizer = InputOptimizer(job.settings, outputs.quiet, lists_stages=outputs.html is not None)
-    Session([Observer(not outputs.quiet), CallRouter(calls), optimizer, Distributor(calls)], outputs).start()
+    Session(
+        [
+            Observer(not outputs.quiet),
+            CallRouter(calls),
+            optimizer,
+            Distributor(calls),
+            JobTimer(optimizer.input_time),
+        ],
+        outputs,
+    ).start()
 
 
 def read_plan(job: LaunchJob, task: Task) -> Plan:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
 from tfspeed.diagnosis import origins
+from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.failures import Guard
 from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
 from tfspeed.place import Place
@@ -169,7 +170,7 @@ class Observer(Participant):
         return self._looks[key] <= 2
 
     def _look(self, rules: Callable[[], Iterable[Finding]]) -> None:
-        with self._rules_guard:
+        with self._rules_guard, charging(SEARCH):
             for finding in rules():
                 key = (finding.code, finding.file, finding.line)
                 if key not in self._findings and finding.kind == "wrong" and self._warns_at_once:

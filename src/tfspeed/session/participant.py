@@ -1,6 +1,6 @@
 """The hooks through which a participant takes part in a script's run, and the events that they are given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, ClassVar, Literal
@@ -10,6 +10,7 @@ from tfspeed.internals.callers import Holder
 from tfspeed.report.record import Report
 
 Library = Literal["tensorflow", "keras"]
+Patch = tuple[Any, str, Callable[..., Any]]  # a class or module, the name of its function, and a replacement
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Participant:
 
     def on_start(self) -> None:
         """The script is about to run."""
+
+    def patches(self, library: Library) -> Iterable[Patch]:
+        """Return patches of the library for which there is no hook. The session makes and undoes them."""
+        return ()
 
     def on_import(self, library: Library) -> None:
         """The script has just imported the library."""

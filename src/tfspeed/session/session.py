@@ -66,7 +66,11 @@ class Session:
     def _patch(self, library: Library, patches: contextlib.ExitStack) -> None:
         if patches is not self._patches:
             return  # The session was stopped before the library was imported.
-        with Guard(f"patching {library}", "Some of the script's calls run as written, and are not examined."):
-            for holder, name, replacement in self._hooks.patches(library):
-                patches.callback(patch(owner_of(holder, name), name, replacement, hidden=True))
+        guard = Guard(f"patching {library}", "Some of the script's calls run as written, unexamined.")
+        # The hooks come last, since they must be what the script calls.
+        tables = [*self._dispatcher.overriding(Participant.patches), (self._hooks.patches, guard)]
+        for table, its_guard in tables:
+            with its_guard:
+                for holder, name, replacement in table(library):
+                    patches.callback(patch(owner_of(holder, name), name, replacement, hidden=True))
         self._dispatcher.notify(Participant.on_import, library)

@@ -18,6 +18,7 @@ from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment import engine, policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.decisions import declined
+from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.search import Search
 from tfspeed.failures import Guard
@@ -140,7 +141,7 @@ class InFitTuner(StepDriver):
         if self.keras_step.transforms:
             steps = steps // (TRACED_STAGES + 1) + 1  # Each progressive stage has a step of its own.
         guard = Guard("searching the train step's settings", "This `fit` goes on as written.")
-        with guard, self.declining("step"):
+        with guard, self.declining("step"), charging(SEARCH):
             if (runner := self._choose_runner(steps)) is not None:
                 runner.begin_epoch()  # It must forget the trials' epochs.
             self._runner = runner

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.adapters.train_function import UNLIMITED
+from tfspeed.experiment import job_clock
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import step_traces
@@ -54,7 +55,8 @@ class StepLoop:
 
     def from_iterator(self, iterator: Iterator[Any], count: int) -> LoopResult:
         """Take `count` steps. Fewer, with no batch handed back, mean that the input has ended."""
-        done, logs, last = self._iterator_loop(iterator, tf.constant(count))
+        done, logs, last, waited = self._iterator_loop(iterator, tf.constant(count))
+        job_clock.note_wait_for_input(float(waited))
         return (done := int(done)), logs, last.get_value() if done < count and last.has_value() else None
 
     def from_arrays(self, arrays: ArrayBatches, first: int, count: int) -> LoopResult:
@@ -69,8 +71,7 @@ class StepLoop:
         empty = tf.experimental.Optional.empty
         spec = self._split.spec if self._split else iterator.element_spec
 
-        def read() -> Any:
-            item = iterator.get_next_as_optional()
+        def completed(item: Any) -> Any:
             if (split := self._split) is None:
                 return item
             return tf.cond(
@@ -79,13 +80,19 @@ class StepLoop:
                 lambda: empty(spec),
             )
 
-        def body(done: tf.Tensor, _: tf.Tensor, logs: Any, __: Any) -> Any:
-            item = read()
+        def body(done: tf.Tensor, _: tf.Tensor, logs: Any, __: Any, waited: tf.Tensor) -> Any:
+            with tf.control_dependencies([done]):
+                asked = tf.timestamp()
+            with tf.control_dependencies([asked]):
+                item = iterator.get_next_as_optional()
+            with tf.control_dependencies([item.has_value()]):
+                waited += tf.timestamp() - asked
+            item = completed(item)
             taken, logs = _if(item.has_value(), lambda: self._take(item.get_value, logs), logs)
-            return done + tf.cast(taken, done.dtype), taken, logs, item
+            return done + tf.cast(taken, done.dtype), taken, logs, item, waited
 
-        done, _, logs, last = self._repeat(body, count, empty(spec))
-        return done, logs, last
+        done, _, logs, last, waited = self._repeat(body, count, empty(spec), tf.zeros([], tf.float64))
+        return done, logs, last, waited
 
     def _over_arrays(self, tensors: Any, order: tf.Tensor, batch_size: int, bounds: tf.Tensor) -> Any:
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
