@@ -158,6 +158,7 @@ def test_a_wait_inside_a_group_of_steps_is_measured(use_policy):
     found = session.report.to_dict()
     assert [decision["outcome"] for decision in found["decisions"]] == ["kept"]
     assert found["time"]["input"] > 0.2  # A sleep is never shorter than was asked.
+    assert "training" not in found  # Faster steps save nothing where they wait for their input.
 
 
 def test_the_time_as_written_counts_the_wait_that_a_rewrite_has_spared():

@@ -1,6 +1,6 @@
 """The job's clock, which charges every moment of a script's wall time to exactly one account.
 
-It runs only under `tfspeed run`. At other times `charging` and `move` do nothing.
+It runs only under `tfspeed run`. At other times the functions of this module do nothing.
 """
 
 import collections
@@ -70,6 +70,11 @@ def charging(account: Account) -> Iterator[None]:
     finally:
         for clock, earlier in entered:
             clock.leave(earlier)
+
+
+def seconds_waited() -> float:
+    """Return how long the job has waited for input so far."""
+    return sum(clock.seconds[INPUT] for clock in running)
 
 
 def note_wait_for_input(seconds: float) -> None:

@@ -18,7 +18,7 @@ from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment import engine, policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.decisions import declined
-from tfspeed.experiment.job_clock import SEARCH, charging
+from tfspeed.experiment.job_clock import SEARCH, charging, seconds_waited
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.search import Search
 from tfspeed.failures import Guard
@@ -78,7 +78,7 @@ class InFitTuner(StepDriver):
         self._state = TuningState()
         self._epoch_steps, self._epochs_left = self._data.steps, 0
         self._runner: StepRunner | None = None  # once better settings are in use
-        self._runner_seconds = 0.0
+        self._runner_seconds = self._runner_wait = 0.0  # in all, and of that for input
         self._batches: collections.deque[Any] = collections.deque(maxlen=_TIMED_STEPS)
         self._times: list[float] = []
         self._time_from_step = 0  # Steps are timed from this one on, until there are enough to tune by.
@@ -93,10 +93,13 @@ class InFitTuner(StepDriver):
 
     def seconds_saved(self) -> Iterator[tuple[str, float]]:
         """Yield stages of the report's waterfall with the time that they saved, by the measured gains."""
-        seconds = self._runner_seconds
-        for move, gain in self._state.gains.items() if seconds else ():
-            yield "precision" if move in moves.PRECISION_MOVES else "step settings", seconds * (gain - 1)
-            seconds *= gain
+        # Slower steps would first have used up the time in which these waited for their input.
+        stepping, whole = self._runner_seconds - self._runner_wait, self._runner_seconds
+        for move, gain in self._state.gains.items() if whole else ():
+            stepping *= gain
+            if stepping > whole:
+                yield "precision" if move in moves.PRECISION_MOVES else "step settings", stepping - whole
+                whole = stepping
 
     def begin_epoch(self, epoch: int, is_new_step: bool) -> None:
         if is_new_step:
@@ -109,8 +112,9 @@ class InFitTuner(StepDriver):
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._runner is not None:
-            start = self._policy.clock()
+            start, waited = self._policy.clock(), seconds_waited()
             progress = self._runner.advance(iterator, index, room)
+            self._runner_wait += seconds_waited() - waited
             self._runner_seconds += self._policy.clock() - start
         elif self._state.steps < self._time_from_step:
             progress = self.keras_step.advance(iterator, index, room)
