@@ -16,6 +16,7 @@ STEP_SETTINGS = (
     "steps-per-execution",
     "xla",
     "arrays",
+    "single-batch",
     "input-threads",
     "augment-on-device",
     "onednn",

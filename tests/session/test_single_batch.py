@@ -25,6 +25,7 @@ from tfspeed.session.session import Session
 from tfspeed.session.single_batch import SingleBatchPath
 from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import Settings
+from tfspeed.training.search.in_fit import InFitTuner
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:5").split(":")))
 ROWS = np.arange(24, dtype="float32").reshape(8, 3) / 24
@@ -169,6 +170,15 @@ def test_a_loop_builds_no_pipeline_and_the_report_says_so(monkeypatch):
         ("single-batch", "kept", __file__, f"8 calls of {method}() on small arrays built no input pipeline")
         for method in ("predict", "fit")
     ]
+
+
+def test_only_the_first_of_many_brief_fits_is_timed(monkeypatch):
+    timed, model = [], regressor()
+    monkeypatch.setattr(InFitTuner, "on_train_end", lambda self, logs: timed.append(self.params["epochs"]))
+    with session(StepOptimizer(Settings())):
+        for epochs in (1, 2, 16, 17):
+            model.fit(ROWS, TARGETS, epochs=epochs, verbose=0)
+    assert timed == [1, 17]
 
 
 def test_an_unseeded_shuffle_gives_each_row_once_with_its_target():

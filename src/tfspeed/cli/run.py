@@ -50,6 +50,7 @@ def run(
     from tfspeed.session.machine_watcher import MachineWatcher
     from tfspeed.session.observer import Observer
     from tfspeed.session.session import Session
+    from tfspeed.session.single_batch import SingleBatchPath
     from tfspeed.session.step_optimizer import StepOptimizer
 
     try:
@@ -57,8 +58,9 @@ def run(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     inputs = InputOptimizer(settings, quiet, lists_stages=outputs.html is not None)
-    timer = JobTimer(inputs.input_time)
-    session = Session([Observer(not quiet), inputs, steps, timer, MachineWatcher(csv_path)], outputs)
+    direct = [] if "single-batch" in settings.skip else [SingleBatchPath()]
+    observer, timer = Observer(warns_at_once=not quiet), JobTimer(inputs.input_time)
+    session = Session([observer, inputs, steps, *direct, timer, MachineWatcher(csv_path)], outputs)
 
     def exit_if_strict() -> None:
         if strict and session.report.findings:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tfspeed.adapters.calls import ModelCall, Proceed
+from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
@@ -19,6 +19,7 @@ from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
 
+_TURN_STEPS = 16  # The tuner times this many before it changes anything.
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
 )
@@ -69,7 +70,7 @@ class StepOptimizer(Participant):
             self._note([declined("step", refusal, call.place)], call)
             train = None
         else:
-            train = self._fit_by_plan if planned else self._fit_and_tune
+            train = self._fit_by_plan if planned else None if _is_one_turn(call) else self._fit_and_tune
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
             say(_NEEDS_TUNING)
             self._note([declined("recipe", Refusal("needs-tuning", _NEEDS_TUNING), call.place)], call)
@@ -148,3 +149,12 @@ class StepOptimizer(Participant):
             if name in self._saved:
                 stages.append(WaterfallStage(name, left := left - self._saved[name]))
         return tuple(stages)
+
+
+def _is_one_turn(call: ModelCall) -> bool:
+    """Return whether this is a later `fit` on small arrays, which would end before its steps were timed."""
+    from tfspeed.adapters.small_arrays import count_batches
+
+    # The tuner must see a model's first step, to learn what Keras traces it for.
+    batches = None if call.model.train_function is None else count_batches(call)
+    return batches is not None and batches * epochs_of(call.arguments) <= _TURN_STEPS

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters import small_arrays
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.compiler.ir.places import place_in_stack
@@ -46,8 +47,11 @@ class CallStatistics:
         return self._counts[key]
 
     def predicted(self, call: ModelCall, seconds: float) -> Iterator[Finding]:
-        data = FitInput(call.arguments)
-        if data.kind != "arrays" or data.length != 1:
+        # The first test is the quicker, and the second knows more kinds of arrays.
+        batches = small_arrays.count_batches(call)
+        if batches is None and (data := FitInput(call.arguments)).kind == "arrays":
+            batches = data.length
+        if batches != 1:
             return
         if (count := self._add(key := ("predict", call.place), seconds)) >= _MANY_PREDICTS:
             yield finding(
@@ -55,7 +59,7 @@ class CallStatistics:
                 "slow",
                 call.place,
                 f"predict() was called {count:,} times, each on one batch",
-                f"each built a new input pipeline, and they took {units.duration(self._seconds[key])}",
+                f"They took {units.duration(self._seconds[key])}. As written, each builds an input pipeline.",
                 "Call predict() once on all the rows, or use predict_on_batch() or a tf.function.",
             )
 
