@@ -181,6 +181,21 @@ def test_only_the_first_of_many_brief_fits_is_timed(monkeypatch):
     assert timed == [1, 17]
 
 
+def test_a_graph_that_reads_the_iterator_sums_to_the_same_bits():
+    # AddN starts with the first term that it may overwrite, which is the product if the batch is shared.
+    *x, y = np.random.default_rng(0).random((5, 32, 9), "float32")
+    arguments = {"x": x, "y": y}
+
+    @tf.function
+    def total(iterator):
+        parts, _ = next(iterator)
+        return sum([parts[0], parts[1], parts[2] * 3, parts[3]])
+
+    call = ModelCall("evaluate", regressor(), {**arguments, "callbacks": [keras.callbacks.Callback()]})
+    adapters = without_pipeline(call).arguments["x"], ArrayDataAdapter(**arguments)
+    np.testing.assert_array_equal(*(total(iter(adapter.get_tf_dataset())) for adapter in adapters))
+
+
 def test_an_unseeded_shuffle_gives_each_row_once_with_its_target():
     feed = without_pipeline(ModelCall("fit", regressor(), {"x": np.arange(64), "y": -np.arange(64)}))
     x, y = np.concatenate(list(feed.arguments["x"].get_tf_dataset()), axis=1)
@@ -205,6 +220,7 @@ def test_a_long_fit_on_small_arrays_is_still_tuned():
     "changes",
     [
         {"x": np.zeros((257, 3)), "y": np.zeros(257)},
+        {"x": np.zeros((2049, 3)), "y": np.zeros(2049), "batch_size": 2049},
         {"x": np.broadcast_to(0.0, (8, 1 << 21))},
         {"x": ROWS[:0], "y": TARGETS[:0]},
         {"x": ROWS.tolist()},

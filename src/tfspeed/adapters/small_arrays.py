@@ -14,8 +14,8 @@ from tfspeed.internals.keras import array_feed
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE, overrides
 from tfspeed.internals.keras.training import has_strategy
 
-# That is 256 rows at Keras's default size. All batches are cut before the first step, and held at once.
-_MOST_BATCHES, _MOST_BYTES = 8, 64 << 20
+# Beyond these, Keras's pipeline may repay its start: it gathers whole batches, while the model computes.
+_MOST_BATCHES, _MOST_ROWS, _MOST_BYTES = 8, 2048, 64 << 20
 _TYPES = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8)
 # By TensorFlow's types and by NumPy's, which also tell the order of the bytes.
 _ITEM_SIZES = {key: each.size for each in _TYPES for key in (each, np.dtype(each.as_numpy_dtype))}
@@ -34,7 +34,7 @@ def count_batches(call: ModelCall) -> int | None:
     batch_size = given.get("batch_size") or (-(-rows // steps) if steps else KERAS_BATCH_SIZE)
     size = sum(_ITEM_SIZES[part.dtype] * math.prod(part.shape) for part in parts)
     batches = -(-rows // int(batch_size))
-    is_small = batches <= _MOST_BATCHES and size <= _MOST_BYTES
+    is_small = batches <= _MOST_BATCHES and rows <= _MOST_ROWS and size <= _MOST_BYTES
     return batches if is_small and array_feed.is_supported() and not has_strategy(call.model) else None
 
 

@@ -42,7 +42,7 @@ def is_supported() -> bool:
 
 
 class ArrayFeed(ArrayDataAdapter):
-    """Takes and checks the arguments of Keras's adapter, and cuts the same batches at once."""
+    """Takes and checks the arguments of Keras's adapter, and gives the same batches."""
 
     def __init__(self, needs_tf_iterator: bool, **arguments: Any) -> None:
         """Only Keras's own functions for single steps are known to take a Python iterator too."""
@@ -89,13 +89,31 @@ class _Batches:
 
     def _epoch(self, order: np.ndarray | slice) -> Any:
         arrays = [array[order] for array in self._arrays]
-        batches = [
+        if self._as_tf_iterator:
+            return _in_batches(arrays, self._batch_size, self.element_spec)
+        batches = (
             [tf.constant(array[start : start + self._batch_size]) for array in arrays]
             for start in range(0, self._rows, self._batch_size)
-        ]
-        if not self._as_tf_iterator:
-            return [tf.nest.pack_sequence_as(self._structure, batch) for batch in batches]
-        return datasets.of_elements(batches, self.element_spec).with_options(_without_tuning())
+        )
+        return [tf.nest.pack_sequence_as(self._structure, batch) for batch in batches]
+
+
+def _in_batches(arrays: list[np.ndarray], batch_size: int, spec: Any) -> tf.data.Dataset:
+    """Return a dataset that stacks each batch anew, so that nothing else refers to it, as to one of Keras's.
+
+    A graph may then overwrite the batch. That decides the order in which `AddN` sums, and so the last bit.
+    """
+    parts = tf.nest.flatten(spec)
+    types, shapes = [part.dtype for part in parts], [part.shape for part in parts]
+    outputs = {"output_types": types, "output_shapes": shapes}
+    # The dataset's own methods would take milliseconds.
+    with tf.device("/CPU:0"):
+        made = tf.raw_ops.TensorSliceDataset(
+            components=list(map(tf.constant, arrays)), output_shapes=[shape[1:] for shape in shapes]
+        )
+        made = tf.raw_ops.BatchDataset(input_dataset=made, batch_size=batch_size, **outputs)
+        made = tf.raw_ops.OptionsDataset(input_dataset=made, serialized_options=_without_tuning(), **outputs)
+    return datasets.Built(made, spec, datasets.DatasetParts(""))
 
 
 def _with_floatx(arrays: Any) -> Any:
@@ -107,11 +125,11 @@ def _with_floatx(arrays: Any) -> Any:
 
 
 @functools.cache
-def _without_tuning() -> tf.data.Options:
+def _without_tuning() -> bytes:
     """Return the options with which an iterator rewrites no graph and starts no thread."""
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
-    return options
+    return options._to_proto().SerializeToString()
 
 
 def _shuffles_unseeded() -> bool:
