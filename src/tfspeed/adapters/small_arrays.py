@@ -11,8 +11,7 @@ import tensorflow as tf
 from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.internals.keras import array_feed
-from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE, overrides
-from tfspeed.internals.keras.training import has_strategy
+from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE, has_strategy, overrides
 
 # Beyond these, Keras's pipeline may repay its start: it gathers whole batches, while the model computes.
 _MOST_BATCHES, _MOST_ROWS, _MOST_BYTES = 8, 2048, 64 << 20
