@@ -177,10 +177,13 @@ def _ignores_errors(function: Any) -> bool:
     return "ignore_errors" in getattr(getattr(function.python_function, "__code__", None), "co_names", ())
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def _bound(
     function: Original, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> inspect.BoundArguments | None:
     try:
-        return inspect.signature(function).bind(*args, **kwargs)
+        return _signature(function).bind(*args, **kwargs)
     except TypeError:
         return None  # It is the script's mistake, for the real function to report.
