@@ -19,6 +19,9 @@ from tfspeed.settings import Settings
 
 X = np.ones((8, 2), "float32")
 NOW = [0.0]
+sees_the_wait = pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16), reason="this Keras reads inside its graph"
+)
 
 
 def spend(seconds):
@@ -79,6 +82,7 @@ class Plotter(keras.callbacks.Callback):
         self.model.evaluate(data(1), verbose=0)
 
 
+@sees_the_wait
 def test_each_part_of_a_fit_is_charged_with_its_own_cost():
     def script():
         spend(5000)
@@ -94,6 +98,7 @@ def test_each_part_of_a_fit_is_charged_with_its_own_cost():
 
 
 @pytest.mark.parametrize(("wait", "step", "verdict"), [(6, 1, "input"), (1, 3, "balanced"), (1, 10, "model")])
+@sees_the_wait
 def test_the_verdict_compares_the_wait_with_the_steps(wait, step, verdict):
     seconds, found, _ = timed(lambda: Costly(step).train(data(wait)))
     assert (seconds, found["bottleneck"]) == ({"input": 8 * wait, "step": 8 * step}, verdict)
@@ -140,6 +145,12 @@ def test_a_wait_inside_a_graph_is_estimated_and_says_so():
     seconds, found, text = timed(lambda: Costly(step=1, steps_per_execution=2).train(data(9)), input_time)
     assert (seconds, found["bottleneck"]) == ({"input": 72, "step": 8}, "input")
     assert "the wait is estimated" in text
+
+
+def test_the_model_is_not_blamed_for_a_wait_that_cannot_be_seen():
+    _, found, text = timed(lambda: Costly(step=1, steps_per_execution=2).train(data(9)))
+    assert found["bottleneck"] is None
+    assert "the steps, with their wait for input" in text
 
 
 def test_a_wait_inside_a_group_of_steps_is_measured(use_policy):

@@ -15,7 +15,7 @@ from tfspeed.experiment import job_clock, policy
 from tfspeed.experiment.job_clock import COMPILE, INPUT, OTHER, SEARCH, STARTUP, STEP, VALIDATION, Account
 from tfspeed.internals import timed_functions
 from tfspeed.internals.patches import Original
-from tfspeed.report.parts.job_time import JobTime, TimeSummary
+from tfspeed.report.parts.job_time import JobTime, TimeSummary, Wait
 from tfspeed.report.parts.training import Training
 from tfspeed.report.record import Report
 from tfspeed.session.input_time import InputTime
@@ -129,7 +129,8 @@ class JobTimer(Participant):
             clock.move(times.compiling_seconds, times.account, COMPILE)
         alone = self._input_time.seconds_now
         reading = sum(t.seconds for t in self._call_times if t.reads_input and t.account is STEP)
-        if is_estimate := alone > _SHARE_THAT_SETS_THE_PACE * reading > 0:
+        wait: Wait = "measured" if not reading else "estimated" if alone else "unknown"
+        if alone > _SHARE_THAT_SETS_THE_PACE * reading:
             clock.move(min(alone, reading), STEP, INPUT)
         by_part: dict[str, float] = collections.defaultdict(float)
         for account, seconds in clock.seconds.items():
@@ -143,9 +144,9 @@ class JobTimer(Participant):
             {account.name: s for account, s in clock.seconds.items() if account.part == "callbacks"},
             clock.seconds[SEARCH],
             spent.total - clock.seconds[SEARCH] + max(waited, _seconds_saved_in_steps(report)),
-            is_estimate,
+            wait,
         )
-        bottleneck = replace(spent, input=spent.input + waited).bottleneck()
+        bottleneck = None if wait == "unknown" else replace(spent, input=spent.input + waited).bottleneck()
         return replace(report, parts=(summary, spent, *report.parts), bottleneck=bottleneck)
 
     def _charged(self, account: Account, work: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from tfspeed.report.blocks import Block, Table
 from tfspeed.report.entries import Bottleneck, Part
@@ -19,7 +20,11 @@ _WORDS = {
 # The wait for input as a share of the steps' time, above which the input limits a job, or else matters to it.
 _INPUT_BOUND, _BALANCED = 0.5, 0.2
 _LEAST_SHARE_SHOWN = 0.005
-_WAIT_IS_ESTIMATED = "The steps read their own batches, so the wait is estimated from the input's time alone."
+Wait = Literal["measured", "estimated", "unknown"]
+_NOTES = {
+    "estimated": "The steps read their own batches, so the wait is estimated from the input's time alone.",
+    "unknown": "The steps read their own batches. `tfspeed profile` tells the input from the model.",
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class TimeSummary(Part):
     callbacks: Mapping[str, float]  # by class
     search: float  # tfspeed's own time, which is a part of `other`
     as_written: float  # an estimate of the wall time without tfspeed
-    wait_is_estimated: bool = False
+    wait: Wait = "measured"  # how the wait for input was found
 
     def verdict(self) -> str:
         total, (label, seconds) = self.spent.total, max(self._rows(), key=lambda row: row[1])
@@ -75,13 +80,15 @@ class TimeSummary(Part):
             tuple((label, duration(seconds), f"{seconds / total:.0%}") for label, seconds in shown),
             numeric=("time", "share"),
             marked=(shown.index(max(shown, key=lambda row: row[1])),),
-            note=_WAIT_IS_ESTIMATED if self.wait_is_estimated else "",
+            note=_NOTES.get(self.wait, ""),
         )
 
     def _rows(self) -> Iterator[tuple[str, float]]:
         for part, seconds in asdict(self.spent).items():
             if part == "callbacks":
                 yield from ((f"the callback {name}", own) for name, own in self.callbacks.items())
+            elif part == "step" and self.wait == "unknown":
+                yield "the steps, with their wait for input", seconds
             else:
                 yield _WORDS[part], seconds - self.search * (part == "other")
         yield "tfspeed's own search", self.search
