@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.adapters.inputs import ARRAY_ARGUMENTS, FitInput
 from tfspeed.internals.keras import array_feed
-from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE, has_strategy, overrides
+from tfspeed.internals.keras.keras_models import has_strategy, overrides
 
 # Beyond these, Keras's pipeline may repay its start: it gathers whole batches, while the model computes.
 _MOST_BATCHES, _MOST_ROWS, _MOST_BYTES = 8, 2048, 64 << 20
@@ -19,20 +20,17 @@ _TYPES = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int8, tf.int16, tf.int
 # By TensorFlow's types and by NumPy's, which also tell the order of the bytes.
 _ITEM_SIZES = {key: each.size for each in _TYPES for key in (each, np.dtype(each.as_numpy_dtype))}
 # The arguments that Keras passes on to its data adapter.
-_FOR_THE_ADAPTER = ("x", "y", "sample_weight", "class_weight", "batch_size")
-_ARRAYS = _FOR_THE_ADAPTER[:3]
+_FOR_THE_ADAPTER = (*ARRAY_ARGUMENTS, "class_weight", "batch_size")
 
 
 def count_batches(call: ModelCall) -> int | None:
     """Return the number of batches in the call's input, or None unless an `ArrayFeed` can give them."""
     given = call.arguments
-    parts = [part for name in _ARRAYS if given.get(name) is not None for part in _leaves(given[name])]
+    parts = [part for name in ARRAY_ARGUMENTS if given.get(name) is not None for part in _leaves(given[name])]
     if given.get("x") is None or not all(map(_is_plain_array, parts)) or not _has_plain_options(call):
         return None
-    rows, steps = parts[0].shape[0], _steps(call)
-    batch_size = given.get("batch_size") or (-(-rows // steps) if steps else KERAS_BATCH_SIZE)
+    rows, batches = parts[0].shape[0], FitInput({**given, "steps_per_epoch": _steps(call)}).length or 0
     size = sum(_ITEM_SIZES[part.dtype] * math.prod(part.shape) for part in parts)
-    batches = -(-rows // int(batch_size))
     is_small = batches <= _MOST_BATCHES and rows <= _MOST_ROWS and size <= _MOST_BYTES
     return batches if is_small and array_feed.is_supported() and not has_strategy(call.model) else None
 

@@ -1,6 +1,6 @@
 """The job's clock, which charges every moment of a script's wall time to exactly one account.
 
-It runs only under `tfspeed run`. At other times the functions of this module do nothing.
+It runs only under `run` and `launch`. At other times the functions of this module do nothing.
 """
 
 import collections

@@ -4,7 +4,7 @@ import collections
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any, get_args
@@ -18,7 +18,7 @@ from tfspeed.internals.patches import Original
 from tfspeed.place import Place
 from tfspeed.session import loops
 from tfspeed.session.dispatch import Dispatcher, is_ours
-from tfspeed.session.participant import CompiledCall, DatasetRead, Library, Participant
+from tfspeed.session.participant import CompiledCall, DatasetRead, Library, Participant, Patch
 
 # A distributed dataset is read by a training loop whose length cannot be seen.
 _ASSUMED_EPOCHS = 10
@@ -33,7 +33,7 @@ class Hooks:
         self._loop_guard = Guard("judging a loop over a dataset", "That loop reads its dataset as written.")
         self._freeing_guard = Guard("preparing to free an iterator", "The end of an epoch may take longer.")
 
-    def patches(self, library: Library) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    def patches(self, library: Library) -> Iterator[Patch]:
         """Yield the owner, the name and the replacement of each function that is patched."""
         module = sys.modules[library]
         if library == "keras":
@@ -94,13 +94,9 @@ class Hooks:
     def _call_compiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_ours():
             return original(function, *args, **kwargs)
-        has_dataset, caller = any(map(is_dataset, (*args, *kwargs.values()))), _caller()
-
-        def chosen(value: object) -> object:
-            is_read = is_dataset(value)
-            return self._chosen(DatasetRead(value, caller, "loop", may_stop=True)) if is_read else value
-
+        has_dataset = any(map(is_dataset, (*args, *kwargs.values())))
         if has_dataset and not _ignores_errors(function):
+            chosen = functools.partial(self._chosen_for_function, caller=_caller())
             args, kwargs = tuple(map(chosen, args)), {name: chosen(value) for name, value in kwargs.items()}
         result = self._dispatcher.around(
             Participant.around_compiled_call,
@@ -155,6 +151,9 @@ class Hooks:
     def _chosen(self, read: DatasetRead) -> Any:
         """Return the dataset that the participants want to be read in place of the script's."""
         return self._dispatcher.fold(Participant.before_read, read).dataset
+
+    def _chosen_for_function(self, value: Any, caller: FrameType) -> Any:
+        return self._chosen(DatasetRead(value, caller, "loop", may_stop=True)) if is_dataset(value) else value
 
     def _chosen_for_replicas(self, dataset: Any, caller: FrameType) -> Any:
         read = DatasetRead(dataset, caller, "distribution", _ASSUMED_EPOCHS, may_stop=True, distributed=True)

@@ -76,7 +76,7 @@ class JobTimer(Participant):
         if library == "keras" and module.backend.backend() != "tensorflow":
             return
         for owner, name, part in timed_functions.of(library):
-            yield owner, name, functools.partial(self._charged, INPUT if part == "input" else COMPILE)
+            yield owner, name, functools.partial(self._charged, Account(part))
         if library == "keras":
             yield module.callbacks.CallbackList, "__init__", self._list_callbacks
             yield module.callbacks.CallbackList, "on_test_begin", self._begin_validation
