@@ -33,6 +33,13 @@ def filled(value):
     return bytes([value]) * SIZE
 
 
+def overwrite(paths, value):
+    """Fills each file anew without emptying it first, since a thread that reads ahead may meet it."""
+    for path in paths:
+        with path.open("r+b") as file:
+            file.write(filled(value))
+
+
 @pytest.fixture
 def paths(tmp_path):
     (tmp_path / "data").mkdir()
@@ -166,8 +173,7 @@ def test_files_whose_times_prove_nothing_are_judged_by_their_contents(place):
 
 def test_files_rewritten_when_an_epoch_ends_are_seen_in_the_next_and_are_kept_again(paths):
     def rewrite(epoch, _):
-        for path in paths:
-            path.write_bytes(filled(epoch + 1))
+        overwrite(paths, epoch + 1)
 
     examples = named(paths).map(lambda path: (tf.zeros([1]), value_of(path))).batch(4)
     fast = apply("cache batch-map parallel-map prefetch", examples, verify=False)
@@ -210,8 +216,7 @@ def test_a_change_behind_a_filter_and_a_repeat_is_seen_as_soon_as_the_buffers_ar
     written = named(paths).map(value_of).filter(lambda value: value[0] < 200).repeat().batch(COUNT)
     batches = iter(apply("cache chunk-map batch-map prefetch", written, verify=False))
     next(batches)
-    for path in paths:
-        path.write_bytes(filled(1))
+    overwrite(paths, 1)
     assert values(itertools.islice(batches, 16, 17)) == [1] * COUNT
 
 
