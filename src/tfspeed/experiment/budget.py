@@ -10,6 +10,7 @@ from tfspeed.experiment.policy import Clock, Policy, current
 
 _POLL_SECONDS = 0.2
 _EXIT_WAIT_SECONDS = 5.0
+_THREAD_NAME = "tfspeed-search"
 
 
 class OutOfTime(Exception):
@@ -53,6 +54,11 @@ class Budget:
             raise OutOfTime
 
 
+def is_searching() -> bool:
+    """Return whether a search is under way, which would disturb whatever else is timed."""
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
+
+
 def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], object] = tuple) -> None:
     """Return when `work` does or the budget is spent, even if `work` is stuck in a call that never returns.
 
@@ -68,7 +74,7 @@ def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], o
         except BaseException as error:  # noqa: BLE001  It is raised again in the caller's thread.
             failures.append(error)
 
-    thread = threading.Thread(target=guarded, name="tfspeed-search", daemon=True)
+    thread = threading.Thread(target=guarded, name=_THREAD_NAME, daemon=True)
     thread.start()
     try:
         while thread.is_alive() and budget.left > 0:

@@ -14,7 +14,7 @@ _GO_BETWEENS = (
     "tensorflow.python.data.",
     "tensorflow.python.util.",
     "tfspeed.internals.",
-    "tfspeed.session.hooks",
+    *(f"tfspeed.session.{name}" for name in ("hooks", "dispatch", "input_optimizer")),
 )
 # These read a dataset, and let nobody else have what they make of it.
 _READERS = ("keras.src.", "tf_keras.src.", "tensorflow.python.distribute.", "tfspeed.")

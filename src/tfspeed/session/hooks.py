@@ -70,18 +70,28 @@ class Hooks:
         original(dataset, *args, **kwargs)
 
     def _iterate(self, original: Original, dataset: Any) -> Any:
-        from tfspeed.internals.data import datasets
-
-        caller, chosen = _caller(), dataset
-        if not is_ours() and not is_keras(caller):
+        if is_ours():
+            return self._new_iterator(original, dataset)
+        caller = _caller()
+        use, holder = "keras" if is_keras(caller) else "loop", callers.holder_of_iterator()
+        read = DatasetRead(dataset, caller, use, holder=holder, by_iterator=True)
+        if use == "loop":
             with self._loop_guard:
                 if (extent := loops.extent_at(caller)) is not None:
-                    read = DatasetRead(dataset, caller, "loop", 1, extent.steps, extent.may_stop)
-                    holder = callers.holder_of_iterator()
-                    chosen = self._chosen(replace(read, recurs=not extent.built_here, holder=holder))
-        if chosen is not dataset:
-            return self._started(iter(chosen))  # An optimized dataset has its own way of starting an epoch.
-        iterator = self._started(original(dataset))
+                    seen = replace(read, steps=extent.steps, may_stop=extent.may_stop)
+                    read = replace(read, dataset=self._chosen(replace(seen, recurs=not extent.built_here)))
+        if read.dataset is not dataset:
+            return self._started(iter(read.dataset))
+        return self._started(
+            self._dispatcher.around(
+                Participant.around_iterator, read, lambda _: self._new_iterator(original, dataset)
+            )
+        )
+
+    def _new_iterator(self, original: Original, dataset: Any) -> Any:
+        from tfspeed.internals.data import datasets
+
+        iterator = original(dataset)
         with self._freeing_guard:
             datasets.free_in_background_if_safe(dataset, iterator)
         return iterator

@@ -27,6 +27,7 @@ class DatasetRead:
     recurs: bool = True  # whether the loops around the call read this same dataset again
     holder: Holder | None = None  # how the script keeps the iterator, if it does
     in_graph: bool = False  # whether it is a `for` loop inside a tf.function
+    by_iterator: bool = False  # whether Python asks for an iterator, which `around_iterator` then sees
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Participant:
     def before_read(self, read: DatasetRead) -> DatasetRead:
         """The script's own code is about to read a dataset. Return the read, perhaps of another dataset."""
         return read
+
+    def around_iterator(self, read: DatasetRead, proceed: Callable[[DatasetRead], Any]) -> Any:
+        """The script, or Keras with the use "keras", asks for a dataset's iterator."""
+        return proceed(read)
 
     def after_read(self, result: Any) -> None:
         """The call that began a read has returned this, which is an iterator if one was asked for."""
