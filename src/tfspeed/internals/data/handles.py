@@ -60,7 +60,7 @@ def _create_iterator(start: Start, original: Original, iterator: OwnedIterator, 
     # The dataset owns the caches and the workers.
     vars(iterator).update(vars(plain), _plain=plain, _source=dataset)
     if listener is not None:
-        Switchable.adopt(iterator, listener)
+        Switchable.adopt(iterator).listener = listener
 
 
 def _initialize(

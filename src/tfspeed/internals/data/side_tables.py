@@ -35,6 +35,12 @@ class SideTable(Generic[Entry]):
         return entry
 
 
+def move_entries(source: object, target: object) -> None:
+    """Prepare for `source` to get the handle of `target`."""
+    if (entries := vars(_handle_of(source)).pop(_ENTRIES, None)) is not None:
+        vars(_handle_of(target))[_ENTRIES] = entries
+
+
 def can_be_a_key(value: object) -> bool:
     return _handle_of(value) is not None
 

@@ -1,12 +1,15 @@
 """Let an iterator change over to another dataset, even after a compiled function has captured it."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
-from tfspeed.internals.data import datasets, iterator_states, iterators
+from tfspeed.internals.data import datasets, iterator_states, iterators, side_tables
 from tfspeed.internals.frames import without_our_frames
 
 # No pipeline that gave an element after them has failed this often in a row.
@@ -32,13 +35,27 @@ class Listener(Protocol):
     def before_restore(self, iterator: "Switchable") -> None: ...
 
 
-def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"], Any]:
-    """Wrap a method that reads, so that it counts elements and errors, and tells the listener."""
+class Watcher(Protocol):
+    """Follows how a `Switchable` is read, and may give it a faster dataset. It is called for each element."""
+
+    def before_read(self, iterator: "Switchable") -> None: ...
+
+    def after_read(self, iterator: "Switchable", count: int, element: Any) -> None:
+        """Note that so many elements were read. `element` is the last one, if Python got it."""
+
+    def before_uncounted_reads(self, iterator: "Switchable") -> None:
+        """Act before a graph gets the iterator, after which its position is unknown."""
+
+
+def _counted(method: Callable[[OwnedIterator], Any], gives_elements: bool) -> Callable[["Switchable"], Any]:
+    """Wrap a method that reads, so that it counts elements and errors, and tells the listener and watcher."""
 
     def read(self: "Switchable") -> Any:
         try:
-            if self.listener is None or not tf.executing_eagerly():
+            if not tf.executing_eagerly():
                 return method(self)
+            if (watcher := self.watcher) is not None:
+                watcher.before_read(self)
             if not self.used:
                 self._tell("before_first_read", False)
                 self.used = True
@@ -50,15 +67,18 @@ def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"],
             except tf.errors.OpError as error:
                 self.ended = isinstance(error, tf.errors.OutOfRangeError)
                 if not self.ended:
+                    self.has_failed = True
                     self._tell("after_error", error)
                 # If the data has changed, the error may not come again.
                 if self.listener is listener or self.ended or self.data_changed:
                     self.failures += 1
                     raise
             else:
-                self._count, self.failures = self._count + 1, 0
+                self.count, self.failures = self.count + 1, 0
+                if watcher is not None:
+                    watcher.after_read(self, 1, element if gives_elements else None)
                 return element
-            return method(self)  # The listener has changed the dataset, so the read is tried again.
+            return method(self._plain)  # The listener has changed the dataset, so the read is tried again.
         except BaseException as error:
             error.__traceback__ = without_our_frames(error.__traceback__)
             raise
@@ -70,30 +90,49 @@ def _counted(method: Callable[[OwnedIterator], Any]) -> Callable[["Switchable"],
 class Switchable(OwnedIterator):
     """Replaces the class of the program's iterator, so that a listener can start another dataset in it."""
 
-    listener: Listener | None
+    listener: Listener | None = None
+    watcher: Watcher | None = None
     used = False  # by Python or by a graph
-    in_graph = False  # whether a graph may have read it
+    in_graph = False  # whether a graph may have read it without counting
+    count = 0  # the elements that Python, and graphs that count, have read
     # Of Python's own reads: how many have raised since the last element, and whether one met the end.
     failures = 0
     ended = False
+    has_failed = False  # at any time
+    is_tracked = False  # by something that can save it
+    was_saved = False  # or restored
     data_changed = False  # whether fast-forwarding has met an error where the first reading had an element
-    _count = 0  # the elements that Python has read
     _plain: OwnedIterator  # on the same resource
+    _is_lent = False  # to a graph that counts
+    _was_in_graph = False
 
     @classmethod
-    def adopt(cls, iterator: OwnedIterator, listener: Listener) -> None:
-        iterator.__class__ = cls
-        vars(iterator).update(listener=listener)
+    def adopt(cls, iterator: OwnedIterator) -> "Switchable":
+        if not isinstance(iterator, cls):
+            if "_plain" not in vars(iterator):
+                plain = OwnedIterator.__new__(OwnedIterator)
+                vars(plain).update(vars(iterator))
+                vars(iterator).update(_plain=plain)
+            iterator.__class__ = cls
+        return iterator
 
-    _next_internal = _counted(OwnedIterator._next_internal)
-    get_next_as_optional = _counted(OwnedIterator.get_next_as_optional)
+    _next_internal = _counted(OwnedIterator._next_internal, gives_elements=True)
+    get_next_as_optional = _counted(OwnedIterator.get_next_as_optional, gives_elements=False)
 
     @property
     def _iterator_resource(self) -> tf.Tensor:
-        if not self.in_graph:
-            self._tell("before_first_read", True)
-            self.used = self.in_graph = True
+        if not (self.in_graph or self._is_lent):
+            if self.watcher is not None:
+                with tf.init_scope():
+                    self.watcher.before_uncounted_reads(self)
+            self._before_graph()
+            self.in_graph = True
         return iterators.resource_of(self)
+
+    def _before_graph(self) -> None:
+        if not self._was_in_graph:
+            self._tell("before_first_read", True)
+            self.used = self._was_in_graph = True
 
     def _tell(self, event: str, *arguments: object) -> None:
         if self.listener is not None:
@@ -102,33 +141,38 @@ class Switchable(OwnedIterator):
 
     def _maybe_initialize_trackable(self) -> None:
         # A Checkpoint, a Module and their lists and dicts call this on whatever they are given.
+        self.is_tracked = True
         self._tell("when_tracked")
         super()._maybe_initialize_trackable()
 
     def _serialize_to_tensors(self) -> Any:
-        self._tell("before_save")
+        self._note_saving("before_save")
         return super()._serialize_to_tensors()
 
     def _save(self) -> Any:
-        self._tell("before_save")
+        self._note_saving("before_save")
         return super()._save()
 
     def _restore_from_tensors(self, restored_tensors: Any) -> Any:
-        self._tell("before_restore")
+        self._note_saving("before_restore")
         return super()._restore_from_tensors(restored_tensors)
 
     def _restore(self, state: Any) -> Any:
-        self._tell("before_restore")
+        self._note_saving("before_restore")
         return super()._restore(state)
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
-        self._tell("before_save")
+        self._note_saving("before_save")
         super()._copy_trackable_to_cpu(object_map)
+
+    def _note_saving(self, event: str) -> None:
+        self.was_saved = True
+        self._tell(event)
 
     def elements_handed_out(self) -> int:
         """Return the position. Once a graph may have read, the dataset must be from `rebuilding.counting`."""
         resource = iterators.resource_of(self)
-        return iterator_states.elements_handed_out(resource) if self.in_graph else self._count
+        return iterator_states.elements_handed_out(resource) if self.in_graph else self.count
 
     def require_savable(self) -> None:
         """Raise TensorFlow's own error if a stage has state that a checkpoint cannot hold."""
@@ -137,13 +181,23 @@ class Switchable(OwnedIterator):
     def stop(self) -> None:
         """End the threads that read ahead. The listener hears no more."""
         self.listener = None
-        self.start(datasets.take(self._dataset, 0))
+        kept = self._dataset
+        self.start(datasets.without_elements(self.element_spec))
+        self._dataset = kept
 
     def start(self, dataset: tf.data.Dataset) -> None:
         dataset, resource = dataset._apply_debug_options(), iterators.resource_of(self)
         with tf.device(resource.device):
             tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=resource)
         self._dataset = dataset
+
+    def continue_with(self, other: OwnedIterator, owner: tf.data.Dataset) -> None:
+        """Read on from where `other` stands, and keep `owner` alive. No graph may have captured this one."""
+        old = Switchable.adopt(self._plain)
+        side_tables.move_entries(self, other)
+        self.__dict__.update(vars(other), _plain=other, _source=owner, _was_in_graph=False)
+        # Its buffers would otherwise live as long as this object, and its end can take seconds.
+        threading.Thread(target=old.stop, name="tfspeed-freeing", daemon=False).start()
 
     def skip(self, elements: float, failures: int, had_errors: bool) -> None:
         """Read past so many elements, and then past so many errors.
@@ -164,3 +218,29 @@ class Switchable(OwnedIterator):
                     elements, self.data_changed = elements - 1, True
                 if (in_a_row := in_a_row + 1) > _MOST_ERRORS_IN_A_ROW:
                     raise
+
+
+@dataclass
+class GraphRead:
+    count: int | None = None  # of the elements taken
+
+
+@contextlib.contextmanager
+def graph_reading(iterator: object) -> Iterator[GraphRead]:
+    """Let a graph read the iterator as its argument. The block says how much it took."""
+    read = GraphRead()
+    if not isinstance(iterator, Switchable):
+        yield read
+        return
+    if (watcher := iterator.watcher) is not None:
+        watcher.before_read(iterator)
+    iterator._before_graph()
+    iterator._is_lent = True
+    try:
+        yield read
+    finally:
+        iterator._is_lent = False
+        iterator.in_graph |= read.count is None
+        iterator.count += read.count or 0
+        if watcher is not None and read.count:
+            watcher.after_read(iterator, read.count, None)
