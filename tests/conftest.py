@@ -15,6 +15,15 @@ def private_decisions(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_cache_left_behind():
+    """A later test that does the same work would share the cache, and skip the survey."""
+    yield
+    for name in ("tfspeed.runtime.cache.shared", "tfspeed.autotune.cache_survey"):
+        if name in sys.modules:
+            sys.modules[name].forget()
+
+
+@pytest.fixture(autouse=True)
 def no_seed_left_behind():
     """A global seed makes every later random op a seeded one, which is compiled in another way."""
     yield

@@ -184,16 +184,15 @@ def test_a_size_is_read_as_people_type_it(typed, size):
 
 
 def test_two_datasets_share_one_memory_budget(trials):
-    def inverses():
-        return (
-            Dataset.range(125).map(lambda i: tf.linalg.inv(tf.eye(64) * tf.cast(i + 1, tf.float32))).batch(8)
-        )
+    def inverses(first):
+        numbers = Dataset.range(125)
+        return numbers.map(lambda i: tf.linalg.inv(tf.eye(64) * tf.cast(i + first, tf.float32))).batch(8)
 
     taken = 2**50 - memory.unclaimed(2**50)
     budget = taken + 3_000_000
-    both = [tfspeed.optimize(inverses(), budget=PLENTY, memory=budget) for _ in range(2)]
+    both = [tfspeed.optimize(inverses(first), budget=PLENTY, memory=budget) for first in (1, 2)]
     assert 2_000_000 < 2**50 - memory.unclaimed(2**50) - taken <= 3_000_000
-    assert_same_elements(*both)
+    assert_same_elements(both[1], inverses(2))
 
 
 def test_explain_shows_each_line_where_it_now_runs(trials, tmp_path):

@@ -1,14 +1,17 @@
 """Measure, on a few examples, what each possible cut of a map would hold and would save."""
 
+import collections
 import statistics
+import weakref
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
+from tfspeed.compiler.analysis.caching.identity import identity, outlines
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
@@ -17,17 +20,84 @@ from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
+from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import bytes_of
 
-_EXAMPLES, _SECONDS = 24, 0.12
-_MOST_CUTS = 3
+_EXAMPLES, _TIMED_EXAMPLES, _SECONDS = 16, 6, 0.12
+_MOST_CUTS, _MOST_REMEMBERED = 3, 64
+
+
+@dataclass(frozen=True)
+class _MeasuredCut:
+    """Describes a cut by the `outlines` of its ops, so that it can be found in another dataset."""
+
+    ops: frozenset[int]
+    weighed: frozenset[int]  # the costly ops of its site, in the cut or not
+    cut: Cut
+
+
+@dataclass(frozen=True)
+class _SingleReading:
+    """Describes a dataset that got no cache because it is read only once."""
+
+    work: frozenset[int]  # the outlines of its costly ops
+    examples: frozenset[int]  # hashes of its first few
+    allocator: weakref.ref[object]  # which tells it from other datasets
+
+
+_measured: collections.deque[_MeasuredCut] = collections.deque(maxlen=_MOST_REMEMBERED)
+_readings: collections.deque[_SingleReading] = collections.deque(maxlen=_MOST_REMEMBERED)
 
 
 def survey(site: Site, prober: Prober) -> Survey | None:
-    """Return the sizes and costs of the site's cuts, or None if no example could be read."""
+    """Return the sizes and costs of the site's cuts. Work that has a cache already is not measured again.
+
+    Return None if no example could be read, or if nothing suggests that one will be read twice.
+    """
+    source, outline = site.chain.source, outlines(site.chain.function.ops)
+    costly = frozenset(outline[op] for op in site.ops if region.is_costly(op))
+    cuts, read_before = _kept_cuts(site, outline, costly), False
+    if not cuts:
+        examples = prober.sample(source, _EXAMPLES, _SECONDS)
+        read_before = site.is_read_once and _was_read_before(costly, examples, prober)
+        if not examples or (site.is_read_once and not read_before):
+            return None
+        if (measured := _measure(site, examples)) is None:
+            return None
+        cuts, ops = measured, site.chain.function.ops
+        _measured.extend(_MeasuredCut(frozenset(outline[ops[n]] for n in c.ops), costly, c) for c in cuts)
+    return Survey(cuts, estimated_length(source, prober, once=True), source.length >= 0, read_before)
+
+
+def forget() -> None:
+    """Forget the datasets that have been surveyed, so that none bears on a later one."""
+    _measured.clear()
+    _readings.clear()
+
+
+def _kept_cuts(site: Site, outline: dict[Op, int], costly: frozenset[int]) -> list[Cut]:
+    """Return the cut that the process has a cache for, unless the site has costly work that is new."""
+    function, kept = site.chain.function, shared.claims()
+    for earlier in reversed(list(_measured) if kept else []):
+        ops = {op for op in site.ops if outline[op] in earlier.ops}
+        if ops and costly <= earlier.weighed and identity(region.body_of(function, ops)) in kept:
+            return [replace(earlier.cut, ops=[n for n, op in enumerate(function.ops) if op in ops])]
+    return []
+
+
+def _was_read_before(work: frozenset[int], examples: Sequence[Element], prober: Prober) -> bool:
+    """Note a dataset that is read once. Return whether another has done its work on any of its examples."""
+    plain = (
+        [part for part in example if part.dtype not in (tf.variant, tf.resource)] for example in examples
+    )
+    hashes = frozenset(hash(tuple(tf.io.serialize_tensor(p).numpy() for p in parts)) for parts in plain)
+    others = [other for other in list(_readings) if other.allocator() is not prober.allocator]
+    _readings.append(_SingleReading(work, hashes, weakref.ref(prober.allocator)))
+    return any(other.work == work and other.examples & hashes for other in others)
+
+
+def _measure(site: Site, examples: Sequence[Element]) -> list[Cut] | None:
     function, source = site.chain.function, site.chain.source
-    if not (examples := prober.sample(source, _EXAMPLES, _SECONDS)):
-        return None
     values = [v for op in site.ops for v in op.outputs if v.dtype not in (tf.variant, tf.resource)]
     if not (sizes := _mean_sizes(function, values, source, examples)):
         return None
@@ -43,7 +113,7 @@ def survey(site: Site, prober: Prober) -> Survey | None:
     positions = {op: position for position, op in enumerate(function.ops)}
     seconds = {cut: _seconds(function, cut, source, examples) for cut in useful[:_MOST_CUTS]}
     # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
-    cuts = [
+    return [
         Cut(
             sorted(positions[op] for op in cut),
             kept_bytes(cut),
@@ -52,7 +122,6 @@ def survey(site: Site, prober: Prober) -> Survey | None:
         )
         for cut in seconds
     ]
-    return Survey(cuts, estimated_length(source, prober, once=True), source.length >= 0)
 
 
 def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tuple[list[Element], list[float]]:
@@ -94,6 +163,6 @@ def _mean_sizes(
 
 def _seconds(function: Function, cut: frozenset[Op], source: Stage, examples: Sequence[Element]) -> float:
     results = region.body_of(function, cut).results
-    _, seconds = _run(_needed(function, results, (), results), source, examples)
-    # The first call also builds the function.
-    return statistics.fmean(seconds[1:] or seconds or [0.0])
+    _, seconds = _run(_needed(function, results, (), results), source, examples[:_TIMED_EXAMPLES])
+    # The first call also builds the function, and the job beside it may hold up any other.
+    return statistics.median_low(seconds[1:] or seconds or [0.0])

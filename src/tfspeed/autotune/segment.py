@@ -23,6 +23,7 @@ from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.machine.cpu import usable_cores
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
+from tfspeed.runtime.cache import shared
 from tfspeed.runtime.loaders.workers import worker_count
 
 _ASSUMED_EPOCHS = 10
@@ -37,6 +38,7 @@ def current_target(allocator: Allocator) -> TargetMachine:
         free_bytes=memory.unclaimed(allocator.budget_bytes),
         free_with_idle_bytes=memory.unclaimed(allocator.budget_bytes, memory.reclaimable()),
         granted={cache: memory.claimed(storage) for cache, storage in allocator.storages.items()},
+        kept=shared.claims(),
         cores=usable_cores(),
         workers=worker_count(),
         has_direct_calls=selfcheck.has_direct_calls(),

@@ -9,6 +9,7 @@ import gc
 import itertools
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Protocol
 
 import psutil
@@ -20,7 +21,8 @@ from tfspeed.report import units
 _DEFAULT_SHARE = 0.25
 _ELEMENTS_HELD, _SURELY_FITS = 24, 16 << 20
 _NEVER = 0
-_WORTH_COLLECTING = 32 << 20
+_WORTH_COLLECTING, _GROWTH_WORTH_COLLECTING = 32 << 20, 128 << 20
+_MOST_HELD = 8
 
 
 class Cache(Protocol):
@@ -38,6 +40,9 @@ _moments = itertools.count(1)
 # The moment at which each cache was last found to have been read.
 _last_read: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()
 _last_collection = [_NEVER]
+_resident_then: list[int] = []  # the size of the process after the last collection
+# Caches that live on without a dataset, each with the moment at which it was last asked for or read.
+_held: dict[Cache, int] = {}
 
 
 def available() -> int:
@@ -53,18 +58,35 @@ def require_room_to_search(element_bytes: int) -> None:
         raise Refusal("too-large", f"with elements of {size}, a search might run out of memory")
 
 
-def unclaimed(budget: int | None, given_back: int = 0) -> int:
-    """Return what is left of `budget` bytes, by default a quarter of what was available when first asked."""
+def total(budget: int | None) -> int:
+    """Return `budget`, or by default a quarter of the bytes that were available when first asked."""
     with lock:
         if not _default:
             _default.append(int(available() * _DEFAULT_SHARE))
-        return max((_default[0] if budget is None else budget) - sum(_claims.values()) + given_back, 0)
+        return _default[0] if budget is None else budget
+
+
+def unclaimed(budget: int | None, given_back: int = 0) -> int:
+    """Return what is left of `budget` bytes."""
+    with lock:
+        return max(total(budget) - sum(_claims.values()) + given_back, 0)
 
 
 def release_to_system() -> None:
-    """Return freed memory to the system. Graphs are freed only as cycles, and glibc keeps what is freed."""
+    """Return freed memory to the system, if the process has grown much since that was last done."""
+    if not _resident_then or _resident() - _resident_then[0] >= _GROWTH_WORTH_COLLECTING:
+        _collect()
+
+
+def _resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def _collect() -> None:
+    # Graphs are freed only as cycles, and glibc keeps what is freed. A collection stops every thread.
     gc.collect()
     _trim()
+    _resident_then[:] = [_resident()]
 
 
 def _trim() -> None:
@@ -111,18 +133,50 @@ def take(cache: Cache, wanted: int, budget: int | None, idle_since: int, from_un
             if idle and claimed(other) and unclaimed(budget) < wanted:
                 other.vacate()
                 claim(other, 0)
+                _held.pop(other, None)
                 _trim()
         _last_read.setdefault(cache, _NEVER)
         claim(cache, min(wanted, unclaimed(budget)))
         return claimed(cache)
 
 
-def collect_dropped_caches() -> None:
-    """Free the caches of datasets that the job has let go. Python's collector does not know their size."""
+def hold(cache: Cache) -> None:
+    """Keep a cache alive for a later dataset, in place of the one that has been idle longest."""
     with lock:
-        due = reclaimable() >= _WORTH_COLLECTING and max(_last_read.values(), default=0) > _last_collection[0]
-        if due:
-            _last_collection[0] = moment()
-    if due:
+        _held[cache] = moment()
+        if len(_held) > _MOST_HELD:
+            del _held[min(_held, key=lambda other: (claimed(other) > 0, _last_use(other)))]
+
+
+def hold_only_used(since: int, caches: Iterable[Cache]) -> int:
+    """Hold those of `caches` that were used after the moment `since`. Return the bytes that were let go."""
+    with lock:
+        used = sorted((cache for cache in caches if _last_use(cache) > since), key=_last_use)[-_MOST_HELD:]
+        let_go = sum(claimed(cache) for cache in _held if cache not in used)
+        moments = {cache: _last_use(cache) for cache in used}
+        _held.clear()
+        _held.update(moments)
+        return let_go
+
+
+def _last_use(cache: Cache) -> int:
+    return max(_held.get(cache, _NEVER), _last_read.get(cache, _NEVER))
+
+
+def collect_for(size: int) -> None:
+    """Collect garbage if it may hold caches of `size` bytes. Python's collector does not know their size."""
+    if size >= _WORTH_COLLECTING:
         gc.collect()  # This frees a function, and only the next collection the graph that was kept for it.
-        release_to_system()
+        _collect()
+
+
+def collect_dropped_caches() -> None:
+    """Free the caches that neither a dataset nor `hold` keeps, if they take much of what budget is left."""
+    with lock:
+        _resident_then[:] = _resident_then or [_resident()]
+        now = moment()
+        size = sum(claimed(c) for c, read in list(_last_read.items()) if read != _NEVER and c not in _held)
+        if 4 * size < unclaimed(None) or max(_last_read.values(), default=0) <= _last_collection[0]:
+            return
+        _last_collection[0] = now
+    collect_for(size)

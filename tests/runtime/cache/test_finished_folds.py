@@ -5,12 +5,11 @@ import weakref
 
 import pytest
 import tensorflow as tf
-from support.pipelines import DIRECT, Dataset, apply, assert_same_elements
+from support.pipelines import Dataset, apply, assert_same_elements
 
-from tfspeed.autotune import search
 from tfspeed.runtime import memory
+from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import Boxes, Storage
-from tfspeed.settings import Settings
 
 COUNT = 16
 BUDGET = 400_000  # for one fold of 16 KiB examples, and a part of another
@@ -56,7 +55,7 @@ def test_two_datasets_that_take_turns_do_not_go_on_emptying_each_other(budget):
         assert 0 < held(validation) < COUNT
 
 
-def test_the_cache_of_a_dropped_fold_is_freed_by_the_next_search(budget):
+def test_the_cache_of_a_dropped_fold_is_freed_once_it_has_been_idle_for_a_while(budget):
     budget += 64 << 20  # A small cache is not worth a collection.
     free = memory.unclaimed(budget)
     gc.disable()
@@ -66,10 +65,20 @@ def test_the_cache_of_a_dropped_fold_is_freed_by_the_next_search(budget):
             break
         storage = weakref.ref(fast.storages[0])
         del fast
-        search.search(Dataset.range(3), Settings.checked(), DIRECT)
+        for _ in range(shared.IDLE_CHECKS + 1):
+            assert storage() is not None
+            shared.check()
         assert (storage(), memory.unclaimed(budget)) == (None, free)
     finally:
         gc.enable()
+
+
+def test_a_finished_fold_that_the_script_drops_makes_way(budget):
+    for number in range(3):
+        fast = fold(number, budget)
+        list(fast)
+        assert held(fast) == COUNT
+        assert sum(shared.claims().values()) <= BUDGET
 
 
 def test_an_iterator_reads_on_after_its_dataset_has_been_freed(budget):

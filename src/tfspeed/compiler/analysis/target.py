@@ -13,6 +13,8 @@ class TargetMachine:
     free_bytes: int = 1 << 30  # of the memory budget
     free_with_idle_bytes: int = 1 << 30  # if idle caches give up theirs, as they do for a new cache
     granted: Mapping[CacheSpec, int] = field(default_factory=dict)  # bytes that are no longer among the free
+    # The room of the caches that the process has, by the `identity` of their work.
+    kept: Mapping[str, int] = field(default_factory=dict)
     cores: int = 2
     workers: int = 2  # processes for a Python loader
     has_direct_calls: bool = True
@@ -40,3 +42,4 @@ class Survey:
     cuts: list[Cut]
     examples: float | None  # distinct ones
     counted: bool  # or only estimated
+    read_before: bool = False  # whether an earlier dataset did the same work on some of these examples

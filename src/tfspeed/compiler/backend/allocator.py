@@ -4,26 +4,41 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.caching.identity import has_handles, identity
 from tfspeed.compiler.backend.cache_lookup import LookUpWriter
-from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
-from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, LIVE_EPOCHS, CacheCall, CacheSpec, Replay, WorkerPool
+from tfspeed.compiler.ir import Function, Op, Stage, Value, edit, function_effect
+from tfspeed.compiler.ir.ops import (
+    ENTRY_OVERHEAD,
+    LIVE_EPOCHS,
+    CacheCall,
+    CacheSpec,
+    Replay,
+    WorkerPool,
+    cache_op,
+)
 from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs, python_calls
+from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import EVERY_KEY, Boxes, Columns, Storage
 from tfspeed.runtime.loaders.examination import ExaminedLoader
 from tfspeed.runtime.loaders.recording import Chunk, Recording, alone
 from tfspeed.runtime.loaders.workers import Workers
 
+_Made = TypeVar("_Made")
+# What is kept with a cache for later datasets is outside the memory budget.
+_MOST_KEPT_FUNCTIONS, _MOST_KEPT_BYTES = 16, 1 << 20
+
 
 class Allocator:
     """Holds what the versions of one pipeline need, so that they share a cache or a pool that is in both.
 
+    Caches are also shared with every other pipeline that does the same work.
     A new cache has no room, and no worker process runs, until someone starts it.
     """
 
@@ -38,7 +53,9 @@ class Allocator:
 
     def storage_of(self, cache: CacheSpec) -> Storage:
         if cache not in self.storages:
-            storage = self.storages[cache] = new_storage(cache)
+            new, work = functools.partial(new_storage, cache), identity(cache.body)
+            storage = new() if work is None else shared.storage_for(work, cache.on_disk, new)
+            self.storages[cache] = storage
             storage.handles[0].tfspeed_storage = storage  # It lives as long as the ops that use it.
         return self.storages[cache]
 
@@ -50,7 +67,10 @@ class Allocator:
         if private is not None:
             return edit.with_each_op(function, lambda op: self._bind_op(op, private))
         if function not in self._bound:
-            self._bound[function] = edit.with_each_op(function, lambda op: self._bind_op(op, {}))
+            bound = functools.partial(edit.with_each_op, function, lambda op: self._bind_op(op, {}))
+            storages = [self.storage_of(op.cache) for op in function.all_ops() if op.cache]
+            is_shared = len(storages) == 1 and not function_effect(function)
+            self._bound[function] = _once(storages[0], "bound", function, bound) if is_shared else bound()
         return self._bound[function]
 
     def _bind_op(self, op: Op, private: Mapping[CacheSpec, Storage]) -> Op | Sequence[Op]:
@@ -58,11 +78,11 @@ class Allocator:
             return self.bind_workers(op)
         real = self.storage_of(call.cache)
         if call not in self._look_ups:
-            shapes = [[None, *v.shape] if call.is_batched else v.shape for v in call.cache.body.arguments]
-            specs = [tf.TensorSpec(shape, v.dtype) for shape, v in zip(shapes, op.inputs, strict=True)]
-            traced = graphs.trace(LookUpWriter(call, real).write, specs, compiled=False)
-            # Its captures become arguments, so that one trace serves every storage.
-            self._look_ups[call] = read(replace(traced, captures=()), itertools.count(1)), traced.captures
+            arguments = call.cache.body.arguments
+            shapes = [[None, *v.shape] if call.is_batched else v.shape for v in arguments]
+            inputs = tuple(Value(v.dtype, tf.TensorShape(s)) for s, v in zip(shapes, op.inputs, strict=True))
+            named = Function(inputs, (cache_op(call, inputs, ()),), ())
+            self._look_ups[call] = _once(real, "look-up", named, lambda: _look_up(call, real, inputs))
         look_up, captures = self._look_ups[call]
         handles = dict(zip(map(id, real.handles), private.get(call.cache, real).handles, strict=True))
         captured = [Value(t.dtype, t.shape, captured=handles.get(id(t), t)) for t in captures]
@@ -116,6 +136,36 @@ class Allocator:
         dataset = tf.data.Dataset.from_generator(generator, output_signature=flat)
         python_calls.hold(loader.token, dataset)
         return datasets.with_spec(dataset, stage.spec)
+
+
+def _look_up(
+    call: CacheCall, storage: Storage, inputs: Sequence[Value]
+) -> tuple[Function, Sequence[tf.Tensor]]:
+    traced = graphs.trace(LookUpWriter(call, storage).write, [v.spec for v in inputs], compiled=False)
+    # Its captures become arguments, so that one trace serves every storage.
+    return read(replace(traced, captures=()), itertools.count(1)), traced.captures
+
+
+def _once(storage: Storage, kind: str, function: Function, make: Callable[[], _Made]) -> _Made:
+    """Return what `make` gives, or what it gave an earlier dataset for an equal function on this cache."""
+    # A table may be destroyed with the dataset that it was made for.
+    if has_handles(function) or _constant_bytes(function) > _MOST_KEPT_BYTES:
+        return make()
+    if (name := identity(function)) is None:
+        return make()
+    made: _Made | None = storage.compiled.get((kind, name))
+    if made is None:
+        made = make()
+        if len(storage.compiled) < _MOST_KEPT_FUNCTIONS:
+            storage.compiled[kind, name] = made
+    return made
+
+
+def _constant_bytes(function: Function) -> int:
+    ops = list(function.all_ops())
+    values = {*function.results, *(value for op in ops for value in op.inputs)}
+    own = sum(value.constant.nbytes for value in values if value.constant is not None)
+    return own + sum(_constant_bytes(op.cache.body) for op in ops if op.cache)
 
 
 def new_storage(cache: CacheSpec, key_filter: Sequence[int] = EVERY_KEY) -> Storage:

@@ -16,6 +16,7 @@ from tfspeed.refusal import Refusal
 
 # Below this many reads of each example, filling the cache costs more than the hits save.
 LEAST_READS = 1.5
+READ_ONCE = Refusal("read-once", "each example is read only once")
 _HEAVY_BYTES = 16 << 10
 
 
@@ -25,6 +26,7 @@ class Site:
 
     chain: Chain
     ops: list[Op]  # that may be cached
+    is_read_once: bool = False  # by this dataset, so that only a cache shared with others would be hit
 
 
 def _outweighs_batching(ops: Sequence[Op]) -> bool:
@@ -35,6 +37,24 @@ def _outweighs_batching(ops: Sequence[Op]) -> bool:
     images = any(not value.static and (value.shape.rank or 0) > 2 for value in values)
     unbatchable = any(op.type not in RULES and op.type not in ROW_RULES for op in costly)
     return images or unbatchable or sum(value.nbytes or 0 for value in values) >= _HEAVY_BYTES
+
+
+def _without_light_parts(ops: list[Op]) -> list[Op]:
+    """Return the ops without light work on other inputs, such as a label, which would enter the key."""
+    parts: list[tuple[set[object], list[Op]]] = []
+    for op in ops:
+        links = {op.done, *op.after, *(value for value in (*op.inputs, *op.outputs) if not value.given)}
+        joined = [part for part in parts if not links.isdisjoint(part[0])]
+        parts = [part for part in parts if links.isdisjoint(part[0])]
+        parts.append((links.union(*(part[0] for part in joined)), [op, *(o for p in joined for o in p[1])]))
+    heavy = {op for _, members in parts if _outweighs_batching(members) for op in members}
+    # Shapes do not tell how long a file or a record is.
+    heavy.update(op for _, members in parts if any(map(_parses, members)) for op in members)
+    return [op for op in ops if op in heavy] if any(map(region.is_costly, heavy)) else ops
+
+
+def _parses(op: Op) -> bool:
+    return op.type.startswith(("ReadFile", "Decode", "Parse", "StaticRegex", "Regex"))
 
 
 def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
@@ -61,9 +81,8 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
         return None
     if why := recurrence(chain.source).why_not:
         return why.at(chain.place)
-    if reads_of_each(stage, facts, None) < LEAST_READS:
-        return Refusal("read-once", "each example is read only once", chain.place)
+    is_read_once = reads_of_each(stage, facts, None) < LEAST_READS
     effect = function_effect(chain.function)
     if facts.downstream[stage].skips_errors and effect & (DRAWS_IN_ORDER | OBSERVABLE):
         return Refusal("ignore-errors", "a bad example could use up other draws than before", chain.place)
-    return Site(chain, ops)
+    return Site(chain, _without_light_parts(ops), is_read_once)

@@ -7,7 +7,7 @@ safe under parallel calls, and keeps to its room.
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -19,8 +19,12 @@ NO_SLOT = -1
 _ONE_BY_ONE_OVERHEAD = 512
 _NEVER = 1 << 62
 EVERY_KEY = (-1, -1, np.iinfo("int64").max)
-# More room means starting empty, which a little more would not repay.
-_WORTHWHILE_GROWTH = 1.5
+# A cache grows by a quarter at a time, and not for less than a twentieth.
+_GROWTH, _LEAST_GROWTH = 1.25, 1.05
+_MOST_OF_BUDGET = 0.9  # that a cache grows to; buffers get the rest
+# Columns have addresses for this many times their room, so that a fold or a validation set needs no copy.
+_RESERVE = 1.5
+_COPIED_AT_ONCE = 16 << 20
 _numbers = itertools.count()
 _in_use: weakref.WeakValueDictionary[int, "Storage"] = weakref.WeakValueDictionary()
 
@@ -29,6 +33,18 @@ class SlotLayout(Protocol):
     def new(self, room: int) -> list[tf.Tensor]:
         """Return the resources and numbers of an empty cache of so many bytes."""
 
+    def used(self, parts: Sequence[tf.Tensor]) -> int:
+        """Return the bytes that have been asked for, which may be more than the room."""
+
+    def extended(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor] | None:
+        """Return parts with more room in the same resources, or None if those are too small.
+
+        Calls under way may still fill the old room, so new examples get the slots after it.
+        """
+
+    def copied(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
+        """Return parts with more room, in which each slot that has been written holds the same."""
+
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
         """Return the results in these slots."""
 
@@ -36,8 +52,12 @@ class SlotLayout(Protocol):
         """Keep those of the admitted examples that fit. Gives their slots, once these can be read."""
 
 
-def _counter() -> tf.Tensor:
-    return tf.Variable([0, 0, 0], dtype=tf.int64, trainable=False).handle
+def _counter(start: int = 0) -> tf.Tensor:
+    return tf.Variable([start * 256, 0, 0], dtype=tf.int64, trainable=False).handle
+
+
+def _count_of(counter: tf.Tensor) -> int:
+    return int(tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64).numpy()[0]) // 256
 
 
 def _take(counter: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
@@ -55,12 +75,32 @@ class Columns:
 
     def new(self, room: int) -> list[tf.Tensor]:
         rows = room // self._row_bytes
+        reserved = int(rows * _RESERVE)
         # Left unset, so that the system commits a page only when a row is written.
         columns = (
-            tf.Variable(tf.raw_ops.Empty(shape=[rows, *v.shape], dtype=v.dtype), trainable=False).handle
+            tf.Variable(tf.raw_ops.Empty(shape=[reserved, *v.shape], dtype=v.dtype), trainable=False).handle
             for v in self._results
         )
         return [tf.constant(rows, tf.int64), _counter(), *columns]
+
+    def used(self, parts: Sequence[tf.Tensor]) -> int:
+        return _count_of(parts[1]) * self._row_bytes
+
+    def extended(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor] | None:
+        rows, reserved = room // self._row_bytes, tf.raw_ops.VariableShape(input=parts[2], out_type=tf.int64)
+        if rows > reserved.numpy()[0]:
+            return None
+        return [tf.constant(rows, tf.int64), _counter(int(parts[0])), *parts[2:]]
+
+    def copied(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
+        written, step = min(_count_of(parts[1]), int(parts[0])), max(_COPIED_AT_ONCE // self._row_bytes, 1)
+        rows, _, *columns = self.new(room)
+        for start in range(0, written, step):
+            slots = tf.range(start, min(start + step, written), dtype=tf.int64)
+            for old, new, value in zip(parts[2:], columns, self._results, strict=True):
+                held = tf.raw_ops.ResourceGather(resource=old, indices=slots, dtype=value.dtype)
+                tf.raw_ops.ResourceScatterUpdate(resource=new, indices=slots, updates=held)
+        return [rows, _counter(written), *columns]
 
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
         found = []
@@ -97,6 +137,14 @@ class Boxes:
     def new(self, room: int) -> list[tf.Tensor]:
         boxes = tf.raw_ops.AnonymousMutableHashTable(key_dtype=tf.int64, value_dtype=tf.variant)
         return [tf.constant(room, tf.int64), _counter(), boxes]
+
+    def used(self, parts: Sequence[tf.Tensor]) -> int:
+        return _count_of(parts[1])
+
+    def extended(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
+        return [tf.constant(room, tf.int64), _counter(int(parts[0])), parts[2]]
+
+    copied = extended  # A table has no end.
 
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
         box = tf.raw_ops.LookupTableFindV2(
@@ -136,11 +184,18 @@ class Contents(NamedTuple):
     slots: Sequence[tf.Tensor]
 
 
+def _new_table() -> tf.Tensor:
+    return tf.raw_ops.AnonymousMutableHashTableOfTensors(
+        key_dtype=tf.int64, value_dtype=tf.int64, value_shape=[3]
+    )
+
+
 class Storage:
     def __init__(self, layout: SlotLayout, key_filter: Sequence[int] = EVERY_KEY) -> None:
         """Start with no room. `key_filter` has the first three fields of the `Contents`."""
         self.layout, self._key_filter, self._number = layout, key_filter, next(_numbers)
-        self._wanted = self._interval = 0
+        self._wanted = self._interval = self._readers = 0
+        self._example_bytes = 1  # with its share of the slack
         self._budget: int | None = None
         # Another cache is idle if it has not been read since the first of these.
         self._moments = (memory.moment(),) * 2
@@ -152,13 +207,19 @@ class Storage:
             self._types, self._shapes = [p.dtype for p in parts], [p.shape for p in parts]
             self._contents = tf.Variable(tf.raw_ops.OptionalFromValue(components=parts), trainable=False)
         self.room = 0
+        self.compiled: dict[object, Any] = {}  # what the backend has made for it, to be freed with it
         self.handles = [self._contents.handle, self._tally.handle, self._read.handle]
 
     def _new_parts(self, room: int) -> list[tf.Tensor]:
-        table = tf.raw_ops.AnonymousMutableHashTableOfTensors(
-            key_dtype=tf.int64, value_dtype=tf.int64, value_shape=[3]
-        )
-        return [*(tf.constant(n, tf.int64) for n in self._key_filter), table, *self.layout.new(room)]
+        return self._parts(_new_table(), self.layout.new(room))
+
+    def _parts(self, table: tf.Tensor, slots: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [*(tf.constant(n, tf.int64) for n in self._key_filter), table, *slots]
+
+    def _set(self, parts: Sequence[tf.Tensor], room: int) -> None:
+        contents = tf.raw_ops.OptionalFromValue(components=parts)
+        tf.raw_ops.AssignVariableOp(resource=self._contents.handle, value=contents)
+        self.room = room
 
     def contents(self) -> Contents:
         held = tf.raw_ops.ReadVariableOp(resource=self._contents.handle, dtype=tf.variant)
@@ -175,27 +236,40 @@ class Storage:
     def start_anew(self, room: int) -> None:
         """Empty the cache and give it `room`. What it held is freed once the calls under way have ended."""
         with tf.init_scope(), tf.device("/CPU:0"):
-            contents = tf.raw_ops.OptionalFromValue(components=self._new_parts(room))
-            tf.raw_ops.AssignVariableOp(resource=self._contents.handle, value=contents)
+            self._set(self._new_parts(room), room)
             self._tally.assign([self._interval or _NEVER, 0])
-        self.room = room
+
+    def add_reader(self) -> None:
+        """Note that one more dataset may use it, which may bring examples of its own."""
+        self._readers += 1
+        if not self.room:
+            self._moments = (memory.moment(),) * 2
 
     def join_budget(self, wanted: int, budget: int | None, examples: int) -> None:
-        """Take up to `wanted` bytes, and from then on review that after each epoch's worth of misses."""
+        """Take up to `wanted` bytes, and from then on review that after each epoch's worth of misses.
+
+        A cache that has room already keeps what it holds, and grows when it is full.
+        """
         with memory.lock:
-            if self._number in _in_use:
-                return
             _in_use[self._number] = self
-            self._wanted, self._budget, self._interval = wanted, budget, max(examples, 1)
-            self.start_anew(memory.take(self, wanted, budget, self._moments[0], from_unread=False))
-            if self.room < wanted:
+            if wanted >= self._wanted:
+                self._wanted, self._interval = wanted, max(examples, 1)
+                self._example_bytes = max(wanted // self._interval, 1)
+            self._budget = budget
+            if not self.room:
+                self.start_anew(memory.take(self, wanted, budget, self._moments[0], from_unread=False))
+            if self.room < self._most_room():
                 self._review_at_next_miss()
 
     def leave_budget(self) -> None:
+        """Give up the room of a dataset that will not be read, unless other datasets have a use for it."""
         with memory.lock:
-            self._wanted = self._interval = 0
+            if self._readers > 1 and self.held():
+                return
             self.start_anew(0)
             memory.claim(self, 0)
+            if self._wanted:
+                self._review_at_next_miss()
 
     def was_read(self) -> bool:
         with tf.init_scope():
@@ -212,7 +286,7 @@ class Storage:
 
     def _review_at_next_miss(self) -> None:
         with tf.init_scope():
-            self._tally.assign([0, 0])
+            self._tally.assign(self._tally.numpy() * [0, 1])
 
     def note_read(self) -> None:
         """Write the op that marks the cache as not idle."""
@@ -239,16 +313,47 @@ class Storage:
         left, changed = self._tally.numpy().tolist()
         if left > 0:
             return  # Another thread has just done it.
-        since, self._moments = self._moments[0], (self._moments[1], memory.moment())
-        room = self.room
-        if self._wanted > room * _WORTHWHILE_GROWTH:
-            room = memory.take(self, self._wanted, self._budget, since, from_unread=True)
-        # The old results of a changed file keep their slot, since a call may be reading it.
-        if room > self.room * _WORTHWHILE_GROWTH or 2 * changed > self.held():
-            self.start_anew(room)
-        else:
-            memory.claim(self, self.room)
-            self._tally.assign([self._interval, changed])
+        with tf.device("/CPU:0"):
+            # The old results of a changed file keep their slot, since a call may be reading it.
+            if 2 * changed > self.held():
+                self.start_anew(self.room)
+                changed = 0
+            since, wanted = self._moments[0], self._wanted
+            if self._examples_left() <= 1:
+                wanted = max(wanted, min(int(self.room * _GROWTH), self._most_room()))
+            if wanted > self.room * _LEAST_GROWTH:
+                self._moments = self._moments[1], memory.moment()
+                self._grow(wanted, since)
+            # One that may grow further is reviewed when it is about to be full.
+            may_grow = self._most_room() > self.room * _LEAST_GROWTH
+            left = self._examples_left() if may_grow else 0
+            self._tally.assign([min(left or self._interval, self._interval), changed])
+
+    def _most_room(self) -> int:
+        most = int(memory.total(self._budget) * _MOST_OF_BUDGET)
+        return max(self._wanted, min(self._wanted * self._readers, most))
+
+    def _examples_left(self) -> int:
+        return max(self.room - self.layout.used(self.contents().slots), 0) // self._example_bytes
+
+    def _grow(self, wanted: int, idle_since: int) -> None:
+        """Take up to `wanted` bytes in all, and keep what it holds."""
+        room, now = memory.take(self, wanted, self._budget, idle_since, from_unread=True), self.contents()
+        if room > self.room * _LEAST_GROWTH:
+            used = min(self.layout.used(now.slots), self.room)
+            if not self.room:
+                self.start_anew(room)
+            elif (slots := self.layout.extended(now.slots, room)) is not None:
+                self._set(self._parts(now.table, slots), room)
+            elif 2 * used <= room + memory.unclaimed(self._budget):  # It is there twice for a moment.
+                # The entries come first: each is made only after its slot has been written.
+                keys, entries = tf.raw_ops.LookupTableExportV2(
+                    table_handle=now.table, Tkeys=tf.int64, Tvalues=tf.int64
+                )
+                table = _new_table()
+                tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=entries)
+                self._set(self._parts(table, self.layout.copied(now.slots, room)), room)
+        memory.claim(self, self.room)
 
 
 def _review(number: np.int64) -> bool:

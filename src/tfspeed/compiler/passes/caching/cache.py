@@ -15,7 +15,7 @@ from tfspeed.compiler.ir import Map, Op, Stage, edit, effect_of, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, CacheCall, CacheSpec, cache_op
 from tfspeed.compiler.ir.stages import in_parallel, with_function
-from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, Site, site_at
+from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, READ_ONCE, Site, site_at
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
 from tfspeed.report import units
@@ -25,6 +25,7 @@ _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
 _SHARE_FOR_CACHES = 0.9  # of the memory budget; buffers get the rest
 _LEAST_SHARE_HELD = 0.03
 _UNKNOWN_EXAMPLES = 100_000
+_READS_WHEN_SHARED = 10  # assumed of each example, by all the datasets that do the same work
 # Cropping inside the JPEG decoder saves about this share, and a cache hides the decoder from it.
 _SHARE_TO_BEAT_CROPPING = 0.35
 
@@ -33,18 +34,27 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     site = site_at(stage, facts)
     if isinstance(site, Refusal):
         yield site
-    if not isinstance(site, Site) or (survey := facts.surveys.get(stage)) is None:
+    if not isinstance(site, Site):
         return
     chain, function = site.chain, site.chain.function
-    if (reads := reads_of_each(stage, facts, survey.examples)) < LEAST_READS or survey.examples == math.inf:
-        yield Refusal("read-once", "each example is read only once", chain.place)
+    if (survey := facts.surveys.get(stage)) is None:
+        if site.is_read_once:
+            yield READ_ONCE.at(chain.place)
+        return
+    legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
+    kept = [cut for cut in legal if _room_kept(cut, site, facts)]
+    reads = reads_of_each(stage, facts, survey.examples)
+    if kept or survey.read_before:
+        reads = max(reads, _READS_WHEN_SHARED)
+    if reads < LEAST_READS or survey.examples == math.inf:
+        yield READ_ONCE.at(chain.place)
+        return
+    if not legal:
         return
     free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
     on_disk = isinstance(facts.access.cache, Path)
-    legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
-    if not legal:
-        return
-    cut = max(legal, key=lambda cut: _seconds_saved(cut, survey, free, on_disk))
+    cut = max(kept or legal, key=lambda cut: _seconds_saved(cut, survey, free, on_disk))
+    free = max(free, _room_kept(cut, site, facts))
     ops = {function.ops[position] for position in cut.ops}
     body, held = region.body_of(function, ops), _share_held(cut, survey, free)
 
@@ -81,6 +91,15 @@ def _is_legal(cut: Cut, site: Site) -> bool:
     written = site.chain.function.ops
     ops = {written[position] for position in cut.ops if position < len(written)}
     return len(ops) == len(cut.ops) and ops <= set(site.ops) and edit.ancestry(site.ops, ops) == ops
+
+
+def _room_kept(cut: Cut, site: Site, facts: Facts) -> int:
+    """Return the bytes of the cache that the process already has for this cut, if any."""
+    if not facts.target.kept:
+        return 0
+    function = site.chain.function
+    name = identity(region.body_of(function, {function.ops[position] for position in cut.ops}))
+    return facts.target.kept.get(name or "", 0)
 
 
 def _share_held(cut: Cut, survey: Survey, free: int) -> float:

@@ -1,0 +1,72 @@
+"""Give all the datasets of a process that do the same work one cache, which outlives them for a while.
+
+A cache lives as long as a dataset uses it. The trials of a sweep leave gaps in which none does, so the
+caches that were read last are also *held* here, until they have been idle for two minutes.
+"""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable
+
+from tfspeed.runtime import memory
+from tfspeed.runtime.cache.storage import Storage
+
+_CHECK_SECONDS = 20
+IDLE_CHECKS = 6  # after which a cache is no longer held
+
+_by_work: weakref.WeakValueDictionary[tuple[str, object], Storage] = weakref.WeakValueDictionary()
+_checks: list[int] = []  # the moments of the last few
+_checker: list[threading.Thread] = []
+_exiting = threading.Event()
+
+
+def storage_for(work: str, folder: object, new: Callable[[], Storage]) -> Storage:
+    """Return the cache of the work with this name, for one more dataset."""
+    with memory.lock:
+        if (storage := _by_work.get((work, folder))) is None:
+            storage = _by_work[work, folder] = new()
+        storage.add_reader()
+        memory.hold(storage)
+        if not _checker:
+            _checker.append(threading.Thread(target=_check_regularly, name="tfspeed-caches", daemon=True))
+            _checker[0].start()
+        return storage
+
+
+def claims() -> dict[str, int]:
+    """Return the bytes that each cache with any room has, by the name of its work."""
+    with memory.lock:
+        return {work: storage.room for (work, _), storage in _by_work.items() if storage.room}
+
+
+def check() -> None:
+    """Hold the caches that are being read, and free those that are idle and that no dataset uses."""
+    with memory.lock:
+        _checks[:] = *_checks[-IDLE_CHECKS:], memory.moment()
+        let_go = memory.hold_only_used(_checks[0] if len(_checks) > IDLE_CHECKS else 0, _by_work.values())
+    memory.collect_for(let_go)
+
+
+def forget() -> None:
+    """Share no cache that exists now with a later dataset. Each is freed with its last dataset."""
+    with memory.lock:
+        _by_work.clear()
+        memory.hold_only_used(memory.moment(), ())
+
+
+def _check_regularly() -> None:
+    while not _exiting.wait(_CHECK_SECONDS):
+        check()
+        with memory.lock:
+            if not _by_work:
+                _checker.clear()
+                return
+
+
+@atexit.register
+def _stop_checking() -> None:
+    # Python aborts if it has to end a thread that is inside TensorFlow.
+    _exiting.set()
+    for thread in list(_checker):
+        thread.join()
