@@ -27,7 +27,7 @@ from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.experiment.budget import Budget
 from tfspeed.optimized.epochs import optimized
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache import disk
+from tfspeed.runtime.cache import disk, shared
 
 COUNT = 12
 
@@ -242,6 +242,7 @@ def entries(folder):
 
 
 def on_disk(paths, folder, body=shrink, names="cache batch-map"):
+    shared.forget()  # as in another run
     return apply(names, slices(paths).map(body).batch(5), replace(DIRECT, cache=folder), verify=False)
 
 
