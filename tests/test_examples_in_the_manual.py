@@ -12,7 +12,7 @@ import typer
 from PIL import Image
 
 import tfspeed
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 import tfspeed
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}

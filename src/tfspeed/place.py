@@ -8,7 +8,7 @@ from typing import Any
 from tfspeed.ipython import running_shell
 
 # The names under which tfspeed itself compiles a cell.
-_OWN_CELL = re.compile(r"(?i:\.ipynb), (cell \d+)$|^<(cell \d+)>$")
+_OWN_CELL = re.compile(r"(?i:\.ipynb), (cell \d+)$|^<(?:timed )?(cell \d+)>$")
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,28 @@ def describe(file: str | None, line: int | None) -> str:
     """Return "train.py:31", or "cell 3, line 2"."""
     if not file:
         return ""
-    if cell := _cell_of(file):
+    if cell := cell_of(file):
         return cell if line is None else f"{cell}, line {line}"
     return os.path.basename(file) + ("" if line is None else f":{line}")
 
 
 def line_in_words(place: Place) -> str:
     """Return "line 18" for use in a sentence. A notebook has many of those, so there it names the cell."""
-    return describe(place.file, place.line) if _cell_of(place.file) else f"line {place.line}"
+    return describe(place.file, place.line) if cell_of(place.file) else f"line {place.line}"
 
 
 def with_cells_named(value: Any) -> Any:
     """Return a report's JSON with "cell 3" for each `file` that is a kernel's name for a cell."""
     if isinstance(value, dict):
         file = value.get("file")
-        cell = isinstance(file, str) and ".ipynb, " not in file and _cell_of(file)
+        cell = isinstance(file, str) and ".ipynb, " not in file and cell_of(file)
         named = {key: with_cells_named(each) for key, each in value.items()}
         return {**named, "file": cell} if cell else named
     return type(value)(map(with_cells_named, value)) if type(value) in (list, tuple) else value
 
 
-def _cell_of(file: str) -> str | None:
+def cell_of(file: str) -> str | None:
+    """Return "cell 3" if code of this file name is a notebook's."""
     if own := _OWN_CELL.search(file):
         return own[1] or own[2]
     name_of = getattr(getattr(running_shell(), "compile", None), "format_code_name", None)

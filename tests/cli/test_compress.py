@@ -8,7 +8,7 @@ from keras import layers
 from support.keras_models import chain, inputs_for, run_file
 from typer.testing import CliRunner
 
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 
 CODE = """
 import keras

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 from tfspeed.demo import training
 from tfspeed.demo.training import TrainingError, copy_job, time_training
 

@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 from tfspeed.cli.files import OutputChecker
 from tfspeed.report.record import Report
 

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,3 +26,33 @@ def test_help_imports_nothing_heavy(arguments, shown):
     assert shown in done.stdout
     assert "typer" in imported
     assert not imported & {"tensorflow", "keras", "numpy"}
+
+
+WITHOUT_TENSORFLOW = """
+import sys, tfspeed.cli
+sys.modules["tensorflow"] = None
+for words in ("run a.py", "run --quiet a.py", "profile a.py", "tune a.py", "launch a.py", "demo", "pack a b",
+              "compress a.keras --data a.npz -o a.tflite"):
+    sys.argv[1:] = words.split()
+    try:
+        tfspeed.cli.main()
+    except SystemExit as stop:
+        print(stop.code)
+try:
+    tfspeed.optimize
+except ImportError as error:
+    print("tfspeed:", error, file=sys.stderr)
+"""
+
+
+def test_without_tensorflow_each_command_says_what_to_install(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TENSORFLOW]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["1"] * 8
+    assert ["`pip install tensorflow`" in line for line in done.stderr.splitlines()] == [True] * 9
+
+
+def test_no_build_of_tensorflow_or_keras_is_a_dependency():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert not [name for name in project["dependencies"] if name.startswith(("tensorflow", "keras", "tf-"))]
+    assert any(name.startswith("tensorflow") for name in project["optional-dependencies"]["tensorflow"])

@@ -6,7 +6,7 @@ import pytest
 from support.packs import elements, numbered_pictures
 from typer.testing import CliRunner
 
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 
 # Kills itself outright, with no clean-up, as the thirtieth example arrives.
 KILLED = """

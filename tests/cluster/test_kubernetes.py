@@ -6,7 +6,7 @@ import pytest
 import typer
 import yaml
 
-from tfspeed.cli import app
+from tfspeed.cli.commands import app
 from tfspeed.cluster.job import Task
 from tfspeed.cluster.launcher.rank import find_rank
 

@@ -6,7 +6,7 @@ import sys
 
 LAUNCHER = """
 from pathlib import Path
-from tfspeed.machine.sampler import Sampler
+from tfspeed.machine.sampler import CsvLog, Sampler
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.job_timer import JobTimer
@@ -16,7 +16,7 @@ from tfspeed.session.machine_watcher import MachineWatcher
 
 Sampler.start.__defaults__ = (0.002,)
 outputs = Outputs(Path("out.json").absolute(), Path("out.html").absolute())
-participants = [JobTimer(InputTime()), MachineWatcher(Path("out.csv"))]
+participants = [JobTimer(InputTime()), MachineWatcher(CsvLog(Path("out.csv")))]
 execute(Program("job/train.py"), Session(participants, outputs).start)
 """
 SCRIPT = """

@@ -20,7 +20,7 @@ Csv = Annotated[
     Path | None, option("FILE", "Save each sample of GPU, CPU, memory and disk as a row.", "--csv")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if there is a finding.")]
-Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A file, folder or zip that Python runs.")]
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="What Python runs, or a notebook (.ipynb).")]
 ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")]
 # A flag, not an option with a value: parsing then stops at the module's name, as it does at a script's.
 IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in python -m.")]

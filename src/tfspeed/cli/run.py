@@ -43,29 +43,12 @@ def run(
     csv_path = files.samples(csv_path)
     outputs = files.reports(json_path, report_path, quiet)
 
-    from tfspeed.report.outputs import EXIT_WITH_FINDINGS
-    from tfspeed.session.execute import Program, execute_and_then
-    from tfspeed.session.input_optimizer import InputOptimizer
-    from tfspeed.session.job_timer import JobTimer
-    from tfspeed.session.machine_watcher import MachineWatcher
-    from tfspeed.session.observer import Observer
-    from tfspeed.session.session import Session
-    from tfspeed.session.single_batch import SingleBatchPath
-    from tfspeed.session.step_optimizer import StepOptimizer
+    from tfspeed.session.execute import Program
+    from tfspeed.session.run import RunOptions, RunSession
 
     try:
-        steps = StepOptimizer(settings, plan, price)
+        session = RunSession(RunOptions(settings, outputs, plan, price, csv_path, strict), by_command=True)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    inputs = InputOptimizer(settings, quiet, lists_stages=outputs.html is not None)
-    direct = [] if "single-batch" in settings.skip else [SingleBatchPath()]
-    observer, timer = Observer(warns_at_once=not quiet), JobTimer(inputs.input_time)
-    session = Session([observer, inputs, steps, *direct, timer, MachineWatcher(csv_path)], outputs)
-
-    def exit_if_strict() -> None:
-        if strict and session.report.findings:
-            raise SystemExit(EXIT_WITH_FINDINGS)
-
-    program = Program(script, tuple(arguments or ()), is_module)
     # `cli.main` runs the script once typer has returned, and says why.
-    context.obj.append(partial(execute_and_then, program, session.start, exit_if_strict))
+    context.obj.append(partial(session.execute, Program(script, tuple(arguments or ()), is_module)))

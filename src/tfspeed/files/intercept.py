@@ -106,7 +106,7 @@ def intercept(
             undo.callback(patch_everywhere(plain))
 
     for library in by_library:
-        after_import(library, functools.partial(patch_library, library))
+        undo.callback(after_import(library, functools.partial(patch_library, library)))
     return undo.close
 
 

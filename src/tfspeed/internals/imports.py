@@ -18,8 +18,10 @@ _surrounding: dict[str, AbstractContextManager[None]] = {}
 
 def after_import(
     name: str, callback: Callable[[], None], meanwhile: AbstractContextManager[None] | None = None
-) -> None:
+) -> Callable[[], None]:
     """Call `callback` once, as soon as `name` has finished importing; at once if it already has.
+
+    Return a function that ends the wait.
 
     A failed import leaves the callback waiting for the next attempt. What the callback raises comes out of
     the import statement. Any module that is importing `name` is itself still unfinished at that moment: to
@@ -29,7 +31,7 @@ def after_import(
     spec = getattr(module, "__spec__", None)
     if module is not None and not getattr(spec, "_initializing", False):
         callback()
-        return
+        return lambda: None
     _waiting.setdefault(name, []).append(callback)
     if meanwhile is not None:
         _surrounding[name] = meanwhile
@@ -37,6 +39,16 @@ def after_import(
         _watch(spec)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+    def cancel() -> None:
+        if callback in _waiting.get(name, ()):
+            _waiting[name].remove(callback)
+            if _surrounding.get(name) is meanwhile:
+                _surrounding.pop(name, None)
+            if not _waiting[name]:
+                _stop_waiting(name)
+
+    return cancel
 
 
 @contextmanager
@@ -93,10 +105,15 @@ def _watch(spec: ModuleSpec) -> None:
     spec.__class__ = type(original.__name__, (original,), {"__setattr__": notice, "__module__": __name__})
 
 
-def _call_back(name: str) -> None:
+def _stop_waiting(name: str) -> list[Callable[[], None]]:
     callbacks = _waiting.pop(name, [])
     if not _waiting and _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
+    return callbacks
+
+
+def _call_back(name: str) -> None:
+    callbacks = _stop_waiting(name)
     parent, _, child = name.rpartition(".")
     if parent in sys.modules:  # the import system does this next, too late for a callback to use `a.b`
         setattr(sys.modules[parent], child, sys.modules[name])

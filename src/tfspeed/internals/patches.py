@@ -74,7 +74,13 @@ def patch_everywhere(replacements: Mapping[Any, Callable[..., Any]]) -> Undo:
     """Replace functions in every module that has imported them, under whatever name."""
     stand_ins = [_StandIn(original, replacement) for original, replacement in replacements.items()]
     _substitute({id(original): new for original, new in zip(replacements, stand_ins, strict=True)})
-    return lambda: _substitute({id(new): old for old, new in zip(replacements, stand_ins, strict=True)})
+
+    def undo() -> None:
+        _substitute({id(new): old for old, new in zip(replacements, stand_ins, strict=True)})
+        for stand_in in stand_ins:
+            stand_in.retire()
+
+    return undo
 
 
 class _StandIn:
@@ -83,10 +89,14 @@ class _StandIn:
     def __init__(self, original: Original, replacement: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
         autograph.leave_unconverted(self)
-        self._call = functools.partial(replacement, original)
+        self._original, self._call = original, functools.partial(replacement, original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+    def retire(self) -> None:
+        """Call the original from now on. Code that was imported meanwhile may hold this anywhere."""
+        self._call = functools.partial(self._original)
 
     def __reduce__(self) -> str:
         return vars(self)["__name__"]

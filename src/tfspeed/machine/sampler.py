@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -39,23 +40,36 @@ class Sampler:
     def start(self, interval: float = DEFAULT_INTERVAL) -> None:
         if hasattr(os, "register_at_fork"):
             # A child that is forked in the middle of a sample would find the locks of psutil and NVML taken.
-            os.register_at_fork(
-                before=self._acquire, after_in_parent=self._release, after_in_child=self._release
-            )
+            # Python keeps these for good, so they hold the lock alone, and not the samples.
+            acquire = functools.partial(self._sampling.acquire, timeout=_LOCK_TIMEOUT_SECONDS)
+            release = functools.partial(_release, self._sampling)
+            os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
         # Not a threading.Thread, which a script that joins or counts all its threads would wait for.
         with _signals_blocked():
             _thread.start_new_thread(self._loop, (interval,))
 
     def stop(self, kind: type[TimelineT]) -> TimelineT:
         """Take a last sample, and return the timeline as an instance of `kind`."""
+        was_stopped = self._stopped.is_set()
         self._stopped.set()
-        if self._acquire():
+        if not was_stopped and self._acquire():
             try:
                 self._take_sample()
                 self._resources.close()
             finally:
-                self._release()
+                self._sampling.release()
         return self._history.timeline(kind)
+
+    def so_far(self, kind: type[TimelineT]) -> TimelineT:
+        """Take a sample unless it has stopped, and return the timeline as an instance of `kind`."""
+        is_held = not self._stopped.is_set() and self._acquire()
+        try:
+            if is_held:
+                self._take_sample()
+            return self._history.timeline(kind)
+        finally:
+            if is_held:
+                self._sampling.release()
 
     def _loop(self, interval: float) -> None:
         while not (self._guard.failed or self._stopped.wait(interval)):
@@ -75,9 +89,10 @@ class Sampler:
     def _acquire(self) -> bool:
         return self._sampling.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
 
-    def _release(self) -> None:
-        with contextlib.suppress(RuntimeError):  # if acquiring it timed out
-            self._sampling.release()
+
+def _release(lock: "threading.RLock") -> None:
+    with contextlib.suppress(RuntimeError):  # if acquiring it timed out
+        lock.release()
 
 
 @contextlib.contextmanager

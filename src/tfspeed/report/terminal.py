@@ -19,7 +19,8 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from tfspeed.report import blocks, wording
+from tfspeed.ipython import is_kernel
+from tfspeed.report import blocks, cell_status, wording
 from tfspeed.report.entries import Decision, Finding, PipelineRecord, ReportData
 
 ShowCount = Callable[[str, int, int | None], None]  # what is being done, how much of it is, and of how much
@@ -162,7 +163,11 @@ def _render_finding(finding: Finding) -> Text:
 
 @contextlib.contextmanager
 def progress(visible: bool) -> Iterator[Callable[[str, float], None]]:
-    """Yield a function that shows, on a terminal, what is being tried and the share of the budget spent."""
+    """Yield a function that shows what is being tried and the share of the budget spent."""
+    if visible and is_kernel():
+        with cell_status.progress() as show_under_cell:
+            yield show_under_cell
+        return
     if not (visible and sys.stderr is not None and sys.stderr.isatty()):
         yield lambda _doing, _share: None
         return

@@ -18,6 +18,8 @@ from importlib import machinery
 from types import ModuleType, TracebackType
 
 from tfspeed.messages import say
+from tfspeed.refusal import Refusal
+from tfspeed.session.ipynb import reading, running
 
 # CPython writes to the launcher's globals after reporting an error, and crashes if they have been freed.
 _LAUNCHER = sys.modules["__main__"]
@@ -27,7 +29,8 @@ _LAUNCHER = sys.modules["__main__"]
 class Program:
     """What would follow `python` on a command line."""
 
-    target: str  # a file, a folder or zip with a __main__.py, "-" for standard input, or a module's name
+    # A file, a notebook, a folder or zip with a __main__.py, "-" for standard input, or a module's name.
+    target: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
 
@@ -42,6 +45,7 @@ def execute(program: Program, prepare: Callable[[], object] = lambda: None) -> N
     try:
         is_file = not program.is_module and program.target != "-" and pkgutil.get_importer(path) is None
         content = _read_or_exit(path) if is_file else b""
+        cells = _cells_or_exit(path, content) if is_file and reading.is_notebook(path) else None
         prepare()
         if program.is_module:
             _set_up_interpreter(program, None if sys.flags.safe_path else os.getcwd())
@@ -49,6 +53,9 @@ def execute(program: Program, prepare: Callable[[], object] = lambda: None) -> N
         elif program.target == "-":
             main = _set_up_interpreter(program, None if sys.flags.safe_path else "")
             _run_source(main, "<stdin>", sys.stdin.buffer.read())
+        elif cells is not None:
+            os.chdir(folder_of_notebook := os.path.dirname(os.path.realpath(path)))  # as Jupyter does
+            running.run_cells(cells, _set_up_interpreter(program, folder_of_notebook))
         elif not is_file:
             _set_up_interpreter(program, path)
             run_as_main("__main__", alter_argv=False)
@@ -85,6 +92,14 @@ def _read_or_exit(path: str) -> bytes:
             return file.read()
     except OSError as error:
         say(f"can't open file {path!r}: [Errno {error.errno}] {error.strerror}")
+        raise SystemExit(2) from None
+
+
+def _cells_or_exit(path: str, content: bytes) -> list[reading.Cell]:
+    try:
+        return running.runnable(reading.code_cells(path, content))
+    except Refusal as refusal:
+        say(f"can't run {path!r}: {refusal}")
         raise SystemExit(2) from None
 
 
@@ -156,7 +171,7 @@ def _run_source(main: ModuleType, filename: str, source: bytes) -> None:
 
 def _report_without_our_frames(frames: TracebackType | None) -> None:
     """Stand in for the exception hook once, to hand it the traceback from the program's first frame on."""
-    while frames is not None and frames.tb_frame.f_globals is globals():
+    while frames is not None and any(frames.tb_frame.f_globals is g for g in (globals(), vars(running))):
         frames = frames.tb_next
     hook = sys.excepthook
 

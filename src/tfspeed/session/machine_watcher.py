@@ -1,7 +1,6 @@
 """Sample the machine while a script runs."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from tfspeed.machine.sampler import CsvLog, Sampler
 from tfspeed.report.parts.timeline import Timeline
@@ -15,13 +14,23 @@ class MachineWatcher(Participant):
     ACTIVITY = "sampling the machine"
     CONSEQUENCE = "The report has no timeline."
 
-    def __init__(self, csv: Path | None = None) -> None:
-        self._csv = csv
+    def __init__(self, log: CsvLog | None = None) -> None:
+        self._log = log
+        self._sampler: Sampler | None = None
 
     def on_start(self) -> None:
-        self._sampler = Sampler(with_self=True, listeners=() if self._csv is None else (CsvLog(self._csv),))
+        self.begin()
+
+    def begin(self) -> None:
+        self._sampler = Sampler(with_self=True, listeners=() if self._log is None else (self._log,))
         self._sampler.start()
 
+    def on_stop(self) -> None:
+        if self._sampler is not None:
+            self._sampler.stop(Timeline)
+
     def contribute(self, report: Report) -> Report:
-        timeline = self._sampler.stop(Timeline)
+        if self._sampler is None:
+            return report
+        timeline = self._sampler.so_far(Timeline)
         return replace(report.adding(timeline), findings=(*report.findings, *timeline.findings()))

@@ -54,6 +54,9 @@ class Participant:
     def on_start(self) -> None:
         """The script is about to run."""
 
+    def on_stop(self) -> None:
+        """The session has ended. Stop background work."""
+
     def patches(self, library: Library) -> Iterable[Patch]:
         """Return patches of the library for which there is no hook. The session makes and undoes them."""
         return ()

@@ -1,11 +1,11 @@
-"""The session of `run`, `profile`, `tune` and `launch`: it patches the libraries, and makes the report."""
+"""The session of every command that runs a script: it patches the libraries, and makes the report."""
 
 import atexit
 import contextlib
 import functools
 import os
 from collections.abc import Sequence
-from typing import get_args
+from typing import ClassVar, get_args
 
 # Imported before the script runs, whose folder may hold modules with the names of our dependencies.
 import tfspeed.experiment.remembered  # noqa: F401
@@ -25,28 +25,37 @@ class Session:
     TensorFlow and Keras are patched when the script imports them, or at once if it already has.
     """
 
+    running: ClassVar[list["Session"]] = []
+
     def __init__(self, participants: Sequence[Participant], outputs: Outputs) -> None:
         self._dispatcher, self._outputs = Dispatcher(participants), outputs
         self._hooks = Hooks(self._dispatcher)
         self._patches: contextlib.ExitStack | None = None
         self._process = os.getpid()
 
-    def start(self) -> "Session":
-        """Begin, and deliver the report when Python exits."""
-        self._patches = contextlib.ExitStack()
+    def start(self, delivers_at_exit: bool = True) -> "Session":
+        """Begin, unless it has begun."""
+        if self._patches is not None:
+            return self
+        self._patches = patches = contextlib.ExitStack()
+        Session.running.append(self)
+        patches.callback(Session.running.remove, self)
         for library in get_args(Library):
-            after_import(library, functools.partial(self._patch, library, self._patches), collector_paused())
+            patch_it = functools.partial(self._patch, library, patches)
+            patches.callback(after_import(library, patch_it, collector_paused()))
         self._dispatcher.notify(Participant.on_start)
-        # It is registered first, so it runs after the script's own handlers.
-        atexit.register(self.deliver)
+        if delivers_at_exit:
+            # It is registered first, so it runs after the script's own handlers.
+            atexit.register(self.deliver)
         return self
 
     def stop(self) -> None:
         """Undo every patch. The report is then delivered only if `deliver` is called."""
         atexit.unregister(self.deliver)
-        if self._patches is not None:
-            self._patches.close()
-        self._patches = None
+        patches, self._patches = self._patches, None
+        if patches is not None:
+            patches.close()
+            self._dispatcher.notify(Participant.on_stop)
 
     def __enter__(self) -> "Session":
         return self.start()
@@ -56,12 +65,20 @@ class Session:
 
     @functools.cached_property
     def report(self) -> Report:
-        """The report, made once. A participant that has failed still adds what it had found."""
+        """The report, made once."""
+        return self.report_so_far()
+
+    def report_so_far(self) -> Report:
+        """Make a report. A participant that has failed still adds what it had found."""
         return self._dispatcher.fold(Participant.contribute, Report(), also_failed=True)
 
     def deliver(self) -> bool:
         """Show and save the report, and return whether it could be saved. A forked child has none."""
-        return os.getpid() != self._process or as_ours(self._outputs.deliver, self.report)
+        if os.getpid() != self._process:
+            return True
+        if self._patches is not None:
+            self._dispatcher.notify(Participant.on_stop)
+        return as_ours(self._outputs.deliver, self.report)
 
     def _patch(self, library: Library, patches: contextlib.ExitStack) -> None:
         if patches is not self._patches:

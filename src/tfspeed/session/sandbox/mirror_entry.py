@@ -5,9 +5,11 @@ import multiprocessing.util
 import os
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tfspeed.session.sandbox import linux
+from tfspeed.session.sandbox.kept_files import KeptFolder, bring_out
 from tfspeed.session.sandbox.mirror import Mirror
 from tfspeed.session.sandbox.python_files import PythonFiles
 from tfspeed.session.sandbox.tensorflow_files import TensorFlowFiles
@@ -51,6 +53,24 @@ def enter(scratch: str) -> str:
             linux.write_only_within((scratch, kernels, *_NO_FILES))
     join(scratch)
     return mirror.view
+
+
+@contextlib.contextmanager
+def for_a_while(kept: Iterable[KeptFolder]) -> Iterator[None]:
+    """Send this process's writes to a mirror, and throw that away after the block, all but what is `kept`.
+
+    A process that goes on cannot enter an overlay or take Landlock's rules, since neither can be left.
+    """
+    here, kept = os.getcwd(), tuple(kept)
+    with tempfile.TemporaryDirectory(prefix="tfspeed-", ignore_cleanup_errors=True) as name:
+        (mirror := Mirror(os.path.realpath(name))).create()
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.chdir, here)
+            os.chdir(mirror.to_fill(".", 1))
+            undo.callback(PythonFiles(mirror).install())
+            undo.callback(TensorFlowFiles(mirror, f"{mirror.view}/.tfspeed").install())
+            yield
+        bring_out(kept, {"/": mirror.view})
 
 
 def join(scratch: str) -> None:

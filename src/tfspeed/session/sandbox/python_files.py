@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tfspeed.files import table
 from tfspeed.files.intercept import FileCall, Handlers, audit, intercept, is_path
+from tfspeed.internals.patches import Undo
 from tfspeed.session.sandbox.mirror import Mirror, real
 from tfspeed.session.sandbox.tensorflow_files import is_remote
 
@@ -25,7 +26,7 @@ class PythonFiles:
         self._mirror = mirror
         self._folders: dict[int, tuple[str, os.stat_result]] = {}  # that have been opened, by descriptor
 
-    def install(self) -> None:
+    def install(self) -> Undo:
         handlers: Handlers = {
             "access": self._access,
             "open": self._open,
@@ -44,8 +45,10 @@ class PythonFiles:
             "move": partial(self._redirect, self._mirror.entry),
             "remove": partial(self._redirect, self._mirror.entry),
         }
-        intercept(table.PYTHON + table.LIBRARIES, handlers, everywhere=True)
-        audit(["open"], self._guard_raw_open)
+        undo = contextlib.ExitStack()
+        undo.callback(intercept(table.PYTHON + table.LIBRARIES, handlers, everywhere=True))
+        undo.callback(audit(["open"], self._guard_raw_open))
+        return undo.close
 
     def _redirect(self, locate: Callable[[str], str], call: FileCall) -> Any:
         """Make the call with each of its paths where `locate` puts it."""

@@ -14,6 +14,7 @@ from typing import Any
 from tfspeed.files import table
 from tfspeed.files.intercept import Bypass, FileCall, Handlers, intercept, is_path
 from tfspeed.files.table import Use
+from tfspeed.internals.patches import Undo
 from tfspeed.session.sandbox.mirror import Mirror
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.]*)://")
@@ -27,7 +28,7 @@ class TensorFlowFiles:
     def __init__(self, mirror: Mirror | None, scratch: str) -> None:
         self._mirror, self._remote, self._bypass = mirror, RemoteFiles(f"{scratch}/remote"), Bypass()
 
-    def install(self) -> None:
+    def install(self) -> Undo:
         handlers: Handlers = {
             "access": self._access,
             "op": self._run_op,
@@ -40,7 +41,7 @@ class TensorFlowFiles:
             "remove": self._remove,
             "remove-tree": self._remove,
         }
-        intercept(table.TENSORFLOW, handlers, everywhere=True, bypass=self._bypass)
+        return intercept(table.TENSORFLOW, handlers, everywhere=True, bypass=self._bypass)
 
     def _access(self, call: FileCall) -> Any:
         return call.proceed(*map(self._map, call.function.uses, call.paths))

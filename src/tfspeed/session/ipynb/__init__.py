@@ -1,0 +1,1 @@
+"""Read a notebook file, and run its cells as one program."""
