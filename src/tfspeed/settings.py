@@ -17,6 +17,7 @@ STEP_SETTINGS = (
     "xla",
     "arrays",
     "single-batch",
+    "direct-steps",
     "input-threads",
     "augment-on-device",
     "onednn",

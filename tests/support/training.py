@@ -32,7 +32,7 @@ def fit_by(model, x, y=None, *, declined=None, plan=None, **arguments):
 
 
 def ticking(seconds):
-    """A clock that moves on by this much each time it is read, which is once for each timed step."""
+    """A clock that moves on by this much each time it is read, which is about once for each step."""
     return itertools.count(0.0, seconds).__next__
 
 
@@ -40,6 +40,6 @@ def state_of(model):
     return [variable.numpy() for variable in (*model.variables, *model.optimizer.variables)]
 
 
-def assert_same_state(ours, theirs):
+def assert_same_state(ours, theirs, tolerance=0):
     for new, old in zip(ours, theirs, strict=True):
-        np.testing.assert_array_equal(new, old)
+        np.testing.assert_allclose(new, old, tolerance, tolerance)

@@ -14,16 +14,19 @@ from support.training import assert_same_state, classifier, fit_by, state_of, ta
 import tfspeed
 from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.experiment import engine
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.internals.keras import step_traces
+from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.training.search import moves
-from tfspeed.training.step import precision, variants
+from tfspeed.training.step import dry_run, precision, variants
 from tfspeed.training.step.runner import StepLoop
+from tfspeed.training.step.single_step import KerasStep
+from tfspeed.training.step.xla import XlaSwitchedStep
 
 X, Y = table(300)
 ARGUMENTS = {"x": X, "y": Y, "batch_size": 8, "epochs": 2, "verbose": 0}
@@ -38,7 +41,11 @@ def run(model, *, allow=(), skip=("xla",), plan=None, price=None, fits=1, **argu
 
 
 def outcomes(report):
-    return {decision.rewrite: (decision.outcome, decision.code) for decision in report.decisions}
+    return {
+        decision.rewrite: (decision.outcome, decision.code)
+        for decision in report.decisions
+        if decision.rewrite != "direct-steps"
+    }
 
 
 @pytest.fixture(scope="module")
@@ -47,30 +54,28 @@ def as_written():
     return model.fit(**ARGUMENTS).history, state_of(model)
 
 
-def test_what_wins_is_used_and_remembered_and_the_results_are_the_same(
-    worth_it, all_faster, as_written, use_policy
-):
-    for _ in range(2):
-        report = run(model := classifier("adam", metrics=["accuracy"]), price=3600)
-        assert outcomes(report) == dict.fromkeys(("steps-per-execution", "arrays"), ("kept", "faster"))
-        assert model.history.history == as_written[0]
-        assert_same_state(state_of(model), as_written[1])
-        use_policy(compare=pytest.fail)
+def test_exact_settings_need_no_trial_and_the_results_are_the_same(worth_it, as_written, use_policy):
+    use_policy(compare=pytest.fail)
+    report = run(model := classifier("adam", metrics=["accuracy"]), price=3600)
+    assert outcomes(report) == dict.fromkeys(("steps-per-execution", "arrays"), ("kept", "faster"))
+    assert model.history.history == as_written[0]
+    assert_same_state(state_of(model), as_written[1])
     training = report.to_dict()["training"]
     assert [stage["name"] for stage in training["waterfall"]] == ["as written", "step settings"]
     assert training["cost"] == pytest.approx(training["seconds"])
 
 
-def test_trials_that_lose_leave_no_trace(worth_it, as_written, use_policy):
+def test_the_steps_of_a_setting_that_loses_are_real_ones(worth_it, as_written, use_policy, groups):
     def compare(baseline, candidate):
         baseline(), candidate()
         return Comparison((1.0,) * 3, (3.0,) * 3)
 
     use_policy(compare=compare)
-    report = run(model := classifier("adam", metrics=["accuracy"]), skip=())
-    assert outcomes(report) == {"arrays": ("rejected", "not-faster"), "xla": ("rejected", "not-faster")}
-    assert model.history.history == as_written[0]
-    assert_same_state(state_of(model), as_written[1])
+    report = run(model := classifier("adam", metrics=["accuracy"]), skip=["steps-per-execution"])
+    assert outcomes(report) == {"xla": ("rejected", "not-faster")}
+    assert model.history.history["loss"] == pytest.approx(as_written[0]["loss"])
+    assert_same_state(state_of(model), as_written[1], 1e-5)
+    assert groups
     assert not report.parts
 
 
@@ -80,7 +85,7 @@ def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster, gr
     run(model := classifier())
     groups.clear()
     monkeypatch.delattr(StepLoop, "prepare")  # Nothing is traced again.
-    assert not run(model).decisions
+    assert outcomes(run(model))["arrays"] == ("kept", "faster")
     assert_same_state(state_of(model), state_of(plain))
     assert ("from_arrays", 34) in groups
 
@@ -114,13 +119,13 @@ def test_a_step_that_calls_python_is_called_no_more_often(worth_it, all_faster):
 
     model = Counting([keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    assert ("rejected", "side-effects") in outcomes(run(model)).values()
+    assert ("declined", "side-effects") in outcomes(run(model)).values()
     assert len(calls) == int(model.optimizer.iterations) == 76
 
 
 def test_a_failed_search_leaves_the_training_as_written(worth_it, as_written, monkeypatch, caplog):
     monkeypatch.delenv("TFSPEED_RAISE")
-    monkeypatch.delattr(engine, "improve")
+    monkeypatch.delattr(moves, "apply")
     report = run(model := classifier("adam", metrics=["accuracy"]))
     assert outcomes(report) == {"step": ("declined", "failed")}
     assert "failed while searching the train step's settings" in caplog.text
@@ -152,17 +157,16 @@ def test_a_plan_for_another_machine_is_applied_with_a_warning(tmp_path, capsys):
     assert not report.parts[0].waterfall
 
 
-@pytest.mark.parametrize("allow", [(), ["precision"]])
-def test_draws_that_an_input_makes_during_the_search_are_not_made_again(worth_it, use_policy, allow):
+def test_draws_that_an_input_makes_during_the_search_are_not_made_again(worth_it, monkeypatch):
     drawn = []
 
-    def compare(baseline, candidate):
+    def check(*_):
         drawn.extend([np.random.rand(), random.random()])  # as an input that reads ahead would
-        return Comparison((1.0,) * 3, (3.0,) * 3)
 
-    use_policy(compare=compare)
+    monkeypatch.setattr(precision, "why_not", lambda *_: None)
+    monkeypatch.setattr(dry_run, "require_alike_in_precision", check)
     batches = ((X[:8], Y[:8]) for _ in range(20))
-    run(classifier(), allow=allow, x=batches, y=None, batch_size=None, epochs=1, shuffle=False)
+    run(classifier(), allow=["precision"], x=batches, y=None, batch_size=None, epochs=1, shuffle=False)
     assert drawn
     assert not {np.random.rand(), random.random()} & set(drawn)
 
@@ -225,5 +229,47 @@ def test_progressive_callbacks_train_the_same_when_the_steps_are_grouped(worth_i
 
     by_plan = functools.partial(fit_by, plan=Plan(step=StepSettings(steps_per_execution=64)))
     assert_same_state(trained(run if how == "search" else by_plan), trained(keras.Model.fit))
-    # A group ends with the first epoch's 23rd step. A search first times 17 steps, and compares 3 batches.
-    assert (("from_arrays", 3) if how == "search" else ("from_iterator", 22)) in groups
+    # A group ends with the first epoch's 23rd step. A search first times 16 steps, and compares 3 batches.
+    assert (("from_arrays", 4) if how == "search" else ("from_iterator", 22)) in groups
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_checking_a_setting_changes_no_variable_and_copies_no_weight(dtype):
+    model, batch = classifier("adam", metrics=["accuracy"]), (tf.constant(X[:8]), tf.constant(Y[:8]))
+    model.train_on_batch(*batch)
+    spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
+    built = variants.StepVariants(model, KerasStep(model.train_function, spec))
+    built.keras_step.run(batch)
+    before, settings = (
+        state_of(model) + [v.numpy() for v in model.metrics_variables],
+        StepSettings(precision=dtype),
+    )
+    dry_run.require_same_variables(
+        built.retraced(settings).trace, usual := built.keras_step.trace_for(batch), model
+    )
+    dry_run.require_alike_in_precision(built, settings, batch)
+    XlaSwitchedStep(usual, on=dtype == "float16").rehearse(batch)
+    assert_same_state(state_of(model) + [v.numpy() for v in model.metrics_variables], before)
+    dry = built.retraced(settings, inner=[dry_run.WithoutUpdates(model)]).trace
+    written = {id(handle) for handle, _ in step_traces.written_variables(dry.graph)}
+    assert not written & {id(v.value.handle) for v in (*model.trainable_weights, *model.optimizer.variables)}
+    model.layers[0].trainable = False
+    with pytest.raises(Refusal, match="other weights"):
+        dry_run.require_same_variables(built.retraced(StepSettings()).trace, usual, model)
+
+
+def test_a_precision_that_loses_the_loss_takes_no_step(worth_it, all_faster, monkeypatch):
+    def trained(fit):
+        keras.utils.set_random_seed(0)
+        # Half precision has too few digits to get the value back.
+        shifted = keras.layers.Lambda(lambda x: (x + 4096) - 4096)
+        model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(8), shifted, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return fit(model), state_of(model)
+
+    monkeypatch.setattr(precision.cpu, "has_bfloat16", lambda: True)
+    report, weights = trained(
+        lambda model: run(model, allow=["precision"], skip=["xla", "steps-per-execution"])
+    )
+    assert outcomes(report)["precision-bfloat16"] == ("rejected", "other-results")
+    assert_same_state(weights, trained(lambda model: model.fit(**ARGUMENTS))[1])

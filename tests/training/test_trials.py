@@ -1,7 +1,5 @@
 """Trials leave nothing behind, or do not take place."""
 
-import signal
-
 import keras
 import pytest
 import tensorflow as tf
@@ -56,18 +54,6 @@ def test_a_process_of_trials_may_call_python_but_writes_no_file(tmp_path):
         model.train_on_batch(X, Y)
     assert calls == [1]
     assert not path.exists()
-
-
-def test_a_signal_handler_runs_after_the_trials():
-    events = []
-    before = signal.signal(signal.SIGUSR1, lambda *_: events.append("handled"))
-    try:
-        with state.signals_deferred():
-            signal.raise_signal(signal.SIGUSR1)
-            events.append("tried")
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert events == ["tried", "handled"]
 
 
 def test_explain_measures_the_input_alone_where_the_step_may_not_be_taken(use_policy):

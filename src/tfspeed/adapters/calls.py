@@ -24,6 +24,8 @@ class ModelCall:
     caller: FrameType | None = field(default=None, repr=False)
     ir: "Stage | None" = field(default=None, repr=False)  # of `x`, if a search has looked at that dataset
     _original: Mapping[str, Any] | None = field(default=None, repr=False)
+    # What participants have worked out of these very arguments, by the function that did so.
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def original_arguments(self) -> Mapping[str, Any]:

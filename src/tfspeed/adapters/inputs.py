@@ -1,5 +1,6 @@
 """The one input adapter: what kind of data a model was given, how long it is, and its batches."""
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -135,6 +136,15 @@ def has_steady_shapes(spec: Any) -> bool:
         isinstance(part, tf.TensorSpec) and part.shape.rank and part.shape[1:].is_fully_defined()
         for part in tf.nest.flatten(spec)
     )
+
+
+def shapes_to_expect(spec: Any, seen: Sequence[str], steps: float) -> float:
+    """Estimate how many shapes the batches of so many steps have, from the shapes of the first ones."""
+    if has_steady_shapes(spec):
+        return 2  # a full batch, and the last one
+    counts = collections.Counter(seen)
+    # The share of shapes that came only once estimates the chance that the next is new (Good and Turing).
+    return len(counts) + 1 + steps * list(counts.values()).count(1) / len(seen)
 
 
 def of_any_size(spec: Any) -> Any:

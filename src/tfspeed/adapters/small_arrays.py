@@ -25,6 +25,12 @@ _FOR_THE_ADAPTER = (*ARRAY_ARGUMENTS, "class_weight", "batch_size")
 
 def count_batches(call: ModelCall) -> int | None:
     """Return the number of batches in the call's input, or None unless an `ArrayFeed` can give them."""
+    if _count_batches not in call.memo:
+        call.memo[_count_batches] = _count_batches(call)
+    return call.memo[_count_batches]
+
+
+def _count_batches(call: ModelCall) -> int | None:
     given = call.arguments
     parts = [part for name in ARRAY_ARGUMENTS if given.get(name) is not None for part in _leaves(given[name])]
     if given.get("x") is None or not all(map(_is_plain_array, parts)) or not _has_plain_options(call):

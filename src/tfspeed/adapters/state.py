@@ -2,8 +2,6 @@
 
 import contextlib
 import random
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,25 +24,6 @@ def random_state_kept() -> Iterator[None]:
         for stream, state in zip(streams, states, strict=True):
             stream.setstate(state)
         np.random.set_state(of_numpy)
-
-
-@contextlib.contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Run the script's signal handlers only after the block, so that none saves a trial's weights."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
-    # Ctrl-C is not held back.
-    own = {n: h for n, h in handlers.items() if callable(h) and h is not signal.default_int_handler}
-    arrived: list[int] = []
-    for number in own:
-        signal.signal(number, lambda number, _: arrived.append(number))
-    try:
-        yield
-    finally:
-        for number, handler in own.items():
-            signal.signal(number, handler)
-        for held in arrived:
-            signal.raise_signal(held)
 
 
 class Snapshot:

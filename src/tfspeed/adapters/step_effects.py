@@ -1,6 +1,6 @@
 """Tell whether a step can be taken for a trial and then undone. What is not listed as safe is not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -39,6 +39,11 @@ def nodes_of(graph: tf.Graph) -> list[tuple[str, Any]]:
     return [*(("", node) for node in whole.node), *inner]
 
 
+def seeds(nodes: Iterable[Any]) -> list[int]:
+    """Return the seed of each draw whose kernel holds its place in a stream. It is 0 if there is none."""
+    return [node.attr["seed"].i or node.attr["seed2"].i for node in nodes if node.op in families.DRAWS]
+
+
 def is_repeatable(node: Any) -> bool:
     """Return whether restoring the variables undoes the node. Seeded draws are checked elsewhere."""
     if node.op in _REPEATABLE or node.op.startswith(_UPDATES):
@@ -74,7 +79,7 @@ def _stays_in_process(op: str) -> bool:
 def _require(is_safe: Callable[[Any], bool], nodes: list[tuple[str, Any]]) -> None:
     if op := next((node.op for _, node in nodes if not is_safe(node)), None):
         what = "calls Python" if op in families.PYTHON else f"has the op {op}"
-        raise Refusal("side-effects", f"the step {what}, whose effect could not be undone after a trial")
+        raise Refusal("side-effects", f"the step {what}, which may do more than compute and write variables")
 
 
 def require_only_keras(parts: Any) -> None:

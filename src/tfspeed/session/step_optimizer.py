@@ -1,25 +1,33 @@
 """Speed up the train step under `tfspeed run`. Imports no TensorFlow."""
 
+import collections
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
+from tfspeed.place import Place, file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
 from tfspeed.report.record import Report
-from tfspeed.report.units import duration
+from tfspeed.report.units import counted, duration
 from tfspeed.session.participant import Participant
 from tfspeed.settings import Settings
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
+from tfspeed.training.search.payback import ModelForm
+
+if TYPE_CHECKING:
+    from tfspeed.training.step.direct_steps import DirectSteps
 
 _TURN_STEPS = 16  # The tuner times this many before it changes anything.
+_DIRECT_STEPS_TO_MENTION = 100
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
 )
@@ -43,7 +51,11 @@ class StepOptimizer(Participant):
     _machine: str | None = None
     _seconds: float = 0.0
     _search_seconds: float = 0.0
-    _saved: dict[str, float] = field(default_factory=dict)  # seconds, by the stage of the waterfall
+    # The seconds saved, by the stage of the waterfall.
+    _saved: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    _is_tuned: bool = False  # whether a setting was kept
+    _forms: dict[str, ModelForm] = field(default_factory=lambda: collections.defaultdict(ModelForm))
+    _direct_steps: collections.Counter[Place | None] = field(default_factory=collections.Counter)
     _as_planned: bool = True
 
     def __post_init__(self) -> None:
@@ -55,7 +67,7 @@ class StepOptimizer(Participant):
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
-            return proceed(call)
+            return self._evaluate_or_predict(call, proceed)
         from tfspeed.training import callbacks
         from tfspeed.training.search import identity
 
@@ -86,7 +98,37 @@ class StepOptimizer(Participant):
             if self.plan is not None and call.number == 0:
                 self._as_planned = False
                 say(f"the plan's {decision.rewrite} is left out: {decision.reason}")
-            self._decisions[decision.rewrite, decision.file, decision.line] = decision
+            key = decision.rewrite, decision.file, decision.line
+            # A line that trains many models is listed with what was kept for any of them.
+            if (
+                decision.outcome == "kept"
+                or key not in self._decisions
+                or self._decisions[key].outcome != "kept"
+            ):
+                self._decisions[key] = decision
+
+    @property
+    def _is_direct(self) -> bool:
+        return "direct-steps" not in self.settings.skip
+
+    def _evaluate_or_predict(self, call: ModelCall, proceed: Proceed) -> Any:
+        from tfspeed.adapters.small_arrays import count_batches
+        from tfspeed.training import callbacks
+        from tfspeed.training.step.direct_steps import DirectSteps
+
+        is_usual = self._is_direct and callbacks.has_usual_steps(call.model, call.arguments)
+        if not is_usual or count_batches(call) is not None:
+            return proceed(call)
+        steps = DirectSteps(call)
+        try:
+            return steps.run(proceed)
+        finally:
+            self._count_direct(steps)
+
+    def _count_direct(self, steps: "DirectSteps") -> float:
+        """Note the steps that were called directly, and return the seconds that this saved."""
+        self._direct_steps[steps.call.place] += sum(calls.count for calls in steps.direct_calls)
+        return sum(calls.seconds_saved for calls in steps.direct_calls)
 
     def _fit_by_plan(self, call: ModelCall, proceed: Proceed) -> Any:
         from tfspeed.training.planned_fit import PlannedFit
@@ -101,21 +143,27 @@ class StepOptimizer(Participant):
             if (expected := getattr(self.plan.tuned_for, name)) not in ("", found):
                 self._as_planned = False
                 say(f"warning: the plan was tuned for another {name} ({expected}), not for this ({found})")
-        return PlannedFit(call, self.plan, lambda decision: self._note([decision], call)).fit(proceed)
+        return PlannedFit(call, self.plan, lambda made: self._note([made], call), self._is_direct).fit(
+            proceed
+        )
 
     def _fit_and_tune(self, call: ModelCall, proceed: Proceed) -> Any:
         from tfspeed.training.search.in_fit import InFitTuner
 
-        tuner = InFitTuner(call, self.settings)
+        tuner = InFitTuner(call, self.settings, self._forms, self._is_direct)
         try:
             return tuner.fit(proceed)
         finally:
-            self._note(tuner.decisions(), call)
-            self._search_seconds += tuner.search_seconds
-            for stage, seconds in tuner.seconds_saved():
-                self._saved[stage] = self._saved.get(stage, 0.0) + seconds
+            self._note(decisions := tuner.decisions(), call)
+            self._is_tuned |= any(decision.outcome == "kept" for decision in decisions)
+            self._saved["step settings"] += self._count_direct(tuner)
+            for search in tuner.searches:
+                self._search_seconds += search.setup_seconds
+                for stage, seconds in search.saved.items():
+                    self._saved[stage] += seconds
 
     def contribute(self, report: Report) -> Report:
+        report = report.adding(decisions=self._direct_decisions())
         if self._machine is None:
             if self.plan is not None:
                 say("warning: the script called no `fit`, so only the plan's [process] was applied")
@@ -130,23 +178,25 @@ class StepOptimizer(Participant):
                     basis=f"As measured by the tuning. This run trained for {duration(self._seconds)}.",
                     tuning_seconds=self.plan.measured.tuning or None,
                 )
-        elif self._saved:
-            basis = "The last is measured, with the search. The others are estimated from the trials."
-            waterfall = self._estimated_waterfall(report)
+        elif self._is_tuned:
+            basis = "The last is measured, with the search. The others are estimated."
+            waterfall = self._estimated_waterfall()
             part = replace(part, waterfall=waterfall, basis=basis, tuning_seconds=self._search_seconds)
-        parts = [part.accounted(self.price)] if self.plan or self._saved or self.price is not None else []
+        parts = [part.accounted(self.price)] if self.plan or self._is_tuned or self.price is not None else []
         return report.adding(*parts, decisions=self._decisions.values())
 
-    def _estimated_waterfall(self, report: Report) -> tuple[WaterfallStage, ...]:
-        left = self._seconds - self._search_seconds + sum(self._saved.values())
-        # As written, the training cannot have been faster than its input alone.
-        reading = sum((r.elements or 0) * (r.seconds_before or 0) for r in report.pipelines if r.use == "fit")
-        stages = [WaterfallStage("as written", max(reading, left))]
-        if reading > left:
-            stages.append(WaterfallStage("input", left))
-        left += self._search_seconds
+    def _direct_decisions(self) -> Iterator[Decision]:
+        for place, count in self._direct_steps.items():
+            if count >= _DIRECT_STEPS_TO_MENTION:
+                reason = f"{counted(count, 'step')} called Keras's own trace, with less Python around it"
+                yield Decision("direct-steps", "kept", "faster", reason, *file_and_line(place))
+
+    def _estimated_waterfall(self) -> tuple[WaterfallStage, ...]:
+        """Return the stages of the steps alone. What the input has saved is in the job's own account."""
+        left = self._seconds + sum(self._saved.values())
+        stages = [WaterfallStage("as written", left - self._search_seconds)]
         for name in ("step settings", "precision"):
-            if name in self._saved:
+            if self._saved.get(name):
                 stages.append(WaterfallStage(name, left := left - self._saved[name]))
         return tuple(stages)
 

@@ -66,6 +66,16 @@ def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
         raise Refusal("own-callback-list", "the script passes a CallbackList of its own")
 
 
+def has_usual_steps(model: keras.Model, arguments: Mapping[str, Any]) -> bool:
+    """Return whether tfspeed can take over the steps of this `evaluate` or `predict`."""
+    return (
+        isinstance(model, keras.Model)
+        and keras.backend.backend() == "tensorflow"
+        and not keras_models.has_strategy(model)
+        and not isinstance(arguments.get("callbacks"), keras.callbacks.CallbackList)
+    )
+
+
 def has_own_train_function(model: keras.Model) -> bool:
     """Return whether the script has assigned a train function."""
     function = train_function.original(model)

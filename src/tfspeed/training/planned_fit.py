@@ -58,9 +58,13 @@ class PlannedFit(StepDriver):
     """Runs a `fit` by a plan. `on_declined` is told what is left out; without it, that raises Refusal."""
 
     def __init__(
-        self, call: ModelCall, plan: Plan, on_declined: Callable[[Decision], None] | None = None
+        self,
+        call: ModelCall,
+        plan: Plan,
+        on_declined: Callable[[Decision], None] | None = None,
+        is_direct: bool = True,
     ) -> None:
-        super().__init__(call, on_declined)
+        super().__init__(call, on_declined, is_direct)
         self._settings, self._recipe = StepSettings(), Recipe()  # the parts of the plan that are in force
         self._epoch_steps = FitInput(call.arguments).steps or plan.tuned_for.batches
         self._outer: list[StepTransform] = []  # these go outside the precision's transform
@@ -164,7 +168,14 @@ class PlannedFit(StepDriver):
             return self._runner.advance(iterator, index, room)
         batch, model = next(iterator), self.call.model
         if self._variants is None:
-            keras_step = replace(self.keras_step, spec=self._split.spec) if self._split else self.keras_step
+            keras_step = self.keras_step
+            if self._split:
+                keras_step = KerasStep(
+                    keras_step.train_function,
+                    self._split.spec,
+                    keras_step.steps_per_call,
+                    keras_step.transforms,
+                )
             usual_rows = inputs.examples_in(batch) if output_losses.may_have_several(model) else None
             self._variants = StepVariants(model, keras_step, usual_rows)
             self._variants.split = self._split

@@ -158,6 +158,11 @@ class KerasEpochs:
     def dataset(self) -> tf.data.Dataset:
         return self._reader._distributed_dataset
 
+    @property
+    def steps(self) -> int | None:
+        """The steps in an epoch. For an input of unknown length, Keras has counted them after the first."""
+        return self._reader.num_batches
+
     def steps_left(self, taken: int) -> int | None:
         """Return how many steps Keras will still ask for in this epoch, with the current one.
 

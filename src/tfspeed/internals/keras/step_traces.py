@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -20,6 +20,27 @@ def step_function(train_function: Callable[..., Any]) -> Any:
     """Return the tf.function that Keras's train function calls with each batch."""
     held = inspect.getclosurevars(train_function).nonlocals["one_step_on_data"]
     return inspect.unwrap(held, stop=lambda function: hasattr(function, "get_concrete_function"))
+
+
+def has_traces(function: Callable[..., Any]) -> bool:
+    """Return whether Keras's train or test function calls a tf.function, and not the eager step."""
+    try:
+        return isinstance(step_function(function), Function)
+    except KeyError:
+        return False
+
+
+def is_keras_predict_function(function: object) -> bool:
+    if not isinstance(function, Function):
+        return False
+    code = getattr(inspect.unwrap(function.python_function), "__code__", None)
+    return getattr(code, "co_name", "") == "one_step_on_data_distributed" and bool(function._reduce_retracing)
+
+
+def only_trace(function: Any) -> Any:
+    """Return the function's trace, or None if it has several."""
+    traces = function._list_all_concrete_functions()
+    return traces[0] if len(traces) == 1 else None
 
 
 def reads_in_graph(train_function: Callable[..., Any]) -> bool:
@@ -120,6 +141,24 @@ def written_variables(graph: Any) -> Iterator[tuple[tf.Tensor, tf.DType]]:
             # A mutable table has two entries. A static one, and an iterator, have none.
             if len(held) == 1 or (held and held[0].dtype == tf.variant):
                 yield handle, tf.as_dtype(held[0].dtype)
+
+
+def writes(op: tf.Operation) -> bool:
+    return bool(get_read_write_resource_inputs(op)[1])
+
+
+def call_on_stand_ins(trace: Any, batch: Any, zeroed: Container[int] = ()) -> Any:
+    """Call the trace with a copy in place of each variable that it writes, so that it changes nothing.
+
+    The copy starts from zero where the `id` of the variable's handle is among `zeroed`.
+    """
+    copies = {}
+    for handle, dtype in written_variables(trace.graph):
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        with tf.device(handle.device):
+            copies[id(handle)] = tf.Variable(tf.zeros_like(value) if id(handle) in zeroed else value)
+    captured = [copies[id(each)].handle if id(each) in copies else each for each in trace.captured_inputs]
+    return trace._call_flat(flattened(trace, batch), captured)
 
 
 def _held_by(handle: tf.Tensor) -> Sequence[Any]:

@@ -20,7 +20,7 @@ def describe_machine() -> str:
     return ", ".join([cpu.name(), cores, *names, f"TensorFlow {tf.__version__}"])
 
 
-def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
+def describe_model(model: keras.Model) -> str:
     # Names of layers are left out, since they depend on what else the script has built.
     layers = keras_models.all_layers(model)
     kinds = [type(layer).__name__ for layer in layers]
@@ -28,8 +28,11 @@ def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
     # A model that is not built yet has no weights.
     widths = [vars(layer).get(name) for layer in layers for name in ("units", "filters")]
     digest = hashlib.sha256(repr((kinds, shapes, widths)).encode()).hexdigest()[:8]
-    epochs = counted(arguments.get("epochs", 1), "epoch")
-    words = [f"{kinds[0]} {digest}", type(model.optimizer).__name__, epochs]
+    return f"{kinds[0]} {digest}, {type(model.optimizer).__name__}"
+
+
+def describe_training(model: keras.Model, arguments: Mapping[str, Any]) -> str:
+    words = [describe_model(model), counted(arguments.get("epochs", 1), "epoch")]
     if batches := FitInput(arguments).steps:
         words.append(f"{counted(batches, 'step')} in each")
     return ", ".join(words)

@@ -1,285 +1,245 @@
-"""Search the step's settings inside a script's own `fit`.
+"""Search the step's settings inside a script's own `fit`, on Keras's TensorFlow backend.
 
-The first steps run as written, and show what a step and a trace cost. So a job with nothing to gain pays for
-no trial at all. Trials then start from a snapshot, and the training goes on from it with the best settings.
+`LiveSearch` decides, and times the real steps. This builds and checks the versions of the step.
 """
 
 import collections
 import contextlib
-import statistics
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tfspeed.adapters import inputs, state
-from tfspeed.adapters.calls import ModelCall
+import keras
+
+from tfspeed.adapters import inputs, state, step_effects
+from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.inputs import FitInput
-from tfspeed.adapters.train_function import UNLIMITED
-from tfspeed.experiment import engine, policy
-from tfspeed.experiment.budget import Budget
+from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
-from tfspeed.experiment.job_clock import SEARCH, charging, seconds_waited
-from tfspeed.experiment.policy import Sampler
-from tfspeed.experiment.search import Search
-from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import step_traces
 from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan, StepSettings
+from tfspeed.training import callbacks
+from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.recipes.progressive import TRACED_STAGES
-from tfspeed.training.search import identity, moves
+from tfspeed.training.search import identity, moves, payback
+from tfspeed.training.search.live_search import LiveSearch
 from tfspeed.training.search.moves import FitFacts
-from tfspeed.training.search.step_trials import StepTrials
-from tfspeed.training.step import precision, variants
+from tfspeed.training.search.payback import ModelForm
+from tfspeed.training.step import dry_run, precision, variants
+from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
-from tfspeed.training.step.runner import EpochStream, StepRunner
-from tfspeed.training.step.single_step import Progress, synchronized
+from tfspeed.training.step.runner import StepRunner
+from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, synchronized
 from tfspeed.training.step.variants import StepVariants
 
-_TIMED_STEPS, _TIMED_SECONDS = 16, 1.0
-_SAMPLE_SECONDS = 0.03
-# What a move costs to try, in traces of the step as written, and the share of the training that may go on it.
-_TRIAL_COSTS = {
-    "precision-bfloat16": (3, 0.15),
-    "precision-float16": (3, 0.15),
-    "steps-per-execution": (2, 0.3),
-    "arrays": (2, 0.3),
-    "xla": (5, 0.025),
-}
-_LEAST_TRIAL_SECONDS = 0.5
-_PYTHON_SECONDS = 0.0015  # of a step, which is all that grouping can save
+_STEPS_TO_WATCH = 16
 
 
 @dataclass
 class TuningState:
-    """What has been learned about one compiled model. Later calls of its `fit` go on from here."""
+    """What has been traced for one compiled model. Later calls of its `fit` go on from here."""
 
     first_step_seconds: float = 0.0  # with Keras's trace
     first_rows: int | None = None  # Keras's first trace is for batches of this size
     steps: int = 0
-    searched: bool = False
-    best: StepSettings = StepSettings()  # noqa: RUF009  It is frozen.
-    gains: dict[str, float] = field(default_factory=dict)  # by move
+    fits: int = 0
     variants: StepVariants | None = None
-    shapes: set[str] = field(default_factory=set)  # of the batches that were timed
+    built: set[str] = field(default_factory=set)  # the moves for which `variants` holds all that is needed
+    shapes: set[str] = field(default_factory=set)  # of the batches that were watched
+
+
+@dataclass(eq=False)
+class _FirstSteps:
+    """Takes steps as written, and notes the shapes of the first batches."""
+
+    step: KerasStep
+    known: TuningState
+    shapes: list[str] = field(default_factory=list)
+    usual_batch: Any = field(default=None, repr=False)  # of the shape that came most often
+    has_ended: bool = False
+
+    def begin_epoch(self) -> None:
+        pass
+
+    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
+        if len(self.shapes) >= _STEPS_TO_WATCH:
+            return self.step.advance(iterator, index, room)
+        batch, clock = next(iterator), policy.current().clock
+        if self.known.first_rows is None:
+            start, logs = clock(), synchronized(self.step.run(batch))
+            self.known.first_step_seconds, self.known.first_rows = clock() - start, inputs.examples_in(batch)
+        else:
+            logs = self.step.run(batch)
+        self.shapes.append(shape := inputs.shapes_of(batch))
+        if collections.Counter(self.shapes).most_common(1)[0][0] == shape:
+            self.usual_batch = batch
+        return 1, logs
 
 
 class InFitTuner(StepDriver):
-    """Times the first steps of a `fit`, searches their settings, and takes the other steps with the best."""
+    """Has a `LiveSearch` take the steps of a `fit`, and a new one wherever Keras makes a new step."""
 
-    def __init__(self, call: ModelCall, settings: Settings) -> None:
-        self._decisions: list[Decision] = []
-        super().__init__(call, self._decisions.append)
-        self.search_seconds = 0.0
-        self._settings, self._policy, self._data = settings, policy.current(), FitInput(call.arguments)
-        self._state = TuningState()
+    def __init__(
+        self, call: ModelCall, settings: Settings, forms: Mapping[str, ModelForm], is_direct: bool = True
+    ) -> None:
+        """`forms` gives what the process has learned of each form of model, also of a new one."""
+        self._declined: list[Decision] = []
+        super().__init__(call, self._declined.append, is_direct)
+        self.searches: list[LiveSearch] = []
+        self._settings, self._forms, self._data = settings, forms, FitInput(call.arguments)
+        self._known, self._form = TuningState(), ModelForm()
         self._epoch_steps, self._epochs_left = self._data.steps, 0
-        self._runner: StepRunner | None = None  # once better settings are in use
-        self._runner_seconds = self._runner_wait = 0.0  # in all, and of that for input
-        self._batches: collections.deque[Any] = collections.deque(maxlen=_TIMED_STEPS)
-        self._times: list[float] = []
-        self._time_from_step = 0  # Steps are timed from this one on, until there are enough to tune by.
+        self._steps = self._earlier_steps = 0  # of this `fit`, and of the same model's others
+
+    def fit(self, proceed: Proceed) -> Any:
+        is_whole = False
+        try:
+            result = super().fit(proceed)
+            is_whole = not getattr(self.call.model, "stop_training", False)
+            return result
+        finally:
+            self._form.stopped_after = None if is_whole else self._steps
+            for search in self.searches[-1:]:
+                search.end()
 
     def decisions(self) -> list[Decision]:
+        file, line = file_and_line(self.call.place)
+        made = [each for search in self.searches for each in search.decisions.values()]
         # A permission gets an answer, also from a job that was over before its steps had been timed.
-        if "precision" in self._settings.allow and not self._decisions and not self._state.searched:
+        if "precision" in self._settings.allow and not made and not self._earlier_steps:
             too_short = Refusal("short-job", "the job is too short to try it")
-            refusal = precision.why_not(self.call.model, "bfloat16") or too_short
-            return [declined("precision-bfloat16", refusal, self.call.place)]
-        return self._decisions
-
-    def seconds_saved(self) -> Iterator[tuple[str, float]]:
-        """Yield stages of the report's waterfall with the time that they saved, by the measured gains."""
-        # Slower steps would first have used up the time in which these waited for their input.
-        stepping, whole = self._runner_seconds - self._runner_wait, self._runner_seconds
-        for move, gain in self._state.gains.items() if whole else ():
-            stepping *= gain
-            if stepping > whole:
-                yield "precision" if move in moves.PRECISION_MOVES else "step settings", stepping - whole
-                whole = stepping
+            made = [
+                declined("precision-bfloat16", precision.why_not(self.call.model, "bfloat16") or too_short)
+            ]
+        return [replace(each, file=file, line=line) for each in (*made, *self._declined)]
 
     def begin_epoch(self, epoch: int, is_new_step: bool) -> None:
-        if is_new_step:
-            self._state = step_traces.side_table(self.keras_step.train_function, TuningState, TuningState())
-            self._runner, self._times, self._time_from_step = None, [], 0
-            self._batches.clear()
         self._epochs_left = self.call.arguments.get("epochs", 1) - epoch
-        if self._runner is not None:
-            self._runner.begin_epoch()
+        if not is_new_step:
+            self.searches[-1].begin_epoch()
+            return
+        for search in self.searches[-1:]:
+            search.end()
+        self._known = step_traces.side_table(self.keras_step.train_function, TuningState, TuningState())
+        self._known.fits, self._earlier_steps = self._known.fits + 1, self._known.steps
+        backend = _TensorFlowSteps(self, self._known)
+        self._form = self._forms[backend.form]
+        self.searches.append(LiveSearch(backend, self._form, self._settings))
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        if self._runner is not None:
-            start, waited = self._policy.clock(), seconds_waited()
-            progress = self._runner.advance(iterator, index, room)
-            self._runner_wait += seconds_waited() - waited
-            self._runner_seconds += self._policy.clock() - start
-        elif self._state.steps < self._time_from_step:
-            progress = self.keras_step.advance(iterator, index, room)
-        else:
-            progress = 1, self._timed_step(next(iterator))
-            timed = len(self._times)
-            if timed >= _TIMED_STEPS or (timed > 2 and sum(self._times) > _TIMED_SECONDS):
-                self._tune(index)
-        self._state.steps += progress[0]
+        progress = self.searches[-1].advance(iterator, index, room)
+        self._steps += progress[0]
+        self._known.steps += progress[0]
         return progress
 
-    def _timed_step(self, batch: Any) -> Any:
-        start = self._policy.clock()
-        logs = synchronized(self.keras_step.run(batch))
-        seconds = self._policy.clock() - start
-        self._batches.append(batch)
-        if self._state.first_rows is None:
-            self._state.first_step_seconds, self._state.first_rows = seconds, inputs.examples_in(batch)
-        else:
-            self._times.append(seconds)
-        return logs
-
-    def _tune(self, index: int) -> None:
-        """Choose the runner for the remaining steps. If that fails, they run as written."""
-        start, self._time_from_step = self._policy.clock(), UNLIMITED
+    def steps_to_come(self, index: int) -> int:
+        """Return how many steps this function is likely to take, from step `index` of the epoch on."""
+        per_epoch = self._epoch_steps or self.keras_epochs.steps
         # What has no end in sight is expected to go on for as long again.
-        steps = max((self._epoch_steps or index) * self._epochs_left - index, self._state.steps)
+        steps = (per_epoch or 2 * index) * self._epochs_left - index
         if self.keras_step.transforms:
             steps = steps // (TRACED_STAGES + 1) + 1  # Each progressive stage has a step of its own.
-        guard = Guard("searching the train step's settings", "This `fit` goes on as written.")
-        with guard, self.declining("step"), charging(SEARCH):
-            if (runner := self._choose_runner(steps)) is not None:
-                runner.begin_epoch()  # It must forget the trials' epochs.
-            self._runner = runner
-        if guard.failed:
-            self._decisions[:] = [declined("step", Refusal("failed", "the search failed"), self.call.place)]
-        self._times.clear()
-        self._batches.clear()
-        self.search_seconds += self._policy.clock() - start
+        stoppers = [
+            c for c in callbacks.listed(self.call.arguments) if isinstance(c, keras.callbacks.EarlyStopping)
+        ]
+        if (stopped := self._form.stopped_after) is not None:
+            steps = min(steps, stopped - self._steps if self._steps < stopped else self._steps)
+        elif stoppers:
+            patience = min(stopper.patience + stopper.start_from_epoch for stopper in stoppers)
+            steps = min(steps, max((patience + 1) * (per_epoch or index), self._steps))
+        # A model that is fitted again and again is expected to be so for as long again.
+        return max(steps + self._earlier_steps * (self._known.fits > 2), 1)
 
-    def _choose_runner(self, steps: int) -> StepRunner | None:
-        """Return the runner with the best settings for this many steps, or None if they stay as written."""
-        model, arguments, known = self.call.model, self.call.arguments, self._state
-        seconds, refusals = statistics.median(self._times), variants.refusals(model, arguments)
-        facts = FitFacts(seconds, bool(model.jit_compile), self._data.kind == "arrays", refusals=refusals)
-        if known.variants is None or known.variants.spec != self.keras_step.spec:
-            known.variants, known.searched = StepVariants(model, self.keras_step, known.first_rows), False
-        dataset, batches, first = self.keras_epochs.dataset, list(self._batches), known.first_step_seconds
-        trials = StepTrials(
-            known.variants, arguments, dataset, state.Snapshot(), batches, steps, seconds, first, in_fit=True
+
+class _TensorFlowSteps:
+    """The `StepBackend` of one step function of Keras's, in one `fit`."""
+
+    def __init__(self, tuner: InFitTuner, known: TuningState) -> None:
+        self._tuner, self._known, self._step = tuner, known, tuner.keras_step
+        self._model, self._arguments = tuner.call.model, tuner.call.arguments
+        self._first, self._data = _FirstSteps(self._step, known), FitInput(self._arguments)
+        self.steps_to_come, self.finished = tuner.steps_to_come, synchronized
+        stages = [type(each).__name__ for each in self._step.transforms]
+        self.form = repr(
+            (identity.describe_model(self._model), self._model.jit_compile, self._step.spec, stages)
         )
-        shapes = set(map(inputs.shapes_of, self._batches))
-        has_new_shapes, known.shapes = not shapes <= known.shapes, known.shapes | shapes
-        if known.searched:
-            return self._resume(trials, facts, has_new_shapes)
-        if not (names := self._worth_trying(facts, steps)):
-            self._time_from_step = UNLIMITED if self._epoch_steps else 2 * known.steps
-            return None
-        known.searched, known.best, known.gains = True, StepSettings(), {}
-        with self._undoing(trials):
-            known.best = self._search(trials, facts, names)
-            return None if known.best == StepSettings() else trials.runner(known.best, self.declining)
 
-    @contextlib.contextmanager
-    def _undoing(self, trials: StepTrials) -> Iterator[None]:
-        """Take back all that trials do in the block."""
-        with state.signals_deferred(), contextlib.ExitStack() as stack:
-            stack.callback(trials.snapshot.rewind)
-            # Only a precision runs the script's Python.
-            if "precision" in self._settings.allow:
-                stack.enter_context(state.attributes_kept(self.call.model))
-                # An input reads ahead meanwhile. If it draws in Python, it must not repeat its draws.
-                kind = self._data.kind
-                if kind == "arrays" or (kind == "dataset" and datasets.ends_unnoticed(self._data.x)):
-                    stack.enter_context(state.random_state_kept())
-            yield
+    def as_written(self) -> _FirstSteps:
+        return self._first
 
-    def _resume(self, trials: StepTrials, facts: FitFacts, has_new_shapes: bool) -> StepRunner | None:
-        """Return a runner with the settings that an earlier `fit` of this model has found."""
-        known, best, arrays = self._state, self._state.best, None
-        if "steps-per-execution" in facts.refusals:
-            best = replace(best, steps_per_execution=1, arrays=False)
-        if best == StepSettings():
-            return None
+    def key(self) -> str:
+        return repr((identity.describe_machine(), self.form))
+
+    def compilations(self) -> int:
+        return int(self._step.function.experimental_get_tracing_count())
+
+    def steps_to_warm_up(self) -> int:
+        return 2 if inputs.has_steady_shapes(self._step.spec) else _STEPS_TO_WATCH
+
+    def facts(self, step_seconds: float) -> FitFacts:
+        return replace(self._facts, step_seconds=step_seconds)
+
+    @functools.cached_property
+    def _facts(self) -> FitFacts:
+        refusals = variants.refusals(self._model, self._arguments)
+        return FitFacts(0.0, bool(self._model.jit_compile), self._data.kind == "arrays", refusals=refusals)
+
+    @functools.cached_property
+    def _variants(self) -> StepVariants:
+        known, shapes = self._known, set(self._first.shapes)
         # For a new shape Keras may trace again, and so see what the script has changed since, such as a
         # layer's `trainable`. The step with another precision was traced for any size.
-        if has_new_shapes and best.precision != "float32":
-            try:
-                with self._undoing(trials):
-                    trials.check(replace(best, arrays=False))
-            except Refusal:
-                known.best, known.gains = StepSettings(), {}
-                raise
-        if best.arrays and facts.is_arrays and "arrays" not in facts.refusals:
-            with self.declining("arrays"):
-                arrays = trials.arrays
-        return trials.variants.runner(best, trials.variants.single_step(best), arrays, self.declining)
+        is_stale = not shapes <= known.shapes and not known.built.isdisjoint(moves.PRECISION_MOVES)
+        if known.variants is None or known.variants.spec != self._step.spec or is_stale:
+            known.variants, known.built = StepVariants(self._model, self._step, known.first_rows), set()
+        known.variants.keras_step, known.shapes = self._step, known.shapes | shapes
+        return known.variants
 
-    def _worth_trying(self, facts: FitFacts, steps: int) -> list[str]:
-        """Return the moves whose trials the remaining steps are likely to repay, and decline the others."""
-        self._decisions.clear()
-        names: list[str] = []
-        for name in moves.permitted(_TRIAL_COSTS, self._settings):
-            if name == "arrays" and "steps-per-execution" not in names:
-                continue
-            traces, share = _TRIAL_COSTS[name]
-            cost = _LEAST_TRIAL_SECONDS + traces * self._state.first_step_seconds
-            groups = name in ("steps-per-execution", "arrays")
-            at_stake = steps * (min(facts.step_seconds, _PYTHON_SECONDS) if groups else facts.step_seconds)
-            with self.declining(name):
-                if moves.apply(name, Plan(step=StepSettings(steps_per_execution=2)), facts) is None:
-                    continue
-                if cost > share * at_stake and self._policy.weighs_cost:
-                    raise Refusal("short-job", f"the {cost:.0f} s of a trial are unlikely to be repaid")
-                if cost > self._settings.budget:
-                    raise Refusal("out-of-time", f"a trial would take about {cost:.0f} s; raise --budget")
-                names.append(name)
-        return names
+    @functools.cached_property
+    def _arrays(self) -> ArrayBatches:
+        return ArrayBatches.of(self._tuner.keras_epochs.dataset, self._arguments)
 
-    def _search(self, trials: StepTrials, facts: FitFacts, names: list[str]) -> StepSettings:
-        """Return the best settings: those of an earlier run of this training, or else the trials' winners."""
-        call, budget = self.call, Budget(self._settings.budget)
-        training = identity.describe_training(call.model, call.arguments)
-        transforms = [type(each).__name__ for each in self.keras_step.transforms]
-        key = repr((identity.describe_machine(), training, self.keras_step.spec, names, *transforms))
-        subject, search = _InFitSubject(trials, facts, "arrays" in names), Search(StepSettings(), budget)
-        if (found := search.recall(key, [budget.seconds], trials.check)) is not None:
-            search.resume(found)
-        else:
-            tried = engine.improve(subject, Plan(), moves.for_engine(names), budget)
-            search.follow(tried, lambda plan: plan.step, lambda so_far: moves.decisions(so_far, Plan(), None))
-            search.reach_the_end()
-        result, (file, line) = search.finish(), file_and_line(call.place)
-        self._decisions += [replace(decision, file=file, line=line) for decision in result.decisions]
-        self._state.gains = {d.rewrite: d.gain for d in result.decisions if d.outcome == "kept" and d.gain}
-        return result.choice
+    def setup_seconds(self, move: str, steps: int, measured: float | None) -> float:
+        spec, known = self._variants.spec, self._known
+        if move in known.built:
+            return 0.0
+        once = payback.SETUP_IN_TRACES[move] * known.first_step_seconds if measured is None else measured
+        if move != "xla" or self._model.jit_compile:
+            return once
+        more_shapes = inputs.shapes_to_expect(spec, self._first.shapes, steps) - 2
+        return once + more_shapes * known.first_step_seconds
 
+    def build(self, settings: StepSettings) -> StepRunner:
+        batch, is_built = self._first.usual_batch, False
+        step = self._step if settings.precision == "float32" else self._in_half_precision(settings, batch)
 
-class _InFitSubject:
-    """Gives `engine.improve` its candidates, and times them on data that is in memory."""
+        def declining(name: str) -> contextlib.AbstractContextManager[None]:
+            # A later trace of Keras's may rule a setting out, and its batches are then left to Keras.
+            return self._tuner.declining(name) if is_built else contextlib.nullcontext()
 
-    def __init__(self, trials: StepTrials, facts: FitFacts, on_arrays: bool) -> None:
-        self._trials, self._facts = trials, facts
-        # Keras has taken batches of all these shapes, so no trial makes it trace.
-        self._dataset = inputs.resident(trials.batches, trials.variants.spec)
-        self._length: int | None = None
-        with contextlib.suppress(Refusal):
-            if on_arrays:
-                self._dataset, self._length = trials.arrays.dataset, max(trials.arrays.full_batches, 1)
+        runner = self._variants.runner(settings, step, self._arrays if settings.arrays else None, declining)
+        runner.loop_on(batch, _STEPS_TO_WATCH)
+        is_built = True
+        self._known.built |= moves.made_in(settings)
+        return runner
 
-    def apply(self, move: str, version: Plan) -> Plan | None:
-        return moves.apply(move, version, self._facts)
-
-    def check(self, candidate: Plan) -> None:
-        self._trials.check(candidate.step)
-
-    def samplers(self, baseline: Plan, candidate: Plan) -> tuple[Sampler, Sampler]:
-        return self._sampler(baseline.step), self._sampler(candidate.step)
-
-    def _sampler(self, settings: StepSettings) -> Sampler:
-        trials, runner = self._trials, self._trials.runner(settings)
-        # Smaller groups make shorter samples, and err on the side of the step as written.
-        runner.group = min(runner.group, max(int(_SAMPLE_SECONDS / trials.step_seconds), 4))
-        stream = EpochStream(runner, self._dataset, self._length)
-        compiling = trials.compile_seconds_per_step(settings)
-        warm_up = 2 if inputs.has_steady_shapes(trials.variants.spec) else len(trials.batches)
-        stream.seconds_per_step(0, warm_up)
-        return lambda: stream.seconds_per_step(_SAMPLE_SECONDS) + compiling
+    def _in_half_precision(self, settings: StepSettings, batch: Any) -> RetracedStep:
+        usual = self._step.trace_for(batch)
+        step_effects.require_repeatable(self._variants.contents(usual).nodes)
+        with contextlib.ExitStack() as stack:
+            # These traces run the script's Python.
+            stack.enter_context(state.attributes_kept(self._model))
+            # An input reads ahead meanwhile. If it draws in Python, it must not repeat its draws.
+            kind = self._data.kind
+            if kind == "arrays" or (kind == "dataset" and datasets.ends_unnoticed(self._data.x)):
+                stack.enter_context(state.random_state_kept())
+            step = self._variants.retraced(settings)
+            dry_run.require_same_variables(step.trace, usual, self._model)
+            if f"precision-{settings.precision}" not in self._known.built:
+                dry_run.require_alike_in_precision(self._variants, settings, batch)
+        return step

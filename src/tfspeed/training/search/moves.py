@@ -13,7 +13,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.report.units import duration
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan
+from tfspeed.training.plan.settings import Plan, StepSettings
 
 # A return to Python costs about a millisecond, which is lost in the noise of a longer step.
 _LONGEST_STEP_TO_GROUP = 0.025
@@ -114,6 +114,12 @@ def without(plan: Plan, names: Container[str]) -> Plan:
 
     plan = replace(plan, process=reset(plan.process), step=reset(plan.step))
     return _step(plan, arrays=False) if "steps-per-execution" in names else plan
+
+
+def made_in(step: StepSettings) -> set[str]:
+    """Return the names of the moves that lead to these settings."""
+    changed = {key for key, value in vars(step).items() if value != getattr(StepSettings(), key)}
+    return {f"precision-{step.precision}" if key == "precision" else key.replace("_", "-") for key in changed}
 
 
 def for_engine(names: Iterable[str]) -> list[Move]:

@@ -33,6 +33,7 @@ class ArrayBatches:
     batch_size: int
     order: tf.Tensor = field(repr=False)
     _orders: tf.data.Dataset = field(repr=False)
+    is_dropped: bool = False  # by all who take steps on them, once Keras's batches have to be used
     _matched: int = 0  # examples of this epoch
 
     @classmethod

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from tfspeed.adapters import step_effects
 from tfspeed.adapters.state import Snapshot
-from tfspeed.compiler.ir import families
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.training.plan.settings import StepSettings
@@ -38,7 +37,7 @@ class TraceContents:
     @classmethod
     def of(cls, trace: Any) -> "TraceContents":
         nodes = step_effects.nodes_of(trace.graph)
-        seeds = [n.attr["seed"].i or n.attr["seed2"].i for _, n in nodes if n.op in families.DRAWS]
+        seeds = step_effects.seeds(node for _, node in nodes)
         return cls(nodes, any(seeds), not all(seeds), any(n.op.startswith(_KEYED_DRAWS) for _, n in nodes))
 
 
@@ -82,10 +81,9 @@ class StepResult:
             if (update := _weights(model) - before).any():
                 break
             step()
-        losses = [value for name, value in logs.items() if "loss" in name] if isinstance(logs, dict) else []
         pairs = zip(others, _samples(model.non_trainable_weights), strict=True)
         changed = [not np.array_equal(old, new) for old, new in pairs]
-        return cls([float(np.mean(loss)) for loss in losses], update, changed)
+        return cls(losses_in(logs), update, changed)
 
 
 def _weights(model: keras.Model) -> np.ndarray:
@@ -100,13 +98,26 @@ def _samples(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
 
 def require_alike(new: StepResult, old: StepResult, tolerance: float) -> None:
     """Raise Refusal unless the losses agree and the updates are of one size, or for EXACT the same."""
-    for ours, theirs in zip(new.losses, old.losses, strict=True):
-        if not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100):
-            raise Refusal("other-results", f"a step's loss was {ours:.6g}, and as written {theirs:.6g}")
+    require_alike_losses(new.losses, old.losses, tolerance)
     if new.others_changed != old.others_changed:
         raise Refusal("other-results", "a step changed other weights, as after a change of `trainable`")
     size, expected = np.linalg.norm(new.update), np.linalg.norm(old.update)
     if tolerance == EXACT and not np.linalg.norm(new.update - old.update) <= _UPDATES_DIFFER_BY * expected:
         raise Refusal("other-results", "a step changed the weights in another way")
+    require_alike_sizes("update", float(size), float(expected))
+
+
+def losses_in(logs: Any) -> list[float]:
+    named = logs.items() if isinstance(logs, dict) else ()
+    return [float(np.mean(value)) for name, value in named if "loss" in name]
+
+
+def require_alike_losses(new: Sequence[float], old: Sequence[float], tolerance: float) -> None:
+    for ours, theirs in zip(new, old, strict=True):
+        if not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance / 100):
+            raise Refusal("other-results", f"a step's loss was {ours:.6g}, and as written {theirs:.6g}")
+
+
+def require_alike_sizes(what: str, size: float, expected: float) -> None:
     if not expected / _SIZES_DIFFER_BY <= size <= expected * _SIZES_DIFFER_BY:
-        raise Refusal("other-results", f"a step's update had the size {size:.3g}, not {expected:.3g}")
+        raise Refusal("other-results", f"a step's {what} had the size {size:.3g}, not {expected:.3g}")

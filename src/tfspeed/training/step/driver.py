@@ -10,29 +10,31 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.train_function import UNLIMITED, NextStep
 from tfspeed.experiment.decisions import declined
+from tfspeed.internals.keras import step_traces
 from tfspeed.internals.keras.keras_models import KerasEpochs
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
-from tfspeed.training import callbacks
+from tfspeed.training.step.direct_steps import DirectSteps
 from tfspeed.training.step.single_step import KerasStep, Progress
 
 
-class StepDriver(keras.callbacks.Callback, abc.ABC):
+class StepDriver(DirectSteps, abc.ABC):
     """The last callback of a `fit`, which has `advance` take the steps in place of Keras's train function."""
 
     keras_step: KerasStep  # what Keras would run in this epoch
     keras_epochs: KerasEpochs
 
-    def __init__(self, call: ModelCall, on_declined: Callable[[Decision], None] | None) -> None:
-        super().__init__()
-        self.call, self._on_declined = call, on_declined
+    def __init__(
+        self, call: ModelCall, on_declined: Callable[[Decision], None] | None, is_direct: bool = True
+    ) -> None:
+        super().__init__(call, is_direct)
+        self._on_declined = on_declined
         self._new_epoch: int | None = None
         self._function: object = None  # that of `keras_step`
         self._is_driving = False
@@ -57,7 +59,7 @@ class StepDriver(keras.callbacks.Callback, abc.ABC):
     def fit(self, proceed: Proceed) -> Any:
         """Make the call through `proceed`, with this driver among its callbacks."""
         try:
-            return proceed(self.call.with_arguments(callbacks=[*callbacks.listed(self.call.arguments), self]))
+            return self.run(proceed)
         finally:
             train_function.next_step(self.call.model).cancel()
 
@@ -75,6 +77,7 @@ class StepDriver(keras.callbacks.Callback, abc.ABC):
         self.keras_epochs = KerasEpochs()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         self._new_epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -94,6 +97,8 @@ class StepDriver(keras.callbacks.Callback, abc.ABC):
         if is_new := step.function is not self._function:
             spec, per_call = self.keras_epochs.dataset.element_spec, self.call.model.steps_per_execution
             self.keras_step = KerasStep(step.function, spec, per_call, step.transforms)
+            if self.is_direct and per_call == 1 and step_traces.has_traces(step.function):
+                self.direct_calls.append(self.keras_step.call_directly())
         self._function, self._taken, self._ahead = step.function, 0, 0
         self._limit = min(self.begin_epoch(epoch, is_new) or UNLIMITED, step.step_limit)
 

@@ -11,6 +11,7 @@ from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment import job_clock
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
+from tfspeed.internals.data.switchable import graph_reading
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.training.step.array_batches import ArrayBatches, gather_batch
@@ -49,15 +50,22 @@ class StepLoop:
         self._iterator_loop = graph_function(self._over_iterator)
         self._array_loop = graph_function(self._over_arrays)
 
-    def prepare(self, spec: Any) -> None:
-        """Trace for an iterator of this spec, so that a failure comes before any batch is read."""
-        self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
+    def prepare(self, spec: Any, arrays: ArrayBatches | None) -> None:
+        """Trace for the arrays, or else for an iterator, so that a failure comes before any batch is read."""
+        if arrays is None:
+            self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
+        else:
+            bounds = tf.TensorSpec([2], tf.int64)
+            self._array_loop.get_concrete_function(arrays.tensors, arrays.order, arrays.batch_size, bounds)
 
     def from_iterator(self, iterator: Iterator[Any], count: int) -> LoopResult:
         """Take `count` steps. Fewer, with no batch handed back, mean that the input has ended."""
-        done, logs, last, waited = self._iterator_loop(iterator, tf.constant(count))
+        with graph_reading(iterator) as read:
+            taken, logs, last, waited = self._iterator_loop(iterator, tf.constant(count))
+            hands_back = (done := int(taken)) < count and bool(last.has_value())
+            read.count = done + hands_back
         job_clock.note_wait_for_input(float(waited))
-        return (done := int(done)), logs, last.get_value() if done < count and last.has_value() else None
+        return done, logs, last.get_value() if hands_back else None
 
     def from_arrays(self, arrays: ArrayBatches, first: int, count: int) -> LoopResult:
         stop, done, logs = min(first + count, arrays.full_batches), 0, None
@@ -133,7 +141,7 @@ class StepLoop:
         if (switched := self._switched) is None:
             return tf.constant(True), self.trace(batch)
         allowed, values = switched.prelude(batch)
-        return _if(allowed, lambda: switched.rest(values), logs)
+        return _if(allowed, lambda: switched.rest(values, tf.constant(True)), logs)
 
 
 # Conditions are Python's booleans where they are known while tracing, since each branch costs time in a step.
@@ -196,18 +204,17 @@ class StepRunner:
     group: int = 1
     # Gives the loop for a batch that `step` has just taken, or None where there can be none.
     loop_for: Callable[[Any], StepLoop | None] | None = None
-    arrays: ArrayBatches | None = None  # dropped once Keras's batches turn out to be others
+    arrays: ArrayBatches | None = None
     split: SplitPipeline | None = None
     _loop: StepLoop | None = None
     _trace: Any = None  # the loop's, as `step` has it
     _steps: collections.Counter[Any] = field(default_factory=collections.Counter)  # by trace
-    _has_ended: bool = False
+    has_ended: bool = False
 
     def begin_epoch(self) -> None:
-        self._has_ended = False
-        if self.loop_for is None:
-            self.arrays = None
+        self.has_ended = False
         if self.arrays is not None:
+            self.arrays.is_dropped |= self.loop_for is None
             self.arrays.begin_epoch()
 
     def run(self, batch: Any) -> Any:
@@ -216,15 +223,17 @@ class StepRunner:
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         """Take a group of at most `room` steps, from step `index` of the epoch on."""
-        if self._has_ended:
+        if self.has_ended:
             raise StopIteration  # Some inputs would go on if they were asked again.
-        if isinstance(self.step, KerasStep) and not (self.loop_for or self.split):
+        if self.arrays is not None and self.arrays.is_dropped:
+            self.arrays = None
+        if isinstance(self.step, KerasStep) and not (self.loop_for or self.split or self.arrays):
             return self.step.advance(iterator, index, room)
         count = min(self.group, room)
         if self.arrays is not None and not self.arrays.is_verified:
             given = next(iterator)
             if self.loop_for is None or not self.arrays.matches(index, given):
-                self.arrays = None
+                self.arrays.is_dropped = True
                 return 1, self.run(given)
             count = count if self.arrays.is_verified else 1
         if self._loop is None:
@@ -234,7 +243,7 @@ class StepRunner:
         else:
             done, logs, other = self._loop.from_arrays(self.arrays, index, count)
         self._steps[self._trace] += done
-        self._has_ended = other is None and done < count
+        self.has_ended = other is None and done < count
         if other is not None:
             done, logs = done + 1, self._run_alone(other)
         # Keras converts them for every step of the group.

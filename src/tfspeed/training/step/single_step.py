@@ -13,9 +13,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import inputs
+from tfspeed.adapters import inputs, step_effects
 from tfspeed.internals.data import datasets
+from tfspeed.internals.data.switchable import graph_reading
 from tfspeed.internals.keras import output_losses, step_traces
+from tfspeed.internals.keras.direct_calls import DirectCalls
 
 TrainStep = Callable[[Any], Any]  # from a batch to its logs
 StepTransform = Callable[[TrainStep, Any], Any]  # takes a step on a batch, in its own way; equal by value
@@ -62,12 +64,13 @@ def synchronized(logs: Any) -> Any:
 
 @dataclass(eq=False)
 class KerasStep:
-    """Takes steps through the train function that Keras has made."""
+    """Takes steps through the train function, or the test function, that Keras has made."""
 
     train_function: Callable[[Iterator[Any]], Any]
     spec: Any  # of the script's batches
     steps_per_call: int = 1
     transforms: Sequence[StepTransform] = ()  # of progressive callbacks, which the function already holds
+    _direct: DirectCalls | None = None
 
     @cached_property
     def function(self) -> Any:
@@ -81,7 +84,29 @@ class KerasStep:
     def _reads_in_graph(self) -> bool:
         return self.steps_per_call == 1 and step_traces.reads_in_graph(self.train_function)
 
+    def call_directly(self) -> DirectCalls:
+        """Take single steps with less Python around Keras's traces from now on."""
+        if self._reads_in_graph:
+            self._direct = DirectCalls(self._run_as_written, self._inner_trace, by_shape=False)
+        else:
+            self._direct = DirectCalls(self._run_as_written, self.trace_for, by_shape=True)
+        return self._direct
+
+    def _inner_trace(self, batch: Any) -> Any:
+        """Return the trace that Keras calls inside its own graph, if it does the same outside of that."""
+        if (trace := step_traces.only_trace(self.function)) is None:
+            return None
+        nodes = [node for _, node in step_effects.nodes_of(trace.graph)]
+        return (
+            trace
+            if all(map(step_effects.is_repeatable, nodes)) and not any(step_effects.seeds(nodes))
+            else None
+        )
+
     def run(self, batch: Any) -> Any:
+        return (self._direct or self._run_as_written)(batch)
+
+    def _run_as_written(self, batch: Any) -> Any:
         if self._reads_in_graph:
             # A batch from a Python iterator would get another trace, with other seeded draws.
             return self.train_function(datasets.iterator(inputs.resident([batch], self.spec)))
@@ -94,9 +119,17 @@ class KerasStep:
                 self.train_function(datasets.iterator(datasets.without_elements(self.spec)))
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        if room < self.steps_per_call:
+        is_direct = self._direct is not None and self._direct.is_possible and self.steps_per_call == 1
+        if is_direct or room < self.steps_per_call:
             return 1, self.run(next(iterator))
-        return self.steps_per_call, self.train_function(iterator)
+        if self.steps_per_call > 1:
+            # Keras does not tell how many batches were left for its last group.
+            return self.steps_per_call, self.train_function(iterator)
+        if not self._reads_in_graph:
+            return 1, self.train_function(iterator)
+        with graph_reading(iterator) as read:
+            logs, read.count = self.train_function(iterator), 1
+        return 1, logs
 
 
 class RetracedStep:

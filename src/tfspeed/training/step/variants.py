@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.inputs import FitInput
-from tfspeed.adapters.state import Snapshot
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.failures import described
@@ -115,36 +114,37 @@ class StepVariants:
             while attempts:
                 name, wanted = attempts[0]
                 with declining(name), rejecting_failures():
-                    return self._loop(wanted, step, batch, split)
+                    return self._loop(wanted, step, batch, split, arrays)
                 attempts.pop(0)
             return None
 
         return StepRunner(step, group, loop_for if attempts else None, arrays, split)
 
     def _loop(
-        self, settings: StepSettings, step: KerasStep | RetracedStep, batch: Any, split: SplitPipeline | None
+        self,
+        settings: StepSettings,
+        step: KerasStep | RetracedStep,
+        batch: Any,
+        split: SplitPipeline | None,
+        arrays: ArrayBatches | None,
     ) -> StepLoop:
         trace, xla = step.trace_for(batch), self.uses_xla(settings)
         if (key := (trace, xla, split)) not in self._loops:
             checks.require_loopable(trace, self.contents(trace))
             switched = self._switch_xla(trace, xla, batch) if self._switches_xla(settings) else None
             loop = StepLoop(trace, step_traces.narrower_specs(step.function, trace), switched, split)
-            loop.prepare(split.dataset.element_spec if split else self.spec)
+            loop.prepare(split.dataset.element_spec if split else self.spec, arrays)
             self._loops[key] = loop
         return self._loops[key]
 
     def _switch_xla(self, trace: Any, on: bool, batch: Any) -> XlaSwitchedStep:
         stopwatch = Stopwatch()
-        switched, snapshot = XlaSwitchedStep(trace, on), Snapshot()
-        snapshot.note_written(trace.graph)
+        switched = XlaSwitchedStep(trace, on)
         try:
-            # One step shows what XLA cannot compile, or what has no kernel without it. It is taken back.
-            synchronized(switched.rest(switched.prelude(without_optionals(batch))[1]))
+            synchronized(switched.rehearse(without_optionals(batch)))
         except tf.errors.OpError as error:
             reason = f"the step does not run {'with' if on else 'without'} XLA: {described(error)}"
             raise Refusal("not-compilable", reason) from error
-        finally:
-            snapshot.rewind()
         stopwatch.lap()
         self.compile_seconds[trace] = stopwatch.seconds
         return switched

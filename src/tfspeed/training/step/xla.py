@@ -190,19 +190,44 @@ class XlaSwitchedStep:
     """Holds a copy of a step as two functions, of which the second has XLA switched.
 
     `prelude(batch)` returns whether the batch's indices are in range, and the values for `rest`.
-    `rest(values)` returns whether it has taken the step, and the logs. It leaves the variables as they were
-    if an op has met a number that XLA treats in its own way.
+    `rest(values, is_real)` returns whether it has taken the step, and the logs. It leaves the variables as
+    they were unless the step is real, and also if an op has met a number that XLA treats in its own way.
     """
 
     def __init__(self, trace: Any, on: bool) -> None:
-        self._trace, self._split = trace, split_prelude(trace)
+        self._trace, self._split, self._on = trace, split_prelude(trace), on
         self._batch_inputs = step_traces.batch_inputs(trace)
         self._early = {*self._split.prelude, *(tensor.op for tensor in self._batch_inputs)}
         self._passed = self._needed_by_rest()
         spec = step_traces.spec_of(trace)
         self.prelude = graph_function(self._prelude, not on or None).get_concrete_function(spec)
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._passed]
-        self.rest = graph_function(self._rest, on or None).get_concrete_function(specs)
+        self.rest = graph_function(self._rest, on or None).get_concrete_function(
+            specs, tf.TensorSpec([], tf.bool)
+        )
+
+    def rehearse(self, batch: Any) -> Any:
+        """Raise TensorFlow's error if XLA cannot compile the rest, or an op has no kernel without it.
+
+        No variable changes. XLA runs all of a function or nothing, but other ops may fail after a write.
+        """
+        values = self.prelude(batch)[1]
+        return (
+            self.rest(values, tf.constant(False))
+            if self._on
+            else graph_function(self._without_writes)(values)
+        )
+
+    def _without_writes(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        copy, left_out, results = step_traces.OpCopier(self._trace, self._passed, values), set(), []
+        for op in self._split.rest:
+            if step_traces.writes(op) or any(given.op in left_out for given in op.inputs):
+                left_out.add(op)
+                results += [copy.tensor(given) for given in op.inputs if given.op not in left_out]
+            else:
+                copy.operation(op)
+        # TensorFlow runs only the ops that a result needs.
+        return [tf.reduce_sum(result) for result in results if result.dtype.is_floating]
 
     def _needed_by_rest(self) -> list[tf.Tensor]:
         """Return the tensors of the batch and the prelude that the rest reads, if only for their shapes."""
@@ -231,8 +256,8 @@ class XlaSwitchedStep:
         with tf.control_dependencies(copy.awaited_by(self._split.rest)):
             return _all(holds), values
 
-    def _rest(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        copy, holds = step_traces.OpCopier(self._trace, self._passed, values), list[tf.Tensor]()
+    def _rest(self, values: Sequence[tf.Tensor], is_real: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        copy, holds = step_traces.OpCopier(self._trace, self._passed, values), [is_real] * self._on
         variables = list(step_traces.written_variables(self._trace.graph))
         before = [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in variables]
         for op in self._split.rest:

@@ -1,0 +1,62 @@
+"""Tell whether the steps still to come repay a setting of the train step. Imports no TensorFlow."""
+
+from dataclasses import dataclass, field
+
+from tfspeed.experiment.search import Search
+from tfspeed.refusal import Refusal
+from tfspeed.training.plan.settings import StepSettings
+from tfspeed.training.search.turns import Turns
+
+# These only remove work: the seconds that each spares a step that is already called directly.
+EXACT_SAVINGS = {"steps-per-execution": 0.0002, "arrays": 0.0002}
+# What it costs to set each up, in first steps as written, which hold a trace and its compiling.
+SETUP_IN_TRACES = {
+    "steps-per-execution": 0.6,
+    "arrays": 0.2,
+    "precision-bfloat16": 3.0,
+    "precision-float16": 3.0,
+    "xla": 5.0,
+}
+# The share of the training that may go on a trial which turns out to gain nothing.
+_SHARE_FOR_A_TRIAL = {"precision-bfloat16": 0.15, "precision-float16": 0.15, "xla": 0.025}
+_TURNS_SECONDS = 0.5
+_HOPED_FOR_GAIN = 1.5
+_MARGIN = 1.25
+
+
+@dataclass
+class ModelForm:
+    """What a process has learned from all its models of one form, such as the trials of a sweep."""
+
+    seconds: float = 0.0  # that their steps have taken
+    stopped_after: int | None = None  # the steps of the last `fit`, if it ended before its last epoch
+    setup_seconds: dict[str, float] = field(default_factory=dict)  # by move, as last measured
+    turns: dict[str, Turns] = field(default_factory=dict)  # by move, those that have not ended
+    search: Search[StepSettings] | None = None  # holds the decisions of trials, also of an earlier run's
+
+
+def require_repaid(setup: float, saved: float) -> None:
+    """Raise Refusal unless one model's own steps save clearly more than its set-up takes."""
+    if setup * _MARGIN > saved:
+        raise Refusal("short-job", f"it takes about {setup:.1f} s to set up, and would save {saved:.1f} s")
+
+
+def saved_by(gain: float, seconds: float) -> float:
+    return seconds * (1 - 1 / gain)
+
+
+def could_repay(setup: float, seconds_left: float) -> bool:
+    return setup * _MARGIN <= saved_by(_HOPED_FOR_GAIN, seconds_left)
+
+
+def require_trial_repaid(move: str, setup: float, seconds_left: float, seconds_spent: float) -> None:
+    """Raise Refusal unless a trial is worth its risk.
+
+    The time that all models of the form have spent pays for finding out. But each model is set up anew, so
+    this one must be long enough to gain by itself.
+    """
+    cost = setup + _TURNS_SECONDS
+    if not could_repay(setup, seconds_left) or cost > _SHARE_FOR_A_TRIAL[move] * (
+        seconds_left + seconds_spent
+    ):
+        raise Refusal("short-job", f"the {cost:.0f} s of a trial are unlikely to be repaid")
