@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -20,7 +20,7 @@ from tfspeed.internals.graph import graphs
 
 
 def define(function: Function, direct: bool = False) -> graphs.Traced:
-    """Return the function in the form that an op takes as an attribute."""
+    """Return the function in the form that an op of a graph takes as an attribute."""
     return function.traced if function.traced is not None and not direct else _traced_anew(function, direct)
 
 
@@ -36,36 +36,50 @@ def replay(function: Function, arguments: Sequence[tf.Tensor], optimized: bool =
     """Add the function's ops to the graph being built. `optimized` says that Grappler will see that graph."""
     tensors = dict(zip(function.arguments, arguments, strict=True))
     finished: dict[object, tf.Operation] = {}
-    fenced: set[Value] = set()
 
     def tensor_of(value: Value) -> tf.Tensor:
         if value not in tensors:
             tensors[value] = given_tensor(value)
         return tensors[value]
 
-    def fence(values: Iterable[Value]) -> None:
-        for value in values:
-            if value not in fenced:
-                tensors[value] = _fenced(tensor_of(value))
-                fenced.add(value)
-
-    for op in function.ops:
-        computes = optimized and computes_with_floats(op)
-        fence(filter(is_float, op.inputs) if computes else ())
-        inputs = [tensor_of(value) for value in op.inputs]
-        with waiting_for([finished[earlier] for earlier in op.after if earlier in finished]):
-            finished[op.done], outputs = emit(op, inputs)
-        for value, tensor in zip(op.outputs, outputs, strict=True):
+    for step in with_fences(function, optimized):
+        if isinstance(step, Value):
+            tensors[step] = _fenced(tensor_of(step))
+            continue
+        inputs = [tensor_of(value) for value in step.inputs]
+        with waiting_for([finished[earlier] for earlier in step.after if earlier in finished]):
+            finished[step.done], outputs = emit(step, inputs)
+        for value, tensor in zip(step.outputs, outputs, strict=True):
             tensor.set_shape(value.shape)
             tensors.setdefault(value, tensor)
-        fence(value for value in op.outputs if computes and (is_float(value) or value.dtype.is_bool))
     return [tensor_of(value) for value in function.results]
 
 
+def with_fences(function: Function, optimized: bool) -> Iterator[Op | Value]:
+    """Yield the function's ops, and between them each value that from there on is hidden from Grappler."""
+    fenced: set[Value] = set()
+
+    def unfenced(values: Iterable[Value]) -> list[Value]:
+        fenced.update(found := [value for value in dict.fromkeys(values) if value not in fenced])
+        return found
+
+    for op in function.ops:
+        computes = optimized and computes_with_floats(op)
+        yield from unfenced(filter(is_float, op.inputs)) if computes else ()
+        yield op
+        yield from unfenced(v for v in op.outputs if is_float(v) or v.dtype.is_bool) if computes else ()
+
+
+def fence_attrs(shape: tf.TensorShape) -> dict[str, graphs.AttrValue]:
+    """Return the attributes of an EnsureShape that checks only the rank: it copies nothing, and is opaque."""
+    ranked = tf.TensorShape(None if shape.rank is None else [None] * shape.rank)
+    return {"shape": graphs.AttrValue(shape=ranked.as_proto())}
+
+
 def _fenced(tensor: tf.Tensor) -> tf.Tensor:
-    """Return the tensor behind a check of its rank, which copies nothing and is opaque to Grappler."""
-    rank = tensor.shape.rank
-    return tf.raw_ops.EnsureShape(input=tensor, shape=tf.TensorShape(None if rank is None else [None] * rank))
+    if tf.executing_eagerly():
+        return tensor
+    return graphs.add_op("EnsureShape", [tensor], fence_attrs(tensor.shape)).outputs[0]
 
 
 def waiting_for(earlier: Sequence[tf.Operation]) -> contextlib.AbstractContextManager[None]:
@@ -75,7 +89,9 @@ def waiting_for(earlier: Sequence[tf.Operation]) -> contextlib.AbstractContextMa
 def given_tensor(value: Value) -> tf.Tensor:
     if value.captured is not None:
         return tf.compat.v1.get_default_graph().capture(value.captured)
-    return tf.constant(value.constant, value.dtype)
+    if value.constant is None or tf.executing_eagerly():
+        return tf.constant(value.constant, value.dtype)
+    return graphs.add_op("Const", [], graphs.constant_attrs(value.constant, value.dtype)).outputs[0]
 
 
 def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
@@ -94,18 +110,26 @@ def emit(op: Op, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, list[tf.Ten
         setattr(outputs[0].op, CACHED, op.allocation)
         return outputs[0].op, list(outputs)
     graph = tf.compat.v1.get_default_graph()
+    attrs = attrs_of(op, lambda body: graphs.add_function(graph, define(body)))
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        made = graphs.add_op(op.type, inputs, attrs, node_name(op))
+    return made, list(made.outputs)
+
+
+def attrs_of(op: Op, name_of: Callable[[Function], str]) -> dict[str, graphs.AttrValue]:
+    """Return the op's attributes, with the functions that it calls under the names that `name_of` gives."""
     attrs = dict(op.attrs)
     for name, bodies in op.functions.items():
-        callees = [tf.compat.v1.NameAttrList(name=graphs.add_function(graph, define(f))) for f in bodies]
+        callees = [tf.compat.v1.NameAttrList(name=name_of(body)) for body in bodies]
         if name in attrs and attrs[name].HasField("list"):
             attrs[name] = graphs.AttrValue(list=graphs.AttrValue.ListValue(func=callees))
         else:
             attrs[name] = graphs.AttrValue(func=callees[0])
-    named = f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in attrs else op.type.lstrip("_")
-    types = [value.dtype for value in op.outputs]
-    with tf.device(op.device) if op.device else contextlib.nullcontext():
-        made = graph.create_op(op.type, list(inputs), types, name=named, attrs=attrs)
-    return made, list(made.outputs)
+    return attrs
+
+
+def node_name(op: Op) -> str:
+    return f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in op.attrs else op.type.lstrip("_")
 
 
 def in_turn(

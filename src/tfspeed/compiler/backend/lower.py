@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.facts import may_fail
 from tfspeed.compiler.backend.allocator import Allocator
-from tfspeed.compiler.backend.emit import define
+from tfspeed.compiler.backend.write import write
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import Function, Kind, Opaque, Shuffle, Source, Stage, families, walk
 from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH
@@ -99,7 +99,7 @@ def build(
     stage: Stage, inputs: Sequence[tf.data.Dataset], bind: Callable[[Function], Function] = lambda f: f
 ) -> tf.data.Dataset:
     """Return one stage as a dataset that reads `inputs`, with none of the state of the user's."""
-    functions = {name: define(bind(f), stage.direct) for name, f in stage.functions.items()}
+    functions = {name: write(bind(f), stage.direct) for name, f in stage.functions.items()}
     return datasets.build(stage.op, inputs, stage.spec, stage.arguments, functions, stage.name)
 
 

@@ -93,8 +93,9 @@ class _Graph:
         wanted = self._names.get(value, value.name)
         if value.literal and value.constant is not None and value.constant.size <= LARGEST_SHOWN:
             name = self._tensors[value] = self._unused(wanted)
-            proto = tf.make_tensor_proto(value.constant, value.dtype)
-            self._add(name, "Const", [], dtype=value.dtype, value=proto)
+            self.nodes.node.add(
+                name=name, op="Const", attr=graphs.constant_attrs(value.constant, value.dtype)
+            )
         else:
             self._add(name := self._unused(), "_Arg", [], T=value.dtype, index=len(self.given))
             self._declare(value, name, wanted)

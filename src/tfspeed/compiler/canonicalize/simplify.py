@@ -224,12 +224,16 @@ def _operand(value: Value) -> Operand:
 def _shapes(
     op_type: str, attrs: tuple[tuple[str, bytes], ...], operands: tuple[Operand, ...]
 ) -> list[tf.TensorShape]:
-    with tf.Graph().as_default() as graph:
-        inputs = [
-            tf.raw_ops.Placeholder(dtype=dtype, shape=sizes)
-            if data is None
-            else tf.constant(np.frombuffer(data, dtype.as_numpy_dtype), dtype, sizes)
-            for dtype, sizes, data in operands
-        ]
+    with tf.Graph().as_default():
+        inputs = [_stand_in(*operand).outputs[0] for operand in operands]
         parsed = {name: graphs.AttrValue.FromString(value) for name, value in attrs}
-        return [result.shape for result in graph.create_op(op_type, inputs, name="op", attrs=parsed).outputs]
+        return [result.shape for result in graphs.add_op(op_type, inputs, parsed, "op").outputs]
+
+
+def _stand_in(dtype: tf.DType, sizes: tuple[int | None, ...] | None, data: bytes | None) -> tf.Operation:
+    if data is not None:
+        array = np.frombuffer(data, dtype.as_numpy_dtype).reshape(tf.TensorShape(sizes).as_list())
+        return graphs.add_op("Const", [], graphs.constant_attrs(array, dtype))
+    shape = graphs.AttrValue(shape=tf.TensorShape(sizes).as_proto())
+    attrs = {"dtype": graphs.AttrValue(type=dtype.as_datatype_enum), "shape": shape}
+    return graphs.add_op("Placeholder", [], attrs)

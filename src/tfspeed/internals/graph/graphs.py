@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.eager import context, execute
@@ -21,7 +22,7 @@ class Traced:
     """Wraps a function that TensorFlow holds. Its inputs are the arguments, then the captures."""
 
     definition: Any
-    graph: tf.Graph
+    graph: tf.Graph  # None for a function that was written without tracing, and is only there to be called
     captures: tuple[tf.Tensor, ...] = ()
 
     @property
@@ -55,12 +56,7 @@ def trace(
     direct: bool = False,
 ) -> Traced:
     """Trace `body` without AutoGraph. Only a dataset's op may call a `direct` function."""
-    # Grappler optimizes a function that carries this mark together with its dataset, not on each call.
-    marks = {} if compiled else {"_tf_data_function": True}
-    if direct:
-        # On the CPU this changes only how tf.data runs the function: on one device, without Grappler.
-        # With both marks, tf.data's rewrites would take a function with int32 results for a pipeline.
-        marks = {"experimental_ints_on_device": True}
+    marks = marks_of(compiled, direct)
 
     def tfspeed(*arguments: tf.Tensor) -> list[tf.Tensor]:
         return list(body(*arguments))
@@ -69,6 +65,48 @@ def trace(
         tfspeed, list(specs), autograph=False, jit_compile=compiled or None, experimental_attributes=marks
     )
     return from_concrete(function.get_concrete_function())
+
+
+def marks_of(compiled: bool, direct: bool) -> dict[str, bool]:
+    """Return the attributes that tell TensorFlow how to run a function."""
+    marks = {MUST_COMPILE: True, "_noinline": True} if compiled else {}
+    if direct:
+        # On the CPU this changes only how tf.data runs the function: on one device, without Grappler.
+        # With both marks, tf.data's rewrites would take a function with int32 results for a pipeline.
+        return marks | {"experimental_ints_on_device": True}
+    # Grappler optimizes a function that carries this mark together with its dataset, not on each call.
+    return marks or {"_tf_data_function": True}
+
+
+def add_op(
+    op_type: str, inputs: Sequence[tf.Tensor], attrs: Mapping[str, AttrValue], name: str | None = None
+) -> tf.Operation:
+    """Add an op to the graph being built. `Graph.create_op` spends as long again on its own signature."""
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op_type, list(inputs), name=name, attrs=attrs)
+
+
+def constant_attrs(array: np.ndarray, dtype: tf.DType) -> dict[str, AttrValue]:
+    """Return the attributes of the Const op that holds the array."""
+    value = AttrValue()
+    if array.dtype.kind not in "biuf" or array.dtype != dtype.as_numpy_dtype or not array.size:
+        value.tensor.CopyFrom(tf.make_tensor_proto(array, dtype))
+    else:
+        value.tensor.dtype = dtype.as_datatype_enum
+        value.tensor.tensor_shape.SetInParent()
+        for size in array.shape:
+            value.tensor.tensor_shape.dim.add(size=size)
+        # Some of Grappler and of shape inference looks for a single number only in its own field.
+        if array.size == 1 and (field := _NUMBER_FIELDS.get(dtype)) is not None:
+            getattr(value.tensor, field).append(array.item())
+        elif array.size == 1:
+            value.tensor.CopyFrom(tf.make_tensor_proto(array, dtype))
+        else:
+            value.tensor.tensor_content = array.tobytes()
+    return {"value": value, "dtype": AttrValue(type=dtype.as_datatype_enum)}
+
+
+_NUMBER_FIELDS = {tf.int32: "int_val", tf.int64: "int64_val", tf.float32: "float_val", tf.bool: "bool_val"}
 
 
 def nested_function(graph: tf.Graph, name: str) -> Traced:

@@ -1,0 +1,80 @@
+"""Write a function for a dataset to call. It has the nodes that `emit` would trace, and no graph is built."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfspeed.compiler.backend import emit
+from tfspeed.compiler.ir import Function, Op, Value
+from tfspeed.compiler.ir.ops import DRAW_EACH, NEXT_SEED, memoized
+from tfspeed.compiler.ir.read import trace
+from tfspeed.internals.graph import function_defs, graphs
+from tfspeed.internals.graph.function_defs import FunctionWriter, Output
+
+_OUR_OPS = (DRAW_EACH, NEXT_SEED)
+
+
+def write(function: Function, direct: bool = False) -> graphs.Traced:
+    """Return the function in the form that a dataset's op takes as an attribute."""
+    return function.traced if function.traced is not None and not direct else _written(function, direct)
+
+
+@memoized
+def _written(function: Function, direct: bool) -> graphs.Traced:
+    if not all(op.type in _OUR_OPS or function_defs.can_write(op.type) for op in function.ops):
+        return emit.define(function, direct)
+    if any(op.cache for op in function.ops):
+        raise ValueError("a look-up in a cache must be bound to its storage before it is written")
+    body = _Body()
+    arguments = [body.writer.argument(value.dtype, value.shape) for value in function.arguments]
+    results, _ = body.add(function, arguments, optimized=not (direct or function.compiled))
+    definition = body.writer.finish(results, graphs.marks_of(function.compiled, direct))
+    return graphs.Traced(definition, None, tuple(tensor for tensor, _ in body.captures.values()))
+
+
+class _Body:
+    """Holds the nodes of one function, and the tensors that it takes after its arguments."""
+
+    def __init__(self) -> None:
+        self.writer = FunctionWriter()
+        self.captures: dict[int, tuple[tf.Tensor, Output]] = {}
+
+    def add(
+        self, function: Function, operands: Sequence[Output], optimized: bool, after: Sequence[str] = ()
+    ) -> tuple[list[Output], list[str]]:
+        """Add the function's ops, which all wait for `after`. Return its results and its nodes."""
+        outputs = dict(zip(function.arguments, operands, strict=True))
+        finished: dict[object, list[str]] = {}
+
+        def output_of(value: Value) -> Output:
+            if value not in outputs:
+                outputs[value] = self._given(value)
+            return outputs[value]
+
+        for step in emit.with_fences(function, optimized):
+            if isinstance(step, Value):
+                attrs = emit.fence_attrs(step.shape)
+                _, [outputs[step]] = self.writer.node("EnsureShape", [output_of(step)], [step.dtype], attrs)
+                continue
+            waits = sorted(name for earlier in step.after for name in finished.get(earlier, ()))
+            made, finished[step.done] = self._op(step, list(map(output_of, step.inputs)), [*after, *waits])
+            for value, output in zip(step.outputs, made, strict=True):
+                outputs.setdefault(value, output)
+        return list(map(output_of, function.results)), [name for names in finished.values() for name in names]
+
+    def _op(self, op: Op, inputs: Sequence[Output], after: Sequence[str]) -> tuple[list[Output], list[str]]:
+        if op.type in _OUR_OPS:
+            spelled_out = trace(lambda *tensors: emit.emit(op, tensors)[1], [v.spec for v in op.inputs])
+            return self.add(spelled_out, inputs, optimized=False, after=after)
+        attrs = emit.attrs_of(op, lambda body: self.writer.callee(write(body)))
+        types = [value.dtype for value in op.outputs]
+        name, outputs = self.writer.node(op.type, inputs, types, attrs, after, emit.node_name(op), op.device)
+        return outputs, [name]
+
+    def _given(self, value: Value) -> Output:
+        if (tensor := value.captured) is None:
+            assert value.constant is not None, "an op reads a value that nothing has made"
+            return self.writer.constant(value.constant, value.dtype)
+        if id(tensor) not in self.captures:
+            self.captures[id(tensor)] = tensor, self.writer.argument(tensor.dtype, tensor.shape)
+        return self.captures[id(tensor)][1]
