@@ -1,17 +1,19 @@
 """Check a rewrite on a sample: given the same examples and draws, it must give the same elements."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.autotune.comparisons import comparison_name
 from tfspeed.autotune.probe import Prober, require_room_for
 from tfspeed.compiler.ir import Batch, Kind, Stage, walk
 from tfspeed.compiler.ir.stages import tagged
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
+from tfspeed.internals.graph.memo import Memo
 from tfspeed.refusal import Refusal
 
 _SHARE_OF_BUDGET = 0.1
@@ -23,6 +25,8 @@ _FLOAT32_TOLERANCE = 1e-4
 
 # Elements, and last the error that ended them if one did.
 Run = list[Any]
+# The comparisons that have come out well in this process, for whichever dataset.
+_agreed: Memo[bytes, bool] = Memo(most_entries=1024)
 
 
 class Verifier:
@@ -53,6 +57,22 @@ class Verifier:
         samples = {source.tag: self._sample(source, count) for source in inputs}
         if not all(samples.values()):
             raise Refusal("no-data", "the pipeline gave no elements to compare")
+        outline = tuple((stage.op, *(op.type for op in stage.all_ops())) for stage in rewritten)
+        name = (
+            comparison_name(written, rewritten, samples, self._prober) if _agreed.has_met(outline) else None
+        )
+        if name is None or not _agreed.get(name):
+            self._compare_on(samples, count, written, rewritten)
+        if name is not None:
+            _agreed.put(name, True)
+
+    def _compare_on(
+        self,
+        samples: Mapping[int | None, Sequence[Element]],
+        count: int,
+        written: Sequence[Stage],
+        rewritten: Sequence[Stage],
+    ) -> None:
         if any(stage.arguments.get("reorders") for stage in rewritten):
             copies = (self._prober.for_comparing(stages[0], samples) for stages in (written, rewritten))
             _require_same_multiset(*(self._read(copy.dataset, _MOST_UNORDERED) for copy in copies))

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir.effects import Effect, combined, effect_of
@@ -80,9 +81,7 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
             if too_large:
                 kind = Stage
             else:
-                functions = {name: as_run(function) for name, function in functions.items()}
-            if kind in (Map, Filter):
-                functions = {name: simplify(function) for name, function in functions.items()}
+                functions = {name: _canonical(f, kind in (Map, Filter)) for name, f in functions.items()}
             inputs = []
             for source in parts.inputs:
                 inputs.append(visit(source, depth + 1))
@@ -102,6 +101,13 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
     lifted = Lifted(visit(dataset, 0), dict(written))
     written.clear()  # `visit` refers to itself, and would keep the datasets until the next collection.
     return lifted
+
+
+def _canonical(function: Function, simplified: bool) -> Function:
+    def work() -> Function:
+        return simplify(as_run(function)) if simplified else as_run(function)
+
+    return reused(("canonicalize", simplified), function, work)
 
 
 def _is_too_large(function: Function) -> bool:

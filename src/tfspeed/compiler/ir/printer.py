@@ -2,7 +2,6 @@
 
 import itertools
 import linecache
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.places import place_of_op
 from tfspeed.compiler.ir.stages import Stage
 from tfspeed.internals.data import datasets
+from tfspeed.place import describe
 
 _MOST_SHOWN = 6  # elements of a constant
 # These follow from the operands, or tell a reader nothing.
@@ -59,7 +59,7 @@ class _Printer:
         for op in function.ops:
             if self._source_lines and (place := place_of_op(op)) and place != last_place:
                 text, last_place = linecache.getline(place.file, place.line).strip(), place
-                lines.append(f"# {os.path.basename(place.file)}:{place.line}: {text}".rstrip())
+                lines.append(f"# {describe(place.file, place.line)}: {text}".rstrip())
             call = self._call(op, list(map(operand, op.inputs)))
             names.update((value, f"v{next(numbers)}") for value in op.outputs if value not in names)
             targets, types = (", ".join(map(show, op.outputs)) for show in (operand, _type))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import Effect, Function, Op, Value, edit, effect_of, families
 from tfspeed.compiler.ir.effects import OBSERVABLE, calls_python
@@ -64,10 +65,11 @@ def split(
             head.update(ops)
             continue
         carried = _carried(function, ops)
-        failures: dict[Op, Refusal] = {}
-        tail = _trace_tail(ops, carried, function.results, paddings, looped, sensitive, failures)
+        tail, failures = _batched(
+            Function(carried, tuple(ops), function.results), paddings, looped, sensitive
+        )
         if not failures:
-            return Split(frozenset(head), carried, simplify(tail), len(ops) - len(looped - head), reasons)
+            return Split(frozenset(head), carried, tail, len(ops) - len(looped - head), reasons)
         for op, reason in failures.items():
             reasons.setdefault(op, reason)
             (looped if op not in looped and _worth_a_loop(op, ops) else head).add(op)
@@ -110,6 +112,20 @@ def _worth_a_loop(op: Op, ops: Sequence[Op]) -> bool:
     if CACHED in op.attrs or op.type in families.FILE_READS or calls_python(op):
         return False  # Waiting is best shared out, example by example.
     return op.type in families.DRAWS or len(edit.ancestry(ops, [op])) > _OPS_WORTH_A_LOOP
+
+
+def _batched(
+    part: Function, paddings: Sequence[Padding], looped: Collection[Op], sensitive: RoundingSensitiveOps
+) -> tuple[Function, dict[Op, Refusal]]:
+    """Return the batched form of a part of a function, which is of no use if any op is refused."""
+
+    def work() -> tuple[Function, dict[Op, Refusal]]:
+        failures: dict[Op, Refusal] = {}
+        tail = _trace_tail(part.ops, part.arguments, part.results, paddings, looped, sensitive, failures)
+        return Function((), (), ()) if failures else simplify(tail), failures
+
+    fillers = tuple((padding.shape, tf.io.serialize_tensor(padding.filler).numpy()) for padding in paddings)
+    return reused(("batch", fillers), part, work, looped, sensitive.always, sensitive.on_subnormals)
 
 
 def _trace_tail(

@@ -147,7 +147,8 @@ class FunctionWriter:
         if self._keeps_state or not all(isinstance(each, _Shareable) for each in self._callees.values()):
             return self._registered(AtomicFunction)
         encoded = definition.SerializeToString(deterministic=True)
-        if (found := _shared.get(key := hashlib.sha256(encoded).digest())) is None:
+        found = _shared.get(key := hashlib.sha256(encoded).digest())
+        if found is None or not context.context().has_function(found.name):
             _shared.put(key, found := self._registered(_Shareable), len(encoded))
         return found
 

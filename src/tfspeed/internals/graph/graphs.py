@@ -120,6 +120,11 @@ def nested_function(graph: tf.Graph, name: str) -> Traced:
     return Traced(definition, inner)
 
 
+def captures_nothing(function: Traced) -> bool:
+    """Return whether holding the function keeps no tensor or variable of anyone else's alive."""
+    return function.graph is None or not function.graph.external_captures
+
+
 def op_types(function: Traced) -> set[str]:
     """Return the op types in a function and those that it calls, except for calls of our own Python."""
     waiting, found = [function.definition], set()
@@ -237,7 +242,9 @@ def rare_call(
     function = tf.function(tfspeed, autograph=False, experimental_attributes=marks)
 
     def call() -> list[tf.Tensor]:
-        results, config = list(function(*arguments)), grappler.config_of_tf_data()
+        # Not `function` itself, which the script may at any moment tell to run eagerly.
+        results = list(function.get_concrete_function(*arguments)(*arguments))
+        config = grappler.config_of_tf_data()
         config.allow_soft_placement = True
         results[0].op._set_attr("config_proto", AttrValue(s=config.SerializeToString()))
         return results

@@ -13,6 +13,18 @@ class Memo(Generic[_Key, _Result]):
     def __init__(self, most_entries: int, most_bytes: int = 0) -> None:
         self._most_entries, self._most_bytes = most_entries, most_bytes
         self._entries = dict[_Key, tuple[_Result, int]]()  # the latest last
+        self._outlines: set[int] = set()
+
+    def has_met(self, outline: Hashable) -> bool:
+        """Note a rough outline of some work, and return whether it was noted before.
+
+        Naming work exactly takes a good part of the time of doing it, and most work is never repeated.
+        """
+        if len(self._outlines) > 16 * self._most_entries:
+            self._outlines.clear()
+        met = hash(outline) in self._outlines
+        self._outlines.add(hash(outline))
+        return met
 
     def get(self, key: _Key) -> _Result | None:
         if (entry := self._entries.pop(key, None)) is None:

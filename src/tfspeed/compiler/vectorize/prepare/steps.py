@@ -1,5 +1,6 @@
 """Rewrite a per-example function into an equivalent one that more batching rules apply to."""
 
+from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import Function, edit, families
 from tfspeed.compiler.vectorize.prepare.bounds_checks import prove_in_bounds
@@ -26,6 +27,10 @@ _MOST_ROUNDS = 6
 
 
 def prepare(function: Function) -> Function:
+    return reused("prepare", function, lambda: _prepared(function))
+
+
+def _prepared(function: Function) -> Function:
     for _ in range(_MOST_ROUNDS):
         before = function
         for step in _STEPS:

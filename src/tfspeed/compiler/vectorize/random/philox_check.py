@@ -13,6 +13,7 @@ from tfspeed.compiler.vectorize.random import philox
 from tfspeed.compiler.vectorize.random.philox import next_streams
 
 _SEED = (-0x123456789ABCDEF, 0xFEDCBA987654321)
+_SEEDS = tf.TensorSpec([1, 2], tf.int64)
 _LOW, _HIGH = -3, 1000
 _COUNT = 8  # numbers in a draw
 
@@ -36,24 +37,35 @@ def _keyed_pairs() -> Pairs:
         stream = next_streams(*_SEED, _COUNT, tf.constant(1))
         return stream, tf.raw_ops.RandomUniform(shape=[_COUNT], dtype=tf.float32, **seeds)
 
+    keyed_words = _in_a_function(philox.keyed_words, tf.TensorSpec([1, 3], tf.uint64))
     # A new function has new kernels, and its second call shows how far they have moved on.
     draw = tf.function(both, autograph=False).get_concrete_function()
     for stream, drawn in (draw(), draw()):
-        yield philox.UNIFORM.convert(philox.keyed_words(stream, 2), tf.float32), drawn
+        yield philox.UNIFORM.convert(keyed_words(stream), tf.float32), drawn
 
     seed = tf.constant(_SEED, tf.int64)
     key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
-    stream = tf.concat(philox.key_and_counter(seed[tf.newaxis]), axis=1)
+    stream = _in_a_function(lambda seeds, _: tf.concat(philox.key_and_counter(seeds), axis=1), _SEEDS)(
+        [_SEED]
+    )
     drawn = tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=[_COUNT], key=key, counter=counter, alg=tf.random.Algorithm.AUTO_SELECT.value, dtype=tf.uint32
     )
-    yield philox.keyed_words(stream, 2), drawn
-    yield from _converted(philox.keyed_words(stream, 4), seed)
+    yield keyed_words(stream), drawn
+    yield from _converted(keyed_words(stream), seed)
 
 
 def _seeded_pairs() -> Pairs:
     seed = tf.constant(_SEED, tf.int64)
-    return _converted(philox.seeded_words(seed[tf.newaxis], 4), seed)
+    return _converted(_in_a_function(philox.seeded_words, _SEEDS)([_SEED]), seed)
+
+
+def _in_a_function(
+    words: Callable[[tf.Tensor, int], tf.Tensor], spec: tf.TensorSpec
+) -> Callable[..., tf.Tensor]:
+    """Return a function that gives four blocks. XLA would compile an eager call apart from a pipeline's."""
+    function = tf.function(lambda rows: words(rows, 4), autograph=False).get_concrete_function(spec)
+    return lambda rows: function(tf.convert_to_tensor(rows, spec.dtype))
 
 
 def _converted(words: tf.Tensor, seed: tf.Tensor) -> Pairs:
