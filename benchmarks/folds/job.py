@@ -1,6 +1,7 @@
 """Cross-validation as people write it: new datasets and a new model for each fold.
 
-It prints its greatest resident memory so far, in bytes, after each fold.
+It prints its greatest resident memory so far, in bytes, after each fold. Each fold scales its pictures
+in its own way, so that no two can share a cache.
 """
 
 import resource
@@ -17,15 +18,14 @@ paths = np.array(sorted(map(str, Path(sys.argv[1]).glob("*/*.jpg"))))[::2]
 names, labels = np.unique([Path(path).parent.name for path in paths], return_inverse=True)
 
 
-def load(path, label):
+def load(path, label, scale):
     image = tf.io.decode_jpeg(tf.io.read_file(path), 3)
-    return tf.image.resize(image, [SIDE, SIDE], antialias=True) / 255, label
+    return tf.image.resize(image, [SIDE, SIDE], antialias=True) / scale, label
 
 
-def dataset(chosen):
-    return (
-        tf.data.Dataset.from_tensor_slices((paths[chosen], labels[chosen])).shuffle(1000).map(load).batch(32)
-    )
+def dataset(chosen, fold):
+    examples = tf.data.Dataset.from_tensor_slices((paths[chosen], labels[chosen])).shuffle(1000)
+    return examples.map(lambda path, label: load(path, label, 255 + fold)).batch(32)
 
 
 for fold in range(FOLDS):
@@ -33,6 +33,7 @@ for fold in range(FOLDS):
     layers = [keras.layers.AveragePooling2D(32), keras.layers.Flatten(), keras.layers.Dense(len(names))]
     model = keras.Sequential([keras.Input((SIDE, SIDE, 3)), *layers])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(dataset(~held_out), validation_data=dataset(held_out), epochs=EPOCHS, shuffle=False, verbose=0)
+    training, validation = dataset(~held_out, fold), dataset(held_out, fold)
+    model.fit(training, validation_data=validation, epochs=EPOCHS, shuffle=False, verbose=0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(peak if sys.platform == "darwin" else peak * 1024, flush=True)

@@ -22,7 +22,7 @@ _DEFAULT_SHARE = 0.25
 _ELEMENTS_HELD, _SURELY_FITS = 24, 16 << 20
 _NEVER = 0
 _WORTH_COLLECTING, _GROWTH_WORTH_COLLECTING = 32 << 20, 128 << 20
-_MOST_HELD = 8
+_MOST_HELD, _MOST_HELD_UNREAD = 8, 2
 
 
 class Cache(Protocol):
@@ -144,8 +144,12 @@ def hold(cache: Cache) -> None:
     """Keep a cache alive for a later dataset, in place of the one that has been idle longest."""
     with lock:
         _held[cache] = moment()
+        # One that has never been read does not make way, so few of those may outlive their datasets.
+        unread = [other for other in _held if _last_read.get(other, _NEVER) == _NEVER]
+        for other in sorted(unread, key=_last_use)[:-_MOST_HELD_UNREAD]:
+            del _held[other]
         if len(_held) > _MOST_HELD:
-            del _held[min(_held, key=lambda other: (claimed(other) > 0, _last_use(other)))]
+            del _held[min(_held, key=_last_use)]
 
 
 def hold_only_used(since: int, caches: Iterable[Cache]) -> int:

@@ -121,6 +121,9 @@ class LookUpWriter:
             if isinstance(self._layout, Boxes):
                 made = self._made(keys[0], checks[0], *(part[0] for part in inputs))
                 return [self._layout.put(contents.slots, admitted, made), *made]
+            if not self._call.is_batched:
+                made = [part[tf.newaxis] for part in self._made(*(p[0] for p in (keys, checks, *inputs)))]
+                return [self._layout.put(contents.slots, admitted, made), *made]
             missing, present = tf.dynamic_partition(tf.range(tf.size(slots)), tf.cast(held, tf.int32), 2)
             wanted = [tf.gather(part, missing) for part in (keys, checks, *inputs)]
             if (batched := self._call.batched_body) is not None:
@@ -132,9 +135,12 @@ class LookUpWriter:
             order = tf.math.invert_permutation(tf.concat([missing, present], axis=0))
             return [tf.gather(tf.concat(pair, axis=0), order) for pair in zip(new, old, strict=True)]
 
-        final, *results = graphs.rare_branch(
-            tf.reduce_all(held), lambda: [slots, *self._layout.get(contents.slots, slots)], with_missing
-        )
+        if self._call.is_batched or self._call.cache.has_large_files:
+            final, *results = graphs.rare_branch(
+                tf.reduce_all(held), lambda: [slots, *self._layout.get(contents.slots, slots)], with_missing
+            )
+        else:
+            final, *results = with_missing()  # The one example has just been looked for in vain.
         # An example that was held is entered again, with the stamp that its files have now.
         kept = tf.where(final >= 0)[:, 0]
         tf.raw_ops.LookupTableInsertV2(
