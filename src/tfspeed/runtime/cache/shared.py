@@ -4,6 +4,7 @@ A cache lives as long as a dataset uses it. The trials of a sweep leave gaps in 
 caches that were read last are also *held* here, until they have been idle for two minutes.
 """
 
+import _thread
 import atexit
 import threading
 import weakref
@@ -12,13 +13,13 @@ from collections.abc import Callable
 from tfspeed.runtime import memory
 from tfspeed.runtime.cache.storage import Storage
 
-_CHECK_SECONDS = 20
+_CHECK_SECONDS, _MOST_EXIT_SECONDS = 20, 5
 IDLE_CHECKS = 6  # after which a cache is no longer held
 
 _by_work: weakref.WeakValueDictionary[tuple[str, object], Storage] = weakref.WeakValueDictionary()
 _checks: list[int] = []  # the moments of the last few
-_checker: list[threading.Thread] = []
-_exiting = threading.Event()
+_checker: list[int] = []  # its thread, while there is any cache
+_checking, _exiting = threading.Lock(), threading.Event()
 
 
 def storage_for(work: str, folder: object, new: Callable[[], Storage]) -> Storage:
@@ -29,8 +30,8 @@ def storage_for(work: str, folder: object, new: Callable[[], Storage]) -> Storag
         storage.add_reader()
         memory.hold(storage)
         if not _checker:
-            _checker.append(threading.Thread(target=_check_regularly, name="tfspeed-caches", daemon=True))
-            _checker[0].start()
+            # Not a threading.Thread, which a script that joins all its threads would wait for.
+            _checker.append(_thread.start_new_thread(_check_regularly, ()))
         return storage
 
 
@@ -57,7 +58,9 @@ def forget() -> None:
 
 def _check_regularly() -> None:
     while not _exiting.wait(_CHECK_SECONDS):
-        check()
+        with _checking:
+            if not _exiting.is_set():
+                check()
         with memory.lock:
             if not _by_work:
                 _checker.clear()
@@ -68,5 +71,6 @@ def _check_regularly() -> None:
 def _stop_checking() -> None:
     # Python aborts if it has to end a thread that is inside TensorFlow.
     _exiting.set()
-    for thread in list(_checker):
-        thread.join()
+    # A forked child may have inherited the lock without the thread.
+    if _checking.acquire(timeout=_MOST_EXIT_SECONDS):
+        _checking.release()
