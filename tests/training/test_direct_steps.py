@@ -1,12 +1,16 @@
 """Steps that call Keras's own traces directly give what Keras gives."""
 
+import collections
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.internals import elements
 from tfspeed.internals.keras.direct_calls import DirectCalls
+from tfspeed.internals.patches import patched
 from tfspeed.report.record import Report
 from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import Settings
@@ -91,3 +95,23 @@ def test_another_kind_of_argument_gets_its_own_trace(other):
     for given in [{"a": one, "b": two}] * 3 + [other(one, two)] * 2:
         assert str(sorted(calls(given).items())) == str(sorted(describe(given).items()))
     assert calls.count >= 2
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        ({"z": 1, "a": (2.0, {"y": [3], "b": "four"})}, (), 5),
+        (collections.OrderedDict(z=1, a=2), 3),
+        (collections.namedtuple("Pair", "z a")(1, 2), None),
+        ({2: 1, 1: 2}, 3),
+        (1, tf.RaggedTensorSpec, 2),
+    ],
+)
+def test_an_element_is_nested_as_tensorflow_nests_it(element):
+    def made(part):
+        return tf.ragged.constant([[1], []]) if part is tf.RaggedTensorSpec else part
+
+    dataset = tf.data.Dataset.from_tensors(tuple(map(made, element)))
+    with patched(*elements.patches()):
+        ours = repr(next(iter(dataset)))
+    assert ours == repr(next(iter(dataset)))

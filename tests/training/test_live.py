@@ -24,6 +24,7 @@ from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.training.search import moves
 from tfspeed.training.step import dry_run, precision, variants
+from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.runner import StepLoop
 from tfspeed.training.step.single_step import KerasStep
 from tfspeed.training.step.xla import XlaSwitchedStep
@@ -93,7 +94,14 @@ def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster, gr
 def test_a_tuned_model_holds_nothing_of_ours_and_is_freed(worth_it, all_faster):
     (plain := classifier()).fit(**ARGUMENTS)
     model = classifier()
-    assert outcomes(run(model))["arrays"] == ("kept", "faster")
+    gc.collect()
+    gc.disable()
+    try:
+        assert outcomes(run(model))["arrays"] == ("kept", "faster")
+        # Copies of the script's arrays do not wait for the collector.
+        assert not any(type(held) is ArrayBatches for held in gc.get_objects())
+    finally:
+        gc.enable()
     assert train_function.is_made_by_keras(model.train_function)
     assert (vars(model).keys(), vars(model.train_function)) == (vars(plain).keys(), {})
     reference = weakref.ref(model)

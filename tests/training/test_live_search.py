@@ -95,12 +95,12 @@ def fit(use_policy, monkeypatch):
         machine.groups.clear()
         while index < steps:
             index += search.advance(batches, index, steps - index)[0]
-        search.end()
+        outcome = search.end()
         taken = collections.Counter()
         for xla, count in machine.groups:
             taken[xla] += count
         assert taken.total() == steps
-        return {name: made.code for name, made in search.decisions.items()}, taken
+        return {made.rewrite: made.code for made in outcome.decisions}, taken
 
     return take_steps
 

@@ -1,7 +1,7 @@
 """Speed up the train step under `tfspeed run`. Imports no TensorFlow."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from tfspeed.report.entries import Decision
 from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
 from tfspeed.report.record import Report
 from tfspeed.report.units import counted, duration
-from tfspeed.session.participant import Participant
+from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.settings import Settings
 from tfspeed.training.plan import plan_file
 from tfspeed.training.plan.settings import Plan
@@ -64,6 +64,13 @@ class StepOptimizer(Participant):
         if self.plan_path is not None:
             self.plan = moves.without(plan_file.read(self.plan_path), self.settings.skip)
             self.plan.process.apply()
+
+    def patches(self, library: Library) -> Iterable[Patch]:
+        if library != "tensorflow" or not self._is_direct:
+            return ()
+        from tfspeed.internals import elements
+
+        return elements.patches()
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
@@ -157,7 +164,7 @@ class StepOptimizer(Participant):
             self._note(decisions := tuner.decisions(), call)
             self._is_tuned |= any(decision.outcome == "kept" for decision in decisions)
             self._saved["step settings"] += self._count_direct(tuner)
-            for search in tuner.searches:
+            for search in tuner.outcomes:
                 self._search_seconds += search.setup_seconds
                 for stage, seconds in search.saved.items():
                     self._saved[stage] += seconds

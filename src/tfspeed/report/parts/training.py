@@ -7,7 +7,15 @@ from numbers import Real
 
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table, Waterfall
 from tfspeed.report.entries import Part
+from tfspeed.report.parts.job_time import JobTime
 from tfspeed.report.units import counted, duration
+
+_LIMITS = {
+    "input": " The input now limits it.",
+    "balanced": " The model and its input now limit it together.",
+    "model": " The model's steps now limit it.",
+    None: "",
+}
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,12 @@ class Training(Part):
         before, after = self.waterfall[0].seconds, self.waterfall[-1].seconds
         subject = "With the plan, the training" if self.plan and self.changes else "The training"
         times = f"about {duration(after)} in place of {duration(before)}"
-        return f"{subject} takes {times}: {before / after:.2f}x as fast."
+        return f"{subject} takes {times}: {before / after:.2f}x as fast.{self._limit()}"
+
+    def _limit(self) -> str:
+        if (share := self.share_of_ceiling) is None:
+            return ""
+        return _LIMITS[JobTime(input=max(1 - share, 0), step=share).bottleneck()]
 
     def blocks(self) -> Iterable[Block]:
         if len(self.waterfall) > 1:

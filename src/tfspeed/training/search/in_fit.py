@@ -27,7 +27,7 @@ from tfspeed.training import callbacks
 from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.recipes.progressive import TRACED_STAGES
 from tfspeed.training.search import identity, moves, payback
-from tfspeed.training.search.live_search import LiveSearch
+from tfspeed.training.search.live_search import LiveSearch, SearchOutcome
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.payback import ModelForm
 from tfspeed.training.step import dry_run, precision, variants
@@ -90,7 +90,8 @@ class InFitTuner(StepDriver):
         """`forms` gives what the process has learned of each form of model, also of a new one."""
         self._declined: list[Decision] = []
         super().__init__(call, self._declined.append, is_direct)
-        self.searches: list[LiveSearch] = []
+        self.outcomes: list[SearchOutcome] = []
+        self._search: LiveSearch | None = None
         self._settings, self._forms, self._data = settings, forms, FitInput(call.arguments)
         self._known, self._form = TuningState(), ModelForm()
         self._epoch_steps, self._epochs_left = self._data.steps, 0
@@ -104,12 +105,16 @@ class InFitTuner(StepDriver):
             return result
         finally:
             self._form.stopped_after = None if is_whole else self._steps
-            for search in self.searches[-1:]:
-                search.end()
+            self._end_search()
+
+    def _end_search(self) -> None:
+        if self._search is not None:
+            self.outcomes.append(self._search.end())
+            self._search = None
 
     def decisions(self) -> list[Decision]:
         file, line = file_and_line(self.call.place)
-        made = [each for search in self.searches for each in search.decisions.values()]
+        made = [each for outcome in self.outcomes for each in outcome.decisions]
         # A permission gets an answer, also from a job that was over before its steps had been timed.
         if "precision" in self._settings.allow and not made and not self._earlier_steps:
             too_short = Refusal("short-job", "the job is too short to try it")
@@ -120,19 +125,19 @@ class InFitTuner(StepDriver):
 
     def begin_epoch(self, epoch: int, is_new_step: bool) -> None:
         self._epochs_left = self.call.arguments.get("epochs", 1) - epoch
-        if not is_new_step:
-            self.searches[-1].begin_epoch()
+        if self._search is not None and not is_new_step:
+            self._search.begin_epoch()
             return
-        for search in self.searches[-1:]:
-            search.end()
+        self._end_search()
         self._known = step_traces.side_table(self.keras_step.train_function, TuningState, TuningState())
         self._known.fits, self._earlier_steps = self._known.fits + 1, self._known.steps
         backend = _TensorFlowSteps(self, self._known)
         self._form = self._forms[backend.form]
-        self.searches.append(LiveSearch(backend, self._form, self._settings))
+        self._search = LiveSearch(backend, self._form, self._settings)
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        progress = self.searches[-1].advance(iterator, index, room)
+        assert self._search is not None
+        progress = self._search.advance(iterator, index, room)
         self._steps += progress[0]
         self._known.steps += progress[0]
         return progress

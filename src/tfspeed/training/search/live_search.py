@@ -5,7 +5,7 @@ to come repay it. Any other takes turns with the best settings, and stays if the
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -79,6 +79,13 @@ class StepBackend(Protocol):
         """Name the machine and the form of the model, for later runs."""
 
 
+@dataclass(frozen=True)
+class SearchOutcome:
+    decisions: tuple[Decision, ...]
+    setup_seconds: float
+    saved: Mapping[str, float]  # estimated seconds, by the stage of the report's waterfall
+
+
 @dataclass
 class _Challenger:
     """A candidate that takes turns with the best settings."""
@@ -94,9 +101,9 @@ class LiveSearch:
     """Takes the steps of one model in one `fit`, with the best settings so far."""
 
     def __init__(self, backend: StepBackend, form: ModelForm, settings: Settings) -> None:
-        self.decisions: dict[str, Decision] = {}
-        self.setup_seconds = 0.0
-        self.saved = {"step settings": 0.0, "precision": 0.0}  # estimated seconds
+        self._decisions: dict[str, Decision] = {}
+        self._setup_seconds = 0.0
+        self._saved = {"step settings": 0.0, "precision": 0.0}
         self._backend, self._form, self._budget, self._policy = (
             backend,
             form,
@@ -159,12 +166,13 @@ class LiveSearch:
                 self._judge(rival)
         return done, logs
 
-    def end(self) -> None:
+    def end(self) -> SearchOutcome:
         """The `fit` is over. Another model of this form may go on with its turns."""
         if (rival := self._challenger) is not None:
             rival.turns.interrupt()
-            self.decisions.pop(rival.move, None)
+            self._decisions.pop(rival.move, None)
             self._decline(rival.move, Refusal("short-job", "the training ended before its turns could tell"))
+        return SearchOutcome(tuple(self._decisions.values()), self._setup_seconds, self._saved)
 
     def _note(self, lap: Lap) -> None:
         self._pace.laps.append(lap)
@@ -177,7 +185,7 @@ class LiveSearch:
         busy, spare = min(lap.seconds - lap.waited, 2 * lap.steps * self._pace.busy_seconds), lap.waited
         for move, gain in self._gains.items():
             more = lap.steps * EXACT_SAVINGS[move] if move in EXACT_SAVINGS else busy * (gain - 1)
-            self.saved["precision" if move in moves.PRECISION_MOVES else "step settings"] += max(
+            self._saved["precision" if move in moves.PRECISION_MOVES else "step settings"] += max(
                 more - spare, 0
             )
             busy, spare = busy + more, max(spare - more, 0)
@@ -196,7 +204,7 @@ class LiveSearch:
         if self._guard.failed:
             self._open, self._challenger = [], None
             self._decline("step", Refusal("failed", "the search failed"))
-        self.setup_seconds += self._policy.clock() - start
+        self._setup_seconds += self._policy.clock() - start
         self._lap_start, self._seconds_to_look = None, _SECONDS_BETWEEN_LOOKS
 
     def _look(self, index: int) -> None:
@@ -221,8 +229,8 @@ class LiveSearch:
 
     def _decline(self, name: str, refusal: Refusal) -> None:
         # Near its end any job is short, which says less than what stood in the way before.
-        if refusal.code != "short-job" or name not in self.decisions:
-            self.decisions[name] = declined(name, refusal)
+        if refusal.code != "short-job" or name not in self._decisions:
+            self._decisions[name] = declined(name, refusal)
         if refusal.code not in _PASSING_CODES:
             self._close(name)
 
@@ -234,7 +242,7 @@ class LiveSearch:
         return sum(self._backend.setup_seconds(name, steps, measured.get(name)) for name in names)
 
     def _require_budget(self, setup: float) -> None:
-        if setup > max(self._budget - self.setup_seconds, 0):
+        if setup > max(self._budget - self._setup_seconds, 0):
             raise Refusal("out-of-time", f"it would take about {setup:.1f} s to set up; raise --budget")
 
     def _build(self, settings: StepSettings) -> StepTaker:
@@ -252,7 +260,10 @@ class LiveSearch:
         with self._declining(*made):
             setup = self._setup_of(made, steps)
             if self._policy.weighs_cost:
-                payback.require_repaid(setup, steps * sum(EXACT_SAVINGS[name] for name in made))
+                payback.require_noticeable(
+                    saved := sum(EXACT_SAVINGS[name] for name in made), facts.step_seconds
+                )
+                payback.require_repaid(setup, steps * saved)
             self._require_budget(setup)
             try:
                 taker = self._build(plan.step)
@@ -263,7 +274,7 @@ class LiveSearch:
                 plan = Plan(step=replace(plan.step, arrays=False))
                 taker = self._build(plan.step)
             self._adopt(plan.step, taker, dict.fromkeys(made, 1.0))
-            self.decisions.update(
+            self._decisions.update(
                 {name: Decision(name, "kept", "faster", _EXACT_REASONS[name]) for name in made}
             )
 
@@ -283,7 +294,7 @@ class LiveSearch:
         # Looking up an earlier run takes time too.
         known = self._known(name) if not weighs or payback.could_repay(setup, left) else None
         if known is not None and known.outcome != "kept":
-            self.decisions[name] = known
+            self._decisions[name] = known
             self._close(name)
             return
         if weighs and known is not None:
@@ -295,7 +306,7 @@ class LiveSearch:
             raise Refusal("input-bound", f"the steps wait for their input {share:.0%} of the time")
         if known is not None:
             self._adopt(plan.step, self._build(plan.step), {name: known.gain or 1})
-            self.decisions[name] = known
+            self._decisions[name] = known
         elif is_searching():
             raise Refusal("input-bound", "the input was being searched, which would have disturbed its turns")
         else:
@@ -339,5 +350,5 @@ class LiveSearch:
         search, best = self._search(), Plan(step=self._best)
         search.follow([trial], lambda plan: plan.step, lambda tried: moves.decisions(tried, best, None))
         search.reach_the_end()
-        self.decisions[trial.move] = search.finish().decisions[-1]
+        self._decisions[trial.move] = search.finish().decisions[-1]
         self._close(trial.move)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from tfspeed.experiment.search import Search
+from tfspeed.experiment.statistics import WORTHWHILE_GAIN
 from tfspeed.refusal import Refusal
+from tfspeed.report.units import duration
 from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.search.turns import Turns
 
@@ -39,6 +41,12 @@ def require_repaid(setup: float, saved: float) -> None:
     """Raise Refusal unless one model's own steps save clearly more than its set-up takes."""
     if setup * _MARGIN > saved:
         raise Refusal("short-job", f"it takes about {setup:.1f} s to set up, and would save {saved:.1f} s")
+
+
+def require_noticeable(saved: float, step_seconds: float) -> None:
+    """Raise Refusal unless a step saves enough to outweigh what a loop adds to each of its ops."""
+    if saved < (WORTHWHILE_GAIN - 1) * step_seconds:
+        raise Refusal("long-step", f"a step takes {duration(step_seconds)}, too long for Python to matter")
 
 
 def saved_by(gain: float, seconds: float) -> float:

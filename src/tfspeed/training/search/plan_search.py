@@ -18,6 +18,7 @@ from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Bottleneck, Decision, Part
+from tfspeed.report.parts.job_time import JobTime
 from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Report
 from tfspeed.settings import Settings
@@ -113,8 +114,8 @@ class SearchTimings:
     def _bottleneck(self) -> Bottleneck | None:
         if not self.confirmed:
             return None
-        share = self.job.facts.step_seconds / self.step_seconds["as_written"]
-        return "model" if share > 0.75 else "balanced" if share > 0.5 else "input"
+        step = self.job.facts.step_seconds
+        return JobTime(input=max(self.step_seconds["as_written"] - step, 0), step=step).bottleneck()
 
 
 @dataclass

@@ -45,6 +45,8 @@ class DirectSteps(keras.callbacks.Callback):
             return proceed(self.call.with_arguments(callbacks=[*callbacks.listed(self.call.arguments), self]))
         finally:
             self._withdraw()
+            if self._listed is not None:
+                callback_lists.restore(self._listed)
             self._listed = None
             self._handlers.clear()
 

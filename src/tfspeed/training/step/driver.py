@@ -62,6 +62,8 @@ class StepDriver(DirectSteps, abc.ABC):
             return self.run(proceed)
         finally:
             train_function.next_step(self.call.model).cancel()
+            # It holds the input's arrays and its next iterator, which must not wait for Python's collector.
+            vars(self).pop("keras_epochs", None)
 
     @contextlib.contextmanager
     def declining(self, name: str) -> Iterator[None]:
