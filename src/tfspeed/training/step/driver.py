@@ -63,7 +63,8 @@ class StepDriver(DirectSteps, abc.ABC):
         finally:
             train_function.next_step(self.call.model).cancel()
             # It holds the input's arrays and its next iterator, which must not wait for Python's collector.
-            vars(self).pop("keras_epochs", None)
+            with contextlib.suppress(AttributeError):
+                del self.keras_epochs
 
     @contextlib.contextmanager
     def declining(self, name: str) -> Iterator[None]:
