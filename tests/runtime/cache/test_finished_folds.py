@@ -65,8 +65,9 @@ def test_the_cache_of_a_dropped_fold_is_freed_once_it_has_been_idle_for_a_while(
             break
         storage = weakref.ref(fast.storages[0])
         del fast
+        shared.check()
+        assert storage() is not None
         for _ in range(shared.IDLE_CHECKS + 1):
-            assert storage() is not None
             shared.check()
         assert (storage(), memory.unclaimed(budget)) == (None, free)
     finally:

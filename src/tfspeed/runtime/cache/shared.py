@@ -43,10 +43,14 @@ def claims() -> dict[str, int]:
 
 def check() -> None:
     """Hold the caches that are being read, and free those that are idle and that no dataset uses."""
-    with memory.lock:
-        _checks[:] = *_checks[-IDLE_CHECKS:], memory.moment()
-        let_go = memory.hold_only_used(_checks[0] if len(_checks) > IDLE_CHECKS else 0, _by_work.values())
-    memory.collect_for(let_go)
+    with _checking:
+        if _exiting.is_set():
+            return
+        with memory.lock:
+            _checks[:] = *_checks[-IDLE_CHECKS:], memory.moment()
+            idle_since = _checks[0] if len(_checks) > IDLE_CHECKS else 0
+            let_go = memory.hold_only_used(idle_since, _by_work.values())
+        memory.collect_for(let_go)
 
 
 def forget() -> None:
@@ -58,9 +62,7 @@ def forget() -> None:
 
 def _check_regularly() -> None:
     while not _exiting.wait(_CHECK_SECONDS):
-        with _checking:
-            if not _exiting.is_set():
-                check()
+        check()
         with memory.lock:
             if not _by_work:
                 _checker.clear()

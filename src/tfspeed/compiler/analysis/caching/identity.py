@@ -89,7 +89,7 @@ def _function(function: Function) -> Iterator[object]:
     numbers: dict[object, int] = {}
     for number, named in enumerate((*values, *(op.done for op in function.ops))):
         numbers.setdefault(named, number)
-    yield [value.spec for value in function.arguments], len(function.ops), len(function.results)
+    yield _specs(function.arguments), len(function.ops), len(function.results)
     yield _other_fields(function, "arguments ops results traced")
     for op in function.ops:
         yield from _op(op, numbers)
@@ -103,7 +103,7 @@ def _op(op: Op, numbers: Mapping[object, int]) -> Iterator[object]:
     # A protobuf map's order differs between processes, and so do the names of functions.
     attrs = sorted(name for name in op.attrs if name not in (*_SERIAL_NUMBERS, *op.functions))
     functions = sorted((name, len(group)) for name, group in op.functions.items())
-    yield attrs, functions, len(op.inputs), [value.spec for value in op.outputs]
+    yield attrs, functions, len(op.inputs), _specs(op.outputs)
     yield sorted(numbers[earlier] for earlier in op.after if earlier in numbers)
     yield _other_fields(op, "inputs outputs attrs functions done after traceback name allocation loader")
     yield op.allocation is not None
@@ -122,10 +122,18 @@ def _op(op: Op, numbers: Mapping[object, int]) -> Iterator[object]:
             yield from _function(body)
 
 
+def _specs(values: Sequence[Value]) -> list[tuple[int, list[int | None] | None]]:
+    return [(v.dtype.as_datatype_enum, None if v.shape.rank is None else v.shape.as_list()) for v in values]
+
+
 def _other_fields(node: Function | Op, known: str) -> list[tuple[str, object]]:
+    return [(name, getattr(node, name)) for name in _other_names(type(node), known)]
+
+
+@functools.cache
+def _other_names(kind: type, known: str) -> list[str]:
     # A field that is added to the IR counts until someone says that it need not.
-    names = (field.name for field in dataclasses.fields(node))
-    return [(name, getattr(node, name)) for name in names if name not in known.split()]
+    return [field.name for field in dataclasses.fields(kind) if field.name not in known.split()]
 
 
 def _operand(value: Value, op: Op | None, numbers: Mapping[object, int]) -> object:
