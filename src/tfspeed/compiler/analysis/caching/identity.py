@@ -127,7 +127,8 @@ def _specs(values: Sequence[Value]) -> list[tuple[int, list[int | None] | None]]
 
 
 def _other_fields(node: Function | Op, known: str) -> list[tuple[str, object]]:
-    return [(name, getattr(node, name)) for name in _other_names(type(node), known)]
+    kind: type = type(node)
+    return [(name, getattr(node, name)) for name in _other_names(kind, known)]
 
 
 @functools.cache
