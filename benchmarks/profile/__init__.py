@@ -29,7 +29,7 @@ PLANTED = {
     "eager-step": ("input", "map", 2),
     "compiled-epoch": ("input", "map", 3),
     "own-batches": ("input", None, None),
-    "balanced-loop": ("balanced", None, None),
+    "balanced-loop": ("input", None, None),
     "wide-layer": ("model", None, None),
     "arrays": ("model", None, None),
 }

@@ -46,6 +46,8 @@ for epoch in range(9):
         with tf.io.gfile.GFile("log", "w") as log, tf.io.TFRecordWriter("records") as records:
             log.write("text"), records.write(b"")
         __import__("pathlib").Path("launch.py").unlink(missing_ok=True)
+    for x, y in rows.batch(4):
+        model(x)
 """,
     "captured": """
 @tf.function
@@ -86,8 +88,11 @@ def test_each_form_of_training_is_measured_and_leaves_the_files(tmp_path, form, 
     monkeypatch.setenv("TFSPEED_OVERLAY", "0" if form == "loop" else "1")
     done, report, findings = tfspeed(tmp_path, SCRIPTS[form], "profile", "--budget", "2", "--strict")
     assert all(report["profile"][f"{rate}_seconds"] > 0 for rate in ("input", "model", "both")), done.stderr
-    ratio = report["profile"]["input_seconds"] / report["profile"]["model_seconds"]
-    assert report["bottleneck"] == ("input" if ratio > 1.25 else "model" if ratio < 0.8 else "balanced")
+    assert (
+        report["bottleneck"] == report["profile"]["bottleneck"] == report["time_details"]["limit"] is not None
+    )
+    assert all(report["time"][part] > 0 for part in ("startup", "step"))
+    assert (report["time"]["validation"] > 0) == (form == "loop")
     assert findings == {("eager-step", 11) if form == "arrays" else FROZEN}
     assert done.returncode == 3
     assert done.stdout == ("total 64.0\n" if form == "fit" else "")

@@ -1,5 +1,6 @@
 """What is measured, and that measuring changes nothing. How well it is measured is the benchmark's job."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -52,7 +53,7 @@ def test_explaining_leaves_the_training_and_the_files_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("loading", "training", "verdict"), [(3, 1, "input"), (1, 3, "model"), (2, 2, "balanced")]
+    ("loading", "training", "verdict"), [(3, 1, "input"), (1, 3, "model"), (4, 3, "balanced")]
 )
 def test_the_verdict_names_the_side_with_the_planted_cost(
     use_policy, monkeypatch, loading, training, verdict
@@ -129,6 +130,44 @@ def test_a_stage_is_charged_for_all_the_elements_that_go_into_one_batch(use_poli
     assert measured[-1].bytes == pytest.approx(5 * 8, rel=0.1)
 
 
+def costs_of(data, costs, **options):
+    """Return the stages' measurements by label, given the cost of each from the last one backwards."""
+    last, *others = ((cost, cost) for cost in costs)
+    given = iter([last, (0.0, 0.0), *others])
+    measured = stage_costs.measure(
+        lift(data).root, Prober(Budget(6000)), Budget(60_000), lambda _: next(given), **options
+    )
+    return {label(one.stage): one for one in measured}
+
+
+def test_file_names_are_not_multiplied_because_their_reader_is_slow(use_policy):
+    ticks = itertools.count()
+    use_policy(clock=lambda: next(ticks), deadline_scale=1e4)  # Each element outlasts a window.
+    names = slices(np.array(["a", "b", "c"])).interleave(lambda name: Dataset.from_tensors(name).repeat(50))
+    assert costs_of(names, [1, 1])["slices"].seconds <= 1
+
+
+def test_a_trifle_is_not_charged_with_time_that_no_stage_explains(use_policy):
+    use_policy(clock=lambda: 0.0)
+    measured = list(costs_of(Dataset.range(9).map(lambda i: i + 1), [1, 49]).values())
+    assert sorted(stage_costs.shares(measured, 50).values()) == [0.02, 0.98]
+    assert sorted(stage_costs.shares(measured, 1000).values()) == [0.001, 0.049]
+
+
+@pytest.mark.parametrize(("batches", "seconds"), [(250, 0.056), (10, 1.4)])
+def test_a_shuffle_is_charged_with_the_wait_for_its_buffer(use_policy, batches, seconds):
+    use_policy(clock=lambda: 0.0)
+    data = Dataset.range(1000).map(lambda i: i + 1).shuffle(700).batch(4).take(batches)
+    shuffle = costs_of(data, [0, 0, 0.02, 0])["shuffle(700)"]
+    assert (shuffle.fill_seconds, shuffle.seconds) == pytest.approx((14, seconds))
+
+
+def test_a_stage_that_takes_no_time_gains_nothing():
+    stages = (StageCost("map", None, None, 1, 0, 1, 1), StageCost("batch", None, None, 1e-7, 0, 1, 1e-7))
+    found = measure.with_stage_gains(measure.with_verdict(Profile(8, 8, stages=stages), 10, 14.9), 2)
+    assert [stage.gain for stage in found.stages] == pytest.approx([1.49, 1], rel=1e-3)
+
+
 def test_ops_are_traced_to_their_lines_through_calls_and_branches():
     @tf.function
     def inverse(x):
@@ -178,9 +217,9 @@ def test_an_op_belongs_to_its_innermost_layer(op, layer):
     [
         ((50, 10, 52), "input", "up to 5.2x as fast"),
         ((2, 10, 10.1), "model", "nothing to gain here"),
-        ((5, 10, 14), "model", "at most 1.40x"),
-        ((10, 11, 21), "balanced", "input could gain up to 1.91x, and fixing the model up to 2.10x"),
-        ((10, 10, 9.9), "balanced", "nothing to gain here"),
+        ((5, 10, 11.5), "model", "at most 1.15x"),
+        ((5, 10, 14), "balanced", "input could gain up to 1.40x, and fixing the model up to 2.80x"),
+        ((10, 10, 9.9), "model", "nothing to gain here"),
     ],
 )
 def test_the_verdict_follows_from_the_three_rates(times, bottleneck, words):

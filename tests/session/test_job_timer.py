@@ -93,8 +93,9 @@ def test_each_part_of_a_fit_is_charged_with_its_own_cost():
     of_callbacks = {"Saver": 800, "Plotter": 2 * 4 * (7 + 1)}
     assert seconds == {"input": 16, "step": 24, "validation": 64, "callbacks": 864, "other": 11}
     assert found["time_details"]["callbacks"] == of_callbacks
-    assert "The largest part is start-up" in text
-    assert "the callback Saver" in text
+    assert found["bottleneck"] == "callbacks"
+    assert "What limits it now is start-up" in text
+    assert "after that, the callback Saver: 13.3 min" in text
 
 
 @pytest.mark.parametrize(("wait", "step", "verdict"), [(6, 1, "input"), (1, 3, "balanced"), (1, 10, "model")])
@@ -179,3 +180,66 @@ def test_the_time_as_written_counts_the_wait_that_a_rewrite_has_spared():
     details = found["time_details"]
     assert details["as_written"] - sum(details["spent"].values()) == pytest.approx(8 * (50 - 10))
     assert found["bottleneck"] == "input"
+
+
+def test_a_list_of_callbacks_that_the_script_made_is_timed_and_left_as_it_is():
+    def script():
+        listed = keras.callbacks.CallbackList([Saver()])
+        held = listed.callbacks
+        listed.on_train_batch_end(0)
+        assert (listed.callbacks is held, type(held)) == (True, list)
+
+    assert timed(script)[1]["time_details"]["callbacks"] == {"Saver": 100}
+
+
+def own_step(seconds):
+    weight = tf.Variable(1.0)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x * weight) + in_graph(seconds)
+        return tape.gradient(loss, weight), loss
+
+    return step
+
+
+def test_a_loader_in_plain_python_is_input_but_a_rare_pause_is_not():
+    step = own_step(1)
+
+    def script():
+        for number in range(11):
+            spend(6 + 500 * (number == 5))
+            step(X)
+
+    seconds, found, _ = timed(script)
+    assert seconds == {"input": 54, "step": 11, "other": 506}
+    assert found["time_details"]["wait"] == "between-steps"
+
+
+def test_a_loop_that_feeds_no_step_of_a_training_is_validation():
+    step, score = own_step(1), tf.function(lambda x: x + in_graph(5))
+
+    def script():
+        for _ in range(2):
+            for x, _ in data(1):
+                step(x)
+            for x, _ in data(2):
+                score(x)
+
+    seconds, found, _ = timed(script)
+    assert (seconds, found["bottleneck"]) == ({"input": 8, "step": 8, "validation": 56}, "validation")
+
+
+def test_a_peek_does_not_end_the_start_up_but_a_loop_does():
+    def script():
+        next(iter(data()))
+        for _ in data().take(1):
+            spend(7)
+        for _ in data():
+            break
+        spend(100)
+        for _ in map(len, data()):
+            spend(3)
+
+    assert timed(script)[0] == {"other": 12}

@@ -14,11 +14,6 @@ _FUNCTIONS = {
         (_DATASET_OPS, "make_iterator", "input"),
         (_DATASET_OPS, "iterator_get_next", "input"),
         (_DATASET_OPS, "iterator_get_next_as_optional", "input"),
-        (
-            "tensorflow.python.eager.polymorphic_function.tracing_compilation",
-            "_create_concrete_function",
-            "compile",
-        ),
     ),
     "keras": (
         (_TRAINER, "TFEpochIterator.__init__", "input"),
@@ -35,6 +30,12 @@ def of(library: str) -> Iterator[tuple[Any, str, str]]:
         holder, _, name = path.rpartition(".")
         found = importlib.import_module(module)
         yield attrgetter(holder)(found) if holder else found, name, part
+
+
+def tracer() -> tuple[Any, str]:
+    """Return the owner and the name of the function that traces a tf.function."""
+    module = importlib.import_module("tensorflow.python.eager.polymorphic_function.tracing_compilation")
+    return module, "_create_concrete_function"
 
 
 def is_compiled_by_xla(function: Any) -> bool:

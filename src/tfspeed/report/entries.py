@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
+from tfspeed.place import with_cells_named
 from tfspeed.report.blocks import Block
 
 _FORMAT_VERSION = 1
 
 Outcome = Literal["kept", "rejected", "declined"]
-Bottleneck = Literal["input", "model", "balanced"]
+Bottleneck = Literal["input", "model", "balanced", "compile", "callbacks", "validation", "other"]
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Part:
     def blocks(self) -> Iterable[Block]:
         return ()
 
+    def followed_by(self, later: "Part") -> "Part":
+        """Return the part for this stretch of a job together with a later one, such as a notebook's cells."""
+        return later
+
     def resources(self) -> Sequence[Block]:
         """Return blocks for the page's section on the machine. If there are any, they replace `blocks`."""
         return ()
@@ -119,7 +124,7 @@ class ReportData:
             for number, pipeline in enumerate(pipelines)
             for decision in pipeline.pop("decisions")
         ]
-        return {
+        fields = {
             "version": _FORMAT_VERSION,
             "bottleneck": self.bottleneck,
             "findings": [asdict(finding) for finding in self.findings],
@@ -128,3 +133,4 @@ class ReportData:
             "search_seconds": sum(record.search_seconds for record in self.pipelines),
             **{part.KEY: asdict(part) for part in self.parts},
         }
+        return dict(with_cells_named(fields))

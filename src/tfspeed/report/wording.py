@@ -2,11 +2,11 @@
 
 import collections
 import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tfspeed import place
 from tfspeed.report import units
 from tfspeed.report.blocks import Waterfall
 from tfspeed.report.entries import Decision, Finding, ListedLine, ListedStage, PipelineRecord, ReportData
@@ -146,9 +146,7 @@ def printable(words: str) -> str:
 
 
 def format_place(file: str | None, line: int | None) -> str:
-    if not file:
-        return ""
-    return os.path.basename(file) + ("" if line is None else f":{line}")
+    return place.describe(file, line)
 
 
 def decision_cells(decision: Decision) -> tuple[str, ...]:

@@ -40,6 +40,7 @@ class Dispatcher:
         self._guards = [
             (each, Guard(each.ACTIVITY, each.CONSEQUENCE, each.on_failure)) for each in participants
         ]
+        self.wants_every_call = any(each.WANTS_EVERY_CALL for each in participants)
         self.overriding = functools.cache(self._overriding)
 
     def _overriding(self, hook: Hook) -> list[tuple[Hook, Guard]]:
@@ -49,10 +50,23 @@ class Dispatcher:
 
     def notify(self, hook: Callable[[Participant, *Events], None], *events: *Events) -> None:
         """Call the hook of each participant that has not failed."""
+        token = _is_ours.set(True)
+        try:
+            for method, guard in self.overriding(hook):
+                if not guard.failed:
+                    with guard:
+                        method(*events)
+        finally:
+            _is_ours.reset(token)
+
+    def ask(self, hook: Callable[[Participant, Event], bool], event: Event) -> bool:
+        """Call the hook of each participant that has not failed, and return whether any has said yes."""
+        answer = False
         for method, guard in self.overriding(hook):
             if not guard.failed:
                 with guard:
-                    _called(True, method, *events)
+                    answer = _called(True, method, event) or answer
+        return answer
 
     def fold(
         self, hook: Callable[[Participant, Event], Event], event: Event, also_failed: bool = False

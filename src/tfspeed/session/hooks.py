@@ -3,8 +3,10 @@
 import collections
 import functools
 import inspect
+import math
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any, get_args
@@ -12,16 +14,17 @@ from typing import Any, get_args
 from tfspeed.adapters.calls import Method, ModelCall, is_dataset
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
-from tfspeed.internals.frames import is_keras
+from tfspeed.internals.frames import is_keras, module_of
 from tfspeed.internals.graph import autograph
 from tfspeed.internals.patches import Original
 from tfspeed.place import Place
-from tfspeed.session import loops
 from tfspeed.session.dispatch import Dispatcher, is_ours
 from tfspeed.session.participant import CompiledCall, DatasetRead, Library, Participant, Patch
 
 # A distributed dataset is read by a training loop whose length cannot be seen.
 _ASSUMED_EPOCHS = 10
+# After each read begins, the participants are shown so many calls of a tf.function that needs no new trace.
+_CALLS_SHOWN, _MOST_FUNCTIONS = 8, 256
 
 
 class Hooks:
@@ -30,7 +33,10 @@ class Hooks:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._calls: collections.Counter[Method] = collections.Counter()
-        self._loop_guard = Guard("judging a loop over a dataset", "That loop reads its dataset as written.")
+        self._unwatched: Callable[[], Any] = _nothing  # a weak reference to the latest iterator
+        self._model_calls = 0  # under way
+        self._shown: dict[int, tuple[int, float]] = {}  # the traces and calls of each tf.function, by its id
+        self._dataset_class: type = type(None)
         self._freeing_guard = Guard("preparing to free an iterator", "The end of an epoch may take longer.")
 
     def patches(self, library: Library) -> Iterator[Patch]:
@@ -41,6 +47,7 @@ class Hooks:
             for method in get_args(Method):
                 yield module.Model, method, functools.partial(self._model_call, method)
             return
+        self._dataset_class = module.data.Dataset
         yield module.data.Dataset, "__init__", self._make_dataset
         yield module.data.Dataset, "__iter__", self._iterate
         yield autograph.iterator_class(), "__next__", self._next
@@ -60,9 +67,13 @@ class Hooks:
         model, place = arguments.pop("self"), Place(caller.f_code.co_filename, caller.f_lineno)
         call = ModelCall(method, model, arguments, place, self._calls[method], caller)
         self._calls[method] += 1
-        return self._dispatcher.around(
-            Participant.around_model_call, call, lambda made: original(made.model, **made.arguments)
-        )
+        self._model_calls += 1
+        try:
+            return self._dispatcher.around(
+                Participant.around_model_call, call, lambda made: original(made.model, **made.arguments)
+            )
+        finally:
+            self._model_calls -= 1
 
     def _make_dataset(self, original: Original, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
         if not is_ours():
@@ -73,13 +84,11 @@ class Hooks:
         if is_ours():
             return self._new_iterator(original, dataset)
         caller = _caller()
+        self._shown.clear()
         use, holder = "keras" if is_keras(caller) else "loop", callers.holder_of_iterator()
         read = DatasetRead(dataset, caller, use, holder=holder, by_iterator=True)
-        if use == "loop":
-            with self._loop_guard:
-                if (extent := loops.extent_at(caller)) is not None:
-                    seen = replace(read, steps=extent.steps, may_stop=extent.may_stop)
-                    read = replace(read, dataset=self._chosen(replace(seen, recurs=not extent.built_here)))
+        if use == "loop" and not module_of(caller).startswith("tfspeed."):
+            read = replace(read, dataset=self._chosen(read))
         if read.dataset is not dataset:
             return self._started(iter(read.dataset))
         return self._started(
@@ -104,10 +113,25 @@ class Hooks:
     def _call_compiled(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_ours():
             return original(function, *args, **kwargs)
-        has_dataset = any(map(is_dataset, (*args, *kwargs.values())))
+        has_dataset = False
+        for value in (*args, *kwargs.values()) if kwargs else args:  # A plain loop costs a step the least.
+            has_dataset = has_dataset or self._dataset_class in type(value).__mro__
         if has_dataset and not _ignores_errors(function):
             chosen = functools.partial(self._chosen_for_function, caller=_caller())
             args, kwargs = tuple(map(chosen, args)), {name: chosen(value) for name, value in kwargs.items()}
+        if self._model_calls:
+            result = original(function, *args, **kwargs)
+            return self._started(result) if has_dataset else result
+        traces = function.experimental_get_tracing_count()
+        earlier, calls = self._shown.get(id(function), (0, 0))
+        if calls >= _CALLS_SHOWN and traces == earlier and not has_dataset:
+            return original(function, *args, **kwargs)
+        if not self._dispatcher.wants_every_call:
+            if len(self._shown) > _MOST_FUNCTIONS:
+                self._shown.clear()
+            if traces != earlier:  # One that is traced again after it had settled is shown from then on.
+                calls = -math.inf if calls >= _CALLS_SHOWN and traces else min(calls, 0)
+            self._shown[id(function)] = traces, calls + bool(traces)
         result = self._dispatcher.around(
             Participant.around_compiled_call,
             CompiledCall(function, args, kwargs),
@@ -131,12 +155,13 @@ class Hooks:
         return self._started(original(*bound.args, **bound.kwargs))
 
     def _next(self, original: Original, iterator: Any) -> Any:
-        if is_ours():
+        if self._model_calls or iterator is self._unwatched() or is_ours():
             return original(iterator)
-        self._dispatcher.notify(Participant.on_next, iterator)
-        if not self._dispatcher.overriding(Participant.around_next):
-            return original(iterator)
-        return self._dispatcher.around(Participant.around_next, iterator, original)
+        is_watched = self._dispatcher.ask(Participant.on_next, iterator)
+        if self._dispatcher.overriding(Participant.around_next):
+            return self._dispatcher.around(Participant.around_next, iterator, original)
+        self._unwatched = _nothing if is_watched else weakref.ref(iterator)
+        return original(iterator)
 
     def _enter_tape(self, original: Original, tape: Any) -> Any:
         if not is_ours():
@@ -174,6 +199,10 @@ class Hooks:
         if not is_ours():
             self._dispatcher.notify(Participant.after_read, result)
         return result
+
+
+def _nothing() -> None:
+    return None
 
 
 def _caller() -> FrameType:

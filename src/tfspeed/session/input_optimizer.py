@@ -21,7 +21,6 @@ from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.report.record import Report
-from tfspeed.session import loops
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.participant import DatasetRead, Participant
 from tfspeed.settings import Settings
@@ -63,7 +62,6 @@ class InputOptimizer(Participant):
     _start: float = field(default_factory=time.perf_counter)
     _looking_seconds: float = 0.0  # in searches that changed nothing
     _largest_dismissed: float = 0.0  # the most elements that were at stake in one of those
-    _sites: set[object] = field(default_factory=set)  # the calls that have read a dataset
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
@@ -141,14 +139,10 @@ class InputOptimizer(Participant):
             return history.outcome
 
     def _expected_epochs(self, read: DatasetRead, history: _History) -> int:
-        # A call that has been here before with another dataset builds a new one on every turn.
-        site = (read.caller.f_code, read.caller.f_lasti, read.use)
-        recurs = read.recurs and (history.epochs.total() > 0 or site not in self._sites)
-        self._sites.add(site)
         history.epochs[read.use] += read.epochs
-        # Where no loop is in sight, a dataset is expected to be read as often again as it has been for this
-        # use. That `fit` has validated on it many times says nothing of a last `evaluate`.
-        return max(read.epochs * (loops.repetitions(read.caller) if recurs else 1), history.epochs[read.use])
+        # A dataset is expected to be read as often again as it has been for this use.
+        # That `fit` has validated on it many times says nothing of a last `evaluate`.
+        return history.epochs[read.use]
 
     def _should_search(self, history: _History, epochs: int, elements: float) -> bool:
         if history.outcome is not None and (history.outcome.complete or epochs <= 2 * history.searched_for):

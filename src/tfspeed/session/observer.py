@@ -4,7 +4,7 @@ import collections
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import FrameType
@@ -15,12 +15,12 @@ from tfspeed.diagnosis import origins
 from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.failures import Guard
 from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
+from tfspeed.internals.frames import outwards
 from tfspeed.place import Place
 from tfspeed.report import terminal
 from tfspeed.report.entries import Finding
 from tfspeed.report.record import Report
-from tfspeed.session import loops
-from tfspeed.session.participant import CompiledCall, DatasetRead, Participant
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Participant
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.findings.calls import CallStatistics
@@ -33,10 +33,13 @@ class UserLoop:
 
     dataset: Any = field(repr=False)
     place: Place
-    epochs: int
-    steps: int | None = None
+    site: object = field(
+        default=None, repr=False
+    )  # the lines of all callers, which tell a helper's uses apart
     by_iterator: bool = False
-    examined: bool = False
+    requests: int = 0  # for an element, from Python
+    is_fresh: bool = False  # whether it has given an element since the last step
+    trains: bool = False
 
 
 class Observer(Participant):
@@ -53,7 +56,13 @@ class Observer(Participant):
         self._looks: collections.Counter[object] = collections.Counter()
         self._loops: SideTable[UserLoop] = SideTable()  # by iterator
         self._training_functions: weakref.WeakSet[Any] = weakref.WeakSet()  # those that take gradients
+        # What those read in their graphs, until a second call shows that the epoch comes again.
+        self._read_inside: MutableMapping[Any, tuple[Callable[[], Any], Place]] = weakref.WeakKeyDictionary()
+        self._trained_in_graph: UserLoop | None = None
+        self._has_trained_on: SideTable[bool] = SideTable()  # by dataset
+        self._fed: collections.Counter[object] = collections.Counter()  # steps, by the site of the loop
         self._last_read: Callable[[], Any] = lambda: None  # a weak reference to an iterator
+        self._last_loop: Callable[[], UserLoop | None] = lambda: None  # and to its loop
         self._traced: UserLoop | None = None  # in the function that is being traced
         self._starting: UserLoop | None = None
         self._distributed: UserLoop | None = None
@@ -75,7 +84,7 @@ class Observer(Participant):
     @property
     def _feeding(self) -> UserLoop | None:
         """The loop that gave the latest element, unless it has ended."""
-        return self._traced or self._loops.get(self._last_read())
+        return self._traced or (None if self._last_read() is None else self._last_loop())
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         self._examine(call)
@@ -92,16 +101,14 @@ class Observer(Participant):
         origins.remember(dataset)
 
     def before_read(self, read: DatasetRead) -> DatasetRead:
-        from tfspeed.internals.data import datasets
-
-        loop = UserLoop(read.dataset, place_of(read.caller), loops.repetitions(read.caller), read.steps)
+        site = tuple((frame.f_code, frame.f_lineno) for frame in outwards(read.caller))
+        loop = self._starting = UserLoop(read.dataset, place_of(read.caller), site)
         if read.distributed:
-            self._distributed = self._distributed or replace(loop, epochs=2)
+            self._distributed = self._distributed or loop
         elif sys.modules["tensorflow"].inside_function():
             self._traced = loop
-        self._starting = loop
-        if datasets.is_eager(read.dataset) and self._is_new("read", loop.place):
-            self._examine_dataset(read.dataset, loop.place, trains=False)
+        if not read.by_iterator:
+            self._note_reading(loop)
         return read
 
     def after_read(self, result: Any) -> None:
@@ -109,9 +116,16 @@ class Observer(Participant):
         if loop is not None and isinstance(result, Iterator) and can_be_a_key(result):
             self._loops.set(result, loop).by_iterator = True
 
-    def on_next(self, iterator: Any) -> None:
-        if iterator is not self._last_read() and self._loops.get(iterator) is not None:
-            self._last_read = weakref.ref(iterator)
+    def on_next(self, iterator: Any) -> bool:
+        if iterator is not self._last_read():
+            if (found := self._loops.get(iterator)) is None:
+                return False
+            self._last_read, self._last_loop = weakref.ref(iterator), weakref.ref(found)
+        if (loop := self._last_loop()) is not None:
+            loop.requests, loop.is_fresh = loop.requests + 1, True
+            if loop.requests == PEEK_REQUESTS + 1 and not loop.trains:
+                self._note_reading(loop)
+        return loop is not None and not loop.trains
 
     def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
         from tfspeed.diagnosis.findings.calls import are_weights
@@ -123,39 +137,79 @@ class Observer(Participant):
         return proceed(sources)
 
     def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
-        if self._in_keras:
-            return proceed(call)
         function, gradients, start = call.function, self._gradients, time.perf_counter()
-        traces = function.experimental_get_tracing_count()
+        traces, given = function.experimental_get_tracing_count(), self._starting
         result = proceed(call)
         if function.experimental_get_tracing_count() != traces:
             self._look(lambda: self._call_statistics.traced(function, time.perf_counter() - start))
             if self._gradients != gradients:
                 self._training_functions.add(function)
+                self._note_training_inside(call, given)
         elif function in self._training_functions:
-            self._note_training()
+            if self._read_inside and function in self._read_inside:
+                captured, place = self._read_inside.pop(function)
+                if (dataset := captured()) is not None:
+                    self._examine_dataset(dataset, place, trains=True)
+            self._note_training(given)
         return result
 
     def contribute(self, report: Report) -> Report:
         return replace(report, findings=(*self._findings.values(), *report.findings))
 
-    def _note_training(self, loop: UserLoop | None = None) -> None:
-        """A step is being taken, so whatever gave the latest element is training data."""
+    def _may_come_again(self, loop: UserLoop | None) -> bool:
+        """Return whether to take it that this loop, or else this `fit`, recurs, before that has been seen."""
+        return False
+
+    def _note_reading(self, loop: UserLoop) -> None:
         from tfspeed.internals.data import datasets
 
-        loop = loop or self._feeding or self._distributed
-        if loop is None or loop.examined:
+        if datasets.is_eager(loop.dataset) and self._is_new("read", loop.site):
+            self._examine_dataset(loop.dataset, loop.place, trains=False)
+
+    def _note_training_inside(self, call: CompiledCall, given: UserLoop | None) -> None:
+        """A function that takes gradients has been traced. It trains on what it is given or captures."""
+        from tfspeed.internals.data import datasets
+
+        loops = filter(None, map(self._loops.get, (*call.args, *call.kwargs.values())))
+        if (loop := given or next(loops, None)) is not None:
+            self._note_training(loop)
+        elif (loop := self._trained_in_graph) and (
+            captured := datasets.nearest_eager(loop.dataset)
+        ) is not None:
+            self._read_inside[call.function] = weakref.ref(captured), loop.place
+        self._trained_in_graph = None
+
+    def _note_training(self, loop: UserLoop | None = None) -> None:
+        """A step is being taken, on this loop's data or else on that which gave the latest element."""
+        is_sure, loop = loop or self._traced, loop or self._feeding or self._distributed
+        if loop is None or loop.trains:
             return
-        loop.examined = True
+        from tfspeed.internals.data import datasets
+
+        if not is_sure and loop is not self._distributed:
+            # One element before a step may be a peek, or an example with which the model is built.
+            self._fed[loop.site], loop.is_fresh = self._fed[loop.site] + loop.is_fresh, False
+            if self._fed[loop.site] < 2:
+                return
+        loop.trains = True
+        if loop is self._traced:
+            self._trained_in_graph = loop
+        self._found_training(loop)
         dataset = datasets.nearest_eager(loop.dataset)
-        if dataset is not None and self._is_new("train", loop.place):
-            recurs = loop.epochs > 1 or self._looks["train", loop.place] > 1
+        if dataset is not None and self._is_new("train", loop.site):
+            again = self._looks["train", loop.site] > 1 or self._has_trained_on.get(dataset) is not None
+            self._has_trained_on.set(dataset, True)
+            # A strategy hides its epochs.
+            recurs = again or loop is self._distributed or self._may_come_again(loop)
             self._examine_dataset(dataset, loop.place, True, recurs)
+
+    def _found_training(self, loop: UserLoop) -> None:
+        """This loop has turned out to feed a training."""
 
     def _examine(self, call: ModelCall) -> None:
         given = call.arguments
         if call.method == "fit" and self._is_new("fit", call.place):
-            again = self._looks["fit", call.place] > 1 or loops.repetitions(call.caller) > 1
+            again = self._looks["fit", call.place] > 1 or self._may_come_again(None)
             self._look(lambda: self._examiner.training(call.model, given, call.place, again))
         elif is_dataset(given.get("x")) and call.method != "fit" and self._is_new("read", call.place):
             self._examine_dataset(given["x"], call.place, trains=False)

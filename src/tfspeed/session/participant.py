@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.internals.callers import Holder
@@ -11,6 +11,8 @@ from tfspeed.report.record import Report
 
 Library = Literal["tensorflow", "keras"]
 Patch = tuple[Any, str, Callable[..., Any]]  # a class or module, the name of its function, and a replacement
+# An iterator that is asked no more often than this, as a loop over `take(2)` asks, is only peeked at.
+PEEK_REQUESTS = 3
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,12 @@ class DatasetRead:
     steps: int | None = None  # in each epoch, where the reader counts them
     may_stop: bool = False  # before the end of an epoch
     distributed: bool = False
-    recurs: bool = True  # whether the loops around the call read this same dataset again
     holder: Holder | None = None  # how the script keeps the iterator, if it does
     in_graph: bool = False  # whether it is a `for` loop inside a tf.function
     by_iterator: bool = False  # whether Python asks for an iterator, which `around_iterator` then sees
 
 
-@dataclass(frozen=True)
-class CompiledCall:
+class CompiledCall(NamedTuple):
     """A call of a tf.function."""
 
     function: Any
@@ -50,6 +50,8 @@ class Participant:
     # The words of the warning if it fails: see `failures.Guard`.
     ACTIVITY: ClassVar[str]
     CONSEQUENCE: ClassVar[str]
+    # Otherwise `around_compiled_call` sees only a function's first calls after each trace and each read.
+    WANTS_EVERY_CALL: ClassVar[bool] = False
 
     def on_start(self) -> None:
         """The script is about to run."""
@@ -82,15 +84,19 @@ class Participant:
     def after_read(self, result: Any) -> None:
         """The call that began a read has returned this, which is an iterator if one was asked for."""
 
-    def on_next(self, iterator: Any) -> None:
-        """The script is about to take an element from a dataset's iterator."""
+    def on_next(self, iterator: Any) -> bool:
+        """The script is about to take an element from a dataset's iterator, outside Keras's calls.
+
+        Return whether to hear of the next one too, if it comes from the same iterator.
+        """
+        return False
 
     def around_next(self, iterator: Any, proceed: Callable[[Any], Any]) -> Any:
         """The script takes that element. This hook costs each element more time than `on_next`."""
         return proceed(iterator)
 
     def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
-        """The script, or Keras, calls a tf.function."""
+        """The script calls a tf.function outside `fit`, `evaluate` and `predict`."""
         return proceed(call)
 
     def on_tape(self, caller: FrameType) -> None:

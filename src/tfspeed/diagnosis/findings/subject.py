@@ -7,7 +7,7 @@ from tfspeed.compiler.ir import Opaque, Shuffle, Stage, Trait, walk
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import origins
 from tfspeed.internals.data import datasets
-from tfspeed.place import Place, file_and_line
+from tfspeed.place import Place, file_and_line, line_in_words
 from tfspeed.report.entries import Finding
 
 
@@ -50,7 +50,7 @@ def line_that_made(stage: Stage) -> Place | None:
 
 
 def mention(words: str, place: Place | None) -> str:
-    return words if place is None else f"{words} (line {place.line})"
+    return words if place is None else f"{words} ({line_in_words(place)})"
 
 
 def finding(

@@ -29,12 +29,14 @@ from tfspeed.machine import cpu
 from tfspeed.place import Place, file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report import units, wording
+from tfspeed.report.parts.job_time import JobTime
 from tfspeed.report.parts.profile import Cost, Profile, StageCost
 
 _SHARE_FOR_RATES = 0.55
 _LEAST_SHARE_TO_LIST_OPS = 0.1
 _FIRST_BATCH_SECONDS = 45
 _SHAPES_TO_HOLD = 8
+_LONG_FILL_SECONDS = 1.0
 _PYTHON_SECONDS = 0.6  # for which the lines of a Python loader are sampled
 _STAND_IN = (
     "Made-up numbers stood in for the input's Python code, so its time is in none of these figures. Use "
@@ -79,8 +81,14 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     profile = with_verdict(profile, job.step_time or lower_quartile(taken.model), lower_quartile(taken.both))
 
     for_stages = Budget(max(budget.left / 2, 5))
-    measured = [] if copy.root is None else stage_costs.measure(copy.root, copy.prober, for_stages)
-    shares = stage_costs.shares(measured)
+    measured = (
+        []
+        if copy.root is None
+        else stage_costs.measure(
+            copy.root, copy.prober, for_stages, steps=copy.arguments.get("steps_per_epoch")
+        )
+    )
+    shares = stage_costs.shares(measured, profile.input_seconds)
     stages = [_stage_cost(one, shares[one.stage.tag], profile.examples) for one in measured]
     profile = replace(profile, stages=tuple(stages or _as_one_stage(job, batches[0], profile)))
     if not copy.prober.stood_in:
@@ -90,10 +98,22 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     left = 0 if copy.root is None else len(stage_costs.busy_stages(copy.root)) - len(measured)
     if left and not notes:
         notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
+    elif measured and not notes and (rest := 1 - sum(shares.values())) > 0.01:
+        notes.append(f"No stage alone accounts for {rest:.0%} of the input's time.")
+    notes += [
+        f"{_named(one.stage)} waits an estimated {units.duration(one.fill_seconds)} to fill its buffer, "
+        "which the rates leave out. Shuffle before the costly stages, or with a smaller buffer."
+        for one in measured
+        if one.fill_seconds >= _LONG_FILL_SECONDS
+    ]
     with refusals_as_notes(notes):
         profile = replace(profile, input_ops=tracing.costliest(_input_ops(copy, measured, shares)))
     if job.step_time is not None:
-        slow = (m for m in measured if not m.first_epoch_only and m.seconds > job.step_time and _is_serial(m))
+        slow = (
+            m
+            for m in measured
+            if not (m.first_epoch_only or m.fill_seconds) and m.seconds > job.step_time and _is_serial(m)
+        )
         serial = next((_named(m.stage) for m in slow), None)
         profile = replace(profile, simulated=True, serial_stage=serial)
     elif step is not None:
@@ -112,11 +132,10 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
 def with_verdict(profile: Profile, model: float | None, both: float | None) -> Profile:
     if model is None or both is None:
         return profile
+    profile = replace(profile, model_seconds=model, both_seconds=both)
     return replace(
         profile,
-        model_seconds=model,
-        both_seconds=both,
-        bottleneck=rates.bottleneck(profile.input_seconds, model),
+        bottleneck=JobTime(input=profile.wait_seconds, step=model).bottleneck(),
         gain_from_input=max(both / model, 1.0),
         gain_from_model=max(both / max(profile.input_seconds, 1e-9), 1.0),
         cores_needed=profile.input_cpu_seconds and profile.input_cpu_seconds / model,
@@ -132,12 +151,21 @@ def with_stage_gains(profile: Profile, shared_cores: float) -> Profile:
         return profile
     model, both = profile.model_seconds, profile.both_seconds
     steady = [stage for stage in profile.stages if not stage.first_epoch_only]
+    # The rates leave out a shuffle's filling.
+    work = max(1 - sum(stage.share for stage in steady if stage.fill_seconds), 1e-9)
 
     def gain(stage: StageCost) -> float:
         others = profile.examples * sum(other.cpu_seconds for other in steady if other is not stage)
-        return max(both / max(profile.input_seconds * (1 - stage.share), model + others / shared_cores), 1.0)
+        share = stage.share / work
+        # No stage can save more than it takes, whatever else keeps the job below its ceiling.
+        own = profile.examples * max(stage.seconds, stage.cpu_seconds) + share * profile.input_seconds
+        rest = max(profile.input_seconds * (1 - share), model + others / shared_cores, both - own)
+        return max(both / rest, 1.0)
 
-    stages = (each if each.first_epoch_only else replace(each, gain=gain(each)) for each in profile.stages)
+    stages = (
+        each if each.first_epoch_only or each.fill_seconds else replace(each, gain=gain(each))
+        for each in profile.stages
+    )
     return replace(profile, stages=tuple(stages))
 
 
@@ -183,7 +211,9 @@ def _first_batches(copy: TimingCopy, seconds: float) -> tuple[list[Any], Any]:
 def _stage_cost(one: StageMeasurement, share: float, examples: int) -> StageCost:
     place = file_and_line(line_that_made(one.stage))
     seconds, busy, size = (amount / examples for amount in (one.seconds, one.cpu_seconds, one.bytes))
-    return StageCost(label(one.stage), *place, seconds, busy, size, share, one.first_epoch_only)
+    return StageCost(
+        label(one.stage), *place, seconds, busy, size, share, one.first_epoch_only, None, one.fill_seconds
+    )
 
 
 def _as_one_stage(job: ProfiledJob, batch: Any, profile: Profile) -> Iterator[StageCost]:

@@ -18,13 +18,11 @@ from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.machine.processes import descendants
 from tfspeed.refusal import Refusal
-from tfspeed.report.entries import Bottleneck
 
 # The first steps trace, compile and use up what was read ahead meanwhile.
 SHARE_TO_SETTLE = 0.25
 Marker = Callable[[int], contextlib.AbstractContextManager[Any]]
 _ROUNDS, _FIRST_WINDOW, _WINDOW = 5, 0.05, 0.6
-_CLEARLY_SLOWER = 1.25
 
 
 class _StepClock(keras.callbacks.Callback):
@@ -81,12 +79,6 @@ def lower_quartile(samples: list[float]) -> float | None:
     """Return the lower quartile of the samples after the first. A machine that stalls only ever adds time."""
     counted = sorted(samples[1:] or samples)
     return counted[(len(counted) - 1) // 4] if counted else None
-
-
-def bottleneck(input_seconds: float, model_seconds: float) -> Bottleneck:
-    if input_seconds > _CLEARLY_SLOWER * model_seconds:
-        return "input"
-    return "model" if model_seconds > _CLEARLY_SLOWER * input_seconds else "balanced"
 
 
 def measure(feed: TimingCopy, resident: tf.data.Dataset, step: StepTimer | None, budget: Budget) -> Rates:

@@ -1,7 +1,8 @@
-"""Report where a job's wall time went."""
+"""Report where a job's wall time went, and what limits the job."""
 
+import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Literal
 
 from tfspeed.report.blocks import Block, Table
@@ -19,9 +20,12 @@ _WORDS = {
 }
 # The wait for input as a share of the steps' time, above which the input limits a job, or else matters to it.
 _INPUT_BOUND, _BALANCED = 0.5, 0.2
+# Every job compiles its step once and does a little besides training, which is no fault of a short one.
+_USUAL_SECONDS = 2.0
 _LEAST_SHARE_SHOWN = 0.005
-Wait = Literal["measured", "estimated", "unknown"]
+Wait = Literal["measured", "between-steps", "estimated", "unknown"]
 _NOTES = {
+    "between-steps": "A loop makes its own batches, so the usual time between its steps counts as input.",
     "estimated": "The steps read their own batches, so the wait is estimated from the input's time alone.",
     "unknown": "The steps read their own batches. `tfspeed profile` tells the input from the model.",
 }
@@ -43,13 +47,29 @@ class JobTime(Part):
 
     @property
     def total(self) -> float:
-        return float(sum(asdict(self).values()))
+        return float(sum(astuple(self)))
 
-    def bottleneck(self) -> Bottleneck | None:
+    def bottleneck(self, sees_the_wait: bool = True) -> Bottleneck | None:
+        """Return what limits the job. This is the one rule of every command."""
+        rivals: dict[Bottleneck, float] = {
+            "callbacks": self.callbacks,
+            "validation": self.validation,
+            "compile": self.compile * (self.compile >= _USUAL_SECONDS),
+            "other": self.other * (self.other >= _USUAL_SECONDS),
+        }
+        rival = max(rivals, key=rivals.__getitem__)
+        if rivals[rival] > max(self.input, self.step):
+            return rival
+        if not sees_the_wait:
+            return None
         if not self.step:
             return "input" if self.input > _INPUT_BOUND * self.other else None
         share = self.input / self.step
         return "input" if share > _INPUT_BOUND else "balanced" if share > _BALANCED else "model"
+
+    def followed_by(self, later: Part) -> "JobTime":
+        assert isinstance(later, JobTime)
+        return JobTime(*map(operator.add, astuple(self), astuple(later)))
 
 
 @dataclass(frozen=True)
@@ -63,32 +83,73 @@ class TimeSummary(Part):
     search: float  # tfspeed's own time, which is a part of `other`
     as_written: float  # an estimate of the wall time without tfspeed
     wait: Wait = "measured"  # how the wait for input was found
+    limit: Bottleneck | None = None  # of the job as it now runs
+    # Where the job was stopped: an estimate of its parts, as `callbacks` then is, and how far it goes.
+    projected: JobTime | None = None
+    extent: str = ""
 
     def verdict(self) -> str:
-        total, (label, seconds) = self.spent.total, max(self._rows(), key=lambda row: row[1])
-        limit = f"The largest part is {label}: {duration(seconds)} ({seconds / total:.0%})."
-        return (
-            f"The job took {duration(total)}; as written, an estimated {duration(self.as_written)}. {limit}"
-        )
+        if self.projected is None:
+            took = f"took {duration(self.spent.total)}; as written, an estimated {duration(self.as_written)}"
+        else:
+            ran, whole = duration(self.spent.total - self.search), duration(self.as_written)
+            took = f"was stopped after {ran}; as written, it would take an estimated {whole} {self.extent}"
+        return f"The job {took}. {self._limit_in_words()}."
+
+    def _limit_in_words(self) -> str:
+        rows = list(self._rows())
+        largest = max(rows, key=lambda row: row[2])
+        parts = {"model": ("step",), "balanced": ("step", "input")}.get(self.limit or "", (self.limit,))
+        of_parts = ([row for row in rows if row[0] == part] for part in parts)
+        limits = [max(found, key=lambda row: row[2]) for found in of_parts if found] or [largest]
+        named = ", with ".join(map(self._amount, limits))
+        opening = f"What limits it{' now' * (self.projected is None)} is"
+        if largest in limits or largest[0] == "step":
+            return f"{opening} {named}"
+        return f"{opening} {self._amount(largest)}; after that, {named}"
+
+    def _amount(self, row: tuple[str, str, float]) -> str:
+        part, label, seconds = row
+        is_estimate = self.projected is not None or (self.wait == "estimated" and part in ("input", "step"))
+        return f"{label}: {'an estimated ' * is_estimate}{duration(seconds)} ({seconds / self._total:.0%})"
+
+    @property
+    def _total(self) -> float:
+        return (self.projected or self.spent).total or 1.0
 
     def blocks(self) -> Iterator[Block]:
-        total = self.spent.total
-        shown = [(label, seconds) for label, seconds in self._rows() if seconds >= _LEAST_SHARE_SHOWN * total]
-        yield Table(
-            "Where the time went",
-            ("part", "time", "share"),
-            tuple((label, duration(seconds), f"{seconds / total:.0%}") for label, seconds in shown),
-            numeric=("time", "share"),
-            marked=(shown.index(max(shown, key=lambda row: row[1])),),
-            note=_NOTES.get(self.wait, ""),
-        )
+        total = self._total
+        shown = [row[1:] for row in self._rows() if row[2] >= _LEAST_SHARE_SHOWN * total]
+        note = _NOTES.get(self.wait, "")
+        if self.projected is not None:
+            note = f"Estimated from the part that ran. tfspeed measured for {duration(self.search)}. {note}"
+        if shown:
+            yield Table(
+                "Where the time went" if self.projected is None else f"Where the time goes, {self.extent}",
+                ("part", "time", "share"),
+                tuple((label, duration(seconds), f"{seconds / total:.0%}") for label, seconds in shown),
+                numeric=("time", "share"),
+                marked=(shown.index(max(shown, key=lambda row: row[1])),),
+                note=note.rstrip(),
+            )
 
-    def _rows(self) -> Iterator[tuple[str, float]]:
-        for part, seconds in asdict(self.spent).items():
+    def followed_by(self, later: Part) -> "TimeSummary":
+        assert isinstance(later, TimeSummary)
+        spent, search = self.spent.followed_by(later.spent), self.search + later.search
+        names = {**self.callbacks, **later.callbacks}
+        callbacks = {name: self.callbacks.get(name, 0) + later.callbacks.get(name, 0) for name in names}
+        wait = max(self.wait, later.wait, key=["measured", *_NOTES].index)
+        limit = replace(spent, other=spent.other - search).bottleneck(sees_the_wait=wait != "unknown")
+        return TimeSummary(spent, callbacks, search, self.as_written + later.as_written, wait, limit)
+
+    def _rows(self) -> Iterator[tuple[str, str, float]]:
+        """Yield the part, the label and the seconds of each row."""
+        search = self.search if self.projected is None else 0.0
+        for part, seconds in asdict(self.projected or self.spent).items():
             if part == "callbacks":
-                yield from ((f"the callback {name}", own) for name, own in self.callbacks.items())
+                yield from ((part, f"the callback {name}", own) for name, own in self.callbacks.items())
             elif part == "step" and self.wait == "unknown":
-                yield "the steps, with their wait for input", seconds
+                yield part, "the steps, with their wait for input", seconds
             else:
-                yield _WORDS[part], seconds - self.search * (part == "other")
-        yield "tfspeed's own search", self.search
+                yield part, _WORDS[part], seconds - search * (part == "other")
+        yield "search", "tfspeed's own search", search

@@ -25,6 +25,7 @@ class StageCost:
     share: float  # of all stages' time; nought for one that runs in the first epoch only
     first_epoch_only: bool = False
     gain: float | None = None  # of the training, if this stage alone cost nothing
+    fill_seconds: float = 0.0  # the estimated wait of a shuffle before its first element
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Profile(Part):
     trace: str | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def wait_seconds(self) -> float:
+        """How long a step waits for its batch. Both together cannot be faster than the input alone."""
+        return max(max(self.both_seconds or 0, self.input_seconds) - (self.model_seconds or 0), 0)
+
     def verdict(self) -> str:
         if self.gain_from_input is None or self.gain_from_model is None or self.bottleneck is None:
             rate = self._rate(self.input_seconds)
@@ -69,6 +75,10 @@ class Profile(Part):
         of_input, of_model = self.gain_from_input, self.gain_from_model
         if self.simulated:
             return self._simulated_verdict(of_input)
+        if self.bottleneck not in ("input", "model", "balanced"):
+            return f"In the steps alone, a faster input could gain at most {of_input:.2f}x."
+        if self.bottleneck == "input" and of_input < LEAST_GAIN:
+            return "The input is the bottleneck until its buffers and caches are full, and then keeps up."
         if self.bottleneck == "input":
             gain = f"fixing it could make training up to {of_input:.1f}x as fast"
             return f"The input is the bottleneck: {gain}{self._hot_stage_clause()}."

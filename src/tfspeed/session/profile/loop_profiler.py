@@ -1,9 +1,11 @@
 """Find a hand-written training loop as it runs, and measure it in the way that its form allows.
 
-A loop over a dataset is given other elements. A tf.function that reads a dataset is called on other datasets.
-A loop that makes its own batches is only timed, and so is one in which no gradient is ever taken.
+A loop over a dataset runs as written for a while, and is then given other elements. A tf.function that reads
+a dataset is called on other datasets. A loop that makes its own batches is only timed, and so is one in which
+no gradient is ever taken.
 """
 
+import contextlib
 import functools
 import sys
 import threading
@@ -12,18 +14,32 @@ from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tfspeed.adapters.calls import is_dataset
+from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.job_clock import COMPILE, INPUT, OTHER, SEARCH, STEP, Account, charging
+from tfspeed.place import line_in_words
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.parts.profile import Profile
 from tfspeed.report.record import Report
+from tfspeed.report.units import counted
 from tfspeed.session.dispatch import as_the_script
 from tfspeed.session.execute import Program, execute_and_then
+from tfspeed.session.job_timer import ClockReading
 from tfspeed.session.machine_watcher import MachineWatcher
 from tfspeed.session.observer import UserLoop, place_of
-from tfspeed.session.participant import CompiledCall, DatasetRead
-from tfspeed.session.profile.profiler import ProfileOptions, Profiler
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead
+from tfspeed.session.profile import outer_loops, projection
+from tfspeed.session.profile.profiler import (
+    SHARE_AS_WRITTEN,
+    Measure,
+    Measured,
+    ProfileOptions,
+    Profiler,
+    noting,
+)
+from tfspeed.session.profile.projection import Epoch, Projection, Steps
 from tfspeed.session.sandbox.enter import enter
 from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.session import Session
@@ -34,9 +50,15 @@ if TYPE_CHECKING:
 
 # A loop that has taken no gradient in this many seconds is taken for the job all the same.
 _SECONDS_WITHOUT_GRADIENT = 20
-_REQUESTS = 12  # that a measurement makes of a loop, about
+# A loop may count its steps, so it runs as written for only a few, and leaves the rest for the rates.
+_LEAST_STEPS, _MOST_STEPS = 4, 100
+# After so many steps with no element, the one element before them was only a peek.
+_MOST_STEPS_ON_A_PEEK = 8
 _TRACE = ("plugins/profile", "*.profile-empty")  # what TensorFlow's profiler writes
-_NO_GRADIENT = "No gradient was taken, so the body of the loop at line {} stands for the model."
+_NO_GRADIENT = "No gradient was taken, so the body of the loop at {} stands for the model."
+_TOO_SHORT = "The loop ended early, so the model's time is that of its real steps."
+_FIRST_EPOCH = "to the end of its first epoch"
+_LEAST_SECONDS_BETWEEN_EPOCHS = 5
 _INSIDE = "The compiled step builds its own dataset from this one, so the model could not be timed apart."
 
 
@@ -44,15 +66,34 @@ def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
     """Carry out `tfspeed profile`: run the script in a sandbox, and measure its first `fit` or loop."""
     profiler = LoopProfiler(options, outputs.quiet)
     kept = [KeptFolder.of(options.trace, name) for name in _TRACE] if options.trace else []
-    profiler.sandbox = enter(program, kept)
-    outputs = replace(outputs, call=profiler.sandbox.outside.call)
-    profiler.session = Session([profiler, MachineWatcher()], outputs)
+    profiler.sandbox = sandbox = enter(program, kept)
+    outputs = replace(outputs, call=sandbox.outside.call)
+    profiler.session = Session([profiler, profiler.timer, MachineWatcher()], outputs)
     execute_and_then(program, profiler.session.start, profiler.script_ended)
 
 
+def profile_in_process(options: ProfileOptions, quiet: bool, run: Callable[[], object]) -> Report:
+    """Call `run` up to its first training, measure that, and return the report. No file is protected."""
+    profiler = LoopProfiler(options, quiet, counts_process_start=False)
+    profiler.session = Session([profiler, profiler.timer, MachineWatcher()], Outputs(quiet=True))
+    with profiler.session:
+        try:
+            with contextlib.suppress(Measured):
+                run()
+                profiler.script_ended()
+        finally:
+            profiler.stop_measuring()
+        report = profiler.session.report
+    if profiler.error is not None:
+        raise profiler.error
+    return report
+
+
 class LoopProfiler(Profiler):
-    def __init__(self, options: ProfileOptions, quiet: bool) -> None:
-        super().__init__(options, quiet)
+    WANTS_EVERY_CALL = True
+
+    def __init__(self, options: ProfileOptions, quiet: bool, counts_process_start: bool = True) -> None:
+        super().__init__(options, quiet, counts_process_start)
         self._driver: LoopDriver | None = None
         self._measuring: threading.Thread | None = None
         self._training: UserLoop | None = None
@@ -63,29 +104,64 @@ class LoopProfiler(Profiler):
         self._substitute: Any = None
         self._depth = 0
         self._weights: dict[int, Any] = {}
+        self._steps = self._steps_on_element = 0
+        # Of a loop over a dataset:
+        self._epoch: Epoch | None = None
+        self._epoch_starts: dict[object, ClockReading] = {}  # by site
+        self._until = 0.0  # it runs as written
+        self._comes_again = False
+        self._before_measuring: Account | None = None
+        self._ending = threading.RLock()  # A timer's thread may end the measurement too.
+        self._has_ended = False
 
-    def _note_training(self, loop: UserLoop | None = None) -> None:
-        super()._note_training(loop)
-        self._training = self._training or loop or self._feeding
+    def _found_training(self, loop: UserLoop) -> None:
+        self._training = self._training or loop
 
-    def script_ended(self) -> None:
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        if call.method == "fit" and (self._epoch is not None or self._timer is not None):
+            self.script_ended()
+        return super().around_model_call(call, proceed)
+
+    def script_ended(self) -> NoReturn:
+        """End the measurement with what it has, since the training takes no more steps."""
+        self._ending.acquire()
+        self._has_ended = True
+        if self._epoch is not None and (self._epoch.end is None or self._has_rates):
+            self.timer.end_loop()
+            self._epoch.end = self.timer.read()
+        self.stop_measuring()
+        looped = [seen for seen in self._untrained.values() if seen[0].requests > PEEK_REQUESTS]
+        if self._epoch is not None and self._driver is None:
+            self._measure_alone(lambda budget: self._profile_sampled_loop(None, budget))
+        elif self._driver is None and looped:
+            self._measure_untrained(*max(looped, key=lambda seen: _total(seen[1])))
+        self._end()
+
+    def stop_measuring(self) -> None:
         if self._driver is not None and self._measuring is not None:
             self._driver.end()
             self._measuring.join()
-        elif self._untrained:
-            self._measure_untrained_and_exit(*max(self._untrained.values(), key=lambda seen: _total(seen[1])))
-        super().script_ended()
 
-    def _start(
-        self, measure: Callable[["LoopDriver", Budget], Report], most_steps: int | None = None
-    ) -> None:
+    @property
+    def _has_rates(self) -> bool:
+        return self._driver is not None and self._driver.is_released
+
+    def _measure_alone(self, measure: Measure) -> None:
+        with charging(SEARCH):
+            self._measure(measure)
+
+    def _start(self, measure: Callable[["LoopDriver", Budget], Report]) -> None:
         from tfspeed.session.profile.loop_timers import LoopDriver
 
-        self._driver = LoopDriver(most_steps)
-        work = functools.partial(measure, self._driver)
-        self._measuring = threading.Thread(
-            target=self.measure_and_exit, args=(work,), name="tfspeed-profile", daemon=True
-        )
+        self._driver = driver = LoopDriver()
+
+        def work() -> None:
+            try:
+                self._measure(functools.partial(measure, driver))
+            finally:
+                driver.release()
+
+        self._measuring = threading.Thread(target=work, name="tfspeed-profile", daemon=True)
         self._measuring.start()
 
     def _profile_loop(self, loop: UserLoop, budget: Budget, step: Any = None, dataset: Any = None) -> Report:
@@ -111,46 +187,132 @@ class LoopProfiler(Profiler):
         loop = self._loops.get(iterator)
         if self._substitute is not None and loop is self._training:
             return proceed(self._substitute)
-        if loop is None or _tf().inside_function() or self._timer is not None:
+        if loop is None or _tf().inside_function() or self._timer is not None or self._in_keras:
             return proceed(iterator)
+        self._steps_on_element = 0
         if self._training is None:
+            if loop.requests == 1:
+                self._epoch_starts.setdefault(loop.site, self.timer.read())
             return self._timed(loop, functools.partial(proceed, iterator))
-        if loop.place != self._training.place:
+        if loop.site != self._training.site:
             return proceed(iterator)
+        if self._has_rates:
+            self._comes_again = True
+            self.script_ended()
         if self._driver is None:
-            most = loop.steps and max(loop.steps * loop.epochs // _REQUESTS, 3)
-            self._start(lambda driver, budget: self._profile_loop(loop, budget, driver.step), most)
+            with contextlib.suppress(StopIteration):
+                if self._goes_on_as_written(loop):
+                    return proceed(iterator)
+            self._take_over()
         assert self._driver is not None
         interrupted, self._served = loop is not self._served, loop
-        return self._driver.turn(interrupted)
+        element = self._driver.turn(interrupted)
+        return proceed(self._after_rates(loop)) if self._has_rates else element
+
+    def _goes_on_as_written(self, loop: UserLoop) -> bool:
+        """Read the clock, and return whether the loop may have another of its own elements."""
+        now = self.timer.clock.now()
+        if self._epoch is None:
+            start = self._epoch_starts.get(loop.site) or self.timer.read()
+            self._epoch = Epoch(start, Steps(_length(loop.dataset)))
+            self._until = now + policy.window(SHARE_AS_WRITTEN * self._begin().seconds)
+            self._comes_again, self._served = outer_loops.depth() > 1, loop
+            self._project = self._project_loop
+        steps = self._epoch.steps
+        if loop is not self._served:
+            self._comes_again = True
+            return False
+        steps.note(max(loop.requests - 1, 1), self.timer.read())
+        steps.is_cut = steps.taken >= (_LEAST_STEPS if now >= self._until else _MOST_STEPS)
+        return not steps.is_cut
+
+    def _take_over(self) -> None:
+        assert self._epoch is not None
+        self._epoch.end = self.timer.read()
+        self._before_measuring = self.timer.clock.enter(SEARCH)
+        self._start(lambda driver, budget: self._profile_sampled_loop(driver.step, budget))
+
+    def _after_rates(self, loop: UserLoop) -> Any:
+        """Return an iterator that ends the epoch, to time what comes before the next; or else stop."""
+        from tfspeed.internals.data import datasets
+
+        assert self._epoch is not None
+        self.timer.clock.leave(self._before_measuring)
+        steps, is_first = self._epoch.steps, loop is self._training
+        may_end = not steps.is_cut or (steps.length is not None and outer_loops.is_for_loop_asking())
+        if not (self._comes_again and is_first and may_end and self.sandbox and self.error is None):
+            self.script_ended()
+        seconds = policy.deadline(SHARE_AS_WRITTEN * self.options.settings.budget)
+        deadline = threading.Timer(max(seconds, _LEAST_SECONDS_BETWEEN_EPOCHS), self.script_ended)
+        deadline.daemon = True
+        deadline.start()
+        return datasets.iterator(_tf().data.Dataset.range(0))
+
+    def _profile_sampled_loop(self, step: Any, budget: Budget) -> Report:
+        """Take the rates. If the script has too few steps left for them, the clock gives the model's."""
+        from tfspeed.diagnosis.profile.measure import with_verdict
+
+        loop, epoch = self._training, self._epoch
+        assert loop is not None
+        assert epoch is not None
+        if step is not None:
+            try:
+                return self._profile_loop(loop, budget, step)
+            except Refusal as refusal:
+                if refusal.code != "too-short" or not self._has_ended:
+                    raise
+        report = self._profile_loop(loop, budget)
+        [found], each = report.parts, epoch.steps.each(self.timer.settled)
+        assert isinstance(found, Profile)
+        if found.simulated or each[STEP] <= 0:
+            return report
+        found = with_verdict(found, each[STEP], each[STEP] + each[INPUT])
+        return noting(replace(report, parts=(found,)), _TOO_SHORT)
+
+    def _project_loop(self, profile: Profile | None) -> Projection | None:
+        epoch = self._epoch
+        if epoch is None or epoch.end is None:
+            return None
+        if profile is not None and profile.simulated:
+            before = self.timer.settled(epoch.start)
+            return projection.of_rates(before, profile, epoch.steps.length, _FIRST_EPOCH)
+        return projection.of_loop(epoch, self._comes_again, self.timer.settled, profile)
 
     def _timed(self, loop: UserLoop, read: Callable[[], Any]) -> Any:
         from tfspeed.diagnosis.profile.alternating import SplitTimer
 
-        _, timer = self._untrained.setdefault(loop.place, (loop, SplitTimer()))
+        longest, timer = self._untrained.setdefault(loop.site, (loop, SplitTimer()))
+        if loop.requests > longest.requests:
+            self._untrained[loop.site] = loop, timer
         if loop is not self._served:
             timer.side, self._served = None, loop  # What happened between two epochs is no step.
         timer.switch("input")
-        if _total(timer) > _SECONDS_WITHOUT_GRADIENT:
-            self._measure_untrained_and_exit(loop, timer)
+        if _total(timer) > _SECONDS_WITHOUT_GRADIENT and loop.requests > PEEK_REQUESTS:
+            self._measure_untrained(loop, timer)
+            self._end()
         element = read()
         timer.switch("model")
         timer.turns += 1
         return element
 
-    def _measure_untrained_and_exit(self, loop: UserLoop, timer: "SplitTimer") -> NoReturn:
+    def _measure_untrained(self, loop: UserLoop, timer: "SplitTimer") -> None:
         from tfspeed.diagnosis.profile.measure import with_verdict
 
         def measure(budget: Budget) -> Report:
-            self._examine_dataset(loop.dataset, loop.place, True, loop.epochs > 1)
+            self._examine_dataset(loop.dataset, loop.place, True, timer.turns > loop.requests)
             report = self._profile_loop(loop, budget)
             [found] = report.parts
             assert isinstance(found, Profile)
             if not found.simulated:
                 found = with_verdict(found, timer.each("model"), timer.each("model") + timer.each("input"))
-            return _noting(replace(report, parts=(found,)), _NO_GRADIENT.format(loop.place.line))
+            return noting(replace(report, parts=(found,)), _NO_GRADIENT.format(line_in_words(loop.place)))
 
-        self.measure_and_exit(measure)
+        before, extent = (
+            self.timer.settled(self._epoch_starts.get(loop.site) or self.timer.read()),
+            f"for {counted(timer.turns, 'step')}",
+        )
+        self._project = lambda profile: projection.of_rates(before, profile, timer.turns, extent)
+        self._measure_alone(measure)
 
     # A tf.function that reads a dataset
 
@@ -162,7 +324,7 @@ class LoopProfiler(Profiler):
 
     def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
         observed = functools.partial(super().around_compiled_call, call, proceed)
-        if self._in_keras or self._depth or _tf().inside_function():
+        if self._depth or self._epoch is not None or _tf().inside_function():
             return observed()
         if not call.function.experimental_get_tracing_count():
             self._trace(call)
@@ -175,6 +337,8 @@ class LoopProfiler(Profiler):
                 observed()
                 _tf().test.experimental.sync_devices()
                 self._timer.switch("again")
+                with charging(SEARCH):
+                    return observed()
             return observed()
         finally:
             self._leave()
@@ -193,12 +357,14 @@ class LoopProfiler(Profiler):
         self._training_functions.add(call.function)
         for value in (*call.args, *call.kwargs.values()):
             if is_dataset(value):
-                inside = UserLoop(value, place_of(sys._getframe()), 2)
+                inside = UserLoop(value, place_of(sys._getframe()))
             inside = self._loops.get(value) or inside
         if inside is not None:
             self._training = inside
             self._note_training(inside)
-            self.measure_and_exit(functools.partial(self._profile_compiled, inside, call))
+            self._project_from_rates(_length(inside.dataset), _FIRST_EPOCH)
+            self._measure_alone(functools.partial(self._profile_compiled, inside, call))
+            self._end()
 
     def _profile_compiled(self, loop: UserLoop, call: CompiledCall, budget: Budget) -> Report:
         from tfspeed.internals.data import datasets
@@ -207,7 +373,7 @@ class LoopProfiler(Profiler):
         if (existing := datasets.nearest_eager(loop.dataset)) is None:
             raise Refusal("cannot-sample", "the dataset is made inside a tf.function")
         if existing is not loop.dataset:
-            return _noting(self._profile_loop(loop, budget, dataset=existing), _INSIDE)
+            return noting(self._profile_loop(loop, budget, dataset=existing), _INSIDE)
         function, args, kwargs = call.function, call.args, call.kwargs
 
         def is_input(value: object) -> bool:
@@ -258,8 +424,9 @@ class LoopProfiler(Profiler):
 
     def _enter(self, site: object, args: tuple[Any, ...]) -> None:
         self._depth += 1
-        if self._feeding is not None and self._timer is None:
-            self._note_training()
+        self._steps_on_element += 1
+        is_fed = self._feeding is not None and self._steps_on_element <= _MOST_STEPS_ON_A_PEEK
+        if self._timer is None and (is_fed or self._training is not None):
             return
         if self._timer is None:
             self._start_alternating(site, args)
@@ -268,7 +435,11 @@ class LoopProfiler(Profiler):
         if site == self._first_site:
             self._timer.switch(None)
             self._timer.turns += 1
-            self._driver.turn()
+            with charging(SEARCH):
+                self._driver.turn()
+            self._steps += 1
+            if self._has_rates:
+                self.script_ended()
         self._timer.switch("model")
 
     def _start_alternating(self, site: object, args: tuple[Any, ...]) -> None:
@@ -284,7 +455,19 @@ class LoopProfiler(Profiler):
             )
             return Report(parts=(found,))
 
+        self._project = self._project_alternating
         self._start(measure)
+
+    def _project_alternating(self, profile: Profile | None) -> Projection | None:
+        seconds, extent = (
+            self.timer.settled(self.timer.read()),
+            f"for its first {counted(self._steps, 'step')}",
+        )
+        if profile is not None and profile.simulated:
+            before = seconds.having(INPUT, 0).having(STEP, 0).having(OTHER, 0)
+            return projection.of_rates(before, profile, self._steps, extent)
+        # Only one compiling is sure not to come again in the rest of the training.
+        return Projection(seconds, extent, seconds.having(COMPILE, seconds[COMPILE] * self.timer.recompiles))
 
     def _leave(self) -> None:
         self._depth -= 1
@@ -301,7 +484,8 @@ def _total(timer: "SplitTimer") -> float:
     return timer.seconds["input"] + timer.seconds["model"]
 
 
-def _noting(report: Report, note: str) -> Report:
-    [found] = report.parts
-    assert isinstance(found, Profile)
-    return replace(report, parts=(replace(found, notes=(*found.notes, note)),))
+def _length(dataset: Any) -> int | None:
+    from tfspeed.adapters.inputs import FitInput
+    from tfspeed.internals.data import datasets
+
+    return FitInput({"x": dataset}).length if datasets.is_eager(dataset) else None

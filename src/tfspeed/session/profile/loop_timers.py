@@ -83,10 +83,9 @@ class LoopDriver:
     anything else. So only one of them is ever at work.
     """
 
-    def __init__(self, most_steps: int | None = None) -> None:
-        """`most_steps` limits each request, for a loop that is known to end."""
-        self._most_steps = most_steps
-        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+    def __init__(self) -> None:
+        self.is_released = False  # whether the loop has learned that the measurement is over
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[float | Refusal] = queue.SimpleQueue()
         self._current: _Request | None = None
         self._ended = False
@@ -111,6 +110,9 @@ class LoopDriver:
                 request = None
         while True:
             request = self._current = request or self._next_request()
+            if request is None:
+                self.is_released = True
+                return None
             if request.marker is not None:
                 request.marked.enter_context(request.marker(request.steps))
             self._last_turn = time.perf_counter()
@@ -121,6 +123,10 @@ class LoopDriver:
                 self._answer(request, Refusal("no-data", "the input ran out"))
                 request = None
 
+    def release(self) -> None:
+        """Note that the measurement asks for no more steps."""
+        self._requests.put(None)
+
     def end(self) -> None:
         """Note that the script has ended, and takes no more steps."""
         self._ended = True
@@ -128,7 +134,7 @@ class LoopDriver:
 
     def _is_answered(self, request: _Request) -> bool:
         request.steps += 1
-        if request.stopwatch.lap() or request.steps == self._most_steps:
+        if request.stopwatch.lap():
             self._answer(request, request.stopwatch.seconds_per_step(SHARE_TO_SETTLE))
             return True
         return False
@@ -137,8 +143,9 @@ class LoopDriver:
         request.elements = self._current = None  # An iterator that lived on would go on reading ahead.
         self._answers.put(answer)
 
-    def _next_request(self) -> _Request:
-        request = self._requests.get()
+    def _next_request(self) -> _Request | None:
+        if (request := self._requests.get()) is None:
+            return None
         request.elements = None if request.batches is None else datasets.iterator(request.batches)
         request.stopwatch = Stopwatch(
             request.window, request.least, warm_up=1, clock=lambda: time.perf_counter() - self._left_out

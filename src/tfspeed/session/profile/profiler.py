@@ -4,32 +4,59 @@ import contextlib
 import math
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.job_clock import INPUT, SEARCH, Seconds, charging
 from tfspeed.machine.processes import descendants
 from tfspeed.messages import say
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
-from tfspeed.report.entries import Part
 from tfspeed.report.outputs import EXIT_WITH_FINDINGS
+from tfspeed.report.parts.job_time import JobTime, TimeSummary
 from tfspeed.report.parts.profile import LEAST_GAIN, Profile, Unmeasured
 from tfspeed.report.record import Report
-from tfspeed.session import loops
 from tfspeed.session.dispatch import as_ours
-from tfspeed.session.observer import Observer
+from tfspeed.session.input_time import InputTime
+from tfspeed.session.job_timer import JobTimer
+from tfspeed.session.observer import Observer, UserLoop
+from tfspeed.session.profile import outer_loops, projection
+from tfspeed.session.profile.projection import Projection
 from tfspeed.session.sandbox.enter import Sandbox
 from tfspeed.session.session import Session
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 
+if TYPE_CHECKING:
+    from tfspeed.session.profile.fit_sample import FitSample
+
 _LEAST_SECONDS_TO_SEARCH = 3
+# Of the budget, for the training as it is written.
+SHARE_AS_WRITTEN = 0.3
+_FIRST_BATCH_SECONDS = 45
+_STILL_FILLING = (
+    "No batch had come after {:.0f} s, so the wait is longer, and the rates were taken beside it."
+)
+Measure = Callable[[Budget], Report]
+
+
+class Measured(BaseException):
+    """Unwinds a program that is profiled in a process which goes on."""
+
+
+class _SilentTimer(JobTimer):
+    """Leaves its part of the report to the profiler, which knows the rest of the job."""
+
+    def contribute(self, report: Report) -> Report:
+        return report
 
 
 @dataclass(frozen=True)
@@ -47,24 +74,95 @@ class Profiler(Observer):
     CONSEQUENCE = "The script runs to its end, and is not measured."
 
     session: Session
-    sandbox: Sandbox
+    sandbox: Sandbox | None = None  # None in a process that goes on
 
-    def __init__(self, options: ProfileOptions, quiet: bool) -> None:
+    def __init__(self, options: ProfileOptions, quiet: bool, counts_process_start: bool = True) -> None:
         super().__init__(warns_at_once=False)
         self.options, self.quiet = options, quiet
+        self.timer = _SilentTimer(InputTime(), counts_process_start)
         self._found = Report(parts=(Unmeasured("no-training", "the script ended without training"),))
+        self._project: Callable[[Profile | None], Projection | None] = lambda _: None
+        self._budget: Budget | None = None
+        self.error: Exception | None = None  # that ended the measurement
+
+    def _may_come_again(self, loop: UserLoop | None) -> bool:
+        return outer_loops.depth() > bool(loop and loop is not self._traced and loop.requests)
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
-        if call.method != "fit":
+        if call.method != "fit" or self._in_keras:
             return super().around_model_call(call, proceed)
-        epochs = epochs_of(call.arguments) * loops.repetitions(call.caller)
+        from tfspeed.adapters.inputs import FitInput
 
-        def measure(budget: Budget) -> Report:
-            self._examine(call)
-            arguments = {**call.arguments, "epochs": epochs, "initial_epoch": 0}
+        budget, epochs = self._begin(), epochs_of(call.arguments)
+        # Where `fit` is in a loop, its caches are read again.
+        arguments = {**call.arguments, "epochs": epochs + self._may_come_again(None), "initial_epoch": 0}
+
+        def rates(budget: Budget) -> Report:
             return self.profile_input(arguments, call.place, budget, model=call.model)
 
-        self.measure_and_exit(measure)
+        def measure(_: Budget) -> Report:
+            self._examine(call)
+            steps = FitInput(call.arguments).steps
+            self._project_from_rates(steps and steps * epochs, "to the end of its first fit")
+            if self.options.step_time is None:
+                self._sample_fit(call, proceed, budget, rates)
+            with charging(SEARCH):
+                return rates(budget)
+
+        self._in_keras += 1
+        self._measure(measure)
+        self._end()
+
+    def _sample_fit(self, call: ModelCall, proceed: Proceed, budget: Budget, rates: Measure) -> None:
+        from tfspeed.adapters import input_copies
+        from tfspeed.session.profile.fit_sample import FitSample
+
+        with contextlib.ExitStack() as stack:
+            if self.sandbox is None:
+                try:
+                    names = [
+                        name for name in ("x", "validation_data") if call.arguments.get(name) is not None
+                    ]
+                    copies = {n: stack.enter_context(input_copies.borrowed(call.arguments[n])) for n in names}
+                except Refusal:
+                    return
+                call = call.with_arguments(**copies)
+            sample = FitSample(call, self.timer, policy.window(SHARE_AS_WRITTEN * budget.seconds))
+            self._project = sample.projected
+            if self.sandbox is not None:
+                stack.enter_context(self._giving_up_on(sample, rates))
+            sample.take(proceed)
+
+    @contextlib.contextmanager
+    def _giving_up_on(self, sample: "FitSample", rates: Measure) -> Iterator[None]:
+        """End the process with a report if no first batch comes, as when a huge shuffle is being filled."""
+        seconds, over, deciding = (
+            max(self.options.settings.budget, _FIRST_BATCH_SECONDS),
+            threading.Event(),
+            threading.Lock(),
+        )
+
+        def watch() -> None:
+            waited = 0.0
+            while not over.wait(seconds) and not sample.steps_taken:
+                waited += seconds
+                # A wait inside a graph looks like a slow first step.
+                if (self.timer.clock.account == INPUT or waited > 10 * seconds) and deciding.acquire(False):
+                    sample.abandon()
+                    self._budget = Budget(self.options.settings.budget)
+                    self._measure(lambda budget: noting(rates(budget), _STILL_FILLING.format(waited)))  # noqa: B023
+                    self._end()
+
+        threading.Thread(target=watch, name="tfspeed-profile", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+            deciding.acquire()
+
+    def _project_from_rates(self, steps: int | None, extent: str) -> None:
+        before = self.timer.settled(self.timer.read())
+        self._project = lambda profile: projection.of_rates(before, profile, steps, extent)
 
     def profile_input(
         self,
@@ -94,40 +192,91 @@ class Profiler(Observer):
             record = rewrites.record_of_search(dataset, use, shares, settings, self.quiet)
         return Report((record,), parts=(found,))
 
-    def measure_and_exit(self, measure: Callable[[Budget], Report]) -> NoReturn:
-        """Measure, report and exit. The script must not go on with weights that were trained on."""
-        code = 1
-        self._found = Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),))
-        try:
+    def _begin(self) -> Budget:
+        """Return the budget, which starts at the first call."""
+        if self._budget is None:
+            self._budget = Budget(self.options.settings.budget)
+            self._found = Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),))
             if not self.quiet:
                 say("measuring the first training; the script stops here")
-            try:
-                self._found = as_ours(measure, Budget(self.options.settings.budget))
-            except Refusal as refusal:
-                self._found = Report(parts=(Unmeasured(refusal.code, str(refusal)),))
-            code = self._deliver()
+        return self._budget
+
+    def _measure(self, measure: Measure) -> None:
+        try:
+            self._found = as_ours(measure, self._begin())
+        except Refusal as refusal:
+            self._found = Report(parts=(Unmeasured(refusal.code, str(refusal)),))
+        except KeyboardInterrupt:
+            if self.sandbox is None:
+                raise
+            _exit(130)
+        except Exception as error:  # noqa: BLE001  Mostly the script's own fault, which its training would meet.
+            self.error = error
+
+    def _end(self) -> NoReturn:
+        """Report and exit. The script must not go on with weights that were trained on."""
+        if self.sandbox is None:
+            raise Measured
+        code = 1
+        try:
+            if self.error is None:
+                code = self._deliver(self.sandbox)
+            else:
+                traceback.print_exception(self.error)
         except KeyboardInterrupt:
             code = 130
-        except Exception:  # noqa: BLE001  Mostly the script's own fault, which its training would have met.
+        except Exception:  # noqa: BLE001  The process must end all the same.
             traceback.print_exc()
         finally:
             _exit(code)
 
-    def script_ended(self) -> None:
-        _exit(self._deliver())
-
-    def _deliver(self) -> int:
-        self.sandbox.keep()
-        if not self.session.deliver() or not any(isinstance(part, Profile) for part in self._found.parts):
+    def _deliver(self, sandbox: Sandbox) -> int:
+        sandbox.keep()
+        if not self.session.deliver() or self._profile is None:
             return 1
         return EXIT_WITH_FINDINGS if self.options.strict and self.session.report.findings else 0
 
+    @property
+    def _profile(self) -> Profile | None:
+        return next((part for part in self._found.parts if isinstance(part, Profile)), None)
+
     def contribute(self, report: Report) -> Report:
-        part: Part = self._found.parts[0]
-        report = replace(
-            report, pipelines=self._found.pipelines, bottleneck=getattr(part, "bottleneck", None)
+        report, profile = replace(report, pipelines=self._found.pipelines), self._profile
+        if (projected := self._project(profile)) is None:
+            timed = JobTimer.contribute(self.timer, report)
+            return super().contribute(timed.adding(*self._found.parts))
+        seconds, steady, wait = projected.seconds, projected.steady or projected.seconds, self.timer.wait
+        if projected.is_from_rates:
+            wait = "measured"
+        elif wait == "unknown" and profile and profile.model_seconds:
+            seconds, steady = (projection.with_hidden_wait(each, profile) for each in (seconds, steady))
+            wait = "estimated"
+        spent, whole = self.timer.settled(self.timer.read()), _job_time(seconds)
+        limit = _job_time(steady).bottleneck(sees_the_wait=wait != "unknown")
+        summary = TimeSummary(
+            JobTime(**spent.by_part()),
+            seconds.by_name("callbacks"),
+            spent[SEARCH],
+            whole.total,
+            wait,
+            limit,
+            whole,
+            projected.extent,
         )
-        return super().contribute(report.adding(part))
+        found = self._found.parts if profile is None else (replace(profile, bottleneck=limit),)
+        return super().contribute(
+            replace(report, parts=(summary, whole, *found, *report.parts), bottleneck=limit)
+        )
+
+
+def _job_time(seconds: Seconds) -> JobTime:
+    return JobTime(**seconds.having(SEARCH, 0).by_part())
+
+
+def noting(report: Report, note: str) -> Report:
+    [found] = report.parts
+    assert isinstance(found, Profile)
+    return replace(report, parts=(replace(found, notes=(*found.notes, note)),))
 
 
 def _exit(code: int) -> NoReturn:

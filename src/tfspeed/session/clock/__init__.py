@@ -1,0 +1,1 @@
+"""The parts of the job's clock that know one library, or one way of training."""
