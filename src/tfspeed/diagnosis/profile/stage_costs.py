@@ -158,13 +158,13 @@ class _StageTimer:
             calls = ratio
         seconds, cpu_seconds = self._cost(self.prober.for_timing(alone).repeat())
         idle, idle_cpu = self._cost_of_nothing
-        handled = max(ratio / calls, 1) if stage.inputs else 0.5
+        handled = ratio / calls * len(stage.inputs)
         outputs = self._sample(stage)
         size = sum(size_of(part) for element in outputs for part in element) / max(len(outputs), 1)
         return StageMeasurement(
             stage,
-            weight * calls * max(seconds - idle * (1 + handled) / 2, 0),
-            weight * calls * max(cpu_seconds - idle_cpu * (1 + handled) / 2, 0),
+            weight * calls * max(seconds - idle * handled, 0),
+            weight * calls * max(cpu_seconds - idle_cpu * handled, 0),
             weight * size,
             cached,
             alone,
@@ -187,7 +187,7 @@ class _StageTimer:
 
     @functools.cached_property
     def _cost_of_nothing(self) -> tuple[float, float]:
-        """The cost of feeding and draining a stage, which take about half each."""
+        """The cost of feeding a stage one element from memory."""
         return self._cost(
             in_memory_source([[tf.constant(0)]] * _SAMPLE, tf.TensorSpec([], tf.int32), -1).owner
         )
