@@ -173,8 +173,10 @@ def _require_same(spec: object, expected: Element, got: Element) -> None:
 
 def same_values(expected: tf.Tensor, got: tf.Tensor) -> bool:
     old, new = np.asarray(expected.numpy()), np.asarray(got.numpy())
-    if not (expected.dtype.is_floating or expected.dtype.is_complex):
-        return bool(np.array_equal(old, new))
+    if (equal := bool(np.array_equal(old, new))) or not (
+        expected.dtype.is_floating or expected.dtype.is_complex
+    ):
+        return equal
     if expected.dtype.size == 2:
         old, new = old.astype("float32"), new.astype("float32")
     tolerance = _TOLERANCES.get(expected.dtype, _FLOAT32_TOLERANCE)
