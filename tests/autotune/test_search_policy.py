@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset
 
-from tfspeed.autotune import search, search_policy
+from tfspeed.autotune import search_policy
 from tfspeed.autotune.lengths import estimated_length
+from tfspeed.autotune.pass_decisions import decisions_of
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search_policy import MOVES
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.experiment.budget import Budget
@@ -67,9 +67,7 @@ def test_no_trial_follows_a_shared_one_that_was_too_slow_to_be_repeated(trial_se
 
 def test_a_rejected_trial_names_all_that_it_tried():
     steps = tuple(AppliedPass(name, None) for name in ("cache", "batch-map", "gather-rows"))
-    [decision] = search.decisions_of(
-        [Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {}
-    )
+    [decision] = decisions_of([Trial("gather-rows", CompiledPipeline(None, None, steps), "not-faster")], {})
     assert decision.reason == "it measured no faster; it was tried with cache, batch-map"
 
 
@@ -97,7 +95,7 @@ def test_a_long_job_has_each_rewrite_measured(seconds):
 
 def test_what_is_made_and_then_skipped_counts():
     end = lift(Dataset.range(100).map(tf.negative).skip(80)).root
-    assert search_policy.input_seconds(end, 1.0, 20, AccessPattern(direct=True, epochs=3), True) == 300
+    assert search_policy.input_seconds(end, 1.0, 60) == 300
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,25 @@
 """Find the fastest version of a dataset within a budget, or recall it from an earlier run."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 import tensorflow as tf
 
 from tfspeed.autotune import search_policy
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.loaders.permission import Permission
+from tfspeed.autotune.pass_decisions import decisions_of
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.segment import Segment, current_target
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.analysis.fingerprint import fingerprint
 from tfspeed.compiler.analysis.target import Survey
 from tfspeed.compiler.backend.allocator import Allocator
@@ -22,14 +27,15 @@ from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir.stages import Stage, caches_in, describe, walk
+from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
-from tfspeed.experiment.decisions import declined, kept_with, of_trial, short_job
-from tfspeed.experiment.engine import Trial
+from tfspeed.experiment.decisions import REASONS, declined, short_job, with_times
+from tfspeed.experiment.engine import Move, Trial
 from tfspeed.experiment.search import Search, SearchResult
+from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.optimized import epochs
 from tfspeed.optimized.dataset import CompiledDataset
-from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
 from tfspeed.report.entries import Decision, PipelineRecord
@@ -37,6 +43,8 @@ from tfspeed.runtime import memory
 from tfspeed.settings import REWRITES, Settings
 
 _SHARE_BEFORE_CLEANUP = 0.97  # of the budget
+_REDRAW_SECONDS = 0.2
+_MOST_EFFORT = 1e18  # JSON has no infinity.
 
 
 @dataclass(frozen=True)
@@ -57,43 +65,15 @@ class PipelineChoice:
     stand_in: bool = False  # whether made-up data stood in for a source
 
 
-def known_length(dataset: tf.data.Dataset) -> float | None:
-    """Return infinity if the length is unknown, and None for a dataset that exists only in a traced graph."""
-    if not datasets.is_eager(dataset):
-        return None
-    with tf.init_scope():
-        length = int(dataset.cardinality())
-    return length if length >= 0 else math.inf
-
-
 def search(
     dataset: tf.data.Dataset, settings: Settings, access: AccessPattern, quiet: bool = False
 ) -> Outcome:
     """Return the fastest version that was found, which is the dataset itself if nothing is faster."""
-    memory.collect_dropped_caches()
-    budget = Budget(settings.budget * _SHARE_BEFORE_CLEANUP)
-    access = replace(access, allow=settings.allow, cache=settings.cache)
-    driver = Search(PipelineChoice(), budget)
-    work = _PipelineSearch(settings, access, driver, Outcome(dataset, PipelineRecord(access.use, "", "")))
-    if known_length(dataset) is not None:
-        try:
-            with terminal.progress(not quiet) as show:
-                seconds = max(budget.seconds, 1e-9)
-                run_within(budget, work.run, lambda: show(work.status, budget.spent / seconds))
-        except BaseException:
-            work.permission.close()
-            raise
-    outcome = work.outcome
-    before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
-    if (fault := work.permission.close(outcome.after, outcome.dataset)) is not None:
-        release(outcome)
-        record = PipelineRecord(access.use, before, before, (fault,), budget.spent)
-        return Outcome(dataset, record, True, outcome.before, outcome.before)
-    result = driver.finish()
-    if driver.has_tried and outcome.after is not None and caches_in(outcome.after):
-        memory.release_to_system()
-    record = replace(_record(result, access), before=before, after=after, remembered=driver.is_remembered)
-    return replace(outcome, record=replace(record, search_seconds=budget.spent), complete=result.complete)
+    searching = PipelineSearch(dataset, settings, access)
+    if datasets.is_eager(dataset):
+        with terminal.progress(not quiet) as show:
+            searching.run(searching.time_every_pass, lambda: show(searching.status, searching.share_spent))
+    return searching.finish()
 
 
 def release(outcome: Outcome) -> None:
@@ -114,47 +94,186 @@ def _record(result: SearchResult[PipelineChoice], access: AccessPattern) -> Pipe
     )
 
 
-@dataclass
-class _PipelineSearch:
-    """Runs in a thread that may be abandoned at any moment, so `outcome` is always fit to be used."""
+class PipelineSearch:
+    """Searches one dataset, in steps that are each given to `run`.
 
-    settings: Settings
-    access: AccessPattern
-    driver: Search[PipelineChoice]
-    outcome: Outcome
-    status: str = "reading the pipeline"
-    _best: CompiledPipeline = field(init=False)
+    A reader that waits needs only `time_every_pass`. Beside a running job the steps are `look`, `remove_work`
+    and `run_trials`. A step's thread may be abandoned at any moment, so the outcome is always fit to be used.
+    """
 
-    def __post_init__(self) -> None:
-        self.allocator = Allocator(self.settings.memory)
-        self.permission = Permission(self.allocator)
+    def __init__(self, dataset: tf.data.Dataset, settings: Settings, access: AccessPattern) -> None:
+        self._settings, self._access = settings, replace(access, allow=settings.allow, cache=settings.cache)
+        self.budget, self._spent = Budget(settings.budget * _SHARE_BEFORE_CLEANUP), 0.0
+        self._driver, self._allocator = Search(PipelineChoice(), self.budget), Allocator(settings.memory)
+        self._permission = Permission(self._allocator)
+        self._outcome = Outcome(dataset, PipelineRecord(access.use, "", ""))
+        self._written, self._best = dataset, cast(CompiledPipeline, None)
+        self._tools: tuple[Prober, Verifier] | None = None
+        self._segments: dict[int | None, Segment] = {}
+        # By the tag of a segment's end: its length, and the seconds for each element as written.
+        self._lengths: dict[int | None, float | None] = {}
+        self._seconds: dict[int | None, float] = {}
+        self.status, self.gain_of_trials = "reading the pipeline", 1.0
+        self.has_compiled = self.has_run_trials = self.is_timing = False
 
-    def run(self) -> None:
-        selfcheck.require_supported()
-        lifted, refused = self.permission.apply(lift(self.outcome.dataset), self.access, self.driver.budget)
-        self.driver.add(*refused)
-        self._best = CompiledPipeline.as_written(lifted)
-        self.outcome = replace(self.outcome, before=lifted.root, after=lifted.root)
-        if (found := self._recall(lifted.root)) is not None and self._replay(found):
-            return
-        prober = Prober(self.driver.budget, allocator=self.allocator)
-        verifier = Verifier(lifted.root, prober)
+    @property
+    def is_over(self) -> bool:
+        return self._driver.result.complete or self._spent >= self.budget.seconds or self._best is None
+
+    @property
+    def share_spent(self) -> float:
+        return self.budget.spent / max(self.budget.seconds, 1e-9)
+
+    @property
+    def length(self) -> float | None:
+        """About how many elements an epoch has, once the dataset has been looked at."""
+        return self._driver.result.choice.length
+
+    def run(self, step: Callable[[], None], waiting: Callable[[], object] = tuple) -> None:
+        """Return when the step does, or when the budget is spent."""
+        self.budget.resume(self._spent)
         try:
-            for end in barriers.segment_ends(lifted.root):
-                if any(stage.functions or stage.inputs for stage in barriers.segment(end)):
-                    length = estimated_length(end, prober)
-                    self._improve(Segment(self.access, prober, verifier, end.tag, length), end)
+            run_within(self.budget, step, waiting)
+        except BaseException:
+            self._permission.close()
+            self.budget.limit(0)
+            raise
         finally:
-            prober.release()
-        self.driver.reach_the_end()
+            self._spent, self.is_timing = self.budget.spent, False
 
-    def _recall(self, root: Stage) -> SearchResult[PipelineChoice] | None:
-        settings, access = self.settings, self.access
+    def wait_for(self, thread: threading.Thread, seconds: float | None, quiet: bool) -> None:
+        """Wait for the thread that runs a step, for so long at most, and show the step's progress."""
+        with terminal.progress(not quiet) as show:
+            while seconds is None and thread.is_alive():
+                show(self.status, self.share_spent)
+                thread.join(_REDRAW_SECONDS)
+            thread.join(seconds)
+
+    def time_every_pass(self) -> None:
+        """Recall an earlier search's result, or else keep each pass that measures faster."""
+        access, self.has_run_trials = self._access, True
+        if not self._begin(self._effort(access.epochs, access.steps)):
+            self._run_trials(lambda length: access.elements(length) if access.direct else None)
+
+    def look(self) -> None:
+        """Recall an earlier search's result, or else time the pipeline as written."""
+        if self._begin(self._effort(0, 0)):
+            return
+        for end in self._ends():
+            if (seconds := self._time(end)) is not None:
+                self._seconds[end.tag] = seconds
+
+    def input_seconds(self, elements: float) -> float:
+        """Return how long the pipeline as written would take for so many elements, if it ran alone."""
+        if not self._seconds:
+            return elements * (self._driver.result.seconds_before or 0)
+        return sum(self._at_stake(end, self._seconds.get(end.tag, 0), elements) for end in self._ends())
+
+    def remove_work(self, elements: float) -> None:
+        """Apply and verify the passes that only remove work, wherever so many elements repay that."""
+        self.has_compiled, self.status = True, "removing work"
+        moves = [move for move in self._moves() if move.name in search_policy.SAVING]
+        for end in self._ends():
+            at_stake = self._at_stake(end, self._seconds.get(end.tag, 0), elements)
+            if end.tag in self._seconds and (
+                self._is_last(end) or at_stake >= search_policy.SECONDS_TO_COMPILE
+            ):
+                segment = self._segment(end)
+                self._follow(engine.together(segment, self._best, moves, self.budget, is_timed=False), end)
+
+    def is_worth_timing(self, elements: float) -> bool:
+        """Return whether so many elements could repay trials that no search has made yet."""
+        effort = self._effort(self._access.epochs, elements)
+        return not self.has_run_trials and self._driver.result.could_go_further(effort)
+
+    def run_trials(self, elements: float) -> None:
+        """Time what has been applied without a trial, and then the other passes, each on the best so far."""
+        self.has_run_trials = self.is_timing = True
+        driver = self._driver
+        driver.is_remembered, driver.has_tried = False, True
+        decisions = tuple(each for each in driver.result.decisions if each.rewrite != "all")
+        driver.update(effort=tuple(self._effort(self._access.epochs, elements)), decisions=decisions)
+        if self._best.steps:
+            self._time_against_the_written()
+        self._run_trials(lambda _: elements)
+
+    def withdraw(self, times: Comparison, reason: str) -> None:
+        """Go back to the pipeline as written, which these times have shown to be no slower."""
+        release(self._outcome)
+        self._best, result = CompiledPipeline.as_written(self._best.lifted), self._driver.result
+        self._outcome = replace(self._outcome, dataset=self._written, after=self._best.root)
+        decisions = (
+            with_times(replace(each, outcome="rejected", code="not-faster", reason=reason), times)
+            if each.outcome == "kept"
+            else each
+            for each in result.decisions
+        )
+        choice = replace(result.choice, passes=())
+        self._driver.update(choice=choice, decisions=tuple(decisions), seconds_after=result.seconds_before)
+        self._driver.has_tried, self.gain_of_trials = True, 1.0
+
+    def elements_to_fill_caches(self) -> float:
+        root = self._best.root if self._best else None
+        examples = max((cache.examples for cache in caches_in(root)), default=0) if root else 0
+        return examples / ((batch_size(root) if root else 1) or 1)
+
+    def rest(self) -> None:
+        """Give back the memory of the probes. A later step makes new ones."""
+        if self._tools is not None:
+            self._tools[0].release()
+        self._tools, self._segments = None, {}
+
+    def save(self) -> Outcome:
+        """Remember the result as it stands, and return it."""
+        driver, outcome = self._driver, self._outcome
+        is_paused = not (self.is_over or self.has_run_trials or driver.is_remembered)
+        if is_paused and all(each.rewrite != "all" for each in driver.result.decisions):
+            driver.add(_waits_little() if self.has_compiled else short_job(self._seconds_promised()))
+        result = driver.finish()
+        before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
+        record = replace(
+            _record(result, self._access), before=before, after=after, search_seconds=self._spent
+        )
+        return replace(
+            outcome, record=replace(record, remembered=driver.is_remembered), complete=result.complete
+        )
+
+    def finish(self) -> Outcome:
+        """End the search, and return its outcome unless the user's Python has shown a fault meanwhile."""
+        outcome = self._outcome
+        if (fault := self._permission.close(outcome.after, outcome.dataset)) is not None:
+            release(outcome)
+            before = "" if outcome.before is None else describe(outcome.before)
+            record = PipelineRecord(self._access.use, before, before, (fault,), self._spent)
+            return Outcome(self._written, record, True, outcome.before, outcome.before)
+        if self._driver.has_tried and outcome.after is not None and caches_in(outcome.after):
+            memory.release_to_system()
+        return self.save()
+
+    def _seconds_promised(self) -> float:
+        return self.input_seconds(self._access.elements(self.length) or self.length or 0)
+
+    def _effort(self, epochs: float | None, steps: float | None) -> list[float]:
+        return [self._settings.budget, epochs or 0, min(steps or 0, _MOST_EFFORT), self._settings.thorough]
+
+    def _begin(self, effort: list[float]) -> bool:
+        """Read the pipeline, and return whether a remembered result stands in for searching."""
+        memory.collect_dropped_caches()
+        selfcheck.require_supported()
+        lifted, refused = self._permission.apply(lift(self._written), self._access, self.budget)
+        self._driver.add(*refused)
+        self._best = CompiledPipeline.as_written(lifted)
+        self._outcome = replace(self._outcome, before=lifted.root, after=lifted.root)
+        found = self._recall(lifted.root, effort)
+        self.has_compiled = found is not None and self._replay(found)
+        return self.has_compiled
+
+    def _recall(self, root: Stage, effort: list[float]) -> SearchResult[PipelineChoice] | None:
+        settings, access = self._settings, self._access
         reading = (access.direct, access.distributed, access.may_stop, access.epochs == 1)
         room = (settings.memory, settings.cache is False, settings.cache is True)
         key = repr((fingerprint(root), sorted(settings.allow), sorted(settings.skip), reading, room))
-        effort = [settings.budget, access.epochs or 0, access.steps or 0, settings.thorough]
-        if (found := self.driver.recall(key, effort)) is None:
+        if (found := self._driver.recall(key, effort)) is None:
             return None
         tags = {stage.tag for stage in walk(root)}
         fits = all(name in REWRITES and end in tags for name, end, _ in found.choice.passes)
@@ -162,97 +281,134 @@ class _PipelineSearch:
 
     def _replay(self, found: SearchResult[PipelineChoice]) -> bool:
         """Apply the passes that an earlier run kept. Return false if one of them no longer applies."""
-        record = _record(found, self.access)
+        record = _record(found, self._access)
         saves_little = record.seconds_saved is not None and record.seconds_saved < search_policy.TRIAL_SECONDS
-        if found.choice.passes and saves_little and self.driver.budget.policy.weighs_cost:
-            self.driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
+        if found.choice.passes and saves_little and self.budget.policy.weighs_cost:
+            self._driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
             return True
         if steps := [AppliedPass(*fields) for fields in found.choice.passes]:
-            again = compile(self._best, steps, self.access, current_target(self.allocator))
+            again = compile(self._best, steps, self._access, current_target(self._allocator))
             if len(again.steps) < len(steps):
                 return False
-            self._adopt(again, lower_checked(again.root, again.lifted, self.allocator))
-        self.driver.resume(found)
+            self._adopt(again, lower_checked(again.root, again.lifted, self._allocator))
+        self._driver.resume(found)
         return True
 
-    def _improve(self, segment: Segment, end: Stage) -> None:
-        """Time the segment that ends with `end`, and try the passes on it if the job can repay that."""
-        driver, last = self.driver, end is self._best.lifted.root
-        self.status = "timing the pipeline as written"
+    def _ends(self) -> list[Stage]:
+        """Return the last stage of each segment that has any work, from the last segment on."""
+        ends = barriers.segment_ends(self._best.lifted.root) if self._best else ()
+        return [
+            end for end in ends if any(stage.functions or stage.inputs for stage in barriers.segment(end))
+        ]
+
+    def _is_last(self, end: Stage) -> bool:
+        return end is self._best.lifted.root
+
+    def _moves(self) -> list[Move]:
+        return [move for move in search_policy.MOVES if move.name not in self._settings.skip]
+
+    def _segment(self, end: Stage) -> Segment:
+        if self._tools is None:
+            prober = Prober(self.budget, allocator=self._allocator)
+            self._tools = prober, Verifier(self._best.lifted.root, prober)
+        if end.tag not in self._lengths:
+            self._lengths[end.tag] = estimated_length(end, self._tools[0])
+        if end.tag not in self._segments:
+            self._segments[end.tag] = Segment(self._access, *self._tools, end.tag, self._lengths[end.tag])
+        return self._segments[end.tag]
+
+    def _at_stake(self, end: Stage, each: float, elements: float | None) -> float:
+        if not self.budget.policy.weighs_cost:
+            return math.inf
+        if elements is not None and not self._is_last(end):
+            elements = self._lengths.get(end.tag)  # What lies behind a cache is read once.
+        return search_policy.input_seconds(end, each, elements) if each else 0
+
+    def _time(self, end: Stage) -> float | None:
+        """Return the seconds for each element of the best version of a segment, unless it cannot be timed."""
+        self.status, driver, segment = "timing the pipeline", self._driver, self._segment(end)
         try:
             memory.require_room_to_search(buffers.largest_element_bytes(barriers.segment(end)))
             seconds = segment.rough_seconds(self._best)
         except Refusal as refusal:
             driver.add(declined("all", refusal, end.place))
+            return None
+        if self._is_last(end):
+            driver.update(
+                choice=replace(driver.result.choice, length=segment.length, stand_in=segment.prober.stood_in)
+            )
+            if not self._best.steps:
+                driver.update(seconds_before=seconds, seconds_after=seconds)
+        return seconds
+
+    def _time_against_the_written(self) -> None:
+        root = self._best.lifted.root
+        if not any(step.end == root.tag for step in self._best.steps):
             return
-        if last:
-            choice = replace(driver.result.choice, length=segment.length)
-            driver.update(choice=choice, seconds_before=seconds, seconds_after=seconds)
-        at_stake = search_policy.input_seconds(end, seconds, segment.length, self.access, last)
-        if not driver.budget.policy.weighs_cost:
-            at_stake = math.inf
+        self.status, segment = "timing the rewrites", self._segment(root)
+        with contextlib.suppress(Refusal), engine.rejecting_failures():
+            samplers = segment.samplers(CompiledPipeline.as_written(self._best.lifted), self._best)
+            times = engine.compare(*samplers, self.budget)
+            if times.verdict == "not-faster" and (times.gain or 1) < 1:
+                self.withdraw(times, REASONS["not-faster"])
+                self.gain_of_trials = 1 / (times.gain or 1)
+                return
+            self._driver.note_times(times, is_first=True)
+            decisions = self._driver.result.decisions
+            last = next((each for each in reversed(decisions) if each.code == engine.REMOVES_WORK), None)
+            self._driver.update(decisions=tuple(with_times(d, times) if d is last else d for d in decisions))
+
+    def _run_trials(self, elements_of: Callable[[float | None], float | None]) -> None:
+        """Try the passes on each segment, as far as the elements of an epoch of some length repay that."""
+        try:
+            for end in self._ends():
+                if (seconds := self._time(end)) is not None:
+                    length = self._lengths[self._best.lifted.root.tag] if self._is_last(end) else 1
+                    self._improve(end, self._at_stake(end, seconds, elements_of(length)))
+        finally:
+            self.rest()
+        self._driver.reach_the_end()
+
+    def _improve(self, end: Stage, at_stake: float) -> None:
         if at_stake < search_policy.LEAST_SECONDS:
-            if last:
-                driver.add(short_job(at_stake))
+            if self._is_last(end):
+                self._driver.add(short_job(at_stake))
             return
-        moves = [move for move in search_policy.MOVES if move.name not in self.settings.skip]
         self.status = "trying rewrites"
-        at_stake = math.inf if self.settings.thorough else at_stake
-        policy = search_policy.SearchPolicy(segment, driver.budget, at_stake)
+        applied = {step.name for step in self._best.steps if step.end == end.tag}
+        done = applied | search_policy.SAVING if applied else applied
+        moves = [move for move in self._moves() if move.name not in done]
+        at_stake = math.inf if self._settings.thorough else at_stake
+        policy = search_policy.SearchPolicy(self._segment(end), self.budget, at_stake, bool(applied))
+        self._follow(policy.trials(self._best, moves), end)
+        if self._is_last(end) and policy.stopped_early:
+            self._driver.add(short_job(policy.at_stake))
 
-        def describe_trials(trials: Sequence[Trial[CompiledPipeline]]) -> tuple[Decision, ...]:
-            self.status = f"tried {trials[-1].move}" if trials else self.status
+    def _follow(self, trials: Iterable[Trial[CompiledPipeline]], end: Stage) -> None:
+        driver, segment = self._driver, self._segment(end)
+        driver.update(decisions=tuple(each for each in driver.result.decisions if each.code != "short-job"))
+        earlier = self.gain_of_trials
+
+        def describe_trials(so_far: Sequence[Trial[CompiledPipeline]]) -> tuple[Decision, ...]:
+            self.status = f"tried {so_far[-1].move}" if so_far else self.status
+            self.gain_of_trials = earlier * math.prod(t.comparison.gain or 1 for t in so_far if t.kept)
             driver.update(choice=replace(driver.result.choice, stand_in=segment.prober.stood_in))
-            return decisions_of(trials, segment.refusals)
+            return tuple(each for each in decisions_of(so_far, segment.refusals, done) if each not in said)
 
-        keep = functools.partial(self._keep, segment)
-        driver.follow(policy.trials(self._best, moves), keep, describe_trials, last)
-        if last and policy.stopped_early:
-            driver.add(short_job(policy.at_stake))
+        done, said = len(self._best.steps), driver.result.decisions
+        driver.follow(trials, functools.partial(self._keep, segment), describe_trials, self._is_last(end))
 
     def _keep(self, segment: Segment, version: CompiledPipeline) -> PipelineChoice:
-        self.driver.budget.check()  # If it is spent, the caller has gone on with the version before.
-        self._best = version
+        self.budget.check()  # If it is spent, the caller has gone on with the version before.
         self._adopt(version, segment.lowered[version])
         passes = tuple((step.name, step.end, dict(step.surveys)) for step in version.steps)
-        return replace(self.driver.result.choice, passes=passes)
+        return replace(self._driver.result.choice, passes=passes)
 
     def _adopt(self, version: CompiledPipeline, lowered: tf.data.Dataset) -> None:
-        memory.claim(self.outcome.dataset, 0)
-        dataset = epochs.optimized(version, lowered, self.allocator)
-        self.outcome = replace(self.outcome, dataset=dataset, after=version.root)
+        memory.claim(self._outcome.dataset, 0)
+        dataset = epochs.optimized(version, lowered, self._allocator)
+        self._best, self._outcome = version, replace(self._outcome, dataset=dataset, after=version.root)
 
 
-def decisions_of(
-    trials: Sequence[Trial[CompiledPipeline]], refusals: Mapping[str, Sequence[Refusal]]
-) -> tuple[Decision, ...]:
-    """Return one decision for each rewrite that was tried, then the refusals."""
-    tried: dict[str, Decision] = {}
-    for trial in trials:
-        tried.update((decision.rewrite, decision) for decision in _for_each_pass(trial, tried))
-    refused = (declined(name, refusal) for name, group in refusals.items() for refusal in group)
-    # Two passes often decline a map for one reason.
-    return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())
-
-
-def _for_each_pass(trial: Trial[CompiledPipeline], earlier: Mapping[str, Decision]) -> Iterator[Decision]:
-    steps = trial.candidate.steps if trial.candidate else (AppliedPass(trial.move),)
-    own = steps[-1]
-    decision = of_trial(trial, _summary(own), _place(own))
-    beneath = [step for step in steps[:-1] if step.end == own.end]
-    if trial.kept:
-        for step in beneath:
-            if step.name not in earlier or earlier[step.name].outcome != "kept":
-                reason = f"{_summary(step)}; it pays together with {own.name}"
-                yield kept_with(step.name, reason, _place(step))
-    elif unreported := [step.name for step in beneath if step.name not in earlier]:
-        decision = replace(decision, reason=f"{decision.reason}; it was tried with {', '.join(unreported)}")
-    yield decision
-
-
-def _summary(step: AppliedPass) -> str:
-    return "; ".join(dict.fromkeys(rewrite.summary for rewrite in step.rewrites))
-
-
-def _place(step: AppliedPass) -> Place | None:
-    return next((rewrite.place for rewrite in step.rewrites if rewrite.place), None)
+def _waits_little() -> Decision:
+    return declined("all", Refusal("short-job", "the job waits too little for its input to repay trials"))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir import Kind, Stage
 from tfspeed.compiler.pass_list import PASSES
@@ -14,6 +13,8 @@ from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move, Trial
 
+# The passes that remove work take about half of this, and mostly save the larger part of it.
+SECONDS_TO_COMPILE = 1.0
 # No rewrite can be built, verified and measured in less.
 TRIAL_SECONDS = 0.8
 # A first trial takes two to four seconds and may find nothing. An input that takes less would not repay it.
@@ -24,14 +25,22 @@ _SHORT_SECONDS = 100.0
 _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
 
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
-_SAVING = frozenset(each.name for each in PASSES if each.saves_work)
+SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 
 
-def input_seconds(end: Stage, each: float, length: float | None, access: AccessPattern, last: bool) -> float:
+def repays_trials(alone: float, waited: float, has_removed_work: bool) -> bool:
+    """Return whether trials are worth their time, where the input as written would take so long `alone`.
+
+    The job is expected to spend the seconds `waited` on waiting for its present form.
+    """
+    return waited >= LEAST_SECONDS or alone >= (
+        _SHORT_SECONDS if has_removed_work else TRIAL_SECONDS / _SHARE_TO_RISK
+    )
+
+
+def input_seconds(end: Stage, each: float, elements: float | None) -> float:
     """Return the job's seconds in a segment that takes so long for `each` element, or infinity if unknown."""
-    # What lies behind a cache is read once.
-    elements = access.elements(length) if last else length
-    if not access.direct or elements is None:
+    if elements is None:
         return math.inf
     # A probe skips only a few elements, and the job makes all that it skips.
     skips = (stage for stage in barriers.segment(end) if stage.kind is Kind.SKIP and stage.length > 0)
@@ -45,18 +54,19 @@ class SearchPolicy:
     segment: Segment
     budget: Budget
     at_stake: float  # the input's seconds, in the best version so far
+    has_gained: bool = False
     stopped_early: bool = False
 
     def trials(self, best: CompiledPipeline, moves: Sequence[Move]) -> Iterator[Trial[CompiledPipeline]]:
         start = self.budget.spent
-        aim = start + _SHARE_TO_RISK * self.at_stake
+        aim = start + (_SHARE_AFTER_A_GAIN if self.has_gained else _SHARE_TO_RISK) * self.at_stake
         self.budget.aim_for(math.inf)
         if self.at_stake < _SHORT_SECONDS:
-            saving = [move for move in moves if move.name in _SAVING]
+            saving = [move for move in moves if move.name in SAVING]
             for trial in engine.together(self.segment, best, saving, self.budget):
                 yield trial
                 if trial.kept and trial.candidate is not None:
-                    best, moves = trial.candidate, [move for move in moves if move.name not in _SAVING]
+                    best, moves = trial.candidate, [move for move in moves if move.name not in SAVING]
                     aim = self._after(trial, aim)
             # The next trial makes one move, and takes about half as long as the shared one did.
             self.stopped_early = aim - self.budget.spent < max(TRIAL_SECONDS, (self.budget.spent - start) / 2)

@@ -1,8 +1,10 @@
 """The time that a search may take, and the means of holding it to that."""
 
 import atexit
+import contextvars
 import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,7 +12,7 @@ from tfspeed.experiment.policy import Clock, Policy, current
 
 _POLL_SECONDS = 0.2
 _EXIT_WAIT_SECONDS = 5.0
-_THREAD_NAME = "tfspeed-search"
+THREAD_NAME = "tfspeed-search"
 
 
 class OutOfTime(Exception):
@@ -38,6 +40,10 @@ class Budget:
     def left(self) -> float:
         return self.seconds - self.spent
 
+    def resume(self, spent: float) -> None:
+        """Go on from the moment when so much had been spent. The pause since then does not count."""
+        self.start = self.clock() - spent
+
     def limit(self, seconds: float) -> None:
         self.seconds = min(self.seconds, seconds)
 
@@ -54,9 +60,21 @@ class Budget:
             raise OutOfTime
 
 
+def _searches() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name == THREAD_NAME]
+
+
 def is_searching() -> bool:
     """Return whether a search is under way, which would disturb whatever else is timed."""
-    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
+    return bool(_searches())
+
+
+def wait_for_searches() -> None:
+    """Give the searches whose budgets are spent a few seconds to end."""
+    # A thread that comes back from native code while Python shuts down can abort the process.
+    end = time.monotonic() + _EXIT_WAIT_SECONDS
+    while (alive := [thread for thread in _searches() if thread.is_alive()]) and time.monotonic() < end:
+        alive[0].join(end - time.monotonic())
 
 
 def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], object] = tuple) -> None:
@@ -74,7 +92,8 @@ def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], o
         except BaseException as error:  # noqa: BLE001  It is raised again in the caller's thread.
             failures.append(error)
 
-    thread = threading.Thread(target=guarded, name=_THREAD_NAME, daemon=True)
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=(guarded,), name=THREAD_NAME, daemon=True)
     thread.start()
     try:
         while thread.is_alive() and budget.left > 0:
@@ -83,7 +102,7 @@ def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], o
     finally:
         if thread.is_alive():
             budget.limit(0)
-            # A thread that comes back from native code while Python shuts down can abort the process.
-            atexit.register(thread.join, _EXIT_WAIT_SECONDS)
+            atexit.unregister(wait_for_searches)
+            atexit.register(wait_for_searches)
     if failures:
         raise failures[0]

@@ -33,9 +33,9 @@ def declined(rewrite: str, refusal: Refusal, place: Place | None = None) -> Deci
     return Decision(rewrite, "declined", refusal.code, refusal.reason, *file_and_line(refusal.place or place))
 
 
-def kept_with(rewrite: str, reason: str, place: Place | None) -> Decision:
-    """Word a change that was measured only together with a later one."""
-    return Decision(rewrite, "kept", "faster", reason, *file_and_line(place))
+def kept_with(rewrite: str, reason: str, place: Place | None, code: str = "faster") -> Decision:
+    """Word a change that was tried only together with a later one."""
+    return Decision(rewrite, "kept", code, reason, *file_and_line(place))
 
 
 def out_of_time(seconds: float) -> Decision:

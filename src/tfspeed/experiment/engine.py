@@ -21,6 +21,7 @@ _CLOSE_GAIN = 0.8
 _GAIN_WORTH_OVERTIME = 1.5
 _SHARE_FOR_A_SMALL_GAIN = 0.2
 _MADE = "made"  # the code of a trial whose candidate has not been measured yet
+REMOVES_WORK = "removes-work"  # the code of one that is kept without being timed
 
 
 @contextlib.contextmanager
@@ -70,7 +71,7 @@ class Trial(Generic[Version]):
 
     @property
     def kept(self) -> bool:
-        return self.code == "faster"
+        return self.code in ("faster", REMOVES_WORK)
 
 
 def rounds(work: Sequence[Callable[[], Result]]) -> Iterator[list[Result]]:
@@ -144,9 +145,9 @@ def improve(
 
 
 def together(
-    subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget
+    subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget, is_timed: bool = True
 ) -> Iterator[Trial[Version]]:
-    """Make each move on top of the last and measure only the result, where time is too short for more."""
+    """Make each move on top of the last, and check only the result. Moves that remove work need no timing."""
     made: Trial[Version] | None = None
     for move in moves:
         base = start if made is None else cast(Version, made.candidate)
@@ -158,7 +159,15 @@ def together(
             if trial.code == "out-of-time":
                 return
     if made is not None:
-        yield _measured(subject, made, start, budget, times_first=True)
+        yield _measured(subject, made, start, budget, True) if is_timed else _checked(subject, made, budget)
+
+
+def _checked(subject: Subject[Version], made: Trial[Version], budget: Budget) -> Trial[Version]:
+    def check() -> Trial[Version]:
+        subject.check(cast(Version, made.candidate))
+        return replace(made, code=REMOVES_WORK)
+
+    return _guarded(made.move, made.candidate, budget, check)
 
 
 def _made(subject: Subject[Version], move: str, base: Version, budget: Budget) -> Trial[Version] | None:

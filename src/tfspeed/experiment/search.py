@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from tfspeed.experiment import decisions, remembered
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Trial, Version
+from tfspeed.experiment.statistics import Comparison
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 
@@ -28,6 +29,10 @@ class SearchResult(Generic[Choice]):
     seconds_after: float | None = None
     complete: bool = False  # whether more time would have tried nothing more
     effort: tuple[float, ...] = ()  # what limited the search, such as its budget and the job's length
+
+    def could_go_further(self, effort: Sequence[float]) -> bool:
+        pairs = zip(effort, self.effort, strict=True)
+        return not self.complete and any(now > then * _MUCH_MORE for now, then in pairs)
 
 
 class Search(Generic[Choice]):
@@ -51,8 +56,7 @@ class Search(Generic[Choice]):
         found: SearchResult[Choice] | None = remembered.recall(key, kind[type(self.result.choice)])
         if found is None or len(found.effort) != len(effort):
             return None
-        pairs = zip(effort, found.effort, strict=True)
-        if not found.complete and any(now > then * _MUCH_MORE for now, then in pairs):
+        if found.could_go_further(effort):
             return None
         try:
             check(found.choice)
@@ -78,21 +82,29 @@ class Search(Generic[Choice]):
         times_the_whole: bool = True,
     ) -> None:
         """Run the trials. `keep` adopts each winner, and `describe` words all the trials so far."""
-        earlier, done, has_kept = self.result.decisions, [], False
+        earlier, done = self.result.decisions, []
+        has_kept = self.result.seconds_after != self.result.seconds_before
         self.has_tried = True
         for trial in trials:
             done.append(trial)
             if trial.kept and trial.candidate is not None:
                 self.update(choice=keep(trial.candidate))
-                if times_the_whole and not has_kept:
-                    # These samples are better than the first rough timing.
-                    seconds = statistics.median(trial.comparison.baseline)
-                    self.update(seconds_before=seconds, seconds_after=seconds)
                 if times_the_whole:
-                    self.update(seconds_after=(self.result.seconds_after or 0) / (trial.comparison.gain or 1))
+                    self.note_times(trial.comparison, is_first=not has_kept)
                 has_kept = True
             self.update(decisions=(*earlier, *describe(done)))
         self.update(decisions=(*earlier, *describe(done)))
+
+    def note_times(self, times: Comparison, is_first: bool) -> None:
+        """Note the gain of a version that is kept. Its speed is unknown if it was not timed."""
+        if times.gain is None:
+            self.update(seconds_after=None)
+            return
+        if is_first:
+            # These samples are better than the first rough timing.
+            seconds = statistics.median(times.baseline)
+            self.update(seconds_before=seconds, seconds_after=seconds)
+        self.update(seconds_after=(self.result.seconds_after or 0) / times.gain)
 
     def reach_the_end(self) -> None:
         """Note that the search was not abandoned."""

@@ -14,7 +14,7 @@ _GO_BETWEENS = (
     "tensorflow.python.data.",
     "tensorflow.python.util.",
     "tfspeed.internals.",
-    *(f"tfspeed.session.{name}" for name in ("hooks", "dispatch", "input_optimizer")),
+    *(f"tfspeed.session.{name}" for name in ("hooks", "dispatch", "input_optimizer", "inputs.")),
 )
 # These read a dataset, and let nobody else have what they make of it.
 _READERS = ("keras.src.", "tf_keras.src.", "tensorflow.python.distribute.", "tfspeed.")
@@ -66,6 +66,12 @@ def holder_of_iterator() -> Holder | None:
         return holder
     only_read = module_of(frame).startswith(_READERS) or _only_loops(frame.f_code, frame.f_lasti, holder)
     return None if only_read else holder
+
+
+def takes_one_element() -> bool:
+    """Return whether the iterator that is being made goes straight to `next`, and nowhere else."""
+    frame, _ = _asking()
+    return frame is not None and _goes_to_next(frame.f_code, frame.f_lasti)
 
 
 def is_embedding(frame: FrameType | None) -> bool:
@@ -121,9 +127,7 @@ def _has_a_clause_for_everything(instructions: list[dis.Instruction]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
     """Return whether the instruction is a loop's header, `list(dataset)` or `next(iter(dataset))`."""
-    instructions = list(dis.get_instructions(code))
-    now = max(place for place, instruction in enumerate(instructions) if instruction.offset <= offset)
-    now += instructions[now].opname == "PRECALL"  # Python 3.11 makes some calls from there.
+    instructions, now = _instructions_at(code, offset)
     if instructions[now].opname in _LOOPING:
         return True
     call, *others = _names_in(instructions, now) or [""]
@@ -131,10 +135,34 @@ def _only_loops(code: CodeType, offset: int, holder: Holder) -> bool:
         return "iter" not in others
     if holder is Holder.ITER and call not in ("iter", *_WRAPPERS):
         return False
-    taker = next(at for at in range(now + 1, len(instructions)) if instructions[at].opname != "PRECALL")
-    if instructions[taker].opname == "CALL":
+    if instructions[taker := _taker(instructions, now)].opname == "CALL":
         return _names_in(instructions, taker)[:1] in [[name] for name in ("next", *_CONSUMERS)]
     return instructions[taker].opname in _LOOPING
+
+
+@functools.lru_cache(maxsize=256)
+def _goes_to_next(code: CodeType, offset: int) -> bool:
+    instructions, now = _instructions_at(code, offset)
+    if (
+        instructions[now].opname != "CALL"
+        or instructions[taker := _taker(instructions, now)].opname != "CALL"
+    ):
+        return False
+    return _names_in(instructions, taker)[:1] == ["next"]
+
+
+def _instructions_at(code: CodeType, offset: int) -> tuple[list[dis.Instruction], int]:
+    """Return the code's instructions, and the place of the one that is running."""
+    instructions = list(dis.get_instructions(code))
+    now = max(place for place, instruction in enumerate(instructions) if instruction.offset <= offset)
+    return instructions, now + (
+        instructions[now].opname == "PRECALL"
+    )  # Python 3.11 makes some calls from there.
+
+
+def _taker(instructions: list[dis.Instruction], place: int) -> int:
+    """Return the place of the instruction that gets the result of the one at `place`, if it comes next."""
+    return next(at for at in range(place + 1, len(instructions)) if instructions[at].opname != "PRECALL")
 
 
 def _names_in(instructions: list[dis.Instruction], place: int) -> list[str]:

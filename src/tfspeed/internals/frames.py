@@ -14,6 +14,13 @@ def is_keras(frame: FrameType) -> bool:
     return module_of(frame).startswith(("keras.src.trainers.", "keras.src.backend.", "keras.src.utils."))
 
 
+def is_a_strategy(frame: FrameType) -> bool:
+    """Return whether the frame is in the code that spreads a dataset over replicas."""
+    return module_of(frame).startswith(
+        ("tensorflow.python.distribute.", "tensorflow.python.data.ops.multi_dev")
+    )
+
+
 def is_autographs(file: str) -> bool:
     """Return whether AutoGraph generated this file from a function."""
     return "__autograph_generated" in file

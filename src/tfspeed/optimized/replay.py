@@ -77,6 +77,13 @@ def reshuffling(root: Stage) -> Iterator[Stage]:
     return (stage for stage in walk(root) if any(map(stage.arguments.get, flags)))
 
 
+def restarted_shuffles(root: Stage) -> set[int]:
+    """Return the ids of the seeds of the shuffles that a later stage starts again in mid-stream."""
+    # A form that reads ahead starts those sooner, so their positions are not the program's.
+    starting = (s for s in walk(root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
+    return {id(stage.arguments["seed"]) for end in starting for stage in reshuffling(end)}
+
+
 def is_seeded(stage: Stage) -> bool:
     return bool(stage.number("seed") or stage.number("seed2"))
 

@@ -6,7 +6,7 @@ written starts with the same shuffle orders and seeds, and is fast-forwarded pas
 
 A pipeline thus has two *forms*: the fast one, and the one as written. An iterator is *held* if the program
 gets the object itself, and not only a loop over it. `_choose_form` decides what a new iterator reads, and
-`_Takeover` listens to what then happens to it.
+`Takeover` listens to what then happens to it.
 """
 
 import copy
@@ -22,7 +22,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.facts import may_fail, written_variables
 from tfspeed.compiler.backend.lower import too_large_to_serialize
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir import Kind, Stage, Trait, walk
+from tfspeed.compiler.ir import Stage
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
@@ -30,17 +30,17 @@ from tfspeed.internals.data import datasets, forks, handles, rebuilding
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.internals.data.switchable import Listener, Switchable
-from tfspeed.internals.graph.resources import copy_variable
 from tfspeed.optimized import added_stages, replay
+from tfspeed.optimized.bookmark import Bookmark, Generators, move_generators
 from tfspeed.optimized.dataset import CompiledDataset
 
 # Seconds of reading to do again, only so that a program that will crash gets its last good batches.
 _MOST_SECONDS_TO_REREAD = 10.0
-_SAVED = "the program holds an iterator that it may save"
-_CAUGHT = "the program catches errors, whose place the rewrites could change"
+SAVED = "the program holds an iterator that it may save"
+CAUGHT = "the program catches errors, whose place the rewrites could change"
 _FAILED = "an example raised an error"
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
-_forms: SideTable["_PipelineForms"] = SideTable()
+_forms: SideTable["PipelineForms"] = SideTable()
 
 
 def watch(dataset: CompiledDataset) -> None:
@@ -51,20 +51,23 @@ def watch(dataset: CompiledDataset) -> None:
 def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
     """Return why the reader would get the dataset as written, whatever a search found."""
     # Replicas read through an iterator that nothing can take over after an error.
-    if distributed and callers.catches_errors() and _PipelineForms(dataset).may_fail:
-        return _CAUGHT
-    return None if holder is None or _PipelineForms(dataset).may_be_held(holder) else _SAVED
+    if distributed and callers.catches_errors() and PipelineForms(dataset).may_fail:
+        return CAUGHT
+    return None if holder is None or PipelineForms(dataset).may_be_held(holder) else SAVED
 
 
 def needs_its_order(dataset: tf.data.Dataset, holder: Holder | None) -> bool:
     """Return whether the holder would get the dataset as written, if a rewrite gave up its order."""
-    return holder is not None and not _PipelineForms(dataset).is_never_saved(holder)
+    return holder is not None and not PipelineForms(dataset).is_never_saved(holder)
 
 
-class _PipelineForms:
+class PipelineForms:
     """Holds what a takeover must know of a dataset. It lives with the dataset, and must not keep it alive."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    def __init__(self, dataset: tf.data.Dataset, generators: Generators | None = None) -> None:
+        """`generators` are those of an iterator that is already running."""
+        if generators is not None:
+            self.generators = generators
         optimized = rebuilding.optimized_in(dataset)
         uses = [fast.compilation for fast in optimized if isinstance(fast, CompiledDataset)]
         self._lifted = uses[0].lifted if isinstance(dataset, CompiledDataset) else lift(copy.copy(dataset))
@@ -90,7 +93,7 @@ class _PipelineForms:
         return self._keeps_order and replay.is_exact(self.root, self.options) and self.can_restart_shuffles
 
     @cached_property
-    def generators(self) -> dict[int, ShuffleGenerator]:
+    def generators(self) -> Generators:
         """Return the generator of each shuffle's orders."""
         # Nobody can tell an unseeded shuffle's own generator from a new one, which costs no serializing.
 
@@ -109,16 +112,6 @@ class _PipelineForms:
 
     def is_never_saved(self, holder: Holder) -> bool:
         return self.can_restart_shuffles and replay.cannot_be_saved(self.root, self.options, holder)
-
-    def positions(self) -> dict[ShuffleGenerator, tf.Tensor]:
-        return {generator: generator.position() for generator in self.generators.values()}
-
-    def positions_of_those_drawn_once(self) -> dict[ShuffleGenerator, tf.Tensor]:
-        """Return the positions of the shuffles that no later stage starts again in mid-stream."""
-        # A form that reads ahead starts those sooner, so their positions are not the program's.
-        starting = (s for s in walk(self.root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
-        again = {id(stage.arguments["seed"]) for end in starting for stage in replay.reshuffling(end)}
-        return {each: each.position() for key, each in self.generators.items() if key not in again}
 
     def for_a_holder(self, dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, tf.data.Dataset]:
         """Return the fast form and the one as written, with the same orders even where they have no seed."""
@@ -145,54 +138,46 @@ def _choose_form(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.da
     """Return the form to read, which is the one as written if a later takeover could not be exact."""
     if forks.is_child():
         return rebuilding.as_written(dataset), None
-    forms = _forms.get(dataset) or _forms.set(dataset, _PipelineForms(dataset))
+    forms = _forms.get(dataset) or _forms.set(dataset, PipelineForms(dataset))
     if holder is None:
         # A loop ends at its first error, so only the place of that matters.
         if not (forms.errors_come_early or forms.errors_come_late):
             return dataset, None
         if not (forms.errors_come_late or forms.has_unseeded_orders) and forms.replayable:
-            return dataset, _Takeover(dataset, forms, None, None)
+            return dataset, Takeover(dataset, forms, None, None, Bookmark(forms.generators))
         if not callers.catches_errors():
             return dataset, None
-        reason = _CAUGHT
+        reason = CAUGHT
     elif not forms.may_be_held(holder):
-        reason = _SAVED
+        reason = SAVED
     else:
         fast, written = forms.for_a_holder(dataset)
-        return fast, _Takeover(dataset, forms, holder, written)
+        return fast, Takeover(dataset, forms, holder, written, Bookmark(forms.generators))
     _report_takeover(dataset, reason)
     return rebuilding.as_written(dataset), None
 
 
 @dataclass
-class _Takeover:
-    """Notes where one iterator of the fast form began, and puts the pipeline as written in its place."""
+class Takeover:
+    """Puts the pipeline as written in the place of one iterator of the fast form."""
 
     dataset: tf.data.Dataset
-    forms: _PipelineForms
+    forms: PipelineForms
     holder: Holder | None
     written: tf.data.Dataset | None
-    # The last shuffle draws its order when the iterator is made, and those before it at the first read.
-    positions_when_made: dict[ShuffleGenerator, tf.Tensor] = field(init=False)
-    positions_at_first_read: dict[ShuffleGenerator, tf.Tensor] = field(default_factory=dict)
-    first_seeds: list[tuple[tf.Tensor, tf.Variable]] = field(default_factory=list)  # of Keras's layers
+    bookmark: Bookmark
     started: float = field(default_factory=time.perf_counter)
     takes_over_next: bool = False  # whether reading on after the last error starts a takeover
     had_errors: bool = False  # whether any error has passed without one
-
-    def __post_init__(self) -> None:
-        self.positions_when_made = self.forms.positions()
 
     def before_first_read(self, iterator: Switchable, in_graph: bool) -> None:
         forms = self.forms
         # No listener hears of an error inside a graph, and some errors cannot be put back in their place.
         too_late_then = in_graph or forms.errors_come_late or not forms.replayable
         if too_late_then and forms.may_fail and self._can_fast_forward(iterator) and callers.catches_errors():
-            self._take_over(iterator, _CAUGHT)
+            self._take_over(iterator, CAUGHT)
         elif forms.replayable and not iterator.used:
-            self.positions_at_first_read = forms.positions()
-            handles = written_variables(forms.root).values()
-            self.first_seeds = [(handle, copy_variable(handle)) for handle in handles]
+            self.bookmark.note_first_read(list(written_variables(forms.root).values()))
 
     def after_error(self, iterator: Switchable, error: tf.errors.OpError) -> None:
         # Fast-forwarding takes as long as reading did. An error that is in its place need not wait for that.
@@ -211,15 +196,15 @@ class _Takeover:
         # Fast-forwarding takes as long as reading did, so it is not put off until the first save.
         savable = self.holder and not replay.cannot_be_saved(self.forms.root, self.forms.options, self.holder)
         if savable and self._can_fast_forward(iterator):
-            self._take_over(iterator, _SAVED)
+            self._take_over(iterator, SAVED)
 
     def before_restore(self, iterator: Switchable) -> None:
-        self._take_over(iterator, _SAVED)
+        self._take_over(iterator, SAVED)
 
     def before_save(self, iterator: Switchable) -> None:
         # At the end, a stage that cannot be saved is gone.
         if self._can_fast_forward(iterator) or iterator.ended:
-            self._take_over(iterator, _SAVED)
+            self._take_over(iterator, SAVED)
         else:
             iterator.require_savable()
             raise tf.errors.FailedPreconditionError(None, None, "The iterator depends on external state.")
@@ -232,30 +217,26 @@ class _Takeover:
         position: float | None = None  # the elements to skip, or None where nothing has been read
         if iterator.used and self._can_fast_forward(iterator):
             # A graph that has captured the iterator need not have read it yet.
-            may_be_unread = iterator.in_graph and reason == _SAVED
+            may_be_unread = iterator.in_graph and reason == SAVED
             position = iterator.elements_handed_out() or (None if may_be_unread else 0)
         elif iterator.ended:
             position = math.inf
         written = rebuilding.as_written(self.dataset) if self.written is None else self.written
         iterator.stop()
         # Other iterators may have drawn orders meanwhile, and those stay drawn.
-        now = self.forms.positions() if position is None else self.forms.positions_of_those_drawn_once()
-        _move_generators(self.positions_when_made)
+        now = self.bookmark.positions(
+            but=() if position is None else replay.restarted_shuffles(self.forms.root)
+        )
+        self.bookmark.return_to_making()
         iterator.start(written)
+        iterator.is_taken_over = True
         if position is not None:
-            _move_generators(self.positions_at_first_read)
-            for handle, seed in self.first_seeds:
-                tf.raw_ops.AssignVariableOp(resource=handle, value=seed)
+            self.bookmark.return_to_first_read()
             iterator.skip(position, iterator.failures, self.had_errors or iterator.in_graph)
         # Where nothing has been read again, the first read still has its orders to draw.
         if position != 0 or iterator.failures:
-            _move_generators(now)
+            move_generators(now)
         _report_takeover(self.dataset, reason)
-
-
-def _move_generators(positions: dict[ShuffleGenerator, tf.Tensor]) -> None:
-    for generator, position in positions.items():
-        generator.move_to(position)
 
 
 def _report_takeover(dataset: tf.data.Dataset, reason: str) -> None:

@@ -1,193 +1,206 @@
-"""Give each of a script's readers a compiled dataset, where a search could repay its time."""
+"""Give each of a script's readers a compiled dataset, as soon as its reading has paid for the search."""
 
 import collections
 import contextlib
-import functools
-import math
 import sys
-import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.experiment import decisions, policy
-from tfspeed.experiment.job_clock import SEARCH, charging
+from tfspeed.internals import callers
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
-from tfspeed.refusal import Refusal
-from tfspeed.report.entries import Decision, PipelineRecord
+from tfspeed.internals.frames import is_a_strategy
+from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.record import Report
 from tfspeed.session.input_time import InputTime
+from tfspeed.session.inputs.background import BackgroundSearches
+from tfspeed.session.inputs.tally import Tallies
+from tfspeed.session.inputs.up_front import UpFrontSearches
 from tfspeed.session.participant import DatasetRead, Participant
 from tfspeed.settings import Settings
 
 if TYPE_CHECKING:
-    from tfspeed.autotune.search import Outcome
+    from tfspeed.session.inputs.live_pipeline import SharedWork
+    from tfspeed.session.inputs.reading import IteratorStarter
 
-# Reading this few elements is a peek, however it is written.
-_PEEK_ELEMENTS = 8
-# The share of a script's time that may go on looking at datasets that turn out too small.
-_SHARE_FOR_LOOKING = 0.02
+# Of a loop whose dataset must be chosen before anything is known of its length.
+_ASSUMED_EPOCHS = 10
 
 
 @dataclass
-class _History:
-    """How often one dataset has been read in one way, and what the last search of it found."""
+class _CallUnderWay:
+    """Holds what a call of Keras's has promised to read, and the pipelines that it has begun to read."""
 
-    epochs: collections.Counter[str] = field(default_factory=collections.Counter)  # by use
-    searched_for: float = 0  # epochs
-    outcome: "Outcome | None" = None
+    reads: list[DatasetRead] = field(default_factory=list)
+    starters: list["IteratorStarter"] = field(default_factory=list)
 
 
-@dataclass(eq=False)
 class InputOptimizer(Participant):
     """Swaps a dataset for its compiled version, and a PyDataset for one with workers, as it is read."""
 
     ACTIVITY = "optimizing a pipeline"
     CONSEQUENCE = "From here on, the script reads its datasets as written."
 
-    settings: Settings
-    quiet: bool
-    lists_stages: bool = False  # with their shares of the work, which takes seconds
-    records: list[PipelineRecord] = field(default_factory=list)
-    _histories: SideTable[dict[object, _History]] = field(default_factory=SideTable)
-    # The PyDatasets that were left as written, by id and way of reading. A callback may evaluate one often.
-    _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
-    _why_left: dict[object, PipelineRecord] = field(default_factory=dict)
-    input_time: InputTime = field(default_factory=InputTime)
-    _start: float = field(default_factory=time.perf_counter)
-    _looking_seconds: float = 0.0  # in searches that changed nothing
-    _largest_dismissed: float = 0.0  # the most elements that were at stake in one of those
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, settings: Settings, quiet: bool, lists_stages: bool = False, up_front: bool = False):
+        """With `up_front`, each call of Keras's waits for its search, and carries the pipeline's IR."""
+        self.settings, self._quiet, self._is_up_front = settings, quiet, up_front
+        self.input_time = InputTime()
+        self._tallies, self._background = Tallies(lists_stages), BackgroundSearches()
+        self._up_front = UpFrontSearches(settings, quiet, self._tallies)
+        self._starters: SideTable[dict[object, IteratorStarter]] = SideTable()
+        self._works: dict[object, SharedWork] = {}
+        self._calls: collections.deque[_CallUnderWay] = collections.deque()  # the latest first
 
-    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
-        with contextlib.ExitStack() as workers:
-            for name, read in _reads_of(call).items():
-                if _is_py_dataset(read.dataset):
-                    call = call.with_arguments(**{name: self._with_workers(read, workers)})
-                elif is_dataset(read.dataset) and (found := self._outcome(read)) is not None:
-                    if name == "x":
-                        call = call.with_input(found.dataset, found.after)
-                    else:
-                        call = call.with_arguments(**{name: found.dataset})
-            return proceed(call)
+    @property
+    def records(self) -> tuple[PipelineRecord, ...]:
+        return self._tallies.records()
 
-    def before_read(self, read: DatasetRead) -> DatasetRead:
-        return read if (found := self._outcome(read)) is None else replace(read, dataset=found.dataset)
+    def on_start(self) -> None:
+        self._tallies.clear()
+
+    def close(self) -> None:
+        """End the searches, and give up the fast forms with their caches."""
+        self._background.close()
+        self._starters = SideTable()
+        self._up_front = UpFrontSearches(self.settings, self._quiet, self._tallies)
+        if "tfspeed.autotune.search" in sys.modules:  # Otherwise TensorFlow may not have been imported.
+            from tfspeed.autotune import cache_survey
+            from tfspeed.runtime.cache import shared
+
+            shared.forget()
+            cache_survey.forget()
 
     def contribute(self, report: Report) -> Report:
-        return replace(report, pipelines=tuple(self.records))
+        self._background.raise_failure()
+        vars(self.input_time).update(vars(self._tallies.input_time()))
+        return replace(report, pipelines=self.records)
 
-    @contextlib.contextmanager
-    def _turn_to_search(self) -> Iterator[bool]:
-        """Yield whether this thread may search. None waits for the search of another."""
-        has_turn = not forks.is_child() and self._lock.acquire(blocking=False)
-        try:
-            with charging(SEARCH):
-                yield has_turn
-        finally:
-            if has_turn:
-                self._lock.release()
+    def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        if forks.is_child():
+            return proceed(call)
+        under_way = _CallUnderWay()
+        with contextlib.ExitStack() as stack:
+            for name, read in _reads_of(call).items():
+                if _is_py_dataset(read.dataset):
+                    call = call.with_arguments(**{name: self._up_front.with_workers(read, stack)})
+                elif not is_dataset(read.dataset):
+                    continue
+                elif not (self._is_up_front or _has_a_strategy(call.model) or self._must_wait(read.dataset)):
+                    under_way.reads.append(read)
+                elif (found := self._up_front.outcome(read)) is not None and name == "x":
+                    call = call.with_input(found.dataset, found.after)
+                elif found is not None:
+                    call = call.with_arguments(**{name: found.dataset})
+            self._calls.appendleft(under_way)
+            stack.callback(self._end_call, under_way)
+            return proceed(call)
 
-    def _with_workers(self, read: DatasetRead, workers: contextlib.ExitStack) -> Any:
-        """Return the PyDataset for Keras to read. Its workers, if it gets any, stop when `workers` closes."""
-        from tfspeed.autotune.loaders.py_dataset import with_workers
-        from tfspeed.runtime.loaders.workers import WithWorkers
+    def _end_call(self, call: _CallUnderWay) -> None:
+        self._calls.remove(call)
+        for starter in call.starters:
+            starter.pipeline.end_call()
 
-        access = AccessPattern(read.use, True, read.epochs, distributed=read.distributed)
-        with self._turn_to_search() as has_turn:
-            if not has_turn or isinstance(read.dataset, WithWorkers):
-                return read.dataset
-            if (key := (id(read.dataset), access, read.steps)) in self._left:
-                fast, record = read.dataset, self._why_left[key]
-            else:
-                fast, record = with_workers(read.dataset, self.settings, access, read.steps)
-            if fast is read.dataset:
-                self._left[key], self._why_left[key] = fast, replace(record, search_seconds=0)
-            else:
-                workers.callback(fast.close)
-        self._add_record(record, record.elements or 0)
-        self.input_time.add(read.use, record)
-        return fast
-
-    def _outcome(self, read: DatasetRead) -> "Outcome | None":
-        """Return what has been found for this dataset, after a search if one is now worth its time."""
-        from tfspeed.autotune.search import known_length
-        from tfspeed.optimized.takeover import needs_its_order, why_not_search
-
-        with self._turn_to_search() as has_turn:
-            if not has_turn or (length := known_length(read.dataset)) is None:
-                return None
-            read, settings = replace(read, may_stop=read.may_stop or read.steps is not None), self.settings
-            if "reorder" in settings.allow and needs_its_order(read.dataset, read.holder):
-                settings = replace(settings, allow=settings.allow - {"reorder"})
-            histories = self._histories.get(read.dataset) or self._histories.set(read.dataset, {})
-            history = histories.setdefault((read.may_stop, read.distributed, settings.allow), _History())
-            epochs = self._expected_epochs(read, history)
-            elements = epochs * min(length, read.steps or math.inf)
-            if self._should_search(history, epochs, elements):
-                if (reason := why_not_search(read.dataset, read.holder, read.distributed)) is not None:
-                    self._add_record(PipelineRecord(read.use, "", "", (_read_as_written(reason),)), elements)
-                    return None
-                history.outcome, history.searched_for = self._search(read, settings, epochs, elements), epochs
-            if history.outcome is not None:
-                self.input_time.add(read.use, history.outcome.record, read.epochs / history.searched_for)
-            return history.outcome
-
-    def _expected_epochs(self, read: DatasetRead, history: _History) -> int:
-        history.epochs[read.use] += read.epochs
-        # A dataset is expected to be read as often again as it has been for this use.
-        # That `fit` has validated on it many times says nothing of a last `evaluate`.
-        return history.epochs[read.use]
-
-    def _should_search(self, history: _History, epochs: int, elements: float) -> bool:
-        if history.outcome is not None and (history.outcome.complete or epochs <= 2 * history.searched_for):
-            return False
-        allowed = 1 + _SHARE_FOR_LOOKING * (time.perf_counter() - self._start)
-        looked_enough = self._looking_seconds > allowed and elements <= 4 * self._largest_dismissed
-        return elements > _PEEK_ELEMENTS and not (looked_enough and policy.current().weighs_cost)
-
-    def _search(self, read: DatasetRead, settings: Settings, epochs: int, elements: float) -> "Outcome":
-        from tfspeed.autotune.search import search
-        from tfspeed.optimized.dataset import CompiledDataset
-
-        steps = None if read.steps is None else epochs * read.steps
-        access = AccessPattern(read.use, True, epochs, steps, read.may_stop, read.distributed)
-        outcome = search(read.dataset, settings, access, self.quiet)
-        record = outcome.record
-        if self.lists_stages and [decision.code for decision in record.decisions] != ["short-job"]:
-            from tfspeed.diagnosis import rewrites
-
-            with sys.modules["tensorflow"].init_scope():
-                record = rewrites.with_measured_stages(outcome)
-        self._add_record(record, elements)
-        if outcome.dataset is not read.dataset and isinstance(outcome.dataset, CompiledDataset):
-            outcome.dataset.on_takeover = functools.partial(self._note_takeover, record)
-        return outcome
-
-    def _note_takeover(self, record: PipelineRecord, reason: str) -> None:
-        row, decision = self._row_of(record), _read_as_written(reason)
-        if row is not None and decision not in (old := self.records[row]).decisions:
-            self.records[row] = replace(old, decisions=(*old.decisions, decision))
-
-    def _add_record(self, record: PipelineRecord, elements: float) -> None:
-        if record.after == record.before:
-            self._looking_seconds += record.search_seconds
-            self._largest_dismissed = max(self._largest_dismissed, elements)
-        if (row := self._row_of(record)) is None:
-            self.records.append(record)
+    def around_iterator(self, read: DatasetRead, proceed: Callable[[DatasetRead], Any]) -> Any:
+        if not self._can_follow(read.dataset) or sys.modules["tensorflow"].inside_function():
+            return proceed(read)
+        if read.use == "keras":
+            starter = self._starter_of_a_call(read.dataset)
+        elif callers.takes_one_element() or is_a_strategy(read.caller):
+            starter = None
+        elif self._must_wait(read.dataset):
+            found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS, may_stop=True))
+            return proceed(read) if found is None or found.dataset is read.dataset else iter(found.dataset)
         else:
-            spent = self.records[row].search_seconds + record.search_seconds
-            self.records[row] = replace(record, search_seconds=spent)
+            starter = self._starter(read, AccessPattern(read.use))
+            starter.look_if_promising()
+        return (
+            proceed(read)
+            if starter is None
+            else starter.start(read.dataset, read.holder, lambda: proceed(read))
+        )
 
-    def _row_of(self, record: PipelineRecord) -> int | None:
-        """Pipelines of the same form and use, such as those of several folds, share a row of the report."""
-        key = record.use, record.before
-        return next((row for row, old in enumerate(self.records) if (old.use, old.before) == key), None)
+    def before_read(self, read: DatasetRead) -> DatasetRead:
+        if read.by_iterator or not self._can_follow(read.dataset):
+            return read
+        with sys.modules["tensorflow"].init_scope():
+            if not (read.in_graph or read.distributed or self._must_wait(read.dataset)):
+                starter = self._starter(read, AccessPattern(read.use, direct=True, may_stop=True))
+                return replace(read, dataset=starter.dataset_for_a_graph(read.dataset))
+        # A traced loop keeps its dataset for all the calls of its function.
+        found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS) if read.in_graph else read)
+        return read if found is None else replace(read, dataset=found.dataset)
+
+    def _can_follow(self, dataset: Any) -> bool:
+        from tfspeed.internals.data import datasets, rebuilding
+
+        is_plain = datasets.is_eager(dataset) and not rebuilding.reads_optimized(dataset)
+        return is_plain and not forks.is_child() and not self._background.is_closed
+
+    def _must_wait(self, dataset: Any) -> bool:
+        """Return whether the dataset's search cannot run beside the job."""
+        from tfspeed.internals.data import datasets, outlines
+
+        # Examining a loader calls it. And floats could be rounded otherwise from a moment that varies.
+        calls_python = "pure-python" in self.settings.allow and not datasets.ends_unnoticed(dataset)
+        return calls_python or outlines.must_repeat_exactly()
+
+    def _starter_of_a_call(self, dataset: Any) -> "IteratorStarter | None":
+        """Return the starter of a dataset that Keras reads, which may have added stages to the script's."""
+        from tfspeed.internals.data import outlines
+
+        for call in tuple(self._calls):
+            reads = [read for read in call.reads if outlines.derives_from(dataset, read.dataset)]
+            if reads:
+                # Validation data may be the training data, or lie before it.
+                read = next((read for read in reads if read.dataset is dataset), reads[0])
+                others = [other for other in call.reads if other.use == "validation" and other not in reads]
+                starters = [self._begun(call, each) for each in (replace(read, dataset=dataset), *others)]
+                for other in starters[1:]:
+                    other.pipeline.advance()
+                return starters[0]
+        return None
+
+    def _begun(self, call: _CallUnderWay, read: DatasetRead) -> "IteratorStarter":
+        starter = self._starter(read, AccessPattern(read.use, direct=True, may_stop=read.steps is not None))
+        if starter not in call.starters:
+            call.starters.append(starter)
+            starter.pipeline.begin_call(read, self._work_of(read))
+            starter.look_if_promising()
+        return starter
+
+    def _starter(self, read: DatasetRead, access: AccessPattern) -> "IteratorStarter":
+        from tfspeed.optimized.takeover import needs_its_order
+        from tfspeed.session.inputs.live_pipeline import LivePipeline
+        from tfspeed.session.inputs.reading import IteratorStarter
+
+        dataset, settings = read.dataset, self.settings
+        if "reorder" in settings.allow and needs_its_order(dataset, read.holder):
+            settings = replace(settings, allow=settings.allow - {"reorder"})
+        starters = self._starters.get(dataset) or self._starters.set(dataset, {})
+        if (key := (access.direct, access.may_stop, settings.allow)) not in starters:
+            work = self._work_of(read)
+            starters[key] = IteratorStarter(
+                LivePipeline(
+                    weakref.ref(dataset), settings, access, work, self._tallies, self._background, self._quiet
+                )
+            )
+        return starters[key]
+
+    def _work_of(self, read: DatasetRead) -> "SharedWork":
+        from tfspeed.internals.data import outlines
+        from tfspeed.session.inputs.live_pipeline import SharedWork
+
+        return self._works.setdefault((read.use, outlines.outline(read.dataset)), SharedWork())
+
+
+def _has_a_strategy(model: Any) -> bool:
+    """Return whether the model reads through a strategy's own iterators, which cannot change over."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return strategy is not None and "Default" not in type(strategy).__name__
 
 
 def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
@@ -212,7 +225,3 @@ def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
 
 def _is_py_dataset(value: object) -> bool:
     return "keras" in sys.modules and sys.modules["keras"].utils.PyDataset in type(value).__mro__
-
-
-def _read_as_written(reason: str) -> Decision:
-    return decisions.declined("all", Refusal("read-as-written", reason))

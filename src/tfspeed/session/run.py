@@ -50,7 +50,9 @@ class RunSession:
         self.options, self.by_command = options, by_command
         outputs = options.outputs
         # It alone outlasts a stretch, so that a later cell finds its pipelines compiled and its caches full.
-        self._inputs = InputOptimizer(options.settings, outputs.quiet, lists_stages=outputs.html is not None)
+        self._inputs = InputOptimizer(
+            options.settings, outputs.quiet, outputs.html is not None, up_front=options.plan is not None
+        )
         self._log = None if options.csv is None else CsvLog(options.csv)
         self._session: Session | None = None
         self._reports: dict[Hashable, Report] = {}  # of the stretches that have ended

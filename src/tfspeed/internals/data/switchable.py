@@ -40,8 +40,8 @@ class Watcher(Protocol):
 
     def before_read(self, iterator: "Switchable") -> None: ...
 
-    def after_read(self, iterator: "Switchable", count: int, element: Any) -> None:
-        """Note that so many elements were read. `element` is the last one, if Python got it."""
+    def after_read(self, iterator: "Switchable", count: int, element: Any, waited: float | None) -> None:
+        """Note a read of so many elements. Python gives the `element`, and a graph the seconds `waited`."""
 
     def before_uncounted_reads(self, iterator: "Switchable") -> None:
         """Act before a graph gets the iterator, after which its position is unknown."""
@@ -76,7 +76,7 @@ def _counted(method: Callable[[OwnedIterator], Any], gives_elements: bool) -> Ca
             else:
                 self.count, self.failures = self.count + 1, 0
                 if watcher is not None:
-                    watcher.after_read(self, 1, element if gives_elements else None)
+                    watcher.after_read(self, 1, element if gives_elements else None, None)
                 return element
             return method(self._plain)  # The listener has changed the dataset, so the read is tried again.
         except BaseException as error:
@@ -99,9 +99,11 @@ class Switchable(OwnedIterator):
     failures = 0
     ended = False
     has_failed = False  # at any time
+    is_taken_over = False  # by the pipeline as written
     is_tracked = False  # by something that can save it
     was_saved = False  # or restored
     data_changed = False  # whether fast-forwarding has met an error where the first reading had an element
+    _dataset: tf.data.Dataset
     _plain: OwnedIterator  # on the same resource
     _is_lent = False  # to a graph that counts
     _was_in_graph = False
@@ -223,6 +225,7 @@ class Switchable(OwnedIterator):
 @dataclass
 class GraphRead:
     count: int | None = None  # of the elements taken
+    waited: float = 0  # seconds
 
 
 @contextlib.contextmanager
@@ -243,4 +246,4 @@ def graph_reading(iterator: object) -> Iterator[GraphRead]:
         iterator.in_graph |= read.count is None
         iterator.count += read.count or 0
         if watcher is not None and read.count:
-            watcher.after_read(iterator, read.count, None)
+            watcher.after_read(iterator, read.count, None, read.waited)

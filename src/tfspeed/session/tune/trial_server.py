@@ -131,6 +131,6 @@ def main() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
-    server = _TrialServer(InputOptimizer(settings, quiet=True), requests, answers, sandbox)
+    server = _TrialServer(InputOptimizer(settings, quiet=True, up_front=True), requests, answers, sandbox)
     after_import("tf_keras", server.watch_keras_2)
     execute(program, Session([server.optimizer, server], Outputs(quiet=True)).start)

@@ -63,8 +63,8 @@ class StepLoop:
         with graph_reading(iterator) as read:
             taken, logs, last, waited = self._iterator_loop(iterator, tf.constant(count))
             hands_back = (done := int(taken)) < count and bool(last.has_value())
-            read.count = done + hands_back
-        job_clock.note_wait_for_input(float(waited))
+            read.count, read.waited = done + hands_back, float(waited)
+        job_clock.note_wait_for_input(read.waited)
         return done, logs, last.get_value() if hands_back else None
 
     def from_arrays(self, arrays: ArrayBatches, first: int, count: int) -> LoopResult:

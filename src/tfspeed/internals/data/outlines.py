@@ -1,0 +1,72 @@
+"""Tell what can be told of a dataset without reading its functions, which would cost a peek too much."""
+
+import math
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Dataset, DatasetParts
+from tfspeed.internals.graph import resources
+
+# These give at most one element for each that they read.
+_NEVER_MORE = ("Map", "ParallelMap", "Batch", "PaddedBatch", "Filter", "Prefetch", "Options", "Shuffle")
+
+
+def _stages(dataset: Dataset) -> Iterator[tuple[Dataset, DatasetParts | None]]:
+    waiting, seen = [dataset], set()
+    while waiting:
+        if id(current := datasets.unwrapped(waiting.pop())) not in seen:
+            seen.add(id(current))
+            yield current, (parts := datasets.take_apart(current))
+            waiting.extend(parts.inputs if parts else ())
+
+
+def outline(dataset: Dataset) -> tuple[object, ...]:
+    """Return what the datasets that one piece of code builds have in common, whatever their data."""
+    return tuple((type(stage).__name__, parts and parts.code) for stage, parts in _stages(dataset))
+
+
+def most_elements(dataset: Dataset) -> float:
+    """Return the dataset's length, or else a bound that a `take` sets, or else infinity."""
+    while (length := int(dataset.cardinality())) == tf.data.UNKNOWN_CARDINALITY:
+        parts = datasets.take_apart(datasets.unwrapped(dataset))
+        if parts is not None and parts.op == "TakeDataset" and int(parts.arguments["count"]) >= 0:
+            return int(parts.arguments["count"])
+        if parts is None or parts.op.partition("Dataset")[0] not in _NEVER_MORE:
+            return math.inf
+        [dataset] = parts.inputs
+    return length if length >= 0 else math.inf
+
+
+def reshuffling(dataset: Dataset) -> Iterator[tuple[Dataset, DatasetParts]]:
+    """Yield the stages that give another order to each iterator."""
+    flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
+    return ((s, parts) for s, parts in _stages(dataset) if parts and any(map(parts.arguments.get, flags)))
+
+
+def seed_variables(dataset: Dataset) -> list[tf.Tensor]:
+    """Return the handles of the seeds of the Keras layers that the dataset calls."""
+    functions = (function for _, parts in _stages(dataset) if parts for function in parts.functions.values())
+    handles = {id(held): held for f in functions for held in f.captures if held.dtype == tf.resource}
+    return list(filter(resources.is_seed_variable, handles.values()))
+
+
+def bytes_in_memory(dataset: Dataset) -> int:
+    """Return the size of the arrays in the dataset's sources, which serializing it would copy."""
+    tensors = (tensor for stage, _ in _stages(dataset) for tensor in datasets.source_tensors(stage))
+    return sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors if tf.is_tensor(tensor))
+
+
+def derives_from(dataset: Dataset, source: Dataset) -> bool:
+    """Return whether the dataset is `source`, or that with stages added."""
+    while dataset is not source and len(inputs := dataset._inputs()) == 1:
+        [dataset] = inputs
+    return dataset is source
+
+
+def must_repeat_exactly() -> bool:
+    """Return whether the script has called `tf.config.experimental.enable_op_determinism`."""
+    from tensorflow.python.framework import config
+
+    return bool(config.is_op_determinism_enabled())

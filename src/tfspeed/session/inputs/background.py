@@ -1,0 +1,49 @@
+"""Run searches beside the script, and end them before Python does."""
+
+import atexit
+import contextvars
+import threading
+import weakref
+from collections.abc import Callable
+
+from tfspeed.experiment import budget
+from tfspeed.experiment.budget import Budget
+from tfspeed.failures import Guard
+
+
+class BackgroundSearches:
+    def __init__(self) -> None:
+        self._budgets: weakref.WeakKeyDictionary[threading.Thread, Budget] = weakref.WeakKeyDictionary()
+        self._guard = Guard("optimizing a pipeline", "That dataset is read as written.")
+        self._errors: list[Exception] = []
+        self.is_closed = False
+
+    def start(self, work: Callable[[], None], its_budget: Budget) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                with self._guard:
+                    work()
+            except Exception as error:  # noqa: BLE001  TFSPEED_RAISE has let it through, for `raise_failure`.
+                self._errors.append(error)
+
+        # Its context marks its calls as none of the script's.
+        thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(guarded,), name=budget.THREAD_NAME, daemon=True
+        )
+        self._budgets[thread] = its_budget
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        thread.start()
+        return thread
+
+    def raise_failure(self) -> None:
+        if self._errors:
+            raise self._errors.pop()
+
+    def close(self) -> None:
+        """End every search, and wait a few seconds at most for them to notice."""
+        self.is_closed = True
+        atexit.unregister(self.close)
+        for each in list(self._budgets.values()):
+            each.limit(0)
+        budget.wait_for_searches()
