@@ -162,6 +162,18 @@ def test_a_shuffle_is_charged_with_the_wait_for_its_buffer(use_policy, batches, 
     assert (shuffle.fill_seconds, shuffle.seconds) == pytest.approx((14, seconds))
 
 
+def test_a_cheap_stage_is_not_charged_with_the_asking_after_a_stall(monkeypatch, use_policy):
+    use_policy(window_scale=1)
+
+    def time_reading(dataset, window, least):
+        """Each request from Python takes 0.2 ms, and the rough sample has stalled."""
+        return (2e-4 if least > 1 else 0.02), 0.0
+
+    monkeypatch.setattr(stage_costs, "time_reading", time_reading)
+    [names] = stage_costs.measure(lift(slices(np.array(["a"]))).root, Prober(Budget(6000)), Budget(6000))
+    assert names.seconds < 1e-5
+
+
 def test_a_stage_that_takes_no_time_gains_nothing():
     stages = (StageCost("map", None, None, 1, 0, 1, 1), StageCost("batch", None, None, 1e-7, 0, 1, 1e-7))
     found = measure.with_stage_gains(measure.with_verdict(Profile(8, 8, stages=stages), 10, 14.9), 2)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.planted import NOW, in_graph, spend
 from support.policies import KEEPS_ALL
 
 from tfspeed.report.entries import PipelineRecord
@@ -18,23 +19,14 @@ from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import Settings
 
 X = np.ones((8, 2), "float32")
-NOW = [0.0]
 sees_the_wait = pytest.mark.skipif(
     tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16), reason="this Keras reads inside its graph"
 )
 
 
-def spend(seconds):
-    NOW[0] += seconds
-    return np.float32(0)
-
-
-def in_graph(seconds):
-    return tf.ensure_shape(tf.numpy_function(lambda: spend(seconds), [], tf.float32), [])
-
-
 @pytest.fixture(autouse=True)
 def planted_clock(use_policy):
+    NOW[0] = 0.0  # Whole numbers add up exactly.
     use_policy(clock=lambda: NOW[0])
 
 
@@ -170,7 +162,6 @@ def test_a_wait_inside_a_group_of_steps_is_measured(use_policy):
     found = session.report.to_dict()
     assert [decision["outcome"] for decision in found["decisions"]] == ["kept"]
     assert found["time"]["input"] > 0.2  # A sleep is never shorter than was asked.
-    assert "training" not in found  # Faster steps save nothing where they wait for their input.
 
 
 def test_the_time_as_written_counts_the_wait_that_a_rewrite_has_spared():

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.planted import NOW, in_graph, spend
 
 from tfspeed.diagnosis.findings.rules import Examiner
 from tfspeed.diagnosis.profile import measure
@@ -18,16 +19,6 @@ from tfspeed.session.session import Session
 from tfspeed.settings import Settings
 
 X = np.ones((40, 2), "float32")
-NOW = [0.0]
-
-
-def spend(seconds):
-    NOW[0] += seconds
-    return np.float32(0)
-
-
-def in_graph(seconds):
-    return tf.ensure_shape(tf.numpy_function(lambda: spend(seconds), [], tf.float32), [])
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ _SAMPLE, _SAMPLE_SECONDS = 32, 0.15
 _TIMES_OVER = 100_000
 _LEAST_FILL_SECONDS = 0.2
 # Asking for an element from Python takes about 40 µs, which must be small beside what is measured.
-_SECONDS_BETWEEN_ASKS, _LONGEST_STRIDE = 2e-3, 256
+_SECONDS_BETWEEN_ASKS, _LONGEST_STRIDE = 2e-3, 1024
 
 CostOf = Callable[[tf.data.Dataset], tuple[float, float]]
 
@@ -174,16 +174,16 @@ class _StageTimer:
         if self.cost is not None:
             return self.cost(dataset)
         dataset, window = dataset.with_options(self.options), policy.window(self.window)
-        rough = time_reading(dataset, window / 10, 1)
-        if rough[0] > window:
-            return rough
-        stride = int(min(_SECONDS_BETWEEN_ASKS / rough[0], _LONGEST_STRIDE / 4))
-        if stride > 1:
-            stride *= 4
+        stride, (seconds, cpu_seconds) = 1, time_reading(dataset, window / 10, 1)
+        # A stall in the first, rough sample must not leave a cheap stage charged with Python's asking.
+        for attempt in range(2):
+            if seconds > (_SECONDS_BETWEEN_ASKS if attempt else window):
+                break
+            stride = max(int(min(4 * stride * _SECONDS_BETWEEN_ASKS / seconds, _LONGEST_STRIDE)), 1)
             # A filter would cost more than many a stage, and a shard lets some stages skip their work.
-            dataset = dataset.window(1, shift=stride).map(lambda *_: 0)
-        seconds, cpu_seconds = time_reading(dataset, window, 3)
-        return seconds / max(stride, 1), cpu_seconds / max(stride, 1)
+            strided = dataset.window(1, shift=stride).map(lambda *_: 0) if stride > 1 else dataset
+            seconds, cpu_seconds = time_reading(strided, window / (1 + attempt), 3)
+        return seconds / stride, cpu_seconds / stride
 
     @functools.cached_property
     def _cost_of_nothing(self) -> tuple[float, float]:
