@@ -52,6 +52,7 @@ class FitSample(keras.callbacks.Callback):
     def abandon(self) -> None:
         """From another thread, end the sample now. The `fit` stays for ever at its next step's end."""
         self._going_on.clear()
+        self._timer.on_stop()
         if self._seen:
             self._seen[-1].end, self._seen[-1].steps.is_cut = self._timer.read(), True
 

@@ -73,6 +73,8 @@ def of_fit(
     first, *later = (epoch.whole(settle) for epoch in seen)
     steps = seen[0].steps
     seconds, each = settle(seen[0].start).plus(first), _as_a_later_epoch(first, steps.whole_length, profile)
+    if not steps.taken:
+        return Projection(seconds, "or more to get its first batch")
     if steps.is_cut and steps.length is None:
         extent = f"for its first {counted(steps.taken, 'step')} (an epoch's length is not known)"
         return Projection(seconds, extent, each.having(COMPILE, _recompiling(steps, settle)))
