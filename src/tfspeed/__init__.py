@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tfspeed.inference.surgery.folding import fold_batch_norm as fold_batch_norm
     from tfspeed.inference.surgery.pruning import GradualPruning as GradualPruning
     from tfspeed.inference.surgery.quantization_aware import quantization_aware as quantization_aware
+    from tfspeed.interactive.enabling import enable as enable
     from tfspeed.records.load import load as load
     from tfspeed.records.pack import pack as pack
     from tfspeed.training.recipes.batch_size import find_batch_size as find_batch_size
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # All that is public. Each is imported on first use, because it imports TensorFlow, which takes seconds.
 _HOMES = {
+    "enable": "interactive.enabling",
     "optimize": "autotune.optimize",
     "explain": "diagnosis.explain",
     "tune": "training.tune",
@@ -44,7 +46,22 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tfspeed' has no attribute {name!r}")
+    from tfspeed.requirements import NO_TENSORFLOW, has_tensorflow
+
+    if not has_tensorflow():
+        raise ImportError(NO_TENSORFLOW, name="tensorflow")
     return getattr(importlib.import_module(f"tfspeed.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Carry out `%load_ext tfspeed`, which is `enable()` unless that has been called."""
+    __getattr__("enable")  # which says so if TensorFlow is missing
+    importlib.import_module("tfspeed.interactive.enabling").load_extension(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Carry out `%unload_ext tfspeed`, which disables the session."""
+    importlib.import_module("tfspeed.interactive.enabling").unload_extension()
 
 
 def __dir__() -> list[str]:

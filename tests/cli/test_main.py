@@ -39,7 +39,7 @@ for words in ("run a.py", "run --quiet a.py", "profile a.py", "tune a.py", "laun
     except SystemExit as stop:
         print(stop.code)
 try:
-    tfspeed.optimize
+    tfspeed.enable()
 except ImportError as error:
     print("tfspeed:", error, file=sys.stderr)
 """

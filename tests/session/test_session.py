@@ -125,10 +125,10 @@ def test_a_call_carries_its_original_arguments_and_its_ir():
 
 def test_a_session_that_is_started_again_before_the_import_patches_once(monkeypatch):
     waiting, recorder = [], Recorder()
-    monkeypatch.setattr("tfspeed.session.session.after_import", lambda name, call, _: waiting.append(call))
+    monkeypatch.setattr("tfspeed.session.session.after_import", lambda _, f, __: waiting.append(f) or tuple)
     running = Session([recorder], Outputs(quiet=True))
     running.start().stop()
-    with running:
+    with running.start():
         for imported in waiting:
             imported()
         fit(data())

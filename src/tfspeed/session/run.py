@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+from tfspeed.failures import Guard
 from tfspeed.internals.deferred_imports import defer_seldom_used
 from tfspeed.machine.sampler import CsvLog
 from tfspeed.report.entries import Part
@@ -91,6 +92,7 @@ class RunSession:
     def start(self) -> None:
         RunSession.current = self
         self._undo.callback(defer_seldom_used())
+        self._undo.callback(self._close_inputs)
         self._start_stretch(self._first)
         # It is registered first, so it runs after the script's own handlers.
         atexit.register(self.disable)
@@ -120,7 +122,7 @@ class RunSession:
             self._inputs,
             StepOptimizer(settings, plan, self.options.price),
             *([] if "single-batch" in settings.skip else [SingleBatchPath()]),
-            JobTimer(self._inputs.input_time),
+            JobTimer(self._inputs.input_time, counts_process_start=is_first and self.by_command),
         ]
         return Session([*participants, *self._watchers()], outputs)
 
@@ -146,6 +148,10 @@ class RunSession:
         self._end_stretch()
         as_ours(self.options.outputs.deliver, self.report())
 
+    def _close_inputs(self) -> None:
+        with Guard("ending the searches", "Their caches may stay in memory."):
+            as_ours(self._inputs.close)
+
     def _exit_if_strict(self) -> None:
         if self.options.strict and self.report().findings:
             raise SystemExit(EXIT_WITH_FINDINGS)
@@ -157,7 +163,7 @@ def joined(reports: Sequence[Report]) -> Report:
         return reports[0]
     parts: dict[str, Part] = {}
     for part in (part for report in reports for part in report.parts):
-        parts[part.KEY] = part
+        parts[part.KEY] = parts[part.KEY].followed_by(part) if part.KEY in parts else part
     whole = Report(
         pipelines=tuple({(p.use, p.before): p for report in reports for p in report.pipelines}.values()),
         findings=tuple({(f.code, f.file, f.line): f for r in reports for f in r.findings}.values()),

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import linecache
 import os
+import sys
 import traceback
 from collections.abc import Sequence
 from types import CodeType, ModuleType
@@ -32,6 +33,8 @@ def run_cells(cells: Sequence[Cell], main: ModuleType) -> None:
     """Run the cells in `main`. What one of them raises ends the run, as in a script."""
     # A notebook's `plt.show()` does not wait for a window to be closed.
     os.environ["MPLBACKEND"] = "agg"
+    if sys.excepthook is sys.__excepthook__:  # which, before Python 3.13, finds source only in files
+        sys.excepthook = traceback.print_exception
     loop = None
     if (shell := _shell(main) if _has_ipython() else None) is not None:
         name_timed_code(shell)

@@ -1,0 +1,1 @@
+"""`tfspeed.enable` and the magics, which work inside a program or a kernel that is already running."""
