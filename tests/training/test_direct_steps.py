@@ -47,7 +47,7 @@ def observed(call, verbose):
     )
     history = call("fit", model, x=data, validation_data=unknown, epochs=2, shuffle=False, verbose=verbose)
     loss = call("evaluate", model, x=data, callbacks=[watcher], verbose=verbose)
-    predicted = call("predict", model, x=unknown, callbacks=[watcher], verbose=verbose)
+    predicted = call("predict", model, x=unknown.repeat(3), callbacks=[watcher], verbose=verbose)
     note()
     return history.history, loss, predicted, model.get_weights(), seen
 

@@ -17,6 +17,7 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
+from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Report
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
@@ -281,3 +282,12 @@ def test_a_precision_that_loses_the_loss_takes_no_step(worth_it, all_faster, mon
     )
     assert outcomes(report)["precision-bfloat16"] == ("rejected", "other-results")
     assert_same_state(weights, trained(lambda model: model.fit(**ARGUMENTS))[1])
+
+
+def test_the_trainings_of_two_cells_add_up():
+    def training(**stages):
+        waterfall = tuple(WaterfallStage(name.replace("_", " "), time) for name, time in stages.items())
+        return Training("a machine", waterfall, seconds=waterfall[-1].seconds)
+
+    both = training(as_written=9, precision=5).followed_by(training(as_written=4, step_settings=3))
+    assert both == training(as_written=13, step_settings=12, precision=8)

@@ -76,6 +76,9 @@ class Backend:
     def compilations(self):
         return 0
 
+    def seconds_saved_directly(self):
+        return 0.0
+
     def finished(self, logs):
         return logs
 
@@ -109,15 +112,15 @@ def fit(use_policy, monkeypatch):
 def test_a_setting_stays_only_if_the_pace_improves_and_the_next_run_knows(fit, seconds, code):
     codes, taken = fit(Machine(seconds), 3000)
     assert codes["xla"] == code
-    assert 0 < taken[code != "faster"] < 60
+    assert 0 < taken[code != "faster"] < (200 if code == "faster" else 30)
     codes, taken = fit(Machine(seconds), 3000)
     assert codes["xla"] == code
     assert taken[True] == (3000 - 16 if code == "faster" else 0)
 
 
 def test_an_input_that_gets_faster_during_the_turns_wins_nothing_for_the_candidate(fit):
-    for moment in range(16, 30):
-        machine = Machine(0.04, wait=lambda now, moment=moment: 0.015 * (now < moment / 10))
+    for moment in range(68, 84):
+        machine = Machine(0.04, wait=lambda now, moment=moment: 0.015 * (now < 2.4 + moment / 10))
         form = ModelForm(search=live_search.Search(StepSettings(), live_search.Budget(60)))
         assert fit(machine, 2000, form)[0]["xla"] in ("not-faster", "inconclusive")
 
@@ -132,8 +135,9 @@ def test_no_turn_is_timed_while_the_input_is_searched(fit, monkeypatch):
     machine = Machine()
     # The search slows the steps down, and would make any candidate look slow.
     machine.wait = lambda now: 0.5 * live_search.is_searching()
-    monkeypatch.setattr(live_search, "is_searching", lambda: 1.9 < machine.now < 9)
+    monkeypatch.setattr(live_search, "is_searching", lambda: 7.7 < machine.now < 15)
     assert fit(machine, 3000)[0]["xla"] == "faster"
+    assert machine.built[0] < 6.7
 
 
 def test_a_sweep_pays_for_one_trial_and_later_models_use_its_result(fit):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
-from tfspeed.experiment import policy
+from tfspeed.experiment import job_clock, policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.place import Place, file_and_line
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tfspeed.training.step.direct_steps import DirectSteps
 
 _TURN_STEPS = 16  # The tuner times this many before it changes anything.
-_DIRECT_STEPS_TO_MENTION = 100
+_DIRECT_STEPS_TO_MENTION, _SHARE_TO_MENTION = 100, 0.01
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
 )
@@ -130,12 +130,12 @@ class StepOptimizer(Participant):
         try:
             return steps.run(proceed)
         finally:
-            self._count_direct(steps)
+            job_clock.note_saved(self._count_direct(steps))
 
     def _count_direct(self, steps: "DirectSteps") -> float:
-        """Note the steps that were called directly, and return the seconds that this saved."""
+        """Note the steps that were called directly, and return the seconds that test steps saved so."""
         self._direct_steps[steps.call.place] += sum(calls.count for calls in steps.direct_calls)
-        return sum(calls.seconds_saved for calls in steps.direct_calls)
+        return steps.seconds_saved_in_tests
 
     def _fit_by_plan(self, call: ModelCall, proceed: Proceed) -> Any:
         from tfspeed.training.planned_fit import PlannedFit
@@ -163,11 +163,13 @@ class StepOptimizer(Participant):
         finally:
             self._note(decisions := tuner.decisions(), call)
             self._is_tuned |= any(decision.outcome == "kept" for decision in decisions)
+            before = sum(self._saved.values())
             self._saved["step settings"] += self._count_direct(tuner)
             for search in tuner.outcomes:
                 self._search_seconds += search.setup_seconds
                 for stage, seconds in search.saved.items():
                     self._saved[stage] += seconds
+            job_clock.note_saved(sum(self._saved.values()) - before)
 
     def contribute(self, report: Report) -> Report:
         report = report.adding(decisions=self._direct_decisions())
@@ -185,11 +187,11 @@ class StepOptimizer(Participant):
                     basis=f"As measured by the tuning. This run trained for {duration(self._seconds)}.",
                     tuning_seconds=self.plan.measured.tuning or None,
                 )
-        elif self._is_tuned:
+        elif self._is_tuned and sum(self._saved.values()) > _SHARE_TO_MENTION * self._seconds:
             basis = "The last is measured, with the search. The others are estimated."
             waterfall = self._estimated_waterfall()
             part = replace(part, waterfall=waterfall, basis=basis, tuning_seconds=self._search_seconds)
-        parts = [part.accounted(self.price)] if self.plan or self._is_tuned or self.price is not None else []
+        parts = [part.accounted(self.price)] if self.plan or part.waterfall or self.price is not None else []
         return report.adding(*parts, decisions=self._decisions.values())
 
     def _direct_decisions(self) -> Iterator[Decision]:

@@ -1,7 +1,5 @@
 """Call the trace that a tf.function would pick, without the Python by which it picks one each time."""
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ from tensorflow.python.framework.ops import EagerTensor
 
 from tfspeed.internals.keras import step_traces
 
-# The first calls trace and compile. The others show what the usual way costs.
+# The first calls trace and compile, which the job's clock tells by comparing them with the next.
 _USUAL_CALLS = 5
 _MOST_SHAPES = 4096
 _Route = tuple[Any, Sequence[int]]  # a trace, and the place of each of its inputs in the flattened argument
@@ -28,21 +26,14 @@ class DirectCalls:
         self._usual, self._trace_for, self._by_shape = usual, trace_for, by_shape
         self._routes: dict[object, _Route] = {}
         self._structure: Any = None
-        self._usual_seconds: list[float] = []
-        self._direct_seconds: list[float] = []
+        self._usual_calls = 0
         self.is_possible = True
         self.count = 0
 
-    @property
-    def seconds_saved(self) -> float:
-        """An estimate from the calling thread's CPU time, which other work on the machine does not add to."""
-        if not self._direct_seconds:
-            return 0.0
-        return max(min(self._usual_seconds) - statistics.median(self._direct_seconds), 0) * self.count
-
     def __call__(self, argument: Any) -> Any:
-        if len(self._usual_seconds) < _USUAL_CALLS:
-            return _timed(self._usual_seconds, self._usual, argument)
+        if self._usual_calls < _USUAL_CALLS:
+            self._usual_calls += 1
+            return self._usual(argument)
         if not self.is_possible or tf.config.functions_run_eagerly():
             return self._usual(argument)
         parts = tf.nest.flatten(argument)
@@ -56,8 +47,6 @@ class DirectCalls:
             return result
         trace, places = route
         given, self.count = [parts[place] for place in places], self.count + 1
-        if len(self._direct_seconds) < _USUAL_CALLS:
-            return _timed(self._direct_seconds, trace._call_flat, given, trace.captured_inputs)
         return trace._call_flat(given, trace.captured_inputs)
 
     def _kind_of(self, part: Any) -> object:
@@ -86,10 +75,3 @@ class DirectCalls:
                 self._routes[key] = trace, [places[id(given)] for given in inputs]
                 return
         self.is_possible = False
-
-
-def _timed(seconds: list[float], function: Callable[..., Any], *arguments: Any) -> Any:
-    start = time.thread_time()
-    result = function(*arguments)
-    seconds.append(time.thread_time() - start)
-    return result

@@ -131,6 +131,28 @@ class Training(Part):
             cost_as_written=cost(times[0] if times else None),
         )
 
+    def followed_by(self, later: Part) -> "Training":
+        assert isinstance(later, Training)
+        if self.plan is not None or later.plan is not None:
+            return later  # A plan's waterfall is that of its tuning, and does not add up.
+        names = dict.fromkeys(stage.name for part in (self, later) for stage in part.waterfall)
+        order = [name for name in ("as written", "step settings", "precision") if name in names]
+        stages = (
+            WaterfallStage(name, self._seconds_after(order[:number]) + later._seconds_after(order[:number]))
+            for number, name in enumerate(order, 1)
+        )
+        return replace(
+            later,
+            waterfall=tuple(stages),
+            basis=later.basis or self.basis,
+            seconds=(self.seconds or 0) + (later.seconds or 0),
+            tuning_seconds=(self.tuning_seconds or 0) + (later.tuning_seconds or 0) or None,
+        ).accounted(later.price_per_hour)
+
+    def _seconds_after(self, names: list[str]) -> float:
+        reached = [stage.seconds for stage in self.waterfall if stage.name in names]
+        return reached[-1] if reached else self.seconds or 0.0
+
     def verdict(self) -> str | None:
         if len(self.waterfall) < 2:
             return None if self.plan is None or self.changes else "The plan leaves the training as written."

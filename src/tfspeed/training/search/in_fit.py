@@ -63,11 +63,16 @@ class _FirstSteps:
     usual_batch: Any = field(default=None, repr=False)  # of the shape that came most often
     has_ended: bool = False
 
+    @functools.cached_property
+    def _is_steady(self) -> bool:
+        return inputs.has_steady_shapes(self.step.spec)
+
     def begin_epoch(self) -> None:
         pass
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        if len(self.shapes) >= _STEPS_TO_WATCH:
+        # Where only the number of rows varies, fewer batches tell. The next steps time Keras's own way.
+        if len(self.shapes) >= (_STEPS_TO_WATCH // 2 if self._is_steady else _STEPS_TO_WATCH):
             return self.step.advance(iterator, index, room)
         batch, clock = next(iterator), policy.current().clock
         if self.known.first_rows is None:
@@ -182,6 +187,9 @@ class _TensorFlowSteps:
 
     def compilations(self) -> int:
         return int(self._step.function.experimental_get_tracing_count())
+
+    def seconds_saved_directly(self) -> float:
+        return self._step.seconds_saved_in_a_step
 
     def steps_to_warm_up(self) -> int:
         return 2 if inputs.has_steady_shapes(self._step.spec) else _STEPS_TO_WATCH

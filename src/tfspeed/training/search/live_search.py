@@ -72,6 +72,9 @@ class StepBackend(Protocol):
     def compilations(self) -> int:
         """Return a number that changes whenever the step as written is traced."""
 
+    def seconds_saved_directly(self) -> float:
+        """Return what `as_written` already saves in each step, against the framework's own way."""
+
     def finished(self, logs: Any) -> Any:
         """Return the logs once the device has computed them."""
 
@@ -177,17 +180,19 @@ class LiveSearch:
     def _note(self, lap: Lap) -> None:
         self._pace.laps.append(lap)
         self._seconds_to_look -= lap.seconds
-        if not self._gains:
-            return
         if self._policy.weighs_cost and self._best.steps_per_execution > 1:
             self._most_steps = max(int(_LONGEST_GROUP_SECONDS * lap.steps / max(lap.seconds, 1e-6)), 2)
         # Slower steps would first have used up the time in which these waited for their input.
-        busy, spare = min(lap.seconds - lap.waited, 2 * lap.steps * self._pace.busy_seconds), lap.waited
+        directly = lap.steps * self._backend.seconds_saved_directly()
+        self._saved["step settings"] += max(directly - lap.waited, 0)
+        if not self._gains:
+            return
+        busy = min(lap.seconds - lap.waited, 2 * lap.steps * self._pace.busy_seconds)
+        spare = max(lap.waited - directly, 0)
         for move, gain in self._gains.items():
             more = lap.steps * EXACT_SAVINGS[move] if move in EXACT_SAVINGS else busy * (gain - 1)
-            self._saved["precision" if move in moves.PRECISION_MOVES else "step settings"] += max(
-                more - spare, 0
-            )
+            stage = "precision" if move in moves.PRECISION_MOVES else "step settings"
+            self._saved[stage] += max(more - spare, 0)
             busy, spare = busy + more, max(spare - more, 0)
 
     def _is_time_to_look(self) -> bool:

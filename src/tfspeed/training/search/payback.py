@@ -23,6 +23,8 @@ SETUP_IN_TRACES = {
 _SHARE_FOR_A_TRIAL = {"precision-bfloat16": 0.15, "precision-float16": 0.15, "xla": 0.025}
 _TURNS_SECONDS = 0.5
 _HOPED_FOR_GAIN = 1.5
+# A script may stop long before its last epoch, so a plan counts for at most this many times what has run.
+_MOST_TIMES_AS_LONG = 10
 _MARGIN = 1.25
 
 
@@ -63,8 +65,7 @@ def require_trial_repaid(move: str, setup: float, seconds_left: float, seconds_s
     The time that all models of the form have spent pays for finding out. But each model is set up anew, so
     this one must be long enough to gain by itself.
     """
-    cost = setup + _TURNS_SECONDS
-    if not could_repay(setup, seconds_left) or cost > _SHARE_FOR_A_TRIAL[move] * (
-        seconds_left + seconds_spent
-    ):
+    cost, share = setup + _TURNS_SECONDS, _SHARE_FOR_A_TRIAL[move]
+    expected = min(seconds_left + seconds_spent, _MOST_TIMES_AS_LONG * seconds_spent)
+    if not could_repay(setup, seconds_left) or cost > share * expected:
         raise Refusal("short-job", f"the {cost:.0f} s of a trial are unlikely to be repaid")

@@ -35,6 +35,7 @@ class DirectSteps(keras.callbacks.Callback):
         super().__init__()
         self.call, self.is_direct = call, is_direct
         self.direct_calls: list[DirectCalls] = []
+        self._test_steps: list[tuple[DirectCalls, KerasStep]] = []
         self._listed: keras.callbacks.CallbackList | None = None
         self._handlers: dict[StepKind, tuple[object, StepFunction | None]] = {}  # with Keras's function
         self._waiting: _OneCall | None = None
@@ -49,6 +50,10 @@ class DirectSteps(keras.callbacks.Callback):
                 callback_lists.restore(self._listed)
             self._listed = None
             self._handlers.clear()
+
+    @property
+    def seconds_saved_in_tests(self) -> float:
+        return sum(calls.count * step.seconds_saved_in_a_step for calls, step in self._test_steps)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._look_at_callbacks()
@@ -91,7 +96,8 @@ class DirectSteps(keras.callbacks.Callback):
         if not (train_function.is_made_by_keras(function) and step_traces.has_traces(function)):
             return None
         step = KerasStep(function, None)
-        self.direct_calls.append(step.call_directly())
+        self.direct_calls.append(calls := step.call_directly())
+        self._test_steps.append((calls, step))
 
         def take_step(iterator: Iterator[Any]) -> Any:
             if step.spec is None:
@@ -107,5 +113,6 @@ class DirectSteps(keras.callbacks.Callback):
     def _predict_handler(self, function: Any) -> StepFunction | None:
         if not step_traces.is_keras_predict_function(function):
             return None
-        self.direct_calls.append(calls := DirectCalls(function, function.get_concrete_function, True))
+        calls = DirectCalls(function, function.get_concrete_function, by_shape=True)
+        self.direct_calls.append(calls)
         return calls

@@ -5,8 +5,9 @@ validation, its checkpoints and its export.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +23,8 @@ from tfspeed.internals.keras.direct_calls import DirectCalls
 TrainStep = Callable[[Any], Any]  # from a batch to its logs
 StepTransform = Callable[[TrainStep, Any], Any]  # takes a step on a batch, in its own way; equal by value
 Progress = tuple[int, Any]  # the steps that were taken, and the last one's logs
+_TIMED_STEPS = 4
+_MOST_PYTHON_SECONDS = 0.002  # in a step. A larger difference is the input's doing.
 
 
 def transformed(step: TrainStep, transforms: Sequence[StepTransform]) -> TrainStep:
@@ -71,6 +74,8 @@ class KerasStep:
     steps_per_call: int = 1
     transforms: Sequence[StepTransform] = ()  # of progressive callbacks, which the function already holds
     _direct: DirectCalls | None = None
+    # This thread's CPU time, which other work does not add to: of some steps as written, then of direct ones.
+    _cpu_seconds: list[float] = field(default_factory=list)
 
     @cached_property
     def function(self) -> Any:
@@ -91,6 +96,12 @@ class KerasStep:
         else:
             self._direct = DirectCalls(self._run_as_written, self.trace_for, by_shape=True)
         return self._direct
+
+    @property
+    def seconds_saved_in_a_step(self) -> float:
+        """What a direct step saves, or 0 if none has been timed."""
+        as_written, direct = self._cpu_seconds[:_TIMED_STEPS], self._cpu_seconds[_TIMED_STEPS:]
+        return min(max(min(as_written) - min(direct), 0), _MOST_PYTHON_SECONDS) if direct else 0.0
 
     def _inner_trace(self, batch: Any) -> Any:
         """Return the trace that Keras calls inside its own graph, if it does the same outside of that."""
@@ -120,6 +131,17 @@ class KerasStep:
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         is_direct = self._direct is not None and self._direct.is_possible and self.steps_per_call == 1
+        if (
+            not (is_direct and self._direct and self._direct.count)
+            or len(self._cpu_seconds) >= 2 * _TIMED_STEPS
+        ):
+            return self._advance(iterator, room, is_direct)
+        start = time.thread_time()
+        progress = self._advance(iterator, room, len(self._cpu_seconds) >= _TIMED_STEPS)
+        self._cpu_seconds.append(time.thread_time() - start)
+        return progress
+
+    def _advance(self, iterator: Iterator[Any], room: int, is_direct: bool) -> Progress:
         if is_direct or room < self.steps_per_call:
             return 1, self.run(next(iterator))
         if self.steps_per_call > 1:
