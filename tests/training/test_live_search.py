@@ -25,6 +25,7 @@ class Machine:
     waited: float = 0.0
     built: list = field(default_factory=list)
     groups: list = field(default_factory=list)
+    saved: float = 0.0
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Backend:
         return 0
 
     def seconds_saved_directly(self):
-        return 0.0
+        return 0.001
 
     def finished(self, logs):
         return logs
@@ -99,7 +100,7 @@ def fit(use_policy, monkeypatch):
         while index < steps:
             index += search.advance(batches, index, steps - index)[0]
         outcome = search.end()
-        taken = collections.Counter()
+        taken, machine.saved = collections.Counter(), sum(outcome.saved.values())
         for xla, count in machine.groups:
             taken[xla] += count
         assert taken.total() == steps
@@ -169,3 +170,10 @@ def test_groups_start_without_a_trial_and_shrink_when_the_input_slows_down(fit):
     sizes = [count for _, count in machine.groups]
     assert sizes[:17] == [1] * 16 + [64]
     assert max(sizes[-20:]) == 7
+
+
+@pytest.mark.parametrize(("wait", "saved"), [(0.0, 2.4), (0.003, 0.0)])
+def test_faster_steps_save_nothing_where_they_wait_for_their_input(fit, wait, saved):
+    machine = Machine(as_written=0.001, wait=lambda now: wait)
+    assert fit(machine, 2000)[0]["steps-per-execution"] == "faster"
+    assert machine.saved == pytest.approx(saved, abs=0.01)

@@ -171,11 +171,13 @@ class StepOptimizer(Participant):
                     self._saved[stage] += seconds
             job_clock.note_saved(sum(self._saved.values()) - before)
 
+    def on_stop(self) -> None:
+        if self._machine is None and self.plan is not None:
+            say("warning: the script called no `fit`, so only the plan's [process] was applied")
+
     def contribute(self, report: Report) -> Report:
         report = report.adding(decisions=self._direct_decisions())
         if self._machine is None:
-            if self.plan is not None:
-                say("warning: the script called no `fit`, so only the plan's [process] was applied")
             return report
         part = Training(self._machine, seconds=self._seconds)
         if self.plan is not None:

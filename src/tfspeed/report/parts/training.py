@@ -1,7 +1,7 @@
 """Report what tuning the training gained and cost, and what its sweeps of rates and batch sizes found."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -149,7 +149,7 @@ class Training(Part):
             tuning_seconds=(self.tuning_seconds or 0) + (later.tuning_seconds or 0) or None,
         ).accounted(later.price_per_hour)
 
-    def _seconds_after(self, names: list[str]) -> float:
+    def _seconds_after(self, names: Sequence[str]) -> float:
         reached = [stage.seconds for stage in self.waterfall if stage.name in names]
         return reached[-1] if reached else self.seconds or 0.0
 
