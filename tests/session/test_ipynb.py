@@ -68,6 +68,7 @@ def test_the_cells_run_in_order_with_their_magics_until_one_fails(tmp_path):
         ('{"cells": [\n<<<<<<< HEAD\n', "merge conflict"),
         ("version https://git-lfs", "Git LFS"),
         ('{"worksheets": []}', "format 3"),
+        ('{"cells": [{"cell_type": "Code"}]}', "entry 1 of its cells is no cell"),
         ('{"cells": [3]}', "entry 1 of its cells is no cell"),
         ('{"cells": [{"cell_type": "code", "source": [1]}]}', "no source text"),
         (notebook({"cell_type": "markdown", "source": "x"}, " \n"), "no code to run"),

@@ -27,28 +27,33 @@ def clear() -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str, float], None]]:
-    """Yield a function that shows what is being tried, and the share of the budget that is spent."""
-    shown_at, had_a_line = 0.0, bool(_handles)
+def progress(adds_a_line: bool = True) -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that shows what is being tried, and the share of the budget that is spent.
+
+    A search in the background may outlast its cell, so it adds no line, and writes only on one that stands.
+    """
+    shown_at, adds_a_line = 0.0, adds_a_line and not _handles
 
     def show(doing: str, share: float) -> None:
         nonlocal shown_at
-        # A search in the background may outlast its cell, and must not write under the next.
-        if time.monotonic() - shown_at > _SECONDS_BETWEEN_UPDATES and (_handles or not had_a_line):
+        if time.monotonic() - shown_at > _SECONDS_BETWEEN_UPDATES:
             shown_at = time.monotonic()
-            _show(doing, share)
+            _show(doing, share, adds_a_line)
 
     try:
         yield show
     finally:
-        _show(_standing[0]) if _standing[0] else clear()
+        if adds_a_line:
+            clear()
+        else:
+            _show(_standing[0], adds_a_line=False)
 
 
-def _show(words: str, share: float | None = None) -> None:
+def _show(words: str, share: float | None = None, adds_a_line: bool = True) -> None:
     text = f"tfspeed: {printable(words)}"
     bar = "" if share is None else f' <progress value="{min(share, 0.99):.2f}"></progress>'
     bundle = {"text/plain": text, "text/html": f'<span style="opacity: 0.7">{html.escape(text)}{bar}</span>'}
-    if _handles:
-        _handles[0].update(bundle, raw=True)
-    else:
+    for handle in _handles[:]:  # The cell may end meanwhile.
+        handle.update(bundle, raw=True)
+    if adds_a_line and not _handles:
         _handles.append(sys.modules["IPython.display"].display(bundle, raw=True, display_id=True))

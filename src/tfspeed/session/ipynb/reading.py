@@ -34,7 +34,7 @@ def code_cells(path: str, content: bytes) -> list[Cell]:
         raise Refusal("not-python", f"the notebook is written in {language}, not in Python")
     cells: list[Cell] = []
     for position, cell in enumerate(notebook["cells"], 1):
-        if not isinstance(cell, dict) or "cell_type" not in cell:
+        if not isinstance(cell, dict) or cell.get("cell_type") not in ("code", "markdown", "raw"):
             raise _damaged(f"entry {position} of its cells is no cell")
         tags = _table(cell.get("metadata")).get("tags")
         tags = tags if isinstance(tags, list) else []
