@@ -94,7 +94,10 @@ def run_within(budget: Budget, work: Callable[[], None], waiting: Callable[[], o
 
     context = contextvars.copy_context()
     thread = threading.Thread(target=context.run, args=(guarded,), name=THREAD_NAME, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # Since Python 3.12 an exit function, which makes the report, can start none.
+        guarded()
     try:
         while thread.is_alive() and budget.left > 0:
             waiting()

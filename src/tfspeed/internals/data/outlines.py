@@ -58,6 +58,12 @@ def bytes_in_memory(dataset: Dataset) -> int:
     return sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors if tf.is_tensor(tensor))
 
 
+def may_hold(dataset: Dataset, size: int) -> bool:
+    """Return whether the dataset's arrays have so many bytes, or it has a cache of unknown size."""
+    has_a_cache = any(parts and parts.op.startswith("Cache") for _, parts in _stages(dataset))
+    return has_a_cache or bytes_in_memory(dataset) >= size
+
+
 def derives_from(dataset: Dataset, source: Dataset) -> bool:
     """Return whether the dataset is `source`, or that with stages added."""
     while dataset is not source and len(inputs := dataset._inputs()) == 1:

@@ -1,5 +1,6 @@
 """Take the search of one dataset a step further whenever the reading that is at stake repays that step."""
 
+import gc
 import math
 import threading
 import weakref
@@ -16,6 +17,7 @@ from tfspeed.experiment.budget import is_searching
 from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.internals.data import outlines
 from tfspeed.optimized.dataset import CompiledDataset
+from tfspeed.report import cell_status
 from tfspeed.session.inputs.background import BackgroundSearches
 from tfspeed.session.inputs.pace import PaceCheck
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS, Tallies, Tally
@@ -28,6 +30,7 @@ _PAUSE_SECONDS = 0.5
 _SETTLING_SECONDS = 0.25
 # What another dataset of the same work is taken to cost, until that has been measured.
 _SECONDS_TO_REPEAT = 0.08
+_BYTES_WORTH_A_COLLECTION = 64 << 20
 _STAKE_IF_IN_VAIN = 20  # times the cost of a search that has found nothing for the same work
 
 
@@ -42,6 +45,15 @@ class SharedWork:
         None  # that a later dataset is expected to need, once one has been compiled
     )
     has_gained: bool = False
+    _large: weakref.ref[tf.data.Dataset] | None = None
+
+    def note_search(self, dataset: tf.data.Dataset) -> None:
+        """Free the last large dataset, if the script has let it go. Its search has put it in a cycle."""
+        if self._large is not None and self._large() is not None and self._large() is not dataset:
+            gc.collect(), gc.collect()  # The first frees a function, and the second what was kept for it.
+            self._large = None
+        if outlines.may_hold(dataset, _BYTES_WORTH_A_COLLECTION):
+            self._large = weakref.ref(dataset)
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,7 @@ class LivePipeline:
     pace: PaceCheck = field(default_factory=PaceCheck)
     search: PipelineSearch | None = None
     outcome: Outcome | None = None
+    fast: CompiledDataset | None = None
     is_changeable: bool = True  # whether a later form could still be read
     elements: float = 0
     _call: _Promise | None = None  # of the call of Keras's that is reading it
@@ -83,11 +96,6 @@ class LivePipeline:
         self._weighs_cost = policy.current().weighs_cost
 
     @property
-    def fast(self) -> CompiledDataset | None:
-        found = self.outcome and self.outcome.dataset
-        return found if isinstance(found, CompiledDataset) and found is not self.dataset() else None
-
-    @property
     def length(self) -> float:
         """The elements of an epoch, which is infinity if nothing tells."""
         return min(self._most, (self.search and self.search.length) or math.inf)
@@ -104,8 +112,8 @@ class LivePipeline:
         epochs = read.epochs + int(self.elements / min(read.steps or math.inf, self._most or 1))
         self.access = replace(self.access, epochs=epochs, steps=read.steps and read.steps * epochs)
         # What was to be read once got no cache.
-        if earlier.epochs == 1 < epochs and not self._is_busy():
-            self.search = self.outcome = None
+        if earlier.epochs == 1 < epochs and not self.is_busy:
+            self.search = self.outcome = self.fast = None
 
     def end_call(self) -> None:
         self._call = None
@@ -159,6 +167,7 @@ class LivePipeline:
         with self._lock:
             if self.search is None and (self.work.alone is None or self._repays_compiling(self.work.alone)):
                 self._is_awaited = True
+                self.work.note_search(self.dataset())
                 self.search = PipelineSearch(self.dataset(), self.settings, self.access)
                 self._start(self.search.look)
         if self._is_awaited:
@@ -177,7 +186,7 @@ class LivePipeline:
             self.finish(with_trials=True)
             return
         with self._lock:
-            if not self._is_busy():
+            if not self.is_busy:
                 self._go_on(with_trials=not is_searching())
 
     def finish(self, with_trials: bool) -> None:
@@ -185,7 +194,7 @@ class LivePipeline:
         while True:
             self._wait(None)
             with self._lock:
-                if self._is_busy():
+                if self.is_busy:
                     continue
                 if (step := self._next_step(with_trials)) is None:
                     return
@@ -193,7 +202,7 @@ class LivePipeline:
                 self._start(step)
 
     def withdraw_if_slower(self) -> None:
-        if self.pace.has_lost and self.search is not None and self.fast is not None and not self._is_busy():
+        if self.pace.has_lost and self.search is not None and self.fast is not None and not self.is_busy:
             self.search.withdraw(self.pace.times, "the job itself ran no faster with it")
             self._publish(self.search)
 
@@ -231,7 +240,8 @@ class LivePipeline:
             return lambda: search.run_trials(own)
         return None
 
-    def _is_busy(self) -> bool:
+    @property
+    def is_busy(self) -> bool:
         return self._thread is not None
 
     def _start(self, step: Callable[[], None]) -> None:
@@ -240,7 +250,8 @@ class LivePipeline:
 
         def work() -> None:
             try:
-                search.run(step)
+                with cell_status.progress(adds_a_line=False) as show:
+                    search.run(step, lambda: show(search.status, search.share_spent))
                 self._publish(search)
             finally:
                 with self._lock:
@@ -273,9 +284,10 @@ class LivePipeline:
         if before is None or outcome.dataset is not before.dataset:
             self._cold, self._warm_elements, self._waited = search.elements_to_fill_caches(), 0, 0
             self.pace.fast.clear()
-        if isinstance(outcome.dataset, CompiledDataset):
-            outcome.dataset.on_takeover = self.tally.note_as_written
-        self.outcome, work.alone = outcome, outcome.record.seconds_before or 0
+        fast = outcome.dataset if isinstance(outcome.dataset, CompiledDataset) else None
+        if fast is not None:
+            fast.on_takeover = self.tally.note_as_written
+        self.outcome, self.fast, work.alone = outcome, fast, outcome.record.seconds_before or 0
         if search.has_compiled and not search.has_run_trials:
             work.has_gained = self.fast is not None
             # A later dataset reuses much of what the first one has made.

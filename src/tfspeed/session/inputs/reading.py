@@ -23,7 +23,8 @@ from tfspeed.session.dispatch import as_ours
 from tfspeed.session.inputs.live_pipeline import LivePipeline
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS
 
-_CHECK_SECONDS = 0.03  # between two checks of whether a search should go on, or has ended
+# Between two checks of whether a step of the search has ended, and of whether another should begin.
+_SECONDS_WHILE_SEARCHING, _SECONDS_AT_REST = 0.02, 0.1
 _LONGEST_STEP_SECONDS = 10.0  # A longer pause between two reads is taken for other work.
 # An input is timed before it is read if a call promises so many elements, or if an epoch has so many.
 _PROMISED_ELEMENTS, _LONG_EPOCH = 64, 1000
@@ -156,7 +157,8 @@ class _Reading:
         if (now := self._clock()) >= self._check_at:
             self._guarded(self._check, iterator)
             now = self._clock()
-            self._check_at = now + _CHECK_SECONDS * self._weighs_cost
+            pause = _SECONDS_WHILE_SEARCHING if self._pipeline.is_busy else _SECONDS_AT_REST
+            self._check_at = now + pause * self._weighs_cost
         self._asked_at = now
 
     def after_read(self, iterator: Switchable, count: int, element: Any, waited: float | None) -> None:
