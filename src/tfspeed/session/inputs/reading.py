@@ -132,7 +132,7 @@ def wait_if_repaid(pipeline: LivePipeline, position: float) -> None:
     pipeline.wait_for_the_look()
     seconds = search.input_seconds(left)
     with_trials = is_promised and search_policy.repays_trials(seconds, 0, has_removed_work=False)
-    if with_trials or (seconds >= 2 * search_policy.SECONDS_TO_COMPILE and not search.has_compiled):
+    if with_trials or (seconds >= search_policy.SECONDS_TO_COMPILE / 2 and not search.has_compiled):
         pipeline.finish(with_trials)
 
 
