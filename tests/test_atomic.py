@@ -5,9 +5,9 @@ import struct
 import pytest
 
 from tfspeed.atomic import replacing
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import Plan
 from tfspeed.report.record import Report
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import Plan
 
 
 def mode(path):

@@ -10,11 +10,11 @@ import pytest
 from support.processes import STUBBORN_CHILD, assert_all_end
 
 from tfspeed.experiment.budget import Budget
+from tfspeed.plan.settings import Plan, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.session.execute import Program
 from tfspeed.session.tune.trial_client import TrialClient
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan, Process, Recipe, StepSettings
 
 SCRIPT = """
 import os, pathlib, signal, time; pathlib.Path("train.py").write_text("")

@@ -21,10 +21,10 @@ from tfspeed.cluster.worker import fitting, own_strategy
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.graph import graphs
+from tfspeed.plan.settings import Plan, Recipe
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
 from tfspeed.session.launch import read_plan
-from tfspeed.training.plan.settings import Plan, Recipe
 from tfspeed.training.step.single_step import without_optionals
 
 

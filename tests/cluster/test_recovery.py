@@ -22,10 +22,10 @@ from tfspeed.cluster.recovery.identity import EpochSums, Identity, differing
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import own_strategy
 from tfspeed.cluster.worker.process import CallState, Worker
+from tfspeed.plan.settings import Plan
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.launch import CallRouter, Distributor
 from tfspeed.session.session import Session
-from tfspeed.training.plan.settings import Plan
 
 HERE = Path(__file__).parent
 X = np.linspace(0, 1, 36, dtype="float32").reshape(12, 3)

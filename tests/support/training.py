@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from tfspeed.adapters.calls import ModelCall
-from tfspeed.training.plan.settings import Plan
+from tfspeed.plan.settings import Plan
 from tfspeed.training.planned_fit import PlannedFit
 
 

@@ -8,7 +8,7 @@ from support.training import assert_same_state, classifier, state_of, table, tic
 
 import tfspeed
 from tfspeed.adapters import inputs
-from tfspeed.training.plan import plan_file
+from tfspeed.plan import plan_file
 from tfspeed.training.recipes import batch_size, learning_rate
 from tfspeed.training.step.runner import EpochStream
 

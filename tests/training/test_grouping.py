@@ -12,8 +12,8 @@ from tensorflow.python.framework import config
 from tfspeed.adapters import state
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
+from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import variants
 from tfspeed.training.step.array_batches import ArrayBatches

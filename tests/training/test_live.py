@@ -16,13 +16,13 @@ from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals.keras import step_traces
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Report
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.training.search import moves
 from tfspeed.training.step import dry_run, precision, variants
 from tfspeed.training.step.array_batches import ArrayBatches

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.search import live_search, moves, payback
 from tfspeed.training.search.live_search import LiveSearch
 from tfspeed.training.search.payback import ModelForm

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 
 PLAN = Plan(
     Process(2, 1, False),

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 from support.training import classifier, fit_by, table
 
+from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.refusal import Refusal
-from tfspeed.training.plan.settings import Plan, StepSettings
 from tfspeed.training.step import checks, precision
 
 X, Y = table(64)

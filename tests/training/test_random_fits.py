@@ -12,9 +12,9 @@ from support.random_fits import Script
 from support.training import fit_by, ticking
 
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan, StepSettings
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 

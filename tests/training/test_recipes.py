@@ -11,8 +11,8 @@ from support.training import classifier, fit_by, table
 import tfspeed
 from tfspeed.adapters import input_copies
 from tfspeed.adapters.inputs import FitInput
+from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, progressive, rates
 from tfspeed.training.step import device_maps
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tfspeed.experiment.budget import Budget, OutOfTime
+from tfspeed.plan.settings import Origin, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.parts.training import BatchSweep, RateSweep
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Origin, Process, Recipe, StepSettings
 from tfspeed.training.recipes.target import Target, TargetRequest
 from tfspeed.training.search.job import TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts

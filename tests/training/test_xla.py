@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from support.training import fit_by, state_of
 
-from tfspeed.training.plan.settings import Plan, StepSettings
+from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.training.step import xla
 
 X = np.random.default_rng(0).integers(1, 9, (12, 3)).astype("float32")

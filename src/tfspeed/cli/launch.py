@@ -74,7 +74,7 @@ def launch(
     reachable from the network. Across hosts, the ports are unauthenticated and listen on every interface.
     """
     from tfspeed.cluster.job import LaunchJob
-    from tfspeed.training.plan import plan_file
+    from tfspeed.plan import plan_file
 
     if os.name != "posix":
         raise typer.BadParameter("launch needs Linux or macOS")

@@ -11,8 +11,8 @@ import typer
 from tfspeed.cli import options
 from tfspeed.cli.files import OutputChecker, files_of_script
 from tfspeed.messages import say
+from tfspeed.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
 from tfspeed.settings import DEFAULT_BUDGET
-from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Process
 
 if TYPE_CHECKING:
     from tfspeed.report.entries import Decision
@@ -53,10 +53,10 @@ def tune(
     precision and the recipe. Apply the plan with `tfspeed run --plan tfspeed.toml SCRIPT`.
     """
     from tfspeed.experiment.budget import Budget
+    from tfspeed.plan import plan_file
     from tfspeed.report.parts.training import checked_price
     from tfspeed.session.execute import Program
     from tfspeed.session.tune.trial_client import TrialClient
-    from tfspeed.training.plan import plan_file
     from tfspeed.training.recipes.target import TargetRequest
     from tfspeed.training.search.plan_search import PlanSearch
 

@@ -10,11 +10,11 @@ from tfspeed.interactive.magic import profile_cell
 from tfspeed.interactive.sessions import NotebookSession, ProgramSession
 from tfspeed.ipython import running_shell
 from tfspeed.messages import say
+from tfspeed.plan import plan_file
 from tfspeed.report.output_checks import OutputGuard
 from tfspeed.session.run import RunOptions, RunSession
 from tfspeed.session.session import Session
 from tfspeed.settings import DEFAULT_BUDGET, Settings
-from tfspeed.training.plan import plan_file
 
 FileName = str | os.PathLike[str]
 

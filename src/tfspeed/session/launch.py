@@ -19,6 +19,8 @@ from tfspeed.cluster.launcher.scaling import TIMING_FILE
 from tfspeed.cluster.worker.process import CallState, Mode, Worker
 from tfspeed.internals.imports import after_import
 from tfspeed.machine.processes import die_with_parent
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import Plan
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.parts.launch import Launch
 from tfspeed.report.record import Report
@@ -30,8 +32,6 @@ from tfspeed.session.participant import Library, Participant
 from tfspeed.session.sandbox.enter import enter
 from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.session import Session
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
 
 _CHIEFS_DATA = object()  # stands for a loader that only the chief reads

@@ -11,6 +11,8 @@ from tfspeed.experiment import job_clock, policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
 from tfspeed.place import Place, file_and_line
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import Plan
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.report.parts.training import Training, WaterfallStage, checked_price
@@ -18,8 +20,6 @@ from tfspeed.report.record import Report
 from tfspeed.report.units import counted, duration
 from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.settings import Settings
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import Plan
 from tfspeed.training.search import moves
 from tfspeed.training.search.payback import ModelForm
 

@@ -13,10 +13,10 @@ from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.internals.keras import keras_models, output_losses
 from tfspeed.messages import say
+from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, progressive, rates
 from tfspeed.training.step import device_maps, variants
 from tfspeed.training.step.array_batches import ArrayBatches

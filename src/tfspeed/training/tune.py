@@ -15,14 +15,14 @@ from tfspeed.adapters.inputs import kind_of
 from tfspeed.autotune import search as pipelines
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment.budget import Budget
+from tfspeed.plan import plan_file
+from tfspeed.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.report.parts.training import checked_price
 from tfspeed.report.record import Report
 from tfspeed.settings import DEFAULT_BUDGET, Settings
 from tfspeed.training import public_arguments
-from tfspeed.training.plan import plan_file
-from tfspeed.training.plan.settings import DEFAULT_PLAN, DEFAULT_TUNING_BUDGET, Plan
 from tfspeed.training.planned_fit import PlannedFit
 from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves

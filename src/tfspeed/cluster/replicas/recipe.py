@@ -18,9 +18,9 @@ from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Team
 from tfspeed.experiment.decisions import declined
 from tfspeed.messages import say
+from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
-from tfspeed.training.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import precision
 from tfspeed.training.step.single_step import StepTransform, TrainStep

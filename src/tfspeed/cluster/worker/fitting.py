@@ -18,9 +18,9 @@ from tfspeed.cluster.transport import data_service
 from tfspeed.cluster.worker.process import CallState
 from tfspeed.internals.distribute import replica_step, trainer
 from tfspeed.internals.keras.keras_models import KERAS_BATCH_SIZE
+from tfspeed.plan.settings import Plan
 from tfspeed.report.parts.launch import CallRecord
 from tfspeed.training.callbacks import has_own_train_function, has_progressive, listed
-from tfspeed.training.plan.settings import Plan
 
 _KINDS: dict[str, StepKind] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 

@@ -18,9 +18,9 @@ from tfspeed.cluster.transport.rendezvous import meet
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker.seed_sync import SeedSync
 from tfspeed.machine import cpu
+from tfspeed.plan.settings import Plan
 from tfspeed.report.entries import Decision
 from tfspeed.report.parts.launch import CallRecord
-from tfspeed.training.plan.settings import Plan
 
 if TYPE_CHECKING:
     from tfspeed.cluster.replicas.devices import Replicas

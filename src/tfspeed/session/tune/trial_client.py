@@ -17,11 +17,11 @@ import psutil
 
 from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.machine.processes import ProcessGroup, descendants
+from tfspeed.plan.settings import Process
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.session.execute import Program
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Process
 
 # The best so far and its challenger.
 _MOST_ALIVE = 2

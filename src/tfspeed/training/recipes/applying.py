@@ -10,9 +10,9 @@ import tensorflow as tf
 from tfspeed.adapters import inputs
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
+from tfspeed.plan.settings import Plan, Recipe
 from tfspeed.refusal import Refusal
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import Plan, Recipe
 from tfspeed.training.recipes import rates
 
 

@@ -20,11 +20,11 @@ from tfspeed.experiment.decisions import declined
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import step_traces
 from tfspeed.place import file_and_line
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.recipes.progressive import TRACED_STAGES
 from tfspeed.training.search import identity, moves, payback
 from tfspeed.training.search.live_search import LiveSearch, SearchOutcome

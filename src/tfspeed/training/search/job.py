@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tfspeed.place import Place
+from tfspeed.plan.settings import Origin
 from tfspeed.report.entries import PipelineRecord
-from tfspeed.training.plan.settings import Origin
 from tfspeed.training.search.moves import FitFacts
 
 # The input as the script wrote it, as it is read under tfspeed, and one batch that is held in memory.

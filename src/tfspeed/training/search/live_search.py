@@ -16,10 +16,10 @@ from tfspeed.experiment.engine import Trial, rejecting_failures
 from tfspeed.experiment.job_clock import SEARCH, charging, seconds_waited
 from tfspeed.experiment.search import Search
 from tfspeed.failures import Guard
+from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan, StepSettings
 from tfspeed.training.search import moves, payback
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.payback import EXACT_SAVINGS, ModelForm

@@ -9,11 +9,11 @@ from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import kept_with, of_trial
 from tfspeed.experiment.engine import Move, Trial
 from tfspeed.place import Place
+from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.report.units import duration
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import Plan, StepSettings
 
 # A return to Python costs about a millisecond, which is lost in the noise of a longer step.
 _LONGEST_STEP_TO_GROUP = 0.025

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from tfspeed.experiment.search import Search
 from tfspeed.experiment.statistics import WORTHWHILE_GAIN
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.units import duration
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.search.turns import Turns
 
 # These only remove work: the seconds that each spares a step that is already called directly.

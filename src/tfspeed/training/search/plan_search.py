@@ -16,13 +16,13 @@ from tfspeed.experiment.engine import Trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import file_and_line
+from tfspeed.plan.settings import MeasuredTimes, Plan, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Bottleneck, Decision, Part
 from tfspeed.report.parts.job_time import JobTime
 from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Report
 from tfspeed.settings import Settings
-from tfspeed.training.plan.settings import MeasuredTimes, Plan, Process, Recipe, StepSettings
 from tfspeed.training.recipes.target import TargetRequest
 from tfspeed.training.search import moves
 from tfspeed.training.search.job import InputVersion, RunTrial, TuningJob

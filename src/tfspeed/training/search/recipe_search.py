@@ -14,9 +14,9 @@ from tfspeed.experiment.budget import Budget, OutOfTime
 from tfspeed.experiment.engine import Move, Trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.statistics import WORTHWHILE_GAIN
+from tfspeed.plan.settings import Plan, Recipe
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import BatchSweep, RateSweep
-from tfspeed.training.plan.settings import Plan, Recipe
 from tfspeed.training.recipes.target import Target, TargetRequest
 from tfspeed.training.search.job import RunTrial, TrainingResult, TuningJob
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tfspeed.adapters import inputs
 from tfspeed.adapters.state import Snapshot
 from tfspeed.experiment import policy
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step import checks
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.checks import StepResult

@@ -22,10 +22,10 @@ from tfspeed.experiment.policy import Clock
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.keras import keras_models
 from tfspeed.machine import cpu
+from tfspeed.plan.settings import Origin, Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import BatchSweep, RateSweep
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import Origin, Plan, Recipe, StepSettings
 from tfspeed.training.planned_fit import PlannedFit
 from tfspeed.training.recipes import applying, batch_size, learning_rate, progressive, rates
 from tfspeed.training.search import identity

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tfspeed.adapters import step_effects
 from tfspeed.adapters.state import Snapshot
 from tfspeed.internals.keras import step_traces
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step.single_step import synchronized
 
 # Loss scaling skips the steps that overflow, and halves its scale each time.

@@ -12,8 +12,8 @@ from tfspeed.adapters import step_effects
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.internals.keras import step_traces
 from tfspeed.internals.keras.keras_models import overridden
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step import checks
 from tfspeed.training.step.single_step import TrainStep, without_optionals
 from tfspeed.training.step.variants import StepVariants

@@ -14,9 +14,9 @@ from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.failures import described
 from tfspeed.internals.keras import keras_models, step_traces
+from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.training import callbacks
-from tfspeed.training.plan.settings import StepSettings
 from tfspeed.training.step import checks, precision
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.device_maps import SplitPipeline

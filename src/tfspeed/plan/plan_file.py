@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tfspeed.atomic import replacing
-from tfspeed.training.plan.settings import Plan
+from tfspeed.plan.settings import Plan
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 20
