@@ -1,14 +1,17 @@
 """Check what the user asks of a search. Imports no TensorFlow, so that options are checked at once."""
 
+import difflib
 import math
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 
 from tfspeed.compiler.pass_list import PASSES
+from tfspeed.plan import plan_file
+from tfspeed.plan.pipelines import PlannedPipeline
 
 DEFAULT_BUDGET = 20.0
 _SIZE = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d\d?)?)\s*((?P<prefix>[kmgt])(?P<binary>i)?)?b?")
@@ -36,6 +39,8 @@ class Settings:
     cache: bool | Path = True
     memory: int | None = None  # bytes
     thorough: bool = False  # whether to go on where this one run would not repay it
+    plan: str | None = None  # the file
+    planned: tuple[PlannedPipeline, ...] = ()
 
     @classmethod
     def checked(
@@ -56,6 +61,19 @@ class Settings:
             _cache(cache),
             None if memory is None else bytes_in(memory, "memory"),
         )
+
+    def following(self, plan: str | os.PathLike[str] | None) -> "Settings":
+        """Return the settings with the pipelines of a plan's file, or raise ValueError if that is faulty."""
+        if plan is None:
+            return self
+        if not isinstance(plan, str | os.PathLike) or not os.fspath(plan):
+            raise ValueError(f"plan must be the name of a file, not {plan!r}")
+        entries = plan_file.read(Path(plan).expanduser()).pipelines
+        for name in (name for entry in entries for name, _ in entry.steps if name not in REWRITES):
+            close = difflib.get_close_matches(name, REWRITES, 1)
+            hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(REWRITES)}"
+            raise ValueError(f"the plan {plan} is faulty: there is no pass {name!r}; {hint}")
+        return replace(self, plan=os.fspath(plan), planned=entries)
 
 
 def _cache(given: object) -> bool | Path:

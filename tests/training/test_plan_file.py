@@ -1,8 +1,10 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tfspeed.plan import plan_file
+from tfspeed.plan.pipelines import PlannedCache, PlannedPipeline
 from tfspeed.plan.settings import MeasuredTimes, Origin, Plan, Process, Recipe, StepSettings
 
 PLAN = Plan(
@@ -12,6 +14,12 @@ PLAN = Plan(
     Origin('a "CPU"\n[step] \\ é', "model # not a comment", 32, 1875),
     MeasuredTimes(100.0, 0.0, 80.0, 50.0, 17.0, 300.0),
 )
+ENTRY = PlannedPipeline(
+    *("fit", 'slices | map(é") | batch', "float32[?, 3]", ("cache", "batch-map up to parallel_map 2")),
+    caches=(PlannedCache("DecodeJpeg", 12, 1e-5),),
+    found_with=("reorder",),
+    signature="0123",
+)
 
 
 @pytest.fixture
@@ -19,7 +27,9 @@ def path(tmp_path):
     return tmp_path / "tfspeed.toml"
 
 
-@pytest.mark.parametrize("plan", [PLAN, Plan()])
+@pytest.mark.parametrize(
+    "plan", [PLAN, Plan(), replace(PLAN, pipelines=(ENTRY, PlannedPipeline(stages="range")))]
+)
 def test_a_plan_comes_back_as_it_was_written(path, plan):
     plan_file.write(plan, path)
     assert plan_file.read(path) == plan
@@ -45,8 +55,8 @@ def test_a_plan_may_be_typed_loosely(path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "must start with `version = 1`"),
-        ("version = 2", "newer tfspeed"),
+        ("", "must start with `version = 2`"),
+        ("version = 3", "newer tfspeed"),
         ("version = 1\n[step]\nxla = True", "line 3"),
         ("version = 1\nxla = true", r"xla belongs in \[step\]"),
         ("version = 1\n[step]\narray = true", "did you mean arrays"),
@@ -59,6 +69,11 @@ def test_a_plan_may_be_typed_loosely(path):
         ("version = 1\n[recipe]\nlearning_rate = nan", "a number from 0 up"),
         ("version = 1\n[recipe]\nlearning_rate = inf", "a number from 0 up"),
         ('version = 1\n[recipe]\noptimizer = "lars"', "needs a learning_rate"),
+        ("version = 2\n[pipeline]", r"must be written \[\[pipeline"),
+        ("version = 2\n[[pipelines]]", "did you mean pipeline"),
+        ("version = 2\n[[pipeline]]", "needs its `signature`"),
+        ('version = 2\n[[pipeline]]\npasses = "cache"', "list of words"),
+        ('version = 2\n[[pipeline]]\ncaches = [{upto = ""}]', "did you mean up_to"),
         ("version = 1\nstep = 3", "must be a section"),
     ],
 )
@@ -66,6 +81,16 @@ def test_a_faulty_plan_is_refused_with_its_fault(path, text, message):
     path.write_text(text)
     with pytest.raises(ValueError, match=message):
         plan_file.read(path)
+
+
+def test_saved_pipelines_join_a_plan_and_replace_their_earlier_versions(path):
+    plan_file.write(PLAN, path)
+    assert "version = 1" in path.read_text()  # which every release reads
+    other, edited = replace(ENTRY, read_by="loop"), replace(ENTRY, signature="4567")
+    plan_file.add_pipelines([ENTRY, other, ENTRY], path)
+    plan_file.add_pipelines([edited], path)
+    assert plan_file.read(path) == replace(PLAN, pipelines=(other, edited))
+    assert "version = 2" in path.read_text()
 
 
 def test_a_missing_plan_is_named(path):

@@ -20,6 +20,7 @@ from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
+from tfspeed.plan.pipelines import PlannedCache
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import bytes_of
 
@@ -49,10 +50,11 @@ _measured: collections.deque[_MeasuredCut] = collections.deque(maxlen=_MOST_REME
 _readings: collections.deque[_SingleReading] = collections.deque(maxlen=_MOST_REMEMBERED)
 
 
-def survey(site: Site, prober: Prober) -> Survey | None:
+def survey(site: Site, prober: Prober, planned: Sequence[PlannedCache] = ()) -> Survey | None:
     """Return the sizes and costs of the site's cuts. Work that has a cache already is not measured again.
 
-    Return None if no example could be read, or if nothing suggests that one will be read twice.
+    Nor is a cut timed that a plan names. Return None if no example could be read, or if nothing suggests that
+    one will be read twice.
     """
     source, outline = site.chain.source, outlines(site.chain.function.ops)
     costly = frozenset(outline[op] for op in site.ops if region.is_costly(op))
@@ -62,7 +64,7 @@ def survey(site: Site, prober: Prober) -> Survey | None:
         read_before = site.is_read_once and _was_read_before(costly, examples, prober)
         if not examples or (site.is_read_once and not read_before):
             return None
-        if (measured := _measure(site, examples)) is None:
+        if (measured := _measure(site, examples, planned)) is None:
             return None
         cuts, ops = measured, site.chain.function.ops
         _measured.extend(_MeasuredCut(frozenset(outline[ops[n]] for n in c.ops), costly, c) for c in cuts)
@@ -96,7 +98,7 @@ def _was_read_before(work: frozenset[int], examples: Sequence[Element], prober: 
     return any(other.work == work and other.examples & hashes for other in others)
 
 
-def _measure(site: Site, examples: Sequence[Element]) -> list[Cut] | None:
+def _measure(site: Site, examples: Sequence[Element], planned: Sequence[PlannedCache]) -> list[Cut] | None:
     function, source = site.chain.function, site.chain.source
     values = [v for op in site.ops for v in op.outputs if v.dtype not in (tf.variant, tf.resource)]
     if not (sizes := _mean_sizes(function, values, source, examples)):
@@ -111,7 +113,12 @@ def _measure(site: Site, examples: Sequence[Element]) -> list[Cut] | None:
         if not useful or kept_bytes(cut) < 0.8 * kept_bytes(useful[-1]):
             useful.append(cut)
     positions = {op: position for position, op in enumerate(function.ops)}
-    seconds = {cut: _seconds(function, cut, source, examples) for cut in useful[:_MOST_CUTS]}
+    names = {cut: region.last_costly(sorted(cut, key=positions.__getitem__)) for cut in useful}
+    if named := [(cut, each) for cut in useful for each in planned if each.up_to == names[cut]]:
+        cut, each = min(named, key=lambda pair: abs(kept_bytes(pair[0]) - pair[1].example_bytes))
+        seconds = {cut: each.example_seconds}
+    else:
+        seconds = {cut: _seconds(function, cut, source, examples) for cut in useful[:_MOST_CUTS]}
     # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
     return [
         Cut(

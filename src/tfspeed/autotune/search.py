@@ -1,4 +1,4 @@
-"""Find the fastest version of a dataset within a budget, or recall it from an earlier run."""
+"""Find the fastest version of a dataset within a budget, or take it from a plan or an earlier run."""
 
 import contextlib
 import functools
@@ -11,22 +11,22 @@ from typing import cast
 import tensorflow as tf
 
 from tfspeed.autotune import search_policy
+from tfspeed.autotune.choice import PipelineChoice, key_of, record_of
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.autotune.pass_decisions import decisions_of
+from tfspeed.autotune.plans import applying, entries
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.segment import Segment, current_target
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.analysis.fingerprint import fingerprint
-from tfspeed.compiler.analysis.target import Survey
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir.stages import Stage, caches_in, describe, walk
+from tfspeed.compiler.ir.stages import Stage, caches_in, describe
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import REASONS, declined, short_job, with_times
@@ -36,11 +36,12 @@ from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.optimized import epochs
 from tfspeed.optimized.dataset import CompiledDataset
+from tfspeed.plan.pipelines import PlannedPipeline
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
 from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
-from tfspeed.settings import REWRITES, Settings
+from tfspeed.settings import Settings
 
 _SHARE_BEFORE_CLEANUP = 0.97  # of the budget
 _REDRAW_SECONDS = 0.2
@@ -54,15 +55,6 @@ class Outcome:
     complete: bool = False  # whether a larger budget would have tried nothing more
     before: Stage | None = None
     after: Stage | None = None
-
-
-@dataclass(frozen=True)
-class PipelineChoice:
-    """Holds what another run needs to make the same version of a pipeline without measuring."""
-
-    passes: tuple[tuple[str, int | None, dict[int, Survey]], ...] = ()  # the fields of each `AppliedPass`
-    length: float | None = None
-    stand_in: bool = False  # whether made-up data stood in for a source
 
 
 def search(
@@ -84,16 +76,6 @@ def release(outcome: Outcome) -> None:
             storage.leave_budget()
 
 
-def _record(result: SearchResult[PipelineChoice], access: AccessPattern) -> PipelineRecord:
-    return PipelineRecord(
-        *(access.use, "", "", result.decisions),
-        seconds_before=result.seconds_before,
-        seconds_after=result.seconds_after,
-        elements=None if result.seconds_before is None else access.elements(result.choice.length),
-        stand_in=result.choice.stand_in,
-    )
-
-
 class PipelineSearch:
     """Searches one dataset, in steps that are each given to `run`.
 
@@ -103,7 +85,11 @@ class PipelineSearch:
 
     def __init__(self, dataset: tf.data.Dataset, settings: Settings, access: AccessPattern) -> None:
         self._settings, self._access = settings, replace(access, allow=settings.allow, cache=settings.cache)
-        self.budget, self._spent = Budget(settings.budget * _SHARE_BEFORE_CLEANUP), 0.0
+        self._search_seconds = settings.budget * _SHARE_BEFORE_CLEANUP
+        least = applying.SECONDS_TO_APPLY if settings.planned else 0
+        self.budget, self._spent = Budget(max(self._search_seconds, least)), 0.0
+        self._followed: PlannedPipeline | None = None  # the plan's entry, once it has been applied
+        self._remarks: tuple[str, ...] = ()  # on the plan
         self._driver, self._allocator = Search(PipelineChoice(), self.budget), Allocator(settings.memory)
         self._permission = Permission(self._allocator)
         self._outcome = Outcome(dataset, PipelineRecord(access.use, "", ""))
@@ -231,12 +217,21 @@ class PipelineSearch:
             driver.add(_waits_little() if self.has_compiled else short_job(self._seconds_promised()))
         result = driver.finish()
         before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
+        for remark in self._remarks:
+            applying.tell(self._settings, remark)
+        entry = self._followed
+        if entry is None and self._best is not None:
+            entry = entries.entry_of(self._best, result, self._access, self.length)
         record = replace(
-            _record(result, self._access), before=before, after=after, search_seconds=self._spent
+            record_of(result, self._access),
+            before=before,
+            after=after,
+            search_seconds=self._spent,
+            remembered=driver.is_remembered,
+            planned=self._followed is not None,
+            plan_entries=() if entry is None else (entry,),
         )
-        return replace(
-            outcome, record=replace(record, remembered=driver.is_remembered), complete=result.complete
-        )
+        return replace(outcome, record=record, complete=result.complete)
 
     def finish(self) -> Outcome:
         """End the search, and return its outcome unless the user's Python has shown a fault meanwhile."""
@@ -257,33 +252,45 @@ class PipelineSearch:
         return [self._settings.budget, epochs or 0, min(steps or 0, _MOST_EFFORT), self._settings.thorough]
 
     def _begin(self, effort: list[float]) -> bool:
-        """Read the pipeline, and return whether a remembered result stands in for searching."""
+        """Read the pipeline, and return whether a plan or a remembered result stands in for searching."""
         memory.collect_dropped_caches()
         selfcheck.require_supported()
         lifted, refused = self._permission.apply(lift(self._written), self._access, self.budget)
         self._driver.add(*refused)
         self._best = CompiledPipeline.as_written(lifted)
         self._outcome = replace(self._outcome, before=lifted.root, after=lifted.root)
-        found = self._recall(lifted.root, effort)
-        self.has_compiled = found is not None and self._replay(found)
+        if self._settings.planned and self._follow_plan():
+            self.has_compiled = True
+            return True
+        self.budget.limit(self._search_seconds)
+        found = self._driver.recall(key_of(lifted.root, self._settings, self._access), effort)
+        self.has_compiled = found is not None and found.choice.fits(lifted.root) and self._replay(found)
         return self.has_compiled
 
-    def _recall(self, root: Stage, effort: list[float]) -> SearchResult[PipelineChoice] | None:
-        settings, access = self._settings, self._access
-        reading = (access.direct, access.distributed, access.may_stop, access.epochs == 1)
-        room = (settings.memory, settings.cache is False, settings.cache is True)
-        key = repr((fingerprint(root), sorted(settings.allow), sorted(settings.skip), reading, room))
-        if (found := self._driver.recall(key, effort)) is None:
-            return None
-        tags = {stage.tag for stage in walk(root)}
-        fits = all(name in REWRITES and end in tags for name, end, _ in found.choice.passes)
-        return found if fits else None
+    def _follow_plan(self) -> bool:
+        """Apply the plan's entry for this pipeline. Return false if it has none that serves."""
+        self.status, prober = "applying the plan", Prober(self.budget, allocator=self._allocator)
+        try:
+            entry, applied = applying.follow_plan(self._best, self._settings, self._access, prober)
+        except Refusal as refusal:
+            self._remarks = (refusal.reason,)
+            return False
+        finally:
+            prober.release()
+        self.budget.check()
+        if applied.lowered is not None:
+            self._adopt(applied.version, applied.lowered)
+        self._followed, self._remarks = entry, applied.remarks
+        self._driver.add(*applied.decisions)
+        self._driver.update(complete=True)
+        return True
 
     def _replay(self, found: SearchResult[PipelineChoice]) -> bool:
         """Apply the passes that an earlier run kept. Return false if one of them no longer applies."""
-        record = _record(found, self._access)
+        record = record_of(found, self._access)
         saves_little = record.seconds_saved is not None and record.seconds_saved < search_policy.TRIAL_SECONDS
-        if found.choice.passes and saves_little and self.budget.policy.weighs_cost:
+        weighs_cost = self.budget.policy.weighs_cost and not self._settings.thorough
+        if found.choice.passes and saves_little and weighs_cost:
             self._driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
             return True
         if steps := [AppliedPass(*fields) for fields in found.choice.passes]:
@@ -370,7 +377,10 @@ class PipelineSearch:
         self._driver.reach_the_end()
 
     def _improve(self, end: Stage, at_stake: float) -> None:
-        if at_stake < search_policy.LEAST_SECONDS:
+        # What is found for a plan serves many runs.
+        if at_stake < (
+            search_policy.SECONDS_TO_COMPILE if self._settings.thorough else search_policy.LEAST_SECONDS
+        ):
             if self._is_last(end):
                 self._driver.add(short_job(at_stake))
             return

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -12,7 +13,7 @@ from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.analysis.target import TargetMachine
+from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
@@ -54,13 +55,17 @@ class Segment:
     verifier: Verifier
     end: int | None
     length: float | None
+    surveyor: Callable[..., Survey | None] = survey
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[CompiledPipeline, tf.data.Dataset] = field(default_factory=dict)
     _first_timing: dict[CompiledPipeline, float] = field(default_factory=dict)  # seconds for each element
     _samplers: dict[CompiledPipeline, Sampler] = field(default_factory=dict)
 
     def apply(self, move: str, version: CompiledPipeline) -> CompiledPipeline | None:
-        target, measure = current_target(self.prober.allocator), functools.partial(survey, prober=self.prober)
+        target, measure = (
+            current_target(self.prober.allocator),
+            functools.partial(self.surveyor, prober=self.prober),
+        )
         candidate = compile(
             version, [AppliedPass(move, self.end)], self.access, target, measure, raises_failures()
         )

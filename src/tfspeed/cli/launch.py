@@ -74,7 +74,6 @@ def launch(
     reachable from the network. Across hosts, the ports are unauthenticated and listen on every interface.
     """
     from tfspeed.cluster.job import LaunchJob
-    from tfspeed.plan import plan_file
 
     if os.name != "posix":
         raise typer.BadParameter("launch needs Linux or macOS")
@@ -106,7 +105,7 @@ def launch(
     outputs = files.reports(json_path, report_path, quiet)
     if plan is not None:
         with _checking("--plan"):
-            plan_file.read(plan)
+            job.settings.following(plan)
     if not is_module and not os.path.exists(script):
         raise typer.BadParameter(f"there is no file {script}", param_hint="SCRIPT")
     job = replace(job, json=_text(outputs.json), report=_text(outputs.html))

@@ -1,5 +1,6 @@
 """The command `tfspeed run`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,11 @@ def run(
     arguments: options.ScriptArguments = None,
     is_module: options.IsModule = False,
     plan: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Apply what `tfspeed tune` found.")
+        Path | None, typer.Option(metavar="FILE", help="Apply a plan from `tfspeed tune` or --save-plan.")
+    ] = None,
+    save_plan: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Search each pipeline in full; save the result."),
     ] = None,
     budget: options.Budget = DEFAULT_BUDGET,
     allow: options.Allow = None,
@@ -42,6 +47,7 @@ def run(
     files = OutputChecker([*files_of_script(script, arguments, is_module), plan, cache])
     csv_path = files.samples(csv_path)
     outputs = files.reports(json_path, report_path, quiet)
+    outputs = replace(outputs, plan=files.plan(save_plan, plan))
 
     from tfspeed.session.execute import Program
     from tfspeed.session.run import RunOptions, RunSession

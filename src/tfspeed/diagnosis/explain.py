@@ -35,6 +35,7 @@ def explain(
     *,
     batch_size: int | None = None,
     step_time: float | None = None,
+    plan: str | os.PathLike[str] | None = None,
     cache: bool | str | os.PathLike[str] = True,
     budget: float = DEFAULT_BUDGET,
     memory: int | str | None = None,
@@ -44,16 +45,16 @@ def explain(
     """Report where training's time goes, what is silently wrong, and what `optimize` would do.
 
     The data, the model and its optimizer are left as they were. The report prints as text, renders in a
-    notebook, and has `to_dict()` and `save(path)`.
+    notebook, and has `to_dict()`, `save(path)` and `save_plan(path)`.
 
     Args:
         dataset: The training data: a tf.data.Dataset, a keras.utils.PyDataset, or arrays as `(x, y)`.
         model: A compiled model. Without one, only the input is measured.
         batch_size: For arrays, as in `fit`.
         step_time: Milliseconds. A simulated accelerator that takes this long a step stands in for the model.
-        cache, budget, memory, allow, skip: As for `optimize`.
+        plan, cache, budget, memory, allow, skip: As for `optimize`.
     """
-    settings = Settings.checked(budget, allow, skip, cache, memory)
+    settings = Settings.checked(budget, allow, skip, cache, memory).following(plan)
     arguments = _arguments_of_fit(dataset, batch_size)
     if model is not None and not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(f"model must be a compiled keras.Model; this {type(model).__name__} is not")

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ FileName = str | os.PathLike[str]
 def enable(
     *,
     plan: FileName | None = None,
+    save_plan: FileName | None = None,
     budget: float = DEFAULT_BUDGET,
     allow: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
@@ -43,10 +45,11 @@ def enable(
     settings = Settings.checked(budget, allow, skip, True if cache is None else cache, memory)
     plan_path = _path("plan", plan)
     if _is_worker():
-        report = json = csv = None  # They are its parent's, whose top level it has run again.
+        report = json = csv = save_plan = None  # They are its parent's, whose top level it has run again.
     files = OutputGuard([getattr(sys.modules["__main__"], "__file__", None), plan_path])
     samples = files.samples(_path("csv", csv))
     outputs = files.reports(_path("json", json), _path("report", report), bool(quiet))
+    outputs = replace(outputs, plan=files.plan(_path("save_plan", save_plan), plan_path))
     options = RunOptions(settings, outputs, plan_path, price, samples, bool(strict))
 
     if (shell := running_shell()) is not None:

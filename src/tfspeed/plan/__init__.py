@@ -1,1 +1,1 @@
-"""A plan holds what `tfspeed tune` decided."""
+"""A plan holds what a search decided, for other runs to apply. Nothing here imports TensorFlow."""

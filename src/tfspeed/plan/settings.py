@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfspeed.plan.pipelines import PlannedPipeline
+
 DEFAULT_PLAN = "tfspeed.toml"
 DEFAULT_TUNING_BUDGET = 1800.0
 
@@ -103,12 +105,22 @@ class Plan:
     recipe: Recipe = Recipe()
     tuned_for: Origin = Origin()
     measured: MeasuredTimes = MeasuredTimes()
+    pipelines: tuple[PlannedPipeline, ...] = ()
+
+    @property
+    def has_only_pipelines(self) -> bool:
+        """Whether it says nothing of the training, which is then tuned as it is without a plan."""
+        return bool(self.pipelines) and self == Plan(pipelines=self.pipelines)
 
     def changes(self) -> tuple[str, ...]:
-        """Return each setting that is not at its default, as "name = value"."""
-        return tuple(
+        """Return each pipeline's passes, and each setting that is not at its default as "name = value"."""
+        inputs = (
+            f"{each.read_by} input ({' + '.join(each.passes)})" for each in self.pipelines if each.passes
+        )
+        settings = (
             f"{name} = {str(value).lower()}"
             for section in (self.process, self.step, self.recipe)
             for name, value in vars(section).items()
             if value != getattr(type(section)(), name)
         )
+        return (*dict.fromkeys(inputs), *settings)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
 from tfspeed.place import with_cells_named
+from tfspeed.plan.pipelines import PlannedPipeline, merged
 from tfspeed.report.blocks import Block
 
 _FORMAT_VERSION = 1
@@ -63,6 +64,8 @@ class PipelineRecord:
     stand_in: bool = False  # whether made-up data stood in for a source that cannot be sampled
     stages_before: tuple[ListedStage, ...] = ()
     stages_after: tuple[ListedStage, ...] = ()
+    planned: bool = False  # whether a plan stood in for the search
+    plan_entries: tuple[PlannedPipeline, ...] = ()  # by which a plan would make it again
 
     @property
     def seconds_saved(self) -> float | None:
@@ -70,6 +73,10 @@ class PipelineRecord:
         if self.elements is None or self.seconds_before is None or self.seconds_after is None:
             return None
         return self.elements * (self.seconds_before - self.seconds_after) - self.search_seconds
+
+
+def plan_entries(records: Iterable[PipelineRecord]) -> tuple[PlannedPipeline, ...]:
+    return merged((), (entry for record in records for entry in record.plan_entries))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfspeed.atomic import is_stream
+from tfspeed.plan import plan_file
 from tfspeed.report import formats
 
 if TYPE_CHECKING:
@@ -31,6 +32,20 @@ class OutputGuard:
     def samples(self, path: Path | None) -> Path | None:
         return path and self.output(path, "--csv", formats.SAMPLES)
 
+    def plan(self, given: Path | None, applied: Path | None) -> Path | None:
+        """Check the file of --save-plan, which may be the plan that is applied."""
+        if given is None:
+            return None
+        self._taken = [taken for taken in self._taken if taken[0] is not applied]
+        path = self.output(given, "--save-plan", None)
+        try:
+            plan_file.require_replaceable(path)
+            if path.exists() and path.stat().st_size:
+                plan_file.read(path)
+        except ValueError as error:
+            raise self.error("--save-plan", str(error)) from None
+        return path
+
     def output(self, given: Path, option: str, file_format: formats.Format | None) -> Path:
         """Return the output's real path, which outlasts a change of folder. Refuse what would fail later."""
         path = Path(os.path.realpath(given))
@@ -41,7 +56,7 @@ class OutputGuard:
 
     def error(self, option: str, problem: str) -> Exception:
         """Return the error for an option such as "--json". In Python, that is the keyword `json`."""
-        return ValueError(f"{option.removeprefix('--')}: {problem}")
+        return ValueError(f"{option.removeprefix('--').replace('-', '_')}: {problem}")
 
     def _problem(self, given: Path, path: Path, file_format: formats.Format | None) -> str | None:
         if os.path.isdir(path):

@@ -20,12 +20,23 @@ class Outputs:
     quiet: bool = False
     # Calls the function that saves the files. In a sandbox, it must do that outside, on the real disk.
     call: Callable[..., bool] = operator.call
+    plan: Path | None = None  # where to save the pipelines' decisions
 
     def deliver(self, report: Report) -> bool:
         """Show and save the report. Return whether all files were saved; a failure gets a message."""
         if not self.quiet and sys.stderr is not None and not sys.stderr.closed:
             terminal.show(report)
-        return not (self.json or self.html) or self.call(_save, report, self.json, self.html)
+        has_plan = self.plan is None or _save_plan(report, self.plan)
+        return (not (self.json or self.html) or self.call(_save, report, self.json, self.html)) and has_plan
+
+
+def _save_plan(report: Report, path: Path) -> bool:
+    try:
+        report.save_plan(path)
+    except (OSError, ValueError) as error:
+        say(f"could not save {path}: {getattr(error, 'strerror', error)}")
+        return False
+    return True
 
 
 def _save(report: Report, json: Path | None, html: Path | None) -> bool:

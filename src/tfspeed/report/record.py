@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfspeed.atomic import replace_text
+from tfspeed.plan import plan_file
 from tfspeed.report import formats, page, terminal
-from tfspeed.report.entries import Decision, Part, ReportData
+from tfspeed.report.entries import Decision, Part, ReportData, plan_entries
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +28,10 @@ class Report(ReportData):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as a page if the name ends in .html, and otherwise as JSON."""
         (self.save_html if Path(path).suffix.lower() in formats.PAGE.suffixes else self.save_json)(path)
+
+    def save_plan(self, path: str | os.PathLike[str]) -> None:
+        """Write the pipelines' decisions as a plan, or add them to the plan that is there."""
+        plan_file.add_pipelines(plan_entries(self.pipelines), path)
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         replace_text(path, json.dumps(self.to_dict(), indent=2) + "\n")

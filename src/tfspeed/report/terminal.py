@@ -127,6 +127,8 @@ def _render_pipeline(record: PipelineRecord) -> Iterator[RenderableType]:
             yield from _title(title)
             for stage in stages:
                 yield from _render_stage(stage)
+        if advice := wording.advice(record):
+            yield _text(advice)
         yield Text()
     elif record.after != record.before:
         yield _text(f"  was  {record.before}\n  now  {record.after}")

@@ -13,6 +13,12 @@ from tfspeed.report.entries import Decision, Finding, ListedLine, ListedStage, P
 
 DECISION_COLUMNS = ("outcome", "gain", "line", "why")
 
+CACHE_BY_HAND = (
+    "To cache by hand, give the cached lines a map of their own, and call cache() before every shuffle: "
+    "map(cached lines).cache().shuffle(...).map(other lines).batch(...). Behind a shuffle, also that of "
+    "list_files or a Keras loader, cache() repeats the first epoch's order."
+)
+
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -66,7 +72,8 @@ def _pipeline_outcome(pipelines: Sequence[PipelineRecord]) -> str:
 
 
 def headline(record: PipelineRecord) -> str:
-    search = f"{'remembered' if record.remembered else 'search'} {record.search_seconds:.1f} s"
+    source = "plan" if record.planned else "remembered" if record.remembered else "search"
+    search = f"{source} {record.search_seconds:.1f} s"
     if not _was_changed(record):
         return f"left as written ({search})" if record.decisions or record.search_seconds else "as written"
     words = "rewritten"
@@ -89,6 +96,12 @@ def listings(record: PipelineRecord) -> dict[str, list[StageRow]]:
     if found and record.stages_after and record.stages_after != record.stages_before:
         found["Rewritten"] = _stage_rows(record.stages_after)
     return found
+
+
+def advice(record: PipelineRecord) -> str:
+    """Return what a person must know who copies the listing, where that could go wrong."""
+    is_cached = any(line.how == "cached" for stage in record.stages_after for line in stage.lines)
+    return CACHE_BY_HAND if is_cached else ""
 
 
 def _stage_rows(stages: Sequence[ListedStage]) -> list[StageRow]:

@@ -111,7 +111,7 @@ class InputOptimizer(Participant):
             starter = self._starter_of_a_call(read.dataset)
         elif callers.takes_one_element() or is_a_strategy(read.caller):
             starter = None
-        elif self._must_wait(read.dataset):
+        elif self._must_wait(read.dataset) or self._up_front.settles(read):
             found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS, may_stop=True))
             return proceed(read) if found is None or found.dataset is read.dataset else iter(found.dataset)
         else:
@@ -127,11 +127,17 @@ class InputOptimizer(Participant):
         if read.by_iterator or not self._can_follow(read.dataset):
             return read
         with sys.modules["tensorflow"].init_scope():
-            if not (read.in_graph or read.distributed or self._must_wait(read.dataset)):
+            if not (
+                read.in_graph
+                or read.distributed
+                or self._must_wait(read.dataset)
+                or self._up_front.settles(read)
+            ):
                 starter = self._starter(read, AccessPattern(read.use, direct=True, may_stop=True))
                 return replace(read, dataset=starter.dataset_for_a_graph(read.dataset))
         # A traced loop keeps its dataset for all the calls of its function.
-        found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS) if read.in_graph else read)
+        recurs = read.in_graph or self._up_front.settles(read)
+        found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS) if recurs else read)
         return read if found is None else replace(read, dataset=found.dataset)
 
     def _can_follow(self, dataset: Any) -> bool:

@@ -70,7 +70,8 @@ def _prepare(worker: Worker) -> None:
     after_import("tensorflow", worker.patch_tensorflow)
     json, html = (Path(path) if path else None for path in (job.json, job.report))
     outputs = Outputs(json, html, quiet=job.quiet) if worker.team.is_chief else Outputs(quiet=True)
-    optimizer = InputOptimizer(job.settings, outputs.quiet, outputs.html is not None, up_front=True)
+    settings = job.settings.following(job.plan)
+    optimizer = InputOptimizer(settings, outputs.quiet, outputs.html is not None, up_front=True)
     Session(
         [
             Observer(not outputs.quiet),

@@ -11,6 +11,7 @@ from typing import ClassVar
 from tfspeed.failures import Guard
 from tfspeed.internals.deferred_imports import defer_seldom_used
 from tfspeed.machine.sampler import CsvLog
+from tfspeed.plan import plan_file
 from tfspeed.report.entries import Part
 from tfspeed.report.outputs import EXIT_WITH_FINDINGS, Outputs
 from tfspeed.report.parts.training import Training
@@ -50,9 +51,13 @@ class RunSession:
         """Raise ValueError for a faulty plan or price."""
         self.options, self.by_command = options, by_command
         outputs = options.outputs
+        makes_plan = outputs.plan is not None
+        settings = replace(options.settings.following(options.plan), thorough=makes_plan)
+        is_for_steps = options.plan is not None and not plan_file.read(options.plan).has_only_pipelines
+        self._plan_of_steps = options.plan if is_for_steps else None
         # It alone outlasts a stretch, so that a later cell finds its pipelines compiled and its caches full.
         self._inputs = InputOptimizer(
-            options.settings, outputs.quiet, outputs.html is not None, up_front=options.plan is not None
+            settings, outputs.quiet, outputs.html is not None, up_front=makes_plan or options.plan is not None
         )
         self._log = None if options.csv is None else CsvLog(options.csv)
         self._session: Session | None = None
@@ -116,7 +121,7 @@ class RunSession:
         settings, outputs = self.options.settings, self.options.outputs
         # A plan is for the first `fit`.
         has_fitted = any(isinstance(part, Training) for each in self._reports.values() for part in each.parts)
-        plan = None if has_fitted else self.options.plan
+        plan = None if has_fitted else self._plan_of_steps
         participants: list[Participant] = [
             Observer(warns_at_once=not outputs.quiet),
             self._inputs,

@@ -173,7 +173,7 @@ class StepOptimizer(Participant):
 
     def on_stop(self) -> None:
         if self._machine is None and self.plan is not None:
-            say("warning: the script called no `fit`, so only the plan's [process] was applied")
+            say("warning: the script called no `fit`, so the plan's [step] and [recipe] were not applied")
 
     def contribute(self, report: Report) -> Report:
         report = report.adding(decisions=self._direct_decisions())

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tfspeed.adapters.calls import ModelCall, epochs_of
+from tfspeed.adapters.calls import ModelCall, epochs_of, is_dataset
 from tfspeed.adapters.inputs import kind_of
 from tfspeed.autotune import search as pipelines
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
@@ -90,12 +90,17 @@ def tune(
         plan_file.require_replaceable(path)
     seconds, fast = Budget(settings.budget), ModelCall("fit", model, written)
     records: tuple[PipelineRecord, ...] = ()
+    for_input = replace(settings, budget=min(DEFAULT_BUDGET, budget / 5), thorough=True)
     if kind_of(dataset) == "dataset":
         access = AccessPattern("fit", True, epochs_of(written), may_stop="steps_per_epoch" in written)
-        outcome = pipelines.search(dataset, replace(settings, budget=min(DEFAULT_BUDGET, budget / 5)), access)
+        outcome = pipelines.search(dataset, for_input, access)
         records = (outcome.record,)
         if outcome.dataset is not dataset:
             fast = fast.with_input(outcome.dataset, outcome.after)
+    if path is not None and is_dataset(held_out := written.get("validation_data")):
+        access = AccessPattern("validation", True, epochs_of(written), may_stop="validation_steps" in written)
+        pipelines.release(outcome := pipelines.search(held_out, for_input, access))
+        records += (outcome.record,)
     with public_arguments.as_value_error("tune"), trial_runner_for(fast, borrows=True) as trials:
         job = trials.describe()
         refusals = {**job.facts.refusals, **dict.fromkeys(moves.PROCESS_MOVES, _NEEDS_PROCESS)}

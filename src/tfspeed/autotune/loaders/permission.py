@@ -3,27 +3,24 @@
 It is all or none, because a call that keeps state may share it with any other.
 """
 
-import contextlib
-import functools
-import inspect
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.python_code import PythonCall, calls_in
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir import Function, Kind, Op, Stage, edit, families, place_of_op, walk
+from tfspeed.compiler.ir import Op, Stage, edit, walk
 from tfspeed.compiler.ir.ops import REPEATABLE
 from tfspeed.experiment import decisions
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.graph import python_calls
-from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
@@ -33,50 +30,6 @@ from tfspeed.runtime.loaders.reach import reach_of
 _Marks = dict[object, Callable[[Op], Op]]  # how to mark each op, by its `done`
 PERMISSION, REWRITE = "pure-python", "python-workers"
 _INPUTS, _SHARE_OF_BUDGET = 4, 0.1
-
-
-@dataclass(frozen=True, eq=False)
-class PythonCall:
-    """Stands for a Python function or a generator in a pipeline."""
-
-    op: Op
-    stage: Stage
-
-    @property
-    def is_generator(self) -> bool:
-        return self.op.type == Kind.GENERATOR.op
-
-    def part(self, name: str) -> Op:
-        """Return the op by which a generator starts ("init"), goes on ("next") or ends ("finalize")."""
-        [body] = self.op.functions[f"{name}_func"]
-        return next(op for op in body.all_ops() if op.type in families.PYTHON)
-
-    @property
-    def token(self) -> bytes:
-        return bytes((self.part("init") if self.is_generator else self.op).attr("token"))
-
-    @property
-    def code(self) -> Any:
-        """Return what the user passed to TensorFlow."""
-        return (python_calls.generator_of if self.is_generator else python_calls.function_of)(self.token)
-
-    @property
-    def place(self) -> Place | None:
-        return place_of_callable(self.code) or place_of_op(self.op) or self.stage.place
-
-    def elements(self, *arguments: Any) -> Iterator[Any]:
-        """Yield one epoch of a generator, converted and checked by TensorFlow's own code."""
-        start, advance, finish = (
-            python_calls.function_of(self.part(name).attr("token")) for name in ("init", "next", "finalize")
-        )
-        if start is None or advance is None or finish is None:
-            raise LookupError("the dataset that held this generator is gone")
-        number = start(*arguments)
-        try:
-            yield from iter(functools.partial(advance, number), None)
-        finally:
-            with contextlib.suppress(KeyError):  # The generator failed before its first element.
-                finish(number)
 
 
 def _marks_for(call: PythonCall, loader: ExaminedLoader, repeatable: bool) -> _Marks:
@@ -103,30 +56,6 @@ def _with_marks(stage: Stage, marks: _Marks) -> Stage:
     return replace(stage, functions={name: edit.with_each_op(f, mark) for name, f in stage.functions.items()})
 
 
-def _calls_in(root: Stage) -> list[PythonCall]:
-    """Return the pipeline's Python calls, in the order of the data."""
-    stages = reversed(list(walk(root)))
-    return [PythonCall(op, s) for s in stages for f in s.functions.values() for op in _python_ops(f)]
-
-
-def _python_ops(function: Function) -> Iterator[Op]:
-    for op in function.ops:
-        if op.type == Kind.GENERATOR.op or op.type in families.PYTHON:
-            yield op
-        else:
-            for body in op.bodies:
-                yield from _python_ops(body)
-
-
-def place_of_callable(code: Callable[..., Any] | None) -> Place | None:
-    while isinstance(code, functools.partial):
-        code = code.func
-    for candidate in (code, getattr(type(code), "__call__", None)):  # noqa: B004  The method is wanted.
-        if (found := getattr(inspect.unwrap(candidate), "__code__", None)) and is_users(found.co_filename):  # type: ignore[arg-type]
-            return Place(found.co_filename, found.co_firstlineno)
-    return None
-
-
 def holds_the_gil(what: str, place: Place | None) -> Decision:
     reason = (
         f"{what} runs Python, one call at a time under the GIL; "
@@ -151,7 +80,7 @@ class Permission:
     def apply(
         self, lifted: Lifted, access: AccessPattern, budget: Budget
     ) -> tuple[Lifted, tuple[Decision, ...]]:
-        found = _calls_in(lifted.root)
+        found = calls_in(lifted.root)
         if not found:
             return lifted, ()
         if PERMISSION not in access.allow:

@@ -13,7 +13,9 @@ from typing import Any
 import keras
 
 from tfspeed.autotune import search_policy
-from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil, place_of_callable
+from tfspeed.autotune.loaders.permission import PERMISSION, declined, holds_the_gil
+from tfspeed.autotune.plans import applying, entries
+from tfspeed.autotune.python_code import place_of_callable
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment import decisions, engine
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
@@ -23,6 +25,7 @@ from tfspeed.experiment.search import Search
 from tfspeed.experiment.timing import Stopwatch, seconds_of
 from tfspeed.internals.keras import py_datasets
 from tfspeed.place import file_and_line
+from tfspeed.plan.pipelines import PlannedPipeline, entry_for
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision, PipelineRecord
 from tfspeed.runtime import memory
@@ -53,11 +56,14 @@ def with_workers(
             reason = "it has its own `workers`, `use_multiprocessing` or `max_queue_size`"
             raise Refusal("own-settings", reason)
         if PERMISSION not in settings.allow:
+            if (entry := entry_for(_identify(dataset, access.use), settings.planned)) and entry.passes:
+                applying.tell(settings, f"{name} gets no workers without --allow {PERMISSION}")
             return dataset, replace(record, decisions=(holds_the_gil(f"{name}.__getitem__", place),))
         _require_same_order(dataset, access, steps)
     except Refusal as refusal:
         return dataset, replace(record, decisions=(declined(refusal, place),))
-    search = _WorkerSearch(dataset, settings, access, Budget(settings.budget))
+    seconds = max(settings.budget, applying.SECONDS_TO_APPLY if settings.planned else 0)
+    search = _WorkerSearch(dataset, settings, access, Budget(seconds))
     try:
         run_within(search.budget, search.run, lambda: None)
     except BaseException:
@@ -68,6 +74,10 @@ def with_workers(
     file, line = file_and_line(place)
     located = tuple(replace(decision, file=file, line=line) for decision in record.decisions)
     return fast, replace(record, decisions=located, search_seconds=search.budget.spent)
+
+
+def _identify(dataset: Any, use: str) -> PlannedPipeline:
+    return entries.named(use, type(dataset).__name__, "", type(dataset).__name__)
 
 
 def _require_same_order(dataset: Any, access: AccessPattern, steps: int | None) -> None:
@@ -91,6 +101,7 @@ class _WorkerSearch:
     _workers: Workers | None = None
     _seconds: float = 0.0  # for one batch, roughly
     _batch_bytes: int = 1
+    _followed: PlannedPipeline | None = None  # the plan's entry, once it has been applied
 
     def __post_init__(self) -> None:
         self.driver = Search(AS_WRITTEN, self.budget)
@@ -111,6 +122,9 @@ class _WorkerSearch:
         except Refusal as refusal:
             driver.add(declined(refusal, None))
         else:
+            if self.settings.planned and self._follow_plan():
+                return
+            self.budget.limit(self.settings.budget)
             if (found := driver.recall(self._fingerprint(), check=self.check)) is not None:
                 driver.resume(found)
                 return
@@ -123,6 +137,21 @@ class _WorkerSearch:
             moves = [Move(name) for name in (THREADS, PROCESSES) if name not in self.settings.skip]
             driver.follow(engine.improve(self, AS_WRITTEN, moves, self.budget), str, _described)
         driver.reach_the_end()
+
+    def _follow_plan(self) -> bool:
+        """Take the workers that the plan names. Return false if it has no entry that serves."""
+        try:
+            loader = _identify(self.dataset, self.access.use)
+            entry = applying.entry_to_follow(loader, self.settings, lambda: self._elements)
+            wanted = [name for name in entry.passes if name in _WORDS and name not in self.settings.skip]
+            self.check(version := wanted[-1] if wanted else AS_WRITTEN)
+        except Refusal as refusal:
+            applying.tell(self.settings, refusal.reason)
+            return False
+        kept = (Decision(name, "kept", "planned", _summary(name)) for name in wanted[-1:])
+        self.driver.update(choice=version, decisions=tuple(kept), complete=True)
+        self._followed = entry
+        return True
 
     def _examine(self) -> None:
         self._examination = examination = Examination(reach_of(self.dataset))
@@ -188,8 +217,12 @@ class _WorkerSearch:
         result = self.driver.finish()
         version = result.choice
         added = "" if version == AS_WRITTEN else f" | {_WORDS[version]}({worker_count()})"
+        loader = replace(_identify(self.dataset, self.access.use), passes=(version,) if version else ())
+        entry = self._followed or entries.with_result(loader, result, self.settings.allow, self._elements)
         record = replace(
             record,
+            planned=self._followed is not None,
+            plan_entries=() if entry is None else (entry,),
             after=record.before + added,
             decisions=result.decisions,
             remembered=self.driver.is_remembered,
@@ -215,5 +248,8 @@ class _WorkerSearch:
 
 
 def _described(trials: Sequence[Trial[str]]) -> list[Decision]:
-    summary = f"batches are made by {worker_count()} {{}}, in order"
-    return [decisions.of_trial(trial, summary.format(_WORDS[trial.move])) for trial in trials]
+    return [decisions.of_trial(trial, _summary(trial.move)) for trial in trials]
+
+
+def _summary(version: str) -> str:
+    return f"batches are made by {worker_count()} {_WORDS[version]}, in order"

@@ -87,10 +87,11 @@ def _versions(call: ModelCall, job: LaunchJob) -> tuple[Stage, Stage]:
     require_divisible(root := lift(written).root)
     epochs, steps = epochs_of(call.arguments), call.arguments.get("steps_per_epoch")
     access = AccessPattern("fit", True, epochs, steps and steps * epochs, steps is not None)
-    release(outcome := search(written, job.settings, access, job.quiet))  # It recalls the search just made.
+    settings = job.settings.following(job.plan)
+    release(outcome := search(written, settings, access, job.quiet))  # It recalls the search just made.
     here = there = outcome.after or root
     if caches_in(here):
-        there = search(written, replace(job.settings, cache=False), access, job.quiet).after or root
+        there = search(written, replace(settings, cache=False), access, job.quiet).after or root
     try:
         require_divisible(there)
     except Refusal:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tfspeed.experiment import decisions
 from tfspeed.refusal import Refusal
-from tfspeed.report.entries import PipelineRecord
+from tfspeed.report.entries import PipelineRecord, plan_entries
 from tfspeed.session.input_time import InputTime
 
 if TYPE_CHECKING:
@@ -104,6 +104,7 @@ def _merged(tallies: list[Tally]) -> PipelineRecord:
     return replace(
         record,
         decisions=(*record.decisions, *notes),
+        plan_entries=plan_entries(tally.record for tally in tallies if tally.record is not None),
         search_seconds=sum(tally.search_seconds for tally in tallies),
         elements=None if record.seconds_before is None else sum(tally.elements for tally in tallies) or None,
     )

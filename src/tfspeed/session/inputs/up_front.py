@@ -47,6 +47,7 @@ class UpFrontSearches:
     # The PyDatasets that were left as written, by id and way of reading. A callback may evaluate one often.
     _left: weakref.WeakValueDictionary[object, Any] = field(default_factory=weakref.WeakValueDictionary)
     _why_left: dict[object, Tally] = field(default_factory=dict)
+    _is_planned: dict[object, bool] = field(default_factory=dict)  # by use, outline and elements
     _start: float = field(default_factory=time.perf_counter)
     _looking_seconds: float = 0.0  # in searches that changed nothing
     _largest_dismissed: float = 0.0  # the most elements that were at stake in one of those
@@ -84,6 +85,24 @@ class UpFrontSearches:
         self._count(tally, 1)
         return fast
 
+    def settles(self, read: DatasetRead) -> bool:
+        """Return whether a plan names this dataset or is being made, so that its form is chosen at once."""
+        from tfspeed.internals.data import outlines
+
+        if not (self.settings.planned or self.settings.thorough):
+            return False
+        if outlines.most_elements(read.dataset) <= PEEK_ELEMENTS:
+            return False
+        if self.settings.thorough:
+            return True
+        from tfspeed.autotune.plans.applying import is_planned
+
+        key = read.use, outlines.outline(read.dataset), repr(read.dataset.element_spec)
+        if key not in self._is_planned:
+            with charging(SEARCH):
+                self._is_planned[key] = is_planned(read.dataset, read.use, self.settings)
+        return self._is_planned[key]
+
     def outcome(self, read: DatasetRead) -> "Outcome | None":
         """Return what has been found for this dataset, after a search if one is now worth its time."""
         from tfspeed.internals.data import datasets, outlines
@@ -102,7 +121,7 @@ class UpFrontSearches:
             history.epochs[read.use] += read.epochs
             epochs, length = history.epochs[read.use], outlines.most_elements(read.dataset)
             elements = epochs * min(length, read.steps or length)
-            if self._should_search(history, epochs, elements):
+            if self._should_search(history, epochs, elements, read):
                 if (reason := why_not_search(read.dataset, read.holder, read.distributed)) is None:
                     self._search(history, read, settings, epochs, elements)
                 else:
@@ -111,12 +130,15 @@ class UpFrontSearches:
             self._count(history.tally, read.epochs / (history.searched_for or 1))
             return history.outcome
 
-    def _should_search(self, history: _History, epochs: int, elements: float) -> bool:
+    def _should_search(self, history: _History, epochs: int, elements: float, read: DatasetRead) -> bool:
+        if self.settings.thorough and history.searched_for == 1 < epochs:
+            return True  # What was to be read once got no cache.
         if history.outcome is not None and (history.outcome.complete or epochs <= 2 * history.searched_for):
             return False
         allowed = 1 + _SHARE_FOR_LOOKING * (time.perf_counter() - self._start)
         looked_enough = self._looking_seconds > allowed and elements <= 4 * self._largest_dismissed
-        return elements > PEEK_ELEMENTS and not (looked_enough and policy.current().weighs_cost)
+        is_thrifty = looked_enough and policy.current().weighs_cost
+        return elements > PEEK_ELEMENTS and (not is_thrifty or self.settles(read))
 
     def _search(
         self, history: _History, read: DatasetRead, settings: Settings, epochs: int, elements: float
@@ -132,7 +154,7 @@ class UpFrontSearches:
         self.tallies.note_outcome(history.tally, outcome)
         if outcome.dataset is not read.dataset and isinstance(outcome.dataset, CompiledDataset):
             outcome.dataset.on_takeover = history.tally.note_as_written
-        else:
+        elif not (outcome.record.planned or settings.thorough):
             self._looking_seconds += outcome.record.search_seconds
             self._largest_dismissed = max(self._largest_dismissed, elements)
 

@@ -18,7 +18,7 @@ from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import file_and_line
 from tfspeed.plan.settings import MeasuredTimes, Plan, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
-from tfspeed.report.entries import Bottleneck, Decision, Part
+from tfspeed.report.entries import Bottleneck, Decision, Part, plan_entries
 from tfspeed.report.parts.job_time import JobTime
 from tfspeed.report.parts.training import Training, WaterfallStage
 from tfspeed.report.record import Report
@@ -73,7 +73,7 @@ class SearchTimings:
         )
 
     def plan(self, best: Plan) -> Plan:
-        measured = self.measured(best.recipe)
+        best, measured = replace(best, pipelines=plan_entries(self.job.pipelines)), self.measured(best.recipe)
         # Times for a made-up number of steps would be taken for the training's.
         return replace(best, measured=measured if self.job.steps else MeasuredTimes(tuning=measured.tuning))
 

@@ -58,6 +58,11 @@ def is_costly(op: Op) -> bool:
     return op.type not in _CHEAP
 
 
+def last_costly(ops: Sequence[Op]) -> str:
+    """Return the type of the last costly op, by which reports and plans name a cut."""
+    return next((op.type for op in reversed(ops) if is_costly(op)), "")
+
+
 def body_of(function: Function, region: Collection[Op]) -> Function:
     """Return the region as a function, from what it reads to what the other ops need of it."""
     inside = [op for op in function.ops if op in region]

@@ -79,11 +79,11 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         file_settle_seconds=facts.target.file_settle_seconds,
     )
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
-    last = next(op for op in reversed(body.ops) if region.is_costly(op))
+    last = region.last_costly(body.ops)
     amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
     share = f", {held:.0%} of the examples" if held < 1 else ""
     where = f"{amount} in memory{share}{', and on disk' if folder else ''}"
-    yield Rewrite(_with_cache(site, ops, spec, facts), f"the work up to {last.type} is kept: {where}", place)
+    yield Rewrite(_with_cache(site, ops, spec, facts), f"the work up to {last} is kept: {where}", place)
 
 
 def _is_legal(cut: Cut, site: Site) -> bool:
