@@ -5,13 +5,22 @@ READY := $(VENV)/.installed
 # uv compiles no bytecode. If none could be written either, each process would spend 10 s compiling TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmarks
+# TensorFlow imports JAX wherever it finds it. So each framework has a folder, which only its tests put on the path.
+FRAMEWORKS := $(abspath $(VENV))/frameworks
+JAX := $(FRAMEWORKS)/jax/.installed
+TORCH := $(FRAMEWORKS)/torch/.installed
+export TFSPEED_TEST_FRAMEWORKS := $(FRAMEWORKS)
+
+.PHONY: demo test test-torch lint benchmarks
 
 demo: $(READY)
 	$(BIN)/tfspeed demo
 
-test: $(READY)
+test: $(READY) $(JAX)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-torch: $(READY) $(TORCH)
+	$(BIN)/pytest -n 2 --dist worksteal -m torch
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -20,7 +29,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # Pick parts with, say, make benchmarks PARTS="traps chess".
-benchmarks: $(READY)
+benchmarks: $(READY) $(JAX)
 	$(BIN)/python -m benchmarks $(PARTS)
 
 $(READY): pyproject.toml
@@ -28,4 +37,13 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --disable-pip-version-check uv
 	$(BIN)/uv pip install --python $(BIN)/python --editable '.[dev]'
+	touch $@
+
+# What JAX needs is in the environment already, and a second NumPy must not hide the first.
+$(JAX): $(READY)
+	$(BIN)/uv pip install --python $(BIN)/python --target $(@D) --no-deps jax jaxlib
+	touch $@
+
+$(TORCH): $(READY)
+	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) torch==2.13.0
 	touch $@

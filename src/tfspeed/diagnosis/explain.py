@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import input_copies, state
+from tfspeed.adapters import frameworks, input_copies, state
 from tfspeed.adapters.inputs import kind_of
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import rewrites
@@ -18,6 +18,7 @@ from tfspeed.diagnosis.findings.rules import Examiner, distinct
 from tfspeed.diagnosis.profile import measure
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
+from tfspeed.internals.frameworks import gpu_memory
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Part
@@ -55,8 +56,9 @@ def explain(
         plan, cache, budget, memory, allow, skip: As for `optimize`.
     """
     settings = Settings.checked(budget, allow, skip, cache, memory).following(plan)
+    gpu_memory.leave_to_others()
     arguments = _arguments_of_fit(dataset, batch_size)
-    if model is not None and not (isinstance(model, keras.Model) and model.compiled):
+    if model is not None and not _is_compiled_model(model):
         raise ValueError(f"model must be a compiled keras.Model; this {type(model).__name__} is not")
     if step_time is not None and not (isinstance(step_time, Real) and 0 < step_time < math.inf):
         raise ValueError(f"step_time must be a number of milliseconds above zero, not {step_time!r}")
@@ -76,6 +78,12 @@ def explain(
         if isinstance(dataset, tf.data.Dataset):
             pipelines.append(rewrites.record_of_search(dataset, "dataset", shares, settings, quiet=False))
     return Report(tuple(pipelines), getattr(part, "bottleneck", None), findings, parts=(part,))
+
+
+def _is_compiled_model(model: Any) -> bool:
+    if frameworks.name_of(model) == "keras-2":
+        return model.optimizer is not None
+    return isinstance(model, keras.Model) and model.compiled
 
 
 def _measured(job: measure.ProfiledJob, model: keras.Model | None) -> tuple[Profile, dict[int | None, float]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tfspeed.atomic import replacing
-from tfspeed.inference.settings import CompressSettings, MissedLimit, require_extra
+from tfspeed.inference.settings import CannotCompress, CompressSettings, MissedLimit, require_extra
 from tfspeed.report.parts.compress import Compression
 from tfspeed.report.record import Report
 from tfspeed.report.terminal import progress
@@ -32,6 +32,16 @@ class Compressed:
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
+
+
+def require_tensorflow_backend() -> None:
+    import keras
+
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise CannotCompress(
+            f"compress needs Keras to run on TensorFlow, and it runs on {backend}. Save the model as a "
+            ".keras file, and compress that with KERAS_BACKEND=tensorflow"
+        )
 
 
 def compress(
@@ -86,6 +96,7 @@ def compress(
     """
     given, names = locals(), (option.name for option in fields(CompressSettings))
     settings = CompressSettings(**{name: given[name] for name in names if name in given}).checked()
+    require_tensorflow_backend()
     require_extra()
     from tfspeed.inference.search.driver import run_search  # It imports the extra.
 

@@ -1,7 +1,7 @@
 """Put off the imports that Keras makes for features which a training seldom uses. Imports no TensorFlow.
 
 Keras imports SciPy's signal processing for audio files, pyplot for galleries and IPython for its file editor.
-Here those modules of Keras get stand-ins, which import on first use. No other code ever sees a stand-in.
+TensorFlow imports JAX for a converter. Here those modules get stand-ins, which import on first use.
 """
 
 import builtins
@@ -22,6 +22,7 @@ _SELDOM_USED = {
     "keras.src.visualization.plot_image_gallery": "matplotlib",
     "keras.src.visualization.plot_bounding_box_gallery": "matplotlib",
     "keras.src.saving.file_editor": "IPython",
+    "tensorflow.lite.python.util": "jax",
     "tensorflow.python.keras.engine.training_v1": "scipy",
     "tensorflow.python.keras.engine.training_arrays_v1": "scipy",
 }

@@ -7,11 +7,15 @@ from types import FrameType, TracebackType
 
 # The folders of Python's own modules and of installed packages.
 INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+_OF_KERAS = (
+    *("keras.src.trainers.", "keras.src.backend.", "keras.src.utils."),
+    *("tf_keras.src.engine.", "tf_keras.src.utils."),
+)
 
 
 def is_keras(frame: FrameType) -> bool:
     """Return whether the frame is in Keras's trainer, its backend or its loaders."""
-    return module_of(frame).startswith(("keras.src.trainers.", "keras.src.backend.", "keras.src.utils."))
+    return module_of(frame).startswith(_OF_KERAS)
 
 
 def is_a_strategy(frame: FrameType) -> bool:

@@ -6,6 +6,8 @@ the one before, so a crash leaves what was learned until then.
 
 import contextlib
 import json
+import os
+import sys
 from typing import Any
 
 MARK = "tfspeed-installation "
@@ -18,6 +20,8 @@ def main() -> None:
         facts.update(more)
         print(f"\n{MARK}{json.dumps(facts)}", flush=True)
 
+    # On import, JAX would look for a TPU, and on its first call take most of each GPU's memory.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TPU_SKIP_MDS_QUERY="1")
     import tensorflow as tf
 
     publish(tensorflow=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
@@ -32,7 +36,26 @@ def main() -> None:
 
     import keras
 
-    publish(keras=keras.__version__, backend=keras.backend.backend())
+    publish(keras=keras.__version__, backend=(backend := keras.backend.backend()))
+    if backend in ("jax", "torch"):
+        publish(backend_version=sys.modules[backend].__version__)
+        publish(backend_gpus=_gpus_of_jax() if backend == "jax" else sys.modules[backend].cuda.device_count())
+    if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
+        import tf_keras
+
+        publish(legacy_keras=tf_keras.__version__)
+
+
+def _gpus_of_jax() -> int:
+    import jax
+
+    if "cuda" not in (jax.config.jax_platforms or "cuda").replace("gpu", "cuda"):
+        return 0
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        return jax.local_device_count()
+    except (RuntimeError, AssertionError):
+        return 0
 
 
 if __name__ == "__main__":

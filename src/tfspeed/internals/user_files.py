@@ -2,17 +2,17 @@
 
 import functools
 import os
-
-import keras
-import tensorflow as tf
+import sys
 
 from tfspeed import place
 from tfspeed.internals.frames import INSTALLED, is_autographs
 
-_PACKAGES = [os.path.dirname(str(module.__file__)) + os.sep for module in (tf, keras, place)]
-_NOT_THEIRS = (*INSTALLED, "<frozen", *_PACKAGES)
+# These may lie outside Python's own folders. A file of one is asked about only once it is being imported.
+_LIBRARIES = ("tensorflow", "keras", "tf_keras", "tensorflow_datasets", "jax", "flax", "torch")
 
 
 @functools.cache
 def is_users(file: str) -> bool:
-    return not (file.startswith(_NOT_THEIRS) or is_autographs(file))
+    files = (getattr(module, "__file__", None) for module in (place, *map(sys.modules.get, _LIBRARIES)))
+    folders = (os.path.dirname(first) + os.sep for first in files if first)
+    return not (file.startswith((*INSTALLED, "<frozen", *folders)) or is_autographs(file))

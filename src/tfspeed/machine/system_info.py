@@ -29,6 +29,7 @@ TENSORFLOW_PACKAGES = (
 # On some systems, `tensorflow` is an empty package that requires one of these at its own version.
 PLATFORM_BUILDS = ("tensorflow-intel", "tensorflow-macos", "tensorflow-cpu-aws")
 KERAS_PACKAGES = ("keras", "keras-nightly")
+BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}  # on which Keras can train
 
 _TIMEOUT_SECONDS = 600  # an import from a cold network disk can take minutes
 _DEVICES = Path("/sys/devices/system/cpu")
@@ -49,6 +50,9 @@ class Installation:
     unused_features: tuple[str, ...] = ()  # that the CPU has, and only oneDNN and XLA use
     lacks_libraries: bool = False  # CUDA's
     failure: str | None = None
+    backend_version: str | None = None  # of JAX or PyTorch, where Keras runs on that
+    backend_gpus: int | None = None
+    legacy_keras: str | None = None  # the version of tf_keras, where tf.keras means that
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The patches of TensorFlow and Keras that turn a script's calls into events for the participants."""
+"""The patches of the libraries that turn a script's calls into events for the participants."""
 
 import collections
 import functools
@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, get_args
 
 from tfspeed.adapters.calls import Method, ModelCall, is_dataset
+from tfspeed.adapters.frameworks import plain_loops
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.frames import is_keras, module_of
@@ -19,7 +20,7 @@ from tfspeed.internals.graph import autograph
 from tfspeed.internals.patches import Original
 from tfspeed.place import Place
 from tfspeed.session.dispatch import Dispatcher, is_ours
-from tfspeed.session.participant import CompiledCall, DatasetRead, Library, Participant, Patch
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library, Participant, Patch
 
 # A distributed dataset is read by a training loop whose length cannot be seen.
 _ASSUMED_EPOCHS = 10
@@ -37,6 +38,7 @@ class Hooks:
         self._model_calls = 0  # under way
         self._shown: dict[int, tuple[int, float]] = {}  # the traces and calls of each tf.function, by its id
         self._dataset_class: type = type(None)
+        self._other_loops = plain_loops.TrainingLoops(PEEK_REQUESTS)
         self._freeing_guard = Guard("preparing to free an iterator", "The end of an epoch may take longer.")
 
     def patches(self, library: Library) -> Iterator[Patch]:
@@ -44,8 +46,12 @@ class Hooks:
         module = sys.modules[library]
         if library == "keras":
             yield module.Optimizer, "apply", self._update
+        if library in ("keras", "tf_keras"):
             for method in get_args(Method):
                 yield module.Model, method, functools.partial(self._model_call, method)
+        for owner, name in plain_loops.gradient_functions(library):
+            yield owner, name, functools.partial(self._other_gradient, library)
+        if library != "tensorflow":
             return
         self._dataset_class = module.data.Dataset
         yield module.data.Dataset, "__init__", self._make_dataset
@@ -91,11 +97,12 @@ class Hooks:
             read = replace(read, dataset=self._chosen(read))
         if read.dataset is not dataset:
             return self._started(iter(read.dataset))
-        return self._started(
-            self._dispatcher.around(
-                Participant.around_iterator, read, lambda _: self._new_iterator(original, dataset)
-            )
+        iterator = self._dispatcher.around(
+            Participant.around_iterator, read, lambda _: self._new_iterator(original, dataset)
         )
+        if use == "loop":
+            self._other_loops.note_iterator(iterator, caller)
+        return self._started(iterator)
 
     def _new_iterator(self, original: Original, dataset: Any) -> Any:
         from tfspeed.internals.data import datasets
@@ -155,13 +162,22 @@ class Hooks:
         return self._started(original(*bound.args, **bound.kwargs))
 
     def _next(self, original: Original, iterator: Any) -> Any:
-        if self._model_calls or iterator is self._unwatched() or is_ours():
+        is_unwatched, others = iterator is self._unwatched(), self._other_loops
+        if self._model_calls or (is_unwatched and not others.is_following) or is_ours():
             return original(iterator)
-        is_watched = self._dispatcher.ask(Participant.on_next, iterator)
+        is_watched = not is_unwatched and self._dispatcher.ask(Participant.on_next, iterator)
+        if others.is_following and others.note_request(iterator):
+            self._dispatcher.notify(Participant.on_other_step, iterator)
         if self._dispatcher.overriding(Participant.around_next):
             return self._dispatcher.around(Participant.around_next, iterator, original)
         self._unwatched = _nothing if is_watched else weakref.ref(iterator)
         return original(iterator)
+
+    def _other_gradient(self, library: Library, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._model_calls or is_ours()):
+            self._other_loops.note_gradient(library)
+            self._dispatcher.notify(Participant.on_other_gradient)
+        return original(*args, **kwargs)
 
     def _enter_tape(self, original: Original, tape: Any) -> Any:
         if not is_ours():

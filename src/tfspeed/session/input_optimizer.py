@@ -4,23 +4,25 @@ import collections
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.experiment import job_clock
 from tfspeed.internals import callers
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.internals.frames import is_a_strategy
+from tfspeed.internals.frameworks import keras_2
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.record import Report
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.inputs.background import BackgroundSearches
 from tfspeed.session.inputs.tally import Tallies
 from tfspeed.session.inputs.up_front import UpFrontSearches
-from tfspeed.session.participant import DatasetRead, Participant
+from tfspeed.session.participant import DatasetRead, Library, Participant, Patch
 from tfspeed.settings import Settings
 
 if TYPE_CHECKING:
@@ -61,6 +63,9 @@ class InputOptimizer(Participant):
 
     def on_start(self) -> None:
         self._tallies.clear()
+
+    def patches(self, library: Library) -> Iterable[Patch]:
+        return keras_2.StepCounter(job_clock.seconds_waited).patches() if library == "tf_keras" else ()
 
     def close(self) -> None:
         """End the searches, and give up the fast forms with their caches."""
@@ -221,7 +226,7 @@ def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
     if call.method != "fit":
         return {"x": read}
     epochs, every = epochs_of(given), given.get("validation_freq", 1)
-    validations = len(every) if isinstance(every, list) else epochs // every
+    validations = len(every) if isinstance(every, Sized) else epochs // every
     held_out = replace(read, dataset=given.get("validation_data"), use="validation", epochs=validations)
     return {
         "x": replace(read, epochs=epochs, steps=given.get("steps_per_epoch")),

@@ -27,6 +27,7 @@ from tfspeed.report.parts.job_time import JobTime, TimeSummary, Wait
 from tfspeed.report.parts.training import Training
 from tfspeed.report.record import Report
 from tfspeed.session.clock.callbacks import CallbackTimer
+from tfspeed.session.clock.jax_device import JaxTimer
 from tfspeed.session.clock.own_loops import LoopTimer
 from tfspeed.session.clock.tf_functions import FunctionTimer
 from tfspeed.session.input_time import InputTime
@@ -35,6 +36,8 @@ from tfspeed.session.participant import DatasetRead, Library, Participant, Patch
 # A step that reads its own batches is taken to wait for them if the input alone takes this share of its time.
 _SHARE_THAT_SETS_THE_PACE = 0.7
 _USUAL_COMPILINGS = 3
+# Building a model reads its first batch, so it ranks below the input.
+_ACCOUNTS = {"input": INPUT, "compile": COMPILE, "building": Account("compile", STEP.rank, "building")}
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class JobTimer(Participant):
         self._at_stop: ClockReading | None = None
         self.clock = clock = job_clock.JobClock(policy.current().clock)
         self._as_step, self._callbacks = clock.charger(STEP), CallbackTimer(clock)
+        self._as_input, self._jax = clock.charger(INPUT), JaxTimer(clock)
         self._functions = FunctionTimer(clock, lambda reads_input: self._loops.took_step(reads_input))
         self._loops: LoopTimer = LoopTimer(clock, self._functions.first_calls)
 
@@ -68,6 +72,7 @@ class JobTimer(Participant):
         job_clock.running[:], self._at_stop = [clock], None
 
     def on_stop(self) -> None:
+        self._jax.stop()
         self._at_stop = self.read()
         self._callbacks.stop()
         if self.clock in job_clock.running:
@@ -75,17 +80,23 @@ class JobTimer(Participant):
 
     def patches(self, library: Library) -> Iterator[Patch]:
         module = sys.modules[library]
-        if library == "keras" and module.backend.backend() != "tensorflow":
-            return
         for owner, name, part in timed_functions.of(library):
-            yield owner, name, self.clock.charger({"input": INPUT, "compile": COMPILE}[part])
-        if library == "keras":
+            yield owner, name, self._batches if part == "batches" else self.clock.charger(_ACCOUNTS[part])
+        if library in ("keras", "tf_keras"):
             yield from self._callbacks.patches(module.callbacks.CallbackList)
-        else:
+        if library == "tf_keras":
+            yield *timed_functions.reader(), self._functions.waits.get_next
+        elif library == "jax":
+            yield from self._jax.patches()
+        elif library == "tensorflow":
             yield *timed_functions.tracer(), self._functions.trace
             yield type(module.function(len)), "__call__", self._functions.call
             yield module.GradientTape, "__enter__", self._enter_tape
             yield module.GradientTape, "__exit__", self._exit_tape
+
+    def on_import(self, library: Library) -> None:
+        if library == "jax":
+            self._jax.start()
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         clock, thread = self.clock, self.clock.thread
@@ -106,6 +117,12 @@ class JobTimer(Participant):
     def on_next(self, iterator: Any) -> bool:
         self._loops.took_element(iterator)
         return not self._loops.feeds_steps
+
+    def on_other_gradient(self) -> None:
+        self.clock.end_startup()
+
+    def on_other_step(self, iterator: Any) -> None:
+        self._loops.took_turn(iterator)
 
     def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
         clock, tf = self.clock, sys.modules["tensorflow"]
@@ -174,6 +191,11 @@ class JobTimer(Participant):
         limits = [job.bottleneck(sees_the_wait=wait != "unknown") for job in (now, as_written)]
         summary = TimeSummary(spent, seconds.by_name("callbacks"), search, as_written.total, wait, limits[0])
         return replace(report, parts=(summary, spent, *report.parts), bottleneck=limits[1])
+
+    def _batches(self, original: Original, reader: Any) -> Iterator[Any]:
+        batches, end = iter(original(reader)), object()
+        while (batch := self._as_input(next, batches, end)) is not end:
+            yield batch
 
     def _enter_tape(self, original: Original, tape: Any) -> Any:
         entered = original(tape)

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
 from tfspeed.cluster.job import LaunchJob, Refused, Task, WorkerConfig
 from tfspeed.cluster.launcher.scaling import TIMING_FILE
@@ -147,7 +148,11 @@ class CallRouter(_LaunchParticipant):
                 self.calls.worker.replicas.anything_may_have_changed()
 
     def _mode(self, call: ModelCall) -> Mode:
-        if (backend := sys.modules["keras"].backend.backend()) != "tensorflow":
+        if (backend := frameworks.name_of(call.model)) == "keras-2":
+            if "Default" not in type(call.model.distribute_strategy).__name__:
+                return "alone"  # The script's own strategy spreads it.
+            raise Refused("launch needs Keras 3, and this model is of Keras 2 (tf_keras).")
+        if backend != "tensorflow":
             raise Refused(f"launch needs Keras to run on TensorFlow, and it runs on {backend}.")
         from tfspeed.cluster.worker import fitting, own_strategy
 

@@ -87,6 +87,9 @@ class Observer(Participant):
         return self._traced or (None if self._last_read() is None else self._last_loop())
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        # Keras on JAX or PyTorch may do without TensorFlow, whose import would cost the job seconds.
+        if "tensorflow" not in sys.modules:
+            return proceed(call)
         self._examine(call)
         self._last_read, self._in_keras, start = lambda: None, self._in_keras + 1, time.perf_counter()
         try:
@@ -126,6 +129,10 @@ class Observer(Participant):
             if loop.requests == PEEK_REQUESTS + 1 and not loop.trains:
                 self._note_reading(loop)
         return loop is not None and not loop.trains
+
+    def on_other_step(self, iterator: Any) -> None:
+        if (loop := self._loops.get(iterator)) is not None and not loop.trains:
+            self._note_training(loop)
 
     def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:
         from tfspeed.diagnosis.findings.calls import are_weights

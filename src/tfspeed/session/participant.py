@@ -9,7 +9,7 @@ from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.internals.callers import Holder
 from tfspeed.report.record import Report
 
-Library = Literal["tensorflow", "keras"]
+Library = Literal["tensorflow", "keras", "tf_keras", "jax", "torch", "torch._dynamo"]
 Patch = tuple[Any, str, Callable[..., Any]]  # a class or module, the name of its function, and a replacement
 # An iterator that is asked no more often than this, as a loop over `take(2)` asks, is only peeked at.
 PEEK_REQUESTS = 3
@@ -90,6 +90,12 @@ class Participant:
         Return whether to hear of the next one too, if it comes from the same iterator.
         """
         return False
+
+    def on_other_gradient(self) -> None:
+        """The script takes or traces a gradient in JAX or PyTorch, outside Keras's calls."""
+
+    def on_other_step(self, iterator: Any) -> None:
+        """The element that is about to be taken is for a step in JAX or PyTorch: the loop's next turn."""
 
     def around_next(self, iterator: Any, proceed: Callable[[Any], Any]) -> Any:
         """The script takes that element. This hook costs each element more time than `on_next`."""

@@ -10,6 +10,7 @@ from typing import ClassVar, get_args
 # Imported before the script runs, whose folder may hold modules with the names of our dependencies.
 import tfspeed.experiment.remembered  # noqa: F401
 from tfspeed.failures import Guard
+from tfspeed.internals.frameworks import gpu_memory
 from tfspeed.internals.imports import after_import, collector_paused
 from tfspeed.internals.patches import owner_of, patch
 from tfspeed.report.outputs import Outputs
@@ -22,7 +23,7 @@ from tfspeed.session.participant import Library, Participant
 class Session:
     """Shows a script's calls to the participants, in their order, from `start` until `stop`.
 
-    TensorFlow and Keras are patched when the script imports them, or at once if it already has.
+    Each library is patched when the script imports it, or at once if it already has.
     """
 
     running: ClassVar[list["Session"]] = []
@@ -83,6 +84,7 @@ class Session:
     def _patch(self, library: Library, patches: contextlib.ExitStack) -> None:
         if patches is not self._patches:
             return  # The session was stopped before the library was imported.
+        patches.callback(gpu_memory.leave_to_others())
         guard = Guard(f"patching {library}", "Some of the script's calls run as written, unexamined.")
         # The hooks come last, since they must be what the script calls.
         tables = [*self._dispatcher.overriding(Participant.patches), (self._hooks.patches, guard)]

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import small_arrays
+from tfspeed.adapters import frameworks, small_arrays
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.compiler.ir.places import place_in_stack
@@ -47,8 +47,10 @@ class CallStatistics:
         return self._counts[key]
 
     def predicted(self, call: ModelCall, seconds: float) -> Iterator[Finding]:
+        if not frameworks.of(call.model).RUNS_ON_TENSORFLOW:
+            return
         # The first test is the quicker, and the second knows more kinds of arrays.
-        batches = small_arrays.count_batches(call)
+        batches = None if frameworks.name_of(call.model) == "keras-2" else small_arrays.count_batches(call)
         if batches is None and (data := FitInput(call.arguments)).kind == "arrays":
             batches = data.length
         if batches != 1:
@@ -98,4 +100,4 @@ def _is_keras_step() -> bool:
     """Return whether Keras takes the gradient, as in `train_on_batch`, which scales the loss itself."""
     modules = map(module_of, outwards(sys._getframe()))
     caller = next((name for name in modules if not name.startswith(("tfspeed.", "tensorflow."))), "")
-    return caller.startswith("keras.")
+    return caller.startswith(("keras.", "tf_keras."))

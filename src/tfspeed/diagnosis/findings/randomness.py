@@ -14,10 +14,13 @@ from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
 from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
+from tfspeed.internals.frameworks import seed_generators
 from tfspeed.internals.graph import graphs, resources
 from tfspeed.internals.keras import keras_models
 from tfspeed.internals.user_files import is_users
 from tfspeed.report.entries import Finding
+
+_LAYERS_FOLDER = os.path.join("keras", "src", "layers", "")  # also that of tf_keras
 
 
 def _dependents(
@@ -102,7 +105,7 @@ def _reorders_batch(op: Op) -> bool:
 
 
 def _is_one_for_all(op: Op, size: int) -> bool:
-    in_layer = any(frame.filename.startswith(keras_models.LAYERS_FOLDER) for frame in op.traceback or ())
+    in_layer = any(_LAYERS_FOLDER in frame.filename for frame in op.traceback or ())
     if op.type not in families.DRAWS or in_layer:
         return False  # Keras's layers are written for batches, and share what they mean to.
     drawn = op.outputs[0]
@@ -150,8 +153,8 @@ def _seeds_of_layers(function: Function) -> list[object]:
         and any(
             isinstance(held, keras.random.SeedGenerator)
             and keras_models.was_given_a_seed(held)
-            and id(held.state.value.handle) in handles
-            for held in vars(layer).values()
+            and id(getattr(held.state.value, "handle", None)) in handles
+            for held in seed_generators.held_by(layer)
         )
     ]
 

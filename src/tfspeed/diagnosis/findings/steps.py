@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.state import optimizers_of
 from tfspeed.diagnosis.findings.sources import oversized
 from tfspeed.diagnosis.findings.subject import finding
@@ -18,6 +19,7 @@ from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
 _SCALING = re.compile(r"scale_loss|scaled_loss|loss_scal|dynamic_scale|unscale", re.IGNORECASE)
+_UPDATING = ("apply", "apply_gradients", "stateless_apply")
 _WIDTHS = ("units", "filters", "output_dim")
 Code = tuple[CodeType, Mapping[str, Any]]  # with its globals
 
@@ -29,8 +31,10 @@ def unscaled_model_step(model: keras.Model) -> Iterator[Finding]:
         return
     own = _users_code(_as_written(method) for kind in type(model).__mro__ for method in vars(kind).values())
     # A tape alone may be for a gradient of the inputs, in a step that leaves the update to Keras's own.
-    if "GradientTape" in (names := _names(own)) and not names.isdisjoint(("apply", "apply_gradients")):
-        wrapped = any(isinstance(o, keras.optimizers.LossScaleOptimizer) for o in optimizers_of(model))
+    names = _names(own)
+    if not (names.isdisjoint(frameworks.of(model).GRADIENT_NAMES) or names.isdisjoint(_UPDATING)):
+        optimizers = (*optimizers_of(model), model.optimizer)
+        wrapped = any(type(each).__name__.startswith("LossScaleOptimizer") for each in optimizers)
         yield from unscaled_step(own, wrapped, Place(step.__code__.co_filename, step.__code__.co_firstlineno))
 
 
@@ -76,10 +80,8 @@ def _names(code: Iterable[Code]) -> set[str]:
 
 
 def eager_model(model: keras.Model, place: Place | None) -> Iterator[Finding]:
-    if model.run_eagerly:
-        yield eager_step(place, "Remove run_eagerly=True from compile().")
-    elif tf.config.functions_run_eagerly():
-        yield eager_step(place, "Remove tf.config.run_functions_eagerly(True).")
+    if (cure := frameworks.of(model).cure_for_eager_step(model)) is not None:
+        yield eager_step(place, cure)
 
 
 def eager_step(place: Place | None, cure: str) -> Finding:
@@ -89,7 +91,7 @@ def eager_step(place: Place | None, cure: str) -> Finding:
 
 def off_multiples(model: keras.Model, batch: int | None, place: Place | None) -> Iterator[Finding]:
     layers = [layer for layer in all_layers(model) if _width(layer)]
-    if "TPU" in type(model.distribute_strategy).__name__:
+    if "TPU" in type(frameworks.of(model).strategy(model)).__name__:
         multiple, units = 128, "a TPU's matrix units"
     elif any("int8" in layer.dtype_policy.name for layer in layers):
         multiple, units = 16, "Tensor Cores in int8"
@@ -121,7 +123,9 @@ def _width(layer: keras.Layer) -> int:
 
 
 def unused_gpus(model: keras.Model, place: Place | None) -> Iterator[Finding]:
-    count, used = len(tf.config.list_logical_devices("GPU")), model.distribute_strategy.num_replicas_in_sync
+    if (strategy := frameworks.of(model).strategy(model)) is None:
+        return
+    count, used = len(tf.config.list_logical_devices("GPU")), strategy.num_replicas_in_sync
     if used < count:
         yield finding(
             "idle-gpu",
@@ -135,7 +139,8 @@ def unused_gpus(model: keras.Model, place: Place | None) -> Iterator[Finding]:
 
 def shrinking_model(model: keras.Model, inputs: Any, place: Place | None) -> Iterator[Finding]:
     """Report a model that begins by shrinking its `inputs`, which are the arrays or specs of a batch."""
-    resizing = next((each for each in all_layers(model)[:5] if isinstance(each, keras.layers.Resizing)), None)
+    kind = frameworks.of(model).keras.layers.Resizing
+    resizing = next((each for each in all_layers(model)[:5] if isinstance(each, kind)), None)
     shape = tuple(getattr(inputs, "shape", None) or ())
     if resizing is not None and len(shape) == 4 and None not in shape[1:3]:
         yield from oversized((shape[1], shape[2]), (resizing.height, resizing.width), place)

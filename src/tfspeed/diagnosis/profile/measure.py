@@ -12,7 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import inputs, state
+from tfspeed.adapters import frameworks, inputs, state
+from tfspeed.adapters.frameworks import plain_loops
 from tfspeed.adapters.input_copies import TimingCopy
 from tfspeed.autotune.probe import size_of
 from tfspeed.compiler.ir.effects import calls_python
@@ -52,6 +53,7 @@ class ProfiledJob:
     trace: Path | None = None  # a folder
     place: Place | None = None
     layers: Sequence[Any] | None = field(default=None, repr=False)  # and optimizers; None for all there are
+    runs_on_tensorflow: bool = True  # Only then does TensorFlow's profiler see the step.
 
 
 @contextlib.contextmanager
@@ -64,9 +66,10 @@ def with_model(job: ProfiledJob, model: keras.Model | None, borrowed: bool = Fal
         yield job
         return
     layers = [*keras_models.all_layers(model), *state.optimizers_of(model)]
-    with state.preserved(model, borrowed) as snapshot:
-        step = functools.partial(rates.seconds_per_fit_step, model)
-        yield replace(job, step=rates.rewinding_first(step, snapshot.rewind), layers=layers)
+    framework = frameworks.of(model)
+    with framework.preserved(model, borrowed) as rewind:
+        step = rates.rewinding_first(functools.partial(rates.seconds_per_fit_step, model), rewind)
+        yield replace(job, step=step, layers=layers, runs_on_tensorflow=framework.RUNS_ON_TENSORFLOW)
 
 
 def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None, float]]:
@@ -93,6 +96,7 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     profile = replace(profile, stages=tuple(stages or _as_one_stage(job, batches[0], profile)))
     if not copy.prober.stood_in:
         on_host = job.step_time is None and not any(map(tf.config.get_visible_devices, ("GPU", "TPU")))
+        on_host = on_host and not plain_loops.has_accelerator()
         profile = with_stage_gains(profile, cpu.usable_cores() if on_host else math.inf)
     notes = [_STAND_IN] * copy.prober.stood_in
     left = 0 if copy.root is None else len(stage_costs.busy_stages(copy.root)) - len(measured)
@@ -123,6 +127,8 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
                     least = steps_to_trace(profile)
                     tracing.record(lambda: step(real, 0, least, tracing.step_marker), job.trace)
                 profile = replace(profile, trace=str(job.trace))
+            if not job.runs_on_tensorflow:
+                raise Refusal("other-backend", "the model's ops and layers are listed only on TensorFlow")
             profile = with_model_costs(profile, lambda least: step(resident, 0, least), job.layers, budget)
     if copy.prober.stood_in and profile.bottleneck != "input":
         profile = replace(profile, bottleneck=None, gain_from_input=None, gain_from_model=None)

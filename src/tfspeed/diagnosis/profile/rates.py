@@ -11,6 +11,7 @@ import keras
 import psutil
 import tensorflow as tf
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.input_copies import TimingCopy
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
@@ -25,7 +26,11 @@ Marker = Callable[[int], contextlib.AbstractContextManager[Any]]
 _ROUNDS, _FIRST_WINDOW, _WINDOW = 5, 0.05, 0.6
 
 
-class _StepClock(keras.callbacks.Callback):
+class _StepClock:
+    """Holds the hooks of a callback, for any Keras."""
+
+    model: Any
+
     def __init__(self, stopwatch: Stopwatch, marker: Marker | None) -> None:
         super().__init__()
         self._stopwatch, self._marker, self._open = stopwatch, marker, contextlib.ExitStack()
@@ -45,11 +50,10 @@ def seconds_per_fit_step(
     model: keras.Model, batches: tf.data.Dataset, window: float, least: int = 2, marker: Marker | None = None
 ) -> float:
     """Time a `preserved` model's step under `fit`, for `window` seconds and `least` steps after the first."""
-    stopwatch = Stopwatch(window, least, warm_up=1)
+    stopwatch, framework = Stopwatch(window, least, warm_up=1), frameworks.of(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your input ran out of data")
-        # Not `model.fit`, which a subclass may have given other arguments.
-        keras.Model.fit(model, batches, callbacks=[_StepClock(stopwatch, marker)], shuffle=False, verbose=0)
+        framework.fit_until_stopped(model, batches, framework.callback_class(_StepClock)(stopwatch, marker))
     return stopwatch.seconds_per_step(SHARE_TO_SETTLE)
 
 

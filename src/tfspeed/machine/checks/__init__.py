@@ -14,7 +14,7 @@ _CHECKS = (
     processor.cores,
     processor.threads,
     graphics.driver,
-    graphics.seen_by_tensorflow,
+    graphics.seen_by_backend,
     graphics.tensor_cores,
     graphics.persistence,
     graphics.blocking_launches,

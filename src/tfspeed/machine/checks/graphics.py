@@ -4,11 +4,17 @@ import re
 from collections.abc import Iterator
 
 from tfspeed.machine.gpus import Gpu
-from tfspeed.machine.system_info import SystemInfo
+from tfspeed.machine.system_info import BACKENDS, SystemInfo
 from tfspeed.report import units
 from tfspeed.report.parts.checkup import CheckResult, failed, passed
 
 _OLDEST_CUDA = 12000  # that every supported TensorFlow needs
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_SHARING = f"Outside tfspeed, set {_GROWTH}=true, or TensorFlow takes the GPU's memory."
+_CURES = {
+    "jax": "Run `pip install 'jax[cuda12]'`, and see that JAX_PLATFORMS does not leave CUDA out.",
+    "torch": "Install a build of PyTorch for a CUDA that the driver runs.",
+}
 _ON_THE_CPU = "training runs on the CPU"
 # These have the compute capability of cards with Tensor Cores, and none: GTX 16, MX450, T400 to T2000.
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT\d{3,4}\b")
@@ -40,20 +46,25 @@ def driver(system: SystemInfo) -> Iterator[CheckResult]:
         yield passed("GPU driver", f"{found.version or 'of unknown version'}{cuda}")
 
 
-def seen_by_tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
-    present, seen = len(system.driver.gpus), system.installation.gpus
+def seen_by_backend(system: SystemInfo) -> Iterator[CheckResult]:
+    """Check the GPUs of the framework that trains. Where TensorFlow only feeds it, TensorFlow needs none."""
+    installation, present, backend = system.installation, len(system.driver.gpus), _backend(system)
+    name, seen = (
+        BACKENDS[backend],
+        installation.gpus if backend == "tensorflow" else installation.backend_gpus,
+    )
     if seen is None:
         return
     # How many MIG instances and other GPUs one process gets together depends on the driver.
     expected = 1 if any(gpu.partitioned for gpu in _visible(system)) else len(system.visible_gpus)
     if not present:
-        yield passed("GPUs", f"TensorFlow sees {seen}, and NVIDIA's driver none" if seen else "none found")
+        yield passed("GPUs", f"{name} sees {seen}, and NVIDIA's driver none" if seen else "none found")
     elif seen < expected:
         offered = units.counted(len(system.visible_gpus), "GPU")
         yield failed(
             "GPUs",
             "unseen-gpu",
-            cause=f"the driver offers {offered} and TensorFlow sees {seen or 'none'}",
+            cause=f"the driver offers {offered} and {name} sees {seen or 'none'}",
             cost="the others stay idle" if seen else _ON_THE_CPU,
             cure=_cure_for_unseen(system),
         )
@@ -69,7 +80,15 @@ def seen_by_tensorflow(system: SystemInfo) -> Iterator[CheckResult]:
         left_out = present - len(system.visible_gpus)
         hidden = f", as CUDA_VISIBLE_DEVICES hides {left_out}" if left_out else ""
         advice = "A plain script uses one; `tfspeed launch` uses all." if seen > 1 else ""
-        yield passed("GPUs", f"TensorFlow sees {seen}{hidden}", advice)
+        if backend != "tensorflow":
+            advice = _SHARING if installation.gpus and not system.environment.get(_GROWTH) else ""
+        yield passed("GPUs", f"{name} sees {seen}{hidden}", advice)
+
+
+def _backend(system: SystemInfo) -> str:
+    installation = system.installation
+    is_other = installation.backend_gpus is not None and not installation.legacy_keras
+    return str(installation.backend) if is_other else "tensorflow"
 
 
 def _visible(system: SystemInfo) -> list[Gpu]:
@@ -77,6 +96,8 @@ def _visible(system: SystemInfo) -> list[Gpu]:
 
 
 def _cure_for_unseen(system: SystemInfo) -> str:
+    if _backend(system) != "tensorflow":
+        return _CURES[_backend(system)]
     if system.platform == "win32":
         return "TensorFlow has no GPU build for Windows. Run it under WSL 2."
     if not system.installation.cuda_build:

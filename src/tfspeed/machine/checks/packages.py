@@ -4,7 +4,13 @@ import re
 import signal
 from collections.abc import Iterator
 
-from tfspeed.machine.system_info import KERAS_PACKAGES, PLATFORM_BUILDS, TENSORFLOW_PACKAGES, SystemInfo
+from tfspeed.machine.system_info import (
+    BACKENDS,
+    KERAS_PACKAGES,
+    PLATFORM_BUILDS,
+    TENSORFLOW_PACKAGES,
+    SystemInfo,
+)
 from tfspeed.report.parts.checkup import CheckResult, failed, passed
 
 _OLDEST_TENSORFLOW, _OLDEST_KERAS = (2, 18), (3, 7)
@@ -64,13 +70,13 @@ def keras(system: SystemInfo) -> Iterator[CheckResult]:
     backend = installation.backend or system.environment.get("KERAS_BACKEND") or "tensorflow"
     if not installation.computes:
         return
-    if backend != "tensorflow":
+    if backend not in BACKENDS:
         yield failed(
             "Keras",
             "other-backend",
             cause=f"Keras is set to run on {backend}",
-            cost="its models do not run on TensorFlow",
-            cure="Set KERAS_BACKEND=tensorflow, or change the backend in ~/.keras/keras.json.",
+            cost="that backend cannot train a model",
+            cure="Set KERAS_BACKEND to tensorflow, jax or torch, or change it in ~/.keras/keras.json.",
         )
     elif installation.keras is None:
         yield failed(
@@ -78,7 +84,9 @@ def keras(system: SystemInfo) -> Iterator[CheckResult]:
             "broken-keras",
             cause=f"Keras does not import ({installation.failure})",
             cost="no Keras model can train",
-            cure="Check ~/.keras/keras.json, then run `pip install --force-reinstall keras`.",
+            cure="Check ~/.keras/keras.json, then run `pip install --force-reinstall keras`."
+            if backend == "tensorflow"
+            else f"It is set to use {BACKENDS[backend]}: run `pip install {backend}`, or set KERAS_BACKEND.",
             kind="wrong",
         )
     elif (release := _release(installation.keras)) < _OLDEST_KERAS:
@@ -90,16 +98,21 @@ def keras(system: SystemInfo) -> Iterator[CheckResult]:
             cost="tfspeed does not see its calls of fit" if is_legacy else "tfspeed may leave fit as written",
             cure="Run `pip install --upgrade keras`.",
         )
+    elif installation.legacy_keras:
+        advice = "`tune`, `launch` and `compress` need Keras 3."
+        yield passed("Keras", f"tf_keras {installation.legacy_keras}, by TF_USE_LEGACY_KERAS", advice)
     elif system.environment.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
         yield failed(
             "Keras",
             "legacy-keras",
-            cause="TF_USE_LEGACY_KERAS makes tf.keras mean Keras 2",
-            cost="tfspeed does not see its calls of fit",
-            cure="Unset it, unless the script needs Keras 2.",
+            cause="TF_USE_LEGACY_KERAS makes tf.keras mean tf_keras, which does not import",
+            cost="no model of tf.keras can train",
+            cure="Unset it, or run `pip install tf-keras`.",
+            kind="wrong",
         )
     else:
-        yield passed("Keras", f"{installation.keras}, on TensorFlow")
+        named = " ".join(filter(None, (BACKENDS[backend], installation.backend_version)))
+        yield passed("Keras", f"{installation.keras}, on {named}")
 
 
 def _dotted(release: tuple[int, ...]) -> str:

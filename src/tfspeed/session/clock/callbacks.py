@@ -10,8 +10,7 @@ from tfspeed.experiment.job_clock import VALIDATION, Account, JobClock, of_callb
 from tfspeed.internals.patches import Original, Undo, patch
 from tfspeed.session.participant import Patch
 
-# Keras adds the first two by itself, and tfspeed takes steps by its own.
-_NOT_THE_SCRIPTS = ("keras.src.callbacks.history", "keras.src.callbacks.progbar_logger", "tfspeed.")
+_ADDED_BY_KERAS = ("History", "ProgbarLogger")
 
 
 class CallbackTimer:
@@ -27,7 +26,8 @@ class CallbackTimer:
     def patches(self, callback_list: type) -> Iterator[Patch]:
         """Yield the patches of a Keras's class `CallbackList`."""
         for name, method in list(vars(callback_list).items()):
-            if name.lstrip("_").startswith("on_") and "callbacks" in inspect.unwrap(method).__code__.co_names:
+            is_hook = name.lstrip("_").startswith(("on_", "call_batch_hook_helper"))  # the latter in Keras 2
+            if is_hook and "callbacks" in inspect.unwrap(method).__code__.co_names:
                 if "batch" in name:
                     self._of_batches.append((callback_list, name))
                 else:
@@ -47,7 +47,7 @@ class CallbackTimer:
 
     def _call_each(self, original: Original, listed: Any, /, *args: Any, **kwargs: Any) -> Any:
         for callback in listed.callbacks:
-            if _is_the_scripts(type(callback).__module__):
+            if _is_the_scripts(type(callback).__module__, type(callback).__name__):
                 while self._of_batches:
                     self._undos.append(patch(*self._of_batches.pop(), self._call_each, hidden=True))
                 return original(_TimedList(listed, self._clock), *args, **kwargs)
@@ -79,9 +79,8 @@ class _TimedList:
     def callbacks(self) -> Iterator[Any]:
         for callback in self._listed.callbacks:
             kind = type(callback)
-            earlier = (
-                self._clock.enter(of_callback(kind.__name__)) if _is_the_scripts(kind.__module__) else None
-            )
+            is_timed = _is_the_scripts(kind.__module__, kind.__name__)
+            earlier = self._clock.enter(of_callback(kind.__name__)) if is_timed else None
             try:
                 yield callback
             finally:
@@ -89,5 +88,6 @@ class _TimedList:
 
 
 @functools.cache
-def _is_the_scripts(module: str) -> bool:
-    return not module.startswith(_NOT_THE_SCRIPTS)
+def _is_the_scripts(module: str, name: str) -> bool:
+    package = module.partition(".")[0]
+    return package != "tfspeed" and not (package in ("keras", "tf_keras") and name in _ADDED_BY_KERAS)

@@ -35,6 +35,9 @@ class LoopTimer:
         self._unsure: list[float] | None = None
         self._gaps: collections.Counter[int] = collections.Counter()  # by their binary exponent
         self._gap_seconds: dict[int, float] = collections.defaultdict(float)
+        # Of a loop in JAX or PyTorch:
+        self._turning: Callable[[], Any] = lambda: None  # its iterator
+        self._usual_turn = 0.0
 
     def took_element(self, iterator: Any) -> None:
         clock = self._clock
@@ -78,6 +81,22 @@ class LoopTimer:
                 self._gap_seconds[exponent] += gap
             self._unsure, self._iterator = [], lambda: None
         self._other = other
+
+    def took_turn(self, iterator: Any) -> None:
+        """Charge the steps with the body of a loop in JAX or PyTorch, which now asks for its next element."""
+        clock = self._clock
+        if get_ident() != clock.thread:
+            return
+        clock.end_startup()
+        if clock.account is not OTHER:
+            return
+        self._has_trained = self.feeds_steps = True
+        if self._turning() is not None and (body := clock.seconds[OTHER] - self._other) > 0:
+            # The excess of a rare long turn is other work, such as a saving.
+            body = min(body, 2**_DOUBLINGS * self._usual_turn or body)
+            self._usual_turn += (body - self._usual_turn) * (1 - _USUAL_SHARE)
+            clock.move(body, OTHER, STEP)
+        self._turning, self._other = weakref.ref(iterator), clock.seconds[OTHER]
 
     def end_run(self) -> None:
         """Charge validation with a loop that has ended, came after a training step, and fed none."""

@@ -11,6 +11,7 @@ from tfspeed.experiment.job_clock import COMPILE, STEP, VALIDATION, Account, Job
 from tfspeed.failures import Guard
 from tfspeed.internals import timed_functions
 from tfspeed.internals.patches import Original
+from tfspeed.session.clock.graph_waits import GraphWaitTimer
 from tfspeed.session.dispatch import is_ours
 
 # XLA compiles nothing in less, so a quicker call had shapes that it had seen.
@@ -56,6 +57,7 @@ class FunctionTimer:
         self.first_calls: list[FirstCall] = []
         self.reading_seconds = 0.0  # in later calls of steps that read their own batches
         self.traced_a_gradient = False
+        self.waits = GraphWaitTimer(clock)
         self._clock, self._on_own_step = clock, on_own_step
         self._guard = Guard("timing a tf.function", "The report may count compiling as steps.")
         self._by_function: weakref.WeakKeyDictionary[Any, _CallTimes] = weakref.WeakKeyDictionary()
@@ -83,6 +85,8 @@ class FunctionTimer:
             return original(function, *args, **kwargs)
         finally:
             seconds, times = spent[account] + (clock.now() - clock.since) - before, self._times
+            if self.waits.total is not None and account is STEP:
+                seconds -= self.waits.collect(seconds)
             if function is self._latest() and not (times.xla and seconds > _LEAST_XLA_SECONDS):
                 is_first = False
             else:
@@ -107,6 +111,7 @@ class FunctionTimer:
             if (times := self._by_function.get(function)) is None:
                 xla = timed_functions.is_compiled_by_xla(function)
                 times = self._by_function[function] = _CallTimes(xla, _reads_input(function, arguments[0]))
+            times.reads_input &= not self.waits.times(function)
             self._latest, self._times = weakref.ref(function), times
             traces, times.traces = times.traces, function.experimental_get_tracing_count()
             if is_first := traces != times.traces:

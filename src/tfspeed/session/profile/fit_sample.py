@@ -3,11 +3,12 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
-import keras
+import tensorflow as tf
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.report.parts.profile import Profile
@@ -27,24 +28,32 @@ class _Enough(BaseException):
     """Ends the `fit` before `on_train_end`, at which callbacks save and upload what was trained."""
 
 
-class FitSample(keras.callbacks.Callback):
-    """Cuts an epoch and its validation short once the time is up, so that each part of a `fit` runs once."""
+class FitSample:
+    """Cuts an epoch and its validation short once the time is up, so that each part of a `fit` runs once.
+
+    It holds the hooks of a callback, for any Keras: see `callback_class`.
+    """
+
+    model: Any
+    params: Mapping[str, Any]
 
     def __init__(self, call: ModelCall, timer: JobTimer, seconds: float) -> None:
         super().__init__()
         self.steps_taken = 0
         self._call, self._timer, self._seconds = call, timer, seconds
+        self._framework = frameworks.of(call.model)
+        self._arguments = self._framework.readable(call.arguments)
         self._seen: list[Epoch] = []
         self._epochs = epochs_of(call.arguments)
         self._since = self._validating_since = 0.0  # the ends of the first step and of the first batch
-        self._most = _MOST_STEPS_OF_A_GENERATOR if kind_of(call.arguments.get("x")) == "generator" else None
+        self._most = _MOST_STEPS_OF_A_GENERATOR if kind_of(self._arguments.get("x")) == "generator" else None
         self._going_on = threading.Event()
         self._going_on.set()
 
     def take(self, proceed: Proceed) -> None:
         given = self._call.arguments.get("callbacks")
-        theirs = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
-        listed = [*keras.tree.flatten(theirs or []), self]
+        theirs = given.callbacks if isinstance(given, self._framework.keras.callbacks.CallbackList) else given
+        listed = [*tf.nest.flatten(theirs or []), self]
         with contextlib.suppress(_Enough), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your input ran out of data")
             proceed(self._call.with_arguments(callbacks=listed, verbose=0, validation_freq=1))
@@ -60,7 +69,7 @@ class FitSample(keras.callbacks.Callback):
         if not (seen := [epoch for epoch in self._seen if epoch.end is not None]):
             return None
         every, epochs = self._call.arguments.get("validation_freq", 1), max(self._epochs, len(seen))
-        validations = len(every) if isinstance(every, list) else epochs // every
+        validations = len(every) if isinstance(every, Sized) else epochs // every
         return projection.of_fit(seen, epochs, min(validations / epochs, 1), self._timer.settled, profile)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -80,13 +89,14 @@ class FitSample(keras.callbacks.Callback):
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         epoch, now = self._seen[-1], self._timer.clock.now()
         if epoch.validation is None:
-            length = _validation_steps(self._call.arguments)
+            length = _validation_steps(self._arguments)
             epoch.validation, self._validating_since = Steps(length), now
         steps = epoch.validation
         steps.note(batch + 1, self._timer.read())
         seconds = self._seconds * (_SHARE_FOR_VALIDATION if steps.length else 1)
         if now - self._validating_since >= seconds and steps.taken >= _LEAST_STEPS:
-            self.model.stop_evaluating = steps.is_cut = True
+            self._framework.stop_evaluating(self.model)
+            steps.is_cut = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         count, latest = len(self._seen), self._seen[-1]

@@ -15,13 +15,14 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
+from tfspeed.adapters.frameworks import plain_loops
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.job_clock import COMPILE, INPUT, OTHER, SEARCH, STEP, Account, charging
 from tfspeed.place import line_in_words
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
-from tfspeed.report.parts.profile import Profile
+from tfspeed.report.parts.profile import Profile, Unmeasured
 from tfspeed.report.record import Report
 from tfspeed.report.units import counted
 from tfspeed.session.dispatch import as_the_script
@@ -54,6 +55,8 @@ _SECONDS_WITHOUT_GRADIENT = 20
 _LEAST_STEPS, _MOST_STEPS = 4, 100
 # After so many steps with no element, the one element before them was only a peek.
 _MOST_STEPS_ON_A_PEEK = 8
+_MOST_UNFED_GRADIENTS = 50
+_NO_DATASET = "a hand-written loop in JAX or PyTorch is profiled only if it reads a tf.data.Dataset"
 _TRACE = ("plugins/profile", "*.profile-empty")  # what TensorFlow's profiler writes
 _NO_GRADIENT = "No gradient was taken, so the body of the loop at {} stands for the model."
 _TOO_SHORT = "The loop ended early, so the model's time is that of its real steps."
@@ -104,7 +107,7 @@ class LoopProfiler(Profiler):
         self._substitute: Any = None
         self._depth = 0
         self._weights: dict[int, Any] = {}
-        self._steps = self._steps_on_element = 0
+        self._steps = self._steps_on_element = self._unfed_gradients = 0
         # Of a loop over a dataset:
         self._epoch: Epoch | None = None
         self._epoch_starts: dict[object, ClockReading] = {}  # by site
@@ -208,6 +211,18 @@ class LoopProfiler(Profiler):
         interrupted, self._served = loop is not self._served, loop
         element = self._driver.turn(interrupted)
         return proceed(self._after_rates(loop)) if self._has_rates else element
+
+    def on_other_step(self, iterator: Any) -> None:
+        super().on_other_step(iterator)
+        self._runs_on_tensorflow = False
+        with charging(STEP):  # or a few steps would be timed only as far as their dispatch
+            plain_loops.finish_steps()
+
+    def on_other_gradient(self) -> None:
+        self._unfed_gradients += self._training is None and self._feeding is None and not self._gradients
+        if self._unfed_gradients > _MOST_UNFED_GRADIENTS or "tensorflow" not in sys.modules:
+            self._found = Report(parts=(Unmeasured("no-dataset", _NO_DATASET),))
+            self._end()
 
     def _goes_on_as_written(self, loop: UserLoop) -> bool:
         """Read the clock, and return whether the loop may have another of its own elements."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
@@ -83,6 +84,7 @@ class Profiler(Observer):
         self._found = Report(parts=(Unmeasured("no-training", "the script ended without training"),))
         self._project: Callable[[Profile | None], Projection | None] = lambda _: None
         self._budget: Budget | None = None
+        self._runs_on_tensorflow = True
         self.error: Exception | None = None  # that ended the measurement
 
     def _may_come_again(self, loop: UserLoop | None) -> bool:
@@ -94,15 +96,16 @@ class Profiler(Observer):
         from tfspeed.adapters.inputs import FitInput
 
         budget, epochs = self._begin(), epochs_of(call.arguments)
+        given = frameworks.of(call.model).readable(call.arguments)
         # Where `fit` is in a loop, its caches are read again.
-        arguments = {**call.arguments, "epochs": epochs + self._may_come_again(None), "initial_epoch": 0}
+        arguments = {**given, "epochs": epochs + self._may_come_again(None), "initial_epoch": 0}
 
         def rates(budget: Budget) -> Report:
             return self.profile_input(arguments, call.place, budget, model=call.model)
 
         def measure(_: Budget) -> Report:
             self._examine(call)
-            steps = FitInput(call.arguments).steps
+            steps = FitInput(given).steps
             self._project_from_rates(steps and steps * epochs, "to the end of its first fit")
             if self.options.step_time is None:
                 self._sample_fit(call, proceed, budget, rates)
@@ -127,7 +130,8 @@ class Profiler(Observer):
                 except Refusal:
                     return
                 call = call.with_arguments(**copies)
-            sample = FitSample(call, self.timer, policy.window(SHARE_AS_WRITTEN * budget.seconds))
+            kind = frameworks.of(call.model).callback_class(FitSample)
+            sample: FitSample = kind(call, self.timer, policy.window(SHARE_AS_WRITTEN * budget.seconds))
             self._project = sample.projected
             if self.sandbox is not None:
                 stack.enter_context(self._giving_up_on(sample, rates))
@@ -180,6 +184,7 @@ class Profiler(Observer):
         options, use = self.options, "loop" if model is None else "fit"
         copy = input_copies.copy_for_timing(arguments, Budget(math.inf), runs_python=True)
         job = measure.ProfiledJob(copy, step, options.step_time, options.trace, place)
+        job = replace(job, runs_on_tensorflow=self._runs_on_tensorflow)
         with measure.with_model(job, model) as job:
             found, shares = measure.measure(job, budget.left)
         if copy.root is None:
