@@ -264,6 +264,7 @@ def test_a_run_saves_a_plan_for_all_its_readers_and_another_follows_it(tmp_path)
     assert "plan.toml" not in ran.stderr
     assert not (tmp_path / "plan.toml.old").exists()
     report = json.loads((tmp_path / "run.json").read_text())
+    assert not report["time_details"]["times_input"]
     rows = [(row["use"], row["planned"], row["seconds_before"]) for row in report["pipelines"]]
     assert rows == [(use, True, None) for use in ("fit", "validation", "loop", "loop", "evaluate")]
     assert [each["code"] for each in report["decisions"] if each["rewrite"] == "batch-map"] == ["planned"] * 5

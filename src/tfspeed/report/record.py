@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfspeed.atomic import replace_text
+from tfspeed.messages import say
 from tfspeed.plan import plan_file
 from tfspeed.report import formats, page, terminal
 from tfspeed.report.entries import Decision, Part, ReportData, plan_entries
@@ -31,6 +32,9 @@ class Report(ReportData):
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the pipelines' decisions as a plan, or add them to the plan that is there."""
+        for record in self.pipelines:
+            if not record.plan_entries and any(each.code == "out-of-time" for each in record.decisions):
+                say(f"{path} lacks the {record.use} pipeline, whose search ran out of time; raise the budget")
         plan_file.add_pipelines(plan_entries(self.pipelines), path)
 
     def save_json(self, path: str | os.PathLike[str]) -> None:

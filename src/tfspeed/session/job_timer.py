@@ -190,6 +190,8 @@ class JobTimer(Participant):
         as_written = replace(now, input=now.input + waited, step=now.step + saved)
         limits = [job.bottleneck(sees_the_wait=wait != "unknown") for job in (now, as_written)]
         summary = TimeSummary(spent, seconds.by_name("callbacks"), search, as_written.total, wait, limits[0])
+        if any(record.planned and record.after != record.before for record in report.pipelines):
+            summary = replace(summary, times_input=False)
         return replace(report, parts=(summary, spent, *report.parts), bottleneck=limits[1])
 
     def _batches(self, original: Original, reader: Any) -> Iterator[Any]:

@@ -87,10 +87,12 @@ class TimeSummary(Part):
     # Where the job was stopped: an estimate of its parts, as `callbacks` then is, and how far it goes.
     projected: JobTime | None = None
     extent: str = ""
+    times_input: bool = True  # False where a plan rewrote it untimed, so that `as_written` lacks that gain
 
     def verdict(self) -> str:
         if self.projected is None:
-            took = f"took {duration(self.spent.total)}; as written, an estimated {duration(self.as_written)}"
+            took = f"took {duration(self.spent.total)}"
+            took += f"; as written, an estimated {duration(self.as_written)}" * self.times_input
         else:
             ran, whole = duration(self.spent.total - self.search), duration(self.as_written)
             took = f"was stopped after {ran}; as written, it would take an estimated {whole} {self.extent}"
@@ -140,7 +142,8 @@ class TimeSummary(Part):
         callbacks = {name: self.callbacks.get(name, 0) + later.callbacks.get(name, 0) for name in names}
         wait = max(self.wait, later.wait, key=["measured", *_NOTES].index)
         limit = replace(spent, other=spent.other - search).bottleneck(sees_the_wait=wait != "unknown")
-        return TimeSummary(spent, callbacks, search, self.as_written + later.as_written, wait, limit)
+        whole = TimeSummary(spent, callbacks, search, self.as_written + later.as_written, wait, limit)
+        return replace(whole, times_input=self.times_input and later.times_input)
 
     def _rows(self) -> Iterator[tuple[str, str, float]]:
         """Yield the part, the label and the seconds of each row."""
