@@ -16,6 +16,7 @@ from support.random_pipelines import KINDS, pipeline
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import describe
 from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, outlines
 from tfspeed.internals.data.switchable import Switchable
@@ -138,7 +139,8 @@ def test_only_what_a_second_reading_repeats_can_change_over(build, expected):
 def test_a_random_pipeline_gives_what_it_gave(seed):
     def build():
         dataset = pipeline(seed * len(KINDS))
-        return dataset.repeat(2) if seed % 2 else dataset
+        # Seeded draws before a `take` that is repeated are a race.
+        return dataset.repeat(2) if seed % 2 and "take" not in describe(lift(dataset).root) else dataset
 
     try:
         written = build()
