@@ -21,6 +21,7 @@ STEP_SETTINGS = (
     "arrays",
     "single-batch",
     "direct-steps",
+    "compilation-cache",
     "input-threads",
     "augment-on-device",
     "onednn",

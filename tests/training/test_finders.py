@@ -67,7 +67,7 @@ def test_the_fastest_batch_is_found_and_one_that_does_not_fit_is_a_result(monkey
 
 
 def test_a_batch_that_would_exhaust_the_host_is_not_tried(monkeypatch):
-    monkeypatch.setattr(batch_size.device_maps, "has_accelerator", lambda: False)
+    monkeypatch.setattr(batch_size.devices, "accelerators", lambda _: [])
     monkeypatch.setattr(batch_size.memory, "available", lambda: 100)
     with pytest.raises(ValueError, match="may not fit in memory"):
         tfspeed.find_batch_size(classifier(), X, Y)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.adapters import step_effects, train_function
-from tfspeed.internals.keras import keras_models, step_traces
+from tfspeed.internals.keras import jax_trainer, keras_models, step_traces
 
 
 @contextlib.contextmanager
@@ -57,6 +57,24 @@ class Snapshot:
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
+class _JaxSnapshot(Snapshot):
+    """Keeps the values on the host, since a step on JAX overwrites the arrays that it is given."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._on_host: dict[int, tuple[keras.Variable, np.ndarray]] = {}
+
+    def note(self, variables: Iterable[keras.Variable]) -> None:
+        for variable in variables:
+            if id(variable) not in self._on_host:
+                self._on_host[id(variable)] = variable, np.array(variable.value)
+
+    def rewind(self) -> None:
+        jax_trainer.sync(self._model)
+        for variable, value in self._on_host.values():
+            variable.assign(value.copy())
+
+
 @contextlib.contextmanager
 def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
     """Restore variables, optimizers, metrics, seeds, attributes and compiled functions after the block.
@@ -67,8 +85,44 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
     """
     if borrowed and (model.run_eagerly or tf.config.functions_run_eagerly()):
         step_effects.require_only_keras(model)
-    snapshot, global_seeds = Snapshot(), keras_models.global_seed_generator()
+    global_seeds = keras_models.global_seed_generator()
     restorers = [keras_models.snapshot_attributes(each) for each in optimizers_of(model) if not each.built]
+    is_jax = keras.backend.backend() == "jax"
+    with (
+        attributes_kept(model),
+        random_state_kept(),
+        train_function.set_aside(model),  # The block must not use up the seeded draws of the script's traces.
+        keras_models.overridden(model, history=None, stop_training=False),
+        _noting_on_jax(model, global_seeds) if is_jax else _noting(model, global_seeds, borrowed) as snapshot,
+    ):
+        try:
+            yield snapshot
+        finally:
+            jax_trainer.sync(model)
+            model.reset_metrics()
+            snapshot.rewind()
+            for restore in restorers:
+                restore()
+            if global_seeds is None:
+                keras_models.forget_global_seed_generator()
+
+
+@contextlib.contextmanager
+def _noting_on_jax(model: keras.Model, global_seeds: Any) -> Iterator[Snapshot]:
+    snapshot = _JaxSnapshot(model)
+
+    def note() -> None:
+        snapshot.note(each for each in _candidates(model, global_seeds) if isinstance(each, keras.Variable))
+
+    jax_trainer.sync(model)
+    note()
+    with jax_trainer.after_building(model, note):
+        yield snapshot
+
+
+@contextlib.contextmanager
+def _noting(model: keras.Model, global_seeds: Any, borrowed: bool) -> Iterator[Snapshot]:
+    snapshot = Snapshot()
 
     def noting(step: Callable[..., Any]) -> Callable[..., Any]:
         def noting_step(*arguments: Any) -> Any:
@@ -88,21 +142,8 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
 
     snapshot.note(_variables(model, global_seeds))
     steps = {name: noting(getattr(model, name)) for name in ("train_step", "test_step")}
-    with (
-        attributes_kept(model),
-        random_state_kept(),
-        train_function.set_aside(model),  # The block must not use up the seeded draws of the script's traces.
-        keras_models.overridden(model, history=None, stop_training=False, **steps),
-    ):
-        try:
-            yield snapshot
-        finally:
-            model.reset_metrics()
-            snapshot.rewind()
-            for restore in restorers:
-                restore()
-            if global_seeds is None:
-                keras_models.forget_global_seed_generator()
+    with keras_models.overridden(model, **steps):
+        yield snapshot
 
 
 @contextlib.contextmanager
@@ -151,15 +192,18 @@ def _held_by(model: keras.Model) -> Iterator[Any]:
                 yield from value.values() if isinstance(value, dict) else value
 
 
-def _variables(model: keras.Model, seeds: Any) -> Iterator[tf.Variable]:
-    candidates = [
+def _candidates(model: keras.Model, seeds: Any) -> list[Any]:
+    return [
         *model.variables,
         *model.metrics_variables,
         *(variable for optimizer in optimizers_of(model) for variable in optimizer.variables),
         *_held_by(model),
         seeds and seeds.state,
     ]
-    for candidate in candidates:
+
+
+def _variables(model: keras.Model, seeds: Any) -> Iterator[tf.Variable]:
+    for candidate in _candidates(model, seeds):
         value = candidate.value if isinstance(candidate, keras.Variable) else candidate
         if isinstance(value, tf.Variable):
             yield value

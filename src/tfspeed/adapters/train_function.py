@@ -10,10 +10,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tfspeed.internals.keras.keras_models import overridden
+from tfspeed.internals.keras.attributes import overridden
 
 StepKind = Literal["train", "test", "predict"]
-StepFunction = Callable[[Any], Any]  # takes its batches from an iterator, and returns the logs
+# Takes its batches from an iterator, and returns the logs. On JAX it also takes and returns the state.
+StepFunction = Callable[..., Any]
 UNLIMITED = 1 << 30
 
 
@@ -26,8 +27,8 @@ class Replacement:
         self.original, self.handler = self._attributes[self._name], handler
         self._attributes[self._name] = self
 
-    def __call__(self, data: Any) -> Any:
-        return (self.handler or self.original)(data)
+    def __call__(self, *data: Any) -> Any:
+        return (self.handler or self.original)(*data)
 
     @property
     def is_installed(self) -> bool:
@@ -59,13 +60,13 @@ class NextStep(Replacement):
         if self._history is not self._attributes.get("history"):
             self._reset()
 
-    def __call__(self, iterator: Any) -> Any:
+    def __call__(self, *data: Any) -> Any:
         self._forget_earlier_fit()
         preparation, handler, self.preparation = self.preparation, self.handler, None
         self.cancel()
         if preparation is not None:
             preparation()
-        return (handler or self.original)(iterator)
+        return (handler or self.original)(*data)
 
     def cancel(self) -> None:
         """Put the original function back, as soon as no preparation is waiting."""
@@ -98,7 +99,7 @@ def set_aside(model: Any) -> contextlib.AbstractContextManager[None]:
     return overridden(model, train_function=None, test_function=None, predict_function=None)
 
 
-def made_with(model: Any, train_step: Callable[[Any], Any]) -> StepFunction:
+def made_with(model: Any, train_step: Callable[..., Any]) -> StepFunction:
     """Return the train function that Keras makes of another `train_step`. The model keeps its own."""
     with set_aside(model), overridden(model, train_step=train_step):
         model.make_train_function()

@@ -55,8 +55,10 @@ def tune(
     from tfspeed.experiment.budget import Budget
     from tfspeed.plan import plan_file
     from tfspeed.report.parts.training import checked_price
+    from tfspeed.runtime import compiled_programs
     from tfspeed.session.execute import Program
     from tfspeed.session.tune.trial_client import TrialClient
+    from tfspeed.session.tune.unserved import ScriptSource
     from tfspeed.training.recipes.target import TargetRequest
     from tfspeed.training.search.plan_search import PlanSearch
 
@@ -75,9 +77,11 @@ def tune(
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"there is no {script}", param_hint="SCRIPT")
 
+    program = Program(script, tuple(arguments or ()), is_module)
+    if reason := ScriptSource.of(program).why_not_before_running():
+        _stop(f"there is nothing to tune: {reason}")
     say(_NOTICE.format(budget))
     seconds, status = Budget(budget), 0
-    program = Program(script, tuple(arguments or ()), is_module)
     for_input = replace(settings, budget=min(3 * DEFAULT_BUDGET, budget / 5), thorough=True)
     with contextlib.closing(TrialClient(program, for_input, seconds)) as trials:
         on_decision = (lambda _: None) if quiet else _print_decision
@@ -93,6 +97,8 @@ def tune(
         except OSError as error:
             say(f"could not save {path}: {error.strerror}")
             status = 1
+    # What the trials delete, they delete only in their own view of the disk.
+    compiled_programs.CompiledPrograms(compiled_programs.default_folder()).trim()
     saved = outputs.deliver(search.report(found, str(plan), price))
     raise typer.Exit(status or int(not saved))
 

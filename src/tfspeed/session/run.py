@@ -16,6 +16,7 @@ from tfspeed.report.entries import Part
 from tfspeed.report.outputs import EXIT_WITH_FINDINGS, Outputs
 from tfspeed.report.parts.training import Training
 from tfspeed.report.record import Report
+from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.execute import Program, execute_and_then
 from tfspeed.session.input_optimizer import InputOptimizer
@@ -127,6 +128,7 @@ class RunSession:
             self._inputs,
             StepOptimizer(settings, plan, self.options.price),
             *([] if "single-batch" in settings.skip else [SingleBatchPath()]),
+            CompilationCache(settings),
             JobTimer(self._inputs.input_time, counts_process_start=is_first and self.by_command),
         ]
         return Session([*participants, *self._watchers()], outputs)

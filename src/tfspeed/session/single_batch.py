@@ -3,6 +3,7 @@
 import collections
 from typing import Any
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import Method, ModelCall, Proceed
 from tfspeed.place import Place, file_and_line
 from tfspeed.report.entries import Decision
@@ -21,6 +22,8 @@ class SingleBatchPath(Participant):
         self._calls: collections.Counter[tuple[Method, Place | None]] = collections.Counter()
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        if frameworks.name_of(call.model) != "tensorflow":
+            return proceed(call)
         from tfspeed.adapters.small_arrays import without_pipeline
 
         if (direct := without_pipeline(call)) is None:

@@ -1,11 +1,14 @@
 """Speed up the train step under `tfspeed run`. Imports no TensorFlow."""
 
 import collections
+import functools
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tfspeed.adapters import devices, frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of
 from tfspeed.experiment import job_clock, policy
 from tfspeed.experiment.decisions import declined
@@ -20,6 +23,7 @@ from tfspeed.report.record import Report
 from tfspeed.report.units import counted, duration
 from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.settings import Settings
+from tfspeed.training import other_frameworks
 from tfspeed.training.search import moves
 from tfspeed.training.search.payback import ModelForm
 
@@ -27,6 +31,9 @@ if TYPE_CHECKING:
     from tfspeed.training.step.direct_steps import DirectSteps
 
 _TURN_STEPS = 16  # The tuner times this many before it changes anything.
+# The tuner imports TensorFlow, which a job on JAX may do without. So many steps repay those seconds.
+_STEPS_TO_IMPORT = 100_000
+_FEWEST_ROWS_ON_JAX = 256  # for `evaluate` or `predict` to repay one more callback
 _DIRECT_STEPS_TO_MENTION, _SHARE_TO_MENTION = 100, 0.01
 _NEEDS_TUNING = (
     "a recipe is judged by whole trainings: run `tfspeed tune --allow recipe SCRIPT`, then use --plan"
@@ -73,31 +80,76 @@ class StepOptimizer(Participant):
         return elements.patches()
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
+        framework = frameworks.name_of(call.model)
         if call.method != "fit":
-            return self._evaluate_or_predict(call, proceed)
-        from tfspeed.training import callbacks
-        from tfspeed.training.search import identity
-
-        clock, planned = policy.current().clock, self.plan is not None and call.number == 0
+            if framework == "jax" and (_rows(call) or _FEWEST_ROWS_ON_JAX) >= _FEWEST_ROWS_ON_JAX:
+                return self._directly_on_jax(proceed, call)
+            return self._evaluate_or_predict(call, proceed) if framework == "tensorflow" else proceed(call)
+        if framework == "jax":
+            proceed = functools.partial(self._directly_on_jax, proceed)
+        clock = policy.current().clock
         start = clock()
-        try:
-            callbacks.require_usual_fit(call.model, call.arguments)
-            # Timing one step of the script's own groups takes a new trace, in which seeded draws restart.
-            if call.model.steps_per_execution != 1 and not (planned or "precision" in self.settings.allow):
-                raise callbacks.own_grouping(call.model)
-        except Refusal as refusal:
-            self._note([declined("step", refusal, call.place)], call)
-            train = None
-        else:
-            train = self._fit_by_plan if planned else None if _is_one_turn(call) else self._fit_and_tune
         if "recipe" in self.settings.allow and self.plan is None and call.number == 0:
             say(_NEEDS_TUNING)
             self._note([declined("recipe", Refusal("needs-tuning", _NEEDS_TUNING), call.place)], call)
         try:
-            return proceed(call) if train is None else train(call, proceed)
+            return self._fit(call, proceed, framework)
         finally:
             self._seconds += clock() - start
-            self._machine = self._machine or identity.describe_machine()
+            self._machine = self._machine or devices.describe_machine(framework)
+
+    def _fit(self, call: ModelCall, proceed: Proceed, framework: str) -> Any:
+        planned = self.plan is not None and call.number == 0
+        is_asked = planned or "precision" in self.settings.allow
+        if planned and framework in ("jax", "torch"):
+            self._leave_out_process(call)
+        if framework not in ("tensorflow", "jax"):
+            return self._fit_as_written(call, proceed, framework)
+        if framework == "jax" and not is_asked and _is_short_on_jax(call):
+            return proceed(call)
+        from tfspeed.training import callbacks
+        from tfspeed.training.step.direct_steps import OwnGroups
+
+        try:
+            callbacks.require_usual_fit(call.model, call.arguments)
+        except Refusal as refusal:
+            self._note([declined("step", refusal, call.place)], call)
+            return proceed(call)
+        # Timing one step of the script's own groups takes a new trace, in which seeded draws restart.
+        if call.model.steps_per_execution != 1 and not is_asked:
+            self._note([declined("step", callbacks.own_grouping(call.model), call.place)], call)
+            return OwnGroups(call).run(proceed)
+        if planned:
+            return self._fit_by_plan(call, proceed)
+        return proceed(call) if _is_one_turn(call) else self._fit_and_tune(call, proceed)
+
+    def _fit_as_written(self, call: ModelCall, proceed: Proceed, framework: str) -> Any:
+        name = {"keras-2": "Keras 2", "torch": "PyTorch"}.get(framework, framework)
+        refusal, left_out = Refusal("other-backend", f"on {name} the steps run as written"), list[str]()
+        if self.plan is not None and call.number == 0:
+            self._as_planned = False
+            call, left_out = other_frameworks.with_what_holds(call, self.plan)
+        elif "precision" in self.settings.allow:
+            left_out = ["precision-bfloat16"]
+        self._note([declined(move, refusal, call.place) for move in left_out], call)
+        return proceed(call)
+
+    def _leave_out_process(self, call: ModelCall) -> None:
+        assert self.plan is not None
+        refusal = Refusal("other-backend", "it is TensorFlow's, which here runs the input but not the step")
+        names = (change.split()[0].replace("_", "-") for change in Plan(self.plan.process).changes())
+        self._note([declined(name, refusal, call.place) for name in names], call)
+
+    def _directly_on_jax(self, proceed: Proceed, call: ModelCall) -> Any:
+        if not self._is_direct:
+            return proceed(call)
+        from tfspeed.training.step.on_jax.direct import DirectJaxSteps
+
+        steps = DirectJaxSteps(call)
+        try:
+            return steps.run(proceed)
+        finally:
+            self._direct_steps[call.place] += steps.count
 
     def _note(self, decisions: list[Decision], call: ModelCall) -> None:
         """Keep the decisions for the report. In a planned `fit`, each names a setting that is left out."""
@@ -210,6 +262,23 @@ class StepOptimizer(Participant):
             if self._saved.get(name):
                 stages.append(WaterfallStage(name, left := left - self._saved[name]))
         return tuple(stages)
+
+
+def _rows(call: ModelCall) -> int | None:
+    """Return the number of examples, if the input is arrays."""
+    shape = getattr(next(iter(sys.modules["keras"].tree.flatten(call.arguments.get("x"))), None), "shape", ())
+    return shape[0] if shape else None
+
+
+def _is_short_on_jax(call: ModelCall) -> bool:
+    """Return whether groups of steps could not repay the tuner."""
+    given, has_tensorflow = call.arguments, "tensorflow" in sys.modules
+    steps = given.get("steps_per_epoch") or (_rows(call) or 0) / (given.get("batch_size") or 32)
+    if not policy.current().weighs_cost:
+        return False
+    if not steps:
+        return not has_tensorflow
+    return steps * epochs_of(given) <= (_TURN_STEPS if has_tensorflow else _STEPS_TO_IMPORT)
 
 
 def _is_one_turn(call: ModelCall) -> bool:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfspeed.adapters import train_function
 from tfspeed.adapters.state import optimizers_of
-from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import jax_trainer, keras_models
 from tfspeed.internals.keras.keras_models import overrides
 from tfspeed.refusal import Refusal
 
@@ -52,18 +52,35 @@ def listed(arguments: Mapping[str, Any]) -> list[keras.callbacks.Callback]:
 
 def require_usual_fit(model: keras.Model, arguments: Mapping[str, Any]) -> None:
     """Raise Refusal unless tfspeed can take over the steps of this `fit`."""
-    if keras.backend.backend() != "tensorflow":
-        raise Refusal("other-backend", f"Keras is running on {keras.backend.backend()}")
+    if (backend := keras.backend.backend()) not in ("tensorflow", "jax"):
+        raise Refusal("other-backend", f"Keras is running on {backend}, where its steps are left as written")
     if not model.compiled:
         raise Refusal("not-compiled", "the model has not been compiled")
-    if keras_models.has_strategy(model):
+    if backend == "jax":
+        _require_usual_on_jax(model)
+    elif keras_models.has_strategy(model):
         raise Refusal("distributed", "the model trains under a tf.distribute strategy")
-    if model.run_eagerly or tf.config.functions_run_eagerly():
+    if runs_eagerly(model):
         raise Refusal("eager", "the script runs its steps eagerly")
     if overrides(model, keras.Model, "make_train_function") or has_own_train_function(model):
         raise Refusal("own-function", "the script makes its own train function")
     if isinstance(arguments.get("callbacks"), keras.callbacks.CallbackList):
         raise Refusal("own-callback-list", "the script passes a CallbackList of its own")
+
+
+def _require_usual_on_jax(model: keras.Model) -> None:
+    if keras.distribution.distribution() is not None:
+        raise Refusal("distributed", "the model trains under a Keras distribution")
+    if not jax_trainer.is_plain():
+        raise Refusal("other-backend", "Keras is set to NNX, or to explicit 64-bit types")
+    if model.steps_per_execution != 1:
+        raise own_grouping(model)
+
+
+def runs_eagerly(model: keras.Model) -> bool:
+    if keras.backend.backend() == "jax":
+        return not jax_trainer.is_compiled(model)
+    return bool(model.run_eagerly or tf.config.functions_run_eagerly())
 
 
 def has_usual_steps(model: keras.Model, arguments: Mapping[str, Any]) -> bool:

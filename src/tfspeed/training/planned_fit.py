@@ -18,7 +18,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
 from tfspeed.training.recipes import applying, progressive, rates
-from tfspeed.training.step import device_maps, variants
+from tfspeed.training.step import by_framework, device_maps, variants
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
 from tfspeed.training.step.runner import StepRunner
@@ -176,11 +176,16 @@ class PlannedFit(StepDriver):
                     keras_step.steps_per_call,
                     keras_step.transforms,
                 )
-            usual_rows = inputs.examples_in(batch) if output_losses.may_have_several(model) else None
-            self._variants = StepVariants(model, keras_step, usual_rows)
-            self._variants.split = self._split
+            usual_rows = (
+                inputs.examples_in(batch)
+                if not self.is_jax and output_losses.may_have_several(model)
+                else None
+            )
+            self._variants = built = by_framework.variants_of(model, keras_step, batch, usual_rows)
+            built.split = self._split
         if self._arrays is not None and not self._arrays.matches(index, batch):
             self._arrays = None
+        assert self._variants is not None
         return 1, self._first_step(self._variants, batch)
 
     def on_end_of_input(self) -> None:
@@ -196,14 +201,20 @@ class PlannedFit(StepDriver):
                 continue
             with self.declining("recipe" if with_ramps else "step"), rejecting_failures():
                 step = built.retraced(settings, self._outer, [*self._schedule, *with_ramps])
-                if self._skipped is None or self._skipped.function is not built.keras_step.train_function:
+                # On JAX a change of `trainable` is one of the state, so Keras takes it up at once.
+                is_new = (
+                    self._skipped is None or self._skipped.function is not built.keras_step.train_function
+                )
+                if is_new and not self.is_jax:
                     spec = inputs.of_any_size(built.spec) if self._recipe.batch_size else built.spec
                     self._skipped = SkippedTrace(self.call.model, built.keras_step.train_function, spec)
                 return self._start(built, settings, step, batch)
         self._skipped = None
         if in_float32.changes_function:
             return self._start(built, in_float32, built.keras_step, batch)
-        self._runner = StepRunner(built.keras_step)
+        self._runner = (
+            built.runner(StepSettings(), built.keras_step) if self.is_jax else StepRunner(built.keras_step)
+        )
         return self._runner.run(batch)
 
     def _start(

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from tfspeed.internals.keras.keras_models import overrides
+from tfspeed.internals.keras.attributes import overrides
 
 _ENDS = ("on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
 
@@ -31,6 +31,8 @@ def skip_unread_logs(listed: keras.callbacks.CallbackList) -> None:
         announce = getattr(listed, f"_{hook}", None)
         if announce is not None and not any(_reads_logs(callback, hook) for callback in listed.callbacks):
             vars(listed)[f"_{hook}"] = functools.partial(_without_logs, announce)
+            # Nothing is left to wait for, so a hand-over to Keras's thread for callbacks would only cost.
+            setattr(listed, f"_async_{hook.split('_')[1]}", False)
 
 
 def restore(listed: keras.callbacks.CallbackList) -> None:

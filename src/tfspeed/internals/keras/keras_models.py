@@ -1,7 +1,6 @@
 """Reach what Keras and TensorFlow keep private about a model, its optimizers, its data and its `fit`."""
 
 import contextlib
-import os
 import random
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +19,10 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 from tensorflow.python.util import _pywrap_util_port
 
+from tfspeed.internals.keras.attributes import overridden as overridden
+from tfspeed.internals.keras.attributes import overrides as overrides
+
 KERAS_BATCH_SIZE = 32
-LAYERS_FOLDER = os.path.join(os.path.dirname(keras.__file__), "src", "layers")
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
@@ -34,24 +35,6 @@ def all_metrics(model: keras.Model) -> list[keras.Metric]:
     compiled = model._compile_metrics
     given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics]) if compiled else []
     return [metric for metric in (*model.metrics, *given) if isinstance(metric, keras.Metric)]
-
-
-def overrides(instance: object, base: type, method: str) -> bool:
-    return getattr(getattr(instance, method, None), "__func__", None) is not getattr(base, method, None)
-
-
-@contextlib.contextmanager
-def overridden(owner: object, **attributes: Any) -> Iterator[None]:
-    """Set attributes for the block. Keras would track, and later save, what `setattr` sets."""
-    held = vars(owner)
-    before = {name: held[name] for name in attributes if name in held}
-    held.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del held[name]
-        held.update(before)
 
 
 def was_given_a_seed(value: Any) -> bool:
@@ -144,7 +127,7 @@ def uses_onednn() -> bool:
 
 
 def has_strategy(model: keras.Model) -> bool:
-    return model._distribute_strategy is not None or tf.distribute.has_strategy()
+    return getattr(model, "_distribute_strategy", None) is not None or tf.distribute.has_strategy()
 
 
 class KerasEpochs:
@@ -192,7 +175,7 @@ def excludes_some_from_decay(optimizer: keras.Optimizer) -> bool:
     return any(getattr(optimizer, f"_exclude_from_weight_decay{how}", None) for how in ("", "_pattern"))
 
 
-def with_rate(optimizer: keras.Optimizer, rate: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+def with_rate(optimizer: keras.Optimizer, rate: Any) -> contextlib.AbstractContextManager[None]:
     """Have steps traced in the block read this rate, in place of the optimizer's rate or schedule."""
     return overridden(getattr(optimizer, "inner_optimizer", optimizer), _learning_rate=rate)
 

@@ -16,19 +16,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.experiment.budget import OutOfTime
 from tfspeed.failures import described
-from tfspeed.internals.imports import after_import
-from tfspeed.internals.patches import patch
 from tfspeed.machine.processes import die_with_parent
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
+from tfspeed.runtime import compiled_programs
+from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.session.execute import execute
 from tfspeed.session.input_optimizer import InputOptimizer
-from tfspeed.session.participant import Participant
+from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.session.sandbox.enter import Sandbox, enter
+from tfspeed.session.sandbox.kept_files import KeptFolder
 from tfspeed.session.session import Session
+from tfspeed.session.tune import unserved
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -42,11 +45,16 @@ class _TrialServer(Participant):
     requests: "queue.Queue[Any]"
     answers: BinaryIO
     sandbox: Sandbox
+    source: unserved.ScriptSource
+    programs: compiled_programs.CompiledPrograms
+    _programs_kept: int = 0
     _last_answer: float = 0.0
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method != "fit":
             return proceed(call)
+        if reason := unserved.why_not(frameworks.name_of(call.model)):
+            self.refuse(reason)
         try:
             with self._answering_errors():
                 self._serve(call)
@@ -72,7 +80,15 @@ class _TrialServer(Participant):
             while True:
                 request = self.requests.get()
                 with self._answering_errors():
-                    self.answer(("result", trials.answer(*request)))
+                    result = trials.answer(*request)
+                    self._keep_programs()
+                    self.answer(("result", result))
+
+    def _keep_programs(self) -> None:
+        """Bring what JAX has compiled to the real disk, for other trials and for `run`."""
+        if self._programs_kept < self.programs.added:
+            self._programs_kept = self.programs.added
+            self.sandbox.keep()
 
     def _clock(self) -> float:
         """Return the time, and send a heartbeat. A long trial reads this clock between its steps."""
@@ -94,14 +110,22 @@ class _TrialServer(Participant):
         # A loop of the script's own would train to its end, and never come to a trial.
         self.refuse("the script trains in a loop of its own, not by `fit`")
 
-    def watch_keras_2(self) -> None:
-        def refuse(*_: Any, **__: Any) -> NoReturn:
-            self.refuse("the script trains with Keras 2 (tf_keras), and tuning needs Keras 3")
+    def on_other_step(self, iterator: Any) -> NoReturn:
+        self.refuse("the script trains in a loop of its own, not by `fit`")
 
-        keras = sys.modules["tf_keras"]
-        patch(keras.Model, "fit", refuse)
-        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer):
-            patch(optimizer, "apply_gradients", refuse)
+    def on_import(self, library: Library) -> None:
+        if library in ("keras", "tf_keras") and (reason := self.source.why_not_once_imported(library)):
+            self.refuse(reason)
+
+    def patches(self, library: Library) -> Iterator[Patch]:
+        if library == "tf_keras":
+            optimizers = sys.modules[library].optimizers
+            for optimizer in (optimizers.Optimizer, optimizers.legacy.Optimizer):
+                yield (
+                    optimizer,
+                    "apply_gradients",
+                    lambda *_, **__: self.refuse(str(unserved.why_not("keras-2"))),
+                )
 
 
 def _end() -> NoReturn:
@@ -121,7 +145,8 @@ def main() -> None:
     die_with_parent()
     stream = os.fdopen(os.dup(0), "rb")
     program, settings = pickle.load(stream)
-    sandbox = enter(program)
+    cache, source = CompilationCache(settings), unserved.ScriptSource.of(program)
+    sandbox = enter(program, [KeptFolder.of(cache.programs.folder, replaces=True)])
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -131,6 +156,6 @@ def main() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
-    server = _TrialServer(InputOptimizer(settings, quiet=True, up_front=True), requests, answers, sandbox)
-    after_import("tf_keras", server.watch_keras_2)
-    execute(program, Session([server.optimizer, server], Outputs(quiet=True)).start)
+    optimizer = InputOptimizer(settings, quiet=True, up_front=True)
+    server = _TrialServer(optimizer, requests, answers, sandbox, source, cache.programs)
+    execute(program, Session([optimizer, cache, server], Outputs(quiet=True)).start)

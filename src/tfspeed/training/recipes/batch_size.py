@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters import inputs
+from tfspeed.adapters import devices, inputs
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move
@@ -18,9 +18,8 @@ from tfspeed.report.record import Report
 from tfspeed.runtime import memory
 from tfspeed.settings import Settings
 from tfspeed.training import public_arguments
-from tfspeed.training.step import device_maps
+from tfspeed.training.step import by_framework
 from tfspeed.training.step.runner import EpochStream, StepRunner, iterator_of
-from tfspeed.training.step.single_step import RetracedStep
 
 # Tensor cores and vector units work on multiples of 8, which every power of two from there on is.
 _SMALLEST, _LARGEST = 8, 8192
@@ -55,7 +54,7 @@ def find_batch_size(
     with public_arguments.borrowed_batches("find_batch_size", model, arguments) as batches:
         if (batch := next(iterator_of(batches), None)) is None:
             raise Refusal("no-data", "the input gave no batch")
-        step = RetracedStep(model, of_any_size(batch), xla=bool(model.jit_compile))
+        step = by_framework.retraced_step(model, of_any_size(batch), batch, xla=bool(model.jit_compile))
         sizes = [_SMALLEST << doublings for doublings in range((largest // _SMALLEST).bit_length())]
         return BatchReport(parts=(sweep(StepRunner(step), batch, sizes, seconds),))
 
@@ -78,10 +77,10 @@ class _BatchSizeTrials:
         return int(move)
 
     def check(self, candidate: int) -> None:
-        step = self.runner.step
+        step: Any = self.runner.step
         # An accelerator raises an error when it is full, but the host would swap or kill the process.
-        on_host = not device_maps.has_accelerator()
-        if on_host and candidate * _bytes_per_example(step.trace_for(self.batch)) > memory.available():
+        on_host = not devices.accelerators(keras.backend.backend())
+        if on_host and candidate * step.bytes_per_example(self.batch) > memory.available():
             raise Refusal("out-of-memory", "it may not fit in memory")
         rows = tf.range(candidate) % inputs.examples_in(self.batch)
         try:
@@ -98,13 +97,6 @@ class _BatchSizeTrials:
         seconds = self._streams[size].seconds_per_step(_SAMPLE_SECONDS) / size
         self.seconds.setdefault(size, []).append(seconds)
         return seconds
-
-
-def _bytes_per_example(trace: Any) -> int:
-    """Return an upper bound on the step's memory for each example, as if all tensors were held at once."""
-    tensors = (tensor for op in trace.graph.get_operations() for tensor in op.outputs)
-    batched = (t for t in tensors if t.shape.rank and t.shape[0] is None and t.dtype.is_numeric)
-    return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
 
 
 def sweep(runner: StepRunner, batch: Any, sizes: list[int], budget: Budget) -> BatchSweep:

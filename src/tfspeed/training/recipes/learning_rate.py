@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import jax_trainer, keras_models
 from tfspeed.refusal import Refusal
 from tfspeed.report.parts.training import RateSweep
 from tfspeed.report.record import Report
 from tfspeed.training import callbacks, public_arguments
+from tfspeed.training.step import by_framework
 from tfspeed.training.step.runner import iterator_of
-from tfspeed.training.step.single_step import RetracedStep, StepTransform, TrainStep
+from tfspeed.training.step.single_step import StepTransform, TrainStep
 
 LOWEST, HIGHEST, STEPS = 1e-7, 10.0, 160
 _LEAST_STEPS = 10
@@ -76,6 +77,19 @@ def find_learning_rate(
         return RateReport(parts=(sweep(model, batches, np.geomspace(lowest, highest, steps)),))
 
 
+class _AtRate:
+    """Transforms the step to take its learning rate from `rate`."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.rate = keras.Variable(0.0, dtype="float32", trainable=False, autocast=False, name="rate")
+        self.variables = [self.rate]
+
+    def __call__(self, step: TrainStep, batch: Any) -> Any:
+        with keras_models.with_rate(self._model.optimizer, self.rate.value * 1):
+            return step(batch)
+
+
 def sweep(
     model: keras.Model,
     dataset: tf.data.Dataset,
@@ -86,18 +100,16 @@ def sweep(
     """Train a `preserved` model for one step at each rate, and analyze its losses. It may raise Refusal."""
     if refusal := callbacks.no_single_rate(model):
         raise refusal
-    rate = tf.Variable(0.0, trainable=False)
-
-    def at_rate(step: TrainStep, batch: Any) -> Any:
-        with keras_models.with_rate(model.optimizer, rate.read_value()):
-            return step(batch)
-
-    retraced = RetracedStep(model, dataset.element_spec, [*outer, at_rate])
+    at_rate, retraced = _AtRate(model), None
     losses: list[float] = []
     for value, batch in zip(rates, iterator_of(dataset.repeat()), strict=False):
         if budget is not None:
             budget.check()
-        rate.assign(float(value))
+        retraced = retraced or by_framework.retraced_step(
+            model, dataset.element_spec, batch, [*outer, at_rate]
+        )
+        at_rate.rate.assign(float(value))
+        jax_trainer.sync(model)
         # Keras logs the mean since the last reset.
         model.reset_metrics()
         if not math.isfinite(loss := _loss_in(retraced.run(batch))):
@@ -116,7 +128,7 @@ def _loss_in(logs: Any) -> float:
     names = sorted((name for name in logs if "loss" in name), key=len) if isinstance(logs, dict) else []
     if not names:
         raise Refusal("no-loss", "the model's train_step logs no loss")
-    return float(np.mean(logs[names[0]]))
+    return float(np.mean(np.asarray(logs[names[0]])))
 
 
 def _has_diverged(losses: Sequence[float]) -> bool:

@@ -6,13 +6,13 @@ The last epoch, and all validation, are as written.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from tfspeed.adapters import train_function
 from tfspeed.adapters.state import optimizers_of
@@ -21,7 +21,8 @@ from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.refusal import Refusal
 from tfspeed.training.callbacks import ProgressiveCallback
-from tfspeed.training.step.single_step import StepTransform, TrainStep, transformed
+from tfspeed.training.step import by_framework
+from tfspeed.training.step.single_step import StepTransform, TrainStep
 
 UNTIL = 0.67
 TRACED_STAGES = 2
@@ -45,8 +46,10 @@ def steps_in(epoch: int, epochs: int, steps: int, start: float, until: float = U
     return math.ceil(steps * share_in(epoch, epochs, start, until))
 
 
-def _is_images(part: Any) -> bool:
-    return tf.is_tensor(part) and part.shape.rank == 4
+def _rank(part: Any) -> int | None:
+    if not keras.ops.is_tensor(part):
+        return None
+    return part.shape.rank if hasattr(part.shape, "rank") else len(part.shape)
 
 
 @dataclass(frozen=True)
@@ -58,21 +61,21 @@ class ResizeImages:
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
         inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
-        images = next(filter(_is_images, keras.tree.flatten(inputs)), None)
+        images = next((part for part in keras.tree.flatten(inputs) if _rank(part) == 4), None)
         if images is None or keras.config.image_data_format() != "channels_last":
             raise Refusal("no-images", "the inputs are not batches of images with their channels last")
-        sides = images.shape[1:3]
-        if not sides.is_fully_defined():
+        sides = tuple(images.shape[1:3])
+        if None in sides:
             raise Refusal("varying-shapes", "the images have no fixed size")
         size = [min(max(round(s * self.scale / _SIDE_MULTIPLE), 1) * _SIDE_MULTIPLE, s) for s in sides]
 
         def resized(part: Any) -> Any:
-            if not tf.is_tensor(part) or part.shape.rank not in (3, 4) or part.shape[1:3] != sides:
+            if _rank(part) not in (3, 4) or tuple(part.shape[1:3]) != sides:
                 return part
-            if part.shape.rank == 3:
+            if _rank(part) == 3:
                 return resized(part[..., None])[..., 0]
-            method = "bilinear" if part.dtype.is_floating else "nearest"
-            return tf.cast(tf.image.resize(part, size, method), part.dtype)
+            method = "bilinear" if keras.backend.is_float_dtype(part.dtype) else "nearest"
+            return keras.ops.cast(keras.ops.image.resize(part, size, method), part.dtype)
 
         if not self.model.built and not keras_models.overrides(self.model, keras.Model, "train_step"):
             self.model(inputs)  # or it would be built, saved and exported for the small images
@@ -82,7 +85,7 @@ class ResizeImages:
                 stack.enter_context(overridden(layer, **keras_models.any_input_size(layer)))
             try:
                 return step(smaller)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 reason = f"the model cannot take images of {size[0]} x {size[1]}, as after Flatten it cannot"
                 raise Refusal("fixed-size", reason) from error
 
@@ -103,18 +106,23 @@ class AugmentSomeBatches:
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
         if self.augment is not None:
+            if by_framework.is_jax():
+                reason = "on JAX the seeds of `augment` would never move; make its layers part of the model"
+                raise Refusal("other-backend", reason)
             inputs, *rest = batch if isinstance(batch, tuple) else (batch,)
             options = {"training": True} if isinstance(self.augment, keras.Layer) else {}
-            inputs = self._sometimes(self.augment)(inputs, **options)
+            inputs = self._sometimes(self.augment, None)(inputs, **options)
             return step((inputs, *rest) if isinstance(batch, tuple) else inputs)
         if not (layers := augmentations(self.model)):
             raise Refusal("no-augmentation", "the model has no random image layers")
         with contextlib.ExitStack() as stack:
             for layer in layers:
-                stack.enter_context(overridden(layer, call=self._sometimes(layer.call)))
+                stack.enter_context(overridden(layer, call=self._sometimes(layer.call, layer)))
             return step(batch)
 
-    def _sometimes(self, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _sometimes(self, call: Callable[..., Any], layer: keras.Layer | None) -> Callable[..., Any]:
+        is_turn = self._is_turn() if 0 < self.share < 1 else None
+
         def sometimes(inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if self.share == 0:
                 return inputs
@@ -123,14 +131,23 @@ class AugmentSomeBatches:
 
             def augmented() -> Any:
                 results = call(inputs, *args, **kwargs)
-                return tf.nest.map_structure(lambda new, old: tf.cast(new, old.dtype), results, inputs)
+                return keras.tree.map_structure(
+                    lambda new, old: keras.ops.cast(new, old.dtype), results, inputs
+                )
 
-            # A model with optimizers of its own may never use the one that it was compiled with.
-            steps = [tf.cast(each.iterations, tf.float64) for each in optimizers_of(self.model)]
-            turn = tf.reduce_max(steps) * _GOLDEN % 1
-            return tf.cond(turn < self.share, augmented, lambda: inputs)
+            return by_framework.cond(is_turn, augmented, inputs, layer)
 
         return sometimes
+
+    def _is_turn(self) -> Any:
+        # A model with optimizers of its own may never use the one that it was compiled with.
+        counts = [each.iterations for each in optimizers_of(self.model)]
+        if by_framework.is_jax():
+            # It has no float64, and the fraction of a product is lost in float32.
+            steps = keras.ops.max(keras.ops.stack([keras.ops.cast(count, "uint32") for count in counts]))
+            return steps * np.uint32(_GOLDEN * 2**32) < np.uint32(self.share * 2**32)
+        steps = keras.ops.max(keras.ops.stack([keras.ops.cast(count, "float64") for count in counts]))
+        return steps * _GOLDEN % 1 < self.share
 
 
 class Progressive(ProgressiveCallback):
@@ -147,6 +164,10 @@ class Progressive(ProgressiveCallback):
         self._made: tuple[object, StepFunction] | None = None  # a train function, after what it was made of
         self._logs: Any = None
 
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        self._trained = model  # On JAX, each look at `self.model` writes the whole state back.
+
     def _transform(self, epoch: int) -> StepTransform | None:
         return None
 
@@ -161,7 +182,7 @@ class Progressive(ProgressiveCallback):
 
     def _before_step(self, batch: int) -> None:
         # Each progressive callback adds to what those before it have asked for.
-        step, (transform, limit) = train_function.next_step(self.model), self._in_epoch
+        step, (transform, limit) = train_function.next_step(self._trained), self._in_epoch
         if transform is not None:
             step.transforms += (transform,)
             step.function = self._function_with(step.transforms, step.original)
@@ -173,24 +194,27 @@ class Progressive(ProgressiveCallback):
 
     on_train_begin = on_train_end  # which an interrupted fit has not reached
 
-    def _take_step(self, function: StepFunction | None, iterator: Iterator[Any]) -> Any:
+    def _take_step(self, function: StepFunction | None, *data: Any) -> Any:
+        if by_framework.is_jax():
+            self._logs, state = (self._logs, data[0]) if function is None else function(*data)
+            return self._logs, state
         if function is not None:
-            self._logs = function(iterator)
+            self._logs = function(*data)
         return self._logs
 
     def _function_with(self, transforms: Sequence[StepTransform], original: StepFunction) -> StepFunction:
         """Return Keras's train function for the transformed step. It is traced once for each stage."""
         if self._made is None or self._made[0] != (transforms, original):
-            step = transformed(self.model.train_step, transforms)
+            step = by_framework.train_step_with(self._trained, transforms)
 
-            def train_step(batch: Any) -> Any:
+            def train_step(*arguments: Any) -> Any:
                 try:
-                    return step(batch)
+                    return step(*arguments)
                 except Refusal as refusal:
                     message = f"progressive training is not possible here: {refusal}"
                     raise ValueError(message) from refusal.__cause__
 
-            self._made = (transforms, original), train_function.made_with(self.model, train_step)
+            self._made = (transforms, original), train_function.made_with(self._trained, train_step)
         return self._made[1]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.internals.keras import keras_models
@@ -30,14 +31,14 @@ def rate_scaling(optimizer: keras.Optimizer, growth: float) -> float:
     return math.sqrt(growth) if is_adaptive(optimizer) else growth
 
 
-def share_of_peak(schedule: str, progress: Any) -> tf.Tensor:
+def share_of_peak(schedule: str, progress: Any) -> Any:
     """Return the rate as a share of its peak. `progress` runs from 0 to 1 over the whole training."""
     if schedule not in _SHARE_TO_RISE:
-        return tf.constant(1.0)
+        return 1.0
     rise = _SHARE_TO_RISE[schedule]
     rising = _FIRST_SHARE_OF_PEAK + (1 - _FIRST_SHARE_OF_PEAK) * progress / rise
     falling = (1 - progress) / (1 - rise) if schedule == "one-cycle" else 1.0
-    return tf.maximum(tf.minimum(rising, falling), 0.0)
+    return keras.ops.maximum(keras.ops.minimum(rising, falling), 0.0)
 
 
 class ScheduledRate:
@@ -45,15 +46,19 @@ class ScheduledRate:
 
     def __init__(self, model: keras.Model, schedule: str, peak: float) -> None:
         self._model, self._schedule, self._peak = model, schedule, peak
-        self._position = tf.Variable([0.0, 1.0], dtype=tf.float64, trainable=False)
+        # JAX has no float64, and TensorFlow keeps an int32 off the accelerator.
+        dtype = "int32" if keras.backend.backend() == "jax" else "float64"
+        self._position = keras.Variable(np.array([0, 1], dtype), None, dtype, False, False, name="position")
+        self.variables = [self._position]
 
     def set_position(self, step: int, steps: int) -> None:
-        self._position.assign([step, steps])
+        self._position.assign(np.array([step, steps], self._position.dtype))
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
-        taken, steps = tf.unstack(self._position)
-        rate = self._peak * share_of_peak(self._schedule, tf.cast(taken / steps, tf.float32))
-        self._position.assign_add([1.0, 0.0])
+        taken, steps = keras.ops.unstack(self._position.value)
+        share = share_of_peak(self._schedule, keras.ops.cast(taken / steps, "float32"))
+        self._position.assign_add(np.array([1, 0], self._position.dtype))
+        rate = keras.ops.convert_to_tensor(self._peak * share, "float32")
         with keras_models.with_rate(self._model.optimizer, rate):
             return step(batch)
 
@@ -64,11 +69,15 @@ class Lars(keras.optimizers.SGD):
     _TRUST = 0.001
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        gradient = tf.convert_to_tensor(gradient)
+        if isinstance(gradient, tf.IndexedSlices):
+            gradient = tf.convert_to_tensor(gradient)
+        ratio = 1.0
         # Biases and normalizations start at zero or one, so their size says nothing of their scale.
-        weights = tf.norm(variable) if len(variable.shape) > 1 else tf.zeros((), gradient.dtype)
-        ratio = tf.math.divide_no_nan(weights, tf.norm(gradient))
-        super().update_step(gradient * self._TRUST * tf.where(ratio > 0, ratio, 1), variable, learning_rate)
+        if len(variable.shape) > 1:
+            sizes = (keras.ops.sqrt(keras.ops.sum(keras.ops.square(each))) for each in (variable, gradient))
+            ratio = keras.ops.divide_no_nan(*sizes)
+            ratio = keras.ops.where(ratio > 0, ratio, keras.ops.ones_like(ratio))
+        super().update_step(gradient * self._TRUST * ratio, variable, learning_rate)
 
 
 def require_replaceable(optimizer: keras.Optimizer) -> None:
@@ -101,6 +110,10 @@ class LayerWiseOptimizer:
             optimizer = Lars(momentum=getattr(written, "momentum", 0) or 0.9, **settings)
         wrapped = written is not model.optimizer
         return cls(model, keras.optimizers.LossScaleOptimizer(optimizer) if wrapped else optimizer)
+
+    def optimizer_for(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        """Return the optimizer that the step has in place of this one."""
+        return self.optimizer
 
     def __call__(self, step: TrainStep, batch: Any) -> Any:
         with overridden(self.model, optimizer=self.optimizer):

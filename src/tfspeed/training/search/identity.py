@@ -5,19 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from tfspeed.adapters import devices
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.internals.keras import keras_models
-from tfspeed.machine import cpu
 from tfspeed.report.units import counted
 
 
 def describe_machine() -> str:
-    gpus = tf.config.get_visible_devices("GPU")
-    names = [tf.config.experimental.get_device_details(gpu).get("device_name", "GPU") for gpu in gpus]
-    cores = counted(cpu.usable_cores(), "core")
-    return ", ".join([cpu.name(), cores, *names, f"TensorFlow {tf.__version__}"])
+    return devices.describe_machine(keras.backend.backend())
 
 
 def describe_model(model: keras.Model) -> str:

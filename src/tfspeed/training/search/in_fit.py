@@ -1,6 +1,7 @@
-"""Search the step's settings inside a script's own `fit`, on Keras's TensorFlow backend.
+"""Search the step's settings inside a script's own `fit`.
 
-`LiveSearch` decides, and times the real steps. This builds and checks the versions of the step.
+`LiveSearch` decides, and times the real steps. This builds and checks the versions of the step on
+TensorFlow, and `jax_steps.py` on JAX.
 """
 
 import collections
@@ -18,7 +19,7 @@ from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
 from tfspeed.internals.data import datasets
-from tfspeed.internals.keras import step_traces
+from tfspeed.internals.keras import jax_trainer, step_traces
 from tfspeed.place import file_and_line
 from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
@@ -29,7 +30,7 @@ from tfspeed.training.recipes.progressive import TRACED_STAGES
 from tfspeed.training.search import identity, moves, payback
 from tfspeed.training.search.live_search import LiveSearch, SearchOutcome
 from tfspeed.training.search.moves import FitFacts
-from tfspeed.training.search.payback import ModelForm
+from tfspeed.training.search.payback import ModelForm, TuningState
 from tfspeed.training.step import dry_run, precision, variants
 from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
@@ -38,19 +39,6 @@ from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep,
 from tfspeed.training.step.variants import StepVariants
 
 _STEPS_TO_WATCH = 16
-
-
-@dataclass
-class TuningState:
-    """What has been traced for one compiled model. Later calls of its `fit` go on from here."""
-
-    first_step_seconds: float = 0.0  # with Keras's trace
-    first_rows: int | None = None  # Keras's first trace is for batches of this size
-    steps: int = 0
-    fits: int = 0
-    variants: StepVariants | None = None
-    built: set[str] = field(default_factory=set)  # the moves for which `variants` holds all that is needed
-    shapes: set[str] = field(default_factory=set)  # of the batches that were watched
 
 
 @dataclass(eq=False)
@@ -134,11 +122,18 @@ class InFitTuner(StepDriver):
             self._search.begin_epoch()
             return
         self._end_search()
-        self._known = step_traces.side_table(self.keras_step.train_function, TuningState, TuningState())
-        self._known.fits, self._earlier_steps = self._known.fits + 1, self._known.steps
-        backend = _TensorFlowSteps(self, self._known)
+        side_table = jax_trainer.side_table if self.is_jax else step_traces.side_table
+        self._known = known = side_table(self.keras_step.train_function, TuningState, TuningState())
+        known.fits, self._earlier_steps = known.fits + 1, known.steps
+        backend: Any
+        if self.is_jax:
+            from tfspeed.training.search.jax_steps import JaxSteps
+
+            backend, among = JaxSteps(self.call, self.keras_step, known, self.steps_to_come), payback.ON_JAX
+        else:
+            backend, among = _TensorFlowSteps(self, known), payback.ON_TENSORFLOW
         self._form = self._forms[backend.form]
-        self._search = LiveSearch(backend, self._form, self._settings)
+        self._search = LiveSearch(backend, self._form, self._settings, among)
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         assert self._search is not None

@@ -22,7 +22,7 @@ from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
 from tfspeed.training.search import moves, payback
 from tfspeed.training.search.moves import FitFacts
-from tfspeed.training.search.payback import EXACT_SAVINGS, ModelForm
+from tfspeed.training.search.payback import ModelForm, MoveSet
 from tfspeed.training.search.turns import Lap, RecentPace, Turns
 
 _ANY_NUMBER = 1 << 30
@@ -103,7 +103,13 @@ class _Challenger:
 class LiveSearch:
     """Takes the steps of one model in one `fit`, with the best settings so far."""
 
-    def __init__(self, backend: StepBackend, form: ModelForm, settings: Settings) -> None:
+    def __init__(
+        self,
+        backend: StepBackend,
+        form: ModelForm,
+        settings: Settings,
+        among: MoveSet = payback.ON_TENSORFLOW,
+    ) -> None:
         self._decisions: dict[str, Decision] = {}
         self._setup_seconds = 0.0
         self._saved = {"step settings": 0.0, "precision": 0.0}
@@ -113,7 +119,7 @@ class LiveSearch:
             settings.budget,
             policy.current(),
         )
-        self._names = moves.permitted(payback.SETUP_IN_TRACES, settings)
+        self._names, self._exact = moves.permitted(among.names, settings), among.exact
         self._open = list(self._names)  # the moves that may yet be made
         self._best, self._taker = StepSettings(), backend.as_written()
         self._last, self._gains = self._taker, dict[str, float]()
@@ -190,7 +196,7 @@ class LiveSearch:
         busy = min(lap.seconds - lap.waited, 2 * lap.steps * self._pace.busy_seconds)
         spare = max(lap.waited - directly, 0)
         for move, gain in self._gains.items():
-            more = lap.steps * EXACT_SAVINGS[move] if move in EXACT_SAVINGS else busy * (gain - 1)
+            more = lap.steps * self._exact[move] if move in self._exact else busy * (gain - 1)
             stage = "precision" if move in moves.PRECISION_MOVES else "step settings"
             self._saved[stage] += max(more - spare, 0)
             busy, spare = busy + more, max(spare - more, 0)
@@ -217,8 +223,8 @@ class LiveSearch:
         self._has_looked = True
         with self._working():
             facts, steps = self._backend.facts(self._pace.seconds), self._backend.steps_to_come(index)
-            self._make_exact_moves([name for name in self._open if name in EXACT_SAVINGS], facts, steps)
-            for name in [name for name in self._open if name not in EXACT_SAVINGS]:
+            self._make_exact_moves([name for name in self._open if name in self._exact], facts, steps)
+            for name in [name for name in self._open if name not in self._exact]:
                 with self._declining(name):
                     self._consider(name, facts, steps)
                 if self._challenger is not None:
@@ -266,7 +272,7 @@ class LiveSearch:
             setup = self._setup_of(made, steps)
             if self._policy.weighs_cost:
                 payback.require_noticeable(
-                    saved := sum(EXACT_SAVINGS[name] for name in made), facts.step_seconds
+                    saved := sum(self._exact[name] for name in made), facts.step_seconds
                 )
                 payback.require_repaid(setup, steps * saved)
             self._require_budget(setup)

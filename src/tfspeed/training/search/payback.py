@@ -1,6 +1,8 @@
 """Tell whether the steps still to come repay a setting of the train step. Imports no TensorFlow."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tfspeed.experiment.search import Search
 from tfspeed.experiment.statistics import WORTHWHILE_GAIN
@@ -20,12 +22,29 @@ SETUP_IN_TRACES = {
     "xla": 5.0,
 }
 # The share of the training that may go on a trial which turns out to gain nothing.
-_SHARE_FOR_A_TRIAL = {"precision-bfloat16": 0.15, "precision-float16": 0.15, "xla": 0.025}
+_SHARE_FOR_A_TRIAL = {
+    "steps-per-execution": 0.05,
+    "precision-bfloat16": 0.15,
+    "precision-float16": 0.15,
+    "xla": 0.025,
+}
 _TURNS_SECONDS = 0.5
 _HOPED_FOR_GAIN = 1.5
 # A script may stop long before its last epoch, so a plan counts for at most this many times what has run.
 _MOST_TIMES_AS_LONG = 10
 _MARGIN = 1.25
+
+
+class MoveSet(NamedTuple):
+    """The moves that a framework has inside a `fit`."""
+
+    names: Sequence[str]
+    exact: Mapping[str, float]  # those that need no turns, as in EXACT_SAVINGS
+
+
+ON_TENSORFLOW = MoveSet(tuple(SETUP_IN_TRACES), EXACT_SAVINGS)
+# A group copies its batches, and XLA may run a loop's ops more slowly, so there groups take turns too.
+ON_JAX = MoveSet(("precision-bfloat16", "precision-float16", "steps-per-execution"), {})
 
 
 @dataclass
@@ -37,6 +56,19 @@ class ModelForm:
     setup_seconds: dict[str, float] = field(default_factory=dict)  # by move, as last measured
     turns: dict[str, Turns] = field(default_factory=dict)  # by move, those that have not ended
     search: Search[StepSettings] | None = None  # holds the decisions of trials, also of an earlier run's
+
+
+@dataclass
+class TuningState:
+    """What has been traced for one compiled model. Later calls of its `fit` go on from here."""
+
+    first_step_seconds: float = 0.0  # with Keras's trace
+    first_rows: int | None = None  # Keras's first trace is for batches of this size
+    steps: int = 0
+    fits: int = 0
+    variants: Any = None  # a `StepVariants`, or its like on JAX
+    built: set[str] = field(default_factory=set)  # the moves for which `variants` holds all that is needed
+    shapes: set[str] = field(default_factory=set)  # of the batches that were watched
 
 
 def require_repaid(setup: float, saved: float) -> None:

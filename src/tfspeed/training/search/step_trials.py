@@ -74,3 +74,22 @@ class StepTrials:
             self.variants.spec, list(map(inputs.shapes_of, self.batches)), self.steps
         )
         return measured.get(trace, self.first_step_seconds) * shapes / self.steps
+
+
+class JaxStepTrials(StepTrials):
+    """Its variants check themselves, on a copy of the state. Every version is compiled for every shape."""
+
+    variants: Any
+
+    def runner(self, settings: StepSettings) -> StepRunner:
+        runner = self.variants.runner(settings, self.variants.single_step(settings))
+        runner.loop_on(self.batches[0])
+        return runner
+
+    def check(self, settings: StepSettings) -> None:
+        if settings.precision != "float32":
+            self.variants.require_alike_in_precision(settings)
+        self.runner(settings)
+
+    def compile_seconds_per_step(self, settings: StepSettings) -> float:
+        return 0.0

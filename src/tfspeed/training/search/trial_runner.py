@@ -20,7 +20,7 @@ from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.policy import Clock
 from tfspeed.experiment.timing import Stopwatch
-from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import jax_trainer, keras_models
 from tfspeed.machine import cpu
 from tfspeed.plan.settings import Origin, Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
@@ -31,10 +31,10 @@ from tfspeed.training.recipes import applying, batch_size, learning_rate, progre
 from tfspeed.training.search import identity
 from tfspeed.training.search.job import InputVersion, TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
-from tfspeed.training.search.step_trials import StepTrials
-from tfspeed.training.step import device_maps, variants
-from tfspeed.training.step.runner import EpochStream, iterator_of
-from tfspeed.training.step.single_step import KerasStep, synchronized
+from tfspeed.training.search.step_trials import JaxStepTrials, StepTrials
+from tfspeed.training.step import by_framework, device_maps, variants
+from tfspeed.training.step.runner import EpochStream, StepRunner, iterator_of
+from tfspeed.training.step.single_step import synchronized
 from tfspeed.training.step.variants import StepVariants
 
 _SHARE_HELD_OUT = 0.1  # of arrays, to judge a recipe by, where the script does not validate
@@ -123,9 +123,9 @@ def _shuffled(arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
     order = np.random.default_rng(seed).permutation(int(keras.tree.flatten(arguments["x"])[0].shape[0]))
 
     def taken(array: Any) -> Any:
-        if array is None or isinstance(array, np.ndarray):
-            return array if array is None else array[order]
-        return array.iloc[order] if hasattr(array, "iloc") else tf.gather(array, order)
+        if array is None or hasattr(array, "iloc"):
+            return array if array is None else array.iloc[order]
+        return tf.gather(array, order) if tf.is_tensor(array) else array[order]
 
     arrays = {name: keras.tree.map_structure(taken, arguments.get(name)) for name in inputs.ARRAY_ARGUMENTS}
     return {**arguments, **arrays}
@@ -179,15 +179,19 @@ class TrialRunner:
         datasets["resident"] = inputs.resident(batches, spec)
         if self._data.kind == "generator":
             datasets["written"] = datasets["real"] = datasets["resident"]  # a generator has only one reader
+        if is_jax := by_framework.is_jax():
+            jax_trainer.build_for(self._model, tf.nest.map_structure(_as_numpy, batches[0]))
         self._model.make_train_function()
-        keras_step = KerasStep(self._model.train_function, spec, self._model.steps_per_execution)
+        keras_step = by_framework.keras_step(self._model, self._model.train_function, spec)
+        if is_jax:
+            keras_step.require_harmless(batches[0])
         stopwatch = Stopwatch(_SAMPLE_SECONDS, most=11, warm_up=1)
         seconds = statistics.median(stopwatch.repeat(lambda: synchronized(keras_step.run(batches[0]))))
         self._batches = self._data.steps or 0
         steps = epochs_of(call.arguments) * self._batches or _STEPS_IF_UNKNOWN
-        self._variants = StepVariants(self._model, keras_step)
+        self._variants = by_framework.variants_of(self._model, keras_step, batches[0])
         real, first = datasets["real"], stopwatch.laps[0]
-        self._trials = StepTrials(
+        self._trials = (JaxStepTrials if is_jax else StepTrials)(
             self._variants, call.arguments, real, snapshot, batches, steps, seconds, first
         )
 
@@ -201,7 +205,7 @@ class TrialRunner:
     def describe(self) -> TuningJob:
         model, kind, trials = self._model, self._data.kind, self._trials
         refusals = variants.refusals(model, self._arguments) | _recipe_refusals(model, self._arguments)
-        if not device_maps.has_accelerator():
+        if not by_framework.is_jax() and not device_maps.has_accelerator():
             reason = "the model trains on the CPU, so no bus is crossed"
             refusals["augment-on-device"] = Refusal("no-accelerator", reason)
         facts = FitFacts(
@@ -290,9 +294,12 @@ class TrialRunner:
     def batch_sizes(self, step: StepSettings, sizes: list[int], seconds: float) -> BatchSweep:
         batch = self._trials.batches[0]
         step = replace(step, steps_per_execution=min(step.steps_per_execution, 4), augment_on_device=False)
-        keras_step = replace(self._variants.keras_step, spec=batch_size.of_any_size(batch))
-        any_size = StepVariants(self._model, keras_step)
-        runner = any_size.runner(step, any_size.retraced(step))
+        spec = batch_size.of_any_size(batch)
+        if by_framework.is_jax():  # A loop is compiled for one size.
+            runner = StepRunner(self._variants.single_step(step))
+        else:
+            any_size = StepVariants(self._model, replace(self._variants.keras_step, spec=spec))
+            runner = any_size.runner(step, any_size.retraced(step))
         return batch_size.sweep(runner, batch, sizes, Budget(seconds, self._clock))
 
     def rates(self, recipe: Recipe, seconds: float) -> RateSweep:
@@ -309,6 +316,12 @@ class TrialRunner:
         self._streams.clear()
         self._trials.snapshot.rewind()
         return _train_once(self._call, plan, seed, Budget(seconds, self._clock))
+
+
+def _as_numpy(part: Any) -> Any:
+    if part is not None and not isinstance(part, tf.Tensor):
+        raise Refusal("not-dense", "on JAX, only batches of dense tensors are tried")
+    return part if part is None else part.numpy()
 
 
 def _read(dataset: tf.data.Dataset, count: int, seconds: float) -> list[Any]:

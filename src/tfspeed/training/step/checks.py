@@ -17,7 +17,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.training.step.single_step import synchronized
 
 # Loss scaling skips the steps that overflow, and halves its scale each time.
-_MOST_SKIPPED_STEPS = 16
+MOST_SKIPPED_STEPS = 16
 _KEYED_DRAWS = ("StatelessRandom", "StatelessTruncated", "StatelessMultinomial", "StatelessShuffle", "Rng")
 # Of the loss, relative: for float32's rounding, for half precision, and for other random draws.
 EXACT, HALF_PRECISION, OTHER_DRAWS = 1e-4, 0.05, 0.3
@@ -77,7 +77,7 @@ class StepResult:
                 metric.reset_state()
         before, others = _weights(model), _samples(model.non_trainable_weights)
         logs = synchronized(step())
-        for _ in range(_MOST_SKIPPED_STEPS):
+        for _ in range(MOST_SKIPPED_STEPS):
             if (update := _weights(model) - before).any():
                 break
             step()
@@ -109,7 +109,7 @@ def require_alike(new: StepResult, old: StepResult, tolerance: float) -> None:
 
 def losses_in(logs: Any) -> list[float]:
     named = logs.items() if isinstance(logs, dict) else ()
-    return [float(np.mean(value)) for name, value in named if "loss" in name]
+    return [float(np.mean(np.asarray(value))) for name, value in named if "loss" in name]
 
 
 def require_alike_losses(new: Sequence[float], old: Sequence[float], tolerance: float) -> None:

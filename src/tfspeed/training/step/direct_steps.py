@@ -1,5 +1,6 @@
 """Take the steps of `evaluate`, `predict` and a validation with less Python around Keras's own traces."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from tfspeed.adapters.train_function import Replacement, StepFunction, StepKind
 from tfspeed.internals.keras import callback_lists, step_traces
 from tfspeed.internals.keras.direct_calls import DirectCalls
 from tfspeed.training import callbacks
-from tfspeed.training.step.single_step import KerasStep
+from tfspeed.training.step.single_step import KerasStep, read_in_graph
 
 
 class _OneCall(Replacement):
@@ -23,9 +24,18 @@ class _OneCall(Replacement):
         self._thread = threading.get_ident()
         super().__init__(model, kind, handler)
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, *data: Any) -> Any:
         self.restore()
-        return super().__call__(data) if threading.get_ident() == self._thread else self.original(data)
+        return super().__call__(*data) if threading.get_ident() == self._thread else self.original(*data)
+
+
+def _counting(model: keras.Model, function: StepFunction) -> StepFunction | None:
+    """Return Keras's function for the script's own groups of steps, with its reads counted."""
+    steps = model.steps_per_execution
+    is_usual = train_function.is_made_by_keras(function) and step_traces.has_traces(function)
+    if not is_usual or steps == 1:
+        return None
+    return functools.partial(read_in_graph, function, steps)
 
 
 class DirectSteps(keras.callbacks.Callback):
@@ -84,9 +94,13 @@ class DirectSteps(keras.callbacks.Callback):
     def _stand_in(self, kind: StepKind, make: Callable[[Any], StepFunction | None]) -> None:
         self._withdraw()
         model = self.call.model
-        if not self.is_direct or model.steps_per_execution != 1 or tf.config.functions_run_eagerly():
+        if not self.is_direct or tf.config.functions_run_eagerly():
             return
         function = getattr(model, f"{kind}_function")
+        if model.steps_per_execution != 1:
+            if kind == "test" and (counted := _counting(model, function)) is not None:
+                self._waiting = _OneCall(model, kind, counted)
+            return
         if kind not in self._handlers or self._handlers[kind][0] is not function:
             self._handlers[kind] = function, make(function)
         if (handler := self._handlers[kind][1]) is not None:
@@ -116,3 +130,18 @@ class DirectSteps(keras.callbacks.Callback):
         calls = DirectCalls(function, function.get_concrete_function, by_shape=True)
         self.direct_calls.append(calls)
         return calls
+
+
+class OwnGroups(DirectSteps):
+    """Counts the batches of a `fit` with `steps_per_execution`, so that a faster pipeline can take over."""
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        step = train_function.next_step(self.call.model)
+        if step.handler is None and not tf.config.functions_run_eagerly():
+            step.handler = _counting(self.call.model, step.function)
+
+    def run(self, proceed: Proceed) -> Any:
+        try:
+            return super().run(proceed)
+        finally:
+            train_function.next_step(self.call.model).cancel()

@@ -10,30 +10,31 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from tfspeed.adapters import train_function
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.train_function import UNLIMITED, NextStep
 from tfspeed.experiment.decisions import declined
-from tfspeed.internals.keras import step_traces
+from tfspeed.internals.keras import jax_trainer, step_traces
 from tfspeed.internals.keras.keras_models import KerasEpochs
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
+from tfspeed.training import callbacks
+from tfspeed.training.step import by_framework
 from tfspeed.training.step.direct_steps import DirectSteps
-from tfspeed.training.step.single_step import KerasStep, Progress
+from tfspeed.training.step.single_step import Progress
 
 
 class StepDriver(DirectSteps, abc.ABC):
     """The last callback of a `fit`, which has `advance` take the steps in place of Keras's train function."""
 
-    keras_step: KerasStep  # what Keras would run in this epoch
+    keras_step: Any  # what Keras would run in this epoch: a `KerasStep`, or its like on JAX
     keras_epochs: KerasEpochs
 
     def __init__(
         self, call: ModelCall, on_declined: Callable[[Decision], None] | None, is_direct: bool = True
     ) -> None:
-        super().__init__(call, is_direct)
+        self.is_jax = by_framework.is_jax()  # whose direct steps have a callback of their own
+        super().__init__(call, is_direct and not self.is_jax)
         self._on_declined = on_declined
         self._new_epoch: int | None = None
         self._function: object = None  # that of `keras_step`
@@ -89,21 +90,27 @@ class StepDriver(DirectSteps, abc.ABC):
             self._new_epoch = None
             self._start_epoch(epoch, step)
         if self._is_driving and step.function is self._function:
-            step.handler = self._take_steps
+            step.handler = self._take_steps_on_jax if self.is_jax else self._take_steps
 
     def _start_epoch(self, epoch: int, step: NextStep) -> None:
         # A callback may have wrapped the train function, or switched to eager execution.
-        is_eager = tf.config.functions_run_eagerly()
-        self._is_driving = train_function.is_made_by_keras(step.function) and not is_eager
+        model = self.call.model
+        self._is_driving = train_function.is_made_by_keras(step.function) and not (
+            callbacks.runs_eagerly(model) or (self.is_jax and model.steps_per_execution != 1)
+        )
         if not self._is_driving:
             return
         if is_new := step.function is not self._function:
-            spec, per_call = self.keras_epochs.dataset.element_spec, self.call.model.steps_per_execution
-            self.keras_step = KerasStep(step.function, spec, per_call, step.transforms)
-            if self.is_direct and per_call == 1 and step_traces.has_traces(step.function):
+            spec = None if self.is_jax else self.keras_epochs.dataset.element_spec
+            self.keras_step = by_framework.keras_step(model, step.function, spec, step.transforms)
+            if self.is_direct and model.steps_per_execution == 1 and step_traces.has_traces(step.function):
                 self.direct_calls.append(self.keras_step.call_directly())
         self._function, self._taken, self._ahead = step.function, 0, 0
         self._limit = min(self.begin_epoch(epoch, is_new) or UNLIMITED, step.step_limit)
+
+    def _take_steps_on_jax(self, state: jax_trainer.State, iterator: Iterator[Any]) -> tuple[Any, Any]:
+        jax_trainer.hold(model := self.call.model, state)
+        return self._take_steps(iterator), jax_trainer.state_of(model)
 
     def _take_steps(self, iterator: Iterator[Any]) -> Any:
         """Answer one call of the train function."""

@@ -1,18 +1,19 @@
 """Switch a model that is already built to mixed precision, whether functional, sequential or subclassed."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfspeed.adapters import devices
 from tfspeed.internals.keras import keras_models
 from tfspeed.internals.keras.keras_models import overridden
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.single_step import RetracedStep, TrainStep
+from tfspeed.training.step.single_step import RetracedStep, StepTransform, TrainStep
 
 _FIRST_GPU_WITH = {"float16": (7, 0), "bfloat16": (8, 0)}
 
@@ -21,8 +22,8 @@ def why_not(model: keras.Model, dtype: str) -> Refusal | None:
     """Return a refusal if this machine or this model rules the type out."""
     if any(layer.compute_dtype in _FIRST_GPU_WITH for layer in keras_models.all_layers(model)):
         return Refusal("own-setting", "the script sets a precision itself")
-    if gpus := tf.config.get_visible_devices("GPU"):
-        capability = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability")
+    if accelerators := devices.accelerators(keras.backend.backend()):
+        capability = accelerators[0].capability
         if capability is not None and tuple(capability) < _FIRST_GPU_WITH[dtype]:
             return Refusal("no-hardware", f"this GPU has no fast {dtype}")
     elif dtype == "float16":
@@ -56,12 +57,24 @@ class MixedPrecision:
     @classmethod
     def of(cls, model: keras.Model, dtype: str, spec: Any) -> "MixedPrecision":
         """Pick the layers by tracing the step for batches of this spec, or raise Refusal."""
-        if not (layers := _inner_layers(model, spec)):
+        sources = _sources(model, spec)
+        return cls.picked(model, dtype, sources, lambda made: RetracedStep(model, spec, made).trace)
+
+    @classmethod
+    def picked(
+        cls,
+        model: keras.Model,
+        dtype: str,
+        sources: Mapping[keras.Layer, set[keras.Layer]],
+        trace: Callable[[Sequence[StepTransform]], object],
+    ) -> "MixedPrecision":
+        """Pick the layers by what each is fed by, in the order of their calls, or raise Refusal."""
+        if not (layers := _inner_layers(sources)):
             raise Refusal("too-shallow", "the model has no layers before those that make its outputs")
         mixed = cls(model, dtype, layers)
         if _has_own_code(model):
             try:
-                RetracedStep(model, spec, [mixed]).trace_for(spec)
+                trace([mixed])
             except (TypeError, ValueError):
                 return cls(model, dtype, layers, casts_back=True)
         return mixed
@@ -74,14 +87,17 @@ class MixedPrecision:
                 stack.enter_context(overridden(layer, call=_in_float32(layer.call, self.dtype)))
             if self.dtype != "float16":
                 return step(batch)
-            scaling = self._scaling_for(self.model.optimizer)
+            scaling = self.optimizer_for(self.model.optimizer)
             stack.enter_context(overridden(self.model, optimizer=scaling))
             logs = step(batch)
         if not scaling.scaled:
             raise Refusal("would-stall", "the model's own train_step does not call optimizer.scale_loss")
         return logs
 
-    def _scaling_for(self, optimizer: keras.Optimizer | None) -> _CheckedLossScaling:
+    def optimizer_for(self, optimizer: Any) -> Any:
+        """Return the optimizer that the step has in place of this one."""
+        if self.dtype != "float16":
+            return optimizer
         if optimizer is None or hasattr(optimizer, "inner_optimizer") or optimizer.loss_scale_factor:
             raise Refusal("own-setting", "the script has optimizers or a loss scale of its own")
         if id(optimizer) not in self._scaling:
@@ -101,8 +117,8 @@ class MixedPrecision:
 
 
 def _has_unit_outside(layer: keras.Layer, chosen: set[int]) -> bool:
-    units = list(_units(layer))
-    return not units or any(id(unit) not in chosen for unit in units)
+    parts = list(units(layer))
+    return not parts or any(id(unit) not in chosen for unit in parts)
 
 
 @contextlib.contextmanager
@@ -116,7 +132,7 @@ def _with_policy(layer: keras.Layer, name: str) -> Iterator[None]:
 
 def _in_float32(call: Any, dtype: str) -> Any:
     def widened(value: Any) -> Any:
-        return tf.cast(value, tf.float32) if getattr(value, "dtype", None) == dtype else value
+        return keras.ops.cast(value, "float32") if getattr(value, "dtype", None) == dtype else value
 
     return lambda *args, **kwargs: keras.tree.map_structure(widened, call(*args, **kwargs))
 
@@ -130,19 +146,19 @@ def _has_own_code(model: keras.Model) -> bool:
     return any(not _is_builtin(layer) or hasattr(layer, "function") for layer in layers)
 
 
-def _units(layer: keras.Layer) -> Iterator[keras.Layer]:
+def units(layer: keras.Layer) -> Iterator[keras.Layer]:
     """Yield the layers that are switched whole: Keras's own, and those that are not just made of others."""
     parts = keras_models.sublayers(layer)
     only_holds_others = parts and not _is_builtin(layer) and not keras_models.has_own_weights(layer)
     if isinstance(layer, keras.Model) or only_holds_others:
         for part in parts:
-            yield from _units(part)
+            yield from units(part)
     elif not isinstance(layer, keras.layers.InputLayer):
         yield layer
 
 
-def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
-    """Return the layers with weights in or before them, and weights after them, as a trace shows it."""
+def _sources(model: keras.Model, spec: Any) -> dict[keras.Layer, set[keras.Layer]]:
+    """Return, for each layer in the order of its call, the layers whose results it takes in a trace."""
     made_by: dict[Any, keras.Layer] = {}
     fed_by: dict[keras.Layer, set[keras.Layer]] = {}
 
@@ -156,10 +172,14 @@ def _inner_layers(model: keras.Model, spec: Any) -> list[keras.Layer]:
         return recorded
 
     with contextlib.ExitStack() as stack:
-        for layer in dict.fromkeys(_units(model)):
+        for layer in dict.fromkeys(units(model)):
             stack.enter_context(overridden(layer, call=recording(layer, layer.call)))
         RetracedStep(model, spec).trace_for(spec)
+    return fed_by
 
+
+def _inner_layers(fed_by: Mapping[keras.Layer, set[keras.Layer]]) -> list[keras.Layer]:
+    """Return the layers with weights in or before them, and weights after them."""
     weighted = {
         layer for layer in fed_by if any(map(keras_models.has_own_weights, keras_models.all_layers(layer)))
     }

@@ -58,7 +58,7 @@ def synchronized(logs: Any) -> Any:
 
     def waited_for(value: Any) -> Any:
         if not isinstance(value, tf.Tensor):
-            return value
+            return value.block_until_ready() if hasattr(value, "block_until_ready") else value  # JAX's
         held = value.numpy()
         return held if not value.shape.rank and value.dtype.is_floating else value
 
@@ -144,14 +144,19 @@ class KerasStep:
     def _advance(self, iterator: Iterator[Any], room: int, is_direct: bool) -> Progress:
         if is_direct or room < self.steps_per_call:
             return 1, self.run(next(iterator))
-        if self.steps_per_call > 1:
-            # Keras does not tell how many batches were left for its last group.
-            return self.steps_per_call, self.train_function(iterator)
-        if not self._reads_in_graph:
+        if self.steps_per_call == 1 and not self._reads_in_graph:
             return 1, self.train_function(iterator)
-        with graph_reading(iterator) as read:
-            logs, read.count = self.train_function(iterator), 1
-        return 1, logs
+        return self.steps_per_call, read_in_graph(self.train_function, self.steps_per_call, iterator)
+
+
+def read_in_graph(function: Callable[[Any], Any], steps: int, iterator: Iterator[Any]) -> Any:
+    """Call a function of Keras's whose graph reads so many batches, and keep the iterator's position known.
+
+    Keras does not tell how many were left for its last group. A position past the end is as good as the end.
+    """
+    with graph_reading(iterator) as read:
+        logs, read.count = function(iterator), steps
+    return logs
 
 
 class RetracedStep:
@@ -175,6 +180,12 @@ class RetracedStep:
 
     def run(self, batch: Any) -> Any:
         return self.trace(without_optionals(batch))
+
+    def bytes_per_example(self, batch: Any) -> int:
+        """Return an upper bound on the memory for each example, as if all tensors were held at once."""
+        tensors = (tensor for op in self.trace.graph.get_operations() for tensor in op.outputs)
+        batched = (t for t in tensors if t.shape.rank and t.shape[0] is None and t.dtype.is_numeric)
+        return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
 
 
 def graph_function(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:

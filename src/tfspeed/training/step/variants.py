@@ -33,6 +33,14 @@ from tfspeed.training.step.xla import XlaSwitchedStep
 
 # Makes a context that reports a Refusal as that of the named setting, and goes on.
 Declining = Callable[[str], contextlib.AbstractContextManager[object]]
+_NOT_ON_JAX = {
+    "arrays": "on JAX, Keras cuts the batches of arrays without tf.data",
+    "xla": "on JAX, every step is compiled by XLA",
+    "augment-on-device": "TensorFlow's maps cannot run inside a step of JAX",
+    **dict.fromkeys(
+        ("onednn", "intra-op-threads", "inter-op-threads"), "it is TensorFlow's, and the step runs on JAX"
+    ),
+}
 
 
 def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refusal]:
@@ -43,7 +51,9 @@ def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refu
     if data.kind == "arrays" and (data.step_limit or arguments.get("shuffle") == "batch"):
         reason = "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
         found["arrays"] = Refusal("own-order", reason)
-    if model.steps_per_execution != 1:
+    if keras.backend.backend() == "jax":
+        found |= {name: Refusal("other-backend", reason) for name, reason in _NOT_ON_JAX.items()}
+    elif model.steps_per_execution != 1:
         found["xla"] = found["augment-on-device"] = found["steps-per-execution"]
     elif not all(layer.supports_jit for layer in keras_models.all_layers(model)):
         found["xla"] = Refusal("not-compilable", "a layer of the model does not support XLA")
