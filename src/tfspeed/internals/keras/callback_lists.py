@@ -32,7 +32,7 @@ def skip_unread_logs(listed: keras.callbacks.CallbackList) -> None:
         if announce is not None and not any(_reads_logs(callback, hook) for callback in listed.callbacks):
             vars(listed)[f"_{hook}"] = functools.partial(_without_logs, announce)
             # Nothing is left to wait for, so a hand-over to Keras's thread for callbacks would only cost.
-            setattr(listed, f"_async_{hook.split('_')[1]}", False)
+            vars(listed)[f"_async_{hook.split('_')[1]}"] = False
 
 
 def restore(listed: keras.callbacks.CallbackList) -> None:
