@@ -85,6 +85,7 @@ def preserved(model: keras.Model, borrowed: bool = True) -> Iterator[Snapshot]:
     """
     if borrowed and (model.run_eagerly or tf.config.functions_run_eagerly()):
         step_effects.require_only_keras(model)
+    jax_trainer.sync(model)
     global_seeds = keras_models.global_seed_generator()
     restorers = [keras_models.snapshot_attributes(each) for each in optimizers_of(model) if not each.built]
     is_jax = keras.backend.backend() == "jax"
@@ -114,7 +115,6 @@ def _noting_on_jax(model: keras.Model, global_seeds: Any) -> Iterator[Snapshot]:
     def note() -> None:
         snapshot.note(each for each in _candidates(model, global_seeds) if isinstance(each, keras.Variable))
 
-    jax_trainer.sync(model)
     note()
     with jax_trainer.after_building(model, note):
         yield snapshot

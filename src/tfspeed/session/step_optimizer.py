@@ -118,7 +118,7 @@ class StepOptimizer(Participant):
         # Timing one step of the script's own groups takes a new trace, in which seeded draws restart.
         if call.model.steps_per_execution != 1 and not is_asked:
             self._note([declined("step", callbacks.own_grouping(call.model), call.place)], call)
-            return OwnGroups(call).run(proceed)
+            return OwnGroups(call, self._is_direct).run(proceed)
         if planned:
             return self._fit_by_plan(call, proceed)
         return proceed(call) if _is_one_turn(call) else self._fit_and_tune(call, proceed)

@@ -126,6 +126,20 @@ def test_a_callback_sees_every_step_with_its_logs_and_weights(groups):
     assert (codes, groups) == ({"direct-steps": "faster", "steps-per-execution": "batch-callback"}, [])
 
 
+def test_a_whole_session_gives_the_same_with_a_callback_and_a_second_fit():
+    def train():
+        model, options = regressor(), {"batch_size": 8, "verbose": 0, "validation_split": 0.2}
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        model.fit(X, Y, epochs=2, callbacks=[halving], **options)
+        return observed(model, model.fit(X, Y, **options))
+
+    expected = train()
+    with tfspeed.enable(quiet=True) as session:
+        assert train() == expected
+    kept = {made.rewrite for made in session.report().decisions if made.outcome == "kept"}
+    assert "steps-per-execution" in kept
+
+
 def test_the_steps_before_an_error_of_the_input_are_taken(groups):
     def failing():
         yield from reusing_a_buffer()

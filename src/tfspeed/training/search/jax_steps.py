@@ -65,7 +65,8 @@ class JaxSteps:
         self._first, self.steps_to_come = _FirstSteps(step, known), steps_to_come
         self._waited_at, self._is_short = 0, False
         stages = [type(each).__name__ for each in step.transforms]
-        shapes = (FitInput(call.arguments).batch_size, self._model.get_build_config())
+        spec = getattr(call.arguments.get("x"), "element_spec", None)
+        shapes = (spec, call.arguments.get("batch_size"), self._model.get_build_config())
         self.form = repr((identity.describe_model(self._model), shapes, stages))
 
     def as_written(self) -> _FirstSteps:
