@@ -133,8 +133,7 @@ def test_a_hand_written_loop_is_timed_and_the_first_call_for_each_shape_is_compi
 
 
 def test_a_wait_inside_a_graph_is_estimated_and_says_so():
-    input_time = InputTime()
-    input_time.add("fit", PipelineRecord("fit", "", "", seconds_before=9, seconds_after=9, elements=8))
+    input_time = InputTime(seconds_as_written=72, seconds_now=72)
     seconds, found, text = timed(lambda: Costly(step=1, steps_per_execution=2).train(data(9)), input_time)
     assert (seconds, found["bottleneck"]) == ({"input": 72, "step": 8}, "input")
     assert "the wait is estimated" in text

@@ -29,7 +29,7 @@ _IN_PROCESS = families.PYTHON | families.names(
     "WriteImageSummary WriteAudioSummary FlushSummaryWriter ReadFile"
 )
 _OF_HELD_DATA = ("Iterator", "LookupTable", "Queue")
-_LIBRARIES = ("keras.", "tensorflow.")
+_LIBRARIES = ("torch.", "keras.", "tensorflow.")
 
 
 def nodes_of(graph: tf.Graph) -> list[tuple[str, Any]]:

@@ -18,6 +18,12 @@ def is_keras(frame: FrameType) -> bool:
     return module_of(frame).startswith(_OF_KERAS)
 
 
+def is_building_a_model(frame: FrameType) -> bool:
+    """Return whether Keras is reading one batch to build a model, as it does on JAX and PyTorch."""
+    names = (each.f_code.co_name for each in outwards(frame) if is_keras(each))
+    return any(name in ("_symbolic_build", "_maybe_symbolic_build") for name in names)
+
+
 def is_a_strategy(frame: FrameType) -> bool:
     """Return whether the frame is in the code that spreads a dataset over replicas."""
     return module_of(frame).startswith(

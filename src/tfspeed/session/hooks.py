@@ -15,7 +15,7 @@ from tfspeed.adapters.calls import Method, ModelCall, is_dataset
 from tfspeed.adapters.frameworks import plain_loops
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
-from tfspeed.internals.frames import is_keras, module_of
+from tfspeed.internals.frames import is_building_a_model, is_keras, module_of
 from tfspeed.internals.graph import autograph
 from tfspeed.internals.patches import Original
 from tfspeed.place import Place
@@ -90,6 +90,9 @@ class Hooks:
         if is_ours():
             return self._new_iterator(original, dataset)
         caller = _caller()
+        if is_keras(caller) and is_building_a_model(caller) and _has_seeded_layers(dataset):
+            # Their later draws depend on how far this iterator reads ahead, and on when it is freed.
+            return original(dataset)
         self._shown.clear()
         use, holder = "keras" if is_keras(caller) else "loop", callers.holder_of_iterator()
         read = DatasetRead(dataset, caller, use, holder=holder, by_iterator=True)
@@ -224,6 +227,14 @@ def _nothing() -> None:
 def _caller() -> FrameType:
     """Return the frame that called the patched function. The replacement and its wrapper lie between."""
     return sys._getframe(3)
+
+
+def _has_seeded_layers(dataset: Any) -> bool:
+    from tfspeed.internals.data import outlines
+
+    with Guard("looking for a pipeline's seeds", "Keras's first batch is read as written."):
+        return bool(outlines.seed_variables(dataset))
+    return True
 
 
 def _ignores_errors(function: Any) -> bool:

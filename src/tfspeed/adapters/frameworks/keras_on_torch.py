@@ -17,7 +17,7 @@ class KerasOnTorch(Keras3):
         from tfspeed.internals.keras import keras_models
 
         if borrowed:
-            step_effects.require_only_keras(model)
+            step_effects.require_only_keras([model, *model.modules()])
         torch, optimizers = sys.modules["torch"], state.optimizers_of(model)
         seeds, tensors = keras_models.global_seed_generator(), _Tensors()
         restorers = [keras_models.snapshot_attributes(each) for each in optimizers if not each.built]
