@@ -8,7 +8,7 @@ import tempfile
 from functools import partial
 
 import tfspeed
-from benchmarks import workloads
+from benchmarks import frameworks, workloads
 from benchmarks.folds import thirty_folds
 from benchmarks.machine import describe_machine
 from benchmarks.memory import cache_size, ten_times
@@ -24,7 +24,7 @@ SUITES = {
     for name in ("clock", "profile", "watch", "tune", "compress", "pack", "launch", "compatibility", "stress")
 }
 TABLES = {part: function for parts in SUITES.values() for part, function in parts.items()}
-PARTS = ("help", "traps", *workloads.NAMES, *RECORDS, *MEMORY, *SCRIPTS, *TABLES)
+PARTS = ("help", "traps", *workloads.NAMES, *RECORDS, *MEMORY, *SCRIPTS, "frameworks", *TABLES)
 GROUPS = {
     "race": workloads.NAMES,
     "records": tuple(RECORDS),
@@ -57,7 +57,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     choices = f"{', '.join(PARTS)}, or a group: {', '.join(GROUPS)}"
     parser.add_argument("names", nargs="*", metavar="PART", help=f"{choices} (default: all)")
-    parts = [part for name in parser.parse_args().names or PARTS for part in GROUPS.get(name, [name])]
+    parser.add_argument("--epochs", type=int, help="for frameworks (default: each example's own)")
+    given = parser.parse_args()
+    tables = {**TABLES, "frameworks": partial(frameworks.compare, given.epochs)}
+    parts = [part for name in given.names or PARTS for part in GROUPS.get(name, [name])]
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f"no part named {unknown[0]!r}; choose from {choices}")
 
@@ -67,7 +70,7 @@ def main() -> int:
         os.environ["TFSPEED_CACHE_DIR"] = folder  # no search is spared by an earlier run's decisions
         for part in parts:
             print(f"{part} ...", file=sys.stderr)
-            for result in TABLES[part]() if part in TABLES else [measure(part)]:
+            for result in tables[part]() if part in tables else [measure(part)]:
                 results.append(result)
                 print(", ".join(f"{k} {v}" for k, v in result.cells.items()), file=sys.stderr)
     if set(parts) >= set(workloads.NAMES):

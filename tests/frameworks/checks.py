@@ -3,6 +3,8 @@
 Usage: checks.py FRAMEWORK [CHECK...]. A process can hold only one backend of Keras.
 """
 
+import contextlib
+import io
 import json
 import os
 import sys
@@ -20,6 +22,9 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.cluster.job import Refused
 from tfspeed.experiment import policy
 from tfspeed.experiment.statistics import Comparison
+from tfspeed.internals import installation
+from tfspeed.machine import system_info
+from tfspeed.machine.checks import packages
 from tfspeed.session.launch import CallRouter
 from tfspeed.session.profile.loop_profiler import profile_in_process
 from tfspeed.session.profile.profiler import ProfileOptions
@@ -199,6 +204,34 @@ def explain(_):
     return "yes" if found["model_seconds"] else "input only"
 
 
+def steps(_):
+    made = model()
+    data = examples().batch(1).repeat(2)
+    report = under_enable(lambda: made.fit(data, verbose=0, shuffle=False))[1]
+    return "yes" if any(decision.outcome == "kept" for decision in report.decisions) else "as written"
+
+
+def doctor(_):
+    printed = io.StringIO()
+    # It would hide the GPUs from TensorFlow, which has started here.
+    with contextlib.redirect_stdout(printed), pytest.MonkeyPatch.context() as patches:
+        patches.setattr(tf.config, "set_visible_devices", lambda *_: None)
+        installation.main()
+    told = system_info.Installation(**json.loads(printed.getvalue().rpartition(installation.MARK)[2]))
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(system_info, "ask_tensorflow", lambda: told)
+        [result] = packages.keras(system_info.read_system_info())
+    words = {
+        "tensorflow": "on TensorFlow",
+        "jax": "on JAX 0.",
+        "torch": "on PyTorch 2.",
+        "keras-2": "tf_keras 2.",
+    }
+    assert result.finding is None
+    assert words[FRAMEWORK] in str(result.check)
+    return "yes"
+
+
 def launch(_):
     calls = SimpleNamespace(modes=[], worker=SimpleNamespace(seeds=SimpleNamespace()))
     with pytest.raises(Refused, match="launch needs Keras"):
@@ -256,6 +289,44 @@ def busy_device(_):
         patches.setattr("tfspeed.internals.frameworks.jax_runtime.is_busy", lambda: True)
         seconds = under_enable(lambda: loop(sleepy(), epochs=1))[1].to_dict()["time"]
     assert seconds["step"] > 4 * SLEEP, seconds
+    return "yes"
+
+
+def faults_of_a_jax_step(_):
+    import jax
+
+    def codes(step, data):
+        def script():
+            for x in data.as_numpy_iterator():
+                step(x)
+
+        return [(found.code, found.file) for found in under_enable(script)[1].findings]
+
+    gradient, numbers = jax.grad(lambda x: (x * x).sum()), tf.data.Dataset.range(1, 8, output_type=tf.float32)
+    assert codes(jax.jit(gradient), numbers.map(tf.range)) == [("retracing", __file__)]
+    assert codes(gradient, numbers) == [("eager-step", __file__)]
+    assert codes(jax.jit(gradient), numbers) == []
+    return "yes"
+
+
+def compiled_before_its_loop(_):
+    step = step_of_jax()
+
+    def script():
+        step(ROWS[:4], LABELS[:4])
+        for x, y in examples().batch(4).as_numpy_iterator():
+            step(x, y), time.sleep(SLEEP / 10)
+
+    seconds = under_enable(script)[1].to_dict()["time"]
+    assert seconds["step"] > SLEEP, seconds
+    return "yes"
+
+
+def loop_without_a_dataset(_):
+    step = step_of_torch()
+    options = ProfileOptions(Settings.checked(2))
+    report = profile_in_process(options, True, lambda: [step(ROWS, LABELS) for _ in range(100)])
+    assert report.to_dict()["unmeasured"]["code"] == "no-dataset"
     return "yes"
 
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -28,7 +28,9 @@ def copy_job(folder: Path) -> str:
     return "job.py"
 
 
-def time_training(arguments: Sequence[str], folder: Path, *, echo: bool) -> TimedRun:
+def time_training(
+    arguments: Sequence[str], folder: Path, *, echo: bool, variables: Mapping[str, str] | None = None
+) -> TimedRun:
     """Run `python ARGUMENTS` in `folder`, and read the script's "final loss: ..." line.
 
     Decisions are remembered inside `folder`, so the first run there pays for its whole search.
@@ -39,6 +41,7 @@ def time_training(arguments: Sequence[str], folder: Path, *, echo: bool) -> Time
         "KERAS_BACKEND": "tensorflow",
         "PYTHONUNBUFFERED": "1",
         "TFSPEED_CACHE_DIR": str(folder / "decisions"),
+        **(variables or {}),
     }
     loss = None
     start = time.perf_counter()

@@ -179,7 +179,7 @@ class Hooks:
     def _other_gradient(self, library: Library, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._model_calls or is_ours()):
             self._other_loops.note_gradient(library)
-            self._dispatcher.notify(Participant.on_other_gradient)
+            self._dispatcher.notify(Participant.on_other_gradient, library)
         return original(*args, **kwargs)
 
     def _enter_tape(self, original: Original, tape: Any) -> Any:

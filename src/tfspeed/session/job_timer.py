@@ -118,7 +118,7 @@ class JobTimer(Participant):
         self._loops.took_element(iterator)
         return not self._loops.feeds_steps
 
-    def on_other_gradient(self) -> None:
+    def on_other_gradient(self, library: Library) -> None:
         self.clock.end_startup()
 
     def on_other_step(self, iterator: Any) -> None:

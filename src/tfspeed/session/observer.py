@@ -20,7 +20,7 @@ from tfspeed.place import Place
 from tfspeed.report import terminal
 from tfspeed.report.entries import Finding
 from tfspeed.report.record import Report
-from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Participant
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library, Participant
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.findings.calls import CallStatistics
@@ -40,6 +40,7 @@ class UserLoop:
     requests: int = 0  # for an element, from Python
     is_fresh: bool = False  # whether it has given an element since the last step
     trains: bool = False
+    gradients: int = 0  # of its elements, those for which JAX took or traced one in Python
 
 
 class Observer(Participant):
@@ -130,8 +131,15 @@ class Observer(Participant):
                 self._note_reading(loop)
         return loop is not None and not loop.trains
 
+    def on_other_gradient(self, library: Library) -> None:
+        loop = self._feeding
+        if library == "jax" and loop is not None and loop.is_fresh:
+            loop.is_fresh, loop.gradients = False, loop.gradients + 1
+            self._look(lambda: self._call_statistics.took_jax_gradient(loop.gradients))
+
     def on_other_step(self, iterator: Any) -> None:
-        if (loop := self._loops.get(iterator)) is not None and not loop.trains:
+        if (loop := self._loops.get(iterator)) is not None:
+            loop.is_fresh = True
             self._note_training(loop)
 
     def around_gradient(self, sources: Any, proceed: Callable[[Any], Any]) -> Any:

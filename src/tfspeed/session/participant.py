@@ -91,7 +91,7 @@ class Participant:
         """
         return False
 
-    def on_other_gradient(self) -> None:
+    def on_other_gradient(self, library: Library) -> None:
         """The script takes or traces a gradient in JAX or PyTorch, outside Keras's calls."""
 
     def on_other_step(self, iterator: Any) -> None:

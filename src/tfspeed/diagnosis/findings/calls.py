@@ -18,6 +18,7 @@ from tfspeed.diagnosis import live_objects
 from tfspeed.diagnosis.findings import steps
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.frames import is_autographs, module_of, outwards
+from tfspeed.internals.frameworks import jax_runtime
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
@@ -94,6 +95,23 @@ class CallStatistics:
             wrapped = bool(live_objects.instances(keras.optimizers.LossScaleOptimizer))
             code = [(frame.f_code, frame.f_globals) for frame in frames[:2]]
             yield from steps.unscaled_step(code, wrapped, place_in_stack(graphs.current_stack()))
+
+    def took_jax_gradient(self, elements: int) -> Iterator[Finding]:
+        """Note that a loop has run its step's Python for so many elements. A compiled step runs it once."""
+        if elements != _MANY_TRACES:
+            return
+        place = place_in_stack(graphs.current_stack())
+        if not jax_runtime.is_tracing():
+            yield steps.eager_step(place, "Put the whole step, with its gradient, in jax.jit.")
+            return
+        yield finding(
+            "retracing",
+            "slow",
+            place,
+            f"this step was traced anew for {elements} batches of one epoch",
+            "XLA compiles it again each time",
+            "Call jax.jit once, pad the batches to a few shapes, and keep static arguments the same.",
+        )
 
 
 def _is_keras_step() -> bool:

@@ -6,6 +6,8 @@ import operator
 import sys
 from typing import Any
 
+from tfspeed.internals.frames import module_of, outwards
+
 
 def compiling() -> type:
     """Return the class of the context in which JAX traces, lowers or compiles a function."""
@@ -15,6 +17,13 @@ def compiling() -> type:
 def gradient() -> tuple[Any, str]:
     """Return the owner and the name of the function behind `grad` and `vjp`. Under `jit` it runs once."""
     return importlib.import_module("jax._src.interpreters.ad"), "linearize"
+
+
+def is_tracing() -> bool:
+    """Return whether this thread is tracing a function that is to be compiled."""
+    return any(
+        module_of(frame) == "jax._src.interpreters.partial_eval" for frame in outwards(sys._getframe())
+    )
 
 
 def has_started() -> bool:

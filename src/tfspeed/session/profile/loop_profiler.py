@@ -30,7 +30,7 @@ from tfspeed.session.execute import Program, execute_and_then
 from tfspeed.session.job_timer import ClockReading
 from tfspeed.session.machine_watcher import MachineWatcher
 from tfspeed.session.observer import UserLoop, place_of
-from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library
 from tfspeed.session.profile import outer_loops, projection
 from tfspeed.session.profile.profiler import (
     SHARE_AS_WRITTEN,
@@ -218,7 +218,8 @@ class LoopProfiler(Profiler):
         with charging(STEP):  # or a few steps would be timed only as far as their dispatch
             plain_loops.finish_steps()
 
-    def on_other_gradient(self) -> None:
+    def on_other_gradient(self, library: Library) -> None:
+        super().on_other_gradient(library)
         self._unfed_gradients += self._training is None and self._feeding is None and not self._gradients
         if self._unfed_gradients > _MOST_UNFED_GRADIENTS or "tensorflow" not in sys.modules:
             self._found = Report(parts=(Unmeasured("no-dataset", _NO_DATASET),))

@@ -1,0 +1,75 @@
+"""Each cell of the manual's table of frameworks is what the command does."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.frameworks import environment
+
+TESTS = Path(__file__).parent.parent
+# The check of each row, and the framework and the way of reading of each column.
+ROWS = {
+    "`run`: the pipeline compiler": "compiler",
+    "`run`: the findings": "findings",
+    "`run`: the job's clock": "clock",
+    "`run`: step settings": "steps",
+    **{f"`{name}`": name for name in ("profile", "explain", "tune", "launch", "compress", "doctor")},
+}
+COLUMNS = {
+    "Keras on TensorFlow": ("tensorflow", "fit"),
+    "Keras on JAX": ("jax", "fit"),
+    "Keras on PyTorch": ("torch", "fit"),
+    "Keras 2": ("keras-2", "fit"),
+    "TensorFlow loop": ("tensorflow", "loop"),
+    "JAX loop": ("jax", "loop"),
+    "PyTorch loop": ("torch", "loop"),
+}
+# Cells that take processes of their own, with the tests that show them.
+ELSEWHERE = {
+    ("tensorflow", "tune/fit"): ("yes", "cli/test_tune.py"),
+    ("tensorflow", "launch/fit"): ("yes", "cli/test_launch.py"),
+    ("tensorflow", "compress/fit"): ("yes", "cli/test_compress.py"),
+}
+BEYOND_THE_TABLE = {
+    "tensorflow": (),
+    "jax": ("gpu_memory", "busy_device", "faults_of_a_jax_step", "compiled_before_its_loop"),
+    "torch": ("gpu_memory", "loop_without_a_dataset"),
+    "keras-2": ("steps_that_read_twice", "sequence"),
+}
+
+
+def cells():
+    """Return the word of each filled cell, by its framework and its check."""
+    page = (TESTS.parent / "docs/frameworks.md").read_text()
+    table = re.search(r"(^\|.*\n)+", page, re.MULTILINE)[0]
+    headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    assert (headings[1:], [row[0] for row in rows]) == (list(COLUMNS), list(ROWS))
+    return {
+        (framework, f"{ROWS[row]}/{way}"): word
+        for row, *words in rows
+        for (framework, way), word in zip(COLUMNS.values(), words, strict=True)
+        if word or way == "fit"
+    }
+
+
+@pytest.mark.parametrize(
+    "framework", ["tensorflow", "jax", "keras-2", pytest.param("torch", marks=pytest.mark.torch)]
+)
+def test_the_commands_do_what_the_table_says(framework, tmp_path):
+    said = {key[1]: word for key, word in cells().items() if key[0] == framework and key not in ELSEWHERE}
+    said.update(dict.fromkeys(BEYOND_THE_TABLE[framework], "yes"))
+    command = [sys.executable, Path(__file__).with_name("checks.py"), framework, *said]
+    done = subprocess.run(command, env=environment(framework), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == said, done.stderr
+
+
+@pytest.mark.parametrize("cell", ELSEWHERE, ids="-".join)
+def test_the_other_cells_have_tests_of_their_own(cell):
+    word, test = ELSEWHERE[cell]
+    file, _, name = test.partition("::")
+    assert cells()[cell] == word
+    assert f"def {name}(" in (TESTS / file).read_text()
