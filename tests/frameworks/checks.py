@@ -12,6 +12,7 @@ import time
 import traceback
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ import tensorflow as tf
 
 import tfspeed
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.autotune.search import PipelineSearch
 from tfspeed.cluster.job import Refused
 from tfspeed.experiment import policy
 from tfspeed.experiment.statistics import Comparison
@@ -292,6 +294,22 @@ def busy_device(_):
     return "yes"
 
 
+def grouped_steps(_):
+    """Keras groups the batches anew for each epoch, which must not start a new search."""
+
+    def script():
+        keras.utils.set_random_seed(0)
+        data = examples().shuffle(96).map(lambda x, y: (x * 2, y)).batch(2, drop_remainder=True)
+        return model(steps_per_execution=2).fit(data, epochs=3, verbose=0, shuffle=False).history["loss"]
+
+    with mock.patch.object(PipelineSearch, "look", autospec=True, side_effect=PipelineSearch.look) as look:
+        losses, report = under_enable(script, KEEPS_ALL)
+    np.testing.assert_allclose(losses, script(), rtol=1e-4)
+    [record] = report.pipelines
+    assert (look.call_count, record.after != record.before) == (1, True), report
+    return "yes"
+
+
 def faults_of_a_jax_step(_):
     import jax
 
@@ -319,6 +337,26 @@ def compiled_before_its_loop(_):
 
     seconds = under_enable(script)[1].to_dict()["time"]
     assert seconds["step"] > SLEEP, seconds
+    return "yes"
+
+
+def compiled_by_torch(_):
+    import torch
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph), time.sleep(4 * SLEEP)
+        return graph
+
+    def script():
+        weights = torch.zeros(1, requires_grad=True)
+        step = torch.compile(lambda x: (x * weights).sum().backward(), backend=backend)
+        for x, _ in examples().batch(4).as_numpy_iterator():
+            step(torch.tensor(x))
+
+    seconds = under_enable(script)[1].to_dict()["time"]
+    assert (len(graphs), seconds["compile"] > 4 * SLEEP, seconds["step"] > 0) == (1, True, True), seconds
     return "yes"
 
 

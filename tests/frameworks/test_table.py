@@ -27,16 +27,29 @@ COLUMNS = {
     "JAX loop": ("jax", "loop"),
     "PyTorch loop": ("torch", "loop"),
 }
+_REFUSAL_OF_TUNE = "training/on_jax/test_jax.py::test_tune_refuses_before_running_only_what_the_source_tells"
 # Cells that take processes of their own, with the tests that show them.
 ELSEWHERE = {
-    ("tensorflow", "tune/fit"): ("yes", "cli/test_tune.py"),
-    ("tensorflow", "launch/fit"): ("yes", "cli/test_launch.py"),
-    ("tensorflow", "compress/fit"): ("yes", "cli/test_compress.py"),
+    ("tensorflow", "tune/fit"): (
+        "yes",
+        "cli/test_tune.py::test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan",
+    ),
+    ("jax", "tune/fit"): ("yes", "training/on_jax/test_jax.py::test_the_cases_on_jax"),
+    ("torch", "tune/fit"): ("refuses", _REFUSAL_OF_TUNE),
+    ("keras-2", "tune/fit"): ("refuses", _REFUSAL_OF_TUNE),
+    ("tensorflow", "launch/fit"): (
+        "yes",
+        "cluster/test_training.py::test_workers_and_devices_end_with_the_results_of_one_process",
+    ),
+    ("tensorflow", "compress/fit"): (
+        "yes",
+        "cli/test_compress.py::test_the_command_writes_the_file_and_both_reports",
+    ),
 }
 BEYOND_THE_TABLE = {
     "tensorflow": (),
-    "jax": ("gpu_memory", "busy_device", "faults_of_a_jax_step", "compiled_before_its_loop"),
-    "torch": ("gpu_memory", "loop_without_a_dataset"),
+    "jax": ("gpu_memory", "busy_device", "grouped_steps", "faults_of_a_jax_step", "compiled_before_its_loop"),
+    "torch": ("gpu_memory", "loop_without_a_dataset", "compiled_by_torch"),
     "keras-2": ("steps_that_read_twice", "sequence"),
 }
 

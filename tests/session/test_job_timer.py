@@ -10,7 +10,6 @@ import tensorflow as tf
 from support.planted import NOW, in_graph, spend
 from support.policies import KEEPS_ALL
 
-from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.job_timer import JobTimer
@@ -164,8 +163,7 @@ def test_a_wait_inside_a_group_of_steps_is_measured(use_policy):
 
 
 def test_the_time_as_written_counts_the_wait_that_a_rewrite_has_spared():
-    input_time = InputTime()
-    input_time.add("fit", PipelineRecord("fit", "a", "b", seconds_before=50, seconds_after=0.1, elements=8))
+    input_time = InputTime(seconds_as_written=8 * 50, seconds_now=8 * 0.1)
     _, found, _ = timed(lambda: Costly(step=10).train(data()), input_time)
     details = found["time_details"]
     assert details["as_written"] - sum(details["spent"].values()) == pytest.approx(8 * (50 - 10))

@@ -24,6 +24,11 @@ def is_building_a_model(frame: FrameType) -> bool:
     return any(name in ("_symbolic_build", "_maybe_symbolic_build") for name in names)
 
 
+def is_grouping_batches(frame: FrameType) -> bool:
+    """Return whether this is Keras on JAX, which adds the same stages anew for each epoch to group steps."""
+    return frame.f_code.co_qualname == "TFDatasetAdapter.get_jax_iterator"
+
+
 def is_a_strategy(frame: FrameType) -> bool:
     """Return whether the frame is in the code that spreads a dataset over replicas."""
     return module_of(frame).startswith(

@@ -14,7 +14,7 @@ from tfspeed.experiment import job_clock
 from tfspeed.internals import callers
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
-from tfspeed.internals.frames import is_a_strategy
+from tfspeed.internals.frames import is_a_strategy, is_grouping_batches
 from tfspeed.internals.frameworks import keras_2
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.record import Report
@@ -39,6 +39,8 @@ class _CallUnderWay:
 
     reads: list[DatasetRead] = field(default_factory=list)
     starters: list["IteratorStarter"] = field(default_factory=list)
+    # Of the equal datasets that Keras makes for each epoch, the first, whose search serves them all.
+    remade: dict[object, Any] = field(default_factory=dict)
 
 
 class InputOptimizer(Participant):
@@ -113,7 +115,7 @@ class InputOptimizer(Participant):
         if not self._can_follow(read.dataset) or sys.modules["tensorflow"].inside_function():
             return proceed(read)
         if read.use == "keras":
-            starter = self._starter_of_a_call(read.dataset)
+            starter = self._starter_of_a_call(read.dataset, is_grouping_batches(read.caller))
         elif callers.takes_one_element() or is_a_strategy(read.caller):
             starter = None
         elif self._must_wait(read.dataset) or self._up_front.settles(read):
@@ -159,7 +161,7 @@ class InputOptimizer(Participant):
         calls_python = "pure-python" in self.settings.allow and not datasets.ends_unnoticed(dataset)
         return calls_python or outlines.must_repeat_exactly()
 
-    def _starter_of_a_call(self, dataset: Any) -> "IteratorStarter | None":
+    def _starter_of_a_call(self, dataset: Any, is_remade: bool) -> "IteratorStarter | None":
         """Return the starter of a dataset that Keras reads, which may have added stages to the script's."""
         from tfspeed.internals.data import outlines
 
@@ -167,7 +169,12 @@ class InputOptimizer(Participant):
             reads = [read for read in call.reads if outlines.derives_from(dataset, read.dataset)]
             if reads:
                 # Validation data may be the training data, or lie before it.
-                read = next((read for read in reads if read.dataset is dataset), reads[0])
+                is_later = reads[-1].dataset is not reads[0].dataset and outlines.derives_from(
+                    reads[-1].dataset, reads[0].dataset
+                )
+                read = reads[-1 if is_later else 0]
+                if is_remade:
+                    dataset = call.remade.setdefault((read.use, outlines.outline(dataset)), dataset)
                 others = [other for other in call.reads if other.use == "validation" and other not in reads]
                 starters = [self._begun(call, each) for each in (replace(read, dataset=dataset), *others)]
                 for other in starters[1:]:

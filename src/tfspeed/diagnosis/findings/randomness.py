@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import keras
@@ -123,6 +124,7 @@ def racing_seeds(pipeline: Examined) -> Iterator[Finding]:
         if not (isinstance(stage, Map) and stage.parallel) or stage.number("num_parallel_calls") == 1:
             continue
         seeds = _seeds_of_ops(stage.function) + _seeds_of_layers(stage.function)
+        seeds += _seeds_of_keras_2_layers(stage.function)
         if seeds and not keras_models.is_deterministic():
             twins = max(collections.Counter(seeds).values()) > 1
             yield finding(
@@ -157,6 +159,20 @@ def _seeds_of_layers(function: Function) -> list[object]:
             for held in seed_generators.held_by(layer)
         )
     ]
+
+
+def _seeds_of_keras_2_layers(function: Function) -> list[object]:
+    handles, legacy = (
+        {id(held): held for held in function.captures if held.dtype == tf.resource},
+        sys.modules.get("tf_keras"),
+    )
+    layers = (
+        live_objects.instances(legacy.layers.Layer)
+        if legacy and any(map(resources.is_variable, handles.values()))
+        else ()
+    )
+    draws = filter(None, map(seed_generators.of_keras_2, layers))
+    return [seed for seed, handle in draws if id(handle) in handles]
 
 
 def _caches(pipeline: Examined) -> Iterator[Stage]:
