@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.experiment import job_clock
 from tfspeed.internals import callers
 from tfspeed.internals.data import forks
 from tfspeed.internals.data.side_tables import SideTable
-from tfspeed.internals.frames import is_a_strategy, is_grouping_batches
+from tfspeed.internals.frames import is_a_strategy, is_building_a_model, is_grouping_batches
 from tfspeed.internals.frameworks import keras_2
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.record import Report
@@ -39,6 +40,7 @@ class _CallUnderWay:
 
     reads: list[DatasetRead] = field(default_factory=list)
     starters: list["IteratorStarter"] = field(default_factory=list)
+    groups_batches: bool = False  # for several steps at once, as Keras on JAX does
     # Of the equal datasets that Keras makes for each epoch, the first, whose search serves them all.
     remade: dict[object, Any] = field(default_factory=dict)
 
@@ -89,7 +91,10 @@ class InputOptimizer(Participant):
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if forks.is_child():
             return proceed(call)
-        under_way = _CallUnderWay()
+        is_jax = frameworks.name_of(call.model) == "jax"
+        under_way = _CallUnderWay(
+            groups_batches=is_jax and getattr(call.model, "steps_per_execution", 1) != 1
+        )
         with contextlib.ExitStack() as stack:
             for name, read in _reads_of(call).items():
                 if _is_py_dataset(read.dataset):
@@ -114,7 +119,9 @@ class InputOptimizer(Participant):
     def around_iterator(self, read: DatasetRead, proceed: Callable[[DatasetRead], Any]) -> Any:
         if not self._can_follow(read.dataset) or sys.modules["tensorflow"].inside_function():
             return proceed(read)
-        if read.use == "keras":
+        if any(call.groups_batches for call in tuple(self._calls)) and is_building_a_model(read.caller):
+            starter = None  # The epochs will read another dataset.
+        elif read.use == "keras":
             starter = self._starter_of_a_call(read.dataset, is_grouping_batches(read.caller))
         elif callers.takes_one_element() or is_a_strategy(read.caller):
             starter = None

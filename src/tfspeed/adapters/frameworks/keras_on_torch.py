@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfspeed.adapters.frameworks.keras_3 import Keras3, Rewind
+from tfspeed.internals.frameworks import torch_runtime
 
 
 class KerasOnTorch(Keras3):
@@ -20,7 +21,9 @@ class KerasOnTorch(Keras3):
             step_effects.require_only_keras([model, *model.modules()])
         torch, optimizers = sys.modules["torch"], state.optimizers_of(model)
         seeds, tensors = keras_models.global_seed_generator(), _Tensors()
-        restorers = [keras_models.snapshot_attributes(each) for each in optimizers if not each.built]
+        # Keras reads a batch to build the loss, which moves a shuffle on. The script's `fit` must still do so.
+        parts = (*optimizers, *torch_runtime.compiled_losses(model))
+        restorers = [keras_models.snapshot_attributes(each) for each in parts if not each.built]
         modes = [(module, module.training) for module in model.modules()]
         make_train_function = model.make_train_function
 

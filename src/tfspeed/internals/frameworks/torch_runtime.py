@@ -15,6 +15,11 @@ def never_compile_tfspeed() -> None:
     importlib.import_module("torch._dynamo.trace_rules").add("tfspeed")
 
 
+def compiled_losses(model: Any) -> list[Any]:
+    """Return what a Keras model has made of the `loss` given to `compile`, if it was given one."""
+    return [] if model._compile_loss is None else [model._compile_loss]
+
+
 def has_accelerator() -> bool:
     return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
