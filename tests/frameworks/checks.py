@@ -40,9 +40,7 @@ UNHURRIED = policy.Policy(window_scale=0, deadline_scale=1000)
 KEEPS_ALL = replace(UNHURRIED, compare=lambda *_: Comparison((2e3,) * 3, (1e3,) * 3), weighs_cost=False)
 NO_READING_AHEAD = tf.data.Options()
 NO_READING_AHEAD.experimental_optimization.inject_prefetch = False
-ONLY_A_FEW_PASSES = {
-    "skip": ["fuse", "xla", "parallel-map", "chunk-map", "direct-calls", "steps-per-execution"]
-}
+ONLY_A_FEW_PASSES = {"skip": ["fuse", "xla", "chunk-map", "steps-per-execution"]}
 
 
 def model(**options):

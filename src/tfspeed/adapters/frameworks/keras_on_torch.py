@@ -21,7 +21,7 @@ class KerasOnTorch(Keras3):
             step_effects.require_only_keras([model, *model.modules()])
         torch, optimizers = sys.modules["torch"], state.optimizers_of(model)
         seeds, tensors = keras_models.global_seed_generator(), _Tensors()
-        # Keras reads a batch to build the loss, which moves a shuffle on. The script's `fit` must still do so.
+        # Keras reads a batch to build the loss, which moves a shuffle on. A later `fit` must still do so.
         parts = (*optimizers, *torch_runtime.compiled_losses(model))
         restorers = [keras_models.snapshot_attributes(each) for each in parts if not each.built]
         modes = [(module, module.training) for module in model.modules()]
