@@ -117,6 +117,7 @@ def test_ctrl_c_writes_the_best_so_far_and_run_applies_a_plan(folder):
             1,
             "with Keras 2",
         ),
+        ("__import__('tf_keras'); raise SystemExit(3)", [], 1, "with Keras 2"),
         ("raise KeyError('lost')", [], 1, "KeyError: 'lost'"),
         ("", ["--plan=tfspeed.toml", "--target=high or low", "--allow=recipe"], 2, "target must be"),
         ("import keras", ["--plan=train.py"], 2, "is not a plan"),

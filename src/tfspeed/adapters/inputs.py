@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis import facts
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.data import datasets
-from tfspeed.internals.keras import keras_models
+from tfspeed.internals.keras import jax_trainer, keras_models
 
 InputKind = Literal["dataset", "py-dataset", "generator", "arrays"]
 ARRAY_ARGUMENTS = ("x", "y", "sample_weight")
@@ -96,13 +96,20 @@ class FitInput:
         kept = dict(zip(ARRAY_ARGUMENTS, kept, strict=True))
         return {**self.arguments, **kept, "validation_data": held_out, "validation_split": 0}
 
-    def batches(self) -> contextlib.AbstractContextManager[tf.data.Dataset]:
-        """Open the dataset that `fit` would make of the data, for one epoch."""
+    def _for_the_adapter(self) -> dict[str, Any]:
         split = self.split_off_validation()
         given = {name: split[name] for name in _DATA_ARGUMENTS if name in split}
         # Keras warns if it is asked to shuffle any other input.
         can_shuffle = self.kind == "arrays" or getattr(self.x, "num_batches", None) is not None
-        return keras_models.as_dataset(**given, shuffle=can_shuffle and self.arguments.get("shuffle", True))
+        return {**given, "shuffle": can_shuffle and self.arguments.get("shuffle", True)}
+
+    def batches_for_jax(self) -> Iterable[Any]:
+        """Return the batches that `fit` on JAX would cut from arrays. Each iterator is an epoch."""
+        return jax_trainer.HostBatches(self._for_the_adapter())
+
+    def batches(self) -> contextlib.AbstractContextManager[tf.data.Dataset]:
+        """Open the dataset that `fit` would make of the data, for one epoch."""
+        return keras_models.as_dataset(**self._for_the_adapter())
 
 
 def resident(batches: Sequence[Any], spec: Any = None) -> tf.data.Dataset:

@@ -176,11 +176,8 @@ class PlannedFit(StepDriver):
                     keras_step.steps_per_call,
                     keras_step.transforms,
                 )
-            usual_rows = (
-                inputs.examples_in(batch)
-                if not self.is_jax and output_losses.may_have_several(model)
-                else None
-            )
+            logs_by_output = not self.is_jax and output_losses.may_have_several(model)
+            usual_rows = inputs.examples_in(batch) if logs_by_output else None
             self._variants = built = by_framework.variants_of(model, keras_step, batch, usual_rows)
             built.split = self._split
         if self._arrays is not None and not self._arrays.matches(index, batch):

@@ -36,6 +36,13 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 found |= {"own": compiled(2), "ours": files(), "theirs": len(os.listdir(sys.argv[1]))}
 print(json.dumps(found | {"tensorflow": "tensorflow" in sys.modules}))
 """
+WITHOUT_TENSORFLOW = """
+import keras, numpy as np, sys, tfspeed
+(model := keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")])).compile("sgd", "mse")
+with tfspeed.enable(quiet=True) as session:
+    model.fit(np.ones((100, 1)), np.ones(100), batch_size=1, verbose=0)
+print("direct-steps" in [made.rewrite for made in session.report().decisions], "tensorflow" in sys.modules)
+"""
 
 
 def on_jax(*arguments):
@@ -44,6 +51,10 @@ def on_jax(*arguments):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def test_a_fit_on_arrays_gets_direct_steps_without_an_import_of_tensorflow():
+    assert on_jax("-c", WITHOUT_TENSORFLOW).stdout == "True False\n"
 
 
 def test_the_cases_on_jax():

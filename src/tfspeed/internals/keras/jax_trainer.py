@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
@@ -96,6 +97,16 @@ def state_untracked(model: keras.Model) -> contextlib.AbstractContextManager[Non
         return value if is_state else track(value)
 
     return overridden(model._tracker, track=tracked)
+
+
+class HostBatches:
+    """Gives the NumPy batches that Keras makes of these arguments. Each iterator is an epoch."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._adapter = data_adapters.get_data_adapter(**arguments)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._adapter.get_jax_iterator())
 
 
 def calling_reader() -> EpochIterator | None:

@@ -180,6 +180,8 @@ class TrialRunner:
         if self._data.kind == "generator":
             datasets["written"] = datasets["real"] = datasets["resident"]  # a generator has only one reader
         if is_jax := by_framework.is_jax():
+            if self._data.kind == "arrays":  # Keras cuts those without tf.data.
+                datasets["written"] = datasets["real"] = self._data.batches_for_jax()
             jax_trainer.build_for(self._model, tf.nest.map_structure(_as_numpy, batches[0]))
         self._model.make_train_function()
         keras_step = by_framework.keras_step(self._model, self._model.train_function, spec)
@@ -277,10 +279,11 @@ class TrialRunner:
                 dataset = inputs.resident(_read(dataset, 1, 0), dataset.element_spec)
         if source == "real":
             dataset = inputs.with_threads(dataset, step.input_threads)
-        # Held as tensors, arrays are their own ceiling.
-        if step.arrays:
+        # Read without tf.data, arrays are their own ceiling.
+        is_own_ceiling = step.arrays or (self._data.kind == "arrays" and by_framework.is_jax())
+        if is_own_ceiling:
             dataset = self._datasets["real"]
-        length = self._length("real" if step.arrays else source)
+        length = self._length("real" if is_own_ceiling else source)
         stream = EpochStream(self._trials.runner(step), dataset, length)
         stream.seconds_per_step(0)
         if self._trials.step_seconds > _SAMPLE_SECONDS:

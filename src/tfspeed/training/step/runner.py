@@ -267,7 +267,8 @@ class StepRunner:
 
 
 def iterator_of(dataset: tf.data.Dataset) -> Iterator[Any]:
-    return iter(dataset) if isinstance(dataset, datasets.Optimized) else datasets.iterator(dataset)
+    is_plain = isinstance(dataset, tf.data.Dataset) and not isinstance(dataset, datasets.Optimized)
+    return datasets.iterator(dataset) if is_plain else iter(dataset)
 
 
 class EpochStream:
