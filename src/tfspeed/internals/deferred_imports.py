@@ -1,7 +1,7 @@
 """Put off the imports that Keras makes for features which a training seldom uses. Imports no TensorFlow.
 
 Keras imports SciPy's signal processing for audio files, pyplot for galleries and IPython for its file editor.
-TensorFlow imports JAX for a converter. Here those modules get stand-ins, which import on first use.
+JAX is imported for a converter and a checkpoint. Those modules get stand-ins, which import on first use.
 """
 
 import builtins
@@ -16,6 +16,7 @@ from typing import Any
 from tfspeed.internals.imports import after_import
 from tfspeed.internals.patches import Original, Undo, patched
 
+_ORBAX = "keras.src.callbacks.orbax_checkpoint"
 # For each module, the package that it imports at its top, and uses only in its functions.
 _SELDOM_USED = {
     "keras.src.utils.audio_dataset_utils": "scipy",
@@ -23,8 +24,12 @@ _SELDOM_USED = {
     "keras.src.visualization.plot_bounding_box_gallery": "matplotlib",
     "keras.src.saving.file_editor": "IPython",
     "tensorflow.lite.python.util": "jax",
+    _ORBAX: "jax",
     "tensorflow.python.keras.engine.training_v1": "scipy",
     "tensorflow.python.keras.engine.training_arrays_v1": "scipy",
+    "tf_keras.src.engine.training_v1": "scipy",
+    "tf_keras.src.engine.training_arrays_v1": "scipy",
+    "tf_keras.src.preprocessing.image": "scipy",
 }
 
 
@@ -72,6 +77,11 @@ def _deferring(importer: str, package: str) -> Iterator[None]:
         if fromlist:
             return SimpleNamespace(**{each: _Deferred(functools.partial(load, each)) for each in fromlist})
         whole: Any = _Deferred(functools.partial(load, None))
+        if (
+            importer == _ORBAX
+        ):  # As it is imported, it adds this function to a JAX that is too old to have it.
+            whole.monitoring = SimpleNamespace(record_scalar=_ignore)
+            after_import(package, _mend_old_jax)
         if "." in name:
             # A script may import only `a`, and use the `a.b` that Keras has imported.
             after_import(package, functools.partial(_import_if_it_works, name))
@@ -81,6 +91,15 @@ def _deferring(importer: str, package: str) -> Iterator[None]:
 
     with patched((builtins, "__import__", import_)):
         yield
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _mend_old_jax() -> None:
+    if (monitoring := sys.modules.get("jax.monitoring")) is not None:
+        vars(monitoring).setdefault("record_scalar", _ignore)
 
 
 def _import_if_it_works(name: str) -> None:

@@ -10,7 +10,7 @@ from typing import ClassVar, get_args
 # Imported before the script runs, whose folder may hold modules with the names of our dependencies.
 import tfspeed.experiment.remembered  # noqa: F401
 from tfspeed.failures import Guard
-from tfspeed.internals.frameworks import gpu_memory
+from tfspeed.internals.frameworks import gpu_memory, is_genuine
 from tfspeed.internals.imports import after_import, collector_paused
 from tfspeed.internals.patches import owner_of, patch
 from tfspeed.report.outputs import Outputs
@@ -84,6 +84,8 @@ class Session:
     def _patch(self, library: Library, patches: contextlib.ExitStack) -> None:
         if patches is not self._patches:
             return  # The session was stopped before the library was imported.
+        if not is_genuine(library):
+            return
         patches.callback(gpu_memory.leave_to_others())
         guard = Guard(f"patching {library}", "Some of the script's calls run as written, unexamined.")
         # The hooks come last, since they must be what the script calls.

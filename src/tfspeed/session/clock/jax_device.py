@@ -11,7 +11,7 @@ from tfspeed.internals.frameworks import jax_runtime
 from tfspeed.internals.patches import Original
 from tfspeed.session.participant import Patch
 
-_INTERVAL_SECONDS = 0.01
+_INTERVAL_SECONDS, _IDLE_SECONDS = 0.01, 0.1
 _MOST_SHARE = 0.005  # of the time, for looking at the device
 # The thread often gets Python's lock just as a wait begins, so such a moment is no fair sample.
 _LEAST_AGE_SECONDS = 0.0003
@@ -59,6 +59,9 @@ class JaxTimer:
         interval = _INTERVAL_SECONDS
         with Guard("watching JAX's device", "The report may count steps as a wait for input."):
             while not self._stopping.wait(interval):
+                if not jax_runtime.has_started():  # Many a job imports JAX and never uses it.
+                    interval = _IDLE_SECONDS
+                    continue
                 start = time.thread_time()
                 self._sample(interval)
                 interval = max(_INTERVAL_SECONDS, (time.thread_time() - start) / _MOST_SHARE)
