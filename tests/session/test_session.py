@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 import types
 import weakref
 
@@ -171,7 +172,12 @@ def test_a_dataset_is_freed_although_its_function_is_a_method_of_its_holder():
         assert running.report.pipelines[0].after == "slices | batch(2) | map"
         dataset = weakref.ref(trainer.dataset)
         del trainer
-        gc.collect(), gc.collect()  # The first frees a function, and the second what was kept for it.
+        # The iterator as written, which the fast form has replaced, is freed by another thread.
+        for _ in range(100):
+            gc.collect()
+            if dataset() is None:
+                break
+            time.sleep(0.05)
         assert dataset() is None
 
 

@@ -19,6 +19,8 @@ SECONDS_TO_COMPILE = 1.0
 TRIAL_SECONDS = 0.8
 # A first trial takes two to four seconds and may find nothing. An input that takes less would not repay it.
 LEAST_SECONDS = 8.0
+# Beside a running job, the first trial also times what was applied without one.
+_SECONDS_WAITED = 20.0
 # Up to this, the rewrites that take work away share one trial.
 _SHORT_SECONDS = 100.0
 # Of the input's time: what may go on a search that finds nothing, and on going on after a gain.
@@ -33,9 +35,7 @@ def repays_trials(alone: float, waited: float, has_removed_work: bool) -> bool:
 
     The job is expected to spend the seconds `waited` on waiting for its present form.
     """
-    return waited >= LEAST_SECONDS or alone >= (
-        _SHORT_SECONDS if has_removed_work else TRIAL_SECONDS / _SHARE_TO_RISK
-    )
+    return waited >= _SECONDS_WAITED or alone >= (_SHORT_SECONDS if has_removed_work else 2 * _SECONDS_WAITED)
 
 
 def input_seconds(end: Stage, each: float, elements: float | None) -> float:

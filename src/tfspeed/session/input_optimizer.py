@@ -115,6 +115,7 @@ class InputOptimizer(Participant):
         self._calls.remove(call)
         for starter in call.starters:
             starter.pipeline.end_call()
+            starter.follower = None
 
     def around_iterator(self, read: DatasetRead, proceed: Callable[[DatasetRead], Any]) -> Any:
         if not self._can_follow(read.dataset) or sys.modules["tensorflow"].inside_function():
@@ -184,8 +185,7 @@ class InputOptimizer(Participant):
                     dataset = call.remade.setdefault((read.use, outlines.outline(dataset)), dataset)
                 others = [other for other in call.reads if other.use == "validation" and other not in reads]
                 starters = [self._begun(call, each) for each in (replace(read, dataset=dataset), *others)]
-                for other in starters[1:]:
-                    other.pipeline.advance()
+                starters[0].follower = starters[-1].pipeline if others else None
                 return starters[0]
         return None
 

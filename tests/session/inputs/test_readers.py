@@ -169,6 +169,7 @@ def test_training_goes_on_during_the_search_whose_result_takes_over_without_a_tr
     def losses(**options):
         return model().fit(data(), epochs=4, shuffle=False, verbose=0, **options).history["loss"]
 
+    monkeypatch.setattr("tfspeed.machine.cpu.usable_cores", lambda: 1000)
     monkeypatch.setattr(Verifier, "check", check_after_some_steps)
     with running(slow_input(0.1)) as optimizer:
         ours = losses(callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=let_the_search_end)])

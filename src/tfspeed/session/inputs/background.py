@@ -3,12 +3,16 @@
 import atexit
 import contextvars
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
 from tfspeed.experiment import budget
 from tfspeed.experiment.budget import Budget
 from tfspeed.failures import Guard
+from tfspeed.machine import cpu
+
+_SPARE_CORES = 0.5
 
 
 class BackgroundSearches:
@@ -47,3 +51,15 @@ class BackgroundSearches:
         for each in list(self._budgets.values()):
             each.limit(0)
         budget.wait_for_searches()
+
+
+class CoreLoad:
+    """Measures how many cores the process has kept busy since it was last asked."""
+
+    def __init__(self) -> None:
+        self._since, self._cpu, self._cores = time.perf_counter(), time.process_time(), cpu.usable_cores()
+
+    def leaves_a_core_for_a_search(self) -> bool:
+        since, used, self._since, self._cpu = self._since, self._cpu, time.perf_counter(), time.process_time()
+        busy = (self._cpu - used) / max(self._since - since, 1e-6)
+        return busy + (not budget.is_searching()) < self._cores - _SPARE_CORES

@@ -41,9 +41,7 @@ class SharedWork:
     elements: float = 0  # read so far
     seconds: float = 0  # of the job, while it read them
     alone: float | None = None  # the seconds for each element, with the input running alone
-    search_seconds: float | None = (
-        None  # that a later dataset is expected to need, once one has been compiled
-    )
+    search_seconds: float | None = None  # that a later dataset will need, once one has been compiled
     has_gained: bool = False
     _large: weakref.ref[tf.data.Dataset] | None = None
 
@@ -79,6 +77,8 @@ class LivePipeline:
     outcome: Outcome | None = None
     fast: CompiledDataset | None = None
     is_changeable: bool = True  # whether a later form could still be read
+    # Until its first step the job is tracing, and a search would only take turns with it at Python's lock.
+    has_begun: bool = False
     elements: float = 0
     _call: _Promise | None = None  # of the call of Keras's that is reading it
     _call_began_at: float = 0  # of `elements`
@@ -121,6 +121,7 @@ class LivePipeline:
             self.search.budget.limit(0)
 
     def note_read(self, count: float, is_fast: bool, seconds: float = 0, waited: float = 0) -> None:
+        self.has_begun = True
         self.elements += count
         self.work.elements += count
         self.work.seconds += seconds
@@ -188,6 +189,9 @@ class LivePipeline:
         with self._lock:
             if not self.is_busy:
                 self._go_on(with_trials=not is_searching())
+
+    def wait_for_the_step(self) -> None:
+        self._wait(None)
 
     def finish(self, with_trials: bool) -> None:
         """Wait for the look, and for each further step that is worth its time."""
@@ -262,6 +266,8 @@ class LivePipeline:
         self._thread = self.background.start(work, search.budget)
 
     def _go_on(self, with_trials: bool) -> None:
+        if not self.has_begun:
+            return
         if (step := self._next_step(with_trials)) is not None:
             self._start(step)
         elif self.search is not None:

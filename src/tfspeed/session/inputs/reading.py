@@ -20,6 +20,7 @@ from tfspeed.optimized.bookmark import Bookmark, Generators, own_generators
 from tfspeed.optimized.dataset import CompiledDataset
 from tfspeed.optimized.takeover import why_not_search
 from tfspeed.session.dispatch import as_ours
+from tfspeed.session.inputs.background import CoreLoad
 from tfspeed.session.inputs.live_pipeline import LivePipeline
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS
 
@@ -40,6 +41,7 @@ class IteratorStarter:
 
     def __init__(self, pipeline: LivePipeline) -> None:
         self.pipeline = pipeline
+        self.follower: LivePipeline | None = None  # the validation data of the call that is reading this
         self._generators: Generators | None = None
         self._last: _Reading | None = None
         self._weighs_cost = policy.current().weighs_cost
@@ -78,7 +80,7 @@ class IteratorStarter:
                 self._generators = own_generators(dataset) if self._generators is None else self._generators
                 bookmark = Bookmark(self._generators)
         iterator = Switchable.adopt(as_written() if fast is None else iter(fast))
-        iterator.watcher = self._last = _Reading(pipeline, holder, fast, bookmark)
+        iterator.watcher = self._last = _Reading(pipeline, self.follower, holder, fast, bookmark)
         pipeline.is_changeable &= bookmark is not None or not datasets.is_endless(dataset)
         return iterator
 
@@ -142,12 +144,14 @@ class _Reading:
     def __init__(
         self,
         pipeline: LivePipeline,
+        follower: LivePipeline | None,
         holder: Holder | None,
         form: CompiledDataset | None,
         bookmark: Bookmark | None,
     ) -> None:
         self._pipeline, self._holder, self._form, self._bookmark = pipeline, holder, form, bookmark
         self._clock, self._weighs_cost = policy.current().clock, policy.current().weighs_cost
+        self._follower, self._load = follower, CoreLoad()
         self._check_at = self._asked_at = self._got_at = -math.inf
         self._count, self._seconds, self._waited = 0, 0.0, 0.0
         self._is_disturbed = not pipeline.elements or not pipeline.is_warm
@@ -157,7 +161,7 @@ class _Reading:
         if (now := self._clock()) >= self._check_at:
             self._guarded(self._check, iterator)
             now = self._clock()
-            pause = _SECONDS_WHILE_SEARCHING if self._pipeline.is_busy else _SECONDS_AT_REST
+            pause = _SECONDS_WHILE_SEARCHING if self._pipeline.is_busy else _SECONDS_AT_REST * iterator.used
             self._check_at = now + pause * self._weighs_cost
         self._asked_at = now
 
@@ -201,9 +205,20 @@ class _Reading:
         pipeline.expect(rest if iterator.count > PEEK_ELEMENTS and math.isfinite(rest) else 0)
         if not self._weighs_cost and iterator.count > PEEK_ELEMENTS:
             pipeline.expect(max(rest, 1))
+        has_a_free_core = self._load.leaves_a_core_for_a_search()
+        self._hand_over(iterator)
+        self._advance(pipeline, has_a_free_core)
+        self._hand_over(iterator)
+        if self._follower is not None and pipeline.has_begun and not pipeline.is_busy:
+            self._follower.has_begun = True
+            self._advance(self._follower, has_a_free_core)
+
+    def _advance(self, pipeline: LivePipeline, has_a_free_core: bool) -> None:
         pipeline.advance()
         self._is_disturbed |= is_searching()
-        self._hand_over(iterator)
+        # Side by side both would only be slower, and the steps in between would have to be wound past.
+        if pipeline.is_busy and not has_a_free_core:
+            pipeline.wait_for_the_step()
 
     def _note_first_read(self, iterator: Switchable) -> None:
         if not iterator.used and self._bookmark is not None:
@@ -227,7 +242,9 @@ class _Reading:
     def _hand_over(self, iterator: Switchable) -> None:
         pipeline, bookmark = self._pipeline, self._bookmark
         fast, search = pipeline.fast, pipeline.search
-        if bookmark is None or fast is None or fast is self._form or search is None or search.is_timing:
+        if bookmark is None or fast is None or fast is self._form or search is None:
+            return
+        if search.is_timing and self._form is not None:
             return
         # Winding forward reads as much again, at the new form's speed.
         gain = _ASSUMED_GAIN if self._form is None else search.gain_of_trials
