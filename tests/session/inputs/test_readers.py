@@ -20,6 +20,7 @@ from tfspeed.experiment import budget, policy
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import Report
 from tfspeed.session.input_optimizer import InputOptimizer
+from tfspeed.session.inputs.background import CoreLoad
 from tfspeed.session.session import Session
 from tfspeed.settings import REWRITES, Settings
 
@@ -169,7 +170,7 @@ def test_training_goes_on_during_the_search_whose_result_takes_over_without_a_tr
     def losses(**options):
         return model().fit(data(), epochs=4, shuffle=False, verbose=0, **options).history["loss"]
 
-    monkeypatch.setattr("tfspeed.machine.cpu.usable_cores", lambda: 1000)
+    monkeypatch.setattr(CoreLoad, "leaves_a_core_for_a_search", lambda _: True)
     monkeypatch.setattr(Verifier, "check", check_after_some_steps)
     with running(slow_input(0.1)) as optimizer:
         ours = losses(callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=let_the_search_end)])

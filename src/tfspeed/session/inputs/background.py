@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import functools
 import threading
 import time
 import weakref
@@ -53,11 +54,16 @@ class BackgroundSearches:
         budget.wait_for_searches()
 
 
+@functools.cache
+def _cores() -> int:
+    return cpu.usable_cores()
+
+
 class CoreLoad:
     """Measures how many cores the process has kept busy since it was last asked."""
 
     def __init__(self) -> None:
-        self._since, self._cpu, self._cores = time.perf_counter(), time.process_time(), cpu.usable_cores()
+        self._since, self._cpu, self._cores = time.perf_counter(), time.process_time(), _cores()
 
     def leaves_a_core_for_a_search(self) -> bool:
         since, used, self._since, self._cpu = self._since, self._cpu, time.perf_counter(), time.process_time()
