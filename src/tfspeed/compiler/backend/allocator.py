@@ -23,7 +23,7 @@ from tfspeed.compiler.ir.ops import (
 from tfspeed.compiler.ir.read import read
 from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.internals.data import datasets
-from tfspeed.internals.graph import graphs, python_calls
+from tfspeed.internals.graph import graphs, own_python, python_calls
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import EVERY_KEY, Boxes, Columns, Storage
 from tfspeed.runtime.loaders.examination import ExaminedLoader
@@ -141,6 +141,7 @@ class Allocator:
 def _look_up(
     call: CacheCall, storage: Storage, inputs: Sequence[Value]
 ) -> tuple[Function, Sequence[tf.Tensor]]:
+    own_python.open_gate()
     traced = graphs.trace(LookUpWriter(call, storage).write, [v.spec for v in inputs], compiled=False)
     # Its captures become arguments, so that one trace serves every storage.
     return read(replace(traced, captures=()), itertools.count(1)), traced.captures

@@ -29,11 +29,16 @@ def call(
     An iterator can outlive every Python object of its dataset. So `function` is kept for good, and must
     refer to nothing large.
     """
-    gate = _gate(tf.config.list_logical_devices("CPU")[0].name)
+    gate = open_gate()
     with tf.control_dependencies(arguments):
         passed = tf.raw_ops.ResourceGather(resource=gate.handle, indices=0, dtype=tf.int64)
     with tf.control_dependencies([passed]):
         return list(tf.raw_ops.PyFunc(input=arguments, token=_callback(function).token, Tout=types))
+
+
+def open_gate() -> tf.Variable:
+    """Return the gate. Call this before tracing: a tf.function that makes a variable is traced twice."""
+    return _gate(tf.config.list_logical_devices("CPU")[0].name)
 
 
 def is_call(node: Any) -> bool:
