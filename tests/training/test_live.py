@@ -291,3 +291,10 @@ def test_the_trainings_of_two_cells_add_up():
 
     both = training(as_written=9, precision=5).followed_by(training(as_written=4, step_settings=3))
     assert both == training(as_written=13, step_settings=12, precision=8)
+
+
+def test_a_model_whose_step_was_made_eagerly_trains_on_when_that_is_switched_off():
+    (model := classifier(run_eagerly=True)).fit(X[:8], Y[:8], verbose=0)
+    model.run_eagerly = False
+    run(model, x=tf.data.Dataset.from_tensors((X[:8], Y[:8])), y=None, batch_size=None, shuffle=False)
+    assert int(model.optimizer.iterations) == 3

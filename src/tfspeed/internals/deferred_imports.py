@@ -31,6 +31,9 @@ _SELDOM_USED = {
     "tf_keras.src.engine.training_arrays_v1": "scipy",
     "tf_keras.src.preprocessing.image": "scipy",
 }
+# Submodules that come with a package, and that a script may use after importing only their parent.
+_BROUGHT_ALONG = {"matplotlib": "PIL.PngImagePlugin", "IPython": "logging.config", "jax": "http.server"}
+_DRAWS_AS_IMPORTED = "jax._src.clusters"  # from NumPy's global generator
 
 
 def defer_seldom_used(table: Mapping[str, str] = _SELDOM_USED) -> Undo:
@@ -69,6 +72,13 @@ def _deferring(importer: str, package: str) -> Iterator[None]:
         is_listed = name.partition(".")[0] == package and (globals or {}).get("__name__") == importer
         if level or not is_listed or package in sys.modules or importlib.util.find_spec(package) is None:
             return original(name, globals, locals, fromlist, level)
+        if package == "jax":
+            # JAX's draws must not be missing from a seeded stream, or fall into one that is seeded later.
+            if _is_numpy_seeded():
+                return original(name, globals, locals, fromlist, level)
+            after_import(_DRAWS_AS_IMPORTED, _ignore, _numpy_stream_kept())
+        if along := _BROUGHT_ALONG.get(package):
+            after_import(along.partition(".")[0], functools.partial(_import_if_it_works, along))
 
         def load(member: str | None) -> Any:
             module = original(name, None, None, fromlist)
@@ -91,6 +101,21 @@ def _deferring(importer: str, package: str) -> Iterator[None]:
 
     with patched((builtins, "__import__", import_)):
         yield
+
+
+def _is_numpy_seeded() -> bool:
+    random = sys.modules.get("numpy.random")
+    return random is not None and getattr(random.get_bit_generator(), "seed_seq", None) is None
+
+
+@contextlib.contextmanager
+def _numpy_stream_kept() -> Iterator[None]:
+    random = importlib.import_module("numpy.random")
+    state = random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        random.set_state(state)
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -1,5 +1,8 @@
 """The train step on JAX. test_jax.py runs these in a process of their own, with that backend."""
 
+import gc
+import weakref
+
 import jax
 import keras
 import numpy as np
@@ -138,6 +141,22 @@ def test_a_whole_session_gives_the_same_with_a_callback_and_a_second_fit():
         assert train() == expected
     kept = {made.rewrite for made in session.report().decisions if made.outcome == "kept"}
     assert "steps-per-execution" in kept
+
+
+def test_the_input_of_a_call_is_freed_without_the_collector():
+    (model := regressor()).predict(X[:256], batch_size=256, verbose=0)
+    arguments = {"x": X[:256].astype("float32"), "batch_size": 256, "verbose": 0}
+    held = weakref.ref(arguments["x"])
+    gc.disable()
+    try:
+        StepOptimizer(Settings()).around_model_call(
+            ModelCall("predict", model, arguments), lambda made: model.predict(**made.arguments)
+        )
+        del arguments
+        later = jax.device_put(np.zeros(1)) + 1  # JAX drops the arrays of a step at its next call.
+        assert (held(), later.tolist()) == (None, [1])
+    finally:
+        gc.enable()
 
 
 def test_the_steps_before_an_error_of_the_input_are_taken(groups):

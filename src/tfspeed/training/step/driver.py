@@ -98,12 +98,14 @@ class StepDriver(DirectSteps, abc.ABC):
         self._is_driving = train_function.is_made_by_keras(step.function) and not (
             callbacks.runs_eagerly(model) or (self.is_jax and model.steps_per_execution != 1)
         )
+        # A function that was made for eager steps stays so when the script sets `run_eagerly` back.
+        self._is_driving = self._is_driving and (self.is_jax or step_traces.has_traces(step.function))
         if not self._is_driving:
             return
         if is_new := step.function is not self._function:
             spec = None if self.is_jax else self.keras_epochs.dataset.element_spec
             self.keras_step = by_framework.keras_step(model, step.function, spec, step.transforms)
-            if self.is_direct and model.steps_per_execution == 1 and step_traces.has_traces(step.function):
+            if self.is_direct and model.steps_per_execution == 1:
                 self.direct_calls.append(self.keras_step.call_directly())
         self._function, self._taken, self._ahead = step.function, 0, 0
         self._limit = min(self.begin_epoch(epoch, is_new) or UNLIMITED, step.step_limit)

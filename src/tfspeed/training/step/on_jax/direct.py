@@ -31,6 +31,7 @@ class DirectJaxSteps(keras.callbacks.Callback):
         self.count = 0  # of the batches that went straight to a step
         self._undo = contextlib.ExitStack()
         self._readers: list[Any] = []
+        self._listed: keras.callbacks.CallbackList | None = None
 
     def run(self, proceed: Proceed) -> Any:
         """Make the call through `proceed`, with this among its callbacks where Keras lists those itself."""
@@ -38,7 +39,7 @@ class DirectJaxSteps(keras.callbacks.Callback):
         if isinstance(given, keras.callbacks.CallbackList) or not jax_trainer.is_plain():
             return proceed(self.call)
         with self._undo, jax_trainer.state_untracked(self.call.model):
-            self._undo.callback(self._readers.clear)
+            self._undo.callback(self._let_go)
             listed = keras.tree.flatten(given) if given else []
             return proceed(self.call.with_arguments(callbacks=[*listed, self]))
 
@@ -57,10 +58,21 @@ class DirectJaxSteps(keras.callbacks.Callback):
         self._skip_unread_logs()
 
     def _skip_unread_logs(self) -> None:
+        self._listed = self._listed or callback_lists.calling(self)
+        if self._listed is None:
+            return
         # Converting the logs waits for the step, before which no batch may be written into.
-        is_safe = all(map(jax_trainer.makes_new_batches, self._readers))
-        if is_safe and (listed := callback_lists.calling(self)) is not None:
-            callback_lists.skip_unread_logs(listed)
+        if all(map(jax_trainer.makes_new_batches, self._readers)):
+            callback_lists.skip_unread_logs(self._listed)
+        else:
+            callback_lists.restore(self._listed)
+
+    def _let_go(self) -> None:
+        """Break the cycles in which the call's input would wait for Python's collector."""
+        if self._listed is not None:
+            callback_lists.restore(self._listed)
+        self._listed = None
+        self._readers.clear()
 
     def _read_on_host(self, kind: StepKind) -> None:
         reader = jax_trainer.calling_reader()
