@@ -115,3 +115,23 @@ def test_a_look_up_is_named_by_the_work_that_it_stands_for():
     works = (invert, lambda n: invert(n + 1), invert)
     one, other, again = (identity(compiled("cache", Dataset.range(4).map(f)).root.function) for f in works)
     assert one == again != other
+
+
+def test_a_dataset_that_needs_every_bit_gets_none_that_another_has_rounded_in_a_batch():
+    rows = np.random.default_rng(0).integers(0, 256, (32, 2400, 7)).astype("uint8")
+
+    def work(row):
+        return tf.math.log1p(tf.cumsum(tf.cast(row, tf.float32) / 64, axis=1)[0])
+
+    def batches():
+        return slices(rows).map(work).batch(16)
+
+    def bits():
+        return batches().map(lambda numbers: tf.bitcast(numbers, tf.int32))
+
+    tolerant = cached(batches(), "cache batch-map")
+    assert tolerant.shape == "slices | batch(16) | parallel_map(cache)"
+    list(tolerant)
+    exact = cached(bits())
+    assert exact.storages == tolerant.storages != []
+    assert_same_elements(exact, bits())

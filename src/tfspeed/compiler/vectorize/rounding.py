@@ -25,9 +25,11 @@ class RoundingSensitiveOps:
 
     @classmethod
     def among(cls, function: Function, tolerances: Tolerances) -> "RoundingSensitiveOps":
-        ranges = tolerances.ranges
-        found = {op for op in _ops(function) if not same_in_a_batch(op, ranges) and not tolerances.allow(op)}
-        guarded = frozenset(op for op in found if tolerances.allow(op, no_subnormals=True))
+        inexact = {op for op in _ops(function) if not same_in_a_batch(op, tolerances.ranges)}
+        # Other datasets read the same cache, and what follows it there may tolerate nothing.
+        cached = {inner for op in _ops(function) if op.cache for inner in _ops(op.cache.body)}
+        found = {op for op in inexact if op in cached or not tolerances.allow(op)}
+        guarded = frozenset(op for op in found - cached if tolerances.allow(op, no_subnormals=True))
         return cls(frozenset(found - guarded), guarded)
 
     def apply(self, rule: Rule, call: Call) -> Result:
