@@ -88,6 +88,27 @@ def test_other_elements_on_the_way_leave_the_iterator_as_written(name):
     assert numbers([*first, *iterator]) == numbers(SEEDED[name]())
 
 
+@pytest.mark.parametrize("rerandomizes", [False, True])
+def test_an_unseeded_mixture_loses_and_repeats_no_example(rerandomizes):
+    halves = [Dataset.range(30), Dataset.range(30, 60)]
+    mixed = Dataset.sample_from_datasets(halves, rerandomize_each_iteration=rerandomizes)
+    iterator, first, reason = changing_over(mixed.map(lambda x: x + 1).batch(3), 10)
+    assert (reason is None, sorted(numbers([*first, *iterator]))) == (rerandomizes, list(range(1, 61)))
+
+
+def test_an_interrupt_on_the_way_leaves_the_iterator_in_its_place():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    dataset = with_a_layer()
+    bookmark, iterator = Bookmark(own_generators(dataset)), Switchable.adopt(iter(dataset))
+    bookmark.note_first_read(outlines.seed_variables(dataset))
+    first, fast = next(iterator), apply("batch-map", dataset, verify=False, takeover=True)
+    with pytest.raises(KeyboardInterrupt):
+        handover.hand_over(iterator, fast, bookmark, Holder.ITER, interrupt)
+    assert numbers([first, *iterator]) == numbers(with_a_layer())
+
+
 def test_files_that_the_script_has_moved_away_cost_it_no_example(tmp_path):
     for number in range(12):
         (tmp_path / str(number)).write_text(str(number))
@@ -126,6 +147,9 @@ def files():
         (lambda: tf.data.TFRecordDataset("a").filter(lambda record: record != "").shuffle(2).repeat(), True),
         (lambda: files().filter(lambda text: text != ""), False),
         (lambda: rows().cache().batch(2), False),
+        (lambda: Dataset.sample_from_datasets([rows(), rows()]), False),
+        (lambda: Dataset.sample_from_datasets([rows(), rows()], seed=1), True),
+        (lambda: Dataset.sample_from_datasets([rows(), rows()], rerandomize_each_iteration=True), True),
         (lambda: rows().map(tf.negative, 2, deterministic=False), False),
         (lambda: rows().filter(lambda _: tf.random.uniform([]) < 0.5), False),
         (lambda: rows().map(lambda x: tf.numpy_function(np.abs, [x], tf.float32)), False),

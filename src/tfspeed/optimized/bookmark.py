@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfspeed.internals.data import datasets, outlines
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
-from tfspeed.internals.graph.resources import copy_variable
+from tfspeed.internals.graph.resources import read_variable
 
 # The id of its seed tensor names a shuffle in every form.
 Generators = Mapping[int, ShuffleGenerator]
@@ -36,14 +36,15 @@ class Bookmark:
         # The last shuffle draws its order when the iterator is made, and those before it at the first read.
         self._when_made = self.positions()
         self._at_first_read: Positions = {}
-        self._first_seeds: list[tuple[tf.Tensor, tf.Variable]] = []
+        self._first_seeds: list[tuple[tf.Tensor, tf.Tensor]] = []
 
     def positions(self, but: Collection[int] = ()) -> Positions:
         return {each: each.position() for key, each in self.generators.items() if key not in but}
 
     def note_first_read(self, seed_variables: Sequence[tf.Tensor]) -> None:
         self._at_first_read = self.positions()
-        self._first_seeds = [(handle, copy_variable(handle)) for handle in seed_variables]
+        # A tf.function may be tracing, which must not see a variable being made.
+        self._first_seeds = [(handle, read_variable(handle)) for handle in seed_variables]
 
     def return_to_making(self) -> None:
         move_generators(self._when_made)

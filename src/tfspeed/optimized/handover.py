@@ -4,14 +4,15 @@ The fast form starts from the iterator's bookmark, with the same orders and seed
 what has been handed out. That also fills its caches. This is the reverse of a takeover.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.facts import own_effect, written_variables
-from tfspeed.compiler.ir import Batch, Effect, Kind, Map, Shuffle, Stage, Trait, families, walk
+from tfspeed.compiler.analysis.facts import written_variables
+from tfspeed.compiler.ir import Batch, Kind, Map, Shuffle, Stage, Trait, families, walk
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, rebuilding
@@ -21,6 +22,7 @@ from tfspeed.optimized.bookmark import Bookmark, move_generators
 from tfspeed.optimized.dataset import CompiledDataset
 
 _NOT_REPEATABLE = "a second reading would not meet the same examples"
+SHARED_SEEDS = "another iterator has drawn from the same shuffle or seed meanwhile"
 _OTHER_ELEMENTS = "a second reading did not give the same elements"
 
 
@@ -51,9 +53,14 @@ def _op_types(end: Stage) -> set[str]:
     return {kind for stage in walk(end) for kind in (stage.op, *(op.type for op in stage.all_ops()))}
 
 
+def seeds_drawn_in_mid_stream(root: Stage) -> set[int]:
+    """Return the ids of the seeds that an iterator goes on drawing from after its first read."""
+    return {*replay.restarted_shuffles(root), *written_variables(root)}
+
+
 def _stops_first(root: Stage) -> bool:
     """Return whether the old form must end before the new one starts, since both would draw from one seed."""
-    return bool(replay.restarted_shuffles(root) or written_variables(root))
+    return bool(seeds_drawn_in_mid_stream(root))
 
 
 def hand_over(
@@ -68,7 +75,8 @@ def hand_over(
     `is_expected` tells whether the element of this number, counted from 1, is the one that was handed out.
     """
     forms = takeover.PipelineForms(fast, bookmark.generators)
-    if iterator.has_failed or iterator.is_taken_over or (iterator.used and not forms.replayable):
+    has_no_place = iterator.has_failed or iterator.in_graph or iterator.is_taken_over
+    if has_no_place or (iterator.used and not forms.replayable):
         return _NOT_REPEATABLE
     if holder is not None and not forms.may_be_held(holder):
         return takeover.SAVED
@@ -79,23 +87,26 @@ def hand_over(
     counting, written = forms.for_a_holder(fast)
     # Other iterators may have drawn orders meanwhile, and those stay drawn.
     now = bookmark.positions(but=replay.restarted_shuffles(forms.root) if iterator.used else ())
-    if is_stopped := iterator.used and _stops_first(forms.root):
-        iterator.stop()
-    has_unseeded_draws = any(own_effect(stage) & Effect.RANDOM for stage in walk(forms.root))
-    wound = None
+    is_stopped, has_changed = iterator.used and _stops_first(forms.root), False
+    has_unseeded_draws = any(map(replay.draws_unseeded, walk(forms.root)))
     try:
+        if is_stopped:
+            iterator.stop()
         wound = _wound(counting, bookmark, iterator, (lambda *_: True) if has_unseeded_draws else is_expected)
+        if wound is not None:
+            iterator.continue_with(wound, fast)
+            has_changed = True
     finally:
         # Whatever went wrong, the iterator must not be left at its end.
-        if wound is None and is_stopped:
+        if is_stopped and not has_changed:
+            iterator.stop()
             bookmark.return_to_making()
             iterator.start(written)
             bookmark.return_to_first_read()
             iterator.skip(iterator.count, 0, had_errors=False)
         move_generators(now)
-    if wound is None:
+    if not has_changed:
         return _OTHER_ELEMENTS
-    iterator.continue_with(wound, fast)
     needs_a_listener = holder is not None or forms.errors_come_early or forms.errors_come_late
     iterator.listener = (
         takeover.Takeover(fast, forms, holder, written, bookmark) if needs_a_listener else None
@@ -111,10 +122,12 @@ def _wound(
     new: Any = datasets.iterator(rebuilding.bare(form))
     if old.used:
         bookmark.return_to_first_read()
+    has_arrived = False
     try:
-        if all(is_expected(number, new.get_next()) for number in range(1, old.count + 1)):
-            return new
-    except tf.errors.OpError:
-        pass
-    Switchable.adopt(new).stop()
-    return None
+        with contextlib.suppress(tf.errors.OpError):
+            has_arrived = all(is_expected(number, new.get_next()) for number in range(1, old.count + 1))
+    finally:
+        # Also after Ctrl-C, or it would read ahead and take draws from the form that goes on.
+        if not has_arrived:
+            Switchable.adopt(new).stop()
+    return new if has_arrived else None

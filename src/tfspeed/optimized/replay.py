@@ -37,10 +37,14 @@ def _is_reproducible(stage: Stage) -> bool:
         return False
     # An unseeded draw may give an example other values, but must not decide which examples there are.
     ignores_values = isinstance(stage, Map | Batch | Shuffle) or stage.has(Trait.IGNORES_VALUES)
-    return ignores_values or not any(map(_draws_unseeded, walk(stage)))
+    return ignores_values or not any(map(draws_unseeded, walk(stage)))
 
 
-def _draws_unseeded(stage: Stage) -> bool:
+def draws_unseeded(stage: Stage) -> bool:
+    """Return whether the stage makes draws that no second reading can repeat."""
+    if stage.kind is Kind.RANDOM:
+        # Only one that rerandomizes has a generator to go back to. `sample_from_datasets` makes the other.
+        return not (is_seeded(stage) or stage.arguments.get("rerandomize_each_iteration"))
     if not own_effect(stage) & Effect.RANDOM:
         return False
     ops = list(stage.all_ops())

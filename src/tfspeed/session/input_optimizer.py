@@ -120,6 +120,7 @@ class InputOptimizer(Participant):
     def around_iterator(self, read: DatasetRead, proceed: Callable[[DatasetRead], Any]) -> Any:
         if not self._can_follow(read.dataset) or sys.modules["tensorflow"].inside_function():
             return proceed(read)
+        _note_use_of_seeds(read.dataset)
         if any(call.groups_batches for call in tuple(self._calls)) and is_building_a_model(read.caller):
             starter = None  # The epochs will read another dataset.
         elif read.use == "keras":
@@ -142,6 +143,7 @@ class InputOptimizer(Participant):
         if read.by_iterator or not self._can_follow(read.dataset):
             return read
         with sys.modules["tensorflow"].init_scope():
+            _note_use_of_seeds(read.dataset)
             if not (
                 read.in_graph
                 or read.distributed
@@ -220,6 +222,12 @@ class InputOptimizer(Participant):
         from tfspeed.session.inputs.live_pipeline import SharedWork
 
         return self._works.setdefault((read.use, outlines.outline(read.dataset)), SharedWork())
+
+
+def _note_use_of_seeds(dataset: Any) -> None:
+    from tfspeed.session.inputs import seed_uses
+
+    seed_uses.note_use_of(dataset)
 
 
 def _has_a_strategy(model: Any) -> bool:

@@ -1,6 +1,7 @@
 """What is really read decides, however the script reads it."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import threading
@@ -13,10 +14,13 @@ import rich.progress
 import tensorflow as tf
 from support.pipelines import Dataset, slices
 from support.policies import KEEPS_ALL, gain_of
+from tensorflow.python.data.experimental.ops.testing import non_serializable
 
 from tfspeed.autotune.segment import Segment
 from tfspeed.autotune.verify import Verifier
 from tfspeed.experiment import budget, policy
+from tfspeed.internals.data.switchable import Switchable
+from tfspeed.optimized import handover
 from tfspeed.report.outputs import Outputs
 from tfspeed.report.record import Report
 from tfspeed.session.input_optimizer import InputOptimizer
@@ -100,6 +104,84 @@ def test_an_iterator_that_goes_into_a_graph_changes_over_first():
         True,
         False,
     )
+
+
+def doubled(dataset):
+    return dataset.map(lambda n: n * 2).batch(2)
+
+
+def values(batches):
+    return [int(n) for batch in batches for n in batch]
+
+
+@pytest.mark.parametrize("other_is_older", [False, True])
+def test_an_iterator_keeps_its_orders_when_another_draws_from_its_repeated_shuffle(other_is_older):
+    def script():
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Nothing reads ahead, so the two take turns in one way only.
+        shuffled = Dataset.range(10).shuffle(10, seed=1).repeat().with_options(options)
+        older = iter(shuffled) if other_is_older else None
+        batches = iter(doubled(shuffled))
+        first = next(batches)
+        list(itertools.islice(older or iter(shuffled), 7 + 5 * other_is_older))
+        return values([first, *itertools.islice(batches, 29)])
+
+    with running() as optimizer:
+        seen = script()
+    assert seen == script()
+    assert handover.SHARED_SEEDS in [d.reason for record in optimizer.records for d in record.decisions]
+
+
+def test_an_iterator_whose_layer_has_a_seed_makes_no_variable_in_a_trace():
+    def script():
+        noise, traces = keras.layers.GaussianNoise(1.0, seed=3), []
+        rows = slices(np.zeros([40, 1], "float32"))
+        batches = iter(rows.map(lambda x: (noise(x, training=True), x)).batch(2))
+        step = tf.function(lambda: traces.append(None) or next(batches))
+        return numbers(step() for _ in range(20)), len(traces)
+
+    with running():
+        seen = script()
+    assert seen == script()
+
+
+def test_a_script_may_change_the_dictionaries_that_it_gets():
+    with running() as optimizer:
+        dataset = Dataset.range(60).map(lambda n: {"x": n * 2, "label": n}).batch(2)
+        seen = values(batch.pop("label") for batch in dataset)
+    [record] = optimizer.records
+    assert (seen, "read-as-written" in codes(record)) == (list(range(60)), False)
+
+
+def test_a_copy_of_an_iterator_reads_on_with_it():
+    with running():
+        batches = iter(doubled(Dataset.range(60)))
+        seen = values(batch for pair in zip(batches, copy.copy(batches), strict=True) for batch in pair)
+    assert seen == list(range(0, 120, 2))
+
+
+def test_a_thread_that_reads_during_a_handover_gets_no_example_twice(monkeypatch):
+    seen, threads, continue_with = [], [], Switchable.continue_with
+
+    def after_another_read(iterator, *arguments):
+        threads.append(threading.Thread(target=lambda: seen.extend(itertools.islice(iterator, 1))))
+        threads[-1].start()
+        threads[-1].join(0.2)
+        continue_with(iterator, *arguments)
+
+    monkeypatch.setattr(Switchable, "continue_with", after_another_read)
+    with running():
+        for batch in doubled(Dataset.range(60)):
+            seen.append(batch)
+        [thread] = threads
+        thread.join()
+    assert sorted(values(seen)) == list(range(0, 120, 2))
+
+
+def test_a_dataset_that_cannot_be_serialized_is_read_as_written():
+    with running():
+        seen = values(doubled(Dataset.range(60).apply(non_serializable()).shuffle(60)))
+    assert sorted(seen) == list(range(0, 120, 2))
 
 
 def test_an_endless_generator_is_compiled_before_its_first_element():

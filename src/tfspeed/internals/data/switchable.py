@@ -54,31 +54,33 @@ def _counted(method: Callable[[OwnedIterator], Any], gives_elements: bool) -> Ca
         try:
             if not tf.executing_eagerly():
                 return method(self)
-            if (watcher := self.watcher) is not None:
-                watcher.before_read(self)
-            if not self.used:
-                self._tell("before_first_read", False)
-                self.used = True
-            elif self.failures and not self.ended:
-                self._tell("before_reading_on")
-            listener = self.listener
-            try:
-                element = method(self._plain)
-            except tf.errors.OpError as error:
-                self.ended = isinstance(error, tf.errors.OutOfRangeError)
-                if not self.ended:
-                    self.has_failed = True
-                    self._tell("after_error", error)
-                # If the data has changed, the error may not come again.
-                if self.listener is listener or self.ended or self.data_changed:
-                    self.failures += 1
-                    raise
-            else:
-                self.count, self.failures = self.count + 1, 0
-                if watcher is not None:
-                    watcher.after_read(self, 1, element if gives_elements else None, None)
-                return element
-            return method(self._plain)  # The listener has changed the dataset, so the read is tried again.
+            with self.lock:
+                if (watcher := self.watcher) is not None:
+                    watcher.before_read(self)
+                if not self.used:
+                    self._tell("before_first_read", False)
+                    self.used = True
+                elif self.failures and not self.ended:
+                    self._tell("before_reading_on")
+                listener = self.listener
+                try:
+                    element = method(self._plain)
+                except tf.errors.OpError as error:
+                    self.ended = isinstance(error, tf.errors.OutOfRangeError)
+                    if not self.ended:
+                        self.has_failed = True
+                        self._tell("after_error", error)
+                    # If the data has changed, the error may not come again.
+                    if self.listener is listener or self.ended or self.data_changed:
+                        self.failures += 1
+                        raise
+                else:
+                    self.count, self.failures = self.count + 1, 0
+                    if watcher is not None:
+                        watcher.after_read(self, 1, element if gives_elements else None, None)
+                    return element
+                # The listener has changed the dataset, so the read is tried again.
+                return method(self._plain)
         except BaseException as error:
             error.__traceback__ = without_our_frames(error.__traceback__)
             raise
@@ -92,6 +94,8 @@ class Switchable(OwnedIterator):
 
     listener: Listener | None = None
     watcher: Watcher | None = None
+    # A real one keeps other threads from reading while a watcher changes the dataset.
+    lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     used = False  # by Python or by a graph
     in_graph = False  # whether a graph may have read it without counting
     count = 0  # the elements that Python, and graphs that count, have read
@@ -124,12 +128,22 @@ class Switchable(OwnedIterator):
     @property
     def _iterator_resource(self) -> tf.Tensor:
         if not (self.in_graph or self._is_lent):
+            self._stop_counting()
+        return iterators.resource_of(self)
+
+    def __getstate__(self) -> object:
+        # A copy reads from the same resource, unseen by this object.
+        if not self.in_graph:
+            self._stop_counting()
+        return vars(self)
+
+    def _stop_counting(self) -> None:
+        with self.lock:
             if self.watcher is not None:
                 with tf.init_scope():
                     self.watcher.before_uncounted_reads(self)
             self._before_graph()
             self.in_graph = True
-        return iterators.resource_of(self)
 
     def _before_graph(self) -> None:
         if not self._was_in_graph:

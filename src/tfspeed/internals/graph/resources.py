@@ -33,9 +33,13 @@ def distrust_table_names() -> None:
     _static_table_names.clear()
 
 
+def read_variable(handle: tf.Tensor) -> tf.Tensor:
+    [held] = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=held.dtype)
+
+
 def copy_variable(handle: tf.Tensor) -> tf.Variable:
     """Return a new variable with the same value."""
     [held] = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
-    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=held.dtype)
     with tf.device(handle.device):
-        return tf.Variable(value, trainable=False, shape=tf.TensorShape(held.shape))
+        return tf.Variable(read_variable(handle), trainable=False, shape=tf.TensorShape(held.shape))

@@ -1,6 +1,8 @@
 """Start each iterator over a script's dataset in its best form, and follow how it is read."""
 
+import contextlib
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,7 @@ from tfspeed.optimized.takeover import why_not_search
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.inputs.background import CoreLoad
 from tfspeed.session.inputs.live_pipeline import LivePipeline
+from tfspeed.session.inputs.seed_uses import SeedUses, seeds_of
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS
 
 # Between two checks of whether a step of the search has ended, and of whether another should begin.
@@ -43,6 +46,7 @@ class IteratorStarter:
         self.pipeline = pipeline
         self.follower: LivePipeline | None = None  # the validation data of the call that is reading this
         self._generators: Generators | None = None
+        self._seeds: list[int] | None = None
         self._last: _Reading | None = None
         self._weighs_cost = policy.current().weighs_cost
 
@@ -76,11 +80,16 @@ class IteratorStarter:
         if fast is not None and self._is_the_turn_of_the_written():
             fast = None
         elif fast is None and can_change:
-            with charging(SEARCH):
+            # The generators of a dataset that cannot be serialized are out of reach.
+            with charging(SEARCH), contextlib.suppress(tf.errors.OpError):
                 self._generators = own_generators(dataset) if self._generators is None else self._generators
                 bookmark = Bookmark(self._generators)
+        self._seeds = seeds_of(dataset) if self._seeds is None else self._seeds
+        uses = SeedUses(self._seeds)
         iterator = Switchable.adopt(as_written() if fast is None else iter(fast))
-        iterator.watcher = self._last = _Reading(pipeline, self.follower, holder, fast, bookmark)
+        if bookmark is not None:
+            iterator.lock = threading.RLock()
+        iterator.watcher = self._last = _Reading(pipeline, self.follower, holder, fast, bookmark, uses)
         pipeline.is_changeable &= bookmark is not None or not datasets.is_endless(dataset)
         return iterator
 
@@ -148,14 +157,15 @@ class _Reading:
         holder: Holder | None,
         form: CompiledDataset | None,
         bookmark: Bookmark | None,
+        seed_uses: SeedUses,
     ) -> None:
         self._pipeline, self._holder, self._form, self._bookmark = pipeline, holder, form, bookmark
         self._clock, self._weighs_cost = policy.current().clock, policy.current().weighs_cost
-        self._follower, self._load = follower, CoreLoad()
+        self._follower, self._load, self._seed_uses = follower, CoreLoad(), seed_uses
         self._check_at = self._asked_at = self._got_at = -math.inf
         self._count, self._seconds, self._waited = 0, 0.0, 0.0
         self._is_disturbed = not pipeline.elements or not pipeline.is_warm
-        self._latest: tuple[int, Any] = (0, None)  # an element that Python got, and its number
+        self._latest: tuple[int, Any] = (0, None)  # the number and the parts of an element that Python got
 
     def before_read(self, iterator: Switchable) -> None:
         if (now := self._clock()) >= self._check_at:
@@ -176,9 +186,10 @@ class _Reading:
             self._waited + waited,
         )
         self._got_at = now
+        self._seed_uses.note_use()
         self._pipeline.note_read(count, self._form is not None, seconds, waited)
         if element is not None and self._bookmark is not None:
-            self._latest = iterator.count, element
+            self._latest = iterator.count, tf.nest.flatten(element)  # The script may change a dictionary.
 
     def before_uncounted_reads(self, iterator: Switchable) -> None:
         self._guarded(self._take_the_last_chance, iterator)
@@ -244,7 +255,7 @@ class _Reading:
         fast, search = pipeline.fast, pipeline.search
         if bookmark is None or fast is None or fast is self._form or search is None:
             return
-        if search.is_timing and self._form is not None:
+        if iterator.ended or (search.is_timing and self._form is not None):
             return
         # Winding forward reads as much again, at the new form's speed.
         gain = _ASSUMED_GAIN if self._form is None else search.gain_of_trials
@@ -254,7 +265,9 @@ class _Reading:
             return
         reason: str | None = None
         written = fast.compilation.lifted.root
-        if not iterator.used or handover.is_possible(written, fast.options()):
+        if iterator.used and self._seed_uses.used_by_others() & handover.seeds_drawn_in_mid_stream(written):
+            reason = handover.SHARED_SEEDS
+        elif not iterator.used or handover.is_possible(written, fast.options()):
             with charging(SEARCH), tf.init_scope():
                 reason = handover.hand_over(iterator, fast, bookmark, self._holder, self._is_expected)
             if reason is None:
