@@ -1,7 +1,11 @@
 """Check or time some of the scripts. Prints Markdown, and exits 1 if one fails."""
 
 import argparse
+import math
+import re
+import statistics
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 
 from benchmarks.compatibility.cases import CASES
@@ -10,6 +14,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.results import markdown
 
 ACTIONS = {"check": check, "speed": time_case}
+LEAST_MEAN_GAIN = 1.6
 
 
 def main() -> int:
@@ -27,7 +32,16 @@ def main() -> int:
         results.append(result := ACTIONS[asked.action](case))
         print(" | ".join(result.cells.values()), *result.misses, sep="\n- ", file=sys.stderr)
     print(markdown(results))
-    return int(any(result.misses for result in results))
+    tuned = [result.cells for result in results if result.cells.get("By hand")]
+    ours, theirs = (_mean_gain(cells[column] for cells in tuned) for column in ("tfspeed run", "By hand"))
+    if tuned:
+        print(f"Where there is a tuned form, as geometric means: {ours:.2f}x, and {theirs:.2f}x by hand.")
+    return int(any(result.misses for result in results) or (not asked.names and ours < LEAST_MEAN_GAIN))
+
+
+def _mean_gain(cells: Iterable[str]) -> float:
+    gains = [float(re.findall(r"([\d.]+)x", cell)[0]) for cell in cells]
+    return statistics.geometric_mean(gains) if gains else math.inf
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from benchmarks.whole_script import LOSS_TOLERANCE
 KEEPING_ALL = Path(__file__).with_name("keeping_all.py")
 TFSPEED = ("-m", "tfspeed")
 PROFILE_BUDGET, TUNE_BUDGET = 3, 30
-MOST_SLOWDOWN, MOST_PAIRS = 1.05, 3
+MOST_SLOWDOWN, MOST_PAIRS = 1.03, 5
 # A rewrite that is rejected for one of these did no harm, but analysis should have refused it.
 _OUR_FAULTS = ("differs", "failed")
 
@@ -128,16 +128,18 @@ def check(case: Case) -> Result:
 
 
 def time_case(case: Case) -> Result:
-    """Equal runs can differ by over 5%, so a pair that misses is taken again, and the best times count."""
+    """Equal runs can differ by over 3%, so where the first pair misses, the medians of five count."""
     script = [str(case.script), str(case.epochs)]
     with folder_of(case, case.examples) as folder:
         plains, runs = [], []
         for _ in range(MOST_PAIRS):
             plains.append(execute(folder, [], script))
             runs.append(execute(folder, [*TFSPEED, "run"], script))
-            plain, run = (min(ends, key=lambda ended: ended.seconds) for ends in (plains, runs))
-            if run.seconds <= plain.seconds * MOST_SLOWDOWN:
+            if runs[0].seconds <= plains[0].seconds * MOST_SLOWDOWN:
                 break
+        plain, run = (
+            sorted(ends, key=lambda ended: ended.seconds)[len(ends) // 2] for ends in (plains, runs)
+        )
         tuned = execute(folder, [], [*script, "--tuned"]) if case.has_tuned_form else None
     misses = [fault for ended in (*plains, *runs) for fault in faults(case, ended, plain)]
     if tuned is not None and tuned.failure:

@@ -53,9 +53,20 @@ def seed_variables(dataset: Dataset) -> list[tf.Tensor]:
 
 
 def bytes_in_memory(dataset: Dataset) -> int:
-    """Return the size of the arrays in the dataset's sources, which serializing it would copy."""
-    tensors = (tensor for stage, _ in _stages(dataset) for tensor in datasets.source_tensors(stage))
-    return sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors if tf.is_tensor(tensor))
+    """Return the size of the arrays that the dataset's stages hold, which serializing it would copy."""
+    tensors = []
+    for stage, parts in _stages(dataset):
+        tensors += datasets.source_tensors(stage)
+        tensors += [
+            held for function in (parts.functions if parts else {}).values() for held in function.captures
+        ]
+    return sum(_bytes_of(tensor) for tensor in tensors if tf.is_tensor(tensor))
+
+
+def _bytes_of(tensor: tf.Tensor) -> int:
+    if tensor.dtype == tf.string:
+        return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))
+    return int(tensor.shape.num_elements() * tensor.dtype.size)
 
 
 def may_hold(dataset: Dataset, size: int) -> bool:
