@@ -37,7 +37,7 @@ def test_the_demo_rewrites_its_job_reaches_the_same_loss_and_leaves_only_its_jso
     monkeypatch.setattr(training, "copy_job", copy_short_job)
     monkeypatch.chdir(tmp_path / "work")
 
-    done = CliRunner().invoke(app, ["demo", "--epochs=2", "--budget=600", "--quiet", "--json=report.json"])
+    done = CliRunner().invoke(app, ["demo", "--epochs=3", "--budget=600", "--quiet", "--json=report.json"])
     assert (done.exit_code, done.stdout) == (0, ""), done.stderr
     losses = dict(re.findall(r"^(python|tfspeed run) +[\d.]+ s +([\d.]+)$", done.stderr, re.MULTILINE))
     assert float(losses["tfspeed run"]) == pytest.approx(float(losses["python"]), rel=1e-3)
