@@ -30,7 +30,7 @@ from tfspeed.runtime.cache.storage import Storage
 _MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 8, 0.25
 _CACHE_BYTES = 256 << 20
 _SAMPLE_BYTES = 128 << 20
-_RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.05
+_RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.01
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
 # How far a probe reads before its first element: of plain records, and of elements that took work.
 _CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
