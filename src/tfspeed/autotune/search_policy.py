@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.compile import CompiledPipeline
-from tfspeed.compiler.ir import Kind, Stage
+from tfspeed.compiler.ir import Kind, Stage, families, walk
 from tfspeed.compiler.pass_list import PASSES
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move, Trial
 
-# The passes that remove work take about half of this, and mostly save the larger part of it.
+# No input that takes less repays the passes that remove work.
 SECONDS_TO_COMPILE = 1.0
+_SECONDS_FOR_AN_OP = 0.008  # to batch, write and verify it
+# A cache saves nearly all of decoding. Batching saves about half, and may save nothing.
+_STAKE_WITHOUT_DECODING = 5
 # No rewrite can be built, verified and measured in less.
 TRIAL_SECONDS = 0.8
 # A first trial takes two to four seconds and may find nothing. An input that takes less would not repay it.
@@ -28,6 +31,13 @@ _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
 
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
 SAVING = frozenset(each.name for each in PASSES if each.saves_work)
+
+
+def seconds_that_repay_compiling(root: Stage) -> float:
+    """Return how long the input as written must take, for removing its work to be worth the time."""
+    ops = [op.type for stage in walk(root) for op in stage.all_ops()]
+    decodes = any(op in families.FILE_READS or op.startswith("Decode") for op in ops)
+    return SECONDS_TO_COMPILE + len(ops) * _SECONDS_FOR_AN_OP * (1 if decodes else _STAKE_WITHOUT_DECODING)
 
 
 def repays_trials(alone: float, waited: float, has_removed_work: bool) -> bool:

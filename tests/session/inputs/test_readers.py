@@ -263,7 +263,7 @@ def test_training_goes_on_during_the_search_whose_result_takes_over_without_a_tr
 
 def test_the_trials_of_a_sweep_pay_together_for_what_none_repays_alone(slow_input):
     net, kept = model(), []
-    with running(slow_input(0.004)) as optimizer:
+    with running(slow_input(0.0055)) as optimizer:
         for _ in range(4):
             net.fit(data(), epochs=3, shuffle=False, verbose=0)
             while budget.is_searching():

@@ -43,6 +43,7 @@ class SharedWork:
     alone: float | None = None  # the seconds for each element, with the input running alone
     search_seconds: float | None = None  # that a later dataset will need, once one has been compiled
     has_gained: bool = False
+    least_stake: float = search_policy.SECONDS_TO_COMPILE  # the input's seconds that repay a first compiling
     _large: weakref.ref[tf.data.Dataset] | None = None
 
     def note_search(self, dataset: tf.data.Dataset) -> None:
@@ -227,7 +228,7 @@ class LivePipeline:
         least = (work.search_seconds or _SECONDS_TO_REPEAT) * 2
         if work.search_seconds is not None and not work.has_gained:
             least = max(least, work.search_seconds * _STAKE_IF_IN_VAIN)
-        return shared * alone >= search_policy.SECONDS_TO_COMPILE and own * alone >= least
+        return shared * alone >= work.least_stake and own * alone >= least
 
     def _next_step(self, with_trials: bool) -> Callable[[], None] | None:
         search, (own, shared) = self.search, self._at_stake()
@@ -294,6 +295,8 @@ class LivePipeline:
         if fast is not None:
             fast.on_takeover = self.tally.note_as_written
         self.outcome, self.fast, work.alone = outcome, fast, outcome.record.seconds_before or 0
+        if before is None and outcome.before is not None:
+            work.least_stake = search_policy.seconds_that_repay_compiling(outcome.before)
         if search.has_compiled and not search.has_run_trials:
             work.has_gained = self.fast is not None
             # A later dataset reuses much of what the first one has made.
