@@ -35,9 +35,12 @@ SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 
 def seconds_that_repay_compiling(root: Stage) -> float:
     """Return how long the input as written must take, for removing its work to be worth the time."""
-    ops = [op.type for stage in walk(root) for op in stage.all_ops()]
-    decodes = any(op in families.FILE_READS or op.startswith("Decode") for op in ops)
-    return SECONDS_TO_COMPILE + len(ops) * _SECONDS_FOR_AN_OP * (1 if decodes else _STAKE_WITHOUT_DECODING)
+    ops = [op for stage in walk(root) for op in stage.all_ops()]
+    decodes = any(op.type in families.FILE_READS or op.type.startswith("Decode") for op in ops)
+    # A branch is traced again for its share of a batch, and inside each branch around it.
+    branches = (body for op in ops if op.type in families.BRANCHES for body in op.bodies)
+    size = len(ops) + 2 * sum(1 for body in branches for _ in body.all_ops())
+    return SECONDS_TO_COMPILE + size * _SECONDS_FOR_AN_OP * (1 if decodes else _STAKE_WITHOUT_DECODING)
 
 
 def repays_trials(alone: float, waited: float, has_removed_work: bool) -> bool:
