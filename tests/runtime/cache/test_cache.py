@@ -20,9 +20,12 @@ from support.pipelines import (
     slices,
 )
 
+from tfspeed.autotune.cache_survey import survey
 from tfspeed.autotune.probe import Prober
+from tfspeed.autotune.segment import current_target
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.backend.lower import lower_checked
+from tfspeed.compiler.compile import compile
 from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.experiment.budget import Budget
 from tfspeed.optimized.epochs import optimized
@@ -339,3 +342,15 @@ def test_a_full_disk_falls_back_to_reading(paths, tmp_path, monkeypatch, how):
         monkeypatch.setattr(os, "replace", no_space)
     assert_same_elements(on_disk(paths, tmp_path / "kept"), slices(paths).map(shrink).batch(5), epochs=2)
     assert not entries(tmp_path / "kept")
+
+
+def test_of_two_cuts_that_measure_alike_the_one_that_keeps_more_work_is_taken():
+    def equally_quick(site):
+        measured = survey(site, prober)
+        return replace(measured, cuts=[replace(cut, seconds=4e-4) for cut in measured.cuts])
+
+    prober = Prober(Budget(600))
+    dataset = slices(["1", "2"]).map(lambda text: tf.signal.rfft(tf.fill([64], tf.strings.to_number(text))))
+    version = compile(dataset, ["cache"], DIRECT, current_target(prober.allocator), equally_quick)
+    [cache] = caches_in(version.root)
+    assert [value.dtype for value in cache.body.results] == [tf.complex64]

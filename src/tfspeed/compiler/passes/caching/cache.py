@@ -4,6 +4,7 @@ The cut goes where it saves most time for the memory that there is.
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from tfspeed.compiler.analysis.caching import region
@@ -22,6 +23,7 @@ from tfspeed.report import units
 
 # What a hit costs, to weigh cuts by. Whether the cache pays at all is measured afterwards.
 _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
+_LEAST_OP_SECONDS = 1e-5
 _SHARE_FOR_CACHES = 0.9  # of the memory budget; buffers get the rest
 _LEAST_SHARE_HELD = 0.03
 _UNKNOWN_EXAMPLES = 100_000
@@ -53,7 +55,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         return
     free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
     on_disk = isinstance(facts.access.cache, Path)
-    cut = max(kept or legal, key=lambda cut: _seconds_saved(cut, survey, free, on_disk))
+    cut = max(kept or legal, key=lambda cut: _seconds_saved(_at_least(cut, site), survey, free, on_disk))
     free = max(free, _room_kept(cut, site, facts))
     ops = {function.ops[position] for position in cut.ops}
     body, held = region.body_of(function, ops), _share_held(cut, survey, free)
@@ -108,6 +110,12 @@ def _share_held(cut: Cut, survey: Survey, free: int) -> float:
 
 def _disk_saves(cut: Cut) -> float:
     return cut.seconds - _DISK_SECONDS - cut.bytes / _DISK_BYTES_A_SECOND
+
+
+def _at_least(cut: Cut, site: Site) -> Cut:
+    """Credit each costly op with a little time, since a survey cannot tell tens of microseconds apart."""
+    costly = sum(region.is_costly(site.chain.function.ops[position]) for position in cut.ops)
+    return replace(cut, seconds=cut.seconds + costly * _LEAST_OP_SECONDS)
 
 
 def _seconds_saved(cut: Cut, survey: Survey, free: int, on_disk: bool) -> float:
