@@ -350,7 +350,8 @@ def test_of_two_cuts_that_measure_alike_the_one_that_keeps_more_work_is_taken():
         return replace(measured, cuts=[replace(cut, seconds=4e-4) for cut in measured.cuts])
 
     prober = Prober(Budget(600))
-    dataset = slices(["1", "2"]).map(lambda text: tf.signal.rfft(tf.fill([64], tf.strings.to_number(text))))
+    encoded = [tf.io.encode_base64(tf.io.encode_png(tf.zeros([32, 32, 1], tf.uint8)))] * 2
+    dataset = slices(encoded).map(lambda text: tf.io.decode_png(tf.io.decode_base64(text), 1))
     version = compile(dataset, ["cache"], DIRECT, current_target(prober.allocator), equally_quick)
     [cache] = caches_in(version.root)
-    assert [value.dtype for value in cache.body.results] == [tf.complex64]
+    assert [value.dtype for value in cache.body.results] == [tf.uint8]
