@@ -178,7 +178,9 @@ class PipelineSearch:
         driver = self._driver
         driver.is_remembered, driver.has_tried = False, True
         decisions = tuple(each for each in driver.result.decisions if each.rewrite != "all")
-        driver.update(effort=tuple(self._effort(self._access.epochs, elements)), decisions=decisions)
+        driver.update(
+            effort=tuple(map(float, self._effort(self._access.epochs, elements))), decisions=decisions
+        )
         if self._best.steps:
             self._time_against_the_written()
         self._run_trials(lambda _: elements)

@@ -290,3 +290,13 @@ def test_the_inputs_time_counts_every_element_that_was_read(slow_input):
             net.fit(dataset, epochs=epochs, shuffle=False, verbose=0)
         optimizer.contribute(Report())
     assert optimizer.input_time.seconds_as_written == pytest.approx(120 * 0.0001)
+
+
+def test_what_the_trials_beside_a_job_have_decided_is_remembered():
+    def run_once():
+        with running() as optimizer:
+            list(data())
+        [record] = optimizer.records
+        return record.after, record.remembered
+
+    assert [run_once(), run_once()] == [(FAST, False), (FAST, True)]
