@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.fuzzing.random_pipelines import has_state, pipeline
 from support.pipelines import DIRECT, apply, parts
-from support.random_pipelines import has_state, pipeline
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.settings import REWRITES

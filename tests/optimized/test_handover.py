@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.fuzzing.random_pipelines import KINDS, pipeline
 from support.pipelines import Dataset, apply, parts, slices
-from support.random_pipelines import KINDS, pipeline
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.frontend.lift import lift

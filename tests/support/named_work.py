@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from support.random_functions import random_function
+from support.fuzzing.random_functions import random_function
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.ir.ops import Function
 from tfspeed.compiler.ir.read import trace

@@ -8,7 +8,7 @@ import os
 import keras
 import numpy as np
 import pytest
-from support.random_fits import Script
+from support.fuzzing.random_fits import Script
 from support.training import fit_by, ticking
 
 from tfspeed.adapters.calls import ModelCall

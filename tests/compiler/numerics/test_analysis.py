@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.fuzzing.random_arithmetic import SHAPES, arithmetic, late_oddities
 from support.pipelines import epoch, slices
-from support.random_arithmetic import SHAPES, arithmetic, late_oddities
 
 from tfspeed.compiler.analysis.numerics.precision import ranges_in
 from tfspeed.compiler.backend.lower import build

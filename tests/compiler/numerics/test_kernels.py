@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.fuzzing.random_arithmetic import odd_numbers
 from support.oracle import as_written, assert_batches, function_of, noise
 from support.pipelines import epoch, slices
-from support.random_arithmetic import odd_numbers
 
 from tfspeed.compiler.analysis.numerics import kernels
 from tfspeed.compiler.analysis.numerics.kernels import (

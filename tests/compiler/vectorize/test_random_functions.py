@@ -4,8 +4,8 @@ import os
 
 import pytest
 import tensorflow as tf
+from support.fuzzing.random_functions import random_function
 from support.oracle import assert_close, batched, looped
-from support.random_functions import random_function
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:24").split(":")))
 

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from support.fuzzing.random_arithmetic import SHAPES, late_oddities, odd_numbers
+from support.fuzzing.random_arithmetic import arithmetic as random_arithmetic
+from support.fuzzing.random_functions import random_function
 from support.oracle import as_written, noise
 from support.pipelines import Dataset, slices
-from support.random_arithmetic import SHAPES, late_oddities, odd_numbers
-from support.random_arithmetic import arithmetic as random_arithmetic
-from support.random_functions import random_function
 
 ROWS, ODD_ROWS = 23, 48
 

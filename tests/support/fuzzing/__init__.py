@@ -1,0 +1,1 @@
+"""Functions, pipelines and trainings that are composed at random."""
