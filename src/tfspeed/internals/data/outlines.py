@@ -54,7 +54,7 @@ def seed_variables(dataset: Dataset) -> list[tf.Tensor]:
 
 def bytes_in_memory(dataset: Dataset) -> int:
     """Return the size of the arrays that the dataset's stages hold, which serializing it would copy."""
-    tensors = []
+    tensors: list[tf.Tensor] = []
     for stage, parts in _stages(dataset):
         tensors += datasets.source_tensors(stage)
         tensors += [
