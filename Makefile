@@ -16,9 +16,8 @@ export TFSPEED_TEST_FRAMEWORKS := $(FRAMEWORKS)
 demo: $(READY)
 	$(BIN)/tfspeed demo
 
-# Many tests wait for a process or a budget, so two cores keep three workers busy.
 test: $(READY) $(JAX)
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-torch: $(READY) $(TORCH)
 	$(BIN)/pytest -n 2 --dist worksteal -m torch
