@@ -178,9 +178,7 @@ class PipelineSearch:
         driver = self._driver
         driver.is_remembered, driver.has_tried = False, True
         decisions = tuple(each for each in driver.result.decisions if each.rewrite != "all")
-        driver.update(
-            effort=tuple(map(float, self._effort(self._access.epochs, elements))), decisions=decisions
-        )
+        driver.update(effort=tuple(self._effort(self._access.epochs, elements)), decisions=decisions)
         if self._best.steps:
             self._time_against_the_written()
         self._run_trials(lambda _: elements)
@@ -251,7 +249,8 @@ class PipelineSearch:
         return self.input_seconds(self._access.elements(self.length) or self.length or 0)
 
     def _effort(self, epochs: float | None, steps: float | None) -> list[float]:
-        return [self._settings.budget, epochs or 0, min(steps or 0, _MOST_EFFORT), self._settings.thorough]
+        limits = self._settings.budget, epochs or 0, min(steps or 0, _MOST_EFFORT), self._settings.thorough
+        return list(map(float, limits))
 
     def _begin(self, effort: list[float]) -> bool:
         """Read the pipeline, and return whether a plan or a remembered result stands in for searching."""

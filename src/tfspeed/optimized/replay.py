@@ -9,6 +9,7 @@ from tfspeed.compiler.analysis.facts import may_fail, own_effect
 from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Op, Shuffle, Stage, Trait, families, walk
 from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, can_fail
 from tfspeed.internals.callers import Holder
+from tfspeed.internals.data import outlines
 
 _EXTERNAL_STATE = families.names("PyFunc EagerPyFunc ReadVariableOp") | families.VARIABLE_WRITES
 _GENERATOR = Kind.GENERATOR.op
@@ -77,8 +78,7 @@ def keeps_order(root: Stage) -> bool:
 
 def reshuffling(root: Stage) -> Iterator[Stage]:
     """Yield the stages that give another order to each iterator."""
-    flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
-    return (stage for stage in walk(root) if any(map(stage.arguments.get, flags)))
+    return (stage for stage in walk(root) if outlines.reshuffles(stage.arguments))
 
 
 def restarted_shuffles(root: Stage) -> set[int]:

@@ -1,7 +1,7 @@
 """Tell what can be told of a dataset without reading its functions, which would cost a peek too much."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
@@ -39,10 +39,14 @@ def most_elements(dataset: Dataset) -> float:
     return length if length >= 0 else math.inf
 
 
+def reshuffles(arguments: Mapping[str, object]) -> bool:
+    """Return whether a stage with these arguments gives another order to each iterator."""
+    return any(map(arguments.get, ("reshuffle_each_iteration", "rerandomize_each_iteration")))
+
+
 def reshuffling(dataset: Dataset) -> Iterator[tuple[Dataset, DatasetParts]]:
     """Yield the stages that give another order to each iterator."""
-    flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
-    return ((s, parts) for s, parts in _stages(dataset) if parts and any(map(parts.arguments.get, flags)))
+    return ((s, parts) for s, parts in _stages(dataset) if parts and reshuffles(parts.arguments))
 
 
 def seed_variables(dataset: Dataset) -> list[tf.Tensor]:
