@@ -8,7 +8,7 @@ import tempfile
 from functools import partial
 
 import tfspeed
-from benchmarks import frameworks, workloads
+from benchmarks import frameworks, production, workloads
 from benchmarks.folds import thirty_folds
 from benchmarks.machine import describe_machine
 from benchmarks.memory import cache_size, ten_times
@@ -21,7 +21,10 @@ MEMORY = {"cache-size": cache_size, "ten-times": ten_times, "folds": thirty_fold
 # Each of these modules has PARTS: for each name, a function that gives the rows of its table.
 SUITES = {
     name: importlib.import_module(f"benchmarks.{name}").PARTS
-    for name in ("clock", "profile", "watch", "tune", "compress", "pack", "launch", "compatibility", "stress")
+    for name in (
+        *("production", "clock", "profile", "watch", "tune", "compress"),
+        *("pack", "launch", "compatibility", "stress"),
+    )
 }
 TABLES = {part: function for parts in SUITES.values() for part, function in parts.items()}
 PARTS = ("help", "traps", *workloads.NAMES, *RECORDS, *MEMORY, *SCRIPTS, "frameworks", *TABLES)
@@ -77,6 +80,8 @@ def main() -> int:
         from benchmarks.race import overall
 
         results.append(overall(results))
+    if set(parts) >= set(production.PARTS):
+        results.append(production.overall(results))
     print(markdown(results))
     misses = [miss for result in results for miss in result.misses]
     if misses:

@@ -1,10 +1,11 @@
 """The files that the benchmarks read: the examples' data, and temporary files built for them."""
 
 import atexit
+import os
 import shutil
 import tempfile
 import wave
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +22,22 @@ def new_folder() -> Path:
     return Path(folder)
 
 
+def built(name: str, fill: Callable[[Path], None]) -> Path:
+    """Return a folder that `fill` has filled, once for this process and all that it starts.
+
+    Set TFSPEED_BENCHMARK_FILES to a folder to keep the files between runs.
+    """
+    if "TFSPEED_BENCHMARK_FILES" not in os.environ:
+        os.environ["TFSPEED_BENCHMARK_FILES"] = str(new_folder())
+    folder = Path(os.environ["TFSPEED_BENCHMARK_FILES"], name)
+    if not folder.exists():
+        partial = folder.with_name(f"{name}.{os.getpid()}")
+        partial.mkdir(parents=True)
+        fill(partial)
+        partial.rename(folder)
+    return folder
+
+
 def fashion_mnist(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Images (count, 28, 28, 1) and labels. The checkout has 12,800; repeats cost a pipeline the same."""
     with np.load(DATA / "fashion_mnist.npz") as data:
@@ -29,36 +46,42 @@ def fashion_mnist(count: int) -> tuple[np.ndarray, np.ndarray]:
     return images[rows], labels[rows].astype("int64")
 
 
-def views(count: int, size: tuple[int, int]) -> Iterator[tuple[str, Image.Image]]:
+@cache
+def _photos() -> list[tuple[str, Image.Image]]:
+    return [(path.stem, Image.open(path).convert("RGB")) for path in sorted((DATA / "photos").iterdir())]
+
+
+def views(count: int, size: tuple[int, int], seed: int = 0) -> Iterator[tuple[str, Image.Image]]:
     """Different crops of the photographs, each named after its photograph."""
-    rng = np.random.default_rng(0)
-    photos = [(path.stem, Image.open(path).convert("RGB")) for path in sorted((DATA / "photos").iterdir())]
+    rng, photos = np.random.default_rng(seed), _photos()
     for i in range(count):
-        name, photo = photos[i % len(photos)]
+        name, photo = photos[(seed + i) % len(photos)]
         w, h = photo.size
         left, top = rng.integers(w // 4), rng.integers(h // 4)
         yield name, photo.resize(size, box=(left, top, left + w * 0.75, top + h * 0.75))
 
 
-@cache
 def blurred_pairs() -> Path:
     """64 pairs of 1280 x 720 PNGs."""
-    folder = new_folder()
-    for i, (_, picture) in enumerate(views(64, (1280, 720))):
-        picture.info.clear()  # libpng would warn of a colour profile on every read
-        picture.save(folder / f"{i:03}-sharp.png", compress_level=1)
-        picture.filter(ImageFilter.GaussianBlur(2)).save(folder / f"{i:03}-blurred.png", compress_level=1)
-    return folder
+
+    def fill(folder: Path) -> None:
+        for i, (_, picture) in enumerate(views(64, (1280, 720))):
+            picture.info.clear()  # libpng would warn of a colour profile on every read
+            picture.save(folder / f"{i:03}-sharp.png", compress_level=1)
+            picture.filter(ImageFilter.GaussianBlur(2)).save(folder / f"{i:03}-blurred.png", compress_level=1)
+
+    return built("blurred-pairs", fill)
 
 
-@cache
 def jpeg_folders() -> Path:
     """1,536 pictures of 500 x 375 in six class folders."""
-    folder = new_folder()
-    for i, (name, picture) in enumerate(views(1536, (500, 375))):
-        (folder / name).mkdir(exist_ok=True)
-        picture.save(folder / name / f"{i:04}.jpg", quality=90)
-    return folder
+
+    def fill(folder: Path) -> None:
+        for i, (name, picture) in enumerate(views(1536, (500, 375))):
+            (folder / name).mkdir(exist_ok=True)
+            picture.save(folder / name / f"{i:04}.jpg", quality=90)
+
+    return built("jpeg-folders", fill)
 
 
 def repeated(folder: Path, times: int) -> Path:

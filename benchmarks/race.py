@@ -46,8 +46,11 @@ def census(dataset: tf.data.Dataset) -> Census:
 
 def looks_alike(one: Census, other: Census) -> bool:
     """A coarse check that no speed came from doing less; the traps and the tests hold the fine ones."""
-    (shapes, moments), (other_shapes, other_moments) = one, other
-    return shapes == other_shapes and bool(np.all(abs(moments - other_moments) <= 0.2 * moments[1]))
+    return one[0] == other[0] and moments_agree(one, other)
+
+
+def moments_agree(one: Census, other: Census) -> bool:
+    return bool(np.all(abs(one[1] - other[1]) <= 0.2 * one[1][1]))
 
 
 def race(name: str, workload: Workload, optimize: Callable[..., tf.data.Dataset]) -> Result:

@@ -10,6 +10,7 @@ class Result:
     misses: tuple[str, ...] = ()
     lead: float | None = None  # in a race, tfspeed's speed over the expert's
     search: float = 0.0  # and the seconds of its search
+    gain: float | None = None  # tfspeed's speed over that of a production pipeline as written
 
 
 def markdown(results: Iterable[Result]) -> str:
