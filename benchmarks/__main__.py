@@ -8,7 +8,7 @@ import tempfile
 from functools import partial
 
 import tfspeed
-from benchmarks import frameworks, production, workloads
+from benchmarks import frameworks, gpu, production, workloads
 from benchmarks.folds import thirty_folds
 from benchmarks.machine import describe_machine
 from benchmarks.memory import cache_size, ten_times
@@ -25,7 +25,7 @@ SUITES = {
         *("production", "clock", "profile", "watch", "tune", "compress"),
         *("pack", "launch", "compatibility", "stress"),
     )
-}
+} | {"jobs": gpu.CPU_PARTS, "gpu": gpu.PARTS}
 TABLES = {part: function for parts in SUITES.values() for part, function in parts.items()}
 PARTS = ("help", "traps", *workloads.NAMES, *RECORDS, *MEMORY, *SCRIPTS, "frameworks", *TABLES)
 GROUPS = {
