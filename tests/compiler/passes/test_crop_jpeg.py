@@ -8,7 +8,7 @@ import tensorflow as tf
 from support.oracle import as_written, whole
 from support.pipelines import apply, assert_same_elements, compiled, slices
 
-from tfspeed.compiler.passes.pruning.crop_jpeg import is_plain_jpeg
+from tfspeed.compiler.rewriting.jpeg.markers import is_plain_jpeg
 
 Image = pytest.importorskip("PIL.Image")
 

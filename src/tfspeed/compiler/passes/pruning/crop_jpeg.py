@@ -19,15 +19,13 @@ from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.chain import Chain
 from tfspeed.compiler.rewriting.crop_writer import with_crops_first
 from tfspeed.compiler.rewriting.crops import FREE, looks_like_a_crop, region_of, window_of
+from tfspeed.compiler.rewriting.jpeg.markers import is_plain_jpeg
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
 
 # Colour is interpolated from neighbouring pixels, which are missing at the edge of what is decoded.
 _MARGIN = 2
-_START_OF_SCAN, _END_OF_IMAGE, _FIRST_RESTART = 0xDA, 0xD9, 0xD0
-# The header of a scan with 1, 3 or 4 components that holds all 64 coefficients in full. \C is any byte.
-_SEQUENTIAL = r"\C\x00(\x08\x01\C{2}|\x0c\x03\C{6}|\x0e\x04\C{8})\x00\x3f\x00\C*"
 _SETTINGS = ("channels", "dct_method", "try_recover_truncated", "acceptable_fraction")
 _DECODERS = ("DecodeJpeg", "DecodeImage")
 
@@ -128,19 +126,6 @@ def _as_slice(crop: Op, shape: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> t
     first = settled([zero if index.from_start else begin[index.position] for index in axes])
     last = settled([shape[index.axis] if index.to_end else end[index.position] for index in axes])
     return first, tf.maximum(last - first, 0)
-
-
-def is_plain_jpeg(contents: tf.Tensor) -> tf.Tensor:
-    """Return whether each scan, a thumbnail's too, is sequential and runs unbroken to an end marker."""
-    pieces = tf.raw_ops.StringSplit(input=tf.reshape(contents, [1]), delimiter=b"\xff").values
-    codes = tf.reshape(tf.io.decode_raw(pieces, tf.uint8, fixed_length=1), [-1])
-    # Inside a scan, 0xFF is followed only by 0 or by one of the eight restart codes.
-    places = tf.reshape(tf.where((codes != 0) & (codes // 8 != _FIRST_RESTART // 8)), [-1])
-    markers = tf.gather(codes, places)
-    following = tf.pad(markers, [[0, 1]])[1:]
-    sequential = tf.strings.regex_full_match(tf.gather(pieces, places), _SEQUENTIAL)
-    unbroken = tf.reduce_all((markers != _START_OF_SCAN) | (sequential & (following == _END_OF_IMAGE)))
-    return unbroken & (tf.strings.substr(contents, 0, 3) == b"\xff\xd8\xff")
 
 
 def _opened(decode: Op, contents: tf.Tensor) -> list[tf.Tensor]:
