@@ -1,4 +1,4 @@
-"""Keep the programs that JAX has compiled from one run to the next.
+"""Keep the programs that XLA has compiled from one run to the next.
 
 A program is machine code. So it is read only from a file that nobody else could have written, and only on the
 kind of machine that made it. Each file appears in one step and carries a checksum, so processes need no lock.
@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def default_folder() -> Path:
-    return remembered.folder().absolute().with_name("jax")
+    return remembered.folder().absolute().with_name("xla")
 
 
 class CompiledPrograms:
@@ -87,7 +87,7 @@ class CompiledPrograms:
 
     @functools.cached_property
     def _machine(self) -> str:
-        # JAX's key holds its own version and the accelerator, but not all that XLA knows of the CPU.
+        # A key holds the framework's version and the accelerator, but not all that XLA knows of the CPU.
         system = platform.system(), platform.machine(), platform.libc_ver()
         return repr((system, cpu.name(), sorted(cpu.features()), cpu.usable_cores()))
 

@@ -1,31 +1,66 @@
-"""Turn JAX's persistent compilation cache on, for Keras and for a script's own `jax.jit` alike."""
+"""Keep what XLA compiles for JAX and for TensorFlow, in Keras's steps and in a script's own functions."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from tfspeed.internals import jax_cache
 from tfspeed.report.entries import Decision
 from tfspeed.report.record import Report
 from tfspeed.report.units import counted
-from tfspeed.runtime import compiled_programs
+from tfspeed.runtime.compiled_programs import CompiledPrograms, default_folder
 from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.settings import Settings
+
+if TYPE_CHECKING:
+    from tfspeed.runtime.xla_cache import XlaCache
 
 _NAME = "compilation-cache"
 
 
 class CompilationCache(Participant):
-    ACTIVITY = "keeping JAX's compiled programs"
-    CONSEQUENCE = "JAX compiles them as it does without tfspeed."
+    ACTIVITY = "keeping compiled programs"
+    CONSEQUENCE = "XLA compiles them as it does without tfspeed."
 
     def __init__(self, settings: Settings) -> None:
-        self.programs = compiled_programs.CompiledPrograms(compiled_programs.default_folder())
+        self.programs = CompiledPrograms(default_folder())
+        self._for_tensorflow = CompiledPrograms(self.programs.folder)
+        self._of_tensorflow: XlaCache | None = None
         self._is_on = _NAME not in settings.skip
 
+    @property
+    def added(self) -> int:
+        """The number of files that have been written."""
+        return self.programs.added + self._for_tensorflow.added
+
     def patches(self, library: Library) -> Iterable[Patch]:
+        if library == "tensorflow" and self._is_on:
+            from tfspeed.runtime.xla_cache import XlaCache
+
+            self._of_tensorflow = XlaCache(self._for_tensorflow, holds_no_state)
+            return self._of_tensorflow.patches()
         return jax_cache.patches(self.programs) if library == "jax" and self._is_on else ()
 
     def contribute(self, report: Report) -> Report:
-        if not (found := self.programs.found):
+        if found := self.programs.found:
+            reason = f"JAX read {counted(found, 'program')} that it had compiled before"
+        elif self._of_tensorflow is not None and (found := self._of_tensorflow.reused):
+            reason = f"XLA had compiled {counted(found, 'function')} before"
+        else:
             return report
-        reason = f"JAX read {counted(found, 'program')} that it had compiled before"
         return report.adding(decisions=[Decision(_NAME, "kept", "faster", reason)])
+
+
+def holds_no_state(node: Any) -> bool:
+    """Return whether two functions may share the node's kernel. A draw's holds its place in a stream."""
+    from tfspeed.compiler.ir import families
+    from tfspeed.internals.graph import graphs
+
+    if node.op in families.PYTHON or "seed" in node.attr:
+        return False
+    of_arguments = (families.VARIABLE_READS, families.VARIABLE_WRITES, families.TABLE_READS)
+    return (
+        not graphs.is_stateful(node.op)
+        or any(node.op in family for family in (*of_arguments, families.CHECKS, families.CONTROL_FLOW))
+        or node.op.startswith(("ResourceApply", "ResourceScatter", "IteratorGetNext", "StatelessRandom"))
+        or node.op == "Timestamp"
+    )

@@ -20,6 +20,7 @@ from tfspeed.session.sandbox.mirror import Mirror
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9.]*)://")
 _DEPTHS = {"prefix": 0, "folder": 1, "tree": 3}
 _LOCAL = "file://"
+_OURS = "ram://tfspeed/"  # XLA's programs lie here, in the memory of this process.
 
 
 class TensorFlowFiles:
@@ -41,6 +42,7 @@ class TensorFlowFiles:
             "remove": self._remove,
             "remove-tree": self._remove,
         }
+        handlers = {action: partial(_unless_ours, handler) for action, handler in handlers.items()}
         return intercept(table.TENSORFLOW, handlers, everywhere=True, bypass=self._bypass)
 
     def _access(self, call: FileCall) -> Any:
@@ -147,6 +149,11 @@ class TensorFlowFiles:
         numpy = sys.modules["numpy"]
         old = numpy.asarray(paths, object)
         return numpy.array([self._map(use, path) for path in old.flat], object).reshape(old.shape)
+
+
+def _unless_ours(handler: Any, call: FileCall) -> Any:
+    is_ours = call.paths and isinstance(call.paths[0], str) and call.paths[0].startswith(_OURS)
+    return call.proceed() if is_ours else handler(call)
 
 
 def is_remote(path: str) -> bool:

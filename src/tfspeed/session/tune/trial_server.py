@@ -23,7 +23,6 @@ from tfspeed.failures import described
 from tfspeed.machine.processes import die_with_parent
 from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
-from tfspeed.runtime import compiled_programs
 from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.session.execute import execute
 from tfspeed.session.input_optimizer import InputOptimizer
@@ -46,7 +45,7 @@ class _TrialServer(Participant):
     answers: BinaryIO
     sandbox: Sandbox
     source: unserved.ScriptSource
-    programs: compiled_programs.CompiledPrograms
+    cache: CompilationCache
     _programs_kept: int = 0
     _last_answer: float = 0.0
 
@@ -85,9 +84,9 @@ class _TrialServer(Participant):
                     self.answer(("result", result))
 
     def _keep_programs(self) -> None:
-        """Bring what JAX has compiled to the real disk, for other trials and for `run`."""
-        if self._programs_kept < self.programs.added:
-            self._programs_kept = self.programs.added
+        """Bring what XLA has compiled to the real disk, for other trials and for `run`."""
+        if self._programs_kept < self.cache.added:
+            self._programs_kept = self.cache.added
             self.sandbox.keep()
 
     def _clock(self) -> float:
@@ -157,5 +156,5 @@ def main() -> None:
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
     optimizer = InputOptimizer(settings, quiet=True, up_front=True)
-    server = _TrialServer(optimizer, requests, answers, sandbox, source, cache.programs)
+    server = _TrialServer(optimizer, requests, answers, sandbox, source, cache)
     execute(program, Session([optimizer, cache, server], Outputs(quiet=True)).start)
