@@ -71,7 +71,9 @@ def mixup(images, labels):
     weight = tf.math.divide_no_nan(first, first + second)
     weight = tf.maximum(weight, 1 - weight)
     for_images = tf.reshape(weight, [BATCH, 1, 1, 1])
-    return images * for_images + images[::-1] * (1 - for_images), labels * weight + labels[::-1] * (1 - weight)
+    return images * for_images + images[::-1] * (1 - for_images), labels * weight + labels[::-1] * (
+        1 - weight
+    )
 
 
 def build(is_training: bool = True) -> tf.data.Dataset:

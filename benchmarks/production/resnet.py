@@ -53,7 +53,9 @@ def example(record):
 def build() -> tf.data.Dataset:
     shards = data.imagenet_records(2048)
     dataset = tf.data.Dataset.from_tensor_slices(shards).shuffle(len(shards))
-    dataset = dataset.interleave(tf.data.TFRecordDataset, cycle_length=10, num_parallel_calls=tf.data.AUTOTUNE)
+    dataset = dataset.interleave(
+        tf.data.TFRecordDataset, cycle_length=10, num_parallel_calls=tf.data.AUTOTUNE
+    )
     dataset = dataset.shuffle(10_000).map(example, num_parallel_calls=tf.data.AUTOTUNE)
     dataset = dataset.batch(BATCH, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
     options = tf.data.Options()

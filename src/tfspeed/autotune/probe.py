@@ -13,24 +13,36 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.facts import written_variables
+from tfspeed.compiler.analysis.facts import batch_size, written_variables
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, edit, families, function_effect
-from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, REPEATABLE, CacheSpec
-from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Opaque, Source, Stage, caches_in, in_series, walk
+from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, ENTRY_OVERHEAD, REPEATABLE, CacheSpec
+from tfspeed.compiler.ir.stages import (
+    ENDLESS,
+    Filter,
+    Map,
+    Opaque,
+    Source,
+    Stage,
+    caches_in,
+    in_series,
+    mapped,
+    walk,
+)
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.internals.graph import resources
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.storage import Storage
+from tfspeed.runtime.cache.storage import BOX_OVERHEAD, Storage
 
 _MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 8, 0.25
 _CACHE_BYTES = 256 << 20
 _SAMPLE_BYTES = 128 << 20
 _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.01
+_RECURRING_SHARE_OF_BUDGET = 0.05
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
 # How far a probe reads before its first element: of plain records, and of elements that took work.
 _CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
@@ -45,13 +57,17 @@ class Prober:
     runs_python: bool = False
     stood_in: bool = False  # whether any probe has used made-up data
     allocator: Allocator = field(default_factory=Allocator)
-    _timing_caches: dict[CacheSpec, Storage] = field(default_factory=dict)
+    _timing_caches: dict[tuple[CacheSpec, int], Storage] = field(default_factory=dict)
     _resident: dict[int | None, list[Element]] = field(default_factory=dict)
+    _recurring: dict[tuple[object, int], list[Element]] = field(default_factory=dict)
 
     def for_timing(self, stage: Stage) -> tf.data.Dataset:
-        for cache in set(caches_in(stage)).difference(self._timing_caches):
-            self._timing_caches[cache] = _storage_for_timing(cache)
-        return _Probe(self, stage, {}, self._timing_caches, is_compared=False).dataset
+        count, caches = recurring_examples(stage), {}
+        for cache in caches_in(stage):
+            if (cache, count) not in self._timing_caches:
+                self._timing_caches[cache, count] = _storage_for_timing(cache, count)
+            caches[cache] = self._timing_caches[cache, count]
+        return _Probe(self, stage, {}, caches, is_compared=False, recurring=count).dataset
 
     def for_comparing(
         self,
@@ -86,6 +102,16 @@ class Prober:
         for storage in self._timing_caches.values():
             storage.leave_budget()
         self._resident.clear()
+        self._recurring.clear()
+
+    def over_and_over(self, stage: Stage, examples: int) -> tf.data.Dataset:
+        """Return the stage's first examples without end, which a cache behind it then soon holds."""
+        count = -(-examples // (batch_size(stage) or 1))
+        if (key := (stage if stage.tag is None else stage.tag, count)) not in self._recurring:
+            self._recurring[key] = self.sample(stage, count, self.budget.seconds * _RECURRING_SHARE_OF_BUDGET)
+        if not (elements := self._recurring[key]):
+            raise Refusal("no-data", "the pipeline gave no elements")
+        return datasets.of_elements(elements, stage.spec).repeat()
 
     def stand_in_for(self, barrier: Stage) -> tf.data.Dataset:
         """Return what a barrier gives once it is warm: a few elements held in memory, over and over."""
@@ -110,7 +136,10 @@ class _Probe:
         samples: Mapping[int | None, Sequence[Element]],
         caches: Mapping[CacheSpec, Storage],
         is_compared: bool,
+        recurring: int = 0,
     ):
+        """With `recurring`, caches are asked for only so many examples, which come round again and again."""
+        self._recurring = recurring
         self._prober, self._samples, self._is_compared = prober, samples, is_compared
         written = filter(resources.is_variable, written_variables(root).values())
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
@@ -136,7 +165,27 @@ class _Probe:
             inputs.append(self._copy(source))
         functions = {name: self._without_effects(function) for name, function in stage.functions.items()}
         stage = self._shortened(replace(stage, functions=functions))
+        if self._recurring and _is_first_look_up(stage):
+            # The stages before it still do their work, whose results the function ignores.
+            inputs, function = [self._beside_recurring(stage.source, inputs[0])], functions["f"]
+            ignored = (Value(value.dtype, value.shape) for value in function.arguments)
+            stage = replace(
+                stage, functions={"f": replace(function, arguments=(*function.arguments, *ignored))}
+            )
+        elif self._recurring and stage.kind is Kind.ZIP and caches_in(stage):
+            # A picture's boxes may come by another branch.
+            pairs = zip(stage.inputs, inputs, strict=True)
+            inputs = [copy if caches_in(source) else self._in_step(source, copy) for source, copy in pairs]
         return build(stage, inputs, lambda function: prober.allocator.bind(function, self.caches))
+
+    def _beside_recurring(self, stage: Stage, copy: tf.data.Dataset) -> tf.data.Dataset:
+        both = [self._prober.over_and_over(stage, self._recurring), copy]
+        return datasets.build(Kind.ZIP.op, both, tuple(datasets.flat_specs(stage.spec)) * 2, {}, {})
+
+    def _in_step(self, stage: Stage, copy: tf.data.Dataset) -> tf.data.Dataset:
+        both = tuple(Value(part.dtype, part.shape) for part in datasets.flat_specs(stage.spec) * 2)
+        first = mapped(stage, Function(both, (), both[: len(both) // 2]), None, stage.spec)
+        return build(first.with_arguments(force_synchronous=True), [self._beside_recurring(stage, copy)])
 
     def _shortened(self, stage: Stage) -> Stage:
         """Return the stage with settings that start quickly and, for comparing, give one fixed order."""
@@ -255,23 +304,23 @@ def _storage_for_comparing(cache: CacheSpec) -> Storage:
     return storage
 
 
-def _storage_for_timing(cache: CacheSpec) -> Storage:
-    """Return a storage that is as warm after a few examples as the real one is over the whole job.
-
-    It keeps only the last bits of each key, so most hits give another example's data, at the same cost.
-    It refuses as many of those keys as the real cache would miss, counting the epoch that fills it.
-    """
-    keys = timing_keys(cache)
-    storage = new_storage(cache, (keys - 1, 0, max(round(keys * cache.hit_rate), 1) - 1))
-    storage.start_anew(int(min(_CACHE_BYTES, 32 * keys * (cache.example_bytes + 1024))))
+def _storage_for_timing(cache: CacheSpec, examples: int) -> Storage:
+    """Return a storage with room for as many of these examples as the real one hits over the whole job."""
+    storage, held = new_storage(cache), max(round(examples * cache.hit_rate), 1)
+    each = cache.example_bytes + BOX_OVERHEAD if cache.row_bytes is None else cache.row_bytes + ENTRY_OVERHEAD
+    storage.start_anew(int(min(_CACHE_BYTES, each * (held if held < examples else 32 * examples))))
     return storage
 
 
-def timing_keys(cache: CacheSpec) -> int:
-    """Return how many keys a timing probe's cache has: few enough to fill quickly, in little memory."""
-    keys = _MOST_KEYS
-    while keys > _LEAST_KEYS and (
-        keys * cache.example_seconds > _FILL_SECONDS or 4 * keys * cache.example_bytes > _CACHE_BYTES
-    ):
+def recurring_examples(root: Stage) -> int:
+    """Return how many examples a timing probe asks its caches for: few enough to fill them quickly."""
+    keys, caches = _MOST_KEYS, caches_in(root)
+    seconds, size = sum(c.example_seconds for c in caches), sum(c.example_bytes for c in caches)
+    while keys > _LEAST_KEYS and (keys * seconds > _FILL_SECONDS or 4 * keys * size > _CACHE_BYTES):
         keys //= 2
-    return keys
+    batches = (batch_size(stage.source) or 1 for stage in walk(root) if _is_first_look_up(stage))
+    return max((-(-keys // size) * size for size in batches), default=0)
+
+
+def _is_first_look_up(stage: Stage) -> bool:
+    return isinstance(stage, Map) and any(op.cache for op in stage.all_ops()) and not caches_in(stage.source)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.autotune.cache_survey import survey
-from tfspeed.autotune.probe import Prober, require_room_for, timing_keys
+from tfspeed.autotune.probe import Prober, recurring_examples, require_room_for
 from tfspeed.autotune.timing import seconds_per_element
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
@@ -17,7 +17,7 @@ from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
-from tfspeed.compiler.ir.stages import caches_in, tagged
+from tfspeed.compiler.ir.stages import tagged
 from tfspeed.experiment.policy import Sampler
 from tfspeed.failures import raises_failures
 from tfspeed.internals.data import datasets, selfcheck
@@ -93,7 +93,8 @@ class Segment:
             end = tagged(version.root, self.end)
             probe = self.prober.for_timing(end)
             # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
-            to_fill = max((6 * timing_keys(cache) for cache in caches_in(end)), default=0)
+            # A file gets its stamp when it is read for the second time.
+            to_fill = 3 * recurring_examples(end)
             least = max(to_fill // (batch_size(end) or 1), 1)
             # Each sample has its own iterator. One that lived on would fill its buffers between its turns.
             start = functools.partial(datasets.flat_iterator, probe)

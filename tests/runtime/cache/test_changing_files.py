@@ -26,7 +26,7 @@ def apply(names, dataset, **options):
 
 
 def stamp_of(path, settle=STILL):
-    return files.stamps(np.array([os.fsencode(path)], object), np.zeros((1, 3), "int64"), settle)[0]
+    return files.stamps(np.array([os.fsencode(path)], object), np.zeros((1, 3), "int64"), settle)[0][0]
 
 
 def filled(value):
@@ -254,3 +254,29 @@ del cycle
 def test_a_program_ends_while_files_are_being_checked_and_its_exit_functions_can_still_read():
     ended = subprocess.run([sys.executable, "-c", STILL_READING], capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stdout) == (0, "3\n")
+
+
+def test_a_link_that_moves_between_a_stamp_and_its_read_leaves_no_wrong_entry(paths, tmp_path, monkeypatch):
+    link, flush = tmp_path / "link", files._flush
+
+    def point_to(path):
+        link.unlink(missing_ok=True)
+        link.symlink_to(path)
+
+    def flush_and_move(*arguments):
+        is_flushed = flush(*arguments)
+        point_to(paths[1])
+        return is_flushed
+
+    overwrite(paths[1:2], 9)
+    point_to(paths[0])
+    time.sleep(2 * STILL)
+    if stamp_of(link) == files.NO_STAMP:
+        pytest.skip("files on this disk get no stamps")
+    fast = apply("cache", named([link]).map(value_of), small_file_bytes=0, verify=False)
+    assert values(fast) == [0]
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_flush", flush_and_move)
+        assert values(fast) == [9]
+    point_to(paths[0])
+    assert values(fast) == [0]

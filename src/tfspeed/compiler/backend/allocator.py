@@ -14,6 +14,7 @@ from tfspeed.compiler.ir import Function, Op, Stage, Value, edit, function_effec
 from tfspeed.compiler.ir.ops import (
     ENTRY_OVERHEAD,
     LIVE_EPOCHS,
+    SKIPPABLE,
     CacheCall,
     CacheSpec,
     Replay,
@@ -25,7 +26,7 @@ from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs, own_python, python_calls
 from tfspeed.runtime.cache import shared
-from tfspeed.runtime.cache.storage import EVERY_KEY, Boxes, Columns, Storage
+from tfspeed.runtime.cache.storage import Boxes, Columns, Storage
 from tfspeed.runtime.loaders.examination import ExaminedLoader
 from tfspeed.runtime.loaders.recording import Chunk, Recording, alone
 from tfspeed.runtime.loaders.workers import Workers
@@ -33,6 +34,7 @@ from tfspeed.runtime.loaders.workers import Workers
 _Made = TypeVar("_Made")
 # What is kept with a cache for later datasets is outside the memory budget.
 _MOST_KEPT_FUNCTIONS, _MOST_KEPT_BYTES = 16, 1 << 20
+_DECODERS = ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeImage", "DecodeWav")
 
 
 class Allocator:
@@ -169,10 +171,19 @@ def _constant_bytes(function: Function) -> int:
     return own + sum(_constant_bytes(op.cache.body) for op in ops if op.cache)
 
 
-def new_storage(cache: CacheSpec, key_filter: Sequence[int] = EVERY_KEY) -> Storage:
-    specs, row_bytes = [value.spec for value in cache.body.results], cache.row_bytes
-    layout = Boxes(specs) if row_bytes is None else Columns(specs, row_bytes + ENTRY_OVERHEAD)
-    return Storage(layout, key_filter)
+def new_storage(cache: CacheSpec) -> Storage:
+    results, row_bytes = cache.body.results, cache.row_bytes
+    specs, are_own = [value.spec for value in results], [_has_own_buffer(cache.body, v) for v in results]
+    return Storage(Boxes(specs, are_own) if row_bytes is None else Columns(specs, row_bytes + ENTRY_OVERHEAD))
+
+
+def _has_own_buffer(function: Function, value: Value) -> bool:
+    """Return whether the value is known to be no view of a larger tensor."""
+    if (op := function.producers.get(value)) is None:
+        return False
+    if op.type in ("Identity", "EnsureShape", "Reshape", "Squeeze", "ExpandDims"):
+        return _has_own_buffer(function, op.inputs[0])
+    return op.type in _DECODERS or SKIPPABLE in op.attrs
 
 
 def examined_loader(op: Op) -> ExaminedLoader:

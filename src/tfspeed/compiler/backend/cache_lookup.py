@@ -6,18 +6,19 @@ files are looked at in every look-up, just where the pipeline as written would r
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import replay
-from tfspeed.compiler.ir import Function
-from tfspeed.compiler.ir.ops import CacheCall
+from tfspeed.compiler.ir import Function, Op, Value
+from tfspeed.compiler.ir.ops import SKIPPABLE, CacheCall
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime.cache import files
 from tfspeed.runtime.cache.disk import DiskCache
-from tfspeed.runtime.cache.storage import NO_SLOT, Boxes, Contents, Storage
+from tfspeed.runtime.cache.storage import NO_SLOT, Boxes, Contents, Storage, has_room
 
 Tensors = Sequence[tf.Tensor]
 
@@ -60,7 +61,7 @@ class LookUpWriter:
                 return self._fill(now, keys, _entries(now, keys), checks, tf.zeros_like(keys), inputs)
 
         return graphs.rare_branch(
-            tf.reduce_all((slots >= 0) & (old == checks & contents.check_mask)),
+            tf.reduce_all((slots >= 0) & (old == checks)),
             lambda: self._layout.get(contents.slots, slots),
             graphs.rare_call(miss, [keys, checks, *values, *read]),
         )
@@ -69,18 +70,23 @@ class LookUpWriter:
         self._storage.note_read()
         contents, keys = self._storage.contents(), _first_hash(values)
         entries = _entries(contents, keys)
-        unchanged = self._ask(files.unchanged, values, [entries], tf.TensorSpec([], tf.bool))
+        [unchanged] = self._ask(files.unchanged, values, [entries], [tf.TensorSpec([], tf.bool)])
 
         def miss(keys: tf.Tensor, *values: tf.Tensor) -> Tensors:
             with tf.device("/CPU:0"):
                 now = self._storage.reviewed_contents()
                 found = _entries(now, keys)
                 settle = tf.constant(self._call.cache.file_settle_seconds, tf.float64)
-                stamps = self._ask(files.stamps, values, [found, settle], tf.TensorSpec(keys.shape, tf.int64))
-                stamped = stamps != files.NO_STAMP
-                stamps = tf.where(stamped & (now.check_mask == 0), np.int64(files.ANY_STAMP), stamps)
-                proven = stamped & (stamps == found[:, 2])
+                answers = (
+                    tf.TensorSpec(keys.shape, tf.int64),
+                    tf.TensorSpec([None, len(self._names)], tf.string),
+                )
+                stamps, stamped = self._ask(files.stamps, values, [found, settle], answers)
+                proven = (stamps != files.NO_STAMP) & (stamps == found[:, 2])
                 read = _each(_read_unless, [proven, *(values[position] for position in self._names)])
+                # By the time of reading, a name may lead to another file than the one that gave its stamp.
+                is_same = tf.reduce_all(tf.stack(read, axis=1) == stamped, axis=1)
+                stamps = tf.where(is_same, stamps, np.int64(files.NO_STAMP))
                 checks = tf.where(proven, found[:, 1], _checks(values, read))
                 return self._fill(now, keys, found, checks, stamps, [*values, *read])
 
@@ -91,16 +97,17 @@ class LookUpWriter:
         )
 
     def _ask(
-        self, question: Callable[..., Any], values: Tensors, more: Tensors, answer: tf.TensorSpec
-    ) -> tf.Tensor:
+        self, question: Callable[..., Any], values: Tensors, more: Tensors, answers: Sequence[tf.TensorSpec]
+    ) -> Tensors:
         """Call a function of `files` on a batch."""
         names = [values[position] for position in self._names]
         others = [value for position, value in enumerate(values) if position not in self._names]
         arguments = [names[0] if len(names) == 1 else tf.stack(names, axis=1), *more]
         salts = [_first_hash(others)] if others else []
-        [result] = own_python.call(question, [*arguments, *salts], [answer.dtype])
-        result.set_shape(answer.shape)
-        return result
+        results = own_python.call(question, [*arguments, *salts], [answer.dtype for answer in answers])
+        for result, answer in zip(results, answers, strict=True):
+            result.set_shape(answer.shape)
+        return results
 
     def _fill(
         self,
@@ -112,25 +119,24 @@ class LookUpWriter:
         inputs: Tensors,
     ) -> Tensors:
         """Return the results for a batch of which any number may be missing."""
-        slots, masked = entries[:, 0], checks & contents.check_mask
-        held = (slots >= 0) & (entries[:, 1] == masked)
-        admitted = keys & contents.key_mask <= contents.greatest_key
+        slots = entries[:, 0]
+        held = (slots >= 0) & (entries[:, 1] == checks)
 
         def with_missing() -> Tensors:
             self._storage.note_misses(_count(~held), _count(~held & (slots >= 0)))
             if isinstance(self._layout, Boxes):
-                made = self._made(keys[0], checks[0], *(part[0] for part in inputs))
-                return [self._layout.put(contents.slots, admitted, made), *made]
+                made = self._made(keys[0], checks[0], *(part[0] for part in inputs), contents=contents)
+                return [self._layout.put(contents.slots, made), *made]
             if not self._call.is_batched:
                 made = [part[tf.newaxis] for part in self._made(*(p[0] for p in (keys, checks, *inputs)))]
-                return [self._layout.put(contents.slots, admitted, made), *made]
+                return [self._layout.put(contents.slots, made), *made]
             missing, present = tf.dynamic_partition(tf.range(tf.size(slots)), tf.cast(held, tf.int32), 2)
             wanted = [tf.gather(part, missing) for part in (keys, checks, *inputs)]
             if (batched := self._call.batched_body) is not None:
                 made = replay(batched, wanted[2:])
             else:
                 made = graphs.for_each_at_once(self._made, wanted, [v.spec for v in self._work.results])
-            new = [self._layout.put(contents.slots, tf.gather(admitted, missing), made), *made]
+            new = [self._layout.put(contents.slots, made), *made]
             old = [tf.gather(slots, present), *self._layout.get(contents.slots, tf.gather(slots, present))]
             order = tf.math.invert_permutation(tf.concat([missing, present], axis=0))
             return [tf.gather(tf.concat(pair, axis=0), order) for pair in zip(new, old, strict=True)]
@@ -145,14 +151,18 @@ class LookUpWriter:
         kept = tf.where(final >= 0)[:, 0]
         tf.raw_ops.LookupTableInsertV2(
             table_handle=contents.table,
-            keys=tf.gather(keys & contents.key_mask, kept),
-            values=tf.gather(tf.stack([final, masked, stamps], axis=1), kept),
+            keys=tf.gather(keys, kept),
+            values=tf.gather(tf.stack([final, checks, stamps], axis=1), kept),
         )
         return results
 
-    def _made(self, key: tf.Tensor, check: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    def _made(
+        self, key: tf.Tensor, check: tf.Tensor, *inputs: tf.Tensor, contents: Contents | None = None
+    ) -> list[tf.Tensor]:
         """Return one example's results, from the folder or else by doing the work."""
         if (folder := self._folder) is None:
+            if contents is not None and any(SKIPPABLE in op.attrs for op in self._work.ops):
+                return replay(_skipping_unless(self._work), [has_room(contents.slots), *inputs])
             return replay(self._work, inputs)
         found, parts = own_python.call(folder.load, [key, check], [tf.bool, tf.string])
 
@@ -169,6 +179,18 @@ class LookUpWriter:
             return made
 
         return graphs.rare_branch(tf.reshape(found, []), load, make_and_save)
+
+
+def _skipping_unless(work: Function) -> Function:
+    """Return the work with a new first argument. If that is false, what pays only when kept is skipped."""
+    wanted, ops = Value(tf.bool, tf.TensorShape([])), list[Op]()
+    for op in work.ops:
+        if SKIPPABLE in op.attrs:
+            both = Value(tf.bool, tf.TensorShape([]))
+            ops.append(Op("LogicalAnd", (wanted, op.inputs[0]), (both,)))
+            op = replace(op, inputs=(both, *op.inputs[1:]))
+        ops.append(op)
+    return Function((wanted, *work.arguments), tuple(ops), work.results)
 
 
 def _first_hash(values: Tensors) -> tf.Tensor:
@@ -191,9 +213,7 @@ def _salted(value: tf.Tensor) -> tf.Tensor:
 
 def _entries(contents: Contents, keys: tf.Tensor) -> tf.Tensor:
     nothing = tf.constant([NO_SLOT, 0, files.NO_STAMP], tf.int64)
-    entries = tf.raw_ops.LookupTableFindV2(
-        table_handle=contents.table, keys=keys & contents.key_mask, default_value=nothing
-    )
+    entries = tf.raw_ops.LookupTableFindV2(table_handle=contents.table, keys=keys, default_value=nothing)
     entries.set_shape([keys.shape[0], 3])
     return entries
 

@@ -1,17 +1,22 @@
 """Find the runs of maps whose work may be cached."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import Map, Op, Stage, effect_of, function_effect
+from tfspeed.compiler.ir import Kind, Map, Op, Stage, Trait, Value, effect_of, function_effect
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
+from tfspeed.compiler.ir.ops import SKIPPABLE
+from tfspeed.compiler.ir.stages import MOST_OPS
 from tfspeed.compiler.rewriting.chain import Chain, chain_of, without_unchecked_shapes
+from tfspeed.compiler.rewriting.jpeg.whole_pictures import with_whole_pictures
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_not_stack
 from tfspeed.compiler.vectorize.registry import ROW_RULES, RULES
+from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
 # Below this many reads of each example, filling the cache costs more than the hits save.
@@ -49,12 +54,14 @@ def _without_light_parts(ops: list[Op]) -> list[Op]:
         parts.append((links.union(*(part[0] for part in joined)), [op, *(o for p in joined for o in p[1])]))
     heavy = {op for _, members in parts if _outweighs_batching(members) for op in members}
     # Shapes do not tell how long a file or a record is.
-    heavy.update(op for _, members in parts if any(map(_parses, members)) for op in members)
+    heavy.update(op for _, members in parts if any(map(_parses_or_decodes, members)) for op in members)
     return [op for op in ops if op in heavy] if any(map(region.is_costly, heavy)) else ops
 
 
-def _parses(op: Op) -> bool:
-    return op.type.startswith(("ReadFile", "Decode", "Parse", "StaticRegex", "Regex"))
+def _parses_or_decodes(op: Op) -> bool:
+    return SKIPPABLE in op.attrs or op.type.startswith(
+        ("ReadFile", "Decode", "Parse", "StaticRegex", "Regex")
+    )
 
 
 def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
@@ -77,12 +84,45 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     # The cached work moves to the start of the run, which must not take it past an effect in an earlier map.
     last = next((i for i, each in enumerate(maps) if function_effect(each.function) & OBSERVABLE), len(maps))
     movable = {op for op, stage_index in chain.stage_indices.items() if stage_index <= last}
-    if not _outweighs_batching(ops := region.cacheable(chain.function, movable - declaring)):
+    allowed, branches = movable - declaring, list(_branches(chain.source, chain.function.arguments))
+    recurring = [arguments for why, arguments in branches if why is None] or [chain.function.arguments]
+    sites = [_site_for(chain, allowed, arguments) for arguments in recurring]
+    site = max(sites, key=lambda each: sum(map(_parses_or_decodes, each.ops)) + len(each.ops) / MOST_OPS)
+    if not _outweighs_batching(site.ops):
         return None
-    if why := recurrence(chain.source).why_not:
-        return why.at(chain.place)
+    if all(why for why, _ in branches):
+        return cast(Refusal, branches[0][0]).at(chain.place)
     is_read_once = reads_of_each(stage, facts, None) < LEAST_READS
     effect = function_effect(chain.function)
     if facts.downstream[stage].skips_errors and effect & (DRAWS_IN_ORDER | OBSERVABLE):
         return Refusal("ignore-errors", "a bad example could use up other draws than before", chain.place)
-    return Site(chain, _without_light_parts(ops), is_read_once)
+    return Site(site.chain, _without_light_parts(site.ops), is_read_once)
+
+
+def _branches(stage: Stage, parts: Sequence[Value]) -> Iterator[tuple[Refusal | None, Sequence[Value]]]:
+    """Yield why an element's parts do not recur together, if so, and then the same for each branch of a zip.
+
+    A zip may give each example a new seed or count, and the example itself comes round all the same.
+    """
+    yield (why := recurrence(stage).why_not), parts
+    while why and stage.has(Trait.KEEPS_VALUES) and len(stage.inputs) == 1 and not stage.functions:
+        stage = stage.source
+    for source in stage.inputs if why and stage.kind is Kind.ZIP else ():
+        count = len(datasets.flat_specs(source.spec))
+        yield from _branches(source, parts[:count])
+        parts = parts[count:]
+
+
+def _site_for(chain: Chain, allowed: set[Op], recurring: Sequence[Value]) -> Site:
+    ops = region.cacheable(chain.function, allowed, recurring)
+    files = {*recurring, *(value for op in ops for value in op.outputs)}
+    if (split := with_whole_pictures(chain, files, ops)) is chain:
+        return Site(chain, ops)
+    last = max(map(chain.stage_indices.__getitem__, allowed), default=-1)
+    added = {
+        op for op, index in split.stage_indices.items() if op not in chain.stage_indices and index <= last
+    }
+    kept = region.cacheable(split.function, allowed | added, recurring)
+    # Decoding a whole picture for one window would be a loss.
+    is_kept = all(op in kept for op in split.function.ops if SKIPPABLE in op.attrs)
+    return Site(split, kept) if is_kept else Site(chain, ops)

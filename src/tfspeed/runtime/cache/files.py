@@ -9,23 +9,23 @@ while and its pages have been written out.
 
 import contextlib
 import ctypes
+import io
 import os
 import re
 import stat
 import struct
 import sys
 import time
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 NO_STAMP = 0
-# In a probe's cache, which gives the data of other examples on purpose, this stands for any stamp.
-ANY_STAMP = 1
 _LOCAL_DISKS = (0xEF53, 0x58465342, 0x9123683E)  # ext4, XFS and Btrfs, by the numbers of statfs(2)
 _WAIT_WRITE_AND_WAIT = 7  # the flags of sync_file_range(2)
-_WORKING_FOLDER, _BASIC_FIELDS = -100, 0x7FF  # for statx(2)
+_WORKING_FOLDER, _BASIC_FIELDS, _THE_OPEN_FILE = -100, 0x7FF, 0x1000  # for statx(2)
 # Of its record: the inode and size; then the times of birth, change and modification, and the device.
 _RECORD = struct.Struct("32x 16s 32x 64s 112x")
 _STEPS_BACK = re.compile(rb"(^|/)(?!\.\.?/)[^/]+/+(\./+)*\.\./")
@@ -43,37 +43,48 @@ def unchanged(names: np.ndarray, entries: np.ndarray, salts: np.ndarray | None =
     `names` has a name or a row of them for each example. A salt stands for whatever else its key holds.
     """
     old = entries[:, 2].tolist()
-    if NO_STAMP in old:
-        return False
-    return (now := _stamps(names, salts)) == old or (bool(now) and set(old) == {ANY_STAMP})
+    return NO_STAMP not in old and _stamps(names, salts) == old
 
 
 def stamps(
     names: np.ndarray, entries: np.ndarray, settle: float, salts: np.ndarray | None = None
-) -> np.ndarray:
-    """Return a stamp for each example whose files have been still for `settle` seconds. Ask before reading.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a stamp for each example whose files have been still for `settle` seconds, and their contents.
 
+    A new stamp is valid only for those contents. They are empty where the entry's stamp still holds.
     An example that is not in the cache gets none, so that a file that is never kept costs nothing here.
     """
     found = np.full(len(names), NO_STAMP, np.int64)
+    contents = np.full((len(names), names[:1].size), b"", object)
     for row, (slot, _, old) in enumerate(entries.tolist()):
-        files = names[row : row + 1]
-        if slot < 0 or (old == NO_STAMP and not all(_may_be_stamped(name, settle) for name in files.flat)):
+        files, salt = names[row : row + 1], None if salts is None else salts[row : row + 1]
+        if slot < 0:
             continue
-        for stamp in _stamps(files, None if salts is None else salts[row : row + 1]):
-            # A change from here on gives another stamp, or is too recent to pass.
-            if old in (stamp, ANY_STAMP) or all(_flush(name, settle) for name in files.flat):
-                found[row] = stamp
-    return found
+        if old != NO_STAMP and _stamps(files, salt) == [old]:
+            found[row] = old
+        elif all(_may_be_stamped(name, settle) for name in files.flat):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                opened = [stack.enter_context(io.FileIO(name)) for name in files.flat]
+                numbers = [file.fileno() for file in opened]
+                stamp = _stamps(files, salt, numbers)
+                # A change from here on gives another stamp, or is too recent to pass.
+                if stamp and all(_flush(number, settle) for number in numbers):
+                    contents[row], found[row] = [file.readall() for file in opened], stamp[0]
+    return found, contents
 
 
-def _stamps(names: np.ndarray, salts: np.ndarray | None) -> list[int]:
-    """Return a stamp for each example, or none at all if a file cannot be found."""
+def _stamps(names: np.ndarray, salts: np.ndarray | None, opened: Sequence[int] = ()) -> list[int]:
+    """Return a stamp for each example, or none at all if a file cannot be found.
+
+    If the files have been `opened`, those are asked, wherever their names may lead by now.
+    """
     # This runs for every batch, so no line of it runs for each file.
     if _statx is None:
         return []
     records, pointers = _records(names.size)
-    calls = map(_statx, repeat(_WORKING_FOLDER), names.flat, repeat(0), repeat(_BASIC_FIELDS), pointers)
+    by_name = repeat(_WORKING_FOLDER), names.flat, repeat(0)
+    files: Any = (opened, repeat(b""), repeat(_THE_OPEN_FILE)) if opened else by_name
+    calls = map(_statx, *files, repeat(_BASIC_FIELDS), pointers)
     fields: Any = () if any(calls) else _RECORD.iter_unpack(records[: names.size * _RECORD.size])
     _spare.append((records, pointers))
     if names.ndim > 1:
@@ -95,7 +106,7 @@ def _may_be_stamped(name: bytes, settle: float) -> bool:
     if _statx is None or b"://" in name or _STEPS_BACK.search(name):
         return False
     try:
-        found = os.stat(name)
+        found = os.stat(name)  # Merely opening a pipe would wake its writer.
     except (OSError, ValueError):
         return False
     return _is_still(found, settle) and found.st_dev not in _other_devices
@@ -106,18 +117,12 @@ def _is_still(found: os.stat_result, settle: float) -> bool:
     return stat.S_ISREG(found.st_mode) and now - found.st_ctime > settle
 
 
-def _flush(name: bytes, settle: float) -> bool:
-    """Write the file's pages out, after which the next write to any of them sets its times."""
+def _flush(file: int, settle: float) -> bool:
+    """Write the open file's pages out, after which the next write to any of them sets its times."""
     assert _libc is not None
-    # Merely opening a pipe would wake its writer.
-    if not _may_be_stamped(name, settle):
+    system = (ctypes.c_long * 32)()
+    if _libc.fstatfs(file, system) or system[0] & 0xFFFFFFFF not in _LOCAL_DISKS:
+        _other_devices.add(os.fstat(file).st_dev)
         return False
-    with contextlib.suppress(OSError), open(name, "rb", buffering=0) as file:
-        system = (ctypes.c_long * 32)()
-        if _libc.fstatfs(file.fileno(), system) or system[0] & 0xFFFFFFFF not in _LOCAL_DISKS:
-            _other_devices.add(os.fstat(file.fileno()).st_dev)
-            return False
-        whole = ctypes.c_int64(0), ctypes.c_int64(0)
-        failed = _libc.sync_file_range(file.fileno(), *whole, _WAIT_WRITE_AND_WAIT)
-        return not failed and _is_still(os.fstat(file.fileno()), settle)
-    return False
+    whole = ctypes.c_int64(0), ctypes.c_int64(0)
+    return not _libc.sync_file_range(file, *whole, _WAIT_WRITE_AND_WAIT) and _is_still(os.fstat(file), settle)

@@ -16,9 +16,8 @@ from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime import memory
 
 NO_SLOT = -1
-_ONE_BY_ONE_OVERHEAD = 512
+BOX_OVERHEAD = 512
 _NEVER = 1 << 62
-EVERY_KEY = (-1, -1, np.iinfo("int64").max)
 # A cache grows by a quarter at a time, and not for less than a twentieth.
 _GROWTH, _LEAST_GROWTH = 1.25, 1.05
 _MOST_OF_BUDGET = 0.9  # that a cache grows to; buffers get the rest
@@ -48,16 +47,21 @@ class SlotLayout(Protocol):
     def get(self, parts: Sequence[tf.Tensor], slots: tf.Tensor) -> list[tf.Tensor]:
         """Return the results in these slots."""
 
-    def put(self, parts: Sequence[tf.Tensor], admitted: tf.Tensor, made: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Keep those of the admitted examples that fit. Gives their slots, once these can be read."""
+    def put(self, parts: Sequence[tf.Tensor], made: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Keep those of the examples that fit. Gives their slots, once these can be read."""
 
 
 def _counter(start: int = 0) -> tf.Tensor:
     return tf.Variable([start * 256, 0, 0], dtype=tf.int64, trainable=False).handle
 
 
-def _count_of(counter: tf.Tensor) -> int:
-    return int(tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64).numpy()[0]) // 256
+def _count_of(counter: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64)[0] // 256
+
+
+def has_room(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Write the ops that tell whether another example may fit. Parts start with a room and a counter."""
+    return _count_of(parts[1]) < parts[0]
 
 
 def _take(counter: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
@@ -84,7 +88,7 @@ class Columns:
         return [tf.constant(rows, tf.int64), _counter(), *columns]
 
     def used(self, parts: Sequence[tf.Tensor]) -> int:
-        return _count_of(parts[1]) * self._row_bytes
+        return int(_count_of(parts[1])) * self._row_bytes
 
     def extended(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor] | None:
         rows, reserved = room // self._row_bytes, tf.raw_ops.VariableShape(input=parts[2], out_type=tf.int64)
@@ -93,7 +97,10 @@ class Columns:
         return [tf.constant(rows, tf.int64), _counter(int(parts[0])), *parts[2:]]
 
     def copied(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
-        written, step = min(_count_of(parts[1]), int(parts[0])), max(_COPIED_AT_ONCE // self._row_bytes, 1)
+        written, step = (
+            min(int(_count_of(parts[1])), int(parts[0])),
+            max(_COPIED_AT_ONCE // self._row_bytes, 1),
+        )
         rows, _, *columns = self.new(room)
         for start in range(0, written, step):
             slots = tf.range(start, min(start + step, written), dtype=tf.int64)
@@ -109,11 +116,11 @@ class Columns:
             found[-1].set_shape([None, *value.shape])
         return found
 
-    def put(self, parts: Sequence[tf.Tensor], admitted: tf.Tensor, made: Sequence[tf.Tensor]) -> tf.Tensor:
+    def put(self, parts: Sequence[tf.Tensor], made: Sequence[tf.Tensor]) -> tf.Tensor:
         rows, counter, *columns = parts
-        counts = tf.cast(admitted, tf.int64)
-        slots = _take(counter, tf.reduce_sum(counts)) + tf.cumsum(counts, exclusive=True)
-        kept = admitted & (slots < rows)
+        count = tf.shape(made[0], tf.int64)[0]
+        slots = _take(counter, count) + tf.range(count)
+        kept = slots < rows
         chosen = tf.where(kept)[:, 0]
         written = [
             tf.raw_ops.ResourceScatterUpdate(
@@ -131,15 +138,16 @@ class Boxes:
     A batch is one example, whose results have no batch axis.
     """
 
-    def __init__(self, results: Sequence[tf.TensorSpec]) -> None:
-        self._results = results
+    def __init__(self, results: Sequence[tf.TensorSpec], are_own: Sequence[bool]) -> None:
+        """`are_own` tells for each result whether it is known to have a buffer of its own."""
+        self._results, self._are_own = results, are_own
 
     def new(self, room: int) -> list[tf.Tensor]:
         boxes = tf.raw_ops.AnonymousMutableHashTable(key_dtype=tf.int64, value_dtype=tf.variant)
         return [tf.constant(room, tf.int64), _counter(), boxes]
 
     def used(self, parts: Sequence[tf.Tensor]) -> int:
-        return _count_of(parts[1])
+        return int(_count_of(parts[1]))
 
     def extended(self, parts: Sequence[tf.Tensor], room: int) -> list[tf.Tensor]:
         return [tf.constant(room, tf.int64), _counter(int(parts[0])), parts[2]]
@@ -153,19 +161,23 @@ class Boxes:
         types, shapes = [v.dtype for v in self._results], [v.shape for v in self._results]
         return list(tf.raw_ops.OptionalGetValue(optional=box, output_types=types, output_shapes=shapes))
 
-    def put(self, parts: Sequence[tf.Tensor], admitted: tf.Tensor, made: Sequence[tf.Tensor]) -> tf.Tensor:
+    def put(self, parts: Sequence[tf.Tensor], made: Sequence[tf.Tensor]) -> tf.Tensor:
         room, counter, boxes = parts
-        size = tf.add_n([bytes_of(part) for part in made]) + _ONE_BY_ONE_OVERHEAD
-        slot = _take(counter, size * tf.cast(admitted[0], tf.int64))
+        size = tf.add_n([bytes_of(part) for part in made]) + BOX_OVERHEAD
+        slot = _take(counter, size)
 
         def keep() -> tf.Tensor:
             # A slice would keep alive all of the tensor that it was cut from.
-            box = tf.raw_ops.OptionalFromValue(components=[tf.raw_ops.DeepCopy(x=part) for part in made])
+            own = [
+                p if is_own else tf.raw_ops.DeepCopy(x=p)
+                for p, is_own in zip(made, self._are_own, strict=True)
+            ]
+            box = tf.raw_ops.OptionalFromValue(components=own)
             written = tf.raw_ops.LookupTableInsertV2(table_handle=boxes, keys=slot, values=box)
             with tf.control_dependencies([written]):
                 return tf.reshape(slot, [1])
 
-        return tf.cond(admitted[0] & (slot + size <= room), keep, lambda: tf.constant([NO_SLOT], tf.int64))
+        return tf.cond(slot + size <= room, keep, lambda: tf.constant([NO_SLOT], tf.int64))
 
 
 def bytes_of(tensor: tf.Tensor) -> tf.Tensor:
@@ -177,9 +189,6 @@ def bytes_of(tensor: tf.Tensor) -> tf.Tensor:
 class Contents(NamedTuple):
     """Holds a cache's resources. A call takes all at once, and may go on with them after a new start."""
 
-    key_mask: tf.Tensor
-    check_mask: tf.Tensor
-    greatest_key: tf.Tensor  # to keep
     table: tf.Tensor  # by an example's first hash: its slot, its check, and the stamp of its files
     slots: Sequence[tf.Tensor]
 
@@ -191,9 +200,9 @@ def _new_table() -> tf.Tensor:
 
 
 class Storage:
-    def __init__(self, layout: SlotLayout, key_filter: Sequence[int] = EVERY_KEY) -> None:
-        """Start with no room. `key_filter` has the first three fields of the `Contents`."""
-        self.layout, self._key_filter, self._number = layout, key_filter, next(_numbers)
+    def __init__(self, layout: SlotLayout) -> None:
+        """Start with no room."""
+        self.layout, self._number = layout, next(_numbers)
         self._wanted = self._interval = self._readers = 0
         self._example_bytes = 1  # with its share of the slack
         self._budget: int | None = None
@@ -211,10 +220,7 @@ class Storage:
         self.handles = [self._contents.handle, self._tally.handle, self._read.handle]
 
     def _new_parts(self, room: int) -> list[tf.Tensor]:
-        return self._parts(_new_table(), self.layout.new(room))
-
-    def _parts(self, table: tf.Tensor, slots: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [*(tf.constant(n, tf.int64) for n in self._key_filter), table, *slots]
+        return [_new_table(), *self.layout.new(room)]
 
     def _set(self, parts: Sequence[tf.Tensor], room: int) -> None:
         contents = tf.raw_ops.OptionalFromValue(components=parts)
@@ -223,11 +229,10 @@ class Storage:
 
     def contents(self) -> Contents:
         held = tf.raw_ops.ReadVariableOp(resource=self._contents.handle, dtype=tf.variant)
-        parts = tf.raw_ops.OptionalGetValue(
+        table, *slots = tf.raw_ops.OptionalGetValue(
             optional=held, output_types=self._types, output_shapes=self._shapes
         )
-        key_mask, check_mask, greatest_key, table, *slots = parts
-        return Contents(key_mask, check_mask, greatest_key, table, slots)
+        return Contents(table, slots)
 
     def held(self) -> int:
         with tf.init_scope(), tf.device("/CPU:0"):
@@ -344,7 +349,7 @@ class Storage:
             if not self.room:
                 self.start_anew(room)
             elif (slots := self.layout.extended(now.slots, room)) is not None:
-                self._set(self._parts(now.table, slots), room)
+                self._set([now.table, *slots], room)
             elif 2 * used <= room + memory.unclaimed(self._budget):  # It is there twice for a moment.
                 # The entries come first: each is made only after its slot has been written.
                 keys, entries = tf.raw_ops.LookupTableExportV2(
@@ -352,7 +357,7 @@ class Storage:
                 )
                 table = _new_table()
                 tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=entries)
-                self._set(self._parts(table, self.layout.copied(now.slots, room)), room)
+                self._set([table, *self.layout.copied(now.slots, room)], room)
         memory.claim(self, self.room)
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir import Effect, Function, Op, Value, edit, effect_of, families
 from tfspeed.compiler.ir.effects import must_run
-from tfspeed.compiler.ir.ops import CACHED
+from tfspeed.compiler.ir.ops import CACHED, SKIPPABLE
 
 # These cost about what reading their result from a cache does.
 _CHEAP = (
@@ -20,11 +20,11 @@ _CHEAP = (
 _UNKEYED = (tf.variant, tf.resource)
 
 
-def cacheable(function: Function, allowed: Collection[Op]) -> list[Op]:
-    """Return the ops among `allowed` whose results follow from the example and from files that it names."""
+def cacheable(function: Function, allowed: Collection[Op], recurring: Collection[Value]) -> list[Op]:
+    """Return the `allowed` ops whose results follow from the `recurring` arguments and their files."""
     file_names = [op.inputs[0] for op in function.ops if op.type == "ReadFile"]
     naming = edit.ancestry(function.ops, values=file_names)
-    settled = {value for value in function.arguments if _can_be_key(value)}
+    settled = {value for value in recurring if _can_be_key(value)}
     found, effects = [], {op.done for op in function.ops if effect_of(op) is not Effect.PURE}
     for op in function.ops:
         pure = op in allowed and effects.isdisjoint((op.done, *op.after)) and CACHED not in op.attrs
@@ -60,7 +60,8 @@ def is_costly(op: Op) -> bool:
 
 def last_costly(ops: Sequence[Op]) -> str:
     """Return the type of the last costly op, by which reports and plans name a cut."""
-    return next((op.type for op in reversed(ops) if is_costly(op)), "")
+    names = ("DecodeJpeg" if SKIPPABLE in op.attrs else op.type for op in reversed(ops) if is_costly(op))
+    return next(names, "")
 
 
 def body_of(function: Function, region: Collection[Op]) -> Function:

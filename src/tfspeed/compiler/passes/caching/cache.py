@@ -14,7 +14,7 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.ir import Map, Op, Stage, edit, effect_of, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
-from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, CacheCall, CacheSpec, cache_op
+from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, SKIPPABLE, CacheCall, CacheSpec, cache_op
 from tfspeed.compiler.ir.stages import in_parallel, with_function
 from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, READ_ONCE, Site, site_at
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
@@ -26,10 +26,16 @@ _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
 _LEAST_OP_SECONDS = 1e-5
 _SHARE_FOR_CACHES = 0.9  # of the memory budget; buffers get the rest
 _LEAST_SHARE_HELD = 0.03
+_SHARE_TO_REPAY_HASHING = 0.2  # of pictures of which the others are still decoded in part
 _UNKNOWN_EXAMPLES = 100_000
 _READS_WHEN_SHARED = 10  # assumed of each example, by all the datasets that do the same work
 # Cropping inside the JPEG decoder saves about this share, and a cache hides the decoder from it.
 _SHARE_TO_BEAT_CROPPING = 0.35
+# Keeping a picture costs as much as decoding two to four windows of it.
+_READS_FOR_WHOLE_PICTURES = 4
+_FEW_READS = Refusal(
+    "read-once", "each picture is read too seldom to repay decoding more of it than its window"
+)
 
 
 def cache(stage: Stage, facts: Facts) -> Proposals:
@@ -52,6 +58,9 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         yield READ_ONCE.at(chain.place)
         return
     if not legal:
+        return
+    if reads < _READS_FOR_WHOLE_PICTURES and any(SKIPPABLE in op.attrs for op in site.ops):
+        yield _FEW_READS.at(chain.place)
         return
     free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
     on_disk = isinstance(facts.access.cache, Path)
@@ -92,6 +101,8 @@ def _is_legal(cut: Cut, site: Site) -> bool:
     # A cut may have been remembered from an earlier run.
     written = site.chain.function.ops
     ops = {written[position] for position in cut.ops if position < len(written)}
+    if any(SKIPPABLE in op.attrs and op not in ops for op in site.ops):
+        return False
     return len(ops) == len(cut.ops) and ops <= set(site.ops) and edit.ancestry(site.ops, ops) == ops
 
 
@@ -125,6 +136,8 @@ def _seconds_saved(cut: Cut, survey: Survey, free: int, on_disk: bool) -> float:
 
 
 def _least_share(site: Site, ops: set[Op]) -> float:
+    if any(SKIPPABLE in op.attrs for op in ops):
+        return _SHARE_TO_REPAY_HASHING
     decodes = any(op.type in ("DecodeJpeg", "DecodeImage") for op in ops)
     crops = any(
         op.type == "Slice" and op not in ops and not op.inputs[0].static for op in site.chain.function.ops

@@ -7,7 +7,6 @@ its last column if that is odd, in its first if that is a multiple of 16, and no
 worked out here from the stored components, with libjpeg's own integer arithmetic.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,7 +50,11 @@ def picture_of(contents: tf.Tensor, settings: Settings) -> Picture:
         stored = {**settings, "channels": 3, "fancy_upscaling": False}
         planes = tf.raw_ops.DecodeJpeg(contents=header.as_planes, **stored)
         width = tf.shape(planes)[1]
-        return [tf.gather(planes, tf.concat([tf.range(1, width + 1, 2) % width, tf.range(0, width, _BLOCK)], 0), axis=1)]
+        return [
+            tf.gather(
+                planes, tf.concat([tf.range(1, width + 1, 2) % width, tf.range(0, width, _BLOCK)], 0), axis=1
+            )
+        ]
 
     def decoded() -> Picture:
         image = tf.raw_ops.DecodeJpeg(contents=contents, **settings)
@@ -63,7 +66,9 @@ def picture_of(contents: tf.Tensor, settings: Settings) -> Picture:
     return Picture(*graphs.rare_branch(header.is_whole & is_known, decoded, no_picture))
 
 
-def window_from(picture: Picture, window: tf.Tensor, as_written: Callable[[], Sequence[tf.Tensor]]) -> tf.Tensor:
+def window_from(
+    picture: Picture, window: tf.Tensor, as_written: Callable[[], Sequence[tf.Tensor]]
+) -> tf.Tensor:
     """Return the pixels of a window. `as_written` decodes those that the picture cannot give, or fails."""
     corner, size = tf.split(window, 2)
     is_inside = (corner >= 0) & (size >= [1, _NARROWEST]) & (size <= picture.facts[:2] - corner)

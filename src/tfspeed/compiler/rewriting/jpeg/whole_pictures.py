@@ -38,7 +38,9 @@ def with_whole_pictures(chain: Chain, recurring: Collection[Value], cacheable: C
         placed.update(dict.fromkeys(added, chain.stage_indices[op]))
     if not pictures:
         return chain
-    return replace(chain, function=Function(function.arguments, tuple(placed), function.results), stage_indices=placed)
+    return replace(
+        chain, function=Function(function.arguments, tuple(placed), function.results), stage_indices=placed
+    )
 
 
 def _own_decoding(op: Op) -> _Decoding | None:
@@ -102,4 +104,6 @@ def _branch_with_pictures(op: Op, body: Function, pictures: Mapping[_Decoding, S
         if operand is contents
     }
     arguments = (*body.arguments, *(value for picture in added.values() for value in picture))
-    return Function(arguments, tuple(new for inner in body.ops for new in _cropping(inner, inside)), body.results)
+    return Function(
+        arguments, tuple(new for inner in body.ops for new in _cropping(inner, inside)), body.results
+    )
