@@ -29,7 +29,9 @@ OPERATIONS = operations(most_shift=10.0, most_cutout=8)
 def records():
     def examples():
         rng = np.random.default_rng(0)
-        tiles = [np.asarray(picture.resize((SIDE * 8, SIDE * 8))) for picture in data.pictures(EXAMPLES // 64)]
+        tiles = [
+            np.asarray(picture.resize((SIDE * 8, SIDE * 8))) for picture in data.pictures(EXAMPLES // 64)
+        ]
         for tile in tiles:
             for image in tile.reshape(8, SIDE, 8, SIDE, 3).swapaxes(1, 2).reshape(-1, SIDE, SIDE, 3):
                 yield {"image": image.transpose(2, 0, 1).tobytes(), "label": rng.integers(10)}

@@ -1,4 +1,4 @@
-"""RandAugment (Cubuk et al., 2019) for ImageNet: two of sixteen ops for each picture, chosen by `switch_case`.
+"""RandAugment (Cubuk et al., 2019) for ImageNet: each picture gets two of sixteen ops, by `switch_case`.
 
 Random erasing follows, and mixup on the batch. The ops work on 8-bit pictures, as Pillow's do.
 """
@@ -88,7 +88,9 @@ def equalize(image):
             levels = (tf.cumsum(counts) + step // 2) // step
             return tf.clip_by_value(tf.concat([[0], levels[:-1]], 0), 0, 255)
 
-        return tf.cast(tf.cond(tf.equal(step, 0), lambda: channel, lambda: tf.gather(table(), channel)), tf.uint8)
+        return tf.cast(
+            tf.cond(tf.equal(step, 0), lambda: channel, lambda: tf.gather(table(), channel)), tf.uint8
+        )
 
     return tf.stack([flatten(image[:, :, c]) for c in range(3)], 2)
 

@@ -58,8 +58,8 @@ def _with_marks(stage: Stage, marks: _Marks) -> Stage:
 
 def holds_the_gil(what: str, place: Place | None) -> Decision:
     reason = (
-        f"{what} runs Python, one call at a time under the GIL; "
-        f"if it has no side effects, --allow {PERMISSION} lets tfspeed try workers"
+        f"{what} runs Python, which uses one core at most; "
+        f"if it has no side effects, --allow {PERMISSION} lets tfspeed run it on more, or keep its results"
     )
     return declined(Refusal("python-gil", reason), place)
 
@@ -92,7 +92,8 @@ class Permission:
                 self._loaders[call] = self._loader(call)
             trial = self._marked(lifted, lambda _: False)
             if any(map(barriers.cannot_probe, walk(trial.root))):
-                raise Refusal("cannot-sample", "the pipeline has a stage that a trial may not read")
+                reason = "its check needs a few examples, and tfspeed cannot copy a stage that makes them"
+                raise Refusal("cannot-sample", reason)
             stages = {stage.tag: stage for stage in walk(trial.root)}
             for call, loader in self._loaders.items():
                 Prober(budget).sample(stages[call.stage.tag], _INPUTS, budget.seconds * _SHARE_OF_BUDGET)
@@ -100,7 +101,7 @@ class Permission:
                     refusal, call = self._failure
                     raise refusal
                 if not loader.examination.samples:
-                    reason = "the first examples did not reach it, or it failed on them"
+                    reason = "on the few examples that were read to check it, it failed or was not called"
                     raise Refusal("cannot-sample", reason)
             require_independent([loader.examination for loader in self._loaders.values()], access.direct)
         except Refusal as refusal:
@@ -122,7 +123,8 @@ class Permission:
             try:
                 loader.examination.require_unchanged()
                 if moved and not any(other.draws for other in loaders):
-                    raise Refusal("python-state", "it drew random numbers only on some later inputs")
+                    reason = "it draws random numbers for some examples only, which its check did not include"
+                    raise Refusal("python-state", reason)
             except Refusal as refusal:
                 problem = problem or declined(refusal, loader.place)
             loader.examination.reach.watched.clear()  # They hold copies of the user's arrays.
@@ -139,7 +141,8 @@ class Permission:
         code, function = call.code, python_calls.function_of(call.token)
         composite = call.is_generator and call.part("next").type == "EagerPyFunc"
         if code is None or function is None or not call.op.outputs or composite:
-            raise Refusal("cannot-sample", "it gives no plain tensors to compare")
+            reason = "tfspeed checks a loader by its results, and it gives none, or ragged or sparse ones"
+            raise Refusal("cannot-sample", reason)
         examination = Examination(reach_of(code))
         self._gate.protect(examination.reach.all_streams)
 

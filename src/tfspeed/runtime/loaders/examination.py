@@ -106,7 +106,10 @@ class Examination:
 
     def __post_init__(self) -> None:
         if used_up := self.reach.consumed or next(iter(self.reach.names & {"stdin", "input"}), None):
-            reason = f"what it reads from `{used_up}` is gone, so a trial would lose examples"
+            reason = (
+                f"{_quoted(used_up)} is an iterator, an open file or a queue, and gives each item once, "
+                "so calling it to check it would take examples from the training; look examples up by index"
+            )
             raise Refusal("one-shot", reason)
 
     @property
@@ -129,18 +132,21 @@ class Examination:
         (raw, first, _), (_, second, names) = runs
         self._names |= names
         if not same(parts_of(raw), first):
-            raise Refusal("python-state", "it writes each result into the same array")
+            reason = "it writes each result into the same array, which two calls cannot share; return a copy"
+            raise Refusal("python-state", reason)
         if not (reproducible := same(first, second)) and not self._fresh_entropy:
-            raise Refusal("python-state", "two calls differed, and no random stream that we know explains it")
+            reason = "two calls on one input gave other results, although `random` and NumPy drew the same"
+            raise Refusal("python-state", reason)
         if self.draws and _SEEDING & (self.reach.names | self._names):
-            reason = "it seeds a random stream, which calls at the same time would share"
+            reason = "it sets a random seed, which calls side by side would overwrite; seed once, outside it"
             raise Refusal("python-seeds", reason)
         self.samples.append(LoaderSample(copy.deepcopy(arguments), seed, first, reproducible))
 
     def require_unchanged(self) -> None:
         if (name := self.reach.changed()) is not None:
             self.reach.restore()
-            raise Refusal("python-state", f"calling it changes {name if ' ' in name else f'`{name}`'}")
+            reason = f"calling it changes {_quoted(name)}, so its calls must stay as they are, one at a time"
+            raise Refusal("python-state", reason)
 
     def with_equal_draws(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return `function` with its results remembered, so that two versions get the same draws."""
@@ -185,7 +191,7 @@ class Examination:
                 parts += parts_of(result)
                 sys.setprofile(watch)
         except _HiddenState:
-            reason = "it uses a variable, or a random stream other than Python's and NumPy's"
+            reason = "it uses a TensorFlow variable, or other random numbers than those of `random` and NumPy"
             raise Refusal("python-state", reason) from None
         finally:
             sys.setprofile(earlier)
@@ -199,7 +205,13 @@ def require_independent(examinations: Sequence[Examination], whole_pipeline: boo
     own = {id(s): s for e in examinations for s in e.reach.streams if not random_streams.is_global(s)}
     seeded = [stream for stream in own.values() if not random_streams.is_unseeded(stream)]
     if len(seeded) > whole_pipeline:
-        raise Refusal("python-seeds", "its own random generator may be seeded to stay in step with another")
+        reason = "calls side by side would take its seeded random generator out of step with another"
+        raise Refusal("python-seeds", reason)
+
+
+def _quoted(name: str) -> str:
+    """Return a name of the script's as code, and a description as it is."""
+    return name if " " in name else f"`{name}`"
 
 
 def parts_of(result: Any) -> list[np.ndarray]:

@@ -27,7 +27,7 @@ _CONSUMING = ("__next__", "read", "get_nowait", "recv", "fetchone")
 
 @dataclass(frozen=True)
 class _Watched:
-    name: str
+    name: str | Callable[[], str]  # of a namespace, it tells which entry has changed
     changed: Callable[[], bool]
     restore: Callable[[], None]
     small: bool
@@ -46,7 +46,8 @@ class Reach:
 
     def changed(self) -> str | None:
         """Return the name of something of the user's that is no longer as it was found."""
-        return next((item.name for item in self.watched if item.changed()), None)
+        name = next((item.name for item in self.watched if item.changed()), None)
+        return name() if callable(name) else name
 
     def restore(self) -> None:
         for item in self.watched:
@@ -219,9 +220,16 @@ class _Walk:
                 del mapping[key]
             dict.update(mapping, zip(saved[::2], saved[1::2], strict=True))
 
-        self._watch(name or "a global or an attribute", lambda: _flat(mapping, keys()), restore)
+        def entry() -> str:
+            changed = (key for key in keys() if key not in found or found[key] is not dict.get(mapping, key))
+            return str(next(changed, "a global or an attribute"))
 
-    def _watch(self, name: str, read: Callable[[], list[Any]], write: Callable[[list[Any]], None]) -> None:
+        found = {} if name else {key: dict.get(mapping, key) for key in list(keys())}
+        self._watch(name or entry, lambda: _flat(mapping, keys()), restore)
+
+    def _watch(
+        self, name: str | Callable[[], str], read: Callable[[], list[Any]], write: Callable[[list[Any]], None]
+    ) -> None:
         saved = read()
 
         def changed() -> bool:

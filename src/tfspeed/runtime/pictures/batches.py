@@ -1,0 +1,110 @@
+"""Make a batch of an ImageDataGenerator's flow. Keras's own code draws, standardizes, labels and saves."""
+
+import contextlib
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tfspeed.failures import Guard
+from tfspeed.internals.keras.image_flows import ImageModule
+from tfspeed.machine.cpu import usable_cores
+from tfspeed.runtime import memory
+from tfspeed.runtime.cache import shared
+from tfspeed.runtime.pictures.decoded import DecodedPictures
+from tfspeed.runtime.pictures.threads import in_threads
+from tfspeed.runtime.pictures.transforms import transformed
+
+_MOST_THREADS = 8  # Between NumPy's calls each needs the GIL.
+_BYTES_A_THREAD = 2 << 20  # of pictures under way. With many more, the system must map new pages for each.
+_PEEKED_BATCHES = 2  # that Keras reads to learn the shapes
+
+
+@dataclass
+class BatchMaker:
+    """Stands in for the method with which a flow makes a batch, and counts what it has spared."""
+
+    caches: bool
+    budget: int | None
+    pictures: int = 0
+    from_memory: int = 0
+    _threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
+    _process: int = field(default_factory=os.getpid)
+    _decoded: weakref.WeakKeyDictionary[Any, tuple[str, DecodedPictures]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    _guard: Guard = field(
+        default_factory=lambda: Guard("making an ImageDataGenerator's batch", "Keras makes them as written.")
+    )
+
+    def batch(
+        self, module: ImageModule, original: Callable[..., Any], flow: Any, indices: Any, will_repeat: bool
+    ) -> Any:
+        """Return what `original` would. `will_repeat` says that a `fit` of several epochs is under way."""
+        pictures: Iterator[np.ndarray] | None = None
+        if not self._guard.failed and len(indices):
+            with self._guard:
+                if module.reads_files(flow):
+                    pictures = self._loaded(module, flow, indices, will_repeat)
+                else:
+                    pictures = (flow.x[index].astype(flow.dtype) for index in indices)
+        if pictures is None:
+            return original(flow, indices)
+        self.pictures += len(indices)
+        return module.batch_of(flow, indices, self._finished(module, flow.image_data_generator, pictures))
+
+    def _finished(
+        self, module: ImageModule, generator: Any, pictures: Iterator[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        # The script's own function may draw too, and so must have its turn between two pictures' draws.
+        room = _BYTES_A_THREAD * self._threads if module.draws_alone(generator) else 0
+        for first in pictures:
+            group = [first, *itertools.islice(pictures, room // max(first.nbytes, 1))]
+            drawn = [generator.get_random_transform(picture.shape) for picture in group]
+            ready: Sequence[np.ndarray | None] = [None] * len(group)
+            if not self._guard.failed:
+                with self._guard:
+                    ready = transformed(module, generator, group, drawn, self._threads_here())
+            for picture, its_draws, done in zip(group, drawn, ready, strict=True):
+                yield generator.standardize(
+                    generator.apply_transform(picture, its_draws) if done is None else done
+                )
+
+    def _threads_here(self) -> int:
+        # A forked child is one of Keras's workers, which share the cores already.
+        return self._threads if os.getpid() == self._process else 1
+
+    def _loaded(
+        self, module: ImageModule, flow: Any, indices: Any, will_repeat: bool
+    ) -> Iterator[np.ndarray] | None:
+        """Return the pictures as floats, or None if one cannot be read: Keras then fails as it would have."""
+        decoded, decode = self._cache_of(module, flow), functools.partial(module.decoded, flow)
+        recurs = will_repeat or flow.total_batches_seen > len(flow) + _PEEKED_BATCHES
+        with contextlib.suppress(Exception):
+            paths = [flow.filepaths[index] for index in indices]
+            if decoded is None:
+                found = in_threads(decode, paths, self._threads_here())
+            else:
+                found, hits = decoded.read(paths, decode, recurs, self._threads)
+                self.from_memory += hits
+            return (module.as_floats(flow, picture) for picture in found)
+        return None
+
+    def _cache_of(self, module: ImageModule, flow: Any) -> DecodedPictures | None:
+        if not self.caches or os.getpid() != self._process:
+            return None  # A forked child has no share of the budget.
+        work, known = module.decoding_of(flow), self._decoded.get(flow)
+        if known is None or known[0] != work:
+            if not memory.lock.acquire(blocking=False):
+                return None
+            try:
+                new = functools.partial(DecodedPictures, self.budget)
+                known = self._decoded[flow] = work, shared.storage_for(work, None, new)
+            finally:
+                memory.lock.release()
+        return known[1]
