@@ -9,20 +9,29 @@ import atexit
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Protocol, TypeVar, cast
 
 from tfspeed.runtime import memory
-from tfspeed.runtime.cache.storage import Storage
 
 _CHECK_SECONDS, _MOST_EXIT_SECONDS = 20, 5
 IDLE_CHECKS = 6  # after which a cache is no longer held
 
-_by_work: weakref.WeakValueDictionary[tuple[str, object], Storage] = weakref.WeakValueDictionary()
+
+class SharedCache(memory.Cache, Protocol):
+    room: int  # bytes
+
+    def add_reader(self) -> None:
+        """Note that one more dataset may use it."""
+
+
+_Kind = TypeVar("_Kind", bound=SharedCache)
+_by_work: weakref.WeakValueDictionary[tuple[str, object], SharedCache] = weakref.WeakValueDictionary()
 _checks: list[int] = []  # the moments of the last few
 _checker: list[int] = []  # its thread, while there is any cache
 _checking, _exiting = threading.Lock(), threading.Event()
 
 
-def storage_for(work: str, folder: object, new: Callable[[], Storage]) -> Storage:
+def storage_for(work: str, folder: object, new: Callable[[], _Kind]) -> _Kind:
     """Return the cache of the work with this name, for one more dataset."""
     with memory.lock:
         if (storage := _by_work.get((work, folder))) is None:
@@ -32,7 +41,7 @@ def storage_for(work: str, folder: object, new: Callable[[], Storage]) -> Storag
         if not _checker:
             # Not a threading.Thread, which a script that joins all its threads would wait for.
             _checker.append(_thread.start_new_thread(_check_regularly, ()))
-        return storage
+        return cast(_Kind, storage)
 
 
 def claims() -> dict[str, int]:

@@ -77,7 +77,7 @@ class UpFrontSearches:
                 fast, tally = read.dataset, self._why_left[key]
             else:
                 fast, record = with_workers(read.dataset, self.settings, access, read.steps)
-                tally = Tally(record, search_seconds=record.search_seconds)
+                tally = Tally(record, search_seconds=record.search_seconds if record else 0.0)
             if fast is read.dataset:
                 self._left[key], self._why_left[key] = fast, tally
             else:
