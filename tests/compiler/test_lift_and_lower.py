@@ -21,8 +21,7 @@ def numbers():
 def rebuilt(dataset):
     """Every stage made anew, with none of the user's reused but the sources."""
     root = lift(dataset).root
-    # choose_from_datasets hides its choices behind a bare handle.
-    assert {stage.op for stage in walk(root) if isinstance(stage, Opaque)} <= {"_VariantDataset"}
+    assert not any(isinstance(stage, Opaque) for stage in walk(root))
     return lower(root, {})
 
 
@@ -174,3 +173,9 @@ def test_a_lambda_is_not_traced_again():
     for factor in (2, 3):
         written = written.map(lambda i: i * factor)  # noqa: B023
     np.testing.assert_array_equal(epoch(apply("batch-map", written.batch(5)))[0], np.arange(5) * 6)
+
+
+def test_hidden_choices_that_hold_state_stay_unknown():
+    choices = Dataset.range(2).shuffle(2, seed=1).repeat(3)
+    chooser = lift(Dataset.choose_from_datasets([numbers(), numbers()], choices)).root.inputs[0]
+    assert isinstance(chooser, Opaque)

@@ -1,5 +1,6 @@
 """Take Dataset objects apart, and build new ones from ops and already traced functions."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,12 @@ Dataset: TypeAlias = tf.data.Dataset
 Element = list[tf.Tensor]  # flat, as a map function's graph sees it
 PRACTICALLY_ENDLESS = 1 << 62
 _ends_unnoticed: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDictionary()
+_counts: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDictionary()
+# None of these holds state, or fails on some numbers only.
+_COUNTING = frozenset(
+    ("Const", "Identity", "Cast", "_Retval")
+    + tuple(f"{name}Dataset" for name in ("Range", "Tensor", "TensorSlice", "Repeat", "Take", "FlatMap"))
+)
 
 
 @dataclass(frozen=True)
@@ -145,8 +152,8 @@ def take_apart(dataset: Dataset) -> DatasetParts | None:
     """Return a dataset's op, inputs, arguments and functions, or None if it cannot be rebuilt."""
     if source := SOURCES.get(_builtin_class(dataset, SOURCES)):
         return DatasetParts(source)
-    if _builtin_class(dataset, {"_VariantDataset": None}) and dataset.cardinality() > PRACTICALLY_ENDLESS:
-        return DatasetParts("RangeDataset")  # the one that enumerate() zips with, which it hides
+    if _builtin_class(dataset, {"_VariantDataset": None}) and _only_counts(dataset):
+        return DatasetParts("RangeDataset")
     if (kind := TRANSFORMATIONS.get(_builtin_class(dataset, TRANSFORMATIONS))) is None:
         return None
     wrappers = {name: getattr(dataset, attribute) for name, attribute in kind.functions.items()}
@@ -164,6 +171,28 @@ def take_apart(dataset: Dataset) -> DatasetParts | None:
         getattr(dataset, "_name", None),
         next((getattr(wrapper._func, "__code__", None) for wrapper in wrappers.values()), None),
     )
+
+
+def _only_counts(hidden: Dataset) -> bool:
+    """Return whether a dataset of which only the handle is left gives fixed numbers, and holds no state.
+
+    `enumerate` hides its range in that way, and `choose_from_datasets` its choices.
+    """
+    if hidden not in _counts:
+        is_plain, types = is_eager(hidden) and hidden.element_spec == tf.TensorSpec([], tf.int64), {""}
+        with contextlib.suppress(tf.errors.OpError), tf.init_scope():
+            if is_plain and hidden.cardinality() != tf.data.UNKNOWN_CARDINALITY:
+                graph = _serialized(hidden)
+                inner = (node for function in graph.library.function for node in function.node_def)
+                types = {node.op for node in (*graph.node, *inner)}
+        _counts[hidden] = types <= _COUNTING
+    return _counts[hidden]
+
+
+def _serialized(dataset: Dataset) -> tf.compat.v1.GraphDef:
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
+    encoded = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset._variant_tensor, external_state_policy=policy)
+    return tf.compat.v1.GraphDef.FromString(encoded.numpy())
 
 
 def undistributed(value: Any) -> Any:
@@ -248,9 +277,7 @@ def hidden_arguments(dataset: Dataset, op: str) -> dict[str, Any]:
 
     Given that handle, a new op shares the user's state. Serializing copies all arrays upstream.
     """
-    policy = tf.data.experimental.ExternalStatePolicy.IGNORE.value
-    encoded = tf.raw_ops.DatasetToGraphV2(input_dataset=dataset._variant_tensor, external_state_policy=policy)
-    graph = tf.compat.v1.GraphDef.FromString(encoded.numpy())
+    graph = _serialized(dataset)
     nodes = {node.name: node for node in graph.node}
     [node] = (nodes[result.input[0].partition(":")[0]] for result in graph.node if result.op == "_Retval")
     found = {name: graphs.decode_attr(value) for name, value in node.attr.items()}
