@@ -23,7 +23,7 @@ SUITES = {
     name: importlib.import_module(f"benchmarks.{name}").PARTS
     for name in (
         *("production", "clock", "profile", "watch", "tune", "compress"),
-        *("pack", "launch", "compatibility", "stress"),
+        *("pack", "launch", "compatibility", "stress", "compile_once"),
     )
 } | {"jobs": gpu.CPU_PARTS, "gpu": gpu.PARTS}
 TABLES = {part: function for parts in SUITES.values() for part, function in parts.items()}
