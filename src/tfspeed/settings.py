@@ -20,6 +20,7 @@ STEP_SETTINGS = (
     "xla",
     "arrays",
     "single-batch",
+    "image-generator",
     "direct-steps",
     "compilation-cache",
     "input-threads",

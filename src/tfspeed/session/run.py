@@ -19,6 +19,7 @@ from tfspeed.report.record import Report
 from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.execute import Program, execute_and_then
+from tfspeed.session.image_generators import ImageGenerators
 from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.session.job_timer import JobTimer
 from tfspeed.session.machine_watcher import MachineWatcher
@@ -128,6 +129,7 @@ class RunSession:
             self._inputs,
             StepOptimizer(settings, plan, self.options.price),
             *([] if "single-batch" in settings.skip else [SingleBatchPath()]),
+            ImageGenerators(settings),
             CompilationCache(settings),
             JobTimer(self._inputs.input_time, counts_process_start=is_first and self.by_command),
         ]
