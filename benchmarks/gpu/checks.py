@@ -1,4 +1,4 @@
-"""Check what only a real GPU can show: the traps beside it, `doctor`, `watch` and float16. Nothing is timed."""
+"""Check what only a real GPU can show: the traps beside it, `doctor`, `watch` and float16."""
 
 import json
 import math
