@@ -4,8 +4,10 @@ SciPy works out each pixel's place and weights again for every channel, one pixe
 are worked out once, for whole arrays, with the same float64 operations in the same order.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,9 @@ import numpy as np
 
 MODES, ORDERS = ("nearest", "constant", "reflect", "wrap"), (0, 1)
 PIXELS_AT_ONCE = 1 << 15  # enough to make a call of NumPy worth its time, and few enough to stay in a cache
-_FARTHEST = 1e6  # of a matrix's entries, so that every place is a whole number's worth from the picture
+_ARRAYS, _MOST_SPARE_BYTES = 7, 8 << 20
+_spare: list[np.ndarray] = []
+_FARTHEST = 1e6  # of a matrix's entries: every place then fits an integer
 _NEARLY_ZERO = 1e-15  # SciPy reflects a place that is less than this before the picture as if it were this
 
 
@@ -71,56 +75,80 @@ def can_resample(planes: np.ndarray, matrix: np.ndarray) -> bool:
 def resampled(pictures: Sequence[np.ndarray], matrices: np.ndarray, how: Resampling) -> np.ndarray:
     """Return the pictures, which have their channels first, each under its matrix."""
     count, (channels, height, width) = len(pictures), pictures[0].shape
-    sources, result = _bordered(pictures), np.empty((count, channels, height, width), pictures[0].dtype)
-    origins = (np.arange(count) * (height + 2) + 1) * (width + 2) + 1.0
-    band = -(-height // -(-count * height * width // PIXELS_AT_ONCE))
-    for top in range(0, height, band):
-        rows, target = np.arange(top, min(top + band, height)), result[:, :, top : top + band]
-        down, across = (_places(matrices[:, axis], rows, width, how) for axis in (0, 1))
-        outside = None
-        if how.mode == "constant":
-            outside = (down < 0) | (down > height - 1) | (across < 0) | (across > width - 1)
-        (corners, upper, lower), (columns, left, right) = (
-            _cells(down, height, how),
-            _cells(across, width, how),
-        )
-        corners *= width + 2
-        corners += columns
-        corners += origins[:, None, None]
-        neighbours = (
-            (0, upper, left),
-            (1, upper, right),
-            (width + 2, lower, left),
-            (width + 3, lower, right),
-        )
-        _blend(sources, corners.astype(np.intp), neighbours if how.order else (), target, (corners, columns))
-        if outside is not None:
-            np.copyto(target, np.float64(how.filler), where=outside[:, None])
+    result = np.empty((count, channels, height, width), pictures[0].dtype)
+    band = math.ceil(height / math.ceil(count * height * width / PIXELS_AT_ONCE))
+    bordered = (channels, count, height + 2, width + 2)
+    with _scratch(math.prod(bordered)) as planes, _scratch(_ARRAYS * count * band * width) as room:
+        sources = _with_edges_repeated(pictures, planes.reshape(bordered))
+        for top in range(0, height, band):
+            rows = np.arange(top, min(top + band, height))
+            arrays = room[: _ARRAYS * count * len(rows) * width].reshape(_ARRAYS, count, len(rows), width)
+            _fill(result[:, :, top : top + band], rows, sources, matrices, how, arrays)
     return result
 
 
-def _bordered(pictures: Sequence[np.ndarray]) -> np.ndarray:
-    """Return a row for each channel, with all the pictures' planes in it and their edges repeated once."""
-    channels, height, width = pictures[0].shape
-    planes = np.empty((channels, len(pictures), height + 2, width + 2))
+@contextlib.contextmanager
+def _scratch(size: int) -> Iterator[np.ndarray]:
+    """Lend room for so many numbers."""
+    # tf.data has the C library give freed memory back at once, and new pages cost more than the arithmetic.
+    room = np.empty(0)
+    with contextlib.suppress(IndexError):
+        room = _spare.pop()
+    room = room if room.size >= size else np.empty(size)
+    yield room[:size]
+    if room.nbytes <= _MOST_SPARE_BYTES:
+        _spare.append(room)
+
+
+def _with_edges_repeated(pictures: Sequence[np.ndarray], planes: np.ndarray) -> np.ndarray:
     for number, picture in enumerate(pictures):
         planes[:, number, 1:-1, 1:-1] = picture
     planes[:, :, 0, 1:-1], planes[:, :, -1, 1:-1] = planes[:, :, 1, 1:-1], planes[:, :, -2, 1:-1]
     planes[..., 0], planes[..., -1] = planes[..., 1], planes[..., -2]
-    return planes.reshape(channels, -1)
+    return planes
 
 
-def _places(entries: np.ndarray, rows: np.ndarray, width: int, how: Resampling) -> np.ndarray:
-    """Return where along one axis each pixel of these rows comes from, by picture, row and column."""
-    by_row, by_column, shift = entries[:, :1] * rows, entries[:, 1:2] * np.arange(width), entries[:, 2:]
-    places = (by_row + shift if how.shifts_first else by_row)[:, :, None] + by_column[:, None, :]
+def _fill(
+    target: np.ndarray,
+    rows: np.ndarray,
+    sources: np.ndarray,
+    matrices: np.ndarray,
+    how: Resampling,
+    arrays: np.ndarray,
+) -> None:
+    """Write these rows of each picture. Each of `arrays` has room for a number for each of their pixels."""
+    down, across, lower, right, cells, columns, corners = arrays
+    channels, count, tall, wide = sources.shape
+    height, width, corners = tall - 2, wide - 2, corners.view(np.int64)
+    _find_places(down, matrices[:, 0], rows, how)
+    _find_places(across, matrices[:, 1], rows, how)
+    outside = None
+    if how.mode == "constant":
+        outside = (down < 0) | (down > height - 1) | (across < 0) | (across > width - 1)
+    upper, left = _weigh(down, height, how, cells, lower), _weigh(across, width, how, columns, right)
+    cells *= wide
+    cells += columns
+    cells += ((np.arange(count) * tall + 1) * wide + 1.0)[:, None, None]
+    corners[...] = cells
+    neighbours = ((0, upper, left), (1, upper, right), (wide, lower, left), (wide + 1, lower, right))
+    _blend(sources.reshape(channels, -1), corners, neighbours if how.order else (), target, (cells, columns))
+    if outside is not None:
+        np.copyto(target, np.float64(how.filler), where=outside[:, None])
+
+
+def _find_places(places: np.ndarray, entries: np.ndarray, rows: np.ndarray, how: Resampling) -> None:
+    """Write where along one axis each pixel of these rows comes from, by picture, row and column."""
+    by_row, shift = entries[:, :1] * rows, entries[:, 2:]
+    by_column = entries[:, 1:2] * np.arange(places.shape[2])
+    np.add((by_row + shift if how.shifts_first else by_row)[:, :, None], by_column[:, None, :], out=places)
     if not how.shifts_first:
         places += shift[:, :, None]
-    return np.asarray(places)
 
 
-def _cells(places: np.ndarray, length: int, how: Resampling) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the pixel before each place, its weight, and that of the next. `places` is written over."""
+def _weigh(
+    places: np.ndarray, length: int, how: Resampling, cells: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """Write the pixel before each place and the weight of the next. Its own weight replaces the place."""
     if how.mode in _FOLDS:
         outside = np.flatnonzero((places < 0) | (places > length - 1))
         places.put(outside, _FOLDS[how.mode](places.take(outside), length))
@@ -128,10 +156,12 @@ def _cells(places: np.ndarray, length: int, how: Resampling) -> tuple[np.ndarray
         places.clip(0, length - 1, out=places)
     if not how.order:
         places += 0.5
-        return np.floor(places).clip(0, length - 1), places, places
-    cells = np.floor(places)
-    first = np.subtract(1.0, np.subtract(places, cells, out=places), out=places)
-    return cells.clip(-1, length - 1, out=cells), first, 1.0 - first
+    np.floor(places, out=cells)
+    if how.order:
+        np.subtract(1.0, np.subtract(places, cells, out=places), out=places)
+        np.subtract(1.0, places, out=second)
+    cells.clip(-1, length - 1, out=cells)
+    return places
 
 
 def _reflected(places: np.ndarray, length: int) -> np.ndarray:

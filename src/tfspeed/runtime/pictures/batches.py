@@ -1,6 +1,5 @@
 """Make a batch of an ImageDataGenerator's flow. Keras's own code draws, standardizes, labels and saves."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -18,7 +17,7 @@ from tfspeed.runtime import memory
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.pictures.decoded import DecodedPictures
 from tfspeed.runtime.pictures.threads import in_threads
-from tfspeed.runtime.pictures.transforms import transformed
+from tfspeed.runtime.pictures.transforms import or_none, transformed
 
 _MOST_THREADS = 8  # Between NumPy's calls each needs the GIL.
 _BYTES_A_THREAD = 2 << 20  # of pictures under way. With many more, the system must map new pages for each.
@@ -83,17 +82,17 @@ class BatchMaker:
         self, module: ImageModule, flow: Any, indices: Any, will_repeat: bool
     ) -> Iterator[np.ndarray] | None:
         """Return the pictures as floats, or None if one cannot be read: Keras then fails as it would have."""
-        decoded, decode = self._cache_of(module, flow), functools.partial(module.decoded, flow)
-        recurs = will_repeat or flow.total_batches_seen > len(flow) + _PEEKED_BATCHES
-        with contextlib.suppress(Exception):
-            paths = [flow.filepaths[index] for index in indices]
-            if decoded is None:
-                found = in_threads(decode, paths, self._threads_here())
-            else:
-                found, hits = decoded.read(paths, decode, recurs, self._threads)
-                self.from_memory += hits
-            return (module.as_floats(flow, picture) for picture in found)
-        return None
+        paths = [flow.filepaths[index] for index in indices]
+        decode = functools.partial(or_none, module.decoded, flow)
+        found: Sequence[np.ndarray | None]
+        if (decoded := self._cache_of(module, flow)) is None:
+            found = in_threads(decode, paths, self._threads_here())
+        else:
+            recurs = will_repeat or flow.total_batches_seen > len(flow) + _PEEKED_BATCHES
+            found, hits = decoded.read(paths, decode, recurs, self._threads)
+            self.from_memory += hits
+        pictures = [picture for picture in found if picture is not None]
+        return (module.as_floats(flow, each) for each in pictures) if len(pictures) == len(paths) else None
 
     def _cache_of(self, module: ImageModule, flow: Any) -> DecodedPictures | None:
         if not self.caches or os.getpid() != self._process:

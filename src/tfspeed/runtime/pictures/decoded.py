@@ -3,6 +3,7 @@
 They are read in a thread of Keras's, perhaps under JAX or PyTorch, so TensorFlow's tables cannot hold them.
 """
 
+import contextlib
 import hashlib
 import io
 import os
@@ -17,6 +18,7 @@ from tfspeed.runtime.pictures.threads import in_threads
 
 SETTLE_SECONDS = 2.0  # for which a file must have been still to get a stamp
 _ENTRY_BYTES = 512  # for a name, a digest and an array's header
+_NO_ENTRY = (-1, 0, files.NO_STAMP)
 _GROWTH, _MOST_OF_BUDGET = 1.25, 0.9
 
 
@@ -47,30 +49,37 @@ class DecodedPictures:
         self._kept, self.room, self._used = {}, 0, 0
 
     def read(
-        self, paths: Sequence[str], decode: Callable[[io.BytesIO], np.ndarray], keeps: bool, threads: int
-    ) -> tuple[list[np.ndarray], int]:
-        """Return the pictures, which must not be written to, and how many of them were at hand."""
+        self,
+        paths: Sequence[str],
+        decode: Callable[[io.BytesIO], np.ndarray | None],
+        keeps: bool,
+        threads: int,
+    ) -> tuple[Sequence[np.ndarray | None], int]:
+        """Return the pictures, which must not be written to, and how many of them were at hand.
+
+        If a file cannot be read, or `decode` makes nothing of it, there are none.
+        """
         self._was_read = True
         names = np.array([os.fsencode(path) for path in paths], object)
         old = [self._kept.get(name) for name in names]
-        entries = np.array([(-1, 0, files.NO_STAMP) if kept is None else (0, 0, kept.stamp) for kept in old])
         # Where `open` has been replaced, it may give another file than the one that a stamp is of.
         stamps_tell = type(open) is type(len)
-        if stamps_tell and files.unchanged(names, entries):
+        entries = np.array([(0, 0, kept.stamp) if kept and stamps_tell else _NO_ENTRY for kept in old])
+        if files.unchanged(names, entries):
             return [kept.picture for kept in old if kept is not None], len(old)
-        stamps = files.stamps(names, entries, SETTLE_SECONDS) * stamps_tell
+        stamps, stamped = files.stamps(names, entries, SETTLE_SECONDS)
 
-        def checked(number: int) -> _Kept:
+        def checked(number: int) -> _Kept | None:
             kept, stamp = old[number], int(stamps[number])
             if kept is not None and kept.stamp == stamp != files.NO_STAMP:
                 return kept
-            with open(paths[number], "rb") as file:
-                contents = file.read()
+            contents = _contents_of(paths[number]) if stamp == files.NO_STAMP else stamped[number, 0]
             digest = hashlib.sha256(contents).digest() if keeps or kept is not None else b""
-            is_same = kept is not None and kept.digest == digest
-            return _Kept(kept.picture if kept and is_same else decode(io.BytesIO(contents)), digest, stamp)
+            picture = kept.picture if kept and kept.digest == digest else decode(io.BytesIO(contents))
+            return None if picture is None else _Kept(picture, digest, stamp)
 
-        new = in_threads(checked, range(len(old)), threads)
+        if len(new := list(filter(None, in_threads(checked, range(len(old)), threads)))) < len(old):
+            return [None] * len(old), 0
         self._keep({name: now for name, was, now in zip(names, old, new, strict=True) if keeps or was})
         hits = sum(was is not None and was.picture is now.picture for was, now in zip(old, new, strict=True))
         return [kept.picture for kept in new], hits
@@ -92,6 +101,12 @@ class DecodedPictures:
                     self._used += _size(kept)
         finally:
             memory.lock.release()
+
+
+def _contents_of(path: str) -> bytes:
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        return file.read()
+    return b""
 
 
 def _size(kept: _Kept | None) -> int:

@@ -48,9 +48,9 @@ def transformed(
                 zip(ours, results if channel_axis == 0 else results.transpose(0, 2, 3, 1), strict=True)
             )
         return [
-            _or_none(module.transform_moved, generator, moved[n], drawn[n])
+            or_none(module.transform_moved, generator, moved[n], drawn[n])
             if n in moved
-            else _or_none(generator.apply_transform, pictures[n], drawn[n])
+            else or_none(generator.apply_transform, pictures[n], drawn[n])
             for n in numbers
         ]
 
@@ -60,7 +60,7 @@ def transformed(
     return list(itertools.chain.from_iterable(in_threads(finished, groups, threads if is_work else 1)))
 
 
-def _or_none(keras_function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray | None:
+def or_none(keras_function: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray | None:
     with contextlib.suppress(Exception):  # The error is the script's, and is raised again in its turn.
         return keras_function(*arguments)
     return None
@@ -83,7 +83,7 @@ def _as_in_scipy(module: ImageModule, mode: str, order: int) -> Resampling | Non
     """
     picture = np.random.default_rng(0).normal(size=(2, 11, 9))
     probes = [{**_STILL, **probe} for probe in _PROBES]
-    expected = [_or_none(module.resampled, picture, probe, mode, order, 0.25) for probe in probes]
+    expected = [or_none(module.resampled, picture, probe, mode, order, 0.25) for probe in probes]
     if any(each is None for each in expected):
         return None
     matrices = np.array([affine.matrix_of(probe, *picture.shape[1:]) for probe in probes])
