@@ -23,7 +23,7 @@ from tfspeed.experiment.engine import Move, Trial
 from tfspeed.experiment.policy import Sampler
 from tfspeed.experiment.search import Search
 from tfspeed.experiment.timing import Stopwatch, seconds_of
-from tfspeed.internals.keras import py_datasets
+from tfspeed.internals.keras import image_flows, py_datasets
 from tfspeed.place import file_and_line
 from tfspeed.plan.pipelines import PlannedPipeline, entry_for
 from tfspeed.refusal import Refusal
@@ -47,13 +47,15 @@ class _FewBatches:
 
 def with_workers(
     dataset: Any, settings: Settings, access: AccessPattern, steps: int | None
-) -> tuple[Any, PipelineRecord]:
+) -> tuple[Any, PipelineRecord | None]:
     """Return the dataset with workers if they are faster, and its record. `steps` are those of one epoch."""
     name = type(dataset).__name__
     record, place = PipelineRecord(access.use, name, name), place_of_callable(type(dataset).__getitem__)
+    if (images := image_flows.image_module("keras")) is not None and images.is_flow(dataset):
+        return dataset, None  # Workers would reorder its draws. It is sped up in another way, and reported.
     try:
         if not py_datasets.has_default_settings(dataset):
-            reason = "it has its own `workers`, `use_multiprocessing` or `max_queue_size`"
+            reason = "the script sets its `workers`, `use_multiprocessing` or `max_queue_size` itself"
             raise Refusal("own-settings", reason)
         if PERMISSION not in settings.allow:
             if (entry := entry_for(_identify(dataset, access.use), settings.planned)) and entry.passes:
@@ -82,10 +84,14 @@ def _identify(dataset: Any, use: str) -> PlannedPipeline:
 
 def _require_same_order(dataset: Any, access: AccessPattern, steps: int | None) -> None:
     if dataset.num_batches is None or steps not in (None, dataset.num_batches) or access.distributed:
-        reason = "Keras's workers hand the batches that they read ahead of an early stop to the next epoch"
+        reason = (
+            "an epoch does not read it to its end, and Keras's workers would hand the batches that they had "
+            "read ahead to the next one; give it a length, and leave out `steps_per_epoch`"
+        )
         raise Refusal("read-ahead", reason)
     if type(dataset).on_epoch_begin is not keras.utils.PyDataset.on_epoch_begin:
-        raise Refusal("read-ahead", "some versions of Keras start their workers before `on_epoch_begin`")
+        reason = "Keras's workers may read it before its `on_epoch_begin` has run; use `on_epoch_end`"
+        raise Refusal("read-ahead", reason)
 
 
 @dataclass
@@ -165,7 +171,7 @@ class _WorkerSearch:
         except (Refusal, OutOfTime):
             raise
         except Exception as error:
-            raise Refusal("cannot-sample", f"a trial raised {error!r}") from error
+            raise Refusal("cannot-sample", f"asked for a batch as a check, it raised {error!r}") from error
         require_independent([examination], whole_pipeline=True)
         self._batch_bytes = max(sum(part.nbytes for part in examination.samples[0].parts), 1)
         self._workers = Workers(
