@@ -16,7 +16,7 @@ from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.effects import parameters
-from tfspeed.compiler.ir.ops import CHECKED, is_float
+from tfspeed.compiler.ir.ops import CHECKED, is_float, memoized
 
 _INTEGERS = (tf.uint8, tf.int8, tf.int16, tf.uint16, tf.int32, tf.uint32, tf.int64, tf.uint64)
 # Half precision is left out because XLA keeps extra bits between ops.
@@ -52,6 +52,16 @@ _REARRANGING = families.names(
 
 def fusible_ops(function: Function, batched: bool) -> set[Op]:
     """Return the ops that XLA may compile. If `batched`, an unknown first axis takes only a size or two."""
+    return set(_scanned(function, batched)[0])
+
+
+def steady_values(function: Function, batched: bool) -> set[Value]:
+    """Return the values whose shape is not fixed, and yet takes only a size or two."""
+    return _scanned(function, batched)[1]
+
+
+@memoized
+def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
     steady = {value for value in function.arguments if value.static or (batched and _only_rows_vary(value))}
     fixed: set[Value] = set()  # values that follow from constants and steady shapes
     found = set()
@@ -77,7 +87,7 @@ def fusible_ops(function: Function, batched: bool) -> set[Op]:
             steered = [value for value in parameters(op) if not is_fixed(value)]
             if not steered or (steered == [op.inputs[1]] and _index_is_safe(op)):
                 found.add(op)
-    return found
+    return found, steady
 
 
 def _only_rows_vary(value: Value) -> bool:

@@ -261,7 +261,17 @@ def for_each_at_once(
         # MapDefun's own function gets none of oneDNN's kernels. One that it calls does, like a map's.
         return rare_call(body, example)()
 
-    traced = trace(one, [tf.TensorSpec(batch.shape[1:], batch.dtype) for batch in batches], compiled=False)
+    return for_each_row(one, batches, results)
+
+
+def for_each_row(
+    body: Callable[..., Sequence[tf.Tensor]],
+    batches: Sequence[tf.Tensor],
+    results: Sequence[tf.TensorSpec] = (),
+) -> list[tf.Tensor]:
+    """Do as `for_each_at_once`, with the ops of `body` run just as they stand."""
+    traced = trace(body, [tf.TensorSpec(batch.shape[1:], batch.dtype) for batch in batches], compiled=False)
+    results = results or traced.graph.outputs
     stacked = tf.raw_ops.MapDefun(
         arguments=batches,
         captured_inputs=list(traced.captures),

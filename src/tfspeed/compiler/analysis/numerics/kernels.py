@@ -174,7 +174,11 @@ def same_in_xla(op: Op, ranges: Ranges) -> bool:
 
 def same_without_onednn(op: Op) -> bool:
     known = (_IN_TENSORFLOW, BY_EXAMPLE, _NO_ARITHMETIC, SELECTING, ULPS, families.REDUCTIONS)
-    return not computes_with_floats(op) or op.type == "AddN" or any(op.type in family for family in known)
+    return (
+        not computes_with_floats(op)
+        or op.type in ("AddN", "MapDefun")
+        or any(op.type in family for family in known)
+    )
 
 
 def _is_real(op: Op) -> bool:

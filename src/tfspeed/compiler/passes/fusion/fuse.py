@@ -1,69 +1,114 @@
 """Compile a map's numeric core with XLA: `map(parse; arithmetic)` becomes `map(parse; xla(arithmetic))`.
 
 XLA ignores seeds, drops assertions and clamps indices, so draws and checks stay outside it.
+An image op that has a faster form is compiled on its own. Branches and loops are treated as the map is.
 """
 
+import functools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
+from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.compiler.ir import Function, Map, Op, Stage, Value, edit, effect_of, families
 from tfspeed.compiler.ir.ops import CHECKED
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
-from tfspeed.compiler.rewriting.xla import as_in_tensorflow, fusible_ops
+from tfspeed.compiler.rewriting.xla import as_in_tensorflow, fusible_ops, steady_values
 from tfspeed.compiler.vectorize.call import require
+from tfspeed.compiler.vectorize.pixels.replacing import in_faster_form
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
 _ENOUGH_ELEMENTS = 1 << 14  # to repay the call into XLA, however few the ops are
+_MOST_CHANNELS = 4
 _LARGEST_EMBEDDED = 1 << 12  # elements of a constant
 _FREE = families.SHAPE_QUERIES | families.names("Reshape ExpandDims Squeeze Identity")
+_NESTING = families.BRANCHES | families.LOOPS
 
 
 def fuse(stage: Stage, facts: Facts) -> Proposals:
     if not isinstance(stage, Map):
         return
     size = batch_size(stage.source)
-    function = prepare(stage.function)
-    function = _with_index_checks(function, fusible_ops(function, batched=size is not None))
-    able = fusible_ops(function, batched=size is not None)
-    tolerances = facts.precision.of(function, stage.source, stage)
-    sensitive = {op for op in able if not same_in_xla(op, tolerances.ranges) and not tolerances.allow(op)}
-
-    ops: list[Op] = []
-    groups, fused = _alternating_groups(function, able - sensitive), 0
-    for number, group in enumerate(groups):
-        if group[0] in able - sensitive and _worth_compiling(group, size or 1, facts.target):
-            later = [op for rest in groups[number + 1 :] for op in rest]
-            needed = edit.needed_from_outside(later, function.results)
-            ops.append(_compiled_call(*as_in_tensorflow(group, tolerances), needed))
-            fused += len(group)
-        else:
-            ops.extend(group)
-    if fused and facts.errors_race_draws(stage, stage.function):
+    function = _with_index_checks(prepare(stage.function), batched=size is not None)
+    fuser = _Fuser(facts.precision.of(function, stage.source, stage), facts.target)
+    function = fuser.fused(function, size)
+    if fuser.compiled and facts.errors_race_draws(stage, stage.function):
         yield OTHER_DRAWS.at(stage.place)
-    elif fused:
-        new = replace(stage, functions={"f": Function(function.arguments, tuple(ops), function.results)})
-        yield Rewrite(new, f"{fused} ops compiled by XLA", stage.place)
-    elif _worth_compiling([op for op in function.ops if op in able], size or 1, facts.target) and sensitive:
+    elif fuser.compiled:
+        summary = f"{fuser.compiled} op{'s' * (fuser.compiled > 1)} compiled by XLA"
+        yield Rewrite(replace(stage, functions={"f": function}), summary, stage.place)
+    elif fuser.is_held_back:
         yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
 
 
-def _with_index_checks(function: Function, able: Collection[Op]) -> Function:
+@dataclass
+class _Fuser:
+    """Compiles the parts of a function, and of the branches and loops inside it."""
+
+    tolerances: Tolerances
+    target: TargetMachine
+    compiled: int = 0  # ops
+    is_held_back: bool = False  # by rounding, from ops that would be worth compiling
+
+    def fused(self, function: Function, batch: int | None) -> Function:
+        # In a parallel map, a write that waited for compiled work would let other calls read the old value:
+        # several batches would get the same draws from a Keras layer.
+        written = [value for op in function.ops if op.type in families.VARIABLE_WRITES for value in op.inputs]
+        able = fusible_ops(function, batch is not None) - edit.ancestry(function.ops, values=written)
+        ranges, before = self.tolerances.ranges, self.compiled
+        chosen = {op for op in able if same_in_xla(op, ranges) or self.tolerances.allow(op)}
+        self.is_held_back |= chosen != able and _worth_compiling(able, batch or 1, self.target)
+
+        ops: list[Op] = []
+        groups = _alternating_groups(function, chosen)
+        for number, group in enumerate(groups):
+            if group[0] in chosen and _worth_compiling(group, batch or 1, self.target):
+                later = [op for rest in groups[number + 1 :] for op in rest]
+                needed = edit.needed_from_outside(later, function.results)
+                ops.append(_compiled_call(*as_in_tensorflow(group, self.tolerances), needed))
+                self.compiled += len(group)
+            else:
+                ops.extend(new for op in group for new in self._on_its_own(op, function, batch))
+        return (
+            Function(function.arguments, tuple(ops), function.results) if self.compiled > before else function
+        )
+
+    def _on_its_own(self, op: Op, function: Function, batch: int | None) -> Sequence[Op]:
+        if op.type in _NESTING:
+            inner = batch if _hands_on_batches(op, function, batch is not None) else None
+            return [op.with_bodies(lambda body: self.fused(body, inner))]
+        faster = in_faster_form(op)
+        self.compiled += bool(faster)
+        return faster or [op]
+
+
+def _hands_on_batches(op: Op, function: Function, batched: bool) -> bool:
+    """Return whether an unknown first axis takes only a size or two in the op's functions as well."""
+    steady = steady_values(function, batched)
+    return batched and op.type in families.BRANCHES and all(v.static or v in steady for v in op.inputs)
+
+
+def _with_index_checks(function: Function, batched: bool) -> Function:
     ops: list[Op] = []
+    able = fusible_ops(function, batched)
     for op in function.ops:
+        if op.type in _NESTING:
+            inner = _hands_on_batches(op, function, batched)
+            op = op.with_bodies(functools.partial(_with_index_checks, batched=inner))
         if op.type == "GatherV2" and op in able and CHECKED not in op.attrs and op.inputs[1].constant is None:
             axis = op.inputs[2].constant
             assert axis is not None  # or the op would not be fusible
             ops.extend(_index_check(op.inputs[1], op.inputs[0].shape[int(axis)]))
         ops.append(op)
-    return replace(function, ops=tuple(ops))
+    return function if tuple(ops) == function.ops else replace(function, ops=tuple(ops))
 
 
 def _index_check(indices: Value, limit: int) -> Sequence[Op]:
@@ -92,13 +137,29 @@ def _alternating_groups(function: Function, chosen: Collection[Op]) -> list[list
     return [groups[depth][::-1] for depth in sorted(groups, reverse=True)]
 
 
-def _worth_compiling(ops: Sequence[Op], batch: int, target: TargetMachine) -> bool:
+def _worth_compiling(ops: Collection[Op], batch: int, target: TargetMachine) -> bool:
     sizes = [
         sum(math.prod(batch if n is None else n for n in value.shape) for value in op.outputs)
         for op in ops
         if op.type not in _FREE
     ]
-    return len(sizes) >= target.least_fused_ops or (len(sizes) > 1 and sum(sizes) >= _ENOUGH_ELEMENTS)
+    saves_a_sweep = len(sizes) > 1 or any(map(_goes_by_pixels, ops))
+    return len(sizes) >= target.least_fused_ops or (saves_a_sweep and sum(sizes) >= _ENOUGH_ELEMENTS)
+
+
+def _goes_by_pixels(op: Op) -> bool:
+    """Return whether the op's kernel takes a few numbers at a time, which XLA's code does not."""
+    result = op.outputs[0]
+    if op.type == "GatherV2":
+        return bool(op.inputs[0].shape.rank == 1)
+    if not result.shape.rank or (result.shape[-1] or math.inf) > _MOST_CHANNELS:
+        return False
+    if op.type in families.BROADCASTING:
+        return any(value.shape.rank and value.shape != result.shape for value in op.inputs)
+    if op.type == "StridedSlice":
+        return op.inputs[3].constant is not None and bool(np.any(op.inputs[3].constant != 1))
+    is_narrower = op.inputs[0].shape[-1:] != result.shape[-1:]
+    return op.type == "ReverseV2" or (op.type in ("Tile", "ConcatV2", "Pack") and is_narrower)
 
 
 def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: Sequence[Value]) -> Op:

@@ -9,8 +9,12 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir.families import names
 from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples, unbatchable
+from tfspeed.compiler.vectorize.pixels.colours import changed_colours
+from tfspeed.compiler.vectorize.pixels.form import or_else
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
+
+_FEWEST_NUMBERS = 16 * 16 * 3  # of an example; smaller ones would not fill a form's chunks
 
 
 def convolve_each_channel(call: Call) -> Result:
@@ -78,10 +82,12 @@ def adjust_contrast(call: Call) -> Result:
 
 
 def adjust_in_hsv(call: Call) -> Result:
-    """Adjust hue or saturation, in a loop if each example has its own factor: the kernels take only one."""
-    # Written out, they differ from the kernels: integer images come out a level off here and there, and the
-    # saturation kernel turns a red pixel grey where its blue is a last bit above its green.
-    return same_op(call) if call.is_shared(1) else loop_over_examples(call)
+    """Adjust hue or saturation. The kernels take only one amount, so examples with their own need a form."""
+    if call.is_shared(1):
+        return same_op(call)
+    is_large = call.rank(0) >= 3 and call.rank(1) == 0 and math.prod(call.shape(0)) >= _FEWEST_NUMBERS
+    results = changed_colours(call.op.type, call.stacked(0), call.stacked(1)) if is_large else None
+    return loop_over_examples(call) if results is None else or_else(results, lambda: loop_over_examples(call))
 
 
 _RESIZES = names("ResizeBilinear ResizeBicubic ResizeNearestNeighbor ResizeArea ScaleAndTranslate")

@@ -1,0 +1,53 @@
+"""Weigh each pixel's channels, as for a grey level. The kernel of a matrix product is slow on such short rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.ir import Op
+from tfspeed.compiler.vectorize.pixels import form
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+
+_CHANNELS = 3
+
+
+@dataclass(frozen=True)
+class _WeightedSum(Form):
+    """Takes pixels, and a column of weights."""
+
+    pixels: int
+
+    def compute(self, rounded: Rounded, *operands: tf.Tensor) -> list[tf.Tensor]:
+        pixels, weights = operands
+        total = rounded(tf.zeros([self.pixels]))
+        for channel in range(_CHANNELS):
+            total += rounded(pixels[:, channel] * weights[channel, 0])
+        return [total[:, tf.newaxis]]
+
+    def kernel(self, *operands: tf.Tensor) -> tf.Tensor:
+        pixels, weights = operands
+        # A product's size chooses its kernel, so the parts come from small ones and from a very large one.
+        *small, rest = tf.split(pixels, [1, 37, self.pixels // 2, -1])
+        large = tf.matmul(tf.tile(rest, [(1 << 20) // self.pixels, 1]), weights)
+        return tf.concat([*(tf.matmul(part, weights) for part in small), large[-rest.shape[0] :]], 0)
+
+    def samples(self, rng: np.random.Generator) -> Iterator[Sequence[Any]]:
+        for share in (0, 0.7):
+            yield (
+                form.odd_numbers(rng, (self.pixels, _CHANNELS), share),
+                form.odd_numbers(rng, (_CHANNELS, 1), 0),
+            )
+
+
+def weighted(op: Op, pixels: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor] | None:
+    """Return the results of the form of a matrix product, if it has one."""
+    if pixels.dtype != tf.float32 or pixels.shape[1:] != [_CHANNELS] or weights.shape != [_CHANNELS, 1]:
+        return None
+    count = pixels.shape[0]
+    if op.attr("transpose_a") or op.attr("transpose_b") or (count is not None and count < form.FEWEST_PIXELS):
+        return None
+    compiled = form.checked(_WeightedSum(size := form.rows_in_a_chunk(count, 1)))
+    return compiled and form.in_chunks(compiled, size, [pixels], [weights])

@@ -1,0 +1,182 @@
+"""Warp images by projective transforms. The kernel works out each place again for each channel."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.ir import Op
+from tfspeed.compiler.vectorize.pixels import form
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+
+_TYPES = (tf.uint8, tf.int32, tf.float32)
+_MOST_CHANNELS = 8
+# Within these, every place is finite, and whole numbers up to twice its size are exact in a float32.
+_LEAST_DIVISOR, _LARGEST_DIVIDEND = 2.0**-4, 2.0**18
+_MARGIN = 2  # of the filler around an image, so that all four neighbours of a place can lie in it
+
+
+def _reflected(place: tf.Tensor, length: int, hidden: Callable[[int], tf.Tensor]) -> tf.Tensor:
+    period = 2 * length
+    whole = period * tf.floor(tf.abs(place) / hidden(period))
+    below, above = place + whole, place - whole
+    below = tf.where(below < -length, below + period, -below - 1)
+    above = tf.where(above >= length, (period - above) - 1, above)
+    return tf.where(place < 0, below, tf.where(place > length - 1, above, place))
+
+
+def _wrapped(place: tf.Tensor, length: int, hidden: Callable[[int], tf.Tensor]) -> tf.Tensor:
+    times = tf.floor(tf.abs(place) / hidden(length - 1))
+    below, above = place + length * (times + 1), place - length * times
+    return tf.where(place < 0, below, tf.where(place > length - 1, above, place))
+
+
+_INTO_THE_IMAGE: Mapping[bytes, Callable[..., tf.Tensor]] = {
+    b"REFLECT": _reflected,
+    b"WRAP": _wrapped,
+    b"NEAREST": lambda place, *_: place,
+}
+
+
+@dataclass(frozen=True)
+class _Warp(Form):
+    """Takes images, a transform for each, and the filler as a float."""
+
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    size: tuple[int, ...]  # of a result
+    interpolation: bytes
+    fill_mode: bytes
+
+    def compute(self, rounded: Rounded, *operands: tf.Tensor) -> list[tf.Tensor]:
+        images, transforms, filler = operands
+        count, height, width, channels = self.shape
+        x, y = (tf.reshape(place, [count, -1, 1]) for place in self._places(rounded, transforms))
+        margins = [[0, 0], [_MARGIN] * 2, [_MARGIN] * 2, [0, 0]]
+        framed = tf.pad(images, margins, constant_values=tf.cast(filler, self.dtype))
+        pixels, (_, rows, columns, _) = tf.reshape(framed, [-1, channels]), framed.shape
+
+        def reader(left: tf.Tensor, top: tf.Tensor) -> Callable[[int], tf.Tensor]:
+            column, row = (
+                tf.cast(tf.minimum(tf.maximum(place[..., 0], -_MARGIN), length), tf.int32) + _MARGIN
+                for place, length in ((left, width), (top, height))
+            )
+            index = (row + np.arange(count, dtype="int32")[:, None] * rows) * columns + column
+            return lambda offset: tf.gather(pixels, index + offset)
+
+        if self.interpolation == b"NEAREST":
+            result = reader(_nearest(x), _nearest(y))(0)
+        else:
+            left, top = tf.floor(x), tf.floor(y)
+            read = reader(left, top)
+
+            def between(first: tf.Tensor, second: tf.Tensor, place: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+                return rounded(((start + 1) - place) * first) + rounded((place - start) * second)
+
+            corners = [tf.cast(read(offset), tf.float32) for offset in (0, 1, columns, columns + 1)]
+            upper, lower = (between(corners[first], corners[first + 1], x, left) for first in (0, 2))
+            result = between(upper, lower, y, top)
+        result = tf.reshape(tf.cast(result, self.dtype), [count, *self.size, channels])
+        return [result, self._is_moderate(transforms, filler)]
+
+    def _places(self, rounded: Rounded, transforms: tf.Tensor) -> Iterator[tf.Tensor]:
+        """Yield the column and then the row that each pixel of the results is read from."""
+        entries = [transforms[:, number, tf.newaxis, tf.newaxis] for number in range(8)]
+        ys, xs = np.arange(self.size[0], dtype="float32")[:, None], np.arange(self.size[1], dtype="float32")
+
+        def linear(across: tf.Tensor, down: tf.Tensor, offset: Any) -> tf.Tensor:
+            return rounded(rounded(across * xs) + rounded(down * ys)) + offset
+
+        divisor = linear(entries[6], entries[7], 1.0)
+
+        def hidden(number: int) -> tf.Tensor:
+            # XLA would multiply by the reciprocal of a divisor that it knows to be the same throughout.
+            return tf.where(divisor > 0, float(number), divisor)
+
+        for first, length in ((0, self.shape[2]), (3, self.shape[1])):
+            place = linear(*entries[first : first + 3]) / divisor
+            if self.fill_mode in _INTO_THE_IMAGE:
+                place = _INTO_THE_IMAGE[self.fill_mode](place, length, hidden)
+                place = tf.where(place < 0, 0.0, tf.where(place > length - 1, length - 1.0, place))
+            yield place
+
+    def _is_moderate(self, transforms: tf.Tensor, filler: tf.Tensor) -> tf.Tensor:
+        reach = np.array([self.size[1], self.size[0], 1], "float32")
+        dividends = tf.reduce_sum(tf.abs(tf.reshape(transforms[:, :6], [-1, 2, 3])) * reach, -1)
+        tilts = transforms[:, 6:] * reach[:2]
+        divisors = 1 + tf.reduce_sum(tf.where(tilts > 0, 0.0, tilts), -1)
+        moderate = (dividends < _LARGEST_DIVIDEND) & (tf.abs(tilts) < _LARGEST_DIVIDEND)
+        holds = tf.reduce_all(moderate) & tf.reduce_all(divisors > _LEAST_DIVISOR)
+        # Processors differ on a float that does not fit an integer type.
+        return (
+            holds
+            if self.dtype.is_floating
+            else holds & (filler >= self.dtype.min) & (filler < self.dtype.max + 1.0)
+        )
+
+    def kernel(self, *operands: tf.Tensor) -> tf.Tensor:
+        images, transforms, filler = operands
+        return tf.raw_ops.ImageProjectiveTransformV3(
+            images=images,
+            transforms=transforms,
+            output_shape=self.size,
+            fill_value=filler,
+            interpolation=self.interpolation,
+            fill_mode=self.fill_mode,
+        )
+
+    def samples(self, rng: np.random.Generator) -> Iterator[Sequence[Any]]:
+        count, side = self.shape[0], max(self.size)
+        if self.dtype.is_floating:
+            images = form.odd_numbers(rng, self.shape, 0.02)
+        else:
+            images = rng.integers(0, 256, self.shape).astype(self.dtype.as_numpy_dtype)
+        spread = np.array([1, 1, side, 1, 1, side, 0.2 / side, 0.2 / side])
+        ties = np.tile([0.5, 0, -side / 4 // 1, 0, 1, -2.5, 0, 0], (count, 1))
+        for transforms in (*(rng.uniform(-1, 1, (count, 8)) * spread * times for times in (0.7, 2)), ties):
+            yield images, np.float32(transforms), np.float32(7.5)
+
+
+def _nearest(place: tf.Tensor) -> tf.Tensor:
+    """Round halves away from zero."""
+    size = tf.abs(place)
+    whole = tf.floor(size) + tf.cast(size - tf.floor(size) >= 0.5, tf.float32)
+    return tf.where(place < 0, -whole, whole)
+
+
+def warped(op: Op, images: tf.Tensor, transforms: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor] | None:
+    """Return the results of the form of a projective transform, if it has one."""
+    size, filler = op.inputs[2].constant, rest[1] if len(rest) > 1 else tf.constant(0.0)
+    if images.shape.rank != 4 or not images.shape[1:].is_fully_defined() or images.dtype not in _TYPES:
+        return None
+    if size is None or size.shape != (2,) or transforms.shape[1:] != [8] or filler.shape != []:
+        return None
+    count, height, width, channels = images.shape
+    pixels, interpolation = math.prod(size.tolist()), op.attr("interpolation")
+    if min(height, width, *size) < 2 or max(pixels, height * width) > form.MOST_PIXELS:
+        return None
+    if not 0 < channels <= _MOST_CHANNELS or (count is not None and count * pixels < form.FEWEST_PIXELS):
+        return None
+    # A blend of large integers may not fit their type.
+    if interpolation not in (b"NEAREST", b"BILINEAR") or (interpolation, images.dtype) == (
+        b"BILINEAR",
+        tf.int32,
+    ):
+        return None
+    if count is not None and transforms.shape[0] not in (None, 1, count):
+        return None
+    rows, fill_mode = (
+        form.rows_in_a_chunk(count, max(pixels, height * width)),
+        op.attr("fill_mode", b"CONSTANT"),
+    )
+    warp = _Warp(
+        (rows, height, width, channels), images.dtype, tuple(size.tolist()), interpolation, fill_mode
+    )
+    if (compiled := form.checked(warp)) is None:
+        return None
+    # This fails as the kernel does, unless there is one transform or one for each image.
+    each = tf.broadcast_to(transforms, [tf.shape(images)[0] if count is None else count, 8])
+    return form.in_chunks(compiled, rows, [images, each], [filler])
