@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit
-from tfspeed.compiler.ir import Effect, Function, Op, Value, effect_of
+from tfspeed.compiler.ir import Effect, Function, Op, Value, effect_of, families
 from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,
@@ -18,6 +18,8 @@ from tfspeed.compiler.vectorize.call import (
     unbatchable,
 )
 from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.compiler.vectorize.ragged.branches import branch_to_rows
+from tfspeed.compiler.vectorize.ragged.packed import loop_over_rows
 from tfspeed.compiler.vectorize.registry import ROW_RULES, ROW_SOURCES, RULES
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 
@@ -37,7 +39,7 @@ class Interpreter:
     def run(self, op: Op) -> None:
         """Add the batched form of the op to the graph, or raise a Refusal, which may leave unused ops."""
         call = Call(op, tuple(map(self.operand, op.inputs)), self.size, self.run_body)
-        result = loop_over_examples(call) if op in self.looped else _apply_rule(call, self.sensitive)
+        result = _looped(call) if op in self.looped else _apply_rule(call, self.sensitive)
         parts = result if isinstance(result, Sequence) else [result]
         shaped = [_with_recorded_shape(part, value) for part, value in zip(parts, op.outputs, strict=True)]
         self.values.update(zip(op.outputs, shaped, strict=True))
@@ -49,10 +51,21 @@ class Interpreter:
         return [inner.operand(value) for value in function.results]
 
 
+def _looped(call: Call) -> Result:
+    has_rows = any(isinstance(operand, RaggedBatch) for operand in call.operands)
+    return (
+        loop_over_rows(call)
+        if has_rows or any(map(layout.is_row, call.op.outputs))
+        else loop_over_examples(call)
+    )
+
+
 def _apply_rule(call: Call, sensitive: RoundingSensitiveOps) -> Result:
     op = call.op
     if all(isinstance(operand, Shared) for operand in call.operands) and effect_of(op) in _SAME_FOR_ALL:
         return [Shared(tensor) for tensor in emit(op, call.parameters(0))[1]]
+    if op.type in families.BRANCHES and any(map(layout.is_row, op.outputs)):
+        return branch_to_rows(call)
     if _makes_ragged(op) or any(isinstance(operand, RaggedBatch) for operand in call.operands):
         if op.type not in ROW_RULES:
             raise unbatchable("it has no batched form for values of varying length")
@@ -65,8 +78,7 @@ def _apply_rule(call: Call, sensitive: RoundingSensitiveOps) -> Result:
 
 
 def _makes_ragged(op: Op) -> bool:
-    shape = op.outputs[0].shape if op.type in ROW_SOURCES else None
-    return shape is not None and bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
+    return op.type in ROW_SOURCES and layout.is_row(op.outputs[0])
 
 
 _MOST_AXES = 6  # of an example; many kernels stop at 7 or 8

@@ -1,12 +1,14 @@
 """Batch the ops that treat each element of a row alone, and so need not know where the rows end."""
 
 import functools
+from collections.abc import Mapping
 
 import tensorflow as tf
 
 from tfspeed.compiler.ir import families
 from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.internals.graph import graphs
 
 
 def on_values(call: Call) -> Result:
@@ -28,6 +30,12 @@ def one_hot(call: Call) -> Result:
     return on_values(call)
 
 
+def clip(call: Call) -> Result:
+    if call.rank(1) or call.rank(2):
+        raise unbatchable("its limits are not single numbers")
+    return on_values(call)
+
+
 def broadcast_along_rows(call: Call) -> Result:
     positions = range(len(call.operands))
     rank = max(map(call.rank, positions))
@@ -37,12 +45,11 @@ def broadcast_along_rows(call: Call) -> Result:
     varying = {
         i: layout.as_rows(operand, call.size)
         for i, operand in enumerate(call.operands)
-        if isinstance(operand, RaggedBatch) or (call.rank(i) == rank and call.shape(i)[0] != 1)
+        if isinstance(operand, RaggedBatch) or (call.rank(i) == rank and operand.shape[0] != 1)
     }
     lengths, *others = {id(rows.lengths): rows.lengths for rows in varying.values()}.values()
     if others:
-        lengths = functools.reduce(lambda a, b: tf.where(a == 1, b, a), others, lengths)
-        varying = {i: _broadcast_rows(rows, lengths) for i, rows in varying.items()}
+        lengths, varying = _of_one_length(varying)
 
     def operand(index: int) -> tf.Tensor:
         if index in varying:
@@ -55,6 +62,21 @@ def broadcast_along_rows(call: Call) -> Result:
     if others and call.op.attr("incompatible_shape_error") is False:
         raise unbatchable("it answers with one truth value where two lengths differ")
     return RaggedBatch(call.emit(*map(operand, positions))[0], lengths)
+
+
+def _of_one_length(varying: Mapping[int, RaggedBatch]) -> tuple[tf.Tensor, dict[int, RaggedBatch]]:
+    """Broadcast rows against each other. As a rule they are equally long already, and are not copied."""
+    first, *others = (rows.lengths for rows in varying.values())
+
+    def broadcast() -> list[tf.Tensor]:
+        lengths = functools.reduce(lambda a, b: tf.where(a == 1, b, a), others, first)
+        return [lengths, *(_broadcast_rows(rows, lengths).values for rows in varying.values())]
+
+    equal = tf.reduce_all([first == lengths for lengths in others])
+    lengths, *values = graphs.rare_branch(
+        equal, lambda: [first, *(r.values for r in varying.values())], broadcast
+    )
+    return lengths, {i: RaggedBatch(each, lengths) for i, each in zip(varying, values, strict=True)}
 
 
 def _broadcast_rows(rows: RaggedBatch, lengths: tf.Tensor) -> RaggedBatch:
@@ -72,4 +94,5 @@ RULES = {
     **dict.fromkeys(families.BROADCASTING - {"ApproximateEqual"}, broadcast_along_rows),
     "Bitcast": bitcast,
     "OneHot": one_hot,
+    "ClipByValue": clip,
 }

@@ -4,9 +4,40 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, require, stack, unbatchable
+from tfspeed.compiler.ir import Value
+from tfspeed.compiler.vectorize.call import (
+    Batched,
+    Call,
+    RaggedBatch,
+    Shared,
+    Stacked,
+    each_reshaped,
+    require,
+    stack,
+    unbatchable,
+)
 
 NOT_FIRST = "the axis that varies in length would not be the first"
+
+
+def is_row(value: Value) -> bool:
+    shape = value.shape
+    varies = bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
+    return varies and value.dtype not in (tf.variant, tf.resource)
+
+
+def is_dense(value: Value) -> bool:
+    return value.static and value.dtype not in (tf.variant, tf.resource)
+
+
+def requested(call: Call, index: int) -> tuple[tf.Tensor, list[int]]:
+    """Return the lengths and the inner shape of the op's result, of which an operand holds the shape."""
+    result = call.op.outputs[0].shape
+    if not result.rank or not result[1:].is_fully_defined() or call.shape(index) != [result.rank]:
+        raise unbatchable("more than the first axis of its result differs from one example to the next")
+    shapes, inner = as_lengths(call.stacked(index)), result[1:].as_list()
+    fits = shapes >= 0 if not inner else tf.concat([shapes[:, :1] >= 0, shapes[:, 1:] == inner], axis=1)
+    return checked(shapes[:, 0], fits, f"Dimensions must be >= 0, and fit the shape {result}"), inner
 
 
 def starts(lengths: tf.Tensor) -> tf.Tensor:
@@ -45,9 +76,13 @@ def positions(lengths: tf.Tensor) -> tf.Tensor:
 
 
 def row_ids(lengths: tf.Tensor) -> tf.Tensor:
-    """Return the number of each element's row, which is how many rows have ended before it."""
-    ends = tf.cumsum(lengths)
-    return tf.cumsum(row_lengths(ends, ends[-1]))
+    """Return the number of each element's row."""
+    return spread(tf.range(tf.size(lengths)), lengths)
+
+
+def spread(places: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """Do as `repeated` for lengths and places in a batch, in a quarter of the time of its gather."""
+    return _runs(places, places + lengths) - positions(lengths)
 
 
 def repeated(each: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
@@ -55,25 +90,66 @@ def repeated(each: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     return tf.gather(each, row_ids(lengths))
 
 
+def among_all(places: tf.Tensor, counts: tf.Tensor, lengths: tf.Tensor, negative: bool = False) -> tf.Tensor:
+    """Turn places in rows of these lengths, so many for each row, into int32 places among all their elements.
+
+    A place outside its row is an error, unless it is `negative`, and then it is kept.
+    """
+    places, ones = as_lengths(places), [1] * (places.shape.rank - 1)
+    first, limits = (each_reshaped(spread(each, counts), ones) for each in (starts(lengths), lengths))
+    require(places < limits if negative else (places >= 0) & (places < limits), "An index is not in its row")
+    return tf.where(places < 0, places, places + first) if negative else places + first
+
+
 def slices(rows: RaggedBatch, first: tf.Tensor | int, lengths: tf.Tensor) -> RaggedBatch:
     """Take `lengths` elements of each row from `first` on. They must lie inside the row."""
     begin = starts(rows.lengths) + first
-    return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
+    bounds = tf.reshape(tf.stack([begin, begin + lengths], axis=1), [-1])
+    return RaggedBatch(_between(rows.values, bounds, tf.range(0, tf.size(bounds), 2)), lengths)
+
+
+def _between(values: tf.Tensor, bounds: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
+    """Join the stretches that start at the chosen ones of the ascending bounds, and end at the next."""
+    # This takes a third of the time of a gather by an index for each element.
+    joined = tf.raw_ops.RaggedGather(
+        params_nested_splits=[bounds], params_dense_values=values, indices=chosen, OUTPUT_RAGGED_RANK=1
+    ).output_dense_values
+    joined.set_shape(tf.TensorShape([None]).concatenate(values.shape[1:]))
+    return joined
+
+
+def from_dense(padded: tf.Tensor, lengths: tf.Tensor) -> RaggedBatch:
+    """Take so many elements from the start of each example of a padded batch."""
+    return slices(uniform(padded), 0, lengths)
+
+
+def uniform(stacked: tf.Tensor) -> RaggedBatch:
+    """Return the examples of a batch as rows. Their one length need not be known."""
+    size, length = tf.unstack(tf.shape(stacked)[:2], 2)
+    values = tf.reshape(stacked, [size * length, *stacked.shape[2:]])
+    return RaggedBatch(values, tf.fill([size], length))
 
 
 def select_rows(rows: RaggedBatch, examples: tf.Tensor) -> RaggedBatch:
     """Return the rows of some of the examples."""
-    begin, lengths = tf.gather(starts(rows.lengths), examples), tf.gather(rows.lengths, examples)
-    return RaggedBatch(tf.gather(rows.values, _runs(begin, begin + lengths)), lengths)
+    return RaggedBatch(
+        _between(rows.values, splits(rows.lengths), examples), tf.gather(rows.lengths, examples)
+    )
+
+
+def of_examples(operand: Batched, examples: tf.Tensor) -> Batched:
+    if isinstance(operand, RaggedBatch):
+        return select_rows(operand, examples)
+    return operand if isinstance(operand, Shared) else Stacked(tf.gather(operand.tensor, examples))
 
 
 def concatenated(parts: Sequence[RaggedBatch]) -> RaggedBatch:
     """Concatenate each example's parts."""
     every = tf.stack([part.lengths for part in parts])
-    begin = tf.reshape(starts(tf.reshape(every, [-1])), [len(parts), -1])
-    order = _runs(*(tf.reshape(tf.transpose(ends), [-1]) for ends in (begin, begin + every)))
+    size = tf.size(parts[0].lengths)
+    order = tf.reshape(tf.range(size)[:, None] + size * tf.range(len(parts)), [-1])
     values = tf.concat([part.values for part in parts], axis=0)
-    return RaggedBatch(tf.gather(values, order), tf.reduce_sum(every, axis=0))
+    return RaggedBatch(_between(values, splits(tf.reshape(every, [-1])), order), tf.reduce_sum(every, axis=0))
 
 
 def inner_shape(rows: RaggedBatch) -> list[int]:
@@ -88,6 +164,10 @@ def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
         return operand
     if not operand.shape.rank:
         raise unbatchable("a scalar has no length")
+    if isinstance(operand, Shared) and operand.shape[0] is None:
+        only = RaggedBatch(operand.tensor, tf.shape(operand.tensor)[:1])
+        inner_shape(only)
+        return select_rows(only, tf.zeros([size], tf.int32))
     stacked = stack(operand, size)
     length, *inner = operand.shape.as_list()
     return RaggedBatch(tf.reshape(stacked, [size * length, *inner]), tf.fill([size], length))

@@ -39,6 +39,8 @@ def ensure_shape(call: Call) -> Result:
 
 
 def reshape(call: Call) -> Result:
+    if call.known(1) is None:
+        return _reshape_as_computed(call)
     rows, target = layout.first_operand(call), call.constant(1).reshape(-1).tolist()
     width = math.prod(layout.inner_shape(rows))
     if -1 in target[1:] or not width or 0 in target[1:]:
@@ -52,6 +54,33 @@ def reshape(call: Call) -> Result:
     if step != width:
         lengths = layout.checked(lengths * width // step, lengths * width % step == 0, message)
     return RaggedBatch(tf.reshape(rows.values, target), lengths)
+
+
+def _reshape_as_computed(call: Call) -> RaggedBatch:
+    rows, result = layout.as_rows(call.operands[0], call.size), call.op.outputs[0].shape
+    if not result.rank or not result[1:].is_fully_defined() or 0 in result or call.shape(1) != [result.rank]:
+        raise unbatchable(layout.NOT_FIRST)
+    inner, target = result[1:].as_list(), layout.as_lengths(call.stacked(1))
+    counts, step = rows.lengths * math.prod(layout.inner_shape(rows)), math.prod(inner)
+    lengths = counts // step
+    fits = (lengths * step == counts) & ((target[:, 0] == lengths) | (target[:, 0] == -1))
+    fits &= tf.reduce_all(target[:, 1:] == inner, axis=1) if inner else True
+    lengths = layout.checked(lengths, fits, "Input to reshape does not fit the requested shape")
+    return RaggedBatch(tf.reshape(rows.values, [-1, *inner]), lengths)
+
+
+def on_inner_axes(call: Call) -> Result:
+    """Batch Split, SplitV and Transpose, where they leave the first axis alone."""
+    position = int(call.op.type == "Split")
+    rows = call.operands[position]
+    if call.op.type == "Transpose":
+        keeps_first = call.axes(1)[0] == 0
+    else:
+        keeps_first = call.axis(0 if position else 2, of=position) > 0
+    if not keeps_first or not isinstance(rows, RaggedBatch):
+        raise unbatchable(layout.NOT_FIRST)
+    operands = [rows.values if i == position else call.shared(i) for i in range(len(call.operands))]
+    return [RaggedBatch(values, rows.lengths) for values in call.emit(*operands)]
 
 
 def expand_dims(call: Call) -> Result:
@@ -111,11 +140,11 @@ def pad(call: Call) -> Result:
         rows = RaggedBatch(tf.pad(rows.values, inner, constant_values=filler), rows.lengths)
     amounts = layout.as_lengths(call.stacked(1)[:, 0])
     amounts = layout.checked(amounts, amounts >= 0, "Paddings must be non-negative")
-    before, after = tf.unstack(amounts, 2, axis=1)
-    lengths = before + rows.lengths + after
-    places = layout.repeated(layout.starts(lengths) + before, rows.lengths) + layout.positions(rows.lengths)
-    padded = tf.fill([tf.reduce_sum(lengths), *layout.inner_shape(rows)], filler)
-    return RaggedBatch(tf.tensor_scatter_nd_update(padded, places[:, None], rows.values), lengths)
+    before, after = (
+        RaggedBatch(tf.fill([tf.reduce_sum(lengths), *layout.inner_shape(rows)], filler), lengths)
+        for lengths in tf.unstack(amounts, 2, axis=1)
+    )
+    return layout.concatenated([before, rows, after])
 
 
 def fit_row(call: Call) -> Result:
@@ -129,7 +158,9 @@ def fit_row(call: Call) -> Result:
 def tile(call: Call) -> Result:
     rows = layout.as_rows(call.operands[0], call.size)
     if call.rank(0) != 1:
-        raise unbatchable("it repeats more than the axis that varies in length")
+        if call.constant(1)[0] != 1:
+            raise unbatchable("it repeats more than the axis that varies in length")
+        return RaggedBatch(call.emit(rows.values, call.constant(1))[0], rows.lengths)
     copies = layout.as_lengths(call.stacked(1)[:, 0])
     copies = layout.checked(copies, copies >= 0, "Expected multiples[0] >= 0")
     examples = layout.row_ids(copies)
@@ -139,13 +170,13 @@ def tile(call: Call) -> Result:
 
 
 def fill(call: Call) -> Result:
-    if call.shape(0) != [1]:
-        raise unbatchable("it fills more than one axis of unknown length")
-    lengths = layout.as_lengths(call.stacked(0)[:, 0])
-    lengths = layout.checked(lengths, lengths >= 0, "Dimension must be >= 0")
+    lengths, inner = layout.requested(call, 0)
+    shape = [tf.reduce_sum(lengths), *inner]
     if call.is_shared(1):
-        return RaggedBatch(tf.fill([tf.reduce_sum(lengths)], call.shared(1)), lengths)
-    return RaggedBatch(layout.repeated(call.stacked(1), lengths), lengths)
+        return RaggedBatch(tf.fill(shape, call.shared(1)), lengths)
+    return RaggedBatch(
+        tf.reshape(layout.repeated(call.stacked(1), lengths * math.prod(inner)), shape), lengths
+    )
 
 
 def ragged_range(call: Call) -> Result:
@@ -163,6 +194,7 @@ RULES = {
     **dict.fromkeys(("Pad", "PadV2"), pad),
     "EnsureShape": ensure_shape,
     "Reshape": reshape,
+    **dict.fromkeys(("Split", "SplitV", "Transpose"), on_inner_axes),
     "ExpandDims": expand_dims,
     "Squeeze": squeeze,
     "Pack": pack,

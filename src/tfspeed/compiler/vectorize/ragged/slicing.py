@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfspeed.compiler.ir.indexing import Index, indices_of
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, each_reshaped, require, unbatchable
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 
 
@@ -37,7 +37,7 @@ def slice_by_strides(call: Call) -> Result:
         return rows if whole else layout.slices(rows, begin, tf.maximum(end - begin, 0))
     stride = max(min(stride, tf.int32.max), -tf.int32.max)
     counts = tf.maximum(-((begin - end) // stride), 0)
-    places = layout.repeated(layout.starts(lengths) + begin, counts) + layout.positions(counts) * stride
+    places = layout.spread(layout.starts(lengths) + begin, counts) + layout.positions(counts) * stride
     return RaggedBatch(tf.gather(rows.values, places), counts)
 
 
@@ -105,22 +105,22 @@ def gather(call: Call) -> Result:
     if axis:
         rows = layout.first_operand(call)
         return RaggedBatch(call.emit(rows.values, call.shared(1), axis)[0], rows.lengths)
+    if call.is_shared(0) and call.rank(1) == 0 and layout.is_row(call.op.outputs[0]):
+        # One row of a padded batch, as a loop over that batch takes.
+        [found] = call.emit(call.shared(0), call.stacked(1), *call.parameters(2))
+        found.set_shape([None, *call.op.outputs[0].shape])
+        return layout.uniform(found)
     if call.is_shared(0) and isinstance(indices, RaggedBatch):
         return RaggedBatch(call.emit(call.shared(0), indices.values, *call.parameters(2))[0], indices.lengths)
     rows = layout.as_rows(source, call.size)
     if isinstance(indices, RaggedBatch):
-        return RaggedBatch(
-            _gather_in_rows(rows, indices.values, layout.row_ids(indices.lengths)), indices.lengths
-        )
-    return _gather_in_rows(rows, call.stacked(1), tf.range(call.size))
+        return RaggedBatch(_gather_in_rows(rows, indices.values, indices.lengths), indices.lengths)
+    return _gather_in_rows(rows, call.stacked(1), tf.ones_like(rows.lengths))
 
 
-def _gather_in_rows(rows: RaggedBatch, indices: tf.Tensor, row_ids: tf.Tensor) -> tf.Tensor:
-    """Gather each entry along the first axis of `indices` from the row that `row_ids` names for it."""
-    row_ids = each_reshaped(row_ids, [1] * (indices.shape.rank - 1))
-    indices = layout.as_lengths(indices)
-    require((indices >= 0) & (indices < tf.gather(rows.lengths, row_ids)), "An index is not in its row")
-    return tf.gather(rows.values, indices + tf.gather(layout.starts(rows.lengths), row_ids))
+def _gather_in_rows(rows: RaggedBatch, indices: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """Gather from each row by so many entries along the first axis of `indices`."""
+    return tf.gather(rows.values, layout.among_all(indices, counts, rows.lengths))
 
 
 def gather_nd(call: Call) -> Result:
@@ -129,24 +129,27 @@ def gather_nd(call: Call) -> Result:
         raise unbatchable("its indices are not a list of tuples of varying length")
     if call.is_shared(0):
         return RaggedBatch(call.emit(call.shared(0), indices.values)[0], indices.lengths)
-    row_ids = layout.row_ids(indices.lengths)
     if not isinstance(source, RaggedBatch):
+        row_ids = layout.row_ids(indices.lengths)
         numbered = tf.concat([tf.cast(row_ids, indices.values.dtype)[:, None], indices.values], axis=1)
         return RaggedBatch(call.emit(call.stacked(0), numbered)[0], indices.lengths)
     if layout.inner_shape(indices) != [1]:
         raise unbatchable("it indexes more than the axis that varies in length")
     if call.op.attr("bad_indices_policy") == b"IGNORE":
         raise unbatchable("it gives zeros for an index that is not in its row")
-    return RaggedBatch(_gather_in_rows(source, indices.values[:, 0], row_ids), indices.lengths)
+    return RaggedBatch(_gather_in_rows(source, indices.values[:, 0], indices.lengths), indices.lengths)
 
 
 def where_true(call: Call) -> Result:
     rows = layout.as_rows(call.operands[0], call.size)
     [found] = call.emit(rows.values)
-    row_ids = tf.gather(layout.row_ids(rows.lengths), found[:, 0])
-    first = tf.gather(tf.cast(layout.starts(rows.lengths), tf.int64), row_ids)
-    found -= tf.pad(first[:, None], [[0, 0], [0, call.rank(0) - 1]])
-    return RaggedBatch(found, layout.row_lengths(row_ids, call.size))
+    places = tf.reshape(found, [-1]) if call.rank(0) == 1 else found[:, 0]
+    bounds = tf.searchsorted(places, tf.cast(layout.splits(rows.lengths), tf.int64))
+    counts = bounds[1:] - bounds[:-1]
+    first = tf.cast(layout.spread(layout.starts(rows.lengths), counts), tf.int64)[:, None]
+    return RaggedBatch(
+        found - (first if call.rank(0) == 1 else first * [1, *[0] * (call.rank(0) - 1)]), counts
+    )
 
 
 RULES = {

@@ -16,9 +16,11 @@ import tensorflow as tf
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir.ops import STREAM, Op, Value
 from tfspeed.compiler.vectorize.call import require
+from tfspeed.compiler.vectorize.ragged import layout
 
 # Each call of a kernel sets this many blocks aside for each number that it draws, and uses the first few.
 _BLOCKS_RESERVED = 256
+BLOCK_BYTES = 16
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _ROUNDS = 10
@@ -29,12 +31,15 @@ _ROW_COUNTS = 512 * 4 ** np.arange(11, dtype="int32")
 Words = tuple[tf.Tensor, ...]  # 32-bit words, each held in a uint64 so that products fit
 
 
-def keyed_words(streams: tf.Tensor, blocks: int) -> tf.Tensor:
-    """Return uint32 [n, 4 * blocks]. A row of `streams` is a uint64 key and a counter's low and high half."""
+def keyed_words(streams: tf.Tensor, blocks: int | tf.Tensor) -> tf.Tensor:
+    """Return uint32 [n, 4 * blocks]. A row of `streams` is a uint64 key and a counter's low and high half.
+
+    If each stream has its own number of `blocks`, the result has a row for each block.
+    """
     return _for_each_block(_keyed_block, streams, blocks)
 
 
-def seeded_words(seeds: tf.Tensor, blocks: int) -> tf.Tensor:
+def seeded_words(seeds: tf.Tensor, blocks: int | tf.Tensor) -> tf.Tensor:
     """Return the words of the streams that the stateless ops start from the integer `seeds`, [n, 2]."""
     return _for_each_block(_seeded_block, _unsigned(seeds), blocks)
 
@@ -50,10 +55,16 @@ def _unsigned(seeds: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.cast(seeds, tf.int64), tf.uint64)
 
 
-def _for_each_block(block: Callable[[tf.Tensor], tf.Tensor], streams: tf.Tensor, blocks: int) -> tf.Tensor:
+def _for_each_block(
+    block: Callable[[tf.Tensor], tf.Tensor], streams: tf.Tensor, blocks: int | tf.Tensor
+) -> tf.Tensor:
     """Call `block` with a row for each block: that of its stream, and then its number in the stream."""
     width = streams.shape[1] + 1
-    rows = tf.pad(streams, [[0, 0], [0, 1]])
+    if isinstance(blocks, int):
+        rows = tf.pad(streams, [[0, 0], [0, 1]])
+    else:
+        places = tf.cast(layout.positions(blocks), tf.uint64)[:, tf.newaxis]
+        rows, blocks = tf.concat([layout.repeated(streams, blocks), places], axis=1), 1
     if blocks > 1:
         numbers = np.zeros([blocks, width], "uint64")
         numbers[:, -1] = np.arange(blocks)
@@ -123,7 +134,7 @@ class Distribution:
     parameters: int = 0  # how many of the op's last operands it takes
 
     def blocks(self, count: int, dtype: tf.DType) -> int:
-        return math.ceil(count * dtype.size / 16)
+        return math.ceil(count * dtype.size / BLOCK_BYTES)
 
 
 def _uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -171,15 +182,15 @@ INTEGERS = Distribution(_integers, (tf.int32, tf.int64), parameters=2)
 FULL_INTEGERS = Distribution(_full_integers, (tf.int32, tf.int64, tf.uint32, tf.uint64))
 
 
-def next_streams(seed: int, seed2: int, numbers: int, calls: tf.Tensor) -> tf.Tensor:
+def next_streams(seed: int, seed2: int, numbers: int | tf.Tensor, calls: tf.Tensor) -> tf.Tensor:
     """Return `keyed_words`'s rows for the next `calls` calls of a seeded op that draws `numbers` a call."""
-    calls = tf.cast(calls, tf.int64)
-    turns = _count(calls) + tf.range(calls)
-    rows = turns[:, tf.newaxis] * tf.constant([0, numbers * _BLOCKS_RESERVED, 0], tf.int64)
+    each = tf.broadcast_to(tf.cast(numbers, tf.int64), [calls])
+    drawn = _count(tf.reduce_sum(each)) + tf.cumsum(each, exclusive=True)
+    rows = drawn[:, tf.newaxis] * tf.constant([0, _BLOCKS_RESERVED, 0], tf.int64)
     return tf.bitcast(rows + tf.constant([seed, 0, seed2], tf.int64), tf.uint64)
 
 
-def _count(calls: tf.Tensor) -> tf.Tensor:
+def _count(more: tf.Tensor) -> tf.Tensor:
     """Add to a count, and give what it was before.
 
     A table without a name belongs to its kernel, just as a random op's stream does. So the two start
@@ -189,7 +200,7 @@ def _count(calls: tf.Tensor) -> tf.Tensor:
     [table] = _marked("MutableHashTableV2", [], [tf.resource], key_dtype=tf.int64, value_dtype=tf.int64)
     [before] = _marked("LookupTableFindV2", [table, zero, zero], [tf.int64], **types)
     before.set_shape([])
-    _marked("LookupTableInsertV2", [table, zero, before + calls], [], **types)
+    _marked("LookupTableInsertV2", [table, zero, before + more], [], **types)
     return before
 
 

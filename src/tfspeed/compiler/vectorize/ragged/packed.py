@@ -1,0 +1,97 @@
+"""Move rows through stages and loops, which stack only what has one shape.
+
+A row is *packed* into a scalar variant, as tf.data does with a ragged tensor. That copies and pads nothing.
+"""
+
+import math
+
+import tensorflow as tf
+
+from tfspeed.compiler.backend.emit import emit, in_turn
+from tfspeed.compiler.ir import Op, Value
+from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, unbatchable
+from tfspeed.compiler.vectorize.ragged import layout
+
+_WIDEST_LIGHT = 16  # numbers in one element of a row
+_LIGHT_TYPES = (tf.int32, tf.int64, tf.bool, tf.string)
+
+
+def is_light(value: Value) -> bool:
+    """Return whether it is a row like those of tokens or boxes, on which an op costs little but its call.
+
+    A row of single floats or of bytes may be a sound, and is better left where it is.
+    """
+    if not layout.is_row(value) or not 0 < (width := math.prod(value.shape[1:])) <= _WIDEST_LIGHT:
+        return False
+    return value.dtype in _LIGHT_TYPES or (value.dtype in (tf.float32, tf.float64) and width > 1)
+
+
+def packing(row: Value) -> Op:
+    return Op("RaggedTensorToVariant", (row,), (Value(tf.variant, tf.TensorShape([])),)).with_attrs(
+        RAGGED_RANK=0, Tvalues=row.dtype, Tsplits=tf.int32, batched_input=False
+    )
+
+
+def unpacking(packed: Value, row: Value) -> Op:
+    return Op("RaggedTensorFromVariant", (packed,), (row,)).with_attrs(
+        input_ragged_rank=0, output_ragged_rank=0, Tvalues=row.dtype, Tsplits=tf.int32
+    )
+
+
+def unpacks_a_row(op: Op) -> bool:
+    if op.type != "RaggedTensorFromVariant" or op.attr("output_ragged_rank"):
+        return False
+    return op.attr("Tsplits") == tf.int32 and op.inputs[0].shape.rank == 0 and layout.is_row(op.outputs[0])
+
+
+def packed(rows: RaggedBatch) -> tf.Tensor:
+    """Return one variant for each row."""
+    splits = [layout.splits(rows.lengths)]
+    return tf.raw_ops.RaggedTensorToVariant(
+        rt_nested_splits=splits, rt_dense_values=rows.values, batched_input=True
+    )
+
+
+def unpacked(variants: tf.Tensor, row: Value) -> RaggedBatch:
+    [splits], values = tf.raw_ops.RaggedTensorFromVariant(
+        encoded_ragged=variants,
+        input_ragged_rank=0,
+        output_ragged_rank=1,
+        Tvalues=row.dtype,
+        Tsplits=tf.int32,
+    )
+    splits.set_shape([None])
+    values.set_shape(tf.TensorShape([None]).concatenate(row.shape[1:]))
+    return layout.from_splits(values, splits)
+
+
+def unpack_each(call: Call) -> Result:
+    if not unpacks_a_row(call.op):
+        raise unbatchable("it gives a ragged tensor")
+    return unpacked(call.operands[0].tensor, call.op.outputs[0])  # type: ignore[union-attr]
+
+
+def loop_over_rows(call: Call) -> list[RaggedBatch | tf.Tensor]:
+    """As the last resort, call an op that reads or gives rows once for each example, in order."""
+    op = call.op
+    if not op.outputs or not all(layout.is_row(v) or layout.is_dense(v) for v in op.outputs):
+        raise unbatchable("its results cannot be stacked")
+    bounds = {i: layout.splits(o.lengths) for i, o in enumerate(call.operands) if isinstance(o, RaggedBatch)}
+
+    def of_example(position: int, index: tf.Tensor) -> tf.Tensor:
+        operand = call.operands[position]
+        if isinstance(operand, RaggedBatch):
+            return operand.values[tf.gather(bounds[position], index) : tf.gather(bounds[position], index + 1)]
+        return operand.tensor if call.is_shared(position) else tf.gather(operand.tensor, index)
+
+    def one(index: tf.Tensor) -> list[tf.Tensor]:
+        results = emit(op, [of_example(position, index) for position in range(len(op.inputs))])[1]
+        return [
+            t if v.static else emit(packing(v), [t])[1][0] for v, t in zip(op.outputs, results, strict=True)
+        ]
+
+    stacked = in_turn(call.size, one, [v if v.static else packing(v).outputs[0] for v in op.outputs])
+    return [t if v.static else unpacked(t, v) for v, t in zip(op.outputs, stacked, strict=True)]
+
+
+RULES = {"RaggedTensorFromVariant": unpack_each}
