@@ -98,7 +98,9 @@ def errors_may_come_early(fast: Stage) -> bool:
 
 
 def errors_may_come_late(written: Stage, fast: Stage) -> bool:
-    """Return whether work that can fail may have moved behind a shuffle, which holds a bad example back."""
+    """Return whether work that can fail may have moved behind a shuffle or a filter, which holds it back."""
+    if any(stage.arguments.get("defers_errors") for stage in walk(fast)):
+        return True
     before = {id(s.arguments["seed"]) for s in walk(written) if isinstance(s, Shuffle) and _work_can_fail(s)}
     return any(
         isinstance(earlier, Shuffle) and id(earlier.arguments["seed"]) in before

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import noise
-from support.pipelines import Dataset, apply, assert_rewrites, slices
+from support.pipelines import Dataset, apply, assert_rewrites, assert_same_elements, slices
 
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.passes.batching import gather_windows
 from tfspeed.experiment.budget import Budget
 
 SERIES = noise(23, 2)
@@ -42,16 +43,59 @@ def test_a_map_traced_for_windows_of_any_length_is_batched_with_the_gather():
     assert_rewrites("gather-windows batch-map", build, "range | shuffle(9) | batch(4) | map")
 
 
+COLUMNS = {"b": SERIES[:, 0], "a": np.arange(23), "name": [f"day {n}" for n in range(23)]}
+SPELLINGS = {
+    "single elements": lambda windows: windows.map(
+        lambda w: {name: column.batch(4).get_single_element()[1:] for name, column in w.items()}, 2
+    ),
+    "a batch of the zip": lambda windows: windows.flat_map(lambda w: Dataset.zip(w).batch(9)),
+    "inputs and a target": lambda windows: windows.interleave(
+        lambda w: Dataset.zip(w["b"].take(3).batch(3, drop_remainder=True), w["a"].skip(3)), 3, 2
+    ),
+    "shuffled first": lambda windows: windows.shuffle(5, 1).flat_map(lambda w: w["a"].skip(1).batch(4)),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_windows_over_named_columns_are_gathered_however_they_are_stacked(spelling):
+    def build():
+        return SPELLINGS[spelling](slices(COLUMNS).window(4, 2, 3, drop_remainder=True))
+
+    rewritten = apply("gather-windows", build())
+    assert "window" not in rewritten.shape
+    assert_same_elements(rewritten, build(), epochs=2)
+
+
+@pytest.mark.parametrize(("size", "shift", "stride"), [(4, 1, 1), (3, 11, 2), (7, 2, 1)])
+def test_windows_over_a_stream_reach_across_its_chunks(size, shift, stride, monkeypatch):
+    monkeypatch.setattr(gather_windows, "_CHUNK_ROWS", 3)
+
+    def build():
+        windows = slices(COLUMNS).skip(1).window(size, shift, stride)
+        stacked = windows.flat_map(lambda w: Dataset.zip(w).batch(size, drop_remainder=True))
+        return stacked.map(lambda w: (w["b"][:-1], w["name"][-1])).batch(2)
+
+    shape = "slices | skip(1) | batch(3) | scan | rebatch(2) | map"
+    assert_rewrites("gather-windows batch-map", build, shape, epochs=1)
+
+
+def test_a_stream_with_bad_rows_to_skip_is_not_read_in_chunks():
+    windows = Dataset.range(9).map(lambda i: 6 // (i - 4)).window(2, 1, drop_remainder=True)
+    result = apply("gather-windows", windows.flat_map(lambda w: w.batch(2)).ignore_errors())
+    assert ("window" in result.shape, result.codes) == (True, {"ignore-errors"})
+
+
 @pytest.mark.parametrize(
     ("drops", "inner", "codes"),
     [
         (False, lambda window: window.batch(4), {"varying-shape"}),
         (True, lambda window: window.batch(2), set()),
-        (True, lambda window: window.skip(1).batch(4), set()),
+        (False, lambda window: window.take(3).batch(3, drop_remainder=True), {"varying-shape"}),
+        (True, lambda window: window.skip(1).batch(4, drop_remainder=True), set()),
         (True, lambda window: window.batch(4).repeat(2), set()),
         (True, lambda window: window, set()),
     ],
-    ids=["short ones at the end", "halves", "skipping", "twice", "unstacked"],
+    ids=["short ones at the end", "halves", "the last but one is whole", "none is whole", "twice", "unstacked"],
 )
 def test_other_uses_of_windows_are_left_alone(drops, inner, codes):
     result = apply("gather-windows", slices(SERIES).window(4, 1, drop_remainder=drops).flat_map(inner))

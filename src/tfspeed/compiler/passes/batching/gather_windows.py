@@ -1,68 +1,128 @@
 """Gather sliding windows: `slices | window(n) | flat_map(batch(n))` becomes `range | map(gather)`.
 
-tf.data makes a dataset and an iterator for each window. A gather makes neither, and can be batched.
+tf.data makes a dataset and an iterator for each column of each window. A gather makes neither, and can be
+batched. Rows that are not in arrays come in chunks, and a scan carries over those that a later window needs.
 """
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import Function, Kind, Source, Stage, Value, edit
-from tfspeed.compiler.ir.ops import CHECKED
-from tfspeed.compiler.ir.stages import mapped
-from tfspeed.compiler.passes.batching.gather_rows import arrays_of
+from tfspeed.compiler.analysis.facts import Facts, element_bytes, may_fail
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import Kind, Map, Stage, Trait, function_effect
+from tfspeed.compiler.ir.read import trace
+from tfspeed.compiler.ir.stages import ENDLESS, after, mapped, stacked_spec, with_function
+from tfspeed.compiler.rewriting import row_numbers, runs
+from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.rewriting.windows import of_stacked_windows
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import UNCHECKED_SHAPE, may_break_its_shape
+from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
+
+_CHUNK_ROWS, _CHUNK_BYTES = 256, 16 << 20
+_SETTINGS = ("size", "shift", "stride")
+
+
+@dataclass(frozen=True)
+class _Windows:
+    size: int
+    shift: int
+    stride: int
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.arange(self.size, dtype="int64") * self.stride
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.stride + 1
 
 
 def gather_windows(stage: Stage, facts: Facts) -> Proposals:
-    if stage.kind is not Kind.FLAT_MAP or (window := stage.source).kind is not Kind.WINDOW:
+    flattens = stage.has(Trait.FLATTENS) and not stage.too_large
+    if not (flattens or runs.is_editable(stage)):
         return
-    arrays, function = arrays_of(window.source), stage.functions["f"]
-    size, shift, stride = map(window.number, ("size", "shift", "stride"))
-    if len(arrays) != len(function.arguments) or any(array.dtype == tf.variant for array in arrays):
+    between, window = list[Stage](), stage.source
+    while window.has(Trait.PASSABLE):
+        between.insert(0, window)
+        window = window.source
+    if window.kind is not Kind.WINDOW:
         return
-    if not (stacked := _stacked_whole(function, size)):
+    rows, shape = datasets.flat_specs(window.source.spec), _Windows(*map(window.number, _SETTINGS))
+    if not all(row.shape.num_elements() and row.dtype not in (tf.variant, tf.resource) for row in rows):
         return
-    if not window.arguments["drop_remainder"] and not any(drops for _, drops in stacked):
+    if len(rows) != len(stage.functions["f"].arguments):
+        return
+    if (found := of_stacked_windows(stage.functions["f"], rows, shape.size, flattens)) is None:
+        return
+    if not window.arguments["drop_remainder"] and (between or not found.drops_short):
         yield Refusal("varying-shape", "its last windows are shorter than the others", stage.place)
         return
-    # tf.distribute looks for a list of files to share out among its workers.
-    if facts.access.distributed and any(array.dtype == tf.string for array in arrays):
+
+    function, arrays = found.function, row_numbers.arrays_of(window.source, facts)
+    if arrays:
+        if (end := min(array.shape[0] for array in arrays) - shape.span + 1) < 1:
+            return
+        starts = tf.data.Dataset.range(0, end, shape.shift)
+        # A flat_map does not tell its length, and the reader is to be told no more than before.
+        result: Stage = row_numbers.source_of(datasets.of_unknown_length(starts) if flattens else starts)
+        numbering = trace(lambda first: [first + shape.offsets], [result.spec])
+        function = composed([numbering, row_numbers.gathering(arrays, [shape.size]), function])
+    elif why := _why_not_in_chunks(window, facts):
+        yield why.at(stage.place)
         return
-    if (end := min(array.shape[0] for array in arrays) - (size - 1) * stride) < 1:
-        return
-
-    # A flat_map does not tell its length, and the reader is to be told no more than before.
-    starts = tf.data.Dataset.range(1).flat_map(lambda _: tf.data.Dataset.range(0, end, shift))
-
-    def gather(start: tf.Tensor, *wanted: tf.Tensor) -> list[tf.Tensor]:
-        rows = start + np.arange(size, dtype="int64") * stride
-        return [tf.gather(array, rows) for array in wanted]
-
-    start = Value(tf.int64, tf.TensorShape([]))
-    captured = (Value(arrays[at].dtype, arrays[at].shape, captured=arrays[at]) for at, _ in stacked)
-    ops, results = edit.spliced(gather, [start, *captured])
-    checked = tuple(op.with_attrs(**{CHECKED: True}) if op.type == "GatherV2" else op for op in ops)
-    source = Source(op=Kind.RANGE.op, spec=start.spec, owner=starts)
-    new = mapped(source, Function((start,), checked, results), stage.place)
-    yield Rewrite(new, "each window is gathered from the arrays at once", stage.place)
+    else:
+        result = _sliding(window.source, rows, shape)
+    for passed in between:
+        result = passed.reading(result)
+    if isinstance(stage, Map):
+        result = with_function(stage, result, simplify(function))
+    elif function.ops or function.results != function.arguments or _is_mapped_next(stage, facts):
+        result = mapped(result, simplify(function), stage.place)
+    if isinstance(result, Map) and not function_effect(function):
+        result = runs.without_reading_ahead(result, stage, facts)
+    yield Rewrite(result, "each window is gathered at once, with no dataset of its own", stage.place)
 
 
-def _stacked_whole(function: Function, size: int) -> list[tuple[int, bool]]:
-    """Return, for each part of its elements, the window that it stacks and whether it drops a short one.
+def _is_mapped_next(stage: Stage, facts: Facts) -> bool:
+    """Return whether a map follows. It learns the windows' fixed shape only from a map before it."""
+    return isinstance(next((s for s in facts.later_stages(stage) if not s.has(Trait.PASSABLE)), None), Map)
 
-    Empty unless the function does just that.
-    """
-    parts: dict[Value, list[tuple[int, bool]]] = {}
-    for op in function.ops:
-        if op.type in ("Identity", Kind.ZIP.op) and all(value in parts for value in op.inputs):
-            parts[op.outputs[0]] = [part for value in op.inputs for part in parts[value]]
-        elif op.type == Kind.BATCH.op and op.inputs[0] in function.arguments:
-            window, count, drops = op.inputs
-            if count.constant != size or drops.constant is None:
-                return []
-            parts[op.outputs[0]] = [(function.arguments.index(window), bool(drops.constant))]
-        else:
-            return []
-    return parts.get(function.results[0], [])
+
+def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
+    later = facts.downstream[window]
+    if why := facts.why_not_ahead(window):
+        return why
+    if may_break_its_shape(window.source):
+        return UNCHECKED_SHAPE
+    if later.skips_errors:
+        return Refusal("ignore-errors", "in a chunk, one bad row would take other windows with it")
+    if may_fail(window) and later.stops_early:
+        return Refusal("errors", "a chunk could reach a bad row that is never asked for")
+    if window.length == ENDLESS:
+        return Refusal("false-length", "in chunks, its windows would be said to have no end")
+    return None
+
+
+def _sliding(source: Stage, rows: Sequence[tf.TensorSpec], shape: _Windows) -> Stage:
+    """Return stages that give the full windows of the source's rows, stacked."""
+
+    def step(first: tf.Tensor, *parts: tf.Tensor) -> list[tf.Tensor]:
+        held = [tf.concat(pair, 0) for pair in zip(parts[: len(rows)], parts[len(rows) :], strict=True)]
+        count = tf.shape(held[0], tf.int64)[0]
+        starts = tf.range(first, tf.maximum(count - shape.span + 1, first), shape.shift)
+        following = first + tf.size(starts, tf.int64) * shape.shift
+        done, indices = tf.minimum(following, count), starts[:, tf.newaxis] + shape.offsets
+        return [following - done, *(each[done:] for each in held), *(tf.gather(h, indices) for h in held)]
+
+    chunk, windows = stacked_spec(tuple(rows)), stacked_spec(tuple(rows), shape.size)
+    size = max(min(_CHUNK_ROWS, _CHUNK_BYTES * shape.shift // max(element_bytes(windows), 1)), 1)
+    chunks = after(source, Kind.BATCH, chunk, batch_size=size, drop_remainder=False)
+    state = [tf.constant(0, tf.int64), *(tf.zeros([0, *row.shape], row.dtype) for row in rows)]
+    scan = after(chunks, Kind.SCAN, stacked_spec(windows), initial_state=state, preserve_cardinality=True)
+    function = trace(step, [tf.TensorSpec([], tf.int64), *chunk, *chunk])
+    return after(replace(scan, functions={"f": function}), Kind.UNBATCH, windows)

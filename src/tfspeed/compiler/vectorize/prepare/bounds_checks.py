@@ -39,7 +39,7 @@ def prove_in_bounds(function: Function) -> Function:
     ]
     if all(value.constant is not None for op in indexing for value in op.inputs[1:]):
         return function
-    bounds = _integer_bounds(function)
+    bounds = integer_bounds(function, {})
     proven = {op: new for op in indexing if (new := _PROOFS[op.type](op, function, bounds)) is not None}
     if not proven:
         return function
@@ -48,7 +48,7 @@ def prove_in_bounds(function: Function) -> Function:
     return replace(function, ops=ops, results=tuple(renames.get(value, value) for value in function.results))
 
 
-def _within(bounds: Bounds | None, low: object, high: object) -> bool:
+def is_within(bounds: Bounds | None, low: object, high: object) -> bool:
     return bounds is not None and bool(np.all(bounds[0] >= low) and np.all(bounds[1] <= high))
 
 
@@ -57,14 +57,14 @@ def _slice(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
     if size.constant is None or np.any(size.constant < 0):
         return None
     room = np.subtract(values.shape.as_list(), size.constant)
-    return op.with_attrs(**{CHECKED: True}) if _within(bounds.get(begin), 0, room) else None
+    return op.with_attrs(**{CHECKED: True}) if is_within(bounds.get(begin), 0, room) else None
 
 
 def _gather(op: Op, _: Function, bounds: dict[Value, Bounds]) -> Op | None:
     values, indices, axis = op.inputs
     if axis.constant is None or not -values.shape.rank <= axis.constant < values.shape.rank:
         return None
-    inside = _within(bounds.get(indices), 0, values.shape[int(axis.constant)] - 1)
+    inside = is_within(bounds.get(indices), 0, values.shape[int(axis.constant)] - 1)
     return op.with_attrs(**{CHECKED: True}) if inside else None
 
 
@@ -85,7 +85,7 @@ def _strided_slice(op: Op, function: Function, bounds: dict[Value, Bounds]) -> O
 def _size(op: Op, index: Index, length: int, function: Function, bounds: dict[Value, Bounds]) -> int | None:
     if index.position is None:
         return length
-    first, last, stride = (_element(value, index.position, function) for value in op.inputs[1:])
+    first, last, stride = (entry_of(value, index.position, function) for value in op.inputs[1:])
     begin, end = None if index.from_start else first, None if index.to_end else last
     if not isinstance(begin, Value) and not isinstance(end, Value):
         return len(range(length)[begin:end:stride]) if isinstance(stride, int) and stride else None
@@ -99,11 +99,11 @@ def _size(op: Op, index: Index, length: int, function: Function, bounds: dict[Va
         count = int(size.constant.flat[index.position if size.constant.size > 1 else 0])
         if count >= 0:
             # A window that could run past the end would come out shorter there.
-            return count if _within(bounds.get(begin), 0, length - count) else None
+            return count if is_within(bounds.get(begin), 0, length - count) else None
     return None
 
 
-def _element(vector: Value, position: int, function: Function) -> int | Value:
+def entry_of(vector: Value, position: int, function: Function) -> int | Value:
     """Return one entry of a begin, end or strides vector, or the vector itself if that cannot be told."""
     if vector.constant is not None:
         return int(vector.constant[position])
@@ -129,9 +129,9 @@ def _same(one: Value, other: Value, function: Function, depth: int = 4) -> bool:
     )
 
 
-def _integer_bounds(function: Function) -> dict[Value, Bounds]:
+def integer_bounds(function: Function, arguments: Mapping[Value, Bounds]) -> dict[Value, Bounds]:
     """Return the least and greatest value of each element of the small integer tensors, where ops show it."""
-    found: dict[Value, Bounds] = {}
+    found = dict(arguments)
     for op in function.ops:
         if not op.outputs or not all(map(_is_small_integer, op.outputs)):
             continue
