@@ -95,7 +95,14 @@ def test_a_stream_with_bad_rows_to_skip_is_not_read_in_chunks():
         (True, lambda window: window.batch(4).repeat(2), set()),
         (True, lambda window: window, set()),
     ],
-    ids=["short ones at the end", "halves", "the last but one is whole", "none is whole", "twice", "unstacked"],
+    ids=[
+        "short ones at the end",
+        "halves",
+        "a short one counts",
+        "none is whole",
+        "twice",
+        "unstacked",
+    ],
 )
 def test_other_uses_of_windows_are_left_alone(drops, inner, codes):
     result = apply("gather-windows", slices(SERIES).window(4, 1, drop_remainder=drops).flat_map(inner))

@@ -52,7 +52,9 @@ def verdicts(functions: Sequence[Function], arrays: Sequence[tf.Tensor], source:
     try:
         for op in batched.ops:
             inputs = [(array_of(value), value.dtype) for value in op.inputs]
-            known.update(zip(op.outputs, graphs.run_kernel(op.type, inputs, op.attrs, len(op.outputs)), strict=True))
+            known.update(
+                zip(op.outputs, graphs.run_kernel(op.type, inputs, op.attrs, len(op.outputs)), strict=True)
+            )
     except tf.errors.OpError:
         return None  # The error belongs to the run.
     return np.broadcast_to(array_of(batched.results[0]), [rows])

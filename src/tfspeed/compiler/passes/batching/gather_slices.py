@@ -13,7 +13,19 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Filter, Function, Kind, Map, Op, PaddedBatch, Source, Stage, Trait, Value, edit
+from tfspeed.compiler.ir import (
+    Filter,
+    Function,
+    Kind,
+    Map,
+    Op,
+    PaddedBatch,
+    Source,
+    Stage,
+    Trait,
+    Value,
+    edit,
+)
 from tfspeed.compiler.ir.indexing import indices_of
 from tfspeed.compiler.ir.ops import CHECKED
 from tfspeed.compiler.ir.stages import with_function
@@ -70,7 +82,9 @@ def _bounds_of(stage: Stage) -> Sequence[Bounds | None]:
         return [found.get(value) if value.shape.rank == 0 else None for value in stage.function.results]
     if stage.kind is Kind.ZIP:
         return [each for source in stage.inputs for each in _bounds_of(source)]
-    copies = isinstance(stage, Filter) or (stage.has(Trait.KEEPS_VALUES) and not isinstance(stage, PaddedBatch))
+    copies = isinstance(stage, Filter) or (
+        stage.has(Trait.KEEPS_VALUES) and not isinstance(stage, PaddedBatch)
+    )
     if copies and len(stage.inputs) == 1 and not stage.has(Trait.CACHES):  # A file may hold older numbers.
         return _bounds_of(stage.source)
     if isinstance(stage, Source) and (numbers := datasets.range_of(stage.owner)):

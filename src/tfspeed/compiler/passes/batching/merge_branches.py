@@ -1,4 +1,4 @@
-"""Map after mixing: `sample_from_datasets([a.map(f), b.map(f)])` becomes `sample_from_datasets([a, b]).map(f)`.
+"""Map after mixing: `mixture(a | map(f), b | map(f))` becomes `mixture(a, b) | map(f)`.
 
 That gains nothing by itself. But `f` then gets one cache, and reaches the batch that follows the mixture.
 """
@@ -102,4 +102,5 @@ def _hold_the_same(one: tf.Tensor, other: tf.Tensor) -> bool:
         return False
     if one.dtype == tf.string:
         return bool(tf.reduce_all(tf.equal(one, other)))
-    return bool(np.array_equal(*(np.asarray(each).ravel().view(np.uint8) for each in (one, other))))
+    first, second = (np.asarray(each).ravel().view(np.uint8) for each in (one, other))
+    return bool(np.array_equal(first, second))

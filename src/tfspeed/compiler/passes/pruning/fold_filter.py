@@ -84,7 +84,7 @@ def _selection_in(branch: Stage, facts: Facts) -> _Selection | None:
     arrays = row_numbers.arrays_of(branch, facts)
     if not arrays or any(array.dtype == tf.variant for array in arrays):
         return None
-    masks, is_in_place = {}, True
+    masks, is_in_place = dict[Stage, np.ndarray](), True
     for position, stage in enumerate(path):
         if isinstance(stage, Filter):
             maps = [earlier.function for earlier in path[:position] if isinstance(earlier, Map)]
