@@ -25,8 +25,11 @@ class PassEntry:
 PASSES = (
     PassEntry("hoist-map", "batching", saves_work=True, preparatory=True),
     PassEntry("gather-windows", "batching", saves_work=True, preparatory=True),
+    PassEntry("gather-slices", "batching", saves_work=True, preparatory=True),
+    PassEntry("fold-filter", "pruning", saves_work=True, preparatory=True),
     PassEntry("count-up", "pruning", saves_work=True, preparatory=True),
     PassEntry("hoist-filter", "pruning", saves_work=True, preparatory=True),
+    PassEntry("merge-branches", "batching", saves_work=True, preparatory=True),
     PassEntry("drop-unused", "pruning", saves_work=True, preparatory=True),
     PassEntry("move-crop", "pruning", saves_work=True, preparatory=True),
     PassEntry("unbatch-map", "batching", saves_work=True, preparatory=True),

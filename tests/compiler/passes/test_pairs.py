@@ -48,9 +48,14 @@ def counting():
 PIPELINES = {
     "hoist-map": lambda: slices(NAMES).flat_map(lines_of),
     "gather-windows": lambda: slices(ROWS).window(2, 1, drop_remainder=True).flat_map(lambda w: w.batch(2)),
+    "gather-slices": lambda: Dataset.range(6).map(lambda i: tf.constant(ROWS)[i : i + 2]),
+    "fold-filter": lambda: slices(range(8)).filter(lambda n: n > 2),
     "count-up": lambda: Dataset.counter(5),
     "hoist-filter": lambda: (
         slices(PICTURES, range(8)).map(lambda x, y: (widened(x), y)).filter(lambda _, y: y > 2)
+    ),
+    "merge-branches": lambda: Dataset.choose_from_datasets(
+        [Dataset.range(n).map(tf.negative) for n in (2, 3)], Dataset.range(2)
     ),
     "drop-unused": lambda: slices(PICTURES).map(lambda x: (x, widened(x))).map(lambda x, _: x // 2),
     "move-crop": lambda: slices(PICTURES).map(lambda x: widened(x)[:32]),
