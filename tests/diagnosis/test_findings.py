@@ -48,7 +48,7 @@ def loader(folder, **options):
 
 
 def twice(layer, other):
-    return slices(IMAGES, IMAGES).map(lambda x, mask: (layer(x), other(mask)), AUTO)
+    return slices(IMAGES, IMAGES).shuffle(24).map(lambda x, mask: (layer(x), other(mask)), AUTO)
 
 
 def with_generator():
@@ -71,7 +71,9 @@ def mixup():
 
 def under_a_global_seed():
     tf.random.set_seed(0)
-    return on_image(lambda x: tf.image.random_brightness(flip(x), 0.1), num_parallel_calls=AUTO)
+    return on_image(
+        lambda x: tf.image.random_brightness(flip(x), 0.1), images().shuffle(24), num_parallel_calls=AUTO
+    )
 
 
 def own_seed_under_a_global_one():
@@ -101,7 +103,6 @@ CASES = {
     ],
     "racing-seeds": [
         lambda: twice(Flip(seed=4), Flip(seed=4)),
-        lambda: on_image(lambda x: flip(x, seed=3), num_parallel_calls=2),
         own_seed_under_a_global_one,
     ],
     "float64-data": [lambda: slices(IMAGES.astype("float64"), np.arange(24)), lambda: IMAGES / np.float64(2)],
@@ -124,7 +125,10 @@ CASES = {
         lambda: (
             Dataset.range(40).batch(5).map(lambda text: text + tf.random.uniform([], 0, 3, "int64")).batch(2)
         ),
-        lambda: on_image(lambda x: flip(x, seed=3)),
+        lambda: on_image(lambda x: flip(x, seed=3), images().shuffle(24), num_parallel_calls=2),
+        lambda: on_image(
+            keras.Sequential([Flip(seed=4), Flip(seed=4)]), images().batch(4), num_parallel_calls=2
+        ),
         lambda: slices(IMAGES, np.zeros(24, "float64")),
         lambda: slices(IMAGES).map(lambda x: (tf.image.resize(x, [2, 2]), x)).batch(4),
         mixup,

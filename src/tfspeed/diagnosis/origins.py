@@ -7,17 +7,28 @@ import weakref
 from collections.abc import Sequence
 
 from tfspeed.internals.frames import outwards
+from tfspeed.internals.user_files import is_users
 
-Frame = collections.namedtuple("Frame", "filename lineno")
+Frame = collections.namedtuple("Frame", "filename lineno name")
 _MOST_FRAMES = 40
 _stacks: weakref.WeakKeyDictionary[object, list[Frame]] = weakref.WeakKeyDictionary()
 
 
 def remember(dataset: object) -> None:
     frames = itertools.islice(outwards(sys._getframe()), _MOST_FRAMES)
-    _stacks[dataset] = [Frame(frame.f_code.co_filename, frame.f_lineno) for frame in frames][::-1]
+    _stacks[dataset] = [
+        Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames
+    ][::-1]
 
 
 def stack_of(dataset: object) -> Sequence[Frame]:
     """Return the frames, outermost first. There are none unless the dataset was made in a session."""
     return () if dataset is None else _stacks.get(dataset, ())
+
+
+def library_call(dataset: object) -> str:
+    """Return the name of the function that the script called to make the dataset, such as list_files."""
+    stack = stack_of(dataset)
+    last = max((number for number, frame in enumerate(stack) if is_users(frame.filename)), default=len(stack))
+    names = (frame.name for frame in stack[last + 1 :])
+    return next((name for name in names if name not in ("wrapper", "new_func", "error_handler")), "")

@@ -80,6 +80,28 @@ def is_embedding(frame: FrameType | None) -> bool:
     return next(nearest, "") in _EMBEDDERS
 
 
+def drops_result(frame: FrameType) -> bool:
+    """Return whether the call that this frame is making is a statement of its own."""
+    return _drops_result(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _drops_result(code: CodeType, offset: int) -> bool:
+    instructions, now = _instructions_at(code, offset)
+    return (
+        instructions[now].opname.startswith("CALL")
+        and instructions[_taker(instructions, now)].opname == "POP_TOP"
+    )
+
+
+def words_after(frame: FrameType, lines: int) -> set[str]:
+    """Return the names and comparisons in the frame's present call, and in so many lines after it."""
+    instructions, now = _instructions_at(frame.f_code, frame.f_lasti)
+    first, last = _span(instructions[now])[0][0], _span(instructions[now])[1][0] + lines
+    near = (one for one in instructions if first <= _span(one)[0][0] <= last and one.opname != "LOAD_CONST")
+    return {one.argval for one in near if isinstance(one.argval, str)}
+
+
 def catches_errors() -> bool:
     """Return whether a caller names one of TensorFlow's errors, or may be about to catch any error and go on.
 

@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,13 +23,14 @@ from tfspeed.experiment.job_clock import (
 )
 from tfspeed.internals import timed_functions
 from tfspeed.internals.patches import Original
+from tfspeed.report.entries import Finding
 from tfspeed.report.parts.job_time import JobTime, TimeSummary, Wait
 from tfspeed.report.parts.training import Training
 from tfspeed.report.record import Report
 from tfspeed.session.clock.callbacks import CallbackTimer
 from tfspeed.session.clock.jax_device import JaxTimer
 from tfspeed.session.clock.own_loops import LoopTimer
-from tfspeed.session.clock.tf_functions import FunctionTimer
+from tfspeed.session.clock.tf_functions import FirstCall, FunctionTimer
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.participant import DatasetRead, Library, Participant, Patch
 
@@ -103,9 +104,12 @@ class JobTimer(Participant):
         if clock.account in (STARTUP, OTHER):  # A script may train in a thread of its own.
             clock.thread = threading.get_ident()
         clock.end_startup()
+        firsts = len(self._functions.first_calls)
         try:
             return clock.charger(VALIDATION if call.method == "evaluate" else STEP)(proceed, call)
         finally:
+            for first in self._functions.first_calls[firsts:]:
+                first.times.place = first.times.place or call.place
             if clock.thread == threading.get_ident():
                 clock.thread = thread
 
@@ -192,7 +196,20 @@ class JobTimer(Participant):
         summary = TimeSummary(spent, seconds.by_name("callbacks"), search, as_written.total, wait, limits[0])
         if any(record.planned and record.after != record.before for record in report.pipelines):
             summary = replace(summary, times_input=False)
-        return replace(report, parts=(summary, spent, *report.parts), bottleneck=limits[1])
+        findings = (*report.findings, *self._recompiling(spent.total, report.findings))
+        return replace(report, parts=(summary, spent, *report.parts), bottleneck=limits[1], findings=findings)
+
+    def _recompiling(self, whole: float, found: Sequence[Finding]) -> Iterator[Finding]:
+        by_function: dict[int, list[FirstCall]] = {}
+        for call in self._functions.first_calls:
+            by_function.setdefault(id(call.times), []).append(call)
+        for calls in by_function.values():
+            times, again = calls[0].times, calls[_USUAL_COMPILINGS:]
+            if times.xla and again and not any(each.code == "retracing" for each in found):
+                from tfspeed.diagnosis.findings import costs
+
+                seconds = sum(call.compiling_seconds for call in again)
+                yield from costs.recompiling(len(calls), seconds, whole, times.place)
 
     def _batches(self, original: Original, reader: Any) -> Iterator[Any]:
         batches, end = iter(original(reader)), object()

@@ -12,19 +12,24 @@ from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
 from tfspeed.diagnosis import origins
-from tfspeed.experiment.job_clock import SEARCH, charging
+from tfspeed.experiment import job_clock
+from tfspeed.experiment.job_clock import SEARCH, Seconds, charging
 from tfspeed.failures import Guard
 from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
 from tfspeed.internals.frames import outwards
+from tfspeed.internals.graph import autograph
+from tfspeed.internals.patches import Original
 from tfspeed.place import Place
 from tfspeed.report import terminal
 from tfspeed.report.entries import Finding
 from tfspeed.report.record import Report
-from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library, Participant
+from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library, Participant, Patch
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.findings.calls import CallStatistics
     from tfspeed.diagnosis.findings.rules import Examiner
+
+_LEAST_SECONDS_OF_A_SLOW_FIT = 1.0
 
 
 @dataclass(eq=False)
@@ -93,16 +98,36 @@ class Observer(Participant):
             return proceed(call)
         self._examine(call)
         self._last_read, self._in_keras, start = lambda: None, self._in_keras + 1, time.perf_counter()
+        clock = job_clock.running[0] if call.method == "fit" and job_clock.running else None
+        before = clock.read() if clock else Seconds()
         try:
             result = proceed(call)
         finally:
             self._in_keras -= 1
+        if clock and sum((spent := clock.read().since(before)).values()) >= _LEAST_SECONDS_OF_A_SLOW_FIT:
+            self._look(lambda: self._examiner.finished_fit(call, spent))
         if call.method == "predict" and not self._in_keras:
             self._look(lambda: self._call_statistics.predicted(call, time.perf_counter() - start))
         return result
 
     def on_dataset(self, dataset: Any) -> None:
+        from tfspeed.diagnosis.findings import unused_stages
+
         origins.remember(dataset)
+        with self._rules_guard:
+            unused_stages.note_dataset()
+
+    def patches(self, library: Library) -> Iterator[Patch]:
+        if library == "tensorflow":
+            yield *autograph.callee_check(), self._call_in_trace
+
+    def _call_in_trace(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "random" in type(getattr(function, "__self__", None)).__module__:
+            with self._rules_guard:
+                from tfspeed.diagnosis.findings import frozen_draws
+
+                frozen_draws.note_call(function)
+        return original(function, *args, **kwargs)
 
     def before_read(self, read: DatasetRead) -> DatasetRead:
         site = tuple((frame.f_code, frame.f_lineno) for frame in outwards(read.caller))
@@ -212,11 +237,12 @@ class Observer(Participant):
         self._found_training(loop)
         dataset = datasets.nearest_eager(loop.dataset)
         if dataset is not None and self._is_new("train", loop.site):
-            again = self._looks["train", loop.site] > 1 or self._has_trained_on.get(dataset) is not None
+            is_reread = self._has_trained_on.get(dataset) is not None
+            again = self._looks["train", loop.site] > 1 or is_reread
             self._has_trained_on.set(dataset, True)
             # A strategy hides its epochs.
             recurs = again or loop is self._distributed or self._may_come_again(loop)
-            self._examine_dataset(dataset, loop.place, True, recurs)
+            self._examine_dataset(dataset, loop.place, True, recurs, is_reread)
 
     def _found_training(self, loop: UserLoop) -> None:
         """This loop has turned out to feed a training."""
@@ -226,12 +252,15 @@ class Observer(Participant):
         if call.method == "fit" and self._is_new("fit", call.place):
             again = self._looks["fit", call.place] > 1 or self._may_come_again(None)
             self._look(lambda: self._examiner.training(call.model, given, call.place, again))
-        elif is_dataset(given.get("x")) and call.method != "fit" and self._is_new("read", call.place):
-            self._examine_dataset(given["x"], call.place, trains=False)
+        elif call.method != "fit" and _has_an_order(given.get("x")) and self._is_new("read", call.place):
+            with sys.modules["tensorflow"].init_scope():
+                self._look(lambda: self._examiner.inference(call))
 
-    def _examine_dataset(self, dataset: Any, place: Place | None, trains: bool, recurs: bool = True) -> None:
+    def _examine_dataset(
+        self, dataset: Any, place: Place | None, trains: bool, recurs: bool = True, is_reread: bool = False
+    ) -> None:
         with sys.modules["tensorflow"].init_scope():
-            self._look(lambda: self._examiner.dataset(dataset, place, trains, recurs))
+            self._look(lambda: self._examiner.dataset(dataset, place, trains, recurs, is_reread))
 
     def _is_new(self, *key: object) -> bool:
         """Each place is looked at twice: the second time shows that it is in a loop."""
@@ -245,6 +274,10 @@ class Observer(Participant):
                 if key not in self._findings and finding.kind == "wrong" and self._warns_at_once:
                     terminal.show(Report(findings=(finding,)))
                 self._findings[key] = finding
+
+
+def _has_an_order(data: Any) -> bool:
+    return is_dataset(data) or hasattr(data, "image_data_generator")
 
 
 def place_of(frame: FrameType) -> Place:

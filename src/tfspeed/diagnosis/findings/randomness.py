@@ -1,62 +1,43 @@
 """Find faults of randomness: draws that a batch shares, seeds that race, and what a cache freezes."""
 
 import collections
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir import Function, Kind, Op, Value, families, place_of_op
+from tfspeed.compiler.ir import Function, Kind, Op, families, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
 from tfspeed.compiler.ir.stages import Map, Stage, label, walk
-from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
+from tfspeed.diagnosis import live_objects, origins
+from tfspeed.diagnosis.findings.lineage import lineages
+from tfspeed.diagnosis.findings.subject import (
+    Examined,
+    alters_examples,
+    finding,
+    is_reshuffle,
+    line_that_made,
+    mention,
+    name_of_draw,
+)
 from tfspeed.internals.frameworks import seed_generators
 from tfspeed.internals.graph import graphs, resources
 from tfspeed.internals.keras import keras_models
-from tfspeed.internals.user_files import is_users
 from tfspeed.report.entries import Finding
 
 _LAYERS_FOLDER = os.path.join("keras", "src", "layers", "")  # also that of tf_keras
 
 
-def _dependents(
-    function: Function, start: Iterable[Value], stops: Callable[[Op], bool] = lambda _: False
-) -> set[Value]:
-    """Return the values whose contents, and not only whose shapes, depend on `start`."""
-    found = set(start)
-    for op in function.ops:
-        if op.type not in families.SHAPE_QUERIES and not stops(op) and not found.isdisjoint(op.inputs):
-            found.update(op.outputs)
-    return found
-
-
-def _alters_examples(function: Function, draw: Op, stops: Callable[[Op], bool] = lambda _: False) -> bool:
-    """Return whether a result mixes the draw with the function's arguments, as an augmentation does."""
-    mixed = _dependents(function, draw.outputs, stops) & _dependents(function, function.arguments)
-    return not mixed.isdisjoint(function.results)
-
-
-def _is_random(op: Op) -> bool:
+def is_random(op: Op) -> bool:
     is_stateful = op.type.startswith("Stateful") and op.type not in families.CALLS
     effect, of_generator = effect_of(op), is_stateful or op.type == "RngReadAndSkip"
     draws = bool(effect & (Effect.RANDOM | DRAWS_IN_ORDER)) and not effect & Effect.UNLISTED
     return (of_generator or draws) and all(value.dtype != tf.variant for value in op.outputs[:1])
-
-
-def _name_of_draw(op: Op) -> str:
-    """Return the name of the function or layer that the user called for this draw, such as random_flip."""
-    frames = list(op.traceback or ())
-    last = max((number for number, frame in enumerate(frames) if is_users(frame.filename)), default=-1)
-    for frame in frames[last + 1 :]:
-        for name in (frame.name, os.path.basename(frame.filename).removesuffix(".py")):
-            if "rand" in name and name not in ("random", "random_ops", "stateless_random_ops"):
-                return str(name)
-    return "a random draw"
 
 
 def shared_draw(pipeline: Examined) -> Iterator[Finding]:
@@ -66,12 +47,12 @@ def shared_draw(pipeline: Examined) -> Iterator[Finding]:
         if (size := _examples_in_element(stage, pipeline)) <= 1 or _mixes_examples(stage):
             continue
         for draw in stage.function.ops:
-            if _is_one_for_all(draw, size) and _alters_examples(stage.function, draw, _is_meant_to_be_shared):
+            if _is_one_for_all(draw, size) and alters_examples(stage.function, draw, _is_meant_to_be_shared):
                 yield finding(
                     "shared-draw",
                     "wrong",
                     place_of_op(draw) or pipeline.place_of(stage),
-                    f"{_name_of_draw(draw)} runs after batch(), and draws once for the whole batch",
+                    f"{name_of_draw(draw)} runs after batch(), and draws once for the whole batch",
                     f"all {size} examples of a batch get the same change",
                     f"Move {mention('the map', line_that_made(stage))} above batch(); tfspeed batches it "
                     "again, with a draw for each example.",
@@ -125,19 +106,28 @@ def racing_seeds(pipeline: Examined) -> Iterator[Finding]:
             continue
         seeds = _seeds_of_ops(stage.function) + _seeds_of_layers(stage.function)
         seeds += _seeds_of_keras_2_layers(stage.function)
-        if seeds and not keras_models.is_deterministic():
-            twins = max(collections.Counter(seeds).values()) > 1
+        # One seeded op only makes a run less repeatable. Two with one seed are meant to draw alike.
+        twins = {seed for seed, count in collections.Counter(seeds).items() if count > 1}
+        if twins and not keras_models.is_deterministic() and _are_meant_to_match(stage, twins):
             yield finding(
                 "racing-seeds",
                 "wrong",
                 pipeline.place_of(stage),
-                "a parallel map takes seeded draws in whatever order its threads arrive",
-                "two ops with one seed drift apart, and an image no longer matches its mask or its pair"
-                if twins
-                else "the seed does not make a run repeatable",
+                "two random ops share a seed so as to draw alike, but they stand in a parallel map",
+                "whenever one thread overtakes another between the two, an image and its mask or pair get "
+                "different changes",
                 "Draw once and apply that draw to both, use stateless ops with a seed for each example, or "
                 "remove num_parallel_calls.",
             )
+
+
+def _are_meant_to_match(stage: Map, seeds: set[object]) -> bool:
+    """Return whether two results of the map take equal draws. Layers in a chain often share a seed, too."""
+    taken = [
+        {key for key in part.draws if isinstance(key, tuple) and (key[0] == "variable" or key[1] in seeds)}
+        for part in lineages(stage)
+    ]
+    return any(one & other for one, other in itertools.combinations(taken, 2))
 
 
 def _seeds_of_ops(function: Function) -> list[object]:
@@ -197,7 +187,7 @@ def frozen_augmentation(pipeline: Examined) -> Iterator[Finding]:
                     "frozen-augmentation",
                     "wrong",
                     pipeline.place_of(cache),
-                    f"{label(cache)}() comes after {mention(_name_of_draw(draw), place_of_op(draw))}",
+                    f"{label(cache)}() comes after {mention(name_of_draw(draw), place_of_op(draw))}",
                     "every epoch sees the very same random changes",
                     f"Move {label(cache)}() above {mention('the random map', line_that_made(stage))}.",
                 )
@@ -209,24 +199,28 @@ def _augmenting_draw(stage: Map) -> Op | None:
     # Stateless ops are random from epoch to epoch only if their seeds are.
     sources = (source for source in walk(stage) if source.kind is Kind.RANDOM)
     seeds_vary = any(source.arguments["rerandomize_each_iteration"] for source in sources)
-    random = (op for op in function.ops if _is_random(op) or (seeds_vary and "StatelessRandom" in op.type))
-    return next((op for op in random if _alters_examples(function, op)), None)
+    random = (op for op in function.ops if is_random(op) or (seeds_vary and "StatelessRandom" in op.type))
+    return next((op for op in random if alters_examples(function, op)), None)
 
 
 def frozen_shuffle(pipeline: Examined) -> Iterator[Finding]:
     for cache in _caches(pipeline):
-        shuffle = next(filter(_reshuffles, _since_last_cache(cache)), None)
+        shuffle = next(filter(reshuffles, _since_last_cache(cache)), None)
         if shuffle is None:
             continue
         later = pipeline.stages_after(cache)
-        again = next(filter(_reshuffles, later), None)
+        again = next(filter(reshuffles, later), None)
         unbatched = again and any(stage.kind is Kind.UNBATCH for stage in later[: later.index(again)])
         # Batches that were formed after the shuffle stay together, however they are shuffled.
         batched = any("batch_size" in stage.arguments for stage in _between(pipeline, shuffle, cache))
         if again and (unbatched or not batched or batch_size(again) != batch_size(cache)):
             continue
-        of_loader = any(hasattr(stage.owner, "file_paths") for stage in walk(cache))
-        which = "the shuffle inside Keras's loader" if of_loader else "a shuffle"
+        maker = origins.library_call(shuffle.owner)
+        of_loader = "_dataset_from_" in maker or any(
+            hasattr(each.owner, "file_paths") for each in walk(cache)
+        )
+        which = f"the shuffle inside {maker}()" if maker not in ("", "shuffle") else "a shuffle"
+        which = "the shuffle inside Keras's loader" if of_loader and not maker else which
         yield finding(
             "frozen-shuffle",
             "wrong",
@@ -235,10 +229,15 @@ def frozen_shuffle(pipeline: Examined) -> Iterator[Finding]:
             "the same examples share a batch in every epoch, and only the order of the batches changes"
             if again
             else "every epoch has the same examples in the same order",
-            "Load with batch_size=None, and then call cache(), shuffle() and batch(), in that order."
-            if of_loader
+            f"Load with batch_size=None, and then call .cache().shuffle({_examples(shuffle)})"
+            f".batch({batch_size(cache) or 32})."
+            if of_loader and batched
             else "Shuffle after the cache, and batch after that.",
         )
+
+
+def _examples(shuffle: Stage) -> int:
+    return shuffle.length if shuffle.length > 0 else 10_000
 
 
 def _between(pipeline: Examined, first: Stage, last: Stage) -> list[Stage]:
@@ -246,5 +245,5 @@ def _between(pipeline: Examined, first: Stage, last: Stage) -> list[Stage]:
     return later[: later.index(last)]
 
 
-def _reshuffles(stage: Stage) -> bool:
+def reshuffles(stage: Stage) -> bool:
     return is_reshuffle(stage) or stage.kind is Kind.SHUFFLE_AND_REPEAT

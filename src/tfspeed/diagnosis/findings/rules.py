@@ -1,20 +1,34 @@
 """Apply every rule that looks at a dataset or a model."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.adapters.calls import epochs_of
+from tfspeed.adapters.calls import ModelCall, epochs_of
 from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.diagnosis.findings import randomness, shuffles, sources, steps
+from tfspeed.compiler.ir import Stage
+from tfspeed.diagnosis.findings import (
+    costs,
+    frozen_draws,
+    mixing,
+    pairing,
+    predictions,
+    randomness,
+    sources,
+    splits,
+    steps,
+    unused_stages,
+    validation,
+)
 from tfspeed.diagnosis.findings.subject import Examined
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
+from tfspeed.experiment.job_clock import Seconds
 from tfspeed.failures import Guard
 from tfspeed.internals.data import selfcheck
 from tfspeed.place import Place
@@ -26,68 +40,116 @@ _OF_THE_GRAPH = (
     randomness.frozen_shuffle,
     randomness.shared_draw,
     randomness.racing_seeds,
+    frozen_draws.frozen_draw,
+    pairing.misaligned_zip,
+    pairing.unpaired_augmentation,
+    unused_stages.unused_stage,
     sources.float64_elements,
     sources.small_files,
 )
 # These read a few examples, from a source that may never answer.
-_OF_THE_DATA = (shuffles.small_shuffle, sources.oversized_images)
+_OF_THE_DATA = (
+    mixing.unmixed_dataset,
+    frozen_draws.repeated_draws,
+    pairing.interpolated_labels,
+    sources.oversized_images,
+)
+_OF_THE_TIME = (costs.slow_callbacks, costs.repeated_validation, costs.dense_embedding_update)
 _MOST_SECONDS = 10
+Rule = Callable[..., Iterable[Finding]]
 
 
 @dataclass
 class Examiner:
     """Applies the rules, and remembers just enough to see a fault that spans two datasets."""
 
-    _sides: list[shuffles.SplitSide] = field(default_factory=list)  # the latest that were read
+    _sides: list[splits.SplitSide] = field(default_factory=list)  # the latest that were read
+    _orders: predictions.PredictionOrders = field(default_factory=predictions.PredictionOrders)
     _guards: dict[str, Guard] = field(default_factory=dict)  # by the name of the rule
 
     def dataset(
-        self, dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool = True
+        self,
+        dataset: tf.data.Dataset,
+        place: Place | None,
+        trains: bool,
+        recurs: bool = True,
+        is_reread: bool = False,
     ) -> list[Finding]:
-        return self._of(_read(dataset, place, trains, recurs))
+        """Examine a dataset that the script's own loop reads."""
+        pipeline = Examined(_lifted(dataset), place, trains, recurs, is_reread)
+        if trains:
+            self._orders.forget()
+        return self._of(pipeline) + ([] if trains else self._apply(self._orders.read_by_a_loop, pipeline))
+
+    def inference(self, call: ModelCall) -> list[Finding]:
+        """Examine a call of `predict` or `evaluate`."""
+        x, predicts = call.arguments.get("x"), call.method == "predict"
+        if not isinstance(x, tf.data.Dataset):
+            return self._apply(predictions.shuffled_flow, x, call.place, call.caller) if predicts else []
+        pipeline = Examined(_lifted(x), call.place, trains=False, model=call.model)
+        return self._of(pipeline) + (
+            self._apply(self._orders.predicted, pipeline, call.caller) if predicts else []
+        )
 
     def training(
         self, model: Any, arguments: Mapping[str, Any], place: Place | None, again: bool = False
     ) -> list[Finding]:
         """Examine a `fit` with these arguments. The model may be None. `again` means that the call recurs."""
-        x, found = arguments.get("x"), []
-        batch, inputs = getattr(x, "batch_size", None), None
+        x, held_out, found = arguments.get("x"), arguments.get("validation_data"), []
+        batch, inputs, is_reread = getattr(x, "batch_size", None), None, epochs_of(arguments) > 1
+        self._orders.forget()
+        validated = None
+        if isinstance(held_out, tf.data.Dataset):
+            validated = Examined(_lifted(held_out), place, trains=False, model=model)
         if isinstance(x, tf.data.Dataset):
-            pipeline = _read(x, place, True, again or epochs_of(arguments) > 1)
+            pipeline = Examined(_lifted(x), place, True, again or is_reread, is_reread, model)
             found, batch = self._of(pipeline), batch_size(pipeline.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
+            found += self._apply_in_time([validation.of_datasets] if validated else [], pipeline, validated)
         elif kind_of(x) == "arrays":
-            found = self._apply(sources.float64_data, x, place)
             batch, inputs = FitInput(arguments).batch_size, x
-        if isinstance(validation := arguments.get("validation_data"), tf.data.Dataset):
-            found += self.dataset(validation, place, trains=False)
+            found = self._apply(sources.float64_data, x, place)
+            found += self._apply(validation.of_arrays, model, arguments, place)
+        elif all(hasattr(flow, "image_data_generator") for flow in (x, held_out)):
+            found = self._apply(validation.of_flows, x, held_out, place)
+        if not isinstance(x, tf.data.Dataset) and isinstance(batch, int):
+            found += self._apply(mixing.unmixed_arrays, model, arguments, batch, place)
+        found += self._of(validated) if validated else []
         return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]
+
+    def finished_fit(self, call: ModelCall, spent: Seconds) -> list[Finding]:
+        return [finding for rule in _OF_THE_TIME for finding in self._apply(rule, call, spent)]
 
     def _of(self, pipeline: Examined) -> list[Finding]:
         found = [finding for rule in _OF_THE_GRAPH for finding in self._apply(rule, pipeline)]
         found += self._apply(self._leaking_split, pipeline)
+        return found + self._apply_in_time(_OF_THE_DATA if pipeline.trains else (), pipeline)
+
+    def _apply_in_time(self, rules: Sequence[Rule], *arguments: Any) -> list[Finding]:
+        found: list[Finding] = []
 
         def look_at_data() -> None:
-            for rule in _OF_THE_DATA:
-                found.extend(self._apply(rule, pipeline))
+            for rule in rules:
+                found.extend(self._apply(rule, *arguments))
 
-        if pipeline.trains:
+        if rules:
             run_within(Budget(policy.deadline(_MOST_SECONDS)), look_at_data)
         return list(found)
 
     def _leaking_split(self, pipeline: Examined) -> Iterator[Finding]:
-        yield from shuffles.leaking_split(pipeline, self._sides)
-        sides = [side for side in shuffles.sides_of(pipeline) if not side.is_a_peek]
+        yield from splits.leaking_split(pipeline, self._sides)
+        sides = [side for side in splits.sides_of(pipeline) if not side.is_a_peek]
         self._sides = [*self._sides, *sides][-16:]
 
     def _of_model(self, model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
         yield from self._apply(steps.unscaled_model_step, model)
+        yield from self._apply(pairing.unpaired_layer, model, place)
         yield from self._apply(steps.eager_model, model, place)
         yield from self._apply(steps.off_multiples, model, batch if isinstance(batch, int) else None, place)
         yield from self._apply(steps.unused_gpus, model, place)
         yield from self._apply(steps.shrinking_model, model, inputs, place)
 
-    def _apply(self, rule: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Finding]:
+    def _apply(self, rule: Rule, *arguments: Any) -> list[Finding]:
         """Return the rule's findings. If it fails, or has nothing to read, only those are lost."""
         name = rule.__name__.strip("_").replace("_", "-")
         guard = Guard(f"looking for {name}", "Only that finding may be missing.")
@@ -96,9 +158,9 @@ class Examiner:
         return []
 
 
-def _read(dataset: tf.data.Dataset, place: Place | None, trains: bool, recurs: bool) -> Examined:
+def _lifted(dataset: tf.data.Dataset) -> Stage:
     selfcheck.require_supported()
-    return Examined(lift(dataset).root, place, trains, recurs)
+    return lift(dataset).root
 
 
 def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shlex
 import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,6 +25,8 @@ from tfspeed.report.entries import Finding
 
 _MANY_FILES, _SMALL_FILE, _FILES_TO_LOOK_AT = 1000, 250_000, 32
 _FAR_LARGER = 4  # in pixels
+_PICTURES = (".jpg", ".jpeg", ".png", ".bmp")
+_MAKE_PICTURES = ("AudioSpectrogram", "Mfcc", "DecodeWav", "MatMul", "BatchMatMulV2", "Conv2D")
 _FILE_READERS = ("ReadFile", Kind.TFRECORDS.op, Kind.TFRECORDS_V1.op, Kind.LINES.op)
 
 
@@ -70,7 +73,7 @@ def small_files(pipeline: Examined) -> Iterator[Finding]:
                     place_of_op(reader) or pipeline.place_of(stage),
                     f"each epoch opens {len(names):,} files of about {units.size(size)}",
                     "a cold or remote disk spends its time opening files, not reading them",
-                    "Pack them into large shards: tfspeed pack SOURCE FOLDER, and then tfspeed.load(FOLDER).",
+                    _cure_by_packing("Pack them into large shards", stage),
                 )
                 return
 
@@ -87,20 +90,48 @@ def _mean_size(names: Iterable[bytes]) -> float | None:
 def oversized_images(pipeline: Examined) -> Iterator[Finding]:
     for stage in _read_each_epoch(pipeline):
         if isinstance(stage, Map) and (resize := next(filter(_resizes, stage.function.ops), None)):
+            if not _is_stored_picture(resize, stage):
+                continue
             target = resize.inputs[1].constant
-            if target is not None and (sides := _sides_before(resize, stage)) is not None:
+            if target is not None and (sides := sides_before(resize, stage)) is not None:
                 # Super-resolution shrinks its input on purpose, and keeps the large image as its target.
                 kept = datasets.flat_specs(pipeline.root.spec)
                 if not any(part.shape.rank and part.shape[-3:-1] == sides for part in kept):
                     place = place_of_op(resize) or pipeline.place_of(stage)
-                    yield from oversized(sides, (int(target[0]), int(target[1])), place)
+                    size = int(target[0]), int(target[1])
+                    cure = _cure_by_packing("Shrink them once", stage, "--resize", "{}x{}".format(*size))
+                    yield from oversized(sides, size, place, cure)
+
+
+def _is_stored_picture(resize: Op, stage: Map) -> bool:
+    """Return whether the resize gets pixels as they are stored, and not a result such as a spectrogram."""
+    before = edit.ancestry(stage.function.ops, values=resize.inputs[:1])
+    earlier = (op for each in walk(stage.source) if isinstance(each, Map) for op in each.function.ops)
+    return not any("FFT" in op.type or op.type in _MAKE_PICTURES for op in (*before, *earlier))
+
+
+def _cure_by_packing(what: str, stage: Stage, *options: str) -> str:
+    """Return a cure with the command for these very files, if they lie in one folder as `pack` reads them."""
+    lists = (names for each in walk(stage) if not each.inputs for names in datasets.file_names(each.owner))
+    columns = [[os.fsdecode(name) for name in tf.reshape(names, [-1]).numpy()] for names in lists]
+    columns = [names for names in columns if names and os.path.isfile(names[0])]
+    folders = [
+        os.path.commonpath([*{os.path.abspath(os.path.dirname(n)) for n in names}]) for names in columns
+    ]
+    if len(folders) != 1 or not columns[0][0].lower().endswith(_PICTURES):
+        return f"{what}: call tfspeed.pack(dataset.unbatch(), 'packed'), and read tfspeed.load('packed')."
+    packed = f"{folders[0]}-packed"
+    command = shlex.join(["tfspeed", "pack", folders[0], packed, *options])
+    return f"{what}: run `{command}`, and read tfspeed.load({packed!r}, shuffle=True)."
 
 
 def _resizes(op: Op) -> bool:
     return op.type.startswith("Resize")
 
 
-def oversized(sides: tuple[int, int], target: tuple[int, int], place: Place | None) -> Iterator[Finding]:
+def oversized(
+    sides: tuple[int, int], target: tuple[int, int], place: Place | None, cure: str
+) -> Iterator[Finding]:
     if (ratio := math.prod(sides) / math.prod(target)) >= _FAR_LARGER:
         yield finding(
             "oversized-images",
@@ -108,11 +139,11 @@ def oversized(sides: tuple[int, int], target: tuple[int, int], place: Place | No
             place,
             "images of about {} x {} are shrunk to {} x {} in every epoch".format(*sides, *target),
             f"{ratio:.0f} times as many pixels are read as the model sees",
-            "Shrink them once, ahead of time: tfspeed pack SOURCE FOLDER --resize.",
+            cure,
         )
 
 
-def _sides_before(resize: Op, stage: Map) -> tuple[int, int] | None:
+def sides_before(resize: Op, stage: Map) -> tuple[int, int] | None:
     image = resize.inputs[0]
     if image.shape[1:3].is_fully_defined():
         return int(image.shape[1]), int(image.shape[2])

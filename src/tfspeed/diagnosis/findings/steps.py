@@ -142,5 +142,9 @@ def shrinking_model(model: keras.Model, inputs: Any, place: Place | None) -> Ite
     kind = frameworks.of(model).keras.layers.Resizing
     resizing = next((each for each in all_layers(model)[:5] if isinstance(each, kind)), None)
     shape = tuple(getattr(inputs, "shape", None) or ())
-    if resizing is not None and len(shape) == 4 and None not in shape[1:3]:
-        yield from oversized((shape[1], shape[2]), (resizing.height, resizing.width), place)
+    # One channel of floats may as well be a spectrogram, which cannot be made smaller in any other way.
+    are_pictures = shape[-1:] == (3,) or "uint8" in str(getattr(inputs, "dtype", ""))
+    if resizing is not None and len(shape) == 4 and None not in shape[1:3] and are_pictures:
+        size = resizing.height, resizing.width
+        cure = f"Shrink them once, with tf.image.resize(images, {size}), and take the Resizing layer out."
+        yield from oversized((shape[1], shape[2]), size, place, cure)

@@ -1,14 +1,33 @@
 """A pipeline as the rules of the findings see it, and the helpers with which they word a finding."""
 
-from dataclasses import dataclass
-from typing import Literal
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
 
-from tfspeed.compiler.ir import Opaque, Shuffle, Stage, Trait, walk
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir import Function, Op, Opaque, Shuffle, Stage, Trait, Value, families, walk
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import origins
+from tfspeed.diagnosis.findings.lineage import Lineage, lineages
 from tfspeed.internals.data import datasets
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place, file_and_line, line_in_words
 from tfspeed.report.entries import Finding
+
+
+@dataclass(frozen=True)
+class ElementPart:
+    """One tensor of a pipeline's elements."""
+
+    name: str  # its key, if it stands in a dict
+    dtype: tf.DType
+    shape: tuple[int | None, ...] | None  # of one example
+    lineage: Lineage
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,29 @@ class Examined:
     place: Place | None  # of the call or the loop that reads it
     trains: bool
     recurs: bool = True  # whether it is read for more than one epoch
+    is_reread: bool = False  # whether those epochs are known to come from this very dataset
+    model: Any = field(default=None, repr=False)  # of the `fit` that reads it
+
+    @cached_property
+    def sides(self) -> tuple[list[ElementPart], list[ElementPart]]:
+        """The inputs and the targets. Both are empty unless an element is a tuple that begins with them."""
+        spec = self.root.spec
+        if not isinstance(spec, tuple) or len(spec) not in (2, 3):
+            return [], []
+        found, lead = iter(lineages(self.root)), int(bool(batch_size(self.root)))
+        sides: tuple[list[ElementPart], list[ElementPart]] = [], []
+        for side, parts in zip(spec, sides, strict=False):
+            names = (
+                [str(key) for key in sorted(side) for _ in tf.nest.flatten(side[key])]
+                if type(side) is dict
+                else []
+            )
+            for number, part in enumerate(tf.nest.flatten(side)):
+                if not isinstance(part, tf.TensorSpec | tf.RaggedTensorSpec):
+                    return [], []
+                shape = None if part.shape.rank is None else tuple(part.shape)[lead:]
+                parts.append(ElementPart(names[number] if names else "", part.dtype, shape, next(found)))
+        return sides
 
     def place_of(self, stage: Stage) -> Place | None:
         """Return the line that made the stage, or else the nearest one that is known."""
@@ -43,6 +85,49 @@ def is_reshuffle(stage: Stage) -> bool:
         return datasets.reshuffles_globally(stage.owner)
     reshuffles = isinstance(stage, Shuffle) and bool(stage.arguments["reshuffle_each_iteration"])
     return reshuffles and stage.number("buffer_size") != 1
+
+
+def losses_of(model: Any) -> str:
+    """Return the names of the losses that compare a model's outputs with the targets, in lower case.
+
+    There are none where the script has a step of its own, which may do anything with its batches.
+    """
+    step = getattr(type(model), "train_step", None)
+    if step is None or is_users(inspect.unwrap(getattr(step, "python_function", step)).__code__.co_filename):
+        return ""
+    given = filter(None, tf.nest.flatten(getattr(model, "loss", None)))
+    names = (
+        each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in given
+    )
+    return " ".join(names).lower()
+
+
+def dependents(
+    function: Function, start: Iterable[Value], stops: Callable[[Op], bool] = lambda _: False
+) -> set[Value]:
+    """Return the values whose contents, and not only whose shapes, depend on `start`."""
+    found = set(start)
+    for op in function.ops:
+        if op.type not in families.SHAPE_QUERIES and not stops(op) and not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
+
+
+def alters_examples(function: Function, draw: Op, stops: Callable[[Op], bool] = lambda _: False) -> bool:
+    """Return whether a result mixes the draw with the function's arguments, as an augmentation does."""
+    mixed = dependents(function, draw.outputs, stops) & dependents(function, function.arguments)
+    return not mixed.isdisjoint(function.results)
+
+
+def name_of_draw(op: Op, otherwise: str = "a random draw") -> str:
+    """Return the name of the function or layer that the user called for this op, such as random_flip."""
+    frames = list(op.traceback or ())
+    last = max((number for number, frame in enumerate(frames) if is_users(frame.filename)), default=-1)
+    for frame in frames[last + 1 :]:
+        for name in (frame.name, os.path.basename(frame.filename).removesuffix(".py")):
+            if "rand" in name and name not in ("random", "random_ops", "stateless_random_ops"):
+                return str(name)
+    return otherwise
 
 
 def line_that_made(stage: Stage) -> Place | None:

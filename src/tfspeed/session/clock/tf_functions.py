@@ -11,6 +11,8 @@ from tfspeed.experiment.job_clock import COMPILE, STEP, VALIDATION, Account, Job
 from tfspeed.failures import Guard
 from tfspeed.internals import timed_functions
 from tfspeed.internals.patches import Original
+from tfspeed.internals.user_files import is_users
+from tfspeed.place import Place
 from tfspeed.session.clock.graph_waits import GraphWaitTimer
 from tfspeed.session.dispatch import is_ours
 
@@ -24,6 +26,7 @@ class _CallTimes:
 
     xla: bool
     reads_input: bool  # in its graph, where the wait cannot be seen
+    place: Place | None = None  # where the script has defined it
     trains: bool = False
     traces: int = 0
     shapes: set[object] = field(default_factory=set)
@@ -110,7 +113,9 @@ class FunctionTimer:
         with self._guard:
             if (times := self._by_function.get(function)) is None:
                 xla = timed_functions.is_compiled_by_xla(function)
-                times = self._by_function[function] = _CallTimes(xla, _reads_input(function, arguments[0]))
+                times = self._by_function[function] = _CallTimes(
+                    xla, _reads_input(function, arguments[0]), _place_of(function)
+                )
             times.reads_input &= not self.waits.times(function)
             self._latest, self._times = weakref.ref(function), times
             traces, times.traces = times.traces, function.experimental_get_tracing_count()
@@ -123,6 +128,11 @@ class FunctionTimer:
                 times.shapes.add(shapes)
             return is_first
         return False
+
+
+def _place_of(function: Any) -> Place | None:
+    code = getattr(function.python_function, "__code__", None)
+    return Place(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
 
 
 def _reads_input(function: Any, args: tuple[Any, ...]) -> bool:

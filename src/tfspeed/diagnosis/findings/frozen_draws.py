@@ -1,0 +1,188 @@
+"""Find randomness that is frozen without a cache: drawn once, drawn alike in every epoch, or thrown away."""
+
+import itertools
+import linecache
+import random
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.analysis.barriers import is_cache
+from tfspeed.compiler.analysis.facts import own_effect
+from tfspeed.compiler.ir import (
+    Effect,
+    Function,
+    Kind,
+    Map,
+    Op,
+    Stage,
+    Trait,
+    edit,
+    families,
+    place_of_op,
+    walk,
+)
+from tfspeed.compiler.ir.places import place_in_stack
+from tfspeed.compiler.ir.read import read
+from tfspeed.diagnosis.findings.randomness import is_random, reshuffles
+from tfspeed.diagnosis.findings.subject import (
+    Examined,
+    alters_examples,
+    dependents,
+    finding,
+    line_that_made,
+    mention,
+    name_of_draw,
+)
+from tfspeed.experiment import policy
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.data import datasets
+from tfspeed.internals.graph import graphs
+from tfspeed.place import Place
+from tfspeed.report.entries import Finding
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# A seed for TensorFlow's own draws, or numbers from a seed of their own, are meant to be fixed.
+_MEANT_TO_BE_FIXED = re.compile(r"seed|(RandomState|default_rng|Random)\(\s*\w|_?state\(", re.IGNORECASE)
+_EXAMPLES_COMPARED, _LEAST_SHARE_REPEATED = 32, 0.9
+_python_draws: weakref.WeakKeyDictionary[tf.Graph, list[Place]] = weakref.WeakKeyDictionary()
+
+
+def note_call(function: Any) -> None:
+    """Note that traced code calls this function, which may draw from one of Python's generators."""
+    if not isinstance(getattr(function, "__self__", None), _GENERATORS) or not tf.inside_function():
+        return
+    place = place_in_stack(graphs.current_stack())
+    if place is not None and not _MEANT_TO_BE_FIXED.search(linecache.getline(place.file, place.line)):
+        graph = tf.compat.v1.get_default_graph()
+        while hasattr(graph, "outer_graph"):
+            _python_draws.setdefault(graph, []).append(place)
+            graph = graph.outer_graph
+
+
+def python_draws(graph: tf.Graph, code: str, unit: str) -> Iterator[Finding]:
+    for place in dict.fromkeys(_python_draws.get(graph, ())):
+        yield finding(
+            "frozen-draw",
+            "wrong",
+            place,
+            f"Python or NumPy draws this number only once, while TensorFlow traces the {code}",
+            f"every {unit} gets that same number",
+            "Draw it with TensorFlow, as in tf.random.uniform([], low, high).",
+        )
+
+
+def _maps(pipeline: Examined) -> Iterator[tuple[Stage, graphs.Traced]]:
+    for stage in walk(pipeline.root) if pipeline.trains else ():
+        if stage.has(Trait.MAPS) and (parts := datasets.take_apart(stage.owner)) is not None:
+            yield stage, parts.functions["f"]
+
+
+def frozen_draw(pipeline: Examined) -> Iterator[Finding]:
+    for stage, traced in _maps(pipeline):
+        yield from python_draws(traced.graph, "map", "example")
+        # The stage's own function has lost its constant and its unused draws.
+        if any("Random" in op.type or "BoundingBox" in op.type for op in traced.graph.get_operations()):
+            written = read(traced, itertools.count(1))
+            yield from _constant_seeds(written, pipeline.place_of(stage))
+            yield from _unused_draws(written)
+
+
+def _is_stateless_draw(op: Op) -> bool:
+    return op.type.startswith(("StatelessRandom", "StatelessSample")) and "GetKey" not in op.type
+
+
+def _constant_seeds(function: Function, place: Place | None) -> Iterator[Finding]:
+    drawn = (
+        value
+        for op in function.ops
+        if is_random(op) or op.type in families.VARIABLE_READS | families.PYTHON
+        for value in op.outputs
+    )
+    varying = dependents(function, (*function.arguments, *drawn))
+    for op in filter(_is_stateless_draw, function.ops):
+        # A larger constant may be a projection or a pattern that is meant to be fixed.
+        is_one_choice = (op.outputs[0].shape.num_elements() or 99) <= 4
+        if is_one_choice and varying.isdisjoint(op.inputs) and alters_examples(function, op):
+            yield finding(
+                "frozen-draw",
+                "wrong",
+                place_of_op(op) or place,
+                f"{name_of_draw(op)} is given the same seed for every example",
+                "every example gets the same change",
+                "Use the op without stateless_ or a fixed seed, or zip the dataset with "
+                "tf.data.Dataset.random(rerandomize_each_iteration=True).batch(2) for its seeds.",
+            )
+
+
+def _unused_draws(function: Function) -> Iterator[Finding]:
+    live = edit.ancestry(function.ops, values=function.results)
+    unused = [
+        op for op in function.ops if op not in live and (op.type in families.DRAWS or _is_stateless_draw(op))
+    ]
+    of_examples = dependents(function, function.arguments)
+    used_lines = {place_of_op(op) for op in live} if unused else set()
+    for op in unused:
+        place = place_of_op(op)
+        if (
+            place not in used_lines
+            and dependents(function, op.outputs) & of_examples
+            and (name := name_of_draw(op, ""))
+        ):
+            cure = f"Keep the result and pass it on, as in image = {name}(image, ...)."
+            cause = f"the result of {name} is never used"
+            yield finding("unused-result", "wrong", place, cause, "no example gets that change", cure)
+
+
+def repeated_draws(pipeline: Examined) -> Iterator[Finding]:
+    """Report a seeded augmentation that starts again with each epoch, on examples in an order that stays."""
+    if not (pipeline.trains and pipeline.is_reread) or any(
+        each.has(Trait.REPEATS) for each in walk(pipeline.root)
+    ):
+        return
+    for stage in walk(pipeline.root):
+        if not isinstance(stage, Map) or any(map(is_cache, pipeline.stages_after(stage))):
+            continue
+        draws = (op for op in stage.function.ops if op.type in families.DRAWS or _is_stateless_draw(op))
+        draw = next((op for op in draws if alters_examples(stage.function, op)), None)
+        if draw is None or not all(map(_is_the_same_each_epoch, walk(stage))):
+            continue
+        races = any(isinstance(each, Map) and each.parallel and own_effect(each) for each in walk(stage))
+        if not races or _gives_the_same_twice(stage):
+            yield finding(
+                "repeated-draws",
+                "wrong",
+                place_of_op(draw) or pipeline.place_of(stage),
+                f"{name_of_draw(draw)} is seeded, so its draws start again in each epoch, and the examples "
+                "reach "
+                "it in the same order",
+                "each example gets the very same change in every epoch",
+                f"Shuffle before {mention('the map', line_that_made(stage))}, with "
+                "reshuffle_each_iteration=True.",
+            )
+            return
+
+
+def _is_the_same_each_epoch(stage: Stage) -> bool:
+    if stage.kind is Kind.RANDOM:
+        return not stage.arguments["rerandomize_each_iteration"] and bool(
+            stage.number("seed") or stage.number("seed2")
+        )
+    is_known = stage.kind is not Kind.OTHER and not stage.too_large and not reshuffles(stage)
+    return (
+        is_known
+        and not own_effect(stage) & ~Effect.SEEDED
+        and stage.arguments.get("deterministic") != "false"
+    )
+
+
+def _gives_the_same_twice(stage: Stage) -> bool:
+    """Return whether two readings agree, although the threads of a parallel map race for its draws."""
+    readings = [Prober(Budget(5)).sample(stage, _EXAMPLES_COMPARED, policy.deadline(0.15)) for _ in range(2)]
+    same = [np.array_equal(one[0], other[0]) for one, other in zip(*readings, strict=False)]
+    return len(same) >= _EXAMPLES_COMPARED // 2 and bool(np.mean(same) >= _LEAST_SHARE_REPEATED)

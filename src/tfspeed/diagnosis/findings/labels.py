@@ -1,0 +1,173 @@
+"""Read a sample of a pipeline's labels from all over its data, without the work on their examples."""
+
+import math
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.autotune.probe import Prober, in_memory_source, size_of
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Shuffle, Stage, Trait, Value, edit, walk
+from tfspeed.compiler.ir.stages import in_series, stacked_spec, with_function
+from tfspeed.experiment import policy
+from tfspeed.experiment.budget import Budget
+from tfspeed.experiment.timing import Stopwatch
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.datasets import Element
+
+PAIRS = 40
+_SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.3, 200_000, 128 << 20
+_CHUNK, _BATCH, _LARGEST_BATCH = 256, 16, 4096
+_LEFT_OUT = Trait.KEEPS_ORDER | Trait.DROPS | Trait.CACHES
+Span = tuple[float, float]  # of a stage's elements, the first and the end of those that are read
+
+
+def classes_of(labels: Any) -> list[object]:
+    """Return a class for each row of labels, or nothing if they are masks, sequences or measurements."""
+    rows = np.asarray(labels)
+    if rows.ndim == 2 and rows.shape[1] > 1:
+        is_one_hot = rows.dtype.kind in "biuf" and (rows.sum(1) == 1).all() and (rows.max(1) == 1).all()
+        return rows.argmax(1).tolist() if is_one_hot else []
+    if rows.ndim not in (1, 2) or (rows.dtype.kind == "f" and (rows != np.round(rows)).any()):
+        return []
+    return rows.ravel().tolist()
+
+
+def positions_of_pairs(length: int, distance: int) -> list[int]:
+    """Return the places of pairs that lie so far apart. Any beginning of the list covers the data."""
+    if length < max(4 * distance, 2 * PAIRS):
+        return []
+    # From 1, since the first line may be a header.
+    starts = np.random.default_rng(0).permutation(np.linspace(1, length - distance - 1, PAIRS).astype(int))
+    return [int(position) for start in np.asarray(starts) for position in (start, start + distance)]
+
+
+def labels_of_pairs(root: Stage, distance: int) -> list[object]:
+    """Return the classes of pairs of examples that lie `distance` apart before any shuffle."""
+    if not isinstance(root.spec, tuple) or len(root.spec) < 2:
+        return []
+    if not isinstance(spec := root.spec[1], tf.TensorSpec) or (spec.shape.rank or 0) > 1 + bool(
+        batch_size(root)
+    ):
+        return []
+    column, reader = len(datasets.flat_specs(root.spec[0])), _PairReader(distance)
+    plain = reader.for_pairs(root, {column}, (0, math.inf))
+    if plain is None or any(map(barriers.cannot_probe, walk(plain))):
+        return []
+    size = batch_size(plain)
+    elements = reader.prober.sample(plain, -(-2 * PAIRS // (size or 1)), policy.deadline(_SECONDS))
+    rows = [
+        row
+        for element in elements
+        for row in (element[column].numpy() if size else [element[column].numpy()])
+    ]
+    return classes_of(rows[: 2 * PAIRS]) if len({np.shape(row) for row in rows}) == 1 else []
+
+
+@dataclass
+class _PairReader:
+    distance: int
+    prober: Prober = field(default_factory=lambda: Prober(Budget(60)))
+
+    def for_pairs(self, stage: Stage, needed: Set[int], span: Span) -> Stage | None:
+        """Return the pipeline's maps and batches alone, on pairs. Parts that are not `needed` are 0."""
+        if isinstance(stage, Shuffle | Filter) or stage.has(_LEFT_OUT) or stage.kind is Kind.TAKE_WHILE:
+            return self.for_pairs(stage.source, needed, _span_before(stage, span))
+        if isinstance(stage, Map):
+            return self._map(stage, needed, span)
+        if isinstance(stage, Batch):
+            source = self.for_pairs(stage.source, needed, (span[0] * stage.size, span[1] * stage.size))
+            return source and _batched(stage, source)
+        if stage.kind is Kind.ZIP:
+            return self._zip(stage, needed, span)
+        # Batches are not what a shuffle holds, nor are the buckets or windows that are made after it.
+        if any("batch_size" in each.arguments or barriers.cannot_probe(each) for each in walk(stage)):
+            return None
+        pairs = [] if any(isinstance(each, Shuffle) for each in walk(stage)) else self._pairs(stage, span)
+        zero, specs = tf.constant(0), datasets.flat_specs(stage.spec)
+        kept = [[part if n in needed else zero for n, part in enumerate(pair)] for pair in pairs]
+        spec = tuple(each if n in needed else tf.TensorSpec([], tf.int32) for n, each in enumerate(specs))
+        return in_memory_source(kept, spec, 1 + _LARGEST_BATCH // len(kept)) if kept else None
+
+    def _map(self, stage: Map, needed: Set[int], span: Span) -> Stage | None:
+        function, zero = stage.function, Value.of(0, tf.int32)
+        results = tuple(value if n in needed else zero for n, value in enumerate(function.results))
+        live = edit.ancestry(function.ops, values=results)
+        ops = tuple(op for op in function.ops if op in live)
+        used = {*results, *(value for op in ops for value in op.inputs)}
+        source = self.for_pairs(
+            stage.source, {n for n, v in enumerate(function.arguments) if v in used}, span
+        )
+        if source is None:
+            return None
+        given = zip(function.arguments, datasets.flat_specs(source.spec), strict=True)
+        arguments = tuple(value if value in used else Value(spec.dtype, spec.shape) for value, spec in given)
+        return in_series(with_function(stage, source, Function(arguments, ops, results)))
+
+    def _zip(self, stage: Stage, needed: Set[int], span: Span) -> Stage | None:
+        inputs, first = [], 0
+        for source in stage.inputs:
+            count = len(datasets.flat_specs(source.spec))
+            if (
+                part := self.for_pairs(source, {n for n in range(count) if first + n in needed}, span)
+            ) is None:
+                return None
+            inputs.append(part)
+            first += count
+        return replace(stage, inputs=tuple(inputs), spec=tuple(part.spec for part in inputs))
+
+    def _pairs(self, source: Stage, span: Span) -> list[Element]:
+        def positions(length: int) -> list[int]:
+            start, end = (int(min(edge, length)) for edge in span)
+            return [start + position for position in positions_of_pairs(end - start, self.distance)]
+
+        if source.kind is Kind.SLICES:
+            rows = positions(source.length)
+            columns = [
+                tf.unstack(tf.gather(each, rows)) for each in datasets.source_tensors(source.owner) if rows
+            ]
+            return [list(row) for row in zip(*columns, strict=True)]
+        specs = tf.nest.flatten(source.spec)
+        if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+            return []
+        size = _CHUNK if all(spec.shape.is_fully_defined() for spec in specs) else 1
+        chunks = self._first_chunks(source, size)
+        length = sum(len(chunk[0]) for chunk in chunks)
+        return [[part[row % size] for part in chunks[row // size]] for row in positions(length)]
+
+    def _first_chunks(self, source: Stage, rows: int) -> Sequence[Element]:
+        chunks: list[Element] = []
+        size, stopwatch = 0, Stopwatch(policy.deadline(_SECONDS), most=_MOST_RECORDS // rows)
+        try:
+            for chunk in stopwatch.over(datasets.flat_iterator(self.prober.for_timing(source).batch(rows))):
+                chunks.append(chunk)
+                size += sum(map(size_of, chunk))
+                if size > _MOST_BYTES:
+                    break
+        except tf.errors.OpError:
+            pass  # The script will meet its own bad record.
+        return chunks
+
+
+def _span_before(stage: Stage, span: Span) -> Span:
+    count = stage.number("count") if stage.kind in (Kind.TAKE, Kind.SKIP) else -1
+    if count >= 0:
+        return (
+            (span[0], min(span[1], count)) if stage.kind is Kind.TAKE else (span[0] + count, span[1] + count)
+        )
+    is_in_step = stage.has(Trait.KEEPS_ALL | Trait.ANNOTATES) and not stage.has(
+        Trait.SHUFFLES | Trait.REPEATS
+    )
+    return span if is_in_step else (0, math.inf)
+
+
+def _batched(stage: Batch, source: Stage) -> Stage:
+    """Return a plain batch. A batch that pads its examples has nothing left to pad."""
+    size = stage.size if stage.drops_remainder else min(stage.size, _BATCH)
+    arguments = {"batch_size": size, "drop_remainder": stage.drops_remainder}
+    spec = stacked_spec(source.spec, size if stage.drops_remainder else None)
+    return Batch(op=Kind.BATCH.op, inputs=(source,), spec=spec, arguments=arguments)

@@ -1,0 +1,108 @@
+"""Find predictions that come in a shuffled order, and are then compared with labels in another."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from tfspeed.compiler.analysis.barriers import is_cache
+from tfspeed.compiler.ir import Kind, Stage, walk
+from tfspeed.diagnosis import origins
+from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
+from tfspeed.internals import callers
+from tfspeed.place import Place
+from tfspeed.report.entries import Finding
+
+# Code that uses one of these, soon after `predict`, matches its rows with something else.
+_MATCHING = frozenset(
+    {
+        "==",
+        "classes",
+        "labels",
+        "file_paths",
+        "filenames",
+        "filepaths",
+        "confusion_matrix",
+        "classification_report",
+    }
+    | {
+        f"{name}_score"
+        for name in ("accuracy", "f1", "precision", "recall", "roc_auc", "r2", "balanced_accuracy")
+    }
+    | {"roc_curve", "precision_recall_curve", "mean_squared_error", "mean_absolute_error", "to_csv"}
+)
+_LINES_AFTER, _MOST_KEPT = 6, 16
+_COST = "each prediction is compared with the label of another example, so the scores are those of chance"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    shuffle: weakref.ref[Any]
+    cuts: tuple[int, ...]  # the takes and skips behind the shuffle, which tell a peek from the whole
+    finding: Finding | None  # if `predict` has read it
+
+
+@dataclass
+class PredictionOrders:
+    """Remembers which reshuffling datasets `predict` and loops have read since the last training."""
+
+    _readings: list[_Reading] = field(default_factory=list)
+
+    def forget(self) -> None:
+        self._readings.clear()
+
+    def predicted(self, pipeline: Examined, caller: FrameType | None) -> Iterator[Finding]:
+        if (shuffle := _reshuffle(pipeline.root)) is None:
+            return
+        maker = origins.library_call(shuffle.owner)
+        is_inside = maker not in ("", "shuffle")
+        which = mention(f"{maker}()" if is_inside else "shuffle()", line_that_made(shuffle))
+        found = finding(
+            "shuffled-predictions",
+            "wrong",
+            pipeline.place,
+            f"predict() reads a dataset that {which} puts in another order each time",
+            _COST,
+            "Take labels and predictions from one loop, with model.predict_on_batch(x), or leave the shuffle "
+            "out "
+            "of this dataset.",
+        )
+        is_whole = not any(
+            stage.kind is Kind.TAKE and stage.number("count") <= 2 for stage in walk(pipeline.root)
+        )
+        if is_whole and _is_matched(caller):
+            yield found
+        yield from self._note(pipeline, shuffle, found)
+
+    def read_by_a_loop(self, pipeline: Examined) -> Iterator[Finding]:
+        if (shuffle := _reshuffle(pipeline.root)) is not None:
+            yield from self._note(pipeline, shuffle, None)
+
+    def _note(self, pipeline: Examined, shuffle: Stage, found: Finding | None) -> Iterator[Finding]:
+        cuts = (each for each in pipeline.stages_after(shuffle) if each.kind in (Kind.TAKE, Kind.SKIP))
+        reading = _Reading(weakref.ref(shuffle.owner), tuple(id(each.owner) for each in cuts), found)
+        for other in self._readings:
+            is_same_data = other.shuffle() is shuffle.owner and other.cuts == reading.cuts
+            if is_same_data and (found is None) != (other.finding is None):
+                yield from filter(None, (found, other.finding))
+        self._readings = [*self._readings, reading][-_MOST_KEPT:]
+
+
+def _reshuffle(stage: Stage) -> Stage | None:
+    if is_reshuffle(stage):
+        return stage
+    return None if is_cache(stage) else next(filter(None, map(_reshuffle, stage.inputs)), None)
+
+
+def _is_matched(caller: FrameType | None) -> bool:
+    return caller is not None and not _MATCHING.isdisjoint(callers.words_after(caller, _LINES_AFTER))
+
+
+def shuffled_flow(flow: Any, place: Place | None, caller: FrameType | None) -> Iterator[Finding]:
+    """Report `predict` on a shuffling flow of an ImageDataGenerator."""
+    if hasattr(flow, "image_data_generator") and flow.shuffle and _is_matched(caller):
+        cause = "predict() reads a flow that shuffles, while its classes and file names stay in their order"
+        yield finding(
+            "shuffled-predictions", "wrong", place, cause, _COST, "Pass shuffle=False to this flow."
+        )

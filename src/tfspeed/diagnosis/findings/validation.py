@@ -1,0 +1,196 @@
+"""Find validation data that is trained on, or that is of another kind than the training data."""
+
+import collections
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.ir import Batch, Kind, Map, Stage, Trait, walk
+from tfspeed.diagnosis import origins
+from tfspeed.diagnosis.findings import labels
+from tfspeed.diagnosis.findings.subject import Examined, finding, losses_of
+from tfspeed.experiment import policy
+from tfspeed.experiment.budget import Budget
+from tfspeed.internals.data import datasets
+from tfspeed.place import Place
+from tfspeed.report.entries import Finding
+
+_LEAST_OVERLAP, _LEAST_SHARE_MISSING, _LEAST_LABELS = 0.02, 0.3, 32
+_FAR_APART = 20  # times, in the size of the inputs' numbers
+_EXAMPLES_MEASURED, _MOST_LABELS = 8, 1_000_000
+_SAME_SEED = 'Give both the same seed, shuffle and validation_split, or load once with subset="both".'
+_SCALE_ALIKE = "Scale both in the same way, or scale inside the model, with keras.layers.Rescaling."
+
+
+def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
+    files = _files(training.root), _files(held_out.root)
+    source = next(stage for stage in walk(held_out.root) if not stage.inputs)
+    of_loader = "_dataset_from_" in origins.library_call(source.owner) or _attribute(held_out, "file_paths")
+    place = held_out.place_of(source)
+    yield from _overlap(
+        *files, place, _SAME_SEED if of_loader else "Take those files out of one of the lists."
+    )
+    yield from _other_names(_attribute(training, "class_names"), _attribute(held_out, "class_names"), place)
+    is_split = any(stage.kind in (Kind.TAKE, Kind.SKIP) for stage in walk(held_out.root))
+    if "crossentropy" in losses_of(training.model) and (
+        (is_split and _share_a_source(training, held_out)) or all(files)
+    ):
+        ours, theirs = (labels.labels_of_pairs(each.root, 1)[::2] for each in (training, held_out))
+        cure = (
+            "Shuffle the examples once before splitting them, with a seed and reshuffle_each_iteration=False."
+        )
+        cure = (
+            'Load once, with shuffle=True, a seed and subset="both".' if of_loader and not is_split else cure
+        )
+        yield from _other_classes(ours, theirs, place, cure)
+    if _large_factors(training.root) != _large_factors(held_out.root):
+        yield from _other_scale(_first_inputs(training.root), _first_inputs(held_out.root), training.place)
+
+
+def of_arrays(model: Any, arguments: Mapping[str, Any], place: Place | None) -> Iterator[Finding]:
+    x, y, held_out = arguments.get("x"), arguments.get("y"), arguments.get("validation_data")
+    share, has_classes = arguments.get("validation_split") or 0, "crossentropy" in losses_of(model)
+    if isinstance(held_out, tuple | list) and len(held_out) >= 2:
+        if isinstance(x, np.ndarray) and isinstance(held_out[0], np.ndarray):
+            ours, theirs = (each[:: max(len(each) // _EXAMPLES_MEASURED, 1)] for each in (x, held_out[0]))
+            yield from _other_scale(ours, theirs, place)
+        if has_classes:
+            cure = "Shuffle the rows before splitting them."
+            yield from _other_classes(_classes(y), _classes(held_out[1]), place, cure)
+    elif share and has_classes:
+        classes = _classes(y)
+        cut = int(len(classes) * (1 - share))
+        cure = (
+            "validation_split takes the last rows, before any shuffling. Shuffle them first: "
+            "order = np.random.permutation(len(y)), and then fit(x[order], y[order], ...)."
+        )
+        yield from _other_classes(classes[:cut], classes[cut:], place, cure)
+
+
+def of_flows(training: Any, held_out: Any, place: Place | None) -> Iterator[Finding]:
+    """Compare two flows of ImageDataGenerators."""
+    files = [set(getattr(flow, "filepaths", ())) for flow in (training, held_out)]
+    cure = 'Give both generators the same validation_split, and this flow subset="training".'
+    yield from _overlap(files[0], files[1], place, cure)
+    names = [list(getattr(flow, "class_indices", ())) for flow in (training, held_out)]
+    yield from _other_names(names[0], names[1], place)
+    ours, theirs = training.image_data_generator, held_out.image_data_generator
+    if ours.preprocessing_function is theirs.preprocessing_function is None:
+        yield from _other_scale(
+            np.array([[255 * (ours.rescale or 1)]]), np.array([[255 * (theirs.rescale or 1)]]), place
+        )
+
+
+def _attribute(pipeline: Examined, name: str) -> Sequence[str]:
+    """Return what a Keras loader has noted on the dataset that it returned."""
+    return next(
+        (getattr(stage.owner, name) for stage in walk(pipeline.root) if hasattr(stage.owner, name)), ()
+    )
+
+
+def _share_a_source(one: Examined, other: Examined) -> bool:
+    sources = ({id(stage.owner) for stage in walk(each.root) if not stage.inputs} for each in (one, other))
+    return bool(set.intersection(*sources))
+
+
+def _files(root: Stage) -> set[str]:
+    """Return the files of the examples, if each is one example and all of them are read."""
+    stages = list(walk(root))
+    hands_on_all = Trait.KEEPS_ALL | Trait.ANNOTATES | Trait.MAPS | Trait.IN_MEMORY
+    if not all(each.has(hands_on_all) or isinstance(each, Batch) or each.kind is Kind.ZIP for each in stages):
+        return set()
+    lists = (names for stage in stages if not stage.inputs for names in datasets.file_names(stage.owner))
+    for names in (names.numpy() for names in lists if names.shape.rank == 1 and len(names)):
+        if b"\0" not in names[0] and len(names[0]) < 4096 and os.path.isfile(names[0]):
+            return set(map(os.fsdecode, names)) if len(set(names)) == len(names) else set()
+    return set()
+
+
+def _overlap(trained: set[str], held_out: set[str], place: Place | None, cure: str) -> Iterator[Finding]:
+    shared = len(trained & held_out)
+    # Whoever validates on the very same files means to.
+    if trained != held_out and shared > _LEAST_OVERLAP * len(held_out):
+        cause = f"{shared:,} of the {len(held_out):,} validation files are also trained on"
+        yield finding(
+            "overlapping-validation", "wrong", place, cause, "the validation scores are too good", cure
+        )
+
+
+def _other_names(ours: Sequence[str], theirs: Sequence[str], place: Place | None) -> Iterator[Finding]:
+    for number, name in enumerate(theirs):
+        if name in ours and ours.index(name) != number:
+            yield finding(
+                "unlike-validation",
+                "wrong",
+                place,
+                f"the class {name!r} is number {ours.index(name)} in training, and {number} in validation",
+                "right answers are scored as wrong",
+                "Give the validation data a folder for every class, even an empty one.",
+            )
+            return
+
+
+def _classes(y: Any) -> list[object]:
+    is_one_array = hasattr(y, "shape") and len(y.shape) in (1, 2) and y.shape[0] <= _MOST_LABELS
+    return labels.classes_of(y) if is_one_array else []
+
+
+def _share_missing(these: Sequence[object], among: Sequence[object]) -> float:
+    """Return the share of `these` whose class is not `among` the others, beyond what chance leaves out."""
+    counts = collections.Counter(among)
+    # The share of classes that came only once estimates the chance that the next is new (Good and Turing).
+    by_chance = list(counts.values()).count(1) / len(among)
+    return sum(each not in counts for each in these) / len(these) - 2 * by_chance
+
+
+def _other_classes(
+    ours: Sequence[object], theirs: Sequence[object], place: Place | None, cure: str
+) -> Iterator[Finding]:
+    if min(len(ours), len(theirs)) < _LEAST_LABELS:
+        return
+    if (share := _share_missing(theirs, ours)) >= _LEAST_SHARE_MISSING:
+        cause = f"about {share:.0%} of the validation examples are of classes that are never trained on"
+    elif (share := _share_missing(ours, theirs)) >= _LEAST_SHARE_MISSING:
+        cause = f"the validation data lacks classes that make up about {share:.0%} of the training data"
+    else:
+        return
+    yield finding(
+        "unlike-validation", "wrong", place, cause, "the validation scores say little about the model", cure
+    )
+
+
+def _large_factors(root: Stage) -> bool:
+    """Return whether a map scales by a large number, as one that turns pixels into fractions does."""
+    ops = (op for stage in walk(root) for op in stage.all_ops() if op.type in ("Mul", "RealDiv"))
+    factors = (value.constant for op in ops for value in op.inputs if value.dtype.is_floating)
+    sizes = (float(np.abs(each).max()) for each in factors if each is not None and 0 < each.size <= 4)
+    return any(size >= _FAR_APART or 0 < size <= 1 / _FAR_APART for size in sizes)
+
+
+def _first_inputs(root: Stage) -> np.ndarray:
+    def small(stage: Stage) -> Stage:
+        if isinstance(stage, Batch) and not stage.drops_remainder:
+            return stage.with_arguments(batch_size=min(stage.size, _EXAMPLES_MEASURED))
+        is_passed = isinstance(stage, Map) or stage.has(Trait.KEEPS_ALL)
+        return replace(stage, inputs=(small(stage.source),)) if is_passed else stage
+
+    prober = Prober(Budget(policy.deadline(5)))
+    elements = prober.sample(small(root), 1, 0)
+    return np.asarray(
+        elements[0][0] if elements and not prober.stood_in and elements[0][0].dtype != tf.variant else []
+    )
+
+
+def _other_scale(ours: np.ndarray, theirs: np.ndarray, place: Place | None) -> Iterator[Finding]:
+    if not all(rows.size and rows.ndim >= 2 and rows.dtype.kind in "iuf" for rows in (ours, theirs)):
+        return
+    one, other = (float(np.median(np.abs(rows.reshape(len(rows), -1)).max(1))) for rows in (ours, theirs))
+    if min(one, other) > 0 and max(one, other) / min(one, other) >= _FAR_APART:
+        cause = f"the inputs reach about {one:.3g} in training, and {other:.3g} in validation"
+        cost = "the model is validated on numbers that it has never seen"
+        yield finding("unlike-validation", "wrong", place, cause, cost, _SCALE_ALIKE)

@@ -1,0 +1,394 @@
+"""Silent mistakes in the ways that people spell them, each beside the form that its cure gives."""
+
+import random
+import shlex
+from random import uniform
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+from support.pipelines import Dataset, epoch, slices
+
+import tfspeed
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.diagnosis.findings import costs
+from tfspeed.diagnosis.findings.rules import Examiner
+from tfspeed.experiment.job_clock import STEP, VALIDATION, Seconds, of_callback
+from tfspeed.report.outputs import Outputs
+from tfspeed.session.observer import Observer
+from tfspeed.session.session import Session
+
+AUTO, COUNT = tf.data.AUTOTUNE, 400
+X = np.random.default_rng(0).random((COUNT, 6, 6, 3), "float32")
+Y, SORTED = np.random.default_rng(0).integers(5, size=COUNT), np.arange(COUNT) * 5 // COUNT
+MASKS = (X[..., :1] * 3).astype("uint8")
+BOXES = X[:, 0, :4].transpose(0, 2, 1)
+flip, Flip = tf.image.random_flip_left_right, keras.layers.RandomFlip
+CLASSES = "sparse_categorical_crossentropy"
+
+
+class Fitted(keras.Sequential):
+    """A model whose `fit` and `predict` are seen by the hooks, and compute nothing."""
+
+    def make_train_function(self, force=False):
+        raise NotRun
+
+    make_predict_function = make_train_function
+
+
+class NotRun(Exception):
+    pass
+
+
+def model(*layers, loss=CLASSES):
+    made = Fitted([keras.Input((6, 6, 3)), *layers] if layers else None)
+    made.compile("sgd", loss)
+    return made
+
+
+def watched(script):
+    observer = Observer(warns_at_once=False)
+    session = Session([observer], Outputs(quiet=True)).start(delivers_at_exit=False)
+    try:
+        script()
+    finally:
+        session.stop()
+    return [each for each in session.report.findings if each.kind == "wrong"]
+
+
+def fit(*data, using=None, **arguments):
+    with pytest.raises(NotRun):
+        (using or model()).fit(*data, epochs=3, verbose=0, **arguments)
+
+
+def rows(labels=Y):
+    return slices(X, labels).shuffle(COUNT)
+
+
+def on_image(function, dataset=None, **options):
+    return (rows() if dataset is None else dataset).map(lambda x, y: (function(x), y), **options)
+
+
+def twice(one, other, targets=MASKS):
+    return rows(targets).map(lambda x, y: (one(x), other(y)))
+
+
+def from_one_order(order):
+    return Dataset.zip(order.map(lambda i: tf.gather(X, i)), order.map(lambda i: tf.gather(Y, i)))
+
+
+def flipped_together(x, mask):
+    return tf.cond(tf.random.uniform([]) < 0.5, lambda: (x[:, ::-1], mask[:, ::-1]), lambda: (x, mask))
+
+
+def cropped_together(x, mask):
+    both = tf.image.random_crop(tf.concat([x, tf.cast(mask, tf.float32)], -1), [4, 4, 4])
+    both = flip(both)
+    return both[..., :3], both[..., 3:]
+
+
+def cut_and_put_back(x):
+    top = tf.random.uniform([], 0, 3, tf.int32)
+    return x - tf.image.pad_to_bounding_box(tf.image.crop_to_bounding_box(x, top, 0, 2, 2), top, 0, 6, 6)
+
+
+def one_layer_twice():
+    layer = Flip(seed=1)
+    return twice(layer, layer)
+
+
+def with_seeds(seeds, function):
+    return Dataset.zip(slices(X, Y), seeds.batch(2)).map(lambda row, seed: (function(row[0], seed), row[1]))
+
+
+def under_a_global_seed(dataset, **options):
+    tf.random.set_seed(1)
+    return on_image(flip, dataset, **options).shuffle(COUNT)
+
+
+def overwritten(image):
+    changed = flip(image)
+    changed = tf.image.random_brightness(image, 0.1)
+    return changed
+
+
+def seeded_by_python(image):
+    return flip(image, seed=random.randint(0, 99))
+
+
+def dropping(method, *arguments):
+    dataset = rows()
+    if method == "map":
+        dataset.map(*arguments)
+    else:
+        dataset.prefetch(1).filter(*arguments)
+    return dataset
+
+
+def with_a_look_first():
+    dataset = slices(X, Y)
+    dataset.shuffle(COUNT)
+    return dataset.shuffle(COUNT)
+
+
+def keep(value):
+    return value
+
+
+def bigger(method):
+    return lambda x: tf.image.resize(x, (9, 9), method)
+
+
+NUMBERS = np.random.default_rng()
+PIPELINES = {
+    "misaligned-zip": [
+        lambda: from_one_order(Dataset.range(COUNT).shuffle(COUNT)),
+        lambda: from_one_order(Dataset.range(COUNT).shuffle(COUNT, seed=1)),
+        lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(Y)),
+        lambda: Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(COUNT, seed=2)),
+        lambda: on_image(flip, Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(200, seed=1))),
+    ],
+    "unpaired-augmentation": [
+        lambda: twice(flip, flip),
+        lambda: twice(flip, keep),
+        lambda: twice(flip, keep, BOXES),
+        lambda: twice(
+            lambda x: tf.image.random_crop(x, [4, 4, 3]), lambda y: tf.image.random_crop(y, [4, 4, 1])
+        ),
+        lambda: twice(keras.layers.RandomRotation(0.1), keep),
+        lambda: twice(Flip(seed=1), Flip(seed=2)),
+        lambda: twice(lambda x: tf.image.rot90(x, tf.random.uniform([], 0, 4, tf.int32)), keep),
+        lambda: rows(MASKS).batch(4).map(lambda x, y: (flip(x), flip(y))).unbatch(),
+        one_layer_twice,
+    ],
+    "interpolated-labels": [
+        lambda: twice(bigger("bilinear"), bigger("bilinear")),
+        lambda: twice(bigger("bilinear"), lambda y: tf.cast(bigger("bicubic")(y), tf.int32) - 1),
+        lambda: twice(bigger("area"), lambda y: tf.one_hot(tf.cast(bigger("area")(y)[..., 0], tf.int32), 3)),
+    ],
+    "frozen-draw": [
+        lambda: on_image(lambda x: x * random.uniform(0.5, 1)),
+        lambda: on_image(lambda x: x * uniform(0.5, 1)),
+        lambda: on_image(lambda x: x + np.random.normal(size=3).astype("float32")),
+        lambda: on_image(lambda x: -x if NUMBERS.random() < 0.5 else x),
+        lambda: on_image(lambda x: tf.image.stateless_random_brightness(x, 0.1, (1, 2))),
+    ],
+    "repeated-draws": [
+        lambda: under_a_global_seed(slices(X, Y)),
+        lambda: on_image(lambda x: flip(x, seed=3), slices(X, Y).cache()),
+        lambda: with_seeds(Dataset.random(1), tf.image.stateless_random_flip_up_down),
+    ],
+    "unused-result": [
+        lambda: dropping("map", lambda x, y: (flip(x), y)),
+        lambda: dropping("filter", lambda x, y: y > 0),
+        lambda: on_image(overwritten),
+    ],
+    "unmixed-batches": [lambda: slices(X, SORTED), lambda: on_image(flip, slices(X, np.eye(5)[SORTED]))],
+    None: [
+        lambda: from_one_order(Dataset.range(COUNT)).shuffle(COUNT),
+        lambda: from_one_order(Dataset.range(COUNT).shuffle(COUNT, reshuffle_each_iteration=False)),
+        lambda: Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(999, seed=1)),
+        lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(np.ones(COUNT))),
+        lambda: Dataset.zip(rows(), rows()).map(lambda a, b: (a[0] + b[0], a[1] + b[1])),
+        lambda: rows(MASKS).map(flipped_together),
+        lambda: rows(MASKS).map(cropped_together),
+        lambda: twice(lambda x: flip(x, seed=1), lambda y: flip(y, seed=1)),
+        lambda: twice(Flip(seed=1), Flip(seed=1)),
+        lambda: twice(lambda x: tf.image.random_contrast(x, 0.5, 1), keep),
+        lambda: twice(lambda x: tf.cond(tf.random.uniform([]) < 0.5, lambda: x[..., ::-1], lambda: x), keep),
+        lambda: twice(cut_and_put_back, keep),
+        lambda: twice(bigger("bilinear"), bigger("nearest")),
+        lambda: twice(keep, lambda y: tf.image.resize(y, (6, 6))),
+        lambda: twice(bigger("bilinear"), lambda y: bigger("bilinear")(tf.one_hot(y[..., 0], 3))),
+        lambda: twice(bigger("bilinear"), lambda y: tf.cast(bigger("bilinear")(y) > 0.5, tf.int32)),
+        lambda: on_image(lambda x: x * tf.random.uniform([], 0.5, 1)),
+        lambda: on_image(lambda x: x @ np.random.RandomState(0).rand(3, 3).astype("float32")),
+        lambda: on_image(lambda x: tf.numpy_function(lambda a: a * random.random(), [x], tf.float32)),
+        lambda: on_image(seeded_by_python),
+        lambda: under_a_global_seed(rows()),
+        lambda: under_a_global_seed(slices(X, Y).repeat()),
+        lambda: on_image(Flip(seed=1), slices(X, Y)),
+        lambda: with_seeds(
+            Dataset.random(1, rerandomize_each_iteration=True), tf.image.stateless_random_flip_up_down
+        ),
+        with_a_look_first,
+        lambda: rows(SORTED),
+        lambda: slices(X, Y),
+        lambda: slices(X, np.linspace(0, 1, COUNT)),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("code", "make"), [(code, make) for code, makers in PIPELINES.items() for make in makers]
+)
+def test_a_pipeline_gets_its_own_finding_at_one_of_its_lines(code, make):
+    found = watched(lambda: fit(make().batch(16)))
+    assert {each.code for each in found} == {code} - {None}
+    assert all(each.file == __file__ for each in found)
+
+
+def test_a_zip_is_reported_exactly_if_its_pairs_part():
+    for code in ("misaligned-zip", None):
+        for make in PIPELINES[code][: 4 if code else 3]:
+            pairs = list(make().as_numpy_iterator())
+            rows_of_x = {row.tobytes(): number for number, row in enumerate(X)}
+            assert all(Y[rows_of_x[x.tobytes()]] == y for x, y in pairs) == (code is None)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("my pictures")
+    for number in range(COUNT):
+        (root / f"class{number % 4}").mkdir(exist_ok=True)
+        Image.new("RGB", (16, 12)).save(root / f"class{number % 4}" / f"{number}.png")
+    return root
+
+
+def subset(folder, name, **options):
+    options = {"image_size": (12, 16), "validation_split": 0.25, "seed": 1, "verbose": False} | options
+    return keras.utils.image_dataset_from_directory(folder, subset=name, **options)
+
+
+def flow(folder, rescale=None, **options):
+    maker = tf.keras.preprocessing.image.ImageDataGenerator(rescale=rescale, validation_split=0.25)
+    return maker.flow_from_directory(folder, (6, 6), batch_size=16, **options)
+
+
+def split(dataset):
+    return {"x": dataset.take(300).shuffle(300).batch(16), "validation_data": dataset.skip(300).batch(16)}
+
+
+def scaled(dataset):
+    return on_image(lambda x: x / 255, dataset)
+
+
+FITS = {
+    "overlapping-validation": [
+        lambda f: {"x": subset(f, "training"), "validation_data": subset(f, "validation", seed=2)},
+        lambda f: {"x": flow(f), "validation_data": flow(f, subset="validation")},
+    ],
+    "unlike-validation": [
+        lambda f: {"x": X, "y": SORTED, "validation_split": 0.2},
+        lambda f: {"x": X, "y": SORTED // 3, "validation_split": 0.2},
+        lambda f: {"x": X, "y": Y, "validation_data": (X * 255, Y)},
+        lambda f: split(slices(X, SORTED)),
+        lambda f: {"x": scaled(rows()).batch(16), "validation_data": slices(X, Y).batch(16)},
+        lambda f: {"x": flow(f, 1 / 255), "validation_data": flow(f)},
+    ],
+    "unmixed-batches": [
+        lambda f: {"x": X, "y": SORTED, "shuffle": False},
+        lambda f: {"x": slices(X, SORTED).batch(16).shuffle(25)},
+        lambda f: {"x": subset(f, "training", shuffle=False, batch_size=16)},
+        lambda f: {"x": flow(f, shuffle=False)},
+    ],
+    "unpaired-augmentation": [lambda f: {"x": X, "y": MASKS, "using": model(Flip(), keras.layers.Dense(3))}],
+    None: [
+        lambda f: dict(zip(("x", "validation_data"), subset(f, "both"), strict=True)),
+        lambda f: {"x": flow(f, subset="training"), "validation_data": flow(f, subset="validation")},
+        lambda f: {"x": X, "y": Y, "validation_split": 0.2},
+        lambda f: {
+            "x": X,
+            "y": np.arange(COUNT) // 2 * 7 % 200,
+            "validation_split": 0.2,
+            "using": model(loss="mse"),
+        },
+        lambda f: {"x": X, "y": SORTED},
+        lambda f: split(slices(X, SORTED).shuffle(COUNT, seed=1, reshuffle_each_iteration=False)),
+        lambda f: {"x": scaled(rows()).batch(16), "validation_data": slices(X / 255, Y).batch(16)},
+        lambda f: {"x": X, "y": Y, "using": model(Flip(), keras.layers.GlobalMaxPooling2D())},
+    ],
+}
+
+
+@pytest.mark.parametrize(("code", "make"), [(code, make) for code, makers in FITS.items() for make in makers])
+def test_a_fit_gets_its_own_finding(code, make, folder):
+    assert {each.code for each in watched(lambda: fit(**make(folder)))} == {code} - {None}
+
+
+@pytest.mark.parametrize("shuffled", [True, False])
+def test_predictions_and_labels_come_from_two_readings(shuffled):
+    predictor = keras.Sequential([keras.layers.GlobalMaxPooling2D()])
+    held_out = (rows() if shuffled else slices(X, Y)).batch(64)
+
+    def predict():
+        return predictor.predict(held_out, verbose=0)
+
+    def labels():
+        return [y for _, y in held_out]
+
+    def compare():
+        return predictor.predict(held_out, verbose=0).argmax(1) == Y
+
+    expected = ["shuffled-predictions"] * shuffled
+    for script in (lambda: (predict(), labels()), lambda: (labels(), predict()), compare):
+        assert [each.code for each in watched(script)] == expected
+    assert watched(lambda: (predict(), list(held_out.take(4)))) == []
+
+
+def test_a_step_that_draws_with_numpy():
+    weight = tf.Variable(1.0)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = weight * np.random.normal()
+        return tape.gradient(loss, [weight])
+
+    [found] = watched(step)
+    assert (found.code, found.line) == ("frozen-draw", step.python_function.__code__.co_firstlineno + 3)
+
+
+def test_the_command_in_a_cure_packs_those_very_pictures(folder):
+    from tfspeed.cli import main
+
+    large = keras.utils.image_dataset_from_directory(folder, image_size=(3, 4), verbose=False)
+    [found] = Examiner().training(None, {"x": large}, None)
+    command = shlex.split(found.cure.split("`")[1])
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("sys.argv", command)
+        main()
+    images, _ = epoch(tfspeed.load(command[3], batch_size=COUNT))
+    assert images.shape == (COUNT, 3, 4, 3)
+
+
+def test_a_spectrogram_is_no_oversized_picture():
+    sounds = slices(np.zeros((8, 2048), "float32"), Y[:8])
+    spectra = on_image(lambda x: tf.abs(tf.signal.stft(x, 64, 32))[..., None], sounds)
+    assert (
+        Examiner().training(None, {"x": on_image(lambda x: tf.image.resize(x, (8, 8)), spectra)}, None) == []
+    )
+
+
+def slow(using=None, step=6.0, **arguments):
+    spent = Seconds(
+        {STEP: step, VALIDATION: 3.0, of_callback("TensorBoard"): 2.0, of_callback("CSVLogger"): 0.1}
+    )
+    return Examiner().finished_fit(ModelCall("fit", using or model(), {"x": X, **arguments}), spent)
+
+
+def test_a_slow_callback_comes_with_its_share(tmp_path):
+    [found] = slow(callbacks=[keras.callbacks.TensorBoard(tmp_path), keras.callbacks.CSVLogger("unused")])
+    assert (found.code, found.cost) == ("slow-callback", "it took 2 s, 18% of this fit")
+
+
+@pytest.mark.parametrize("make", [lambda: rows().repeat().batch(32), lambda: rows().batch(32).repeat()])
+def test_validation_steps_that_count_examples(make):
+    [found] = slow(validation_data=make(), validation_steps=COUNT)
+    assert "validation_steps=13:" in found.cure
+    assert slow(validation_data=make(), validation_steps=13) == []
+
+
+@pytest.mark.parametrize(("optimizer", "expected"), [("adam", ["dense-embedding-update"]), ("sgd", [])])
+def test_an_optimizer_that_rewrites_a_large_table(optimizer, expected):
+    table = keras.layers.Embedding(250_000, 8, embeddings_initializer="zeros")
+    made = keras.Sequential([keras.Input([5], dtype="int32"), table])
+    made.compile(optimizer, "mse")
+    assert [each.code for each in slow(made)] == expected
+
+
+def test_recompiling_is_reported_where_it_costs_much():
+    assert [each.code for each in costs.recompiling(40, 9.0, 20.0, None)] == ["recompiling"]
+    assert not list(costs.recompiling(40, 2.0, 200.0, None))
