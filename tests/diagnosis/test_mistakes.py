@@ -308,6 +308,14 @@ def test_a_fit_gets_its_own_finding(code, make, folder):
     assert {each.code for each in watched(lambda: fit(**make(folder)))} == {code} - {None}
 
 
+def test_a_finding_cites_the_line_that_gives_the_argument_to_a_helper():
+    def script():
+        fit(X, SORTED, validation_split=0.2)
+
+    [found] = watched(script)
+    assert found.line == script.__code__.co_firstlineno + 1
+
+
 @pytest.mark.parametrize("shuffled", [True, False])
 def test_predictions_and_labels_come_from_two_readings(shuffled):
     predictor = keras.Sequential([keras.layers.GlobalMaxPooling2D()])

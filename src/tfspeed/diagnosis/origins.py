@@ -1,13 +1,16 @@
 """Record where the script made each dataset. TensorFlow keeps that only for the ops inside a function."""
 
 import collections
+import inspect
 import itertools
+import linecache
 import sys
 import weakref
 from collections.abc import Sequence
 
 from tfspeed.internals.frames import outwards
 from tfspeed.internals.user_files import is_users
+from tfspeed.place import Place
 
 Frame = collections.namedtuple("Frame", "filename lineno name")
 _MOST_FRAMES = 40
@@ -32,3 +35,13 @@ def library_call(dataset: object) -> str:
     last = max((number for number, frame in enumerate(stack) if is_users(frame.filename)), default=len(stack))
     names = (frame.name for frame in stack[last + 1 :])
     return next((name for name in names if name not in ("wrapper", "new_func", "error_handler")), "")
+
+
+def line_passing(keyword: str, otherwise: Place | None) -> Place | None:
+    """Return the call under way that spells out this argument, which a helper may only have handed on."""
+    for frame in outwards(sys._getframe()):
+        if is_users(file := frame.f_code.co_filename) and (span := inspect.getframeinfo(frame, 0).positions):
+            lines = range(span.lineno or 0, (span.end_lineno or 0) + 1)
+            if any(keyword in linecache.getline(file, line) for line in lines):
+                return Place(file, frame.f_lineno)
+    return otherwise

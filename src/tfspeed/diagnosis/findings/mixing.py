@@ -115,4 +115,4 @@ def unmixed_arrays(
     rows = labels.positions_of_pairs(len(y), size // 2)
     if rows and (cost := _likeness(labels.classes_of(np.asarray(y)[rows]), "in a batch")):
         cause = "the data is sorted by label, and its examples are not shuffled"
-        yield finding("unmixed-batches", "wrong", place, cause, cost, cure)
+        yield finding("unmixed-batches", "wrong", origins.line_passing("shuffle", place), cause, cost, cure)

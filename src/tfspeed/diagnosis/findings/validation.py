@@ -49,12 +49,15 @@ def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
         )
         yield from _other_classes(ours, theirs, place, cure)
     if _large_factors(training.root) != _large_factors(held_out.root):
-        yield from _other_scale(_first_inputs(training.root), _first_inputs(held_out.root), training.place)
+        yield from _other_scale(
+            _first_inputs(training.root), _first_inputs(held_out.root), held_out.place_of(held_out.root)
+        )
 
 
 def of_arrays(model: Any, arguments: Mapping[str, Any], place: Place | None) -> Iterator[Finding]:
     x, y, held_out = arguments.get("x"), arguments.get("y"), arguments.get("validation_data")
     share, has_classes = arguments.get("validation_split") or 0, "crossentropy" in losses_of(model)
+    place = origins.line_passing("validation_", place) if share or held_out is not None else place
     if isinstance(held_out, tuple | list) and len(held_out) >= 2:
         if isinstance(x, np.ndarray) and isinstance(held_out[0], np.ndarray):
             ours, theirs = (each[:: max(len(each) // _EXAMPLES_MEASURED, 1)] for each in (x, held_out[0]))
@@ -74,6 +77,7 @@ def of_arrays(model: Any, arguments: Mapping[str, Any], place: Place | None) -> 
 
 def of_flows(training: Any, held_out: Any, place: Place | None) -> Iterator[Finding]:
     """Compare two flows of ImageDataGenerators."""
+    place = origins.line_passing("validation_data", place)
     files = [set(getattr(flow, "filepaths", ())) for flow in (training, held_out)]
     cure = 'Give both generators the same validation_split, and this flow subset="training".'
     yield from _overlap(files[0], files[1], place, cure)
