@@ -56,3 +56,20 @@ def test_a_box_with_another_use_stays_per_example():
         return tf.image.pad_to_bounding_box(patch, 0, 0, 5, 5), tf.reduce_mean(patch)
 
     assert "Slice" in {op.type for op in split_of(padded_with_its_mean, IMAGES, BOXES).head}
+
+
+def holed(x, corner):
+    top, bottom = corner[0], corner[1]
+    hole = tf.zeros([3 - (top + bottom), 2], x.dtype)
+    return tf.where(tf.pad(hole, [[top, bottom], [1, 0]], constant_values=1) == 0, -1.0, x)
+
+
+def test_the_mask_of_a_hole_is_batched():
+    corners = np.array([[0, 0], [1, 1], [3, 0], [0, 2], [2, 1], [1, 0], [0, 3]], "int32")
+    assert_batches(holed, noise(7, 3, 3), corners)
+    assert_batches(lambda x, c: tf.cond(c[0] > 0, lambda: holed(x, c), lambda: x), noise(7, 3, 3), corners)
+
+
+@pytest.mark.parametrize("bad", [[2, 2], [-1, 1]])
+def test_a_hole_that_does_not_fit_still_fails(bad):
+    assert_both_fail(holed, noise(2, 3, 3), np.array([[1, 1], bad], "int32"))

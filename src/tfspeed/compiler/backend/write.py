@@ -1,14 +1,16 @@
 """Write a function for a dataset to call. It has the nodes that `emit` would trace, and no graph is built."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.backend import emit
-from tfspeed.compiler.ir import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, Value, effect_of, families
 from tfspeed.compiler.ir.ops import DRAW_EACH, NEXT_SEED, memoized
 from tfspeed.compiler.ir.read import trace
-from tfspeed.internals.graph import function_defs, graphs
+from tfspeed.internals.graph import function_defs, graphs, grappler
 from tfspeed.internals.graph.function_defs import FunctionWriter, Output
 
 _OUR_OPS = (DRAW_EACH, NEXT_SEED)
@@ -16,27 +18,58 @@ _OUR_OPS = (DRAW_EACH, NEXT_SEED)
 
 def write(function: Function, direct: bool = False) -> graphs.Traced:
     """Return the function in the form that a dataset's op takes as an attribute."""
-    return function.traced if function.traced is not None and not direct else _written(function, direct)
+    return (
+        function.traced if function.traced is not None and not direct else _written(function, direct, direct)
+    )
 
 
 @memoized
-def _written(function: Function, direct: bool) -> graphs.Traced:
-    if not all(op.type in _OUR_OPS or function_defs.can_write(op.type) for op in function.ops):
+def _written(function: Function, direct: bool, as_it_stands: bool) -> graphs.Traced:
+    """Write a function. The branches of a `direct` one also run `as_it_stands`, unseen by Grappler."""
+    if not all(map(can_be_written, function.ops)):
         return emit.define(function, direct)
     if any(op.cache for op in function.ops):
         raise ValueError("a look-up in a cache must be bound to its storage before it is written")
-    body = _Body()
+    body = _Body(as_it_stands)
     arguments = [body.writer.argument(value.dtype, value.shape) for value in function.arguments]
-    results, _ = body.add(function, arguments, optimized=not (direct or function.compiled))
+    results, _ = body.add(function, arguments, optimized=not (as_it_stands or function.compiled))
     definition = body.writer.finish(results, graphs.marks_of(function.compiled, direct))
     return graphs.Traced(definition, None, tuple(tensor for tensor, _ in body.captures.values()))
+
+
+@memoized
+def _branch_of_direct(branch: Function) -> graphs.Traced:
+    ops = tuple(_as_a_call(op) if is_called_apart(op) else op for op in branch.ops)
+    return _written(replace(branch, ops=ops), False, True)
+
+
+def can_be_written(op: Op) -> bool:
+    """Return whether a function with this op can do without tracing."""
+    return op.type in _OUR_OPS or function_defs.can_write(op.type)
+
+
+def is_called_apart(op: Op) -> bool:
+    """Return whether this op of a branch gets a call of its own, in which it keeps its usual kernel."""
+    return not (same_without_onednn(op) or op.functions or effect_of(op))
+
+
+def _as_a_call(op: Op) -> Op:
+    """Return a call of the op alone, which TensorFlow optimizes when it is first made."""
+    arguments = tuple(Value(value.dtype, value.shape) for value in op.inputs)
+    alone = Function(arguments, (replace(op, inputs=arguments, after=frozenset()),), op.outputs)
+    call = replace(op, type="PartitionedCall", attrs={}, functions={"f": (alone,)})
+    return call.with_attrs(
+        Tin=[value.dtype for value in op.inputs],
+        Tout=[value.dtype for value in op.outputs],
+        config_proto=grappler.config_of_a_call(),
+    )
 
 
 class _Body:
     """Holds the nodes of one function, and the tensors that it takes after its arguments."""
 
-    def __init__(self) -> None:
-        self.writer = FunctionWriter()
+    def __init__(self, as_it_stands: bool) -> None:
+        self.writer, self._as_it_stands = FunctionWriter(), as_it_stands
         self.captures: dict[int, tuple[tf.Tensor, Output]] = {}
 
     def add(
@@ -66,7 +99,8 @@ class _Body:
         if op.type in _OUR_OPS:
             spelled_out = trace(lambda *tensors: emit.emit(op, tensors)[1], [v.spec for v in op.inputs])
             return self.add(spelled_out, inputs, optimized=False, after=after)
-        attrs = emit.attrs_of(op, lambda body: self.writer.callee(write(body)))
+        written = _branch_of_direct if self._as_it_stands and op.type in families.BRANCHES else write
+        attrs = emit.attrs_of(op, lambda body: self.writer.callee(written(body)))
         types = [value.dtype for value in op.outputs]
         name, outputs = self.writer.node(op.type, inputs, types, attrs, after, emit.node_name(op), op.device)
         return outputs, [name]

@@ -24,6 +24,9 @@ _FRESH = (families.ELEMENTWISE - _VIEWS) | families.names(
 )
 # Grappler moves casts past these and removes them, which changes no number.
 _TRANSPARENT = families.names("Identity StopGradient Snapshot Reshape ExpandDims Squeeze Transpose ReverseV2")
+# Whatever Grappler does with these and with one of the next, no number changes.
+_LEFT_ALONE = families.names("Cast Floor Less LessEqual Greater GreaterEqual ImageProjectiveTransformV3")
+_ALONE_UNCHANGED = families.names("AddV2 Sub Mul Neg")
 
 
 def as_run(function: Function, in_branch: bool = False) -> Function:
@@ -36,7 +39,7 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
     result = inlined(function)
     crosses_a_call = _regroups_across_a_call(result)
     result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
-    if any(map(computes_with_floats, result.ops)):
+    if _may_be_rewritten(result):
         result = _optimized_branch(result) if in_branch else _optimized(result, {})
     result = _with_sums_spelled_out(result)
     result = _doubted(result, families.ASSOCIATIVE) if crosses_a_call else result
@@ -45,6 +48,12 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
         result = _doubted(result)
     # A branch is optimized with its caller, and so TensorFlow's copy of it is not what runs.
     return result.with_trace(None if in_branch else function.traced)
+
+
+def _may_be_rewritten(function: Function) -> bool:
+    """Return whether Grappler must be asked. Most branches of a policy have one sum or product at most."""
+    computing = [op.type for op in function.ops if computes_with_floats(op) and op.type not in _LEFT_ALONE]
+    return len(computing) > 1 or not _ALONE_UNCHANGED.issuperset(computing)
 
 
 def _with_branches_as_run(op: Op, caller: Function) -> Op:
@@ -116,10 +125,28 @@ def _optimized_branch(branch: Function) -> Function:
     # The order of terms may follow the names that its arguments get in the caller, which are not known.
     given = [*branch.arguments, *(value for value in branch.consumers if value.given and not value.name)]
     first = _optimized(branch, {value: f"0{n:04}" for n, value in enumerate(given)})
-    if not any(op.type in families.ASSOCIATIVE for op in first.ops):
+    if not (_has_three_terms(branch) or _has_three_terms(first)):
         return first
     last = _optimized(branch, {value: f"zzz{n:04}" for n, value in enumerate(reversed(given))})
     return first if _calculations(first) == _calculations(last) else _doubted(first, families.ASSOCIATIVE)
+
+
+def _has_three_terms(function: Function) -> bool:
+    """Return whether a sum or a product of floats may have more than two terms, whose order then matters."""
+    kinds: dict[Value, set[bool]] = {}  # whether it is made by a product or a sum, through any copies
+    for op in function.ops:
+        operands = [kinds.get(value, set()) for value in op.inputs]
+        if op.type in _TRANSPARENT or op.type in ("Neg", "Cast"):
+            kinds[op.outputs[0]] = operands[0]
+        elif op.type in families.ASSOCIATIVE and is_float(op.outputs[0]):
+            kind = op.type == "Mul"
+            # A sum of two products may have a common factor taken out.
+            if len(operands) > 2 or any(kind in each for each in operands) or all(operands):
+                return True
+            kinds[op.outputs[0]] = {kind}
+        elif op.type in ("Sub", "RealDiv", "Div"):
+            kinds[op.outputs[0]] = {op.type != "Sub"}
+    return False
 
 
 def _calculations(function: Function) -> set[int]:

@@ -136,6 +136,9 @@ def _read(
     if written is not None and _is_hidden(written):
         yield replace(written, inputs=inputs, after=written.after | after)
         return
+    if written is not None and _is_as_written(node, inputs, written):
+        yield replace(written, inputs=inputs, after=written.after | after)
+        return
     attrs = {name: value for name, value in node.attr.items() if name[0] != "_"}
     types = [node.op]
     if node.op == "_UnaryOpsComposition":
@@ -146,6 +149,15 @@ def _read(
         op = with_inferred_shapes(op)
         yield op if written is None else _in_place_of(written, op)
         inputs = op.outputs
+
+
+def _is_as_written(node: grappler.NodeDef, inputs: Sequence[Value], written: Op) -> bool:
+    """Return whether the node is the same op on the same operands, so that its shapes stand."""
+    return (
+        (node.op, len(inputs)) == (written.type, len(written.inputs))
+        and all(new is old for new, old in zip(inputs, written.inputs, strict=True))
+        and all(node.attr.get(name) == value for name, value in written.attrs.items() if name[0] != "_")
+    )
 
 
 def _in_place_of(written: Op, op: Op) -> Op:

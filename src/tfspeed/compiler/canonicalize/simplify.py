@@ -4,12 +4,14 @@ Calls are inlined, constants folded, shapes inferred again, and unused ops dropp
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.canonicalize.certain_draws import certain_outcome
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.effects import must_run
 from tfspeed.compiler.ir.ops import CACHED, INLINED, is_float
@@ -18,9 +20,13 @@ from tfspeed.internals.graph import graphs
 _MOST_SIZES = 64  # a constant with more elements than this says nothing of a shape
 # A type, the sizes if the rank is known, and the bytes of a constant.
 Operand = tuple[tf.DType, tuple[int | None, ...] | None, bytes | None]
-_LARGEST_FOLDED = 1 << 18  # elements
+_LARGEST_FOLDED, _LARGEST_REARRANGED = 1 << 18, 1 << 21  # elements
 _NO_OPS = families.names(
     "Identity StopGradient Snapshot PreventGradient EnsureShape Reshape BroadcastTo Cast"
+)
+# The shape, and the constant if any, of each operand for which a branch has been simplified.
+_simplified_for: weakref.WeakKeyDictionary[Function, list[tuple[tf.TensorShape, np.ndarray | None]]] = (
+    weakref.WeakKeyDictionary()
 )
 
 
@@ -37,14 +43,32 @@ def inlined(function: Function) -> Function:
 
 def _specialized(function: Function, operands: Sequence[Value]) -> Function:
     """Return the function simplified for a caller that passes `operands`, which may be constants."""
-    builder = _Builder()
+    builder, arguments = _Builder(), tuple(map(_narrowed, function.arguments, operands))
     known = [
         Value.of(operand.constant, operand.dtype) if _is_small_constant(operand) else argument
-        for argument, operand in zip(function.arguments, operands, strict=True)
+        for argument, operand in zip(arguments, operands, strict=True)
     ]
     results = builder.inline(edit.pruned(function), known, frozenset())
-    simple = replace(function, ops=tuple(builder.ops), results=tuple(results))
+    simple = replace(function, arguments=arguments, ops=tuple(builder.ops), results=tuple(results))
     return edit.pruned(edit.with_errors_kept(simple, builder.measured)).with_trace(function.traced)
+
+
+def _specialized_branch(branch: Function, operands: Sequence[Value]) -> Function:
+    """Return the branch simplified, and the very same one if it has been for such operands before."""
+    known = [(value.shape, value.constant if _is_small_constant(value) else None) for value in operands]
+    before = _simplified_for.get(branch)
+    if before is not None and all(a[0] == b[0] and a[1] is b[1] for a, b in zip(known, before, strict=True)):
+        return branch
+    simple = _specialized(branch, operands)
+    _simplified_for[simple] = known
+    return simple
+
+
+def _narrowed(argument: Value, operand: Value) -> Value:
+    """Return a branch's argument with the shape of its operand, if more has become known of that."""
+    is_data = not argument.given and argument.dtype not in (tf.variant, tf.resource)
+    knows_more = is_data and operand.shape != argument.shape and operand.shape.is_subtype_of(argument.shape)
+    return replace(argument, shape=operand.shape) if knows_more else argument
 
 
 def _is_small_constant(value: Value) -> bool:
@@ -57,6 +81,7 @@ class _Builder:
         # An op that is dropped hands on the checks that it waited for: by its outputs and by its `done`.
         self._waits: dict[object, frozenset[object]] = {}
         self.measured: list[Value] = []  # the operands of the shape queries that were folded
+        self._producers: dict[Value, Op] = {}
 
     def inline(self, function: Function, operands: Sequence[Value], after: frozenset[object]) -> list[Value]:
         renames = dict(zip(function.arguments, operands, strict=True))
@@ -90,19 +115,23 @@ class _Builder:
                 self.measured.extend(op.inputs)
             return folded
         self.ops.append(op)
+        self._producers.update(dict.fromkeys(op.outputs, op))
         return op.outputs
 
     def _add_branch(self, op: Op) -> Sequence[Value]:
         choice, *operands = op.inputs
+        if (outcome := certain_outcome(choice, self._producers)) is not None:
+            self.measured.append(choice)
+            choice = Value.of(outcome, tf.bool)
         if choice.constant is not None and choice.shape.rank == 0 and choice.dtype in (tf.bool, tf.int32):
             branches = branches_of(op)
             index = int(choice.constant)
             return self.inline(branches[index if 0 <= index < len(branches) else -1], operands, op.after)
-        op = op.with_bodies(lambda branch: _specialized(branch, operands))
+        op = op.with_bodies(lambda branch: _specialized_branch(branch, operands))
         if (check := _guarded_assertion(op)) is not None:
             self.ops.append(check)
             return [choice]
-        self.ops.append(op)
+        self.ops.append(op := _with_shapes_of_branches(op))
         return op.outputs
 
     def _with_shape(self, value: Value, shape: tf.TensorShape, op: Op) -> Value:
@@ -150,6 +179,19 @@ def branches_of(op: Op) -> tuple[Function, ...]:
     return op.functions["else_branch"] + op.functions["then_branch"]
 
 
+def _with_shapes_of_branches(op: Op) -> Op:
+    """Return a conditional whose results have the shapes on which all its branches agree."""
+    # A branch's shapes may rest on those of its arguments, which the caller may have ceased to trust.
+    pairs = (pair for body in op.bodies for pair in zip(op.body_operands, body.arguments, strict=True))
+    if all(value.static for value in op.outputs) or not all(a.shape.is_subtype_of(b.shape) for a, b in pairs):
+        return op
+    outputs = []
+    for output, *results in zip(op.outputs, *(body.results for body in op.bodies), strict=True):
+        common = functools.reduce(tf.TensorShape.most_specific_compatible_shape, (v.shape for v in results))
+        outputs.append(_narrowed(output, Value(output.dtype, common)))
+    return replace(op, outputs=tuple(outputs))
+
+
 def _changes_nothing(op: Op) -> bool:
     if op.type not in _NO_OPS or op.inputs[0].dtype != op.outputs[0].dtype:
         return False
@@ -165,16 +207,27 @@ def _folded(op: Op) -> list[Value] | None:
             return None
         answer = {"Rank": len, "Size": tf.TensorShape.num_elements}.get(op.type, tf.TensorShape.as_list)
         return [Value.of(answer(v.shape), out.dtype) for v, out in zip(op.inputs, op.outputs, strict=True)]
-    if op.type in families.DATA_OPERANDS or op.type in _FOLDED_TOO:
-        small = all(v.static and v.shape.num_elements() <= _LARGEST_FOLDED for v in op.outputs)
-        if small and not graphs.is_stateful(op.type) and all(v.constant is not None for v in op.inputs):
-            try:
-                inputs = [(value.constant, value.dtype) for value in op.inputs]
-                arrays = graphs.run_kernel(op.type, inputs, op.attrs, len(op.outputs))
-            except tf.errors.OpError:
-                return None  # The error belongs to the run.
-            return [Value.of(np.asarray(a), v.dtype) for a, v in zip(arrays, op.outputs, strict=True)]
-    return None
+    is_known = op.type in families.DATA_OPERANDS or op.type in _FOLDED_TOO
+    if (
+        not is_known
+        or any(v.constant is None for v in op.inputs)
+        or not _is_small(op)
+        or graphs.is_stateful(op.type)
+    ):
+        return None
+    try:
+        arrays = graphs.run_kernel(
+            op.type, [(v.constant, v.dtype) for v in op.inputs], op.attrs, len(op.outputs)
+        )
+    except tf.errors.OpError:
+        return None  # The error belongs to the run.
+    return [Value.of(np.asarray(a), v.dtype) for a, v in zip(arrays, op.outputs, strict=True)]
+
+
+def _is_small(op: Op) -> bool:
+    """Return whether its results may become constants. Large ones must not outgrow the operands."""
+    room = min(max(sum(v.shape.num_elements() for v in op.inputs), _LARGEST_FOLDED), _LARGEST_REARRANGED)
+    return all(v.static and v.shape.num_elements() <= room for v in op.outputs)
 
 
 _FOLDED_TOO = families.names(

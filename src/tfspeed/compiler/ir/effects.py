@@ -50,9 +50,10 @@ def function_effect(function: Function) -> Effect:
     return combined(map(effect_of, function.ops))
 
 
+@memoized
 def effect_of(op: Op) -> Effect:
     """Return the op's effects, with those of the functions that it calls."""
-    return _own_effect(op) | combined(map(function_effect, op.bodies))
+    return combined([_own_effect(op), *map(function_effect, op.bodies)]) if op.functions else _own_effect(op)
 
 
 def _own_effect(op: Op) -> Effect:
@@ -69,7 +70,7 @@ def _own_effect(op: Op) -> Effect:
         return Effect.RANDOM
     if op.type in families.TABLE_READS:
         return Effect.PURE if handle is not None and resources.is_static_table(handle) else Effect.READS
-    if op.type in families.VARIABLE_READS | families.VARIABLE_WRITES or op.type == NEXT_SEED:
+    if op.type in _USES_A_VARIABLE:
         if handle is not None and resources.is_seed_variable(handle):
             return Effect.SEED_STATE
         return Effect.READS if op.type in families.VARIABLE_READS else Effect.WRITES
@@ -87,22 +88,27 @@ def _own_effect(op: Op) -> Effect:
     return Effect.UNKNOWN if all(value.given for value in op.inputs) else Effect.SEEDED | Effect.UNLISTED
 
 
+_USES_A_VARIABLE = families.VARIABLE_READS | families.VARIABLE_WRITES | {NEXT_SEED}
+_NEVER_DROPPED = Effect.WRITES | Effect.PYTHON | Effect.UNKNOWN
 # TensorFlow flags some of these as stateful, but they hold nothing from one call to the next.
 _WITHOUT_STATE = (
     families.CHECKS | families.CONTROL_FLOW | families.FILE_READS | families.DATASET_BUILDERS | {DRAW_EACH}
 )
 
 
+@memoized
 def calls_python(op: Op) -> bool:
     """Return whether the op calls Python, even a call that is allowed to count as pure."""
     return op.type in families.PYTHON or any(calls_python(inner) for body in op.bodies for inner in body.ops)
 
 
+@memoized
 def writes_variable(op: Op) -> bool:
     own = op.type in families.VARIABLE_WRITES or op.type == NEXT_SEED
     return own or any(writes_variable(inner) for body in op.bodies for inner in body.ops)
 
 
+@memoized
 def must_run(op: Op) -> bool:
     """Return whether TensorFlow runs the op even though no result needs it."""
     if op.type in families.CHECKS or writes_variable(op):
@@ -111,11 +117,12 @@ def must_run(op: Op) -> bool:
         return not op.outputs
     if op.type == "PyFuncStateless":
         return False
-    if _own_effect(op) & (Effect.WRITES | Effect.PYTHON | Effect.UNKNOWN):
+    if _own_effect(op) & _NEVER_DROPPED:
         return True
     return any(must_run(inner) for body in op.bodies for inner in body.ops)
 
 
+@memoized
 def can_fail(op: Op) -> bool:
     """Return whether one example could make the op raise an error where another does not."""
     if op.type in families.BRANCHES | families.CALLS and CACHED not in op.attrs:

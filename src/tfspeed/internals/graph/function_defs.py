@@ -16,6 +16,7 @@ from tfspeed.internals.graph import graphs
 from tfspeed.internals.graph.graphs import AttrValue
 from tfspeed.internals.graph.memo import Memo
 
+INLINES_BRANCHES = "_lower_using_switch_merge"  # whether a conditional's branches are written into its caller
 # These are flagged as stateful, and yet tf.function lets them run in any order, or not at all.
 _UNORDERED = auto_control_deps.LEGACY_RANDOM_OPS | auto_control_deps.SKIPPED_ORDER_INSENSITIVE_STATEFUL_OPS
 # These are flagged as stateful, and their own kernels keep nothing from one call to the next.

@@ -23,6 +23,13 @@ def config_of_tf_data() -> Any:
     return config
 
 
+def config_of_a_call() -> bytes:
+    """Return the settings with which a function's call is optimized as a map's function would be."""
+    config = config_of_tf_data()
+    config.allow_soft_placement = True
+    return bytes(config.SerializeToString())
+
+
 def optimized(graph: GraphDef, fetches: Sequence[str]) -> GraphDef:
     """Return Grappler's form of a graph. The nodes named in `fetches` keep their names and values."""
     item = tf.compat.v1.MetaGraphDef(graph_def=graph)

@@ -4,13 +4,15 @@ It would do that again for every iterator, at about 0.2 ms an op, and route each
 These functions are simplified already, and run on the CPU alone.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, holds_datasets
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
-from tfspeed.compiler.ir import Function, Stage, families, walk
+from tfspeed.compiler.backend.write import can_be_written, is_called_apart
+from tfspeed.compiler.ir import Function, Op, Stage, families, walk
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.rewriting import runs
 
@@ -37,10 +39,22 @@ def _may_be_direct(stage: Stage, facts: Facts) -> bool:
     # A dataset inside a function has rewrites of its own to wait for.
     if any(op.type in families.DATASET_BUILDERS or calls_python(op) for op in function.all_ops()):
         return False
-    replaced = [op for op in function.all_ops() if not same_without_onednn(op)]
+    apart = set(_called_apart(function, in_branch=False))
+    replaced = [op for op in function.all_ops() if not same_without_onednn(op) and op not in apart]
     if replaced and not all(map(facts.precision.of(function, stage.source, stage).allow, replaced)):
         return False
     return facts.target.has_direct_calls
+
+
+def _called_apart(function: Function, in_branch: bool) -> Iterator[Op]:
+    """Yield the ops of branches that the backend gives a call of their own, and with it oneDNN's kernel."""
+    if not all(map(can_be_written, function.ops)):
+        return
+    for op in function.ops:
+        if in_branch and is_called_apart(op):
+            yield op
+        for branch in op.bodies if op.type in families.BRANCHES else ():
+            yield from _called_apart(branch, in_branch=True)
 
 
 def _is_on_the_cpu(function: Function) -> bool:

@@ -1,0 +1,47 @@
+"""Spend no time on the branches that an example does not take.
+
+TensorFlow writes every branch into its caller, where each of its ops is visited for each example, if only to
+be passed over. Here a branch stays a function that is called when it is taken, and
+`x = cond(n == 0, f, x); x = cond(n == 1, g, x)` becomes `x = switch(n, [f, g])`.
+"""
+
+from dataclasses import replace
+
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import Function, Op, Stage, edit, families
+from tfspeed.compiler.rewriting import runs
+from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
+from tfspeed.compiler.rewriting.switches import with_selects, with_switches
+from tfspeed.internals.graph.function_defs import INLINES_BRANCHES
+
+# Passing over this many ops costs about as much as calling a branch.
+_OPS_WORTH_A_CALL = 24
+_LEAST_OPS_SKIPPED = 64
+
+
+def skip_branches(stage: Stage, facts: Facts) -> Proposals:
+    if not runs.is_editable(stage) or stage.direct:
+        return
+    function = stage.functions["f"]
+    skipped = sum(_size(op) for op in function.ops if _is_worth_a_call(op) and op.attr(INLINES_BRANCHES))
+    if skipped < _LEAST_OPS_SKIPPED and with_switches(function) is function:
+        return
+    if facts.errors_race_draws(stage, function):
+        yield OTHER_DRAWS.at(stage.place)
+        return
+    new = edit.with_each_op(simplify(with_switches(with_selects(function))), _as_a_call)
+    summary = "no time goes on the branches that an example does not take"
+    yield Rewrite(replace(stage, functions={"f": new.with_trace(None)}), summary, stage.place)
+
+
+def _size(op: Op) -> int:
+    return sum(1 for _ in Function((), (op,), ()).all_ops())
+
+
+def _is_worth_a_call(op: Op) -> bool:
+    return op.type in families.BRANCHES and _size(op) >= _OPS_WORTH_A_CALL
+
+
+def _as_a_call(op: Op) -> Op:
+    return op.with_attrs(**{INLINES_BRANCHES: False}) if _is_worth_a_call(op) else op
