@@ -1,5 +1,6 @@
 """How far a search goes, on a fake clock: a version is the moves made, and each trial takes a second."""
 
+import collections
 import math
 
 import pytest
@@ -11,7 +12,7 @@ from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.pass_decisions import decisions_of
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search_policy import MOVES
-from tfspeed.compiler.compile import AppliedPass, CompiledPipeline
+from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Trial
@@ -22,9 +23,16 @@ class Gains:
     def __init__(self, gains):
         self.gains, self.now, self.checked = gains, 0.0, []
         self.trial_seconds, self.differs = 1, False
+        self.is_slow, self.shares, self.refusals = False, {}, collections.defaultdict(tuple)
+
+    def share_at_stake(self, base, candidate):
+        return self.shares.get(candidate[-1])
+
+    def keeps_all_cores_busy(self, version):
+        return True
 
     def apply(self, move, version):
-        return (*version, move) if move in self.gains else None
+        return (*version, move) if move in self.gains and move not in version else None
 
     def check(self, candidate):
         self.checked.append(candidate)
@@ -91,6 +99,31 @@ def test_a_rewrite_that_spoils_the_shared_trial_does_not_take_the_others_with_it
 @pytest.mark.parametrize("seconds", [500, math.inf])
 def test_a_long_job_has_each_rewrite_measured(seconds):
     assert tried(seconds, cache=2, batch_map=0.1, fuse=2) == ["cache", "cache batch-map", "cache fuse"]
+
+
+def test_a_slow_pipeline_has_its_costliest_ops_tried_first_and_its_trifles_never():
+    subject = Gains({"cache": 1.1, "crop-jpeg": 1.01, "fuse": 3, "prefetch": 1})
+    subject.is_slow, subject.shares = True, {"cache": 0.1, "crop-jpeg": 0.02, "fuse": 0.8}
+    assert [trial.candidate for trial in trials_of(subject, math.inf)] == [("fuse",), ("fuse", "cache")]
+    assert {name for name, refusals in subject.refusals.items() if refusals} == {"crop-jpeg", "prefetch"}
+
+
+def test_only_a_winner_is_checked():
+    subject = Gains({"cache": 2, "batch-map": 0.1})
+    trials_of(subject, math.inf)
+    assert subject.checked == [("cache",)]
+
+
+@pytest.mark.parametrize(("cores", "side", "is_sure"), [(2, 300, True), (32, 300, False), (32, 8, True)])
+def test_heavy_work_leaves_many_cores_only_after_a_trial(cores, side, is_sure, monkeypatch):
+    def noisy(number):
+        return tf.fill([side, side], tf.cast(number, tf.float32)) + tf.random.uniform([side, side], seed=1)
+
+    monkeypatch.setattr(search_policy, "usable_cores", lambda: cores)
+    written = CompiledPipeline.as_written(lift(Dataset.range(8).map(noisy, tf.data.AUTOTUNE).batch(4)))
+    batched = compile(written, ["batch-map"])
+    assert batched.steps
+    assert search_policy.keeps_work_parallel("batch-map", written, batched) == is_sure
 
 
 def test_what_is_made_and_then_skipped_counts():

@@ -1,6 +1,7 @@
 """On a fake clock: a pass is the wait for each of its elements."""
 
 import itertools
+import math
 
 import pytest
 
@@ -9,7 +10,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 
 
-def timed(waits, length=None, making=0.0, patience=4):
+def timed(waits, length=None, making=0.0, patience=4, busy_cores=1, quota=math.inf):
     now = [0.0]
 
     def elements():
@@ -21,7 +22,8 @@ def timed(waits, length=None, making=0.0, patience=4):
         now[0] += making
         return elements()
 
-    return seconds_per_element(start_pass, 0.08, length, Budget(1e9, lambda: now[0]), patience)
+    budget, cpu_clock = Budget(1e9, lambda: now[0]), lambda: now[0] * busy_cores
+    return seconds_per_element(start_pass, 0.08, length, budget, patience, quota=quota, cpu_clock=cpu_clock)
 
 
 def test_the_wait_for_the_first_element_counts_once_a_pass():
@@ -32,6 +34,14 @@ def test_the_wait_for_the_first_element_counts_once_a_pass():
 @pytest.mark.parametrize("at_once", [1, 2, 16])
 def test_elements_that_are_made_side_by_side_share_their_time(at_once):
     assert timed(itertools.cycle([0.3] + [0] * (at_once - 1))) == pytest.approx(0.3 / at_once)
+
+
+def test_a_burst_of_elements_that_were_begun_together_is_not_taken_for_their_pace():
+    assert timed(itertools.cycle([0.86] + [0.02] * 7), busy_cores=2) == pytest.approx(1 / 8)
+
+
+def test_a_sprint_under_a_quota_is_charged_with_the_time_that_it_uses_up():
+    assert timed(itertools.repeat(0.001), busy_cores=16, quota=2) == pytest.approx(0.008)
 
 
 def test_a_slow_start_is_not_taken_for_slow_elements():

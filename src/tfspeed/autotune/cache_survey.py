@@ -1,30 +1,33 @@
 """Measure, on a few examples, what each possible cut of a map would hold and would save."""
 
 import collections
-import statistics
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune.lengths import estimated_length
+from tfspeed.autotune.op_costs import OpClock, seconds_of_ops
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity, outlines
+from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
+from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
-from tfspeed.internals.data import datasets
+from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.internals.data.datasets import Element
 from tfspeed.plan.pipelines import PlannedCache
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.cache.storage import bytes_of
 
-_EXAMPLES, _TIMED_EXAMPLES, _SECONDS = 16, 6, 0.12
+_EXAMPLES, _SECONDS = 16, 0.12
 _MOST_CUTS, _MOST_REMEMBERED = 3, 64
 
 
@@ -53,8 +56,8 @@ _readings: collections.deque[_SingleReading] = collections.deque(maxlen=_MOST_RE
 def survey(site: Site, prober: Prober, planned: Sequence[PlannedCache] = ()) -> Survey | None:
     """Return the sizes and costs of the site's cuts. Work that has a cache already is not measured again.
 
-    Nor is a cut timed that a plan names. Return None if no example could be read, or if nothing suggests that
-    one will be read twice.
+    A cut that a plan names keeps its time from there. Return None if no example could be read, or if nothing
+    suggests that one will be read twice.
     """
     source, outline = site.chain.source, outlines(site.chain.function.ops)
     costly = frozenset(outline[op] for op in site.ops if region.is_costly(op))
@@ -99,10 +102,10 @@ def _was_read_before(work: frozenset[int], examples: Sequence[Element], prober: 
 
 
 def _measure(site: Site, examples: Sequence[Element], planned: Sequence[PlannedCache]) -> list[Cut] | None:
-    function, source = site.chain.function, site.chain.source
-    values = [v for op in site.ops for v in op.outputs if v.dtype not in (tf.variant, tf.resource)]
-    if not (sizes := _mean_sizes(function, values, source, examples)):
+    function = site.chain.function
+    if (measured := _sizes_and_seconds(site, examples)) is None:
         return None
+    sizes, by_op = measured
 
     def kept_bytes(cut: frozenset[Op]) -> float:
         return sum(sizes[value] for value in region.body_of(function, cut).results)
@@ -118,58 +121,56 @@ def _measure(site: Site, examples: Sequence[Element], planned: Sequence[PlannedC
         cut, each = min(named, key=lambda pair: abs(kept_bytes(pair[0]) - pair[1].example_bytes))
         seconds = {cut: each.example_seconds}
     else:
-        seconds = {cut: _seconds(function, cut, source, examples) for cut in useful[:_MOST_CUTS]}
-    # A cut does no more work than one that contains it, whatever a busy machine made it seem to.
+        seconds = {cut: sum(by_op.get(op.done, 0) for op in cut) for cut in useful[:_MOST_CUTS]}
     return [
         Cut(
             sorted(positions[op] for op in cut),
             kept_bytes(cut),
-            min(s for c, s in seconds.items() if cut <= c),
+            seconds[cut],
             sum(sizes[op.outputs[0]] for op in cut if op.type == "ReadFile"),
         )
         for cut in seconds
     ]
 
 
-def _run(function: Function, source: Stage, examples: Sequence[Element]) -> tuple[list[Element], list[float]]:
-    """Return the function's results for as many examples as there is time for, and the seconds of each."""
-    stage = mapped(source, edit.pruned(function), None).with_arguments(force_synchronous=True)
+def _sizes_and_seconds(
+    site: Site, examples: Sequence[Element]
+) -> tuple[dict[Value, float], dict[object, float]] | None:
+    """Run the site's ops, and none with an effect. Return each value's mean bytes, and seconds by `done`."""
+    function, source = site.chain.function, site.chain.source
+    values = [v for op in site.ops for v in op.outputs if v.dtype not in (tf.variant, tf.resource)]
+    varying = [value for value in values if value.nbytes is None]
+    unordered = [replace(op, after=frozenset()) for op in function.ops]
+    wanted = {op.done for op in edit.ancestry(unordered, values=values)}
+    work = Function(function.arguments, tuple(op for op in function.ops if op.done in wanted), ())
+    timed = (clock := OpClock()).timed(work)
+    ops, results = edit.spliced(
+        lambda *tensors: [tf.stack([tf.constant(0, tf.int64), *map(bytes_of, tensors)])], varying
+    )
+    stage = mapped(source, Function(function.arguments, (*timed.ops, *ops), results), None)
+    # Optimizing the function would take longer than running it.
+    is_plain = all(same_without_onednn(op) and not (op.device or calls_python(op)) for op in work.all_ops())
+    is_direct = is_plain and not work.captures and selfcheck.has_direct_calls()
+    try:
+        rows = _run(replace(stage, direct=is_direct), examples)
+    finally:
+        laps = clock.laps()
+    if not rows:
+        return None
+    sizes: dict[Value, float] = {value: value.nbytes for value in values if value.nbytes is not None}
+    sizes.update(zip(varying, np.mean([row.numpy()[1:] for [row] in rows], axis=0).tolist(), strict=True))
+    inner = {op.done: seconds for op, seconds in seconds_of_ops(mapped(source, work, None), laps).items()}
+    whole = (Function((), (op,), ()) for op in site.ops)
+    return sizes, {each.ops[0].done: sum(inner.get(op.done, 0) for op in each.all_ops()) for each in whole}
+
+
+def _run(stage: Stage, examples: Sequence[Element]) -> list[Element]:
+    """Return a map's results for as many of the examples as there is time for."""
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
-    dataset = build(stage, [datasets.of_elements(examples, source.spec)])
+    dataset = build(
+        stage.with_arguments(force_synchronous=True), [datasets.of_elements(examples, stage.source.spec)]
+    )
     iterator = datasets.flat_iterator(dataset.ignore_errors().with_options(options))
-    stopwatch = Stopwatch(_SECONDS, warm_up=1)
-    return list(stopwatch.over(iterator)), stopwatch.laps
-
-
-def _needed(
-    function: Function, values: Sequence[Value], more: Sequence[Op], results: Sequence[Value]
-) -> Function:
-    """Return a function of only the ops that `values` need, so that nothing with an effect runs."""
-    wanted = edit.ancestry([replace(op, after=frozenset()) for op in function.ops], values=values)
-    done = {op.done for op in wanted}
-    ops = (op for op in function.ops if op.done in done)
-    return Function(function.arguments, (*ops, *more), tuple(results))
-
-
-def _mean_sizes(
-    function: Function, values: Sequence[Value], source: Stage, examples: Sequence[Element]
-) -> dict[Value, float]:
-    varying = [value for value in values if value.nbytes is None]
-    sizes: dict[Value, float] = {value: value.nbytes for value in values if value.nbytes is not None}
-    if not varying:
-        return sizes
-    ops, results = edit.spliced(lambda *tensors: [tf.stack([bytes_of(t) for t in tensors])], varying)
-    rows, _ = _run(_needed(function, varying, ops, results), source, examples)
-    if not rows:
-        return {}
-    means = tf.reduce_mean(tf.cast(tf.stack([row for [row] in rows]), tf.float64), axis=0).numpy().tolist()
-    return sizes | dict(zip(varying, means, strict=True))
-
-
-def _seconds(function: Function, cut: frozenset[Op], source: Stage, examples: Sequence[Element]) -> float:
-    results = region.body_of(function, cut).results
-    _, seconds = _run(_needed(function, results, (), results), source, examples[:_TIMED_EXAMPLES])
-    # The first call also builds the function, and the job beside it may hold up any other.
-    return statistics.median_low(seconds[1:] or seconds or [0.0])
+    return list(Stopwatch(_SECONDS, warm_up=1).over(iterator))

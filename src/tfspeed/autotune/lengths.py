@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, size_of
+from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Kind, Stage, Trait, families, walk
 from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.internals.data.datasets import PRACTICALLY_ENDLESS, file_names
+from tfspeed.internals.data.outlines import size_of
 
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 

@@ -6,7 +6,7 @@ so that the real ones start empty and their budget goes to real data.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,22 +31,26 @@ from tfspeed.compiler.ir.stages import (
     mapped,
     walk,
 )
+from tfspeed.compiler.vectorize.random.draws import SWITCH
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.data import datasets
+from tfspeed.internals.data import datasets, outlines
 from tfspeed.internals.data.datasets import Element
+from tfspeed.internals.data.outlines import size_of
 from tfspeed.internals.graph import resources
+from tfspeed.machine.cpu import allowed_cores, usable_cores
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 from tfspeed.runtime.cache.storage import BOX_OVERHEAD, Storage
 
-_MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 8, 0.25
+# With fewer keys than calls at a time, one example would be kept twice, in the place of another.
+_MOST_KEYS, _LEAST_KEYS, _FILL_SECONDS = 64, 16, 0.25
 _CACHE_BYTES = 256 << 20
 _SAMPLE_BYTES = 128 << 20
 _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.01
 _RECURRING_SHARE_OF_BUDGET = 0.05
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
-# How far a probe reads before its first element: of plain records, and of elements that took work.
-_CHEAP_LEAD, _COSTLY_LEAD = 1024, 16
+# How far a probe reads before its first element: of numbers, of records that may be large, and after work.
+_CHEAP_LEAD, _TEXT_LEAD, _COSTLY_LEAD = 1024, 64, 16
 
 
 @dataclass
@@ -62,13 +66,16 @@ class Prober:
     _resident: dict[int | None, list[Element]] = field(default_factory=dict)
     _recurring: dict[tuple[object, int], list[Element]] = field(default_factory=dict)
 
-    def for_timing(self, stage: Stage) -> tf.data.Dataset:
+    def for_timing(
+        self, stage: Stage, edited: Callable[[Function], Function] | None = None
+    ) -> tf.data.Dataset:
+        """Return a probe that takes as long as the stage does. Each function is `edited` before it is run."""
         count, caches = recurring_examples(stage), {}
         for cache in caches_in(stage):
             if (cache, count) not in self._timing_caches:
                 self._timing_caches[cache, count] = _storage_for_timing(cache, count)
             caches[cache] = self._timing_caches[cache, count]
-        return _Probe(self, stage, {}, caches, is_compared=False, recurring=count).dataset
+        return _Probe(self, stage, {}, caches, is_compared=False, recurring=count, edited=edited).dataset
 
     def for_comparing(
         self,
@@ -138,14 +145,15 @@ class _Probe:
         caches: Mapping[CacheSpec, Storage],
         is_compared: bool,
         recurring: int = 0,
+        edited: Callable[[Function], Function] | None = None,
     ):
         """With `recurring`, caches are asked for only so many examples, which come round again and again."""
-        self._recurring = recurring
+        self._recurring, self._edited = recurring, edited or (lambda function: function)
         self._prober, self._samples, self._is_compared = prober, samples, is_compared
         written = filter(resources.is_variable, written_variables(root).values())
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
         self._handles = {key: variable.handle for key, variable in variables.items()}
-        self.caches = caches
+        self.caches, self._is_crowded = caches, _threads_of(root) > usable_cores()
         self.dataset = datasets.with_spec(self._copy(root), root.spec, variables)
 
     def _copy(self, stage: Stage) -> tf.data.Dataset:
@@ -177,7 +185,9 @@ class _Probe:
             # A picture's boxes may come by another branch.
             pairs = zip(stage.inputs, inputs, strict=True)
             inputs = [copy if caches_in(source) else self._in_step(source, copy) for source, copy in pairs]
-        return build(stage, inputs, lambda function: prober.allocator.bind(function, self.caches))
+        return build(
+            stage, inputs, lambda function: prober.allocator.bind(self._edited(function), self.caches)
+        )
 
     def _beside_recurring(self, stage: Stage, copy: tf.data.Dataset) -> tf.data.Dataset:
         both = [self._prober.over_and_over(stage, self._recurring), copy]
@@ -191,12 +201,24 @@ class _Probe:
     def _shortened(self, stage: Stage) -> Stage:
         """Return the stage with settings that start quickly and, for comparing, give one fixed order."""
         worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
-        lead = _COSTLY_LEAD if worked or self._is_compared else _CHEAP_LEAD
+        has_text = any(part.dtype == tf.string for part in datasets.flat_specs(stage.spec))
+        lead = _COSTLY_LEAD if worked or self._is_compared else _TEXT_LEAD if has_text else _CHEAP_LEAD
+        if stage.kind is Kind.OPTIONS:
+            # TensorFlow warns of slack wherever a dataset does not end with a prefetch, as a probe may not.
+            return stage.with_arguments(
+                serialized_options=outlines.without_slack(stage.arguments["serialized_options"])
+            )
         if stage.has(Trait.SHUFFLES):
             held = stage.number("buffer_size")
             return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=1)
         if stage.kind is Kind.SKIP:
             return stage.with_arguments(count=min(stage.number("count"), 1 if self._is_compared else lead))
+        if self._is_crowded and isinstance(stage, Map) and stage.parallel and batch_size(stage.source):
+            # Many batches at once on few cores are no faster, and the first would come only with the last.
+            calls = stage.number("num_parallel_calls")
+            stage = stage.with_arguments(
+                num_parallel_calls=calls if 0 < calls < usable_cores() else usable_cores()
+            )
         if stage.kind is Kind.IGNORE_ERRORS:
             return stage.with_arguments(log_warning=False)
         if self._is_compared and isinstance(stage, Map) and function_effect(stage.function) & DRAWS_IN_ORDER:
@@ -212,6 +234,8 @@ class _Probe:
             if op.type in families.PYTHON:
                 self._prober.stood_in = True
                 return _made_up_call(op, function)
+            if self._is_compared and op.type == SWITCH and BULK in op.attrs:
+                return replace(op, inputs=(Value.of(False, tf.bool),))
             if op.type == "PrintV2":
                 return ()
             return _with_fixed_stream(op) if self._is_compared and op.type in families.DRAWS else op
@@ -230,6 +254,13 @@ class _Probe:
 def in_memory_source(elements: Sequence[Element], spec: object, times: int) -> Stage:
     """Return a source that gives these elements from memory, so many times over."""
     return Source(op=Kind.LIST.op, spec=spec, owner=datasets.of_elements(elements, spec).repeat(times))
+
+
+def _threads_of(root: Stage) -> int:
+    """Return the size of the pool on which a pipeline's functions run."""
+    options = (stage.owner.options() for stage in walk(root) if stage.kind is Kind.OPTIONS)
+    own = next(filter(None, (each.threading.private_threadpool_size for each in options)), 0)
+    return int(own or tf.config.threading.get_inter_op_parallelism_threads() or len(allowed_cores()))
 
 
 def _through_the_gate(op: Op, is_compared: bool) -> Op:
@@ -292,13 +323,6 @@ def require_room_for(element: Element) -> Element:
     return element
 
 
-def size_of(tensor: tf.Tensor) -> int:
-    if tensor.dtype == tf.string:
-        text = tensor.numpy()
-        return len(text) if isinstance(text, bytes) else sum(map(len, text.flat))
-    return 0 if tensor.dtype == tf.variant else int(tensor.shape.num_elements() * tensor.dtype.size)
-
-
 def _storage_for_comparing(cache: CacheSpec) -> Storage:
     storage = new_storage(cache)
     storage.start_anew(min(cache.room, _CACHE_BYTES))
@@ -324,4 +348,9 @@ def recurring_examples(root: Stage) -> int:
 
 
 def _is_first_look_up(stage: Stage) -> bool:
-    return isinstance(stage, Map) and any(op.cache for op in stage.all_ops()) and not caches_in(stage.source)
+    def looks_up(each: Stage) -> bool:
+        return any(op.cache for op in each.all_ops())
+
+    return (
+        isinstance(stage, Map) and looks_up(stage) and not any(map(looks_up, barriers.segment(stage.source)))
+    )

@@ -1,60 +1,45 @@
-"""Find the fastest version of a dataset within a budget, or take it from a plan or an earlier run."""
+"""Find the fastest version of a dataset within a budget, in steps that a running job can take one by one."""
 
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.autotune import search_policy
-from tfspeed.autotune.choice import PipelineChoice, key_of, record_of
+from tfspeed.autotune import earlier_results, search_policy, stakes
+from tfspeed.autotune.choice import PipelineChoice
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.loaders.permission import Permission
 from tfspeed.autotune.pass_decisions import decisions_of
-from tfspeed.autotune.plans import applying, entries
+from tfspeed.autotune.plans import applying
 from tfspeed.autotune.probe import Prober
-from tfspeed.autotune.segment import Segment, current_target
+from tfspeed.autotune.segment import Segment
+from tfspeed.autotune.standing import Outcome, Standing, release
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis import barriers, buffers
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.backend.allocator import Allocator
-from tfspeed.compiler.backend.lower import lower_checked
-from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
+from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir.stages import Stage, caches_in, describe
+from tfspeed.compiler.ir.stages import Stage, caches_in, tagged
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget, run_within
 from tfspeed.experiment.decisions import REASONS, declined, short_job, with_times
 from tfspeed.experiment.engine import Move, Trial
-from tfspeed.experiment.search import Search, SearchResult
 from tfspeed.experiment.statistics import Comparison
 from tfspeed.internals.data import datasets, selfcheck
-from tfspeed.optimized import epochs
-from tfspeed.optimized.dataset import CompiledDataset
-from tfspeed.plan.pipelines import PlannedPipeline
 from tfspeed.refusal import Refusal
 from tfspeed.report import terminal
-from tfspeed.report.entries import Decision, PipelineRecord
+from tfspeed.report.entries import Decision
 from tfspeed.runtime import memory
 from tfspeed.settings import Settings
 
+__all__ = ["Outcome", "PipelineSearch", "release", "search"]
+
 _SHARE_BEFORE_CLEANUP = 0.97  # of the budget
-_REDRAW_SECONDS = 0.2
 _MOST_EFFORT = 1e18  # JSON has no infinity.
-
-
-@dataclass(frozen=True)
-class Outcome:
-    dataset: tf.data.Dataset
-    record: PipelineRecord
-    complete: bool = False  # whether a larger budget would have tried nothing more
-    before: Stage | None = None
-    after: Stage | None = None
 
 
 def search(
@@ -68,19 +53,11 @@ def search(
     return searching.finish()
 
 
-def release(outcome: Outcome) -> None:
-    """Give up the memory that was set aside for an outcome that will not be read."""
-    memory.claim(outcome.dataset, 0)
-    if isinstance(outcome.dataset, CompiledDataset):
-        for storage in outcome.dataset.compilation.storages:
-            storage.leave_budget()
-
-
 class PipelineSearch:
     """Searches one dataset, in steps that are each given to `run`.
 
     A reader that waits needs only `time_every_pass`. Beside a running job the steps are `look`, `remove_work`
-    and `run_trials`. A step's thread may be abandoned at any moment, so the outcome is always fit to be used.
+    and `run_trials`.
     """
 
     def __init__(self, dataset: tf.data.Dataset, settings: Settings, access: AccessPattern) -> None:
@@ -88,19 +65,20 @@ class PipelineSearch:
         self._search_seconds = settings.budget * _SHARE_BEFORE_CLEANUP
         least = applying.SECONDS_TO_APPLY if settings.planned else 0
         self.budget, self._spent = Budget(max(self._search_seconds, least)), 0.0
-        self._followed: PlannedPipeline | None = None  # the plan's entry, once it has been applied
-        self._remarks: tuple[str, ...] = ()  # on the plan
-        self._driver, self._allocator = Search(PipelineChoice(), self.budget), Allocator(settings.memory)
-        self._permission = Permission(self._allocator)
-        self._outcome = Outcome(dataset, PipelineRecord(access.use, "", ""))
-        self._written, self._best = dataset, cast(CompiledPipeline, None)
+        self._standing = Standing(dataset, settings, self._access, self.budget)
+        self._driver, self._permission = self._standing.driver, Permission(self._standing.allocator)
         self._tools: tuple[Prober, Verifier] | None = None
         self._segments: dict[int | None, Segment] = {}
         # By the tag of a segment's end: its length, and the seconds for each element as written.
         self._lengths: dict[int | None, float | None] = {}
         self._seconds: dict[int | None, float] = {}
+        self._left_to_trials: set[str] = set()  # passes that remove work, but may cost more than that here
         self.status, self.gain_of_trials = "reading the pipeline", 1.0
         self.has_compiled = self.has_run_trials = self.is_timing = False
+
+    @property
+    def _best(self) -> CompiledPipeline:
+        return self._standing.best
 
     @property
     def is_over(self) -> bool:
@@ -126,14 +104,6 @@ class PipelineSearch:
             raise
         finally:
             self._spent, self.is_timing = self.budget.spent, False
-
-    def wait_for(self, thread: threading.Thread, seconds: float | None, quiet: bool) -> None:
-        """Wait for the thread that runs a step, for so long at most, and show the step's progress."""
-        with terminal.progress(not quiet) as show:
-            while seconds is None and thread.is_alive():
-                show(self.status, self.share_spent)
-                thread.join(_REDRAW_SECONDS)
-            thread.join(seconds)
 
     def time_every_pass(self) -> None:
         """Recall an earlier search's result, or else keep each pass that measures faster."""
@@ -165,7 +135,9 @@ class PipelineSearch:
                 self._is_last(end) or at_stake >= search_policy.SECONDS_TO_COMPILE
             ):
                 segment = self._segment(end)
-                self._follow(engine.together(segment, self._best, moves, self.budget, is_timed=False), end)
+                sure = search_policy.Selection(segment, search_policy.keeps_work_parallel)
+                self._follow(engine.together(sure, self._best, moves, self.budget, is_timed=False), end)
+                self._left_to_trials.update(sure.moves_left_out)
 
     def is_worth_timing(self, elements: float) -> bool:
         """Return whether so many elements could repay trials that no search has made yet."""
@@ -185,18 +157,8 @@ class PipelineSearch:
 
     def withdraw(self, times: Comparison, reason: str) -> None:
         """Go back to the pipeline as written, which these times have shown to be no slower."""
-        release(self._outcome)
-        self._best, result = CompiledPipeline.as_written(self._best.lifted), self._driver.result
-        self._outcome = replace(self._outcome, dataset=self._written, after=self._best.root)
-        decisions = (
-            with_times(replace(each, outcome="rejected", code="not-faster", reason=reason), times)
-            if each.outcome == "kept"
-            else each
-            for each in result.decisions
-        )
-        choice = replace(result.choice, passes=())
-        self._driver.update(choice=choice, decisions=tuple(decisions), seconds_after=result.seconds_before)
-        self._driver.has_tried, self.gain_of_trials = True, 1.0
+        self._standing.withdraw(times, reason)
+        self.gain_of_trials = 1.0
 
     def elements_to_fill_caches(self) -> float:
         root = self._best.root if self._best else None
@@ -211,36 +173,17 @@ class PipelineSearch:
 
     def save(self) -> Outcome:
         """Remember the result as it stands, and return it."""
-        driver, outcome = self._driver, self._outcome
+        driver = self._driver
         is_paused = not (self.is_over or self.has_run_trials or driver.is_remembered)
         if is_paused and all(each.rewrite != "all" for each in driver.result.decisions):
             driver.add(_waits_little() if self.has_compiled else short_job(self._seconds_promised()))
-        result = driver.finish()
-        before, after = ("" if root is None else describe(root) for root in (outcome.before, outcome.after))
-        for remark in self._remarks:
-            applying.tell(self._settings, remark)
-        entry = self._followed
-        if entry is None and self._best is not None:
-            entry = entries.entry_of(self._best, result, self._access, self.length)
-        record = replace(
-            record_of(result, self._access),
-            before=before,
-            after=after,
-            search_seconds=self._spent,
-            remembered=driver.is_remembered,
-            planned=self._followed is not None,
-            plan_entries=() if entry is None else (entry,),
-        )
-        return replace(outcome, record=record, complete=result.complete)
+        return self._standing.recorded(self._spent)
 
     def finish(self) -> Outcome:
         """End the search, and return its outcome unless the user's Python has shown a fault meanwhile."""
-        outcome = self._outcome
+        outcome = self._standing.outcome
         if (fault := self._permission.close(outcome.after, outcome.dataset)) is not None:
-            release(outcome)
-            before = "" if outcome.before is None else describe(outcome.before)
-            record = PipelineRecord(self._access.use, before, before, (fault,), self._spent)
-            return Outcome(self._written, record, True, outcome.before, outcome.before)
+            return self._standing.given_up(fault, self._spent)
         if self._driver.has_tried and outcome.after is not None and caches_in(outcome.after):
             memory.release_to_system()
         return self.save()
@@ -256,51 +199,16 @@ class PipelineSearch:
         """Read the pipeline, and return whether a plan or a remembered result stands in for searching."""
         memory.collect_dropped_caches()
         selfcheck.require_supported()
-        lifted, refused = self._permission.apply(lift(self._written), self._access, self.budget)
+        lifted, refused = self._permission.apply(lift(self._standing.written), self._access, self.budget)
         self._driver.add(*refused)
-        self._best = CompiledPipeline.as_written(lifted)
-        self._outcome = replace(self._outcome, before=lifted.root, after=lifted.root)
-        if self._settings.planned and self._follow_plan():
-            self.has_compiled = True
-            return True
-        self.budget.limit(self._search_seconds)
-        found = self._driver.recall(key_of(lifted.root, self._settings, self._access), effort)
-        self.has_compiled = found is not None and found.choice.fits(lifted.root) and self._replay(found)
+        self._standing.begin(lifted)
+        if self._settings.planned:
+            self.status = "applying the plan"
+            self.has_compiled = earlier_results.follow_plan(self._standing)
+        if not self.has_compiled:
+            self.budget.limit(self._search_seconds)
+            self.has_compiled = earlier_results.replay(self._standing, effort)
         return self.has_compiled
-
-    def _follow_plan(self) -> bool:
-        """Apply the plan's entry for this pipeline. Return false if it has none that serves."""
-        self.status, prober = "applying the plan", Prober(self.budget, allocator=self._allocator)
-        try:
-            entry, applied = applying.follow_plan(self._best, self._settings, self._access, prober)
-        except Refusal as refusal:
-            self._remarks = (refusal.reason,)
-            return False
-        finally:
-            prober.release()
-        self.budget.check()
-        if applied.lowered is not None:
-            self._adopt(applied.version, applied.lowered)
-        self._followed, self._remarks = entry, applied.remarks
-        self._driver.add(*applied.decisions)
-        self._driver.update(complete=True)
-        return True
-
-    def _replay(self, found: SearchResult[PipelineChoice]) -> bool:
-        """Apply the passes that an earlier run kept. Return false if one of them no longer applies."""
-        record = record_of(found, self._access)
-        saves_little = record.seconds_saved is not None and record.seconds_saved < search_policy.TRIAL_SECONDS
-        weighs_cost = self.budget.policy.weighs_cost and not self._settings.thorough
-        if found.choice.passes and saves_little and weighs_cost:
-            self._driver.add(short_job((record.elements or 0) * (record.seconds_before or 0)))
-            return True
-        if steps := [AppliedPass(*fields) for fields in found.choice.passes]:
-            again = compile(self._best, steps, self._access, current_target(self._allocator))
-            if len(again.steps) < len(steps):
-                return False
-            self._adopt(again, lower_checked(again.root, again.lifted, self._allocator))
-        self._driver.resume(found)
-        return True
 
     def _ends(self) -> list[Stage]:
         """Return the last stage of each segment that has any work, from the last segment on."""
@@ -317,7 +225,7 @@ class PipelineSearch:
 
     def _segment(self, end: Stage) -> Segment:
         if self._tools is None:
-            prober = Prober(self.budget, allocator=self._allocator)
+            prober = Prober(self.budget, allocator=self._standing.allocator)
             self._tools = prober, Verifier(self._best.lifted.root, prober)
         if end.tag not in self._lengths:
             self._lengths[end.tag] = estimated_length(end, self._tools[0])
@@ -387,13 +295,17 @@ class PipelineSearch:
             return
         self.status = "trying rewrites"
         applied = {step.name for step in self._best.steps if step.end == end.tag}
-        done = applied | search_policy.SAVING if applied else applied
+        done = applied | (search_policy.SAVING - self._left_to_trials) if applied else applied
         moves = [move for move in self._moves() if move.name not in done]
         at_stake = math.inf if self._settings.thorough else at_stake
-        policy = search_policy.SearchPolicy(self._segment(end), self.budget, at_stake, bool(applied))
+        segment = self._segment(end)
+        policy = search_policy.SearchPolicy(segment, self.budget, at_stake, bool(applied))
         self._follow(policy.trials(self._best, moves), end)
         if self._is_last(end) and policy.stopped_early:
             self._driver.add(short_job(policy.at_stake))
+        if costs := segment.costs_if_slow():
+            best, may_cache = tagged(self._best.root, end.tag), bool(self._access.cache)
+            self._driver.add(*stakes.untouched(costs, best, self._driver.result.decisions, may_cache))
 
     def _follow(self, trials: Iterable[Trial[CompiledPipeline]], end: Stage) -> None:
         driver, segment = self._driver, self._segment(end)
@@ -411,14 +323,9 @@ class PipelineSearch:
 
     def _keep(self, segment: Segment, version: CompiledPipeline) -> PipelineChoice:
         self.budget.check()  # If it is spent, the caller has gone on with the version before.
-        self._adopt(version, segment.lowered[version])
+        self._standing.adopt(version, segment.lowered[version])
         passes = tuple((step.name, step.end, dict(step.surveys)) for step in version.steps)
         return replace(self._driver.result.choice, passes=passes)
-
-    def _adopt(self, version: CompiledPipeline, lowered: tf.data.Dataset) -> None:
-        memory.claim(self._outcome.dataset, 0)
-        dataset = epochs.optimized(version, lowered, self._allocator)
-        self._best, self._outcome = version, replace(self._outcome, dataset=dataset, after=version.root)
 
 
 def _waits_little() -> Decision:

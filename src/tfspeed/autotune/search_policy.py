@@ -1,17 +1,23 @@
 """Decide how much searching a job can repay, from the time that its input would take."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.compile import CompiledPipeline
-from tfspeed.compiler.ir import Kind, Stage, families, walk
+from tfspeed.compiler.ir import Kind, Map, Stage, families, function_effect, walk
+from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.compiler.pass_list import PASSES
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move, Trial
+from tfspeed.experiment.policy import Sampler
+from tfspeed.machine.cpu import usable_cores
+from tfspeed.refusal import Refusal
 
 # No input that takes less repays the passes that remove work.
 SECONDS_TO_COMPILE = 1.0
@@ -28,9 +34,16 @@ _SECONDS_WAITED = 20.0
 _SHORT_SECONDS = 100.0
 # Of the input's time: what may go on a search that finds nothing, and on going on after a gain.
 _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
+# Of a slow pipeline's time: what a rewrite must touch to be tried in its turn, and to be tried at all.
+_SHARE_TO_GO_FIRST, _LEAST_SHARE = 0.2, 0.03
+# One core makes an example's worth of these in the time that tf.data takes to hand it from thread to thread.
+_FEW_CORES, _BYTES_FOR_ONE_CORE = 4, 256 << 10
 
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
 SAVING = frozenset(each.name for each in PASSES if each.saves_work)
+_CONCURRENCY = frozenset(each.name for each in PASSES if each.folder == "concurrency") - SAVING
+_SAVING_CALLS = frozenset({"merge-maps"})  # which alone gains nothing where each call is slow
+_PREPARATORY = _SAVING_CALLS | {each.name for each in PASSES if each.preparatory}
 
 
 def seconds_that_repay_compiling(root: Stage) -> float:
@@ -60,6 +73,51 @@ def input_seconds(end: Stage, each: float, elements: float | None) -> float:
     return elements * each * max((skip.source.length / skip.length for skip in skips), default=1)
 
 
+def keeps_work_parallel(move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
+    """Return whether a rewrite moves no heavy work from many cores to one, as only a trial may."""
+    earlier = {function for stage in walk(base.root) for function in stage.functions.values()}
+    new = [
+        stage for stage in walk(candidate.root) if isinstance(stage, Map) and stage.function not in earlier
+    ]
+    # tf.data runs a serial map in parallel by itself, unless it has state or is forced not to.
+    serial = (s for s in new if not s.parallel)
+    if usable_cores() <= _FEW_CORES or not any(
+        function_effect(s.function) or s.arguments.get("force_synchronous") for s in serial
+    ):
+        return True
+    stay = {op.done for s in walk(candidate.root) if isinstance(s, Map) and s.parallel for op in s.all_ops()}
+    stay.update(op.done for cache in caches_in(candidate.root) for op in cache.body.all_ops())
+    ops = (op for s in walk(base.root) if isinstance(s, Map) and s.parallel for op in s.all_ops())
+    moved = sum(value.nbytes or 0 for op in ops if op.done not in stay for value in op.outputs)
+    return moved < _BYTES_FOR_ONE_CORE
+
+
+@dataclass
+class Selection:
+    """Presents to the engine only those candidates of a segment that it `accepts`."""
+
+    segment: Segment
+    accepts: Callable[[str, CompiledPipeline, CompiledPipeline], bool]  # the move, its base and its candidate
+    left_out: dict[tuple[str, CompiledPipeline], CompiledPipeline] = field(default_factory=dict)
+
+    @property
+    def moves_left_out(self) -> set[str]:
+        return {move for move, _ in self.left_out}
+
+    def apply(self, move: str, version: CompiledPipeline) -> CompiledPipeline | None:
+        candidate = self.left_out.pop((move, version), None) or self.segment.apply(move, version)
+        if candidate is None or self.accepts(move, version, candidate):
+            return candidate
+        self.left_out[move, version] = candidate
+        return None
+
+    def check(self, candidate: CompiledPipeline) -> None:
+        self.segment.check(candidate)
+
+    def samplers(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> tuple[Sampler, Sampler]:
+        return self.segment.samplers(baseline, candidate)
+
+
 @dataclass
 class SearchPolicy:
     """Runs the trials of one segment, for as long as they are likely to be repaid."""
@@ -86,13 +144,62 @@ class SearchPolicy:
         if self.stopped_early:
             return
         self.budget.aim_for(aim)
-        for trial in engine.improve(self.segment, best, moves, self.budget):
+        for trial in self._costliest_first(best, moves):
             yield trial
             if trial.kept:
                 self.budget.aim_for(aim := self._after(trial, aim))
                 self.stopped_early = aim - self.budget.spent < TRIAL_SECONDS
             if self.stopped_early:
                 return
+
+    def _costliest_first(
+        self, best: CompiledPipeline, moves: Sequence[Move]
+    ) -> Iterator[Trial[CompiledPipeline]]:
+        """Try the moves in their order, but those that touch little of a slow pipeline's time afterwards."""
+        if self.segment.is_slow:
+            moves = [
+                replace(move, preparatory=move.preparatory or move.name in _SAVING_CALLS) for move in moves
+            ]
+        selection, tried = (
+            Selection(self.segment, functools.partial(self._could_pay, _SHARE_TO_GO_FIRST)),
+            set[str](),
+        )
+        for trial in engine.improve(selection, best, moves, self.budget, times_first=True):
+            yield trial
+            if trial.code == "out-of-time":
+                return
+            if trial.kept and trial.candidate is not None:
+                best = trial.candidate
+            else:
+                tried.add(trial.move)
+        later = selection.moves_left_out - tried - _CONCURRENCY
+        rest = itertools.dropwhile(lambda move: move.name not in later, moves)
+        # What has found nothing to change may find something once a move before it is made.
+        again = [
+            move for move in rest if move.name in later or (move.stepping_stone and move.name not in tried)
+        ]
+        selection.accepts = functools.partial(self._could_pay, _LEAST_SHARE)
+        yield from engine.improve(selection, best, again, self.budget, times_first=True)
+
+    def _could_pay(
+        self, least: float, move: str, base: CompiledPipeline, candidate: CompiledPipeline
+    ) -> bool:
+        if not self.segment.is_slow or move in _PREPARATORY:
+            return True
+        if move in _CONCURRENCY:
+            is_idle, reason = (
+                not self.segment.keeps_all_cores_busy(base),
+                "the pipeline keeps every core busy already",
+            )
+            return is_idle or self._decline(move, reason)
+        share = self.segment.share_at_stake(base, candidate)
+        if share is not None and share < _LEAST_SHARE:
+            return self._decline(move, f"the ops that it changes take {share:.0%} of the time")
+        return share is None or share >= least
+
+    def _decline(self, move: str, reason: str) -> bool:
+        self.segment.refusals[move] += (Refusal("no-gain", reason),)
+        return False
 
     def _after(self, gain: Trial[CompiledPipeline], aim: float) -> float:
         """Return the time until which new trials may start, once this one has been kept."""

@@ -1,36 +1,45 @@
 """Present one segment of a pipeline to the experiment engine."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from tfspeed.autotune import stakes
 from tfspeed.autotune.cache_survey import survey
+from tfspeed.autotune.op_costs import costs_of_ops
 from tfspeed.autotune.probe import Prober, recurring_examples, require_room_for
 from tfspeed.autotune.timing import seconds_per_element
-from tfspeed.autotune.verify import Verifier
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.autotune.verify import Verifier, stage_identity
+from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS, AccessPattern
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
-from tfspeed.compiler.ir.stages import tagged
+from tfspeed.compiler.ir import Batch, Kind, Map, Op, Stage, Trait
+from tfspeed.compiler.ir.stages import caches_in, tagged
+from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.experiment.policy import Sampler
 from tfspeed.failures import raises_failures
 from tfspeed.internals.data import datasets, selfcheck
-from tfspeed.machine.cpu import usable_cores
+from tfspeed.machine import cgroups
+from tfspeed.machine.cpu import allowed_cores, usable_cores
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.loaders.workers import worker_count
 
-_ASSUMED_EPOCHS = 10
 _LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.08  # seconds for one sample, after its first element
-# From here on an element outweighs the start of its epoch, and one is enough for a sample.
-_SLOW_SECONDS = 0.36
+_WINDOW_FOR_EXAMPLES = 0.2  # which differ more than batches do
+_QUOTA_PERIOD = 0.1  # seconds, in each of which Linux grants a quota anew
+_COSTLY_SECONDS, _SLOW_SECONDS = 0.04, 0.3  # for an element: worth a profile; worth sparing samples
+_BUSY = 0.9  # of the cores
 
 
 def current_target(allocator: Allocator) -> TargetMachine:
@@ -58,8 +67,12 @@ class Segment:
     surveyor: Callable[..., Survey | None] = survey
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[CompiledPipeline, tf.data.Dataset] = field(default_factory=dict)
-    _first_timing: dict[CompiledPipeline, float] = field(default_factory=dict)  # seconds for each element
-    _samplers: dict[CompiledPipeline, Sampler] = field(default_factory=dict)
+    _timers: dict[Stage, "_Timer"] = field(default_factory=dict)
+    _seconds: dict[CompiledPipeline, float] = field(
+        default_factory=dict
+    )  # for each element, as last measured
+    _written: CompiledPipeline | None = None
+    _costs: dict[Op, float] | None = None
 
     def apply(self, move: str, version: CompiledPipeline) -> CompiledPipeline | None:
         target, measure = (
@@ -74,42 +87,152 @@ class Segment:
 
     def check(self, candidate: CompiledPipeline) -> None:
         dataset = lower_checked(candidate.root, candidate.lifted, self.prober.allocator)
-        for workers in self.prober.allocator.workers_in(candidate.root):
-            workers.start(self.prober.budget)
+        self._start_workers(candidate.root)
         self.verifier.check(candidate.root)
         self.lowered[candidate] = dataset
 
     def rough_seconds(self, version: CompiledPipeline) -> float:
         """Return the seconds for each element, from one short reading."""
-        self.sampler(version, _LEAST_WINDOW)
-        return self._first_timing[version]
-
-    def samplers(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> tuple[Sampler, Sampler]:
-        return self.sampler(baseline), self.sampler(candidate)
-
-    def sampler(self, version: CompiledPipeline, first_window: float = 0) -> Sampler:
-        if version not in self._samplers:
-            budget = self.prober.budget
-            end = tagged(version.root, self.end)
-            probe = self.prober.for_timing(end)
-            # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
-            # A file gets its stamp when it is read for the second time.
-            to_fill = 3 * recurring_examples(end)
-            least = max(to_fill // (batch_size(end) or 1), 1)
-            # Each sample has its own iterator. One that lived on would fill its buffers between its turns.
-            start = functools.partial(datasets.flat_iterator, probe)
-            self._first_timing[version] = seconds_per_element(
-                lambda: map(require_room_for, start()), first_window, None, budget, budget.seconds / 5, least
-            )
-            slow_seconds = 0 if self._first_timing[version] > _SLOW_SECONDS else math.inf
-            startup = sum(workers.startup_seconds for workers in self.prober.allocator.workers_in(end))
-            elements = self.access.elements(self.length) or _ASSUMED_EPOCHS * (self.length or 100)
-            self._samplers[version] = lambda: (
-                seconds_per_element(start, self._window, self.length, budget, slow_seconds)
-                + startup / elements
-            )
-        return self._samplers[version]
+        timer = self._timer(self._end_of(version), self.length, _LEAST_WINDOW)
+        self._written = CompiledPipeline.as_written(version.lifted)
+        return self._seconds.setdefault(version, timer.first)
 
     @property
-    def _window(self) -> float:
-        return min(max(self.prober.budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
+    def is_slow(self) -> bool:
+        """Whether its elements take so long that a trial costs more than finding out if it could pay."""
+        return (
+            max(self._seconds.values(), default=0) > _COSTLY_SECONDS and self.prober.budget.policy.weighs_cost
+        )
+
+    def costs_if_slow(self) -> Mapping[Op, float]:
+        """Return the seconds of each op as written, for one element, where that is worth measuring."""
+        if self._costs is None and self.is_slow and self._written is not None and self.prober.budget.has_room:
+            self._costs = {}
+            with contextlib.suppress(Refusal), rejecting_failures():
+                self._costs = costs_of_ops(self._end_of(self._written), self.prober, _LEAST_WINDOW)
+        return self._costs or {}
+
+    def share_at_stake(self, base: CompiledPipeline, candidate: CompiledPipeline) -> float | None:
+        """Return the share of the base's time that the candidate could save at most, if that is known."""
+        if not (costs := self.costs_if_slow()):
+            return None
+        written, before, after = map(
+            self._end_of, (CompiledPipeline.as_written(base.lifted), base, candidate)
+        )
+        return stakes.share_at_stake(costs, written, before, after, batch_size(before) or 1)
+
+    def keeps_all_cores_busy(self, version: CompiledPipeline) -> bool:
+        timer = self._timers.get(self._end_of(version))
+        return timer is not None and statistics.median(timer.busy_cores or [0]) >= _BUSY * min(
+            usable_cores(), timer.quota
+        )
+
+    def samplers(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> tuple[Sampler, Sampler]:
+        ends = self._end_of(baseline), self._end_of(candidate)
+        is_very_slow = self._seconds.get(baseline, 0) > _SLOW_SECONDS
+        if is_very_slow and (examples := _before_a_shared_batch(*ends)) is not None:
+            # Whole batches would take seconds, and what follows the batch is the same in both.
+            size = batch_size(ends[0]) or 1
+            old, new = (self._timer(end, self.length and self.length * size) for end in examples)
+            old.window = new.window = _WINDOW_FOR_EXAMPLES
+            rest = max(self._seconds[baseline] - size * old.sample(), 0)
+            return self._noting(baseline, old.sample, size, rest), self._noting(
+                candidate, new.sample, size, rest
+            )
+        old, new = (self._timer(end, self.length) for end in ends)
+        if not is_very_slow:
+            return self._noting(baseline, old.sample), self._noting(candidate, new.sample)
+        # A first reading is too quick if anything, since other stages work ahead while one is compiled.
+        lost = (
+            [new.first]
+            if new.first > self._seconds[baseline] and caches_in(ends[0]) == caches_in(ends[1])
+            else []
+        )
+        return self._noting(baseline, old.sampler_from(old.samples)), self._noting(
+            candidate, new.sampler_from(lost)
+        )
+
+    def sampler(self, version: CompiledPipeline) -> Sampler:
+        return self._noting(version, self._timer(self._end_of(version), self.length).sample)
+
+    def _noting(
+        self, version: CompiledPipeline, sample: Sampler, times: float = 1, more: float = 0
+    ) -> Sampler:
+        startup = sum(w.startup_seconds for w in self.prober.allocator.workers_in(self._end_of(version)))
+        more += startup / (self.access.elements(self.length) or ASSUMED_EPOCHS * (self.length or 100))
+
+        def noted() -> float:
+            self._seconds[version] = sample() * times + more
+            return self._seconds[version]
+
+        return noted
+
+    def _end_of(self, version: CompiledPipeline) -> Stage:
+        return tagged(version.root, self.end)
+
+    def _start_workers(self, end: Stage) -> None:
+        for workers in self.prober.allocator.workers_in(end):
+            workers.start(self.prober.budget)
+
+    def _timer(self, end: Stage, length: float | None, first_window: float = 0) -> "_Timer":
+        if end not in self._timers:
+            self._start_workers(end)
+            self._timers[end] = _Timer(end, self.prober, length, first_window)
+        return self._timers[end]
+
+
+class _Timer:
+    """Takes samples of one probe. Each has its own iterator: one that lived on would fill its buffers."""
+
+    def __init__(self, end: Stage, prober: Prober, length: float | None, first_window: float) -> None:
+        self._start = functools.partial(datasets.flat_iterator, prober.for_timing(end))
+        self._length, self._budget, self.quota = length, prober.budget, _binding_quota()
+        self.window = min(max(self._budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
+        self.samples: list[float] = []
+        self.busy_cores: list[float] = []
+        # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
+        # A file gets its stamp when it is read for the second time.
+        reads_files = any(op.type == "ReadFile" for cache in caches_in(end) for op in cache.body.ops)
+        least = max((3 if reads_files else 1) * recurring_examples(end) // (batch_size(end) or 1), 1)
+        self.first = seconds_per_element(
+            lambda: map(require_room_for, self._start()),
+            *(first_window, None, self._budget, self._budget.seconds / 5, least + bool(caches_in(end))),
+            note_busy_cores=self.busy_cores.append,
+        )
+
+    def sample(self) -> float:
+        window = self.window if math.isinf(self.quota) else max(self.window, _QUOTA_PERIOD)
+        self.samples.append(
+            seconds_per_element(
+                *(self._start, window, self._length, self._budget, self._budget.seconds / 10),
+                quota=self.quota,
+                note_busy_cores=self.busy_cores.append,
+            )
+        )
+        return self.samples[-1]
+
+    def sampler_from(self, earlier: Sequence[float]) -> Sampler:
+        """Return a sampler that gives these samples before it takes new ones."""
+        left = list(earlier)
+        return lambda: left.pop() if left else self.sample()
+
+
+def _binding_quota() -> float:
+    quota = cgroups.cpu_quota()
+    return quota if quota is not None and quota < len(allowed_cores()) else math.inf
+
+
+def _before_a_shared_batch(old: Stage, new: Stage) -> tuple[Stage, Stage] | None:
+    """Return what each version batches, under its options, if they are the same from that batch on."""
+    if len(old.inputs) != 1 or len(new.inputs) != 1 or stage_identity(old) != stage_identity(new):
+        return None
+    if isinstance(old, Batch):
+        return old.source, new.source
+    if not (isinstance(old, Map) or old.has(Trait.KEEPS_ORDER)) or barriers.is_barrier(old):
+        return None
+    found = _before_a_shared_batch(old.source, new.source)
+    return (
+        found
+        if found is None or old.kind is not Kind.OPTIONS
+        else (old.reading(found[0]), new.reading(found[1]))
+    )

@@ -126,7 +126,12 @@ def _only_buffers(stage: Stage) -> bool:
 
 
 def _identity(stages: Sequence[Stage]) -> tuple[object, ...]:
-    return tuple((s.op, s.direct, *s.functions.values(), *map(id, s.arguments.values())) for s in stages)
+    return tuple(map(stage_identity, stages))
+
+
+def stage_identity(stage: Stage) -> tuple[object, ...]:
+    """Return what is equal for the copies of a stage that no rewrite has changed."""
+    return stage.op, stage.direct, *stage.functions.values(), *map(id, stage.arguments.values())
 
 
 def _require_same_run(spec: object, expected: Run, got: Run) -> None:

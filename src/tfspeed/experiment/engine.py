@@ -111,9 +111,16 @@ def _has_had_its_share(so_far: Comparison, seconds: float, budget: Budget) -> bo
 
 
 def improve(
-    subject: Subject[Version], start: Version, moves: Sequence[Move], budget: Budget
+    subject: Subject[Version],
+    start: Version,
+    moves: Sequence[Move],
+    budget: Budget,
+    times_first: bool = False,
 ) -> Iterator[Trial[Version]]:
-    """Try each move once on the best version so far. The last trial that is kept has the best candidate."""
+    """Try each move once on the best version so far. The last trial that is kept has the best candidate.
+
+    With `times_first`, only a candidate that measures faster is checked.
+    """
     best, hopeful, hopeful_gain = start, None, 0.0  # `hopeful` has not won, but later moves may build on it
     unmeasured: Trial[Version] | None = None  # of a preparatory move
     for move in moves:
@@ -127,7 +134,7 @@ def improve(
                 break
             if trial.code == _MADE:
                 unmeasured = None if base is hopeful else unmeasured
-                trial = _measured(subject, trial, best, budget)
+                trial = _measured(subject, trial, best, budget, times_first)
             yield trial
             if trial.code == "out-of-time":
                 return
@@ -141,7 +148,7 @@ def improve(
             if adds_nothing or (gain and move.once and base is best):
                 break
     if unmeasured is not None:
-        yield _measured(subject, unmeasured, best, budget)
+        yield _measured(subject, unmeasured, best, budget, times_first)
 
 
 def together(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS, AccessPattern
 from tfspeed.experiment import job_clock
 from tfspeed.internals import callers
 from tfspeed.internals.data import forks
@@ -29,9 +29,6 @@ from tfspeed.settings import Settings
 if TYPE_CHECKING:
     from tfspeed.session.inputs.live_pipeline import SharedWork
     from tfspeed.session.inputs.reading import IteratorStarter
-
-# Of a loop whose dataset must be chosen before anything is known of its length.
-_ASSUMED_EPOCHS = 10
 
 
 @dataclass
@@ -128,7 +125,7 @@ class InputOptimizer(Participant):
         elif callers.takes_one_element() or is_a_strategy(read.caller):
             starter = None
         elif self._must_wait(read.dataset) or self._up_front.settles(read):
-            found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS, may_stop=True))
+            found = self._up_front.outcome(replace(read, epochs=ASSUMED_EPOCHS, may_stop=True))
             return proceed(read) if found is None or found.dataset is read.dataset else iter(found.dataset)
         else:
             starter = self._starter(read, AccessPattern(read.use))
@@ -154,7 +151,7 @@ class InputOptimizer(Participant):
                 return replace(read, dataset=starter.dataset_for_a_graph(read.dataset))
         # A traced loop keeps its dataset for all the calls of its function.
         recurs = read.in_graph or self._up_front.settles(read)
-        found = self._up_front.outcome(replace(read, epochs=_ASSUMED_EPOCHS) if recurs else read)
+        found = self._up_front.outcome(replace(read, epochs=ASSUMED_EPOCHS) if recurs else read)
         return read if found is None else replace(read, dataset=found.dataset)
 
     def _can_follow(self, dataset: Any) -> bool:

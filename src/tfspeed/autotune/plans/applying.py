@@ -15,7 +15,7 @@ from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.segment import Segment
 from tfspeed.autotune.verify import Verifier
 from tfspeed.compiler.analysis import barriers, buffers
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS, AccessPattern
 from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir import Stage
@@ -79,7 +79,7 @@ def follow_plan(
     )
     if entry.read_by in ("", access.use) and access.epochs == 1:
         # A plan has a cache only for data that came round again, as it does in a loop of one-epoch calls.
-        access = replace(access, epochs=entries.ASSUMED_EPOCHS, steps=None)
+        access = replace(access, epochs=ASSUMED_EPOCHS, steps=None)
     try:
         applied = _apply(entry, written, settings, access, prober)
     except Refusal as refusal:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfspeed.autotune import search_policy
 from tfspeed.autotune.python_code import calls_in
-from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS, AccessPattern
 from tfspeed.compiler.analysis.caching.region import last_costly
 from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir import Op, Stage, Trait, families
@@ -24,7 +24,6 @@ from tfspeed.internals.user_files import is_users
 from tfspeed.plan.pipelines import UP_TO, PlannedCache, PlannedPipeline
 
 _PERMISSIONS = frozenset({"reorder", "pure-python"})  # that bear on a pipeline
-ASSUMED_EPOCHS = 10
 # These come and go with what is known of shapes, and with how a library wraps its functions.
 _PLUMBING = families.SHAPE_QUERIES | families.CALLS | families.names("Const Identity IdentityN NoOp")
 

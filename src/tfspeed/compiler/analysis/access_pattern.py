@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+ASSUMED_EPOCHS = 10  # where the reader does not tell
+
 
 @dataclass(frozen=True)
 class AccessPattern:

@@ -15,7 +15,6 @@ import tensorflow as tf
 from tfspeed.adapters import frameworks, inputs, state
 from tfspeed.adapters.frameworks import plain_loops
 from tfspeed.adapters.input_copies import TimingCopy
-from tfspeed.autotune.probe import size_of
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.stages import Stage, label
 from tfspeed.diagnosis import live_objects
@@ -25,6 +24,7 @@ from tfspeed.diagnosis.profile.rates import StepTimer, lower_quartile
 from tfspeed.diagnosis.profile.stage_costs import StageMeasurement
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, run_within
+from tfspeed.internals.data.outlines import size_of
 from tfspeed.internals.keras import keras_models
 from tfspeed.machine import cpu
 from tfspeed.place import Place, file_and_line

@@ -8,7 +8,7 @@ from typing import cast
 
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, in_memory_source, size_of
+from tfspeed.autotune.probe import Prober, in_memory_source
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.ir import Kind, Trait
 from tfspeed.compiler.ir.stages import ENDLESS, Filter, Map, Shuffle, Stage, mapped, walk
@@ -18,6 +18,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
+from tfspeed.internals.data.outlines import size_of
 from tfspeed.refusal import Refusal
 
 _WINDOW = 0.3

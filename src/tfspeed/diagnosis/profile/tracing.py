@@ -4,20 +4,15 @@ import collections
 import contextlib
 import importlib.util
 import json
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
 
+from tfspeed.autotune.op_costs import costs_of_ops
 from tfspeed.autotune.probe import Prober
-from tfspeed.compiler.ir import Stage, edit, place_of_op
-from tfspeed.compiler.ir.ops import NUMBER, Op
-from tfspeed.experiment.timing import Stopwatch
-from tfspeed.internals.data import datasets
-from tfspeed.internals.graph import traces
+from tfspeed.compiler.ir import Stage, place_of_op
 from tfspeed.internals.keras.model_graph import layer_of
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
@@ -25,8 +20,7 @@ from tfspeed.report.parts.profile import Cost
 
 _SHOWN, _LEAST_SHARE = 6, 0.01
 _NO_WORK = ("IDLE", "Dataset", "IteratorGetNext", "IteratorGetNextAsOptional")
-_STAGE_SECONDS, _MOST_ELEMENTS = 0.2, 200
-_NUMBERED = re.compile(rf"(?:^|/){NUMBER[1:]}(\d+)x")
+_STAGE_SECONDS = 0.2
 
 
 def step_marker(number: int) -> contextlib.AbstractContextManager[object]:
@@ -34,8 +28,8 @@ def step_marker(number: int) -> contextlib.AbstractContextManager[object]:
     return tf.profiler.experimental.Trace("train", step_num=number, _r=1)
 
 
-def record(work: Callable[[], object], folder: Path, every_op: bool = False) -> None:
-    options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=3 if every_op else 2)
+def record(work: Callable[[], object], folder: Path) -> None:
+    options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=2)
     try:
         tf.profiler.experimental.start(str(folder), options)
     except tf.errors.OpError as error:
@@ -47,10 +41,10 @@ def record(work: Callable[[], object], folder: Path, every_op: bool = False) -> 
 
 
 @contextlib.contextmanager
-def recorded(work: Callable[[], object], every_op: bool = False) -> Iterator[Path]:
+def recorded(work: Callable[[], object]) -> Iterator[Path]:
     """Trace the work, and yield a file with the trace that lasts as long as the block."""
     with tempfile.TemporaryDirectory(prefix="tfspeed-trace-") as name:
-        record(work, Path(name), every_op)
+        record(work, Path(name))
         yield next(Path(name).rglob("*.xplane.pb"))
 
 
@@ -96,31 +90,7 @@ def _ops(trace: Path) -> Iterator[tuple[str, str, float]]:
 
 def shares_of_ops(alone: Stage, prober: Prober) -> dict[tuple[str, Place | None], float]:
     """Return the shares of the stage's time, by op type and line. `alone` has its inputs in memory."""
-    ops: list[Op] = []
-
-    def numbered(op: Op) -> Op:
-        if op.type.startswith("tfspeed."):
-            return op
-        ops.append(op)
-        return op.with_attrs(**{NUMBER: len(ops) - 1})
-
-    functions = {name: edit.with_each_op(function, numbered) for name, function in alone.functions.items()}
-    probe = prober.for_timing(replace(alone, functions=functions))
-
-    def read() -> None:
-        # An iterator that was made before the trace could have read ahead all that is asked of it.
-        elements = datasets.flat_iterator(probe)
-        for _ in Stopwatch(_STAGE_SECONDS, most=_MOST_ELEMENTS).over(elements):
-            pass
-
-    seconds: dict[int, float] = collections.defaultdict(float)
-    with recorded(read, every_op=True) as trace:
-        for name, taken in traces.events(trace):
-            # An op inside a branch or a loop has the names of those before its own.
-            if numbers := _NUMBERED.findall(name):
-                seconds[int(numbers[-1])] += taken
     found: dict[tuple[str, Place | None], float] = collections.defaultdict(float)
-    for number, taken in seconds.items():
-        if not ops[number].bodies or ops[number].bodies[0].compiled:
-            found[ops[number].type, place_of_op(ops[number])] += taken
+    for op, taken in costs_of_ops(alone, prober, _STAGE_SECONDS).items():
+        found[op.type, place_of_op(op)] += taken
     return {key: taken / sum(found.values()) for key, taken in found.items() if taken}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
+from tensorflow.core.framework import dataset_options_pb2
 
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Dataset, DatasetParts
@@ -64,13 +65,20 @@ def bytes_in_memory(dataset: Dataset) -> int:
         tensors += [
             held for function in (parts.functions if parts else {}).values() for held in function.captures
         ]
-    return sum(_bytes_of(tensor) for tensor in tensors if tf.is_tensor(tensor))
+    return sum(size_of(tensor) for tensor in tensors if tf.is_tensor(tensor))
 
 
-def _bytes_of(tensor: tf.Tensor) -> int:
+def size_of(tensor: tf.Tensor) -> int:
+    """Return the bytes of an eager tensor, or 0 for a variant, which does not tell."""
     if tensor.dtype == tf.string:
-        return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64)))
-    return int(tensor.shape.num_elements() * tensor.dtype.size)
+        return int(tf.strings.length(tensor).numpy().sum(dtype="int64"))
+    return 0 if tensor.dtype == tf.variant else int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+def without_slack(serialized_options: bytes) -> bytes:
+    options = dataset_options_pb2.Options.FromString(serialized_options)
+    options.ClearField("slack")
+    return bytes(options.SerializeToString())
 
 
 def may_hold(dataset: Dataset, size: int) -> bool:

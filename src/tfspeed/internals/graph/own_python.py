@@ -33,7 +33,12 @@ def call(
     with tf.control_dependencies(arguments):
         passed = tf.raw_ops.ResourceGather(resource=gate.handle, indices=0, dtype=tf.int64)
     with tf.control_dependencies([passed]):
-        return list(tf.raw_ops.PyFunc(input=arguments, token=_callback(function).token, Tout=types))
+        return list(tf.raw_ops.PyFunc(input=arguments, token=token_of(function), Tout=types))
+
+
+def token_of(function: Callable[..., Any]) -> bytes:
+    """Return the name by which a PyFunc calls `function`. Only a search may call it without the gate."""
+    return _callback(function).token
 
 
 def open_gate() -> tf.Variable:

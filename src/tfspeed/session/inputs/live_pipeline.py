@@ -17,7 +17,7 @@ from tfspeed.experiment.budget import is_searching
 from tfspeed.experiment.job_clock import SEARCH, charging
 from tfspeed.internals.data import outlines
 from tfspeed.optimized.dataset import CompiledDataset
-from tfspeed.report import cell_status
+from tfspeed.report import cell_status, terminal
 from tfspeed.session.inputs.background import BackgroundSearches
 from tfspeed.session.inputs.pace import PaceCheck
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS, Tallies, Tally
@@ -30,6 +30,7 @@ _PAUSE_SECONDS = 0.5
 _SETTLING_SECONDS = 0.25
 # What another dataset of the same work is taken to cost, until that has been measured.
 _SECONDS_TO_REPEAT = 0.08
+_REDRAW_SECONDS = 0.2
 _BYTES_WORTH_A_COLLECTION = 64 << 20
 _STAKE_IF_IN_VAIN = 20  # times the cost of a search that has found nothing for the same work
 
@@ -276,9 +277,12 @@ class LivePipeline:
 
     def _wait(self, seconds: float | None) -> None:
         try:
-            if (thread := self._thread) is not None and self.search is not None:
-                with charging(SEARCH):
-                    self.search.wait_for(thread, seconds, self.quiet or seconds is not None)
+            if (thread := self._thread) is not None and (search := self.search) is not None:
+                with charging(SEARCH), terminal.progress(seconds is None and not self.quiet) as show:
+                    while seconds is None and thread.is_alive():
+                        show(search.status, search.share_spent)
+                        thread.join(_REDRAW_SECONDS)
+                    thread.join(seconds)
         finally:
             self._is_awaited = False
         self.background.raise_failure()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import Kind, Op, Stage, Trait, edit
 from tfspeed.compiler.ir.ops import LIVE_EPOCHS, Replay
@@ -10,7 +11,7 @@ from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
-_ASSUMED_EPOCHS, _MOST_EPOCHS_TIMED = 10, 32
+_MOST_EPOCHS_TIMED = 32
 
 
 def cache_generator(stage: Stage, facts: Facts) -> Proposals:
@@ -44,11 +45,11 @@ def _whole_epochs(stage: Stage, facts: Facts) -> int:
         if later.has(Trait.CACHES) or later.kind in (Kind.TAKE, Kind.TAKE_WHILE):
             return int(epochs)
         if later.kind is Kind.REPEAT:
-            epochs *= _ASSUMED_EPOCHS if later.length == ENDLESS else max(later.number("count"), 1)
+            epochs *= ASSUMED_EPOCHS if later.length == ENDLESS else max(later.number("count"), 1)
     # A reader that counts steps, with no repeat, has most likely been given an endless generator.
     if epochs == 1 and facts.access.steps is not None:
         return 0
-    return int(min(epochs * (facts.access.epochs or _ASSUMED_EPOCHS), _MOST_EPOCHS_TIMED))
+    return int(min(epochs * (facts.access.epochs or ASSUMED_EPOCHS), _MOST_EPOCHS_TIMED))
 
 
 def _replayed(stage: Stage, generator: Op, epochs: int) -> Stage:
