@@ -86,6 +86,8 @@ def kernel_error(op: Op, ranges: Ranges, no_subnormals: bool = False) -> ErrorBo
         return None
     if DOUBTFUL in op.attrs and op.type not in families.ASSOCIATIVE:
         return None
+    if op.type == "AdjustHue":
+        return ErrorBound(zeros=operands[0].subnormal and not no_subnormals)
     if op.type in SELECTING or op.type == "Sign":
         odd = union(operands).negative_zero or union(operands).subnormal
         return ErrorBound(zeros=odd and not ranges[result].smallest)
@@ -151,7 +153,14 @@ def same_anywhere(op: Op, ranges: Ranges) -> bool:
     return _is_real(op) and (op.type in _IN_TENSORFLOW or (op.type == "AddN" and len(op.inputs) <= 2))
 
 
+def same_in_a_form(op: Op, ranges: Ranges) -> bool:
+    """Return whether an image op keeps its bits in its faster form. The hue's may flush a subnormal number."""
+    return op.type != "AdjustHue" or not ranges[op.inputs[0]].subnormal
+
+
 def same_in_a_batch(op: Op, ranges: Ranges) -> bool:
+    if not same_in_a_form(op, ranges):
+        return op.inputs[1].given
     if op.type in families.NORMAL_DRAWS:
         return effect_of(op) is Effect.RANDOM
     # The batching rule of a cast sees to floats that do not fit.

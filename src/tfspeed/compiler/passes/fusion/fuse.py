@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, batch_size
-from tfspeed.compiler.analysis.numerics.kernels import same_in_xla
+from tfspeed.compiler.analysis.numerics.kernels import ULPS, same_in_xla
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.compiler.ir import Function, Map, Op, Stage, Value, edit, effect_of, families
@@ -26,7 +26,8 @@ from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
-_ENOUGH_ELEMENTS = 1 << 14  # to repay the call into XLA, however few the ops are
+_ENOUGH_ELEMENTS = 1 << 14  # to hope that the call into XLA is repaid, however few the ops are
+_ELEMENTS_FOR_AN_OP = 20_000  # that a simple kernel gets through in the time that starting it takes
 _MOST_CHANNELS = 4
 _LARGEST_EMBEDDED = 1 << 12  # elements of a constant
 _FREE = families.SHAPE_QUERIES | families.names("Reshape ExpandDims Squeeze Identity")
@@ -38,13 +39,17 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
         return
     size = batch_size(stage.source)
     function = _with_index_checks(prepare(stage.function), batched=size is not None)
-    fuser = _Fuser(facts.precision.of(function, stage.source, stage), facts.target)
-    function = fuser.fused(function, size)
+    tolerances = facts.precision.of(function, stage.source, stage)
+    # Calls that barely pay would only water down a sure gain. Without one, the trial may as well tell.
+    for is_choosy in (True, False):
+        fuser = _Fuser(tolerances, facts.target, is_choosy)
+        if (fused := fuser.fused(function, size)) is not function:
+            break
     if fuser.compiled and facts.errors_race_draws(stage, stage.function):
         yield OTHER_DRAWS.at(stage.place)
     elif fuser.compiled:
         summary = f"{fuser.compiled} op{'s' * (fuser.compiled > 1)} compiled by XLA"
-        yield Rewrite(replace(stage, functions={"f": function}), summary, stage.place)
+        yield Rewrite(replace(stage, functions={"f": fused}), summary, stage.place)
     elif fuser.is_held_back:
         yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
 
@@ -55,6 +60,7 @@ class _Fuser:
 
     tolerances: Tolerances
     target: TargetMachine
+    is_choosy: bool
     compiled: int = 0  # ops
     is_held_back: bool = False  # by rounding, from ops that would be worth compiling
 
@@ -65,12 +71,12 @@ class _Fuser:
         able = fusible_ops(function, batch is not None) - edit.ancestry(function.ops, values=written)
         ranges, before = self.tolerances.ranges, self.compiled
         chosen = {op for op in able if same_in_xla(op, ranges) or self.tolerances.allow(op)}
-        self.is_held_back |= chosen != able and _worth_compiling(able, batch or 1, self.target)
+        self.is_held_back |= chosen != able and self._is_worth_it(able, batch)
 
         ops: list[Op] = []
         groups = _alternating_groups(function, chosen)
         for number, group in enumerate(groups):
-            if group[0] in chosen and _worth_compiling(group, batch or 1, self.target):
+            if group[0] in chosen and self._is_worth_it(group, batch):
                 later = [op for rest in groups[number + 1 :] for op in rest]
                 needed = edit.needed_from_outside(later, function.results)
                 ops.append(_compiled_call(*as_in_tensorflow(group, self.tolerances), needed))
@@ -85,9 +91,21 @@ class _Fuser:
         if op.type in _NESTING:
             inner = batch if _hands_on_batches(op, function, batch is not None) else None
             return [op.with_bodies(lambda body: self.fused(body, inner))]
-        faster = in_faster_form(op)
+        faster = in_faster_form(op, self.tolerances)
         self.compiled += bool(faster)
         return faster or [op]
+
+    def _is_worth_it(self, ops: Collection[Op], batch: int | None) -> bool:
+        sizes = {
+            op: sum(math.prod((batch or 1) if n is None else n for n in value.shape) for value in op.outputs)
+            for op in ops
+            if op.type not in _FREE
+        }
+        # In units of what it costs to start an op. Compiled code still makes a sweep of its own.
+        sweeps = sum(size * _slowness(op) for op, size in sizes.items()) - 2 * max(sizes.values(), default=0)
+        if len(sizes) + max(sweeps, 0) / _ELEMENTS_FOR_AN_OP >= self.target.least_fused_ops:
+            return True
+        return not self.is_choosy and len(sizes) > 1 and sum(sizes.values()) >= _ENOUGH_ELEMENTS
 
 
 def _hands_on_batches(op: Op, function: Function, batched: bool) -> bool:
@@ -137,14 +155,9 @@ def _alternating_groups(function: Function, chosen: Collection[Op]) -> list[list
     return [groups[depth][::-1] for depth in sorted(groups, reverse=True)]
 
 
-def _worth_compiling(ops: Collection[Op], batch: int, target: TargetMachine) -> bool:
-    sizes = [
-        sum(math.prod(batch if n is None else n for n in value.shape) for value in op.outputs)
-        for op in ops
-        if op.type not in _FREE
-    ]
-    saves_a_sweep = len(sizes) > 1 or any(map(_goes_by_pixels, ops))
-    return len(sizes) >= target.least_fused_ops or (saves_a_sweep and sum(sizes) >= _ENOUGH_ELEMENTS)
+def _slowness(op: Op) -> int:
+    """Return about how many times as long as a simple kernel the op's takes for a number."""
+    return 16 if _goes_by_pixels(op) else 4 if op.type in ULPS or op.type in families.DIVISIONS else 1
 
 
 def _goes_by_pixels(op: Op) -> bool:

@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
+from tfspeed.internals.graph import graphs
 
 Planes = Sequence[tf.Tensor]
+_FEWEST_PIXELS = 1 << 14
+_CUT_PIXELS = 7 << 13  # An image of unknown size is cut into pieces of so many, unless it would fill too little of one.
 # Its hue is so little below zero that adding 1 gives 1.
 _ALMOST_RED = (1.0, 0.0, 1e-9)
 
@@ -125,17 +129,13 @@ class _ColourChange(Form):
 
     def compute(self, rounded: Rounded, *operands: tf.Tensor) -> list[tf.Tensor]:
         images, *amounts = operands
-        planes: Planes = [images[:, :, channel] for channel in range(3)]
-        planes = _ARITHMETIC[self.op_type](rounded, planes, *(amount[:, tf.newaxis] for amount in amounts))
-        # Planes are computed in vector registers, which a stack along the last axis is not.
-        result = tf.transpose(tf.stack(planes), [1, 2, 0])
-        if self.op_type != "AdjustHue":
-            return [result]
-        # The kernel goes round the wheel as often as it must, and flushes only some subnormal numbers.
-        return [
-            result,
-            tf.reduce_all(tf.abs(amounts[0]) <= 1) & form.lacks_subnormals(tf.reshape(images, [-1])),
-        ]
+        planes = [images[:, :, channel : channel + 1] for channel in range(3)]
+        each = (tf.reshape(amount, [-1, 1, 1]) for amount in amounts)
+        red, green, blue = _ARITHMETIC[self.op_type](rounded, planes, *each)
+        # XLA computes such a choice in vector registers, and a stack number by number.
+        result = tf.where(tf.range(3) < 1, red, tf.where(tf.range(3) < 2, green, blue))
+        # The kernel goes round the wheel as often as it must.
+        return [result, tf.reduce_all(tf.abs(amounts[0]) <= 1)] if self.op_type == "AdjustHue" else [result]
 
     def kernel(self, *operands: tf.Tensor) -> tf.Tensor:
         images, *amounts = operands
@@ -143,44 +143,45 @@ class _ColourChange(Form):
         if not amounts:
             return op(images=images)
         name = "delta" if self.op_type == "AdjustHue" else "scale"
-        pairs = zip(tf.split(images, self.rows), tf.unstack(amounts[0]), strict=True)
-        return tf.concat([op(images=row, **{name: amount}) for row, amount in pairs], 0)
+        parts = ((images[:-1], amounts[0][0]), (images[-1:], amounts[0][-1]))
+        return tf.concat([op(images=part, **{name: amount}) for part, amount in parts], 0)
 
     def samples(self, rng: np.random.Generator) -> Iterator[Sequence[Any]]:
         shape = (self.rows, self.pixels, 3)
         coarse = rng.integers(0, 6, shape).astype("float32") / 5
         coarse[:, 0] = _ALMOST_RED
+        # The hue's kernel flushes some subnormal numbers and not others. `numerics` knows of that.
         odd = form.odd_numbers(rng, shape, 0.7, subnormal=self.op_type != "AdjustHue")
         amounts = (-1, 0.37, -0.11, 1) if self.op_type == "AdjustHue" else (0.6, 1.7, -0.3, np.inf)
         for images, amount in zip((coarse, rng.random(shape, "float32"), odd, odd), amounts, strict=True):
-            each = np.float32(amount / (1 + np.arange(self.rows)))
+            each = np.array([amount / 3] * (self.rows - 1) + [amount], "float32")
             yield (images, each) if self.op_type.startswith("Adjust") else (images,)
 
 
-def changed_colours(op_type: str, images: tf.Tensor, *amount: tf.Tensor) -> list[tf.Tensor] | None:
-    """Return the results of the op's form, if it has one. The amount is a scalar, or one for each image."""
+def changed_colours(op: Op, otherwise: Otherwise, images: tf.Tensor, *amount: tf.Tensor) -> tf.Tensor | None:
+    """Return the op's result by its form, if it has one. The amount is a scalar, or one for each image."""
     shape = images.shape
-    if images.dtype != tf.float32 or (shape.rank or 0) < (3 if amount else 1) or shape[-1] != 3:
+    if images.dtype != tf.float32 or (shape.rank or 0) < 3 or shape[-1] != 3:
         return None
-    if any(each.dtype != tf.float32 or each.shape.rank is None for each in amount):
+    if any(value.dtype != tf.float32 or value.shape != [] for value in op.inputs[1:]):
         return None
-    total = None if None in shape.as_list() else math.prod(shape[:-1])
-    if total is not None and total < form.FEWEST_PIXELS:
+    is_batch = shape.rank > 3 and shape[1:].is_fully_defined()
+    is_cut = not (is_batch or shape.is_fully_defined())
+    count = shape[0] if is_batch else None if is_cut else 1
+    pixels = _CUT_PIXELS if is_cut else math.prod(shape[is_batch:-1])
+    if not (size := form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS)):
         return None
-    if amount and amount[0].shape.rank:
-        pixels = math.prod(shape[1:-1])
-        size = form.rows_in_a_chunk(shape[0], pixels) if 0 < pixels <= form.MOST_PIXELS else 0
-        if not size or (compiled := form.checked(_ColourChange(op_type, size, pixels))) is None:
-            return None
-        result, *flags = form.in_chunks(compiled, size, [tf.reshape(images, [-1, pixels, 3]), *amount])
-    else:
-        size = form.rows_in_a_chunk(total, 1)
-        if (compiled := form.checked(_ColourChange(op_type, 1, size))) is None:
-            return None
+    if (compiled := form.checked(_ColourChange(op.type, size, pixels))) is None:
+        return None
 
-        def as_one_row(chunk: tf.Tensor, *given: tf.Tensor) -> list[tf.Tensor]:
-            row, *flags = compiled(*(tensor[tf.newaxis] for tensor in (chunk, *given)))
-            return [tf.squeeze(row, 0), *flags]
+    def by_form() -> list[tf.Tensor]:
+        flat, numbers = tf.reshape(images, [-1]), tf.size(images)
+        rows = tf.reshape(tf.pad(flat, [[0, -numbers % (3 * pixels)]]) if is_cut else flat, [-1, pixels, 3])
+        amounts = (tf.broadcast_to(each, [count or tf.shape(rows)[0]]) for each in amount)
+        result, *flags = form.in_chunks(compiled, size, [rows, *amounts])
+        result = tf.reshape(result, [-1])[:numbers] if is_cut else result
+        return [form.or_else([tf.reshape(result, tf.shape(images)), *flags], otherwise)]
 
-        result, *flags = form.in_chunks(as_one_row, size, [tf.reshape(images, [-1, 3])], amount)
-    return [tf.reshape(result, tf.shape(images)), *flags]
+    if not is_cut:
+        return by_form()[0]
+    return graphs.rare_branch(tf.size(images) > 2 * pixels, by_form, otherwise)[0]

@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
 
 _MOST_CHANNELS = 8
+_FEWEST_PRODUCTS = 1 << 17  # for each channel
 # XLA's time to compile grows with the taps that are written out. With more, it loops over their rows.
 _MOST_UNROLLED = 64
 
@@ -73,8 +74,8 @@ class _ShiftedSums(Form):
             yield form.odd_numbers(rng, self.shape, share), weights
 
 
-def filtered(op: Op, images: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor] | None:
-    """Return the results of the form of a depthwise convolution, if it has one."""
+def filtered(op: Op, otherwise: Otherwise, images: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
+    """Return the result of a depthwise convolution by its form, if it has one."""
     if images.dtype != tf.float32 or images.shape.rank != 4 or weights.shape.rank != 4:
         return None
     if not (images.shape[1:].is_fully_defined() and weights.shape.is_fully_defined()):
@@ -89,14 +90,11 @@ def filtered(op: Op, images: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor] |
         and window[2:] == (channels, 1)
     ):
         return None
-    pixels = height * width
-    if not 0 < channels <= _MOST_CHANNELS or pixels > form.MOST_PIXELS:
+    pixels, fewest = height * width, _FEWEST_PRODUCTS // math.prod(window[:2])
+    if not 0 < channels <= _MOST_CHANNELS or not (rows := form.rows_in_a_chunk(count, pixels, fewest)):
         return None
-    if count is not None and count * pixels < form.FEWEST_PIXELS:
-        return None
-    rows = form.rows_in_a_chunk(count, pixels)
     for rounds_products in (False, True):
         sums = _ShiftedSums((rows, height, width, channels), window[:2], padding, rounds_products)
         if (compiled := form.checked(sums)) is not None:
-            return form.in_chunks(compiled, rows, [images], [weights])
+            return form.or_else(form.in_chunks(compiled, rows, [images], [weights]), otherwise)
     return None

@@ -15,13 +15,15 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.numerics.ranges import limits
 from tfspeed.internals.graph import graphs
 
-# Pixels. With fewer, a call into XLA costs more than it saves. A chunk stays in the processor's cache.
-FEWEST_PIXELS, CHUNK_PIXELS, MOST_PIXELS = 1 << 11, 1 << 14, 1 << 22
+# A call into XLA takes as long as a kernel does for a few thousand pixels. A chunk stays in the cache.
+_CHUNK_PIXELS, _SHORTEST_ROW, _LONGEST_ROW = 1 << 16, 1 << 8, 1 << 22
 _ODD_NUMBERS = (1e-40, 0.0, -0.0, 1.0, -1.0, 0.5, 255.0, 2e-38, 1e-30, 3e38, -3e38, np.inf, -np.inf, np.nan)
 
 # Keeps a product from being fused with a sum, and constants from being regrouped.
 Rounded = Callable[[tf.Tensor], tf.Tensor]
 Compiled = Callable[..., list[tf.Tensor]]
+# Writes the op itself, for operands that a form does not cover.
+Otherwise = Callable[[], Sequence[tf.Tensor]]
 
 
 class Form(abc.ABC):
@@ -88,11 +90,13 @@ def odd_numbers(
     return numbers
 
 
-def rows_in_a_chunk(count: int | None, pixels: int) -> int:
-    """Return how many of `count` rows, each of so many pixels, one call of a form should take."""
-    if count is not None and count * pixels <= 4 * CHUNK_PIXELS:
+def rows_in_a_chunk(count: int | None, pixels: int, fewest: int) -> int:
+    """Return how many of `count` rows of so many pixels one call should take, or 0 if no call would pay."""
+    if not _SHORTEST_ROW <= pixels <= _LONGEST_ROW or (count is not None and count * pixels < fewest):
+        return 0
+    if count is not None and count * pixels <= 2 * _CHUNK_PIXELS:
         return count
-    return 1 << max((CHUNK_PIXELS // pixels).bit_length() - 1, 0)
+    return 1 << max((_CHUNK_PIXELS // pixels).bit_length() - 1, 0)
 
 
 def in_chunks(
@@ -115,7 +119,7 @@ def in_chunks(
     return [result[:count] if size > 1 else result, *map(tf.reduce_all, flags)]
 
 
-def or_else(results: Sequence[tf.Tensor], otherwise: Callable[[], Sequence[tf.Tensor]]) -> tf.Tensor:
+def or_else(results: Sequence[tf.Tensor], otherwise: Otherwise) -> tf.Tensor:
     """Return a form's result, or that of `otherwise` where its flag says that it does not hold."""
     result, *flags = results
     return graphs.rare_branch(flags[0], lambda: [result], otherwise)[0] if flags else result

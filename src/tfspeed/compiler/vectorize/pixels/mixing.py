@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
 
 _CHANNELS = 3
+_FEWEST_PIXELS, _CHUNK = 1 << 14, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,12 @@ class _WeightedSum(Form):
             )
 
 
-def weighted(op: Op, pixels: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor] | None:
-    """Return the results of the form of a matrix product, if it has one."""
+def weighted(op: Op, _: Otherwise, pixels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
+    """Return the result of a matrix product by its form, if it has one."""
     if pixels.dtype != tf.float32 or pixels.shape[1:] != [_CHANNELS] or weights.shape != [_CHANNELS, 1]:
         return None
     count = pixels.shape[0]
-    if op.attr("transpose_a") or op.attr("transpose_b") or (count is not None and count < form.FEWEST_PIXELS):
+    if op.attr("transpose_a") or op.attr("transpose_b") or (count is not None and count < _FEWEST_PIXELS):
         return None
-    compiled = form.checked(_WeightedSum(size := form.rows_in_a_chunk(count, 1)))
-    return compiled and form.in_chunks(compiled, size, [pixels], [weights])
+    compiled = form.checked(_WeightedSum(size := count if count and count < 4 * _CHUNK else _CHUNK))
+    return None if compiled is None else form.in_chunks(compiled, size, [pixels], [weights])[0]

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
 
 _TYPES = (tf.uint8, tf.int32, tf.float32)
-_MOST_CHANNELS = 8
+_MOST_CHANNELS, _FEWEST_PIXELS = 8, 1 << 12
 # Within these, every place is finite, and whole numbers up to twice its size are exact in a float32.
 _LEAST_DIVISOR, _LARGEST_DIVIDEND = 2.0**-4, 2.0**18
 _MARGIN = 2  # of the filler around an image, so that all four neighbours of a place can lie in it
@@ -147,36 +147,30 @@ def _nearest(place: tf.Tensor) -> tf.Tensor:
     return tf.where(place < 0, -whole, whole)
 
 
-def warped(op: Op, images: tf.Tensor, transforms: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor] | None:
-    """Return the results of the form of a projective transform, if it has one."""
-    size, filler = op.inputs[2].constant, rest[1] if len(rest) > 1 else tf.constant(0.0)
+def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | None:
+    """Return the result of a projective transform by its form, if it has one."""
+    images, transforms = operands[:2]
+    size, filler = op.inputs[2].constant, operands[3] if len(operands) > 3 else tf.constant(0.0)
     if images.shape.rank != 4 or not images.shape[1:].is_fully_defined() or images.dtype not in _TYPES:
         return None
     if size is None or size.shape != (2,) or transforms.shape[1:] != [8] or filler.shape != []:
         return None
-    count, height, width, channels = images.shape
-    pixels, interpolation = math.prod(size.tolist()), op.attr("interpolation")
-    if min(height, width, *size) < 2 or max(pixels, height * width) > form.MOST_PIXELS:
-        return None
-    if not 0 < channels <= _MOST_CHANNELS or (count is not None and count * pixels < form.FEWEST_PIXELS):
+    (count, height, width, channels), interpolation = images.shape, op.attr("interpolation")
+    if min(height, width, *size) < 2 or not 0 < channels <= _MOST_CHANNELS:
         return None
     # A blend of large integers may not fit their type.
-    if interpolation not in (b"NEAREST", b"BILINEAR") or (interpolation, images.dtype) == (
-        b"BILINEAR",
-        tf.int32,
-    ):
+    if interpolation != b"NEAREST" and (interpolation != b"BILINEAR" or images.dtype == tf.int32):
         return None
-    if count is not None and transforms.shape[0] not in (None, 1, count):
+    # The form copies the whole image, which a small result would not repay.
+    if (pixels := math.prod(size.tolist())) * 16 < height * width:
         return None
-    rows, fill_mode = (
-        form.rows_in_a_chunk(count, max(pixels, height * width)),
-        op.attr("fill_mode", b"CONSTANT"),
-    )
-    warp = _Warp(
-        (rows, height, width, channels), images.dtype, tuple(size.tolist()), interpolation, fill_mode
-    )
-    if (compiled := form.checked(warp)) is None:
+    rows, fill_mode = form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS), op.attr("fill_mode", b"CONSTANT")
+    if not rows or (count is not None and transforms.shape[0] not in (None, 1, count)):
+        return None
+    shape = (rows, height, width, channels)
+    compiled = form.checked(_Warp(shape, images.dtype, tuple(size.tolist()), interpolation, fill_mode))
+    if compiled is None:
         return None
     # This fails as the kernel does, unless there is one transform or one for each image.
-    each = tf.broadcast_to(transforms, [tf.shape(images)[0] if count is None else count, 8])
-    return form.in_chunks(compiled, rows, [images, each], [filler])
+    each = tf.broadcast_to(transforms, [count or tf.shape(images)[0], 8])
+    return form.or_else(form.in_chunks(compiled, rows, [images, each], [filler]), otherwise)

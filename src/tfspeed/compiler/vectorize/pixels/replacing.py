@@ -6,20 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.numerics.kernels import same_in_a_form
+from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir import Op, edit
 from tfspeed.compiler.ir.ops import DOUBTFUL
-from tfspeed.compiler.vectorize.pixels import colours, filters, form, mixing, projective
+from tfspeed.compiler.vectorize.pixels import colours, filters, mixing, projective
 
 
-def _colours(op: Op, images: tf.Tensor, *amount: tf.Tensor) -> list[tf.Tensor] | None:
-    is_scalar = all(each.shape == [] for each in amount)
-    return colours.changed_colours(op.type, images, *amount) if is_scalar else None
-
-
-# Each takes an op and its operands. It returns the results of a form, or None.
+# Each takes an op, a function that writes it as it is, and its operands. It returns the result, or None.
 _FORMS: Mapping[str, Callable[..., Any]] = {
-    **dict.fromkeys(colours.COLOUR_OPS, _colours),
+    **dict.fromkeys(colours.COLOUR_OPS, colours.changed_colours),
     "ImageProjectiveTransformV2": projective.warped,
     "ImageProjectiveTransformV3": projective.warped,
     "DepthwiseConv2dNative": filters.filtered,
@@ -31,15 +28,17 @@ class _NoForm(Exception):
     """The op has no form for operands of these types and shapes."""
 
 
-def in_faster_form(op: Op) -> Sequence[Op]:
+def in_faster_form(op: Op, tolerances: Tolerances) -> Sequence[Op]:
     """Return ops that make the op's result to the same bits, or none if it has no faster form."""
     if op.type not in _FORMS or DOUBTFUL in op.attrs:
         return ()
+    if not same_in_a_form(op, tolerances.ranges) and not tolerances.allow(op):
+        return ()
 
     def body(*operands: tf.Tensor) -> list[tf.Tensor]:
-        if (results := _FORMS[op.type](op, *operands)) is None:
+        if (result := _FORMS[op.type](op, lambda: emit(op, operands)[1], *operands)) is None:
             raise _NoForm
-        return [form.or_else(results, lambda: emit(op, operands)[1])]
+        return [result]
 
     try:
         ops, [result] = edit.spliced(body, op.inputs)

@@ -3,6 +3,7 @@
 Flips, crops and pads are made of array ops.
 """
 
+import functools
 import math
 
 import tensorflow as tf
@@ -10,11 +11,8 @@ import tensorflow as tf
 from tfspeed.compiler.ir.families import names
 from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples, unbatchable
 from tfspeed.compiler.vectorize.pixels.colours import changed_colours
-from tfspeed.compiler.vectorize.pixels.form import or_else
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
-
-_FEWEST_NUMBERS = 16 * 16 * 3  # of an example; smaller ones would not fill a form's chunks
 
 
 def convolve_each_channel(call: Call) -> Result:
@@ -85,9 +83,9 @@ def adjust_in_hsv(call: Call) -> Result:
     """Adjust hue or saturation. The kernels take only one amount, so examples with their own need a form."""
     if call.is_shared(1):
         return same_op(call)
-    is_large = call.rank(0) >= 3 and call.rank(1) == 0 and math.prod(call.shape(0)) >= _FEWEST_NUMBERS
-    results = changed_colours(call.op.type, call.stacked(0), call.stacked(1)) if is_large else None
-    return loop_over_examples(call) if results is None else or_else(results, lambda: loop_over_examples(call))
+    in_a_loop = functools.partial(loop_over_examples, call)
+    result = changed_colours(call.op, in_a_loop, call.stacked(0), call.stacked(1)) if call.rank(0) > 2 else None
+    return in_a_loop() if result is None else result
 
 
 _RESIZES = names("ResizeBilinear ResizeBicubic ResizeNearestNeighbor ResizeArea ScaleAndTranslate")
