@@ -33,6 +33,7 @@ PASSES = (
     PassEntry("drop-unused", "pruning", saves_work=True, preparatory=True),
     PassEntry("move-crop", "pruning", saves_work=True, preparatory=True),
     PassEntry("unbatch-map", "batching", saves_work=True, preparatory=True),
+    PassEntry("skip-branches", "pruning", saves_work=True, preparatory=True),
     PassEntry("cache", "caching", saves_work=True, stepping_stone=True),
     PassEntry("parallel-decode", "concurrency", saves_work=True, stepping_stone=True),
     PassEntry("crop-jpeg", "pruning", saves_work=True, stepping_stone=True),

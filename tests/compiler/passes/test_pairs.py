@@ -40,6 +40,11 @@ def lines_of(name):
     return tf.data.TextLineDataset(name, buffer_size=1024).map(tf.strings.length)
 
 
+def one_of_two(x, n):
+    y = tf.cond(n == 0, lambda: -x, lambda: x)
+    return tf.cond(n == 1, lambda: tf.abs(y), lambda: y)
+
+
 def counting():
     yield from range(4)
 
@@ -64,6 +69,7 @@ PIPELINES = {
         .batch(4)
         .map(lambda x: tf.image.resize(x, [2, 2], "nearest"))
     ),
+    "skip-branches": lambda: slices(ROWS, range(8)).map(one_of_two),
     "cache": lambda: slices(NAMES).map(lambda name: tf.io.decode_png(tf.io.read_file(name), 3)),
     "parallel-decode": lambda: slices(NAMES).map(lambda name: (tf.io.read_file(name), tf.random.uniform([]))),
     "crop-jpeg": lambda: slices(NAMES).map(
