@@ -28,6 +28,7 @@ STEP_SETTINGS = (
     "onednn",
     "intra-op-threads",
     "inter-op-threads",
+    "own-rows",
 )
 PERMISSIONS = ("reorder", "pure-python", "precision", "recipe")
 REWRITES = tuple(entry.name for entry in PASSES)
