@@ -13,6 +13,7 @@ from typing import Any, get_args
 
 from tfspeed.adapters.calls import Method, ModelCall, is_dataset
 from tfspeed.adapters.frameworks import plain_loops
+from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.frames import is_building_a_model, is_keras, module_of
@@ -22,8 +23,6 @@ from tfspeed.place import Place
 from tfspeed.session.dispatch import Dispatcher, is_ours
 from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library, Participant, Patch
 
-# A distributed dataset is read by a training loop whose length cannot be seen.
-_ASSUMED_EPOCHS = 10
 # After each read begins, the participants are shown so many calls of a tf.function that needs no new trace.
 _CALLS_SHOWN, _MOST_FUNCTIONS = 8, 256
 
@@ -210,7 +209,7 @@ class Hooks:
         return self._chosen(DatasetRead(value, caller, "loop", may_stop=True)) if is_dataset(value) else value
 
     def _chosen_for_replicas(self, dataset: Any, caller: FrameType) -> Any:
-        read = DatasetRead(dataset, caller, "distribution", _ASSUMED_EPOCHS, may_stop=True, distributed=True)
+        read = DatasetRead(dataset, caller, "distribution", ASSUMED_EPOCHS, may_stop=True, distributed=True)
         return self._chosen(read) if is_dataset(dataset) else dataset
 
     def _started(self, result: Any) -> Any:
