@@ -11,7 +11,6 @@ from tfspeed.compiler.ir.ops import (
     CACHED,
     DRAW_EACH,
     NEXT_SEED,
-    NUMBER,
     computes_with_floats,
     is_float,
     memoized,
@@ -129,7 +128,7 @@ def attrs_of(op: Op, name_of: Callable[[Function], str]) -> dict[str, graphs.Att
 
 
 def node_name(op: Op) -> str:
-    return f"{NUMBER[1:]}{op.attr(NUMBER)}x" if NUMBER in op.attrs else op.type.lstrip("_")
+    return op.type.lstrip("_")
 
 
 def in_turn(
