@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
-from tfspeed.compiler.analysis.numerics.ranges import limits, open_bodies
+from tfspeed.compiler.analysis.numerics.ranges import open_bodies
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir import Function, Op
 from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, Rule, loop_over_examples
+from tfspeed.compiler.vectorize.pixels.form import lacks_subnormals
 from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
@@ -37,7 +38,7 @@ class RoundingSensitiveOps:
             return rule(call)
         if call.op in self.always or any(isinstance(operand, RaggedBatch) for operand in call.operands):
             raise Refusal("rounding", ROUNDS)
-        usual = tf.reduce_all([_lacks_subnormals(call.aligned(i, 0)) for i in range(len(call.operands))])
+        usual = tf.reduce_all([lacks_subnormals(call.aligned(i, 0)) for i in range(len(call.operands))])
         return graphs.rare_branch(
             usual, lambda: tf.nest.flatten(rule(call)), lambda: loop_over_examples(call)
         )
@@ -48,11 +49,3 @@ def _ops(function: Function) -> Iterator[Op]:
         yield op
         for body in open_bodies(op):
             yield from _ops(body)
-
-
-def _lacks_subnormals(numbers: tf.Tensor) -> tf.Tensor:
-    """Return whether no number is subnormal."""
-    # Less one and without the sign, a zero's bits are the greatest and a subnormal number's the least.
-    bits = tf.bitcast(numbers, f"int{numbers.dtype.size * 8}")
-    sizes = tf.bitwise.bitwise_and(bits - 1, bits.dtype.max)
-    return tf.reduce_min(sizes) >= (1 << limits(numbers.dtype).nmant) - 1
