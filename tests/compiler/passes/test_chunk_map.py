@@ -78,8 +78,20 @@ def test_a_generator_is_not_read_ahead():
 
 
 def test_elements_of_varying_shape_are_not_stacked():
-    written = slices(np.arange(9)).map(tf.range).filter(lambda row: tf.size(row) > 2).padded_batch(2)
+    written = slices(np.arange(9)).map(tf.eye).filter(lambda square: tf.size(square) > 2).padded_batch(2)
     assert apply("chunk-map", written).codes == {"varying-shape"}
+
+
+def test_rows_pass_a_shuffle_packed_and_are_never_unpacked_one_by_one():
+    def build():
+        rows = (
+            slices(np.arange(19) % 7).map(lambda n: (tf.range(n), n)).filter(lambda row, _: tf.size(row) != 2)
+        )
+        return rows.shuffle(5, seed=1).map(lambda row, n: (row[:4] + n, n)).padded_batch(3)
+
+    chunks = "slices | batch(3) | map | unbatch"
+    assert_rewrites("chunk-map", build, f"{chunks} | map | shuffle(5) | map | padded_batch(3)")
+    assert_rewrites("chunk-map batch-map", build, f"{chunks} | shuffle(5) | batch(3) | map")
 
 
 def test_a_shuffle_that_is_used_twice_is_not_read_ahead_into_its_next_order():

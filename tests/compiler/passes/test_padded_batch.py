@@ -40,6 +40,18 @@ def test_what_the_head_makes_is_padded_as_before():
     assert_rewrites("batch-map", build, "slices | map | padded_batch(3) | map")
 
 
+def test_what_follows_a_row_from_the_head_is_batched_and_draws_are_compared():
+    def body(label):
+        row = tf.unique(tf.range(label) // 2)[0]
+        order = tf.sort(tf.random.shuffle(row)) + tf.random.uniform(tf.shape(row), 0, 1, tf.int64)
+        return row, tf.cumsum(tf.concat([[label], order[1:]], 0)) * 2
+
+    def build():
+        return slices(LABELS).map(body).padded_batch(3)
+
+    assert_rewrites("batch-map", build, "slices | map | batch(3) | map")
+
+
 def test_a_row_that_is_too_long_raises_the_same_error():
     written = slices(LINES, LABELS).map(tokenize).padded_batch(3, ([3], [None], [3], []))
     with pytest.raises(tf.errors.DataLossError):

@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import as_written, assert_batches, assert_both_fail, assert_close, noise, split_of, whole
+from support.oracle import (
+    as_written,
+    assert_batches,
+    assert_both_fail,
+    assert_close,
+    batched,
+    noise,
+    split_of,
+    whole,
+)
 from support.varying import assert_same_rows, batched_results, prepared, texts
 
 from tfspeed.compiler.vectorize.ragged import layout
@@ -81,6 +90,41 @@ BODIES = {
         tf.tile([n, 1], [n]),
     ),
     "branch": lambda x, n: tf.cond(tf.size(x) > n, lambda: x[n], lambda: tf.reduce_sum(x)),
+    "branch-to-rows": lambda x, n: tf.cond(n > 1, lambda: (x[:n], pairs(x), n), lambda: (n[None], TABLE, -n)),
+    "scans": lambda x, n: (
+        tf.cumsum(x, exclusive=True),
+        tf.math.cumprod(pairs(x), reverse=True),
+        tf.cumsum(pairs(x), 1),
+        tf.roll(x, n - 3, 0),
+    ),
+    "ties": lambda x, n: (
+        tf.argsort(x % 2),
+        tf.sort(tf.where(x > 4, np.nan, pairs(x)[:, 0])),
+        *tf.math.top_k(tf.where(x > 1, -np.inf, 0.0), tf.minimum(n, tf.size(x))),
+        tf.argmin(tf.concat([x % 2, [tf.int32.max]], 0)),
+        tf.math.top_k([n, 1, 1, 2, n, 0, 7], n).indices,
+    ),
+    "scatter": lambda x, n: (
+        tf.tensor_scatter_nd_update(x, (x % tf.size(x))[:, None], tf.range(tf.size(x))),
+        tf.tensor_scatter_nd_add(TABLE, tf.stack([x, x % 2], 1), pairs(x)[:, 0]),
+        tf.scatter_nd(x[:, None], pairs(x), [n + 7, 2]),
+    ),
+    "segments": lambda x, n: (
+        tf.math.segment_sum(x, tf.cumsum(x)),
+        tf.math.segment_max(-x, tf.cumsum(x)),
+        tf.math.unsorted_segment_sum(pairs(x), x - 2, n + 5),
+        tf.math.unsorted_segment_min([n, 1], [0, n], n + 1),
+    ),
+    "inner-axes": lambda x, n: (
+        tf.split(tf.tile(pairs(x), [1, 2]), [1, 3], 1),
+        tf.reshape(pairs(x), [2 * tf.size(x)]),
+        tf.fill([n, 2], n),
+        tf.argmax(pairs(x), 1),
+    ),
+    "stateless-draws": lambda x, n: (
+        tf.random.stateless_uniform(tf.shape(pairs(x)), [n, 1]),
+        tf.random.stateless_uniform([n], [2, n], -n, 5, tf.int32),
+    ),
 }
 
 
@@ -130,12 +174,41 @@ FAILURES = {
     "half-a-pair": lambda x: tf.reduce_sum(tf.reshape(x, [-1, 2])),
     "lengths-clash": lambda x: tf.reduce_sum(x[1:] + x[2:]),
     "assertion": checked,
+    "top-k": lambda x: tf.math.top_k(x, 2).values,
+    "argmax": lambda x: tf.argmax(x[1:]),
+    "scatter": lambda x: tf.reduce_sum(tf.tensor_scatter_nd_update(x, [[1]], [0])),
+    "unsorted-ids": lambda x: tf.reduce_sum(tf.math.segment_sum(x, x)),
+    "segment": lambda x: tf.reduce_sum(tf.math.unsorted_segment_sum(x, x // 2, tf.size(x))),
+    "computed-shape": lambda x: tf.reduce_sum(tf.reshape(x, [tf.size(x) // 2, 2])),
 }
 
 
 @pytest.mark.parametrize("body", FAILURES.values(), ids=FAILURES)
 def test_an_error_in_one_row_is_not_hidden_by_its_neighbours(body):
     assert_both_fail(lambda line: body(numbers(line)), FULL[:3])
+
+
+def drawn(x):
+    chances = tf.random.uniform(tf.shape(x), seed=1)
+    limited = tf.random.uniform(tf.shape(x), 0, tf.size(x), tf.int32, seed=2)
+    return [padded_to(row, 7) for row in (chances, limited, tf.random.shuffle(x, seed=3))]
+
+
+def test_seeded_draws_of_any_length_stay_the_same():
+    assert_batches(lambda line: drawn(numbers(line)), LINES)
+
+
+def test_unseeded_draws_keep_their_distribution():
+    def body(n):
+        shuffled, number = tf.random.shuffle(tf.range(n)), tf.random.uniform([], 1, n + 1, tf.int32)
+        return padded_to(shuffled, 3), number, padded_to(tf.random.uniform([n], 0, n, tf.int32), 3)
+
+    [(orders, number, row)] = batched(body, np.tile(np.int32([3, 2]), 1200), size=2400).as_numpy_iterator()
+    for values, kinds in ((orders[::2], 6), (orders[1::2], 2), (number[::2], 3), (row[1::2], 4)):
+        counts = np.unique(values, axis=0, return_counts=True)[1]
+        np.testing.assert_allclose(counts, [1200 / kinds] * kinds, atol=110)  # six standard deviations
+    assert (np.sort(orders[1::2]) == [-1, 0, 1]).all()
+    assert set(number[1::2]) == {1, 2}
 
 
 def test_an_op_without_a_rule_for_rows_stays_per_example():

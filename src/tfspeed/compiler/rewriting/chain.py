@@ -7,16 +7,32 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import tensorflow as tf
+
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Effect, Map, Stage, can_fail, edit, effect_of, function_effect, place_of_op
+from tfspeed.compiler.ir import (
+    Batch,
+    Effect,
+    Kind,
+    Map,
+    Stage,
+    Trait,
+    can_fail,
+    edit,
+    effect_of,
+    function_effect,
+    place_of_op,
+    walk,
+)
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.ops import CACHED, NEXT_SEED, REPEATABLE, Function, Op, Value
-from tfspeed.compiler.ir.stages import MOST_OPS, in_parallel, mapped, with_function
+from tfspeed.compiler.ir.stages import ENDLESS, MOST_OPS, in_parallel, mapped, stacked_spec, with_function
 from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
 from tfspeed.compiler.vectorize.split import Split
+from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 from tfspeed.refusal import Refusal
 
@@ -52,7 +68,7 @@ def why_too_large(stages: Sequence[Stage]) -> Refusal | None:
 def chain_of(stages: Sequence[Stage]) -> Chain:
     """Return the stages as one chain, with its ops prepared for batching."""
     functions: dict[int, Function] = {}
-    given: tuple[Value, ...] = ()
+    given = tuple(Value(part.dtype, part.shape) for part in _settled_spec(stages[0].source))
     for i, stage in enumerate(stages):
         if isinstance(stage, Map):
             functions[i] = with_counted_seeds(_narrowed(stage.function, given))
@@ -65,6 +81,18 @@ def chain_of(stages: Sequence[Stage]) -> Chain:
     function = composed(runs)
     written_in = {op.done: i for i, part in functions.items() for op in part.ops}
     return Chain(stages[0].source, tuple(stages), function, stage_indices_of(function, written_in))
+
+
+def _settled_spec(stage: Stage) -> list[tf.TensorSpec]:
+    """Return the stage's parts, with the sizes of batches that cannot be short, as those of random seeds."""
+    parts = list(datasets.flat_specs(stage.spec))
+    if stage.kind is Kind.ZIP and stage.inputs:
+        return [part for source in stage.inputs for part in _settled_spec(source)]
+    if stage.kind is Kind.BATCH and isinstance(stage, Batch):
+        # Not every stage that calls itself endless is.
+        if all(s.kind in (Kind.BATCH, Kind.RANDOM) for s in walk(stage)) and stage.source.length == ENDLESS:
+            return list(stacked_spec(tuple(_settled_spec(stage.source)), stage.size))
+    return _settled_spec(stage.source) if stage.inputs and stage.has(Trait.PASSABLE) else parts
 
 
 def stage_indices_of(function: Function, known: Mapping[object, int]) -> dict[Op, int]:
@@ -142,8 +170,8 @@ def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:
     for op in chain.function.ops:
         if op in cut.head:
             groups.setdefault(chain.stage_indices[op], []).append(op)
-    if not groups and cut.carried != chain.function.arguments:
-        groups[0] = []
+    if cut.carried != chain.function.arguments:
+        groups.setdefault(max(groups, default=0), []).extend(cut.packing)
     return rebuilt(chain, groups, cut.carried, lambda _: synchronous)
 
 
@@ -193,7 +221,9 @@ def cut_refusals(chain: Chain, cut: Split, per_example: Mapping[Op, Refusal | No
 
 def summary(cut: Split, function: Function) -> str:
     total = len(function.ops)
-    return f"{'all' if cut.batched == total else f'{cut.batched} of'} {total} ops run once a batch"
+    if cut.batched == total:
+        return "the whole map runs once a batch"
+    return f"{cut.batched} of the map's {total} ops run once a batch"
 
 
 def any_can_fail(ops: Collection[Op]) -> bool:

@@ -1,10 +1,11 @@
 """Decide which ops of a per-example function run on the batch, and write that batched function.
 
 The ops that stay per example are the head, and the others the tail. Nothing in the head needs the tail.
+What the head hands on has one shape, or is a light row, which it packs.
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -17,7 +18,8 @@ from tfspeed.compiler.ir.ops import CACHED
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacked, stack, unbatchable
 from tfspeed.compiler.vectorize.interpreter import Interpreter
-from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.compiler.vectorize.ragged import layout, packed
+from tfspeed.compiler.vectorize.repeats import without_repeats
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.refusal import Refusal
 
@@ -25,6 +27,8 @@ from tfspeed.refusal import Refusal
 _OPS_WORTH_A_LOOP = 3
 # Each cut that fails is traced again. After this many ops in all, the function stays per example.
 _MOST_TRACED_OPS = 6000
+# A row is packed only to batch this many ops more, and an op on rows loops only to keep so many batched.
+_OPS_WORTH_A_PACKED_ROW, _OPS_WORTH_A_LOOP_OVER_ROWS = 4, 12
 _SCOPE = "batched"
 _VARYING = unbatchable("it reads a value whose shape differs from one example to the next, or is not known")
 
@@ -44,6 +48,7 @@ class Split:
     tail: Function  # from the carried values, stacked, to the results, stacked
     batched: int  # how many ops left the head
     unbatchable: Mapping[Op, Refusal]  # the ops that forced the cut or a loop, each with its reason
+    packing: tuple[Op, ...] = ()  # these follow the head, and make some of what is carried
 
 
 def split(
@@ -51,28 +56,59 @@ def split(
     sensitive: RoundingSensitiveOps,
     per_example: Collection[Op] = (),
     paddings: Sequence[Padding] = (),
+    packs_results: bool = False,
 ) -> Split:
     """Cut a function into its head and its batched tail. `per_example` are ops that must be in the head.
 
     With `paddings`, one for each result, the tail pads its results, but for carried ones of varying shape.
+    With `packs_results`, it packs those that are rows.
     """
     traced = 0
-    head, looped, reasons = set(per_example), set[Op](), dict[Op, Refusal]()
+    forced, looped, reasons = set(per_example), set[Op](), dict[Op, Refusal]()
     while True:
-        head = _closed(function, head, reasons)
+        head, stuck, rows = _head(function, forced, bool(paddings), packs_results)
         ops = [op for op in function.ops if op not in head]
         if ops and (traced := traced + len(ops)) > _MOST_TRACED_OPS:
-            head.update(ops)
+            forced.update(function.ops)
             continue
-        carried = _carried(function, ops)
-        tail, failures = _batched(
-            Function(carried, tuple(ops), function.results), paddings, looped, sensitive
-        )
+        packing = {row: packed.packing(row) for row in rows}
+        carried = tuple(packing[v].outputs[0] if v in packing else v for v in _carried(function, ops))
+        unpacking = [packed.unpacking(op.outputs[0], row) for row, op in packing.items()]
+        part = Function(carried, (*unpacking, *ops), function.results)
+        tail, failures = _batched(part, paddings, packs_results, looped, sensitive)
         if not failures:
-            return Split(frozenset(head), carried, tail, len(ops) - len(looped - head), reasons)
+            batched, reasons = len(ops) - len(looped - head), dict.fromkeys(stuck, _VARYING) | reasons
+            return Split(frozenset(head), carried, tail, batched, reasons, tuple(packing.values()))
         for op, reason in failures.items():
             reasons.setdefault(op, reason)
-            (looped if op not in looped and _worth_a_loop(op, ops) else head).add(op)
+            (looped if op not in looped and _worth_a_loop(op, ops) else forced).add(op)
+
+
+def _head(
+    function: Function, forced: set[Op], pads: bool, packs_results: bool
+) -> tuple[set[Op], list[Op], list[Value]]:
+    """Return the head, the ops that shapes have forced into it, and the rows that it must pack."""
+    head, stuck = _closed(function, forced, packed.is_light)
+    tail = [op for op in function.ops if op not in head]
+    read, ready = {value for op in tail for value in op.inputs}, _packed_rows(function)
+    varying = [value for value in _carried(function, tail) if not _stackable(value) and value not in ready]
+    # A padded batch takes no packed row beside those that it pads.
+    packs_all = packs_results or (pads and any(value in read for value in (*varying, *ready)))
+    rows = [value for value in varying if packs_all or value in read]
+    if not rows or packs_results:
+        return head, stuck, rows
+    plain, why = _closed(function, forced, lambda _: False, packs=not pads)
+    # A map that only packs is a call that there would not be.
+    cost = _OPS_WORTH_A_PACKED_ROW * (len(rows) + (not head))
+    return (
+        (head, stuck, rows)
+        if all(map(packed.is_light, rows)) and len(plain - head) >= cost
+        else (plain, why, [])
+    )
+
+
+def _packed_rows(function: Function) -> set[Value]:
+    return {op.inputs[0] for op in function.ops if packed.unpacks_a_row(op)}
 
 
 def _carried(function: Function, tail: Sequence[Op]) -> tuple[Value, ...]:
@@ -85,59 +121,74 @@ def _carried(function: Function, tail: Sequence[Op]) -> tuple[Value, ...]:
     return tuple(needed) or (Value.of(False, tf.bool),)
 
 
-def _closed(function: Function, head: set[Op], reasons: dict[Op, Refusal]) -> set[Op]:
-    """Grow the head until `batch` can stack all that the tail needs from it."""
+def _closed(
+    function: Function, head: set[Op], may_pack: Callable[[Value], bool], packs: bool = True
+) -> tuple[set[Op], list[Op]]:
+    """Grow the head until `batch` can stack all that the tail needs from it. Return the first ops added too."""
+    first: list[Op] = []
+    ready = _packed_rows(function) if packs else set()
+
+    def is_loose(value: Value) -> bool:
+        return not (_stackable(value) or value in ready or may_pack(value))
+
     while True:
         head = edit.ancestry(function.ops, head)
         available = (*function.arguments, *(value for op in head for value in op.outputs))
-        loose = {value for value in available if not _stackable(value)}
+        loose = set(filter(is_loose, available))
         stuck = []
         for op in function.ops:
             if op not in head and not loose.isdisjoint(op.inputs):
                 stuck.append(op)
-                loose.update(value for value in op.outputs if not _stackable(value))
+                loose.update(filter(is_loose, op.outputs))
         if not stuck:
-            return head
-        reasons.setdefault(stuck[0], _VARYING)
+            return head, first
+        first.append(stuck[0])
         head.update(stuck)
 
 
 def _stackable(value: Value) -> bool:
-    return value.given or (value.static and value.dtype not in (tf.variant, tf.resource))
+    return value.given or layout.is_dense(value)
 
 
 def _worth_a_loop(op: Op, ops: Sequence[Op]) -> bool:
-    if effect_of(op) & (Effect.SEED_STATE | OBSERVABLE) or not all(map(_stackable, op.outputs)):
+    varying = [value for value in op.outputs if not _stackable(value)]
+    varying += filter(layout.is_row, op.inputs)
+    if effect_of(op) & (Effect.SEED_STATE | OBSERVABLE) or not all(map(packed.is_light, varying)):
         return False
     if CACHED in op.attrs or op.type in families.FILE_READS or calls_python(op):
         return False  # Waiting is best shared out, example by example.
-    return op.type in families.DRAWS or len(edit.ancestry(ops, [op])) > _OPS_WORTH_A_LOOP
+    least = _OPS_WORTH_A_LOOP_OVER_ROWS if varying else _OPS_WORTH_A_LOOP
+    return op.type in families.DRAWS or len(edit.ancestry(ops, [op])) > least
 
 
 def _batched(
-    part: Function, paddings: Sequence[Padding], looped: Collection[Op], sensitive: RoundingSensitiveOps
+    part: Function,
+    paddings: Sequence[Padding],
+    packs: bool,
+    looped: Collection[Op],
+    sensitive: RoundingSensitiveOps,
 ) -> tuple[Function, dict[Op, Refusal]]:
     """Return the batched form of a part of a function, which is of no use if any op is refused."""
 
     def work() -> tuple[Function, dict[Op, Refusal]]:
         failures: dict[Op, Refusal] = {}
-        tail = _trace_tail(part.ops, part.arguments, part.results, paddings, looped, sensitive, failures)
-        return Function((), (), ()) if failures else simplify(tail), failures
+        tail = _trace_tail(part, paddings, packs, looped, sensitive, failures)
+        return Function((), (), ()) if failures else without_repeats(simplify(tail)), failures
 
     fillers = tuple((padding.shape, tf.io.serialize_tensor(padding.filler).numpy()) for padding in paddings)
-    return reused(("batch", fillers), part, work, looped, sensitive.always, sensitive.on_subnormals)
+    return reused(("batch", fillers, packs), part, work, looped, sensitive.always, sensitive.on_subnormals)
 
 
 def _trace_tail(
-    ops: Sequence[Op],
-    carried: Sequence[Value],
-    results: Sequence[Value],
+    part: Function,
     paddings: Sequence[Padding],
+    packs: bool,
     looped: Collection[Op],
     sensitive: RoundingSensitiveOps,
     failures: dict[Op, Refusal],
 ) -> Function:
     """Return the batched ops. It goes on past a refusal, so that one trace finds all the `failures`."""
+    carried, ops, results = part.arguments, part.ops, part.results
 
     def body(*tensors: tf.Tensor) -> list[tf.Tensor]:
         size = tf.shape(tensors[0])[0]
@@ -156,6 +207,9 @@ def _trace_tail(
                 if _stackable(value):
                     stand_in = tf.raw_ops.Placeholder(dtype=value.dtype, shape=[None, *value.shape])
                     interpreter.values[value] = Stacked(stand_in)
+                elif packed.is_light(value):
+                    stand_in = tf.raw_ops.Placeholder(dtype=value.dtype, shape=value.shape)
+                    interpreter.values[value] = RaggedBatch(stand_in, tf.zeros([size], tf.int32))
                 else:
                     lost.add(value)
         for op in ops:
@@ -168,7 +222,9 @@ def _trace_tail(
             return []
         batches = []
         for value, padding in itertools.zip_longest(results, paddings):
-            if padding is None or (value in carried and not value.static):
+            if packs:
+                batches.append(packed.as_batch(interpreter.operand(value), value.shape, size))
+            elif padding is None or (value in carried and not value.static):
                 batches.append(_as_batch(interpreter.operand(value), value, size))
             else:
                 batches.append(_as_padded(interpreter.operand(value), padding, size))

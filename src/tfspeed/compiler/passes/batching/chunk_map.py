@@ -10,18 +10,20 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, batch_size
-from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Stage, Trait, edit, walk
-from tfspeed.compiler.ir.stages import after, mapped, stacked_spec
+from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Stage, Trait, edit
+from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
+from tfspeed.compiler.rewriting import chunks
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.vectorize.prepare import unchecked_shapes
+from tfspeed.compiler.vectorize.ragged import packed
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
-from tfspeed.refusal import Refusal
 
 _USUAL_SIZE, _CHUNK_BYTES = 256, 16 << 20
+_OPS_WORTH_A_STAGE = 24
 
 
 def chunk_map(stage: Stage, facts: Facts) -> Proposals:
@@ -37,7 +39,7 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     path = _stages_up_to_batch(stage, facts) if isinstance(stage, Map) else None
     if path is not None and not any(why_not_past(op, path, later.stops_early) for op in ops):
         return
-    if refusal := _why_not(stage, facts):
+    if refusal := chunks.why_not(stage, facts, packed.is_light):
         # Where there is a way to the batch, batch-map says what stays behind.
         yield from [refusal.at(stage.place)] if path is None else []
         return
@@ -52,14 +54,19 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     size = _chunk_size(chain.function, later.batch)
     per_example = chains.per_example_ops(chain, facts, stage, size)
     tolerances = facts.precision.of(chain.function, chain.source, stage)
-    cut = split(chain.function, RoundingSensitiveOps.among(chain.function, tolerances), per_example)
+    has_rows = not all(part.shape.is_fully_defined() for part in datasets.flat_specs(stage.spec))
+    sensitive = RoundingSensitiveOps.among(chain.function, tolerances)
+    cut = split(chain.function, sensitive, per_example, packs_results=has_rows)
     yield from chains.cut_refusals(chain, cut, per_example)
     if not cut.batched or size < 2:
         return
+    # Each row must be unpacked again, and a head is a call for each example as before.
+    if has_rows and (cut.head or cut.packing) and cut.batched < _OPS_WORTH_A_STAGE:
+        return
     head = chains.with_head_only(chain, cut, synchronous=False)
-    chunks = after(head, Kind.BATCH, stacked_spec(head.spec), batch_size=size, drop_remainder=False)
+    stacked = chunks.of(head, size)
     tail = _dropping_rejected(cut.tail) if isinstance(stage, Filter) else cut.tail
-    result = after(chains.tail_map(chain, chunks, tail, synchronous=False), Kind.UNBATCH, stage.spec)
+    result = chunks.taken_apart(chains.tail_map(chain, stacked, tail, synchronous=False), stage)
     yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
 
 
@@ -93,29 +100,6 @@ def _stages_up_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
         elif not isinstance(consumer, Map):
             return None
         stage = consumer
-    return None
-
-
-def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
-    later = facts.downstream[stage]
-    parts = datasets.flat_specs(stage.spec)
-    if not all(part.shape.is_fully_defined() and part.dtype != tf.variant for part in parts):
-        return Refusal("varying-shape", "its elements may differ in shape, and cannot be stacked")
-    if any(0 in part.shape for part in parts):
-        # TensorFlow 2.18 crashes when it takes such a batch apart.
-        return Refusal("empty-part", "a part of its elements has no values, and cannot be unbatched")
-    if unchecked_shapes.may_not_stack(stage, facts):
-        return unchecked_shapes.UNCHECKED_SHAPE
-    if refusal := facts.why_not_ahead(stage):
-        return refusal
-    if later.skips_errors:
-        return Refusal("ignore-errors", "in a chunk, one bad example would take the others with it")
-    fallible = any(chains.any_can_fail(f.ops) for earlier in walk(stage) for f in earlier.functions.values())
-    if fallible and later.stops_early:
-        return Refusal("errors", "a chunk could reach a bad example that is never asked for")
-    if fallible and later.batch is None and not facts.access.direct:
-        reason = "it can fail, and the dataset is not finished: optimize it after its batch"
-        return Refusal("not-batched", reason)
     return None
 
 

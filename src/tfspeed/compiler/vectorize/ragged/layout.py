@@ -108,6 +108,11 @@ def slices(rows: RaggedBatch, first: tf.Tensor | int, lengths: tf.Tensor) -> Rag
     return RaggedBatch(_between(rows.values, bounds, tf.range(0, tf.size(bounds), 2)), lengths)
 
 
+def stretches(values: tf.Tensor, first: tf.Tensor | int, lengths: tf.Tensor) -> RaggedBatch:
+    """Take `lengths` elements from `first` on, for each example, of the one row that they all share."""
+    return RaggedBatch(tf.gather(values, _runs(first, first + lengths)), lengths)
+
+
 def _between(values: tf.Tensor, bounds: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
     """Join the stretches that start at the chosen ones of the ascending bounds, and end at the next."""
     # This takes a third of the time of a gather by an index for each element.
@@ -164,10 +169,6 @@ def as_rows(operand: Batched, size: tf.Tensor) -> RaggedBatch:
         return operand
     if not operand.shape.rank:
         raise unbatchable("a scalar has no length")
-    if isinstance(operand, Shared) and operand.shape[0] is None:
-        only = RaggedBatch(operand.tensor, tf.shape(operand.tensor)[:1])
-        inner_shape(only)
-        return select_rows(only, tf.zeros([size], tf.int32))
     stacked = stack(operand, size)
     length, *inner = operand.shape.as_list()
     return RaggedBatch(tf.reshape(stacked, [size * length, *inner]), tf.fill([size], length))

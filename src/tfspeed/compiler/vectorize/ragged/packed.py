@@ -4,12 +4,13 @@ A row is *packed* into a scalar variant, as tf.data does with a ragged tensor. T
 """
 
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import emit, in_turn
-from tfspeed.compiler.ir import Op, Value
-from tfspeed.compiler.vectorize.call import Call, RaggedBatch, Result, unbatchable
+from tfspeed.compiler.ir import Function, Op, Value
+from tfspeed.compiler.vectorize.call import Batched, Call, RaggedBatch, Result, stack, unbatchable
 from tfspeed.compiler.vectorize.ragged import layout
 
 _WIDEST_LIGHT = 16  # numbers in one element of a row
@@ -38,6 +39,16 @@ def unpacking(packed: Value, row: Value) -> Op:
     )
 
 
+def packing_of(parts: Sequence[Value | tf.TensorSpec]) -> tuple[Function, Function]:
+    """Return the function that packs the rows among an element's parts, and the one that unpacks them."""
+    given, again = ([Value(part.dtype, part.shape) for part in parts] for _ in range(2))
+    packs = {value: packing(value) for value in given if not value.static}
+    results = tuple(packs[value].outputs[0] if value in packs else value for value in given)
+    arguments = tuple(value if value.static else packing(value).outputs[0] for value in again)
+    unpacks = tuple(unpacking(*pair) for pair in zip(arguments, again, strict=True) if pair[0] is not pair[1])
+    return Function(tuple(given), tuple(packs.values()), results), Function(arguments, unpacks, tuple(again))
+
+
 def unpacks_a_row(op: Op) -> bool:
     if op.type != "RaggedTensorFromVariant" or op.attr("output_ragged_rank"):
         return False
@@ -50,6 +61,13 @@ def packed(rows: RaggedBatch) -> tf.Tensor:
     return tf.raw_ops.RaggedTensorToVariant(
         rt_nested_splits=splits, rt_dense_values=rows.values, batched_input=True
     )
+
+
+def as_batch(result: Batched, shape: tf.TensorShape, size: tf.Tensor) -> tf.Tensor:
+    """Return a batch of values of this shape, which are packed if it varies."""
+    if not shape.is_fully_defined():
+        return packed(layout.as_rows(result, size))
+    return layout.to_stacked(result, shape) if isinstance(result, RaggedBatch) else stack(result, size)
 
 
 def unpacked(variants: tf.Tensor, row: Value) -> RaggedBatch:
@@ -69,6 +87,12 @@ def unpack_each(call: Call) -> Result:
     if not unpacks_a_row(call.op):
         raise unbatchable("it gives a ragged tensor")
     return unpacked(call.operands[0].tensor, call.op.outputs[0])  # type: ignore[union-attr]
+
+
+def pack_each(call: Call) -> Result:
+    if call.op.attr("RAGGED_RANK") or call.op.attr("batched_input") or call.op.attr("Tsplits") != tf.int32:
+        raise unbatchable("it packs a ragged tensor")
+    return packed(layout.first_operand(call))
 
 
 def loop_over_rows(call: Call) -> list[RaggedBatch | tf.Tensor]:
@@ -95,3 +119,4 @@ def loop_over_rows(call: Call) -> list[RaggedBatch | tf.Tensor]:
 
 
 RULES = {"RaggedTensorFromVariant": unpack_each}
+ROW_RULES = {"RaggedTensorToVariant": pack_each}

@@ -8,9 +8,19 @@ from tfspeed.compiler.vectorize.ragged import layout
 
 
 def slice_by_strides(call: Call) -> Result:
-    rows = layout.as_rows(call.operands[0], call.size)
     strides = call.constant(3).tolist()
     first, *others = indices_of(call.op, call.rank(0))
+    # One long row, such as a whole text, is not repeated for each example that takes a stretch of it.
+    is_shared = (
+        call.is_shared(0)
+        and first.position is not None
+        and strides[first.position] == 1
+        and not first.shrinks
+    )
+    if is_shared:
+        rows = RaggedBatch(call.shared(0), tf.fill([call.size], tf.shape(call.shared(0))[0]))
+    else:
+        rows = layout.as_rows(call.operands[0], call.size)
     if first.axis is None:
         raise unbatchable(layout.NOT_FIRST)
     if any(index.axis is None or index.position is not None for index in others):
@@ -32,6 +42,8 @@ def slice_by_strides(call: Call) -> Result:
         begin = _clipped(_bound(call, 1, first.position), lengths, low, high)
     if not first.to_end:
         end = _clipped(_bound(call, 2, first.position), lengths, low, high)
+    if is_shared:
+        return layout.stretches(rows.values, begin, tf.maximum(end - begin, 0))
     if stride == 1:
         whole = first.from_start and first.to_end
         return rows if whole else layout.slices(rows, begin, tf.maximum(end - begin, 0))

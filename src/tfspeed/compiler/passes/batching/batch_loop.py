@@ -1,0 +1,127 @@
+"""Run a loop's iterations as a batch: `map(while(step))` becomes `map(count in turn; step on all at once)`.
+
+This is for loops of many small steps, such as one that packs sequences into rows. The loop as written is kept
+for a call that has too few iterations, or too many. `scan(step)` likewise becomes `batch | scan | unbatch`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.backend.emit import emit, given_tensor
+from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.ir import Function, Kind, Map, Op, Stage, Value, edit, families, place_of_op
+from tfspeed.compiler.ir.ops import computes_with_floats
+from tfspeed.compiler.ir.read import trace
+from tfspeed.compiler.ir.stages import mapped
+from tfspeed.compiler.rewriting import chunks
+from tfspeed.compiler.rewriting.loops.counted import counted_loop
+from tfspeed.compiler.rewriting.loops.iterations import MOST_ITERATIONS, Iterations
+from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
+from tfspeed.compiler.vectorize.call import Shared, Stacked
+from tfspeed.compiler.vectorize.ragged import layout, packed
+from tfspeed.compiler.vectorize.repeats import without_repeats
+from tfspeed.internals.data import datasets
+from tfspeed.internals.graph import graphs
+from tfspeed.refusal import Refusal
+
+_LEAST_ITERATIONS = 16  # that repay the further ops of the batched form
+_LEAST_OPS, _SCANNED_AT_ONCE = 6, 256
+
+
+def batch_loop(stage: Stage, facts: Facts) -> Proposals:
+    if stage.kind is Kind.SCAN and stage.functions and not stage.too_large:
+        try:
+            yield from _scan_of_chunks(stage, facts)
+        except Refusal as refusal:
+            yield refusal.at(stage.place)
+    if not isinstance(stage, Map) or stage.function.compiled:
+        return
+    function, batched = stage.function, dict[Op, Sequence[Op]]()
+    for op in (op for op in function.ops if op.type in families.LOOPS):
+        try:
+            batched[op] = _all_at_once(op, function)
+        except Refusal as refusal:
+            yield refusal.at(place_of_op(op) or stage.place)
+    batched = {op: ops for op, ops in batched.items() if ops}
+    if batched and facts.errors_race_draws(stage, function):
+        yield OTHER_DRAWS.at(stage.place)
+    elif batched:
+        function = replace(function, ops=tuple(new for op in function.ops for new in batched.get(op, [op])))
+        summary = "a loop's iterations run as one batch"
+        yield Rewrite(
+            replace(stage, functions={"f": simplify(function)}),
+            summary,
+            place_of_op(next(iter(batched))) or stage.place,
+        )
+
+
+def _scan_of_chunks(stage: Stage, facts: Facts) -> Proposals:
+    body, carried = simplify(stage.functions["f"]), len(stage.arguments["initial_state"])
+    state, parts = body.arguments[:carried], body.arguments[carried:]
+    # A scan's floats may be computed on an accelerator, and the batched form runs on the CPU.
+    if len(list(body.all_ops())) < _LEAST_OPS or any(map(computes_with_floats, body.all_ops())):
+        return
+    if why := chunks.why_not(stage, facts, layout.is_row) or chunks.why_not(
+        stage.source, facts, packed.is_light
+    ):
+        raise why
+    iterations, (pack, _) = Iterations.of(body, carried, {}), packed.packing_of(parts)
+    stacked = chunks.of(
+        mapped(stage.source, pack, stage.place) if pack.ops else stage.source, _SCANNED_AT_ONCE
+    )
+
+    def on_a_chunk(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        size, given = tf.shape(tensors[carried])[0], zip(tensors[carried:], parts, strict=True)
+        others = [Stacked(tensor) if v.static else packed.unpacked(tensor, v) for tensor, v in given]
+        last, results = iterations.run(size, tensors[:carried], others)
+        wanted = zip(results, datasets.flat_specs(stage.spec), strict=True)
+        return [*last, *(packed.as_batch(result, part.shape, size) for result, part in wanted)]
+
+    function = without_repeats(simplify(trace(on_a_chunk, [*(v.spec for v in state), *stacked.spec])))
+    spec = tuple(value.spec for value in function.results[carried:])
+    scan = replace(stage, inputs=(stacked,), functions={"f": function}, spec=spec, owner=None)
+    result = chunks.taken_apart(scan.with_arguments(use_default_device=False), stage)
+    yield Rewrite(result, f"{_SCANNED_AT_ONCE} steps of a scan run as one batch", stage.place)
+
+
+def _all_at_once(op: Op, around: Function) -> Sequence[Op]:
+    """Return the ops that stand for the loop, or none if it is known to be short."""
+    loop = counted_loop(op, around)
+    limits = [limit.constant for limit in loop.limits.results if limit.constant is not None]
+    if any(limit < _LEAST_ITERATIONS for limit in limits):
+        return ()
+    iterations = Iterations.of(loop.body, len(loop.state), loop.item_shapes)
+    changing = (*loop.state, *loop.counters)
+    operands = [value for value in dict.fromkeys((*op.inputs, *loop.fixed)) if not value.given]
+
+    def either(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        known: dict[Value, tf.Tensor] = dict(zip(operands, tensors, strict=True))
+        first = [known[value] if value in known else given_tensor(value) for value in op.inputs]
+        fixed = [known[value] for value in loop.fixed]
+        count = loop.iterations(first, fixed)
+
+        def at_once() -> list[tf.Tensor]:
+            size = tf.cast(count, tf.int32)
+            counts = [
+                first[n] + tf.cast(tf.range(size + 1), first[n].dtype) * by for n, by in loop.counters.items()
+            ]
+            others = [*(Stacked(each[:-1]) for each in counts), *map(Shared, fixed)]
+            last, _ = iterations.run(size, [first[n] for n in loop.state], others)
+            return [*last, *(each[-1] for each in counts)]
+
+        def as_written() -> list[tf.Tensor]:
+            results = emit(op, first)[1]
+            return [results[n] for n in changing]
+
+        return graphs.rare_branch(
+            (count >= _LEAST_ITERATIONS) & (count <= MOST_ITERATIONS), at_once, as_written
+        )
+
+    ops, results = edit.spliced(either, operands)
+    sources = dict(enumerate(op.inputs)) | dict(zip(changing, results, strict=True))
+    copies = [edit.identity(sources[n], value) for n, value in enumerate(op.outputs) if not value.given]
+    tidy = (new.with_bodies(lambda branch: without_repeats(simplify(branch))) for new in ops)
+    return [replace(new, after=new.after | op.after, traceback=op.traceback) for new in (*tidy, *copies)]
