@@ -30,10 +30,14 @@ SCRIPTS = {
     "fit": """
 atexit.register(lambda: open("at-exit", "w").close())
 print("total", sum(float(tf.reduce_sum(y)) for _, y in rows.batch(4)))
+def train(*data, **arguments):
+    model.fit(*data, verbose=0, **arguments)
+train(X, X[:, :1])
 try:
-    model.fit(frozen, epochs=9, callbacks=[keras.callbacks.ModelCheckpoint("best.keras")])
+    train(frozen, epochs=9, callbacks=[keras.callbacks.ModelCheckpoint("best.keras")])
 finally:
     model.save("last.keras")
+train(frozen)
 """,
     "loop": """
 compiled = tf.function(step)
@@ -86,7 +90,9 @@ def tfspeed(folder, body, *options):
 @pytest.mark.parametrize("form", SCRIPTS)
 def test_each_form_of_training_is_measured_and_leaves_the_files(tmp_path, form, monkeypatch):
     monkeypatch.setenv("TFSPEED_OVERLAY", "0" if form == "loop" else "1")
-    done, report, findings = tfspeed(tmp_path, SCRIPTS[form], "profile", "--budget", "2", "--strict")
+    chosen = ["--line", "19"] * (form == "fit")
+    done, report, findings = tfspeed(tmp_path, SCRIPTS[form], "profile", "--budget", "2", "--strict", *chosen)
+    assert ("may train again at line 22." in done.stderr) == (form == "fit")
     assert all(report["profile"][f"{rate}_seconds"] > 0 for rate in ("input", "model", "both")), done.stderr
     assert (
         report["bottleneck"] == report["profile"]["bottleneck"] == report["time_details"]["limit"] is not None

@@ -28,8 +28,8 @@ from tfspeed.internals import installation
 from tfspeed.machine import system_info
 from tfspeed.machine.checks import packages
 from tfspeed.session.launch import CallRouter
-from tfspeed.session.profile.loop_profiler import profile_in_process
 from tfspeed.session.profile.profiler import ProfileOptions
+from tfspeed.session.profile.starting import profile_in_process
 from tfspeed.settings import Settings
 
 FRAMEWORK, keras = sys.argv[1], tf.keras

@@ -63,8 +63,8 @@ def luminance(colour):
 
 
 def test_the_parts_come_in_order(document):
-    marks = ["<h1>Verdict", ">slower<", "batch_map + fuse", 'class="hot"', "<table", "<h2>Resources"]
-    marks += ["<b>leak", "<b>eager", "What was tried", "not-faster", "unsafe"]
+    marks = ["<h1>Verdict", "<b>leak", "<b>eager", ">slower<", "batch_map + fuse", 'class="hot"', "<table"]
+    marks += ["<h2>Resources", "What was tried", "not-faster", "unsafe"]
     assert [document.index(mark) for mark in marks] == sorted(document.index(mark) for mark in marks)
     assert document.count('class="hot"') == 1
 

@@ -60,3 +60,25 @@ def test_a_log_in_ascii_gets_ascii(monkeypatch):
 )
 def test_durations(seconds, words):
     assert units.duration(seconds) == words
+
+
+def test_the_summary_has_gains_faults_and_a_next_step_but_no_refusal(capsys):
+    terminal.show(everything("x"), verbose=False)
+    text = capsys.readouterr().err
+    marks = [
+        "Verdict x.",
+        "input 8.0x as fast",
+        "by cache",
+        "x:3  leak",
+        "Mend what is wrong first",
+        "--verbose",
+    ]
+    assert [text.index(mark) for mark in marks] == sorted(text.index(mark) for mark in marks)
+    assert "not-faster" not in text
+
+
+def test_a_saving_that_rounds_to_nothing_is_not_mentioned():
+    record = PipelineRecord(
+        "fit", "a", "b", search_seconds=1.2, seconds_before=2, seconds_after=1, elements=1
+    )
+    assert wording.headline(record) == "input 2.0x as fast (search 1.2 s)"

@@ -13,8 +13,8 @@ from tfspeed.diagnosis.findings.rules import Examiner
 from tfspeed.diagnosis.profile import measure
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.observer import Observer
-from tfspeed.session.profile.loop_profiler import profile_in_process
 from tfspeed.session.profile.profiler import ProfileOptions
+from tfspeed.session.profile.starting import profile_in_process
 from tfspeed.session.session import Session
 from tfspeed.settings import Settings
 

@@ -62,6 +62,7 @@ def compress(
     report_path: options.Report = None,
     json_path: options.Json = None,
     quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Write the fastest LiteRT file within a budget of accuracy.
 
@@ -71,7 +72,7 @@ def compress(
     if absent := [path for path in read if not path.exists()]:
         raise typer.BadParameter(f"{absent[0]} does not exist")
     files = OutputChecker(read)
-    outputs = files.reports(json_path, report_path, quiet)
+    outputs = files.reports(json_path, report_path, quiet, verbose)
     target = files.output(output, "--output", LITERT)
     settings: dict[str, Any] = {
         "max_drop": max_drop,

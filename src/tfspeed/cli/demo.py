@@ -27,7 +27,9 @@ def demo(
     options.checked_settings(budget)
     outputs = OutputChecker().reports(json_path, report_path, quiet)
     values = {"--budget": budget, "--json": outputs.json, "--report": outputs.html}
-    flags = [f"{flag}={value}" for flag, value in values.items() if value is not None] + ["--quiet"] * quiet
+    flags = [f"{flag}={value}" for flag, value in values.items() if value is not None] + [
+        "--quiet" if quiet else "--verbose"
+    ]
 
     from tfspeed.demo.training import TrainingError, copy_job, time_training
 

@@ -40,7 +40,8 @@ Memory = Annotated[
         "SIZE", "For all caches and buffers, such as 4GB. Default: a quarter of what is free.", "--memory"
     ),
 ]
-Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress and no table of decisions.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress and no summary.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show all that was tried, and why it was left out.")]
 
 
 def checked_settings(

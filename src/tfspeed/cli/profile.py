@@ -19,6 +19,12 @@ def profile(
     script: options.Script,
     arguments: options.ScriptArguments = None,
     is_module: options.IsModule = False,
+    line: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Measure the training at this line of SCRIPT, not its first one."
+        ),
+    ] = None,
     step_time: Annotated[
         float | None,
         typer.Option(
@@ -36,6 +42,7 @@ def profile(
     ] = _DEFAULT_BUDGET,
     allow: options.Allow = None,
     quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Say where the time goes, and what is silently wrong.
 
@@ -44,7 +51,7 @@ def profile(
     """
     settings = options.checked_settings(budget, allow or ())
     files = OutputChecker([*files_of_script(script, arguments, is_module), trace])
-    outputs = files.reports(json_path, report_path, quiet)
+    outputs = files.reports(json_path, report_path, quiet, verbose)
     if step_time is not None and not 0 < step_time < math.inf:
         raise typer.BadParameter("give the milliseconds of one step, above zero", param_hint="--step-time")
     if trace is not None:
@@ -58,9 +65,9 @@ def profile(
             )
 
     from tfspeed.session.execute import Program
-    from tfspeed.session.profile import loop_profiler
+    from tfspeed.session.profile import starting
     from tfspeed.session.profile.profiler import ProfileOptions
 
-    profile_options = ProfileOptions(settings, step_time and step_time / 1000, trace, strict)
+    profile_options = ProfileOptions(settings, step_time and step_time / 1000, trace, strict, line)
     program = Program(script, tuple(arguments or ()), is_module)
-    context.obj.append(partial(loop_profiler.run, program, profile_options, outputs))
+    context.obj.append(partial(starting.run, program, profile_options, outputs))

@@ -37,6 +37,7 @@ def run(
     json_path: options.Json = None,
     csv_path: options.Csv = None,
     quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Train as `python SCRIPT` would, faster.
 
@@ -46,7 +47,7 @@ def run(
     settings = options.checked_settings(budget, allow or (), skip or (), cache, memory)
     files = OutputChecker([*files_of_script(script, arguments, is_module), plan, cache])
     csv_path = files.samples(csv_path)
-    outputs = files.reports(json_path, report_path, quiet)
+    outputs = files.reports(json_path, report_path, quiet, verbose)
     outputs = replace(outputs, plan=files.plan(save_plan, plan))
 
     from tfspeed.session.execute import Program

@@ -46,6 +46,7 @@ def tune(
     report_path: options.Report = None,
     json_path: options.Json = None,
     quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Search the training's settings, and write a plan.
 
@@ -70,7 +71,7 @@ def tune(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     files = OutputChecker(files_of_script(script, arguments, is_module))
-    outputs = files.reports(json_path, report_path, quiet)
+    outputs = files.reports(json_path, report_path, quiet, verbose)
     path = files.output(plan, "--plan", None)
     if path.exists():
         files.output(plan_file.backup_path(path), "--plan", None)

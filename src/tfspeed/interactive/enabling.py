@@ -35,6 +35,7 @@ def enable(
     json: FileName | None = None,
     csv: FileName | None = None,
     quiet: bool = False,
+    verbose: bool = False,
 ) -> RunSession:
     """Speed up whatever this process trains from here on, as `tfspeed run` does, and return the session.
 
@@ -48,7 +49,7 @@ def enable(
         report = json = csv = save_plan = None  # They are its parent's, whose top level it has run again.
     files = OutputGuard([getattr(sys.modules["__main__"], "__file__", None), plan_path])
     samples = files.samples(_path("csv", csv))
-    outputs = files.reports(_path("json", json), _path("report", report), bool(quiet))
+    outputs = files.reports(_path("json", json), _path("report", report), bool(quiet), bool(verbose))
     outputs = replace(outputs, plan=files.plan(_path("save_plan", save_plan), plan_path))
     options = RunOptions(settings, outputs, plan_path, price, samples, bool(strict))
 

@@ -44,8 +44,8 @@ def profile_cell(line: str, cell: str) -> None:
         return
 
     from tfspeed.interactive.rehearsal import taken_back
-    from tfspeed.session.profile.loop_profiler import profile_in_process
     from tfspeed.session.profile.profiler import ProfileOptions
+    from tfspeed.session.profile.starting import profile_in_process
 
     with current.paused() if current else contextlib.nullcontext():
         try:

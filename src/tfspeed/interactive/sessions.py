@@ -100,7 +100,7 @@ class NotebookSession(RunSession):
         sped_up = any(p.use == "loop" and p.after != p.before for p in report.pipelines)
         if self._activity.trained or sped_up:
             if not outputs.quiet:
-                show(report)
+                show(report, outputs.verbose)
             as_ours(replace(outputs, quiet=True).deliver, self.report())
 
     def _conclude(self) -> None:
@@ -125,10 +125,10 @@ class _CellWatcher(MachineWatcher):
         self.on_stop()
 
 
-def show(report: Report) -> None:
+def show(report: Report, verbose: bool = True) -> None:
     """Show a report under the running cell, without the machine's plots, which take a second to draw."""
     if not is_kernel():
-        terminal.show(report)
+        terminal.show(report, verbose)
         return
     parts = tuple(part for part in report.parts if not isinstance(part, Timeline))
     sys.modules["IPython.display"].display(replace(report, parts=parts))

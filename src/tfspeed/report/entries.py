@@ -105,6 +105,14 @@ class Part:
     def blocks(self) -> Iterable[Block]:
         return ()
 
+    def summary_blocks(self) -> Iterable[Block]:
+        """Return the blocks that the terminal shows without `--verbose`."""
+        return self.blocks()
+
+    def next_step(self) -> str | None:
+        """Return what the user could do next to make the job faster."""
+        return None
+
     def followed_by(self, later: "Part") -> "Part":
         """Return the part for this stretch of a job together with a later one, such as a notebook's cells."""
         return later

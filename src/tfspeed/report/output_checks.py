@@ -20,13 +20,16 @@ class OutputGuard:
     def __init__(self, inputs: Iterable[str | Path | None] = ()) -> None:
         self._taken = [(name, "is one of the command's own files") for name in inputs if name]
 
-    def reports(self, json_path: Path | None, report_path: Path | None, quiet: bool) -> "Outputs":
+    def reports(
+        self, json_path: Path | None, report_path: Path | None, quiet: bool, verbose: bool = True
+    ) -> "Outputs":
         from tfspeed.report.outputs import Outputs
 
         return Outputs(
             json_path and self.output(json_path, "--json", formats.JSON),
             report_path and self.output(report_path, "--report", formats.PAGE),
             quiet,
+            verbose=verbose,
         )
 
     def samples(self, path: Path | None) -> Path | None:

@@ -21,11 +21,12 @@ class Outputs:
     # Calls the function that saves the files. In a sandbox, it must do that outside, on the real disk.
     call: Callable[..., bool] = operator.call
     plan: Path | None = None  # where to save the pipelines' decisions
+    verbose: bool = True  # whether the terminal gets the whole report, or only a summary
 
     def deliver(self, report: Report) -> bool:
         """Show and save the report. Return whether all files were saved; a failure gets a message."""
         if not self.quiet and sys.stderr is not None and not sys.stderr.closed:
-            terminal.show(report)
+            terminal.show(report, self.verbose)
         has_plan = self.plan is None or _save_plan(report, self.plan)
         return (not (self.json or self.html) or self.call(_save, report, self.json, self.html)) and has_plan
 

@@ -5,6 +5,7 @@ import io
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import Console, JustifyMethod, RenderableType
 from rich.padding import Padding
@@ -36,12 +37,12 @@ _STYLES = {
 }
 
 
-def show(report: ReportData) -> None:
+def show(report: ReportData, verbose: bool = True) -> None:
     # A log has no width to keep to, and is searched line by line.
     console = Console(stderr=True, width=None if sys.stderr.isatty() else _TEXT_WIDTH, force_jupyter=False)
     # A terminal that has hung up, or a closed pipe, must not cost the report's files.
     with contextlib.suppress(OSError):
-        sys.stderr.write("".join(f"{line}\n" for line in _lines(report, console)))
+        sys.stderr.write("".join(f"{line}\n" for line in _lines(report, console, verbose)))
         sys.stderr.flush()
 
 
@@ -50,9 +51,11 @@ def as_text(report: ReportData) -> str:
     return "\n".join(_lines(report, console))
 
 
-def _lines(report: ReportData, console: Console) -> list[str]:
+def _lines(report: ReportData, console: Console, verbose: bool = True) -> list[str]:
     with console.capture() as captured:
-        for item in _render_report(report, bar="#" if console.options.ascii_only else "█"):
+        for item in (_render_report if verbose else _render_summary)(
+            report, bar="#" if console.options.ascii_only else "█"
+        ):
             # The terminal wraps a plain line itself, so that it can be copied whole.
             console.print(item, soft_wrap=isinstance(item, Text))
     return [line.rstrip() for line in captured.get().splitlines()]
@@ -74,6 +77,33 @@ def _render_report(report: ReportData, bar: str) -> Iterator[RenderableType]:
     if report.decisions:
         yield from _title("What was tried")
         yield _decision_table("change", report.decisions)
+    yield from _render_findings(report)
+
+
+def _render_summary(report: ReportData, bar: str) -> Iterator[RenderableType]:
+    """Yield what was gained, what is wrong and what to do next."""
+    for verdict in wording.verdicts(report):
+        yield _text(f"tfspeed: {verdict}", "bold")
+    for part in report.parts:
+        for block in part.summary_blocks():
+            yield from _render_block(block, bar)
+    is_profile = any(part.KEY == "profile" for part in report.parts)
+    for record in report.pipelines:
+        if is_profile and record.stages_before:
+            kept = tuple(each for each in record.decisions if each.outcome == "kept")
+            yield from _render_pipeline(replace(record, decisions=kept))
+        elif line := wording.summary_of_pipeline(record):
+            yield _text(f"tfspeed: {line}")
+    if names := wording.kept_names(report.decisions):
+        yield _text(f"tfspeed: kept: {names}")
+    yield from _render_findings(report)
+    has_more = report.decisions or any(record.decisions for record in report.pipelines)
+    more = "--verbose lists all that was tried." if has_more else None
+    if closing := [*filter(None, [wording.next_step(report), more])]:
+        yield _text("\n" * bool(report.findings) + " ".join(["tfspeed:", *closing]))
+
+
+def _render_findings(report: ReportData) -> Iterator[RenderableType]:
     if report.findings:
         yield from _title("Findings")
         yield from map(_render_finding, wording.worst_first(report.findings))

@@ -81,9 +81,33 @@ def headline(record: PipelineRecord) -> str:
         words = f"input {record.seconds_before / record.seconds_after:.1f}x as fast"
     if record.stand_in:
         words += ", not counting its Python or unknown stages"
-    if (saved := record.seconds_saved) is not None:
-        search += f"; about {abs(saved):.0f} s of input time {'saved' if saved >= 0 else 'lost'} after that"
+    if (saved := record.seconds_saved) is not None and abs(saved) >= 1:
+        time = units.duration(round(abs(saved)))
+        search += (
+            f"; about {time} of input time saved after that"
+            if saved > 0
+            else f", about {time} more than it saved"
+        )
     return f"{words} ({search})"
+
+
+def kept_names(decisions: Sequence[Decision]) -> str:
+    return ", ".join(dict.fromkeys(each.rewrite for each in decisions if each.outcome == "kept"))
+
+
+def summary_of_pipeline(record: PipelineRecord) -> str | None:
+    """Return one line on what a pipeline has gained, if it was changed."""
+    names = kept_names(record.decisions)
+    return (
+        f"{record.use}: {headline(record)}{f', by {names}' * bool(names)}" if _was_changed(record) else None
+    )
+
+
+def next_step(report: ReportData) -> str | None:
+    """Return the one thing to do next. Faults come before speed."""
+    if any(finding.kind == "wrong" for finding in report.findings):
+        return "Mend what is wrong first: tfspeed never changes what a job trains on."
+    return next(filter(None, (part.next_step() for part in report.parts)), None)
 
 
 def _was_changed(record: PipelineRecord) -> bool:
@@ -165,8 +189,8 @@ def format_place(file: str | None, line: int | None) -> str:
 def decision_cells(decision: Decision) -> tuple[str, ...]:
     """Return the decision's name, then a cell for each of DECISION_COLUMNS."""
     return (
-        decision.rewrite,
-        decision.outcome,
+        "further rewrites" if decision.rewrite == "all" else decision.rewrite,
+        "not tried" if decision.rewrite == "all" else decision.outcome,
         "" if decision.gain is None else f"{decision.gain:.2f}x",
         format_place(decision.file, decision.line),
         decision.reason if decision.outcome == "kept" else f"{decision.code}: {decision.reason}",

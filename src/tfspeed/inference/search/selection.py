@@ -128,5 +128,6 @@ def _decision(candidate: Candidate, is_chosen: bool, refusal: Refusal | None, ga
     if is_chosen:
         word = "smallest" if by_size else "fastest"
         return Decision(name, "kept", word, f"the {word} file that fits", gain=gain)
-    refusal = refusal or Refusal("not-smaller" if by_size else "not-faster", "than the one kept")
+    word = "smaller" if by_size else "faster"
+    refusal = refusal or Refusal(f"not-{word}", f"it is no {word} than the file that was kept")
     return Decision(name, "rejected", refusal.code, refusal.reason, gain=gain)

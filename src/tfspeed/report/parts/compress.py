@@ -124,10 +124,14 @@ class Compression(Part):
             return (
                 f"The best file is the model as it is: {self._name(chosen)}, {size(chosen.bytes)}, {scores}."
             )
-        smaller = _ratio(baseline.bytes, chosen.bytes, "smaller", "larger")
-        faster = _ratio(baseline.latency.median, chosen.latency.median, "faster", "slower")
+        smaller = _ratio(baseline.bytes, chosen.bytes, "smaller than", "larger than", "as large as")
+        faster = _ratio(
+            baseline.latency.median, chosen.latency.median, "faster than", "slower than", "as fast as"
+        )
+        if smaller.endswith("than") and faster.endswith("than"):
+            smaller = smaller.removesuffix(" than")
         return (
-            f"The best file is {self._name(chosen)}: {smaller} and {faster} than "
+            f"The best file is {self._name(chosen)}: {smaller} and {faster} "
             f"{self._name(baseline)}, with {scores}."
         )
 
@@ -227,9 +231,7 @@ class Compression(Part):
                 name,
                 tuple((x(file), factor * file.scores[0].value) for file in files),
                 joined=False,
-                labels=tuple(
-                    self._name(f) if f.chosen or f.baseline or f.recipe == "float32" else "" for f in files
-                ),
+                labels=tuple(map(self._name, files)),
                 errors=tuple(factor * (file.scores[0].margin or 0) for file in files),
             )
             for name, files in groups.items()
@@ -258,5 +260,6 @@ def _with_margin(metric: Metric, value: float, margin: float | None) -> str:
     return f"{metric.shown(value)} ±{metric.shown(margin) if metric.is_share else f'{margin:.2g}'}"
 
 
-def _ratio(old: float, new: float, less: str, more: str) -> str:
-    return f"{old / new:.1f}x {less}" if new <= old else f"{new / old:.1f}x {more}"
+def _ratio(old: float, new: float, less: str, more: str, same: str) -> str:
+    times = f"{max(old / new, new / old):.1f}x"
+    return f"about {same}" if times == "1.0x" else f"{times} {less if new < old else more}"

@@ -1,7 +1,7 @@
 """Report where a job's wall time went, and what limits the job."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Literal
 
@@ -29,6 +29,13 @@ _NOTES = {
     "estimated": "The steps read their own batches, so the wait is estimated from the input's time alone.",
     "unknown": "The steps read their own batches. `tfspeed profile` tells the input from the model.",
 }
+_NEXT_STEPS: Mapping[Bottleneck | None, str] = {
+    "input": "`tfspeed profile` names the lines of the input that cost most.",
+    "balanced": "`tfspeed profile` tells what a faster input would gain.",
+    "model": "`tfspeed tune --allow precision,recipe` looks for faster ways to train this model.",
+    "validation": "Validate less often, with validation_freq, or in larger batches.",
+}
+_SECONDS_WORTH_ADVICE = 10
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,18 @@ class TimeSummary(Part):
     @property
     def _total(self) -> float:
         return (self.projected or self.spent).total or 1.0
+
+    def summary_blocks(self) -> Iterable[Block]:
+        return () if self.projected is None else self.blocks()
+
+    def next_step(self) -> str | None:
+        if self.projected is not None:
+            return (
+                "`tfspeed run` applies the rewrites of the input."
+                if self.limit in ("input", "balanced")
+                else _NEXT_STEPS.get(self.limit)
+            )
+        return _NEXT_STEPS.get(self.limit) if self.spent.total >= _SECONDS_WORTH_ADVICE else None
 
     def blocks(self) -> Iterator[Block]:
         total = self._total

@@ -177,6 +177,11 @@ class Training(Part):
         if sentences := list(self._costs()):
             yield Paragraph(" ".join(sentences), "Cost")
 
+    def summary_blocks(self) -> Iterable[Block]:
+        if self.plan is not None or self.cost is not None:
+            return self.blocks()
+        return ()
+
     def _results(self) -> Iterator[str]:
         if self.metric is not None and self.target is not None:
             yield f"The target was a {self.metric} of {self.target:.4g}."

@@ -21,29 +21,22 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.job_clock import COMPILE, INPUT, OTHER, SEARCH, STEP, Account, charging
 from tfspeed.place import line_in_words
 from tfspeed.refusal import Refusal
-from tfspeed.report.outputs import Outputs
 from tfspeed.report.parts.profile import Profile, Unmeasured
 from tfspeed.report.record import Report
 from tfspeed.report.units import counted
 from tfspeed.session.dispatch import as_the_script
-from tfspeed.session.execute import Program, execute_and_then
 from tfspeed.session.job_timer import ClockReading
-from tfspeed.session.machine_watcher import MachineWatcher
 from tfspeed.session.observer import UserLoop, place_of
 from tfspeed.session.participant import PEEK_REQUESTS, CompiledCall, DatasetRead, Library
 from tfspeed.session.profile import outer_loops, projection
 from tfspeed.session.profile.profiler import (
     SHARE_AS_WRITTEN,
     Measure,
-    Measured,
     ProfileOptions,
     Profiler,
     noting,
 )
 from tfspeed.session.profile.projection import Epoch, Projection, Steps
-from tfspeed.session.sandbox.enter import enter
-from tfspeed.session.sandbox.kept_files import KeptFolder
-from tfspeed.session.session import Session
 
 if TYPE_CHECKING:
     from tfspeed.diagnosis.profile.alternating import SplitTimer
@@ -57,39 +50,11 @@ _LEAST_STEPS, _MOST_STEPS = 4, 100
 _MOST_STEPS_ON_A_PEEK = 8
 _MOST_UNFED_GRADIENTS = 50
 _NO_DATASET = "a hand-written loop in JAX or PyTorch is profiled only if it reads a tf.data.Dataset"
-_TRACE = ("plugins/profile", "*.profile-empty")  # what TensorFlow's profiler writes
 _NO_GRADIENT = "No gradient was taken, so the body of the loop at {} stands for the model."
 _TOO_SHORT = "The loop ended early, so the model's time is that of its real steps."
 _FIRST_EPOCH = "to the end of its first epoch"
 _LEAST_SECONDS_BETWEEN_EPOCHS = 5
 _INSIDE = "The compiled step builds its own dataset from this one, so the model could not be timed apart."
-
-
-def run(program: Program, options: ProfileOptions, outputs: Outputs) -> None:
-    """Carry out `tfspeed profile`: run the script in a sandbox, and measure its first `fit` or loop."""
-    profiler = LoopProfiler(options, outputs.quiet)
-    kept = [KeptFolder.of(options.trace, name) for name in _TRACE] if options.trace else []
-    profiler.sandbox = sandbox = enter(program, kept)
-    outputs = replace(outputs, call=sandbox.outside.call)
-    profiler.session = Session([profiler, profiler.timer, MachineWatcher()], outputs)
-    execute_and_then(program, profiler.session.start, profiler.script_ended)
-
-
-def profile_in_process(options: ProfileOptions, quiet: bool, run: Callable[[], object]) -> Report:
-    """Call `run` up to its first training, measure that, and return the report. No file is protected."""
-    profiler = LoopProfiler(options, quiet, counts_process_start=False)
-    profiler.session = Session([profiler, profiler.timer, MachineWatcher()], Outputs(quiet=True))
-    with profiler.session:
-        try:
-            with contextlib.suppress(Measured):
-                run()
-                profiler.script_ended()
-        finally:
-            profiler.stop_measuring()
-        report = profiler.session.report
-    if profiler.error is not None:
-        raise profiler.error
-    return report
 
 
 class LoopProfiler(Profiler):
@@ -118,7 +83,8 @@ class LoopProfiler(Profiler):
         self._has_ended = False
 
     def _found_training(self, loop: UserLoop) -> None:
-        self._training = self._training or loop
+        if not self._is_early:
+            self._training = self._training or loop
 
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
         if call.method == "fit" and (self._epoch is not None or self._timer is not None):
@@ -190,7 +156,13 @@ class LoopProfiler(Profiler):
         loop = self._loops.get(iterator)
         if self._substitute is not None and loop is self._training:
             return proceed(self._substitute)
-        if loop is None or _tf().inside_function() or self._timer is not None or self._in_keras:
+        if (
+            loop is None
+            or _tf().inside_function()
+            or self._timer is not None
+            or self._in_keras
+            or self._is_early
+        ):
             return proceed(iterator)
         self._steps_on_element = 0
         if self._training is None:
@@ -220,6 +192,8 @@ class LoopProfiler(Profiler):
 
     def on_other_gradient(self, library: Library) -> None:
         super().on_other_gradient(library)
+        if self._is_early:
+            return
         self._unfed_gradients += self._training is None and self._feeding is None and not self._gradients
         if self._unfed_gradients > _MOST_UNFED_GRADIENTS or "tensorflow" not in sys.modules:
             self._found = Report(parts=(Unmeasured("no-dataset", _NO_DATASET),))
@@ -340,7 +314,7 @@ class LoopProfiler(Profiler):
 
     def around_compiled_call(self, call: CompiledCall, proceed: Callable[[CompiledCall], Any]) -> Any:
         observed = functools.partial(super().around_compiled_call, call, proceed)
-        if self._depth or self._epoch is not None or _tf().inside_function():
+        if self._depth or self._epoch is not None or _tf().inside_function() or self._is_early:
             return observed()
         if not call.function.experimental_get_tracing_count():
             self._trace(call)
@@ -415,7 +389,10 @@ class LoopProfiler(Profiler):
     # A loop that makes its own batches
 
     def on_tape(self, caller: FrameType) -> None:
-        if not (self._in_keras or self._depth or _tf().inside_function()) and self._gradients:
+        if (
+            not (self._in_keras or self._depth or _tf().inside_function() or self._is_early)
+            and self._gradients
+        ):
             self._enter((caller.f_code, caller.f_lasti), ())
             self._depth -= 1
 

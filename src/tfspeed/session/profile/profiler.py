@@ -30,7 +30,7 @@ from tfspeed.session.dispatch import as_ours
 from tfspeed.session.input_time import InputTime
 from tfspeed.session.job_timer import JobTimer
 from tfspeed.session.observer import Observer, UserLoop
-from tfspeed.session.profile import outer_loops, projection
+from tfspeed.session.profile import outer_loops, projection, trainings
 from tfspeed.session.profile.projection import Projection
 from tfspeed.session.sandbox.enter import Sandbox
 from tfspeed.session.session import Session
@@ -66,6 +66,7 @@ class ProfileOptions:
     step_time: float | None = None  # seconds
     trace: Path | None = None
     strict: bool = False
+    line: int | None = None  # of the script; trainings before it run as written
 
 
 class Profiler(Observer):
@@ -81,7 +82,10 @@ class Profiler(Observer):
         super().__init__(warns_at_once=False)
         self.options, self.quiet = options, quiet
         self.timer = _SilentTimer(InputTime(), counts_process_start)
-        self._found = Report(parts=(Unmeasured("no-training", "the script ended without training"),))
+        where = f" at line {options.line} or after it" if options.line else ""
+        self._found = Report(parts=(Unmeasured("no-training", f"the script ended without training{where}"),))
+        self._awaited_line = options.line
+        self._later_lines: list[int] = []
         self._project: Callable[[Profile | None], Projection | None] = lambda _: None
         self._budget: Budget | None = None
         self._runs_on_tensorflow = True
@@ -90,8 +94,15 @@ class Profiler(Observer):
     def _may_come_again(self, loop: UserLoop | None) -> bool:
         return outer_loops.depth() > bool(loop and loop is not self._traced and loop.requests)
 
+    @property
+    def _is_early(self) -> bool:
+        """Whether the script has yet to reach the line that the user has chosen."""
+        if self._awaited_line is not None and trainings.has_reached(self._awaited_line):
+            self._awaited_line = None
+        return self._awaited_line is not None
+
     def around_model_call(self, call: ModelCall, proceed: Proceed) -> Any:
-        if call.method != "fit" or self._in_keras:
+        if call.method != "fit" or self._in_keras or self._is_early:
             return super().around_model_call(call, proceed)
         from tfspeed.adapters.inputs import FitInput
 
@@ -106,7 +117,9 @@ class Profiler(Observer):
         def measure(_: Budget) -> Report:
             self._examine(call)
             steps = FitInput(given).steps
-            self._project_from_rates(steps and steps * epochs, "to the end of its first fit")
+            self._project_from_rates(
+                steps and steps * epochs, f"to the end of {'this' if self.options.line else 'its first'} fit"
+            )
             if self.options.step_time is None:
                 self._sample_fit(call, proceed, budget, rates)
             with charging(SEARCH):
@@ -202,8 +215,9 @@ class Profiler(Observer):
         if self._budget is None:
             self._budget = Budget(self.options.settings.budget)
             self._found = Report(parts=(Unmeasured("stopped", "the script stopped while it was measured"),))
+            self._later_lines = trainings.later_lines() if self.sandbox else []
             if not self.quiet:
-                say("measuring the first training; the script stops here")
+                say(f"measuring {'this' if self.options.line else 'the first'} training, and stopping there")
         return self._budget
 
     def _measure(self, measure: Measure) -> None:
@@ -247,6 +261,10 @@ class Profiler(Observer):
 
     def contribute(self, report: Report) -> Report:
         report, profile = replace(report, pipelines=self._found.pipelines), self._profile
+        if profile is not None and (lines := self._later_lines):
+            listed = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+            note = f"The script may train again at {listed}. To measure that, pass --line {lines[-1]}."
+            profile = replace(profile, notes=(*profile.notes, note))
         if (projected := self._project(profile)) is None:
             timed = JobTimer.contribute(self.timer, report)
             return super().contribute(timed.adding(*self._found.parts))
