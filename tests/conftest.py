@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -7,6 +8,13 @@ os.environ["TFSPEED_RAISE"] = "1"
 
 import pytest
 from support.policies import use_policy as use_policy
+
+
+@pytest.fixture(autouse=True, scope="module")
+def little_to_collect():
+    """Each full collection would otherwise walk the million objects of TensorFlow and of earlier tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
