@@ -91,30 +91,31 @@ class OpClock:
         return found
 
 
-def seconds_of_ops(stage: Stage, laps: Mapping[object, Sequence[float]]) -> dict[Op, float]:
-    """Return the mean seconds of each of the stage's ops for one of its elements, taken or not."""
+def seconds_of_ops(stage: Stage, laps: Mapping[object, Sequence[float]], given: float = 1) -> dict[Op, float]:
+    """Return the mean seconds of the stage's ops for one element, of which it has `given` so many at least."""
     ops = [op for op in stage.all_ops() if op.done in laps]
-    calls = max((len(laps[op.done]) for op in ops), default=1)
+    calls = max([given, *(len(laps[op.done]) for op in ops)])
     own = (op for op in ops if not _is_looked_into(op))
     return {op: _typical(laps[op.done]) * len(laps[op.done]) / calls for op in own}
 
 
 def costs_of_ops(end: Stage, prober: Prober, seconds: float, most: int = 200) -> dict[Op, float]:
     """Return the seconds that the ops of a pipeline take for one of its elements, from a short reading."""
-    clock, options = OpClock(), tf.data.Options()
+    clock, options, stopwatch = OpClock(), tf.data.Options(), Stopwatch(seconds, most=most)
     # With more threads than cores, an op would be charged with the turns of others.
     options.threading.private_threadpool_size = usable_cores()
     try:
         with contextlib.suppress(tf.errors.OpError):
             elements = datasets.flat_iterator(prober.for_timing(end, clock.timed).with_options(options))
-            collections.deque(Stopwatch(seconds, most=most).over(elements), maxlen=0)
+            collections.deque(stopwatch.over(elements), maxlen=0)
             del elements
     finally:
         laps = clock.laps()
+    weights = {stage: (batch_size(end) or 1) / (batch_size(stage) or 1) for stage in walk(end)}
     return {
-        op: taken * (batch_size(end) or 1) / (batch_size(stage) or 1)
-        for stage in walk(end)
-        for op, taken in seconds_of_ops(stage, laps).items()
+        op: taken * weight
+        for stage, weight in weights.items()
+        for op, taken in seconds_of_ops(stage, laps, weight * max(len(stopwatch.laps), 1)).items()
     }
 
 
