@@ -49,7 +49,7 @@ def read(
 
     ops: dict[str, Op] = {}
     waits: dict[str, frozenset[object]] = {}
-    for source in graph.get_operations():
+    for source in _in_running_order(graph):
         after = frozenset().union(*(waits.get(earlier.name, ()) for earlier in source.control_inputs))
         if source.type == "Const":
             [tensor] = source.outputs
@@ -73,6 +73,18 @@ def read(
 
 
 _HANDLES = (tf.resource, tf.variant)
+
+
+def _in_running_order(graph: tf.Graph) -> list[tf.Operation]:
+    """Return the ops as they were made, but each after its inputs. A gradient gives a loop later ones."""
+    ordered: dict[tf.Operation, None] = {}
+    waiting = graph.get_operations()[::-1]
+    while waiting:
+        if missing := [tensor.op for tensor in waiting[-1].inputs if tensor.op not in ordered]:
+            waiting += missing
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
 
 
 def _constant_of(source: tf.Operation) -> np.ndarray:

@@ -1,0 +1,147 @@
+"""Choose where a step is cut, and estimate whether that pays. Imports no framework.
+
+    batch, seeds -> prelude -> entries -> frozen part -> | keep | -> rest
+
+The prelude only reads. The rest is the whole step, less what it no longer needs, and it alone writes.
+"""
+
+import collections
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tfspeed.machine import cpu
+from tfspeed.refusal import Refusal
+from tfspeed.report import units
+from tfspeed.training.frozen.rows import FEATURES, Dialect, Node, Origin, RowAnalysis, Tensor, needed_for
+
+_MOST_CHOICES = 2  # draws with two outcomes each
+_KEPT_BYTES_A_SECOND = 3e9  # to gather features and hand them to a step
+TOO_CHEAP = Refusal("cheap-layers", "they take too little time for a look-up of their results to pay")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Holds rough speeds of a device. Only a gain of several times is acted on."""
+
+    flops: float
+    bytes: float
+    op_seconds: float
+    bus_bytes: float = math.inf
+
+    @classmethod
+    def of(cls, is_accelerator: bool) -> "Rates":
+        return cls(3e13, 1e12, 5e-6, 8e9) if is_accelerator else cls(2.5e10 * cpu.usable_cores(), 8e9, 5e-6)
+
+
+@dataclass(frozen=True)
+class Cut:
+    analysis: RowAnalysis
+    row_ops: Sequence[Node]
+    entries: Sequence[Tensor]
+    kept: Sequence[Tensor]
+    seconds: float  # that the frozen part takes for each example, less the handling of its results
+
+    @property
+    def frozen(self) -> list[Node]:
+        return self.analysis.with_fixed_operands(self.row_ops)
+
+    def of_known_shape(self, batch: Collection[Tensor]) -> set[Tensor]:
+        """Return the tensors whose shape follows from the number of examples."""
+        inside = (tensor for node in self.row_ops for tensor in node.outputs)
+        return {*inside, *(tensor for tensor in self.entries if tensor in batch)}
+
+    def prelude(self, batch: Collection[Tensor]) -> list[Node]:
+        """Return the nodes that work out the entries which are not parts of the batch."""
+        return needed_for(self.analysis.nodes, self.entries, (), self.of_known_shape(batch))
+
+    def rest(self, batch: Collection[Tensor], results: Sequence[Tensor]) -> list[Node]:
+        known = self.of_known_shape(batch)
+        return needed_for(self.analysis.nodes, results, set(self.kept), known, with_effects=True)
+
+
+def choose_cut(
+    analysis: RowAnalysis, results: Sequence[Tensor], dialect: Dialect, rates: Rates, rows: int, room: float
+) -> Cut:
+    """Return the cut that saves most time with `room` bytes for each example, or raise Refusal."""
+    readers = collections.defaultdict[Tensor, list[Node | None]](list, {tensor: [None] for tensor in results})
+    for node in analysis.nodes:
+        for tensor in () if node.asks_shape else node.inputs:
+            readers[tensor].append(node)
+
+    def size(tensors: Collection[Tensor]) -> int:
+        return sum(dialect.row_bytes(tensor) or 0 for tensor in tensors)
+
+    def seconds(node: Node) -> float:
+        computing = analysis.rules[node].flops / rates.flops + size(node.outputs) / rates.bytes
+        return computing + rates.op_seconds / rows
+
+    kept: list[Tensor] = []
+    least_bytes = math.inf
+    for branch in _branches(analysis):
+        outcomes = _outcomes(analysis, analysis.row_ops_for(t for node in branch for t in node.outputs))
+        if outcomes > 2**_MOST_CHOICES:
+            continue
+        live: dict[Tensor, int] = {}  # with the number of reads that are still to come
+        saved, best, best_gain = 0.0, list[Tensor](), 0.0
+        for node in branch:
+            for tensor in filter(live.__contains__, node.inputs):
+                live[tensor] -= 1
+            live.update((tensor, len(readers[tensor])) for tensor in node.outputs)
+            live = {tensor: reads for tensor, reads in live.items() if reads}
+            # What follows the last weights is cheap, and often differs between training and validation.
+            saved += seconds(node) if _uses_weights(analysis, node) else 0
+            if (gain := saved - size(live) / _KEPT_BYTES_A_SECOND) > best_gain and all(
+                map(dialect.is_stacked, live)
+            ):
+                least_bytes = min(least_bytes, size(live) * outcomes)
+                if (size(live) + size(kept)) * outcomes <= room:
+                    best, best_gain = list(live), gain
+        kept += best
+    if not kept:
+        raise _why_nothing_is_kept(analysis, least_bytes, room)
+    ops = analysis.row_ops_for(kept)
+    saved = sum(map(seconds, ops)) - size(kept) / _KEPT_BYTES_A_SECOND
+    return Cut(analysis, ops, analysis.entries(ops), kept, saved)
+
+
+def _uses_weights(analysis: RowAnalysis, node: Node) -> bool:
+    origins = (node.origin, *map(analysis.origin, analysis.operands(node)))
+    return Origin.WEIGHTS in origins or analysis.rules[node].flops > 0
+
+
+def _outcomes(analysis: RowAnalysis, ops: Collection[Node]) -> int:
+    return 1 << sum(Origin.SEEDS in analysis.origin(tensor) for tensor in analysis.entries(ops))
+
+
+def _branches(analysis: RowAnalysis) -> list[list[Node]]:
+    """Return the row ops from the first frozen weights on, in groups that exchange no features."""
+    nodes = [n for n in analysis.rules if all(FEATURES in analysis.origin(tensor) for tensor in n.outputs)]
+    groups: dict[Tensor, set[Tensor]] = {}
+    for node in nodes:
+        first, *others = [*(groups[t] for t in node.inputs if t in groups), set(node.outputs)]
+        for other in (other for other in others if other is not first):
+            first |= other
+            groups.update(dict.fromkeys(other, first))
+        groups.update(dict.fromkeys(node.outputs, first))
+    branches = collections.defaultdict[int, list[Node]](list)
+    for node in nodes:
+        branches[id(groups[node.outputs[0]])].append(node)
+    return list(branches.values())
+
+
+def _why_nothing_is_kept(analysis: RowAnalysis, least_bytes: float, room: float) -> Refusal:
+    if math.isfinite(least_bytes):
+        needs = f"their results take {units.size(least_bytes)} an example"
+        return Refusal("memory", f"{needs}, and the budget has {units.size(room)} for each; raise --memory")
+    for node in analysis.nodes:
+        origins = [analysis.origin(tensor) for tensor in node.outputs]
+        if node in analysis.rules or not origins or Origin.BATCH not in origins[0]:
+            continue
+        where = f" in {node.layer}" if node.layer else ""
+        if Origin.SEEDS in origins[0] and Origin.LATE not in origins[0]:
+            return Refusal("not-repeatable", f"the random draws{where} give them new input in every epoch")
+        if Origin.LATE in origins[0]:
+            reason = f"they come after an op{where} that trains, draws, or may mix the examples of a batch"
+            return TOO_CHEAP if _branches(analysis) else Refusal("not-repeatable", reason)
+    return TOO_CHEAP

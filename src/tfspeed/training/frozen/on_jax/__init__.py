@@ -1,0 +1,1 @@
+"""Cut a step that JAX has traced."""
