@@ -22,6 +22,7 @@ STEP_SETTINGS = (
     "single-batch",
     "image-generator",
     "direct-steps",
+    "frozen-layers",
     "compilation-cache",
     "input-threads",
     "augment-on-device",

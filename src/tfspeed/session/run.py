@@ -19,6 +19,7 @@ from tfspeed.report.record import Report
 from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.execute import Program, execute_and_then
+from tfspeed.session.frozen_layers import FrozenLayers
 from tfspeed.session.image_generators import ImageGenerators
 from tfspeed.session.input_optimizer import InputOptimizer
 from tfspeed.session.job_timer import JobTimer
@@ -128,6 +129,7 @@ class RunSession:
             Observer(warns_at_once=not outputs.quiet),
             self._inputs,
             StepOptimizer(settings, plan, self.options.price),
+            *([] if "frozen-layers" in settings.skip else [FrozenLayers(settings, plan is not None)]),
             *([] if "single-batch" in settings.skip else [SingleBatchPath()]),
             ImageGenerators(settings),
             CompilationCache(settings),
