@@ -13,6 +13,7 @@ from tfspeed.compiler.ir.read import trace
 from tfspeed.internals.graph import function_defs, graphs, grappler
 from tfspeed.internals.graph.function_defs import FunctionWriter, Output
 
+NESTING = families.BRANCHES | families.LOOPS
 _OUR_OPS = (DRAW_EACH, NEXT_SEED)
 
 
@@ -25,7 +26,7 @@ def write(function: Function, direct: bool = False) -> graphs.Traced:
 
 @memoized
 def _written(function: Function, direct: bool, as_it_stands: bool) -> graphs.Traced:
-    """Write a function. The branches of a `direct` one also run `as_it_stands`, unseen by Grappler."""
+    """Write a function. Branches and loops of a `direct` one also run `as_it_stands`, without Grappler."""
     if not all(map(can_be_written, function.ops)):
         return emit.define(function, direct)
     if any(op.cache for op in function.ops):
@@ -49,7 +50,7 @@ def can_be_written(op: Op) -> bool:
 
 
 def is_called_apart(op: Op) -> bool:
-    """Return whether this op of a branch gets a call of its own, in which it keeps its usual kernel."""
+    """Return whether this op of a branch or a loop gets a call of its own, to keep its usual kernel."""
     return not (same_without_onednn(op) or op.functions or effect_of(op))
 
 
@@ -99,7 +100,7 @@ class _Body:
         if op.type in _OUR_OPS:
             spelled_out = trace(lambda *tensors: emit.emit(op, tensors)[1], [v.spec for v in op.inputs])
             return self.add(spelled_out, inputs, optimized=False, after=after)
-        written = _branch_of_direct if self._as_it_stands and op.type in families.BRANCHES else write
+        written = _branch_of_direct if self._as_it_stands and op.type in NESTING else write
         attrs = emit.attrs_of(op, lambda body: self.writer.callee(written(body)))
         types = [value.dtype for value in op.outputs]
         name, outputs = self.writer.node(op.type, inputs, types, attrs, after, emit.node_name(op), op.device)

@@ -38,6 +38,11 @@ def ancestry(ops: Sequence[Op], roots: Iterable[Op] = (), values: Iterable[Value
     return found
 
 
+def size_of(op: Op) -> int:
+    """Return the number of ops that it stands for, with those of the functions that it calls."""
+    return 1 + sum(size_of(inner) for body in op.bodies for inner in body.ops)
+
+
 def pruned(function: Function) -> Function:
     """Return the function without the ops that TensorFlow would not run."""
     live = ancestry(function.ops, filter(must_run, function.ops), function.results)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, holds_datasets
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
-from tfspeed.compiler.backend.write import can_be_written, is_called_apart
+from tfspeed.compiler.backend.write import NESTING, can_be_written, is_called_apart
 from tfspeed.compiler.ir import Function, Op, Stage, families, walk
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.rewriting import runs
@@ -47,13 +47,13 @@ def _may_be_direct(stage: Stage, facts: Facts) -> bool:
 
 
 def _called_apart(function: Function, in_branch: bool) -> Iterator[Op]:
-    """Yield the ops of branches that the backend gives a call of their own, and with it oneDNN's kernel."""
+    """Yield the ops of branches and loops that get a call of their own, and with it oneDNN's kernel."""
     if not all(map(can_be_written, function.ops)):
         return
     for op in function.ops:
         if in_branch and is_called_apart(op):
             yield op
-        for branch in op.bodies if op.type in families.BRANCHES else ():
+        for branch in op.bodies if op.type in NESTING else ():
             yield from _called_apart(branch, in_branch=True)
 
 

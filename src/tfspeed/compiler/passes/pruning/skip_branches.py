@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Function, Op, Stage, edit, families
+from tfspeed.compiler.ir import Op, Stage, edit, families
 from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.compiler.rewriting.switches import with_selects, with_switches
@@ -24,7 +24,9 @@ def skip_branches(stage: Stage, facts: Facts) -> Proposals:
     if not runs.is_editable(stage) or stage.direct:
         return
     function = stage.functions["f"]
-    skipped = sum(_size(op) for op in function.ops if _is_worth_a_call(op) and op.attr(INLINES_BRANCHES))
+    skipped = sum(
+        edit.size_of(op) for op in function.ops if _is_worth_a_call(op) and op.attr(INLINES_BRANCHES)
+    )
     if skipped < _LEAST_OPS_SKIPPED and with_switches(function) is function:
         return
     if facts.errors_race_draws(stage, function):
@@ -35,12 +37,8 @@ def skip_branches(stage: Stage, facts: Facts) -> Proposals:
     yield Rewrite(replace(stage, functions={"f": new.with_trace(None)}), summary, stage.place)
 
 
-def _size(op: Op) -> int:
-    return sum(1 for _ in Function((), (op,), ()).all_ops())
-
-
 def _is_worth_a_call(op: Op) -> bool:
-    return op.type in families.BRANCHES and _size(op) >= _OPS_WORTH_A_CALL
+    return op.type in families.BRANCHES and edit.size_of(op) >= _OPS_WORTH_A_CALL
 
 
 def _as_a_call(op: Op) -> Op:

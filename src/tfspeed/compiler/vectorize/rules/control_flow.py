@@ -3,13 +3,13 @@
 import tensorflow as tf
 
 from tfspeed.compiler.canonicalize.simplify import branches_of
-from tfspeed.compiler.ir import Effect, Function, can_fail, effect_of, families
+from tfspeed.compiler.ir import Effect, Function, Op, can_fail, effect_of, families
+from tfspeed.compiler.ir.edit import size_of
 from tfspeed.compiler.vectorize.call import (
     Batched,
     Call,
     RaggedBatch,
     Result,
-    Shared,
     Stacked,
     each_reshaped,
     stack,
@@ -17,8 +17,29 @@ from tfspeed.compiler.vectorize.call import (
 )
 from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
+from tfspeed.internals.graph import graphs
 
 _CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | families.BRANCHES
+# With more, few examples of a batch share a branch, and tracing them all takes seconds.
+_MOST_GROUPED_OPS, _MOST_SELECTED_OPS = 1000, 64
+_LARGE_EXAMPLE = 1 << 14  # numbers
+
+
+def is_best_per_example(op: Op) -> bool:
+    """Return whether it is a conditional on large examples, for which grouping would only add copies.
+
+    Groups also differ in size from batch to batch, which keeps XLA out of the branches.
+    """
+    inner = (value for body in op.bodies for each in body.all_ops() for value in each.outputs)
+    is_large = (value.static and value.shape.num_elements() >= _LARGE_EXAMPLE for value in inner)
+    return op.type in families.BRANCHES and not _can_select(op) and any(is_large)
+
+
+def _can_select(op: Op) -> bool:
+    """Return whether all its branches may run on every example, for less than sorting them would cost."""
+    inner = [each for branch in op.bodies for each in branch.all_ops()]
+    harmless = effect_of(op) in (Effect.PURE, Effect.READS) and not can_fail(op)
+    return harmless and len(inner) <= _MOST_SELECTED_OPS and all(each.type in _CHEAP for each in inner)
 
 
 def assert_all(call: Call) -> Result:
@@ -45,15 +66,14 @@ def branch_each_example(call: Call) -> list[tf.Tensor]:
         raise unbatchable("a random layer's seed moves on only where its branch is taken")
     if any(value.dtype in (tf.variant, tf.resource) for value in call.op.outputs):
         raise unbatchable("it gives a value that cannot be stacked")
+    if size_of(call.op) > _MOST_GROUPED_OPS:
+        raise unbatchable("its branches have too many ops to batch them in time")
     branches = branches_of(call.op)
     choices = tf.cast(call.stacked(0), tf.int32)
     if is_case:
         # A Case takes its last branch for any index out of range.
         choices = tf.where((choices >= 0) & (choices < len(branches)), choices, len(branches) - 1)
-    harmless = effect_of(call.op) in (Effect.PURE, Effect.READS) and not can_fail(call.op)
-    if harmless and all(op.type in _CHEAP for branch in branches for op in branch.all_ops()):
-        return _select(call, branches, choices)
-    return _partition(call, branches, choices)
+    return (_select if _can_select(call.op) else _partition)(call, branches, choices)
 
 
 def _results(call: Call, branch: Function, operands: list[Batched], size: tf.Tensor) -> list[tf.Tensor]:
@@ -86,19 +106,17 @@ def _run_on(call: Call, branch: Function, examples: tf.Tensor) -> list[tf.Tensor
     count, outputs = tf.size(examples), call.op.outputs
 
     def some() -> list[tf.Tensor]:
-        operands = [_of_examples(operand, examples) for operand in call.operands[1:]]
+        pairs = zip(branch.arguments, call.operands[1:], strict=True)
+        used = {*branch.consumers, *branch.results}
+        operands = [layout.of_examples(operand, examples) if a in used else operand for a, operand in pairs]
         return [count, *_results(call, branch, operands, count)]
 
     def none() -> list[tf.Tensor]:
         return [count, *(tf.zeros([0, *call.result_shape(i)], v.dtype) for i, v in enumerate(outputs))]
 
-    return list(tf.nest.flatten(tf.cond(count > 0, some, none))[1:])
-
-
-def _of_examples(operand: Batched, examples: tf.Tensor) -> Batched:
-    if isinstance(operand, RaggedBatch):
-        return layout.select_rows(operand, examples)
-    return operand if isinstance(operand, Shared) else Stacked(tf.gather(operand.tensor, examples))
+    # Rules take a batch to have an example at least. Handing examples on needs no rule.
+    is_idle = not branch.ops and not any(isinstance(operand, RaggedBatch) for operand in call.operands)
+    return some()[1:] if is_idle else graphs.rare_branch(count > 0, some, none)[1:]
 
 
 ROW_RULES = {**dict.fromkeys(families.BRANCHES, branch_each_example), "Assert": assert_all}
