@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis import fusions
+from tfspeed.compiler.analysis import file_names, fusions
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.analysis.barriers import segment
 from tfspeed.compiler.analysis.facts import Facts, analyse
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.frontend.lift import Lifted, lift
 from tfspeed.compiler.ir.checker import check_pipeline
+from tfspeed.compiler.ir.effects import Effect
 from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.printer import print_pipeline
 from tfspeed.compiler.ir.stages import Filter, Map, Stage, substitute, tagged, walk
@@ -119,10 +120,17 @@ def _apply(step: AppliedPass, facts: Facts) -> tuple[Facts, tuple[Rewrite, ...],
                 refusals.append(_DOUBTFUL.at(proposal.place))
             elif why := fusions.why_not_replaced(stage, proposal.new, facts):
                 refusals.append(why.at(proposal.place))
+            elif _delays_a_read(stage, proposal.new, facts):
+                refusals.append(file_names.IN_STEP.at(proposal.place))
             else:
                 rewrites.append(proposal)
                 facts = analyse(substitute(facts.root, stage, proposal.new), facts.access, facts.target)
     return facts, tuple(rewrites), tuple(refusals)
+
+
+def _delays_a_read(old: Stage, new: Stage, facts: Facts) -> bool:
+    has_python = facts.effects[facts.root] & (Effect.PYTHON | Effect.UNKNOWN)
+    return bool(has_python) and file_names.delays_a_read(facts.root, substitute(facts.root, old, new))
 
 
 def _changes_doubtful_ops(old: Stage, new: Stage, facts: Facts) -> bool:
