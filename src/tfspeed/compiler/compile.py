@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis import file_names, fusions
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
-from tfspeed.compiler.analysis.barriers import segment
+from tfspeed.compiler.analysis.barriers import is_barrier, segment
 from tfspeed.compiler.analysis.facts import Facts, analyse
 from tfspeed.compiler.analysis.target import Survey, TargetMachine
 from tfspeed.compiler.frontend.lift import Lifted, lift
@@ -92,7 +92,10 @@ def compile(
 
 
 def _stages_for(step: AppliedPass, root: Stage) -> list[Stage]:
-    return list(segment(root if step.end is None else tagged(root, step.end)))
+    stages = list(segment(root if step.end is None else tagged(root, step.end)))
+    if step.name == "fetch-rows":  # It alone changes a barrier, one from which its segment reads.
+        return [source for stage in stages for source in stage.inputs if is_barrier(source)]
+    return stages
 
 
 def _surveys(

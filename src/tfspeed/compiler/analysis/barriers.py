@@ -58,11 +58,12 @@ def made_up_shapes(op: Op, function: Function) -> list[tf.TensorShape] | None:
     """Return shapes for numbers that could stand in for a Python call's results, if they can be told."""
     if op.type not in families.PYTHON or not all(v.dtype.is_numeric or v.dtype.is_bool for v in op.outputs):
         return None
-    shapes = [_shape_in_use(value, function) for value in op.outputs]
+    shapes = [shape_in_use(value, function) for value in op.outputs]
     return None if any(shape is None for shape in shapes) else shapes
 
 
-def _shape_in_use(value: Value, function: Function) -> tf.TensorShape | None:
+def shape_in_use(value: Value, function: Function) -> tf.TensorShape | None:
+    """Return the shape that later ops require of a value, or else a made-up one of its rank."""
     ranked = None
     while not value.static:
         ranked = made_up_shape(value.shape) if ranked is None else ranked

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.ir import Effect, Filter, Function, Kind, Map, Op, Source, Stage, Trait, Value, families, walk
 from tfspeed.compiler.ir.ops import CACHED
@@ -13,6 +14,8 @@ from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
 _MOST_COUNTED = 2_000_000
+_DECODERS = ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeImage", "DecodeWav")
+_SAMPLES, _PICTURE = 16_000, (256, 256, 3)
 IN_STEP = Refusal("python", "each file must be read before the Python code that names it goes on")
 # A constant or a captured array, a stage that makes the name in some way of its own, or else None.
 NameSource = Value | tuple[Stage, int] | None
@@ -68,6 +71,29 @@ def distinct_files(function: Function, source: Stage) -> int | None:
             return None
         arrays[id(array)] = array
     return len({name for array in arrays.values() for name in np.ravel(array).tolist()}) or None
+
+
+def files_named_by(stage: Stage, root: Stage) -> dict[int, tuple[str, tuple[int, ...]]]:
+    """Return, for each part of the stage's elements that names a picture or a sound, its decoder and shape."""
+    found = {}
+    for later in walk(root):
+        for op in later.function.ops if isinstance(later, Map) else ():
+            if op.type == "ReadFile" and (kind := _kind_of_file(op.outputs[0], later)) is not None:
+                sources = _in_function(op.inputs[:1], later.functions["f"], later.source)
+                found.update({each[1]: kind for each in sources if isinstance(each, tuple) and each[0] is stage})
+    return found
+
+
+def _kind_of_file(contents: Value, stage: Stage) -> tuple[str, tuple[int, ...]] | None:
+    function = stage.functions["f"]
+    readers = Function((), tuple(function.consumers.get(contents, ())), ())
+    if (decoder := next((op for op in readers.all_ops() if op.type in _DECODERS), None)) is None:
+        return None
+    shape = barriers.shape_in_use(decoder.outputs[0], function)
+    if decoder.type == "DecodeWav":
+        return decoder.type, (_SAMPLES, max(decoder.attr("desired_channels"), 1))
+    is_picture = shape is not None and shape.rank == 3 and shape[2] <= 4 and decoder.type != "DecodeAndCropJpeg"
+    return decoder.type, tuple(shape) if is_picture else _PICTURE  # type: ignore[arg-type]
 
 
 def reads_file(op: Op) -> bool:

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis import fusions
 from tfspeed.compiler.analysis.facts import may_fail
+from tfspeed.compiler.analysis.generators import FETCH
 from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.backend.fetching import spelled_out
 from tfspeed.compiler.backend.write import write
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import Function, Kind, Opaque, Shuffle, Source, Stage, families, walk
@@ -99,6 +101,10 @@ def build(
     stage: Stage, inputs: Sequence[tf.data.Dataset], bind: Callable[[Function], Function] = lambda f: f
 ) -> tf.data.Dataset:
     """Return one stage as a dataset that reads `inputs`, with none of the state of the user's."""
+    if FETCH in stage.arguments:
+        for plain in spelled_out(stage):
+            inputs = [build(plain, inputs, bind)]
+        return inputs[0]
     functions = {name: write(bind(f), stage.direct) for name, f in stage.functions.items()}
     return datasets.build(stage.op, inputs, stage.spec, stage.arguments, functions, stage.name)
 

@@ -4,10 +4,12 @@ import collections
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.file_names import files_named_by
+from tfspeed.compiler.analysis.generators import NAMES_FILES, generator_of
 from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import simplify
@@ -15,13 +17,15 @@ from tfspeed.compiler.ir.effects import Effect, combined, effect_of
 from tfspeed.compiler.ir.ops import Function, computes_with_floats
 from tfspeed.compiler.ir.places import place_of_function
 from tfspeed.compiler.ir.read import read
-from tfspeed.compiler.ir.stages import MOST_OPS, Filter, Map, Opaque, Source, Stage, class_of, walk
+from tfspeed.compiler.ir.stages import Filter, Map, Opaque, Source, Stage, class_of, walk
 from tfspeed.internals.data import datasets
 
 # What lies further from the end than this is left as written.
 MOST_DEPTH, MOST_STAGES = 210, 2000
+# Batching traces a function, and stops at far fewer ops. Those in branches are worked on branch by branch.
+_MOST_OWN_OPS, _MOST_OPS_IN_ALL = 4000, 16_000
 # A function with more ops and constants than this is not even read.
-_MOST_NODES = 4 * MOST_OPS
+_MOST_NODES = 3 * _MOST_OWN_OPS
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,10 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
 
     lifted = Lifted(visit(dataset, 0), dict(written))
     written.clear()  # `visit` refers to itself, and would keep the datasets until the next collection.
+    for stage in lifted.written:
+        # A probe that reads only the generator could not tell what its strings are for.
+        if generator_of(stage) is not None and (files := files_named_by(stage, lifted.root)):
+            cast(dict[str, Any], stage.arguments)[NAMES_FILES] = files
     return lifted
 
 
@@ -111,4 +119,6 @@ def _canonical(function: Function, simplified: bool) -> Function:
 
 
 def _is_too_large(function: Function) -> bool:
-    return any(itertools.islice(function.all_ops(), MOST_OPS, None))
+    return len(function.ops) > _MOST_OWN_OPS or any(
+        itertools.islice(function.all_ops(), _MOST_OPS_IN_ALL, None)
+    )

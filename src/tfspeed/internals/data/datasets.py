@@ -25,8 +25,8 @@ _ends_unnoticed: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDicti
 _counts: weakref.WeakKeyDictionary[Dataset, bool] = weakref.WeakKeyDictionary()
 # None of these holds state, or fails on some numbers only.
 _COUNTING = frozenset(
-    ("Const", "Identity", "Cast", "_Retval")
-    + tuple(f"{name}Dataset" for name in ("Range", "Tensor", "TensorSlice", "Repeat", "Take", "FlatMap"))
+    {"Const", "Identity", "Cast", "_Retval"}
+    | {f"{name}Dataset" for name in ("Range", "Tensor", "TensorSlice", "Repeat", "Take", "FlatMap")}
 )
 
 

@@ -61,6 +61,22 @@ def register_beside(token: bytes, function: Callback) -> bytes:
     return str(script_ops._py_funcs.insert(entry)).encode()
 
 
+def register_unconverted(token: bytes, function: Callable[..., list[Any]]) -> bytes:
+    """Do as `register_beside` for a function whose arrays TensorFlow can take as they are."""
+    hold(token, entry := _Unconverted(function))
+    return str(script_ops._py_funcs.insert(entry)).encode()
+
+
+class _Unconverted(script_ops.EagerFunc):
+    """Is of the one class whose results TensorFlow does not convert, which takes it 10 µs for each."""
+
+    def __init__(self, function: Callable[..., list[Any]]) -> None:
+        self._function = function
+
+    def __call__(self, device: str | None, token: str, arrays: list[Any]) -> list[Any]:
+        return self._function(*arrays)
+
+
 def hold(token: bytes, value: object) -> None:
     """Keep `value` for as long as `token` can be called."""
     entry = _entry(token)

@@ -1,0 +1,36 @@
+"""Recognise the stage that `from_generator` makes, and describe how a rewrite has its rows fetched."""
+
+from dataclasses import dataclass
+
+from tfspeed.compiler.ir import Kind, Op, Stage
+
+# Arguments that only tfspeed gives a stage.
+FETCH = "fetch"  # a `Fetch`
+NAMES_FILES = "names_files"  # for each part that names a file, the op that decodes it and its result's shape
+
+# Beside the work of making a larger row, TensorFlow's on it hardly counts.
+SMALL_ROW_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Specifies that rows are converted by our own code, and how many each call of Python takes."""
+
+    size: int = 1
+    lead: int = 0  # the rows that a shuffle has read beyond those that it has given
+
+
+def generator_of(stage: Stage) -> Op | None:
+    """Return the generator's op if `from_generator` made the stage, with the same arguments always."""
+    if stage.kind is not Kind.FLAT_MAP or not stage.inputs or stage.source.kind is not Kind.TENSOR:
+        return None
+    ops = [op for op in stage.functions["f"].ops if op.type != "Identity"]
+    return ops[0] if [op.type for op in ops] == [Kind.GENERATOR.op] and not ops[0].allocation else None
+
+
+def next_row_call(stage: Stage) -> Op | None:
+    """Return the call by which a generator of plain tensors, which no probe may run, gives its next row."""
+    if (generator := generator_of(stage)) is None or generator.loader is not None:
+        return None
+    calls = [op for op in generator.functions["next_func"][0].ops if op.type != "Identity"]
+    return calls[0] if [op.type for op in calls] == ["PyFunc"] else None

@@ -1,0 +1,44 @@
+"""Take a generator's rows cheaply: `generator | batch(n)` becomes `generator(n rows a call) | batch(n)`.
+
+The generator gets the same calls in the same order. Several are made at once only where a batch would have
+made just those, with nothing in between that Python could notice. Elsewhere each row is only converted faster.
+"""
+
+from tfspeed.compiler.analysis.facts import Facts, element_bytes
+from tfspeed.compiler.analysis.file_names import reads_in_step
+from tfspeed.compiler.analysis.generators import FETCH, SMALL_ROW_BYTES, Fetch, next_row_call
+from tfspeed.compiler.ir import Batch, Kind, Map, Shuffle, Stage, Trait, function_effect
+from tfspeed.compiler.ir.effects import OBSERVABLE
+from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.internals.data import datasets
+from tfspeed.internals.data.generators import GeneratorState
+
+
+def fetch_rows(stage: Stage, facts: Facts) -> Proposals:
+    if (call := next_row_call(stage)) is None or FETCH in stage.arguments or facts.access.distributed:
+        return
+    if element_bytes(stage.spec) > SMALL_ROW_BYTES or GeneratorState.of(call.attr("token")) is None:
+        return
+    fetch = _in_chunks(stage, facts) or Fetch()
+    how = f"{fetch.size} at a time" if fetch.size > 1 else "with less work for each"
+    yield Rewrite(stage.with_arguments(**{FETCH: fetch}), f"the generator's rows are fetched {how}", stage.place)
+
+
+def _in_chunks(stage: Stage, facts: Facts) -> Fetch | None:
+    # TensorFlow 2.18 crashes when it unbatches empty arrays.
+    if not all(part.shape.num_elements() for part in datasets.flat_specs(stage.spec)):
+        return None
+    if facts.downstream[stage].skips_errors:
+        return None
+    lead = 0
+    for later in facts.later_stages(stage):
+        if isinstance(later, Batch):
+            return Fetch(later.size, lead) if later.size > 1 else None
+        if isinstance(later, Shuffle):
+            lead += max(later.number("buffer_size") - 1, 0)
+        elif isinstance(later, Map):
+            if function_effect(later.function) & OBSERVABLE or reads_in_step(later, facts.root):
+                return None
+        elif not (later.has(Trait.ANNOTATES) or later.kind is Kind.PREFETCH):
+            return None
+    return None
