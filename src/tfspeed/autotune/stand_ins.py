@@ -46,10 +46,12 @@ def _generating(barrier: Stage, elements: Sequence[Element]) -> tf.data.Dataset:
 
 
 def file_names(barrier: Stage, part: int, shape: tf.TensorShape, example: int) -> tf.Tensor:
-    """Return names of made-up files for a part of an element. Strings that name no file get such names too."""
+    """Return names of made-up files for a part of an element, also if it is some other string."""
     kinds = barrier.arguments[NAMES_FILES]
     decoder, sizes = kinds.get(part) or next(iter(kinds.values()))
-    names = [_made_up_file(decoder, sizes, (example + part + n) % _FILES) for n in range(shape.num_elements())]
+    names = [
+        _made_up_file(decoder, sizes, (example + part + n) % _FILES) for n in range(shape.num_elements())
+    ]
     return tf.constant(names, shape=shape)
 
 
@@ -63,7 +65,9 @@ def _made_up_file(decoder: str, sizes: tuple[int, ...], number: int) -> str:
         smooth = tf.image.resize(random.random((12, 12, sizes[2]), "float32") * 240, sizes[:2])
         pixels = tf.cast(smooth + random.random(sizes, "float32") * 15, tf.uint8)
         is_png = decoder == "DecodePng" or sizes[2] not in (1, 3)
-        ending, contents = ("png", tf.io.encode_png(pixels, 1)) if is_png else ("jpg", tf.io.encode_jpeg(pixels))
+        ending, contents = (
+            ("png", tf.io.encode_png(pixels, 1)) if is_png else ("jpg", tf.io.encode_jpeg(pixels))
+        )
     # The names of a file and of its folder are often read as numbers.
     name = f"{_FOLDER}/{'-'.join(map(str, sizes))}/0/{number}.{ending}"
     tf.raw_ops.WriteFile(filename=name, contents=contents)

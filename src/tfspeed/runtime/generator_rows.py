@@ -64,7 +64,10 @@ class RowReader:
         cursor.count += 1
         if (parts := self._plain_parts(row)) is None:
             return [part[np.newaxis] for part in self._state.converted(row)]
-        columns = [np.empty((wanted, *(shape or ())), kind) for shape, kind in zip(self._shapes, self._types, strict=True)]
+        columns = [
+            np.empty((wanted, *(shape or ())), kind)
+            for shape, kind in zip(self._shapes, self._types, strict=True)
+        ]
         filled = 0
         while parts is not None:
             for column, part in zip(columns, parts, strict=True):
@@ -81,7 +84,7 @@ class RowReader:
             row = next(cursor.rows)
         except StopIteration:
             cursor.has_ended = True
-        except BaseException as error:  # The rows before it are handed on first.
+        except BaseException as error:  # noqa: BLE001  It is raised once the rows before it are out.
             cursor.error = error
         else:
             if (parts := self._plain_parts(row)) is not None:
@@ -90,7 +93,7 @@ class RowReader:
         return None
 
     def _plain_parts(self, row: Any) -> list[Any] | None:
-        """Return arrays of numbers that have the declared shapes and need only a cast, and bytes for strings."""
+        """Return arrays that have the declared shapes and need only a cast, and bytes for strings."""
         found = []
         try:
             for part, kind, shape in zip(self._flatten(row), self._types, self._shapes, strict=True):
@@ -110,4 +113,6 @@ class RowReader:
 
 
 def _fits(sizes: tuple[int, ...], shape: tuple[int | None, ...] | None) -> bool:
-    return shape is None or (len(sizes) == len(shape) and all(n in (m, None) for m, n in zip(sizes, shape, strict=True)))
+    return shape is None or (
+        len(sizes) == len(shape) and all(n in (m, None) for m, n in zip(sizes, shape, strict=True))
+    )

@@ -7,7 +7,20 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import own_effect
-from tfspeed.compiler.ir import Effect, Filter, Function, Kind, Map, Op, Source, Stage, Trait, Value, families, walk
+from tfspeed.compiler.ir import (
+    Effect,
+    Filter,
+    Function,
+    Kind,
+    Map,
+    Op,
+    Source,
+    Stage,
+    Trait,
+    Value,
+    families,
+    walk,
+)
 from tfspeed.compiler.ir.ops import CACHED
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import graphs
@@ -74,13 +87,15 @@ def distinct_files(function: Function, source: Stage) -> int | None:
 
 
 def files_named_by(stage: Stage, root: Stage) -> dict[int, tuple[str, tuple[int, ...]]]:
-    """Return, for each part of the stage's elements that names a picture or a sound, its decoder and shape."""
+    """Return the decoder and shape of each picture or sound that a part of the stage's elements names."""
     found = {}
     for later in walk(root):
         for op in later.function.ops if isinstance(later, Map) else ():
             if op.type == "ReadFile" and (kind := _kind_of_file(op.outputs[0], later)) is not None:
                 sources = _in_function(op.inputs[:1], later.functions["f"], later.source)
-                found.update({each[1]: kind for each in sources if isinstance(each, tuple) and each[0] is stage})
+                found.update(
+                    {each[1]: kind for each in sources if isinstance(each, tuple) and each[0] is stage}
+                )
     return found
 
 
@@ -92,12 +107,17 @@ def _kind_of_file(contents: Value, stage: Stage) -> tuple[str, tuple[int, ...]] 
     shape = barriers.shape_in_use(decoder.outputs[0], function)
     if decoder.type == "DecodeWav":
         return decoder.type, (_SAMPLES, max(decoder.attr("desired_channels"), 1))
-    is_picture = shape is not None and shape.rank == 3 and shape[2] <= 4 and decoder.type != "DecodeAndCropJpeg"
+    is_picture = (
+        shape is not None and shape.rank == 3 and shape[2] <= 4 and decoder.type != "DecodeAndCropJpeg"
+    )
     return decoder.type, tuple(shape) if is_picture else _PICTURE  # type: ignore[arg-type]
 
 
 def reads_file(op: Op) -> bool:
-    inner = [*(other for body in op.bodies for other in body.all_ops()), *(op.cache.body.ops if op.cache else ())]
+    inner = [
+        *(other for body in op.bodies for other in body.all_ops()),
+        *(op.cache.body.ops if op.cache else ()),
+    ]
     return any(each.type in families.FILE_READS for each in (op, *inner))
 
 
@@ -106,7 +126,9 @@ def reads_in_step(stage: Stage, root: Stage) -> bool:
 
     That code may then delete the file or write the next example to it. Behind a buffer that was a race.
     """
-    return isinstance(stage, Map) and any(map(reads_file, stage.function.ops)) and _follows_python(stage, root)
+    return (
+        isinstance(stage, Map) and any(map(reads_file, stage.function.ops)) and _follows_python(stage, root)
+    )
 
 
 def delays_a_read(old: Stage, new: Stage) -> bool:
@@ -142,4 +164,8 @@ def _is_parallelized(stage: Map, root: Stage) -> bool:
     last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
     options = tf.data.Options() if last is None else last.options()
     rewrites = options.experimental_optimization
-    return False not in (options.autotune.enabled, rewrites.map_parallelization, rewrites.apply_default_optimizations)
+    return False not in (
+        options.autotune.enabled,
+        rewrites.map_parallelization,
+        rewrites.apply_default_optimizations,
+    )

@@ -17,7 +17,8 @@ from tfspeed.runtime.generator_rows import RowReader
 def spelled_out(stage: Stage) -> list[Stage]:
     """Return plain stages that do the same, in the order of the data."""
     generator, call, fetch = generator_of(stage), next_row_call(stage), stage.arguments[FETCH]
-    assert generator is not None and call is not None
+    assert generator is not None
+    assert call is not None
     state = GeneratorState.of(token := call.attr("token"))
     assert state is not None
     reader = RowReader(state, rows := datasets.flat_specs(stage.spec))
@@ -30,6 +31,10 @@ def spelled_out(stage: Stage) -> list[Stage]:
     advance = Function(generator.functions["next_func"][0].arguments, (faster,), results)
     changed = replace(generator, functions={**generator.functions, "next_func": (advance,)})
     changed = changed.with_attrs(output_shapes=[spec.shape for spec in specs])
-    function = edit.with_each_op(stage.functions["f"], lambda op: changed if op.done is generator.done else op)
-    fetching = replace(stage, functions={"f": function}, arguments={}, spec=specs if in_chunks else stage.spec)
+    function = edit.with_each_op(
+        stage.functions["f"], lambda op: changed if op.done is generator.done else op
+    )
+    fetching = replace(
+        stage, functions={"f": function}, arguments={}, spec=specs if in_chunks else stage.spec
+    )
     return [fetching, after(fetching, Kind.UNBATCH, stage.spec)] if in_chunks else [fetching]

@@ -24,7 +24,9 @@ def for_each_position(cache: CacheSpec, chain: Chain) -> list[CacheSpec]:
     parts = [_part_of(body, ops) for ops in groups.values()]
     if len(parts) < 2 or not all(part.arguments and part.results for part in parts):
         return [cache]
-    sizes = [sum(value.nbytes or cache.example_bytes / len(parts) for value in part.results) for part in parts]
+    sizes = [
+        sum(value.nbytes or cache.example_bytes / len(parts) for value in part.results) for part in parts
+    ]
     return [_share_of(cache, part, size / sum(sizes)) for part, size in zip(parts, sizes, strict=True)]
 
 
@@ -44,7 +46,10 @@ def _unconnected(body: Function) -> list[set[Op]]:
     """Return the groups of ops of which none needs or waits for an op of another."""
     groups: list[tuple[set[object], set[Op]]] = []
     for op in body.ops:
-        links, members = {op.done, *op.after, *op.outputs, *(v for v in op.inputs if v in body.producers)}, {op}
+        links, members = (
+            {op.done, *op.after, *op.outputs, *(v for v in op.inputs if v in body.producers)},
+            {op},
+        )
         for group in [group for group in groups if not links.isdisjoint(group[0])]:
             groups.remove(group)
             links, members = links | group[0], members | group[1]

@@ -51,7 +51,9 @@ class GeneratorState:
         if type(structure) is tuple:
             return lambda row: row if type(row) is tuple and len(row) == len(structure) else in_general(row)
         keys, names = structure.keys(), sorted(structure)
-        return lambda row: [row[n] for n in names] if type(row) is dict and row.keys() == keys else in_general(row)
+        return lambda row: (
+            [row[n] for n in names] if type(row) is dict and row.keys() == keys else in_general(row)
+        )
 
     def converted(self, row: Any) -> list[np.ndarray]:
         """Return a row's arrays as TensorFlow itself makes them, or raise its error."""

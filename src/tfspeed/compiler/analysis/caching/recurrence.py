@@ -75,7 +75,9 @@ def recurrence(stage: Stage) -> Recurrence:
     inputs = [recurrence(source) for source in stage.inputs]
     in_order = all(found.in_order for found in inputs)
     if isinstance(stage, Map):
-        return Recurrence(tuple(map(origins_in(stage.function, stage.source).get, stage.function.results)), in_order)
+        return Recurrence(
+            tuple(map(origins_in(stage.function, stage.source).get, stage.function.results)), in_order
+        )
     if isinstance(stage, Filter):
         is_fixed = not (own_effect(stage) or inputs[0].why_not)
         return Recurrence(inputs[0].origins, in_order and is_fixed)
@@ -101,7 +103,9 @@ def recurrence(stage: Stage) -> Recurrence:
     return Recurrence((why_not or own,) * count, in_order and not reorders)
 
 
-def _why_not_whole(stage: Stage, inputs: Sequence[Recurrence], effect: Effect, in_order: bool) -> Refusal | None:
+def _why_not_whole(
+    stage: Stage, inputs: Sequence[Recurrence], effect: Effect, in_order: bool
+) -> Refusal | None:
     """Return why the elements of a source, or of a stage that may mix their parts, do not come round."""
     if why := next(filter(None, (found.why_not for found in inputs)), None):
         return why

@@ -1,7 +1,7 @@
 """Take a generator's rows cheaply: `generator | batch(n)` becomes `generator(n rows a call) | batch(n)`.
 
 The generator gets the same calls in the same order. Several are made at once only where a batch would have
-made just those, with nothing in between that Python could notice. Elsewhere each row is only converted faster.
+made just those, with nothing in between that Python could notice. Elsewhere rows are only converted faster.
 """
 
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
@@ -21,7 +21,9 @@ def fetch_rows(stage: Stage, facts: Facts) -> Proposals:
         return
     fetch = _in_chunks(stage, facts) or Fetch()
     how = f"{fetch.size} at a time" if fetch.size > 1 else "with less work for each"
-    yield Rewrite(stage.with_arguments(**{FETCH: fetch}), f"the generator's rows are fetched {how}", stage.place)
+    yield Rewrite(
+        stage.with_arguments(**{FETCH: fetch}), f"the generator's rows are fetched {how}", stage.place
+    )
 
 
 def _in_chunks(stage: Stage, facts: Facts) -> Fetch | None:
