@@ -31,6 +31,7 @@ from tfspeed.compiler.ir.stages import ENDLESS, MOST_OPS, in_parallel, mapped, s
 from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
+from tfspeed.compiler.vectorize.rules.control_flow import is_best_per_example
 from tfspeed.compiler.vectorize.split import Split
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
@@ -151,7 +152,7 @@ def per_example_ops(chain: Chain, facts: Facts, end: Stage, size: int) -> dict[O
             found[op] = Refusal("state", "it depends on state that changes from one example to the next")
         elif effect & Effect.READS and others_write:
             found[op] = Refusal("state", "Python code in the pipeline could change what it reads")
-        elif _is_too_large(op, size):
+        elif _is_too_large(op, size) or is_best_per_example(op):
             found[op] = None
     return found
 

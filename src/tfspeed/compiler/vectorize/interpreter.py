@@ -47,6 +47,9 @@ class Interpreter:
     def run_body(self, function: Function, operands: Sequence[Batched], size: tf.Tensor) -> list[Batched]:
         inner = Interpreter(size, (), dict(zip(function.arguments, operands, strict=True)), self.sensitive)
         for op in function.ops:
+            # A branch has no head to leave an op to, and one op must not keep all the others from a batch.
+            varies = not all(isinstance(inner.operand(value), Shared) for value in op.inputs)
+            inner.looped = [op] if varies and op in self.sensitive.always and not effect_of(op) else ()
             inner.run(op)
         return [inner.operand(value) for value in function.results]
 

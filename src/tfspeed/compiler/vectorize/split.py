@@ -68,7 +68,7 @@ def split(
     while True:
         head, stuck, rows = _head(function, forced, bool(paddings), packs_results)
         ops = [op for op in function.ops if op not in head]
-        if ops and (traced := traced + len(ops)) > _MOST_TRACED_OPS:
+        if ops and (traced := traced + sum(map(edit.size_of, ops))) > _MOST_TRACED_OPS:
             forced.update(function.ops)
             continue
         packing = {row: packed.packing(row) for row in rows}
