@@ -1,23 +1,14 @@
-"""Recognise the stage that `from_generator` makes, and describe how a rewrite has its rows fetched."""
-
-from dataclasses import dataclass
+"""Recognise the stage that `from_generator` makes."""
 
 from tfspeed.compiler.ir import Kind, Op, Stage
 
 # Arguments that only tfspeed gives a stage.
-FETCH = "fetch"  # a `Fetch`
+FETCH = "rows_a_call"  # that are taken from Python, and converted by our own code
+LEAD = "lead"  # the rows that shuffles have read beyond those that they have given
 NAMES_FILES = "names_files"  # for each part that names a file, the op that decodes it and its result's shape
 
 # Beside the work of making a larger row, TensorFlow's on it hardly counts.
 SMALL_ROW_BYTES = 64 << 10
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """Specifies that rows are converted by our own code, and how many each call of Python takes."""
-
-    size: int = 1
-    lead: int = 0  # the rows that a shuffle has read beyond those that it has given
 
 
 def generator_of(stage: Stage) -> Op | None:

@@ -1,9 +1,9 @@
-"""Write the stages that take a generator's rows as a `Fetch` specifies. The user's generator is the same."""
+"""Write the stages that take a generator's rows as `fetch-rows` has specified. The user's generator is the same."""
 
 import functools
 from dataclasses import replace
 
-from tfspeed.compiler.analysis.generators import FETCH, generator_of, next_row_call
+from tfspeed.compiler.analysis.generators import FETCH, LEAD, generator_of, next_row_call
 from tfspeed.compiler.ir import Function, Kind, Stage, Value, edit
 from tfspeed.compiler.ir.ops import memoized
 from tfspeed.compiler.ir.stages import after, stacked_spec
@@ -16,14 +16,14 @@ from tfspeed.runtime.generator_rows import RowReader
 @memoized
 def spelled_out(stage: Stage) -> list[Stage]:
     """Return plain stages that do the same, in the order of the data."""
-    generator, call, fetch = generator_of(stage), next_row_call(stage), stage.arguments[FETCH]
+    generator, call, size = generator_of(stage), next_row_call(stage), stage.arguments[FETCH]
     assert generator is not None
     assert call is not None
     state = GeneratorState.of(token := call.attr("token"))
     assert state is not None
     reader = RowReader(state, rows := datasets.flat_specs(stage.spec))
-    in_chunks = fetch.size > 1
-    read = functools.partial(reader.chunk, fetch.size, fetch.lead) if in_chunks else reader.one
+    in_chunks = size > 1
+    read = functools.partial(reader.chunk, size, stage.number(LEAD)) if in_chunks else reader.one
     specs = stacked_spec(stage.spec) if in_chunks else tuple(rows)
 
     results = tuple(Value(spec.dtype, spec.shape) for spec in specs)

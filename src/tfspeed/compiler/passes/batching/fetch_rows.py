@@ -6,7 +6,7 @@ made just those, with nothing in between that Python could notice. Elsewhere row
 
 from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.analysis.file_names import reads_in_step
-from tfspeed.compiler.analysis.generators import FETCH, SMALL_ROW_BYTES, Fetch, next_row_call
+from tfspeed.compiler.analysis.generators import FETCH, LEAD, SMALL_ROW_BYTES, next_row_call
 from tfspeed.compiler.ir import Batch, Kind, Map, Shuffle, Stage, Trait, function_effect
 from tfspeed.compiler.ir.effects import OBSERVABLE
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
@@ -19,14 +19,14 @@ def fetch_rows(stage: Stage, facts: Facts) -> Proposals:
         return
     if element_bytes(stage.spec) > SMALL_ROW_BYTES or GeneratorState.of(call.attr("token")) is None:
         return
-    fetch = _in_chunks(stage, facts) or Fetch()
-    how = f"{fetch.size} at a time" if fetch.size > 1 else "with less work for each"
-    yield Rewrite(
-        stage.with_arguments(**{FETCH: fetch}), f"the generator's rows are fetched {how}", stage.place
-    )
+    size, lead = _in_chunks(stage, facts) or (1, 0)
+    how = f"{size} at a time" if size > 1 else "with less work for each"
+    new = stage.with_arguments(**{FETCH: size, LEAD: lead})
+    yield Rewrite(new, f"the generator's rows are fetched {how}", stage.place)
 
 
-def _in_chunks(stage: Stage, facts: Facts) -> Fetch | None:
+def _in_chunks(stage: Stage, facts: Facts) -> tuple[int, int] | None:
+    """Return the size of the batch that reads the rows, and how far shuffles read ahead of it."""
     # TensorFlow 2.18 crashes when it unbatches empty arrays.
     if not all(part.shape.num_elements() for part in datasets.flat_specs(stage.spec)):
         return None
@@ -35,7 +35,7 @@ def _in_chunks(stage: Stage, facts: Facts) -> Fetch | None:
     lead = 0
     for later in facts.later_stages(stage):
         if isinstance(later, Batch):
-            return Fetch(later.size, lead) if later.size > 1 else None
+            return later.size, lead
         if isinstance(later, Shuffle):
             lead += max(later.number("buffer_size") - 1, 0)
         elif isinstance(later, Map):
