@@ -80,6 +80,9 @@ PIPELINES = {
     "batch-map": lambda: slices(ROWS).map(tf.reduce_max).shuffle(8).batch(4),
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),
     "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
+    "fetch-rows": lambda: (
+        Dataset.from_generator(counting, output_signature=tf.TensorSpec([], tf.int32)).shuffle(3).batch(2)
+    ),
     "merge-maps": lambda: slices(range(8)).map(lambda n: n + 1).map(lambda m: m * 2),
     "fuse": lambda: slices(PICTURES).map(lambda x: widened(x) * 2 + 1),
     "parallel-map": lambda: slices(ROWS).map(lambda x: tf.sign(x + tf.random.uniform([3], seed=1))),
@@ -106,7 +109,8 @@ def pair_of(title):
         free_bytes=200_000 if "fit-buffers" in title else 1 << 30, has_direct_calls="direct" in title
     )
     permission = Permission(Allocator())
-    lifted, _ = permission.apply(lift(PIPELINES[title]()), ACCESS, Budget(600))
+    access = AccessPattern() if title == "fetch-rows" else ACCESS
+    lifted, _ = permission.apply(lift(PIPELINES[title]()), access, Budget(600))
     permission.close()
     after = compile(
         CompiledPipeline.as_written(lifted), title.split()[:1], ACCESS, target, whole_site, check=True
