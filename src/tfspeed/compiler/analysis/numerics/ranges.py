@@ -142,6 +142,13 @@ def range_under(
 
     `overflows` says that it passes through all large numbers on its way to an infinity, unlike a logarithm.
     """
+    return _range_under(function, tuple(operands), dtype, overflows)
+
+
+@functools.lru_cache(maxsize=4096)  # The branches of a policy, and each version of them, ask the same.
+def _range_under(
+    function: Callable[..., Any], operands: tuple[Interval, ...], dtype: tf.DType, overflows: bool
+) -> Interval:
     corners = np.array(list(itertools.product(*(_corners(operand, dtype) for operand in operands)))).T
     with np.errstate(all="ignore"):
         results = np.asarray(function(*corners)).astype(dtype.as_numpy_dtype).astype("float64")
@@ -288,7 +295,11 @@ def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval
         return _scaled(union([ZERO, first, operands[3]]), 1, dtype)
     if op.type in ("AdjustHue", "AdjustSaturation") and _scaled(first, 8, dtype).finite:
         # No channel grows. One may shrink to zero, but a change of hue keeps the least and the greatest.
-        return _scaled(first if op.type == "AdjustHue" else union([ZERO, first]), 1, dtype) if operands[1].finite else None
+        return (
+            _scaled(first if op.type == "AdjustHue" else union([ZERO, first]), 1, dtype)
+            if operands[1].finite
+            else None
+        )
     if op.type == "AdjustContrastv2" and operands[1].finite and _scaled(first, 1 << 32, dtype).finite:
         return _scaled(first, 1 + 2 * operands[1].largest, dtype, either_sign=True)
     return None
