@@ -4,9 +4,10 @@ XLA ignores seeds, drops assertions and clamps indices, so draws and checks stay
 An image op that has a faster form is compiled on its own. Branches and loops are treated as the map is.
 """
 
+import collections
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +29,7 @@ from tfspeed.refusal import Refusal
 
 _ENOUGH_ELEMENTS = 1 << 14  # to hope that the call into XLA is repaid, however few the ops are
 _ELEMENTS_FOR_AN_OP = 20_000  # that a simple kernel gets through in the time that starting it takes
-_MOST_CHANNELS = 4
+_MOST_CHANNELS, _FEW_USES = 4, 3
 _LARGEST_EMBEDDED = 1 << 12  # elements of a constant
 _FREE = families.SHAPE_QUERIES | families.names("Reshape ExpandDims Squeeze Identity")
 _NESTING = families.BRANCHES | families.LOOPS
@@ -40,15 +41,17 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     size = batch_size(stage.source)
     function = _with_index_checks(prepare(stage.function), batched=size is not None)
     tolerances = facts.precision.of(function, stage.source, stage)
+    counts = collections.Counter(op.type for op in function.all_ops())
     # Calls that barely pay would only water down a sure gain. Without one, the trial may as well tell.
     for is_choosy in (True, False):
-        fuser = _Fuser(tolerances, facts.target, is_choosy)
+        fuser = _Fuser(tolerances, facts.target, counts, is_choosy)
         if (fused := fuser.fused(function, size)) is not function:
             break
-    if fuser.compiled and facts.errors_race_draws(stage, stage.function):
+    if fused is not function and facts.errors_race_draws(stage, stage.function):
         yield OTHER_DRAWS.at(stage.place)
-    elif fuser.compiled:
-        summary = f"{fuser.compiled} op{'s' * (fuser.compiled > 1)} compiled by XLA"
+    elif fused is not function:
+        done = {"compiled by XLA": fuser.compiled, "in a faster form": fuser.replaced}
+        summary = ", ".join(f"{n} op{'s' * (n > 1)} {how}" for how, n in done.items() if n)
         yield Rewrite(replace(stage, functions={"f": fused}), summary, stage.place)
     elif fuser.is_held_back:
         yield Refusal("rounding", "XLA could round another way where that matters", stage.place)
@@ -60,8 +63,10 @@ class _Fuser:
 
     tolerances: Tolerances
     target: TargetMachine
+    counts: Mapping[str, int]  # of each type of op
     is_choosy: bool
     compiled: int = 0  # ops
+    replaced: int = 0  # ops, by faster forms
     is_held_back: bool = False  # by rounding, from ops that would be worth compiling
 
     def fused(self, function: Function, batch: int | None) -> Function:
@@ -69,7 +74,7 @@ class _Fuser:
         # several batches would get the same draws from a Keras layer.
         written = [value for op in function.ops if op.type in families.VARIABLE_WRITES for value in op.inputs]
         able = fusible_ops(function, batch is not None) - edit.ancestry(function.ops, values=written)
-        ranges, before = self.tolerances.ranges, self.compiled
+        ranges, before = self.tolerances.ranges, self.compiled + self.replaced
         chosen = {op for op in able if same_in_xla(op, ranges) or self.tolerances.allow(op)}
         self.is_held_back |= chosen != able and self._is_worth_it(able, batch)
 
@@ -84,15 +89,15 @@ class _Fuser:
             else:
                 ops.extend(new for op in group for new in self._on_its_own(op, function, batch))
         return (
-            Function(function.arguments, tuple(ops), function.results) if self.compiled > before else function
+            Function(function.arguments, tuple(ops), function.results) if self.compiled + self.replaced > before else function
         )
 
     def _on_its_own(self, op: Op, function: Function, batch: int | None) -> Sequence[Op]:
         if op.type in _NESTING:
             inner = batch if _hands_on_batches(op, function, batch is not None) else None
             return [op.with_bodies(lambda body: self.fused(body, inner))]
-        faster = in_faster_form(op, self.tolerances)
-        self.compiled += bool(faster)
+        faster = in_faster_form(op, self.tolerances, recurs=self.counts[op.type] > _FEW_USES)
+        self.replaced += bool(faster)
         return faster or [op]
 
     def _is_worth_it(self, ops: Collection[Op], batch: int | None) -> bool:
@@ -165,14 +170,20 @@ def _goes_by_pixels(op: Op) -> bool:
     result = op.outputs[0]
     if op.type == "GatherV2":
         return bool(op.inputs[0].shape.rank == 1)
-    if not result.shape.rank or (result.shape[-1] or math.inf) > _MOST_CHANNELS:
-        return False
-    if op.type in families.BROADCASTING:
-        return any(value.shape.rank and value.shape != result.shape for value in op.inputs)
     if op.type == "StridedSlice":
         return op.inputs[3].constant is not None and bool(np.any(op.inputs[3].constant != 1))
-    is_narrower = op.inputs[0].shape[-1:] != result.shape[-1:]
-    return op.type == "ReverseV2" or (op.type in ("Tile", "ConcatV2", "Pack") and is_narrower)
+    first = op.inputs[0]
+    if op.type == "Pack":
+        return op.attr("axis") in (-1, first.shape.rank)
+    channels = (first if op.type in ("Tile", "ConcatV2") else result).shape[-1:].num_elements()
+    if not result.shape.rank or (channels or math.inf) > _MOST_CHANNELS:
+        return False
+    if op.type in families.BROADCASTING:
+        return any(value.shape.rank and value.shape[1:] != result.shape[1:] for value in op.inputs)
+    if op.type == "ReverseV2":
+        # Its kernel has a fast path for one colour image.
+        return (result.shape.rank, channels) != (3, 3)
+    return op.type == "MirrorPad" or (op.type in ("Tile", "ConcatV2") and channels != result.shape[-1])
 
 
 def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: Sequence[Value]) -> Op:

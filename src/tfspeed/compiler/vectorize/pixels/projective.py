@@ -16,6 +16,7 @@ _TYPES = (tf.uint8, tf.int32, tf.float32)
 _MOST_CHANNELS, _FEWEST_PIXELS = 8, 1 << 12
 # Within these, every place is finite, and whole numbers up to twice its size are exact in a float32.
 _LEAST_DIVISOR, _LARGEST_DIVIDEND = 2.0**-4, 2.0**18
+_MOST_INDICES = 1 << 24  # that a float32 can count
 _MARGIN = 2  # of the filler around an image, so that all four neighbours of a place can lie in it
 
 
@@ -54,36 +55,37 @@ class _Warp(Form):
     def compute(self, rounded: Rounded, *operands: tf.Tensor) -> list[tf.Tensor]:
         images, transforms, filler = operands
         count, height, width, channels = self.shape
-        x, y = (tf.reshape(place, [count, -1, 1]) for place in self._places(rounded, transforms))
+        x, y, ones = self._places(rounded, transforms)
         margins = [[0, 0], [_MARGIN] * 2, [_MARGIN] * 2, [0, 0]]
         framed = tf.pad(images, margins, constant_values=tf.cast(filler, self.dtype))
         pixels, (_, rows, columns, _) = tf.reshape(framed, [-1, channels]), framed.shape
 
-        def reader(left: tf.Tensor, top: tf.Tensor) -> Callable[[int], tf.Tensor]:
-            column, row = (
-                tf.cast(tf.minimum(tf.maximum(place[..., 0], -_MARGIN), length), tf.int32) + _MARGIN
-                for place, length in ((left, width), (top, height))
-            )
-            index = (row + np.arange(count, dtype="int32")[:, None] * rows) * columns + column
-            return lambda offset: tf.gather(pixels, index + offset)
+        # XLA fills a plane in vector registers, but what it fuses into a gather it does number by number.
+        # It keeps a quotient in a plane of its own if that has a second use, as the flag gives these.
+        left, top = (_nearest(p) if self.interpolation == b"NEAREST" else tf.floor(p) for p in (x, y))
+        column, row = (tf.clip_by_value(p, -_MARGIN, end) + _MARGIN for p, end in ((left, width), (top, height)))
+        index = ((row + np.arange(count, dtype="float32")[:, None, None] * rows) * columns + column) / ones
+        holds = self._is_moderate(transforms, filler) & (index[0, 0, 0] >= 0)
+
+        def read(offset: int) -> tf.Tensor:
+            return tf.gather(pixels, tf.cast(index, tf.int32) + offset)
 
         if self.interpolation == b"NEAREST":
-            result = reader(_nearest(x), _nearest(y))(0)
+            result = read(0)
         else:
-            left, top = tf.floor(x), tf.floor(y)
-            read = reader(left, top)
+            x, y = (x, y) if self.fill_mode == b"CONSTANT" else (x / ones, y / ones)
 
-            def between(first: tf.Tensor, second: tf.Tensor, place: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+            def between(first: tf.Tensor, second: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+                start = tf.floor(place := place[..., tf.newaxis])
                 return rounded(((start + 1) - place) * first) + rounded((place - start) * second)
 
             corners = [tf.cast(read(offset), tf.float32) for offset in (0, 1, columns, columns + 1)]
-            upper, lower = (between(corners[first], corners[first + 1], x, left) for first in (0, 2))
-            result = between(upper, lower, y, top)
-        result = tf.reshape(tf.cast(result, self.dtype), [count, *self.size, channels])
-        return [result, self._is_moderate(transforms, filler)]
+            upper, lower = (between(corners[first], corners[first + 1], x) for first in (0, 2))
+            result = between(upper, lower, y)
+        return [tf.cast(result, self.dtype), holds]
 
     def _places(self, rounded: Rounded, transforms: tf.Tensor) -> Iterator[tf.Tensor]:
-        """Yield the column and then the row that each pixel of the results is read from."""
+        """Yield the column and then the row that each pixel of the results is read from, and a plane of ones."""
         entries = [transforms[:, number, tf.newaxis, tf.newaxis] for number in range(8)]
         ys, xs = np.arange(self.size[0], dtype="float32")[:, None], np.arange(self.size[1], dtype="float32")
 
@@ -102,6 +104,7 @@ class _Warp(Form):
                 place = _INTO_THE_IMAGE[self.fill_mode](place, length, hidden)
                 place = tf.where(place < 0, 0.0, tf.where(place > length - 1, length - 1.0, place))
             yield place
+        yield hidden(1)
 
     def _is_moderate(self, transforms: tf.Tensor, filler: tf.Tensor) -> tf.Tensor:
         reach = np.array([self.size[1], self.size[0], 1], "float32")
@@ -165,7 +168,9 @@ def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | No
     if (pixels := math.prod(size.tolist())) * 16 < height * width:
         return None
     rows, fill_mode = form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS), op.attr("fill_mode", b"CONSTANT")
-    if not rows or (count is not None and transforms.shape[0] not in (None, 1, count)):
+    if not 0 < rows * (height + 2 * _MARGIN) * (width + 2 * _MARGIN) < _MOST_INDICES:
+        return None
+    if (count is not None and transforms.shape[0] not in (None, 1, count)):
         return None
     shape = (rows, height, width, channels)
     compiled = form.checked(_Warp(shape, images.dtype, tuple(size.tolist()), interpolation, fill_mode))
