@@ -1,6 +1,7 @@
 """Measure, on a few examples, what each possible cut of a map would hold and would save."""
 
 import collections
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tfspeed.autotune.op_costs import OpClock, seconds_of_ops
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity, outlines
+from tfspeed.compiler.analysis.file_names import distinct_files
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
@@ -71,7 +73,10 @@ def survey(site: Site, prober: Prober, planned: Sequence[PlannedCache] = ()) -> 
             return None
         cuts, ops = measured, site.chain.function.ops
         _measured.extend(_MeasuredCut(frozenset(outline[ops[n]] for n in c.ops), costly, c) for c in cuts)
-    return Survey(cuts, estimated_length(source, prober, once=True), source.length >= 0, read_before)
+    length, files = estimated_length(source, prober, once=True), distinct_files(site.chain.function, source)
+    if files is not None and files < (length or math.inf):  # Pairs and draws name the same ones again.
+        return Survey(cuts, files, True, read_before)
+    return Survey(cuts, length, source.length >= 0, read_before)
 
 
 def forget() -> None:

@@ -12,7 +12,7 @@ from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Kind, Stage, Trait, families, walk
 from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.internals.data.datasets import PRACTICALLY_ENDLESS, file_names
-from tfspeed.internals.data.outlines import size_of
+from tfspeed.internals.data.outlines import most_elements, size_of
 
 _FILES, _RECORDS, _SECONDS = 8, 64, 0.1
 
@@ -26,6 +26,8 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
         return estimated_length(stage.source, prober, once)
     if stage.length >= ENDLESS and not (once and any(earlier.has(Trait.REPEATS) for earlier in walk(stage))):
         return math.inf if stage.length == ENDLESS else float(stage.length)
+    if stage.kind is Kind.RANGE and stage.owner is not None:  # A rewrite's numbers hide their length.
+        return most_elements(stage.owner)
     if stage.kind is Kind.TAKE and stage.number("count") >= 0:
         return min(float(stage.number("count")), estimated_length(stage.source, prober, once) or math.inf)
     if stage.op in families.RECORD_READERS:
@@ -36,7 +38,8 @@ def estimated_length(stage: Stage, prober: Prober, once: bool = False) -> float 
     known = [length for length in lengths if length is not None]
     if stage.kind is Kind.ZIP and once:
         # A branch that repeats comes round with the longest.
-        return max((length for length in known if length < PRACTICALLY_ENDLESS), default=math.inf)
+        ending = (length for length in known if length < PRACTICALLY_ENDLESS)
+        return max(ending, default=None if None in lengths else math.inf)
     if stage.kind is Kind.ZIP:
         return min(known, default=None) if len(known) == len(lengths) or math.inf not in known else None
     if not known or len(known) < len(lengths):

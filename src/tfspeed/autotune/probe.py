@@ -12,8 +12,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.autotune import stand_ins
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size, written_variables
+from tfspeed.compiler.analysis.generators import NAMES_FILES
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Function, Kind, Op, Trait, Value, edit, families, function_effect
@@ -133,7 +135,7 @@ class Prober:
         if not (elements := self._resident[barrier.tag]):
             raise Refusal("no-data", "the pipeline gave no elements")
         length = barrier.length if barrier.length >= ENDLESS else _UNKNOWN_LENGTH_STANDS_FOR
-        return datasets.of_elements(elements, barrier.spec).repeat().take(length)
+        return stand_ins.without_end(barrier, elements).take(length)
 
 
 class _Probe:
@@ -303,18 +305,21 @@ def _made_up_call(op: Op, function: Function) -> list[Op]:
 
 def _made_up_elements(stage: Stage) -> list[Element]:
     parts = [tf.TensorSpec(barriers.made_up_shape(p.shape), p.dtype) for p in datasets.flat_specs(stage.spec)]
-    if not all(p.shape.is_fully_defined() and (p.dtype.is_numeric or p.dtype.is_bool) for p in parts):
+    others = (tf.bool, tf.string) if NAMES_FILES in stage.arguments else (tf.bool,)
+    if not all(p.shape.is_fully_defined() and (p.dtype.is_numeric or p.dtype in others) for p in parts):
         reason = "a Python or unknown stage cannot be read, and its elements are not numbers of a known rank"
         raise Refusal("cannot-sample", reason)
     size = sum(part.shape.num_elements() * part.dtype.size for part in parts)
     random = np.random.default_rng(0)
 
-    def numbers(part: tf.TensorSpec) -> tf.Tensor:
+    def made_up(position: int, part: tf.TensorSpec, example: int) -> tf.Tensor:
+        if part.dtype == tf.string:
+            return stand_ins.file_names(stage, position, part.shape, example)
         limit = 1 if part.dtype.is_floating else 2
         return tf.cast(random.random(part.shape.as_list(), "float32") * limit, part.dtype)
 
     count = min(max(_SAMPLE_BYTES // 4 // max(size, 1), 2), 37)
-    return [list(map(numbers, parts)) for _ in range(count)]
+    return [[made_up(*each, example) for each in enumerate(parts)] for example in range(count)]
 
 
 def require_room_for(element: Element) -> Element:

@@ -89,7 +89,8 @@ class Allocator:
         handles = dict(zip(map(id, real.handles), private.get(call.cache, real).handles, strict=True))
         captured = [Value(t.dtype, t.shape, captured=handles.get(id(t), t)) for t in captures]
         # Inlined, since a call is placed and optimized for each iterator, which outlasts a short epoch.
-        ops, results = edit.applied(look_up, [*op.inputs, *captured])
+        # Each position of a pair has the same look-up, and a function can hold an op only once.
+        ops, results = edit.applied(_copied(look_up), [*op.inputs, *captured])
         ended = Op("IdentityN", results, op.outputs, done=op.done).with_attrs(T=[v.dtype for v in results])
         return [*(replace(inner, after=inner.after | op.after) for inner in ops), ended]
 
@@ -138,6 +139,21 @@ class Allocator:
         dataset = tf.data.Dataset.from_generator(generator, output_signature=flat)
         python_calls.hold(loader.token, dataset)
         return datasets.with_spec(dataset, stage.spec)
+
+
+def _copied(function: Function) -> Function:
+    values = {value: replace(value) for value in function.producers if not value.given}
+    ends = {op.done: object() for op in function.ops}
+    ops = tuple(
+        replace(
+            edit.rewired(op, values),
+            outputs=tuple(values.get(value, value) for value in op.outputs),
+            done=ends[op.done],
+            after=frozenset(ends.get(earlier, earlier) for earlier in op.after),
+        )
+        for op in function.ops
+    )
+    return Function(function.arguments, ops, tuple(values.get(value, value) for value in function.results))
 
 
 def _look_up(

@@ -1,28 +1,26 @@
 """Find the runs of maps whose work may be cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.caching import region
-from tfspeed.compiler.analysis.caching.recurrence import reads_of_each, recurrence
+from tfspeed.compiler.analysis.caching.recurrence import joined, origins_in, reads_of_each, recurrence
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import Kind, Map, Op, Stage, Trait, Value, effect_of, function_effect
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
+from tfspeed.compiler.ir import Effect, Map, Op, Stage, Value, edit, effect_of, function_effect
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, combined
 from tfspeed.compiler.ir.ops import SKIPPABLE
-from tfspeed.compiler.ir.stages import MOST_OPS
 from tfspeed.compiler.rewriting.chain import Chain, chain_of, without_unchecked_shapes
 from tfspeed.compiler.rewriting.jpeg.whole_pictures import with_whole_pictures
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_not_stack
 from tfspeed.compiler.vectorize.registry import ROW_RULES, RULES
-from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
 # Below this many reads of each example, filling the cache costs more than the hits save.
 LEAST_READS = 1.5
 READ_ONCE = Refusal("read-once", "each example is read only once")
 _HEAVY_BYTES = 16 << 10
+_DRAWS = Effect.RANDOM | Effect.SEEDED
 
 
 @dataclass(frozen=True)
@@ -84,14 +82,11 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     # The cached work moves to the start of the run, which must not take it past an effect in an earlier map.
     last = next((i for i, each in enumerate(maps) if function_effect(each.function) & OBSERVABLE), len(maps))
     movable = {op for op, stage_index in chain.stage_indices.items() if stage_index <= last}
-    allowed, branches = movable - declaring, list(_branches(chain.source, chain.function.arguments))
-    recurring = [arguments for why, arguments in branches if why is None] or [chain.function.arguments]
-    sites = [_site_for(chain, allowed, arguments) for arguments in recurring]
-    site = max(sites, key=lambda each: sum(map(_parses_or_decodes, each.ops)) + len(each.ops) / MOST_OPS)
+    site = _site_for(chain, allowed := movable - declaring)
     if not _outweighs_batching(site.ops):
-        return None
-    if all(why for why, _ in branches):
-        return cast(Refusal, branches[0][0]).at(chain.place)
+        is_heavy = _outweighs_batching(region.cacheable(chain.function, allowed, chain.function.arguments))
+        why = recurrence(chain.source).why_not
+        return why.at(chain.place) if why and is_heavy else None
     is_read_once = reads_of_each(stage, facts, None) < LEAST_READS
     effect = function_effect(chain.function)
     if facts.downstream[stage].skips_errors and effect & (DRAWS_IN_ORDER | OBSERVABLE):
@@ -99,22 +94,22 @@ def site_at(stage: Stage, facts: Facts) -> Site | Refusal | None:
     return Site(site.chain, _without_light_parts(site.ops), is_read_once)
 
 
-def _branches(stage: Stage, parts: Sequence[Value]) -> Iterator[tuple[Refusal | None, Sequence[Value]]]:
-    """Yield why an element's parts do not recur together, if so, and then the same for each branch of a zip.
+def _recurring(chain: Chain, allowed: Collection[Op]) -> tuple[list[Op], list[Value]]:
+    """Return the `allowed` ops that may be cached and would be hit, and the values to look them up by."""
+    function, origins = chain.function, origins_in(chain.function, chain.source)
+    steady = {op for op in allowed if not isinstance(joined(map(origins.get, op.inputs)), Refusal)}
+    # A name may be drawn. Any other effect would have to keep its place among the ops.
+    names = [
+        name
+        for name in (op.inputs[0] for op in function.ops if op.type == "ReadFile")
+        if not combined(map(effect_of, edit.ancestry(function.ops, values=[name]))) & ~_DRAWS
+    ]
+    keys = [value for value in (*function.arguments, *names) if not isinstance(origins.get(value), Refusal)]
+    return region.cacheable(function, steady, keys), keys
 
-    A zip may give each example a new seed or count, and the example itself comes round all the same.
-    """
-    yield (why := recurrence(stage).why_not), parts
-    while why and stage.has(Trait.KEEPS_VALUES) and len(stage.inputs) == 1 and not stage.functions:
-        stage = stage.source
-    for source in stage.inputs if why and stage.kind is Kind.ZIP else ():
-        count = len(datasets.flat_specs(source.spec))
-        yield from _branches(source, parts[:count])
-        parts = parts[count:]
 
-
-def _site_for(chain: Chain, allowed: set[Op], recurring: Sequence[Value]) -> Site:
-    ops = region.cacheable(chain.function, allowed, recurring)
+def _site_for(chain: Chain, allowed: set[Op]) -> Site:
+    ops, recurring = _recurring(chain, allowed)
     files = {*recurring, *(value for op in ops for value in op.outputs)}
     if (split := with_whole_pictures(chain, files, ops)) is chain:
         return Site(chain, ops)
@@ -122,7 +117,7 @@ def _site_for(chain: Chain, allowed: set[Op], recurring: Sequence[Value]) -> Sit
     added = {
         op for op, index in split.stage_indices.items() if op not in chain.stage_indices and index <= last
     }
-    kept = region.cacheable(split.function, allowed | added, recurring)
+    kept, _ = _recurring(split, allowed | added)
     # Decoding a whole picture for one window would be a loss.
     is_kept = all(op in kept for op in split.function.ops if SKIPPABLE in op.attrs)
     return Site(split, kept) if is_kept else Site(chain, ops)

@@ -11,11 +11,13 @@ from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.file_names import reads_in_step
 from tfspeed.compiler.analysis.target import Cut, Survey
-from tfspeed.compiler.ir import Map, Op, Stage, edit, effect_of, place_of_op
+from tfspeed.compiler.ir import Op, Stage, edit, effect_of, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE
 from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD, SKIPPABLE, CacheCall, CacheSpec, cache_op
-from tfspeed.compiler.ir.stages import in_parallel, with_function
+from tfspeed.compiler.ir.stages import in_parallel, in_series, with_function
+from tfspeed.compiler.rewriting.cache_positions import for_each_position
 from tfspeed.compiler.rewriting.cache_sites import LEAST_READS, READ_ONCE, Site, site_at
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.refusal import Refusal
@@ -147,22 +149,29 @@ def _least_share(site: Site, ops: set[Op]) -> float:
 
 def _with_cache(site: Site, cached: set[Op], spec: CacheSpec, facts: Facts) -> Stage:
     chain, function = site.chain, site.chain.function
-    call = cache_op(CacheCall(spec), spec.body.arguments, spec.body.results)
-    naming = edit.ancestry(function.ops, values=call.inputs)
+    positions = for_each_position(spec, chain)
+    calls = [cache_op(CacheCall(each), each.body.arguments, each.body.results) for each in positions]
+    naming = edit.ancestry(function.ops, values=spec.body.arguments)
     rest = [op for op in function.ops if op not in naming and op not in cached]
-    groups, models = [[*(op for op in function.ops if op in naming), call]], [chain.stages[0]]
+    groups, models = [[op for op in function.ops if op in naming]], [chain.stages[0]]
+    if draws_names := any(effect_of(op) & DRAWS_IN_ORDER for op in naming):
+        groups, models = [*groups, []], [in_series(models[0]), *models]
+    groups[-1].extend(calls)
     if any(effect_of(op) & (DRAWS_IN_ORDER | OBSERVABLE) for op in rest):
         for stage_index in sorted({chain.stage_indices[op] for op in rest}):
             groups.append([op for op in rest if chain.stage_indices[op] == stage_index])
             models.append(chain.stages[stage_index])
     else:
-        groups[0].extend(rest)
-    result = chain.source
+        groups[-1].extend(rest)
+    result, in_step = chain.source, any(reads_in_step(each, facts.root) for each in chain.stages)
     for model, part in zip(models, edit.in_parts(function.arguments, groups, function.results), strict=True):
-        first, result = result is chain.source, with_function(model, result, part)
+        result = with_function(model, result, part)
+        if calls[0] not in part.ops or "num_parallel_calls" in model.arguments:
+            continue
+        if in_step or (draws_names and facts.why_not_ahead(chain.stages[-1])):
+            result = result.with_arguments(force_synchronous=True)
         # tf.data would have run the pure work in parallel, and no longer sees that it can.
-        serial = isinstance(model, Map) and not model.parallel
-        if first and serial and _may_run_ahead(model, chain.stages[-1], facts):
+        elif _may_run_ahead(model, chain.stages[-1], facts):
             result = in_parallel(result)
     return result
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.generators import generator_of
 from tfspeed.compiler.ir import Kind, Op, Stage, Trait, edit
 from tfspeed.compiler.ir.ops import LIVE_EPOCHS, Replay
 from tfspeed.compiler.ir.stages import ENDLESS, after, stacked_spec
@@ -15,7 +16,7 @@ _MOST_EPOCHS_TIMED = 32
 
 
 def cache_generator(stage: Stage, facts: Facts) -> Proposals:
-    if not facts.access.cache or (generator := _generator_of(stage)) is None or generator.loader is None:
+    if not facts.access.cache or (generator := generator_of(stage)) is None or generator.loader is None:
         return
     place, epochs = generator.loader.place, _whole_epochs(stage, facts)
     if generator.loader.draws:
@@ -28,14 +29,6 @@ def cache_generator(stage: Stage, facts: Facts) -> Proposals:
     else:
         summary = "the generator is replayed from memory, if it fits and two whole epochs agree"
         yield Rewrite(_replayed(stage, generator, epochs), summary, place)
-
-
-def _generator_of(stage: Stage) -> Op | None:
-    """Return the generator's op if `from_generator` made the stage, with the same arguments always."""
-    if stage.kind is not Kind.FLAT_MAP or stage.source.kind is not Kind.TENSOR:
-        return None
-    ops = [op for op in stage.functions["f"].ops if op.type != "Identity"]
-    return ops[0] if [op.type for op in ops] == [Kind.GENERATOR.op] and not ops[0].allocation else None
 
 
 def _whole_epochs(stage: Stage, facts: Facts) -> int:
