@@ -89,10 +89,13 @@ def _settled_spec(stage: Stage) -> list[tf.TensorSpec]:
     parts = list(datasets.flat_specs(stage.spec))
     if stage.kind is Kind.ZIP and stage.inputs:
         return [part for source in stage.inputs for part in _settled_spec(source)]
-    if stage.kind is Kind.BATCH and isinstance(stage, Batch):
-        # Not every stage that calls itself endless is.
-        if all(s.kind in (Kind.BATCH, Kind.RANDOM) for s in walk(stage)) and stage.source.length == ENDLESS:
-            return list(stacked_spec(tuple(_settled_spec(stage.source)), stage.size))
+    # Not every stage that calls itself endless is.
+    if (
+        isinstance(stage, Batch)
+        and stage.length == ENDLESS
+        and {s.kind for s in walk(stage)} == {Kind.BATCH, Kind.RANDOM}
+    ):
+        return list(stacked_spec(tuple(_settled_spec(stage.source)), stage.size))
     return _settled_spec(stage.source) if stage.inputs and stage.has(Trait.PASSABLE) else parts
 
 

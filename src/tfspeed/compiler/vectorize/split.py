@@ -124,7 +124,7 @@ def _carried(function: Function, tail: Sequence[Op]) -> tuple[Value, ...]:
 def _closed(
     function: Function, head: set[Op], may_pack: Callable[[Value], bool], packs: bool = True
 ) -> tuple[set[Op], list[Op]]:
-    """Grow the head until `batch` can stack all that the tail needs from it. Return the first ops added too."""
+    """Grow the head until `batch` can stack all that the tail needs. Also return the ops that began that."""
     first: list[Op] = []
     ready = _packed_rows(function) if packs else set()
 

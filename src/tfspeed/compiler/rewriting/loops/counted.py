@@ -121,7 +121,7 @@ def _item_shape(first: Value, around: Function, body: Function) -> tf.TensorSpec
 
 
 def _indexing_first(op: Op, fixed: Mapping[Value, Value | None]) -> Sequence[Op]:
-    """Write a read of one slice of a fixed value as a gather, whose rule repeats nothing for each iteration."""
+    """Write a read of one slice of a fixed value as a gather, whose rule does not repeat that value."""
     if not op.inputs or op.inputs[0] not in fixed:
         return [op]
     if op.type == "TensorListGetItem" and (tensor := fixed[op.inputs[0]]) is not None:

@@ -41,8 +41,8 @@ _Known = _Plain | _Window | _Writes
 def step_of(body: Function, carried: int, item_shapes: Mapping[int, tf.TensorSpec]) -> Function:
     """Return the step of a body whose first arguments and results, so many, are its state.
 
-    The step takes a number for each part of the state: the part itself, or the length of a row or a list. Then
-    come the body's other arguments, and for each row its log and where that ends before this iteration.
+    The step takes a number for each part of the state: the part itself, or the length of a row or a list.
+    Then come the body's other arguments, and for each row its log and where that ends before this iteration.
     It gives the next numbers, what is added to each row, the places and items for each list, and the body's
     other results.
     """
@@ -181,9 +181,9 @@ class _Writer:
         results = emit(op, tensors)[1]
         for value, tensor in zip(op.outputs, results, strict=True):
             tensor.set_shape(value.shape)
-        if len(results) == 1 and op.outputs[0] in self.with_state and layout.is_row(op.outputs[0]):
-            if (length := _length(op, operands)) is not None:
-                return [_Plain(results[0], length)]
+        is_late = len(results) == 1 and op.outputs[0] in self.with_state and layout.is_row(op.outputs[0])
+        if is_late and (length := _length(op, operands)) is not None:
+            return [_Plain(results[0], length)]
         return list(map(_measured, results))
 
     def _branched(self, op: Op, operands: Sequence[_Known]) -> list[_Known]:
