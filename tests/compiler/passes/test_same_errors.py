@@ -65,8 +65,11 @@ def test_a_dropped_remainder_need_not_make_a_batch():
     assert_same_elements(apply("batch-map", build(), verify=False), build())
 
 
-@pytest.mark.parametrize(("rounds", "shape"), [(800, "range | map | batch(2)"), (3100, "map | batch(2)")])
-def test_a_huge_map_is_left_as_it_is(rounds, shape):
+@pytest.mark.parametrize(("rounds", "shape"), [(20, "range | map | batch(2)"), (50, "map | batch(2)")])
+def test_a_huge_map_is_left_as_it_is(rounds, shape, monkeypatch):
+    monkeypatch.setattr("tfspeed.compiler.frontend.lift._MOST_OWN_OPS", 30)
+    monkeypatch.setattr("tfspeed.compiler.frontend.lift._MOST_NODES", 90)
+
     @tf.autograph.experimental.do_not_convert
     def huge(x):
         for _ in range(rounds):

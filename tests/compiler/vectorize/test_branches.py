@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 from support.oracle import assert_batches, assert_both_fail, noise, split_of, whole
+from support.pipelines import compiled, describe, slices
 
 SQUARES = noise(7, 3, 3)
 PLACES = np.array([0, 5, 1, 9, 9, 9, 2], "int32")
@@ -74,3 +76,31 @@ def test_an_assertion_in_a_branch_concerns_its_own_examples():
 
 def test_check_numerics_still_fails():
     assert_both_fail(lambda x: tf.debugging.check_numerics(tf.math.log(x), "log"), SQUARES)
+
+
+@pytest.mark.parametrize(("ends", "bins"), [([0, 255], 256), ([3, 200], 7)])
+def test_each_example_has_a_histogram_of_its_own(ends, bins):
+    assert_batches(
+        lambda x: tf.histogram_fixed_width(x, ends, bins), whole(300, 7, 3, 30).astype("int32") - 9
+    )
+
+
+def test_a_branch_that_no_example_takes_gives_nothing():
+    assert_batches(lambda x, i: tf.cond(i < 99, lambda: tf.roll(x, i, 0), lambda: x), SQUARES, PLACES)
+
+
+def test_an_op_that_must_keep_its_bits_does_not_keep_its_branch_from_a_batch():
+    def body(x, i):
+        return tf.cond(i < 3, lambda: tf.floor(tf.cos(x[i] * 9) * 1e7), lambda: x[0])
+
+    cut = split_of(body, SQUARES, PLACES)
+    assert "DynamicPartition" in {op.type for op in cut.tail.ops}
+    assert_batches(body, SQUARES, PLACES)
+
+
+def test_a_branch_on_large_examples_stays_per_example():
+    def body(x, i):
+        return -tf.cond(i < 3, lambda: tf.roll(x, i, 0), lambda: x)
+
+    pipeline = slices(np.zeros((7, 128, 128), "float32"), PLACES).map(body).batch(3)
+    assert describe(compiled("batch-map", pipeline).root) == "slices | map | batch(3) | map"
