@@ -76,6 +76,11 @@ PIPELINES = {
         lambda jpeg: tf.slice(tf.io.decode_jpeg(jpeg, 3), [0, 0, 0], [8, 8, 3])
     ),
     "cache-generator": lambda: Dataset.from_generator(counting, output_signature=tf.TensorSpec([], tf.int32)),
+    "tile-channels": lambda: Dataset.range(8).map(lambda n: tf.ones([n, n, 3]) / [1.0, 2.0, 3.0]),
+    "fuse-pairs": lambda: Dataset.range(8).map(
+        lambda n: tf.reduce_min(tf.range(n)[:, None] - np.arange(2048), 0)
+    ),
+    "batch-loop": lambda: slices(ROWS).map(lambda x: tf.map_fn(tf.negative, tf.tile(x, [8]))),
     "chunk-map": lambda: slices(range(8)).filter(lambda n: n > 2),
     "batch-map": lambda: slices(ROWS).map(tf.reduce_max).shuffle(8).batch(4),
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),

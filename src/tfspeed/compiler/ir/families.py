@@ -70,7 +70,7 @@ COPIES = (frozenset(MOVES) - {"Bitcast"}) | names(
     "Identity IdentityN StopGradient Snapshot PreventGradient Select SelectV2 OneHot Gather "
     "TensorScatterUpdate ResizeNearestNeighbor SpaceToBatchND BatchToSpaceND ExtractImagePatches "
     "ExtractVolumePatches MatrixBandPart MatrixDiagV3 MatrixDiagPartV3 SparseToDense "
-    "RaggedTensorToTensor RandomShuffle"
+    "RaggedTensorToTensor RandomShuffle XlaOptimizationBarrier"
 )
 # Every op that accepts any values in its data operands, with their positions.
 DATA_OPERANDS = {

@@ -52,6 +52,7 @@ ROW_RULES: Mapping[str, Rule] = {
     **ragged_shapes.RULES,
     **ragged_reductions.RULES,
     **ordering.RULES,
+    **packed.ROW_RULES,
     **scattering.RULES,
     **random_rows.ROW_RULES,
     **casts.ROW_RULES,
