@@ -35,7 +35,7 @@ from tfspeed.settings import Settings
 @dataclass(frozen=True)
 class RunOptions:
     settings: Settings = field(default_factory=Settings)
-    outputs: Outputs = field(default_factory=Outputs)
+    outputs: Outputs = field(default_factory=lambda: Outputs(verbose=False))
     plan: Path | None = None
     price: float | None = None
     csv: Path | None = None
