@@ -21,6 +21,7 @@ from tfspeed.compiler.ir import Function, Map, Op, Stage, Value, edit, effect_of
 from tfspeed.compiler.ir.ops import CHECKED
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.compiler.rewriting.xla import as_in_tensorflow, fusible_ops, steady_values
+from tfspeed.compiler.rewriting.xla_forms import in_cheaper_forms
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.pixels.replacing import in_faster_form
 from tfspeed.compiler.vectorize.prepare.steps import prepare
@@ -187,6 +188,7 @@ def _goes_by_pixels(op: Op) -> bool:
 
 
 def _compiled_call(ops: Sequence[Op], secret: Collection[Value], needed_later: Sequence[Value]) -> Op:
+    ops = in_cheaper_forms(ops)
     made = {value for op in ops for value in op.outputs}
     results = tuple(value for value in needed_later if value in made)
     constants = {v: v.constant.size for op in ops for v in op.inputs if v.constant is not None}
