@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -41,7 +42,7 @@ def _generating(barrier: Stage, elements: Sequence[Element]) -> tf.data.Dataset:
     own = tf.data.Dataset.from_generator(functools.partial(itertools.cycle, rows), output_signature=specs)
     if FETCH not in barrier.arguments:
         return datasets.with_spec(own, barrier.spec)
-    stage = lift(own).root.with_arguments(**barrier.arguments)
+    stage = replace(lift(own).root, arguments=barrier.arguments, direct=barrier.direct)
     return datasets.with_spec(build(stage, [stage.source.owner]), barrier.spec, own)
 
 

@@ -94,7 +94,8 @@ def is_seeded(stage: Stage) -> bool:
 
 def errors_may_come_early(fast: Stage) -> bool:
     """Return whether a rewrite works on chunks, which an error takes whole from the batches they span."""
-    return any(stage.has(Trait.SPLITS_BATCHES) and may_fail(stage) for stage in walk(fast))
+    chunked = (s for s in walk(fast) if s.has(Trait.SPLITS_BATCHES) and not s.arguments.get("cannot_fail"))
+    return any(map(may_fail, chunked))
 
 
 def errors_may_come_late(written: Stage, fast: Stage) -> bool:

@@ -31,7 +31,7 @@ from tfspeed.compiler.ir.effects import (
     function_effect,
     writes_variable,
 )
-from tfspeed.compiler.ir.ops import CACHED, Function, Op
+from tfspeed.compiler.ir.ops import CACHED, Function, Op, memoized
 from tfspeed.compiler.ir.stages import ENDLESS, caches_in, ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
@@ -154,6 +154,7 @@ def written_variables(root: Stage) -> dict[int, tf.Tensor]:
     }
 
 
+@memoized
 def own_effect(stage: Stage) -> Effect:
     if isinstance(stage, Opaque):
         return Effect.UNKNOWN
@@ -200,7 +201,7 @@ def _samples_all(stage: Stage) -> bool:
     if stage.kind is not Kind.DIRECTED_INTERLEAVE:
         return False
     chooser, *sampled = stage.inputs
-    while isinstance(chooser, Map | Batch) and not own_effect(chooser):
+    while (isinstance(chooser, Map | Batch) or chooser.kind is Kind.UNBATCH) and not own_effect(chooser):
         chooser = chooser.source
     goes_on = not stage.arguments["stop_on_empty_dataset"] or all(s.length == ENDLESS for s in sampled)
     return chooser.kind is Kind.RANDOM and goes_on
@@ -239,13 +240,20 @@ def _is_on_demand(root: Stage) -> bool:
     By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
     at which a file is read. Options switch that off, and then it can.
     """
+    return not (injects_prefetch(root) or any(map(_is_users_buffer, walk(root))))
+
+
+def options_of(root: Stage) -> tf.data.Options:
     last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
-    if last is None or any(map(_is_users_buffer, walk(root))):
-        return False
-    options = last.options()
+    return tf.data.Options() if last is None else last.options()
+
+
+def injects_prefetch(root: Stage) -> bool:
+    """Return whether tf.data sees to it that the pipeline ends with a buffer."""
+    options = options_of(root)
     rewrites = options.experimental_optimization
     by_default = rewrites.inject_prefetch is None and rewrites.apply_default_optimizations is not False
-    return options.autotune.enabled is False or not (rewrites.inject_prefetch or by_default)
+    return options.autotune.enabled is not False and bool(rewrites.inject_prefetch or by_default)
 
 
 def _is_users_buffer(stage: Stage) -> bool:

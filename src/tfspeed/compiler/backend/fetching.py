@@ -1,9 +1,10 @@
-"""Write the stages that take a generator's rows as `fetch-rows` has specified. The user's generator is the same."""
+"""Write the stages that take the rows of the user's generator as `fetch-rows` has specified."""
 
 import functools
 from dataclasses import replace
 
 from tfspeed.compiler.analysis.generators import FETCH, LEAD, generator_of, next_row_call
+from tfspeed.compiler.backend.write import write
 from tfspeed.compiler.ir import Function, Kind, Stage, Value, edit
 from tfspeed.compiler.ir.ops import memoized
 from tfspeed.compiler.ir.stages import after, stacked_spec
@@ -30,6 +31,8 @@ def spelled_out(stage: Stage) -> list[Stage]:
     faster = replace(call, outputs=results).with_attrs(token=python_calls.register_unconverted(token, read))
     advance = Function(generator.functions["next_func"][0].arguments, (faster,), results)
     changed = replace(generator, functions={**generator.functions, "next_func": (advance,)})
+    if stage.direct:
+        changed = changed.with_bodies(lambda body: body.with_trace(write(body, direct=True)))
     changed = changed.with_attrs(output_shapes=[spec.shape for spec in specs])
     function = edit.with_each_op(
         stage.functions["f"], lambda op: changed if op.done is generator.done else op

@@ -1,8 +1,10 @@
 """Represent a pipeline as a tree of frozen stages, one for each dataset op."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from tfspeed.place import Place
 UNKNOWN_LENGTH, ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
 # Batching takes about two milliseconds an op, and nothing can interrupt it.
 MOST_OPS = 1500
+_MOST_LISTED = 3  # equal branches, as with one for each class
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,7 +45,7 @@ class Stage:
         [only] = self.inputs
         return only
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         return kind_of(self.op)
 
@@ -209,7 +212,9 @@ def describe(stage: Stage) -> str:
     """Return a pipeline in one line, such as "slices | shuffle(100) | batch(32) | map"."""
     sources: Sequence[str] = [describe(source) for source in stage.inputs]
     if len(sources) > 1:
-        return f"{label(stage)}({', '.join(sources)})"
+        runs = ((text, len(list(equal))) for text, equal in itertools.groupby(sources))
+        listed = (f"{n} x ({text})" if n > _MOST_LISTED else ", ".join([text] * n) for text, n in runs)
+        return f"{label(stage)}({', '.join(listed)})"
     return " | ".join([*sources, label(stage)])
 
 

@@ -145,7 +145,7 @@ def _in_chunks(numbers: Stage, mask: np.ndarray) -> Stage:
     chunk = Value(_NUMBERS.dtype, _NUMBERS.shape)
     function = Function((chunk,), *edit.applied(_keeping(), [chunk, row_numbers.captured(tf.constant(mask))]))
     chunks = after(numbers, Kind.BATCH, _NUMBERS, batch_size=_CHUNK_ROWS, drop_remainder=False)
-    return after(mapped(chunks, function, None), Kind.UNBATCH, numbers.spec)
+    return after(mapped(chunks, function, None), Kind.UNBATCH, numbers.spec, cannot_fail=True)
 
 
 @functools.cache
