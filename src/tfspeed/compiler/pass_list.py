@@ -44,6 +44,7 @@ PASSES = (
     PassEntry("chunk-map", "batching", saves_work=True, stepping_stone=True),
     PassEntry("batch-map", "batching", saves_work=True, stepping_stone=True),
     PassEntry("gather-rows", "batching", saves_work=True, stepping_stone=True),
+    PassEntry("chunk-choices", "batching", saves_work=True, stepping_stone=True),
     PassEntry("shuffle-small", "pruning", saves_work=True, preparatory=True),
     PassEntry("fetch-rows", "batching", saves_work=True, stepping_stone=True),
     PassEntry("merge-maps", "fusion", stepping_stone=True),

@@ -84,6 +84,7 @@ PIPELINES = {
     "chunk-map": lambda: slices(range(8)).filter(lambda n: n > 2),
     "batch-map": lambda: slices(ROWS).map(tf.reduce_max).shuffle(8).batch(4),
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),
+    "chunk-choices": lambda: Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(3)], seed=1),
     "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
     "fetch-rows": lambda: (
         Dataset.from_generator(counting, output_signature=tf.TensorSpec([], tf.int32)).shuffle(3).batch(2)
@@ -126,7 +127,8 @@ def pair_of(title):
 
 
 @pytest.mark.parametrize("title", PIPELINES)
-def test_a_pass_turns_one_text_into_the_other(title):
+def test_a_pass_turns_one_text_into_the_other(title, monkeypatch):
+    monkeypatch.setattr("tfspeed.compiler.passes.batching.chunk_choices._CHOICES", 2)
     pair = pair_of(title)
     assert pair.strip() == PAIRS[title].strip()
     for text in pair.split("--- becomes\n"):
