@@ -117,3 +117,18 @@ def test_a_condition_that_no_draw_can_change_is_settled(condition, is_left):
 
     assert any(op.functions for op in compiled("", build()).root.function.ops) == is_left
     assert_same_elements(apply("batch-map", build().batch(5), verify=False), build().batch(5))
+
+
+@pytest.mark.parametrize(("can_fail", "conditionals"), [(False, 1), (True, 0)])
+def test_heavy_work_for_one_side_of_a_select_is_done_only_where_that_side_is_picked(can_fail, conditionals):
+    def body(x, n):
+        turned = tf.image.adjust_hue(x, tf.random.uniform([], seed=1))
+        turned = tf.gather(turned, tf.range(80) + n - n) if can_fail else turned
+        return tf.where(n > 1, turned, x)
+
+    def build():
+        return slices(noise(6, 80, 80, 3), NUMBERS[:6]).map(body)
+
+    fast = apply("skip-branches", build(), verify=False)
+    assert sum(len(op.functions) == 2 for op in fast.root.function.ops) == conditionals
+    assert_same_elements(fast, build(), tolerance=0)

@@ -1,4 +1,4 @@
-"""Join conditionals that exclude one another into a switch, and turn the smallest into arithmetic."""
+"""Join conditionals that exclude one another, and choose between a conditional and a select by its cost."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.caching.region import is_costly
 from tfspeed.compiler.canonicalize.simplify import branches_of
 from tfspeed.compiler.ir import Effect, Function, Op, Value, can_fail, edit, effect_of, families
 from tfspeed.compiler.ir.effects import OBSERVABLE, must_run
 from tfspeed.compiler.ir.ops import DOUBTFUL
+from tfspeed.compiler.vectorize.rules.control_flow import LARGE_EXAMPLE
 
 _KEEPS_ITS_PLACE = OBSERVABLE | Effect.SEED_STATE
 # Calling a branch costs about as much as this many ops on a few numbers each.
@@ -51,6 +53,64 @@ def _as_select(op: Op) -> Iterator[Op]:
     for output, *sides in zip(op.outputs, results, others, strict=True):
         select = Op("SelectV2", (op.inputs[0], *sides), (output,), after=op.after, traceback=op.traceback)
         yield select.with_attrs(T=output.dtype)
+
+
+def with_lazy_selects(function: Function) -> Function:
+    """Make a conditional of each select by one truth value, if only it needs some heavy work."""
+    for select in reversed([op for op in function.ops if op.type in ("Select", "SelectV2")]):
+        [result] = select.outputs
+        is_whole = select.inputs[0].shape.rank == 0 and all(
+            v.shape == result.shape for v in select.inputs[1:]
+        )
+        if not (is_whole and _is_large(result) and select in function.ops):
+            continue
+        then, otherwise = (_only_for(select, position, function) for position in (1, 2))
+        if any(is_costly(op) and any(map(_is_large, op.outputs)) for op in (*then, *otherwise)):
+            sides = [
+                Function((), ops, (value,))
+                for ops, value in zip((then, otherwise), select.inputs[1:], strict=True)
+            ]
+            moved = {*then, *otherwise}
+            ops = (
+                _as_conditional(select, sides) if op is select else op
+                for op in function.ops
+                if op not in moved
+            )
+            function = replace(function, ops=tuple(ops))
+    return function
+
+
+def _is_large(value: Value) -> bool:
+    return value.static and value.shape.num_elements() >= LARGE_EXAMPLE
+
+
+def _only_for(select: Op, position: int, function: Function) -> tuple[Op, ...]:
+    """Return the ops that need not run unless the select picks this operand."""
+    others = {*function.results, *select.inputs[:position], *select.inputs[position + 1 :]}
+    awaited = {done for op in function.ops for done in op.after}
+    found: dict[Op, None] = {select: None}
+    for op in reversed(function.ops[: function.ops.index(select)]):
+        readers = [reader for value in op.outputs for reader in function.consumers.get(value, ())]
+        is_needed = (
+            not others.isdisjoint(op.outputs) or op.done in awaited or not all(r in found for r in readers)
+        )
+        # A draw stays, since a seeded one must move on whether or not it is used.
+        if readers and not (is_needed or effect_of(op) or must_run(op) or can_fail(op) or op.allocation):
+            found[op] = None
+    return tuple(reversed(found))[:-1]
+
+
+def _as_conditional(select: Op, sides: Sequence[Function]) -> Op:
+    operands = tuple(dict.fromkeys(value for side in sides for value in _read_by(side)))
+    then, otherwise = (_of_operands(with_lazy_selects(side), operands) for side in sides)
+    return replace(
+        select,
+        type="StatelessIf",
+        inputs=(select.inputs[0], *operands),
+        attrs={},
+        functions={"then_branch": (then,), "else_branch": (otherwise,)},
+        after=select.after.union(*(op.after for side in sides for op in side.ops)),
+    ).with_attrs(Tcond=tf.bool, Tin=[value.dtype for value in operands], Tout=[select.outputs[0].dtype])
 
 
 def with_switches(function: Function) -> Function:

@@ -31,19 +31,28 @@ def direct_calls(before: Stage, facts: Facts) -> Stage:
 
 
 def _may_be_direct(stage: Stage, facts: Facts) -> bool:
-    if not runs.is_editable(stage) or holds_datasets(stage) or facts.access.distributed:
+    if facts.access.distributed or (replaced := rounded_otherwise_if_direct(stage)) is None:
         return False
-    function = stage.functions["f"]
-    if not _is_on_the_cpu(function):
-        return False
-    # A dataset inside a function has rewrites of its own to wait for.
-    if any(op.type in families.DATASET_BUILDERS or calls_python(op) for op in function.all_ops()):
-        return False
-    apart = set(_called_apart(function, in_branch=False))
-    replaced = [op for op in function.all_ops() if not same_without_onednn(op) and op not in apart]
-    if replaced and not all(map(facts.precision.of(function, stage.source, stage).allow, replaced)):
+    if replaced and not all(
+        map(facts.precision.of(stage.functions["f"], stage.source, stage).allow, replaced)
+    ):
         return False
     return facts.target.has_direct_calls
+
+
+def rounded_otherwise_if_direct(stage: Stage) -> list[Op] | None:
+    """Return the ops that would get other kernels in a direct call, or None if the stage cannot make one."""
+    if (
+        not runs.is_editable(stage)
+        or holds_datasets(stage)
+        or not _is_on_the_cpu(function := stage.functions["f"])
+    ):
+        return None
+    # A dataset inside a function has rewrites of its own to wait for.
+    if any(op.type in families.DATASET_BUILDERS or calls_python(op) for op in function.all_ops()):
+        return None
+    apart = set(_called_apart(function, in_branch=False))
+    return [op for op in function.all_ops() if not same_without_onednn(op) and op not in apart]
 
 
 def _called_apart(function: Function, in_branch: bool) -> Iterator[Op]:

@@ -22,7 +22,7 @@ from tfspeed.internals.graph import graphs
 _CHEAP = families.ELEMENTWISE | families.REDUCTIONS | families.MOVES.keys() | families.BRANCHES
 # With more, few examples of a batch share a branch, and tracing them all takes seconds.
 _MOST_GROUPED_OPS, _MOST_SELECTED_OPS = 1000, 64
-_LARGE_EXAMPLE = 1 << 14  # numbers
+LARGE_EXAMPLE = 1 << 14  # numbers
 
 
 def is_best_per_example(op: Op) -> bool:
@@ -31,7 +31,7 @@ def is_best_per_example(op: Op) -> bool:
     Groups also differ in size from batch to batch, which keeps XLA out of the branches.
     """
     inner = (value for body in op.bodies for each in body.all_ops() for value in each.outputs)
-    is_large = (value.static and value.shape.num_elements() >= _LARGE_EXAMPLE for value in inner)
+    is_large = (value.static and value.shape.num_elements() >= LARGE_EXAMPLE for value in inner)
     return op.type in families.BRANCHES and not _can_select(op) and any(is_large)
 
 
