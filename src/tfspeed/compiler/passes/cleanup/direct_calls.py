@@ -10,6 +10,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts, holds_datasets
+from tfspeed.compiler.analysis.generators import FETCH
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.backend.write import NESTING, can_be_written, is_called_apart
 from tfspeed.compiler.ir import Function, Op, Stage, families, walk
@@ -23,7 +24,9 @@ def direct_calls(before: Stage, facts: Facts) -> Stage:
     def settled(stage: Stage) -> Stage:
         inputs = tuple(map(settled, stage.inputs))
         is_ours = stage.direct or not known.issuperset(stage.functions.values())
-        direct = is_ours and _may_be_direct(stage, facts)
+        # A generator's four functions would take longer to prepare than a short epoch does to read.
+        fetches = FETCH in stage.arguments and facts.target.has_direct_calls
+        direct = fetches or (is_ours and _may_be_direct(stage, facts))
         same = (inputs, direct) == (stage.inputs, stage.direct)
         return stage if same else replace(stage, inputs=inputs, direct=direct)
 
