@@ -52,6 +52,13 @@ def test_what_follows_a_row_from_the_head_is_batched_and_draws_are_compared():
     assert_rewrites("batch-map", build, "slices | map | batch(3) | map")
 
 
+def test_the_rows_of_a_ragged_tensor_are_batched_as_they_are():
+    def build():
+        return slices(tf.ragged.range(LABELS)).map(lambda row: row[1:] * 2).padded_batch(3)
+
+    assert_rewrites("batch-map", build, "slices | batch(3) | map")
+
+
 def test_a_row_that_is_too_long_raises_the_same_error():
     written = slices(LINES, LABELS).map(tokenize).padded_batch(3, ([3], [None], [3], []))
     with pytest.raises(tf.errors.DataLossError):

@@ -119,6 +119,7 @@ BODIES = {
         tf.split(tf.tile(pairs(x), [1, 2]), [1, 3], 1),
         tf.reshape(pairs(x), [2 * tf.size(x)]),
         tf.fill([n, 2], n),
+        tf.compat.v1.where(x > n, pairs(x), -pairs(x)),
         tf.argmax(pairs(x), 1),
     ),
     "stateless-draws": lambda x, n: (

@@ -20,7 +20,7 @@ from tfspeed.compiler.rewriting import chunks
 from tfspeed.compiler.rewriting.loops.counted import counted_loop
 from tfspeed.compiler.rewriting.loops.iterations import MOST_ITERATIONS, Iterations
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
-from tfspeed.compiler.vectorize.call import Shared, Stacked
+from tfspeed.compiler.vectorize.call import Batched, Shared, Stacked
 from tfspeed.compiler.vectorize.ragged import layout, packed
 from tfspeed.compiler.vectorize.repeats import without_repeats
 from tfspeed.internals.data import datasets
@@ -108,7 +108,7 @@ def _all_at_once(op: Op, around: Function) -> Sequence[Op]:
             counts = [
                 first[n] + tf.cast(tf.range(size + 1), first[n].dtype) * by for n, by in loop.counters.items()
             ]
-            others = [*(Stacked(each[:-1]) for each in counts), *map(Shared, fixed)]
+            others: list[Batched] = [*(Stacked(each[:-1]) for each in counts), *map(Shared, fixed)]
             last, _ = iterations.run(size, [first[n] for n in loop.state], others)
             return [*last, *(each[-1] for each in counts)]
 

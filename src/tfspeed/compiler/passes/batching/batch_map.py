@@ -180,7 +180,7 @@ def _batch_of_carried(batch: Batch, carried: Sequence[Value], results: Sequence[
     """Return a batch that pads only the results that the head hands on with a varying shape."""
     if not isinstance(batch, PaddedBatch):
         return batch
-    if all(value.static for value in carried):
+    if all(value.static or value.dtype == tf.variant for value in carried):
         arguments = {name: batch.arguments[name] for name in ("batch_size", "drop_remainder")}
         return Batch(op=Kind.BATCH.op, spec=batch.spec, arguments=arguments, name=batch.name)
     shapes, fillers = [], []

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics.kernels import SELECTING, same_in_xla
+from tfspeed.compiler.analysis.numerics.terms import reduced_axes
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir import Function, Op, Value, edit, families, indices_of
 from tfspeed.compiler.ir.effects import parameters
@@ -92,7 +93,7 @@ def columns_of(function: Function) -> tuple[Columns, list[Op]]:
 
 
 def _is_extreme(op: Op) -> bool:
-    if op.type not in EXTREMES or op.inputs[1].constant is None or op.inputs[0].dtype not in _ORDERED_TYPES:
+    if op.type not in EXTREMES or not reduced_axes(op) or op.inputs[0].dtype not in _ORDERED_TYPES:
         return False
     # Places are compared as floats, which XLA does fastest.
     return op.inputs[0].static and 0 < op.inputs[0].shape.num_elements() < 1 << 24
@@ -115,9 +116,10 @@ def _role(op: Op) -> Role | None:
     if op.type not in families.DATA_OPERANDS or any(value.constant is None for value in parameters(op)):
         return None
     if op.type in families.REDUCTIONS | EXTREMES and axis is not None:
-        along = (np.ravel(op.inputs[1].constant) % op.inputs[0].shape.rank).tolist()
+        if not (along := reduced_axes(op)):
+            return None
         if axis in along:
-            return Role.ACROSS if op.type in EXTREMES and along == [axis] else None
+            return Role.ACROSS if op.type in EXTREMES and along == {axis} else None
         return Role.EACH if gives_columns else None
     return Role.EACH if gives_columns and _treats_each_alone(op) else None
 

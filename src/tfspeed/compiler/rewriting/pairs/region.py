@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
+from tfspeed.compiler.analysis.numerics.terms import reduced_axes
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.canonicalize.simplify import branches_of, simplify
 from tfspeed.compiler.ir import Function, Op, Value, edit, effect_of, families
@@ -30,9 +31,11 @@ class Region:
 
 def starts_pairs(op: Op) -> bool:
     """Return whether the op makes a long value of a short list and a long table."""
-    if op.type not in families.BROADCASTING or not is_long(op.outputs[0]):
+    if op.type not in families.BROADCASTING | {"Tile", "BroadcastTo"} or not is_long(op.outputs[0]):
         return False
-    return any(value.static and value.shape.num_elements() > 16 for value in op.inputs)
+    return not any(map(is_long, op.inputs)) and any(
+        v.static and v.shape.num_elements() > 16 for v in op.inputs
+    )
 
 
 def region_of(function: Function, tolerances: Tolerances) -> Region:
@@ -120,6 +123,18 @@ def _usual_choice(op: Op, function: Function) -> bool | None:
     return None if usual.constant is None else bool(usual.constant)
 
 
+def _product_of_two(op: Op, axis: int) -> list[Op]:
+    """Write an area, as the product of a pair of sides, as the one multiplication that it is."""
+
+    def product(sides: tf.Tensor) -> list[tf.Tensor]:
+        return [
+            tf.multiply(*(tf.split(sides, 2, axis) if op.attr("keep_dims") else tf.unstack(sides, 2, axis)))
+        ]
+
+    ops, [result] = edit.spliced(product, op.inputs[:1])
+    return [*ops, edit.identity(result, op.outputs[0])]
+
+
 def _on_the_usual_path(written: Function, around: Function) -> tuple[Function, Mapping[object, Op]]:
     """Return the function with each conditional's usual branch in its place, and the op that each comes from.
 
@@ -128,6 +143,9 @@ def _on_the_usual_path(written: Function, around: Function) -> tuple[Function, M
     conditions: list[Value] = []
 
     def taken(op: Op, function: Function) -> Iterator[Op]:
+        if op.type == "Prod" and (axes := reduced_axes(op)) and [op.inputs[0].shape[n] for n in axes] == [2]:
+            yield from _product_of_two(op, min(axes))
+            return
         if "then_branch" not in op.functions or (usual := _usual_choice(op, function)) is None:
             yield op
             return

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.numerics.terms import reduced_axes
 from tfspeed.compiler.backend.emit import emit, given_tensor
 from tfspeed.compiler.ir import Op, Value, edit, families
 from tfspeed.compiler.rewriting.pairs.columns import EXTREMES, LEAST_PLAIN, LONG, Columns, Role
@@ -113,7 +114,7 @@ class _Tiler:
     def result(self, value: Value) -> tf.Tensor:
         operand, axis = self.whole.operand(value), self.columns.axes.get(value)
         if axis is None:
-            return operand.tensor  # type: ignore[union-attr]
+            return _tensor(operand)
         listed = tf.squeeze(stack(operand, self.whole.size), axis + 1)
         return tf.transpose(listed, [*range(1, axis + 1), 0, *range(axis + 1, value.shape.rank)])
 
@@ -134,8 +135,8 @@ class _Tiler:
                 varying.update(op.outputs)
             if any(value in varying and value.shape.num_elements() >= LONG for value in op.outputs):
                 long.update(op.outputs)
-            steering = self.columns.steering.get(op.done)
-            number = max(loops.get(value, 0) for value in (*op.inputs, steering))  # type: ignore[arg-type]
+            steering = self.columns.steering.get(op.done, op.inputs[0])
+            number = max(loops.get(value, 0) for value in (*op.inputs, steering))
             loops.update(dict.fromkeys(op.outputs, number + self._ends_in_a_loop(op, long)))
             rounds.setdefault(number, []).append(op)
         made: list[Op] = []
@@ -176,8 +177,8 @@ class _Tiler:
         given = list({id(self.lengths[v]): self.lengths[v] for v in op.inputs if v in varying}.values())
         self.conditions += [given[0] == other for other in given[1:]]
         if (steering := self.columns.steering.get(op.done)) is not None:
-            asked = tf.cast(self.whole.operand(steering).tensor, tf.int64)  # type: ignore[union-attr]
-            usual = op.inputs[op.type != "Fill"].constant
+            asked = tf.cast(_tensor(self.whole.operand(steering)), tf.int64)
+            usual = np.asarray(op.inputs[op.type != "Fill"].constant, "int64")
             axis = self.columns.axes[op.outputs[0]]
             if not given:
                 self._has_length(op.outputs[0], asked[axis])
@@ -185,9 +186,7 @@ class _Tiler:
                 expected = given[0]
             else:
                 expected = tf.constant(1) if op.type == "Tile" else given[0]
-            fits = asked == tf.where(
-                np.arange(len(usual)) == axis, tf.cast(expected, tf.int64), usual.astype("int64")
-            )  # type: ignore[arg-type,union-attr]
+            fits = asked == tf.where(np.arange(len(usual)) == axis, tf.cast(expected, tf.int64), usual)
             # A reshape may leave one size open.
             wrong = tf.reduce_sum(tf.where(fits, 0, tf.where(asked == -1, 1 + (op.type != "Reshape"), 2)))
             self.conditions.append(wrong < 2)
@@ -203,7 +202,7 @@ class _Tiler:
             shape = tf.cast(tf.stack(sizes), op.outputs[0].dtype)
             whole.values[op.outputs[0]] = Shared(shape if op.type == "Shape" else tf.reduce_prod(shape))
         elif role is Role.PICKS:
-            places = whole.operand(op.inputs[1]).tensor  # type: ignore[union-attr]
+            places = _tensor(whole.operand(op.inputs[1]))
             limit = tf.cast(self.lengths[source], places.dtype)
             self.conditions.append((tf.reduce_min(places) >= 0) & (tf.reduce_max(places) < limit))
             table = tf.squeeze(stack(whole.operand(source), whole.size), 1)
@@ -240,8 +239,8 @@ class _Tiler:
         if op.type.startswith(_OWN):
             operand = interpreter.operand(op.inputs[0])
             extra = isinstance(operand, Stacked)
-            axes = (np.ravel(op.inputs[1].constant) % op.inputs[0].shape.rank + extra).tolist()
-            best, place = _extreme(op, operand.tensor, axes)  # type: ignore[union-attr]
+            axes = [axis + extra for axis in sorted(reduced_axes(op) or ())]
+            best, place = _extreme(op, _tensor(operand), axes)
             result = _as_result(op, best, place, [-1] * extra)
             interpreter.values[op.outputs[0]] = Stacked(result) if extra else Shared(result)
             return [_is_ordinary(op, best)]
@@ -289,7 +288,7 @@ class _Tiler:
             conditions = [c for op in (*long, *ends) if op not in across for c in self._each(op, tile)]
             extremes = (_extreme(op, stack(tile.operand(op.inputs[0]), tile.size), [0]) for op in across)
             found = [
-                _better(op, *old, best, place + start)
+                _better(op, old, best, place + start)
                 for op, old, (best, place) in zip(across, found, extremes, strict=True)
             ]
             lists = [
@@ -313,6 +312,11 @@ class _Tiler:
             self._found(op, best, place)
         for value, tiles in zip(listed, lists, strict=True):
             self._keep(value, tf.reshape(tiles, [LONGEST_LIST, *value.shape]))
+
+
+def _tensor(operand: Batched) -> tf.Tensor:
+    assert isinstance(operand, Shared | Stacked)
+    return operand.tensor
 
 
 def _seeks_largest(op: Op) -> bool:
@@ -345,9 +349,8 @@ def _extreme(op: Op, numbers: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor
     return tf.squeeze(best, axes), tf.cast(first, tf.int32)
 
 
-def _better(
-    op: Op, best: tf.Tensor, place: tf.Tensor, new: tf.Tensor, new_place: tf.Tensor
-) -> list[tf.Tensor]:
+def _better(op: Op, old: Sequence[tf.Tensor], new: tf.Tensor, new_place: tf.Tensor) -> list[tf.Tensor]:
+    best, place = old
     wins = new > best if _seeks_largest(op) else new < best
     return [tf.where(wins, new, best), tf.where(wins, new_place, place) if "Arg" in op.type else place]
 

@@ -20,14 +20,14 @@ from tfspeed.compiler.vectorize.call import (
 NOT_FIRST = "the axis that varies in length would not be the first"
 
 
-def is_row(value: Value) -> bool:
+def is_row(value: Value | tf.TensorSpec) -> bool:
     shape = value.shape
     varies = bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
     return varies and value.dtype not in (tf.variant, tf.resource)
 
 
-def is_dense(value: Value) -> bool:
-    return value.static and value.dtype not in (tf.variant, tf.resource)
+def is_dense(value: Value | tf.TensorSpec) -> bool:
+    return bool(value.shape.is_fully_defined()) and value.dtype not in (tf.variant, tf.resource)
 
 
 def requested(call: Call, index: int) -> tuple[tf.Tensor, list[int]]:

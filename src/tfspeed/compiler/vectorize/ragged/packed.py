@@ -52,7 +52,7 @@ def packing_of(parts: Sequence[Value | tf.TensorSpec]) -> tuple[Function, Functi
 def unpacks_a_row(op: Op) -> bool:
     if op.type != "RaggedTensorFromVariant" or op.attr("output_ragged_rank"):
         return False
-    return op.attr("Tsplits") == tf.int32 and op.inputs[0].shape.rank == 0 and layout.is_row(op.outputs[0])
+    return not op.inputs[0].shape.rank and not op.inputs[0].given and layout.is_row(op.outputs[0])
 
 
 def packed(rows: RaggedBatch) -> tf.Tensor:
@@ -86,7 +86,7 @@ def unpacked(variants: tf.Tensor, row: Value) -> RaggedBatch:
 def unpack_each(call: Call) -> Result:
     if not unpacks_a_row(call.op):
         raise unbatchable("it gives a ragged tensor")
-    return unpacked(call.operands[0].tensor, call.op.outputs[0])  # type: ignore[union-attr]
+    return unpacked(call.stacked(0), call.op.outputs[0])
 
 
 def pack_each(call: Call) -> Result:

@@ -1,4 +1,4 @@
-"""Batch the ops that write into a row by index. An index out of range fails, and never reaches a neighbour."""
+"""Batch the ops that write into a row by index. One out of range fails, and never reaches a neighbour."""
 
 import tensorflow as tf
 

@@ -116,6 +116,14 @@ def pack(call: Call) -> Result:
     return RaggedBatch(call.emit(*values)[0], lengths)
 
 
+def select(call: Call) -> Result:
+    """Batch Select, which broadcasts nothing. Its condition may be one for each element of a row."""
+    if not call.rank(0):
+        raise unbatchable("it chooses between whole rows")
+    values, lengths = _of_equal_length(call, 3)
+    return RaggedBatch(call.emit(*values)[0], lengths)
+
+
 def unpack(call: Call) -> Result:
     rows = layout.first_operand(call)
     if call.op.attr("axis") % call.rank(0):
@@ -198,6 +206,7 @@ RULES = {
     "ExpandDims": expand_dims,
     "Squeeze": squeeze,
     "Pack": pack,
+    "Select": select,
     "Unpack": unpack,
     "ConcatV2": concatenate,
     "RaggedTensorToTensor": fit_row,

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from support.oracle import as_written, whole
+from support.pipelines import apply, assert_same_elements, slices
+
+# Rows of up to five tokens, padded with zeros. The last batch has too few of them to be worth batching.
+LENGTHS = whole(6, 43)
+TOKENS = (whole(9, 43, 5) + 1) * (np.arange(5) < LENGTHS[:, None])
+ROW = tf.TensorShape([None])
+
+
+def padded(row):
+    return tf.pad(row, [[0, 8 - tf.size(row)]])
+
+
+def greedy_packing(tokens, lengths, room=8):
+    def add(i, row, segments, count, rows):
+        new = tokens[i, : lengths[i]]
+
+        def append():
+            return (
+                tf.concat([row, new], 0),
+                tf.concat([segments, tf.fill(tf.shape(new), count)], 0),
+                count + 1,
+                rows,
+            )
+
+        def flush():
+            return (
+                new,
+                tf.ones_like(new),
+                2,
+                rows.write(rows.size(), tf.stack([padded(row), padded(segments)])),
+            )
+
+        return i + 1, *tf.cond(tf.size(row) + tf.size(new) <= room, append, flush)
+
+    rows = tf.TensorArray(tf.int32, 0, dynamic_size=True, element_shape=[2, 8])
+    first, shapes = (
+        (0, tf.constant([7]), tf.constant([1]), 2, rows),
+        (tf.TensorShape([]), ROW, ROW, tf.TensorShape([]), None),
+    )
+    *last, rows = tf.while_loop(lambda i, *_: i < tf.shape(tokens)[0], add, first, shapes)
+    return *last, rows.stack()
+
+
+def sliding(tokens, lengths):
+    def add(i, row, sums):
+        row = tf.concat([row, tokens[-i - 1][: lengths[i]]], 0)
+        return i + 2, row[-3:], sums.write(i // 2, tf.reduce_sum(row))
+
+    size = tf.shape(tokens)[0]
+    first = 0, tf.zeros([0], tf.int32), tf.TensorArray(tf.int32, (size + 1) // 2)
+    *last, sums = tf.while_loop(lambda i, *_: i < size, add, first, (tf.TensorShape([]), ROW, None))
+    return *last, sums.stack()
+
+
+def offsets(tokens, lengths):
+    return tf.scan(lambda used, more: tf.where(used + more > 8, more, used + more), lengths, 0)
+
+
+def batches(body, size=20):
+    return slices(TOKENS.astype("int32"), LENGTHS).batch(size).map(as_written(body))
+
+
+@pytest.mark.parametrize(("body", "size"), [(greedy_packing, 20), (sliding, 35), (offsets, 20)])
+def test_a_loop_gives_what_it_gave(body, size):
+    rewritten = apply("batch-loop", batches(body, size), verify=False)
+    assert not rewritten.codes
+    assert any(body.compiled for op in rewritten.root.all_ops() for body in op.bodies)
+    assert_same_elements(rewritten, batches(body, size))
+
+
+def test_an_error_of_one_iteration_is_raised():
+    written = batches(lambda *batch: greedy_packing(*batch, room=10))
+    rewritten = apply("batch-loop", written, verify=False)
+    assert not rewritten.codes
+    for version in (written, rewritten):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="non-negative"):
+            next(iter(version))
+
+
+def test_a_scan_carries_its_row_from_chunk_to_chunk():
+    def blocks(row, new):
+        row = tf.concat([row, new], 0)
+        full = tf.size(row) // 4 * 4
+        return row[full:], tf.reshape(row[:full], [-1, 4])
+
+    written = slices(whole(7, 300)).map(tf.range).scan(tf.zeros([0], tf.int32), blocks).unbatch().batch(50)
+    rewritten = apply("batch-loop batch-map", written, verify=False)
+    assert rewritten.shape.startswith("slices | batch(256) | map | scan | unbatch")
+    assert_same_elements(rewritten, written)
+
+
+def loop(step, goes_on=lambda i, row: i < 20):
+    first, shapes = (0, tf.constant([1])), (tf.TensorShape([]), ROW)
+    return lambda tokens, _: tf.while_loop(
+        goes_on, lambda i, row: (i + 1, step(row, tokens[i])), first, shapes
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        (loop(lambda row, new: tf.concat([row, new], 0), lambda i, row: tf.size(row) < 9), "unbatchable"),
+        (loop(lambda row, new: tf.concat([new, row], 0)), "unbatchable"),
+        (loop(lambda row, new: tf.concat([row, new], 0)[:6]), "unbatchable"),
+        (loop(lambda row, new: tf.concat([row, new], 0)[row[0] :]), "unbatchable"),
+        (loop(lambda row, new: tf.concat([row, tf.random.shuffle(new)], 0)), "not-pure"),
+    ],
+)
+def test_a_loop_stays_if_its_iterations_need_more_of_each_other_than_lengths(body, code):
+    assert apply("batch-loop", batches(body), verify=False).codes == {code}
