@@ -6,6 +6,7 @@ import tensorflow as tf
 from support.oracle import noise
 from support.pipelines import apply, assert_same_elements, compiled, slices
 
+from tfspeed.compiler.passes.cleanup import direct_calls
 from tfspeed.compiler.passes.pruning import skip_branches
 
 SQUARES = noise(24, 3, 3)
@@ -84,12 +85,14 @@ def test_a_tiny_conditional_becomes_a_select_unless_it_guards_an_error():
     assert branching(body) == ["Case", "If"]
 
 
-def test_a_convolution_in_a_branch_keeps_its_kernel_in_a_direct_call():
+@pytest.mark.parametrize("in_branch", [True, False])
+def test_a_convolution_keeps_its_kernel_in_a_direct_call(in_branch, monkeypatch):
+    monkeypatch.setattr(direct_calls, "_OPS_FOR_EACH_CALL", 2)
     images, kernel = noise(6, 1, 12, 12, 3) * 1e7, noise(3, 3, 3, 1)
 
     def sharpened(x, n):
         smooth = lambda: tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "SAME")  # noqa: E731
-        return tf.cast(tf.cond(n > 0, smooth, lambda: x), tf.int64)
+        return tf.cast(tf.cond(n > 0, smooth, lambda: x) if in_branch else row(smooth(), n, (0, 1)), tf.int64)
 
     fast = apply("skip-branches", slices(images, NUMBERS[:6]).map(sharpened), verify=False)
     assert fast.root.direct

@@ -13,6 +13,7 @@ from tfspeed.compiler.ir.read import trace
 from tfspeed.internals.graph import function_defs, graphs, grappler
 from tfspeed.internals.graph.function_defs import FunctionWriter, Output
 
+APART = "_tfspeed_apart"  # marks an op that gets a call of its own in a direct function
 NESTING = families.BRANCHES | families.LOOPS
 _OUR_OPS = (DRAW_EACH, NEXT_SEED)
 
@@ -31,6 +32,10 @@ def _written(function: Function, direct: bool, as_it_stands: bool) -> graphs.Tra
         return emit.define(function, direct)
     if any(op.cache for op in function.ops):
         raise ValueError("a look-up in a cache must be bound to its storage before it is written")
+    if direct and any(APART in op.attrs for op in function.ops):
+        function = replace(
+            function, ops=tuple(_as_a_call(op) if APART in op.attrs else op for op in function.ops)
+        )
     body = _Body(as_it_stands)
     arguments = [body.writer.argument(value.dtype, value.shape) for value in function.arguments]
     results, _ = body.add(function, arguments, optimized=not (as_it_stands or function.compiled))

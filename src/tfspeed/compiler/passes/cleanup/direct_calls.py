@@ -12,10 +12,13 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.facts import Facts, holds_datasets
 from tfspeed.compiler.analysis.generators import FETCH
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
-from tfspeed.compiler.backend.write import NESTING, can_be_written, is_called_apart
-from tfspeed.compiler.ir import Function, Op, Stage, families, walk
+from tfspeed.compiler.backend.write import APART, NESTING, can_be_written, is_called_apart
+from tfspeed.compiler.ir import Function, Op, Stage, edit, families, walk
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.rewriting import runs
+
+# An op's own call is optimized for each iterator too, which takes as long as for some dozens of ops in a map.
+_OPS_FOR_EACH_CALL = 50
 
 
 def direct_calls(before: Stage, facts: Facts) -> Stage:
@@ -26,21 +29,30 @@ def direct_calls(before: Stage, facts: Facts) -> Stage:
         is_ours = stage.direct or not known.issuperset(stage.functions.values())
         # A generator's four functions would take longer to prepare than a short epoch does to read.
         fetches = FETCH in stage.arguments and facts.target.has_direct_calls
-        direct = fetches or (is_ours and _may_be_direct(stage, facts))
+        made = _made_direct(stage, facts) if is_ours else None
+        stage, direct = made or stage, fetches or made is not None
         same = (inputs, direct) == (stage.inputs, stage.direct)
         return stage if same else replace(stage, inputs=inputs, direct=direct)
 
     return settled(facts.root)
 
 
-def _may_be_direct(stage: Stage, facts: Facts) -> bool:
-    if facts.access.distributed or (replaced := rounded_otherwise_if_direct(stage)) is None:
-        return False
-    if replaced and not all(
-        map(facts.precision.of(stage.functions["f"], stage.source, stage).allow, replaced)
-    ):
-        return False
-    return facts.target.has_direct_calls
+def _made_direct(stage: Stage, facts: Facts) -> Stage | None:
+    """Return the stage if it may be called directly, with a mark on each op that must keep its kernel."""
+    may_be = facts.target.has_direct_calls and not facts.access.distributed
+    if not may_be or (replaced := rounded_otherwise_if_direct(stage)) is None:
+        return None
+    function = stage.functions["f"]
+    tolerances = facts.precision.of(function, stage.source, stage) if replaced else None
+    if not (exact := {op for op in replaced if tolerances and not tolerances.allow(op)}):
+        return stage
+    can_be_apart = all(map(can_be_written, function.ops)) and exact <= set(
+        filter(is_called_apart, function.ops)
+    )
+    if not can_be_apart or sum(map(edit.size_of, function.ops)) < _OPS_FOR_EACH_CALL * len(exact):
+        return None
+    ops = tuple(op.with_attrs(**{APART: True}) if op in exact else op for op in function.ops)
+    return replace(stage, functions={"f": replace(function, ops=ops)})
 
 
 def rounded_otherwise_if_direct(stage: Stage) -> list[Op] | None:
@@ -54,7 +66,8 @@ def rounded_otherwise_if_direct(stage: Stage) -> list[Op] | None:
     # A dataset inside a function has rewrites of its own to wait for.
     if any(op.type in families.DATASET_BUILDERS or calls_python(op) for op in function.all_ops()):
         return None
-    apart = set(_called_apart(function, in_branch=False))
+    written = function.ops if all(map(can_be_written, function.ops)) else ()
+    apart = {*_called_apart(function, in_branch=False), *(op for op in written if APART in op.attrs)}
     return [op for op in function.all_ops() if not same_without_onednn(op) and op not in apart]
 
 
