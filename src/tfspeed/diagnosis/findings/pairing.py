@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Kind, Map, Op, Opaque, Shuffle, Stage, place_of_op, walk
@@ -86,7 +87,7 @@ def _branches(zipped: Stage, parts: list[ElementPart]) -> set[int]:
 def _varies(lineage: Lineage) -> bool:
     """Return whether examples may differ in this value. A label that all share fits any order."""
     for stage, column in lineage.columns:
-        if stage.kind is Kind.SLICES:
+        if stage.kind is Kind.SLICES and datasets.source_tensors(stage.owner)[column].dtype != tf.variant:
             rows = np.asarray(
                 datasets.source_tensors(stage.owner)[column][:: 1 + stage.length // _ROWS_COMPARED]
             )
