@@ -10,6 +10,7 @@ from tfspeed.internals.patches import Original
 from tfspeed.report.entries import Decision
 from tfspeed.report.record import Report
 from tfspeed.report.units import counted
+from tfspeed.session.input_time import InputTime
 from tfspeed.session.participant import Library, Participant, Patch
 from tfspeed.settings import Settings
 
@@ -26,7 +27,9 @@ class ImageGenerators(Participant):
     ACTIVITY = "speeding up an ImageDataGenerator"
     CONSEQUENCE = "Keras makes its batches as written."
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, input_time: InputTime | None = None) -> None:
+        """`input_time` is added to, after its owner has filled it in and before the job's timer reads it."""
+        self._input_time = input_time or InputTime()
         self._settings, self._guard = settings, Guard(self.ACTIVITY, self.CONSEQUENCE)
         self._maker: BatchMaker | None = None
         self._long_fits = 0  # under way
@@ -83,7 +86,9 @@ class ImageGenerators(Participant):
             for name in self._changed
         ]
         if (maker := self._maker) is not None and maker.pictures:
+            self._input_time.seconds_as_written += max(maker.seconds_as_written, maker.seconds)
+            self._input_time.seconds_now += maker.seconds
             kept = f"; {maker.from_memory:,} were not decoded again" if maker.from_memory else ""
-            reason = f"{counted(maker.pictures, 'picture')} of an ImageDataGenerator took a faster way{kept}"
+            reason = f"{counted(maker.pictures, 'picture')} were made faster, with the same bits{kept}"
             found.append(Decision(_NAME, "kept", "faster", reason))
         return report.adding(decisions=found)

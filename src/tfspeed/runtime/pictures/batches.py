@@ -1,8 +1,11 @@
 """Make a batch of an ImageDataGenerator's flow. Keras's own code draws, standardizes, labels and saves."""
 
 import functools
+import io
 import itertools
 import os
+import statistics
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,10 +20,11 @@ from tfspeed.runtime import memory
 from tfspeed.runtime.cache import shared
 from tfspeed.runtime.pictures.decoded import DecodedPictures
 from tfspeed.runtime.pictures.threads import in_threads
-from tfspeed.runtime.pictures.transforms import or_none, transformed
+from tfspeed.runtime.pictures.transforms import Drawn, or_none, transformed
 
 _MOST_THREADS = 8  # Between NumPy's calls each needs the GIL.
 _BYTES_A_THREAD = 2 << 20  # of pictures under way. With many more, the system must map new pages for each.
+_TIMED_PICTURES = 5
 _PEEKED_BATCHES = 2  # that Keras reads to learn the shapes
 
 
@@ -32,6 +36,12 @@ class BatchMaker:
     budget: int | None
     pictures: int = 0
     from_memory: int = 0
+    seconds: float = 0.0  # that its batches took
+    seconds_as_written: float = 0.0  # estimated, for decoding and transforming the same pictures in turn
+    _decoding: dict[str, float] = field(default_factory=dict)  # seconds for a picture, by the way of decoding
+    _transforming: weakref.WeakKeyDictionary[Any, list[float]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     _threads: int = field(default_factory=lambda: min(usable_cores(), _MOST_THREADS))
     _process: int = field(default_factory=os.getpid)
     _decoded: weakref.WeakKeyDictionary[Any, tuple[str, DecodedPictures]] = field(
@@ -46,6 +56,7 @@ class BatchMaker:
     ) -> Any:
         """Return what `original` would. `will_repeat` says that a `fit` of several epochs is under way."""
         pictures: Iterator[np.ndarray] | None = None
+        start = time.perf_counter()
         if not self._guard.failed and len(indices):
             with self._guard:
                 if module.reads_files(flow):
@@ -55,7 +66,9 @@ class BatchMaker:
         if pictures is None:
             return original(flow, indices)
         self.pictures += len(indices)
-        return module.batch_of(flow, indices, self._finished(module, flow.image_data_generator, pictures))
+        batch = module.batch_of(flow, indices, self._finished(module, flow.image_data_generator, pictures))
+        self.seconds += time.perf_counter() - start
+        return batch
 
     def _finished(
         self, module: ImageModule, generator: Any, pictures: Iterator[np.ndarray]
@@ -69,10 +82,21 @@ class BatchMaker:
             if not self._guard.failed:
                 with self._guard:
                     ready = transformed(module, generator, group, drawn, self._threads_here())
+                    self.seconds_as_written += len(group) * self._seconds_to_transform(
+                        generator, first, drawn[0]
+                    )
             for picture, its_draws, done in zip(group, drawn, ready, strict=True):
                 yield generator.standardize(
                     generator.apply_transform(picture, its_draws) if done is None else done
                 )
+
+    def _seconds_to_transform(self, generator: Any, picture: np.ndarray, drawn: Drawn) -> float:
+        """Return how long Keras takes to transform a picture, from a few that it is given again."""
+        if len(samples := self._transforming.setdefault(generator, [])) < _TIMED_PICTURES:
+            start = time.thread_time()
+            or_none(generator.apply_transform, picture, drawn)
+            samples.append(time.thread_time() - start)
+        return statistics.median_low(samples)
 
     def _threads_here(self) -> int:
         # A forked child is one of Keras's workers, which share the cores already.
@@ -83,22 +107,30 @@ class BatchMaker:
     ) -> Iterator[np.ndarray] | None:
         """Return the pictures as floats, or None if one cannot be read: Keras then fails as it would have."""
         paths = [flow.filepaths[index] for index in indices]
-        decode = functools.partial(or_none, module.decoded, flow)
+        work, laps = module.decoding_of(flow), list[float]()
+
+        def decode(file: io.BytesIO | str) -> np.ndarray | None:
+            start, picture = time.thread_time(), or_none(module.decoded, flow, file)
+            laps.append(time.thread_time() - start)
+            return picture
+
         found: Sequence[np.ndarray | None]
-        if (decoded := self._cache_of(module, flow)) is None:
+        if (decoded := self._cache_of(flow, work)) is None:
             found = in_threads(decode, paths, self._threads_here())
         else:
             recurs = will_repeat or flow.total_batches_seen > len(flow) + _PEEKED_BATCHES
             found, hits = decoded.read(paths, decode, recurs, self._threads)
             self.from_memory += hits
+        if laps:
+            self._decoding[work] = statistics.fmean(laps)
+        self.seconds_as_written += len(paths) * self._decoding.get(work, 0)
         pictures = [picture for picture in found if picture is not None]
         return (module.as_floats(flow, each) for each in pictures) if len(pictures) == len(paths) else None
 
-    def _cache_of(self, module: ImageModule, flow: Any) -> DecodedPictures | None:
+    def _cache_of(self, flow: Any, work: str) -> DecodedPictures | None:
         if not self.caches or os.getpid() != self._process:
             return None  # A forked child has no share of the budget.
-        work, known = module.decoding_of(flow), self._decoded.get(flow)
-        if known is None or known[0] != work:
+        if (known := self._decoded.get(flow)) is None or known[0] != work:
             if not memory.lock.acquire(blocking=False):
                 return None
             try:
