@@ -40,6 +40,19 @@ def most_elements(dataset: Dataset) -> float:
     return length if length >= 0 else math.inf
 
 
+def worked_on_before_the_first(dataset: Dataset) -> float:
+    """Return how many elements' worth of examples are worked on to fill a shuffle's buffer."""
+    examples, held = 1, 0.0
+    while (parts := datasets.take_apart(datasets.unwrapped(dataset))) is not None and len(parts.inputs) == 1:
+        if held and parts.op.startswith(("Map", "ParallelMap", "Window")):
+            return held
+        [dataset], examples = parts.inputs, examples * int(parts.arguments.get("batch_size", 1))
+        if parts.op.startswith("Shuffle"):
+            size = int(parts.arguments["buffer_size"])
+            held = max(held, min(size if size > 0 else math.inf, most_elements(dataset)) / examples)
+    return 0
+
+
 def reshuffles(arguments: Mapping[str, object]) -> bool:
     """Return whether a stage with these arguments gives another order to each iterator."""
     return any(map(arguments.get, ("reshuffle_each_iteration", "rerandomize_each_iteration")))

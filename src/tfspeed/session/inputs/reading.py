@@ -36,6 +36,7 @@ _ASSUMED_ELEMENTS = 10_000  # of an iterator that has no end in sight and cannot
 # A bookmark serializes the arrays before each shuffle. An endless iterator has no other chance.
 _BYTES_FOR_A_BOOKMARK, _BYTES_IF_ENDLESS = 32 << 20, 1 << 30
 _ASSUMED_GAIN = 2.0
+_SECONDS_TO_FILL = 0.2  # about the least that removing work takes
 _GUARD = Guard("following the reading of a dataset", "That iterator goes on as it is.")
 
 
@@ -75,6 +76,8 @@ class IteratorStarter:
             else:
                 pipeline.tally.note_as_written(reason)
                 pipeline.is_changeable = False
+        elif pipeline.fast is None and pipeline.search is not None and not pipeline.has_begun:
+            _wait_if_slow_to_start(pipeline, dataset, holder)
         pipeline.advance()
         fast, bookmark = pipeline.fast, None
         if fast is not None and self._is_the_turn_of_the_written():
@@ -145,6 +148,16 @@ def wait_if_repaid(pipeline: LivePipeline, position: float) -> None:
     with_trials = is_promised and search_policy.repays_trials(seconds, 0, has_removed_work=False)
     if with_trials or (seconds >= search_policy.SECONDS_TO_COMPILE / 2 and not search.has_compiled):
         pipeline.finish(with_trials)
+
+
+def _wait_if_slow_to_start(pipeline: LivePipeline, dataset: tf.data.Dataset, holder: Holder | None) -> None:
+    """Remove work first, where the job would sit idle while a shuffle fills, and again at a handover."""
+    if (search := pipeline.search) is None or (lead := outlines.worked_on_before_the_first(dataset)) <= 1:
+        return
+    pipeline.wait_for_the_look()
+    is_slow = search.input_seconds(lead) >= _SECONDS_TO_FILL
+    if is_slow and why_not_search(dataset, holder, distributed=False) is None:
+        pipeline.finish(with_trials=False)
 
 
 class _Reading:
