@@ -33,9 +33,11 @@ from tfspeed.compiler.ir.stages import (
     mapped,
     walk,
 )
+from tfspeed.compiler.passes.cleanup.direct_calls import rounded_otherwise_if_direct
+from tfspeed.compiler.passes.pruning.skip_branches import starts_slowly
 from tfspeed.compiler.vectorize.random.draws import SWITCH
 from tfspeed.experiment.budget import Budget
-from tfspeed.internals.data import datasets, outlines
+from tfspeed.internals.data import datasets, outlines, selfcheck
 from tfspeed.internals.data.datasets import Element
 from tfspeed.internals.data.outlines import size_of
 from tfspeed.internals.graph import resources
@@ -97,7 +99,9 @@ class Prober:
         elements: list[Element] = []
         size, end = 0, self.budget.spent + seconds
         try:
-            for element in itertools.islice(datasets.flat_iterator(self.for_timing(stage)), count):
+            for element in itertools.islice(
+                datasets.flat_iterator(self.for_timing(stage, lambda f: f)), count
+            ):
                 self.budget.check()
                 elements.append(element)
                 size += sum(map(size_of, element))
@@ -151,6 +155,7 @@ class _Probe:
     ):
         """With `recurring`, caches are asked for only so many examples, which come round again and again."""
         self._recurring, self._edited = recurring, edited or (lambda function: function)
+        self._times_its_start = not is_compared and edited is None
         self._prober, self._samples, self._is_compared = prober, samples, is_compared
         written = filter(resources.is_variable, written_variables(root).values())
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
@@ -176,6 +181,8 @@ class _Probe:
             inputs.append(self._copy(source))
         functions = {name: self._without_effects(function) for name, function in stage.functions.items()}
         stage = self._shortened(replace(stage, functions=functions))
+        if not self._times_its_start and starts_slowly(stage) and rounded_otherwise_if_direct(stage) == []:
+            stage = replace(stage, direct=selfcheck.has_direct_calls())
         if self._recurring and _is_first_look_up(stage):
             # The stages before it still do their work, whose results the function ignores.
             inputs, function = [self._beside_recurring(stage.source, inputs[0])], functions["f"]

@@ -12,6 +12,7 @@ from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir import Kind, Map, Stage, families, function_effect, walk
 from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.compiler.pass_list import PASSES
+from tfspeed.compiler.passes.pruning.skip_branches import starts_slowly
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.engine import Move, Trial
@@ -42,6 +43,7 @@ _FEW_CORES, _BYTES_FOR_ONE_CORE = 4, 256 << 10
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
 SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 _CONCURRENCY = frozenset(each.name for each in PASSES if each.folder == "concurrency") - SAVING
+_STARTS_SOONER = "skip-branches"
 _SAVING_CALLS = frozenset({"merge-maps"})  # which alone gains nothing where each call is slow
 _PREPARATORY = _SAVING_CALLS | {each.name for each in PASSES if each.preparatory}
 
@@ -50,6 +52,8 @@ def seconds_that_repay_compiling(root: Stage) -> float:
     """Return how long the input as written must take, for removing its work to be worth the time."""
     ops = [op for stage in walk(root) for op in stage.all_ops()]
     decodes = any(op.type in families.FILE_READS or op.type.startswith("Decode") for op in ops)
+    if any(map(starts_slowly, walk(root))):
+        return SECONDS_TO_COMPILE + len(ops) * _SECONDS_FOR_AN_OP  # Skipping its branches is a sure gain.
     # A branch is traced again for its share of a batch, and inside each branch around it.
     branches = (body for op in ops if op.type in families.BRANCHES for body in op.bodies)
     size = len(ops) + 2 * sum(1 for body in branches for _ in body.all_ops())
@@ -132,6 +136,15 @@ class SearchPolicy:
         start = self.budget.spent
         aim = start + (_SHARE_AFTER_A_GAIN if self.has_gained else _SHARE_TO_RISK) * self.at_stake
         self.budget.aim_for(math.inf)
+        if any(map(starts_slowly, walk(best.root))):
+            # Every later trial is spared that start, which leaves no time for a second reading either.
+            first = [move for move in moves if move.name == _STARTS_SOONER]
+            for trial in engine.together(self.segment, best, first, self.budget, is_timed=False):
+                if trial.kept and trial.candidate is not None:
+                    times = self.segment.first_readings(best, trial.candidate)
+                    trial = replace(trial, comparison=times if (times.gain or 0) > 1 else trial.comparison)
+                    best = trial.candidate or best
+                yield trial
         if self.at_stake < _SHORT_SECONDS:
             saving = [move for move in moves if move.name in SAVING]
             for trial in engine.together(self.segment, best, saving, self.budget):

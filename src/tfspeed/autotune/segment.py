@@ -26,6 +26,7 @@ from tfspeed.compiler.ir import Batch, Kind, Map, Op, Stage, Trait
 from tfspeed.compiler.ir.stages import caches_in, tagged
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.experiment.policy import Sampler
+from tfspeed.experiment.statistics import Comparison
 from tfspeed.failures import raises_failures
 from tfspeed.internals.data import datasets, selfcheck
 from tfspeed.machine import cgroups
@@ -152,6 +153,14 @@ class Segment:
             candidate, new.sampler_from(lost)
         )
 
+    def first_readings(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> Comparison:
+        """Compare two versions by one reading of each, where each more would take seconds to start."""
+        old, new = (
+            self._timer(self._end_of(each), self.length, _LEAST_WINDOW) for each in (baseline, candidate)
+        )
+        self._seconds[candidate] = new.first
+        return Comparison((old.first_with_its_start,), (new.first_with_its_start,))
+
     def sampler(self, version: CompiledPipeline) -> Sampler:
         return self._noting(version, self._timer(self._end_of(version), self.length).sample)
 
@@ -190,6 +199,7 @@ class _Timer:
         self.window = min(max(self._budget.seconds / 100, _LEAST_WINDOW), _MOST_WINDOW)
         self.samples: list[float] = []
         self.busy_cores: list[float] = []
+        self._starts: list[float] = []
         # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
         # A file gets its stamp when it is read for the second time.
         reads_files = any(op.type == "ReadFile" for cache in caches_in(end) for op in cache.body.ops)
@@ -198,7 +208,12 @@ class _Timer:
             lambda: map(require_room_for, self._start()),
             *(first_window, None, self._budget, self._budget.seconds / 5, least + bool(caches_in(end))),
             note_busy_cores=self.busy_cores.append,
+            note_start=self._starts.append,
         )
+
+    @property
+    def first_with_its_start(self) -> float:
+        return self.first + (sum(self._starts) / self._length if self._length else 0)
 
     def sample(self) -> float:
         window = self.window if math.isinf(self.quota) else max(self.window, _QUOTA_PERIOD)

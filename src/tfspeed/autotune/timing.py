@@ -23,6 +23,7 @@ def seconds_per_element(
     quota: float = math.inf,
     note_busy_cores: Callable[[float], object] = float,
     cpu_clock: Callable[[], float] = time.process_time,
+    note_start: Callable[[float], object] = float,
 ) -> float:
     """Read for `window` seconds after the first element, and `least` elements at least.
 
@@ -56,4 +57,5 @@ def seconds_per_element(
         if stopwatch.seconds:
             note_busy_cores(used / stopwatch.seconds)
             each = max(each, used / quota / stopwatch.steps)
-    return each + ((making.seconds + max(sum(laps) - len(laps) * each, 0)) / length if length else 0)
+    note_start(start := making.seconds + max(sum(laps) - len(laps) * each, 0))
+    return each + (start / length if length else 0)
