@@ -18,8 +18,7 @@ from tfspeed.compiler.analysis.facts import batch_size, written_variables
 from tfspeed.compiler.analysis.generators import NAMES_FILES
 from tfspeed.compiler.backend.allocator import Allocator, examined_loader, new_storage
 from tfspeed.compiler.backend.lower import build
-from tfspeed.compiler.ir import Function, Kind, Op, Trait, Value, edit, families, function_effect
-from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
+from tfspeed.compiler.ir import Effect, Function, Kind, Op, Trait, Value, edit, families, function_effect
 from tfspeed.compiler.ir.ops import BULK, DRAW, DRAW_EACH, ENTRY_OVERHEAD, REPEATABLE, CacheSpec
 from tfspeed.compiler.ir.stages import (
     ENDLESS,
@@ -230,7 +229,9 @@ class _Probe:
             )
         if stage.kind is Kind.IGNORE_ERRORS:
             return stage.with_arguments(log_warning=False)
-        if self._is_compared and isinstance(stage, Map) and function_effect(stage.function) & DRAWS_IN_ORDER:
+        # Parallel calls race for a stream or a variable, such as this probe's copy of a Keras layer's seed.
+        racing = Effect.SEEDED | Effect.WRITES
+        if self._is_compared and isinstance(stage, Map) and function_effect(stage.function) & racing:
             return in_series(stage)
         return stage.with_arguments(deterministic="true") if self._is_compared else stage
 
