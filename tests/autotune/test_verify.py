@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import tensorflow as tf
 from support.oracle import function_of, noise
-from support.pipelines import slices
+from support.pipelines import Dataset, apply, slices
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search import search
@@ -73,3 +73,8 @@ def test_elements_that_would_fill_the_memory_are_left_alone(known, monkeypatch):
     outcome = search(dataset, Settings.checked(600), AccessPattern(), quiet=True)
     assert outcome.dataset is dataset
     assert "too-large" in {decision.code for decision in outcome.record.decisions}
+
+
+def test_a_sample_that_fills_no_batch_is_repeated():
+    rare = Dataset.range(400).filter(lambda n: n % 5 == 0).batch(16, drop_remainder=True)
+    assert apply("chunk-map", rare).shape == "range | batch(16) | map | rebatch(16)"

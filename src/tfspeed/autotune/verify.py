@@ -19,6 +19,7 @@ from tfspeed.refusal import Refusal
 _SHARE_OF_BUDGET = 0.1
 _MOST_UNORDERED = 512
 _SINGLE_EXAMPLES = 8
+_REPEATS, _MOST_REPEATED = 4, 20_000  # of a sample that gives nothing
 # Relative to the value, and a fifth of that relative to the largest value beside it.
 _TOLERANCES = {tf.float16: 4e-3, tf.bfloat16: 3e-2, tf.float64: 1e-9, tf.complex128: 1e-9}
 _FLOAT32_TOLERANCE = 1e-4
@@ -81,6 +82,11 @@ class Verifier:
         most = 3 * count // max((stage.size for stage in written if isinstance(stage, Batch)), default=1) + 2
         if (key := (written[0], tuple(samples), count)) not in self._expected:
             self._expected[key] = self._read(self._prober.for_comparing(written[0], samples).dataset, most)
+        if not self._expected[key] and samples and count < _MOST_REPEATED:
+            # A filter has left too few for a batch that drops its remainder, or a window is longer.
+            longer = {tag: [*sample] * _REPEATS for tag, sample in samples.items()}
+            self._compare_on(longer, count * _REPEATS, written, rewritten)
+            return
         copy = self._prober.for_comparing(rewritten[0], samples)
         try:
             _require_same_run(written[0].spec, self._expected[key], self._read(copy.dataset, most))
