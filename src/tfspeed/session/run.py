@@ -131,7 +131,7 @@ class RunSession:
             StepOptimizer(settings, plan, self.options.price),
             *([] if "frozen-layers" in settings.skip else [FrozenLayers(settings, plan is not None)]),
             *([] if "single-batch" in settings.skip else [SingleBatchPath()]),
-            ImageGenerators(settings),
+            ImageGenerators(settings, self._inputs.input_time),
             CompilationCache(settings),
             JobTimer(self._inputs.input_time, counts_process_start=is_first and self.by_command),
         ]
