@@ -26,7 +26,7 @@ def worth_it(use_policy):
 def groups(monkeypatch):
     """The name of the loop and the number of steps, for each group."""
     taken = []
-    for name in ("from_iterator", "from_arrays"):
+    for name in ("from_iterator", "from_group"):
 
         def noting(self, *arguments, name=name, loop=getattr(StepLoop, name)):  # noqa: B008
             progress = loop(self, *arguments)

@@ -16,7 +16,7 @@ from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training import callbacks
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import variants
-from tfspeed.training.step.array_batches import ArrayBatches
+from tfspeed.training.step.feed.arrays import ArrayBatches
 
 X, Y = table()
 GROUPED, GATHERED = (
@@ -66,14 +66,11 @@ def test_arrays_are_gathered_in_the_order_of_keras(arguments, groups):
     ours = classifier()
     assert fit_by(ours, X.astype("float64"), Y, plan=GATHERED, **arguments) == expected
     assert_same_state(state_of(ours), state_of(plain))
-    assert groups.count(("from_arrays", 8)) >= 2
+    assert groups.count(("from_group", 8)) >= 2
 
 
 def test_arrays_stay_with_keras_if_its_order_is_another(monkeypatch, groups):
-    of = ArrayBatches.of
-    monkeypatch.setattr(
-        ArrayBatches, "of", lambda dataset, arguments: of(dataset, {**arguments, "shuffle": False})
-    )
+    monkeypatch.setattr(ArrayBatches, "_next_order", lambda _: np.arange(len(X)))
     plain = classifier()
     plain.fit(X, Y, batch_size=8, verbose=0)
     ours = classifier()

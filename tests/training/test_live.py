@@ -25,7 +25,7 @@ from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
 from tfspeed.training.search import moves
 from tfspeed.training.step import dry_run, precision, variants
-from tfspeed.training.step.array_batches import ArrayBatches
+from tfspeed.training.step.feed.arrays import ArrayBatches
 from tfspeed.training.step.runner import StepLoop
 from tfspeed.training.step.single_step import KerasStep
 from tfspeed.training.step.xla import XlaSwitchedStep
@@ -89,7 +89,7 @@ def test_a_second_fit_goes_on_with_what_the_first_found(worth_it, all_faster, gr
     monkeypatch.delattr(StepLoop, "prepare")  # Nothing is traced again.
     assert outcomes(run(model))["arrays"] == ("kept", "faster")
     assert_same_state(state_of(model), state_of(plain))
-    assert ("from_arrays", 34) in groups
+    assert ("from_group", 34) in groups
 
 
 def test_a_tuned_model_holds_nothing_of_ours_and_is_freed(worth_it, all_faster):
@@ -239,7 +239,7 @@ def test_progressive_callbacks_train_the_same_when_the_steps_are_grouped(worth_i
     by_plan = functools.partial(fit_by, plan=Plan(step=StepSettings(steps_per_execution=64)))
     assert_same_state(trained(run if how == "search" else by_plan), trained(keras.Model.fit))
     # A group ends with the first epoch's 23rd step. A search first times 16 steps, and compares 3 batches.
-    assert (("from_arrays", 4) if how == "search" else ("from_iterator", 22)) in groups
+    assert (("from_group", 4) if how == "search" else ("from_iterator", 22)) in groups
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

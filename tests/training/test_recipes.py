@@ -14,7 +14,6 @@ from tfspeed.adapters.inputs import FitInput
 from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.training import callbacks
 from tfspeed.training.recipes import applying, progressive, rates
-from tfspeed.training.step import device_maps
 
 X, Y = table()
 IMAGES = np.random.default_rng(0).random((16, 16, 16, 1), "float32")
@@ -134,30 +133,6 @@ def test_a_dataset_whose_cache_file_cannot_be_left_out_is_not_borrowed(tmp_path)
     with pytest.raises(ValueError, match="would write"):
         tfspeed.find_learning_rate(Drifting(), numbers.batch(2))
     assert not list(tmp_path.glob("kept*"))
-
-
-def test_the_last_batched_maps_move_into_the_step():
-    def made():
-        pixels = tf.data.Dataset.from_tensor_slices(((X * 20 + 128).astype("uint8"), Y)).batch(8)
-        return (
-            pixels.map(lambda x, y: (tf.cast(x, tf.float32), y))
-            .map(lambda x, y: (x / 128 - 1, y))
-            .prefetch(1)
-        )
-
-    moved = device_maps.split_pipeline(None, {"x": made()})
-    assert [spec.dtype for spec in tf.nest.flatten(moved.dataset.element_spec)] == [tf.uint8, tf.int64]
-    plain = classifier()
-    plain.fit(made(), shuffle=False, verbose=0)
-    fit_by(ours := classifier(), made(), plan=Plan(step=StepSettings(augment_on_device=True)), shuffle=False)
-    np.testing.assert_allclose(ours.get_weights()[0], plain.get_weights()[0], atol=1e-6)
-
-
-def test_a_seeded_map_stays_in_the_pipeline():
-    pixels = tf.data.Dataset.from_tensors(np.zeros((2, 3), "uint8"))
-    noisy = pixels.map(lambda x: tf.cast(x, tf.float32) + tf.random.uniform((), seed=1))
-    with pytest.raises(Exception, match="no batched map"):
-        device_maps.split_pipeline(None, {"x": noisy})
 
 
 class Noting(keras.Layer):

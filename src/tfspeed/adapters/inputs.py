@@ -56,7 +56,7 @@ class FitInput:
         """The examples in a full batch, where that is known without reading one."""
         if self.kind == "arrays":
             steps = self.step_limit
-            default = -(-self._examples // steps) if steps else keras_models.KERAS_BATCH_SIZE
+            default = -(-self.examples // steps) if steps else keras_models.KERAS_BATCH_SIZE
             return self.arguments.get("batch_size") or default
         if self.kind != "dataset":
             return None
@@ -70,7 +70,7 @@ class FitInput:
         if self.kind == "dataset":
             return length if (length := int(self.x.cardinality())) > 0 else None
         if self.kind == "arrays":
-            return -(-self._examples // (self.batch_size or 1))
+            return -(-self.examples // (self.batch_size or 1))
         return getattr(self.x, "num_batches", None)
 
     @property
@@ -84,7 +84,8 @@ class FitInput:
         return 0 if is_given else self.arguments.get("validation_split") or 0
 
     @property
-    def _examples(self) -> int:
+    def examples(self) -> int:
+        """The number of rows that are trained on, if the data is arrays."""
         return int(int(keras.tree.flatten(self.x)[0].shape[0]) * (1.0 - self._held_out_share))
 
     def split_off_validation(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfspeed.adapters import step_effects, train_function
 from tfspeed.internals.keras import jax_trainer, keras_models, step_traces
+from tfspeed.runtime import device_memory
 
 
 @contextlib.contextmanager
@@ -46,7 +47,8 @@ class Snapshot:
             for handle, dtype in handles:
                 # One that is being made inside a trace has no value until the step is traced again.
                 if id(handle) not in self._values and tf.raw_ops.VarIsInitializedOp(resource=handle):
-                    self._values[id(handle)] = handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+                    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+                    self._values[id(handle)] = handle, device_memory.kept(self, value)
 
     def holds(self, variable: tf.Variable) -> bool:
         return id(variable.handle) in self._values

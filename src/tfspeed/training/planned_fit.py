@@ -18,9 +18,10 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
 from tfspeed.training.recipes import applying, progressive, rates
-from tfspeed.training.step import by_framework, device_maps, variants
-from tfspeed.training.step.array_batches import ArrayBatches
+from tfspeed.training.step import by_framework, variants
 from tfspeed.training.step.driver import StepDriver
+from tfspeed.training.step.feed.groups import Group
+from tfspeed.training.step.feed.planned import planned_feed
 from tfspeed.training.step.runner import StepRunner
 from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, StepTransform, graph_function
 from tfspeed.training.step.variants import StepVariants
@@ -70,14 +71,13 @@ class PlannedFit(StepDriver):
         self._outer: list[StepTransform] = []  # these go outside the precision's transform
         self._schedule: list[rates.ScheduledRate] = []  # this, if any, goes inside it
         self._ramps: list[StepTransform] = []  # and so do these, which depend on the epoch
-        self._split: device_maps.SplitPipeline | None = None
-        self._arrays: ArrayBatches | None = None
         self._variants: StepVariants | None = None
         self._runner: StepRunner | None = None
+        self._group: Group | None = None  # with the batch of a runner's first step
         self._skipped: SkippedTrace | None = None
         with self.declining("recipe"):
             self._adopt_recipe(plan)
-        self._adopt_settings(plan.step, call.arguments.get("x"))
+        self._adopt_settings(plan.step)
 
     def fit(self, proceed: Proceed) -> Any:
         if not self._settings.changes_function and self._recipe == Recipe(epochs=self._recipe.epochs):
@@ -106,7 +106,7 @@ class PlannedFit(StepDriver):
         self.call, self._recipe = call, recipe
         self._epoch_steps = steps or int(-(-self._epoch_steps // growth))
 
-    def _adopt_settings(self, wanted: StepSettings, given_x: Any) -> None:
+    def _adopt_settings(self, wanted: StepSettings) -> None:
         model, arguments = self.call.model, self.call.arguments
         refusals, kind = variants.refusals(model, arguments), FitInput(arguments).kind
         if wanted.xla == model.jit_compile:
@@ -120,15 +120,21 @@ class PlannedFit(StepDriver):
                     raise refusals.pop(name)
                 if name == "arrays" and (kind != "arrays" or self._settings.steps_per_execution == 1):
                     raise Refusal("not-arrays", "it needs arrays, and steps that are taken in groups")
-                if name == "augment-on-device":
-                    if arguments.get("x") is not given_x:
-                        raise Refusal("own-batches", "the maps were traced for the pipeline's own batch size")
-                    self._split = device_maps.split_pipeline(self.call.ir, arguments)
-                    self.call = self.call.with_arguments(x=self._split.dataset)
                 self._settings = replace(self._settings, **{key: value})
         if kind == "dataset":
             dataset = inputs.with_threads(self.call.arguments["x"], wanted.input_threads)
             self.call = self.call.with_arguments(x=dataset)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        if self._settings.arrays or self._settings.augment_on_device:
+            with (
+                self.declining("arrays" if self._settings.arrays else "augment-on-device"),
+                rejecting_failures(),
+            ):
+                self.feed = planned_feed(
+                    self.call, self.keras_epochs.dataset, self._settings, self.steps_left
+                )
 
     def begin_epoch(self, epoch: int, is_new_step: bool) -> int | None:
         epoch, epochs = epoch - self.call.arguments.get("initial_epoch", 0), epochs_of(self.call.arguments)
@@ -144,15 +150,12 @@ class PlannedFit(StepDriver):
             for transform, start in starts.items()
             if (share := progressive.share_in(epoch, epochs, start, stages=progressive.TRACED_STAGES)) < 1
         ]
-        if self._settings.arrays and self._variants is None:
-            with self.declining("arrays"), rejecting_failures():
-                self._arrays = ArrayBatches.of(self.keras_epochs.dataset, self.call.arguments)
         if is_new_step:
             self._variants = None
         if is_new_step or transforms != self._ramps:
             self._ramps, self._runner = transforms, None
-        if (reader := self._runner or self._arrays) is not None:
-            reader.begin_epoch()
+        if self._runner is not None:
+            self._runner.begin_epoch()
         limit = self._steps_before(epoch + 1, epochs) - taken
         return limit if limit < self._epoch_steps else None
 
@@ -166,22 +169,13 @@ class PlannedFit(StepDriver):
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         if self._runner is not None:
             return self._runner.advance(iterator, index, room)
-        batch, model = next(iterator), self.call.model
+        is_fed, model = self.feed is not None and not self.feed.is_dropped, self.call.model
+        self._group = self.feed.group_at(iterator, index) if self.feed is not None and is_fed else None
+        batch = next(iterator) if self._group is None else self._group.batch(index)
         if self._variants is None:
-            keras_step = self.keras_step
-            if self._split:
-                keras_step = KerasStep(
-                    keras_step.train_function,
-                    self._split.spec,
-                    keras_step.steps_per_call,
-                    keras_step.transforms,
-                )
             logs_by_output = not self.is_jax and output_losses.may_have_several(model)
             usual_rows = inputs.examples_in(batch) if logs_by_output else None
-            self._variants = built = by_framework.variants_of(model, keras_step, batch, usual_rows)
-            built.split = self._split
-        if self._arrays is not None and not self._arrays.matches(index, batch):
-            self._arrays = None
+            self._variants = by_framework.variants_of(model, self.keras_step, batch, usual_rows)
         assert self._variants is not None
         return 1, self._first_step(self._variants, batch)
 
@@ -210,12 +204,18 @@ class PlannedFit(StepDriver):
         if in_float32.changes_function:
             return self._start(built, in_float32, built.keras_step, batch)
         self._runner = (
-            built.runner(StepSettings(), built.keras_step) if self.is_jax else StepRunner(built.keras_step)
+            built.runner(StepSettings(), built.keras_step)
+            if self.is_jax
+            else StepRunner(built.keras_step, feed=self.feed)
         )
         return self._runner.run(batch)
 
     def _start(
         self, built: StepVariants, settings: StepSettings, step: KerasStep | RetracedStep, batch: Any
     ) -> Any:
-        self._runner, self._settings = built.runner(settings, step, self._arrays, self.declining), settings
-        return self._runner.run(batch)
+        self._runner, self._settings = built.runner(settings, step, self.feed, self.declining), settings
+        if self.is_jax or self._group is None or not built.compiles_loops(self.feed):
+            return self._runner.run(batch)
+        # Only the loop is compiled, and not the step as well.
+        self._runner.loop_on(batch, head_start=1)
+        return self._runner.take_from(self._group, self._taken, 1)[1]

@@ -236,6 +236,11 @@ class Switchable(OwnedIterator):
                     raise
 
 
+def dataset_read_by(iterator: object) -> tf.data.Dataset | None:
+    """Return the optimized dataset that the iterator now reads, if it reads one."""
+    return None if getattr(iterator, "is_taken_over", False) else getattr(iterator, "_source", None)
+
+
 @dataclass
 class GraphRead:
     count: int | None = None  # of the elements taken

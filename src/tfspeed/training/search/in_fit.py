@@ -18,6 +18,7 @@ from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.experiment import policy
 from tfspeed.experiment.decisions import declined
+from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import jax_trainer, step_traces
 from tfspeed.place import file_and_line
@@ -27,18 +28,23 @@ from tfspeed.report.entries import Decision
 from tfspeed.settings import Settings
 from tfspeed.training import callbacks
 from tfspeed.training.recipes.progressive import TRACED_STAGES
-from tfspeed.training.search import identity, moves, payback
+from tfspeed.training.search import identity, moves, on_accelerator, payback
 from tfspeed.training.search.live_search import LiveSearch, SearchOutcome
 from tfspeed.training.search.moves import FitFacts
+from tfspeed.training.search.on_accelerator import ChosenFeed, FedStart
 from tfspeed.training.search.payback import ModelForm, TuningState
 from tfspeed.training.step import dry_run, precision, variants
-from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.driver import StepDriver
+from tfspeed.training.step.feed.arrays import ArrayBatches
+from tfspeed.training.step.feed.groups import LARGEST_GROUP, Feed, accelerator_of
 from tfspeed.training.step.runner import StepRunner
 from tfspeed.training.step.single_step import KerasStep, Progress, RetracedStep, synchronized
 from tfspeed.training.step.variants import StepVariants
 
 _STEPS_TO_WATCH = 16
+# So many steps repay a feed's thread and a loop's tracing.
+_STEPS_TO_FEED = 32
+_STEPS_TO_LOOP = 256
 
 
 @dataclass(eq=False)
@@ -81,14 +87,15 @@ class InFitTuner(StepDriver):
         self, call: ModelCall, settings: Settings, forms: Mapping[str, ModelForm], is_direct: bool = True
     ) -> None:
         """`forms` gives what the process has learned of each form of model, also of a new one."""
-        self._declined: list[Decision] = []
-        super().__init__(call, self._declined.append, is_direct)
+        self._noted: list[Decision] = []
+        super().__init__(call, self._noted.append, is_direct)
         self.outcomes: list[SearchOutcome] = []
         self._search: LiveSearch | None = None
         self._settings, self._forms, self._data = settings, forms, FitInput(call.arguments)
         self._known, self._form = TuningState(), ModelForm()
         self._epoch_steps, self._epochs_left = self._data.steps, 0
         self._steps = self._earlier_steps = 0  # of this `fit`, and of the same model's others
+        self._fed: FedStart | None = None
 
     def fit(self, proceed: Proceed) -> Any:
         is_whole = False
@@ -99,11 +106,43 @@ class InFitTuner(StepDriver):
         finally:
             self._form.stopped_after = None if is_whole else self._steps
             self._end_search()
+            self.chosen_feed = None
 
     def _end_search(self) -> None:
         if self._search is not None:
             self.outcomes.append(self._search.end())
             self._search = None
+        if (fed := self._fed) is not None:
+            self._fed = None
+            fed.close()
+            for name, reason in on_accelerator.reasons(fed).items():
+                self._noted.append(
+                    Decision(name, "kept", "faster", reason)
+                    if isinstance(reason, str)
+                    else declined(name, reason)
+                )
+
+    @functools.cached_property
+    def chosen_feed(self) -> ChosenFeed | None:
+        """The feed with which a `fit` on an accelerator starts."""
+        device, skip = accelerator_of(self.call.model), self._settings.skip
+        if device is None or self.keras_step.reads_in_graph or not self.has_steps(_STEPS_TO_FEED):
+            return None
+        with (
+            self.declining("arrays" if self._data.kind == "arrays" else "augment-on-device"),
+            rejecting_failures(),
+        ):
+            chosen = on_accelerator.choose_feed(
+                self.call, self.keras_epochs.dataset, device, skip, self.steps_left
+            )
+            self.feed = None if chosen is None else chosen.feed
+            return chosen
+        return None
+
+    def has_steps(self, count: int) -> bool:
+        """Return whether so many steps may be to come, before the first."""
+        is_known = (self._epoch_steps or self.keras_epochs.steps) and policy.current().weighs_cost
+        return not is_known or self.steps_to_come(0) >= count
 
     def decisions(self) -> list[Decision]:
         file, line = file_and_line(self.call.place)
@@ -114,7 +153,7 @@ class InFitTuner(StepDriver):
             made = [
                 declined("precision-bfloat16", precision.why_not(self.call.model, "bfloat16") or too_short)
             ]
-        return [replace(each, file=file, line=line) for each in (*made, *self._declined)]
+        return [replace(each, file=file, line=line) for each in (*made, *self._noted)]
 
     def begin_epoch(self, epoch: int, is_new_step: bool) -> None:
         self._epochs_left = self.call.arguments.get("epochs", 1) - epoch
@@ -126,14 +165,16 @@ class InFitTuner(StepDriver):
         self._known = known = side_table(self.keras_step.train_function, TuningState, TuningState())
         known.fits, self._earlier_steps = known.fits + 1, known.steps
         backend: Any
+        start = None
         if self.is_jax:
             from tfspeed.training.search.jax_steps import JaxSteps
 
             backend, among = JaxSteps(self.call, self.keras_step, known, self.steps_to_come), payback.ON_JAX
         else:
-            backend, among = _TensorFlowSteps(self, known), payback.ON_TENSORFLOW
+            backend, among = _TensorFlowSteps(self, known, self._settings.skip), payback.ON_TENSORFLOW
+            self._fed, start = backend.fed, backend.start
         self._form = self._forms[backend.form]
-        self._search = LiveSearch(backend, self._form, self._settings, among)
+        self._search = LiveSearch(backend, self._form, self._settings, among, start)
 
     def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
         assert self._search is not None
@@ -164,18 +205,33 @@ class InFitTuner(StepDriver):
 class _TensorFlowSteps:
     """The `StepBackend` of one step function of Keras's, in one `fit`."""
 
-    def __init__(self, tuner: InFitTuner, known: TuningState) -> None:
+    def __init__(self, tuner: InFitTuner, known: TuningState, skip: frozenset[str]) -> None:
         self._tuner, self._known, self._step = tuner, known, tuner.keras_step
         self._model, self._arguments = tuner.call.model, tuner.call.arguments
-        self._first, self._data = _FirstSteps(self._step, known), FitInput(self._arguments)
+        self._data, self.start = FitInput(self._arguments), StepSettings()
+        self.fed = (
+            None if tuner.chosen_feed is None else FedStart(tuner.chosen_feed, known, self._first_runner)
+        )
+        self._first = self.fed or _FirstSteps(self._step, known)
+        self._loops_at_once = "steps-per-execution" not in skip and tuner.has_steps(_STEPS_TO_LOOP)
+        if self.fed is not None:
+            # Under XLA a later loop would be compiled anew, so it is made now or never.
+            self.start = StepSettings(
+                steps_per_execution=LARGEST_GROUP if self._model.jit_compile else 1, arrays=True
+            )
         self.steps_to_come, self.finished = tuner.steps_to_come, synchronized
         stages = [type(each).__name__ for each in self._step.transforms]
         self.form = repr(
             (identity.describe_model(self._model), self._model.jit_compile, self._step.spec, stages)
         )
 
-    def as_written(self) -> _FirstSteps:
+    def as_written(self) -> _FirstSteps | FedStart:
         return self._first
+
+    def _first_runner(self) -> tuple[StepVariants, StepRunner]:
+        built, feed = self._variants, self._tuner.feed
+        settings = self.start if self._loops_at_once and built.compiles_loops(feed) else StepSettings()
+        return built, built.runner(settings, self._step, feed, self._tuner.declining)
 
     def key(self) -> str:
         return repr((identity.describe_machine(), self.form))
@@ -209,14 +265,17 @@ class _TensorFlowSteps:
         return known.variants
 
     @functools.cached_property
-    def _arrays(self) -> ArrayBatches:
-        return ArrayBatches.of(self._tuner.keras_epochs.dataset, self._arguments)
+    def _feed(self) -> Feed:
+        # A new step of the same `fit` goes on with the feed of the last.
+        return self._tuner.feed or ArrayBatches(self._tuner.keras_epochs.dataset, self._arguments)
 
     def setup_seconds(self, move: str, steps: int, measured: float | None) -> float:
         spec, known = self._variants.spec, self._known
         if move in known.built:
             return 0.0
         once = payback.SETUP_IN_TRACES[move] * known.first_step_seconds if measured is None else measured
+        if move == "steps-per-execution" and self._model.jit_compile:
+            return once + known.first_step_seconds  # XLA compiles the step anew for a call from a graph.
         if move != "xla" or self._model.jit_compile:
             return once
         more_shapes = inputs.shapes_to_expect(spec, self._first.shapes, steps) - 2
@@ -226,12 +285,21 @@ class _TensorFlowSteps:
         batch, is_built = self._first.usual_batch, False
         step = self._step if settings.precision == "float32" else self._in_half_precision(settings, batch)
 
+        if (
+            self.fed is not None
+            and self.fed.runner is not None
+            and self._model.jit_compile
+            and self.fed.runner.compiled_loop is None
+        ):
+            settings = replace(settings, steps_per_execution=1)  # No loop has been found to pay or to work.
+
         def declining(name: str) -> contextlib.AbstractContextManager[None]:
             # A later trace of Keras's may rule a setting out, and its batches are then left to Keras.
             return self._tuner.declining(name) if is_built else contextlib.nullcontext()
 
-        runner = self._variants.runner(settings, step, self._arrays if settings.arrays else None, declining)
+        runner = self._variants.runner(settings, step, self._feed if settings.arrays else None, declining)
         runner.loop_on(batch, _STEPS_TO_WATCH)
+        self._tuner.feed = runner.feed or self._tuner.feed
         is_built = True
         self._known.built |= moves.made_in(settings)
         return runner

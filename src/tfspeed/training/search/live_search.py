@@ -109,7 +109,9 @@ class LiveSearch:
         form: ModelForm,
         settings: Settings,
         among: MoveSet = payback.ON_TENSORFLOW,
+        start: StepSettings | None = None,
     ) -> None:
+        """`start` has the settings with which the backend's first taker already steps."""
         self._decisions: dict[str, Decision] = {}
         self._setup_seconds = 0.0
         self._saved = {"step settings": 0.0, "precision": 0.0}
@@ -120,8 +122,9 @@ class LiveSearch:
             policy.current(),
         )
         self._names, self._exact = moves.permitted(among.names, settings), among.exact
-        self._open = list(self._names)  # the moves that may yet be made
-        self._best, self._taker = StepSettings(), backend.as_written()
+        self._best, self._taker = start or StepSettings(), backend.as_written()
+        # The moves that may yet be made.
+        self._open = [name for name in self._names if name not in moves.made_in(self._best)]
         self._last, self._gains = self._taker, dict[str, float]()
         self._challenger: _Challenger | None = None
         self._pace, self._most_steps = RecentPace(), _ANY_NUMBER

@@ -1,20 +1,21 @@
 """Check and time settings of the train step for `tune`, with steps that are taken back afterwards."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from tfspeed.adapters import inputs
+from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.state import Snapshot
+from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment import policy
 from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.training.step import checks
-from tfspeed.training.step.array_batches import ArrayBatches
 from tfspeed.training.step.checks import StepResult
+from tfspeed.training.step.feed.planned import planned_feed
 from tfspeed.training.step.runner import StepRunner, iterator_of
 from tfspeed.training.step.variants import StepVariants
 
@@ -24,24 +25,27 @@ class StepTrials:
     """Checks settings against the step as written, and makes runners whose steps `snapshot` can undo."""
 
     variants: StepVariants
-    arguments: Mapping[str, Any]  # of the `fit`
-    dataset: tf.data.Dataset  # that Keras has made of those
+    call: ModelCall
+    dataset: tf.data.Dataset  # that Keras has made for it
     snapshot: Snapshot
     batches: Sequence[Any]  # Keras's step has run on the first
     steps: float  # over which compiling has to be repaid
     step_seconds: float
     first_step_seconds: float
 
-    @functools.cached_property
-    def arrays(self) -> ArrayBatches:
-        return ArrayBatches.of(self.dataset, self.arguments)
+    def runner(self, settings: StepSettings, splits: bool = True) -> StepRunner:
+        """Return a runner with these settings whose loop is already traced, or raise Refusal.
 
-    def runner(self, settings: StepSettings) -> StepRunner:
-        """Return a runner with these settings whose loop is already traced, or raise Refusal."""
+        If it `splits` the pipeline for `augment_on_device`, it reads that whatever iterator it is given.
+        """
         step = self.variants.single_step(settings)
         if not settings.changes_function:
             return StepRunner(step)
-        runner = self.variants.runner(settings, step, replace(self.arrays) if settings.arrays else None)
+        is_fed = settings.arrays or settings.augment_on_device
+        feed = (
+            planned_feed(self.call, self.dataset, settings, lambda _: UNLIMITED, splits) if is_fed else None
+        )
+        runner = self.variants.runner(settings, step, feed)
         runner.loop_on(self.batches[0], len(self.batches))
         return runner
 
@@ -49,15 +53,14 @@ class StepTrials:
         """Raise Refusal unless one step with these settings does what one step as written does."""
         if not settings.changes_function:
             return
-        if settings.precision == "float32" and not settings.augment_on_device:
+        if settings.precision == "float32":
             trace = self.variants.keras_step.trace_for(self.batches[0])
             checks.require_loopable(trace, self.variants.contents(trace))
         runner, model, batch = self.runner(settings), self.variants.model, self.batches[0]
         if (compiling := self.compile_seconds_per_step(settings)) > self.step_seconds:
             reason = f"compiling for every shape would take about {compiling * self.steps:.0f} s"
             raise Refusal("compile-time", reason)
-        source = runner.split.dataset if runner.split else inputs.resident([batch], self.variants.spec)
-        iterator, runner.arrays = iterator_of(source), None
+        iterator, runner.feed = iterator_of(inputs.resident([batch], self.variants.spec)), None
         new = StepResult.of(model, lambda: runner.advance(iterator, 0, 1)[1], self.snapshot)
         reference = self.runner(StepSettings())
         old = StepResult.of(model, lambda: reference.run(batch), self.snapshot)
@@ -81,7 +84,7 @@ class JaxStepTrials(StepTrials):
 
     variants: Any
 
-    def runner(self, settings: StepSettings) -> StepRunner:
+    def runner(self, settings: StepSettings, splits: bool = True) -> StepRunner:
         runner = self.variants.runner(settings, self.variants.single_step(settings))
         runner.loop_on(self.batches[0])
         return runner

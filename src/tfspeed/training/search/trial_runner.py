@@ -32,7 +32,8 @@ from tfspeed.training.search import identity
 from tfspeed.training.search.job import InputVersion, TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.step_trials import JaxStepTrials, StepTrials
-from tfspeed.training.step import by_framework, device_maps, variants
+from tfspeed.training.step import by_framework, variants
+from tfspeed.training.step.feed.groups import accelerator_of
 from tfspeed.training.step.runner import EpochStream, StepRunner, iterator_of
 from tfspeed.training.step.single_step import synchronized
 from tfspeed.training.step.variants import StepVariants
@@ -194,7 +195,7 @@ class TrialRunner:
         self._variants = by_framework.variants_of(self._model, keras_step, batches[0])
         real, first = datasets["real"], stopwatch.laps[0]
         self._trials = (JaxStepTrials if is_jax else StepTrials)(
-            self._variants, call.arguments, real, snapshot, batches, steps, seconds, first
+            self._variants, call, real, snapshot, batches, steps, seconds, first
         )
 
     def answer(self, method: str, *arguments: Any) -> Any:
@@ -207,7 +208,7 @@ class TrialRunner:
     def describe(self) -> TuningJob:
         model, kind, trials = self._model, self._data.kind, self._trials
         refusals = variants.refusals(model, self._arguments) | _recipe_refusals(model, self._arguments)
-        if not by_framework.is_jax() and not device_maps.has_accelerator():
+        if not by_framework.is_jax() and accelerator_of(model) is None:
             reason = "the model trains on the CPU, so no bus is crossed"
             refusals["augment-on-device"] = Refusal("no-accelerator", reason)
         facts = FitFacts(
@@ -241,8 +242,6 @@ class TrialRunner:
         return count
 
     def check(self, step: StepSettings) -> None:
-        if step.augment_on_device and self._variants.split is None:
-            self._variants.split = device_maps.split_pipeline(self._call.ir, self._arguments)
         self._trials.check(step)
 
     def sample(self, step: StepSettings, source: InputVersion = "real") -> float:
@@ -272,11 +271,7 @@ class TrialRunner:
     def _warm(self, step: StepSettings, source: InputVersion) -> tuple[EpochStream, float]:
         """Return a stream that has paid all that is paid once, and a rough time for its step."""
         self.check(step)
-        dataset, split = self._datasets[source], self._variants.split
-        if step.augment_on_device and split is not None:
-            dataset = split.dataset
-            if source == "resident":
-                dataset = inputs.resident(_read(dataset, 1, 0), dataset.element_spec)
+        dataset = self._datasets[source]
         if source == "real":
             dataset = inputs.with_threads(dataset, step.input_threads)
         # Read without tf.data, arrays are their own ceiling.
@@ -284,7 +279,7 @@ class TrialRunner:
         if is_own_ceiling:
             dataset = self._datasets["real"]
         length = self._length("real" if is_own_ceiling else source)
-        stream = EpochStream(self._trials.runner(step), dataset, length)
+        stream = EpochStream(self._trials.runner(step, splits=source == "real"), dataset, length)
         stream.seconds_per_step(0)
         if self._trials.step_seconds > _SAMPLE_SECONDS:
             return stream, self._trials.step_seconds

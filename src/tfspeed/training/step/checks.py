@@ -54,7 +54,7 @@ def require_loopable(trace: Any, contents: TraceContents) -> None:
 
 def tolerance_for(step: StepSettings, contents: TraceContents) -> float:
     halved = step.precision != "float32"
-    if contents.seeded or contents.unseeded or step.augment_on_device or (contents.keyed and halved):
+    if contents.seeded or contents.unseeded or (contents.keyed and halved):
         return OTHER_DRAWS
     return HALF_PRECISION if halved else EXACT
 

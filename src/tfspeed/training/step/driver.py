@@ -21,6 +21,7 @@ from tfspeed.report.entries import Decision
 from tfspeed.training import callbacks
 from tfspeed.training.step import by_framework
 from tfspeed.training.step.direct_steps import DirectSteps
+from tfspeed.training.step.feed.groups import Feed
 from tfspeed.training.step.single_step import Progress
 
 
@@ -42,6 +43,7 @@ class StepDriver(DirectSteps, abc.ABC):
         self._taken = self._ahead = 0  # the epoch's steps so far, and those that Keras has yet to ask for
         self._limit = UNLIMITED
         self._logs: Any = None
+        self.feed: Feed | None = None  # from which all steps are taken, once there is one
 
     @abc.abstractmethod
     def begin_epoch(self, epoch: int, is_new_step: bool) -> int | None:
@@ -63,6 +65,9 @@ class StepDriver(DirectSteps, abc.ABC):
             return self.run(proceed)
         finally:
             train_function.next_step(self.call.model).cancel()
+            if self.feed is not None:
+                self.feed.close()
+            self.feed = None
             # It holds the input's arrays and its next iterator, which must not wait for Python's collector.
             with contextlib.suppress(AttributeError):
                 del self.keras_epochs
@@ -83,6 +88,8 @@ class StepDriver(DirectSteps, abc.ABC):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
         self._new_epoch = epoch
+        if self.feed is not None:
+            self.feed.before_iterator()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         step = train_function.next_step(self.call.model)
@@ -108,6 +115,8 @@ class StepDriver(DirectSteps, abc.ABC):
             if self.is_direct and model.steps_per_execution == 1:
                 self.direct_calls.append(self.keras_step.call_directly())
         self._function, self._taken, self._ahead = step.function, 0, 0
+        if self.feed is not None:
+            self.feed.begin_epoch()
         self._limit = min(self.begin_epoch(epoch, is_new) or UNLIMITED, step.step_limit)
 
     def _take_steps_on_jax(self, state: jax_trainer.State, iterator: Iterator[Any]) -> tuple[Any, Any]:
@@ -118,7 +127,7 @@ class StepDriver(DirectSteps, abc.ABC):
         """Answer one call of the train function."""
         wanted = self.keras_step.steps_per_call
         while self._ahead < wanted and self._taken < self._limit:
-            room = self._room() if wanted == 1 else wanted - self._ahead
+            room = self.steps_left(self._taken) if wanted == 1 else wanted - self._ahead
             try:
                 done, logs = self.advance(iterator, self._taken, room)
             except StopIteration:
@@ -132,7 +141,8 @@ class StepDriver(DirectSteps, abc.ABC):
         self._ahead = max(self._ahead - wanted, 0)
         return self._logs
 
-    def _room(self) -> int:
+    def steps_left(self, taken: int) -> int:
+        """Return how many steps may be taken without asking Keras, which is waiting for step `taken`."""
         if self.call.model.stop_training:
             return 1  # Keras looks only after a step
-        return max(min(self.keras_epochs.steps_left(self._taken) or UNLIMITED, self._limit - self._taken), 1)
+        return max(min(self.keras_epochs.steps_left(taken) or UNLIMITED, self._limit - taken), 1)

@@ -1,6 +1,7 @@
 """Take an epoch's steps, singly or in groups that do not return to Python, and time them."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,8 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.data.switchable import graph_reading
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
-from tfspeed.training.step.array_batches import ArrayBatches, gather_batch
-from tfspeed.training.step.device_maps import SplitPipeline
+from tfspeed.training.step.compiled_loop import CompiledLoop
+from tfspeed.training.step.feed.groups import Feed, Group, gathered
 from tfspeed.training.step.single_step import (
     KerasStep,
     Progress,
@@ -38,25 +39,18 @@ class StepLoop:
     `narrower` specs, and hands the first other one back.
     """
 
-    def __init__(
-        self,
-        trace: Any,
-        narrower: Sequence[Any],
-        switched: XlaSwitchedStep | None = None,
-        split: SplitPipeline | None = None,
-    ) -> None:
-        self.trace, self._narrower, self._switched, self._split = trace, narrower, switched, split
+    def __init__(self, trace: Any, narrower: Sequence[Any], switched: XlaSwitchedStep | None = None) -> None:
+        self.trace, self._narrower, self._switched = trace, narrower, switched
         self._spec = step_traces.spec_of(trace)
         self._iterator_loop = graph_function(self._over_iterator)
-        self._array_loop = graph_function(self._over_arrays)
+        self._row_loops: dict[object, Any] = {}
 
-    def prepare(self, spec: Any, arrays: ArrayBatches | None) -> None:
-        """Trace for the arrays, or else for an iterator, so that a failure comes before any batch is read."""
-        if arrays is None:
+    def prepare(self, spec: Any, feed: Feed | None, batch: Any) -> None:
+        """Trace for the feed, or else for an iterator, so that a failure comes before any batch is read."""
+        if feed is None:
             self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
         else:
-            bounds = tf.TensorSpec([2], tf.int64)
-            self._array_loop.get_concrete_function(arrays.tensors, arrays.order, arrays.batch_size, bounds)
+            self._row_loop(*feed.form(batch))
 
     def from_iterator(self, iterator: Iterator[Any], count: int) -> LoopResult:
         """Take `count` steps. Fewer, with no batch handed back, mean that the input has ended."""
@@ -67,27 +61,22 @@ class StepLoop:
         job_clock.note_wait_for_input(read.waited)
         return done, logs, last.get_value() if hands_back else None
 
-    def from_arrays(self, arrays: ArrayBatches, first: int, count: int) -> LoopResult:
-        stop, done, logs = min(first + count, arrays.full_batches), 0, None
-        if first < stop:
-            bounds = tf.constant([first, stop], tf.int64)
-            taken, logs = self._array_loop(arrays.tensors, arrays.order, arrays.batch_size, bounds)
-            done = int(taken)
-        return done, logs, arrays.batch(first + done) if done < count else None
+    def from_group(self, group: Group, step: int, count: int) -> Progress:
+        """Take at most `count` steps. Fewer mean that the next batch is not for this loop."""
+        rows = tf.constant(group.rows_of(step, count), tf.int64)
+        done, logs = self._row_loop(group.tensors, rows, group.spec)(list(group.tensors), rows)
+        return int(done), logs
+
+    def _row_loop(self, tensors: Sequence[Any], rows: Any, spec: Any) -> Any:
+        *of_tensors, of_rows = specs = [
+            tf.TensorSpec([None, *p.shape[1:]], p.dtype) for p in (*tensors, rows)
+        ]
+        if (key := tuple(specs)) not in self._row_loops:
+            loop = graph_function(lambda held, chosen: self._over_rows(held, chosen, spec))
+            self._row_loops[key] = loop.get_concrete_function(of_tensors, of_rows)
+        return self._row_loops[key]
 
     def _over_iterator(self, iterator: Any, count: tf.Tensor) -> Any:
-        empty = tf.experimental.Optional.empty
-        spec = self._split.spec if self._split else iterator.element_spec
-
-        def completed(item: Any) -> Any:
-            if (split := self._split) is None:
-                return item
-            return tf.cond(
-                item.has_value(),
-                lambda: tf.experimental.Optional.from_value(split.complete(item.get_value())),
-                lambda: empty(spec),
-            )
-
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any, __: Any, waited: tf.Tensor) -> Any:
             with tf.control_dependencies([done]):
                 asked = tf.timestamp()
@@ -95,23 +84,20 @@ class StepLoop:
                 item = iterator.get_next_as_optional()
             with tf.control_dependencies([item.has_value()]):
                 waited += tf.timestamp() - asked
-            item = completed(item)
             taken, logs = _if(item.has_value(), lambda: self._take(item.get_value, logs), logs)
             return done + tf.cast(taken, done.dtype), taken, logs, item, waited
 
-        done, _, logs, last, waited = self._repeat(body, count, empty(spec), tf.zeros([], tf.float64))
+        empty = tf.experimental.Optional.empty(iterator.element_spec)
+        done, _, logs, last, waited = self._repeat(body, count, empty, tf.zeros([], tf.float64))
         return done, logs, last, waited
 
-    def _over_arrays(self, tensors: Any, order: tf.Tensor, batch_size: int, bounds: tf.Tensor) -> Any:
+    def _over_rows(self, tensors: Sequence[tf.Tensor], rows: tf.Tensor, spec: Any) -> Any:
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
-            batch = gather_batch(tensors, order, batch_size, bounds[0] + done)
-            batch = tf.nest.map_structure(
-                lambda part: tf.ensure_shape(part, [batch_size, *part.shape[1:]]), batch
-            )
+            batch = gathered(tensors, rows[done], spec)
             taken, logs = self._take(lambda: batch, logs)
             return done + tf.cast(taken, done.dtype), taken, logs
 
-        done, _, logs = self._repeat(body, bounds[1] - bounds[0])
+        done, _, logs = self._repeat(body, tf.shape(rows, tf.int64)[0])
         return done, logs
 
     def _repeat(self, body: Callable[..., Any], count: tf.Tensor, *more: Any) -> Any:
@@ -203,65 +189,78 @@ class StepRunner:
     step: KerasStep | RetracedStep
     group: int = 1
     # Gives the loop for a batch that `step` has just taken, or None where there can be none.
-    loop_for: Callable[[Any], StepLoop | None] | None = None
-    arrays: ArrayBatches | None = None
-    split: SplitPipeline | None = None
-    _loop: StepLoop | None = None
+    loop_for: Callable[[Any], StepLoop | CompiledLoop | None] | None = None
+    feed: Feed | None = None
+    # Frees the device's memory. It is given where a step that runs out of it has changed nothing.
+    make_room: Callable[[], None] | None = None
+    compiled_loop: CompiledLoop | None = None  # the latest
+    _loop: StepLoop | CompiledLoop | None = None
     _trace: Any = None  # the loop's, as `step` has it
     _steps: collections.Counter[Any] = field(default_factory=collections.Counter)  # by trace
     has_ended: bool = False
 
     def begin_epoch(self) -> None:
         self.has_ended = False
-        if self.arrays is not None:
-            self.arrays.is_dropped |= self.loop_for is None
-            self.arrays.begin_epoch()
+        # On the host, to gather batches one by one saves nothing.
+        if self.feed is not None and self.loop_for is None:
+            self.feed.leave_single_steps_to_keras()
 
     def run(self, batch: Any) -> Any:
         """Take one step on this batch, outside the loop."""
-        return self._run_alone(self.split.complete(batch) if self.split else batch)
-
-    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
-        """Take a group of at most `room` steps, from step `index` of the epoch on."""
-        if self.has_ended:
-            raise StopIteration  # Some inputs would go on if they were asked again.
-        if self.arrays is not None and self.arrays.is_dropped:
-            self.arrays = None
-        if isinstance(self.step, KerasStep) and not (self.loop_for or self.split or self.arrays):
-            return self.step.advance(iterator, index, room)
-        count = min(self.group, room)
-        if self.arrays is not None and not self.arrays.is_verified:
-            given = next(iterator)
-            if self.loop_for is None or not self.arrays.matches(index, given):
-                self.arrays.is_dropped = True
-                return 1, self.run(given)
-            count = count if self.arrays.is_verified else 1
-        if self._loop is None:
-            return 1, self.run(next(iterator) if self.arrays is None else self.arrays.batch(index))
-        if self.arrays is None:
-            done, logs, other = self._loop.from_iterator(iterator, count)
-        else:
-            done, logs, other = self._loop.from_arrays(self.arrays, index, count)
-        self._steps[self._trace] += done
-        self.has_ended = other is None and done < count
-        if other is not None:
-            done, logs = done + 1, self._run_alone(other)
-        # Keras converts them for every step of the group.
-        return done, synchronized(logs)
-
-    def _run_alone(self, batch: Any) -> Any:
-        logs = self.step.run(batch)
+        logs = self._run(batch)
         if self.loop_for is not None:
             self._steps[trace := self.step.trace_for(batch)] += 1
             if self._loop is None or self._steps[trace] > self._steps[self._trace]:
                 self.loop_on(batch)
         return logs
 
+    def advance(self, iterator: Iterator[Any], index: int, room: int) -> Progress:
+        """Take a group of at most `room` steps, from step `index` of the epoch on."""
+        if self.has_ended:
+            raise StopIteration  # Some inputs would go on if they were asked again.
+        if self.feed is not None and not self.feed.is_dropped:
+            return self.take_from(self.feed.group_at(iterator, index), index, room)
+        if isinstance(self.step, KerasStep) and (self.loop_for is None or self.compiled_loop is not None):
+            return self.step.advance(iterator, index, room)
+        if not isinstance(self._loop, StepLoop):
+            return 1, self.run(next(iterator))
+        done, logs, other = self._loop.from_iterator(iterator, count := min(self.group, room))
+        self.has_ended = other is None and done < count
+        return self._completed(done, logs, other)
+
+    def take_from(self, group: Group, index: int, room: int) -> Progress:
+        """Take at most `room` steps on the group's batches, from step `index` on."""
+        if self._loop is None or group.rows is None:
+            return 1, self.run(group.batch(index))
+        count = min(self.group, room, group.stop - index)
+        done, logs = self._loop.from_group(group, index, count)
+        if isinstance(self._loop, CompiledLoop):
+            count = 0 if done else 1
+            if self._loop.failure is not None:
+                self._loop = self.loop_for = None
+        return self._completed(done, logs, group.batch(index + done) if done < count else None)
+
+    def _completed(self, done: int, logs: Any, other: Any) -> Progress:
+        self._steps[self._trace] += done
+        if other is not None:
+            done, logs = done + 1, self.run(other)
+        # Keras converts them for every step of the group.
+        return done, synchronized(logs)
+
+    def _run(self, batch: Any) -> Any:
+        if (make_room := self.make_room) is not None:
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):
+                return self.step.run(batch)
+            self.make_room = None
+            make_room()
+        return self.step.run(batch)
+
     def loop_on(self, batch: Any, head_start: int = 0) -> None:
-        """Take such batches in a loop from now on. `step` must have run on this one."""
+        """Take such batches in a loop from now on. `step` must have run on this one, or be about to."""
         if self.loop_for is not None:
             self._trace, self._loop = self.step.trace_for(batch), self.loop_for(batch)
             self._steps[self._trace] += head_start
+            self.compiled_loop = self._loop if isinstance(self._loop, CompiledLoop) else None
             if self._loop is None:
                 self.loop_for = None
 
@@ -281,7 +280,10 @@ class EpochStream:
 
     def _advance(self) -> Progress:
         if self._index >= self._length:
+            feed = getattr(self._runner, "feed", None) or Feed()
+            feed.before_iterator()
             self._iterator, self._index = iterator_of(self.dataset), 0
+            feed.begin_epoch()
             self._runner.begin_epoch()
         try:
             done, logs = self._runner.advance(self._iterator, self._index, self._length - self._index)

@@ -86,12 +86,12 @@ class KerasStep:
         return self.function.get_concrete_function(without_optionals(batch))
 
     @cached_property
-    def _reads_in_graph(self) -> bool:
+    def reads_in_graph(self) -> bool:
         return self.steps_per_call == 1 and step_traces.reads_in_graph(self.train_function)
 
     def call_directly(self) -> DirectCalls:
         """Take single steps with less Python around Keras's traces from now on."""
-        if self._reads_in_graph:
+        if self.reads_in_graph:
             self._direct = DirectCalls(self._run_as_written, self._inner_trace, by_shape=False)
         else:
             self._direct = DirectCalls(self._run_as_written, self.trace_for, by_shape=True)
@@ -118,14 +118,14 @@ class KerasStep:
         return (self._direct or self._run_as_written)(batch)
 
     def _run_as_written(self, batch: Any) -> Any:
-        if self._reads_in_graph:
+        if self.reads_in_graph:
             # A batch from a Python iterator would get another trace, with other seeded draws.
             return self.train_function(datasets.iterator(inputs.resident([batch], self.spec)))
         return self.train_function(iter([batch]))
 
     def meet_end_of_input(self) -> None:
         """Do what Keras does at the input's end. Before 3.16, that moves its step count and its seeds on."""
-        if self._reads_in_graph:
+        if self.reads_in_graph:
             with contextlib.suppress(tf.errors.OutOfRangeError):
                 self.train_function(datasets.iterator(datasets.without_elements(self.spec)))
 
@@ -144,7 +144,7 @@ class KerasStep:
     def _advance(self, iterator: Iterator[Any], room: int, is_direct: bool) -> Progress:
         if is_direct or room < self.steps_per_call:
             return 1, self.run(next(iterator))
-        if self.steps_per_call == 1 and not self._reads_in_graph:
+        if self.steps_per_call == 1 and not self.reads_in_graph:
             return 1, self.train_function(iterator)
         return self.steps_per_call, read_in_graph(self.train_function, self.steps_per_call, iterator)
 
@@ -182,10 +182,14 @@ class RetracedStep:
         return self.trace(without_optionals(batch))
 
     def bytes_per_example(self, batch: Any) -> int:
-        """Return an upper bound on the memory for each example, as if all tensors were held at once."""
-        tensors = (tensor for op in self.trace.graph.get_operations() for tensor in op.outputs)
-        batched = (t for t in tensors if t.shape.rank and t.shape[0] is None and t.dtype.is_numeric)
-        return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
+        return bytes_per_example(self.trace)
+
+
+def bytes_per_example(trace: Any) -> int:
+    """Return an upper bound on the memory for each example, as if all tensors were held at once."""
+    tensors = (tensor for op in trace.graph.get_operations() for tensor in op.outputs)
+    batched = (t for t in tensors if t.shape.rank and t.shape[0] is None and t.dtype.is_numeric)
+    return sum((tensor.shape[1:].num_elements() or 1) * tensor.dtype.size for tensor in batched)
 
 
 def graph_function(function: Callable[..., Any], jit_compile: bool | None = None) -> Any:

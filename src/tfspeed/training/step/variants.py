@@ -9,17 +9,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfspeed.adapters.inputs import FitInput
+from tfspeed.adapters.inputs import FitInput, shapes_of
 from tfspeed.experiment.engine import rejecting_failures
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.failures import described
 from tfspeed.internals.keras import keras_models, step_traces
 from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
+from tfspeed.runtime import device_memory
 from tfspeed.training import callbacks
 from tfspeed.training.step import checks, precision
-from tfspeed.training.step.array_batches import ArrayBatches
-from tfspeed.training.step.device_maps import SplitPipeline
+from tfspeed.training.step.compiled_loop import CompiledLoop
+from tfspeed.training.step.feed import pipelines
+from tfspeed.training.step.feed.groups import Feed
 from tfspeed.training.step.runner import StepLoop, StepRunner
 from tfspeed.training.step.single_step import (
     KerasLossWeighting,
@@ -47,6 +49,7 @@ def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refu
     """Return, by the name of each setting, what rules it out without any tracing."""
     found = {f"precision-{dtype}": precision.why_not(model, dtype) for dtype in ("bfloat16", "float16")}
     found["steps-per-execution"] = callbacks.why_not_grouped(model, arguments)
+    found["augment-on-device"] = found["steps-per-execution"] or pipelines.why_not_split(arguments)
     data = FitInput(arguments)
     if data.kind == "arrays" and (data.step_limit or arguments.get("shuffle") == "batch"):
         reason = "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
@@ -54,7 +57,7 @@ def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refu
     if keras.backend.backend() == "jax":
         found |= {name: Refusal("other-backend", reason) for name, reason in _NOT_ON_JAX.items()}
     elif model.steps_per_execution != 1:
-        found["xla"] = found["augment-on-device"] = found["steps-per-execution"]
+        found["xla"] = found["steps-per-execution"]
     elif not all(layer.supports_jit for layer in keras_models.all_layers(model)):
         found["xla"] = Refusal("not-compilable", "a layer of the model does not support XLA")
     elif not model.jit_compile and keras_models.is_deterministic():
@@ -72,13 +75,12 @@ class StepVariants:
     def __init__(self, model: keras.Model, keras_step: KerasStep, usual_rows: int | None = None) -> None:
         """`usual_rows` is the size of the first batch. It is needed where the script will see the logs."""
         self.model, self.keras_step, self.spec = model, keras_step, keras_step.spec
-        self.split: SplitPipeline | None = None  # for `augment_on_device`
         self.contents = functools.cache(checks.TraceContents.of)
         self.compile_seconds: dict[Any, float] = {}  # by trace, where XLA was switched
         self._logging = [KerasLossWeighting(model, usual_rows)] if usual_rows else []
         self._mixed = functools.cache(functools.partial(precision.MixedPrecision.of, model, spec=self.spec))
         self._retraced: dict[object, RetracedStep] = {}
-        self._loops: dict[object, StepLoop] = {}
+        self._loops: dict[object, StepLoop | CompiledLoop] = {}
 
     def uses_xla(self, settings: StepSettings) -> bool:
         return bool(self.model.jit_compile) if settings.xla is None else settings.xla
@@ -111,39 +113,44 @@ class StepVariants:
         self,
         settings: StepSettings,
         step: KerasStep | RetracedStep,
-        arrays: ArrayBatches | None = None,
+        feed: Feed | None = None,
         declining: Declining = contextlib.nullcontext,
     ) -> StepRunner:
         """Return a runner of `step`. A setting that a later trace rules out is refused inside `declining`."""
         group = max(settings.steps_per_execution, self.model.steps_per_execution)
-        split = self.split if settings.augment_on_device else None
         attempts = [("xla", settings)] * self._switches_xla(settings)
         attempts += [("steps-per-execution", replace(settings, xla=None))] * (group > 1)
 
-        def loop_for(batch: Any) -> StepLoop | None:
+        def loop_for(batch: Any) -> StepLoop | CompiledLoop | None:
             while attempts:
                 name, wanted = attempts[0]
                 with declining(name), rejecting_failures():
-                    return self._loop(wanted, step, batch, split, arrays)
+                    return self._loop(wanted, step, batch, feed)
                 attempts.pop(0)
             return None
 
-        return StepRunner(step, group, loop_for if attempts else None, arrays, split)
+        runner = StepRunner(step, group, loop_for if attempts else None, feed)
+        if feed is not None and self.model.jit_compile:  # XLA writes only at a step's end.
+            runner.make_room = feed.release
+        return runner
+
+    def compiles_loops(self, feed: Feed | None) -> bool:
+        """Return whether XLA compiles whole groups of this feed's steps, in which it may round otherwise."""
+        is_on_device = feed is not None and device_memory.is_accelerator(feed.device)
+        return is_on_device and bool(self.model.jit_compile) and not keras_models.is_deterministic()
 
     def _loop(
-        self,
-        settings: StepSettings,
-        step: KerasStep | RetracedStep,
-        batch: Any,
-        split: SplitPipeline | None,
-        arrays: ArrayBatches | None,
-    ) -> StepLoop:
+        self, settings: StepSettings, step: KerasStep | RetracedStep, batch: Any, feed: Feed | None
+    ) -> StepLoop | CompiledLoop:
         trace, xla = step.trace_for(batch), self.uses_xla(settings)
-        if (key := (trace, xla, split)) not in self._loops:
+        device = feed.device if feed is not None and xla and self.compiles_loops(feed) else None
+        if (key := (trace, xla, device and shapes_of(batch))) not in self._loops:
             checks.require_loopable(trace, self.contents(trace))
+            if device is not None:
+                return self._loops.setdefault(key, CompiledLoop(trace, batch, device))
             switched = self._switch_xla(trace, xla, batch) if self._switches_xla(settings) else None
-            loop = StepLoop(trace, step_traces.narrower_specs(step.function, trace), switched, split)
-            loop.prepare(split.dataset.element_spec if split else self.spec, arrays)
+            loop = StepLoop(trace, step_traces.narrower_specs(step.function, trace), switched)
+            loop.prepare(self.spec, feed, batch)
             self._loops[key] = loop
         return self._loops[key]
 

@@ -109,7 +109,7 @@ def split_prelude(trace: Any) -> PreludeSplit:
         elif not is_alike:
             raise _refusal(op.type)
         for name, node in _inner_nodes(op):
-            if _needs_ordinary_numbers(node) or not _is_alike(name, node, set(range(len(node.input)))):
+            if not is_always_alike(name, node):
                 raise _refusal(node.op)
     return found
 
@@ -123,6 +123,11 @@ def conditions(op: tf.Operation, operands: Sequence[tf.Tensor]) -> Iterator[tf.T
                 yield ~tf.math.is_nan(operand) if given.op.type == "Const" else tf.abs(operand) < _ORDINARY
     if op.type in _NOT_AT_ZERO:
         yield tf.not_equal(operands[_NOT_AT_ZERO[op.type]], 0)
+
+
+def is_always_alike(name: str, node: Any) -> bool:
+    """Return whether XLA keeps the op's meaning, whatever its operands are."""
+    return not _needs_ordinary_numbers(node) and _is_alike(name, node, set(range(len(node.input))))
 
 
 def _needs_ordinary_numbers(node: Any) -> bool:

@@ -72,7 +72,7 @@ class JitVariants:
         self,
         settings: StepSettings,
         step: JitStep,
-        arrays: None = None,
+        feed: None = None,
         declining: Declining = contextlib.nullcontext,
     ) -> JitRunner:
         """Return a runner of `step`. Groups that its first batch rules out are refused inside `declining`."""

@@ -1,0 +1,216 @@
+"""Feed a dataset's batches to the device ahead of their steps, in their smallest form once that pays.
+
+Keras's own iterator is read until the steps wait for it. The dataset's form is then cut in the background,
+and later epochs read its head instead, with the orders that Keras's unread iterator has drawn.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from tfspeed.adapters.inputs import FitInput, has_steady_shapes
+from tfspeed.compiler.analysis.facts import own_effect, written_variables
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Stage, walk
+from tfspeed.compiler.ir.effects import OBSERVABLE
+from tfspeed.experiment import policy
+from tfspeed.experiment.budget import is_searching
+from tfspeed.experiment.job_clock import INPUT, charging
+from tfspeed.failures import Guard
+from tfspeed.internals import callers
+from tfspeed.internals.data import rebuilding
+from tfspeed.internals.data.switchable import dataset_read_by
+from tfspeed.internals.keras import keras_models
+from tfspeed.refusal import Refusal
+from tfspeed.report import units
+from tfspeed.training.step.feed.groups import Feed, Group, spec_of
+from tfspeed.training.step.feed.reader import Packer, Reader
+
+if TYPE_CHECKING:
+    from tfspeed.optimized.bookmark import Bookmark
+    from tfspeed.training.step.feed.split import SplitPipeline
+
+# The steps have waited so long, and for this share of the epoch, before a cut is made.
+_SECONDS_TO_CUT, _SHARE_TO_CUT = 0.05, 0.05
+_SLOWER = 1.1
+
+
+def require_readable_ahead(
+    model: keras.Model, dataset: tf.data.Dataset, is_arrays: bool, root: Stage | None = None
+) -> Stage | None:
+    """Return the pipeline, or raise Refusal unless nothing could tell that it is read ahead of the steps."""
+    parts = tf.nest.flatten(dataset.element_spec)
+    if not has_steady_shapes(parts) or not all(part.dtype.is_numeric or part.dtype.is_bool for part in parts):
+        raise Refusal("not-dense", "only dense batches of numbers in one shape are sent ahead")
+    if is_arrays:
+        return None
+    root = root or lift(rebuilding.as_written(dataset)).root
+    seeds = keras_models.global_seed_generator()
+    of_steps = {id(v.value.handle) for v in (*model.variables, *([seeds.state] if seeds else []))}
+    if (
+        any(own_effect(stage) & OBSERVABLE for stage in walk(root))
+        or of_steps & written_variables(root).keys()
+    ):
+        raise Refusal("side-effects", "the pipeline calls Python or uses variables, which a step may change")
+    if callers.catches_errors():
+        raise Refusal("side-effects", "the script catches errors, whose place depends on who reads")
+    return root
+
+
+def why_not_split(arguments: Mapping[str, Any]) -> Refusal | None:
+    data = FitInput(arguments)
+    if data.kind != "dataset":
+        return Refusal("nothing-to-move", "it needs a tf.data pipeline")
+    if data.step_limit:
+        return Refusal(
+            "own-order", "with steps_per_epoch or a limit on it, one iterator serves several epochs"
+        )
+    return None
+
+
+@dataclass
+class _Epoch:
+    split: SplitPipeline | None = None
+    iterator: Iterator[Any] | None = None  # the one that is read
+    # The time and the step at which the second group was asked for. The first may have been compiled.
+    began: tuple[float, int] | None = None
+    steps: int = 0
+    waited: float = 0.0
+    seconds: float = 0.0
+    is_settled: bool = True  # whether nothing was being prepared
+
+
+class PipelineBatches(Feed):
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        device: str,
+        steps_left: Callable[[int], int],
+        split: SplitPipeline | None = None,
+        may_split: bool = False,
+    ) -> None:
+        """`steps_left` tells how many batches Keras would still read in the epoch, from a given step on."""
+        self.device, self._dataset, self._steps_left = device, dataset, steps_left
+        self._split, self._may_split = split, may_split
+        self._clock, self._weighs_cost = policy.current().clock, policy.current().weighs_cost
+        self._packer = Packer(device, waits_for_programs=split is not None or not self._weighs_cost)
+        self._reader: Reader | None = None
+        self._group: Group | None = None
+        self._ending: Callable[[], object] = tuple  # ends the reader, also once this feed is dropped
+        self._epoch, self._finished_before = _Epoch(), 0
+        self._marked: tuple[SplitPipeline, Bookmark] | None = None
+        self._pace_as_it_was: float | None = None  # the seconds of a step in the last epoch without a cut
+        self._tried: list[weakref.ref[tf.data.Dataset]] = []
+        self._cutting: threading.Thread | None = None
+        self._held_bytes = 0
+        self._guard = Guard("moving a pipeline's last maps to the device", "They stay in the pipeline.")
+
+    def before_iterator(self) -> None:
+        self._end_reader()
+        self._judge(self._epoch)
+        self._marked = None
+        if (split := self._split) is not None and not split.has_failed:
+            with self._guard:
+                self._marked = split, split.bookmark()
+
+    def begin_epoch(self) -> None:
+        self._end_reader()
+        self._epoch = _Epoch()
+
+    def group_at(self, iterator: Iterator[Any], step: int) -> Group:
+        if self._group is not None and step < self._group.stop:
+            return self._group
+        epoch, self._group = self._epoch, None
+        if epoch.iterator is None:
+            self._start(epoch, iterator)
+        assert epoch.iterator is not None
+        if self._reader is None or step >= self._reader.stop:
+            self._end_reader()
+            self._reader = Reader(
+                epoch.iterator, step, step + self._steps_left(step), self._packer, epoch.split
+            )
+            self._ending = weakref.finalize(self, self._reader.end)
+        asked = self._clock()
+        with charging(INPUT):
+            self._group = self._reader.next_group()
+        if step:
+            epoch.began = began = epoch.began or (asked, step)
+            epoch.seconds, epoch.steps = asked - began[0], step - began[1]
+            epoch.waited += self._clock() - asked
+        epoch.is_settled &= epoch.split is None or self._packer.finished_on_device > self._finished_before
+        self._cut_if_awaited(iterator)
+        return self._group
+
+    def form(self, batch: Any) -> tuple[Sequence[Any], tf.TensorSpec, Any]:
+        stacks = [tf.TensorSpec([None, *part.shape], part.dtype) for part in tf.nest.flatten(batch)]
+        return stacks, tf.TensorSpec([None], tf.int64), spec_of(batch)
+
+    def release(self) -> None:
+        self._may_split = False
+        self._packer.release(self._split)
+
+    def close(self) -> None:
+        self._end_reader()
+        if self._cutting is not None:
+            self._cutting.join()
+        self._split = self._marked = None
+        self._epoch = _Epoch()
+
+    def summary(self) -> dict[str, str]:
+        if not self._packer.finished_on_device:
+            return {"augment-on-device": "batches are sent to the device ahead"} if self._packer.spec else {}
+        held = f", from {units.size(self._held_bytes)} that stay there" * (self._held_bytes > 1 << 16)
+        batches = units.counted(self._packer.finished_on_device, "step")
+        return {"augment-on-device": f"the batches of {batches} were finished on the device{held}"}
+
+    def _start(self, epoch: _Epoch, iterator: Iterator[Any]) -> None:
+        epoch.iterator, marked, self._marked = iterator, self._marked, None
+        self._finished_before = self._packer.finished_on_device
+        if marked is not None and not getattr(iterator, "used", False):
+            with self._guard, charging(INPUT):
+                epoch.iterator, epoch.split = marked[0].iterator(marked[1]), marked[0]
+                self._held_bytes = marked[0].held_bytes
+
+    def _end_reader(self) -> None:
+        self._ending()
+        self._reader = self._group = None
+
+    def _judge(self, epoch: _Epoch) -> None:
+        """Give the cut up if an epoch with it was slower than the last one without."""
+        if not epoch.steps or not self._weighs_cost:
+            return
+        pace = epoch.seconds / epoch.steps
+        if epoch.split is None:
+            self._pace_as_it_was = pace
+        elif epoch.is_settled and self._pace_as_it_was and pace > _SLOWER * self._pace_as_it_was:
+            epoch.split.release()
+
+    def _cut_if_awaited(self, iterator: Iterator[Any]) -> None:
+        epoch = self._epoch
+        is_awaited = epoch.waited > max(_SECONDS_TO_CUT, _SHARE_TO_CUT * epoch.seconds)
+        if not self._may_split or (self._weighs_cost and not is_awaited):
+            return
+        form = dataset_read_by(iterator) or self._dataset
+        is_busy = self._cutting is not None and self._cutting.is_alive()
+        if is_busy or any(tried() is form for tried in self._tried) or is_searching():
+            return
+        self._tried.append(weakref.ref(form))
+        self._cutting = threading.Thread(target=self._cut, args=(form,), name="tfspeed-feed")
+        self._cutting.start()
+        if not self._weighs_cost:
+            self._cutting.join()
+
+    def _cut(self, form: tf.data.Dataset) -> None:
+        with self._guard, contextlib.suppress(Refusal):
+            # It brings the whole compiler with it, which most trainings do without.
+            from tfspeed.training.step.feed.split import SplitPipeline
+
+            self._split = SplitPipeline(form, self.device)

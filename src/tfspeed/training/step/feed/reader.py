@@ -1,0 +1,157 @@
+"""Read an iterator in a thread, and put its batches on the device in groups while the steps run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.experiment.budget import is_searching
+from tfspeed.failures import Guard
+from tfspeed.runtime import device_memory
+from tfspeed.runtime.device_memory import HOST
+from tfspeed.training.step.feed.groups import Group, group_size, spec_of
+
+if TYPE_CHECKING:
+    from tfspeed.training.step.feed.split import SplitPipeline
+
+_GROUPS_AHEAD = 2
+_POLL_SECONDS, _SECONDS_TO_END = 0.02, 5.0
+
+
+class Packer:
+    """Makes groups of the elements of one dataset. The first batch has the usual shapes."""
+
+    def __init__(self, device: str, waits_for_programs: bool) -> None:
+        self.device, self._waits = device, waits_for_programs
+        self.size, self.spec = 1, None  # of a group, and of a usual batch
+        self.finished_on_device = 0  # batches
+        self._shapes: list[tf.TensorShape] = []
+        self._guard = Guard("sending batches to the device", "They are sent as each step begins.")
+
+    def sorted(self, element: Any, split: SplitPipeline | None) -> tuple[str, Any]:
+        """Return whether the element is "small", a "usual" batch or an "odd" one, and what to keep of it."""
+        if split is not None and split.serves(element):
+            return "small", element
+        batch = element if split is None else split.finished(element)
+        shapes = [part.shape for part in tf.nest.flatten(batch)]
+        if self.spec is None:
+            self.size, self.spec, self._shapes = group_size(batch, self.device), spec_of(batch), shapes
+        if split is not None and shapes == self._shapes:
+            split.compile_for(element, self.size, self._waits)
+        return "usual" if shapes == self._shapes else "odd", batch
+
+    def groups(self, step: int, kind: str, kept: Sequence[Any], split: SplitPipeline | None) -> list[Group]:
+        """Return the batches on the device, or on the host if they do not fit."""
+        with self._guard, contextlib.suppress(tf.errors.ResourceExhaustedError, tf.errors.InternalError):
+            if kind == "small" and split is not None and (stacks := split.stacked(kept)):
+                self.finished_on_device += len(kept)
+                return [Group(step, self.spec, stacks, np.arange(len(kept)), self.device)]
+            if kind == "usual" and self.size > 1:
+                with tf.device(HOST):
+                    stacks = list(map(tf.stack, zip(*map(tf.nest.flatten, kept), strict=True)))
+                return [Group(step, self.spec, self._sent(stacks), np.arange(len(kept)), self.device)]
+            if kind != "small":
+                return [Group.single(step + n, self._sent(batch)) for n, batch in enumerate(kept)]
+        self.release(split)
+        batches = map(split.finished, kept) if split is not None and kind == "small" else kept
+        return [Group.single(step + n, batch) for n, batch in enumerate(batches)]
+
+    def release(self, split: SplitPipeline | None) -> None:
+        self.device, self.size = HOST, 1
+        if split is not None:
+            split.release()
+
+    def _sent(self, tensors: Any) -> Any:
+        return tf.nest.map_structure(lambda part: device_memory.copied_to(self.device, part), tensors)
+
+
+class Reader:
+    """Reads the batches for the steps from `start` up to `stop`, and not one more."""
+
+    def __init__(
+        self, iterator: Iterator[Any], start: int, stop: int, packer: Packer, split: SplitPipeline | None
+    ) -> None:
+        self.stop, self._packer, self._split = stop, packer, split
+        self._ready: collections.deque[Group | BaseException] = collections.deque()
+        self._changed = threading.Condition()
+        self._is_awaited = self._is_ended = False
+        self._asked = 0
+        run = contextvars.copy_context().run
+        self._thread = threading.Thread(
+            target=run, args=(self._run, iterator, start), name="tfspeed-feed", daemon=True
+        )
+        self._thread.start()
+
+    def next_group(self) -> Group:
+        """Return the next group, or raise what the iterator has raised in its place."""
+        with self._changed:
+            self._is_awaited, self._asked = True, self._asked + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ready)
+            self._is_awaited = False
+            if isinstance(found := self._ready[0], BaseException):
+                raise found
+            self._ready.popleft()
+            self._changed.notify_all()
+            return found
+
+    def end(self) -> None:
+        with self._changed:
+            self._is_ended = True
+            self._ready.clear()
+            self._changed.notify_all()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_SECONDS_TO_END)
+
+    def _run(self, iterator: Iterator[Any], step: int) -> None:
+        try:
+            self._read(iterator, step)
+        except BaseException as error:  # noqa: BLE001  The step that would have met it raises it.
+            self._put([error])
+
+    def _read(self, iterator: Iterator[Any], step: int) -> None:
+        kind, kept = "", list[Any]()
+
+        def hand_on() -> None:
+            nonlocal step, kept
+            batches, kept = kept, []
+            if batches and not self._is_ended:
+                self._put(self._packer.groups(step, kind, batches, self._split))
+                step += len(batches)
+
+        try:
+            for number in range(self.stop - step):
+                if not self._wait_for_room(number):
+                    return
+                its_kind, part = self._packer.sorted(next(iterator), self._split)
+                if its_kind != kind:
+                    hand_on()
+                kind, kept = its_kind, [*kept, part]
+                # The device must not stand idle while a group is filled.
+                if len(kept) >= self._packer.size or (self._is_awaited and not self._ready):
+                    hand_on()
+        finally:
+            hand_on()
+
+    def _wait_for_room(self, number: int) -> bool:
+        """Return whether to read on, once there is room for more."""
+        with self._changed:
+            while not self._is_ended and not (self._is_awaited and not self._ready):
+                # A search may end while the first step compiles, and its result reads all before it again.
+                awaits_a_search = number and self._asked <= 1 and is_searching()
+                if len(self._ready) < _GROUPS_AHEAD and not awaits_a_search:
+                    break
+                self._changed.wait(_POLL_SECONDS)
+            return not self._is_ended
+
+    def _put(self, items: Sequence[Group | BaseException]) -> None:
+        with self._changed:
+            self._ready.extend(items)
+            self._changed.notify_all()

@@ -1,0 +1,160 @@
+"""Run a pipeline that has been cut: its head in tf.data, and its rest on the device for a whole group."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfspeed.autotune.verify import same_values
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.backend.emit import given_tensor, replay
+from tfspeed.compiler.backend.lower import lower, too_large_to_serialize
+from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Stage
+from tfspeed.compiler.ir.stages import caches_in
+from tfspeed.internals.data import datasets, rebuilding
+from tfspeed.optimized import replay as replaying
+from tfspeed.optimized.bookmark import Bookmark, move_generators
+from tfspeed.optimized.dataset import CompiledDataset
+from tfspeed.optimized.takeover import PipelineForms
+from tfspeed.refusal import Refusal
+from tfspeed.runtime import device_memory
+from tfspeed.runtime.device_memory import HOST
+from tfspeed.training.step.feed import cut
+from tfspeed.training.step.feed.groups import filled_up, widened
+from tfspeed.training.step.single_step import graph_function
+
+Element = Sequence[tf.Tensor]  # of the head
+
+
+class SplitPipeline:
+    """Holds the head of a dataset, and makes the dataset's batches of its elements."""
+
+    def __init__(self, dataset: tf.data.Dataset, device: str, root: Stage | None = None) -> None:
+        """Cut the dataset, or `root` if that is its rewritten form, or raise Refusal. Nothing is read."""
+        if dataset.options().experimental_warm_start:
+            raise Refusal(
+                "own-setting", "with a warm start, Keras's own iterator reads as soon as it is made"
+            )
+        allocator = Allocator()
+        if isinstance(dataset, CompiledDataset):
+            lifted, root = dataset.compilation.lifted, dataset.compilation.root
+            caches = dict.fromkeys(caches_in(root))
+            allocator.storages.update(zip(caches, dataset.compilation.storages, strict=True))
+        elif rebuilding.reads_optimized(dataset):
+            raise Refusal("nothing-to-move", "stages have been added to the optimized pipeline")
+        else:
+            lifted = lift(dataset)
+        seeded = filter(replaying.is_seeded, replaying.reshuffling(lifted.root))
+        if any(too_large_to_serialize(stage, lifted) for stage in seeded):
+            raise Refusal("too-large", "taking over the state of a shuffle would copy the arrays before it")
+        self._cut = cut.cut(root or lifted.root, device_memory.room(device))
+        self.head = lower(self._cut.head, lifted.written, allocator)
+        self.device, self.spec, self._dataset = device, dataset.element_spec, dataset
+        with tf.device(HOST):
+            self._given = [v.captured if v.captured is not None else given_tensor(v) for v in self._cut.held]
+            finish = graph_function(lambda *parts: replay(self._cut.rest, parts))
+            self._finish = finish.get_concrete_function(*(value.spec for value in self._cut.rest.arguments))
+        self.held_bytes = device_memory.bytes_of(self._given)
+        self.has_failed = False  # on the device
+        self._held: list[tf.Tensor] = []
+        self._program: Callable[..., Any] | None = None
+        self._compiling: threading.Thread | None = None
+
+    @functools.cached_property
+    def _forms(self) -> PipelineForms:
+        return PipelineForms(self._dataset)
+
+    def bookmark(self) -> Bookmark:
+        """Note the next orders. Nothing may be reading the dataset."""
+        return Bookmark(self._forms.generators)
+
+    def iterator(self, bookmark: Bookmark) -> Iterator[Any]:
+        """Start the head with the orders of the one unread iterator that was made since the bookmark."""
+        now = bookmark.positions()
+        bookmark.return_to_making()
+        try:
+            return datasets.iterator(self.head)
+        finally:
+            move_generators(now)
+
+    def kind_of(self, element: Element) -> object:
+        """Return what the elements that one compiled program serves have in common."""
+        fixed = [element[place].numpy().tobytes() for place in sorted(self._cut.fixed)]
+        return [tuple(part.shape) for part in element], fixed
+
+    def finished(self, element: Element) -> Any:
+        """Return the element's batch, made on the host."""
+        with tf.device(HOST):
+            return datasets.structured(self.spec, self._finish(*element, *self._given))
+
+    def compile_for(self, element: Element, size: int, waits: bool) -> None:
+        """Begin to compile the rest for `size` such elements, unless that has begun."""
+        if self._compiling is None:
+            self._compiling = threading.Thread(
+                target=self._compile, args=(element, size), name="tfspeed-feed"
+            )
+            self._kind, self._size = self.kind_of(element), size
+            self._compiling.start()
+        if waits:
+            self._compiling.join()
+
+    def serves(self, element: Element) -> bool:
+        return self._program is not None and self.kind_of(element) == self._kind
+
+    def stacked(self, elements: Sequence[Element]) -> list[tf.Tensor]:
+        """Return the batches of elements that it `serves`, as one stack on the device for each part."""
+        held, program = (
+            self._held,
+            self._program,
+        )  # Another thread may release them, and then it returns none.
+        return [] if program is None else self._call(program, held, elements)
+
+    def release(self) -> None:
+        self._program, self._held, self.has_failed = None, [], True
+        device_memory.give_back(self)
+
+    def _call(self, program: Any, held: Element, elements: Sequence[Element]) -> list[tf.Tensor]:
+        places = [place for place in range(len(elements[0])) if place not in self._cut.fixed]
+        with tf.device(HOST):
+            stacks = [tf.stack([element[place] for element in elements]) for place in places]
+        with tf.device(self.device):
+            stacks = [tf.gather(stack, filled_up(len(elements), self._size)) for stack in stacks]
+            return list(program(stacks, held, tf.constant(len(elements))))
+
+    def _compile(self, element: Element, size: int) -> None:
+        has_worked = False
+        try:
+            with contextlib.suppress(tf.errors.OpError):
+                if device_memory.take(self, self.device, self.held_bytes):
+                    self._held = [device_memory.copied_to(self.device, widened(each)) for each in self._given]
+                    expected = tf.nest.flatten(self.finished(element))
+                    program = graph_function(functools.partial(self._many, element, expected), True)
+                    pairs = zip(expected, self._call(program, self._held, [element]), strict=True)
+                    has_worked = all(same_values(theirs, ours[0]) for theirs, ours in pairs)
+        finally:
+            if has_worked and not self.has_failed:
+                self._program = program
+            else:
+                self.release()
+
+    def _many(
+        self, usual: Element, batch: Element, stacks: Element, held: Element, count: tf.Tensor
+    ) -> list[tf.Tensor]:
+        rest, size = cut.with_exact_quotients(self._cut.rest), self._size
+        held = [tf.cast(each, value.dtype) for each, value in zip(held, self._cut.held, strict=True)]
+
+        def body(done: tf.Tensor, made: list[tf.TensorArray]) -> Any:
+            varying = (stack[done] for stack in stacks)
+            # XLA must know what follows from the shapes.
+            parts = [
+                tf.constant(p.numpy()) if n in self._cut.fixed else next(varying) for n, p in enumerate(usual)
+            ]
+            results = replay(rest, [*parts, *held], optimized=False)
+            return done + 1, [array.write(done, part) for array, part in zip(made, results, strict=True)]
+
+        empty = [tf.TensorArray(part.dtype, size, element_shape=part.shape) for part in batch]
+        return [array.stack() for array in tf.while_loop(lambda done, _: done < count, body, (0, empty))[1]]

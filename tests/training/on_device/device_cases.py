@@ -1,0 +1,231 @@
+"""On an accelerator, a `fit` is fed from the device from its first step, and trains as Keras alone does."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support.training import assert_same_state, classifier, fit_by, state_of, table
+from tensorflow.python.eager.context import Context
+
+import tfspeed
+from tfspeed.adapters import state
+from tfspeed.adapters.calls import ModelCall
+from tfspeed.internals.patches import patched
+from tfspeed.plan.settings import Plan, StepSettings
+from tfspeed.report.record import Report
+from tfspeed.runtime import device_memory
+from tfspeed.session.step_optimizer import StepOptimizer
+from tfspeed.settings import Settings
+from tfspeed.training.step.feed.groups import Group
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+DEVICE = "/CPU:1"
+X, Y = table(100)
+Y = Y.astype("int32")
+PIXELS = np.random.default_rng(0).integers(0, 256, (44, 12, 12, 3), "uint8")
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch, use_policy):
+    use_policy(weighs_cost=False)
+    monkeypatch.setattr(device_memory, "is_accelerator", DEVICE.__eq__)
+    monkeypatch.setattr(device_memory, "capacity", lambda _: 1 << 24)
+    with tf.device(DEVICE):
+        yield
+    assert not [
+        thread for thread in threading.enumerate() if thread.name.startswith(("tfspeed-feed", "tfspeed-last"))
+    ]
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """The device and the type of the first tensor of each group that a compiled loop takes."""
+    found, stacked = [], Group.stacked
+
+    def noting(group, *arguments):
+        found.append((group.tensors[0].backing_device[-5:], group.tensors[-1].dtype))
+        return stacked(group, *arguments)
+
+    monkeypatch.setattr(Group, "stacked", noting)
+    return found
+
+
+def run(model, *data, skip=(), **arguments):
+    participant = StepOptimizer(Settings.checked(1e6, (), ("xla", *skip)))
+    call = ModelCall("fit", model, {**dict(zip("xy", data, strict=False)), "verbose": 0, **arguments})
+    participant.around_model_call(call, lambda made: made.model.fit(**made.arguments))
+    return {
+        made.rewrite: made.reason if made.outcome == "kept" else made.code
+        for made in participant.contribute(Report()).decisions
+    }
+
+
+def on_host(make):
+    with tf.device("/CPU:0"):
+        return make()
+
+
+@pytest.fixture(scope="module")
+def on_arrays():
+    with tf.device(DEVICE):
+        model = classifier(jit_compile=True)
+        return model.fit(X, Y, batch_size=8, epochs=2, verbose=0).history, state_of(model)
+
+
+def assert_trained_as(model, history, expected):
+    assert model.history.history["loss"] == pytest.approx(history["loss"], 1e-5)
+    assert_same_state(state_of(model), expected, 1e-5)
+
+
+def test_arrays_stay_on_the_device_and_each_program_is_compiled_once(on_arrays, stacks):
+    called = []
+
+    def note(original, held, name, *arguments):
+        called.append((name, threading.current_thread().name))
+        return original(held, name, *arguments)
+
+    model = classifier(jit_compile=True)
+    with patched((Context, "call_function", note)):
+        made = run(model, *on_host(lambda: (tf.constant(X), tf.constant(Y))), batch_size=8, epochs=2)
+    assert_trained_as(model, *on_arrays)
+    assert "stay on the device" in made["arrays"]
+    assert "one program" in made["steps-per-execution"]
+    assert (stacks[0], stacks[-1]) == (("CPU:0", tf.int32), ("CPU:1", tf.int64))
+    # The loop, and the step for the short batch, which another thread has had compiled meanwhile.
+    [short] = {name for name, thread in called if thread == "tfspeed-last-batch"}
+    assert len({name for name, _ in called} - {short}) == 1
+
+
+def test_a_loop_that_runs_out_of_memory_loses_no_step(on_arrays, monkeypatch):
+    calls, stacked = [], Group.stacked
+
+    def failing(group, *arguments):
+        calls.append(None)
+        if len(calls) == 5:
+            raise tf.errors.ResourceExhaustedError(None, None, "full")
+        return stacked(group, *arguments)
+
+    monkeypatch.setattr(Group, "stacked", failing)
+    made = run(model := classifier(jit_compile=True), X, Y, batch_size=8, epochs=2)
+    assert made["steps-per-execution"] == "out-of-memory"
+    assert_trained_as(model, *on_arrays)
+
+
+def test_arrays_that_do_not_fit_are_sent_ahead(on_arrays, stacks, monkeypatch):
+    monkeypatch.setattr(device_memory, "room", lambda _: 100)
+    arrays = on_host(lambda: (tf.constant(X), tf.constant(Y)))
+    made = run(model := classifier(jit_compile=True), *arrays, batch_size=8, epochs=2)
+    assert_trained_as(model, *on_arrays)
+    assert ("arrays" in made, "ahead" in made["augment-on-device"], set(stacks)) == (
+        False,
+        True,
+        {("CPU:1", tf.int32)},
+    )
+
+
+class Noting(keras.Model):
+    """Writes down a sum over the bits of each batch, so that equal records mean the same batches in order."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.record = self.add_weight((64,), "zeros", trainable=False, dtype="int64")
+        self.steps = self.add_weight((), "zeros", trainable=False, dtype="int64")
+        self.compile("sgd", "mse", **options)
+
+    def train_step(self, batch):
+        parts = [tf.bitcast(p, tf.int32) if p.dtype.is_floating else p for p in tf.nest.flatten(batch)]
+        numbers = tf.concat([tf.cast(tf.reshape(part, [-1]), tf.int64) for part in parts], 0)
+        total = tf.reduce_sum(numbers * (tf.range(tf.size(numbers, tf.int64)) % 1021 + 1))
+        self.record.assign_add(tf.one_hot(self.steps.value, 64, dtype=tf.int64) * total)
+        self.steps.assign_add(1)
+        return {"loss": tf.constant(0.0)}
+
+
+def augmented():
+    def one(image, label):
+        image = tf.image.resize_with_crop_or_pad(tf.cast(image, tf.float32) / 255, 16, 16)
+        return tf.image.random_flip_left_right(tf.image.random_crop(image, [12, 12, 3])), label
+
+    return tf.data.Dataset.from_tensor_slices((PIXELS, np.arange(44))).shuffle(20).map(one).batch(8)
+
+
+def records():
+    def one(text):
+        bits = tf.cast(tf.io.decode_raw(text, tf.uint8)[:, None] // [64, 16, 4, 1] % 4, tf.float32)
+        return {"board": tf.reshape(bits, [432, 4]) * 0.1 - 1}, tf.strings.length(text)
+
+    texts = tf.data.Dataset.from_tensor_slices([row.tobytes() for row in PIXELS])
+    return texts.shuffle(44).map(one).batch(8, drop_remainder=True)
+
+
+def scaled():
+    pixels = tf.data.Dataset.from_tensor_slices((PIXELS, np.arange(44))).shuffle(44).batch(8)
+    return (
+        pixels.map(lambda x, y: (tf.cast(x, tf.float32), y)).map(lambda f, y: (f / 127.5 - 1, y)).prefetch(1)
+    )
+
+
+def seeded(make):
+    keras.utils.set_random_seed(0)
+    return on_host(make)
+
+
+def record_of(model):
+    return model.record.numpy().tolist()
+
+
+@pytest.mark.parametrize(("make", "xla"), [(augmented, True), (records, False), (scaled, True)])
+def test_a_pipeline_is_finished_on_the_device_with_the_same_bits(make, xla):
+    (plain := Noting()).fit(seeded(make), epochs=3, shuffle=False, verbose=0)
+    skipped = ["xla", "parallel-map", "merge-maps", "prefetch", "read-ahead", "shuffle-small", "fuse"]
+    with tfspeed.enable(quiet=True, skip=skipped) as session:
+        (ours := Noting(jit_compile=xla)).fit(seeded(make), epochs=3, shuffle=False, verbose=0)
+    reasons = {made.rewrite: made.reason for made in session.report().decisions}
+    assert "finished on the device" in reasons["augment-on-device"]
+    assert record_of(ours) == record_of(plain)
+
+
+def test_a_plan_finishes_the_batches_on_the_device_from_the_first():
+    (plain := Noting()).fit(seeded(scaled), epochs=2, shuffle=False, verbose=0)
+    plan = Plan(step=StepSettings(steps_per_execution=4, augment_on_device=True))
+    fit_by(ours := Noting(jit_compile=True), seeded(scaled), plan=plan, epochs=2, shuffle=False)
+    assert record_of(ours) == record_of(plain)
+
+
+def test_no_batch_is_read_beyond_an_epoch_and_an_error_comes_in_its_place():
+    def make():
+        numbers = tf.data.Dataset.range(99).map(
+            lambda n: tf.debugging.check_numerics(1 / tf.cast(23 - n, "float32"), "")
+        )
+        return numbers.batch(2)
+
+    models = Noting(), Noting(jit_compile=True)
+    arguments = {"steps_per_epoch": 5, "epochs": 3, "shuffle": False}
+    with pytest.raises(Exception, match="had Inf"):
+        models[0].fit(on_host(make), verbose=0, **arguments)
+    with pytest.raises(Exception, match="had Inf"):
+        run(models[1], on_host(make), **arguments)
+    assert (int(models[1].steps), record_of(models[1])) == (11, record_of(models[0]))
+
+
+def test_a_pipeline_that_reads_the_model_is_not_read_ahead():
+    model = Noting()
+    numbers = on_host(lambda: tf.data.Dataset.range(8).batch(2).map(lambda n: n + model.steps.value))
+    assert (
+        run(model, numbers, shuffle=False, skip=["steps-per-execution"])["augment-on-device"]
+        == "side-effects"
+    )
+
+
+def test_a_snapshot_keeps_on_the_host_what_the_budget_has_no_room_for():
+    variables = [tf.Variable(tf.ones([800_000])) for _ in range(2)]
+    (snapshot := state.Snapshot()).note(variables)
+    assert [value.backing_device[-5:] for _, value in snapshot._values.values()] == ["CPU:1", "CPU:0"]
+    for variable in variables:
+        variable.assign_add(variable)
+    snapshot.rewind()
+    assert [float(variable[0]) for variable in variables] == [1, 1]
