@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 from tfspeed.experiment import policy
@@ -10,7 +11,6 @@ from tfspeed.session.frozen_layers import FrozenLayers
 from tfspeed.session.session import Session
 from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import Settings
-from tfspeed.training.frozen import store
 
 # Images as wide as a batch is long, so that a wrong axis keeps its shape, and a short last batch.
 BATCH, SIDE, COUNT = 4, 4, 10
@@ -54,7 +54,6 @@ def compared(job, tolerance=2e-5, **settings):
     keras.utils.set_random_seed(1)
     expected = keras.tree.flatten(job())
     keras.utils.set_random_seed(1)
-    store.forget()
     participants = [StepOptimizer(Settings(skip=frozenset({"xla", "steps-per-execution"})))]
     participants += [FrozenLayers(Settings(**settings))]
     with (
@@ -70,3 +69,15 @@ def compared(job, tolerance=2e-5, **settings):
 def runs(decision):
     """Return for how many examples the frozen layers ran, in training and then in validation."""
     return [int(clause.split()[0]) for clause in decision.reason.split("ran for ")[1:]]
+
+
+def write_images(folder):
+    """Write the images as PNG files in a folder for each class, and return their names."""
+    names = [str(folder / str(label) / f"{number}.png") for number, label in enumerate(Y)]
+    for name, image in zip(names, X, strict=True):
+        tf.io.write_file(name, tf.io.encode_png(image.astype("uint8")))
+    return names
+
+
+def load(name, label):
+    return tf.image.resize(tf.io.decode_png(tf.io.read_file(name), 3), [SIDE, SIDE]), label

@@ -54,10 +54,7 @@ class FrozenLayers(Participant):
 
         served: dict[StepKind, ReuseCounts] = {}
         for kind, data in _inputs_of(call).items():
-            epochs = self._epochs.setdefault(call.model, collections.Counter())
-            epochs[kind] += epochs_of(call.arguments) if call.method == "fit" else 1
-            refusal = self._why_not(call, layers) or _why_always_new(data)
-            refusal = refusal or (_READ_ONCE if epochs[kind] < 2 else None)
+            refusal = self._why_not(call, layers) or _why_always_new(data) or self._why_read_once(call, kind)
             if refusal is None or call.method == "fit":
                 counts = self._counts[call.place].setdefault(kind, ReuseCounts())
                 counts.refusal = refusal
@@ -70,6 +67,14 @@ class FrozenLayers(Participant):
         finally:
             job_clock.note_saved(sum(counts.seconds_saved for counts in served.values()) - before)
 
+    def _why_read_once(self, call: ModelCall, kind: StepKind) -> Refusal | None:
+        """Count the call's epochs. Calls of one epoch each are taken to go on once there have been two."""
+        epochs = self._epochs.setdefault(call.model, collections.Counter())
+        earlier = 0 if getattr(call.model, f"{kind}_function") is None else epochs[kind]
+        promised = epochs_of(call.arguments) if call.method == "fit" else 1
+        epochs[kind] = earlier + promised
+        return _READ_ONCE if max(earlier, promised) < 2 else None
+
     def _why_not(self, call: ModelCall, layers: list[Any]) -> Refusal | None:
         from tfspeed.training.frozen.cut import TOO_CHEAP
 
@@ -78,7 +83,7 @@ class FrozenLayers(Participant):
         computing = (layer for layer in layers if not isinstance(layer, keras.layers.Embedding))
         if not any(len(weight.shape) > 1 for layer in computing for weight in layer.weights):
             return TOO_CHEAP
-        if self._settings.cache is False:
+        if self._settings.cache is False or "cache" in self._settings.skip:
             return Refusal("no-cache", "caching is turned off")
         if isinstance(given, keras.callbacks.CallbackList):
             return Refusal("own-callback-list", "the script passes a CallbackList of its own")
@@ -93,7 +98,8 @@ class FrozenLayers(Participant):
         return None
 
     def on_stop(self) -> None:
-        self._epochs.clear()
+        if (store := sys.modules.get("tfspeed.training.frozen.store")) is not None:
+            store.forget()
 
     def contribute(self, report: Report) -> Report:
         begun = {

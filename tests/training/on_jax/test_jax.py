@@ -58,7 +58,8 @@ def test_a_fit_on_arrays_gets_direct_steps_without_an_import_of_tensorflow():
 
 
 def test_the_cases_on_jax():
-    on_jax("-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name("cases.py"))
+    files = map(Path(__file__).with_name, ("cases.py", "frozen_cases.py"))
+    on_jax("-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
 
 
 def test_the_compilation_cache_serves_a_session_unless_the_script_has_its_own(tmp_path):

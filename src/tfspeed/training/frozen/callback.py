@@ -12,7 +12,7 @@ from tfspeed.adapters.train_function import Replacement, StepKind
 from tfspeed.internals.keras.attributes import overrides
 from tfspeed.internals.keras.readers import KerasReader
 from tfspeed.training.frozen.look_up import ReuseCounts
-from tfspeed.training.frozen.reuse import FeatureReuse
+from tfspeed.training.frozen.reuse import FeatureReuse, new_guard
 
 _BEFORE_A_STEP = {"train": ("on_train_batch_begin", "on_batch_begin"), "test": ("on_test_batch_begin",)}
 _AFTER_A_STEP = {"train": ("on_train_batch_end", "on_batch_end"), "test": ("on_test_batch_end",)}
@@ -26,7 +26,7 @@ class FrozenSteps(keras.callbacks.Callback):
         super().__init__()
         self._call, self._budget, self._counts = call, budget, counts
         self._reuses: dict[StepKind, FeatureReuse] = {}
-        self._undo = contextlib.ExitStack()
+        self._undo, self._guard = contextlib.ExitStack(), new_guard()
         self._waiting: Replacement | None = None
         self._scripts = _listed(call.original_arguments)
         self._is_watched: dict[StepKind, bool] = {}
@@ -77,11 +77,12 @@ class FrozenSteps(keras.callbacks.Callback):
     def _follow_reader(self, kind: StepKind) -> None:
         if kind not in self._counts:
             return
-        reader = KerasReader()
-        if kind not in self._reuses or self._reuses[kind].reader.reader is not reader.reader:
-            reuse = FeatureReuse(self._call.model, kind, reader, self._budget, self._counts[kind])
-            self._reuses[kind] = reuse
-            self._undo.enter_context(reader.reading(reuse.new_iterator))
+        with self._guard:
+            reader = KerasReader()
+            if kind not in self._reuses or self._reuses[kind].reader.reader is not reader.reader:
+                reuse = FeatureReuse(self._call.model, kind, reader, self._budget, self._counts[kind])
+                self._reuses[kind] = reuse
+                self._undo.enter_context(reader.reading(reuse.new_iterator))
 
     def _begin(self, kind: StepKind, function: Any) -> None:
         if (reuse := self._reuses.get(kind)) is not None:

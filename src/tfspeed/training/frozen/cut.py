@@ -99,7 +99,7 @@ def choose_cut(
                     best, best_gain = list(live), gain
         kept += best
     if not kept:
-        raise _why_nothing_is_kept(analysis, least_bytes, room)
+        raise _why_nothing_is_kept(analysis, least_bytes, room).at(None)
     ops = analysis.row_ops_for(kept)
     saved = sum(map(seconds, ops)) - size(kept) / _KEPT_BYTES_A_SECOND
     return Cut(analysis, ops, analysis.entries(ops), kept, saved)

@@ -37,6 +37,10 @@ _NOTHING_RECURS = Refusal(
 _WEIGHTS_CHANGE = Refusal("changing-weights", "the script keeps changing their weights")
 
 
+def new_guard() -> Guard:
+    return Guard("keeping the results of frozen layers", "They run in every step, as written.")
+
+
 class FeatureReuse:
     """Follows one reader of Keras's. A new step function, as after `compile`, is judged anew."""
 
@@ -46,11 +50,12 @@ class FeatureReuse:
         self._model, self._kind, self.reader, self._budget, self._counts = model, kind, reader, budget, counts
         self.look_up = FeatureLookUp(budget, counts)
         self.takes_steps = False  # in this epoch
-        self._guard = Guard("keeping the results of frozen layers", "They run in every step, as written.")
+        self._guard = new_guard()
         self._is_jax = keras.backend.backend() == "jax"
         self._function: Any = None
         self._steps: CuttableSteps | None = None  # None if the function is left as written
         self._cuts: dict[Hashable, CutStep | None] = {}
+        self._form: Hashable = None  # of the last batch
         self._source: LightSource | None = None
         self._room: float | None = None
         self._epochs_in_vain, self._at_start = 0, (0, 0)
@@ -106,6 +111,9 @@ class FeatureReuse:
 
     def _take(self, steps: CuttableSteps, state: Any, batch: Any, light: LightBatch | None) -> Any:
         parts, form = steps.flatten(state, batch)
+        if form != self._form:  # Another trace may write the weights that this one only reads.
+            self._form = form
+            self.look_up.doubt_weights()
         if form not in self._cuts and self._steps is not None:
             with self._planning():
                 self._cuts[form] = self._cut_for(steps, state, batch, parts)

@@ -1,5 +1,6 @@
 """Read a dataset, or Keras's batches of arrays, without making the inputs whose features are kept."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +18,21 @@ from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.compiler.ir import Function
+from tfspeed.compiler.ir import Function, Value
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import flat_calls, graphs
 from tfspeed.internals.keras import keras_models, readers
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
 from tfspeed.runtime.cache import files
-from tfspeed.training.frozen.batches import Absent, LightBatch, LightSource, digest, row_names
+from tfspeed.training.frozen.batches import (
+    Absent,
+    LightBatch,
+    LightSource,
+    digest,
+    hashed_bytes_a_second,
+    row_names,
+)
 from tfspeed.training.frozen.on_tensorflow.deferral import Deferral, defer, why_always_new
 
 _DECODING_SECONDS = 1e-3  # of a core, for a file
@@ -60,11 +68,22 @@ class PipelineSurvey:
             return _GatheredArrays(of_arrays, wanted)
         if self._lifted is None or (deferral := defer(self._lifted.root, wanted)) is None:
             return None
+        # Keys as large as the input cost as much to hash, and the pipeline would no longer make it ahead.
+        if _bytes_in(deferral.work.arguments) >= _bytes_in((deferral.finish or deferral.work).results):
+            return None
         try:
             light = lower_checked(deferral.light, self._lifted, Allocator())
         except Refusal:
             return None
         return _DeferredMaps(light, deferral, self._reader.spec, wanted)
+
+
+def _bytes_in(values: Sequence[Value]) -> int:
+    """Return the size of one example's values. Text counts for nothing, and so does an axis for the batch."""
+    shapes = (
+        (value, [size or 1 for size in value.shape or ()]) for value in values if value.dtype != tf.string
+    )
+    return sum(math.prod(shape) * value.dtype.size for value, shape in shapes)
 
 
 class _Element:
@@ -97,7 +116,7 @@ class _GatheredArrays:
     """Reads only the indices of Keras's batches. Each row of the arrays is hashed once."""
 
     def __init__(self, dataset: tf.data.Dataset, wanted: Sequence[int]) -> None:
-        self._arrays = list(map(np.asarray, keras_models.arrays_in(dataset)[0]))
+        self._arrays = keras_models.arrays_in(dataset)[0]
         self._rows = readers.rows_to_gather(dataset).with_options(dataset.options())
         self._element = _Element(dataset.element_spec)
         self._names = {position: dict[int, bytes]() for position in wanted}
@@ -110,16 +129,21 @@ class _GatheredArrays:
         def names(position: int) -> list[bytes]:
             known, wanted = self._names[position], indices.tolist()
             if new := [index for index in wanted if index not in known]:
-                known.update(zip(new, row_names(self._arrays[position][new]), strict=True))
+                known.update(zip(new, row_names(self._gathered(position, np.array(new))), strict=True))
             return [known[index] for index in wanted]
 
         def make(rows: Sequence[int]) -> dict[int, Any]:
-            return {position: self._arrays[position][indices[list(rows)]] for position in self._names}
+            return {position: self._gathered(position, indices[list(rows)]) for position in self._names}
 
-        others = ((at, array) for at, array in enumerate(self._arrays) if at not in self._names)
-        with tf.device("/CPU:0"):
-            present = {position: tf.convert_to_tensor(array[indices]) for position, array in others}
+        present = {
+            at: self._gathered(at, indices) for at in range(len(self._arrays)) if at not in self._names
+        }
         return _Batch(self._element.nested(len(indices), present), names, make)
+
+    def _gathered(self, position: int, indices: np.ndarray) -> tf.Tensor:
+        # Keras's copy may lie on either device, and must not cross the bus as a whole.
+        with tf.device(self._arrays[position].device):
+            return tf.raw_ops.Gather(params=self._arrays[position], indices=indices)
 
 
 class _DeferredMaps:
@@ -135,12 +159,13 @@ class _DeferredMaps:
         self._file_names = [deferral.work.arguments.index(op.inputs[0]) for op in self._reads]
         self._files = _FileContents()
         self.seconds = len(self._reads) * _DECODING_SECONDS / cpu.usable_cores()
+        self.seconds -= _bytes_in(deferral.work.arguments) / hashed_bytes_a_second()
 
     def batches(self) -> Iterator[LightBatch]:
         return map(self._batch, datasets.iterator(self._light))
 
     def _batch(self, light: Sequence[tf.Tensor]) -> Any:
-        keys = [light[position].numpy() for position in self._deferral.keys]
+        keys = [np.asarray(light[position]) for position in self._deferral.keys]
         read: dict[bytes, bytes] = {}  # the files of this batch, so that the bytes that are named are decoded
 
         def names(position: int) -> list[bytes]:
