@@ -222,7 +222,7 @@ def test_a_step_of_xla_gets_the_same_draws():
 
 
 def test_nothing_is_kept_for_one_epoch_where_it_would_not_pay_or_without_room():
-    model, codes = classifier(), []
+    model, codes = compiled(keras.Sequential([backbone(), layers.Dense(2, "softmax")])), []
     for epochs, memory in ((1, None), (2, None), (2, 100)):
         with tfspeed.enable(quiet=True, memory=memory) as session:
             fit(compiled(model), *WHOLE, batch_size=8, epochs=epochs)

@@ -25,6 +25,7 @@ APART = {
     "einsum": lambda x: tf.einsum("...ij,jk->...ki", tf.einsum("bhid,bhjd->bhij", x, x), W),
     "slices": lambda x: tf.concat([x[:, 0], x[..., 1], *tf.unstack(x, axis=1)], -1),
     "moves": lambda x: tf.pad(tf.transpose(tf.reverse(x, [2]), [0, 3, 1, 2]), [[0, 0]] + [[1, 0]] * 3),
+    "swish": lambda x: tf.nn.silu(tf.broadcast_to(x[:, :1], tf.shape(x))),
     "embedding": lambda x: tf.gather(W, tf.argmax(x, -1)),
 }
 MIXING = {

@@ -43,6 +43,11 @@ class Cut:
     seconds: float  # that the frozen part takes for each example, less the handling of its results
 
     @property
+    def refusal(self) -> Refusal:
+        """What to tell the user if the cut saves too little."""
+        return _why_not_more(self.analysis)
+
+    @property
     def frozen(self) -> list[Node]:
         return self.analysis.with_fixed_operands(self.row_ops)
 
@@ -134,14 +139,21 @@ def _why_nothing_is_kept(analysis: RowAnalysis, least_bytes: float, room: float)
     if math.isfinite(least_bytes):
         needs = f"their results take {units.size(least_bytes)} an example"
         return Refusal("memory", f"{needs}, and the budget has {units.size(room)} for each; raise --memory")
+    return _why_not_more(analysis)
+
+
+def _why_not_more(analysis: RowAnalysis) -> Refusal:
+    """Return what ends the row ops, for the case that they are too few to be worth keeping."""
     for node in analysis.nodes:
-        origins = [analysis.origin(tensor) for tensor in node.outputs]
-        if node in analysis.rules or not origins or Origin.BATCH not in origins[0]:
+        origin = analysis.origin(node.outputs[0]) if node.outputs else Origin.CONSTANT
+        if node in analysis.rules or Origin.BATCH not in origin or not origin & (Origin.SEEDS | Origin.LATE):
             continue
         where = f" in {node.layer}" if node.layer else ""
-        if Origin.SEEDS in origins[0] and Origin.LATE not in origins[0]:
-            return Refusal("not-repeatable", f"the random draws{where} give them new input in every epoch")
-        if Origin.LATE in origins[0]:
-            reason = f"they come after an op{where} that trains, draws, or may mix the examples of a batch"
+        others = [each for each in map(analysis.origin, node.inputs) if Origin.ROWS not in each]
+        if any(Origin.LATE in each for each in others):
+            reason = f"they come after an op{where} that trains or draws"
             return TOO_CHEAP if _branches(analysis) else Refusal("not-repeatable", reason)
+        if any(Origin.SEEDS in each for each in others) or Origin.LATE not in origin:
+            return Refusal("not-repeatable", f"the random draws{where} give them new input in every epoch")
+        return Refusal("unlisted-op", f"an op{where} is not known to treat each example on its own")
     return TOO_CHEAP

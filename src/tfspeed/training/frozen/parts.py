@@ -91,6 +91,7 @@ class CutStep(abc.ABC):
     needed: frozenset[int]  # the parts that the prelude or the rest reads
     entry_bytes: Sequence[int]
     seconds: float  # that a look-up is estimated to save for each example
+    refusal: Refusal  # in case that is too little
 
     def weights_in(self, state: Any) -> Sequence[Any]:
         return ()

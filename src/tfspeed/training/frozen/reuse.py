@@ -18,7 +18,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 from tfspeed.training.frozen import batches
 from tfspeed.training.frozen.batches import Absent, LightBatch, LightIterator, LightSource
-from tfspeed.training.frozen.cut import TOO_CHEAP, Rates
+from tfspeed.training.frozen.cut import Rates
 from tfspeed.training.frozen.look_up import FeatureLookUp, ReuseCounts
 from tfspeed.training.frozen.parts import CutStep, CuttableSteps
 
@@ -213,7 +213,7 @@ class FeatureReuse:
         saved = cut.seconds + making + unsent / Rates.of(steps.is_accelerated).bus_bytes
         spent = hashed / batches.hashed_bytes_a_second() + _STEP_SECONDS / batches.rows_in(parts)
         if saved < _LEAST_GAIN * spent and policy.current().weighs_cost:
-            raise TOO_CHEAP.at(None)
+            raise cut.refusal.at(None)
 
     def _review_epoch(self) -> None:
         counts = self._counts

@@ -193,6 +193,7 @@ class JittedSteps:
             needed=frozenset(position - len(held) for position in taken if position >= len(held)),
             entry_bytes=[ops.row_bytes(value) or 0 for value in cut.entries],
             seconds=cut.seconds,
+            refusal=cut.refusal,
             weights=[in_state[value] for value in weights],
             of_prelude=prelude,
             of_rest=rest,

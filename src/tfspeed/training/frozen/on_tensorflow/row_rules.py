@@ -15,17 +15,18 @@ from tfspeed.internals.graph import graphs
 from tfspeed.training.frozen.rows import Node, Origin, RowAnalysis, RowRule, analyse_rows, needed_for
 
 _FIRST = RowRule([0])
+_DEPTH_OF_NAMES = 2  # a layer, and the model that holds it
 _BATCH_ROWS = Origin.BATCH | Origin.ROWS
 
 
 def nodes_of(function: Function, variables: Mapping[int, Origin]) -> list[Node]:
     """Return the live ops. `variables` has, by the `id` of the handle, those that may be read ahead."""
     nodes, written = [], set[int]()
-    for op in _with_plain_tensordots(function):
+    for op in _in_plain_form(function):
         written |= changed_handles(op)
         readable = {handle: variables[handle] for handle in _handles(op) - written if handle in variables}
         outputs = tuple(value for value in op.outputs if not value.given)
-        layer = "".join(op.name.split("/")[:-1][1:2])
+        layer = "/".join(op.name.split("/")[1:-1][:_DEPTH_OF_NAMES])
         node = Node(op, op.inputs, outputs, _origin(op, readable), op.type == "Shape", must_run(op), layer)
         nodes.append(node)
     live = needed_for(nodes, function.results, with_effects=True)
@@ -33,14 +34,16 @@ def nodes_of(function: Function, variables: Mapping[int, Origin]) -> list[Node]:
     return [replace(node, outputs=tuple(filter(used.__contains__, node.outputs))) for node in live]
 
 
-def _with_plain_tensordots(function: Function) -> Iterator[Op]:
-    """Yield the ops with what `tf.tensordot` hides in a batch of unknown size: its axes and its shapes."""
+def _in_plain_form(function: Function) -> Iterator[Op]:
+    """Yield the ops without what hides their axes and shapes in `tf.tensordot` and `tf.custom_gradient`."""
     renames: dict[Value, Value] = {}
     for written in function.ops:
         op = edit.rewired(written, renames)
         known = [value.constant for value in op.inputs]
         result = next(iter(op.outputs), None)
-        if result is None or result in function.results:
+        if op.type == "IdentityN" and tf.resource not in (value.dtype for value in op.inputs):
+            yield from map(edit.identity, op.inputs, op.outputs)
+        elif result is None or result in function.results:
             yield op
         elif op.type == "ConcatV2" and result.dtype == tf.int32 and all(each is not None for each in known):
             renames[result] = Value.of(np.concatenate(known[:-1], known[-1]), tf.int32)  # type: ignore[arg-type]
@@ -192,6 +195,10 @@ class TensorFlowOps:
         if op.type == "Reshape":
             shape = Value.of([-1, *op.outputs[0].shape[1:]], tf.int32)
             return replace(op, inputs=(op.inputs[0], shape)).with_attrs(Tshape=tf.int32)
+        if op.type == "BroadcastTo":
+            sizes = zip(op.outputs[0].shape[1:], op.inputs[0].shape[1:], strict=True)
+            times = Value.of([1, *(new // old for new, old in sizes)], tf.int32)
+            return Op("Tile", (op.inputs[0], times), op.outputs).with_attrs(T=op.outputs[0].dtype, Tmultiples=tf.int32)
         return op.with_attrs(shape=op.outputs[0].shape) if op.type == "EnsureShape" else op
 
 
@@ -297,6 +304,10 @@ def _reshape(op: Op, _: Sequence[bool]) -> RowRule | None:
     return RowRule([0], [1])
 
 
+def _broadcast(op: Op, _: Sequence[bool]) -> RowRule | None:
+    return RowRule([0], [1]) if op.inputs[0].shape.rank == op.outputs[0].shape.rank else None
+
+
 def _gather(op: Op, is_fixed: Sequence[bool]) -> RowRule | None:
     axis = op.inputs[2].constant if op.type == "GatherV2" else np.array(0)
     if op.attr("batch_dims") or axis is None:
@@ -359,6 +370,7 @@ _RULES = {
     **_family("Pad PadV2 MirrorPad Transpose", _starting_with(0)),
     **_family("GatherV2 ResourceGather", _gather),
     **_family("MatMul BatchMatMulV2 BatchMatMulV3", _matrix_product),
+    "BroadcastTo": _broadcast,
     "ConcatV2": _along(-1, families.ALL_BUT_LAST),
     "Einsum": _einsum,
     "ExpandDims": _along(1, adds_axis=True),

@@ -162,6 +162,7 @@ class TracedSteps:
             needed=frozenset((*rest[1], *(prelude[1] if prelude else ()))),
             entry_bytes=[ops.row_bytes(value) or 0 for value in entries],
             seconds=cut.seconds,
+            refusal=cut.refusal,
             of_prelude=prelude,
             of_rest=rest,
             logs=tf.nest.map_structure(lambda _: 0, trace.structured_outputs),
