@@ -1,8 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support.oracle import noise
-from support.pipelines import apply, assert_rewrites, epoch, slices
+from support.pipelines import apply, assert_rewrites, assert_same_elements, epoch, slices
+
+from tfspeed.compiler.ir import edit
 
 IMAGES = noise(20, 32, 32, 3)
 
@@ -72,3 +75,36 @@ def test_a_kernel_of_xlas_own_does_not_decide_an_integer(later):
 def test_shapes_that_vary_are_not_compiled():
     written = slices(np.arange(1, 20) * 1000).map(lambda n: tf.ones([n])).padded_batch(8).map(normalize)
     assert "xla" not in apply("fuse", written).shape
+
+
+def test_a_layers_seed_moves_on_without_waiting_for_compiled_work():
+    # Or the calls of a parallel map would all read the same seed, and flip their batches alike.
+    flip = keras.layers.RandomFlip(seed=1)
+    written = slices(IMAGES).batch(8).map(lambda x: normalize(flip(x)), tf.data.AUTOTUNE)
+    ops = apply("fuse", written).root.function.ops
+    before_a_write = edit.ancestry(ops, [op for op in ops if op.type == "AssignVariableOp"])
+    assert any(op.bodies for op in ops)
+    assert before_a_write
+    assert not any(op.bodies for op in before_a_write)
+
+
+def test_work_in_a_branch_is_compiled_and_keeps_its_errors():
+    def body(x, i):
+        return tf.cond(i > 3, lambda: normalize(x) + tf.gather(x, i), lambda: x)
+
+    written = slices(IMAGES[:3], np.array([0, 31, 32], "int32")).map(body)
+    fast = apply("fuse", written, least_fused_ops=1, verify=False)
+    [branch] = (op for op in fast.root.function.ops if "then_branch" in op.functions)
+    assert any(body.compiled for op in branch.functions["then_branch"][0].ops for body in op.bodies)
+    assert_same_elements(fast.take(2), written.take(2))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        list(fast)
+
+
+def test_a_batch_keeps_its_size_through_a_crop_of_a_drawn_size():
+    def body(x):
+        return normalize(tf.image.resize(x[:, tf.random.uniform([], 0, 9, tf.int32, seed=1) :], [32, 32]))
+
+    assert_rewrites(
+        "fuse", lambda: slices(IMAGES).batch(8).map(body), "slices | batch(8) | map(xla)", epochs=1
+    )

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.numerics.kernels import SELECTING, ULPS
 from tfspeed.compiler.analysis.numerics.ranges import Ranges
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
-from tfspeed.compiler.ir import Function, Op, Value, edit, families
+from tfspeed.compiler.ir import Function, Op, Value, edit, families, indices_of
 from tfspeed.compiler.ir.effects import parameters
 from tfspeed.compiler.ir.ops import CHECKED, is_float, memoized
 
@@ -42,6 +42,7 @@ _FOR_FLOATS = frozenset(ULPS) - families.NORMAL_DRAWS | families.names(
 _OPS = _FOR_ANY_TYPE | _FOR_INTEGERS | _FOR_FLOATS
 # The number of rows that these give depends on the data.
 _DATA_SIZED = families.names("Where Unique DynamicPartition StringSplit StringSplitV2 RaggedRange")
+_FOR_EACH_IMAGE = families.UNARY | families.IMAGE_FILTERS - {"CropAndResize"} | {"ResizeNearestNeighbor"}
 _ZEROS = {tf.float32: Value.of(0, tf.int32), tf.float64: Value.of(0, tf.int64)}
 _QUOTIENTS = families.names("Div RealDiv DivNoNan")
 _ARITHMETIC = _QUOTIENTS | families.names("AddV2 Sub Mul Neg Abs Sqrt Minimum Maximum")
@@ -65,6 +66,7 @@ def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
     steady = {value for value in function.arguments if value.static or (batched and _only_rows_vary(value))}
     fixed: set[Value] = set()  # values that follow from constants and steady shapes
     found = set()
+    batches = set(function.arguments if batched else ())  # their first axis is steady, if no other is
 
     def is_steady(value: Value) -> bool:
         return value.static or value in steady
@@ -83,11 +85,26 @@ def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
             steady.update(v for v in op.outputs if _only_rows_vary(v) and (inputs_steady or v.shape.rank > 1))
             if op.type in ("DecodeRaw", "Range") and not all(map(is_fixed, op.inputs)):
                 steady.difference_update(v for v in op.outputs if v.shape.rank == 1)
+        if batched and _keeps_first_axis(op) and (op.inputs[0] in batches or is_steady(op.inputs[0])):
+            batches.update(op.outputs)
+            steady.update(filter(_only_rows_vary, op.outputs))
         if op.type in _OPS and inputs_steady and all(map(is_steady, op.outputs)) and _is_defined_alike(op):
             steered = [value for value in parameters(op) if not is_fixed(value)]
             if not steered or (steered == [op.inputs[1]] and _index_is_safe(op)):
                 found.add(op)
     return found, steady
+
+
+def _keeps_first_axis(op: Op) -> bool:
+    """Return whether the op gives a result for each image of a batch, as a crop of a drawn size does."""
+    if op.type == "StridedSlice" and op.inputs[0].shape.rank and op.inputs[3].constant is not None:
+        first = indices_of(op, op.inputs[0].shape.rank)[0]
+        return (
+            first.axis == 0
+            and not first.shrinks
+            and (first.position is None or (first.from_start and first.to_end))
+        )
+    return op.type in _FOR_EACH_IMAGE
 
 
 def _only_rows_vary(value: Value) -> bool:

@@ -263,6 +263,8 @@ def _elementwise(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Inter
         # On a processor that takes it for zero, a subnormal number may get a logarithm below all others.
         low = result.low - (op.type == "Log" and both.subnormal)
         return replace(widened(replace(result, low=low), dtype), subnormal=not result.smallest)
+    if op.type == "Tan" and both.finite and both.largest < 1.5:
+        return replace(widened(range_under(np.tan, operands, dtype), dtype), subnormal=both.subnormal)
     if op.type == "Pow" and operands[0].sign > 0 and not both.subnormal:
         result = widened(range_under(np.power, operands, dtype), dtype)
         return replace(result, nan=not both.finite, subnormal=not result.smallest)

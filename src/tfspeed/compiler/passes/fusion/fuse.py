@@ -90,7 +90,9 @@ class _Fuser:
             else:
                 ops.extend(new for op in group for new in self._on_its_own(op, function, batch))
         return (
-            Function(function.arguments, tuple(ops), function.results) if self.compiled + self.replaced > before else function
+            Function(function.arguments, tuple(ops), function.results)
+            if self.compiled + self.replaced > before
+            else function
         )
 
     def _on_its_own(self, op: Op, function: Function, batch: int | None) -> Sequence[Op]:

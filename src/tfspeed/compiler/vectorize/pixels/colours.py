@@ -18,7 +18,9 @@ from tfspeed.internals.graph import graphs
 
 Planes = Sequence[tf.Tensor]
 _FEWEST_PIXELS = 1 << 14
-_CUT_PIXELS = 7 << 13  # An image of unknown size is cut into pieces of so many, unless it would fill too little of one.
+_CUT_PIXELS = (
+    7 << 13
+)  # An image of unknown size is cut into pieces of so many, unless it would fill too little of one.
 # Its hue is so little below zero that adding 1 gives 1.
 _ALMOST_RED = (1.0, 0.0, 1e-9)
 

@@ -45,10 +45,17 @@ class _WeightedSum(Form):
 
 def weighted(op: Op, _: Otherwise, pixels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
     """Return the result of a matrix product by its form, if it has one."""
-    if pixels.dtype != tf.float32 or pixels.shape[1:] != [_CHANNELS] or weights.shape != [_CHANNELS, 1]:
+    if pixels.dtype != tf.float32 or weights.shape != [_CHANNELS, 1]:
         return None
-    count = pixels.shape[0]
-    if op.attr("transpose_a") or op.attr("transpose_b") or (count is not None and count < _FEWEST_PIXELS):
+    if (
+        op.attr("transpose_a")
+        or op.attr("transpose_b")
+        or not pixels.shape.is_compatible_with([None, _CHANNELS])
+    ):
+        return None
+    # This fails as the kernel does, where the number of channels is not known and turns out wrong.
+    pixels = tf.ensure_shape(pixels, [None, _CHANNELS])
+    if (count := pixels.shape[0]) is not None and count < _FEWEST_PIXELS:
         return None
     compiled = form.checked(_WeightedSum(size := count if count and count < 4 * _CHUNK else _CHUNK))
     return None if compiled is None else form.in_chunks(compiled, size, [pixels], [weights])[0]

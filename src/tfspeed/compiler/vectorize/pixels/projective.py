@@ -63,7 +63,9 @@ class _Warp(Form):
         # XLA fills a plane in vector registers, but what it fuses into a gather it does number by number.
         # It keeps a quotient in a plane of its own if that has a second use, as the flag gives these.
         left, top = (_nearest(p) if self.interpolation == b"NEAREST" else tf.floor(p) for p in (x, y))
-        column, row = (tf.clip_by_value(p, -_MARGIN, end) + _MARGIN for p, end in ((left, width), (top, height)))
+        column, row = (
+            tf.clip_by_value(p, -_MARGIN, end) + _MARGIN for p, end in ((left, width), (top, height))
+        )
         index = ((row + np.arange(count, dtype="float32")[:, None, None] * rows) * columns + column) / ones
         holds = self._is_moderate(transforms, filler) & (index[0, 0, 0] >= 0)
 
@@ -170,7 +172,7 @@ def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | No
     rows, fill_mode = form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS), op.attr("fill_mode", b"CONSTANT")
     if not 0 < rows * (height + 2 * _MARGIN) * (width + 2 * _MARGIN) < _MOST_INDICES:
         return None
-    if (count is not None and transforms.shape[0] not in (None, 1, count)):
+    if count is not None and transforms.shape[0] not in (None, 1, count):
         return None
     shape = (rows, height, width, channels)
     compiled = form.checked(_Warp(shape, images.dtype, tuple(size.tolist()), interpolation, fill_mode))

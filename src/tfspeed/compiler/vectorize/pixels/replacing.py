@@ -15,7 +15,6 @@ from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize.pixels import colours, filters, masks, mixing, projective
 from tfspeed.internals.graph.memo import Memo
 
-
 # Each takes an op, a function that writes it as it is, and its operands. It returns the result, or None.
 _FORMS: Mapping[str, Callable[..., Any]] = {
     **dict.fromkeys(colours.COLOUR_OPS, colours.changed_colours),
@@ -93,5 +92,7 @@ def _renewed(function: Function) -> Function:
         )
         for op in function.ops
     )
-    arguments, results = (tuple(values.get(v, v) for v in part) for part in (function.arguments, function.results))
+    arguments, results = (
+        tuple(values.get(v, v) for v in part) for part in (function.arguments, function.results)
+    )
     return Function(arguments, ops, results)

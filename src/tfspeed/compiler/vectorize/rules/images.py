@@ -84,7 +84,9 @@ def adjust_in_hsv(call: Call) -> Result:
     if call.is_shared(1):
         return same_op(call)
     in_a_loop = functools.partial(loop_over_examples, call)
-    result = changed_colours(call.op, in_a_loop, call.stacked(0), call.stacked(1)) if call.rank(0) > 2 else None
+    result = (
+        changed_colours(call.op, in_a_loop, call.stacked(0), call.stacked(1)) if call.rank(0) > 2 else None
+    )
     return in_a_loop() if result is None else result
 
 
