@@ -28,6 +28,9 @@ class Gains:
     def share_at_stake(self, base, candidate):
         return self.shares.get(candidate[-1])
 
+    def starts_slowly(self, version):
+        return False
+
     def keeps_all_cores_busy(self, version):
         return True
 
@@ -102,9 +105,10 @@ def test_a_long_job_has_each_rewrite_measured(seconds):
 
 
 def test_a_slow_pipeline_has_its_costliest_ops_tried_first_and_its_trifles_never():
-    subject = Gains({"cache": 1.1, "crop-jpeg": 1.01, "fuse": 3, "prefetch": 1})
-    subject.is_slow, subject.shares = True, {"cache": 0.1, "crop-jpeg": 0.02, "fuse": 0.8}
-    assert [trial.candidate for trial in trials_of(subject, math.inf)] == [("fuse",), ("fuse", "cache")]
+    subject = Gains({"cache": 1.1, "crop-jpeg": 1.01, "batch-map": 1.2, "fuse": 3, "prefetch": 1})
+    subject.is_slow, subject.shares = True, {"cache": 0.1, "crop-jpeg": 0.02, "batch-map": 0.1, "fuse": 0.8}
+    tried = [trial.candidate for trial in trials_of(subject, math.inf)]
+    assert tried == [("cache", "fuse"), ("cache", "fuse", "batch-map")]
     assert {name for name, refusals in subject.refusals.items() if refusals} == {"crop-jpeg", "prefetch"}
 
 

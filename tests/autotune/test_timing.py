@@ -5,12 +5,12 @@ import math
 
 import pytest
 
-from tfspeed.autotune.timing import seconds_per_element
+from tfspeed.autotune.timing import readings
 from tfspeed.experiment.budget import Budget
 from tfspeed.refusal import Refusal
 
 
-def timed(waits, length=None, making=0.0, patience=4, busy_cores=1, quota=math.inf):
+def stretches(waits, making=0.0, patience=4, busy_cores=1, quota=math.inf):
     now = [0.0]
 
     def elements():
@@ -23,7 +23,11 @@ def timed(waits, length=None, making=0.0, patience=4, busy_cores=1, quota=math.i
         return elements()
 
     budget, cpu_clock = Budget(1e9, lambda: now[0]), lambda: now[0] * busy_cores
-    return seconds_per_element(start_pass, 0.08, length, budget, patience, quota=quota, cpu_clock=cpu_clock)
+    return readings(start_pass, 0.08, budget, patience, quota=quota, cpu_clock=cpu_clock)
+
+
+def timed(waits, length=None, **conditions):
+    return next(stretches(waits, **conditions)).with_start(length)
 
 
 def test_the_wait_for_the_first_element_counts_once_a_pass():
@@ -42,6 +46,11 @@ def test_a_burst_of_elements_that_were_begun_together_is_not_taken_for_their_pac
 
 def test_a_sprint_under_a_quota_is_charged_with_the_time_that_it_uses_up():
     assert timed(itertools.repeat(0.001), busy_cores=16, quota=2) == pytest.approx(0.008)
+
+
+def test_later_stretches_share_the_start_and_end_with_the_epoch():
+    read = stretches([1.05, 0.05, 0.05, 0.1, 0.01])
+    assert [reading.with_start(10) for reading in read] == pytest.approx([0.15, 0.2])
 
 
 def test_a_slow_start_is_not_taken_for_slow_elements():

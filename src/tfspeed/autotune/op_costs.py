@@ -92,7 +92,7 @@ class OpClock:
 
 
 def seconds_of_ops(stage: Stage, laps: Mapping[object, Sequence[float]], given: float = 1) -> dict[Op, float]:
-    """Return the mean seconds of the stage's ops for one element, of which it has `given` so many at least."""
+    """Return the mean seconds of the stage's ops for one of at least so many elements `given`."""
     ops = [op for op in stage.all_ops() if op.done in laps]
     calls = max([given, *(len(laps[op.done]) for op in ops)])
     own = (op for op in ops if not _is_looked_into(op))
@@ -106,7 +106,7 @@ def costs_of_ops(end: Stage, prober: Prober, seconds: float, most: int = 200) ->
     options.threading.private_threadpool_size = usable_cores()
     try:
         with contextlib.suppress(tf.errors.OpError):
-            elements = datasets.flat_iterator(prober.for_timing(end, clock.timed).with_options(options))
+            elements = datasets.flat_iterator(prober.for_profiling(end, clock.timed).with_options(options))
             collections.deque(stopwatch.over(elements), maxlen=0)
             del elements
     finally:

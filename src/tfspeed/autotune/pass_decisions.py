@@ -19,7 +19,14 @@ def decisions_of(
     """Return one decision for each rewrite that was tried on top of the earlier steps, then the refusals."""
     tried: dict[str, Decision] = {}
     for trial in trials:
-        tried.update((decision.rewrite, decision) for decision in _for_each_pass(trial, tried, earlier_steps))
+        for decision in list(_for_each_pass(trial, tried, earlier_steps)):
+            # A pass that was kept may be tried again on what a later one has made.
+            if (
+                decision.outcome == "kept"
+                or decision.rewrite not in tried
+                or tried[decision.rewrite].outcome != "kept"
+            ):
+                tried[decision.rewrite] = decision
     refused = (declined(name, refusal) for name, group in refusals.items() for refusal in group)
     # Two passes often decline a map for one reason.
     return (*tried.values(), *{(d.code, d.reason, d.file, d.line): d for d in refused}.values())

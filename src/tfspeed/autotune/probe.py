@@ -5,6 +5,7 @@ quickly, because long shuffle buffers and skips are shortened. The caches that p
 so that the real ones start empty and their budget goes to real data.
 """
 
+import enum
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,6 +52,7 @@ _CACHE_BYTES = 256 << 20
 _SAMPLE_BYTES = 128 << 20
 _RESIDENT_ELEMENTS, _RESIDENT_SHARE_OF_BUDGET = 512, 0.01
 _RECURRING_SHARE_OF_BUDGET = 0.05
+_OPS_OF_A_SLOW_PROFILE = 200  # from which on a profile does without oneDNN's kernels
 _UNKNOWN_LENGTH_STANDS_FOR = 100_000
 # How far a probe reads before its first element: of numbers, of records that may be large, and after work.
 _CHEAP_LEAD, _TEXT_LEAD, _COSTLY_LEAD = 1024, 64, 16
@@ -69,16 +71,22 @@ class Prober:
     _resident: dict[int | None, list[Element]] = field(default_factory=dict)
     _recurring: dict[tuple[object, int], list[Element]] = field(default_factory=dict)
 
-    def for_timing(
-        self, stage: Stage, edited: Callable[[Function], Function] | None = None
+    def for_timing(self, stage: Stage) -> tf.data.Dataset:
+        return self._for_reading(stage, _Use.TIMING)
+
+    def for_profiling(self, stage: Stage, edited: Callable[[Function], Function]) -> tf.data.Dataset:
+        """Return a probe whose ops take as long as the stage's. Each function is `edited` first."""
+        return self._for_reading(stage, _Use.PROFILING, edited)
+
+    def _for_reading(
+        self, stage: Stage, use: "_Use", edited: Callable[[Function], Function] = lambda function: function
     ) -> tf.data.Dataset:
-        """Return a probe that takes as long as the stage does. Each function is `edited` before it is run."""
         count, caches = recurring_examples(stage), {}
         for cache in caches_in(stage):
             if (cache, count) not in self._timing_caches:
                 self._timing_caches[cache, count] = _storage_for_timing(cache, count)
             caches[cache] = self._timing_caches[cache, count]
-        return _Probe(self, stage, {}, caches, is_compared=False, recurring=count, edited=edited).dataset
+        return _Probe(self, stage, {}, caches, use, count, edited).dataset
 
     def for_comparing(
         self,
@@ -91,7 +99,7 @@ class Prober:
         `caches` are those of an earlier copy, to be used again.
         """
         caches = caches or {cache: _storage_for_comparing(cache) for cache in caches_in(stage)}
-        return _Probe(self, stage, samples, caches, is_compared=True)
+        return _Probe(self, stage, samples, caches, _Use.COMPARING)
 
     def sample(self, stage: Stage, count: int, seconds: float) -> list[Element]:
         """Return the stage's first elements: fewer if they are large or slow, or if one of them is bad."""
@@ -99,7 +107,7 @@ class Prober:
         size, end = 0, self.budget.spent + seconds
         try:
             for element in itertools.islice(
-                datasets.flat_iterator(self.for_timing(stage, lambda f: f)), count
+                datasets.flat_iterator(self._for_reading(stage, _Use.SAMPLING)), count
             ):
                 self.budget.check()
                 elements.append(element)
@@ -141,6 +149,10 @@ class Prober:
         return stand_ins.without_end(barrier, elements).take(length)
 
 
+class _Use(enum.Enum):
+    TIMING, PROFILING, SAMPLING, COMPARING = range(4)
+
+
 class _Probe:
     def __init__(
         self,
@@ -148,14 +160,13 @@ class _Probe:
         root: Stage,
         samples: Mapping[int | None, Sequence[Element]],
         caches: Mapping[CacheSpec, Storage],
-        is_compared: bool,
+        use: _Use,
         recurring: int = 0,
-        edited: Callable[[Function], Function] | None = None,
+        edited: Callable[[Function], Function] = lambda function: function,
     ):
         """With `recurring`, caches are asked for only so many examples, which come round again and again."""
-        self._recurring, self._edited = recurring, edited or (lambda function: function)
-        self._times_its_start = not is_compared and edited is None
-        self._prober, self._samples, self._is_compared = prober, samples, is_compared
+        self._recurring, self._edited, self._use = recurring, edited, use
+        self._prober, self._samples, self._is_compared = prober, samples, use is _Use.COMPARING
         written = filter(resources.is_variable, written_variables(root).values())
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
         self._handles = {key: variable.handle for key, variable in variables.items()}
@@ -180,7 +191,7 @@ class _Probe:
             inputs.append(self._copy(source))
         functions = {name: self._without_effects(function) for name, function in stage.functions.items()}
         stage = self._shortened(replace(stage, functions=functions))
-        if not self._times_its_start and starts_slowly(stage) and rounded_otherwise_if_direct(stage) == []:
+        if self._may_start_sooner(stage):
             stage = replace(stage, direct=selfcheck.has_direct_calls())
         if self._recurring and _is_first_look_up(stage):
             # The stages before it still do their work, whose results the function ignores.
@@ -195,6 +206,16 @@ class _Probe:
             inputs = [copy if caches_in(source) else self._in_step(source, copy) for source, copy in pairs]
         return build(
             stage, inputs, lambda function: prober.allocator.bind(self._edited(function), self.caches)
+        )
+
+    def _may_start_sooner(self, stage: Stage) -> bool:
+        """Return whether a direct call, which is not optimized first, would serve this probe's use."""
+        is_large = sum(1 for _ in stage.all_ops()) > _OPS_OF_A_SLOW_PROFILE
+        if self._use is _Use.PROFILING:
+            other_kernels = rounded_otherwise_if_direct(stage)
+            return other_kernels is not None and (is_large or not other_kernels)
+        return (
+            self._use is not _Use.TIMING and starts_slowly(stage) and rounded_otherwise_if_direct(stage) == []
         )
 
     def _beside_recurring(self, stage: Stage, copy: tf.data.Dataset) -> tf.data.Dataset:

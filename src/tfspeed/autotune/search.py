@@ -137,7 +137,7 @@ class PipelineSearch:
                 segment = self._segment(end)
                 sure = search_policy.Selection(segment, search_policy.keeps_work_parallel)
                 self._follow(engine.together(sure, self._best, moves, self.budget, is_timed=False), end)
-                self._left_to_trials.update(sure.moves_left_out)
+                self._left_to_trials.update(sure.skipped)
 
     def is_worth_timing(self, elements: float) -> bool:
         """Return whether so many elements could repay trials that no search has made yet."""
@@ -167,6 +167,8 @@ class PipelineSearch:
 
     def rest(self) -> None:
         """Give back the memory of the probes. A later step makes new ones."""
+        for segment in self._segments.values():
+            segment.stop_reading()
         if self._tools is not None:
             self._tools[0].release()
         self._tools, self._segments = None, {}
@@ -265,6 +267,7 @@ class PipelineSearch:
         with contextlib.suppress(Refusal), engine.rejecting_failures():
             samplers = segment.samplers(CompiledPipeline.as_written(self._best.lifted), self._best)
             times = engine.compare(*samplers, self.budget)
+            segment.stop_reading()
             if times.verdict == "not-faster" and (times.gain or 1) < 1:
                 self.withdraw(times, REASONS["not-faster"])
                 self.gain_of_trials = 1 / (times.gain or 1)
@@ -301,6 +304,7 @@ class PipelineSearch:
         segment = self._segment(end)
         policy = search_policy.SearchPolicy(segment, self.budget, at_stake, bool(applied))
         self._follow(policy.trials(self._best, moves), end)
+        segment.stop_reading()
         if self._is_last(end) and policy.stopped_early:
             self._driver.add(short_job(policy.at_stake))
         if costs := segment.costs_if_slow():

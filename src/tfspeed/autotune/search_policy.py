@@ -43,6 +43,7 @@ _FEW_CORES, _BYTES_FOR_ONE_CORE = 4, 256 << 10
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
 SAVING = frozenset(each.name for each in PASSES if each.saves_work)
 _CONCURRENCY = frozenset(each.name for each in PASSES if each.folder == "concurrency") - SAVING
+_SURE = frozenset({"cache", "crop-jpeg"})  # They only take work away, and no later pass has to repay them.
 _STARTS_SOONER = "skip-branches"
 _SAVING_CALLS = frozenset({"merge-maps"})  # which alone gains nothing where each call is slow
 _PREPARATORY = _SAVING_CALLS | {each.name for each in PASSES if each.preparatory}
@@ -103,16 +104,17 @@ class Selection:
     segment: Segment
     accepts: Callable[[str, CompiledPipeline, CompiledPipeline], bool]  # the move, its base and its candidate
     left_out: dict[tuple[str, CompiledPipeline], CompiledPipeline] = field(default_factory=dict)
-
-    @property
-    def moves_left_out(self) -> set[str]:
-        return {move for move, _ in self.left_out}
+    skipped: set[str] = field(default_factory=set)  # the moves of those, which no other base would change
+    settled: set[tuple[str, CompiledPipeline]] = field(default_factory=set)  # moves that a base needs no more
 
     def apply(self, move: str, version: CompiledPipeline) -> CompiledPipeline | None:
+        if move in self.skipped or (move, version) in self.settled:
+            return None
         candidate = self.left_out.pop((move, version), None) or self.segment.apply(move, version)
         if candidate is None or self.accepts(move, version, candidate):
             return candidate
         self.left_out[move, version] = candidate
+        self.skipped.add(move)
         return None
 
     def check(self, candidate: CompiledPipeline) -> None:
@@ -136,7 +138,7 @@ class SearchPolicy:
         start = self.budget.spent
         aim = start + (_SHARE_AFTER_A_GAIN if self.has_gained else _SHARE_TO_RISK) * self.at_stake
         self.budget.aim_for(math.inf)
-        if any(map(starts_slowly, walk(best.root))):
+        if self.segment.starts_slowly(best):
             # Every later trial is spared that start, which leaves no time for a second reading either.
             first = [move for move in moves if move.name == _STARTS_SOONER]
             for trial in engine.together(self.segment, best, first, self.budget, is_timed=False):
@@ -177,7 +179,7 @@ class SearchPolicy:
             Selection(self.segment, functools.partial(self._could_pay, _SHARE_TO_GO_FIRST)),
             set[str](),
         )
-        for trial in engine.improve(selection, best, moves, self.budget, times_first=True):
+        for trial in engine.improve(selection, best, moves, self.budget, times_first=True, rides=self._rides):
             yield trial
             if trial.code == "out-of-time":
                 return
@@ -185,12 +187,13 @@ class SearchPolicy:
                 best = trial.candidate
             else:
                 tried.add(trial.move)
-        later = selection.moves_left_out - tried - _CONCURRENCY
+        later = selection.skipped - tried - _CONCURRENCY
         rest = itertools.dropwhile(lambda move: move.name not in later, moves)
         # What has found nothing to change may find something once a move before it is made.
         again = [
             move for move in rest if move.name in later or (move.stepping_stone and move.name not in tried)
         ]
+        selection.skipped, selection.settled = set(), {(m.name, best) for m in again if m.name not in later}
         selection.accepts = functools.partial(self._could_pay, _LEAST_SHARE)
         yield from engine.improve(selection, best, again, self.budget, times_first=True)
 
@@ -208,7 +211,14 @@ class SearchPolicy:
         share = self.segment.share_at_stake(base, candidate)
         if share is not None and share < _LEAST_SHARE:
             return self._decline(move, f"the ops that it changes take {share:.0%} of the time")
-        return share is None or share >= least
+        return share is None or share >= least or move in _SURE
+
+    def _rides(self, move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
+        """Return whether a small and sure gain is better measured with the next move than by itself."""
+        share = (
+            self.segment.share_at_stake(base, candidate) if self.segment.is_slow and move in _SURE else None
+        )
+        return share is not None and share < _SHARE_TO_GO_FIRST
 
     def _decline(self, move: str, reason: str) -> bool:
         self.segment.refusals[move] += (Refusal("no-gain", reason),)

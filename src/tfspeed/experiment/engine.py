@@ -116,10 +116,12 @@ def improve(
     moves: Sequence[Move],
     budget: Budget,
     times_first: bool = False,
+    rides: Callable[[str, Version, Version], bool] = lambda *_: False,
 ) -> Iterator[Trial[Version]]:
     """Try each move once on the best version so far. The last trial that is kept has the best candidate.
 
-    With `times_first`, only a candidate that measures faster is checked.
+    With `times_first`, only a candidate that measures faster is checked. `rides` is given a move, its base
+    and its candidate, and tells whether the move is preparatory this time.
     """
     best, hopeful, hopeful_gain = start, None, 0.0  # `hopeful` has not won, but later moves may build on it
     unmeasured: Trial[Version] | None = None  # of a preparatory move
@@ -129,7 +131,9 @@ def improve(
         for base in bases if move.stepping_stone or move.preparatory or unmeasured else bases[::-1]:
             if (trial := _made(subject, move.name, base, budget)) is None:
                 continue
-            if trial.code == _MADE and move.preparatory:
+            if trial.code == _MADE and (
+                move.preparatory or rides(move.name, base, cast(Version, trial.candidate))
+            ):
                 hopeful, hopeful_gain, unmeasured = trial.candidate, 0.0, trial
                 break
             if trial.code == _MADE:
