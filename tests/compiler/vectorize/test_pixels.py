@@ -7,8 +7,9 @@ import tensorflow as tf
 from support.oracle import as_written, has_loop, noise, whole
 from support.pipelines import apply, parts, slices
 
-from tfspeed.compiler.ir import families, walk
+from tfspeed.compiler.ir import walk
 from tfspeed.compiler.vectorize.pixels import form
+from tfspeed.internals.graph import graphs
 
 RNG = np.random.default_rng(1)
 # Three examples: plain numbers, ties between channels, and zeros, extremes and NaN.
@@ -25,8 +26,7 @@ def usual_ops(function):
     """Yield the types of the ops that run unless a form meets operands that it does not cover."""
     for op in function.ops:
         yield op.type
-        is_rare = op.type in families.BRANCHES and not op.attr("_lower_using_switch_merge", True)
-        for body in op.functions["then_branch"] if is_rare else op.bodies:
+        for body in op.functions["then_branch"] if graphs.RARE in op.attrs else op.bodies:
             yield from usual_ops(body)
 
 
@@ -138,6 +138,19 @@ def test_batches_of_any_size_are_warped_in_chunks():
         list(apply("fuse", build([4], [2]), verify=False))
 
 
+def test_a_falsely_declared_shape_gives_no_other_picture():
+    grey = tf.io.encode_png(whole(256, 50, 71, 1, dtype="uint8"))
+
+    def decoded(file):
+        image = tf.io.decode_png(file)
+        image.set_shape([None, None, 3])
+        return tf.reduce_max(warp(tf.image.resize(image[None], [50, 71]), TRANSFORMS[4:5]), -1)
+
+    written = slices([grey]).map(decoded)
+    fast = apply("fuse", written, verify=False)
+    np.testing.assert_array_equal(*(parts(list(version))[0] for version in (fast, written)))
+
+
 def test_a_mask_is_resized_as_the_kernel_does():
     mask, sizes = tf.constant(whole(9, 2, 31, 45, 1)), [[31, 45], [1, 200], [77, 1], [93, 20], [10, 91]]
 
@@ -153,13 +166,13 @@ def test_a_mask_is_resized_as_the_kernel_does():
         list(fast)
 
 
-def test_forms_are_found_in_branches_and_loops_and_share_one_call():
+def test_forms_are_found_in_branches_and_loops():
     @as_written
     def change(x, choice):
         def step(index, x):
-            amounts = (0.2, 0.7, 1.3, 1.9)
+            amounts = (0.2, 1.9)
             return index + 1, tf.switch_case(
-                (choice + index) % 4, [lambda a=a: tf.image.adjust_saturation(x, a) for a in amounts]
+                (choice + index) % 2, [lambda a=a: tf.image.adjust_saturation(x, a) for a in amounts]
             )
 
         return tf.while_loop(lambda index, _: index < choice, step, (0, x))[1]

@@ -15,6 +15,7 @@ from tfspeed.internals.graph import grappler, own_python
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 MUST_COMPILE = "_XlaMustCompile"
+RARE = "_tfspeed_rare"  # marks a conditional whose else branch is seldom taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,6 +228,7 @@ def rare_branch(
     while branch.type not in ("If", "StatelessIf"):
         branch = branch.inputs[0].op
     branch._set_attr("_lower_using_switch_merge", AttrValue(b=False))
+    branch._set_attr(RARE, AttrValue(b=True))
     return list(results)
 
 

@@ -154,7 +154,7 @@ def same_anywhere(op: Op, ranges: Ranges) -> bool:
 
 
 def same_in_a_form(op: Op, ranges: Ranges) -> bool:
-    """Return whether an image op keeps its bits in its faster form. The hue's may flush a subnormal number."""
+    """Return whether an image op keeps its bits in its faster form. A hue's may flush subnormal ones."""
     return op.type != "AdjustHue" or not ranges[op.inputs[0]].subnormal
 
 

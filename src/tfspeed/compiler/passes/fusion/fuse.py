@@ -4,10 +4,9 @@ XLA ignores seeds, drops assertions and clamps indices, so draws and checks stay
 An image op that has a faster form is compiled on its own. Branches and loops are treated as the map is.
 """
 
-import collections
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,7 +29,7 @@ from tfspeed.refusal import Refusal
 
 _ENOUGH_ELEMENTS = 1 << 14  # to hope that the call into XLA is repaid, however few the ops are
 _ELEMENTS_FOR_AN_OP = 20_000  # that a simple kernel gets through in the time that starting it takes
-_MOST_CHANNELS, _FEW_USES = 4, 3
+_MOST_CHANNELS = 4
 _LARGEST_EMBEDDED = 1 << 12  # elements of a constant
 _FREE = families.SHAPE_QUERIES | families.names("Reshape ExpandDims Squeeze Identity")
 _NESTING = families.BRANCHES | families.LOOPS
@@ -42,10 +41,9 @@ def fuse(stage: Stage, facts: Facts) -> Proposals:
     size = batch_size(stage.source)
     function = _with_index_checks(prepare(stage.function), batched=size is not None)
     tolerances = facts.precision.of(function, stage.source, stage)
-    counts = collections.Counter(op.type for op in function.all_ops())
     # Calls that barely pay would only water down a sure gain. Without one, the trial may as well tell.
     for is_choosy in (True, False):
-        fuser = _Fuser(tolerances, facts.target, counts, is_choosy)
+        fuser = _Fuser(tolerances, facts.target, is_choosy)
         if (fused := fuser.fused(function, size)) is not function:
             break
     if fused is not function and facts.errors_race_draws(stage, stage.function):
@@ -64,7 +62,6 @@ class _Fuser:
 
     tolerances: Tolerances
     target: TargetMachine
-    counts: Mapping[str, int]  # of each type of op
     is_choosy: bool
     compiled: int = 0  # ops
     replaced: int = 0  # ops, by faster forms
@@ -89,17 +86,16 @@ class _Fuser:
                 self.compiled += len(group)
             else:
                 ops.extend(new for op in group for new in self._on_its_own(op, function, batch))
-        return (
-            Function(function.arguments, tuple(ops), function.results)
-            if self.compiled + self.replaced > before
-            else function
-        )
+        if self.compiled + self.replaced == before:
+            return function
+        return Function(function.arguments, tuple(_without_later_waits(ops)), function.results)
 
     def _on_its_own(self, op: Op, function: Function, batch: int | None) -> Sequence[Op]:
         if op.type in _NESTING:
             inner = batch if _hands_on_batches(op, function, batch is not None) else None
-            return [op.with_bodies(lambda body: self.fused(body, inner))]
-        faster = in_faster_form(op, self.tolerances, recurs=self.counts[op.type] > _FEW_USES)
+            rare = op.functions["else_branch"] if graphs.RARE in op.attrs else ()
+            return [op.with_bodies(lambda body: body if body in rare else self.fused(body, inner))]
+        faster = in_faster_form(op, function, self.tolerances, batch)
         self.replaced += bool(faster)
         return faster or [op]
 
@@ -114,6 +110,14 @@ class _Fuser:
         if len(sizes) + max(sweeps, 0) / _ELEMENTS_FOR_AN_OP >= self.target.least_fused_ops:
             return True
         return not self.is_choosy and len(sizes) > 1 and sum(sizes.values()) >= _ENOUGH_ELEMENTS
+
+
+def _without_later_waits(ops: Sequence[Op]) -> Iterator[Op]:
+    """Yield the ops. One that could have been compiled cannot fail, and may now come before a check."""
+    done: set[object] = set()
+    for op in ops:
+        yield op if op.after <= done else replace(op, after=op.after & done)
+        done.add(op.done)
 
 
 def _hands_on_batches(op: Op, function: Function, batched: bool) -> bool:

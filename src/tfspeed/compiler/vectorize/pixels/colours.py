@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded, Use
 from tfspeed.internals.graph import graphs
 
 Planes = Sequence[tf.Tensor]
@@ -160,9 +159,9 @@ class _ColourChange(Form):
             yield (images, each) if self.op_type.startswith("Adjust") else (images,)
 
 
-def changed_colours(op: Op, otherwise: Otherwise, images: tf.Tensor, *amount: tf.Tensor) -> tf.Tensor | None:
+def changed_colours(use: Use, images: tf.Tensor, *amount: tf.Tensor) -> tf.Tensor | None:
     """Return the op's result by its form, if it has one. The amount is a scalar, or one for each image."""
-    shape = images.shape
+    op, shape = use.op, images.shape
     if images.dtype != tf.float32 or (shape.rank or 0) < 3 or shape[-1] != 3:
         return None
     if any(value.dtype != tf.float32 or value.shape != [] for value in op.inputs[1:]):
@@ -171,7 +170,7 @@ def changed_colours(op: Op, otherwise: Otherwise, images: tf.Tensor, *amount: tf
     is_cut = not (is_batch or shape.is_fully_defined())
     count = shape[0] if is_batch else None if is_cut else 1
     pixels = _CUT_PIXELS if is_cut else math.prod(shape[is_batch:-1])
-    if not (size := form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS)):
+    if not (size := form.rows_in_a_chunk(None if is_cut else count or use.batch, pixels, _FEWEST_PIXELS)):
         return None
     if (compiled := form.checked(_ColourChange(op.type, size, pixels))) is None:
         return None
@@ -182,8 +181,8 @@ def changed_colours(op: Op, otherwise: Otherwise, images: tf.Tensor, *amount: tf
         amounts = (tf.broadcast_to(each, [count or tf.shape(rows)[0]]) for each in amount)
         result, *flags = form.in_chunks(compiled, size, [rows, *amounts])
         result = tf.reshape(result, [-1])[:numbers] if is_cut else result
-        return [form.or_else([tf.reshape(result, tf.shape(images)), *flags], otherwise)]
+        return [form.or_else([tf.reshape(result, tf.shape(images)), *flags], use)]
 
     if not is_cut:
         return by_form()[0]
-    return graphs.rare_branch(tf.size(images) > 2 * pixels, by_form, otherwise)[0]
+    return graphs.rare_branch(tf.size(images) > 2 * pixels, by_form, use.otherwise)[0]

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded, Use
 
 _MOST_CHANNELS = 8
 _FEWEST_PRODUCTS = 1 << 17  # for each channel
@@ -23,7 +22,7 @@ _MOST_UNROLLED = 64
 
 @dataclass(frozen=True)
 class _ShiftedSums(Form):
-    """Takes images, and the weights of a depthwise convolution with strides of 1 that treats channels alike."""
+    """Takes images, and the weights of a depthwise convolution that treats all channels alike."""
 
     shape: tuple[int, ...]
     window: tuple[int, ...]  # rows and columns
@@ -74,14 +73,14 @@ class _ShiftedSums(Form):
             yield form.odd_numbers(rng, self.shape, share), weights
 
 
-def filtered(op: Op, otherwise: Otherwise, images: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
+def filtered(use: Use, images: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
     """Return the result of a depthwise convolution by its form, if it has one."""
     if images.dtype != tf.float32 or images.shape.rank != 4 or weights.shape.rank != 4:
         return None
     if not (images.shape[1:].is_fully_defined() and weights.shape.is_fully_defined()):
         return None
-    steps, padding = {*op.attr("strides"), *op.attr("dilations", ())}, op.attr("padding")
-    if steps != {1} or padding not in (b"SAME", b"VALID") or op.attr("data_format", b"NHWC") != b"NHWC":
+    steps, padding = {*use.op.attr("strides"), *use.op.attr("dilations", ())}, use.op.attr("padding")
+    if steps != {1} or padding not in (b"SAME", b"VALID") or use.op.attr("data_format", b"NHWC") != b"NHWC":
         return None
     (count, height, width, channels), window = images.shape, tuple(weights.shape)
     if not (
@@ -91,10 +90,12 @@ def filtered(op: Op, otherwise: Otherwise, images: tf.Tensor, weights: tf.Tensor
     ):
         return None
     pixels, fewest = height * width, _FEWEST_PRODUCTS // math.prod(window[:2])
-    if not 0 < channels <= _MOST_CHANNELS or not (rows := form.rows_in_a_chunk(count, pixels, fewest)):
+    if not 0 < channels <= _MOST_CHANNELS or not (
+        rows := form.rows_in_a_chunk(count or use.batch, pixels, fewest)
+    ):
         return None
     for rounds_products in (False, True):
         sums = _ShiftedSums((rows, height, width, channels), window[:2], padding, rounds_products)
         if (compiled := form.checked(sums)) is not None:
-            return form.or_else(form.in_chunks(compiled, rows, [images], [weights]), otherwise)
+            return form.or_else(form.in_chunks(compiled, rows, [images], [weights]), use)
     return None

@@ -7,12 +7,14 @@ build of TensorFlow and on the processor, so each form must first give its bits 
 import abc
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics.ranges import limits
+from tfspeed.compiler.ir import Op
 from tfspeed.internals.graph import graphs
 
 # A call into XLA takes as long as a kernel does for a few thousand pixels. A chunk stays in the cache.
@@ -22,8 +24,17 @@ _ODD_NUMBERS = (1e-40, 0.0, -0.0, 1.0, -1.0, 0.5, 255.0, 2e-38, 1e-30, 3e38, -3e
 # Keeps a product from being fused with a sum, and constants from being regrouped.
 Rounded = Callable[[tf.Tensor], tf.Tensor]
 Compiled = Callable[..., list[tf.Tensor]]
-# Writes the op itself, for operands that a form does not cover.
-Otherwise = Callable[[], Sequence[tf.Tensor]]
+
+
+@dataclass(frozen=True)
+class Use:
+    """Describes an op where it stands, for the function that writes its form."""
+
+    op: Op
+    otherwise: Callable[
+        [], Sequence[tf.Tensor]
+    ]  # writes the op itself, for operands that a form does not cover
+    batch: int | None = None  # what an unknown first axis is likely to be
 
 
 class Form(abc.ABC):
@@ -96,7 +107,9 @@ def rows_in_a_chunk(count: int | None, pixels: int, fewest: int) -> int:
         return 0
     if count is not None and count * pixels <= 2 * _CHUNK_PIXELS:
         return count
-    return 1 << max((_CHUNK_PIXELS // pixels).bit_length() - 1, 0)
+    size = 1 << max((_CHUNK_PIXELS // pixels).bit_length() - 1, 0)
+    # Chunks that come out even need no padded copy.
+    return next((even for even in range(size, size // 2, -1) if (count or 0) % even == 0), size)
 
 
 def in_chunks(
@@ -119,10 +132,10 @@ def in_chunks(
     return [result[:count] if size > 1 else result, *map(tf.reduce_all, flags)]
 
 
-def or_else(results: Sequence[tf.Tensor], otherwise: Otherwise) -> tf.Tensor:
-    """Return a form's result, or that of `otherwise` where its flag says that it does not hold."""
+def or_else(results: Sequence[tf.Tensor], use: Use) -> tf.Tensor:
+    """Return a form's result, or the op's own where its flag says that it does not hold."""
     result, *flags = results
-    return graphs.rare_branch(flags[0], lambda: [result], otherwise)[0] if flags else result
+    return graphs.rare_branch(flags[0], lambda: [result], use.otherwise)[0] if flags else result
 
 
 def lacks_subnormals(numbers: tf.Tensor) -> tf.Tensor:

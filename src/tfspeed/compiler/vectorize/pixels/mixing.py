@@ -1,5 +1,6 @@
-"""Weigh each pixel's channels, as for a grey level. The kernel of a matrix product is slow on such short rows."""
+"""Weigh each pixel's channels, as for a grey level. A matrix product is slow on such short rows."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Op
+from tfspeed.compiler.ir import Function, Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded, Use
+from tfspeed.internals.graph import graphs
 
 _CHANNELS = 3
+_ROWS = (None, _CHANNELS)
 _FEWEST_PIXELS, _CHUNK = 1 << 14, 1 << 16
 
 
@@ -43,19 +46,27 @@ class _WeightedSum(Form):
             )
 
 
-def weighted(op: Op, _: Otherwise, pixels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
+def mixes_pixels(op: Op, function: Function) -> bool:
+    """Return whether a matrix product takes an image's pixels in a row, as `tensordot` lays them out."""
+    maker = function.producers.get(function.origin(op.inputs[0]))
+    return maker is not None and maker.type == "Reshape" and (maker.inputs[0].shape.rank or 0) > 2
+
+
+def weighted(use: Use, pixels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | None:
     """Return the result of a matrix product by its form, if it has one."""
     if pixels.dtype != tf.float32 or weights.shape != [_CHANNELS, 1]:
         return None
-    if (
-        op.attr("transpose_a")
-        or op.attr("transpose_b")
-        or not pixels.shape.is_compatible_with([None, _CHANNELS])
-    ):
+    if use.op.attr("transpose_a") or use.op.attr("transpose_b") or not pixels.shape.is_compatible_with(_ROWS):
         return None
-    # This fails as the kernel does, where the number of channels is not known and turns out wrong.
-    pixels = tf.ensure_shape(pixels, [None, _CHANNELS])
     if (count := pixels.shape[0]) is not None and count < _FEWEST_PIXELS:
         return None
-    compiled = form.checked(_WeightedSum(size := count if count and count < 4 * _CHUNK else _CHUNK))
-    return None if compiled is None else form.in_chunks(compiled, size, [pixels], [weights])[0]
+    if (
+        compiled := form.checked(_WeightedSum(size := count if count and count < 4 * _CHUNK else _CHUNK))
+    ) is None:
+        return None
+    # This fails as the kernel does, where the number of channels is not known and turns out wrong.
+    pixels = tf.ensure_shape(pixels, [count, _CHANNELS])
+    by_form = functools.partial(form.in_chunks, compiled, size, [pixels], [weights])
+    return (
+        by_form() if count else graphs.rare_branch(tf.shape(pixels)[0] > size // 2, by_form, use.otherwise)
+    )[0]

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Op
 from tfspeed.compiler.vectorize.pixels import form
-from tfspeed.compiler.vectorize.pixels.form import Form, Otherwise, Rounded
+from tfspeed.compiler.vectorize.pixels.form import Form, Rounded, Use
 
 _TYPES = (tf.uint8, tf.int32, tf.float32)
 _MOST_CHANNELS, _FEWEST_PIXELS = 8, 1 << 12
@@ -87,7 +86,7 @@ class _Warp(Form):
         return [tf.cast(result, self.dtype), holds]
 
     def _places(self, rounded: Rounded, transforms: tf.Tensor) -> Iterator[tf.Tensor]:
-        """Yield the column and then the row that each pixel of the results is read from, and a plane of ones."""
+        """Yield the column and the row that each pixel of the results is read from, and a plane of ones."""
         entries = [transforms[:, number, tf.newaxis, tf.newaxis] for number in range(8)]
         ys, xs = np.arange(self.size[0], dtype="float32")[:, None], np.arange(self.size[1], dtype="float32")
 
@@ -152,9 +151,9 @@ def _nearest(place: tf.Tensor) -> tf.Tensor:
     return tf.where(place < 0, -whole, whole)
 
 
-def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | None:
+def warped(use: Use, *operands: tf.Tensor) -> tf.Tensor | None:
     """Return the result of a projective transform by its form, if it has one."""
-    images, transforms = operands[:2]
+    op, (images, transforms) = use.op, operands[:2]
     size, filler = op.inputs[2].constant, operands[3] if len(operands) > 3 else tf.constant(0.0)
     if images.shape.rank != 4 or not images.shape[1:].is_fully_defined() or images.dtype not in _TYPES:
         return None
@@ -169,7 +168,10 @@ def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | No
     # The form copies the whole image, which a small result would not repay.
     if (pixels := math.prod(size.tolist())) * 16 < height * width:
         return None
-    rows, fill_mode = form.rows_in_a_chunk(count, pixels, _FEWEST_PIXELS), op.attr("fill_mode", b"CONSTANT")
+    rows, fill_mode = (
+        form.rows_in_a_chunk(count or use.batch, pixels, _FEWEST_PIXELS),
+        op.attr("fill_mode", b"CONSTANT"),
+    )
     if not 0 < rows * (height + 2 * _MARGIN) * (width + 2 * _MARGIN) < _MOST_INDICES:
         return None
     if count is not None and transforms.shape[0] not in (None, 1, count):
@@ -180,4 +182,4 @@ def warped(op: Op, otherwise: Otherwise, *operands: tf.Tensor) -> tf.Tensor | No
         return None
     # This fails as the kernel does, unless there is one transform or one for each image.
     each = tf.broadcast_to(transforms, [count or tf.shape(images)[0], 8])
-    return form.or_else(form.in_chunks(compiled, rows, [images, each], [filler]), otherwise)
+    return form.or_else(form.in_chunks(compiled, rows, [images, each], [filler]), use)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfspeed.compiler.ir.families import names
 from tfspeed.compiler.vectorize.call import Call, Result, each_reshaped, loop_over_examples, unbatchable
 from tfspeed.compiler.vectorize.pixels.colours import changed_colours
+from tfspeed.compiler.vectorize.pixels.form import Use
 from tfspeed.compiler.vectorize.rules.elementwise import same_op
 from tfspeed.compiler.vectorize.rules.shapes import merged, on_merged_first_axis, unmerged
 
@@ -85,7 +86,9 @@ def adjust_in_hsv(call: Call) -> Result:
         return same_op(call)
     in_a_loop = functools.partial(loop_over_examples, call)
     result = (
-        changed_colours(call.op, in_a_loop, call.stacked(0), call.stacked(1)) if call.rank(0) > 2 else None
+        changed_colours(Use(call.op, in_a_loop), call.stacked(0), call.stacked(1))
+        if call.rank(0) > 2
+        else None
     )
     return in_a_loop() if result is None else result
 
