@@ -230,7 +230,8 @@ class _TensorFlowSteps:
 
     def _first_runner(self) -> tuple[StepVariants, StepRunner]:
         built, feed = self._variants, self._tuner.feed
-        settings = self.start if self._loops_at_once and built.compiles_loops(feed) else StepSettings()
+        loops = self._loops_at_once and built.compiles_loops(feed) and not (self.fed and self.fed.is_late)
+        settings = self.start if loops else StepSettings()
         return built, built.runner(settings, self._step, feed, self._tuner.declining)
 
     def key(self) -> str:

@@ -77,6 +77,7 @@ class FedStart:
     shapes: list[str] = field(default_factory=list)
     usual_batch: Any = field(default=None, repr=False)
     runner: StepRunner | None = None
+    is_late: bool = False  # whether an epoch has been taken by others, for whom the step was compiled
     _compiling: threading.Thread | None = None
 
     @property
@@ -84,6 +85,7 @@ class FedStart:
         return self.runner is not None and self.runner.has_ended
 
     def begin_epoch(self) -> None:
+        self.is_late |= self.runner is None
         if self.runner is not None:
             self.runner.begin_epoch()
 
@@ -98,7 +100,7 @@ class FedStart:
         # This is the moment at which Keras traces its step, so an error here is the script's.
         trace = runner.step.trace_for(self.usual_batch)
         runner.loop_on(self.usual_batch, head_start=1)
-        if is_first and variants.model.jit_compile:
+        if is_first and not self.is_late and variants.model.jit_compile:
             with contextlib.suppress(Refusal):
                 self._compile_last_batch(variants, runner, trace)
         self.runner, runner.make_room = runner, runner.make_room and self._make_room

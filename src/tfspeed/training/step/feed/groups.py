@@ -14,8 +14,8 @@ from tfspeed.runtime.device_memory import HOST
 _MOST_BYTES, LARGEST_GROUP = 128 << 20, 256
 # A batch of which fewer fit in a group takes so long that a loop saves nothing.
 _SMALLEST_GROUP = 8
-# One is used, one copied for a loop, two wait and one is being made.
-GROUPS_AT_ONCE = 5
+# Besides those that wait, one is used, one is copied for a loop and one is being made.
+GROUPS_AHEAD, _OTHER_GROUPS = 3, 3
 
 
 def accelerator_of(model: keras.Model) -> str | None:
@@ -28,10 +28,14 @@ def accelerator_of(model: keras.Model) -> str | None:
     return found.pop() if device_memory.accelerator_of(tf.identity(0.0)) in found else None
 
 
+def group_bytes(device: str) -> int:
+    """Return the most that a group may hold, so that all of them take half the device's budget at most."""
+    return min(_MOST_BYTES, device_memory.budget(device) // (2 * (GROUPS_AHEAD + _OTHER_GROUPS)))
+
+
 def group_size(batch: Any, device: str) -> int:
     """Return how many such batches are held and stepped through at once. It is a power of two."""
-    most = min(_MOST_BYTES, device_memory.budget(device) // (2 * GROUPS_AT_ONCE))
-    count = min(most // max(device_memory.bytes_of(batch), 1), LARGEST_GROUP)
+    count = min(group_bytes(device) // max(device_memory.bytes_of(batch), 1), LARGEST_GROUP)
     return 1 << count.bit_length() - 1 if count >= _SMALLEST_GROUP else 1
 
 

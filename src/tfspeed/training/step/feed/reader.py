@@ -6,6 +6,7 @@ import collections
 import contextlib
 import contextvars
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,13 @@ from tfspeed.experiment.budget import is_searching
 from tfspeed.failures import Guard
 from tfspeed.runtime import device_memory
 from tfspeed.runtime.device_memory import HOST
-from tfspeed.training.step.feed.groups import Group, group_size, spec_of
+from tfspeed.training.step.feed.groups import GROUPS_AHEAD, Group, group_bytes, group_size, spec_of
 
 if TYPE_CHECKING:
     from tfspeed.training.step.feed.split import SplitPipeline
 
-_GROUPS_AHEAD = 2
+_LEAST_AHEAD, _MOST_AHEAD = 2, 64  # groups, which may be single batches of any size
+_LEAST_FILLING_SECONDS = 0.005  # Ten times what a group costs, however small it is.
 _POLL_SECONDS, _SECONDS_TO_END = 0.02, 5.0
 
 
@@ -82,7 +84,8 @@ class Reader:
         self._ready: collections.deque[Group | BaseException] = collections.deque()
         self._changed = threading.Condition()
         self._is_awaited = self._is_ended = False
-        self._asked = 0
+        self._asked = self._bytes = 0
+        self._most_bytes = (GROUPS_AHEAD - 1) * group_bytes(packer.device)
         run = contextvars.copy_context().run
         self._thread = threading.Thread(
             target=run, args=(self._run, iterator, start), name="tfspeed-feed", daemon=True
@@ -99,6 +102,7 @@ class Reader:
             if isinstance(found := self._ready[0], BaseException):
                 raise found
             self._ready.popleft()
+            self._bytes -= device_memory.bytes_of(found.tensors)
             self._changed.notify_all()
             return found
 
@@ -117,14 +121,14 @@ class Reader:
             self._put([error])
 
     def _read(self, iterator: Iterator[Any], step: int) -> None:
-        kind, kept = "", list[Any]()
+        kind, kept, due = "", list[Any](), 0.0
 
         def hand_on() -> None:
-            nonlocal step, kept
+            nonlocal step, kept, due
             batches, kept = kept, []
             if batches and not self._is_ended:
                 self._put(self._packer.groups(step, kind, batches, self._split))
-                step += len(batches)
+                step, due = step + len(batches), time.perf_counter() + _LEAST_FILLING_SECONDS
 
         try:
             for number in range(self.stop - step):
@@ -135,7 +139,8 @@ class Reader:
                     hand_on()
                 kind, kept = its_kind, [*kept, part]
                 # The device must not stand idle while a group is filled.
-                if len(kept) >= self._packer.size or (self._is_awaited and not self._ready):
+                is_due = self._is_awaited and not self._ready and time.perf_counter() >= due
+                if is_due or len(kept) >= self._packer.size:
                     hand_on()
         finally:
             hand_on()
@@ -146,12 +151,16 @@ class Reader:
             while not self._is_ended and not (self._is_awaited and not self._ready):
                 # A search may end while the first step compiles, and its result reads all before it again.
                 awaits_a_search = number and self._asked <= 1 and is_searching()
-                if len(self._ready) < _GROUPS_AHEAD and not awaits_a_search:
+                if self._has_room() and not awaits_a_search:
                     break
                 self._changed.wait(_POLL_SECONDS)
             return not self._is_ended
 
+    def _has_room(self) -> bool:
+        return len(self._ready) < _LEAST_AHEAD or (len(self._ready) < _MOST_AHEAD and self._bytes < self._most_bytes)
+
     def _put(self, items: Sequence[Group | BaseException]) -> None:
         with self._changed:
             self._ready.extend(items)
+            self._bytes += device_memory.bytes_of([item.tensors for item in items if isinstance(item, Group)])
             self._changed.notify_all()
