@@ -23,6 +23,7 @@ from support.transfer import (
 
 import tfspeed
 from tfspeed.compiler.analysis.target import TargetMachine
+from tfspeed.internals.keras import step_traces
 from tfspeed.training.frozen.on_tensorflow import sources
 
 Dataset = tf.data.Dataset
@@ -46,7 +47,7 @@ def made(monkeypatch):
 
 def test_each_outcome_of_a_flip_is_kept_and_short_batches_and_validation_share_the_work():
     def job():
-        model = classifier(layers.RandomFlip("horizontal"))
+        model = classifier(layers.RandomFlip("horizontal"), metrics=["accuracy"])
         return fit(model, epochs=6, validation_data=(X[:6] + 1, Y[:6]), class_weight={0: 1.0, 1: 2.0})
 
     [decision] = compared(job)
@@ -214,6 +215,14 @@ def test_a_python_loader_is_keyed_by_its_contents_and_left_once_nothing_recurs()
     [decision] = compared(job)
     assert decision.reason.startswith("in training, the frozen layers run in every step: hardly any example")
     assert runs(*compared(lambda: fit(classifier(), Loader(0)))) == [COUNT]
+
+
+def test_the_backbone_is_traced_once_where_keras_would_trace_it_again_for_new_variables():
+    model = classifier()
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    with tfspeed.enable(quiet=True):
+        fit(model, *WHOLE, batch_size=BATCH)
+    assert step_traces.step_function(model.train_function).experimental_get_tracing_count() == 1
 
 
 def test_a_step_of_xla_gets_the_same_draws():

@@ -17,7 +17,9 @@ from tfspeed.training.frozen.rows import FEATURES, Dialect, Node, Origin, RowAna
 
 _MOST_CHOICES = 2  # draws with two outcomes each
 _KEPT_BYTES_A_SECOND = 3e9  # to gather features and hand them to a step
-TOO_CHEAP = Refusal("cheap-layers", "they take too little time for a look-up of their results to pay")
+TOO_CHEAP = Refusal(
+    "cheap-layers", "up to the first draw or trained weight, they cost too little for a look-up to pay"
+)
 
 
 @dataclass(frozen=True)
@@ -150,9 +152,10 @@ def _why_not_more(analysis: RowAnalysis) -> Refusal:
             continue
         where = f" in {node.layer}" if node.layer else ""
         others = [each for each in map(analysis.origin, node.inputs) if Origin.ROWS not in each]
+        if any(each & (Origin.SEEDS | Origin.LATE) for each in others) and _branches(analysis):
+            return TOO_CHEAP
         if any(Origin.LATE in each for each in others):
-            reason = f"they come after an op{where} that trains or draws"
-            return TOO_CHEAP if _branches(analysis) else Refusal("not-repeatable", reason)
+            return Refusal("not-repeatable", f"they come after an op{where} that trains or draws")
         if any(Origin.SEEDS in each for each in others) or Origin.LATE not in origin:
             return Refusal("not-repeatable", f"the random draws{where} give them new input in every epoch")
         return Refusal("unlisted-op", f"an op{where} is not known to treat each example on its own")

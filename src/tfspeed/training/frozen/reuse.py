@@ -163,7 +163,7 @@ class FeatureReuse:
             return JittedSteps(self._model, self._kind, function)
         from tfspeed.training.frozen.on_tensorflow.steps import TracedSteps
 
-        return TracedSteps(self._model, function, self.reader.spec)
+        return TracedSteps(self._model, self._kind, function, self.reader.spec)
 
     def _plan_ahead(self, steps: CuttableSteps) -> None:
         """Cut the step before Keras starts its iterator, so that it can be one which makes no input."""

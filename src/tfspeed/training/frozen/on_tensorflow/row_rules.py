@@ -198,7 +198,9 @@ class TensorFlowOps:
         if op.type == "BroadcastTo":
             sizes = zip(op.outputs[0].shape[1:], op.inputs[0].shape[1:], strict=True)
             times = Value.of([1, *(new // old for new, old in sizes)], tf.int32)
-            return Op("Tile", (op.inputs[0], times), op.outputs).with_attrs(T=op.outputs[0].dtype, Tmultiples=tf.int32)
+            return Op("Tile", (op.inputs[0], times), op.outputs).with_attrs(
+                T=op.outputs[0].dtype, Tmultiples=tf.int32
+            )
         return op.with_attrs(shape=op.outputs[0].shape) if op.type == "EnsureShape" else op
 
 

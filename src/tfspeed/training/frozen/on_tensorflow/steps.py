@@ -1,5 +1,6 @@
 """Cut Keras's own trace of a step. None of the script's Python runs more often than it would have."""
 
+import contextlib
 import itertools
 import uuid
 import weakref
@@ -11,11 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfspeed.adapters import step_effects
+from tfspeed.adapters.train_function import StepKind
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.read import read
 from tfspeed.internals.graph import flat_calls, graphs
-from tfspeed.internals.keras import frozen_weights, step_traces
+from tfspeed.internals.keras import early_build, frozen_weights, step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.training.frozen.batches import Absent
 from tfspeed.training.frozen.cut import Rates, choose_cut
@@ -39,15 +42,10 @@ class _TracedPart(FrozenPart):
     ) -> None:
         # Keras compiles a grouped convolution in any step.
         super().__init__(name, is_compiled or any(b.compiled for op in function.all_ops() for b in op.bodies))
-        self._trace = traced_anew(function, is_compiled)
-
-        def values() -> list[tf.Tensor]:
-            return [tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in variables]
-
-        self._values = tf.function(values, autograph=False).get_concrete_function()
+        self._trace, self._variables = traced_anew(function, is_compiled), variables
 
     def weights(self, given: Sequence[Any]) -> Sequence[Any]:
-        return flat_calls.call(self._values, [])
+        return flat_calls.values_of(self._variables)
 
     def address(self, array: Any) -> int:
         # TensorFlow writes a variable in place only if nobody else holds its buffer.
@@ -78,10 +76,10 @@ def _called(trace: Any, positions: Sequence[int], parts: Sequence[Any], rows: in
 class TracedSteps:
     """The `CuttableSteps` of a train or test function of Keras's on TensorFlow."""
 
-    def __init__(self, model: keras.Model, function: Any, spec: Any) -> None:
+    def __init__(self, model: keras.Model, kind: StepKind, function: Any, spec: Any) -> None:
         if not step_traces.has_traces(function) or tf.config.functions_run_eagerly():
             raise Refusal("eager", "the script runs its steps eagerly")
-        self._model, self.steps_per_call = model, model.steps_per_execution
+        self._model, self._kind, self.steps_per_call = model, kind, model.steps_per_execution
         self._step = KerasStep(function, spec, self.steps_per_call)
         self._cuts: dict[Any, CutStep | Refusal] = step_traces.side_table(function, CutStep, {})
         self.is_accelerated = bool(tf.config.get_visible_devices("GPU"))
@@ -103,6 +101,7 @@ class TracedSteps:
         zeros = tf.nest.map_structure(_zeros_like, batch)
         in_graph = self.steps_per_call != 1 or step_traces.reads_in_graph(self._step.train_function)
         try:
+            self._spare_a_trace(zeros)
             trace = self._step.trace_for(self._step.spec if in_graph else zeros)
         except Exception as error:  # The script's own mistake, which its step will raise as it would have.
             raise Refusal("cannot-trace", "the step cannot be traced") from error
@@ -119,6 +118,14 @@ class TracedSteps:
         if isinstance(found := self._cuts[trace], Refusal):
             raise found.at(None)
         return found
+
+    def _spare_a_trace(self, batch: Any) -> None:
+        if self._step.function.experimental_get_tracing_count():
+            return
+        # Only Keras's own code is known to do the same whether it is traced once or twice.
+        with contextlib.suppress(Refusal):
+            step_effects.require_only_keras(self._model)
+            early_build.build_for_step(self._model, batch, self._kind == "train")
 
     def _cut(self, trace: Any, positions: Sequence[int], rows: int, room: float) -> CutStep:
         function = _copyable(trace)
