@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from support.fuzzing import random_rows
 from support.fuzzing.random_arithmetic import SHAPES, late_oddities, odd_numbers
 from support.fuzzing.random_arithmetic import arithmetic as random_arithmetic
 from support.fuzzing.random_functions import random_function
@@ -318,10 +319,12 @@ KINDS = (of_stages, of_rows, *(of_floats, of_floats, of_integers) * 3)
 
 def has_state(seed):
     """Whether the pipeline's next epoch may differ from its first."""
-    return KINDS[seed % len(KINDS)] is of_stages
+    return seed >= 0 and KINDS[seed % len(KINDS)] is of_stages
 
 
 def pipeline(seed):
+    if seed < 0:
+        return random_rows.pipeline(-seed)
     dice = random.Random(seed)
     dataset = KINDS[seed % len(KINDS)](seed, dice)
     return with_options(dataset, dice) if dice.random() < 0.3 else dataset
