@@ -43,6 +43,7 @@ PASSES = (
     PassEntry("batch-loop", "batching", saves_work=True, stepping_stone=True),
     PassEntry("chunk-map", "batching", saves_work=True, stepping_stone=True),
     PassEntry("batch-map", "batching", saves_work=True, stepping_stone=True),
+    PassEntry("join-rows", "varying", saves_work=True, stepping_stone=True),
     PassEntry("gather-rows", "batching", saves_work=True, stepping_stone=True),
     PassEntry("chunk-choices", "batching", saves_work=True, stepping_stone=True),
     PassEntry("shuffle-small", "pruning", saves_work=True, preparatory=True),

@@ -83,6 +83,7 @@ PIPELINES = {
     "batch-loop": lambda: slices(ROWS).map(lambda x: tf.map_fn(tf.negative, tf.tile(x, [8]))),
     "chunk-map": lambda: slices(range(8)).filter(lambda n: n > 2),
     "batch-map": lambda: slices(ROWS).map(tf.reduce_max).shuffle(8).batch(4),
+    "join-rows": lambda: Dataset.range(8).map(tf.range).unbatch().batch(4),
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),
     "chunk-choices": lambda: Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(3)], seed=1),
     "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
