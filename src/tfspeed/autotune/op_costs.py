@@ -26,6 +26,7 @@ from tfspeed.machine.cpu import usable_cores
 _SMALL = 256  # numbers, on which a simple op costs no more than reading the clock
 _MOST_OPS = 1 << 14  # that one key of the table tells apart; its other bits are the time
 _OUTLIER = 4  # times an op's median, from which on its thread must have been held up
+_TIME_SLICE = 3e-3  # seconds, after which a busy machine gives another thread its turn
 _numbers = itertools.count()
 
 
@@ -104,19 +105,28 @@ def costs_of_ops(end: Stage, prober: Prober, seconds: float, most: int = 200) ->
     clock, options, stopwatch = OpClock(), tf.data.Options(), Stopwatch(seconds, most=most)
     # With more threads than cores, an op would be charged with the turns of others.
     options.threading.private_threadpool_size = usable_cores()
+    options.threading.max_intra_op_parallelism = 1
+    used = time.process_time()
     try:
         with contextlib.suppress(tf.errors.OpError):
             elements = datasets.flat_iterator(prober.for_profiling(end, clock.timed).with_options(options))
             collections.deque(stopwatch.over(elements), maxlen=0)
             del elements
     finally:
-        laps = clock.laps()
+        laps = _without_waits(clock.laps(), time.process_time() - used)
     weights = {stage: (batch_size(end) or 1) / (batch_size(stage) or 1) for stage in walk(end)}
     return {
         op: taken * weight
         for stage, weight in weights.items()
         for op, taken in seconds_of_ops(stage, laps, weight * max(len(stopwatch.laps), 1)).items()
     }
+
+
+def _without_waits(laps: Mapping[object, list[float]], cpu_seconds: float) -> dict[object, list[float]]:
+    """Shorten the laps of long ops, none of which is free of the turns of other processes."""
+    running = min(cpu_seconds / (sum(map(sum, laps.values())) or 1), 1)
+    is_long = {op for op, each in laps.items() if statistics.median_low(each) > _TIME_SLICE}
+    return {op: [lap * running for lap in each] if op in is_long else each for op, each in laps.items()}
 
 
 def _typical(laps: Sequence[float]) -> float:

@@ -171,6 +171,7 @@ class _Probe:
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
         self._handles = {key: variable.handle for key, variable in variables.items()}
         self.caches, self._is_crowded = caches, _threads_of(root) > usable_cores()
+        self.has_variables = bool(variables)
         self.dataset = datasets.with_spec(self._copy(root), root.spec, variables)
 
     def _copy(self, stage: Stage) -> tf.data.Dataset:

@@ -8,13 +8,14 @@ from collections.abc import Generator
 from tfspeed.autotune.probe import Prober, recurring_examples, require_room_for
 from tfspeed.autotune.timing import Reading, readings
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir.stages import Stage, caches_in
+from tfspeed.compiler.ir.stages import Map, Stage, caches_in, walk
 from tfspeed.internals.data import datasets
 from tfspeed.machine import cgroups
 from tfspeed.machine.cpu import allowed_cores, usable_cores
 
 LEAST_WINDOW, _MOST_WINDOW = 0.04, 0.08  # seconds for one sample, after its first element
 _QUOTA_PERIOD = 0.1  # seconds, in each of which Linux grants a quota anew
+_MOST_AT_ONCE = 16  # calls, with which AUTOTUNE starts
 _BUSY = 0.9  # of the cores
 _LONGEST_PAUSE = 0.01  # seconds, after which an iterator has worked ahead of its reader
 
@@ -28,6 +29,9 @@ class ProbeTimer:
         self._running: Generator[Reading, None, None] | None = None
         self._paused_at = -math.inf
         self.samples: list[float] = []
+        # Batches that are made side by side arrive together, so a stretch must hold them all.
+        in_parallel = any(isinstance(s, Map) and s.parallel and batch_size(s.source) for s in walk(end))
+        self._at_once = min(usable_cores(), _MOST_AT_ONCE) if in_parallel else 1
         # The first iterator pays for tf.data's own graph rewrites, for compiling and for filling caches.
         # A file gets its stamp when it is read for the second time.
         reads_files = any(op.type == "ReadFile" for cache in caches_in(end) for op in cache.body.ops)
@@ -47,19 +51,20 @@ class ProbeTimer:
     def sample(self) -> float:
         """Return the seconds for each element, from a short reading of an iterator of its own."""
         try:
-            return self.next_sample(min(max(self._budget.seconds / 100, LEAST_WINDOW), _MOST_WINDOW))
+            return self._next(min(max(self._budget.seconds / 100, LEAST_WINDOW), _MOST_WINDOW), 1)
         finally:
             self.stop()
 
     def next_sample(self, window: float) -> float:
         """Return another sample from the iterator that gave the last one. It works on until `stop`."""
+        return self._next(window, self._at_once)
+
+    def _next(self, window: float, elements: int) -> float:
         if self._budget.clock() - self._paused_at > _LONGEST_PAUSE:
             self.stop()
         if self._running is None or (reading := next(self._running, None)) is None:
             window = window if math.isinf(self._quota) else max(window, _QUOTA_PERIOD)
-            self._running = readings(
-                self._start, window, self._budget, self._budget.seconds / 5, 1, self._quota
-            )
+            self._running = readings(self._start, window, self._budget, math.inf, 1 + elements, self._quota)
             reading = next(self._running)
         self._paused_at = self._budget.clock()
         self._busy_cores.append(reading.busy_cores)

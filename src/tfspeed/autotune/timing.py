@@ -38,7 +38,7 @@ def readings(
     quota: float = math.inf,
     cpu_clock: Callable[[], float] = time.process_time,
 ) -> Generator[Reading, None, None]:
-    """Time one stretch of `window` seconds after another. The first has `least` elements at least.
+    """Time one stretch of `window` seconds after another, each with at least `least - 1` elements or one.
 
     tf.data prepares its functions when the first element is asked for, which can take longer than the
     window. So that wait belongs to the start of the epoch, unless it takes `slow_seconds` and stands for all.
@@ -66,7 +66,10 @@ def readings(
                 start = making.seconds + max(sum(laps) - len(laps) * each, 0) if start is None else start
                 busy_cores = used / stopwatch.seconds if stopwatch.seconds else 0
                 yield Reading(max(each, used / quota / stopwatch.steps), start, 0, busy_cores)
-                stopwatch, used = Stopwatch(stopwatch.window, clock=budget.clock), cpu_clock()
+                stopwatch, used = (
+                    Stopwatch(stopwatch.window, stopwatch.least, clock=budget.clock),
+                    cpu_clock(),
+                )
     except (StopIteration, tf.errors.OpError) as end:
         if not laps:
             raise Refusal("no-data", "the pipeline gave no elements") from end

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfspeed.autotune.comparisons import comparison_name
 from tfspeed.autotune.probe import Prober, require_room_for
-from tfspeed.compiler.ir import Batch, Kind, Stage, walk
+from tfspeed.compiler.ir import Batch, Kind, Map, Stage, walk
 from tfspeed.compiler.ir.stages import tagged
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
@@ -91,7 +91,9 @@ class Verifier:
         try:
             _require_same_run(written[0].spec, self._expected[key], self._read(copy.dataset, most))
             if copy.caches:
-                warm = self._prober.for_comparing(rewritten[0], samples, copy.caches)
+                # A new iterator is enough, unless a variable or a shuffle has moved on.
+                starts_anew = all(isinstance(s, Map | Batch) for s in rewritten) and not copy.has_variables
+                warm = copy if starts_anew else self._prober.for_comparing(rewritten[0], samples, copy.caches)
                 _require_same_run(written[0].spec, self._expected[key], self._read(warm.dataset, most))
         finally:
             for cache in copy.caches.values():

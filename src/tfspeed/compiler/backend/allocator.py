@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfspeed.compiler.analysis.caching.identity import has_handles, identity
 from tfspeed.compiler.backend.cache_lookup import LookUpWriter
 from tfspeed.compiler.ir import Function, Op, Stage, Value, edit, function_effect
+from tfspeed.compiler.ir.copies import renewed
 from tfspeed.compiler.ir.ops import (
     ENTRY_OVERHEAD,
     LIVE_EPOCHS,
@@ -90,7 +91,7 @@ class Allocator:
         captured = [Value(t.dtype, t.shape, captured=handles.get(id(t), t)) for t in captures]
         # Inlined, since a call is placed and optimized for each iterator, which outlasts a short epoch.
         # Each position of a pair has the same look-up, and a function can hold an op only once.
-        ops, results = edit.applied(_copied(look_up), [*op.inputs, *captured])
+        ops, results = edit.applied(renewed(look_up), [*op.inputs, *captured])
         ended = Op("IdentityN", results, op.outputs, done=op.done).with_attrs(T=[v.dtype for v in results])
         return [*(replace(inner, after=inner.after | op.after) for inner in ops), ended]
 
@@ -139,21 +140,6 @@ class Allocator:
         dataset = tf.data.Dataset.from_generator(generator, output_signature=flat)
         python_calls.hold(loader.token, dataset)
         return datasets.with_spec(dataset, stage.spec)
-
-
-def _copied(function: Function) -> Function:
-    values = {value: replace(value) for value in function.producers if not value.given}
-    ends = {op.done: object() for op in function.ops}
-    ops = tuple(
-        replace(
-            edit.rewired(op, values),
-            outputs=tuple(values.get(value, value) for value in op.outputs),
-            done=ends[op.done],
-            after=frozenset(ends.get(earlier, earlier) for earlier in op.after),
-        )
-        for op in function.ops
-    )
-    return Function(function.arguments, ops, tuple(values.get(value, value) for value in function.results))
 
 
 def _look_up(

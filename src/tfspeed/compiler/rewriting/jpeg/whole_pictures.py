@@ -3,22 +3,26 @@
 All the windows of one file share its picture, also those inside branches.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
+from tfspeed.compiler.ir.copies import renewed
 from tfspeed.compiler.ir.ops import SKIPPABLE
+from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.rewriting.chain import Chain
 from tfspeed.compiler.rewriting.jpeg import markers, pixels
 from tfspeed.internals.graph import graphs
 
 _SETTINGS = ("channels", "dct_method", "try_recover_truncated", "acceptable_fraction")
 
-# A file's contents, and the settings with which it is decoded.
-_Decoding = tuple[Value, tuple[tuple[str, object], ...]]
+_CONTENTS, _WINDOW = tf.TensorSpec([], tf.string), tf.TensorSpec([4], tf.int32)
+
+_Settings = tuple[tuple[str, object], ...]
+_Decoding = tuple[Value, _Settings]  # a file's contents, and how they are decoded
 
 
 def with_whole_pictures(chain: Chain, recurring: Collection[Value], cacheable: Collection[Op]) -> Chain:
@@ -32,8 +36,8 @@ def with_whole_pictures(chain: Chain, recurring: Collection[Value], cacheable: C
         # A file that some path leaves unread may be one that cannot be decoded.
         for decoding in (each for each in wanted if each[0] in recurring and each in sure):
             if decoding not in pictures:
-                opening, pictures[decoding] = _opened(decoding, op)
-                added += opening
+                opening, pictures[decoding] = edit.applied(renewed(_opening(decoding[1])), decoding[:1])
+                added += (replace(new, traceback=op.traceback) for new in opening)
         added += _cropping(op, pictures) if wanted else [op]
         placed.update(dict.fromkeys(added, chain.stage_indices[op]))
     if not pictures:
@@ -66,16 +70,29 @@ def _decodings_of_branch(op: Op, body: Function, on_every_path: bool) -> Iterato
         yield from ((operands[v], how) for v, how in _decodings(inner, on_every_path) if v in operands)
 
 
-def _opened(decoding: _Decoding, model: Op) -> tuple[list[Op], Sequence[Value]]:
+@functools.cache  # Tracing takes a third of a second, and each pass over a chain would do it again.
+def _opening(settings: _Settings) -> Function:
     def body(contents: tf.Tensor) -> list[tf.Tensor]:
         def picture() -> pixels.Picture:
-            return pixels.picture_of(contents, dict(decoding[1]))
+            return pixels.picture_of(contents, dict(settings))
 
         return graphs.rare_branch(markers.starts_like_a_jpeg(contents), picture, pixels.no_picture)
 
-    ops, picture = edit.spliced(body, decoding[:1])
-    marked = (op.with_attrs(**{SKIPPABLE: True}) if op.bodies else op for op in ops)
-    return [replace(op, traceback=model.traceback) for op in marked], picture
+    function = trace(body, [_CONTENTS])
+    return replace(
+        function, ops=tuple(op.with_attrs(**{SKIPPABLE: True}) if op.bodies else op for op in function.ops)
+    )
+
+
+@functools.cache
+def _cutting(settings: _Settings) -> Function:
+    def body(contents: tf.Tensor, window: tf.Tensor, *picture: tf.Tensor) -> list[tf.Tensor]:
+        def as_written() -> list[tf.Tensor]:
+            return [tf.raw_ops.DecodeAndCropJpeg(contents=contents, crop_window=window, **dict(settings))]
+
+        return [pixels.window_from(pixels.Picture(*picture), window, as_written)]
+
+    return trace(body, [_CONTENTS, _WINDOW, *(value.spec for value in _opening(settings).results)])
 
 
 def _cropping(op: Op, pictures: Mapping[_Decoding, Sequence[Value]]) -> list[Op]:
@@ -87,10 +104,7 @@ def _cropping(op: Op, pictures: Mapping[_Decoding, Sequence[Value]]) -> list[Op]
         changed = op.with_bodies(lambda body: _branch_with_pictures(op, body, {e: pictures[e] for e in used}))
         return [replace(changed, inputs=inputs).with_attrs(Tin=[value.dtype for value in inputs[1:]])]
 
-    def body(contents: tf.Tensor, window: tf.Tensor, *picture: tf.Tensor) -> list[tf.Tensor]:
-        return [pixels.window_from(pixels.Picture(*picture), window, lambda: emit(op, [contents, window])[1])]
-
-    ops, [image] = edit.spliced(body, (*op.inputs, *pictures[used[0]]))
+    ops, [image] = edit.applied(renewed(_cutting(used[0][1])), (*op.inputs, *pictures[used[0]]))
     last = replace(edit.identity(image, op.outputs[0]), done=op.done)
     return [replace(new, after=new.after | op.after, traceback=op.traceback) for new in (*ops, last)]
 
