@@ -1,6 +1,6 @@
 """All passes at once, with no verifier behind them, on pipelines composed at random.
 
-Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other pipelines.
+Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other pipelines. Negative ones vary in length.
 """
 
 import gc
@@ -16,7 +16,7 @@ from support.pipelines import DIRECT, apply, parts
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.settings import REWRITES
 
-SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:132").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "-5:132").split(":")))
 ONCE_FAILED = () if "TFSPEED_TEST_SEEDS" in os.environ else (106781, 109582)
 TRIES_OF_THE_ORIGINAL = 30
 
