@@ -75,13 +75,13 @@ def test_a_batch_takes_an_amount_for_each_example_without_a_loop():
     assert has_loop(adjusted, pictures[:, :3, :3], amounts)
 
 
-@pytest.mark.parametrize(("window", "padding"), [((1, 9), "SAME"), ((4, 3), "SAME"), ((9, 8), "VALID")])
+@pytest.mark.parametrize(("window", "padding"), [((6, 5), "SAME"), ((9, 8), "VALID")])
 def test_a_filter_keeps_its_bits(window, padding):
     weights = np.tile(noise(5, *window, 1, 1), (3, 1))
     # These two are left to the kernel.
     weights[3, 0, 0], weights[4, 0, 1, 2] = np.inf, 0.25
     written = slices(PICTURES[[0, 1, 2, 0, 0]], weights).map(
-        lambda x, w: tf.nn.depthwise_conv2d(x[None], w, [1] * 4, padding)
+        lambda x, w: tf.nn.depthwise_conv2d(tf.stack([x, -x]), w, [1] * 4, padding)
     )
     assert_same_bits(written, "DepthwiseConv2dNative")
 

@@ -3,6 +3,7 @@
 A kernel adds up its taps in order. oneDNN's round each product together with its sum, and Eigen's do not.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from tfspeed.compiler.vectorize.pixels import form
 from tfspeed.compiler.vectorize.pixels.form import Form, Rounded, Use
 
 _MOST_CHANNELS = 8
-_FEWEST_PRODUCTS = 1 << 17  # for each channel
-# XLA's time to compile grows with the taps that are written out. With more, it loops over their rows.
-_MOST_UNROLLED = 64
+# Products for each channel, from which on the form beats a kernel.
+_FEWEST_FOR_EIGEN, _FEWEST_FOR_ONEDNN = 1 << 15, 1 << 19
+# XLA makes slow code of many taps in one sweep, so a loop takes a few rows of them at a time.
+_MOST_UNROLLED, _LONGEST_SIDE = 12, 64
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,16 @@ class _ShiftedSums(Form):
                 total += rounded(product) if self.rounds_products else product
             return total
 
-        def with_row(row: tf.Tensor, total: tf.Tensor, source: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def with_rows(row: tf.Tensor, total: tf.Tensor, source: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            total = with_taps(total, source, tf.slice(shared, [row, 0], [step, wide]))
             # The rows move up, since a slice at a place that is not known is read number by number.
-            return row + 1, with_taps(total, source, shared[row][tf.newaxis]), tf.roll(source, -1, 1)
+            return row + step, total, tf.pad(source[:, step:], [[0, 0], [0, step], [0, 0]])
 
-        shared, total = weights[:, :, 0, 0], rounded(tf.zeros(size))
-        if tall * wide > _MOST_UNROLLED:
-            total = tf.while_loop(lambda row, *_: row < tall, with_row, (0, total, rows))[1]
-        else:
-            total = with_taps(total, rows, shared)
+        shared, total, step = weights[:, :, 0, 0], rounded(tf.zeros(size)), max(_MOST_UNROLLED // wide, 1)
+        looped = tall - tall % step if tall > step else 0
+        if looped:
+            _, total, rows = tf.while_loop(lambda row, *_: row < looped, with_rows, (0, total, rows))
+        total = with_taps(total, rows, shared[looped:])
         holds = tf.math.is_finite(weights) & tf.equal(weights, weights[:, :, :1])
         return [tf.reshape(total, [count, height, width, channels]), tf.reduce_all(holds)]
 
@@ -84,18 +87,27 @@ def filtered(use: Use, images: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | Non
         return None
     (count, height, width, channels), window = images.shape, tuple(weights.shape)
     if not (
-        0 < window[0] <= height
-        and 0 < window[1] <= min(width, _MOST_UNROLLED)
+        0 < window[0] <= min(height, _LONGEST_SIDE)
+        and 0 < window[1] <= min(width, _LONGEST_SIDE)
         and window[2:] == (channels, 1)
     ):
         return None
-    pixels, fewest = height * width, _FEWEST_PRODUCTS // math.prod(window[:2])
-    if not 0 < channels <= _MOST_CHANNELS or not (
-        rows := form.rows_in_a_chunk(count or use.batch, pixels, fewest)
-    ):
+    taps, rounds_products = math.prod(window[:2]), _rounds_products()
+    fewest = (_FEWEST_FOR_EIGEN if rounds_products else _FEWEST_FOR_ONEDNN) // taps
+    rows = form.rows_in_a_chunk(count or use.batch, height * width, fewest)
+    if not rows or not 0 < channels <= _MOST_CHANNELS:
         return None
-    for rounds_products in (False, True):
-        sums = _ShiftedSums((rows, height, width, channels), window[:2], padding, rounds_products)
-        if (compiled := form.checked(sums)) is not None:
-            return form.or_else(form.in_chunks(compiled, rows, [images], [weights]), use)
-    return None
+    sums = _ShiftedSums((rows, height, width, channels), window[:2], padding, rounds_products)
+    compiled = form.checked(sums)
+    return None if compiled is None else form.or_else(form.in_chunks(compiled, rows, [images], [weights]), use)
+
+
+@functools.cache
+def _rounds_products() -> bool:
+    """Return whether the kernel that a function runs here rounds a product before it adds it."""
+    # The second product is 1 + 2**-11 + 2**-24, and the first takes all but its last bit away.
+    images, weights = np.reshape([1, 1 + 2**-12], [1, 1, 2, 1]), np.reshape([-1 - 2**-11, 1 + 2**-12], [1, 2, 1, 1])
+    with tf.init_scope(), tf.device("/CPU:0"):
+        operands = [tf.constant(np.repeat(each, 3, axis), tf.float32) for each, axis in ((images, 3), (weights, 2))]
+        kernel = tf.function(_ShiftedSums((), (), b"VALID", False).kernel, autograph=False)
+        return not tf.executing_eagerly() or not np.any(kernel.get_concrete_function(*operands)(*operands))
