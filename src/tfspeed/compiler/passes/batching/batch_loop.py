@@ -28,7 +28,7 @@ from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
 _LEAST_ITERATIONS = 16  # that repay the further ops of the batched form
-_LEAST_OPS, _SCANNED_AT_ONCE = 6, 256
+_LEAST_OPS, _SCANNED_AT_ONCE = 6, 128
 
 
 def batch_loop(stage: Stage, facts: Facts) -> Proposals:

@@ -24,6 +24,7 @@ from tfspeed.internals.data import datasets
 
 _USUAL_SIZE, _CHUNK_BYTES = 256, 16 << 20
 _OPS_WORTH_A_STAGE = 24
+_MOST_ROWS = 128  # in a chunk; a row may be a whole book
 
 
 def chunk_map(stage: Stage, facts: Facts) -> Proposals:
@@ -51,10 +52,11 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
         return
 
     chain = chains.chain_of(stages)
+    has_rows = not all(part.shape.is_fully_defined() for part in datasets.flat_specs(stage.spec))
     size = _chunk_size(chain.function, later.batch)
+    size = min(size, _MOST_ROWS) if has_rows else size
     per_example = chains.per_example_ops(chain, facts, stage, size)
     tolerances = facts.precision.of(chain.function, chain.source, stage)
-    has_rows = not all(part.shape.is_fully_defined() for part in datasets.flat_specs(stage.spec))
     sensitive = RoundingSensitiveOps.among(chain.function, tolerances)
     cut = split(chain.function, sensitive, per_example, packs_results=has_rows)
     yield from chains.cut_refusals(chain, cut, per_example)
