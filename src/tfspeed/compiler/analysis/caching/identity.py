@@ -32,6 +32,11 @@ def identity(body: Function) -> str | None:
     return _name(body) if has_handles(body) else _lasting_name(body)
 
 
+def identity_on_any_host(body: Function) -> str | None:
+    """Return a name for the work that leaves out the kernels, which may differ in their rounding."""
+    return _name(body, with_kernels=False)
+
+
 def has_handles(function: Function) -> bool:
     """Return whether it captures a table, a variable or a dataset, also in the work of one of its caches."""
     ops = list(function.all_ops())
@@ -56,11 +61,11 @@ def outlines(ops: Sequence[Op]) -> dict[Op, int]:
     return found
 
 
-def _name(body: Function) -> str | None:
+def _name(body: Function, with_kernels: bool = True) -> str | None:
     # Other kernels round in other ways.
     kernels = tf.__version__, _processor(), os.getenv("TF_ENABLE_ONEDNN_OPTS")
     try:
-        return _digest([kernels, *_function(body)]).hex()[:32]
+        return _digest([kernels if with_kernels else (), *_function(body)]).hex()[:32]
     except _Unnameable:
         return None
 
