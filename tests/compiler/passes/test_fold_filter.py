@@ -24,11 +24,11 @@ def test_classes_are_mixed_as_row_numbers_and_gathered_once_a_batch():
         # Each branch has a copy of the arrays and a trace of the map of its own.
         scaled = (slices(VALUES, LABELS).map(as_written(lambda x, y: (x * 2, y))) for _ in range(2))
         classes = [of_class(rows, c).shuffle(4, seed=c + 1).repeat(2) for c, rows in enumerate(scaled)]
-        return Dataset.sample_from_datasets(classes, seed=1).batch(4)
+        return Dataset.sample_from_datasets(classes, [0.3, 0.7], 1, False, True).batch(4)
 
-    branch = "range | shuffle(4) | repeat(2)"
-    shape = f"directed_interleave(random | batch(2) | map, {branch}, {branch}) | batch(4) | map"
-    assert_rewrites(f"{BOTH} batch-map", build, shape)
+    chooser, branch = "random | batch(2) | batch(32) | map | unbatch", "range | shuffle(4) | repeat(2)"
+    shape = f"directed_interleave({chooser}, {branch}, {branch}) | batch(4) | map"
+    assert_rewrites(f"{BOTH} batch-map chunk-choices", build, shape)
 
 
 def test_branches_that_differ_keep_their_maps():
