@@ -12,7 +12,7 @@ from tfspeed.compiler.analysis.file_names import files_named_by
 from tfspeed.compiler.analysis.generators import NAMES_FILES, generator_of
 from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.arithmetic import as_run
-from tfspeed.compiler.canonicalize.simplify import simplify
+from tfspeed.compiler.canonicalize.simplify import inlined, simplify
 from tfspeed.compiler.ir.effects import Effect, combined, effect_of
 from tfspeed.compiler.ir.ops import Function, computes_with_floats
 from tfspeed.compiler.ir.places import place_of_function
@@ -37,10 +37,17 @@ class Lifted:
 
 def lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool] = lambda _: False) -> Lifted:
     """Return a dataset as a tree of stages. One that is used twice becomes two, and a leaf stays opaque."""
-    lifted = _lift(dataset, is_leaf)
+    lifted = _lift(dataset, is_leaf, _canonical)
     if fixed := _coupled_by_options(lifted.root, dataset.options().experimental_optimization):
-        return _lift(dataset, lambda other: is_leaf(other) or id(datasets.unwrapped(other)) in fixed)
+        return _lift(
+            dataset, lambda other: is_leaf(other) or id(datasets.unwrapped(other)) in fixed, _canonical
+        )
     return lifted
+
+
+def outline(dataset: tf.data.Dataset) -> Stage:
+    """Return the stages for a look, in a fraction of the time. They are not fit to be rewritten."""
+    return _lift(dataset, lambda _: False, lambda function, _: inlined(function)).root
 
 
 def _coupled_by_options(root: Stage, optimization: Any) -> set[int]:
@@ -59,7 +66,11 @@ def _coupled_by_options(root: Stage, optimization: Any) -> set[int]:
     return {id(stage.owner) for stage in found}
 
 
-def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) -> Lifted:
+def _lift(
+    dataset: tf.data.Dataset,
+    is_leaf: Callable[[tf.data.Dataset], bool],
+    prepared: Callable[[Function, bool], Function],
+) -> Lifted:
     written: dict[Stage, tf.data.Dataset] = {}
     tags, draws = itertools.count(), itertools.count(1)
 
@@ -85,7 +96,7 @@ def _lift(dataset: tf.data.Dataset, is_leaf: Callable[[tf.data.Dataset], bool]) 
             if too_large:
                 kind = Stage
             else:
-                functions = {name: _canonical(f, kind in (Map, Filter)) for name, f in functions.items()}
+                functions = {name: prepared(f, kind in (Map, Filter)) for name, f in functions.items()}
             inputs = []
             for source in parts.inputs:
                 inputs.append(visit(source, depth + 1))
