@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import noise
+from support.oracle import as_written, noise
 from support.pipelines import Dataset, apply, assert_rewrites, assert_same_elements, slices
 
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.compiler.passes.batching import gather_windows
 from tfspeed.experiment.budget import Budget
 
@@ -77,6 +78,19 @@ def test_windows_over_a_stream_reach_across_its_chunks(size, shift, stride, monk
 
     shape = "slices | skip(1) | batch(3) | scan | rebatch(2) | map"
     assert_rewrites("gather-windows batch-map", build, shape, epochs=1)
+
+
+def test_the_windows_of_each_series_are_gathered_and_keep_their_size_for_the_batch():
+    def windows_of(series, number):
+        windows = slices(series[number:]).window(4, 2, drop_remainder=True).flat_map(lambda w: w.batch(4))
+        return windows.map(lambda window: (window, number))
+
+    def build():
+        windows = slices(noise(4, 6, 2), np.arange(4)).interleave(as_written(windows_of), 2)
+        return windows.map(as_written(lambda w, number: (w[:-1] - tf.reduce_mean(w), number))).batch(2)
+
+    rewritten = assert_rewrites("gather-windows batch-map", build, "slices | interleave | batch(2) | map", 1)
+    assert "WindowDataset" not in [op.type for op in ops_in(rewritten.root)]
 
 
 def test_a_stream_with_bad_rows_to_skip_is_not_read_in_chunks():

@@ -14,7 +14,12 @@ import tensorflow as tf
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import Function, Op, Value, edit, families, function_effect, indices_of
 from tfspeed.compiler.ir.effects import must_run
+from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
 
+ENCODERS = families.names(
+    "LookupTableFindV2 StringToHashBucketFast StringToHashBucketStrong SparseCross DenseBincount"
+)
+_MOST_ROUNDS = 8
 _BY_ROW_NUMBERS = [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"]
 _BY_WORD = families.ELEMENTWISE | families.STRING_UNARY | {"LookupTableFindV2"}
 _RESHAPES = families.names("Reshape ExpandDims Squeeze EnsureShape")
@@ -38,18 +43,24 @@ _AXES_OPERAND = {
 
 
 def of_one_example(
-    function: Function, shapes: Sequence[tf.TensorShape], sizes: Collection[int]
+    function: Function, shapes: Sequence[tf.TensorShape], sizes: Collection[int], with_encoders: bool = False
 ) -> Function | None:
-    """Return the function for one example of these shapes, if its results stack up as in these batches."""
+    """Return the function for one example of these shapes, if its results stack up as in these batches.
+
+    On single examples `ENCODERS` are slow, so they count only `with_encoders`.
+    """
     if function.compiled or function_effect(function):
         return None
     try:
         one, *others = (_specialized(function, shapes, size) for size in (1, *sizes))
     except ValueError:
         return None  # It declares a size for the batch.
+    if with_encoders:
+        one, *others = map(_with_plain_encoders, (one, *others))
     if any(value.given or not value.static or value.shape[:1] != [1] for value in one.results):
         return None
-    if not all(_is_for_each_example(one, many, size) for many, size in zip(others, sizes, strict=True)):
+    pairs = zip(others, sizes, strict=True)
+    if not all(_is_for_each_example(one, many, size, with_encoders) for many, size in pairs):
         return None
     examples = tuple(Value(v.dtype, shape) for v, shape in zip(one.arguments, shapes, strict=True))
     before, batches = edit.spliced(lambda *parts: [tf.expand_dims(part, 0) for part in parts], examples)
@@ -76,7 +87,54 @@ def _specialized(function: Function, shapes: Sequence[tf.TensorShape], size: int
     return simple if counted is simple else simplify(counted)
 
 
-def _is_for_each_example(one: Function, many: Function, size: int) -> bool:
+def _with_plain_encoders(function: Function) -> Function:
+    """Return the function with static shapes for Keras's one-hot counts and for crosses of single columns."""
+
+    def plain(op: Op) -> Op | Sequence[Op]:
+        cross = function.producers.get(op.inputs[0]) if op.type == "SparseToDense" else None
+        if (
+            cross is None
+            or not _crosses_columns(cross)
+            or op.inputs[:3] != tuple(cross.outputs[n] for n in (0, 2, 1))
+        ):
+            return op
+        # Each row has just one cross, so the sparse result has no gaps.
+        crosses = Value(op.outputs[0].dtype, cross.inputs[0].shape[:1])
+        outputs = (replace(cross.outputs[0]), crosses, replace(cross.outputs[2]))
+        column = Value(crosses.dtype, cross.inputs[0].shape)
+        added = Op("ExpandDims", (crosses, Value.of(1, tf.int32)), (column,), done=op.done)
+        again = replace(cross, outputs=outputs)
+        return again, added.with_attrs(T=column.dtype, Tdim=tf.int32), edit.identity(column, op.outputs[0])
+
+    # A cross reads what a table has given, and is counted in its turn.
+    for _ in range(_MOST_ROUNDS):
+        if (changed := edit.with_each_op(function, plain)) is function:
+            changed = collapse_idioms(function)
+        if changed is function:
+            break
+        function = simplify(changed)
+    return function
+
+
+def _crosses_columns(op: Op) -> bool:
+    shapes = {tuple(value.shape) for value in op.inputs if value.static and not value.given}
+    is_dense = op.type == "SparseCross" and not op.attr("N") and all(value.static for value in op.inputs)
+    return is_dense and len(shapes) == 1 and shapes.pop()[1:] == (1,) and not any(v.given for v in op.inputs)
+
+
+def _encodes_rows(op: Op) -> bool:
+    """Return whether it is an encoder, or a gather from an array, that treats each row on its own."""
+    given = [value.given for value in op.inputs]
+    if op.type == "LookupTableFindV2":
+        return given == [True, False, True] and op.inputs[2].shape.rank == 0
+    if op.type == "DenseBincount":
+        return given == [False, True, True] and op.inputs[0].shape.rank == 2 and op.inputs[2].shape == [0]
+    if op.type == "GatherV2":
+        return given == [True, False, True] and op.inputs[2].constant == 0 and not op.attr("batch_dims")
+    return _crosses_columns(op) or (op.type == "Gather" and given == [True, False])
+
+
+def _is_for_each_example(one: Function, many: Function, size: int, with_encoders: bool) -> bool:
     """Return whether `many` is `one` for each of so many examples."""
     if [op.done for op in one.ops] != [op.done for op in many.ops] or any(map(must_run, one.ops)):
         return False
@@ -97,9 +155,13 @@ def _is_for_each_example(one: Function, many: Function, size: int) -> bool:
                 return False
         if op in of_words and op not in tables:
             continue
-        if op not in of_words and not (_keeps_rows(op) and _keeps_rows(twin) and _cut_alike(op, twin)):
+        encodes = with_encoders and _encodes_rows(op)
+        if not (
+            op in of_words or encodes or (_keeps_rows(op) and _keeps_rows(twin) and _cut_alike(op, twin))
+        ):
             return False
-        for value in op.outputs:
+        # The other results of a cross count the rows.
+        for value in op.outputs[1:2] if op.type == "SparseCross" else op.outputs:
             if not value.static or not value.shape.rank or not value.shape[0]:
                 return False
             if twins[value].shape != [value.shape[0] * size, *value.shape[1:]]:

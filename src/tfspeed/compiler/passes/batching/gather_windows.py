@@ -5,46 +5,39 @@ batched. Rows that are not in arrays come in chunks, and a scan carries over tho
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.facts import Facts, element_bytes, may_fail
+from tfspeed.compiler.analysis.facts import Facts, may_fail
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Kind, Map, Stage, Trait, function_effect
+from tfspeed.compiler.ir import Function, Kind, Map, Stage, Trait, Value, function_effect
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import ENDLESS, after, mapped, stacked_spec, with_function
 from tfspeed.compiler.rewriting import row_numbers, runs
 from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
-from tfspeed.compiler.rewriting.windows import of_stacked_windows
+from tfspeed.compiler.rewriting.windows import (
+    Windows,
+    can_be_stacked,
+    of_stacked_windows,
+    with_gathered_series,
+)
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import UNCHECKED_SHAPE, may_break_its_shape
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
-_CHUNK_ROWS, _CHUNK_BYTES = 256, 16 << 20
+_CHUNK_ROWS = 256
+_SUMMARY = "each window is gathered at once, with no dataset of its own"
 _SETTINGS = ("size", "shift", "stride")
-
-
-@dataclass(frozen=True)
-class _Windows:
-    size: int
-    shift: int
-    stride: int
-
-    @property
-    def offsets(self) -> np.ndarray:
-        return np.arange(self.size, dtype="int64") * self.stride
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.stride + 1
 
 
 def gather_windows(stage: Stage, facts: Facts) -> Proposals:
     flattens = stage.has(Trait.FLATTENS) and not stage.too_large
     if not (flattens or runs.is_editable(stage)):
+        return
+    if flattens and (inside := with_gathered_series(stage.functions["f"])) is not None:
+        yield Rewrite(_of_series(stage, *inside, facts), _SUMMARY, stage.place)
         return
     between, window = list[Stage](), stage.source
     while window.has(Trait.PASSABLE):
@@ -52,10 +45,8 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         window = window.source
     if window.kind is not Kind.WINDOW:
         return
-    rows, shape = datasets.flat_specs(window.source.spec), _Windows(*map(window.number, _SETTINGS))
-    if not all(row.shape.num_elements() and row.dtype not in (tf.variant, tf.resource) for row in rows):
-        return
-    if len(rows) != len(stage.functions["f"].arguments):
+    rows, shape = datasets.flat_specs(window.source.spec), Windows(*map(window.number, _SETTINGS))
+    if not can_be_stacked(rows) or len(rows) != len(stage.functions["f"].arguments):
         return
     if (found := of_stacked_windows(stage.functions["f"], rows, shape.size, flattens)) is None:
         return
@@ -85,7 +76,15 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         result = mapped(result, simplify(function), stage.place)
     if isinstance(result, Map) and not function_effect(function):
         result = runs.without_reading_ahead(result, stage, facts)
-    yield Rewrite(result, "each window is gathered at once, with no dataset of its own", stage.place)
+    yield Rewrite(result, _SUMMARY, stage.place)
+
+
+def _of_series(stage: Stage, function: Function, specs: Sequence[tf.TensorSpec], facts: Facts) -> Stage:
+    result = replace(stage, functions={"f": function})
+    if not specs or not _is_mapped_next(stage, facts):
+        return result
+    parts = tuple(Value(spec.dtype, spec.shape) for spec in specs)
+    return runs.without_reading_ahead(mapped(result, Function(parts, (), parts), None), stage, facts)
 
 
 def _is_mapped_next(stage: Stage, facts: Facts) -> bool:
@@ -108,7 +107,7 @@ def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
     return None
 
 
-def _sliding(source: Stage, rows: Sequence[tf.TensorSpec], shape: _Windows) -> Stage:
+def _sliding(source: Stage, rows: Sequence[tf.TensorSpec], shape: Windows) -> Stage:
     """Return stages that give the full windows of the source's rows, stacked."""
 
     def step(first: tf.Tensor, *parts: tf.Tensor) -> list[tf.Tensor]:
@@ -120,7 +119,7 @@ def _sliding(source: Stage, rows: Sequence[tf.TensorSpec], shape: _Windows) -> S
         return [following - done, *(each[done:] for each in held), *(tf.gather(h, indices) for h in held)]
 
     chunk, windows = stacked_spec(tuple(rows)), stacked_spec(tuple(rows), shape.size)
-    size = max(min(_CHUNK_ROWS, _CHUNK_BYTES * shape.shift // max(element_bytes(windows), 1)), 1)
+    size = shape.rows_in_a_chunk(rows, _CHUNK_ROWS)
     chunks = after(source, Kind.BATCH, chunk, batch_size=size, drop_remainder=False)
     state = [tf.constant(0, tf.int64), *(tf.zeros([0, *row.shape], row.dtype) for row in rows)]
     scan = after(chunks, Kind.SCAN, stacked_spec(windows), initial_state=state, preserve_cardinality=True)

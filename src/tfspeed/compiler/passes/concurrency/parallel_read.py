@@ -16,10 +16,13 @@ from tfspeed.internals.graph import graphs
 from tfspeed.refusal import Refusal
 
 _RECORDS_AHEAD = 64
+IN_LINE = "in_line"  # marks a stage whose thread `read-in-line` has taken away
 
 
 def parallel_read(stage: Stage, facts: Facts) -> Proposals:
     if stage.kind not in (Kind.FLAT_MAP, Kind.INTERLEAVE) or not reads_slowly(stage):
+        return
+    if stage.arguments.get(IN_LINE):
         return
     if why := why_not_in_parallel(stage, facts):
         yield why.at(stage.place)
@@ -35,12 +38,18 @@ def reads_slowly(stage: Stage) -> bool:
     """Return whether the stage's files are slow enough to be worth reading in the background."""
     # A plain record from a local file takes less time to read than to hand from one thread to another.
     ops = list(stage.functions["f"].all_ops())
-    if not (readers := [op for op in ops if op.type in families.RECORD_READERS]):
+    if not any(op.type in families.RECORD_READERS for op in ops):
         return False
+    works = any(kind_of(op.type) in (Kind.MAP, Kind.FILTER, Kind.CSV, Kind.CSV_V1) for op in ops)
+    return works or waits_for_its_files(stage)
+
+
+def waits_for_its_files(stage: Stage) -> bool:
+    """Return whether the stage's files are compressed or remote."""
+    readers = (op for op in stage.all_ops() if op.type in families.RECORD_READERS)
     types = (op.inputs[graphs.operand_groups(op.type, op.attrs)["compression_type"]][0] for op in readers)
     compressed = any(given.constant is None or given.constant.item() for given in types)
-    works = any(kind_of(op.type) in (Kind.MAP, Kind.FILTER, Kind.CSV, Kind.CSV_V1) for op in ops)
-    return compressed or works or any(map(_names_remote_files, walk(stage)))
+    return compressed or any(map(_names_remote_files, walk(stage)))
 
 
 def _names_remote_files(stage: Stage) -> bool:
