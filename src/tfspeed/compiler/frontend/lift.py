@@ -17,6 +17,7 @@ from tfspeed.compiler.ir.effects import Effect, combined, effect_of
 from tfspeed.compiler.ir.ops import Function, computes_with_floats
 from tfspeed.compiler.ir.places import place_of_function
 from tfspeed.compiler.ir.read import read
+from tfspeed.compiler.ir.sinking import with_failures_sunk
 from tfspeed.compiler.ir.stages import Filter, Map, Opaque, Source, Stage, class_of, walk
 from tfspeed.internals.data import datasets
 
@@ -124,7 +125,7 @@ def _lift(
 
 def _canonical(function: Function, simplified: bool) -> Function:
     def work() -> Function:
-        return simplify(as_run(function)) if simplified else as_run(function)
+        return with_failures_sunk(simplify(as_run(function)) if simplified else as_run(function))
 
     return reused(("canonicalize", simplified), function, work)
 
