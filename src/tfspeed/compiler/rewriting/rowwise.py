@@ -24,6 +24,7 @@ _BY_ROW_NUMBERS = [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"]
 _BY_WORD = families.ELEMENTWISE | families.STRING_UNARY | {"LookupTableFindV2"}
 _RESHAPES = families.names("Reshape ExpandDims Squeeze EnsureShape")
 _ELEMENTWISE = families.ELEMENTWISE | families.STRING_UNARY | {"ClipByValue"}
+_BY_A_CONSTANT = families.names("Transpose Pad PadV2 MirrorPad Tile MatMul OneHot")
 # The operands that may spell out the size of the batch.
 _SIZED_OPERANDS = {"Reshape": (1,), "StridedSlice": (1, 2)}
 # These work on the last axes of their first operand, so many of them.
@@ -190,19 +191,37 @@ def _keeps_rows(op: Op) -> bool:
             else v.shape.rank == result.shape.rank and v.shape[0] == result.shape[0]
             for v in op.inputs
         )
-    if op.type in ("Pack", "Unpack"):
-        return len(data) == len(op.inputs) and _spares_rows(op.attr("axis", 0), first, op.type == "Pack")
+    if op.type == "Pack":
+        return len(data) == len(op.inputs) and spares_rows(op.attr("axis", 0), first, adds_one=True)
     if op.type == "ConcatV2":
-        return data == list(op.inputs[:-1]) and _spares_rows(op.inputs[-1].constant, first)
+        return data == list(op.inputs[:-1]) and spares_rows(op.inputs[-1].constant, first)
     if data != [op.inputs[op.type == "Split"]]:
         return False
-    if op.type in _AXES_OPERAND:
-        return not op.attr("batch_dims") and _spares_rows(op.inputs[_AXES_OPERAND[op.type]].constant, first)
-    if op.type in _LAST_AXES:
-        return bool(first.shape.rank > _LAST_AXES[op.type])
+    if (by_axes := keeps_rows_by_its_axes(op, first)) is not None:
+        return by_axes
     if any(value.constant is None for value in op.inputs[1:]):
         return False
-    parameter = np.asarray(op.inputs[1].constant) if len(op.inputs) > 1 else np.zeros(1)
+    if op.type == "StridedSlice":
+        index = indices_of(op, first.shape.rank)[0]
+        forwards = index.position is None or np.asarray(op.inputs[3].constant)[index.position] == 1
+        return index.axis == 0 and not index.shrinks and forwards and result.shape[0] == first.shape[0]
+    # A reshape keeps the order of the values, and so the examples apart.
+    return op.type in _RESHAPES
+
+
+def keeps_rows_by_its_axes(op: Op, data: Value) -> bool | None:
+    """Return whether the op spares axis 0 of `data`, or None if only the sizes of its operands could tell."""
+    if op.type == "Unpack":
+        return spares_rows(op.attr("axis", 0), data)
+    if op.type in _AXES_OPERAND:
+        return not op.attr("batch_dims") and spares_rows(op.inputs[_AXES_OPERAND[op.type]].constant, data)
+    if op.type in _LAST_AXES:
+        return bool(data.shape.rank > _LAST_AXES[op.type])
+    if op.type not in _BY_A_CONSTANT:
+        return None
+    if any(value.constant is None for value in op.inputs[1:]):
+        return False
+    parameter = np.asarray(op.inputs[1].constant)
     match op.type:
         case "Transpose" | "Pad" | "PadV2" | "MirrorPad":
             return not parameter[0].any()
@@ -210,17 +229,10 @@ def _keeps_rows(op: Op) -> bool:
             return bool(parameter[0] == 1)
         case "MatMul":
             return not op.attr("transpose_a")
-        case "OneHot":
-            return _spares_rows(op.attr("axis", -1), first, adds_one=True)
-        case "StridedSlice":
-            index = indices_of(op, first.shape.rank)[0]
-            forwards = index.position is None or np.asarray(op.inputs[3].constant)[index.position] == 1
-            return index.axis == 0 and not index.shrinks and forwards and result.shape[0] == first.shape[0]
-    # A reshape keeps the order of the values, and so the examples apart.
-    return op.type in _RESHAPES
+    return spares_rows(op.attr("axis", -1), data, adds_one=True)
 
 
-def _spares_rows(axes: object, value: Value, adds_one: bool = False) -> bool:
+def spares_rows(axes: object, value: Value, adds_one: bool = False) -> bool:
     return axes is not None and bool(np.all(np.asarray(axes) % (value.shape.rank + adds_one)))
 
 
