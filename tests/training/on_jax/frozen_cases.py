@@ -9,7 +9,7 @@ import tensorflow as tf
 from support.transfer import COUNT, Y, backbone, classifier, compared, fit, load, runs, write_images
 
 from tfspeed.training.frozen.on_jax.equations import JaxOps, JaxprReader, Operand, evaluate
-from tfspeed.training.frozen.rows import Origin, analyse_rows, needed_for
+from tfspeed.training.frozen.rows import Dependence, analyse_rows, needed_for
 
 # Every axis is as long as the batch, so that a wrong one keeps its shape.
 CUBES = np.random.default_rng(0).normal(size=(3, 3, 3, 3)).astype("float32")
@@ -38,7 +38,9 @@ def for_any_rows(body):
     closed, reader, ops = jax.make_jaxpr(body)(CUBES), JaxprReader(), JaxOps(3)
     [given] = map(Operand.of, closed.jaxpr.invars)
     results = reader.read(closed, [given])
-    analysis = analyse_rows(needed_for(reader.nodes, results), {given: Origin.BATCH | Origin.ROWS}, ops)
+    analysis = analyse_rows(
+        needed_for(reader.nodes, results), {given: Dependence.BATCH | Dependence.ROWS}, ops
+    )
     row_ops, rules = analysis.row_ops_for(results), analysis.rules
     if analysis.entries(row_ops) != [given] or not ops.is_stacked(results[0]):
         return None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tfspeed.machine import cpu
 from tfspeed.refusal import Refusal
 from tfspeed.report import units
-from tfspeed.training.frozen.rows import FEATURES, Dialect, Node, Origin, RowAnalysis, Tensor, needed_for
+from tfspeed.training.frozen.rows import FEATURES, Dependence, Node, OpRules, RowAnalysis, Tensor, needed_for
 
 _MOST_CHOICES = 2  # draws with two outcomes each
 _KEPT_BYTES_A_SECOND = 3e9  # to gather features and hand them to a step
@@ -23,7 +23,7 @@ TOO_CHEAP = Refusal(
 
 
 @dataclass(frozen=True)
-class Rates:
+class DeviceSpeeds:
     """Holds rough speeds of a device. Only a gain of several times is acted on."""
 
     flops: float
@@ -32,12 +32,12 @@ class Rates:
     bus_bytes: float = math.inf
 
     @classmethod
-    def of(cls, is_accelerator: bool) -> "Rates":
+    def of(cls, is_accelerator: bool) -> "DeviceSpeeds":
         return cls(3e13, 1e12, 5e-6, 8e9) if is_accelerator else cls(2.5e10 * cpu.usable_cores(), 8e9, 5e-6)
 
 
 @dataclass(frozen=True)
-class Cut:
+class FrozenCut:
     analysis: RowAnalysis
     row_ops: Sequence[Node]
     entries: Sequence[Tensor]
@@ -68,8 +68,13 @@ class Cut:
 
 
 def choose_cut(
-    analysis: RowAnalysis, results: Sequence[Tensor], dialect: Dialect, rates: Rates, rows: int, room: float
-) -> Cut:
+    analysis: RowAnalysis,
+    results: Sequence[Tensor],
+    ops: OpRules,
+    speeds: DeviceSpeeds,
+    rows: int,
+    room: float,
+) -> FrozenCut:
     """Return the cut that saves most time with `room` bytes for each example, or raise Refusal."""
     readers = collections.defaultdict[Tensor, list[Node | None]](list, {tensor: [None] for tensor in results})
     for node in analysis.nodes:
@@ -77,11 +82,11 @@ def choose_cut(
             readers[tensor].append(node)
 
     def size(tensors: Collection[Tensor]) -> int:
-        return sum(dialect.row_bytes(tensor) or 0 for tensor in tensors)
+        return sum(ops.row_bytes(tensor) or 0 for tensor in tensors)
 
     def seconds(node: Node) -> float:
-        computing = analysis.rules[node].flops / rates.flops + size(node.outputs) / rates.bytes
-        return computing + rates.op_seconds / rows
+        computing = analysis.rules[node].flops / speeds.flops + size(node.outputs) / speeds.bytes
+        return computing + speeds.op_seconds / rows
 
     kept: list[Tensor] = []
     least_bytes = math.inf
@@ -98,27 +103,26 @@ def choose_cut(
             live = {tensor: reads for tensor, reads in live.items() if reads}
             # What follows the last weights is cheap, and often differs between training and validation.
             saved += seconds(node) if _uses_weights(analysis, node) else 0
-            if (gain := saved - size(live) / _KEPT_BYTES_A_SECOND) > best_gain and all(
-                map(dialect.is_stacked, live)
-            ):
+            gain = saved - size(live) / _KEPT_BYTES_A_SECOND
+            if gain > best_gain and all(map(ops.is_stacked, live)):
                 least_bytes = min(least_bytes, size(live) * outcomes)
                 if (size(live) + size(kept)) * outcomes <= room:
                     best, best_gain = list(live), gain
         kept += best
     if not kept:
         raise _why_nothing_is_kept(analysis, least_bytes, room).at(None)
-    ops = analysis.row_ops_for(kept)
-    saved = sum(map(seconds, ops)) - size(kept) / _KEPT_BYTES_A_SECOND
-    return Cut(analysis, ops, analysis.entries(ops), kept, saved)
+    chosen = analysis.row_ops_for(kept)
+    saved = sum(map(seconds, chosen)) - size(kept) / _KEPT_BYTES_A_SECOND
+    return FrozenCut(analysis, chosen, analysis.entries(chosen), kept, saved)
 
 
 def _uses_weights(analysis: RowAnalysis, node: Node) -> bool:
     origins = (node.origin, *map(analysis.origin, analysis.operands(node)))
-    return Origin.WEIGHTS in origins or analysis.rules[node].flops > 0
+    return Dependence.WEIGHTS in origins or analysis.rules[node].flops > 0
 
 
 def _outcomes(analysis: RowAnalysis, ops: Collection[Node]) -> int:
-    return 1 << sum(Origin.SEEDS in analysis.origin(tensor) for tensor in analysis.entries(ops))
+    return 1 << sum(Dependence.SEEDS in analysis.origin(tensor) for tensor in analysis.entries(ops))
 
 
 def _branches(analysis: RowAnalysis) -> list[list[Node]]:
@@ -147,16 +151,20 @@ def _why_nothing_is_kept(analysis: RowAnalysis, least_bytes: float, room: float)
 def _why_not_more(analysis: RowAnalysis) -> Refusal:
     """Return what ends the row ops, for the case that they are too few to be worth keeping."""
     for node in analysis.nodes:
-        origin = analysis.origin(node.outputs[0]) if node.outputs else Origin.CONSTANT
-        if node in analysis.rules or Origin.BATCH not in origin or not origin & (Origin.SEEDS | Origin.LATE):
+        origin = analysis.origin(node.outputs[0]) if node.outputs else Dependence.CONSTANT
+        if (
+            node in analysis.rules
+            or Dependence.BATCH not in origin
+            or not origin & (Dependence.SEEDS | Dependence.LATE)
+        ):
             continue
         where = f" in {node.layer}" if node.layer else ""
-        others = [each for each in map(analysis.origin, node.inputs) if Origin.ROWS not in each]
-        if any(each & (Origin.SEEDS | Origin.LATE) for each in others) and _branches(analysis):
+        others = [each for each in map(analysis.origin, node.inputs) if Dependence.ROWS not in each]
+        if any(each & (Dependence.SEEDS | Dependence.LATE) for each in others) and _branches(analysis):
             return TOO_CHEAP
-        if any(Origin.LATE in each for each in others):
+        if any(Dependence.LATE in each for each in others):
             return Refusal("not-repeatable", f"they come after an op{where} that trains or draws")
-        if any(Origin.SEEDS in each for each in others) or Origin.LATE not in origin:
+        if any(Dependence.SEEDS in each for each in others) or Dependence.LATE not in origin:
             return Refusal("not-repeatable", f"the random draws{where} give them new input in every epoch")
         return Refusal("unlisted-op", f"an op{where} is not known to treat each example on its own")
     return TOO_CHEAP

@@ -18,7 +18,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.runtime import memory
 from tfspeed.training.frozen import batches
 from tfspeed.training.frozen.batches import Absent, LightBatch, LightIterator, LightSource
-from tfspeed.training.frozen.cut import Rates
+from tfspeed.training.frozen.cut import DeviceSpeeds
 from tfspeed.training.frozen.look_up import FeatureLookUp, ReuseCounts
 from tfspeed.training.frozen.parts import CutStep, CuttableSteps
 
@@ -210,7 +210,7 @@ class FeatureReuse:
         sizes = list(zip(cut.entries, cut.entry_bytes, strict=True))
         unsent = sum(size for at, size in sizes if at is not None and at not in cut.needed)
         hashed = sum(size for at, size in sizes if at not in unmade)
-        saved = cut.seconds + making + unsent / Rates.of(steps.is_accelerated).bus_bytes
+        saved = cut.seconds + making + unsent / DeviceSpeeds.of(steps.is_accelerated).bus_bytes
         spent = hashed / batches.hashed_bytes_a_second() + _STEP_SECONDS / batches.rows_in(parts)
         if saved < _LEAST_GAIN * spent and policy.current().weighs_cost:
             raise cut.refusal.at(None)

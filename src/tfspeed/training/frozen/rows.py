@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 Tensor: TypeAlias = Any  # a value of the framework's graph
 
 
-class Origin(enum.Flag):
+class Dependence(enum.Flag):
     """Tells what a tensor follows from."""
 
     CONSTANT = 0
@@ -26,7 +26,7 @@ class Origin(enum.Flag):
     ROWS = enum.auto()  # it is a part of the batch, or the result of a row op
 
 
-FEATURES = Origin.WEIGHTS | Origin.BATCH | Origin.ROWS
+FEATURES = Dependence.WEIGHTS | Dependence.BATCH | Dependence.ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Node:
     op: Any
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    origin: Origin = Origin.CONSTANT  # what it reads besides its inputs
+    origin: Dependence = Dependence.CONSTANT  # what it reads besides its inputs
     asks_shape: bool = False  # of its one input, and reads none of its numbers
     must_run: bool = False
     layer: str = ""
@@ -50,7 +50,7 @@ class RowRule(NamedTuple):
     flops: float = 0  # for each example
 
 
-class Dialect(Protocol):
+class OpRules(Protocol):
     def rule(self, node: Node, is_fixed: Sequence[bool]) -> RowRule | None:
         """Return the node's rule, if it is listed. `is_fixed` tells the operands that never change."""
 
@@ -66,11 +66,11 @@ class Dialect(Protocol):
 @dataclass(frozen=True)
 class RowAnalysis:
     nodes: Sequence[Node]
-    origins: Mapping[Tensor, Origin]
+    origins: Mapping[Tensor, Dependence]
     rules: Mapping[Node, RowRule]  # of the row ops
 
-    def origin(self, tensor: Tensor) -> Origin:
-        return self.origins.get(tensor, Origin.CONSTANT)
+    def origin(self, tensor: Tensor) -> Dependence:
+        return self.origins.get(tensor, Dependence.CONSTANT)
 
     def operands(self, node: Node) -> list[Tensor]:
         """Return what the node needs once it has been rewritten for any number of rows."""
@@ -121,7 +121,7 @@ def needed_for(
     return found[::-1]
 
 
-def analyse_rows(nodes: Sequence[Node], inputs: Mapping[Tensor, Origin], dialect: Dialect) -> RowAnalysis:
+def analyse_rows(nodes: Sequence[Node], inputs: Mapping[Tensor, Dependence], ops: OpRules) -> RowAnalysis:
     """Find the row ops among nodes that are in the order in which they run.
 
     A row op may take rows from any op that needs no trained weight, even one that mixes examples. Such rows
@@ -129,44 +129,42 @@ def analyse_rows(nodes: Sequence[Node], inputs: Mapping[Tensor, Origin], dialect
     """
     origins, rules = dict(inputs), {}
     for node in nodes:
-        given = [origins.get(tensor, Origin.CONSTANT) for tensor in node.inputs]
-        if node.asks_shape and Origin.ROWS in given[0]:
-            origin = Origin.SIZE
-        elif (rule := _rule_that_holds(node, given, dialect)) is not None:
+        given = [origins.get(tensor, Dependence.CONSTANT) for tensor in node.inputs]
+        if node.asks_shape and Dependence.ROWS in given[0]:
+            origin = Dependence.SIZE
+        elif (rule := _rule_that_holds(node, given, ops)) is not None:
             rules[node] = rule
             used = (each for position, each in enumerate(given) if position not in rule.unused)
-            origin = _joined(used) | node.origin | Origin.ROWS
+            origin = _joined(used) | node.origin | Dependence.ROWS
         else:
-            origin = (_joined(given) | node.origin) & ~Origin.ROWS
-            if Origin.BATCH in origin and Origin.WEIGHTS in origin:
-                origin |= Origin.LATE  # To work it out ahead would be to run frozen layers in every step.
+            origin = (_joined(given) | node.origin) & ~Dependence.ROWS
+            if Dependence.BATCH in origin and Dependence.WEIGHTS in origin:
+                origin |= Dependence.LATE  # To work it out ahead would be to run frozen layers in every step.
         origins.update(dict.fromkeys(node.outputs, origin))
     return RowAnalysis(nodes, origins, rules)
 
 
-def _rule_that_holds(node: Node, given: Sequence[Origin], dialect: Dialect) -> RowRule | None:
-    if node.origin not in Origin.WEIGHTS or not any(Origin.BATCH in each for each in given):
+def _rule_that_holds(node: Node, given: Sequence[Dependence], ops: OpRules) -> RowRule | None:
+    if node.origin not in Dependence.WEIGHTS or not any(Dependence.BATCH in each for each in given):
         return None
-    is_fixed = [each in Origin.WEIGHTS for each in given]
-    if (rule := dialect.rule(node, is_fixed)) is None or not all(map(dialect.row_bytes, node.outputs)):
+    is_fixed = [each in Dependence.WEIGHTS for each in given]
+    if (rule := ops.rule(node, is_fixed)) is None or not all(map(ops.row_bytes, node.outputs)):
         return None
     if not all(fixed or position in (*rule.rows, *rule.unused) for position, fixed in enumerate(is_fixed)):
         return None
     rows = [(node.inputs[position], given[position]) for position in rule.rows]
     of_rows = _joined(origin for _, origin in rows)
-    if Origin.LATE in of_rows or Origin.BATCH not in of_rows:
+    if Dependence.LATE in of_rows or Dependence.BATCH not in of_rows:
         return None
     for tensor, origin in rows:
-        if not (size := dialect.row_bytes(tensor)) or not (
-            Origin.ROWS in origin or dialect.is_stacked(tensor)
-        ):
+        if not (size := ops.row_bytes(tensor)) or not (Dependence.ROWS in origin or ops.is_stacked(tensor)):
             return None
         # A draw may only choose between two forms of the input, as a flip does.
-        is_a_choice = size == 1 and dialect.is_boolean(tensor) and Origin.WEIGHTS not in of_rows
-        if Origin.SEEDS in origin and Origin.ROWS not in origin and not is_a_choice:
+        is_a_choice = size == 1 and ops.is_boolean(tensor) and Dependence.WEIGHTS not in of_rows
+        if Dependence.SEEDS in origin and Dependence.ROWS not in origin and not is_a_choice:
             return None
     return rule
 
 
-def _joined(origins: Iterable[Origin]) -> Origin:
-    return functools.reduce(operator.or_, origins, Origin.CONSTANT)
+def _joined(origins: Iterable[Dependence]) -> Dependence:
+    return functools.reduce(operator.or_, origins, Dependence.CONSTANT)

@@ -147,7 +147,7 @@ class JaxprReader:
 
 
 class JaxOps:
-    """The `Dialect` of a trace whose batches have `rows` examples. It follows their axis."""
+    """The `OpRules` of a trace whose batches have `rows` examples. It follows their axis."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows

@@ -15,10 +15,10 @@ from tfspeed.adapters.train_function import StepKind
 from tfspeed.internals.keras import frozen_weights, jax_trainer
 from tfspeed.refusal import Refusal
 from tfspeed.training.frozen.batches import Absent, rows_in
-from tfspeed.training.frozen.cut import Cut, Rates, choose_cut
+from tfspeed.training.frozen.cut import DeviceSpeeds, FrozenCut, choose_cut
 from tfspeed.training.frozen.on_jax.equations import JaxOps, JaxprReader, Operand, evaluate, name_of
 from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart
-from tfspeed.training.frozen.rows import Node, Origin, RowRule, analyse_rows, needed_for
+from tfspeed.training.frozen.rows import Dependence, Node, RowRule, analyse_rows, needed_for
 
 
 class _JittedPart(FrozenPart):
@@ -167,15 +167,17 @@ class JittedSteps:
             raise Refusal("cannot-trace", "the step has more state than the model's variables")
         frozen, unchanged = set(map(id, frozen_weights.of(self._model))), set(results)
         seeds = set(map(id, frozen_weights.seeds_of(self._model)))
-        origins: dict[Any, Origin] = {
-            v: Origin.BATCH | Origin.ROWS if ops.row_bytes(v) else Origin.BATCH for v in batch
+        origins: dict[Any, Dependence] = {
+            v: Dependence.BATCH | Dependence.ROWS if ops.row_bytes(v) else Dependence.BATCH for v in batch
         }
         for variable, value in zip(variables, held, strict=True):
-            origins[value] = Origin.WEIGHTS if id(variable) in frozen and value in unchanged else Origin.LATE
+            origins[value] = (
+                Dependence.WEIGHTS if id(variable) in frozen and value in unchanged else Dependence.LATE
+            )
             if id(variable) in seeds:
-                origins[value] = Origin.SEEDS
+                origins[value] = Dependence.SEEDS
         analysis = analyse_rows(needed_for(reader.nodes, results), origins, ops)
-        cut = choose_cut(analysis, results, ops, Rates.of(self.is_accelerated), rows, room)
+        cut = choose_cut(analysis, results, ops, DeviceSpeeds.of(self.is_accelerated), rows, room)
 
         in_state = {value: position for position, value in enumerate(held)}
         in_batch = {value: position for position, value in enumerate(batch)}
@@ -207,7 +209,7 @@ def _canonical(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _shared_part(cut: Cut, ops: JaxOps, weights: Sequence[Any]) -> FrozenPart:
+def _shared_part(cut: FrozenCut, ops: JaxOps, weights: Sequence[Any]) -> FrozenPart:
     """Return the part that runs the cut's frozen ops, which another trace may have made already."""
     nodes, entries, kept = cut.frozen, cut.entries, cut.kept
     rules = {node: cut.analysis.rules[node] for node in cut.row_ops}

@@ -12,14 +12,14 @@ from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.ir import Effect, Function, Op, Value, edit, effect_of, families
 from tfspeed.compiler.ir.effects import must_run
 from tfspeed.internals.graph import graphs
-from tfspeed.training.frozen.rows import Node, Origin, RowAnalysis, RowRule, analyse_rows, needed_for
+from tfspeed.training.frozen.rows import Dependence, Node, RowAnalysis, RowRule, analyse_rows, needed_for
 
 _FIRST = RowRule([0])
 _DEPTH_OF_NAMES = 2  # a layer, and the model that holds it
-_BATCH_ROWS = Origin.BATCH | Origin.ROWS
+_BATCH_ROWS = Dependence.BATCH | Dependence.ROWS
 
 
-def nodes_of(function: Function, variables: Mapping[int, Origin]) -> list[Node]:
+def nodes_of(function: Function, variables: Mapping[int, Dependence]) -> list[Node]:
     """Return the live ops. `variables` has, by the `id` of the handle, those that may be read ahead."""
     nodes, written = [], set[int]()
     for op in _in_plain_form(function):
@@ -78,20 +78,22 @@ def changed_handles(op: Op) -> set[int]:
     return handles
 
 
-def _origin(op: Op, variables: Mapping[int, Origin]) -> Origin:
+def _origin(op: Op, variables: Mapping[int, Dependence]) -> Dependence:
     if op.type in families.VARIABLE_READS:
-        return variables.get(id(op.inputs[0].captured), Origin.LATE)
+        return variables.get(id(op.inputs[0].captured), Dependence.LATE)
     if op.type in families.CALLS:
-        origins = {_origin(inner, variables) for body in op.bodies for inner in body.ops} - {Origin.CONSTANT}
-        return Origin.LATE if len(origins) > 1 else next(iter(origins), Origin.CONSTANT)
+        origins = {_origin(inner, variables) for body in op.bodies for inner in body.ops} - {
+            Dependence.CONSTANT
+        }
+        return Dependence.LATE if len(origins) > 1 else next(iter(origins), Dependence.CONSTANT)
     reads_files = any(inner.type in families.FILE_READS for inner in Function((), (op,), ()).all_ops())
-    return Origin.LATE if reads_files or effect_of(op) is not Effect.PURE else Origin.CONSTANT
+    return Dependence.LATE if reads_files or effect_of(op) is not Effect.PURE else Dependence.CONSTANT
 
 
 class TensorFlowOps:
-    """The `Dialect` of a trace whose batches have `rows` examples, or any number if that is None."""
+    """The `OpRules` of a trace whose batches have `rows` examples, or any number if that is None."""
 
-    def __init__(self, rows: int | None, variables: Mapping[int, Origin]) -> None:
+    def __init__(self, rows: int | None, variables: Mapping[int, Dependence]) -> None:
         self._rows, self._variables = rows, variables
         self._bodies: dict[Node, Function] = {}
         self._spans: dict[Value, int] = {}
@@ -152,7 +154,7 @@ class TensorFlowOps:
         if (
             any(node.must_run for node in nodes)
             or not all(map(self.row_bytes, arguments))
-            or not all(Origin.ROWS in analysis.origin(v) and self.is_stacked(v) for v in function.results)
+            or not all(Dependence.ROWS in analysis.origin(v) and self.is_stacked(v) for v in function.results)
             or not set(analysis.entries(ops)) <= set(arguments)
         ):
             return None

@@ -106,7 +106,7 @@ class _Element:
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _UnmadeBatch:
     value: Any
     names: Callable[[int], list[bytes]]
     make: Callable[[Sequence[int]], Mapping[int, Any]]
@@ -138,7 +138,7 @@ class _GatheredArrays:
         present = {
             at: self._gathered(at, indices) for at in range(len(self._arrays)) if at not in self._names
         }
-        return _Batch(self._element.nested(len(indices), present), names, make)
+        return _UnmadeBatch(self._element.nested(len(indices), present), names, make)
 
     def _gathered(self, position: int, indices: np.ndarray) -> tf.Tensor:
         # Keras's copy may lie on either device, and must not cross the bus as a whole.
@@ -183,7 +183,7 @@ class _DeferredMaps:
             return dict(zip(self._wanted, made, strict=True))
 
         present = {old: light[new] for old, new in self._deferral.others.items()}
-        return _Batch(self._element.nested(len(keys[0]), present), names, make)
+        return _UnmadeBatch(self._element.nested(len(keys[0]), present), names, make)
 
     @cached_property
     def _making(self) -> Any:

@@ -20,8 +20,8 @@ from tfspeed.compiler.ir.read import read
 from tfspeed.internals.graph import flat_calls, graphs
 from tfspeed.internals.keras import early_build, frozen_weights, step_traces
 from tfspeed.refusal import Refusal
-from tfspeed.training.frozen.batches import Absent
-from tfspeed.training.frozen.cut import Rates, choose_cut
+from tfspeed.training.frozen.batches import Absent, rows_in
+from tfspeed.training.frozen.cut import DeviceSpeeds, choose_cut
 from tfspeed.training.frozen.on_tensorflow.row_rules import (
     TensorFlowOps,
     changed_handles,
@@ -29,10 +29,9 @@ from tfspeed.training.frozen.on_tensorflow.row_rules import (
     traced_anew,
 )
 from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart
-from tfspeed.training.frozen.rows import Node, Origin, analyse_rows
+from tfspeed.training.frozen.rows import Dependence, Node, analyse_rows
 from tfspeed.training.step.single_step import KerasStep, without_optionals
 
-_USUAL_ROWS = 32
 _parts: weakref.WeakValueDictionary[Hashable, "_TracedPart"] = weakref.WeakValueDictionary()
 
 
@@ -110,9 +109,7 @@ class TracedSteps:
             order = {id(part): position for position, part in enumerate(parts)}
             positions = [order[id(part)] for part in step_traces.flattened(trace, without_optionals(zeros))]
             try:
-                self._cuts[trace] = self._cut(
-                    trace, positions, next((len(p) for p in parts if p.ndim), 0), room
-                )
+                self._cuts[trace] = self._cut(trace, positions, rows_in(parts), room)
             except Refusal as refusal:
                 self._cuts[trace] = refusal.at(None)
         if isinstance(found := self._cuts[trace], Refusal):
@@ -130,23 +127,23 @@ class TracedSteps:
     def _cut(self, trace: Any, positions: Sequence[int], rows: int, room: float) -> CutStep:
         function = _copyable(trace)
         batch = dict(zip(function.arguments, positions, strict=True))
-        written = {handle for op in function.ops for handle in changed_handles(op)}
         frozen = {id(each.value.handle): each.value for each in frozen_weights.of(self._model)}
-        seeds = (id(each.value.handle) for each in frozen_weights.seeds_of(self._model))
-        variables = dict.fromkeys(frozen.keys() - written, Origin.WEIGHTS) | dict.fromkeys(
-            seeds, Origin.SEEDS
-        )
+        written = {handle for op in function.ops for handle in changed_handles(op)}
+        variables = dict.fromkeys(frozen.keys() - written, Dependence.WEIGHTS)
+        variables |= {
+            id(each.value.handle): Dependence.SEEDS for each in frozen_weights.seeds_of(self._model)
+        }
         static_rows = next((value.shape[0] for value in batch if value.shape.rank), 1)
         if static_rows == 1:
             raise SINGLE_EXAMPLES.at(None)
         ops = TensorFlowOps(static_rows, variables)
-        inputs = {v: Origin.BATCH | Origin.ROWS if ops.row_bytes(v) else Origin.BATCH for v in batch}
+        inputs = {
+            v: Dependence.BATCH | Dependence.ROWS if ops.row_bytes(v) else Dependence.BATCH for v in batch
+        }
         if not any(value.shape.rank and value.shape[1:].is_fully_defined() for value in list(batch)[:1]):
             raise Refusal("varying-shapes", "the examples differ in shape from one batch to the next")
         analysis = analyse_rows(nodes_of(function, variables), inputs, ops)
-        cut = choose_cut(
-            analysis, function.results, ops, Rates.of(self.is_accelerated), rows or _USUAL_ROWS, room
-        )
+        cut = choose_cut(analysis, function.results, ops, DeviceSpeeds.of(self.is_accelerated), rows, room)
         entries: list[Any] = list(cut.entries)
         kept: list[Any] = list(cut.kept)
         is_compiled = graphs.from_concrete(trace).compiled
