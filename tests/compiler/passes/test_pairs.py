@@ -45,6 +45,16 @@ def one_of_two(x, n):
     return tf.cond(n == 1, lambda: tf.abs(y), lambda: y)
 
 
+def table(name):
+    return tf.data.experimental.CsvDataset(name, [0.0], buffer_size=1024)
+
+
+def hashed(rows):
+    return tf.strings.to_hash_bucket_fast(
+        tf.as_string(tf.strings.to_hash_bucket_fast(tf.as_string(rows), 9)), 5
+    )
+
+
 def counting():
     yield from range(4)
 
@@ -55,6 +65,7 @@ PIPELINES = {
     "gather-windows": lambda: slices(ROWS).window(2, 1, drop_remainder=True).flat_map(lambda w: w.batch(2)),
     "gather-slices": lambda: Dataset.range(6).map(lambda i: tf.constant(ROWS)[i : i + 2]),
     "fold-filter": lambda: slices(range(8)).filter(lambda n: n > 2),
+    "read-in-line": lambda: slices(NAMES).apply(tf.data.experimental.parallel_interleave(table, 1)),
     "count-up": lambda: Dataset.counter(5),
     "hoist-filter": lambda: (
         slices(PICTURES, range(8)).map(lambda x, y: (widened(x), y)).filter(lambda _, y: y > 2)
@@ -85,6 +96,7 @@ PIPELINES = {
     "batch-map": lambda: slices(ROWS).map(tf.reduce_max).shuffle(8).batch(4),
     "join-rows": lambda: Dataset.range(8).map(tf.range).unbatch().batch(4),
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),
+    "cache-rows": lambda: Dataset.range(8).batch(4096).map(hashed),
     "chunk-choices": lambda: Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(3)], seed=1),
     "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
     "fetch-rows": lambda: (
