@@ -11,7 +11,7 @@ from tfspeed.adapters import frameworks
 from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.frontend.lift import outline
 from tfspeed.compiler.ir import Trait, walk
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.experiment.job_clock import STEP, VALIDATION, Seconds
@@ -66,7 +66,7 @@ def repeated_validation(call: ModelCall, spent: Seconds) -> Iterator[Finding]:
     steps, data = call.arguments.get("validation_steps"), call.arguments.get("validation_data")
     if not (steps and isinstance(data, tf.data.Dataset) and _is_much(spent[VALIDATION], sum(spent.values()))):
         return
-    root = lift(data).root
+    root = outline(data)
     repeat = next((stage for stage in walk(root) if stage.has(Trait.REPEATS)), None)
     if repeat is None or (length := repeat.inputs[0].length) <= 0:
         return

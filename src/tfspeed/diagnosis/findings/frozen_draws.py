@@ -183,6 +183,8 @@ def _is_the_same_each_epoch(stage: Stage) -> bool:
 
 def _gives_the_same_twice(stage: Stage) -> bool:
     """Return whether two readings agree, although the threads of a parallel map race for its draws."""
+    if datasets.flat_specs(stage.spec)[0].dtype == tf.variant:
+        return False
     readings = [Prober(Budget(5)).sample(stage, _EXAMPLES_COMPARED, policy.deadline(0.15)) for _ in range(2)]
     same = [np.array_equal(one[0], other[0]) for one, other in zip(*readings, strict=False)]
     return len(same) >= _EXAMPLES_COMPARED // 2 and bool(np.mean(same) >= _LEAST_SHARE_REPEATED)

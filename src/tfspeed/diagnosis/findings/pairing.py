@@ -125,7 +125,9 @@ def unpaired_augmentation(pipeline: Examined) -> Iterator[Finding]:
     inputs, targets = pipeline.sides
     for image, target in ((one, other) for one in inputs for other in targets):
         kind = _spatial_kind(image, target, bool(losses_of(pipeline.model)))
-        if kind is None or not (image.lineage.is_known and target.lineage.is_known):
+        if kind is None or not all(
+            part.lineage.is_known and part.lineage.columns for part in (image, target)
+        ):
             continue
         for moved, still, names in ((image, target, ("image", kind)), (target, image, (kind, "image"))):
             apart = (each.op for each in moved.lineage.displacements if not each.draws & still.lineage.draws)

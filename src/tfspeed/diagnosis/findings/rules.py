@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfspeed.adapters.calls import ModelCall, epochs_of
 from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.frontend.lift import outline
 from tfspeed.compiler.ir import Stage
 from tfspeed.diagnosis.findings import (
     costs,
@@ -160,7 +160,7 @@ class Examiner:
 
 def _lifted(dataset: tf.data.Dataset) -> Stage:
     selfcheck.require_supported()
-    return lift(dataset).root
+    return outline(dataset)
 
 
 def distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
