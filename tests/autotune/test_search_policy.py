@@ -118,16 +118,23 @@ def test_only_a_winner_is_checked():
     assert subject.checked == [("cache",)]
 
 
-@pytest.mark.parametrize(("cores", "side", "is_sure"), [(2, 300, True), (32, 300, False), (32, 8, True)])
-def test_heavy_work_leaves_many_cores_only_after_a_trial(cores, side, is_sure, monkeypatch):
+@pytest.mark.parametrize(
+    ("cores", "side", "is_sure"), [(2, 100, True), (32, 100, False), (32, 8, True), (2, 300, False)]
+)
+def test_heavy_work_is_batched_only_after_a_trial_if_it_is_large_or_leaves_many_cores(
+    cores, side, is_sure, monkeypatch
+):
     def noisy(number):
-        return tf.fill([side, side], tf.cast(number, tf.float32)) + tf.random.uniform([side, side], seed=1)
+        image = tf.random.uniform([side, side], seed=1) + tf.cast(number, tf.float32)
+        for _ in range(3):
+            image = tf.abs(tf.transpose(image))
+        return image
 
     monkeypatch.setattr(search_policy, "usable_cores", lambda: cores)
     written = CompiledPipeline.as_written(lift(Dataset.range(8).map(noisy, tf.data.AUTOTUNE).batch(4)))
     batched = compile(written, ["batch-map"])
     assert batched.steps
-    assert search_policy.keeps_work_parallel("batch-map", written, batched) == is_sure
+    assert search_policy.is_sure_gain("batch-map", written, batched) == is_sure
 
 
 def test_what_is_made_and_then_skipped_counts():

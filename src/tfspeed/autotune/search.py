@@ -135,7 +135,7 @@ class PipelineSearch:
                 self._is_last(end) or at_stake >= search_policy.SECONDS_TO_COMPILE
             ):
                 segment = self._segment(end)
-                sure = search_policy.Selection(segment, search_policy.keeps_work_parallel)
+                sure = search_policy.Selection(segment, search_policy.is_sure_gain)
                 self._follow(engine.together(sure, self._best, moves, self.budget, is_timed=False), end)
                 self._left_to_trials.update(sure.skipped)
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from tfspeed.autotune.segment import Segment
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.compile import CompiledPipeline
-from tfspeed.compiler.ir import Kind, Map, Stage, families, function_effect, walk
-from tfspeed.compiler.ir.stages import caches_in
+from tfspeed.compiler.ir import Kind, Map, Stage, families, walk
+from tfspeed.compiler.ir.stages import ops_in
 from tfspeed.compiler.pass_list import PASSES
+from tfspeed.compiler.passes.concurrency.parallel_map import runs_in_parallel
 from tfspeed.compiler.passes.pruning.skip_branches import starts_slowly
 from tfspeed.experiment import engine
 from tfspeed.experiment.budget import Budget
@@ -37,8 +38,11 @@ _SHORT_SECONDS = 100.0
 _SHARE_TO_RISK, _SHARE_AFTER_A_GAIN = 0.04, 0.1
 # Of a slow pipeline's time: what a rewrite must touch to be tried in its turn, and to be tried at all.
 _SHARE_TO_GO_FIRST, _LEAST_SHARE = 0.2, 0.03
-# One core makes an example's worth of these in the time that tf.data takes to hand it from thread to thread.
-_FEW_CORES, _BYTES_FOR_ONE_CORE = 4, 256 << 10
+# From these sizes of one example's results on, in all and for each op, the work outweighs the calls.
+_HEAVY_BYTES, _BYTES_WORTH_A_CALL = 256 << 10, 64 << 10
+_FEW_CORES = 4  # of which a batched map on one still beats a parallel one on all
+_BATCHING = frozenset({"batch-map", "chunk-map"})
+_FREE = families.names("Identity EnsureShape Reshape ExpandDims Squeeze")
 
 MOVES = tuple(Move(each.name, each.stepping_stone, each.preparatory, each.once) for each in PASSES)
 SAVING = frozenset(each.name for each in PASSES if each.saves_work)
@@ -78,23 +82,30 @@ def input_seconds(end: Stage, each: float, elements: float | None) -> float:
     return elements * each * max((skip.source.length / skip.length for skip in skips), default=1)
 
 
-def keeps_work_parallel(move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
-    """Return whether a rewrite moves no heavy work from many cores to one, as only a trial may."""
-    earlier = {function for stage in walk(base.root) for function in stage.functions.values()}
-    new = [
-        stage for stage in walk(candidate.root) if isinstance(stage, Map) and stage.function not in earlier
-    ]
-    # tf.data runs a serial map in parallel by itself, unless it has state or is forced not to.
-    serial = (s for s in new if not s.parallel)
-    if usable_cores() <= _FEW_CORES or not any(
-        function_effect(s.function) or s.arguments.get("force_synchronous") for s in serial
-    ):
+def is_sure_gain(move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
+    """Return whether a rewrite that removes work needs no trial. Batching spares calls, and nothing else."""
+    if move not in _BATCHING:
         return True
-    stay = {op.done for s in walk(candidate.root) if isinstance(s, Map) and s.parallel for op in s.all_ops()}
-    stay.update(op.done for cache in caches_in(candidate.root) for op in cache.body.all_ops())
-    ops = (op for s in walk(base.root) if isinstance(s, Map) and s.parallel for op in s.all_ops())
-    moved = sum(value.nbytes or 0 for op in ops if op.done not in stay for value in op.outputs)
-    return moved < _BYTES_FOR_ONE_CORE
+    stay = {op.done for op in ops_in(candidate.root)}
+    moved = {
+        op: stage.parallel
+        for stage in walk(base.root)
+        if isinstance(stage, Map)
+        for op in stage.function.ops
+        if op.done not in stay and not op.cache and op.type not in _FREE
+    }
+    size = sum(value.nbytes or 0 for op in moved for value in op.outputs)
+    if size < _HEAVY_BYTES:
+        return True
+    # A whole batch of large examples no longer fits the processor's cache.
+    if size / len(moved) >= _BYTES_WORTH_A_CALL:
+        return False
+    earlier = {function for stage in walk(base.root) for function in stage.functions.values()}
+    new = (
+        stage for stage in walk(candidate.root) if isinstance(stage, Map) and stage.function not in earlier
+    )
+    is_serial = not all(map(runs_in_parallel, new))
+    return not (is_serial and any(moved.values()) and usable_cores() > _FEW_CORES)
 
 
 @dataclass

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.ir import Function, Op, Value, edit
-from tfspeed.compiler.ir.ops import DRAW, NUMBER, CacheCall, CacheSpec
+from tfspeed.compiler.ir.ops import DRAW, CacheCall, CacheSpec
 from tfspeed.internals.graph import graphs, resources
 from tfspeed.internals.graph.memo import Memo
 
@@ -80,7 +80,7 @@ def _exact_name(function: Function, parts: Sequence[object], most_bytes: int) ->
     # The rest is what `identity` leaves out, as it makes no difference to the results.
     first: dict[int, int] = {}
     sharing = [-1 if part is None else first.setdefault(_key(part), len(first)) for part in parts]
-    ops = [(op.name, op.attr(DRAW), op.attr(NUMBER)) for op in parts if isinstance(op, Op)]
+    ops = [(op.name, op.attr(DRAW)) for op in parts if isinstance(op, Op)]
     names = [(value.name, value.passed) for value in values]
     shapes = [value.shape for value in values if value.captured is not None]
     bodies = [(identity(part.body), part.on_disk) for part in parts if isinstance(part, CacheSpec)]

@@ -33,10 +33,7 @@ CACHED = "_tfspeed_cached"  # this call is a cache: pure to its callers, whateve
 REPEATABLE = "_tfspeed_repeatable"  # this Python call has no side effects; if false, it draws
 DOUBTFUL = "_tfspeed_doubtful"  # TensorFlow may run this op in another form or order, and we cannot tell
 INLINED = "_tfspeed_inlined"  # this Identity comes from a function that was called
-SKIPPABLE = (
-    "_tfspeed_skippable"  # this conditional only spares later work, so it may take its else branch
-)
-NUMBER = "_tfspeed_number"  # goes into the op's name, by which a profiler's trace knows it
+SKIPPABLE = "_tfspeed_skippable"  # this conditional only spares later work, so it may take its else branch
 
 # Ops of our own, which emit.py spells out.
 NEXT_SEED = "tfspeed.NextSeed"  # (variable, step): the variable's value, which then grows by the step

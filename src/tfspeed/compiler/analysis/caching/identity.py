@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.ir import Function, Op, Value, families
-from tfspeed.compiler.ir.ops import DRAW, NUMBER, CacheCall, memoized
+from tfspeed.compiler.ir.ops import DRAW, CacheCall, memoized
 from tfspeed.internals.graph import resources
 from tfspeed.machine import cpu
 
 # Every attribute counts but for these, which number things in the order in which a process met them.
-_SERIAL_NUMBERS = (DRAW, NUMBER, "_gradient_op_type")
+_SERIAL_NUMBERS = (DRAW, "_gradient_op_type")
 # These ops only pass a handle on. The functions that they call spell out their own use of it.
 _PASSING_ON = families.CONTROL_FLOW | {"Identity"}
 _HANDLES = (tf.resource, tf.variant)

@@ -33,8 +33,8 @@ _UNKNOWN_EXAMPLES = 100_000
 _READS_WHEN_SHARED = 10  # assumed of each example, by all the datasets that do the same work
 # Cropping inside the JPEG decoder saves about this share, and a cache hides the decoder from it.
 _SHARE_TO_BEAT_CROPPING = 0.35
-# Keeping a picture costs as much as decoding two to four windows of it.
-_READS_FOR_WHOLE_PICTURES = 4
+# Keeping a picture costs as much as decoding three to five windows of it.
+_READS_FOR_WHOLE_PICTURES = 6
 _FEW_READS = Refusal(
     "read-once", "each picture is read too seldom to repay decoding more of it than its window"
 )
@@ -61,11 +61,13 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         return
     if not legal:
         return
-    if reads < _READS_FOR_WHOLE_PICTURES and any(SKIPPABLE in op.attrs for op in site.ops):
+    keeps_pictures = any(SKIPPABLE in op.attrs for op in site.ops)
+    if keeps_pictures and reads < _READS_FOR_WHOLE_PICTURES:
         yield _FEW_READS.at(chain.place)
         return
     free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
-    on_disk = isinstance(facts.access.cache, Path)
+    # A window is decoded sooner than its whole picture is read back.
+    on_disk = isinstance(facts.access.cache, Path) and not keeps_pictures
     cut = max(kept or legal, key=lambda cut: _seconds_saved(_at_least(cut, site), survey, free, on_disk))
     free = max(free, _room_kept(cut, site, facts))
     ops = {function.ops[position] for position in cut.ops}
