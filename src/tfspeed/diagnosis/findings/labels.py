@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.autotune.probe import Prober, in_memory_source, size_of
+from tfspeed.autotune.probe import Prober, in_memory_source
 from tfspeed.compiler.analysis import barriers
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Shuffle, Stage, Trait, Value, edit, walk
@@ -18,6 +18,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
+from tfspeed.internals.data.outlines import size_of
 
 PAIRS = 40
 _SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.3, 200_000, 128 << 20
