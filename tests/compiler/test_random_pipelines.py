@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.fuzzing import random_idioms
 from support.fuzzing.random_pipelines import has_state, pipeline
 from support.pipelines import DIRECT, apply, parts
 
@@ -56,10 +57,10 @@ def assert_same_epochs(ours, theirs):
                     np.testing.assert_array_equal(part, reference)
 
 
-def differs_from_itself(seed, expected):
+def differs_from_itself(build, expected):
     try:
         for _ in range(TRIES_OF_THE_ORIGINAL):
-            assert_same_epochs(epochs(pipeline(seed), len(expected)), expected)
+            assert_same_epochs(epochs(build(), len(expected)), expected)
     except AssertionError:
         return True
     return False
@@ -67,12 +68,21 @@ def differs_from_itself(seed, expected):
 
 @pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED])
 def test_a_random_pipeline_gives_what_it_gave(seed):
-    written = pipeline(seed)
-    expected = list(epochs(written, 2 if has_state(seed) else 1))
+    assert_gives_what_it_gave(lambda: pipeline(seed), seed, has_state(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS if "TFSPEED_TEST_SEEDS" in os.environ else range(12))
+def test_a_random_idiom_gives_what_it_gave(seed):
+    assert_gives_what_it_gave(lambda: random_idioms.pipeline(seed), seed, is_stateful=True)
+
+
+def assert_gives_what_it_gave(build, seed, is_stateful):
+    written = build()
+    expected = list(epochs(written, 2 if is_stateful else 1))
     if expected[0][1] in (tf.errors.InternalError, tf.errors.NotFoundError):
         pytest.skip("TensorFlow's graph optimizer breaks the pipeline as written")
-    unread = pipeline(seed) if has_state(seed) else written
-    access = replace(DIRECT if seed % 7 > 1 else AccessPattern(), cache=has_state(seed) or seed % 3 == 0)
+    unread = build() if is_stateful else written
+    access = replace(DIRECT if seed % 7 > 1 else AccessPattern(), cache=is_stateful or seed % 3 == 0)
     fast = apply(
         " ".join(REWRITES), unread, access, verify=False, **({"least_fused_ops": 1} if seed % 2 else {})
     )
@@ -80,7 +90,7 @@ def test_a_random_pipeline_gives_what_it_gave(seed):
     try:
         assert_same_epochs(epochs(fast, len(expected)), expected)
     except AssertionError as difference:
-        if differs_from_itself(seed, expected):
+        if differs_from_itself(build, expected):
             pytest.skip("the pipeline as written has no one result")
         raise AssertionError(
             f"{apply('', written, verify=False).shape}  became  {fast.shape}"

@@ -32,7 +32,8 @@ _LEAST_OPS, _SCANNED_AT_ONCE = 6, 128
 
 
 def batch_loop(stage: Stage, facts: Facts) -> Proposals:
-    if stage.kind is Kind.SCAN and stage.functions and not stage.too_large:
+    # A scan without an owner is a rewrite's, and works on chunks already.
+    if stage.kind is Kind.SCAN and stage.owner is not None and stage.functions and not stage.too_large:
         try:
             yield from _scan_of_chunks(stage, facts)
         except Refusal as refusal:
