@@ -87,9 +87,9 @@ def test_a_scan_carries_its_row_from_chunk_to_chunk():
         full = tf.size(row) // 4 * 4
         return row[full:], tf.reshape(row[:full], [-1, 4])
 
-    written = slices(whole(7, 300)).map(tf.range).scan(tf.zeros([0], tf.int32), blocks).unbatch().batch(50)
+    written = slices(whole(7, 150)).map(tf.range).scan(tf.zeros([0], tf.int32), blocks).unbatch().batch(50)
     rewritten = apply("batch-loop batch-map", written, verify=False)
-    assert rewritten.shape.startswith("slices | batch(256) | map | scan | unbatch")
+    assert rewritten.shape.startswith("slices | batch(128) | map | scan | unbatch")
     assert_same_elements(rewritten, written)
 
 

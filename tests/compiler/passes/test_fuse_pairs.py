@@ -63,6 +63,7 @@ def test_anchors_get_the_same_targets_from_lists_that_are_empty_long_odd_or_bad(
     written = examples(targets, shifts=[0, 1, 0, 0, 0, 0, 0, 0, 0])
     rewritten = apply("fuse-pairs", written, verify=False)
     assert "ArgMax" not in {op.type for op in rewritten.root.function.ops}
+    assert rewritten.root.direct
     expected = list(outcomes(written))
     assert expected[1] == "fails"
     assert list(outcomes(rewritten)) == expected

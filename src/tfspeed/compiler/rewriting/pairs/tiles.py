@@ -343,7 +343,7 @@ def _extreme(op: Op, numbers: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor
     if "Arg" not in op.type:
         return tf.squeeze(best, axes), tf.squeeze(tf.zeros_like(best, tf.int32), axes)
     # XLA's own argmax takes one number at a time, and these two reductions do not.
-    places = tf.range(tf.shape(numbers)[axes[0]], dtype=tf.float32)
+    places = tf.cast(tf.range(tf.shape(numbers)[axes[0]]), tf.float32)
     places = tf.reshape(places, [-1, *[1] * (numbers.shape.rank - axes[0] - 1)])
     first = tf.reduce_min(tf.where(numbers == best, places, float(1 << 24)), axes)
     return tf.squeeze(best, axes), tf.cast(first, tf.int32)
