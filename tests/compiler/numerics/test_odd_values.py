@@ -89,13 +89,18 @@ def digits(x):
         lambda rows: rows.map(digits).batch(16),
         lambda rows: rows.map(tf.math.log).batch(16).map(lambda x: tf.floor(x / tf.math.log(10.0))),
         lambda rows: rows.map(tf.math.log).filter(lambda x: x / tf.math.log(10.0) >= 9).batch(16),
-        lambda rows: rows.map(lambda x: tf.cond(x > 1, lambda: digits(x), lambda: 0)).batch(16),
         lambda rows: rows.map(tf.math.log).batch(16).unbatch().map(tf.strings.as_string).batch(16),
     ],
-    ids=["same-map", "later-map", "filter", "branch", "text"],
+    ids=["same-map", "later-map", "filter", "text"],
 )
 def test_a_logarithm_that_decides_is_taken_one_by_one(rest):
     assert "rounding" in assert_same_bits(lambda: rest(slices(POWERS))).codes
+
+
+def test_a_logarithm_that_decides_is_looped_inside_its_batched_branch():
+    body = as_written(lambda x: tf.cond(x > 1, lambda: digits(x), lambda: 0))
+    fast = assert_same_bits(lambda: slices(POWERS).map(body).batch(16))
+    assert "TensorListStack" in {op.type for stage in walk(fast.root) for op in stage.all_ops()}
 
 
 def parsed(body):
@@ -307,3 +312,18 @@ def test_a_quotient_keeps_its_bits_where_the_dividend_repeats(repeated, drop_rem
 
     fast = assert_same_bits(lambda: slices(EVERY_BYTE).map(as_written(body)).batch(4, drop_remainder))
     assert "xla" in fast.shape
+
+
+@pytest.mark.parametrize(
+    ("inside", "is_batched"), [(lambda x, a: x * a * 0.3, False), (lambda x, a: x - a, True)]
+)
+def test_a_product_that_reaches_into_a_branch_keeps_its_bits(inside, is_batched):
+    # tf.data moves `level` into the one branch that needs it, and may then regroup it with what is there.
+    def body(x):
+        level = tf.abs(x[0]) * 9.0
+        return tf.bitcast(tf.cond(x[1] > -5, lambda: inside(x, level), lambda: x), tf.int32)
+
+    rows = tf.data.Dataset.from_tensor_slices(np.random.default_rng(0).random((20, 3), "float32"))
+    fast = apply("batch-map", rows.map(body).batch(5), verify=False)
+    assert fast.shape.endswith("map") == is_batched
+    np.testing.assert_array_equal(epoch(fast), epoch(rows.map(body).batch(5)))

@@ -38,7 +38,7 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
         return function
     result = inlined(function)
     crosses_a_call = _regroups_across_a_call(result)
-    result = replace(result, ops=tuple(_with_branches_as_run(op, result) for op in result.ops))
+    result = _with_branches_as_run(result)
     if _may_be_rewritten(result):
         result = _optimized_branch(result) if in_branch else _optimized(result, {})
     result = _with_sums_spelled_out(result)
@@ -56,11 +56,74 @@ def _may_be_rewritten(function: Function) -> bool:
     return len(computing) > 1 or not _ALONE_UNCHANGED.issuperset(computing)
 
 
-def _with_branches_as_run(op: Op, caller: Function) -> Op:
-    if op.type not in families.BRANCHES | families.LOOPS:
-        return op
-    operands = [caller.origin(value) for value in op.inputs[1:]] if op.type in families.BRANCHES else []
-    return op.with_bodies(lambda branch: _branch_as_run(branch, operands))
+def _with_branches_as_run(caller: Function) -> Function:
+    moved_in: set[Op] = set()
+
+    def as_it_runs(op: Op, body: Function) -> Function:
+        if op.type in families.LOOPS:
+            return _branch_as_run(body, ())
+        result = _branch_as_run(body, [caller.origin(value) for value in op.body_operands])
+        sunk = edit.sunk_ops(op, body, caller)
+        if not _meets_the_branch(sunk, op, body) or _is_the_same_if_sunk(sunk, op, body, result):
+            return result
+        moved_in.update(sunk)
+        return _doubted(result)
+
+    nesting = families.BRANCHES | families.LOOPS
+    ops = [
+        op.with_bodies(functools.partial(as_it_runs, op)) if op.type in nesting else op for op in caller.ops
+    ]
+    doubted = (_marked(new) if old in moved_in else new for old, new in zip(caller.ops, ops, strict=True))
+    return replace(caller, ops=tuple(doubted))
+
+
+def _meets_the_branch(sunk: Sequence[Op], op: Op, branch: Function) -> bool:
+    """Return whether arithmetic among the sunk ops is next to some in the branch, but for copies."""
+    computed: set[Value] = set()
+    inside = edit.applied(branch, op.body_operands)[0]
+    for each, is_inside in (*((each, False) for each in sunk), *((each, True) for each in inside)):
+        follows = not computed.isdisjoint(each.inputs)
+        is_arithmetic = computes_with_floats(each) and each.type not in _LEFT_ALONE | _TRANSPARENT
+        if is_inside and follows and (is_arithmetic or each.bodies):
+            return True
+        if (is_arithmetic and not is_inside) or (follows and each.type in _TRANSPARENT | {"Cast"}):
+            computed.update(each.outputs)
+    return False
+
+
+def _is_the_same_if_sunk(sunk: Sequence[Op], op: Op, branch: Function, alone: Function) -> bool:
+    """Return whether Grappler makes the same of the branch with the sunk ops in it, as of each `alone`."""
+    if _has_terms_in_no_order(sunk, edit.applied(branch, op.body_operands)[0]):
+        return False
+    arguments = tuple(edit.needed_from_outside(sunk, op.body_operands))
+    before = as_run(Function(arguments, tuple(sunk), op.body_operands), in_branch=True)
+    ops, results = edit.applied(alone, before.results)
+    apart = edit.pruned(Function(arguments, (*before.ops, *ops), results))
+    ops, results = edit.applied(branch, op.body_operands)
+    joined = as_run(Function(arguments, (*sunk, *ops), results), in_branch=True)
+    doubts = [sum(DOUBTFUL in each.attrs for each in f.all_ops()) for f in (apart, joined)]
+    return _calculations(apart) == _calculations(joined) and doubts[0] >= doubts[1]
+
+
+def _has_terms_in_no_order(sunk: Sequence[Op], inside: Sequence[Op]) -> bool:
+    """Return whether a sum or a product with terms on both sides is long enough to be reordered."""
+    # That order would follow from the names that TensorFlow makes up when it moves the ops.
+    chains: dict[Value, tuple[bool, list[Value], bool]] = {}  # is a product, its terms, starts outside
+    for op in (*sunk, *inside):
+        if op.type in _TRANSPARENT and op.inputs[0] in chains:
+            chains[op.outputs[0]] = chains[op.inputs[0]]
+        elif op.type in families.ASSOCIATIVE and is_float(op.outputs[0]):
+            kind, is_sunk = op.type == "Mul", op in sunk
+            parts = [
+                chains[v] if v in chains and chains[v][0] == kind else (kind, [v], False) for v in op.inputs
+            ]
+            terms, crosses = [term for part in parts for term in part[1]], any(part[2] for part in parts)
+            # Factors are regrouped only to multiply the small ones first, and two of those have no order.
+            has_order = len(terms) > 3 and any(term.shape != terms[0].shape for term in terms)
+            if crosses and not is_sunk and (has_order or not kind):
+                return True
+            chains[op.outputs[0]] = kind, terms, crosses or is_sunk
+    return False
 
 
 def _branch_as_run(branch: Function, operands: Sequence[Value]) -> Function:
@@ -106,11 +169,11 @@ def _settled(function: Function) -> Function:
 
 
 def _doubted(function: Function, types: Container[str] | None = None) -> Function:
-    def marked(op: Op) -> Op:
-        chosen = computes_with_floats(op) and (types is None or op.type in types)
-        return op.with_attrs(**{DOUBTFUL: True}) if chosen else op
+    return edit.with_each_op(function, lambda op: _marked(op) if types is None or op.type in types else op)
 
-    return edit.with_each_op(function, marked)
+
+def _marked(op: Op) -> Op:
+    return op.with_attrs(**{DOUBTFUL: True}) if computes_with_floats(op) else op
 
 
 def _optimized(function: Function, names: dict[Value, str]) -> Function:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir.effects import can_fail, must_run
+from tfspeed.compiler.ir.effects import can_fail, effect_of, must_run
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.read import trace
 
@@ -113,3 +113,33 @@ def in_parts(
         parts.append(Function(available, tuple(ops), handed or (Value.of(False, tf.bool),)))
         available = tuple(Value(v.dtype, v.shape) if v.given else v for v in parts[-1].results)
     return parts
+
+
+def sunk_ops(
+    conditional: Op, branch: Function, caller: Function, may_move: Callable[[Op], bool] = bool
+) -> tuple[Op, ...]:
+    """Return the caller's ops that only this branch needs, and that tf.data therefore moves into it."""
+    others = [body for body in conditional.bodies if body is not branch]
+    shared = [
+        operand
+        for position, operand in enumerate(conditional.body_operands)
+        if any(body.arguments[position] in (*body.consumers, *body.results) for body in others)
+    ]
+    return needed_only_by(
+        conditional, [conditional.inputs[0], *shared], caller, lambda op: may_move(op) and not effect_of(op)
+    )
+
+
+def needed_only_by(
+    reader: Op, but: Collection[Value], function: Function, may_move: Callable[[Op], bool]
+) -> tuple[Op, ...]:
+    """Return the ops that `may_move` and that serve only the reader's operands, other than those in `but`."""
+    kept, found, waiting = {*function.results, *but}, {reader}, list(reader.inputs)
+    while waiting:
+        op = function.producers.get(waiting.pop())
+        if op is None or op in found or not kept.isdisjoint(op.outputs) or not may_move(op):
+            continue
+        if all(each in found for value in op.outputs for each in function.consumers.get(value, ())):
+            found.add(op)
+            waiting.extend(op.inputs)
+    return tuple(op for op in function.ops if op in found and op is not reader) if len(found) > 1 else ()

@@ -86,18 +86,14 @@ def _is_large(value: Value) -> bool:
 
 def _only_for(select: Op, position: int, function: Function) -> tuple[Op, ...]:
     """Return the ops that need not run unless the select picks this operand."""
-    others = {*function.results, *select.inputs[:position], *select.inputs[position + 1 :]}
     awaited = {done for op in function.ops for done in op.after}
-    found: dict[Op, None] = {select: None}
-    for op in reversed(function.ops[: function.ops.index(select)]):
-        readers = [reader for value in op.outputs for reader in function.consumers.get(value, ())]
-        is_needed = (
-            not others.isdisjoint(op.outputs) or op.done in awaited or not all(r in found for r in readers)
-        )
+
+    def may_be_skipped(op: Op) -> bool:
         # A draw stays, since a seeded one must move on whether or not it is used.
-        if readers and not (is_needed or effect_of(op) or must_run(op) or can_fail(op) or op.allocation):
-            found[op] = None
-    return tuple(reversed(found))[:-1]
+        return not (op.done in awaited or effect_of(op) or must_run(op) or can_fail(op) or op.allocation)
+
+    others = (*select.inputs[:position], *select.inputs[position + 1 :])
+    return edit.needed_only_by(select, others, function, may_be_skipped)
 
 
 def _as_conditional(select: Op, sides: Sequence[Function]) -> Op:
