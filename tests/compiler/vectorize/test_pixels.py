@@ -38,6 +38,7 @@ def assert_same_bits(written, replaced, passes="fuse"):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(np.signbit(ours[ours == 0]), np.signbit(theirs[theirs == 0]))
+    return fast
 
 
 def adjusted(x, amount):
@@ -164,6 +165,19 @@ def test_a_mask_is_resized_as_the_kernel_does():
     assert "Transpose" in usual_ops(fast.root.function)
     with pytest.raises(tf.errors.InvalidArgumentError):
         list(fast)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_an_antialiased_resize_keeps_its_bits(dtype):
+    picture = tf.constant(PICTURES[2] if dtype == "float32" else whole(256, 130, 127, 3, dtype=dtype))
+
+    @as_written
+    def resized(size):
+        crop, methods = picture[: size[0], : size[1]], ("bilinear", "bicubic", "lanczos5", "mitchellcubic")
+        return tuple(tf.image.resize(crop, [64, 70], method, antialias=True) for method in methods)
+
+    written = slices(np.int32([[130, 127], [64, 70], [1, 9], [33, 101]])).map(resized)
+    assert "Transpose" in usual_ops(assert_same_bits(written, "").root.function)
 
 
 def test_forms_are_found_in_branches_and_loops():

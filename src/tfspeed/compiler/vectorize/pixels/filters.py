@@ -99,15 +99,22 @@ def filtered(use: Use, images: tf.Tensor, weights: tf.Tensor) -> tf.Tensor | Non
         return None
     sums = _ShiftedSums((rows, height, width, channels), window[:2], padding, rounds_products)
     compiled = form.checked(sums)
-    return None if compiled is None else form.or_else(form.in_chunks(compiled, rows, [images], [weights]), use)
+    return (
+        None if compiled is None else form.or_else(form.in_chunks(compiled, rows, [images], [weights]), use)
+    )
 
 
 @functools.cache
 def _rounds_products() -> bool:
     """Return whether the kernel that a function runs here rounds a product before it adds it."""
     # The second product is 1 + 2**-11 + 2**-24, and the first takes all but its last bit away.
-    images, weights = np.reshape([1, 1 + 2**-12], [1, 1, 2, 1]), np.reshape([-1 - 2**-11, 1 + 2**-12], [1, 2, 1, 1])
+    images, weights = (
+        np.reshape([1, 1 + 2**-12], [1, 1, 2, 1]),
+        np.reshape([-1 - 2**-11, 1 + 2**-12], [1, 2, 1, 1]),
+    )
     with tf.init_scope(), tf.device("/CPU:0"):
-        operands = [tf.constant(np.repeat(each, 3, axis), tf.float32) for each, axis in ((images, 3), (weights, 2))]
+        operands = [
+            tf.constant(np.repeat(each, 3, axis), tf.float32) for each, axis in ((images, 3), (weights, 2))
+        ]
         kernel = tf.function(_ShiftedSums((), (), b"VALID", False).kernel, autograph=False)
         return not tf.executing_eagerly() or not np.any(kernel.get_concrete_function(*operands)(*operands))

@@ -67,7 +67,7 @@ def checked(form: Form) -> Compiled | None:
         run = both.get_concrete_function(*specs)
         try:
             pairs = (run(*sample) for sample in samples)
-            agrees = all(all(flags) and _same_bits(ours, theirs) for theirs, (ours, *flags) in pairs)
+            agrees = all(all(flags) and same_bits(ours, theirs) for theirs, (ours, *flags) in pairs)
         except tf.errors.OpError:
             return None
     return compiled if agrees else None
@@ -85,7 +85,7 @@ def _compiled(form: Form, specs: Sequence[tf.TensorSpec]) -> Compiled:
     return lambda *operands: list(concrete(tf.constant(0), *operands))
 
 
-def _same_bits(ours: tf.Tensor, theirs: tf.Tensor) -> bool:
+def same_bits(ours: tf.Tensor, theirs: tf.Tensor) -> bool:
     new, old = ours.numpy().ravel(), theirs.numpy().ravel()
     bits = f"uint{8 * old.itemsize}"
     return bool(np.all((new.view(bits) == old.view(bits)) | ((new != new) & (old != old))))

@@ -137,7 +137,7 @@ class _Warp(Form):
         if self.dtype.is_floating:
             images = form.odd_numbers(rng, self.shape, 0.02)
         else:
-            images = rng.integers(0, 256, self.shape).astype(self.dtype.as_numpy_dtype)
+            images = rng.integers(0, 256, self.shape, self.dtype.name)
         spread = np.array([1, 1, side, 1, 1, side, 0.2 / side, 0.2 / side])
         ties = np.tile([0.5, 0, -side / 4 // 1, 0, 1, -2.5, 0, 0], (count, 1))
         for transforms in (*(rng.uniform(-1, 1, (count, 8)) * spread * times for times in (0.7, 2)), ties):

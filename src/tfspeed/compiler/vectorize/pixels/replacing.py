@@ -12,7 +12,7 @@ from tfspeed.compiler.backend.emit import emit
 from tfspeed.compiler.ir import Function, Op, Value, edit
 from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.vectorize.pixels import colours, filters, masks, mixing, projective
+from tfspeed.compiler.vectorize.pixels import colours, filters, mixing, projective, resizes
 from tfspeed.compiler.vectorize.pixels.form import Use
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.graph.function_defs import INLINES_BRANCHES
@@ -24,7 +24,8 @@ _FORMS: Mapping[str, Callable[..., Any]] = {
     "ImageProjectiveTransformV2": projective.warped,
     "ImageProjectiveTransformV3": projective.warped,
     "DepthwiseConv2dNative": filters.filtered,
-    "ResizeNearestNeighbor": masks.resized_by_rows,
+    "ResizeNearestNeighbor": resizes.nearest,
+    "ScaleAndTranslate": resizes.antialiased,
     "MatMul": mixing.weighted,
 }
 _functions: Memo[Hashable, Function] = Memo(most_entries=128)
