@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.facts import may_fail, own_effect
+from tfspeed.compiler.analysis.facts import may_fail, own_effect, written_variables
 from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Op, Shuffle, Stage, Trait, families, walk
 from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, can_fail
 from tfspeed.internals.callers import Holder
@@ -86,6 +86,11 @@ def restarted_shuffles(root: Stage) -> set[int]:
     # A form that reads ahead starts those sooner, so their positions are not the program's.
     starting = (s for s in walk(root) if s.has(Trait.REPEATS) or s.kind is Kind.CONCATENATE)
     return {id(stage.arguments["seed"]) for end in starting for stage in reshuffling(end)}
+
+
+def seeds_drawn_in_mid_stream(root: Stage) -> set[int]:
+    """Return the ids of the seeds that an iterator goes on drawing from after its first read."""
+    return {*restarted_shuffles(root), *written_variables(root)}
 
 
 def is_seeded(stage: Stage) -> bool:

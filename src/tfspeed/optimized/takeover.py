@@ -30,7 +30,7 @@ from tfspeed.internals.data import datasets, forks, handles, rebuilding
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.internals.data.switchable import Listener, Switchable
-from tfspeed.optimized import added_stages, replay
+from tfspeed.optimized import added_stages, replay, seed_uses
 from tfspeed.optimized.bookmark import Bookmark, Generators, move_generators
 from tfspeed.optimized.dataset import CompiledDataset
 
@@ -79,6 +79,10 @@ class PipelineForms:
         # The id of its seed tensor names a shuffle in both forms.
         self._shuffles = {id(stage.arguments["seed"]): stage for stage in replay.reshuffling(self.root)}
         self._unseeded = [key for key, stage in self._shuffles.items() if not replay.is_seeded(stage)]
+        self.seeds, self.later_seeds = (
+            seed_uses.seeds_of(dataset),
+            replay.seeds_drawn_in_mid_stream(self.root),
+        )
         self.has_unseeded_orders = bool(self._unseeded)
         self._held_forms: tuple[tf.data.Dataset, tf.data.Dataset] | None = None
 
@@ -128,6 +132,7 @@ class PipelineForms:
 def _new_iterator(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], Listener | None]:
     form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
     with _GUARD:
+        seed_uses.note_use_of(dataset)
         form, listener = _choose_form(dataset, holder)
     if isinstance(form, datasets.Optimized):
         return form._start(), listener
@@ -169,6 +174,29 @@ class Takeover:
     started: float = field(default_factory=time.perf_counter)
     takes_over_next: bool = False  # whether reading on after the last error starts a takeover
     had_errors: bool = False  # whether any error has passed without one
+    # Where other iterators have left its seeds, by the number of elements that it had given by then.
+    _jumps: dict[int, Bookmark] = field(default_factory=dict)
+    _last_orders: list[bytes] = field(default_factory=list)
+    _uses_by_others: int = 0
+
+    def before_read(self, iterator: Switchable) -> None:
+        if self.forms.seeds and not iterator.in_graph:
+            self._note_jump(iterator, iterator.count)
+            seed_uses.uses_of(iterator, self.forms.seeds).note_use()
+
+    def _note_jump(self, iterator: Switchable, position: int) -> None:
+        """Note where the seeds stand, if another iterator has drawn from them since the last read."""
+        forms = self.forms
+        uses = seed_uses.uses_of(iterator, forms.seeds).uses_by_others(forms.later_seeds)
+        if uses > self._uses_by_others and iterator.used and forms.replayable:
+            with tf.init_scope():
+                orders = [tf.io.serialize_tensor(at).numpy() for at in self.bookmark.positions().values()]
+                # Iterators that take turns would otherwise leave one for each element.
+                if self._jumps and orders == self._last_orders:
+                    self._jumps.popitem()
+                self._jumps[position], self._last_orders = Bookmark(self.bookmark.generators), orders
+                self._jumps[position].note_first_read(list(written_variables(forms.root).values()))
+        self._uses_by_others = uses
 
     def before_first_read(self, iterator: Switchable, in_graph: bool) -> None:
         forms = self.forms
@@ -223,6 +251,8 @@ class Takeover:
             position = math.inf
         written = rebuilding.as_written(self.dataset) if self.written is None else self.written
         iterator.stop()
+        if position and math.isfinite(position):
+            self._note_jump(iterator, int(position))
         # Other iterators may have drawn orders meanwhile, and those stay drawn.
         now = self.bookmark.positions(
             but=() if position is None else replay.restarted_shuffles(self.forms.root)
@@ -232,7 +262,12 @@ class Takeover:
         iterator.is_taken_over = True
         if position is not None:
             self.bookmark.return_to_first_read()
-            iterator.skip(position, iterator.failures, self.had_errors or iterator.in_graph)
+            had_errors, done = self.had_errors or iterator.in_graph, 0
+            for place, jump in self._jumps.items():
+                iterator.skip(place - done, 0, had_errors)
+                jump.return_to_first_read()
+                done = place
+            iterator.skip(position - done, iterator.failures, had_errors)
         # Where nothing has been read again, the first read still has its orders to draw.
         if position != 0 or iterator.failures:
             move_generators(now)
