@@ -61,6 +61,10 @@ def test_an_op_that_sees_other_examples_is_none(name):
     assert for_any_rows(MIXING[name]) is None
 
 
+def test_the_script_s_own_groups_of_steps_are_taken_apart():
+    assert runs(*compared(lambda: fit(classifier(steps_per_execution=2)))) == [COUNT]
+
+
 def test_a_fit_on_files_keeps_its_order_and_its_flips_and_notices_new_weights(tmp_path):
     names = write_images(tmp_path)
 

@@ -109,7 +109,11 @@ class CuttableSteps(Protocol):
     """Stands for one train or test function of Keras's."""
 
     is_accelerated: bool
-    steps_per_call: int
+    reads_per_call: int
+    reads_groups: bool  # whether each read gives the batches of several steps
+
+    def batches_in(self, group: Any) -> Sequence[Any]:
+        """Return the batches that one read has given."""
 
     def state(self) -> Any:
         """Return what the next step would be given besides its batch."""

@@ -97,13 +97,15 @@ class FeatureReuse:
                 *states, itertools.chain([next(iterator)], iterator) if is_light else iterator
             )
         results = []
-        for _ in range(steps.steps_per_call):
+        for _ in range(steps.reads_per_call):
             try:
                 light = iterator.light() if isinstance(iterator, LightIterator) else None
                 batch = next(iterator) if light is None else light.value
             except StopIteration:
                 break
-            results.append(self._take(steps, state, batch, light))
+            for each in steps.batches_in(batch):
+                results.append(self._take(steps, state, each, light))
+                state = results[-1][1] if states else None
         if not results:
             steps.meet_end_of_input()
             raise StopIteration
@@ -167,7 +169,7 @@ class FeatureReuse:
 
     def _plan_ahead(self, steps: CuttableSteps) -> None:
         """Cut the step before Keras starts its iterator, so that it can be one which makes no input."""
-        if self.reader.spec is None or "tensorflow" not in sys.modules:
+        if steps.reads_groups or self.reader.spec is None or "tensorflow" not in sys.modules:
             return
         from tfspeed.training.frozen.on_tensorflow.sources import PipelineSurvey
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -95,16 +96,13 @@ class _JittedStep(CutStep):
 class JittedSteps:
     """The `CuttableSteps` of a train or test function of Keras's on JAX."""
 
-    steps_per_call = 1
-
     def __init__(self, model: keras.Model, kind: StepKind, function: Any) -> None:
         if not jax_trainer.is_plain():
             raise Refusal("other-backend", "Keras is set to NNX, or to explicit 64-bit types")
-        if model.steps_per_execution != 1:
-            raise Refusal(
-                "own-setting", "on JAX, the script's steps_per_execution joins the batches before them"
-            )
-        self._jitted: Any = inspect.getclosurevars(function).nonlocals.get("step_function")
+        held = inspect.getclosurevars(function).nonlocals
+        self._jitted: Any = held.get("step_function")
+        self.reads_groups = "multi_step_fn" in held
+        self.reads_per_call = 1 if self.reads_groups else model.steps_per_execution
         if not jax_trainer.is_compiled(model) or not hasattr(self._jitted, "trace"):
             raise Refusal("eager", "the script runs its steps eagerly")
         self._model, self._kind = model, kind
@@ -118,6 +116,14 @@ class JittedSteps:
 
     def state(self) -> Any:
         return tuple([variable.value for variable in part] for part in self._variables())
+
+    def batches_in(self, group: Any) -> Sequence[Any]:
+        if not self.reads_groups:
+            return [group]
+        if type(group).__name__ == "PartialBatchList":
+            return group
+        group = jax.tree.map(np.asarray, group)
+        return [jax.tree.map(operator.itemgetter(at), group) for at in range(len(jax.tree.leaves(group)[0]))]
 
     def flatten(self, state: Any, batch: Any) -> tuple[list[Any], Hashable]:
         parts, structure = jax.tree.flatten(batch)

@@ -75,17 +75,22 @@ def _called(trace: Any, positions: Sequence[int], parts: Sequence[Any], rows: in
 class TracedSteps:
     """The `CuttableSteps` of a train or test function of Keras's on TensorFlow."""
 
+    reads_groups = False
+
     def __init__(self, model: keras.Model, kind: StepKind, function: Any, spec: Any) -> None:
         if not step_traces.has_traces(function) or tf.config.functions_run_eagerly():
             raise Refusal("eager", "the script runs its steps eagerly")
-        self._model, self._kind, self.steps_per_call = model, kind, model.steps_per_execution
-        self._step = KerasStep(function, spec, self.steps_per_call)
+        self._model, self._kind, self.reads_per_call = model, kind, model.steps_per_execution
+        self._step = KerasStep(function, spec, self.reads_per_call)
         self._cuts: dict[Any, CutStep | Refusal] = step_traces.side_table(function, CutStep, {})
         self.is_accelerated = bool(tf.config.get_visible_devices("GPU"))
         self.meet_end_of_input = self._step.meet_end_of_input
 
     def state(self) -> None:
         return None
+
+    def batches_in(self, group: Any) -> Sequence[Any]:
+        return [group]
 
     def flatten(self, state: Any, batch: Any) -> tuple[list[Any], Hashable]:
         parts = [p for p in tf.nest.flatten(batch) if not isinstance(p, tf.experimental.Optional | None)]
@@ -98,7 +103,7 @@ class TracedSteps:
         if not all(isinstance(part, tf.Tensor | Absent) for part in self.flatten(state, batch)[0]):
             raise Refusal("not-dense", "the batches hold ragged or sparse tensors")
         zeros = tf.nest.map_structure(_zeros_like, batch)
-        in_graph = self.steps_per_call != 1 or step_traces.reads_in_graph(self._step.train_function)
+        in_graph = self.reads_per_call != 1 or step_traces.reads_in_graph(self._step.train_function)
         try:
             self._spare_a_trace(zeros)
             trace = self._step.trace_for(self._step.spec if in_graph else zeros)
