@@ -58,9 +58,12 @@ def test_colours_keep_their_bits():
     assert_same_bits(written, "AdjustHue AdjustSaturation RGBToHSV HSVToRGB MatMul")
 
 
-def test_a_hue_stays_as_written_where_a_subnormal_number_would_show():
-    written = slices(PICTURES * 1e-38).map(lambda x: tf.bitcast(tf.image.adjust_hue(x, 0.2), tf.int32))
-    assert apply("fuse", written).shape == "slices | map"
+def test_a_hue_is_left_to_the_kernel_where_a_subnormal_number_would_show():
+    pictures = np.stack([PICTURES[0], form.odd_numbers(RNG, (130, 127, 3), 0.5)])
+    written = slices(np.nan_to_num(pictures).clip(-1, 1)).map(
+        lambda x: tf.bitcast(tf.image.adjust_hue(x, 0.2), tf.int32)
+    )
+    assert_same_bits(written, "AdjustHue")
 
 
 def test_pictures_of_any_size_are_cut_into_pieces_or_left_to_the_kernel():

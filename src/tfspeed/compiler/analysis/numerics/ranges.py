@@ -295,7 +295,11 @@ def _combined(op: Op, operands: Sequence[Interval], dtype: tf.DType) -> Interval
         return _scaled(first, _OVERSHOOT, dtype, either_sign=True)
     if op.type == "ImageProjectiveTransformV3" and union(operands).finite:
         return _scaled(union([ZERO, first, operands[3]]), 1, dtype)
-    if op.type in ("AdjustHue", "AdjustSaturation") and operands[1].finite and _scaled(first, 8, dtype).finite:
+    if (
+        op.type in ("AdjustHue", "AdjustSaturation")
+        and operands[1].finite
+        and _scaled(first, 8, dtype).finite
+    ):
         # No channel outgrows the greatest, but one may shrink to zero.
         return _scaled(union([ZERO, first]), 1, dtype, either_sign=first.low < 0)
     if op.type == "AdjustContrastv2" and operands[1].finite and _scaled(first, 1 << 32, dtype).finite:

@@ -13,7 +13,7 @@ from tfspeed.compiler.ir import Function, Op, Value, edit
 from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.vectorize.pixels import colours, filters, mixing, projective, resizes
-from tfspeed.compiler.vectorize.pixels.form import Use
+from tfspeed.compiler.vectorize.pixels.form import Use, lacks_subnormals
 from tfspeed.internals.graph import graphs
 from tfspeed.internals.graph.function_defs import INLINES_BRANCHES
 from tfspeed.internals.graph.memo import Memo
@@ -41,13 +41,12 @@ def in_faster_form(op: Op, caller: Function, tolerances: Tolerances, batch: int 
         return ()
     if op.type == "MatMul" and not mixing.mixes_pixels(op, caller):
         return ()
-    if not same_in_a_form(op, tolerances.ranges) and not tolerances.allow(op):
-        return ()
     if (function := _written(op, batch)) is None:
         return ()
     # A form relies on the shape, which `set_shape` may have declared falsely. As a branch it is also
     # prepared only once for an iterator, however many places call it.
-    checks, [fits] = edit.spliced(_has_its_shape, op.inputs[:1])
+    is_safe = same_in_a_form(op, tolerances.ranges) or tolerances.allow(op)
+    checks, [fits] = edit.spliced(_has_its_shape if is_safe else _also_lacks_subnormals, op.inputs[:1])
     arguments, results = (tuple(Value(v.dtype, v.shape) for v in part) for part in (op.inputs, op.outputs))
     kept = replace(op, inputs=arguments, outputs=results, done=object(), after=frozenset())
     branches = {"then_branch": (function,), "else_branch": (Function(arguments, (kept,), results),)}
@@ -62,6 +61,10 @@ def _has_its_shape(images: tf.Tensor) -> list[tf.Tensor]:
     declared, shape = [size or 0 for size in images.shape], tf.raw_ops.Shape(input=images)
     known = shape if all(declared) else shape * [min(size, 1) for size in declared]
     return [tf.reduce_all(tf.equal(known, declared))]
+
+
+def _also_lacks_subnormals(images: tf.Tensor) -> list[tf.Tensor]:
+    return [_has_its_shape(images)[0] & lacks_subnormals(images)]
 
 
 def _written(op: Op, batch: int | None) -> Function | None:
