@@ -222,7 +222,7 @@ class InputOptimizer(Participant):
 
 
 def _note_use_of_seeds(dataset: Any) -> None:
-    from tfspeed.session.inputs import seed_uses
+    from tfspeed.optimized import seed_uses
 
     seed_uses.note_use_of(dataset)
 

@@ -17,14 +17,14 @@ from tfspeed.failures import Guard
 from tfspeed.internals.callers import Holder
 from tfspeed.internals.data import datasets, forks, outlines
 from tfspeed.internals.data.switchable import Switchable
-from tfspeed.optimized import handover
+from tfspeed.optimized import handover, replay
 from tfspeed.optimized.bookmark import Bookmark, Generators, own_generators
 from tfspeed.optimized.dataset import CompiledDataset
+from tfspeed.optimized.seed_uses import SeedUses, seeds_of, uses_of
 from tfspeed.optimized.takeover import why_not_search
 from tfspeed.session.dispatch import as_ours
 from tfspeed.session.inputs.background import CoreLoad
 from tfspeed.session.inputs.live_pipeline import LivePipeline
-from tfspeed.session.inputs.seed_uses import SeedUses, seeds_of
 from tfspeed.session.inputs.tally import PEEK_ELEMENTS
 
 # Between two checks of whether a step of the search has ended, and of whether another should begin.
@@ -88,8 +88,8 @@ class IteratorStarter:
                 self._generators = own_generators(dataset) if self._generators is None else self._generators
                 bookmark = Bookmark(self._generators)
         self._seeds = seeds_of(dataset) if self._seeds is None else self._seeds
-        uses = SeedUses(self._seeds)
         iterator = Switchable.adopt(as_written() if fast is None else iter(fast))
+        uses = uses_of(iterator, self._seeds)
         if bookmark is not None:
             iterator.lock = threading.RLock()
         iterator.watcher = self._last = _Reading(pipeline, self.follower, holder, fast, bookmark, uses)
@@ -278,7 +278,7 @@ class _Reading:
             return
         reason: str | None = None
         written = fast.compilation.lifted.root
-        if iterator.used and self._seed_uses.used_by_others() & handover.seeds_drawn_in_mid_stream(written):
+        if iterator.used and self._seed_uses.uses_by_others(replay.seeds_drawn_in_mid_stream(written)):
             reason = handover.SHARED_SEEDS
         elif not iterator.used or handover.is_possible(written, fast.options()):
             with charging(SEARCH), tf.init_scope():
