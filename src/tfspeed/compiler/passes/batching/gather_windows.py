@@ -67,7 +67,11 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         yield why.at(stage.place)
         return
     else:
-        result = _sliding(window.source, rows, shape)
+        # Nothing fails here, and a flat_map does not tell that its data has no end.
+        is_hidden = flattens and window.length == ENDLESS
+        result = _sliding(
+            after(window.source, Kind.IGNORE_ERRORS) if is_hidden else window.source, rows, shape
+        )
     for passed in between:
         result = passed.reading(result)
     if isinstance(stage, Map):
@@ -102,7 +106,7 @@ def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
         return Refusal("ignore-errors", "in a chunk, one bad row would take other windows with it")
     if may_fail(window) and later.stops_early:
         return Refusal("errors", "a chunk could reach a bad row that is never asked for")
-    if window.length == ENDLESS:
+    if window.length == ENDLESS and may_fail(window):
         return Refusal("false-length", "in chunks, its windows would be said to have no end")
     return None
 
