@@ -87,6 +87,7 @@ PIPELINES = {
         lambda jpeg: tf.slice(tf.io.decode_jpeg(jpeg, 3), [0, 0, 0], [8, 8, 3])
     ),
     "cache-generator": lambda: Dataset.from_generator(counting, output_signature=tf.TensorSpec([], tf.int32)),
+    "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
     "tile-channels": lambda: Dataset.range(8).map(lambda n: tf.ones([n, n, 3]) / [1.0, 2.0, 3.0]),
     "fuse-pairs": lambda: Dataset.range(8).map(
         lambda n: tf.reduce_min(tf.range(n)[:, None] - np.arange(2048), 0)
@@ -98,7 +99,6 @@ PIPELINES = {
     "gather-rows": lambda: slices(ROWS).shuffle(8).batch(4),
     "cache-rows": lambda: Dataset.range(8).batch(4096).map(hashed),
     "chunk-choices": lambda: Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(3)], seed=1),
-    "shuffle-small": lambda: slices(PICTURES).repeat(500).map(widened).shuffle(4000),
     "fetch-rows": lambda: (
         Dataset.from_generator(counting, output_signature=tf.TensorSpec([], tf.int32)).shuffle(3).batch(2)
     ),
