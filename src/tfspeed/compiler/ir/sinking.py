@@ -9,7 +9,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.ir import edit, families
-from tfspeed.compiler.ir.effects import can_fail, effect_of, must_run
+from tfspeed.compiler.ir.effects import can_fail, must_run
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.internals.graph import graphs
 
@@ -33,20 +33,13 @@ def _find(function: Function, done: object) -> Op:
 def _sunk(function: Function, choice: Op, number: int) -> Function:
     """Move the ops that only this branch of the choice needs into it."""
     branch, operands = choice.bodies[number], choice.inputs[1:]
-    kept: set[object] = {
-        *function.results,
-        choice.inputs[0],
-        *(done for op in function.ops for done in op.after),
-    }
-    for other in choice.bodies[:number] + choice.bodies[number + 1 :]:
-        pairs = zip(other.arguments, operands, strict=True)
-        kept.update(outer for inner, outer in pairs if inner in other.consumers or inner in other.results)
-    moved: list[Op] = []
-    for op in reversed(function.ops):
-        readers = {reader for value in op.outputs for reader in function.consumers.get(value, ())}
-        is_own = readers and readers <= {choice, *moved} and kept.isdisjoint((*op.outputs, op.done))
-        if is_own and not (graphs.is_stateful(op.type) or effect_of(op) or must_run(op)):
-            moved.insert(0, op)
+    awaited = {done for op in function.ops for done in op.after}
+    moved = edit.sunk_ops(
+        choice,
+        branch,
+        function,
+        lambda op: not (op.done in awaited or graphs.is_stateful(op.type) or must_run(op)),
+    )
     if not any(map(can_fail, moved)):
         return function
     made = {value for op in moved for value in op.outputs}
