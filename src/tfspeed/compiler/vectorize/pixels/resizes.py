@@ -25,7 +25,13 @@ def _along_rows(images: tf.Tensor, resize: Callable[[tf.Tensor], tf.Tensor]) -> 
 
 
 def _along_columns(images: tf.Tensor, resize: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    return tf.transpose(_along_rows(tf.transpose(images, [0, 2, 1, 3]), resize), [0, 2, 1, 3])
+    (count, height, width), channels = tf.unstack(tf.shape(images))[:3], images.shape[3]
+    # Matrices are transposed faster than pixels are, and the order within a column makes no difference.
+    columns = tf.transpose(tf.reshape(images, [count, height, width * channels]), [0, 2, 1])
+    columns = resize(tf.reshape(columns, [count, width, 1, channels * height]))
+    width = tf.shape(columns)[1]
+    rows = tf.transpose(tf.reshape(columns, [count, width * channels, height]), [0, 2, 1])
+    return tf.reshape(rows, [count, height, width, channels])
 
 
 def _is_worth_it(use: Use, images: tf.Tensor, most_channels: int) -> bool:
