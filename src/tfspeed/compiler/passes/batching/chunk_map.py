@@ -5,13 +5,14 @@ those before a cache or a window. The order of examples and of draws is unchange
 """
 
 import itertools
+from dataclasses import replace
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts, batch_size
 from tfspeed.compiler.ir import Batch, Filter, Function, Kind, Map, Stage, Trait, edit
-from tfspeed.compiler.ir.stages import mapped
+from tfspeed.compiler.ir.stages import mapped, results_spec
 from tfspeed.compiler.passes.batching.batch_map import why_not_past
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting import chunks
@@ -52,7 +53,9 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
         return
 
     chain = chains.chain_of(stages)
-    has_rows = not all(part.shape.is_fully_defined() for part in datasets.flat_specs(stage.spec))
+    # A rewrite may have settled a shape that the stage's spec leaves open.
+    made = results_spec(chain.function)[: len(datasets.flat_specs(stage.spec))]
+    has_rows = not all(part.shape.is_fully_defined() for part in made)
     size = _chunk_size(chain.function, later.batch)
     size = min(size, _MOST_ROWS) if has_rows else size
     per_example = chains.per_example_ops(chain, facts, stage, size)
@@ -68,7 +71,9 @@ def chunk_map(stage: Stage, facts: Facts) -> Proposals:
     head = chains.with_head_only(chain, cut, synchronous=False)
     stacked = chunks.of(head, size)
     tail = _dropping_rejected(cut.tail) if isinstance(stage, Filter) else cut.tail
-    result = chunks.taken_apart(chains.tail_map(chain, stacked, tail, synchronous=False), stage)
+    result = chunks.taken_apart(
+        chains.tail_map(chain, stacked, tail, synchronous=False), replace(stage, spec=made)
+    )
     yield Rewrite(result, chains.summary(cut, chain.function), chain.place)
 
 
