@@ -1,7 +1,8 @@
 """Define the parts of a cut step, as either framework provides them. Imports neither."""
 
 import abc
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -127,3 +128,24 @@ class CuttableSteps(Protocol):
     def as_written(self, state: Any, batch: Any) -> Any: ...
 
     def meet_end_of_input(self) -> None: ...
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Turn a mistake of the script's into a refusal. Its own step then raises it as it would have."""
+    try:
+        yield
+    except Exception as error:
+        raise Refusal("cannot-trace", "the step cannot be traced") from error
+
+
+def cut_once(known: dict[Any, CutStep | Refusal], trace: Hashable, cut: Callable[[], CutStep]) -> CutStep:
+    """Return or raise what `cut` did the first time that this trace was met."""
+    if trace not in known:
+        try:
+            known[trace] = cut()
+        except Refusal as refusal:
+            known[trace] = refusal.at(None)  # a copy, which keeps no frames alive
+    if isinstance(found := known[trace], Refusal):
+        raise found.at(None)
+    return found

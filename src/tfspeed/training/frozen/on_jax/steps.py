@@ -18,7 +18,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.training.frozen.batches import Absent, rows_in
 from tfspeed.training.frozen.cut import DeviceSpeeds, FrozenCut, choose_cut
 from tfspeed.training.frozen.on_jax.equations import JaxOps, JaxprReader, Operand, evaluate, name_of
-from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart
+from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart, cut_once, tracing
 from tfspeed.training.frozen.rows import Dependence, Node, RowRule, analyse_rows, needed_for
 
 
@@ -141,23 +141,16 @@ class JittedSteps:
         parts, form = self.flatten(state, batch)
         if not all(isinstance(part, np.ndarray | jax.Array | Absent) for part in parts):
             raise Refusal("not-dense", "the batches hold more than arrays")
-        if form not in self._cuts:
+
+        def cut() -> CutStep:
             shapes = jax.tree.map(
-                lambda part: jax.ShapeDtypeStruct(part.shape, _canonical(part.dtype)), batch
+                lambda each: jax.ShapeDtypeStruct(each.shape, _canonical(each.dtype)), batch
             )
-            try:
+            with tracing():
                 traced = self._jitted.trace(state, shapes)
-            except (
-                Exception
-            ) as error:  # The script's own mistake, which its step will raise as it would have.
-                raise Refusal("cannot-trace", "the step cannot be traced") from error
-            try:
-                self._cuts[form] = self._cut(traced, state, rows_in(parts), room)
-            except Refusal as refusal:
-                self._cuts[form] = refusal.at(None)
-        if isinstance(found := self._cuts[form], Refusal):
-            raise found.at(None)
-        return found
+            return self._cut(traced, state, rows_in(parts), room)
+
+        return cut_once(self._cuts, form, cut)
 
     def _cut(self, traced: Any, state: Any, rows: int, room: float) -> CutStep:
         variables = [variable for part in self._variables() for variable in part]

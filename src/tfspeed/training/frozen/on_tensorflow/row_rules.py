@@ -99,7 +99,7 @@ class TensorFlowOps:
         self._spans: dict[Value, int] = {}
 
     def span(self, tensor: Value) -> int:
-        """Return how many rows in a row belong to each example, as after a reshape that joins two axes."""
+        """Return how many consecutive rows belong to each example, as after joining two axes."""
         return self._spans.get(tensor, 1)
 
     def is_stacked(self, tensor: Value) -> bool:

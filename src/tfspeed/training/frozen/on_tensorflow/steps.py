@@ -28,7 +28,7 @@ from tfspeed.training.frozen.on_tensorflow.row_rules import (
     nodes_of,
     traced_anew,
 )
-from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart
+from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart, cut_once, tracing
 from tfspeed.training.frozen.rows import Dependence, Node, analyse_rows
 from tfspeed.training.step.single_step import KerasStep, without_optionals
 
@@ -104,22 +104,17 @@ class TracedSteps:
             raise Refusal("not-dense", "the batches hold ragged or sparse tensors")
         zeros = tf.nest.map_structure(_zeros_like, batch)
         in_graph = self.reads_per_call != 1 or step_traces.reads_in_graph(self._step.train_function)
-        try:
+        with tracing():
             self._spare_a_trace(zeros)
             trace = self._step.trace_for(self._step.spec if in_graph else zeros)
-        except Exception as error:  # The script's own mistake, which its step will raise as it would have.
-            raise Refusal("cannot-trace", "the step cannot be traced") from error
-        if trace not in self._cuts:
+
+        def cut() -> CutStep:
             parts = self.flatten(state, zeros)[0]
             order = {id(part): position for position, part in enumerate(parts)}
             positions = [order[id(part)] for part in step_traces.flattened(trace, without_optionals(zeros))]
-            try:
-                self._cuts[trace] = self._cut(trace, positions, rows_in(parts), room)
-            except Refusal as refusal:
-                self._cuts[trace] = refusal.at(None)
-        if isinstance(found := self._cuts[trace], Refusal):
-            raise found.at(None)
-        return found
+            return self._cut(trace, positions, rows_in(parts), room)
+
+        return cut_once(self._cuts, trace, cut)
 
     def _spare_a_trace(self, batch: Any) -> None:
         if self._step.function.experimental_get_tracing_count():
