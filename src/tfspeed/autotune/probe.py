@@ -5,6 +5,7 @@ quickly, because long shuffle buffers and skips are shortened. The caches that p
 so that the real ones start empty and their budget goes to real data.
 """
 
+import collections
 import enum
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -169,6 +170,7 @@ class _Probe:
         self._prober, self._samples, self._is_compared = prober, samples, use is _Use.COMPARING
         written = filter(resources.is_variable, written_variables(root).values())
         variables = {id(handle): resources.copy_variable(handle) for handle in written}
+        self._uses, self._orders = collections.Counter[int](), dict[object, int]()
         self._handles = {key: variable.handle for key, variable in variables.items()}
         self.caches, self._is_crowded = caches, _threads_of(root) > usable_cores()
         self.has_variables = bool(variables)
@@ -228,6 +230,14 @@ class _Probe:
         first = mapped(stage, Function(both, (), both[: len(both) // 2]), None, stage.spec)
         return build(first.with_arguments(force_synchronous=True), [self._beside_recurring(stage, copy)])
 
+    def _seed_for(self, shuffle: Stage) -> int:
+        """Return a seed that two shuffles share only if the user's two give the same order."""
+        seeds = shuffle.number("seed"), shuffle.number("seed2")
+        self._uses[owner := id(shuffle.owner)] += 1
+        return self._orders.setdefault(
+            (seeds if any(seeds) else owner, self._uses[owner]), len(self._orders) + 1
+        )
+
     def _shortened(self, stage: Stage) -> Stage:
         """Return the stage with settings that start quickly and, for comparing, give one fixed order."""
         worked = any(isinstance(earlier, Map | Filter) for earlier in walk(stage))
@@ -239,8 +249,8 @@ class _Probe:
                 serialized_options=outlines.without_slack(stage.arguments["serialized_options"])
             )
         if stage.has(Trait.SHUFFLES):
-            held = stage.number("buffer_size")
-            return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=1)
+            held, seed = stage.number("buffer_size"), self._seed_for(stage)
+            return stage.with_arguments(buffer_size=min(held, lead) if held > 0 else lead, seed=1, seed2=seed)
         if stage.kind is Kind.SKIP:
             return stage.with_arguments(count=min(stage.number("count"), 1 if self._is_compared else lead))
         if self._is_crowded and isinstance(stage, Map) and stage.parallel and batch_size(stage.source):
