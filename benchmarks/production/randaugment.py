@@ -11,6 +11,7 @@ from benchmarks.production import data
 
 SIDE, BATCH, CLASSES = 224, 32, 1000
 LAYERS, MAGNITUDE, MOST_LEVEL = 2, 9.0, 10.0
+CROPS = {"aspect_ratio_range": (3 / 4, 4 / 3), "area_range": (0.08, 1.0), "max_attempts": 10}
 GREY = [128] * 3
 MEAN, DEVIATION = (0.485 * 255, 0.456 * 255, 0.406 * 255), (0.229 * 255, 0.224 * 255, 0.225 * 255)
 
@@ -197,15 +198,8 @@ def parse(record):
     }
     example = tf.io.parse_single_example(record, features)
     jpeg = example["image/encoded"]
-    begin, size, _ = tf.image.sample_distorted_bounding_box(
-        tf.image.extract_jpeg_shape(jpeg),
-        tf.constant([0.0, 0.0, 1.0, 1.0], shape=[1, 1, 4]),
-        min_object_covered=0.1,
-        aspect_ratio_range=(3 / 4, 4 / 3),
-        area_range=(0.08, 1.0),
-        max_attempts=10,
-        use_image_if_no_bounding_boxes=True,
-    )
+    shape, whole = tf.image.extract_jpeg_shape(jpeg), tf.constant([0.0, 0.0, 1.0, 1.0], shape=[1, 1, 4])
+    begin, size, _ = tf.image.sample_distorted_bounding_box(shape, whole, **CROPS)
     window = tf.stack([*tf.unstack(begin)[:2], *tf.unstack(size)[:2]])
     image = tf.image.random_flip_left_right(tf.image.decode_and_crop_jpeg(jpeg, window, channels=3))
     image = tf.image.resize(image, [SIDE, SIDE])
