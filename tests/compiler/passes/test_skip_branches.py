@@ -135,3 +135,10 @@ def test_heavy_work_for_one_side_of_a_select_is_done_only_where_that_side_is_pic
     fast = apply("skip-branches", build(), verify=False)
     assert sum(len(op.functions) == 2 for op in fast.root.function.ops) == conditionals
     assert_same_elements(fast, build(), tolerance=0)
+
+
+def test_branches_inside_a_loop_are_skipped_too():
+    def body(x, n):
+        return tf.while_loop(lambda i, _: i < n, lambda i, x: (i + 1, row(x, i, (0, 2))), (0, x))[1]
+
+    assert branching(body) == ["While"]

@@ -22,11 +22,12 @@ _LEAST_OPS_SKIPPED, _OPS_OF_A_SLOW_START = 64, 256
 
 
 def skip_branches(stage: Stage, facts: Facts) -> Proposals:
-    if not runs.is_editable(stage) or stage.direct:
+    if not runs.is_editable(stage):
         return
     function = stage.functions["f"]
     lean = with_lazy_selects(with_switches(function))
-    if lean is function and _inlined_ops(function) < _LEAST_OPS_SKIPPED:
+    # A direct call writes no branch into its caller.
+    if lean is function and (stage.direct or _inlined_ops(function) < _LEAST_OPS_SKIPPED):
         return
     if facts.errors_race_draws(stage, function):
         yield OTHER_DRAWS.at(stage.place)
@@ -44,7 +45,9 @@ def starts_slowly(stage: Stage) -> bool:
 
 
 def _inlined_ops(function: Function) -> int:
-    return sum(edit.size_of(op) for op in function.ops if _is_worth_a_call(op) and op.attr(INLINES_BRANCHES))
+    own = (op for op in function.ops if _is_worth_a_call(op) and op.attr(INLINES_BRANCHES))
+    loops = (body for op in function.ops if op.type in families.LOOPS for body in op.bodies)
+    return sum(map(edit.size_of, own)) + sum(map(_inlined_ops, loops))
 
 
 def _is_worth_a_call(op: Op) -> bool:
