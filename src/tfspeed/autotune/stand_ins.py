@@ -18,6 +18,7 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 
 _FOLDER = "ram://tfspeed"  # in TensorFlow's memory
+_WORDS = ["The", "quick,", "brown", "fox", "jumps", "over", "13", "lazy", "dogs!"]
 _FILES, _SAMPLE_RATE = 5, 16_000
 
 
@@ -47,8 +48,10 @@ def _generating(barrier: Stage, elements: Sequence[Element]) -> tf.data.Dataset:
 
 
 def file_names(barrier: Stage, part: int, shape: tf.TensorShape, example: int) -> tf.Tensor:
-    """Return names of made-up files for a part of an element, also if it is some other string."""
-    kinds = barrier.arguments[NAMES_FILES]
+    """Return made-up strings for a part of an element: names of files, if any part is one, or else words."""
+    if not (kinds := barrier.arguments[NAMES_FILES]):
+        texts = [" ".join(_WORDS[: 1 + (example + n) % len(_WORDS)]) for n in range(shape.num_elements())]
+        return tf.constant(texts, tf.string, shape)
     decoder, sizes = kinds.get(part) or next(iter(kinds.values()))
     names = [
         _made_up_file(decoder, sizes, (example + part + n) % _FILES) for n in range(shape.num_elements())

@@ -52,7 +52,7 @@ def outcomes(dataset):
 def test_rows_are_converted_as_tensorflow_converts_them(kind):
     spec, rows = ROWS[kind]
     written = Dataset.from_generator(lambda: rows, output_signature=spec).padded_batch(2)
-    rewritten = apply("fetch-rows", written, verify=False)
+    rewritten = apply("fetch-rows", written)
     assert fetch_of(rewritten)[0] == (1 if kind == "open shapes" else 2)
     assert_same_elements(rewritten, written, epochs=2, tolerance=0)
 

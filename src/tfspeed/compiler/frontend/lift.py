@@ -9,7 +9,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.file_names import files_named_by
-from tfspeed.compiler.analysis.generators import NAMES_FILES, generator_of
+from tfspeed.compiler.analysis.generators import NAMES_FILES, generator_of, takes_any_text
 from tfspeed.compiler.analysis.reuse import reused
 from tfspeed.compiler.canonicalize.arithmetic import as_run
 from tfspeed.compiler.canonicalize.simplify import inlined, simplify
@@ -118,7 +118,9 @@ def _lift(
     written.clear()  # `visit` refers to itself, and would keep the datasets until the next collection.
     for stage in lifted.written:
         # A probe that reads only the generator could not tell what its strings are for.
-        if generator_of(stage) is not None and (files := files_named_by(stage, lifted.root)):
+        if generator_of(stage) is None or tf.string not in (p.dtype for p in datasets.flat_specs(stage.spec)):
+            continue
+        if (files := files_named_by(stage, lifted.root)) or takes_any_text(lifted.root):
             cast(dict[str, Any], stage.arguments)[NAMES_FILES] = files
     return lifted
 

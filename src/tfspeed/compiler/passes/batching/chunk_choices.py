@@ -21,7 +21,12 @@ def chunk_choices(chooser: Stage, facts: Facts) -> Proposals:
         return
     if seeds.size != 2 or seeds.source.kind is not Kind.RANDOM:
         return
-    if [op.type for op in chooser.function.ops] != ["StatelessMultinomial", "Squeeze"]:
+    ops = chooser.function.ops
+    if [op.type for op in ops] != ["StatelessMultinomial", "Squeeze"] or chooser.function.results != ops[
+        1
+    ].outputs:
+        return
+    if not all(value.given for value in ops[0].inputs[:2]) or not ops[1].outputs[0].static:
         return
 
     def choose(pairs: tf.Tensor) -> list[tf.Tensor]:

@@ -54,26 +54,30 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         yield Refusal("varying-shape", "its last windows are shorter than the others", stage.place)
         return
 
+    # A flat_map does not tell its length, and the reader is to be told no more than before.
+    tells_more = flattens and any(s.length == ENDLESS or s.kind is Kind.ASSERT_CARDINALITY for s in between)
     function, arrays = found.function, row_numbers.arrays_of(window.source, facts)
     if arrays:
         if (end := min(array.shape[0] for array in arrays) - shape.span + 1) < 1:
             return
         starts = tf.data.Dataset.range(0, end, shape.shift)
-        # A flat_map does not tell its length, and the reader is to be told no more than before.
         result: Stage = row_numbers.source_of(datasets.of_unknown_length(starts) if flattens else starts)
         numbering = trace(lambda first: [first + shape.offsets], [result.spec])
         function = composed([numbering, row_numbers.gathering(arrays, [shape.size]), function])
     elif why := _why_not_in_chunks(window, facts):
         yield why.at(stage.place)
         return
+    elif tells_more:
+        return
     else:
-        # Nothing fails here, and a flat_map does not tell that its data has no end.
         is_hidden = flattens and window.length == ENDLESS
         result = _sliding(
             after(window.source, Kind.IGNORE_ERRORS) if is_hidden else window.source, rows, shape
         )
     for passed in between:
         result = passed.reading(result)
+    if tells_more:
+        result = after(result, Kind.IGNORE_ERRORS)  # Nothing has failed so far. It hides the length.
     if isinstance(stage, Map):
         result = with_function(stage, result, simplify(function))
     elif function.ops or function.results != function.arguments or _is_mapped_next(stage, facts):

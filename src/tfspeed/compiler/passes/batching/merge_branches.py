@@ -42,8 +42,12 @@ def merge_branches(stage: Stage, facts: Facts) -> Proposals:
     result = replace(stage, inputs=(chooser, *branches), spec=branches[0].spec)
     for each in moved:
         result = replace(each, inputs=(result,))
-        if each.parallel and facts.why_not_ahead(stage):
-            result = in_series(result)
+        if each.parallel:  # In order, since another branch may have asked for that.
+            result = (
+                in_series(result)
+                if facts.why_not_ahead(stage)
+                else result.with_arguments(deterministic="true")
+            )
         result = runs.without_reading_ahead(result, stage, facts)
     yield Rewrite(result, f"{len(branches)} branches share their maps, behind the mixture", moved[0].place)
 
