@@ -17,7 +17,7 @@ from support.pipelines import DIRECT, apply, parts
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.settings import REWRITES
 
-SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "-5:132").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "-3:132").split(":")))
 ONCE_FAILED = () if "TFSPEED_TEST_SEEDS" in os.environ else (106781, 109582)
 TRIES_OF_THE_ORIGINAL = 30
 

@@ -1,7 +1,7 @@
 import numpy as np
 import tensorflow as tf
 from support.oracle import as_written, whole
-from support.pipelines import apply, assert_same_elements, parts, slices
+from support.pipelines import apply, assert_same_elements, compiled, parts, slices
 
 
 def corners(*shape, seed):
@@ -62,11 +62,21 @@ def outcomes(dataset):
 def test_anchors_get_the_same_targets_from_lists_that_are_empty_long_odd_or_bad():
     written = examples(targets, shifts=[0, 1, 0, 0, 0, 0, 0, 0, 0])
     rewritten = apply("fuse-pairs", written, verify=False)
-    assert "ArgMax" not in {op.type for op in rewritten.root.function.ops}
+    assert "PartitionedCall" in {op.type for op in rewritten.root.function.ops}
     assert rewritten.root.direct
     expected = list(outcomes(written))
     assert expected[1] == "fails"
     assert list(outcomes(rewritten)) == expected
+
+
+def test_pairs_are_compiled_inside_a_branch_that_holds_other_work():
+    def body(boxes, _):
+        return tf.cond(
+            tf.size(boxes) > 0, lambda: tf.unique(tf.argmax(overlaps(boxes), 1)).idx, lambda: tf.range(2)
+        )
+
+    [choice] = (op for op in compiled("fuse-pairs", examples(body)).root.function.ops if op.bodies)
+    assert {"PartitionedCall", "Unique"} <= {op.type for op in choice.functions["then_branch"][0].ops}
 
 
 def test_pairs_stay_as_written_if_all_are_needed_or_a_zero_could_change_its_sign():

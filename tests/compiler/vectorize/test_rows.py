@@ -201,7 +201,10 @@ def test_seeded_draws_of_any_length_stay_the_same():
 
 def test_unseeded_draws_keep_their_distribution():
     def body(n):
-        shuffled, number = tf.random.shuffle(tf.range(n)), tf.random.uniform([], 1, n + 1, tf.int32)
+        shuffled, number = (
+            tf.random.shuffle(tf.range(n)),
+            tf.random.uniform([], 1, tf.cast(n + 1, tf.int64), tf.int64),
+        )
         return padded_to(shuffled, 3), number, padded_to(tf.random.uniform([n], 0, n, tf.int32), 3)
 
     [(orders, number, row)] = batched(body, np.tile(np.int32([3, 2]), 1200), size=2400).as_numpy_iterator()

@@ -9,9 +9,10 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.facts import Facts
+from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Map, Stage, edit, place_of_op
+from tfspeed.compiler.ir import Function, Map, Stage, edit, place_of_op
 from tfspeed.compiler.rewriting.pairs import tiles
 from tfspeed.compiler.rewriting.pairs.region import region_of, starts_pairs
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
@@ -28,17 +29,34 @@ def fuse_pairs(stage: Stage, facts: Facts) -> Proposals:
     ):
         return
     function = prepare(stage.function)
-    if (first := next(filter(starts_pairs, function.ops), None)) is None:
-        return
-    place = place_of_op(first) or stage.place
+    firsts = (op for op in function.all_ops() if not op.bodies and starts_pairs(op))
+    place = next(filter(None, map(place_of_op, firsts)), stage.place)
     if facts.errors_race_draws(stage, function):
         yield OTHER_DRAWS.at(place)
         return
+    refusals: list[Refusal] = []
+    fused = _fused(function, facts.precision.of(function, stage.source, stage), refusals)
+    if fused is function:
+        yield from (refusal.at(place) for refusal in refusals[:1])
+    else:
+        yield Rewrite(
+            replace(stage, functions={"f": simplify(fused)}), "the work on pairs is compiled by XLA", place
+        )
+
+
+def _fused(function: Function, tolerances: Tolerances, refusals: list[Refusal]) -> Function:
+    """Return the function with its region compiled, or else with those inside its branches."""
+    if not any(map(starts_pairs, function.ops)):
+        return function
     try:
-        region = region_of(function, facts.precision.of(function, stage.source, stage))
+        region = region_of(function, tolerances)
     except Refusal as refusal:
-        yield refusal.at(place)
-        return
+        refusals.append(refusal.at(None))
+        ops = tuple(
+            op.with_bodies(lambda branch: _fused(branch, tolerances, refusals)) if starts_pairs(op) else op
+            for op in function.ops
+        )
+        return function if ops == function.ops else replace(function, ops=ops)
     written = region.written
 
     def either(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -47,11 +65,8 @@ def fuse_pairs(stage: Stage, facts: Facts) -> Proposals:
             are_right, lambda: results, lambda: replay(written, tensors, optimized=False)
         )
 
-    ops, results = edit.spliced(either, written.arguments)
+    made, results = edit.spliced(either, written.arguments)
     copies = (edit.identity(*pair) for pair in zip(results, written.results, strict=True))
     waits = frozenset().union(*(op.after for op in written.ops))
-    new = [replace(op, after=op.after | waits, traceback=first.traceback) for op in (*ops, *copies)]
-    function = simplify(replace(function, ops=(*region.before, *new, *region.after)))
-    yield Rewrite(
-        replace(stage, functions={"f": function}), f"{len(written.ops)} ops on pairs compiled by XLA", place
-    )
+    new = [replace(op, after=op.after | waits, traceback=written.ops[0].traceback) for op in (*made, *copies)]
+    return replace(function, ops=(*region.before, *new, *region.after))

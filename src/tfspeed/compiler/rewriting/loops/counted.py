@@ -122,6 +122,17 @@ def _item_shape(first: Value, around: Function, body: Function) -> tf.TensorSpec
 
 def _indexing_first(op: Op, fixed: Mapping[Value, Value | None]) -> Sequence[Op]:
     """Write a read of one slice of a fixed value as a gather, whose rule does not repeat that value."""
+    if "then_branch" in op.functions:
+
+        def inside(branch: Function) -> Function:
+            own = {
+                inner: None
+                for inner, outer in zip(branch.arguments, op.inputs[1:], strict=True)
+                if outer in fixed
+            }
+            return replace(branch, ops=tuple(new for old in branch.ops for new in _indexing_first(old, own)))
+
+        return [op.with_bodies(inside)]
     if not op.inputs or op.inputs[0] not in fixed:
         return [op]
     if op.type == "TensorListGetItem" and (tensor := fixed[op.inputs[0]]) is not None:

@@ -18,7 +18,7 @@ from tfspeed.compiler.vectorize.call import Batched, RaggedBatch, Shared, Stacke
 from tfspeed.compiler.vectorize.interpreter import Interpreter
 from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
 from tfspeed.compiler.vectorize.prepare.steps import prepare
-from tfspeed.compiler.vectorize.ragged import layout
+from tfspeed.compiler.vectorize.ragged import layout, packed
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.refusal import Refusal
 
@@ -41,7 +41,12 @@ class Iterations:
         state = body.arguments[:carried]
         if function_effect(body):
             raise Refusal("not-pure", "the loop draws random numbers or has effects")
-        if any((value.nbytes or 0) > _LARGEST_VALUE for op in body.all_ops() for value in op.outputs):
+        made = [value for op in body.all_ops() for value in op.outputs]
+        # Beside a carried row, one of floats holds its weights. Alone, it may be a sound.
+        may_be_long = not any(map(layout.is_row, state)) and not all(
+            map(packed.is_light, filter(layout.is_row, made))
+        )
+        if may_be_long or any((value.nbytes or 0) > _LARGEST_VALUE for value in made):
             raise Refusal("too-large", "the loop's values are too large to gain from a batch")
         if not all(layout.is_dense(v) or layout.is_row(v) or n in item_shapes for n, v in enumerate(state)):
             raise unbatchable("the shape of a loop variable or of a TensorArray's items is not known")

@@ -30,7 +30,9 @@ class Region:
 
 
 def starts_pairs(op: Op) -> bool:
-    """Return whether the op makes a long value of a short list and a long table."""
+    """Return whether the op makes a long value of a short list and a long table, itself or in a branch."""
+    if op.type in families.BRANCHES:
+        return any(starts_pairs(inner) for branch in op.bodies for inner in branch.ops)
     if op.type not in families.BROADCASTING | {"Tile", "BroadcastTo"} or not is_long(op.outputs[0]):
         return False
     return not any(map(is_long, op.inputs)) and any(

@@ -63,8 +63,12 @@ def _reshape_as_computed(call: Call) -> RaggedBatch:
     inner, target = result[1:].as_list(), layout.as_lengths(call.stacked(1))
     counts, step = rows.lengths * math.prod(layout.inner_shape(rows)), math.prod(inner)
     lengths = counts // step
-    fits = (lengths * step == counts) & ((target[:, 0] == lengths) | (target[:, 0] == -1))
-    fits &= tf.reduce_all(target[:, 1:] == inner, axis=1) if inner else True
+    found = tf.concat(
+        [lengths[:, None], tf.broadcast_to(tf.constant(inner, tf.int32), [call.size, len(inner)])], 1
+    )
+    # One size may be left open.
+    wrong = tf.reduce_sum(tf.where(target == found, 0, tf.where(target == -1, 1, 2)), axis=1)
+    fits = (lengths * step == counts) & (wrong < 2)
     lengths = layout.checked(lengths, fits, "Input to reshape does not fit the requested shape")
     return RaggedBatch(tf.reshape(rows.values, [-1, *inner]), lengths)
 
