@@ -11,7 +11,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.facts import written_variables
 from tfspeed.compiler.ir import Batch, Kind, Map, Shuffle, Stage, Trait, families, walk
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
@@ -53,14 +52,9 @@ def _op_types(end: Stage) -> set[str]:
     return {kind for stage in walk(end) for kind in (stage.op, *(op.type for op in stage.all_ops()))}
 
 
-def seeds_drawn_in_mid_stream(root: Stage) -> set[int]:
-    """Return the ids of the seeds that an iterator goes on drawing from after its first read."""
-    return {*replay.restarted_shuffles(root), *written_variables(root)}
-
-
 def _stops_first(root: Stage) -> bool:
     """Return whether the old form must end before the new one starts, since both would draw from one seed."""
-    return bool(seeds_drawn_in_mid_stream(root))
+    return bool(replay.seeds_drawn_in_mid_stream(root))
 
 
 def hand_over(

@@ -53,6 +53,7 @@ SPELLINGS = {
     "inputs and a target": lambda windows: windows.interleave(
         lambda w: Dataset.zip(w["b"].take(3).batch(3, drop_remainder=True), w["a"].skip(3)), 3, 2
     ),
+    "repeated first": lambda windows: windows.repeat().flat_map(lambda w: w["b"].batch(4)).take(12),
     "shuffled first": lambda windows: windows.shuffle(5, 1).flat_map(lambda w: w["a"].skip(1).batch(4)),
 }
 
@@ -91,6 +92,16 @@ def test_the_windows_of_each_series_are_gathered_and_keep_their_size_for_the_bat
 
     rewritten = assert_rewrites("gather-windows batch-map", build, "slices | interleave | batch(2) | map", 1)
     assert "WindowDataset" not in [op.type for op in ops_in(rewritten.root)]
+
+
+def test_windows_without_end_may_be_zipped_with_their_targets():
+    def build():
+        windows = slices(SERIES).repeat().window(5, 3, drop_remainder=True).flat_map(lambda w: w.batch(5))
+        return Dataset.zip(windows.map(lambda window: window[1:] * 2), slices(np.arange(20))).batch(3)
+
+    rewritten = apply("gather-windows chunk-map", build(), verify=False)
+    assert "window" not in rewritten.shape
+    assert_same_elements(rewritten, build())
 
 
 def test_a_stream_with_bad_rows_to_skip_is_not_read_in_chunks():
