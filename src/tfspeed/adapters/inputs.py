@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import facts
-from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.frontend.lift import outline
 from tfspeed.internals.data import datasets
 from tfspeed.internals.keras import jax_trainer, keras_models
 
@@ -62,7 +62,7 @@ class FitInput:
             return None
         shape = getattr(tf.nest.flatten(self.x.element_spec)[0], "shape", None)
         is_fixed = shape is not None and shape.rank and shape[0]
-        return int(shape[0]) if is_fixed else facts.batch_size(lift(self.x).root)  # type: ignore[index]
+        return int(shape[0]) if is_fixed else facts.batch_size(outline(self.x))  # type: ignore[index]
 
     @property
     def length(self) -> int | None:
