@@ -22,6 +22,9 @@ class Listener(Protocol):
     def before_first_read(self, iterator: "Switchable", in_graph: bool) -> None:
         """Act before the first read by Python, and before a graph first gets the iterator."""
 
+    def before_read(self, iterator: "Switchable") -> None:
+        """Note that Python, or a graph that counts, is about to read. This alone may be called in a trace."""
+
     def after_error(self, iterator: "Switchable", error: tf.errors.OpError) -> None:
         """Act on an error in a read by Python. The read is tried again if the iterator has changed over."""
 
@@ -57,6 +60,8 @@ def _counted(method: Callable[[OwnedIterator], Any], gives_elements: bool) -> Ca
             with self.lock:
                 if (watcher := self.watcher) is not None:
                     watcher.before_read(self)
+                if self.listener is not None:
+                    self.listener.before_read(self)
                 if not self.used:
                     self._tell("before_first_read", False)
                     self.used = True
@@ -256,6 +261,8 @@ def graph_reading(iterator: object) -> Iterator[GraphRead]:
         return
     if (watcher := iterator.watcher) is not None:
         watcher.before_read(iterator)
+    if iterator.listener is not None:
+        iterator.listener.before_read(iterator)
     iterator._before_graph()
     iterator._is_lent = True
     try:
