@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
 from tfspeed.internals.data import datasets, iterator_states, iterators, side_tables
+from tfspeed.internals.data.quick_reads import next_element
 from tfspeed.internals.frames import without_our_frames
 
 # No pipeline that gave an element after them has failed this often in a row.
@@ -127,7 +128,7 @@ class Switchable(OwnedIterator):
             iterator.__class__ = cls
         return iterator
 
-    _next_internal = _counted(OwnedIterator._next_internal, gives_elements=True)
+    _next_internal = _counted(next_element, gives_elements=True)
     get_next_as_optional = _counted(OwnedIterator.get_next_as_optional, gives_elements=False)
 
     @property
