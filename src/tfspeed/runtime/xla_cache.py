@@ -29,6 +29,7 @@ _LEAST_COMPILE_SECONDS = 0.005
 _MOST_SHAPES = 64  # whose programs are kept for one function
 _STEERING = ("TF_", "XLA_", "CUDNN_", "CUBLAS_", "ONEDNN_", "DNNL_", "NVIDIA_TF32_")
 _NOT_STEERING = ("TF_CPP_", "TF_CONFIG", "TF_FORCE_GPU_")
+_changed: set[str] = set()  # the variables that an outer block has already added to
 
 
 class XlaCache:
@@ -165,13 +166,15 @@ def _with_flags() -> Iterator[None]:
         for variable, (topic, flags) in wanted.items() if _HAS_CACHE else ():
             given = os.environ.get(variable, "").strip()
             # A value that is no flag names a file of flags.
-            if topic not in given and (not given or given.startswith("--")):
+            if topic not in given and (not given or given.startswith("--")) and variable not in _changed:
+                _changed.add(variable)
                 os.putenv(variable, f"{given} {flags}".strip())
                 undo.callback(_restore, variable)
         yield
 
 
 def _restore(variable: str) -> None:
+    _changed.discard(variable)
     if variable in os.environ:
         os.putenv(variable, os.environ[variable])
     else:

@@ -133,7 +133,7 @@ class InFitTuner(StepDriver):
             rejecting_failures(),
         ):
             chosen = on_accelerator.choose_feed(
-                self.call, self.keras_epochs.dataset, device, skip, self.steps_left
+                self.call, self.keras_epochs.dataset, device, skip, self.steps_left, self.steps_to_come
             )
             self.feed = None if chosen is None else chosen.feed
             return chosen

@@ -39,7 +39,7 @@ class ChosenFeed:
 
 
 def choose_feed(
-    call: ModelCall, dataset: Any, device: str, skip: frozenset[str], steps_left: Callable[[int], int]
+    call: ModelCall, dataset: Any, device: str, skip: frozenset[str], steps_left: Callable[[int], int], steps_to_come: Callable[[int], int]
 ) -> ChosenFeed | None:
     """Return the feed for Keras's dataset if there is one, or raise Refusal. Nothing is read or sent yet."""
     model, arguments, data = call.model, call.arguments, FitInput(call.arguments)
@@ -56,8 +56,8 @@ def choose_feed(
             return ChosenFeed(arrays, last_rows)
     if "augment-on-device" in skip:
         return None
-    may_split = pipelines.why_not_split(arguments) is None
-    return ChosenFeed(pipelines.PipelineBatches(dataset, device, steps_left, may_split=may_split), last_rows)
+    to_come = steps_to_come if pipelines.why_not_split(arguments) is None else None
+    return ChosenFeed(pipelines.PipelineBatches(dataset, device, steps_left, None, to_come), last_rows)
 
 
 def _last_rows(stage: Stage) -> int:

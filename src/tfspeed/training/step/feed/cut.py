@@ -184,11 +184,15 @@ def _to_move(
     moved: list[Op] = []
     on_device: set[Value] = set()
     for op in (op for op in ops if op not in needed):
-        taken = _total([value for value in op.inputs if not value.given], size)
-        if not on_device.isdisjoint(op.inputs) or _total(op.outputs, size) > max(taken, _SMALL_BYTES * size):
+        if not on_device.isdisjoint(op.inputs) or _enlarges(op, size):
             moved.append(op)
             on_device.update(op.outputs)
     return moved
+
+
+def _enlarges(op: Op, size: int) -> bool:
+    taken = _total([value for value in op.inputs if not value.given], size)
+    return _total(op.outputs, size) > max(taken, _SMALL_BYTES * size)
 
 
 def _own_ops(ops: Sequence[Op], moved: Collection[Op], calls: dict[Op, Op]) -> list[Op]:

@@ -17,6 +17,7 @@ import keras
 import tensorflow as tf
 
 from tfspeed.adapters.inputs import FitInput, has_steady_shapes
+from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.compiler.analysis.facts import own_effect, written_variables
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir import Stage, walk
@@ -38,8 +39,9 @@ if TYPE_CHECKING:
     from tfspeed.optimized.bookmark import Bookmark
     from tfspeed.training.step.feed.split import SplitPipeline
 
-# The steps have waited so long, and for this share of the epoch, before a cut is made.
-_SECONDS_TO_CUT, _SHARE_TO_CUT = 0.05, 0.05
+# A cut is made once the steps wait for this share of their time, and later epochs would wait so long.
+_SHARE_TO_CUT, _SECONDS_TO_CUT = 0.05, 0.5
+_STEPS_TO_TELL = 4
 _SLOWER = 1.1
 
 
@@ -95,11 +97,14 @@ class PipelineBatches(Feed):
         device: str,
         steps_left: Callable[[int], int],
         split: SplitPipeline | None = None,
-        may_split: bool = False,
+        steps_to_come: Callable[[int], int] | None = None,
     ) -> None:
-        """`steps_left` tells how many batches Keras would still read in the epoch, from a given step on."""
+        """`steps_left` tells how many batches Keras would still read in the epoch, from a given step on.
+
+        `steps_to_come` estimates that for the whole training. Only with it does the feed make a cut itself.
+        """
         self.device, self._dataset, self._steps_left = device, dataset, steps_left
-        self._split, self._may_split = split, may_split
+        self._split, self._steps_to_come = split, steps_to_come
         self._clock, self._weighs_cost = policy.current().clock, policy.current().weighs_cost
         self._packer = Packer(device, waits_for_programs=split is not None or not self._weighs_cost)
         self._reader: Reader | None = None
@@ -146,7 +151,7 @@ class PipelineBatches(Feed):
             epoch.seconds, epoch.steps = asked - began[0], step - began[1]
             epoch.waited += self._clock() - asked
         epoch.is_settled &= epoch.split is None or self._packer.finished_on_device > self._finished_before
-        self._cut_if_awaited(iterator)
+        self._cut_if_awaited(iterator, step)
         return self._group
 
     def form(self, batch: Any) -> tuple[Sequence[Any], tf.TensorSpec, Any]:
@@ -154,7 +159,7 @@ class PipelineBatches(Feed):
         return stacks, tf.TensorSpec([None], tf.int64), spec_of(batch)
 
     def release(self) -> None:
-        self._may_split = False
+        self._steps_to_come = None
         self._packer.release(self._split)
 
     def close(self) -> None:
@@ -193,10 +198,13 @@ class PipelineBatches(Feed):
         elif epoch.is_settled and self._pace_as_it_was and pace > _SLOWER * self._pace_as_it_was:
             epoch.split.release()
 
-    def _cut_if_awaited(self, iterator: Iterator[Any]) -> None:
-        epoch = self._epoch
-        is_awaited = epoch.waited > max(_SECONDS_TO_CUT, _SHARE_TO_CUT * epoch.seconds)
-        if not self._may_split or (self._weighs_cost and not is_awaited):
+    def _cut_if_awaited(self, iterator: Iterator[Any], step: int) -> None:
+        if self._steps_to_come is None:
+            return
+        epoch, left = self._epoch, self._steps_left(step)
+        later = self._steps_to_come(step) - (left if left + step < UNLIMITED else step)
+        is_awaited = epoch.steps >= _STEPS_TO_TELL and epoch.waited > _SHARE_TO_CUT * epoch.seconds
+        if self._weighs_cost and not (is_awaited and later * epoch.waited > _SECONDS_TO_CUT * epoch.steps):
             return
         form = dataset_read_by(iterator) or self._dataset
         is_busy = self._cutting is not None and self._cutting.is_alive()
