@@ -12,12 +12,14 @@ from tensorflow.python.eager.context import Context
 import tfspeed
 from tfspeed.adapters import state
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.patches import patched
 from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.report.record import Report
 from tfspeed.runtime import device_memory
 from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import Settings
+from tfspeed.training.search.trial_runner import trial_runner_for
 from tfspeed.training.step.feed.groups import Group
 
 tf.config.set_logical_device_configuration(
@@ -229,3 +231,15 @@ def test_a_snapshot_keeps_on_the_host_what_the_budget_has_no_room_for():
         variable.assign_add(variable)
     snapshot.rewind()
     assert [float(variable[0]) for variable in variables] == [1, 1]
+
+
+def test_a_trial_of_the_cut_leaves_the_model_and_the_next_order_as_they_were():
+    dataset, model = seeded(scaled), Noting()
+    call = ModelCall("fit", model, {"x": dataset, "shuffle": False}, ir=lift(dataset).root)
+    with trial_runner_for(call, borrows=True) as trials:
+        assert "augment-on-device" not in trials.describe().facts.refusals
+        assert trials.sample(settings := StepSettings(augment_on_device=True)) > 0
+        feed = trials._streams[settings, "real"][0]._runner.feed
+        assert "finished on the device" in feed.summary()["augment-on-device"]
+    assert not int(model.steps)
+    assert next(iter(dataset))[1].numpy().tolist() == next(iter(seeded(scaled)))[1].numpy().tolist()

@@ -63,7 +63,9 @@ def test_a_cut_pipeline_gives_what_it_gave(seed, monkeypatch):
         assert our_error == error
         assert error or len(got) == len(expected)
         for ours, theirs in zip(itertools.chain(*got), itertools.chain(*expected), strict=False):
-            np.testing.assert_array_equal(ours, theirs, strict=True) if seed % 3 else assert_close(ours, theirs)
+            np.testing.assert_array_equal(ours, theirs, strict=True) if seed % 3 else assert_close(
+                ours, theirs
+            )
         if error:
             break
     feed.close()

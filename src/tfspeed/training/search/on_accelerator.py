@@ -39,7 +39,12 @@ class ChosenFeed:
 
 
 def choose_feed(
-    call: ModelCall, dataset: Any, device: str, skip: frozenset[str], steps_left: Callable[[int], int], steps_to_come: Callable[[int], int]
+    call: ModelCall,
+    dataset: Any,
+    device: str,
+    skip: frozenset[str],
+    steps_left: Callable[[int], int],
+    steps_to_come: Callable[[int], int],
 ) -> ChosenFeed | None:
     """Return the feed for Keras's dataset if there is one, or raise Refusal. Nothing is read or sent yet."""
     model, arguments, data = call.model, call.arguments, FitInput(call.arguments)

@@ -156,7 +156,9 @@ def trial_runner_for(given: ModelCall, borrows: bool, clock: Clock | None = None
             as_written = stack.enter_context(FitInput({**written, "x": borrow(written.get("x"))}).batches())
         call = replace(call, ir=given.ir and input_copies.detached(given.ir))
         clock = clock or policy.current().clock
-        yield TrialRunner(call, {"written": as_written, "real": real}, snapshot, clock)
+        runner = TrialRunner(call, {"written": as_written, "real": real}, snapshot, clock)
+        stack.callback(runner.close_streams)  # before the datasets get their seeds back
+        yield runner
 
 
 class TrialRunner:
@@ -251,7 +253,7 @@ class TrialRunner:
         stream, rough = self._streams.pop(key) if key in self._streams else self._warm(*key)
         self._streams[key] = stream, rough
         if len(self._streams) > _STREAMS_KEPT:
-            del self._streams[next(iter(self._streams))]
+            self._streams.pop(next(iter(self._streams)))[0].close()
         length = self._length(source)
         if length and length * rough < _LONGEST_EPOCH_AS_A_SAMPLE:
             seconds = stream.over_whole_epochs(_SAMPLE_SECONDS)
@@ -263,6 +265,10 @@ class TrialRunner:
             seconds = stream.seconds_per_step(_SAMPLE_SECONDS, _LEAST_STEPS)
         _wait_for_quiet()
         return seconds + self._trials.compile_seconds_per_step(step)
+
+    def close_streams(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1][0].close()
 
     def _length(self, source: InputVersion) -> int | None:
         reads_all = source != "resident" and not self._arguments.get("steps_per_epoch")
@@ -311,7 +317,7 @@ class TrialRunner:
 
     def train(self, plan: Plan, seed: int, seconds: float) -> TrainingResult:
         """Train by the plan from the script's first weights. Raise OutOfTime after `seconds`."""
-        self._streams.clear()
+        self.close_streams()
         self._trials.snapshot.rewind()
         return _train_once(self._call, plan, seed, Budget(seconds, self._clock))
 

@@ -277,13 +277,16 @@ class EpochStream:
         self._runner, self.dataset, self._length = runner, dataset, length or UNLIMITED
         self._iterator: Iterator[Any] = iter(())
         self._index = self._length
+        self._feed: Feed = getattr(runner, "feed", None) or Feed()  # A runner on JAX has none.
+
+    def close(self) -> None:
+        self._feed.close()
 
     def _advance(self) -> Progress:
         if self._index >= self._length:
-            feed = getattr(self._runner, "feed", None) or Feed()
-            feed.before_iterator()
+            self._feed.before_iterator()
             self._iterator, self._index = iterator_of(self.dataset), 0
-            feed.begin_epoch()
+            self._feed.begin_epoch()
             self._runner.begin_epoch()
         try:
             done, logs = self._runner.advance(self._iterator, self._index, self._length - self._index)

@@ -19,7 +19,7 @@ import tensorflow as tf
 from tfspeed.adapters.inputs import FitInput, has_steady_shapes
 from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.compiler.analysis.facts import own_effect, written_variables
-from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.frontend.lift import outline
 from tfspeed.compiler.ir import Stage, walk
 from tfspeed.compiler.ir.effects import OBSERVABLE
 from tfspeed.experiment import policy
@@ -54,7 +54,7 @@ def require_readable_ahead(
         raise Refusal("not-dense", "only dense batches of numbers in one shape are sent ahead")
     if is_arrays:
         return None
-    root = root or lift(rebuilding.as_written(dataset)).root
+    root = root or outline(rebuilding.as_written(dataset))
     seeds = keras_models.global_seed_generator()
     of_steps = {id(v.value.handle) for v in (*model.variables, *([seeds.state] if seeds else []))}
     if (

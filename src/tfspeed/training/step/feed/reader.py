@@ -157,7 +157,9 @@ class Reader:
             return not self._is_ended
 
     def _has_room(self) -> bool:
-        return len(self._ready) < _LEAST_AHEAD or (len(self._ready) < _MOST_AHEAD and self._bytes < self._most_bytes)
+        return len(self._ready) < _LEAST_AHEAD or (
+            len(self._ready) < _MOST_AHEAD and self._bytes < self._most_bytes
+        )
 
     def _put(self, items: Sequence[Group | BaseException]) -> None:
         with self._changed:
