@@ -75,7 +75,9 @@ def test_pairs_are_compiled_inside_a_branch_that_holds_other_work():
             tf.size(boxes) > 0, lambda: tf.unique(tf.argmax(overlaps(boxes), 1)).idx, lambda: tf.range(2)
         )
 
-    [choice] = (op for op in compiled("fuse-pairs", examples(body)).root.function.ops if op.bodies)
+    version = compiled("fuse-pairs fuse-pairs", examples(body))
+    assert len(version.steps) == 1
+    [choice] = (op for op in version.root.function.ops if op.bodies)
     assert {"PartitionedCall", "Unique"} <= {op.type for op in choice.functions["then_branch"][0].ops}
 
 

@@ -12,9 +12,9 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.backend.emit import replay
 from tfspeed.compiler.canonicalize.simplify import simplify
-from tfspeed.compiler.ir import Function, Map, Stage, edit, place_of_op
+from tfspeed.compiler.ir import Function, Map, Stage, edit, families, place_of_op
 from tfspeed.compiler.rewriting.pairs import tiles
-from tfspeed.compiler.rewriting.pairs.region import region_of, starts_pairs
+from tfspeed.compiler.rewriting.pairs.region import FALLBACK, region_of, starts_pairs
 from tfspeed.compiler.rewriting.proposal import OTHER_DRAWS, Proposals, Rewrite
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.internals.graph import graphs
@@ -66,6 +66,7 @@ def _fused(function: Function, tolerances: Tolerances, refusals: list[Refusal]) 
         )
 
     made, results = edit.spliced(either, written.arguments)
+    made = tuple(op.with_attrs(**{FALLBACK: True}) if op.type in families.BRANCHES else op for op in made)
     copies = (edit.identity(*pair) for pair in zip(results, written.results, strict=True))
     waits = frozenset().union(*(op.after for op in written.ops))
     new = [replace(op, after=op.after | waits, traceback=written.ops[0].traceback) for op in (*made, *copies)]

@@ -15,6 +15,7 @@ from tfspeed.compiler.rewriting.pairs.columns import Columns, columns_of, is_lon
 from tfspeed.compiler.vectorize.prepare.idioms import collapse_idioms
 from tfspeed.refusal import Refusal
 
+FALLBACK = "_tfspeed_fallback"  # marks the conditional that holds a compiled region as it was written
 _USUAL_LENGTH = 5
 _MOST_ROUNDS = 4
 
@@ -31,7 +32,7 @@ class Region:
 
 def starts_pairs(op: Op) -> bool:
     """Return whether the op makes a long value of a short list and a long table, itself or in a branch."""
-    if op.type in families.BRANCHES:
+    if op.type in families.BRANCHES and FALLBACK not in op.attrs:
         return any(starts_pairs(inner) for branch in op.bodies for inner in branch.ops)
     if op.type not in families.BROADCASTING | {"Tile", "BroadcastTo"} or not is_long(op.outputs[0]):
         return False

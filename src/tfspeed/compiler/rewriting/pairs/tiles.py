@@ -29,6 +29,11 @@ _OWN = "tfspeed."  # starts the types of the extremes, whose NaN is seen to here
 def compiled(region: Region, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
     """Return the region's results, and whether they are right. If they are not, nothing has failed."""
     columns, function = region.columns, region.columns.function
+    # What only the other branches read may have any shape, and XLA would compile for each.
+    used = {*function.consumers, *function.results, *columns.steering.values()}
+    given = {
+        value: tensor for value, tensor in zip(function.arguments, tensors, strict=True) if value in used
+    }
     renamed = [replace(op, type=_OWN + op.type) if op.type in EXTREMES else op for op in function.ops]
     ops, secret = as_in_tensorflow(renamed, region.tolerances)
     read = dict.fromkeys(value for op in ops for value in op.inputs if value.given)
@@ -42,7 +47,7 @@ def compiled(region: Region, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tens
         for value, tensor in zip(passed, constants, strict=False):
             writer.whole.values[value] = Shared(tf.broadcast_to(tensor, value.shape))
         lengths = iter(shapes)
-        for value, tensor in zip(function.arguments, arguments, strict=True):
+        for value, tensor in zip(given, arguments, strict=True):
             writer.receive(
                 value, tensor, next(lengths) if value in columns.axes else None, value in region.plain
             )
@@ -56,10 +61,8 @@ def compiled(region: Region, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tens
             functools.reduce(tf.logical_and, [*writer.conditions, *results[count:]]),
         ]
 
-    varying = [
-        tensor for value, tensor in zip(function.arguments, tensors, strict=True) if value in columns.axes
-    ]
-    padded = [_of_one_size(t, columns.axes.get(v)) for v, t in zip(function.arguments, tensors, strict=True)]
+    varying = [tensor for value, tensor in given.items() if value in columns.axes]
+    padded = [_of_one_size(tensor, columns.axes.get(value)) for value, tensor in given.items()]
     constants = [given_tensor(_smallest(value)) for value in (*passed, zero)]
     call = tf.function(in_xla, jit_compile=True, autograph=False)
     *results, is_right = call(padded, list(map(tf.shape, varying)), constants)
