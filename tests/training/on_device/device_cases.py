@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.pipelines import apply
 from support.training import assert_same_state, classifier, fit_by, state_of, table
 from tensorflow.python.eager.context import Context
 
@@ -18,9 +19,10 @@ from tfspeed.plan.settings import Plan, StepSettings
 from tfspeed.report.record import Report
 from tfspeed.runtime import device_memory
 from tfspeed.session.step_optimizer import StepOptimizer
-from tfspeed.settings import Settings
+from tfspeed.settings import REWRITES, Settings
 from tfspeed.training.search.trial_runner import trial_runner_for
 from tfspeed.training.step.feed.groups import Group
+from tfspeed.training.step.feed.split import SplitPipeline
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -36,6 +38,7 @@ def simulated(monkeypatch, use_policy):
     use_policy(weighs_cost=False)
     monkeypatch.setattr(device_memory, "is_accelerator", DEVICE.__eq__)
     monkeypatch.setattr(device_memory, "capacity", lambda _: 1 << 24)
+    monkeypatch.setattr(device_memory, "_peak", lambda _: 0)
     with tf.device(DEVICE):
         yield
     assert not [
@@ -180,22 +183,34 @@ def record_of(model):
     return model.record.numpy().tolist()
 
 
-@pytest.mark.parametrize(("make", "xla"), [(augmented, True), (records, False), (scaled, True)])
+def as_written(make, epochs=2):
+    (plain := Noting()).fit(seeded(make), epochs=epochs, shuffle=False, verbose=0)
+    return record_of(plain)
+
+
+@pytest.mark.parametrize(("make", "xla"), [(augmented, True), (records, False)])
 def test_a_pipeline_is_finished_on_the_device_with_the_same_bits(make, xla):
-    (plain := Noting()).fit(seeded(make), epochs=3, shuffle=False, verbose=0)
-    skipped = ["xla", "parallel-map", "merge-maps", "prefetch", "read-ahead", "shuffle-small", "fuse"]
-    with tfspeed.enable(quiet=True, skip=skipped) as session:
-        (ours := Noting(jit_compile=xla)).fit(seeded(make), epochs=3, shuffle=False, verbose=0)
-    reasons = {made.rewrite: made.reason for made in session.report().decisions}
-    assert "finished on the device" in reasons["augment-on-device"]
-    assert record_of(ours) == record_of(plain)
+    fast = on_host(lambda: apply("batch-map gather-rows", seeded(make), verify=False, takeover=True))
+    made = run(ours := Noting(jit_compile=xla), fast, epochs=2, shuffle=False)
+    assert "finished on the device" in made["augment-on-device"]
+    assert record_of(ours) == as_written(make)
+
+
+def test_the_form_that_a_session_has_found_is_cut_and_its_arrays_stay_on_the_device(monkeypatch):
+    held, stacked = [], SplitPipeline.stacked
+    monkeypatch.setattr(
+        SplitPipeline, "stacked", lambda split, kept: held.extend(split._held) or stacked(split, kept)
+    )
+    with tfspeed.enable(quiet=True, skip=["xla", *set(REWRITES) - {"gather-rows"}]):
+        (ours := Noting(jit_compile=True)).fit(seeded(scaled), epochs=3, shuffle=False, verbose=0)
+    assert (PIXELS.shape, "CPU:1") in [(tuple(each.shape), each.backing_device[-5:]) for each in held]
+    assert record_of(ours) == as_written(scaled, 3)
 
 
 def test_a_plan_finishes_the_batches_on_the_device_from_the_first():
-    (plain := Noting()).fit(seeded(scaled), epochs=2, shuffle=False, verbose=0)
     plan = Plan(step=StepSettings(steps_per_execution=4, augment_on_device=True))
     fit_by(ours := Noting(jit_compile=True), seeded(scaled), plan=plan, epochs=2, shuffle=False)
-    assert record_of(ours) == record_of(plain)
+    assert record_of(ours) == as_written(scaled)
 
 
 def test_no_batch_is_read_beyond_an_epoch_and_an_error_comes_in_its_place():
@@ -223,7 +238,7 @@ def test_a_pipeline_that_reads_the_model_is_not_read_ahead():
     )
 
 
-def test_a_snapshot_keeps_on_the_host_what_the_budget_has_no_room_for():
+def test_a_snapshot_keeps_on_the_host_what_the_budget_has_no_room_for(monkeypatch):
     variables = [tf.Variable(tf.ones([800_000])) for _ in range(2)]
     (snapshot := state.Snapshot()).note(variables)
     assert [value.backing_device[-5:] for _, value in snapshot._values.values()] == ["CPU:1", "CPU:0"]
@@ -231,6 +246,8 @@ def test_a_snapshot_keeps_on_the_host_what_the_budget_has_no_room_for():
         variable.assign_add(variable)
     snapshot.rewind()
     assert [float(variable[0]) for variable in variables] == [1, 1]
+    monkeypatch.setattr(device_memory, "_peak", lambda _: (1 << 24) - 100)
+    assert (device_memory.room(DEVICE), device_memory.is_tight(DEVICE)) == (50, True)
 
 
 def test_a_trial_of_the_cut_leaves_the_model_and_the_next_order_as_they_were():

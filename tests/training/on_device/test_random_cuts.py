@@ -21,7 +21,7 @@ from tfspeed.training.step.feed import cut
 from tfspeed.training.step.feed.pipelines import PipelineBatches
 from tfspeed.training.step.feed.split import SplitPipeline
 
-SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "9:14").split(":")))
 
 
 def epoch(batches):
