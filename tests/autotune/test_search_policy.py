@@ -28,6 +28,8 @@ class Gains:
     def share_at_stake(self, base, candidate):
         return self.shares.get(candidate[-1])
 
+    passes_of = set
+
     def starts_slowly(self, version):
         return False
 
@@ -110,6 +112,12 @@ def test_a_slow_pipeline_has_its_costliest_ops_tried_first_and_its_trifles_never
     tried = [trial.candidate for trial in trials_of(subject, math.inf)]
     assert tried == [("cache", "fuse"), ("cache", "fuse", "batch-map")]
     assert {name for name, refusals in subject.refusals.items() if refusals} == {"crop-jpeg", "prefetch"}
+
+
+def test_a_cache_that_has_lost_together_with_another_pass_is_tried_alone():
+    subject = Gains({"cache": 1.1, "fuse": 0.5})
+    subject.is_slow, subject.shares = True, {"cache": 0.1, "fuse": 0.8}
+    assert [trial.candidate for trial in trials_of(subject, math.inf) if trial.kept] == [("cache",)]
 
 
 def test_only_a_winner_is_checked():

@@ -21,13 +21,14 @@ _LONGEST_PAUSE = 0.01  # seconds, after which an iterator has worked ahead of it
 
 
 class ProbeTimer:
-    """Times a probe of the stages up to `end`, whose epochs have about `length` elements."""
+    """Times a probe of the stages up to `end`, whose epochs have about `length` elements.
+
+    With a `first_window`, its first iterator is timed too, and works on until `stop`.
+    """
 
     def __init__(self, end: Stage, prober: Prober, length: float | None, first_window: float = 0) -> None:
         self._start = functools.partial(datasets.flat_iterator, prober.for_timing(end))
         self._length, self._budget, self._quota = length, prober.budget, _binding_quota()
-        self._running: Generator[Reading, None, None] | None = None
-        self._paused_at = -math.inf
         self.samples: list[float] = []
         # Batches that are made side by side arrive together, so a stretch must hold them all.
         in_parallel = any(isinstance(s, Map) and s.parallel and batch_size(s.source) for s in walk(end))
@@ -37,16 +38,30 @@ class ProbeTimer:
         reads_files = any(op.type == "ReadFile" for cache in caches_in(end) for op in cache.body.ops)
         least = math.ceil((3 if reads_files else 1) * recurring_examples(end) / (batch_size(end) or 1))
         slow_seconds = self._budget.seconds / 5 if first_window else 0
-        self.first = next(
-            readings(
-                lambda: map(require_room_for, self._start()), first_window, self._budget, slow_seconds, least
-            )
+        least = max(least, 1 + self._at_once if first_window else 1)
+        self._running: Generator[Reading, None, None] | None = readings(
+            lambda: map(require_room_for, self._start()),
+            first_window,
+            self._budget,
+            slow_seconds,
+            least,
+            self._quota,
         )
+        self.first, self._paused_at = next(self._running), self._budget.clock()
+        if not first_window:
+            self.stop()
         self._busy_cores = [self.first.busy_cores] if first_window else []
 
     @property
     def keeps_all_cores_busy(self) -> bool:
         return statistics.median(self._busy_cores or [0]) >= _BUSY * min(usable_cores(), self._quota)
+
+    def count_first(self) -> None:
+        """Make the first reading a sample, where another iterator would take too long.
+
+        Its start is not that of a later epoch, so no sample counts a start from now on.
+        """
+        self._length, self.samples = None, self.samples or [self.first.each]
 
     def sample(self) -> float:
         """Return the seconds for each element, from a short reading of an iterator of its own."""

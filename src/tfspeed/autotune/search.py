@@ -242,12 +242,12 @@ class PipelineSearch:
             elements = self._lengths.get(end.tag)  # What lies behind a cache is read once.
         return search_policy.input_seconds(end, each, elements) if each else 0
 
-    def _time(self, end: Stage) -> float | None:
+    def _time(self, end: Stage, for_trials: bool = False) -> float | None:
         """Return the seconds for each element of the best version of a segment, unless it cannot be timed."""
         self.status, driver, segment = "timing the pipeline", self._driver, self._segment(end)
         try:
             memory.require_room_to_search(buffers.largest_element_bytes(barriers.segment(end)))
-            seconds = segment.rough_seconds(self._best)
+            seconds = segment.rough_seconds(self._best, for_trials)
         except Refusal as refusal:
             driver.add(declined("all", refusal, end.place))
             return None
@@ -265,8 +265,8 @@ class PipelineSearch:
             return
         self.status, segment = "timing the rewrites", self._segment(root)
         with contextlib.suppress(Refusal), engine.rejecting_failures():
-            samplers = segment.samplers(CompiledPipeline.as_written(self._best.lifted), self._best)
-            times = engine.compare(*samplers, self.budget)
+            segment.rough_seconds(written := CompiledPipeline.as_written(self._best.lifted), for_trials=True)
+            times = engine.compare(*segment.samplers(written, self._best), self.budget)
             segment.stop_reading()
             if times.verdict == "not-faster" and (times.gain or 1) < 1:
                 self.withdraw(times, REASONS["not-faster"])
@@ -281,7 +281,7 @@ class PipelineSearch:
         """Try the passes on each segment, as far as the elements of an epoch of some length repay that."""
         try:
             for end in self._ends():
-                if (seconds := self._time(end)) is not None:
+                if (seconds := self._time(end, for_trials=True)) is not None:
                     length = self._lengths[self._best.lifted.root.tag] if self._is_last(end) else 1
                     self._improve(end, self._at_stake(end, seconds, elements_of(length)))
         finally:
@@ -297,11 +297,11 @@ class PipelineSearch:
                 self._driver.add(short_job(at_stake))
             return
         self.status = "trying rewrites"
-        applied = {step.name for step in self._best.steps if step.end == end.tag}
+        segment = self._segment(end)
+        applied = segment.passes_of(self._best)
         done = applied | (search_policy.SAVING - self._left_to_trials) if applied else applied
         moves = [move for move in self._moves() if move.name not in done]
         at_stake = math.inf if self._settings.thorough else at_stake
-        segment = self._segment(end)
         policy = search_policy.SearchPolicy(segment, self.budget, at_stake, bool(applied))
         self._follow(policy.trials(self._best, moves), end)
         segment.stop_reading()

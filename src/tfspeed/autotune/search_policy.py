@@ -144,6 +144,7 @@ class SearchPolicy:
     at_stake: float  # the input's seconds, in the best version so far
     has_gained: bool = False
     stopped_early: bool = False
+    _riders: set[str] = field(default_factory=set)  # the moves that wait to be measured with a later one
 
     def trials(self, best: CompiledPipeline, moves: Sequence[Move]) -> Iterator[Trial[CompiledPipeline]]:
         start = self.budget.spent
@@ -186,19 +187,17 @@ class SearchPolicy:
             moves = [
                 replace(move, preparatory=move.preparatory or move.name in _SAVING_CALLS) for move in moves
             ]
-        selection, tried = (
-            Selection(self.segment, functools.partial(self._could_pay, _SHARE_TO_GO_FIRST)),
-            set[str](),
-        )
+        selection = Selection(self.segment, functools.partial(self._could_pay, _SHARE_TO_GO_FIRST))
+        tried: set[str] = set()
         for trial in engine.improve(selection, best, moves, self.budget, times_first=True, rides=self._rides):
             yield trial
             if trial.code == "out-of-time":
                 return
             if trial.kept and trial.candidate is not None:
-                best = trial.candidate
+                best, self._riders = trial.candidate, self._riders - self.segment.passes_of(trial.candidate)
             else:
                 tried.add(trial.move)
-        later = selection.skipped - tried - _CONCURRENCY
+        later = (selection.skipped | self._riders) - tried - _CONCURRENCY
         rest = itertools.dropwhile(lambda move: move.name not in later, moves)
         # What has found nothing to change may find something once a move before it is made.
         again = [
@@ -214,22 +213,26 @@ class SearchPolicy:
         if not self.segment.is_slow or move in _PREPARATORY:
             return True
         if move in _CONCURRENCY:
-            is_idle, reason = (
-                not self.segment.keeps_all_cores_busy(base),
-                "the pipeline keeps every core busy already",
-            )
-            return is_idle or self._decline(move, reason)
+            is_busy = self.segment.keeps_all_cores_busy(base)
+            return not is_busy or self._decline(move, "the pipeline keeps every core busy already")
         share = self.segment.share_at_stake(base, candidate)
         if share is not None and share < _LEAST_SHARE:
             return self._decline(move, f"the ops that it changes take {share:.0%} of the time")
         return share is None or share >= least or move in _SURE
 
     def _rides(self, move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
-        """Return whether a small and sure gain is better measured with the next move than by itself."""
-        share = (
-            self.segment.share_at_stake(base, candidate) if self.segment.is_slow and move in _SURE else None
+        """Return whether a candidate is better measured with the next move than by itself.
+
+        So is a small and sure gain, and the batching of large examples, which pays only once compiled.
+        """
+        if not self.segment.is_slow or move not in _SURE | _BATCHING:
+            return False
+        share = self.segment.share_at_stake(base, candidate)
+        rides = (
+            (share or 1) < _SHARE_TO_GO_FIRST if move in _SURE else not is_sure_gain(move, base, candidate)
         )
-        return share is not None and share < _SHARE_TO_GO_FIRST
+        self._riders.update([move] * rides)
+        return rides
 
     def _decline(self, move: str, reason: str) -> bool:
         self.segment.refusals[move] += (Refusal("no-gain", reason),)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -68,6 +68,7 @@ class Segment:
     refusals: dict[str, tuple[Refusal, ...]] = field(default_factory=dict)
     lowered: dict[CompiledPipeline, tf.data.Dataset] = field(default_factory=dict)
     _timers: dict[Stage, ProbeTimer] = field(default_factory=dict)
+    _last_timers: dict[CompiledPipeline, ProbeTimer] = field(default_factory=dict)
     _seconds: dict[CompiledPipeline, float] = field(default_factory=dict)  # for an element, as last measured
     _written: CompiledPipeline | None = None
     _costs: dict[Op, float] | None = None
@@ -91,10 +92,14 @@ class Segment:
         self.verifier.check(candidate.root)
         self.lowered[candidate] = dataset
 
-    def rough_seconds(self, version: CompiledPipeline) -> float:
+    def rough_seconds(self, version: CompiledPipeline, for_trials: bool = False) -> float:
         """Return the seconds for each element, from one short reading."""
         timer = self._timer(self._end_of(version), self.length, LEAST_WINDOW)
-        self._written = CompiledPipeline.as_written(version.lifted)
+        self._written, self._last_timers[version] = CompiledPipeline.as_written(version.lifted), timer
+        if for_trials and timer.first.each >= _VERY_SLOW_SECONDS and not timer.samples:
+            timer.count_first()
+            timer.next_sample(_LONGEST_STRETCH)
+        timer.stop()
         return self._seconds.setdefault(version, timer.first.each)
 
     @property
@@ -123,50 +128,42 @@ class Segment:
         return stakes.share_at_stake(costs, written, before, after, batch_size(before) or 1)
 
     def keeps_all_cores_busy(self, version: CompiledPipeline) -> bool:
-        timer = self._timers.get(self._end_of(version))
+        timer = self._last_timers.get(version)
         return timer is not None and timer.keeps_all_cores_busy
+
+    def passes_of(self, version: CompiledPipeline) -> set[str]:
+        return {step.name for step in version.steps if step.end == self.end}
 
     def starts_slowly(self, version: CompiledPipeline) -> bool:
         return any(map(starts_slowly, barriers.segment(self._end_of(version))))
 
     def samplers(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> tuple[Sampler, Sampler]:
         ends, seconds = (self._end_of(baseline), self._end_of(candidate)), self._seconds.get(baseline, 0)
+        size, rest = 1, 0.0
         if not self.is_slow:
             old, new = (self._timer(end, self.length) for end in ends)
-            return self._noting(baseline, old.sample), self._noting(candidate, new.sample)
-        if seconds < _VERY_SLOW_SECONDS or (examples := _before_a_shared_batch(*ends)) is None:
-            first, second = self._in_stretches(ends, self.length, seconds)
-            return self._noting(baseline, first), self._noting(candidate, second)
-        # Whole batches would take seconds, and what follows the batch is the same in both.
-        size = batch_size(ends[0]) or 1
-        first, second = self._in_stretches(examples, self.length and self.length * size, _SHORTEST_STRETCH)
-        rest = max(seconds - size * statistics.median(self._timers[examples[0]].samples), 0)
+            first, second = old.sample, new.sample
+        elif seconds < _VERY_SLOW_SECONDS:
+            old, new = (self._timer(end, self.length) for end in ends)
+            first, second = _in_stretches(old, new, seconds)
+        elif (examples := _before_a_shared_batch(*ends)) is not None:
+            # Whole batches would take seconds, and what follows the batch is the same in both.
+            size = batch_size(ends[0]) or 1
+            old, new = (self._timer(end, self.length and self.length * size) for end in examples)
+            first, second = _in_stretches(old, new, _SHORTEST_STRETCH)
+            rest = max(seconds - size * statistics.median(old.samples), 0)
+        else:
+            old, new = (self._timer(end, self.length, _LONGEST_STRETCH) for end in ends)
+            first, second = _from_first_readings(old, new)
+        self._last_timers.update({baseline: old, candidate: new})
         return self._noting(baseline, first, size, rest), self._noting(candidate, second, size, rest)
-
-    def _in_stretches(
-        self, ends: Sequence[Stage], length: float | None, seconds: float
-    ) -> tuple[Sampler, Sampler]:
-        """Return samplers that each read on in one iterator, where starting one costs as much as a sample."""
-        window = min(max(_ELEMENTS_IN_A_STRETCH * seconds, _SHORTEST_STRETCH), _LONGEST_STRETCH)
-        old, new = (self._timer(end, length) for end in ends)
-        positions = itertools.count()
-
-        def of_baseline(position: int) -> float:
-            if position >= len(old.samples):
-                new.stop()
-                for _ in range(_STRETCHES_OF_A_BASELINE):
-                    old.next_sample(window)
-                old.stop()
-            return old.samples[position]
-
-        of_baseline(0)
-        return lambda: of_baseline(next(positions)), lambda: new.next_sample(window)
 
     def first_readings(self, baseline: CompiledPipeline, candidate: CompiledPipeline) -> Comparison:
         """Compare two versions by one reading of each, where each more would take seconds to start."""
         old, new = (
             self._timer(self._end_of(v), self.length, LEAST_WINDOW).first for v in (baseline, candidate)
         )
+        self.stop_reading()
         self._seconds[candidate] = new.each
         return Comparison((old.with_start(self.length),), (new.with_start(self.length),))
 
@@ -199,6 +196,30 @@ class Segment:
             self._start_workers(end)
             self._timers[end] = ProbeTimer(end, self.prober, length, first_window)
         return self._timers[end]
+
+
+def _in_stretches(old: ProbeTimer, new: ProbeTimer, seconds: float) -> tuple[Sampler, Sampler]:
+    """Return samplers that each read on in one iterator, where starting one costs as much as a sample."""
+    window, positions = max(_ELEMENTS_IN_A_STRETCH * seconds, _SHORTEST_STRETCH), itertools.count()
+
+    def of_baseline(position: int) -> float:
+        if position >= len(old.samples):
+            new.stop()
+            for _ in range(_STRETCHES_OF_A_BASELINE):
+                old.next_sample(window)
+            old.stop()
+        return old.samples[position]
+
+    of_baseline(0)
+    return lambda: of_baseline(next(positions)), lambda: new.next_sample(window)
+
+
+def _from_first_readings(old: ProbeTimer, new: ProbeTimer) -> tuple[Sampler, Sampler]:
+    """Return samplers for elements so slow that each version gets one iterator. The old one's has ended."""
+    old.count_first()
+    new.count_first()
+    later = (new.next_sample(_LONGEST_STRETCH) for _ in itertools.count())
+    return itertools.cycle(old.samples).__next__, itertools.chain(new.samples[:], later).__next__
 
 
 def _before_a_shared_batch(old: Stage, new: Stage) -> tuple[Stage, Stage] | None:

@@ -11,7 +11,7 @@ from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.timing import Stopwatch
 from tfspeed.refusal import Refusal
 
-_SHARE_OF_FIRST_WAIT = 0.75
+_SHARE_OF_FIRST_WAIT, _LONGEST_BURST = 0.75, 0.6
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ def readings(
             if start is None and len(laps) == 1:
                 # Elements that were begun beside the first one come in a burst, and the next wait is as long.
                 beside, used = cpu_clock() - used - making.seconds - laps[0], cpu_clock()
-                stopwatch.window = window and max(window, min(beside, laps[0]) * _SHARE_OF_FIRST_WAIT)
+                stopwatch.window = window and max(
+                    window, min(beside, laps[0], _LONGEST_BURST) * _SHARE_OF_FIRST_WAIT
+                )
             elif stopwatch.enough:
                 used, each = cpu_clock() - used, stopwatch.seconds_per_step()
                 start = making.seconds + max(sum(laps) - len(laps) * each, 0) if start is None else start
