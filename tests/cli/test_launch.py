@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import pytest
+from support import forking
 from support.processes import STUBBORN_CHILD, assert_all_end
 
 from tfspeed.cluster.transport.addresses import free_addresses
@@ -21,25 +22,38 @@ rank = config.get("task", {}).get("index", 0)
 PATIENCE = 600
 
 
+@pytest.fixture(scope="module")
+def fork():
+    with forking.server(
+        "tfspeed.cli.commands", "tfspeed.cluster.launcher.supervisor", "tfspeed.session.launch"
+    ) as run:
+        yield run
+
+
+def in_a_new_interpreter(command, cwd, env):
+    return subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test runner in the background may have been told to ignore it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, fork):
     started = []
 
-    def start(source, *arguments, before=(), after=(), **variables):
+    def start(source, *arguments, before=(), after=(), afresh=False, **variables):
         if not started:
             (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(source))
-        process = subprocess.Popen(
-            [*before, *LAUNCH, *arguments, "train.py", *after],
-            cwd=tmp_path,
-            env={**os.environ, **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            # A test runner in the background may have been told to ignore it.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        started.append(process)
-        return process
+        run = in_a_new_interpreter if afresh or before else fork
+        command = [*before, *LAUNCH, *arguments, "train.py", *after]
+        started.append(run(command, tmp_path, {**os.environ, **variables}))
+        return started[-1]
 
     yield start
     for process in started:
@@ -58,7 +72,7 @@ def test_each_worker_runs_the_script_with_its_place_and_labelled_output(start):
     """
     alone = json.dumps({"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 0}})
     code, lines, errors = ending(
-        start(source, "--workers=3", after=["--workers", "x y\udcff"], TF_CONFIG=alone)
+        start(source, "--workers=3", after=["--workers", "x y\udcff"], afresh=True, TF_CONFIG=alone)
     )
     assert lines == [f"[{n}] 3 {n} __main__ ['--workers', 'x y\\udcff'] False" for n in range(3)]
     assert (code, sorted(errors.splitlines())) == (0, [f"[{n}] to errors" for n in range(3)])
@@ -71,7 +85,7 @@ def test_a_dead_worker_stops_the_others_and_the_job_restarts_a_bounded_number_of
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(9999)
     """
-    code, lines, errors = ending(start(source, "--workers=2", "--restarts=2"))
+    code, lines, errors = ending(start(source, "--workers=2", "--restarts=2", afresh=True))
     assert code == 128 + signal.SIGKILL
     assert lines == [lines[0]] * 3  # each attempt makes the same unseeded draws
     assert "Restart 2 of 2" in errors
@@ -111,7 +125,7 @@ def pids_of(process, workers):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_stopping_the_command_leaves_no_process(start, number):
-    process = start(WITH_A_CHILD + "time.sleep(9999)", "--workers=2")
+    process = start(WITH_A_CHILD + "time.sleep(9999)", "--workers=2", afresh=number == signal.SIGINT)
     pids = pids_of(process, 2)
     process.send_signal(number)
     code, _, errors = ending(process)
@@ -172,6 +186,7 @@ def contents(folder):
 def test_a_workers_own_files_replace_those_of_the_last_run(start, tmp_path):
     source = """
         import threading
+        sys.modules["tfspeed.cluster.files.ledger"]._THREAD_PATIENCE_SECONDS = 0.1
         os.chdir("out")
         pathlib.Path(f"result-rank{rank}.txt").write_text("new")
         with open(f"log-{rank}", "a") as log:
@@ -247,6 +262,7 @@ def test_a_late_worker_that_clears_a_folder_spares_what_the_chiefs_child_has_mad
 
 def test_the_chief_can_wait_for_a_workers_file_and_no_appended_line_is_lost(start, tmp_path):
     source = """
+        sys.modules["tfspeed.cluster.files.ledger"]._TICKS_ASLEEP = 1
         print("by", rank, file=open("log", "a"))
         pathlib.Path(f"done-{rank}").touch()
         while not os.path.exists("done-1"):
@@ -295,7 +311,7 @@ def test_timing_the_replicas_leaves_the_last_runs_files(start, tmp_path):
     """
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "model").write_text("old")
-    code, lines, errors = ending(start(source, "--scaling", "--workers=2"))
+    code, lines, errors = ending(start(source, "--scaling", "--workers=2", afresh=True))
     assert (code, lines, contents(tmp_path / "out")) == (1, ["new"], {"model": "old"})
     assert "nothing to time" in errors
 

@@ -1,5 +1,6 @@
 """What needs no second process."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -18,10 +19,11 @@ from tfspeed.cluster.replicas import callbacks, recipe
 from tfspeed.cluster.transport import batches, data_service
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import fitting, own_strategy
+from tfspeed.cluster.worker.process import CallState
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.graph import graphs
-from tfspeed.plan.settings import Plan, Recipe
+from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.record import Report
 from tfspeed.session.launch import read_plan
@@ -130,6 +132,27 @@ def test_a_key_for_one_device_does_not_cost_a_plan_its_epochs():
     with recipe.apply_plan(call, Plan(recipe=plan), 1, Team()) as changed:
         assert changed.call.arguments["epochs"] == 2
         assert [decision.rewrite for decision in changed.decisions] == ["sample-from"]
+
+
+def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate():
+    (model := keras.Sequential([keras.layers.Dense(1)])).compile(keras.optimizers.SGD(0.01), "mse")
+    worker, rates = mock.Mock(team=Team()), []
+    worker.config.job, worker.replicas.count = LaunchJob("train.py", allow=("recipe",)), 2
+    calls = CallState(worker, Plan(step=StepSettings(arrays=True), recipe=Recipe(batch_size=8, epochs=5)))
+    call = ModelCall("fit", model, {"x": np.ones((64, 1)), "y": np.ones(64), "batch_size": 4, "epochs": 9})
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate))
+    )
+    with contextlib.ExitStack() as stack:
+        planned = fitting._planned(call, calls, mock.Mock(), stack)
+        model.fit(**planned.call.arguments, callbacks=[*planned.callbacks, note], verbose=0)
+    assert len(rates) == 5 * 64 / (8 * 2)
+    assert rates[0] < rates[1] < rates[-1] == pytest.approx(0.01 * 4)
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.01)
+    assert {each.rewrite: each.outcome for each in calls.decisions.values()} == {
+        "arrays": "declined",
+        "recipe": "kept",
+    }
 
 
 def test_a_progressive_callback_is_refused_and_not_ignored():

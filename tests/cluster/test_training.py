@@ -1,7 +1,9 @@
 """Real launches, compared with the same script under `python`. Each launch covers many behaviours."""
 
+import contextlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,11 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import namespaces
+from support import forking, namespaces
 
 SCRIPTS = Path(__file__).parent / "scripts"
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch")
-COMPARED = ("classifier", "sequences", "own_step", "two_heads")
+TRAININGS = SCRIPTS / "trainings.py"
+IMPORTED_ONCE = (
+    "keras",
+    "tfspeed.cli.commands",
+    "tfspeed.session.launch",
+    "tfspeed.cluster.worker.fitting",
+    "tfspeed.autotune.search",
+)
 
 
 @dataclass
@@ -34,27 +43,38 @@ class Ran:
         return json.loads((self.folder / "report.json").read_text())
 
 
-def run(folder, *command, **variables):
-    folder.mkdir()
-    environment = {**os.environ, "TFSPEED_CACHE_DIR": str(folder / "decisions"), **variables}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1500)
-    assert done.returncode == 0, done.stderr
-    return Ran(folder, done.stdout, done.stderr)
-
-
-@pytest.fixture
+@pytest.fixture(scope="module")
 def network():
     with namespaces.two_hosts() as made:
         yield made
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def launch(network):
-    def launch(folder, *arguments, **variables):
-        options = ("--json=report.json", "--budget=0")
-        return run(folder, *network.inside, *LAUNCH, *options, *arguments, **variables)
+    def in_a_new_interpreter(command, cwd, env):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([*network.inside, *command], cwd=cwd, env=env, text=True, **pipes)
 
-    return launch
+    def launch(folder, *arguments, afresh=False, **variables):
+        folder.mkdir()
+        command = [*LAUNCH, "--json=report.json", "--budget=0", *arguments]
+        environment = {**os.environ, "TFSPEED_CACHE_DIR": str(folder / "decisions"), **variables}
+        process = (in_a_new_interpreter if afresh else fork)(command, folder, environment)
+        try:
+            ran = Ran(folder, *process.communicate(timeout=forking.PATIENCE))
+        finally:
+            process.kill()
+        assert process.returncode == 0, ran.errors
+        return ran
+
+    with forking.server(*IMPORTED_ONCE, before=network.inside) as fork:
+        yield launch
+
+
+def in_this_process(folder, *names):
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        return Ran(folder, "\n".join(map(runpy.run_path(str(TRAININGS))["result_line"], names)), "")
 
 
 def flat(value):
@@ -69,15 +89,18 @@ def assert_same(got, expected):
         np.testing.assert_allclose(flat(got[name]), flat(value), atol=1e-4, err_msg=name)
 
 
-def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path, launch, network):
-    script = SCRIPTS / "trainings.py"
-    alone = run(tmp_path / "alone", sys.executable, script, *COMPARED)
-
+def test_devices_end_with_the_results_of_one_process(tmp_path, launch):
+    (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\nxla = true\nsteps_per_execution = 2")
+    names = ("planned", "sequences", "own_step", "two_heads")
     devices = launch(
-        tmp_path / "devices", "--devices=3", script, "classifier", "own_step", "refused", "effects"
+        tmp_path / "devices", "--devices=3", f"--plan={plan}", TRAININGS, *names, "refused", "effects"
     )
-    for name in ("classifier", "own_step"):
+    alone = in_this_process(tmp_path / "alone", *names)
+    for name in names:
         assert_same(*devices.results(name), *alone.results(name))
+    kept = {each["rewrite"] for each in devices.report["decisions"] if each["code"] == "planned"}
+    assert kept == {"xla", "steps-per-execution"}
+    assert {call["check"] for call in devices.report["launch"]["calls"][: len(names)]} == {"same"}
     assert devices.report["launch"]["replicas"] == 3
     [refusals] = devices.results("refused")
     assert "its gradients differ" in refusals["SummedPenalty"][0]
@@ -88,11 +111,15 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path, launc
     assert (noisy["check"], noisy["unsplit_steps"], counted["unsplit_steps"]) == ("same", 0, 2)
     assert devices.results("effects") == [{"sizes": [8, 8]}]
 
+
+def test_workers_end_with_the_results_of_one_process_although_one_dies(tmp_path, launch, network):
+    names = ("classifier", "own_step", "wide")
     # Worker 1 dies in the third epoch of the second training, so the first is not trained again.
     with network.watched() as ports:
-        workers = launch(tmp_path / "workers", "--workers=2", script, "unseeded", *COMPARED, KILL="1")
+        workers = launch(tmp_path / "workers", "--workers=2", TRAININGS, "unseeded", *names, KILL="1")
+    alone = in_this_process(tmp_path / "alone", *names)
     assert (len(ports.listening) >= 2, ports.reached) == (bool(network.inside), set())
-    for name in COMPARED:
+    for name in names:
         chiefs, others = workers.results(name)
         assert_same(chiefs, *alone.results(name))
         assert_same(others, chiefs)
@@ -106,7 +133,16 @@ def test_workers_and_devices_end_with_the_results_of_one_process(tmp_path, launc
     # Early stopping has kept its count: two more epochs of 91 examples, each with a last batch of one.
     assert [resumed[key] for key in ("resumed_at_epoch", "examples", "unsplit_steps")] == [2, 182, 2]
     assert {call["check"] for call in (resumed, *rest)} == {"same"}
-    assert [call["method"] for call in rest] == ["evaluate", "predict", "fit", "fit", "fit"]
+    assert [call["method"] for call in rest] == ["evaluate", "predict", "fit", "fit"]
+    paths = [[path["code"] for path in call["inputs"]] for call in part["calls"]]
+    assert paths == [
+        ["divisible"],
+        ["divisible", "light"],
+        ["light"],
+        ["divisible"],
+        ["not-portable"],
+        ["same-arrays"],
+    ]
     logs = [np.loadtxt(ran.folder / "log.csv", delimiter=",", skiprows=1) for ran in (workers, alone)]
     np.testing.assert_allclose(*logs, atol=1e-4)
 
@@ -142,34 +178,12 @@ def test_a_script_keeps_its_own_multi_worker_strategy_and_keras_is_mended_for_it
     assert (ran.folder / "last.keras").exists()
 
 
-def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate(tmp_path, launch):
-    (plan := tmp_path / "plan.toml").write_text(
-        "version = 1\n[step]\nxla = true\n[recipe]\nbatch_size = 8\nepochs = 5"
-    )
-    ran = launch(
-        tmp_path / "recipe",
-        "--devices=2",
-        "--allow=recipe",
-        f"--plan={plan}",
-        SCRIPTS / "trainings.py",
-        "recipe",
-    )
-    [result] = ran.results("recipe")
-    assert len(result["rates"]) == 5 * 64 / (8 * 2)
-    assert result["rates"][0] < result["rates"][1] < result["rates"][-1] == pytest.approx(0.01 * 4)
-    assert result["afterwards"] == pytest.approx(0.01)
-    outcomes = {
-        each["rewrite"]: each["outcome"] for each in ran.report["decisions"] if each["pipeline"] is None
-    }
-    assert outcomes == {"xla": "declined", "recipe": "kept"}
-
-
 def test_the_data_service_gives_every_example_once_and_no_port_is_open_to_the_network(
     tmp_path, launch, network
 ):
     options = ("--input-workers=2", "--allow=reorder", "--budget=600")
     with network.watched() as ports:
-        ran = launch(tmp_path / "served", *options, SCRIPTS / "served.py", *network.neighbour)
+        ran = launch(tmp_path / "served", *options, SCRIPTS / "served.py", *network.neighbour, afresh=True)
     [result] = ran.results("served")
     assert [sorted(order) for order in result["orders"]] == [list(range(37))] * 2
     assert result["orders"][0] != result["orders"][1]

@@ -46,6 +46,18 @@ class Bookmark:
         # A tf.function may be tracing, which must not see a variable being made.
         self._first_seeds = [(handle, read_variable(handle)) for handle in seed_variables]
 
+    def tensors(self) -> list[tf.Tensor]:
+        """Return all that it holds, once the first read has been noted."""
+        seeds = (seed for _, seed in self._first_seeds)
+        return [*self._when_made.values(), *self._at_first_read.values(), *seeds]
+
+    def adopt(self, tensors: Sequence[tf.Tensor]) -> None:
+        """Hold the `tensors` of a bookmark in another process's copy of the pipeline."""
+        given = iter(tensors)
+        self._when_made = {each: next(given) for each in self._when_made}
+        self._at_first_read = {each: next(given) for each in self._at_first_read}
+        self._first_seeds = [(handle, next(given)) for handle, _ in self._first_seeds]
+
     def return_to_making(self) -> None:
         move_generators(self._when_made)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tfspeed.compiler.compile import AppliedPass
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import Stage
 from tfspeed.internals.data import datasets
@@ -14,6 +15,7 @@ class Compilation:
     lifted: Lifted  # the pipeline as written
     root: Stage  # as rewritten
     storages: Sequence[Storage]  # of its caches
+    steps: Sequence[AppliedPass] = ()
 
 
 class CompiledDataset(datasets.Optimized):

@@ -34,14 +34,19 @@ _NICENESS = 15
 def optimized(version: CompiledPipeline, lowered: tf.data.Dataset, allocator: Allocator) -> CompiledDataset:
     """Return the dataset for the user. Only now do its buffers and caches take their share of the memory."""
     lifted, root = version.lifted, version.root
-    storages = {cache: allocator.storage_of(cache) for cache in caches_in(root)}
+    storages = list(map(allocator.storage_of, dict.fromkeys(caches_in(root))))
     fast = CompiledDataset(lowered, lifted.written[lifted.root], EpochStarter(root, lowered).start)
-    fast.compilation, fast.on_takeover = Compilation(lifted, root, list(storages.values())), None
-    memory.claim(fast, buffers.held_bytes(root, usable_cores()))
-    for cache, storage in storages.items():
-        storage.join_budget(cache.room, allocator.budget_bytes, cache.examples)
+    fast.compilation, fast.on_takeover = Compilation(lifted, root, storages, version.steps), None
+    claim_memory(fast, root, allocator)
     takeover.watch(fast)
     return fast
+
+
+def claim_memory(dataset: tf.data.Dataset, root: Stage, allocator: Allocator) -> None:
+    """Give the buffers and caches of a lowered pipeline their share of the memory."""
+    memory.claim(dataset, buffers.held_bytes(root, usable_cores()))
+    for cache in dict.fromkeys(caches_in(root)):
+        allocator.storage_of(cache).join_budget(cache.room, allocator.budget_bytes, cache.examples)
 
 
 class EpochStarter:

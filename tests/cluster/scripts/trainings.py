@@ -38,11 +38,15 @@ def error_of_each(truth, guess):
     return keras.ops.abs(keras.ops.ravel(truth) - keras.ops.ravel(guess))
 
 
+def rotated(row):
+    return tf.linalg.matvec(tf.eye(6)[::-1], row)
+
+
 def classifier():
-    """Batches of 15 split unevenly, and the last has one row."""
+    """Batches of 15 split unevenly, and the last has one row. Workers make the pipelines' rows."""
     x, y = table(106)
     noisy = tf.data.Dataset.from_tensor_slices((x[:91], y[:91])).shuffle(91)
-    noisy = noisy.map(lambda row, label: (row + tf.random.normal([6], stddev=0.1), label)).batch(15)
+    noisy = noisy.map(lambda row, label: (rotated(row) + tf.random.normal([6], stddev=0.1), label)).batch(15)
     model = keras.Sequential(
         [
             layers.Dense(8, use_bias=False, kernel_regularizer="l2", activity_regularizer="l1"),
@@ -70,7 +74,9 @@ def classifier():
         shuffle=False,
         verbose=0,
     )
-    unknown_length = tf.data.Dataset.from_tensor_slices(x).filter(lambda row: row[0] > -1).batch(21)
+    unknown_length = (
+        tf.data.Dataset.from_tensor_slices(x).filter(lambda row: row[0] > -1).map(rotated).batch(21)
+    )
     results = {
         **fit.history,
         "evaluated": model.evaluate(x, y, batch_size=21, verbose=0),
@@ -120,6 +126,21 @@ def two_heads():
     y[-1] = 9
     data = {"x": x, "y": [y, y], "validation_data": (x, [y, y])}
     return model.fit(**data, batch_size=8, shuffle=False, verbose=0).history
+
+
+def wide(jit_compile=True):
+    """XLA makes other draws of a seed. Workers take their own rows of arrays as wide as these."""
+    last = [layers.Dense(1)] if jit_compile else [layers.BatchNormalization(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4096,)), layers.Dropout(0.5), *last])
+    model.compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=jit_compile)
+    x = np.random.randn(18, 4096).astype("float32")
+    fit = model.fit(x, x[:, 0], batch_size=6, verbose=0)
+    return {**fit.history, "weights": [weight[:9] for weight in model.get_weights()]}
+
+
+def planned():
+    """A plan switches XLA on, which must change no draw."""
+    return wide(jit_compile=False)
 
 
 class Reshuffled(keras.utils.PyDataset):
@@ -265,20 +286,12 @@ def refused():
     return messages
 
 
-def rate_of(model):
-    return float(model.optimizer.learning_rate)
-
-
-def recipe():
-    model, rates = keras.Sequential([keras.Input((6,)), layers.Dense(1)]), []
-    model.compile(keras.optimizers.SGD(0.01), "mse")
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: rates.append(rate_of(model)))
-    model.fit(*table(64), batch_size=4, epochs=9, callbacks=[note], verbose=0)
-    return {"rates": rates, "afterwards": rate_of(model)}
+def result_line(name):
+    if name != "unseeded":
+        keras.utils.set_random_seed(3)
+    return "RESULT " + json.dumps([name, globals()[name]()], default=lambda array: array.tolist())
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        if name != "unseeded":
-            keras.utils.set_random_seed(3)
-        print("RESULT", json.dumps([name, globals()[name]()], default=lambda array: array.tolist()))
+        print(result_line(name))

@@ -19,13 +19,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.atomic import replacing
+from tfspeed.cluster.inputs.choice import InputChooser
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.launcher import backup_files
 from tfspeed.cluster.recovery.callback_state import CallbackState, file_of, restore_file
 from tfspeed.cluster.recovery.identity import EpochSums, Identity, alike, differing, step_digest
 from tfspeed.cluster.replicas.callbacks import WRITERS, ReplicaCallback
 from tfspeed.cluster.transport import batches
-from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.distribute import trainer
 from tfspeed.internals.graph import graphs
 from tfspeed.messages import say
@@ -52,16 +52,17 @@ class Backup(keras.callbacks.Callback):
     def __init__(
         self,
         target: BackupTarget | None,
-        team: Team,
         replica_callback: ReplicaCallback,
         callbacks: Sequence[Any],
         epochs: list[Any],
+        inputs: InputChooser,
         initial_epoch: int,
         start_again: Callable[[], NoReturn],
     ) -> None:
         # Only the chief has a target. `epochs` is empty until Keras makes its iterator over the data.
         super().__init__()
-        self._target, self._team, self._replica_callback = target, team, replica_callback
+        self._target, self._team, self._replica_callback = target, inputs.team, replica_callback
+        self._inputs = inputs
         self._callbacks, self._epochs, self._start_again = callbacks, epochs, start_again
         self._initial_epoch = self._epoch = initial_epoch
         self._identity = target.identity if target else None
@@ -223,8 +224,11 @@ class Backup(keras.callbacks.Callback):
         """Bring the input to where it was, and start again if its first epoch is not the backup's."""
         epochs, deadline = self._epochs[0], time.monotonic() + _MOST_REREADING_SECONDS
 
-        def read(on_batch: Callable[[Any], None] = lambda batch: None) -> None:
-            trainer.read_an_epoch(epochs, lambda: time.monotonic() < deadline, on_batch)
+        def read(on_batch: Callable[[Any], None] | None = None) -> None:
+            with self._inputs.reading_alone(needs_batches=on_batch is not None):
+                trainer.read_an_epoch(
+                    epochs, lambda: time.monotonic() < deadline, on_batch or (lambda _: None)
+                )
 
         past, change = self._epoch - self._initial_epoch, None
         if self._team.is_chief and self._earlier_identity(metadata) and self._sums and past:

@@ -12,6 +12,7 @@ from tfspeed.adapters.train_function import Replacement, StepKind
 from tfspeed.cluster.files.folders import FolderIdentity, folder_at, full_name
 from tfspeed.cluster.replicas.devices import Replicas
 from tfspeed.cluster.replicas.steps import ReplicatedStep, StepCounts
+from tfspeed.cluster.replicas.xla import XlaUse
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.distribute import trainer
 from tfspeed.internals.keras import step_traces
@@ -47,6 +48,7 @@ class ReplicaCallback(keras.callbacks.Callback):
         self._replacements: dict[StepKind, Replacement] = {}
         self._predictions_ended = False
         self.transforms: Sequence[StepTransform] = ()  # of the train step, in this call only
+        self.xla: bool | None = None  # likewise; by default as the script has compiled the model
         self.on_train_data: Callable[[Any], None] | None = None
         self.used: dict[StepKind, ReplicatedStep] = {}
         self.counts: dict[StepKind, StepCounts] = collections.defaultdict(StepCounts)
@@ -57,8 +59,11 @@ class ReplicaCallback(keras.callbacks.Callback):
             getattr(self.model, f"make_{kind}_function")()
             replacement = self._replacements[kind] = Replacement(self.model, kind)
             transforms = self.transforms if kind == "train" else ()
-            steps = ReplicatedStep(self.model, kind, self._replicas, self._allowed, transforms)
-            if not transforms:
+            is_written = bool(self.model.jit_compile)
+            is_on = self.xla if kind == "train" and self.xla is not None else is_written
+            xla = XlaUse(is_on, is_written) if is_on or is_written else None
+            steps = ReplicatedStep(self.model, kind, self._replicas, self._allowed, transforms, xla)
+            if not transforms and is_on == is_written:
                 # Its traces last as long as Keras's own function, so `compile` starts afresh.
                 steps = step_traces.side_table(replacement.original, ReplicatedStep, steps)
             steps.counts, self.used[kind] = self.counts[kind], steps

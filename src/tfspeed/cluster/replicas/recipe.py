@@ -21,13 +21,14 @@ from tfspeed.messages import say
 from tfspeed.plan.settings import Plan, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
+from tfspeed.training.callbacks import listed, why_not_grouped
 from tfspeed.training.recipes import applying, rates
 from tfspeed.training.step import precision
 from tfspeed.training.step.single_step import StepTransform, TrainStep
 
 _ASSUMED_STEPS = 100
 _FOR_ONE_DEVICE = {
-    "step": ("steps_per_execution", "arrays", "xla", "augment_on_device"),
+    "step": ("arrays", "augment_on_device"),
     "recipe": ("resize_from", "sample_from", "augment_from"),
 }
 
@@ -38,6 +39,8 @@ class PlannedCall:
     transforms: list[StepTransform] = field(default_factory=list)  # of the train step
     callbacks: list[Any] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
+    xla: bool | None = None
+    joined: int = 1  # how many of a pipeline's batches make one
 
 
 @dataclass(eq=False)
@@ -91,6 +94,8 @@ def apply_plan(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterat
     with contextlib.ExitStack() as afterwards:
         if recipe != Recipe() or replicas > 1:
             _apply_recipe(result, replace(plan, recipe=recipe), replicas, team, afterwards)
+        if plan.step.steps_per_execution > 1:
+            _group_steps(result, plan.step.steps_per_execution, team, afterwards)
         yield result
 
 
@@ -100,16 +105,37 @@ def _decline(result: PlannedCall, team: Team, name: str, refusal: Refusal) -> No
         say(f"{name} is left out: {refusal}.")
 
 
+def _objection(own: Refusal | None, name: str, team: Team) -> Refusal | None:
+    """Return the first of the workers' refusals of a setting, on all of them."""
+    objections = [each for each, _ in team.gather(name, own and [own.code, own.reason])]
+    objection = team.broadcast(name, next(filter(None, objections), None))[0]
+    return Refusal(*objection) if objection else None
+
+
+def _group_steps(result: PlannedCall, most: int, team: Team, afterwards: contextlib.ExitStack) -> None:
+    """Return to Keras's loop less often, where no callback can tell."""
+    model, name = result.call.model, "steps-per-execution"
+    arguments = {**result.call.arguments, "callbacks": [*result.callbacks, *listed(result.call.arguments)]}
+    if objection := _objection(why_not_grouped(model, arguments), name, team):
+        return _decline(result, team, name, objection)
+    # Keras would finish a group that reaches past the last step.
+    counts = [int(arguments.get(key) or 0) for key in ("steps_per_epoch", "validation_steps")]
+    size = max(size for size in range(1, most + 1) if not math.gcd(*counts) % size)
+    afterwards.callback(setattr, model, "steps_per_execution", 1)
+    model.steps_per_execution = size
+    result.decisions.append(Decision(name, "kept", "planned", f"the plan asks for it ({size} at a time)"))
+
+
 def _apply_step(result: PlannedCall, step: StepSettings, team: Team) -> None:
-    call = result.call
+    call, result.xla = result.call, step.xla
+    if step.xla is not None:
+        result.decisions.append(Decision("xla", "kept", "planned", "the plan asks for it"))
     if step.input_threads and inputs.kind_of(x := call.arguments.get("x")) == "dataset":
         result.call = call.with_arguments(x=inputs.with_threads(x, step.input_threads))
     if step.precision != "float32":
         name = f"precision-{step.precision}"
-        own = precision.why_not(call.model, step.precision)
-        objections = [each for each, _ in team.gather(name, own and [own.code, own.reason])]
-        if objection := team.broadcast(name, next(filter(None, objections), None))[0]:
-            _decline(result, team, name, Refusal(*objection))
+        if objection := _objection(precision.why_not(call.model, step.precision), name, team):
+            _decline(result, team, name, objection)
         else:
             result.transforms.append(_LazyMixedPrecision(call.model, step.precision))
             result.decisions.append(Decision(name, "kept", "planned", "the plan asks for it"))
@@ -129,7 +155,7 @@ def _apply_recipe(
     if refusal is not None:
         return _decline(result, team, "recipe", Refusal(*refusal))
     call, optimizer = call.with_arguments(steps_per_epoch=steps), call.model.optimizer
-    result.call = applying.shortened(call, recipe.epochs)
+    result.call, result.joined = applying.shortened(call, recipe.epochs), int(growth * replicas)
     if (schedule := applying.schedule(call, recipe, growth, replicas)) is None:
         return None
     (name, peak), written = schedule, float(optimizer.learning_rate)

@@ -1,5 +1,6 @@
-"""Run a model's steps on all replicas. The chief reads each batch as one process would, and deals it out."""
+"""Run a model's steps on all replicas. Each worker brings its rows, or the chief deals them out."""
 
+import itertools
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tfspeed.cluster.job import Refused
 from tfspeed.cluster.replicas import comparison, tracing
 from tfspeed.cluster.replicas.devices import Replicas
 from tfspeed.cluster.replicas.tracing import Results, TracedStep
+from tfspeed.cluster.replicas.xla import XlaUse, in_segments
 from tfspeed.cluster.transport import batches
 from tfspeed.compiler.ir import families
 from tfspeed.internals.distribute import trainer
@@ -48,14 +50,16 @@ class ReplicatedStep:
     replicas: Replicas
     allowed: Collection[str] = ()  # by --allow
     transforms: Sequence[StepTransform] = ()
+    xla: XlaUse | None = None
     counts: StepCounts = field(default_factory=StepCounts)
     traced: TracedStep | None = None
     check: str | None = None  # what comparing with one device showed
     broken: bool = False  # a step has failed, and other workers may still be in it
     last_parts: Sequence[Any] = ()
     usual_rows: int = 0  # those of the first batch
-    on_data: Callable[[Any], None] | None = None  # gets each batch that the chief reads
+    on_data: Callable[[Any], None] | None = None  # on the chief, gets each whole batch
     _split: Callable[..., Sequence[Results]] | None = None
+    _compiled: dict[Any, Callable[..., Any]] = field(default_factory=dict)  # by the trace
     _chief_alone: bool = False
 
     @property
@@ -68,7 +72,7 @@ class ReplicatedStep:
         results: list[Any] = []
         for _ in range(self.model.steps_per_execution):
             start = time.perf_counter()
-            batch = next(iterator, None) if self.replicas.team.is_chief else None
+            batch = next(iterator, None)
             self.counts.input_seconds += time.perf_counter() - start
             if not (result := self.on_batch(batch)):
                 break
@@ -78,18 +82,24 @@ class ReplicatedStep:
         return results[0]
 
     def on_batch(self, batch: Any) -> list[Any]:
-        """Run a step on the chief's batch. Return its outputs in a list, which is empty at the end."""
+        """Run a step on own rows or the chief's batch. Return its outputs in a list, empty at the end."""
         team, rows, spec = self.replicas.team, None, []
-        if team.is_chief and batch is not None:
+        batch, counts = (batch.part, batch.counts) if isinstance(batch, batches.OwnRows) else (batch, ())
+        if batch is not None:
             batch = without_optionals(batch)
-            if self.on_data is not None:
-                self.on_data(batch)
-            rows, known = batches.rows_of(batch), self.traced and self.traced.spec
+        if team.is_chief and batch is not None:
+            rows, known = sum(counts) or batches.rows_of(batch), self.traced and self.traced.spec
             if not (known and batches.same_layout(known, batch) and batches.fits(known, batch)):
                 spec = [graphs.encode_spec(batches.widened(known, batch))]
-        rows, spec = team.broadcast(f"a {self.kind} step", rows, spec)  # type: ignore[assignment]
+        (rows, is_noted), spec = team.broadcast(f"a {self.kind} step", [rows, bool(self.on_data)], spec)  # type: ignore[assignment]
         if rows is None:
             return []
+        if counts and (
+            is_noted or not self.check or self._chief_alone or min(counts) < len(self.replicas.devices)
+        ):
+            batch, counts = self._on_the_chief(batch), ()
+        if team.is_chief and self.on_data is not None:
+            self.on_data(batch)
         if spec:
             self.usual_rows = self.usual_rows or rows
             self.prepare(graphs.decode_spec(spec[0]), batch)
@@ -98,19 +108,27 @@ class ReplicatedStep:
             self._compare_with_one_device(batch, rows)
         start = time.perf_counter()
         if self.replicas.count == 1:
-            outputs = self.traced.whole(batch).outputs  # type: ignore[union-attr]
+            outputs = self._as_run(self.traced.whole)(batch).outputs  # type: ignore[union-attr]
         elif self._chief_alone or rows < self.replicas.count:
             if self.kind == "train" and self.check is None and not self.counts.steps:
                 self._warn(_NOT_CUT.format(rows=rows) if rows else _NO_ROWS)
             outputs = self._run_whole(batch)
         else:
-            outputs = self._outputs(self._run_split(batch, rows))
+            outputs = self._outputs(self._run_split(batch, rows, counts))
         self.counts.steps += 1
         self.counts.examples += rows
         self.counts.step_seconds += time.perf_counter() - start
         if self.kind == "train" and self.counts.steps == 1:
             self.refuse_drift()
         return [outputs]
+
+    def _on_the_chief(self, part: Any) -> Any:
+        """Return the whole batch on the chief, of which each worker has a part."""
+        team = self.replicas.team
+        sent = team.gather("the parts", None, () if team.is_chief else batches.encode(part))
+        return (
+            batches.joined([part, *(batches.decode(part, blobs) for _, blobs in sent[1:])]) if sent else None
+        )
 
     def prepare(self, spec: Any, batch: Any = None) -> None:
         """Trace the step for batches of this spec, and check that all workers have built the same model."""
@@ -134,7 +152,13 @@ class ReplicatedStep:
         layout = [(str(variable.shape), variable.dtype.name) for variable in self.traced.variables]
         if not self.replicas.team.agree("the model", layout):
             raise Refused("the workers have built different models. Do they all see the same files?")
-        self._split = None
+        self._split, self._compiled = None, {}
+
+    def _as_run(self, trace: Any) -> Callable[..., Any]:
+        """Return the trace under XLA, if the script or its plan asks for that."""
+        if self.xla is not None and trace not in self._compiled:
+            self._compiled[trace] = in_segments(trace, self.xla)
+        return self._compiled.get(trace, trace)
 
     def _warn(self, text: str) -> None:
         if self.replicas.team.is_chief:
@@ -159,7 +183,8 @@ class ReplicatedStep:
                 "tf.function."
             )
 
-    def _run_split(self, batch: Any, rows: int) -> Sequence[Results]:
+    def _run_split(self, batch: Any, rows: int, counts: Sequence[int] = ()) -> Sequence[Results]:
+        """Take the step on the chief's batch, or on each worker's own part if their `counts` are given."""
         replicas, team, traced = self.replicas, self.replicas.team, self.traced
         assert traced is not None
         if self._split is None:
@@ -173,7 +198,12 @@ class ReplicatedStep:
         def parts_of(worker: int) -> list[Any]:
             return [batches.cut(batch, *bounds[n : n + 2]) for n in range(worker * each, (worker + 1) * each)]
 
-        if team.is_chief:
+        if counts:
+            own = batches.bounds(counts[team.task.rank], each)
+            parts = [batch] if each == 1 else [batches.cut(batch, *span) for span in itertools.pairwise(own)]
+            sizes = (b - a for count in counts for a, b in itertools.pairwise(batches.bounds(count, each)))
+            bounds = list(itertools.accumulate(sizes, initial=0))
+        elif team.is_chief:
             for link in team.links:
                 team.send(link, "rows", None, batches.encode(parts_of(link.rank)))
             parts = parts_of(0)
@@ -182,8 +212,10 @@ class ReplicatedStep:
         dealing = time.perf_counter() - start
         self.counts.input_seconds += dealing
         self.counts.step_seconds -= dealing
+        # The comparison is of the traces, since XLA would compile for each number of rows that it tries.
+        split = self._split if self.check is None else self._as_run(self._split)
         self.broken, self.last_parts = True, parts
-        results = self._split(parts, tf.constant(bounds))
+        results = split(parts, tf.constant(bounds))
         self.broken = False
         return results
 
@@ -206,7 +238,7 @@ class ReplicatedStep:
         """Run the step on the chief alone, as for a batch with fewer rows than there are replicas."""
         assert self.traced is not None
         is_chief = self.replicas.team.is_chief
-        outputs = self._from_the_chief(self.traced.whole(batch).outputs if is_chief else None)
+        outputs = self._from_the_chief(self._as_run(self.traced.whole)(batch).outputs if is_chief else None)
         for variable in self.traced.variables:
             if self.kind == "train" or not variable.trainable:
                 self.replicas.changed(variable)

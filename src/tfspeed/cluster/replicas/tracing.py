@@ -191,7 +191,9 @@ def trace_whole(model: Any, step: Callable[[Any], Any], spec: Any) -> TracedStep
     held = filter(lambda value: value is not None, map(replica_step.value_of, model.variables))
     variables = {id(variable): variable for variable in (*held, *used)}
     # A custom step may use optimizers and metrics that its model does not hold.
-    wrappers, metrics = live_objects.instances(keras.Variable), live_objects.instances(keras.metrics.Metric)
+    found = live_objects.instances(keras.Variable, keras.metrics.Metric)
+    wrappers = [each for each in found if isinstance(each, keras.Variable)]
+    metrics = [each for each in found if isinstance(each, keras.metrics.Metric)]
     owners = {key: w for w in wrappers if (key := id(replica_step.value_of(w))) in variables}
     metrics = [m for m in metrics if any(id(replica_step.value_of(v)) in variables for v in m.variables)]
     nodes = [node for _, node in nodes_of(function.graph)]

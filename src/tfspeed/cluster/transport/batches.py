@@ -1,10 +1,19 @@
 """Cut a batch into rows for the replicas, and turn tensors into bytes and back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    """Holds the rows of a batch that this worker has made for itself."""
+
+    part: Any
+    counts: Sequence[int]  # of each worker's rows, by rank
 
 
 def rows_of(batch: Any) -> int:
@@ -38,6 +47,13 @@ def cut(batch: Any, start: int, stop: int) -> Any:
         return tf.slice(part, begin, [stop - start] + [-1] * (part.shape.rank - 1))
 
     return tf.nest.map_structure(of_part, batch)
+
+
+def joined(pieces: Sequence[Any]) -> Any:
+    """Return dense pieces of a batch as one."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return tf.nest.map_structure(lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *pieces)
 
 
 def fits(spec: Any, batch: Any) -> bool:

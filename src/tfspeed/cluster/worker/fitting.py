@@ -9,6 +9,7 @@ import keras
 
 from tfspeed.adapters.calls import ModelCall, Proceed
 from tfspeed.adapters.train_function import StepKind
+from tfspeed.cluster.inputs.choice import InputChooser
 from tfspeed.cluster.job import Refused
 from tfspeed.cluster.launcher import backup_files
 from tfspeed.cluster.recovery.backup import Backup, BackupTarget
@@ -55,18 +56,19 @@ def split(call: ModelCall, proceed: Proceed, calls: CallState) -> Any:
     replicas.anything_may_have_changed()
     replica_callback = callbacks.ReplicaCallback(call.model, replicas, worker.config.job.allow)
     given, backup, epochs = listed(call.arguments), None, list[Any]()
+    chooser = InputChooser(call, team, worker.config.job.settings)
     with contextlib.ExitStack() as stack:
         if call.method == "fit":
-            planned = _planned(call, calls, stack)
+            planned = _planned(call, calls, chooser, stack)
             call, given = planned.call, [*planned.callbacks, *given]
-            replica_callback.transforms = planned.transforms
+            replica_callback.transforms, replica_callback.xla = planned.transforms, planned.xla
             if worker.config.job.timing:
                 call, given = timing.for_timing(call, replica_callback, team, Path(worker.config.folder))
             else:
                 if not any(isinstance(each, keras.callbacks.History) for each in given):
                     given.append(keras.callbacks.History())
                 target, skipped = _backup_target(call, calls), call.arguments.get("initial_epoch", 0)
-                backup = Backup(target, team, replica_callback, given, epochs, skipped, worker.start_again)
+                backup = Backup(target, replica_callback, given, epochs, chooser, skipped, worker.start_again)
                 first = trainer.initial_epoch(call.model)
                 stack.callback(trainer.set_initial_epoch, call.model, first)
         own = [*callbacks.for_worker(given, team), replica_callback, *([backup] if backup else [])]
@@ -76,8 +78,12 @@ def split(call: ModelCall, proceed: Proceed, calls: CallState) -> Any:
         def share_length(length: int | None) -> int | None:
             return team.broadcast("the length", length)[0]
 
+        def feed(made: Any, *arguments: Any) -> None:
+            epochs.append(made)
+            chooser.feed(made, *arguments)
+
         stack.enter_context(
-            trainer.sharing_epoch_length(team.is_chief, share_length, lambda: calls.mode == "split", epochs)
+            trainer.sharing_epoch_length(team.is_chief, share_length, lambda: calls.mode == "split", feed)
         )
         try:
             return proceed(call)
@@ -86,7 +92,7 @@ def split(call: ModelCall, proceed: Proceed, calls: CallState) -> Any:
             worker.has_trained |= replica_callback.counts["train"].steps > 0
             is_broken = any(steps.broken for steps in replica_callback.used.values())
             worker.is_out_of_step |= is_broken and bool(team.links)
-            _record(calls.records, call, replica_callback.used.get(_KINDS[call.method]), backup)
+            _record(calls.records, call, replica_callback.used.get(_KINDS[call.method]), backup, chooser)
 
 
 def _backup_target(call: ModelCall, calls: CallState) -> BackupTarget | None:
@@ -96,14 +102,18 @@ def _backup_target(call: ModelCall, calls: CallState) -> BackupTarget | None:
     return BackupTarget(path, Path(config.folder), calls.identity)
 
 
-def _planned(call: ModelCall, calls: CallState, stack: contextlib.ExitStack) -> recipe.PlannedCall:
+def _planned(
+    call: ModelCall, calls: CallState, chooser: InputChooser, stack: contextlib.ExitStack
+) -> recipe.PlannedCall:
     worker, job, decisions = calls.worker, calls.worker.config.job, []
     if worker.team.is_chief and (job.input_workers or job.dispatcher):
         call, decision = stack.enter_context(data_service.on_service_if_faster(call, job))
         decisions.append(decision)
+        chooser.is_served = decision.outcome == "kept"
     plan = calls.plan if call.number == 0 else Plan()
     replicas = worker.replicas.count if "recipe" in job.allow else 1
     planned = stack.enter_context(recipe.apply_plan(call, plan, replicas, worker.team))
+    chooser.joined = planned.joined
     place: dict[str, Any] = {"file": call.place.file, "line": call.place.line} if call.place else {}
     for decision in (*decisions, *planned.decisions):
         calls.decisions[decision.rewrite, call.place] = replace(decision, **place)
@@ -111,7 +121,11 @@ def _planned(call: ModelCall, calls: CallState, stack: contextlib.ExitStack) -> 
 
 
 def _record(
-    records: dict[object, CallRecord], call: ModelCall, steps: ReplicatedStep | None, backup: Backup | None
+    records: dict[object, CallRecord],
+    call: ModelCall,
+    steps: ReplicatedStep | None,
+    backup: Backup | None,
+    chooser: InputChooser,
 ) -> None:
     """Add the call's counts to the record for its line of the script, however often that runs."""
     if steps is None:
@@ -127,4 +141,5 @@ def _record(
         step_seconds=old.step_seconds + counts.step_seconds,
         check=steps.check,
         resumed_at_epoch=backup.resumed_at if backup else None,
+        inputs=tuple(chooser.paths.values()),
     )

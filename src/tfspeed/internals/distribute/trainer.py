@@ -3,13 +3,17 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
+from keras.src.trainers.data_adapters import array_slicing, get_data_adapter
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
 
 from tfspeed.internals.keras.keras_models import overrides
 from tfspeed.internals.patches import Original, owner_of, patch, patched
@@ -35,12 +39,19 @@ def sharing_epoch_length(
     is_chief: bool,
     share_length: Callable[[int | None], int | None],
     applies: Callable[[], bool],
-    made: list[Any],
+    on_made: Callable[[Any, Mapping[str, Any], Callable[[], Any]], None],
 ) -> contextlib.AbstractContextManager[None]:
-    """Make every worker's epochs as long as the chief's, who alone reads the data.
+    """Make every worker's epochs as long as the chief's, and show only the chief's Keras the data.
 
-    `made` gets each of Keras's iterators over epochs.
+    `on_made` gets each of Keras's iterators over epochs, its arguments, and a function that returns the
+    adapter of this worker's own data.
     """
+
+    def own_adapter(epochs: Any, arguments: Mapping[str, Any]) -> Any:
+        if is_chief:
+            return epochs.data_adapter
+        others = ("distribute_strategy", "steps_per_execution")
+        return get_data_adapter(**{name: value for name, value in arguments.items() if name not in others})
 
     def create(original: Callable[..., None], epochs: Any, **arguments: Any) -> None:
         if not applies():
@@ -50,9 +61,46 @@ def sharing_epoch_length(
             share_length(epochs.data_adapter.num_batches)
         else:
             original(epochs, **{**arguments, "x": _PlaceholderAdapter(share_length(None))})
-        made.append(epochs)
+        on_made(epochs, arguments, lambda: own_adapter(epochs, arguments))
 
     return patched((trainer.TFEpochIterator, "__init__", create))
+
+
+def source_of(epochs: Any) -> Any:
+    return epochs._distributed_dataset
+
+
+def set_source(epochs: Any, source: Iterable[Any]) -> None:
+    """Have Keras take its iterators from `source`. Only a replicated step can read them."""
+    epochs._distributed_dataset = source
+
+
+def class_weighting(class_weight: Any) -> Callable[[Any], Any]:
+    """Return what Keras's adapter of a dataset does to each batch."""
+    if not class_weight:
+        return lambda batch: batch
+    weigh = tf.function(make_class_weight_map_fn(class_weight), autograph=False, reduce_retracing=True)
+    return lambda batch: weigh(*batch) if isinstance(batch, tuple) else weigh(batch)
+
+
+def arrays_and_batch_size(adapter: Any) -> tuple[Any, int]:
+    """Return what an adapter of arrays holds. For any other adapter, the arrays are None."""
+    return (adapter._inputs, int(adapter._batch_size)) if isinstance(adapter, ArrayDataAdapter) else (None, 0)
+
+
+def as_tensors(adapter: ArrayDataAdapter) -> Any:
+    """Return a copy of the arrays with the types and the structure of the adapter's batches."""
+    arrays = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
+    return tf.nest.map_structure(
+        lambda part: part if part is None else tf.constant(np.array(part)), keras.tree.lists_to_tuples(arrays)
+    )
+
+
+def row_numbers(adapter: ArrayDataAdapter) -> tf.data.Dataset:
+    """Return the dataset that the adapter would make if each row were its number."""
+    numbering = copy.copy(adapter)
+    numbering._inputs = np.arange(adapter._num_samples)
+    return ArrayDataAdapter.get_tf_dataset(numbering)
 
 
 def read_an_epoch(epochs: Any, reads_on: Callable[[], bool], on_batch: Callable[[Any], None]) -> None:

@@ -4,11 +4,24 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tfspeed.place import describe
 from tfspeed.report.blocks import Block, Paragraph, Plot, Series, Table
 from tfspeed.report.entries import Part
 from tfspeed.report.units import counted
 
 _MUCH_INPUT, _LONG_WAIT_SECONDS = 0.3, 5.0
+
+
+@dataclass(frozen=True)
+class InputPath:
+    """Says whether each worker has made its own rows of an input or the chief has sent them, and why."""
+
+    use: str  # the method, or "validation"
+    own_rows: bool
+    code: str
+    reason: str
+    file: str | None = None
+    line: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,11 @@ class CallRecord:
     step_seconds: float = 0.0
     check: str | None = None  # "same", or what comparing the split step with one device's showed
     resumed_at_epoch: int | None = None
+    inputs: tuple[InputPath, ...] = ()  # of the last call, with several workers
+
+    @property
+    def name(self) -> str:
+        return f"{self.method} at {os.path.basename(self.file or '')}:{self.line}"
 
     @property
     def input_share(self) -> float:
@@ -53,7 +71,7 @@ class Launch(Part):
             return
         rows = tuple(
             (
-                f"{call.method} at {os.path.basename(call.file or '')}:{call.line}",
+                call.name,
                 f"{call.steps:,}",
                 f"{call.examples:,}",
                 f"{call.input_share:.0%}",
@@ -63,7 +81,18 @@ class Launch(Part):
         )
         columns = ("Call", "Steps", "Examples", "Input", "Against one device")
         yield Table("Distributed calls", columns, rows, numeric=columns[1:4])
-        fits = (call for call in self.calls if call.method == "fit")
+        paths = tuple(
+            (
+                call.name + ", validation" * (path.use == "validation"),
+                "each worker" if path.own_rows else "the chief",
+                path.reason + f" ({describe(path.file, path.line)})" * bool(path.file),
+            )
+            for call in self.calls
+            for path in call.inputs
+        )
+        if paths:
+            yield Table("Input", ("Call", "Rows made by", "Why"), paths)
+        fits = (c for c in self.calls if c.method == "fit" and not (c.inputs and c.inputs[0].own_rows))
         if any(fit.input_seconds > _LONG_WAIT_SECONDS and fit.input_share > _MUCH_INPUT for fit in fits):
             yield Paragraph(
                 "The replicas spent much of their time waiting for batches from the chief. More of them will "

@@ -1,0 +1,108 @@
+"""Compile one worker's shard of a pipeline, with the rewrites that the chief's search has kept."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import tensorflow as tf
+
+from tfspeed.autotune.segment import current_target
+from tfspeed.cluster.job import Task
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.caching.identity import identity_on_any_host
+from tfspeed.compiler.analysis.facts import analyse
+from tfspeed.compiler.backend.allocator import Allocator
+from tfspeed.compiler.backend.lower import lower_checked
+from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
+from tfspeed.compiler.frontend.lift import Lifted, lift
+from tfspeed.compiler.ir import Kind, Stage
+from tfspeed.compiler.ir.stages import after, describe
+from tfspeed.compiler.pass_list import PASSES
+from tfspeed.compiler.rewriting.sharding.divide import Circumstances, Division, divide
+from tfspeed.compiler.rewriting.sharding.shard import shard
+from tfspeed.failures import raises_failures
+from tfspeed.internals.data import outlines
+from tfspeed.optimized import epochs
+from tfspeed.optimized.bookmark import own_generators
+from tfspeed.refusal import Refusal
+from tfspeed.runtime import memory
+from tfspeed.settings import Settings
+
+# This worker's rows; all rows; or only the head, which moves the shuffles and seeds on.
+Form = Literal["own", "whole", "head"]
+_NAMES = [entry.name for entry in PASSES]
+# These join examples or set how they are made, so they come after the rows have been picked.
+_ON_THE_SHARD = frozenset(_NAMES[_NAMES.index("chunk-map") :])
+_EXPOSING_WORK = ("hoist-map", "hoist-filter")
+_BATCHES_AHEAD = 3
+
+
+class OwnPipeline:
+    """Holds the forms of one dataset that a worker may read. Making it reads nothing, or raises a Refusal."""
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        steps: Sequence[AppliedPass],
+        settings: Settings,
+        task: Task,
+        checks_files: bool,
+    ) -> None:
+        self._task, self._access = task, AccessPattern("fit", direct=True, cache=settings.cache)
+        # The workers of a host share its memory.
+        self._allocator = Allocator(settings.memory or memory.total(None) // task.local_size)
+        with tf.device("/CPU:0"):
+            self._seed = tf.Variable([secrets.randbits(60), 0], dtype=tf.int64, name="seed_generator_state")
+        room = memory.available() / (2 * task.local_size) if task.local_size > 1 else float("inf")
+        self._job = Circumstances(self._seed.handle, checks_files, not outlines.must_repeat_exactly(), room)
+        self._written = CompiledPipeline.as_written(lift(dataset))
+        self.division = self._divided([])
+        # What the workers must agree on. Their heads' elements are compared batch by batch.
+        works = filter(None, (self.division.on_example, self.division.on_rows))
+        self.identity = [describe(self.division.head), *map(identity_on_any_host, works)]
+        if None in self.identity:
+            raise Refusal("not-portable", "a map uses something that cannot be compared between workers")
+        self._apply([step for step in steps if step.name != "reorder"])
+        self.spec, self.generators = dataset.element_spec, own_generators(dataset)
+        self.seeds = [*outlines.seed_variables(dataset), self._seed.handle]
+        self.failure: str | None = None  # why the workers have stopped reading it
+        self._own = self._lowered("own", 0)
+
+    def _apply(self, steps: Sequence[AppliedPass]) -> None:
+        last = self._written.root.tag
+        self._later = [step.name for step in steps if step.name in _ON_THE_SHARD and step.end in (None, last)]
+        first = [step for step in steps if step.name not in _ON_THE_SHARD or step.end not in (None, last)]
+        try:
+            self.division = self._divided(first) if first else self.division
+        except Refusal:
+            return  # A rewrite hides what could be divided as it was written.
+
+    def _divided(self, steps: Sequence[AppliedPass]) -> Division:
+        version = self._compiled(self._written, [*steps, *_EXPOSING_WORK])
+        return divide(analyse(version.root, self._access), self._job)
+
+    def _compiled(self, version: CompiledPipeline, steps: Sequence[AppliedPass | str]) -> CompiledPipeline:
+        return compile(version, steps, self._access, current_target(self._allocator), check=raises_failures())
+
+    def dataset(self, form: Form, skipped: int = 0) -> tf.data.Dataset:
+        """Return one form, without its first batches. All forms share the script's shuffles and seeds."""
+        return self._own if form == "own" and not skipped else self._lowered(form, skipped)
+
+    def _lowered(self, form: Form, skipped: int) -> tf.data.Dataset:
+        division, lifted = self.division, self._written.lifted
+        if form == "head":
+            root: Stage = after(division.head, Kind.SKIP, count=skipped)
+        else:
+            rank, workers = (self._task.rank, self._task.size) if form == "own" else (0, 1)
+            root = shard(division, rank, workers, skipped)
+            root = self._compiled(replace(self._written, root=root), self._later).root
+            root = after(root, Kind.PREFETCH, buffer_size=_BATCHES_AHEAD, legacy_autotune=False)
+        length = lifted.root.length
+        root = replace(root, length=max(length - skipped, 0) if length >= 0 else length)
+        options = tf.data.Options()
+        # A warm start would read before the workers have the chief's place.
+        options.deterministic, options.experimental_warm_start = True, False
+        dataset = lower_checked(root, Lifted(root, lifted.written), self._allocator).with_options(options)
+        epochs.claim_memory(dataset, root, self._allocator)
+        return dataset

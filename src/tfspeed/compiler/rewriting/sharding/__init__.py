@@ -1,0 +1,1 @@
+"""Divide a pipeline among workers, so that each does the costly work for its own rows of every batch."""

@@ -1,0 +1,341 @@
+"""Divide a pipeline into a *head* that every worker runs alike, and work that can be done for any rows alone.
+
+`names | shuffle | map(decode; flip) | batch | map(scale)` has the head `names | shuffle | map(draw) | batch`.
+The head keeps every stage that orders, drops or repeats, with the script's own state, and all draws that
+depend on their order. What is left of the maps has no state, so any worker gets the same result for a row.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.caching.region import is_costly
+from tfspeed.compiler.analysis.facts import Facts, element_bytes, own_effect
+from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
+from tfspeed.compiler.ir import (
+    Batch,
+    Effect,
+    Function,
+    Kind,
+    Map,
+    Op,
+    PaddedBatch,
+    Stage,
+    Trait,
+    Value,
+    edit,
+    effect_of,
+    families,
+    place_of_op,
+    walk,
+)
+from tfspeed.compiler.ir.effects import OBSERVABLE
+from tfspeed.compiler.ir.ops import DOUBTFUL
+from tfspeed.compiler.ir.read import trace
+from tfspeed.compiler.ir.stages import in_series, label, mapped, stacked_spec
+from tfspeed.compiler.rewriting import chain as chains
+from tfspeed.compiler.rewriting.chain import Chain
+from tfspeed.compiler.rewriting.sharding import draws
+from tfspeed.compiler.rewriting.sharding.rows import of_some_rows
+from tfspeed.compiler.rewriting.zips import with_maps_after
+from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
+from tfspeed.internals.data import datasets
+from tfspeed.refusal import Refusal
+
+# With fewer ops than this, and none that is costly, dividing takes more work than it shares out.
+_LEAST_OPS = 8
+_EFFECTS = {
+    Effect.PYTHON: "it runs Python code",
+    Effect.UNKNOWN: "it has a stage or an op of unknown effect",
+    Effect.READS: "it reads a variable or a mutable table",
+    Effect.WRITES: "it writes a variable or prints",
+    Effect.UNLISTED: "it has an op that is not known to draw nothing",
+}
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """Holds what dividing must know of the job."""
+
+    seed: tf.Tensor  # the handle of a seed variable that all workers keep equal
+    checks_files: bool = False  # the workers may find different files under one name
+    may_race: bool = True  # a parallel map runs in parallel, which op determinism would prevent
+    bytes_for_caches: float = math.inf  # that each worker may hold in a `cache()` of the script's
+
+
+@dataclass(frozen=True)
+class Division:
+    """Holds a pipeline's head, and the work that turns some rows of its elements into the pipeline's."""
+
+    # An element has the columns, then the batch's number of rows, then the batch's own draws.
+    head: Stage
+    columns: int
+    files: tuple[int, ...]  # the columns with the names of files that must be compared
+    size: int  # the most rows in a batch, if there is work on examples
+    on_example: Function | None  # from one row of the columns
+    # From some rows of those results, the number of rows and the draws of the batch, and the rows' bounds.
+    on_rows: Function
+    has_own_streams: bool  # seeded draws that were a race are made by each worker for itself
+
+
+def divide(facts: Facts, job: Circumstances) -> Division:
+    """Return the division of a pipeline, or raise a Refusal."""
+    _require_repeatable(facts.root, job)
+    if any(part.dtype == tf.variant or not part.shape.rank for part in datasets.flat_specs(facts.root.spec)):
+        raise Refusal("not-divisible", "a part of its batches is ragged, sparse or without rows")
+    batches, later = _maps_before(facts.root, facts)
+    on_example, files, size, has_own_streams = None, tuple[int, ...](), 0, False
+    # A padded batch pads to its longest row, which only a worker that has every row can know.
+    stacks = isinstance(batches, Batch) and not isinstance(batches, PaddedBatch)
+    earlier = _maps_before(batches.source, facts)[1] if stacks else []
+    if isinstance(batches, Batch) and any(isinstance(stage, Map) for stage in earlier):
+        chain, raced = _chain_with_free_draws(earlier, facts, batches, job)
+        names = _names_of_files(chain.function, raced) if job.checks_files else []
+        head, on_example = _with_early_ops(chain, chain.function.arguments, raced, names)
+        if not all(value.static and value.dtype != tf.variant for value in on_example.arguments):
+            raise Refusal(
+                "varying-shape", "its examples differ in shape before the work on them", chain.place
+            )
+        files, has_own_streams = tuple(map(on_example.arguments.index, names)), bool(raced)
+        size = min(batches.size, head.length) if head.length > 0 else batches.size
+        spec = stacked_spec(head.spec, batches.size if batches.drops_remainder else None)
+        batches = replace(batches, inputs=(head,), spec=spec)
+    head, on_rows = _on_batches(batches, later, facts, job)
+    _require_light(head)
+    ops = [op for function in filter(None, (on_example, on_rows)) for op in function.all_ops()]
+    written = {op.done for stage in walk(facts.root) for op in stage.all_ops()}
+    if len(work := [op for op in ops if op.done in written]) < _LEAST_OPS and not any(map(is_costly, work)):
+        raise Refusal("light", "it does so little for each example that sending the rows costs less")
+    columns = len(datasets.flat_specs(batches.spec))
+    return Division(_in_order(head), columns, files, size, on_example, on_rows, has_own_streams)
+
+
+def _require_repeatable(root: Stage, job: Circumstances) -> None:
+    """Raise a Refusal unless each worker can run the pipeline, and get from it what the others get."""
+    for stage in walk(root):
+        if stage.too_large:
+            raise chains.TOO_LARGE.at(stage.place)
+        if effect := own_effect(stage) & (OBSERVABLE | Effect.UNLISTED):
+            raise Refusal("not-portable", _EFFECTS[next(iter(effect))], stage.place)
+        is_shared = stage.has(Trait.CACHES) and stage.arguments.get("filename") != ""
+        if is_shared or stage.kind is Kind.SQL:
+            raise Refusal("not-portable", f"its {label(stage)} uses files that only one process may use")
+        if "seed" in stage.arguments and not (stage.number("seed") or stage.number("seed2")):
+            raise Refusal("not-portable", f"its {label(stage)} has no seed that the workers share")
+        if stage.has(Trait.CACHES) and _bytes_held(stage) > job.bytes_for_caches:
+            raise Refusal("memory", "each worker of a host would fill its own cache(), which may not fit")
+
+
+def _bytes_held(cache: Stage) -> float:
+    parts = datasets.flat_specs(cache.spec)
+    if not cache.inputs or not all(
+        part.shape[1:].is_fully_defined() and part.dtype != tf.string for part in parts
+    ):
+        return math.inf
+    if all(part.shape.is_fully_defined() for part in parts):
+        return element_bytes(cache.spec) * cache.length if cache.length >= 0 else math.inf
+    batch = next((stage for stage in walk(cache) if isinstance(stage, Batch)), None)
+    rows = batch.size * cache.length if batch is not None and cache.length >= 0 else math.inf
+    return rows * element_bytes(tuple(tf.TensorSpec(part.shape[1:], part.dtype) for part in parts))
+
+
+def _require_light(stage: Stage, is_cached: bool = False) -> None:
+    """Raise a Refusal if a stage of the head would differ among the workers, or repeat costly work."""
+    if own_effect(stage) & Effect.RANDOM:
+        reason = f"its {label(stage)} draws without a seed, before the rows of a batch are settled"
+        raise Refusal("not-portable", reason, stage.place)
+    if not is_cached and (heavy := next(filter(draws.is_heavy, stage.all_ops()), None)) is not None:
+        name = "costly work" if heavy.cache else heavy.type
+        reason = (
+            f"its {name} comes before a stage that needs every example, such as a filter or a padded batch"
+        )
+        raise Refusal("not-divisible", reason, place_of_op(heavy) or stage.place)
+    for source in stage.inputs:
+        _require_light(source, is_cached or stage.has(Trait.CACHES))
+
+
+def _maps_before(stage: Stage, facts: Facts) -> tuple[Stage, list[Stage]]:
+    """Return a stage, and the longest run of maps and of stages that they can pass from there to `stage`."""
+    found: list[Stage] = []
+    while True:
+        if stage.kind is Kind.ZIP:
+            stage = with_maps_after(stage, facts, skips_errors=False)
+        is_passable = stage.has(Trait.PASSABLE) and stage.kind is not Kind.IGNORE_ERRORS
+        if not stage.inputs or not (isinstance(stage, Map) or is_passable):
+            return stage, found[::-1]
+        found.append(stage)
+        stage = stage.source
+
+
+def _chain(source: Stage, stages: Sequence[Stage], facts: Facts, end: Stage) -> Chain:
+    """Return the stages as a chain whose ops are as written."""
+    maps = {i: with_counted_seeds(stage.function) for i, stage in enumerate(stages) if isinstance(stage, Map)}
+    values = tuple(Value(part.dtype, part.shape) for part in datasets.flat_specs(source.spec))
+    function = chains.composed([Function(values, (), values), *maps.values()])
+    if doubtful := [op for op in function.all_ops() if DOUBTFUL in op.attrs]:
+        tolerances = facts.precision.of(function, source, end)
+        if (op := next((op for op in doubtful if not tolerances.allow(op)), None)) is not None:
+            raise Refusal(
+                "rounding", "moved into another map, its arithmetic could round otherwise", place_of_op(op)
+            )
+    known = {op.done: i for i, part in maps.items() for op in part.ops}
+    return Chain(source, tuple(stages), function, chains.stage_indices_of(function, known))
+
+
+def _with_function(chain: Chain, function: Function) -> Chain:
+    """Return the chain with an edit of its function. An added op goes with the next of those that it had."""
+    known, indices = {op.done: index for op, index in chain.stage_indices.items()}, {}
+    index = max(known.values(), default=0)
+    for op in reversed(function.ops):
+        indices[op] = index = known.get(op.done, index)
+    return replace(chain, function=function, stage_indices=indices)
+
+
+def _chain_with_free_draws(
+    stages: Sequence[Stage], facts: Facts, end: Stage, job: Circumstances
+) -> tuple[Chain, set[Op]]:
+    """Return the chain, and its seeded ops that cannot be early but were a race as the script wrote them."""
+    written = _chain(stages[0].source, stages, facts, end)
+    chain = _with_function(written, draws.with_free_draws(written.function))
+    racing = {chain.stage_indices[op] for op in _stuck_draws(chain.function)}
+    if not racing or not job.may_race or not all(_runs_in_parallel(stages[index]) for index in racing):
+        return chain, set()
+    # All of a map's, since two with one seed may be meant to draw alike.
+    ops = (op for op, index in written.stage_indices.items() if index in racing)
+    raced = {op for op in ops if effect_of(op) & ~Effect.RANDOM is Effect.SEEDED}
+    return _with_function(written, draws.with_free_draws(written.function, raced)), raced
+
+
+def _runs_in_parallel(stage: Stage) -> bool:
+    return isinstance(stage, Map) and stage.parallel and stage.number("num_parallel_calls") != 1
+
+
+def _stuck_draws(function: Function, left: Collection[Op] = (), late: Collection[Value] = ()) -> list[Op]:
+    """Return the ordered draws that need costly work, a value in `late`, or a draw that is `left`."""
+    stuck, unavailable = [], set(late)
+    for op in function.ops:
+        if op in left or not draws.can_be_early(op) or not unavailable.isdisjoint(op.inputs):
+            unavailable.update(value for value in op.outputs if not value.given)
+            stuck += [op] * (draws.draws_in_order(op) and op not in left)
+    return stuck
+
+
+def _names_of_files(function: Function, raced: Collection[Op]) -> list[Value]:
+    """Return the names of the files that the function reads, if they can all be worked out early."""
+    names = []
+    for op in function.ops:
+        work = op.cache.body if op.cache else Function((), (op,), ())
+        operands = dict(zip(work.arguments, op.inputs, strict=False))
+        for read in (inner for inner in work.all_ops() if inner.type in families.FILE_READS):
+            name = operands.get(read.inputs[0], read.inputs[0])
+            is_known = name in function.arguments or name in function.producers
+            naming = draws.needed_for(function, values=[name])
+            is_early = all(draws.can_be_early(each) and each not in raced for each in naming)
+            if read.type != "ReadFile" or not (is_known and is_early and name.static):
+                raise _unchecked(read)
+            names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def _unchecked(read: Op) -> Refusal:
+    reason = "the files that it reads are not known early enough to compare them between hosts"
+    return Refusal("not-portable", reason, place_of_op(read))
+
+
+def _with_early_ops(
+    chain: Chain,
+    given: Sequence[Value],
+    raced: Collection[Op] = (),
+    names: Sequence[Value] = (),
+    late: Collection[Value] = (),
+) -> tuple[Stage, Function]:
+    """Return the chain's stages with only its ordered draws, and the other ops as a function after them.
+
+    The chain's source gives the values in `given`. Those in `late` come after its stages.
+    """
+    function = chain.function
+    if stuck := _stuck_draws(function, raced, late):
+        what = "inside a branch or a loop" if stuck[0].bodies else f"by {stuck[0].type}"
+        reason = f"a seeded draw {what} depends on the costly work for the examples before it"
+        raise Refusal("seeded", reason, place_of_op(stuck[0]) or chain.place)
+    ordered = [op for op in function.ops if draws.draws_in_order(op) and op not in raced]
+    early = draws.needed_for(function, ordered, names)
+    rest = tuple(op for op in function.ops if op not in set(early))
+    needed = {*edit.needed_from_outside(rest, function.results), *names}
+    # In an order that does not depend on how the other ops are written.
+    made = [value for op in early for value in op.outputs if value in needed]
+    carried = (*given, *made) if late else (*(v for v in given if v in needed), *made) or tuple(given[:1])
+    groups: dict[int, list[Op]] = {}
+    for op in early:
+        groups.setdefault(chain.stage_indices[op], []).append(op)
+    if not groups and carried != tuple(given):
+        groups[next(i for i, stage in enumerate(chain.stages) if isinstance(stage, Map))] = []
+    serial = tuple(in_series(stage) if isinstance(stage, Map) else stage for stage in chain.stages)
+    early_chain = replace(chain, stages=serial, function=Function(tuple(given), (), ()))
+    head = chains.rebuilt(early_chain, groups, carried, lambda _: False)
+    return head, Function(carried, rest, function.results)
+
+
+def _on_batches(
+    batches: Stage, stages: Sequence[Stage], facts: Facts, job: Circumstances
+) -> tuple[Stage, Function]:
+    """Return the whole head, and the work on some rows of a batch."""
+    parts = datasets.flat_specs(batches.spec)
+    if any(part.dtype == tf.variant or not part.shape.rank for part in parts):
+        raise Refusal("not-divisible", "its batches are made in a way that has no rows to share out")
+    written = stages[0].source if stages else facts.root
+    chain = _chain(written, stages, facts, facts.root)
+    if job.checks_files and (read := _first_of(chain.function, families.FILE_READS)) is not None:
+        raise _unchecked(read)
+    function = of_some_rows(chain.function)
+    _require_steady_rounding(chain, function, facts)
+    function = draws.with_free_draws(draws.with_common_draws(function, job.seed))
+    if (op := next((op for op in function.ops if effect_of(op) & Effect.RANDOM), None)) is not None:
+        reason = f"its {op.type} draws for a whole batch, which the workers cannot do alike"
+        raise Refusal("not-divisible", reason, place_of_op(op))
+    *rows, total, start, stop = function.arguments
+    counted = mapped(batches, trace(_with_number_of_rows, parts), None)
+    given = (*(Value(part.dtype, part.shape) for part in parts), total)
+    chain = _with_function(replace(chain, source=counted), function)
+    head, rest = _with_early_ops(chain, given, late=(*rows, start, stop))
+    drawn = rest.arguments[len(given) :]
+    if not all(value.static and (value.nbytes or 0) <= 1 << 10 for value in drawn):
+        raise Refusal("seeded", "a seeded draw for a whole batch is too large to hand on", chain.place)
+    return head, replace(rest, arguments=(*rows, total, *drawn, start, stop))
+
+
+def _first_of(function: Function, types: Collection[str]) -> Op | None:
+    ops = (inner for op in function.all_ops() for inner in (op, *(op.cache.body.ops if op.cache else ())))
+    return next((op for op in ops if op.type in types), None)
+
+
+def _with_number_of_rows(*parts: tf.Tensor) -> list[tf.Tensor]:
+    total = tf.shape(parts[0])[0]
+    checks = [
+        tf.debugging.Assert(tf.equal(tf.shape(p)[0], total), ["its parts differ in length"])
+        for p in parts[1:]
+    ]
+    with tf.control_dependencies(checks):
+        return [*parts, tf.identity(total)]
+
+
+def _require_steady_rounding(chain: Chain, function: Function, facts: Facts) -> None:
+    """Raise a Refusal if an op may round otherwise on fewer rows, and what follows could show it."""
+    tolerances = facts.precision.of(chain.function, chain.source, facts.root)
+    unchanged = set(function.ops)
+    for op in (op for op in chain.function.ops if op not in unchanged):
+        if not same_in_a_batch(op, tolerances.ranges) and not all(tolerances[v].at(1) for v in op.outputs):
+            reason = f"its {op.type} could round otherwise on fewer rows, and what follows may enlarge that"
+            raise Refusal("rounding", reason, place_of_op(op))
+
+
+def _in_order(stage: Stage) -> Stage:
+    """Return the stage with one order for all workers, where the script has left the order open."""
+    inputs = tuple(map(_in_order, stage.inputs))
+    arguments: Mapping[str, object] = stage.arguments
+    if inputs and arguments.get("deterministic", "true") not in ("true", "default"):
+        arguments = {**arguments, "deterministic": "true"}
+    is_same = inputs == stage.inputs and arguments is stage.arguments
+    return stage if is_same else replace(stage, inputs=inputs, arguments=arguments)
