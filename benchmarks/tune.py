@@ -17,8 +17,8 @@ from tfspeed.machine import cpu
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 CNN = [str(EXAMPLES / "fashion_cnn.py"), os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")]
 TFSPEED = ["-m", "tfspeed"]
-SEEDS = (0, 1)
-LEAST_GAIN = {"run": 1 / 1.05, "precision": 1.3, "precision,recipe": 2.5}
+SEEDS = (1, 2, 3)  # `tune` runs the script with its default of 0.
+LEAST_GAIN = {"run": 1 / 1.05, "precision": 1.3, "precision,recipe": 3.0}
 HALF_A_POINT = 0.005
 LEAST_SHARE_OF_CEILING = 0.95
 
@@ -61,18 +61,26 @@ def row(name, runs, plain):
     drop = statistics.fmean(old[1] - new[1] for old, new in zip(plain, runs, strict=True))
     misses = [f"{name}: {gain:.2f}x, under {LEAST_GAIN[name]:.2f}x"] * (gain < LEAST_GAIN[name])
     misses += [f"{name}: the accuracy fell by {drop:.2%}"] * (drop > HALF_A_POINT)
-    cells = {"CNN": name, "python": described(plain), "tfspeed": described(runs), "Gain": f"{gain:.2f}x"}
-    return Result({**cells, "Target": f"{LEAST_GAIN[name]:.2f}x"}, tuple(misses))
+    cells = {"CNN": name, "python": described(plain), "tfspeed": described(runs), "Mean loss": f"{drop:.2%}"}
+    return Result({**cells, "Gain": f"{gain:.2f}x", "Target": f"{LEAST_GAIN[name]:.2f}x"}, tuple(misses))
 
 
 def cnn():
     with tempfile.TemporaryDirectory(prefix="tfspeed-benchmark-") as folder:
         report = tuned(folder, CNN, 800, "--allow=precision,recipe")
-        launchers = {"run": [*TFSPEED, "run"], "precision,recipe": [*TFSPEED, "run", "--plan=tfspeed.toml"]}
+        for each in report["decisions"]:
+            print(each["rewrite"], each["outcome"], each["reason"], sep=": ", file=sys.stderr)
+        launchers = {"precision,recipe": [*TFSPEED, "run", "--plan=tfspeed.toml"]}
+        return [*against_python(folder, launchers), waterfall("fashion_cnn.py", report, ceiling=False)]
+
+
+def cnn_without_a_recipe():
+    with tempfile.TemporaryDirectory(prefix="tfspeed-benchmark-") as folder:
+        launchers = {"run": [*TFSPEED, "run"]}
         if cpu.has_bfloat16():
             tuned(folder, CNN, 120, "--allow=precision", "--plan=precision.toml")
             launchers["precision"] = [*TFSPEED, "run", "--plan=precision.toml"]
-        return [*against_python(folder, launchers), waterfall("fashion_cnn.py", report, ceiling=False)]
+        return against_python(folder, launchers, SEEDS[:2])
 
 
 def waterfall(name, report, ceiling=True):
@@ -101,6 +109,7 @@ def example(name, budget):
 
 PARTS = {
     "tune-cnn": cnn,
+    "tune-cnn-steps": cnn_without_a_recipe,
     "tune-deblur": partial(example, "deblurring.py", 300),
     "tune-resnet": partial(example, "resnet50_folder.py", 900),
 }

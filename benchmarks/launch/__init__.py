@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import files
 from benchmarks.launch import network
 from benchmarks.results import Result
 
 JOB = str(Path(__file__).with_name("job.py"))
+DECODING_JOB = str(Path(__file__).with_name("decoding_job.py"))
 LAUNCH = (sys.executable, "-m", "tfspeed", "launch", "--quiet")
 TOLERANCE, TARGET_GAIN = 1e-4, 1.6
 TURNS = 5
@@ -30,8 +32,9 @@ def _run(*commands: tuple[Sequence[str], Mapping[str, str]]) -> dict[str, np.nda
             processes.append(subprocess.Popen(command, cwd=folder, env=environment))
         if any([process.wait() for process in processes]):  # noqa: C419  All must have ended.
             raise RuntimeError(f"{commands[0][0]} failed")
-        with np.load(folders[0] / "result.npz") as saved:
-            return {**saved, "killed": np.array(any((folder / "killed").exists() for folder in folders))}
+        saved = [dict(np.load(path)) for path in sorted(folders[0].glob("result*.npz"))]
+        killed = np.array(any((folder / "killed").exists() for folder in folders))
+        return {**saved[0], "killed": killed, "cpu_seconds": np.array([each.get("cpu_seconds") for each in saved])}
 
 
 def _on_two_hosts(*arguments: str) -> dict[str, np.ndarray]:
@@ -104,4 +107,42 @@ def second_worker() -> list[Result]:
     return [Result(cells, (f"two workers: {gain:.2f}x, under {TARGET_GAIN}x",) * (gain < TARGET_GAIN))]
 
 
-PARTS = {"launch-weights": same_weights, "launch-speed": second_worker}
+def _photographs() -> Path:
+    """Class folders with 768 JPEGs of 1024 x 768."""
+
+    def fill(folder: Path) -> None:
+        for number, (name, picture) in enumerate(files.views(96, (1024, 768))):
+            (folder / name).mkdir(exist_ok=True)
+            picture.save(folder / name / f"{number:02}.jpg", quality=90)
+
+    return files.repeated(files.built("large-jpegs", fill), 8)
+
+
+def second_worker_on_input() -> list[Result]:
+    """With no search, since the cache would take away the decoding, as it cannot for data beyond the memory."""
+    cores, pictures = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]], str(_photographs())
+    with network.loopback_only() as isolated:
+
+        def on_cores(count: int) -> dict[str, np.ndarray]:
+            pinned = [*isolated, "taskset", "-c", ",".join(cores[:count])]
+            return _run(([*pinned, *LAUNCH, f"--workers={count}", "--budget=0", DECODING_JOB, pictures], {}))
+
+        one, two = on_cores(1), on_cores(2)
+    gain, distance = float(one["seconds"] / two["seconds"]), float(np.abs(one["weights"] - two["weights"]).max())
+
+    def described(run: dict[str, np.ndarray]) -> str:
+        return f"{run['seconds']:.2f} s an epoch; CPU {' + '.join(f'{each:.2f}' for each in run['cpu_seconds'])} s"
+
+    cells = {
+        "Decoding: one worker on one core": described(one),
+        "Two workers on two cores": described(two),
+        "Largest difference of a weight": f"{distance:.1e}",
+        "Gain": f"{gain:.2f}x",
+        "Target": f"{TARGET_GAIN}x",
+    }
+    misses = [f"two workers that decode: {gain:.2f}x, under {TARGET_GAIN}x"] * (gain < TARGET_GAIN)
+    misses += [f"two workers that decode: a weight differs by {distance:.1e}"] * (not distance <= TOLERANCE)
+    return [Result(cells, tuple(misses))]
+
+
+PARTS = {"launch-weights": same_weights, "launch-speed": second_worker, "launch-input": second_worker_on_input}

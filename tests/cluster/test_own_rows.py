@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support.fuzzing.random_pipelines import pipeline
+from support.fuzzing.random_pipelines import has_state, pipeline
 from support.oracle import as_written, noise
 from support.pipelines import Dataset, apply, slices
 
@@ -22,11 +22,12 @@ from tfspeed.cluster.inputs.own_pipeline import OwnPipeline
 from tfspeed.cluster.job import Task
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Link, Team
+from tfspeed.compiler.rewriting.sharding import divide
 from tfspeed.internals.distribute import trainer
 from tfspeed.refusal import Refusal
-from tfspeed.settings import Settings
+from tfspeed.settings import REWRITES, Settings
 
-ROWS, SEEDS = 17, range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:11").split(":")))
+ROWS, SEEDS = 17, range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:44").split(":")))
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def on_workers(inputs, read, joined=1, chiefs=None, **arguments):
 
     def work(team, x):
         call = ModelCall("fit", None, {"x": x})
-        chooser = InputChooser(call.with_arguments(x=chiefs or x), team, Settings(), joined)
+        chooser = InputChooser(call.with_arguments(x=x if chiefs is None else chiefs), team, Settings(), joined)
         adapter = trainer.get_data_adapter(x, **arguments)
         epochs = SimpleNamespace(data_adapter=adapter, _distributed_dataset=adapter.get_tf_dataset())
         try:
@@ -301,18 +302,18 @@ def test_workers_take_their_rows_from_equal_arrays_only():
     assert (path.own_rows, on_workers([x, other], lambda *_: [], **arguments)[1].code) == (True, "other-data")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", filter(has_state, SEEDS))
 def test_a_random_pipeline_is_divided_rightly_or_not_at_all(seed, monkeypatch):
-    monkeypatch.setattr("tfspeed.compiler.rewriting.sharding.divide._LEAST_OPS", 0)
+    def read(source, chooser):
+        return epochs_of(source, most=99) if chooser.paths["fit"].own_rows else []
+
+    monkeypatch.setattr(divide, "_LEAST_OPS", 0)
     try:
         expected = epochs_of(pipeline(seed), most=99)
     except tf.errors.OpError:
         pytest.skip("it has a bad example")
-    readings, path = on_workers(
-        [pipeline(seed) for _ in range(2)],
-        lambda rows, chooser: epochs_of(rows, most=99) if chooser.paths["fit"].own_rows else [],
-    )
-    print("PATH", path.code, path.reason)
+    inputs = [pipeline(seed) for _ in range(2)]
+    fast = apply(" ".join(REWRITES), inputs[0], verify=False) if seed % 2 else None
+    readings, path = on_workers(inputs, read, chiefs=fast)
     assert path.code != "other-data"
-    if path.own_rows:
-        assert_same(whole(readings)[0], expected)
+    assert_same(whole(readings)[0], expected if path.own_rows else [])

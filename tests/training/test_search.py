@@ -1,5 +1,7 @@
 """The search, on a made-up machine whose trials take no real time."""
 
+import contextlib
+import random
 from dataclasses import replace
 
 import pytest
@@ -91,7 +93,7 @@ def test_the_winners_make_the_plan_and_the_waterfall():
     expected = (("as written", 120), ("input", 60), ("step settings", 30), ("precision", 24), ("recipe", 8))
     assert plan.measured.waterfall() == expected
     assert codes(report, "intra-op-threads") == ["crashed"]
-    assert codes(report, "one-cycle") == ["faster", "misses-target"]
+    assert codes(report, "one-cycle") == ["misses-target", "faster"]
     assert codes(report, "progressive-sampling") == ["misses-target"]  # only with its third seed
     part = report.parts[0]
     assert (part.target, part.reached, part.share_of_ceiling) == (0.9, (0.9,) * 3, pytest.approx(0.96))
@@ -150,24 +152,51 @@ def test_a_budget_too_small_for_the_script_needs_a_target():
     assert Recipe() not in machine.trained
 
 
-def test_two_seeds_count_when_the_budget_ends_in_the_third():
+def test_a_winner_that_owes_its_place_to_luck_gives_way_to_the_next_that_holds():
+    def accuracy(recipe, seed):
+        steps = (recipe.epochs or 6) * (1 + recipe.sample_from) / 2
+        return 0.9 if steps >= 3 or (steps >= 2 and seed < 2) else 0.893
+
+    plan, report = searched(Machine(accuracy=accuracy))
+    assert plan.recipe == Recipe(128, 3, "one-cycle", 0.022)
+    # Two epochs, and then three of which the first are short.
+    assert codes(report, "one-cycle") == ["misses-target", "not-confirmed", "not-confirmed", "faster"]
+    assert report.parts[0].reached == (0.9,) * 3
+
+
+@pytest.mark.parametrize("ending", [OutOfTime, KeyboardInterrupt])
+def test_a_recipe_that_new_seeds_have_not_confirmed_is_in_no_plan(ending):
     class Hurried(Machine):
         now = 0.0
 
         def train(self, process, plan, seed, seconds):
-            if plan.recipe.epochs and seed == 2:
+            if seed > 100:
                 self.now = 601
-                raise OutOfTime
-            run = super().train(process, plan, seed, seconds)
-            return replace(run, seconds=run.seconds * (1 + seed / 5))
+                raise ending
+            return super().train(process, plan, seed, seconds)
 
     machine = Hurried()
-    search = PlanSearch(
-        machine.run_trial, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now)
-    )
-    search.run()
-    assert search.plan().recipe.epochs == 2
-    assert search.report(search.plan(), None, None).parts[0].reached == (0.9, 0.9)
+    search = PlanSearch(machine.run_trial, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now))
+    with contextlib.suppress(KeyboardInterrupt):
+        search.run()
+    assert Recipe(128, 2, "one-cycle", 0.022) in machine.trained
+    assert search.plan().recipe == Recipe()
+
+
+def test_among_noisy_trainings_a_recipe_that_loses_too_much_is_seldom_kept():
+    def loss(recipe):
+        steps = (recipe.epochs or 6) * (1 + recipe.sample_from) / 2
+        return 0 if recipe == Recipe() else 0.0065 + (2 - steps) * 0.008
+
+    def kept(dice):
+        def accuracy(recipe, seed):
+            return dice.gauss(0.9 - loss(recipe), 0.0015 if recipe.schedule == "one-cycle" else 0.003)
+
+        return searched(Machine(accuracy=accuracy))[0].recipe
+
+    recipes = [kept(random.Random(seed)) for seed in range(200)]
+    assert sum(loss(recipe) > 0.005 for recipe in recipes) <= 10
+    assert sum(0 < recipe.epochs <= 3 for recipe in recipes) >= 160
 
 
 @pytest.mark.parametrize(

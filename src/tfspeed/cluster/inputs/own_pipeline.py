@@ -19,6 +19,7 @@ from tfspeed.compiler.frontend.lift import Lifted, lift
 from tfspeed.compiler.ir import Kind, Stage
 from tfspeed.compiler.ir.stages import after, describe
 from tfspeed.compiler.pass_list import PASSES
+from tfspeed.compiler.passes.cleanup.direct_calls import direct_calls
 from tfspeed.compiler.rewriting.sharding.divide import Circumstances, Division, divide
 from tfspeed.compiler.rewriting.sharding.shard import shard
 from tfspeed.failures import raises_failures
@@ -31,6 +32,7 @@ from tfspeed.settings import Settings
 
 # This worker's rows; all rows; or only the head, which moves the shuffles and seeds on.
 Form = Literal["own", "whole", "head"]
+_USUAL_FORMS: tuple[Form, ...] = ("own", "head")
 _NAMES = [entry.name for entry in PASSES]
 # These join examples or set how they are made, so they come after the rows have been picked.
 _ON_THE_SHARD = frozenset(_NAMES[_NAMES.index("chunk-map") :])
@@ -64,10 +66,11 @@ class OwnPipeline:
         if None in self.identity:
             raise Refusal("not-portable", "a map uses something that cannot be compared between workers")
         self._apply([step for step in steps if step.name != "reorder"])
-        self.spec, self.generators = dataset.element_spec, own_generators(dataset)
+        self.spec = tf.nest.map_structure(_of_any_shape, dataset.element_spec)
+        self.generators = own_generators(dataset)
         self.seeds = [*outlines.seed_variables(dataset), self._seed.handle]
         self.failure: str | None = None  # why the workers have stopped reading it
-        self._own = self._lowered("own", 0)
+        self._from_the_start = {form: self._lowered(form, 0) for form in _USUAL_FORMS}
 
     def _apply(self, steps: Sequence[AppliedPass]) -> None:
         last = self._written.root.tag
@@ -87,7 +90,8 @@ class OwnPipeline:
 
     def dataset(self, form: Form, skipped: int = 0) -> tf.data.Dataset:
         """Return one form, without its first batches. All forms share the script's shuffles and seeds."""
-        return self._own if form == "own" and not skipped else self._lowered(form, skipped)
+        is_known = not skipped and form in self._from_the_start
+        return self._from_the_start[form] if is_known else self._lowered(form, skipped)
 
     def _lowered(self, form: Form, skipped: int) -> tf.data.Dataset:
         division, lifted = self.division, self._written.lifted
@@ -97,6 +101,7 @@ class OwnPipeline:
             rank, workers = (self._task.rank, self._task.size) if form == "own" else (0, 1)
             root = shard(division, rank, workers, skipped)
             root = self._compiled(replace(self._written, root=root), self._later).root
+            root = direct_calls(lifted.root, analyse(root, self._access, current_target(self._allocator)))
             root = after(root, Kind.PREFETCH, buffer_size=_BATCHES_AHEAD, legacy_autotune=False)
         length = lifted.root.length
         root = replace(root, length=max(length - skipped, 0) if length >= 0 else length)
@@ -106,3 +111,7 @@ class OwnPipeline:
         dataset = lower_checked(root, Lifted(root, lifted.written), self._allocator).with_options(options)
         epochs.claim_memory(dataset, root, self._allocator)
         return dataset
+
+
+def _of_any_shape(part: tf.TypeSpec) -> tf.TypeSpec:
+    return tf.TensorSpec(None, part.dtype) if isinstance(part, tf.TensorSpec) else part

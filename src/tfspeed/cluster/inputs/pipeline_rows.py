@@ -49,7 +49,7 @@ class _Epoch:
         self._iterator: Iterator[Any] = iter(())
         if self._team.is_chief:
             # Making an iterator draws a shuffle's next order, also one that Keras never reads.
-            self._form, self._iterator = "own", datasets.iterator(self._pipeline.dataset("own"))
+            datasets.iterator(self._pipeline.dataset("head"))
 
     def __iter__(self) -> "_Epoch":
         return self
@@ -99,9 +99,10 @@ class _Epoch:
         return list(itertools.islice(self._iterator, self._rows.joined))
 
     def _restarted(self, dataset: Any, start: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
-        # An iterator that is still reading ahead would move the seeds on again.
-        self._iterator = iter(())
-        iterators.wait_for_all()
+        if self._form is not None:
+            # An iterator that is still reading ahead would move the seeds on again.
+            self._iterator = iter(())
+            iterators.wait_for_all()
         self._bookmark.return_to_making()
         iterator = start(dataset)
         self._bookmark.return_to_first_read()
@@ -118,7 +119,7 @@ class _Epoch:
             parts if count == len(parts[0]) else batches.cut(parts, 0, count)
             for (*parts, _, _), count in zip(elements, counts, strict=True)
         ]
-        return self._rows.finish(_structured(self._pipeline.spec, batches.joined(pieces)))
+        return self._rows.finish(datasets.structured(self._pipeline.spec, batches.joined(pieces)))
 
     def _leave_it_to_the_chief(self, failure: str) -> None:
         self._pipeline.failure = failure
@@ -136,13 +137,6 @@ def _summary(element: Any) -> list[Any]:
     """Return what must be equal on all workers. Examples of two shapes make no batch."""
     *parts, total, checksum = element
     return [int(total), int(checksum), [list(part.shape[1:]) for part in parts]]
-
-
-def _structured(spec: Any, parts: list[tf.Tensor]) -> Any:
-    def of_any_length(part: Any) -> Any:
-        return tf.TensorSpec(None, part.dtype) if isinstance(part, tf.TensorSpec) else part
-
-    return datasets.structured(tf.nest.map_structure(of_any_length, spec), parts)
 
 
 def _difference(everyones: list[Any]) -> str | None:

@@ -12,8 +12,8 @@ _HIGHER = re.compile(
     r"acc|auc|precision|recall|f1|fbeta|iou|io_u|r2|psnr|ssim|dice|cosine|sensitivity|specificity"
 )
 _LOWER = re.compile(r"loss|error|mse|mae|mape|msle|entropy|hinge|divergence|poisson|logcosh")
-# What a recipe may fall short of the script's own result: of a score up to 1, and as a share of any other.
-# Runs of the script differ by as much again, and a later run should be within half a point of any of them.
+# What a recipe may fall short of the script's own result in a search: of a score up to 1, and as a share of
+# any other. Twice as much is promised of the winner, which leaves room for chance.
 _POINTS, _SHARE = 0.0025, 0.01
 
 
@@ -77,8 +77,16 @@ class Target:
         is_score = _direction(wanted) > 0 and 0 <= value <= 1
         return cls(names[wanted], value, _POINTS if is_score else _SHARE * abs(value))
 
+    @property
+    def promised(self) -> float:
+        """The most by which a recipe's mean result may fall short of the script's."""
+        return 2 * self.allowance
+
+    def signed(self, metrics: Mapping[str, float]) -> float:
+        """Return the metric's value, with a sign that makes more better."""
+        return metrics.get(self.metric, math.nan) * _direction(self.metric)
+
     def shortfall(self, metrics: Mapping[str, float]) -> float:
         """Return by how much the metrics miss the target. It is above 0 only for a miss."""
-        value = metrics.get(self.metric, math.nan)
-        gap = (self.value - value) * _direction(self.metric)
+        gap = self.value * _direction(self.metric) - self.signed(metrics)
         return math.inf if math.isnan(gap) else gap - self.allowance

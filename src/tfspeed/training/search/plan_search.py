@@ -90,7 +90,7 @@ class SearchTimings:
             part = replace(part, examples_per_second=rate, share_of_ceiling=ceiling / tuned)
         sweeps: list[Part] = []
         if (recipes := self.recipes) is not None and (target := recipes.target) is not None:
-            runs = recipes.runs[plan.recipe] if plan.recipe != Recipe() else []
+            runs = recipes.fresh_runs.get(plan.recipe, [])
             reached = tuple(run.final[target.metric] for run in runs)
             part = replace(part, metric=target.metric, target=target.value, reached=reached)
             used = recipes.rate_sweeps.get((plan.recipe.batch_size, plan.recipe.optimizer))
