@@ -34,7 +34,11 @@ def _run(*commands: tuple[Sequence[str], Mapping[str, str]]) -> dict[str, np.nda
             raise RuntimeError(f"{commands[0][0]} failed")
         saved = [dict(np.load(path)) for path in sorted(folders[0].glob("result*.npz"))]
         killed = np.array(any((folder / "killed").exists() for folder in folders))
-        return {**saved[0], "killed": killed, "cpu_seconds": np.array([each.get("cpu_seconds") for each in saved])}
+        return {
+            **saved[0],
+            "killed": killed,
+            "cpu_seconds": np.array([each.get("cpu_seconds") for each in saved]),
+        }
 
 
 def _on_two_hosts(*arguments: str) -> dict[str, np.ndarray]:
@@ -119,7 +123,7 @@ def _photographs() -> Path:
 
 
 def second_worker_on_input() -> list[Result]:
-    """With no search, since the cache would take away the decoding, as it cannot for data beyond the memory."""
+    """With no search: a cache would take away the decoding, as it cannot for data beyond the memory."""
     cores, pictures = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]], str(_photographs())
     with network.loopback_only() as isolated:
 
@@ -128,10 +132,14 @@ def second_worker_on_input() -> list[Result]:
             return _run(([*pinned, *LAUNCH, f"--workers={count}", "--budget=0", DECODING_JOB, pictures], {}))
 
         one, two = on_cores(1), on_cores(2)
-    gain, distance = float(one["seconds"] / two["seconds"]), float(np.abs(one["weights"] - two["weights"]).max())
+    gain, distance = (
+        float(one["seconds"] / two["seconds"]),
+        float(np.abs(one["weights"] - two["weights"]).max()),
+    )
 
     def described(run: dict[str, np.ndarray]) -> str:
-        return f"{run['seconds']:.2f} s an epoch; CPU {' + '.join(f'{each:.2f}' for each in run['cpu_seconds'])} s"
+        each_worker = " + ".join(f"{seconds:.2f}" for seconds in run["cpu_seconds"])
+        return f"{run['seconds']:.2f} s an epoch; CPU {each_worker} s"
 
     cells = {
         "Decoding: one worker on one core": described(one),
@@ -145,4 +153,8 @@ def second_worker_on_input() -> list[Result]:
     return [Result(cells, tuple(misses))]
 
 
-PARTS = {"launch-weights": same_weights, "launch-speed": second_worker, "launch-input": second_worker_on_input}
+PARTS = {
+    "launch-weights": same_weights,
+    "launch-speed": second_worker,
+    "launch-input": second_worker_on_input,
+}

@@ -14,7 +14,9 @@ EPOCHS = 5
 
 def main():
     keras.utils.set_random_seed(0)
-    pictures = keras.utils.image_dataset_from_directory(sys.argv[1], image_size=(64, 64), batch_size=64, verbose=False)
+    pictures = keras.utils.image_dataset_from_directory(
+        sys.argv[1], image_size=(64, 64), batch_size=64, verbose=False
+    )
     flip = layers.RandomFlip("horizontal")
     model = keras.Sequential(
         [
@@ -29,7 +31,9 @@ def main():
     )
     model.compile(keras.optimizers.SGD(0.01), "sparse_categorical_crossentropy")
     moments = []
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: moments.append((time.perf_counter(), time.process_time())))
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: moments.append((time.perf_counter(), time.process_time()))
+    )
     flipped = pictures.map(lambda images, labels: (flip(images), labels)).prefetch(2)
     model.fit(flipped, epochs=EPOCHS, callbacks=[watch], verbose=0)
     # The first epoch holds the tracing.

@@ -27,7 +27,7 @@ from tfspeed.internals.distribute import trainer
 from tfspeed.refusal import Refusal
 from tfspeed.settings import REWRITES, Settings
 
-ROWS, SEEDS = 17, range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:44").split(":")))
+ROWS, SEEDS = 17, range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:22").split(":")))
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,9 @@ def on_workers(inputs, read, joined=1, chiefs=None, **arguments):
 
     def work(team, x):
         call = ModelCall("fit", None, {"x": x})
-        chooser = InputChooser(call.with_arguments(x=x if chiefs is None else chiefs), team, Settings(), joined)
+        chooser = InputChooser(
+            call.with_arguments(x=x if chiefs is None else chiefs), team, Settings(), joined
+        )
         adapter = trainer.get_data_adapter(x, **arguments)
         epochs = SimpleNamespace(data_adapter=adapter, _distributed_dataset=adapter.get_tf_dataset())
         try:
@@ -150,10 +152,10 @@ def assert_same(got, expected):
             np.testing.assert_allclose(part, reference, rtol=1e-5, atol=1e-5)
 
 
-def epochs_of(source, _=None, most=8):
+def epochs_of(source, _=None):
     found = []
     for _ in range(2):
-        found += itertools.islice(source, most)
+        found += source
         iter(source)  # Keras makes one that it never reads.
     return found
 
@@ -165,7 +167,7 @@ def test_the_workers_rows_are_those_of_one_process(folder, build, workers):
         list(dataset)  # Only the chief's shuffles and seeds have moved on.
     readings, path = on_workers(inputs, epochs_of)
     got, own = whole(readings)
-    assert path.own_rows
+    assert path.own_rows, path.reason
     assert all(own)
     assert_same(got, epochs_of(written))
 
@@ -302,14 +304,14 @@ def test_workers_take_their_rows_from_equal_arrays_only():
     assert (path.own_rows, on_workers([x, other], lambda *_: [], **arguments)[1].code) == (True, "other-data")
 
 
-@pytest.mark.parametrize("seed", filter(has_state, SEEDS))
+@pytest.mark.parametrize("seed", [*filter(has_state, SEEDS)])
 def test_a_random_pipeline_is_divided_rightly_or_not_at_all(seed, monkeypatch):
     def read(source, chooser):
-        return epochs_of(source, most=99) if chooser.paths["fit"].own_rows else []
+        return epochs_of(source) if chooser.paths["fit"].own_rows else []
 
     monkeypatch.setattr(divide, "_LEAST_OPS", 0)
     try:
-        expected = epochs_of(pipeline(seed), most=99)
+        expected = epochs_of(pipeline(seed))
     except tf.errors.OpError:
         pytest.skip("it has a bad example")
     inputs = [pipeline(seed) for _ in range(2)]

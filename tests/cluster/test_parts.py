@@ -141,7 +141,7 @@ def test_a_plan_and_a_recipe_scale_the_batch_and_the_rate():
     calls = CallState(worker, Plan(step=StepSettings(arrays=True), recipe=Recipe(batch_size=8, epochs=5)))
     call = ModelCall("fit", model, {"x": np.ones((64, 1)), "y": np.ones(64), "batch_size": 4, "epochs": 9})
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate))
+        on_train_batch_end=lambda batch, logs: rates.append(float(model.optimizer.learning_rate))
     )
     with contextlib.ExitStack() as stack:
         planned = fitting._planned(call, calls, mock.Mock(), stack)

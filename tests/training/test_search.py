@@ -176,7 +176,9 @@ def test_a_recipe_that_new_seeds_have_not_confirmed_is_in_no_plan(ending):
             return super().train(process, plan, seed, seconds)
 
     machine = Hurried()
-    search = PlanSearch(machine.run_trial, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now))
+    search = PlanSearch(
+        machine.run_trial, JOB, Settings.checked(allow="recipe"), Budget(600, lambda: machine.now)
+    )
     with contextlib.suppress(KeyboardInterrupt):
         search.run()
     assert Recipe(128, 2, "one-cycle", 0.022) in machine.trained

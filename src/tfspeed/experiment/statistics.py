@@ -20,7 +20,9 @@ _LEAST_SPREAD = 0.03
 def t_at_90(freedom: float) -> float:
     """Return Student's one-sided t at 90% for so many degrees of freedom, erring on the large side."""
     whole = min(max(int(freedom), 1), len(_T_TO_GIVE_UP) - 1)
-    return _T_TO_GIVE_UP[whole - 1] + min(max(freedom - whole, 0), 1) * (_T_TO_GIVE_UP[whole] - _T_TO_GIVE_UP[whole - 1])
+    return _T_TO_GIVE_UP[whole - 1] + min(max(freedom - whole, 0), 1) * (
+        _T_TO_GIVE_UP[whole] - _T_TO_GIVE_UP[whole - 1]
+    )
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,10 @@ _SHARE_FOR_ONE_BASELINE, _SHARE_FOR_MORE_BASELINES, _SHARE_FOR_BATCH_SIZES = 0.5
 _LEAST_STEPS = 200  # that a larger batch must leave to the script's epochs
 _VERY_LARGE_BATCH = 1024
 _TOWARDS_LOWEST = 2 / 3  # where the peak lies from the steepest descent to the lowest loss, on a log scale
-_MORE_EPOCHS, _SAFER_TAKES = 1.3, 1.5  # after a miss; and the longest that this makes a training of two epochs
+_MORE_EPOCHS, _SAFER_TAKES = (
+    1.3,
+    1.5,
+)  # after a miss; and the longest that this makes a training of two epochs
 _CLEAR_GAIN = 1.5  # of the slowest training over the baseline's fastest
 
 
@@ -56,7 +59,9 @@ class RecipeSearch:
     expected_seconds: float  # of a training by `start`
     target: Target | None = None
     runs: dict[Recipe, list[TrainingResult]] = field(default_factory=dict)
-    fresh_runs: dict[Recipe, list[TrainingResult]] = field(default_factory=dict)  # with seeds that chose nothing
+    fresh_runs: dict[Recipe, list[TrainingResult]] = field(
+        default_factory=dict
+    )  # with seeds that chose nothing
     batch_sweep: BatchSweep | None = None
     rate_sweeps: dict[tuple[int, str], RateSweep] = field(default_factory=dict)
     _cycles: dict[tuple[int, int], Recipe] = field(default_factory=dict)  # by batch size and epochs
@@ -64,7 +69,7 @@ class RecipeSearch:
     _best: Recipe = Recipe()  # noqa: RUF009  It is frozen.
 
     def trials(self) -> Iterator[Trial[Plan]]:
-        """Yield the trial of each recipe, but a winner only once it has held. Raise Refusal if none can be judged."""
+        """Yield each recipe's trial, a winner's once it has held. Raise Refusal if none can be judged."""
         if refusal := self.job.facts.refusals.get("recipe"):
             raise refusal.at(None)
         self._train_as_written()
@@ -82,12 +87,17 @@ class RecipeSearch:
         """Confirm the last winner, or else ever safer forms of it, and then the winner before."""
         while winners:
             trial = winners.pop()
-            plan, earlier = cast(Plan, trial.candidate), cast(Plan, winners[-1].candidate if winners else self.start)
+            plan, earlier = (
+                cast(Plan, trial.candidate),
+                cast(Plan, winners[-1].candidate if winners else self.start),
+            )
             try:
                 with engine.rejecting_failures():
                     self._confirm(plan.recipe, self.seconds(earlier.recipe) / WORTHWHILE_GAIN)
             except OutOfTime:
-                yield replace(trial, code="out-of-time", reason="the budget ran out before new seeds had confirmed it")
+                yield replace(
+                    trial, code="out-of-time", reason="the budget ran out before new seeds had confirmed it"
+                )
             except Refusal as refusal:
                 yield replace(trial, code=refusal.code, reason=refusal.reason)
                 safer = self._safer(plan.recipe) if refusal.code == "not-confirmed" else None
@@ -187,7 +197,9 @@ class RecipeSearch:
     def _trained(self, recipe: Recipe, seed: int, longest: float) -> TrainingResult:
         self.budget.check()
         try:
-            return self._run_trial("train", replace(self.start, recipe=recipe), seed, min(longest, self.budget.left))
+            return self._run_trial(
+                "train", replace(self.start, recipe=recipe), seed, min(longest, self.budget.left)
+            )
         except OutOfTime:
             self.budget.check()
             self._too_slow.add(recipe)
@@ -203,7 +215,9 @@ class RecipeSearch:
             raise refusal.at(None)
         best = version.recipe
         # Two trainings for this move, and the time to confirm a winner.
-        if best != Recipe() and self.budget.left < (_SEEDS + confirmation.LEAST_SEEDS * _SAFER_TAKES) * self.seconds(best):
+        if best != Recipe() and self.budget.left < (
+            _SEEDS + confirmation.LEAST_SEEDS * _SAFER_TAKES
+        ) * self.seconds(best):
             raise OutOfTime
         several = (best.epochs or self.job.epochs) > 1
         recipe = {

@@ -5,7 +5,6 @@ example, *early*, and hands the numbers on with the example. Of a large draw it 
 stream.
 """
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -61,20 +60,15 @@ def is_small(op: Op) -> bool:
 
 
 def _from_its_stream(draw: Op) -> list[Op]:
-    shape = draw.outputs[0].shape
-    if shape.rank is None or not keyed_words_match():
-        return [draw]
-    # One call takes as much of the stream as several that together draw as many numbers.
-    each = math.prod(size for size in shape if size)
-
     def place(sizes: tf.Tensor) -> Sequence[tf.Tensor]:
-        calls = tf.reduce_prod(tf.cast(sizes, tf.int64)) // each
-        streams = next_streams(draw.attr("seed"), draw.attr("seed2"), each, calls)
-        stream = tf.concat([streams, tf.zeros([1, 3], tf.uint64)], 0)[0]  # It may draw nothing.
+        numbers = tf.reduce_prod(tf.cast(sizes, tf.int64))
+        stream = tf.reshape(next_streams(draw.attr("seed"), draw.attr("seed2"), numbers, tf.constant(1)), [3])
         return stream[:1], stream[1:]
 
+    if not keyed_words_match():
+        return [draw]
     ops, key_and_counter = edit.spliced(place, draw.inputs[:1])
-    return [*ops, _keyed(draw, key_and_counter)] if 0 not in shape else [draw]
+    return [*ops, _keyed(draw, key_and_counter)]
 
 
 def _keyed(draw: Op, key_and_counter: Sequence[Value]) -> Op:
