@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.training import assert_same_state, classifier, state_of, table
+from tensorflow.python.eager.context import Context
 
 from tfspeed.internals.patches import patched
+from tfspeed.runtime import xla_cache
 from tfspeed.session.compilation_cache import CompilationCache
 from tfspeed.settings import Settings
 
@@ -38,7 +40,7 @@ def run(name, earlier_functions=0, **variables):
 
 run("first")
 run("second", earlier_functions=2)
-run("other setting", TF_ENABLE_ONEDNN_OPTS="other")
+run("other setting", TF_ANOTHER_SETTING="1")
 run("own folder", TF_XLA_FLAGS="--tf_xla_persistent_cache_directory=" + sys.argv[1])
 for file in pathlib.Path(os.environ["TFSPEED_CACHE_DIR"]).glob("xla/*"):
     if file.stat().st_size > 999:  # a program, and not a list of them
@@ -49,9 +51,8 @@ run("mended")
 
 
 @pytest.fixture
-def called(monkeypatch):
+def called():
     """The name of each function that is called eagerly with the cache on."""
-    from tensorflow.python.eager.context import Context
 
     def note(original, held, name, *arguments):
         names.append(name)
@@ -100,3 +101,29 @@ def test_an_error_names_the_script_s_own_function(called):
     with pytest.raises(tf.errors.InvalidArgumentError, match="__inference_as_text"):
         tf.function(as_text, jit_compile=True)(tf.ones([]))
     assert called[0].startswith(b"__tfspeed")
+
+
+def test_the_autotuning_results_of_a_simulated_gpu_are_there_in_the_next_run(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a GPU"])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {})
+    monkeypatch.setattr(xla_cache, "_LEAST_TUNING_SECONDS", 0)
+    folder, found = xla_cache._AUTOTUNING, []
+
+    def tuning(original, *arguments):
+        found.append(xla_cache._files_in(folder, ".textproto"))
+        xla_cache._write_file(folder, f"{len(found)}.textproto", b"result")
+        return original(*arguments)
+
+    for _ in range(2):
+        with patched(*CompilationCache(Settings()).patches("tensorflow"), (Context, "call_function", tuning)):
+            tf.function(tf.square, jit_compile=True)(tf.ones([]))
+        tf.io.gfile.rmtree(folder)
+    assert found == [set(), {"1.textproto"}]
+
+
+def test_a_gradient_passes_through_a_twin(called):
+    with tf.GradientTape() as tape:
+        cube = tf.function(lambda: weight**3, jit_compile=True)
+        weight = tf.Variable(2.0)
+        result = cube()
+    assert (float(tape.gradient(result, weight)), called[0][:9]) == (12, b"__tfspeed")

@@ -24,8 +24,10 @@ from tfspeed.runtime.compiled_programs import CompiledPrograms
 _PROGRAMS, _AUTOTUNING = "ram://tfspeed/programs", "ram://tfspeed/autotuning"
 # TensorFlow aborts on a flag that it does not know, and fails a call whose program it cannot serialize.
 _HAS_CACHE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
-_DEVICES = "CPU,GPU,XLA_CPU_JIT,XLA_GPU_JIT"
-_LEAST_COMPILE_SECONDS = 0.005
+# Nothing can take that failure back, so these are the devices on which it has been tried.
+_DEVICES = "CPU,XLA_CPU_JIT"
+_LEAST_COMPILE_SECONDS, _LEAST_TUNING_SECONDS = 0.005, 0.3
+_MOST_TUNINGS = 4096
 _MOST_SHAPES = 64  # whose programs are kept for one function
 _STEERING = ("TF_", "XLA_", "CUDNN_", "CUBLAS_", "ONEDNN_", "DNNL_", "NVIDIA_TF32_")
 _NOT_STEERING = ("TF_CPP_", "TF_CONFIG", "TF_FORCE_GPU_")
@@ -73,9 +75,11 @@ class XlaCache:
                 raise
             twins[function.name] = None
         else:
-            if not twin.has_run or time.perf_counter() - start > _LEAST_COMPILE_SECONDS:
+            if (seconds := time.perf_counter() - start) > _LEAST_COMPILE_SECONDS or not twin.has_run:
                 with self._guard, self._lock:
                     self.reused += not self._keep_new_files(twin.programs) and self._is_reuse(twin)
+                    if seconds > _LEAST_TUNING_SECONDS:
+                        self._keep_tunings()
                 twin.has_run = True
             return results
         # The script gets the error with its own names and lines, if the fault is not the twin's.
@@ -132,14 +136,15 @@ class XlaCache:
                 self._store.put(self._setup + name, program)
                 self._write(owner, self._files[owner])
             tf.io.gfile.remove(f"{_PROGRAMS}/{name}")
-        if has_new and self._tunings is not None:
-            self._keep_tunings()
         return has_new
 
     def _keep_tunings(self) -> None:
-        if (names := _files_in(_AUTOTUNING, ".textproto")) != self._tunings:
-            self._tunings = names
-            self._write(_AUTOTUNING, {name: _read_file(_AUTOTUNING, name) for name in names})
+        """Add the results of XLA's autotuning on a GPU to the store's, of which the oldest make way."""
+        if self._tunings is None or not (new := _files_in(_AUTOTUNING, ".textproto") - self._tunings):
+            return
+        self._tunings |= new
+        results = self._read(_AUTOTUNING, dict) | {name: _read_file(_AUTOTUNING, name) for name in new}
+        self._write(_AUTOTUNING, dict(list(results.items())[-_MOST_TUNINGS:]))
 
 
 def _start(
@@ -154,23 +159,24 @@ def _start(
 @contextlib.contextmanager
 def _with_flags() -> Iterator[None]:
     """Add our flags to the user's for the block alone, so that the script and its children see none."""
-    wanted = {
-        "TF_XLA_FLAGS": (
-            "persistent_cache",
-            f"--tf_xla_persistent_cache_directory={_PROGRAMS} "
-            f"--tf_xla_persistent_cache_device_types={_DEVICES}",
-        ),
-        "XLA_FLAGS": ("autotun", f"--xla_gpu_per_fusion_autotune_cache_dir={_AUTOTUNING}"),
-    }
     with contextlib.ExitStack() as undo:
-        for variable, (topic, flags) in wanted.items() if _HAS_CACHE else ():
+        for variable in ("TF_XLA_FLAGS", "XLA_FLAGS") if _HAS_CACHE else ():
             given = os.environ.get(variable, "").strip()
             # A value that is no flag names a file of flags.
-            if topic not in given and (not given or given.startswith("--")) and variable not in _changed:
+            if (not given or given.startswith("--")) and variable not in _changed:
                 _changed.add(variable)
-                os.putenv(variable, f"{given} {flags}".strip())
+                os.putenv(variable, " ".join(filter(None, (given, *_flags_for(variable, given)))))
                 undo.callback(_restore, variable)
         yield
+
+
+def _flags_for(variable: str, given: str) -> Iterator[str]:
+    if variable == "XLA_FLAGS" and "autotun" not in given:
+        yield f"--xla_gpu_per_fusion_autotune_cache_dir={_AUTOTUNING}"
+    if variable == "TF_XLA_FLAGS" and "persistent_cache_directory" not in given:
+        yield f"--tf_xla_persistent_cache_directory={_PROGRAMS}"
+        if "persistent_cache_device_types" not in given:
+            yield f"--tf_xla_persistent_cache_device_types={_DEVICES}"
 
 
 def _restore(variable: str) -> None:

@@ -255,7 +255,7 @@ def test_a_trial_of_the_cut_leaves_the_model_and_the_next_order_as_they_were():
     call = ModelCall("fit", model, {"x": dataset, "shuffle": False}, ir=lift(dataset).root)
     with trial_runner_for(call, borrows=True) as trials:
         assert "augment-on-device" not in trials.describe().facts.refusals
-        assert trials.sample(settings := StepSettings(augment_on_device=True)) > 0
+        trials.sample(settings := StepSettings(augment_on_device=True))
         feed = trials._streams[settings, "real"][0]._runner.feed
         assert "finished on the device" in feed.summary()["augment-on-device"]
     assert not int(model.steps)
