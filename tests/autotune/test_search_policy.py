@@ -22,7 +22,7 @@ from tfspeed.refusal import Refusal
 class Gains:
     def __init__(self, gains):
         self.gains, self.now, self.checked = gains, 0.0, []
-        self.trial_seconds, self.differs = 1, False
+        self.trial_seconds, self.differs, self.is_busy = 1, False, True
         self.is_slow, self.shares, self.refusals = False, {}, collections.defaultdict(tuple)
 
     def share_at_stake(self, base, candidate):
@@ -34,7 +34,7 @@ class Gains:
         return False
 
     def keeps_all_cores_busy(self, version):
-        return True
+        return self.is_busy
 
     def apply(self, move, version):
         return (*version, move) if move in self.gains and move not in version else None
@@ -118,6 +118,13 @@ def test_a_cache_that_has_lost_together_with_another_pass_is_tried_alone():
     subject = Gains({"cache": 1.1, "fuse": 0.5})
     subject.is_slow, subject.shares = True, {"cache": 0.1, "fuse": 0.8}
     assert [trial.candidate for trial in trials_of(subject, math.inf) if trial.kept] == [("cache",)]
+
+
+def test_a_small_share_of_the_work_is_tried_where_many_cores_wait_for_it(monkeypatch):
+    monkeypatch.setattr(search_policy, "usable_cores", lambda: 64)
+    subject = Gains({"fuse": 2, "prefetch": 1})
+    subject.is_slow, subject.is_busy, subject.shares = True, False, {"fuse": 0.02}
+    assert [trial.move for trial in trials_of(subject, math.inf)] == ["fuse", "prefetch"]
 
 
 def test_only_a_winner_is_checked():

@@ -215,10 +215,13 @@ class SearchPolicy:
         if move in _CONCURRENCY:
             is_busy = self.segment.keeps_all_cores_busy(base)
             return not is_busy or self._decline(move, "the pipeline keeps every core busy already")
-        share = self.segment.share_at_stake(base, candidate)
-        if share is not None and share < _LEAST_SHARE:
+        if (share := self.segment.share_at_stake(base, candidate)) is None:
+            return True
+        # Where cores stand idle, a small share of the work may be all that one of them does.
+        most = share * (1 if self.segment.keeps_all_cores_busy(base) else usable_cores())
+        if most < _LEAST_SHARE:
             return self._decline(move, f"the ops that it changes take {share:.0%} of the time")
-        return share is None or share >= least or move in _SURE
+        return most >= least or move in _SURE
 
     def _rides(self, move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:
         """Return whether a candidate is better measured with the next move than by itself.

@@ -55,13 +55,15 @@ def untouched(
 
 def _why(kind: str, place: Place | None, decisions: Sequence[Decision], may_cache: bool) -> str:
     others = [each for each in decisions if each.outcome != "kept"]
-    if kind.startswith(("Decode", "ReadFile")):
-        of_cache = next((each.reason for each in others if each.rewrite == "cache"), "it follows a draw")
-        return f"only a cache could spare it, and {of_cache if may_cache else 'caching is switched off'}"
+    is_cut_short = any(each.code == "out-of-time" for each in others)
+    of_cache = next((each.reason for each in others if each.rewrite == "cache"), None)
+    if kind.startswith(("Decode", "ReadFile")) and (of_cache or not may_cache or not is_cut_short):
+        why = (of_cache or "none can stand there") if may_cache else "caching is switched off"
+        return f"only a cache could spare it, and {why}"
     named = [each for each in others if each.reason.startswith(f"{kind} ")]
     if at_line := named or [d for d in others if place and (d.file, d.line) == file_and_line(place)]:
         return at_line[0].reason.rpartition(": ")[2]
-    if any(each.code == "out-of-time" for each in others):
+    if is_cut_short:
         return "the budget ran out; a larger one may find more"
     return "no rewrite has a faster form of it that gives the same values"
 

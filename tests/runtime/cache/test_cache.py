@@ -355,3 +355,17 @@ def test_of_two_cuts_that_measure_alike_the_one_that_keeps_more_work_is_taken():
     version = compile(dataset, ["cache"], DIRECT, current_target(prober.allocator), equally_quick)
     [cache] = caches_in(version.root)
     assert [value.dtype for value in cache.body.results] == [tf.uint8]
+
+
+def test_pictures_of_a_declared_shape_are_looked_up_by_the_batch_if_no_remainder_is_dropped():
+    def decode(file):
+        image = tf.io.decode_png(file)
+        image.set_shape([4, 4, 1])
+        return image
+
+    pictures = slices([tf.io.encode_png(np.full((4, 4, 1), n, "uint8")).numpy() for n in range(5)]).map(
+        decode
+    )
+    endless = apply("cache batch-map", pictures.repeat().batch(2, drop_remainder=True))
+    assert endless.shape.endswith("batch(2) | parallel_map(cache)")
+    assert "(cache) | batch" in apply("cache batch-map", pictures.batch(2, drop_remainder=True)).shape

@@ -14,6 +14,7 @@ from tfspeed.compiler.analysis.facts import Facts
 from tfspeed.compiler.ir import Batch, Filter, Function, Map, Op, Stage, Trait, Value, edit, families
 from tfspeed.compiler.ir.effects import calls_python
 from tfspeed.compiler.ir.ops import CACHED
+from tfspeed.compiler.ir.stages import ENDLESS
 from tfspeed.compiler.vectorize.prepare.pinned_shapes import PINNED
 from tfspeed.compiler.vectorize.prepare.symbolic_shapes import SymbolicLengths
 from tfspeed.refusal import Refusal
@@ -117,7 +118,13 @@ def may_not_stack(stage: Stage, facts: Facts) -> bool:
         return False
     later = () if isinstance(stage, Filter) else facts.later_stages(stage)
     consumer = next((s for s in later if not (s.has(Trait.KEEPS_ALL) or _keeps_shapes(s))), None)
-    return type(consumer) is not Batch or consumer.size < 2 or consumer.drops_remainder
+    return type(consumer) is not Batch or consumer.size < 2 or may_drop_examples(consumer)
+
+
+def may_drop_examples(batch: Batch) -> bool:
+    """Return whether the batch drops a remainder that may not be empty."""
+    length = batch.source.length
+    return batch.drops_remainder and length != ENDLESS and (length < 0 or length % batch.size != 0)
 
 
 def _keeps_shapes(stage: Stage) -> bool:
