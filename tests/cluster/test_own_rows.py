@@ -253,6 +253,17 @@ def test_workers_whose_maps_hold_other_values_read_nothing(folder):
     assert (path.own_rows, path.code) == (False, "other-data")
 
 
+def test_arrays_that_a_rewrite_has_moved_into_a_map_are_compared_too():
+    def build(last):
+        rows = slices(np.append(noise(ROWS), last).astype("float32"), np.arange(ROWS + 1) % 3)
+        return rows.filter(as_written(lambda x, y: y > 0)).map(as_written(lambda x, y: tf.eye(2) @ (x * tf.eye(2)))).batch(4)
+
+    inputs = [build(0), build(1)]
+    fast = apply("fold-filter", inputs[0], verify=False)
+    _, path = on_workers(inputs, lambda *_: [], chiefs=fast)
+    assert ("filter" in fast.shape, path.code) == (False, "other-data")
+
+
 def test_an_unseeded_draw_for_a_batch_is_one_draw_and_a_race_gets_a_stream_for_each_worker(folder):
     def sometimes(image, label):
         return tf.cond(image[0, 0, 0] >= 0, lambda: tf.random.uniform([], seed=1), lambda: 0.0)

@@ -59,27 +59,33 @@ class OwnPipeline:
         room = memory.available() / (2 * task.local_size) if task.local_size > 1 else float("inf")
         self._job = Circumstances(self._seed.handle, checks_files, not outlines.must_repeat_exactly(), room)
         self._written = CompiledPipeline.as_written(lift(dataset))
-        self.division = self._divided([])
-        # What the workers must agree on. Their heads' elements are compared batch by batch.
-        works = filter(None, (self.division.on_example, self.division.on_rows))
-        self.identity = [describe(self.division.head), *map(identity_on_any_host, works)]
-        if None in self.identity:
-            raise Refusal("not-portable", "a map uses something that cannot be compared between workers")
-        self._apply([step for step in steps if step.name != "reorder"])
+        ends = (None, self._written.root.tag)
+        later = [step for step in steps if step.name in _ON_THE_SHARD and step.end in ends]
+        self._later = [step.name for step in later if step.name != "reorder"]
+        first = [step for step in steps if step not in later and step.name != "reorder"]
+        try:
+            self.division, self.identity = self._named_division(first)
+        except Refusal:
+            if not first:
+                raise
+            # A rewrite may hide what can be divided as it was written.
+            self.division, self.identity = self._named_division([])
         self.spec = tf.nest.map_structure(_of_any_shape, dataset.element_spec)
         self.generators = own_generators(dataset)
         self.seeds = [*outlines.seed_variables(dataset), self._seed.handle]
         self.failure: str | None = None  # why the workers have stopped reading it
         self._from_the_start = {form: self._lowered(form, 0) for form in _USUAL_FORMS}
 
-    def _apply(self, steps: Sequence[AppliedPass]) -> None:
-        last = self._written.root.tag
-        self._later = [step.name for step in steps if step.name in _ON_THE_SHARD and step.end in (None, last)]
-        first = [step for step in steps if step.name not in _ON_THE_SHARD or step.end not in (None, last)]
-        try:
-            self.division = self._divided(first) if first else self.division
-        except Refusal:
-            return  # A rewrite hides what could be divided as it was written.
+    def _named_division(self, steps: Sequence[AppliedPass]) -> tuple[Division, list[str | None]]:
+        """Return the division, and what the workers must agree on besides the elements of its head."""
+        division = self._divided(steps)
+        # A rewrite can turn the source's arrays into a map's. Only a cache may differ, with a host's memory.
+        common = [step for step in steps if step.name != "cache"]
+        named = division if len(common) == len(steps) else self._divided(common)
+        names = list(map(identity_on_any_host, filter(None, (named.on_example, named.on_rows))))
+        if None in names:
+            raise Refusal("not-portable", "a map uses something that cannot be compared between workers")
+        return division, [describe(named.head), *names]
 
     def _divided(self, steps: Sequence[AppliedPass]) -> Division:
         version = self._compiled(self._written, [*steps, *_EXPOSING_WORK])

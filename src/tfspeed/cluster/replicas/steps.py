@@ -108,7 +108,7 @@ class ReplicatedStep:
             self._compare_with_one_device(batch, rows)
         start = time.perf_counter()
         if self.replicas.count == 1:
-            outputs = self._as_run(self.traced.whole)(batch).outputs  # type: ignore[union-attr]
+            outputs = self.as_run(self.traced.whole)(batch).outputs  # type: ignore[union-attr]
         elif self._chief_alone or rows < self.replicas.count:
             if self.kind == "train" and self.check is None and not self.counts.steps:
                 self._warn(_NOT_CUT.format(rows=rows) if rows else _NO_ROWS)
@@ -154,7 +154,7 @@ class ReplicatedStep:
             raise Refused("the workers have built different models. Do they all see the same files?")
         self._split, self._compiled = None, {}
 
-    def _as_run(self, trace: Any) -> Callable[..., Any]:
+    def as_run(self, trace: Any) -> Callable[..., Any]:
         """Return the trace under XLA, if the script or its plan asks for that."""
         if self.xla is not None and trace not in self._compiled:
             self._compiled[trace] = in_segments(trace, self.xla)
@@ -213,7 +213,7 @@ class ReplicatedStep:
         self.counts.input_seconds += dealing
         self.counts.step_seconds -= dealing
         # The comparison is of the traces, since XLA would compile for each number of rows that it tries.
-        split = self._split if self.check is None else self._as_run(self._split)
+        split = self._split if self.check is None else self.as_run(self._split)
         self.broken, self.last_parts = True, parts
         results = split(parts, tf.constant(bounds))
         self.broken = False
@@ -238,7 +238,7 @@ class ReplicatedStep:
         """Run the step on the chief alone, as for a batch with fewer rows than there are replicas."""
         assert self.traced is not None
         is_chief = self.replicas.team.is_chief
-        outputs = self._from_the_chief(self._as_run(self.traced.whole)(batch).outputs if is_chief else None)
+        outputs = self._from_the_chief(self.as_run(self.traced.whole)(batch).outputs if is_chief else None)
         for variable in self.traced.variables:
             if self.kind == "train" or not variable.trainable:
                 self.replicas.changed(variable)

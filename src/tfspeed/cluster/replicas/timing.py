@@ -67,7 +67,7 @@ class _Timer(keras.callbacks.Callback):
         """Time a step on this replica's rows with no all-reduce, while the other workers do the same."""
 
         def step() -> None:
-            outputs = steps.traced.whole(steps.last_parts[0]).outputs
+            outputs = steps.as_run(steps.traced.whole)(steps.last_parts[0]).outputs
             keras.tree.map_structure(keras.ops.convert_to_numpy, outputs)
 
         return statistics.median(Stopwatch(least=_LEAST_STEPS).repeat(step))
