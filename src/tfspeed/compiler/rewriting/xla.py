@@ -17,6 +17,7 @@ from tfspeed.compiler.analysis.numerics.tolerances import Tolerances
 from tfspeed.compiler.ir import Function, Op, Value, edit, families, indices_of
 from tfspeed.compiler.ir.effects import parameters
 from tfspeed.compiler.ir.ops import CHECKED, is_float, memoized
+from tfspeed.compiler.vectorize.ragged.sizes import joined_rows
 
 _INTEGERS = (tf.uint8, tf.int8, tf.int16, tf.uint16, tf.int32, tf.uint32, tf.int64, tf.uint64)
 # Half precision is left out because XLA keeps extra bits between ops.
@@ -40,8 +41,6 @@ _FOR_FLOATS = frozenset(ULPS) - families.NORMAL_DRAWS | families.names(
     "Mean Softmax"
 )
 _OPS = _FOR_ANY_TYPE | _FOR_INTEGERS | _FOR_FLOATS
-# The number of rows that these give depends on the data.
-_DATA_SIZED = families.names("Where Unique DynamicPartition StringSplit StringSplitV2 RaggedRange")
 _FOR_EACH_IMAGE = families.UNARY | families.IMAGE_FILTERS - {"CropAndResize"} | {"ResizeNearestNeighbor"}
 _ZEROS = {tf.float32: Value.of(0, tf.int32), tf.float64: Value.of(0, tf.int64)}
 _QUOTIENTS = families.names("Div RealDiv DivNoNan")
@@ -65,7 +64,7 @@ def steady_values(function: Function, batched: bool) -> set[Value]:
 def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
     steady = {value for value in function.arguments if value.static or (batched and _only_rows_vary(value))}
     fixed: set[Value] = set()  # values that follow from constants and steady shapes
-    found = set()
+    found, joined = set(), joined_rows(function)
     batches = set(function.arguments if batched else ())  # their first axis is steady, if no other is
 
     def is_steady(value: Value) -> bool:
@@ -80,7 +79,7 @@ def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
         if op.type in _OPS and inputs_steady and follows:
             fixed.update(op.outputs)
         rows_of_batch = op.type in ("Reshape", "EnsureShape", "TensorListStack", "RaggedTensorToTensor")
-        if batched and op.type not in _DATA_SIZED and (inputs_steady or rows_of_batch):
+        if batched and (inputs_steady or rows_of_batch):
             # A flat vector from an op outside the families holds values of every example, however many.
             steady.update(v for v in op.outputs if _only_rows_vary(v) and (inputs_steady or v.shape.rank > 1))
             if op.type in ("DecodeRaw", "Range") and not all(map(is_fixed, op.inputs)):
@@ -88,6 +87,7 @@ def _scanned(function: Function, batched: bool) -> tuple[set[Op], set[Value]]:
         if batched and _keeps_first_axis(op) and (op.inputs[0] in batches or is_steady(op.inputs[0])):
             batches.update(op.outputs)
             steady.update(filter(_only_rows_vary, op.outputs))
+        steady.difference_update(joined.intersection(op.outputs))
         if op.type in _OPS and inputs_steady and all(map(is_steady, op.outputs)) and _is_defined_alike(op):
             steered = [value for value in parameters(op) if not is_fixed(value)]
             if not steered or (steered == [op.inputs[1]] and _index_is_safe(op)):
