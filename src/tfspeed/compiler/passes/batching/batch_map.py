@@ -15,7 +15,7 @@ from tfspeed.compiler.analysis.facts import Facts, element_bytes
 from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Op, PaddedBatch, Shuffle, Stage, Trait, Value, walk
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, OBSERVABLE, can_fail, effect_of
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import ENDLESS, stacked_spec
+from tfspeed.compiler.ir.stages import stacked_spec
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.zips import with_maps_after
@@ -70,7 +70,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
         return
 
     # The examples of a dropped remainder still raise their errors and use up their draws.
-    runs_remainder = stage.drops_remainder and _leaves_remainder(stage) and _can_fail_or_draw(chain, cut)
+    runs_remainder = unchecked_shapes.may_drop_examples(stage) and _can_fail_or_draw(chain, cut)
     if runs_remainder and (_may_not_fit(results, paddings) or may_break_shape):
         yield Refusal("varying-shape", "the dropped remainder might not make a batch", chain.place)
         return
@@ -127,11 +127,6 @@ def _enlarged_shuffle(chain: chains.Chain, head: Stage) -> int | None:
         if (element_bytes(now.spec) - element_bytes(was.spec)) * held > _MOST_EXTRA_SHUFFLE_BYTES:
             return position
     return None
-
-
-def _leaves_remainder(batch: Batch) -> bool:
-    length = batch.source.length
-    return length != ENDLESS and (length < 0 or length % batch.size != 0)
 
 
 def _can_fail_or_draw(chain: chains.Chain, cut: Split) -> bool:
