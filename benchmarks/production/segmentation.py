@@ -45,8 +45,8 @@ def parse(record: tf.Tensor) -> Pair:
 def scaled(image: tf.Tensor, mask: tf.Tensor) -> Pair:
     scale = tf.random.shuffle(tf.linspace(*SCALES))[0]
     size = tf.cast(tf.cast([tf.shape(image)[0], tf.shape(image)[1]], tf.float32) * scale, tf.int32)
-    image = tf.compat.v1.image.resize_bilinear(tf.expand_dims(image, 0), size, align_corners=True)
-    mask = tf.compat.v1.image.resize_nearest_neighbor(tf.expand_dims(mask, 0), size, align_corners=True)
+    image = tf.raw_ops.ResizeBilinear(images=tf.expand_dims(image, 0), size=size, align_corners=True)
+    mask = tf.raw_ops.ResizeNearestNeighbor(images=tf.expand_dims(mask, 0), size=size, align_corners=True)
     return tf.squeeze(image, [0]), tf.squeeze(mask, [0])
 
 
