@@ -112,14 +112,14 @@ def second_worker() -> list[Result]:
 
 
 def _photographs() -> Path:
-    """Class folders with 768 JPEGs of 1024 x 768."""
+    """Class folders with 1,536 JPEGs of 1024 x 768."""
 
     def fill(folder: Path) -> None:
         for number, (name, picture) in enumerate(files.views(96, (1024, 768))):
             (folder / name).mkdir(exist_ok=True)
             picture.save(folder / name / f"{number:02}.jpg", quality=90)
 
-    return files.repeated(files.built("large-jpegs", fill), 8)
+    return files.repeated(files.built("large-jpegs", fill), 16)
 
 
 def second_worker_on_input() -> list[Result]:

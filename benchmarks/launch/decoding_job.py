@@ -9,13 +9,13 @@ import keras
 import numpy as np
 from keras import layers
 
-EPOCHS = 5
+EPOCHS = 4
 
 
 def main():
     keras.utils.set_random_seed(0)
     pictures = keras.utils.image_dataset_from_directory(
-        sys.argv[1], image_size=(64, 64), batch_size=64, verbose=False
+        sys.argv[1], image_size=(64, 64), batch_size=128, verbose=False
     )
     flip = layers.RandomFlip("horizontal")
     model = keras.Sequential(
