@@ -132,7 +132,7 @@ def test_resizing_reports_what_it_saves(tmp_path):
     savings = report.to_dict()["pack"]["savings"]
     assert savings["bytes_before"] == photo.stat().st_size > 10 * savings["bytes_after"]
     assert savings["decode_seconds_before"] > 0
-    assert "core-seconds" in repr(report)
+    assert "CPU time" in repr(report)
     assert elements(tmp_path / "pack")[0].shape == (24, 32, 1)
 
 

@@ -79,7 +79,7 @@ def _stays_in_process(op: str) -> bool:
 def _require(is_safe: Callable[[Any], bool], nodes: list[tuple[str, Any]]) -> None:
     if op := next((node.op for _, node in nodes if not is_safe(node)), None):
         what = "calls Python" if op in families.PYTHON else f"has the op {op}"
-        raise Refusal("side-effects", f"the step {what}, which may do more than compute and write variables")
+        raise Refusal("side-effects", f"the step {what}, whose effects a trial could not undo")
 
 
 def require_only_keras(parts: Any) -> None:

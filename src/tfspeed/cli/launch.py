@@ -36,12 +36,17 @@ def launch(
     arguments: options.ScriptArguments = None,
     is_module: options.IsModule = False,
     workers: Annotated[
-        int | None, _count(1, "Processes on this host. Default: a cluster's, or else one.")
+        int | None, _count(1, "Worker processes to start on this host. Default: one, or as the cluster says.")
     ] = None,
     devices: Annotated[
-        int | None, _count(1, "For each worker: GPUs, or else logical CPUs. Default: its GPUs.")
+        int | None,
+        _count(
+            1, "GPUs for each worker, or logical CPUs if there is no GPU. Default: its share of the GPUs."
+        ),
     ] = None,
-    chief: Annotated[str | None, option("HOST:PORT", "Where rank 0 runs, under mpirun or srun.")] = None,
+    chief: Annotated[
+        str | None, option("HOST:PORT", "The address of the first worker (rank 0), under mpirun or srun.")
+    ] = None,
     restarts: Annotated[int, _count(0, "How often to start again when a worker dies.")] = 3,
     backup: Annotated[
         Path | None, option("FOLDER", "Keep the backups here, so that a later launch resumes.")
@@ -49,14 +54,21 @@ def launch(
     input_workers: Annotated[
         int | None, _count(1, "Try the tf.data service with this many local processes.")
     ] = None,
-    dispatcher: Annotated[str | None, option("HOST:PORT", "Try this running tf.data service.")] = None,
+    dispatcher: Annotated[
+        str | None, option("HOST:PORT", "Try the tf.data service that runs at this address.")
+    ] = None,
     scaling: Annotated[
-        bool, typer.Option("--scaling", help="Time 1 to N replicas in place of training.")
+        bool,
+        typer.Option(
+            "--scaling", help="Do not train: time 1 to N workers or devices, to see how the job scales."
+        ),
     ] = False,
     kubernetes: Annotated[
-        bool, typer.Option("--kubernetes", help="Print the manifests for this job in place of running it.")
+        bool, typer.Option("--kubernetes", help="Do not train: print this job's Kubernetes manifests.")
     ] = False,
-    image: Annotated[str | None, option("NAME", "For --kubernetes: holds tfspeed and the script.")] = None,
+    image: Annotated[
+        str | None, option("NAME", "The container image for --kubernetes, with tfspeed and the script.")
+    ] = None,
     plan: Annotated[Path | None, option("FILE", "Apply a plan that `tfspeed tune` wrote.")] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,

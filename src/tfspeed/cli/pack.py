@@ -23,34 +23,42 @@ def pack(
     ],
     folder: Annotated[str | None, typer.Argument(metavar="FOLDER", help="A new or empty folder.")] = None,
     resize: Annotated[
-        str | None, option("SIZE", "HEIGHTxWIDTH, or one number: the most for the shorter side.")
+        str | None,
+        option("SIZE", "Resize images to HEIGHTxWIDTH, or shrink their shorter side to one number."),
     ] = None,
     channels: Annotated[int, option("N", "3 for RGB, or 1 for grey.")] = 3,
-    quality: Annotated[int, option("N", "For JPEGs that are encoded again.")] = QUALITY,
+    quality: Annotated[int, option("N", "The quality of JPEGs that are encoded again.")] = QUALITY,
     targets: Annotated[
-        Path | None, option("FOLDER", "Pair each image with the one of its name here.")
+        Path | None,
+        option("FOLDER", "Pair each image with the target image of the same name in this folder."),
     ] = None,
     masks: Annotated[
-        Path | None, option("FOLDER", "The same for masks, whose numbers are kept exactly.")
+        Path | None,
+        option("FOLDER", "Pair each image with its mask in this folder. Class numbers stay exact."),
     ] = None,
     label: Annotated[str | None, option("NAME", "The column or array to predict.")] = None,
     images: Annotated[
-        Path | None, option("FOLDER", "Where a manifest's paths start, if not beside it.")
+        Path | None,
+        option("FOLDER", "The folder in which a table's image paths start. Default: the table's."),
     ] = None,
-    header: Annotated[int | None, option("LINE", "The line that names the columns.")] = None,
-    columns: Annotated[str, option("A,B,...", "Names for a table without a header.")] = "",
+    header: Annotated[int | None, option("LINE", "The line of a table that names its columns.")] = None,
+    columns: Annotated[str, option("A,B,...", "Column names for a table without a header.")] = "",
     lines: Annotated[str | None, option("FIRST-LAST", "The lines of a table that hold examples.")] = None,
     separator: Annotated[
-        str | None, option("MARK", "Between a table's cells: one character, or tab.")
+        str | None, option("MARK", "What separates a table's cells: one character, or tab.")
     ] = None,
     quotes: Annotated[str | None, option("cells|text", "Whether quotes enclose cells or are text.")] = None,
     decimal: Annotated[str | None, option("MARK", "A table's decimal mark: . or ,")] = None,
-    text: Annotated[str, option("A,B,...", "Columns that stay text.")] = "",
-    encoding: Annotated[str | None, option("NAME", "A table's, if not UTF-8.")] = None,
-    class_names: Annotated[str | None, option("ARRAY", "The array that names the classes, or none.")] = None,
+    text: Annotated[
+        str, option("A,B,...", "Keep these columns as text, even if they look like numbers.")
+    ] = "",
+    encoding: Annotated[str | None, option("NAME", "A table's text encoding, if not UTF-8.")] = None,
+    class_names: Annotated[
+        str | None, option("ARRAY", "The array of an .npz file that names the classes, or none.")
+    ] = None,
     shard_megabytes: Annotated[float, option("N", "About how large each shard is.")] = SHARD_MEGABYTES,
     shuffle: Annotated[bool, typer.Option(help="Store the examples in a random order.")] = True,
-    seed: Annotated[int, option("N", "For that order.")] = 0,
+    seed: Annotated[int, option("N", "The seed of the random order.")] = 0,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the pack in FOLDER, once the new one is complete.")
     ] = False,

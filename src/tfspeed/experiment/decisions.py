@@ -8,11 +8,12 @@ from tfspeed.experiment.statistics import Comparison
 from tfspeed.place import Place, file_and_line
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
+from tfspeed.report.units import duration
 
 REASONS = {
     "not-faster": "it measured no faster",
-    "inconclusive": "its gain did not clear the noise",
-    "out-of-time": "the budget ran out",
+    "inconclusive": "its gain was too small to tell from timing noise",
+    "out-of-time": "the time budget ran out",
 }
 
 
@@ -44,5 +45,5 @@ def out_of_time(seconds: float) -> Decision:
 
 
 def short_job(seconds: float) -> Decision:
-    reason = f"the input takes about {seconds:.1f} s in all, too little to repay more searching"
+    reason = f"the input takes about {duration(seconds)} in all, too little to repay more searching"
     return declined("all", Refusal("short-job", reason))

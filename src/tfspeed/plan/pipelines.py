@@ -31,11 +31,11 @@ class PlannedPipeline:
     elements: str = _key("", "")
     passes: tuple[str, ...] = _key((), "applied in this order; with none, it stays as written")
     caches: tuple[PlannedCache, ...] = _key((), "")
-    search_above: int = _key(0, "elements in all; a job with fewer was too short to repay a search")
+    search_above: int = _key(0, "search again if a job reads more elements than this")
     found_with: tuple[str, ...] = _key((), "a run needs these words of --allow too")
     gain: float = _key(0.0, "as measured, with the input running alone")
     libraries: str = _key("", "")
-    signature: str = _key("", "of the stages and their ops; without it, `stages` must match")
+    signature: str = _key("", "identifies the pipeline; without it, `stages` must match")
 
     @property
     def steps(self) -> list[tuple[str, str]]:

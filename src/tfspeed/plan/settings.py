@@ -44,7 +44,9 @@ class StepSettings:
     arrays: bool = _key(False, "gather the batches of NumPy inputs inside those steps")
     xla: bool | None = _key(None, "compile the train step")
     augment_on_device: bool = _key(False, "run the pipeline's last batched maps in the train step")
-    precision: str = _key("float32", "of the train step", "float32", "bfloat16", "float16")
+    precision: str = _key(
+        "float32", "the float type that the train step computes in", "float32", "bfloat16", "float16"
+    )
 
     @property
     def changes_function(self) -> bool:
@@ -57,9 +59,9 @@ class Recipe:
 
     batch_size: int = _key(0, "0 keeps the script's", most=1 << 24)
     epochs: int = _key(0, "at most this many; 0 keeps the script's")
-    schedule: str = _key("script", "of the learning rate", "script", "warm-up", "one-cycle")
+    schedule: str = _key("script", "how the learning rate changes", "script", "warm-up", "one-cycle")
     learning_rate: float = _key(0.0, "the schedule's peak; 0 scales the script's with the batch")
-    optimizer: str = _key("script", "the others have layer-wise rates", "script", "lamb", "lars")
+    optimizer: str = _key("script", "lamb and lars suit very large batches", "script", "lamb", "lars")
     resize_from: float = _key(1.0, "the first epoch's share of the images' sides", least=0.05, most=1)
     sample_from: float = _key(1.0, "the first epoch's share of the batches", least=0.01, most=1)
     augment_from: float = _key(1.0, "the first epoch's share of batches that the model augments", most=1)
@@ -79,7 +81,7 @@ class Origin:
     machine: str = _key("", "")
     model: str = _key("", "")
     batch_size: int = _key(0, "as written")
-    batches: int = _key(0, "in an epoch as written; 0 if not known")
+    batches: int = _key(0, "batches in the script's epoch; 0 if not known")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tfspeed.records.format.manifest import (
 )
 from tfspeed.records.format.verify import require_intact
 from tfspeed.records.sources.options import is_integer_pair
+from tfspeed.report.units import counted
 
 _AUTO = tf.data.AUTOTUNE
 _no_autograph = tf.autograph.experimental.do_not_convert
@@ -179,7 +180,7 @@ def _checked_shard(shard: tuple[int, int] | None, total: int) -> tuple[int, int]
     if not is_integer_pair(shard, 0) or shard[0] >= shard[1]:
         raise PackError(f"shard is (index, count), with an index from 0 to count - 1, not {shard!r}.")
     if shard[1] > total:
-        raise PackError(f"{total} examples cannot be divided among {shard[1]} workers.")
+        raise PackError(f"{counted(total, 'example')} cannot be divided among {shard[1]} workers.")
     return shard
 
 

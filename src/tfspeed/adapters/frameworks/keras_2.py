@@ -37,7 +37,7 @@ class Keras2(KerasOnTensorFlow):
     @contextlib.contextmanager
     def preserved(self, model: Any, borrowed: bool) -> Iterator[Rewind]:
         if borrowed:
-            raise Refusal("side-effects", "the steps of a Keras 2 model cannot be taken back")
+            raise Refusal("side-effects", "trial steps of a Keras 2 model cannot be undone")
         from tfspeed.adapters import state, train_function
 
         snapshot = state.Snapshot()

@@ -18,7 +18,9 @@ class Rewrite:
     place: Place | None = None
 
 
-OTHER_DRAWS = Refusal("ignore-errors", "a bad example could use up other seeded draws than before")
+OTHER_DRAWS = Refusal(
+    "ignore-errors", "after a bad example, later ones could get other seeded random numbers"
+)
 
 Proposals = Iterator[Rewrite | Refusal]
 # It is shown one stage, and the facts of the whole pipeline.

@@ -13,6 +13,7 @@ from tfspeed.failures import first_line
 from tfspeed.inference.data.pixels import PixelLikelihood, pixels_in
 from tfspeed.inference.data.reading import BatchStream, Role
 from tfspeed.inference.settings import CannotCompress
+from tfspeed.report.units import counted
 
 _LEAST_EXAMPLES = 30
 _MOST_FOR_CALIBRATION = 1000
@@ -194,7 +195,7 @@ def _in_order(given: Any, names: Sequence[str], side: str) -> list[np.ndarray]:
         return [given[name] for name in names]
     arrays = _leaves(given)
     if len(arrays) != len(names) or (isinstance(given, dict) and len(names) > 1):
-        has = ", ".join(given) if isinstance(given, dict) else f"{len(arrays)} array(s)"
+        has = ", ".join(given) if isinstance(given, dict) else counted(len(arrays), "array")
         raise CannotCompress(f"the model's {side}s are {', '.join(names)}, and for them the data has {has}")
     return arrays
 
@@ -235,8 +236,8 @@ def split(held_out: Examples, training: Examples | None) -> ExampleSplits:
     """Split the data so that no example does more than one of calibrating, choosing and confirming."""
     if len(held_out) < _LEAST_EXAMPLES:
         raise CannotCompress(
-            f"{len(held_out)} held-out examples cannot calibrate, choose and prove a file: give at least "
-            f"{_LEAST_EXAMPLES}, and thousands to resolve one point of accuracy"
+            f"the held-out data has only {counted(len(held_out), 'example')}: give at least "
+            f"{_LEAST_EXAMPLES}, and thousands to measure accuracy to one point"
         )
     wanted = min(max(len(held_out) // 10, _ENOUGH_FOR_RANGES), _MOST_FOR_CALIBRATION, len(held_out) // 3)
     first = 0 if training else wanted

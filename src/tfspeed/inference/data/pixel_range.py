@@ -51,11 +51,11 @@ def infer_scaling(source: SourceModel, pixels: Pixels, data: Examples) -> PixelS
         if by_layers and by_layers[0] in left:
             return PixelScaling(pixels, *by_layers)
         if len(left) == 1 and not centring_does_better(source, pixels, data[:count], errors[left[0]]):
-            return PixelScaling(pixels, left[0], "it predicts the labels best so")
+            return PixelScaling(pixels, left[0], "that range predicts the labels best")
         if count >= len(data):
             break
     if data.y is None:
-        why = "Its layers do not show it, and the data has no labels"
+        why = "Its layers do not show the range, and the data has no labels"
     elif len(left) == 1:
         why = "The labels suggest centred or standardized pixels"
     else:

@@ -98,7 +98,7 @@ def prepare_models(
     if shared > _SUSPICIOUS_OVERLAP * len(held_out):
         notes.append(
             f"{shared:,} of the {len(held_out):,} held-out examples are in the training data too, so "
-            "the scores of fine-tuned files are too good."
+            "fine-tuned files score better than they will on new data."
         )
     ready = [_prepared(source, examples.split(h, t), scaling, settings) for source, h, t, scaling in fed]
     return ready, list(dict.fromkeys(notes))

@@ -50,9 +50,11 @@ def add_candidates(search: ModelSearch, base: FloatModel) -> None:
     if search.model.splits.training is not None:
         tuner = search.attempt("fine-tuning", lambda: FineTuner(search.model, epochs, search.budget))
     else:
-        search.decline(f"{_AWARE}; {_SPARSE}", "no-training-data", "fine-tuning needs training data")
+        search.decline(
+            f"{_AWARE}; {_SPARSE}", "no-training-data", "fine-tuning needs training data (--train-data)"
+        )
     if tuner and int8_fits:
-        search.decline(_AWARE, "not-needed", "int8 fits the budget without it")
+        search.decline(_AWARE, "not-needed", "plain int8 is accurate enough")
     elif tuner:
         _try_quantization_aware(search, base, tuner)
 
@@ -63,7 +65,7 @@ def add_candidates(search: ModelSearch, base: FloatModel) -> None:
         if not _try_int8(search, each, recover=is_narrowest and not int8_fits) and is_narrowest and tuner:
             _try_quantization_aware(search, each, tuner)
     if tuner and search.settings.goal != "size":
-        search.decline(_SPARSE, "no-speed", "zeros shrink only the download, so they are tried for size")
+        search.decline(_SPARSE, "no-speed", "zeros buy no speed, so it is tried only with --goal size")
     elif tuner:
         _sparsify(search, narrow[-1] if narrow else base, tuner)
 
@@ -132,7 +134,7 @@ def _sensitive(search: ModelSearch, content: bytes, ranges: int8.Ranges) -> list
     worst_first = tuple(sorted(layers, key=error_of, reverse=True))
     count = bisect.bisect_left(range(len(layers)), True, lo=1, key=lambda count: fits(worst_first[:count]))
     if count >= len(layers):
-        raise Refusal("over-budget", "it fits only with every layer in float")
+        raise Refusal("over-budget", "it is accurate enough only with every layer in float")
     # The last one is needed. Some of those before it may not be, now that it is in float.
     chosen = worst_first[:count]
     for layer in chosen[-2::-1][:_MOST_LAYERS_RETRIED]:
@@ -162,7 +164,7 @@ def _fold(search: ModelSearch, base: FloatModel, network: Network) -> tuple[Floa
         search.try_file("float32", new, lambda: new.content)
         return new, after
     if new is not None:
-        search.decline(name, "not-needed", "the converter has folded as much in every file")
+        search.decline(name, "not-needed", "LiteRT's converter folds as much by itself")
     return base, after
 
 
@@ -189,7 +191,7 @@ def _narrow(search: ModelSearch, network: Network, tuner: FineTuner | None) -> l
     """Bisect how many channels can be pruned, and return the models that fit, with the narrowest last."""
     sample, settings = search.model.splits.calibration.x, search.settings
     if tuner is None and len(search.model.splits.search) < _LEAST_FOR_REFITTING:
-        search.decline(_NARROWED, "too-little-data", "it takes 1,000 held-out examples, or training data")
+        search.decline(_NARROWED, "too-little-data", "it needs 1,000 held-out examples, or training data")
         return []
     try:
         wanted = settings.trained_shares if tuner else settings.refitted_shares

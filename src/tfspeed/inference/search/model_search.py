@@ -128,7 +128,7 @@ class ModelSearch:
             with rejecting_failures():
                 return work()
         except OutOfTime:
-            self.decline(recipe, "out-of-time", "the budget of time was spent")
+            self.decline(recipe, "out-of-time", "the time budget ran out")
         except Refusal as refusal:
             self.decisions.append(Decision(self.name_of(recipe), "rejected", refusal.code, refusal.reason))
         return None

@@ -67,7 +67,7 @@ class GradualPruning(keras.callbacks.Callback):
         if self._kernels and getattr(self.model.optimizer, "use_ema", False):
             self._hold()  # it has just replaced the weights
         elif any(np.any(k.numpy()[~m.numpy()]) for k, m in zip(self._kernels, self._masks, strict=True)):
-            message = "the weights of an earlier, less sparse epoch have been restored, and are left so"
+            message = "an earlier epoch's weights have been restored, and they have fewer zeros"
             warnings.warn(f"GradualPruning: {message}", stacklevel=1)
         if self._reached < self.sparsity:
             message = f"the fit ended at a sparsity of {self._reached:.1%}, before step {self.end_step}"

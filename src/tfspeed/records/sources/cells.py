@@ -11,6 +11,7 @@ from typing import Any
 
 from tfspeed.records.format.manifest import PackError
 from tfspeed.report.parts.pack import Note
+from tfspeed.report.units import counted
 
 DECIMAL_MARKS, _MINUS = ".,", "\u2212"
 _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
@@ -166,7 +167,9 @@ def _column_type(column: ColumnStatistics, mark: str, has_codes: bool) -> Column
         return ColumnType("string", str, (Note("noted", "numbers-as-text", name, why),))
     notes = []
     if missing := counts["missing"]:
-        why = f"has no value in {missing:,} rows, first on line {column.first_missing}: those are NaN"
+        why = (
+            f"has no value in {counted(missing, 'row')}, first on line {column.first_missing}: those are NaN"
+        )
         notes.append(Note("noted", "missing-values", name, why))
     if long := first.get("not float64"):
         why = f"has more decimals than float64 holds, first on line {long[0]}. --text keeps them all"

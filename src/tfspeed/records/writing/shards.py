@@ -24,6 +24,7 @@ from tfspeed.records.writing.summary import read_notes, summarize
 from tfspeed.records.writing.workspace import Progress, Workspace, discard, make_room, open_workspace
 from tfspeed.report.parts.pack import NOTES_FILE, Note, Packed
 from tfspeed.report.terminal import ShowCount
+from tfspeed.report.units import counted
 
 SAVE_SECONDS = 1.0
 
@@ -42,7 +43,7 @@ def write_all(
                 _write_split(workspace, source, split, options, show)
             except tf.errors.OpError as error:
                 raise PackError(
-                    f"Stopped after {progress.read[split]:,} of {split}: {error.message}"
+                    f"Stopped after {counted(progress.read[split], 'example')} of {split}: {error.message}"
                 ) from error
     if not any(progress.shards.values()):
         notes = [g.first[0] for g in read_notes(workspace.folder / "notes") if g.action == "left out"]

@@ -79,10 +79,11 @@ class Packed(Part):
         return sum(split.examples for split in self.splits)
 
     def verdict(self) -> str:
-        what = f"{self.examples:,} examples ({units.size(sum(split.bytes for split in self.splits))})"
+        size = units.size(sum(split.bytes for split in self.splits))
+        what = f"{units.counted(self.examples, 'example')} ({size})"
         missing = f"; {self.left_out:,} left out" if self.left_out else ""
         if self.already_packed:
-            return f"{self.folder} already holds these {what}{missing}."
+            return f"{self.folder} already holds this pack: {what}{missing}."
         resumed = f", resuming after {self.resumed_after:,}" if self.resumed_after else ""
         return f"Packed {what} into {self.folder} in {self.seconds:.1f} s{resumed}{missing}."
 
@@ -130,8 +131,11 @@ class Verified(Part):
 
     def verdict(self) -> str:
         if self.damaged:
-            return f"{self.folder} is damaged in {len(self.damaged):,} of {self.shards:,} shards."
-        return f"{self.folder} is whole: {self.examples:,} examples, and every shard matches its checksum."
+            return (
+                f"{self.folder} is damaged in {len(self.damaged):,} of {units.counted(self.shards, 'shard')}."
+            )
+        examples = units.counted(self.examples, "example")
+        return f"{self.folder} is whole: {examples}, and every shard matches its checksum."
 
     def warning(self) -> str | None:
         return "; ".join(f"{shard.file} {shard.problem}" for shard in self.damaged) or None
@@ -163,8 +167,9 @@ def _describe_savings(savings: Savings, examples: int) -> str:
     before, after = savings.decode_seconds_before, savings.decode_seconds_after
     if before is None or after is None:
         return text
+    each_epoch = units.duration(abs(before - after) * examples)
     return (
         f"{text} Decoding and resizing one took {before * 1000:.2f} ms, and decoding it now takes "
-        f"{after * 1000:.2f} ms (a sample of {savings.sampled}): about {abs(before - after) * examples:,.1f} "
-        f"core-seconds {'saved' if before >= after else 'more'} each epoch."
+        f"{after * 1000:.2f} ms (a sample of {savings.sampled}): about {each_epoch} of CPU time "
+        f"{'saved' if before >= after else 'more'} in each epoch."
     )

@@ -76,7 +76,9 @@ class Profile(Part):
         if self.simulated:
             return self._simulated_verdict(of_input)
         if self.bottleneck not in ("input", "model", "balanced"):
-            return f"In the steps alone, a faster input could gain at most {of_input:.2f}x."
+            if of_input < LEAST_GAIN:
+                return "A faster input would not speed up the training steps."
+            return f"A faster input could make the training steps at most {of_input:.2f}x as fast."
         if self.bottleneck == "input" and of_input < LEAST_GAIN:
             return "The input is the bottleneck until its buffers and caches are full, and then keeps up."
         if self.bottleneck == "input":
@@ -95,12 +97,12 @@ class Profile(Part):
 
     def _simulated_verdict(self, gain: float) -> str:
         accelerator = f"a simulated accelerator that takes {units.duration(self.model_seconds or 0)} a step"
-        fed = f"would keep {accelerator} busy for only {1 / gain:.0%} of the time"
+        fed = f"would keep {accelerator} busy for only {_percent(1 / gain)} of the time"
         words = f"This input {f'would feed {accelerator}' if gain < LEAST_GAIN else fed}"
         if self.serial_stage:
-            return f"{words}; no number of cores would do while {self.serial_stage} runs on one."
+            return f"{words}; no number of cores is enough while {self.serial_stage} runs on only one."
         cores = units.counted(max(math.ceil(self.cores_needed or 0), 1), "core")
-        return f"{words}; it needs about {cores} for that." if self.cores_needed is not None else f"{words}."
+        return f"{words}." if self.cores_needed is None else f"{words}; to keep up, it needs about {cores}."
 
     def _hot_stage_clause(self) -> str:
         hot = max(self.stages, key=lambda stage: stage.share, default=None)
@@ -154,6 +156,10 @@ class Profile(Part):
         hot = max(range(len(rows)), key=lambda row: self.stages[row].share)
         columns = ("stage", "line", "time", "CPU", "bytes", "share", "gain without it")
         return Table("Each stage alone, for one example", columns, rows, columns[2:], (hot,))
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
 
 
 @dataclass(frozen=True)

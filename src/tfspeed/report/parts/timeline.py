@@ -23,7 +23,7 @@ _LIMITS = {
     ),
     "serial": (
         "the CPU has time to spare",
-        "Look for a serial stage or steps that are too small: `tfspeed profile` tells which.",
+        "Look for a stage that runs on one core, or for tiny steps: `tfspeed profile` tells which.",
     ),
 }
 
@@ -167,7 +167,7 @@ class WatchedCommand(Timeline):
             return self._fed_verdict()
         used = f"The command kept {self._cores()} busy for {units.duration(self.seconds)}"
         if self._gpus_in("unknown"):
-            return f"{used}; there are too few GPU readings to tell whether it starves."
+            return f"{used}; there are too few GPU readings to tell whether the GPU waits for work."
         return f"{used}, and {'gave no GPU any work' if self.gpus else 'no NVIDIA GPU was found'}."
 
     def blocks(self) -> Iterator[Block]:
@@ -193,7 +193,7 @@ def _describe_gpu(gpu: GpuUse) -> Iterator[str]:
     if gpu.median_busy_percent is not None:
         yield _describe_use([gpu])
     else:
-        yield "no work" if gpu.state == "held" else "no use was read"
+        yield "no work" if gpu.state == "held" else "the driver did not report its use"
     if gpu.peak_memory_bytes is not None and gpu.total_memory_bytes:
         yield f"{units.size(gpu.peak_memory_bytes)} of {units.size(gpu.total_memory_bytes)} at the peak"
     if gpu.mean_watts is not None:

@@ -51,7 +51,7 @@ def enter(program: Program, outputs: Iterable[KeptFolder] = ()) -> Sandbox:
     changes = None if os.environ.get("TFSPEED_OVERLAY") == "0" else overlay.enter(scratch, words)
     if changes is None:
         changes = {"/": mirror_entry.enter(scratch)}
-        advice = "this system has no overlay for it, so other programs cannot change them"
+        advice = "on this system, only Python and TensorFlow can write to that copy"
     else:
         TensorFlowFiles(None, scratch).install()
         advice = "if that is why it failed, set TFSPEED_OVERLAY=0"

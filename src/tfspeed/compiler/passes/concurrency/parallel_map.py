@@ -45,7 +45,9 @@ def parallel_map(stage: Stage, facts: Facts) -> Proposals:
     for group, part in zip(used, edit.in_parts(function.arguments, used, function.results), strict=True):
         result = replace(with_function(stage, result, part), name=stage.name if group is used[-1] else None)
         result = result if group is groups[1] else in_parallel(result)
-    yield Rewrite(result, "seeded draws are taken in turn, and the rest runs in parallel", stage.place)
+    yield Rewrite(
+        result, "the map runs in parallel, except its seeded random ops, which keep their order", stage.place
+    )
 
 
 def runs_in_parallel(stage: Map) -> bool:

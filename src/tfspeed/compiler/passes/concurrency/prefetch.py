@@ -15,7 +15,7 @@ def prefetch(stage: Stage, facts: Facts) -> Proposals:
         yield refusal
     else:
         buffered = after(stage, Kind.PREFETCH, buffer_size=tf.data.AUTOTUNE, legacy_autotune=True)
-        yield Rewrite(buffered, "elements are made ahead of the reader")
+        yield Rewrite(buffered, "the next elements are made while this one is in use")
 
 
 def is_buffered(stage: Stage) -> bool:

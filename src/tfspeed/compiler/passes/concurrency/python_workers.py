@@ -23,7 +23,9 @@ def python_workers(stage: Stage, facts: Facts) -> Proposals:
         yield refusal.at(place)
         return
     if facts.downstream[stage].skips_errors and any(loader.draws for loader in loaders):
-        yield Refusal("ignore-errors", "an error that only a worker has would drop an example unseen", place)
+        yield Refusal(
+            "ignore-errors", "with ignore_errors, a worker's failure would silently drop an example", place
+        )
         return
 
     def in_workers(op: Op) -> Op:

@@ -15,4 +15,4 @@ def read_ahead(stage: Stage, facts: Facts) -> Proposals:
     is_ahead = is_buffered(stage) or (isinstance(stage, Map) and runs_in_parallel(stage))
     if not is_ahead and not facts.why_not_ahead(stage):
         buffered = after(stage, Kind.PREFETCH, buffer_size=2)
-        yield Rewrite(buffered, "the next batch is read meanwhile", consumer.place)
+        yield Rewrite(buffered, "the next batch is read while this map works", consumer.place)

@@ -28,11 +28,14 @@ def reorder(stage: Stage, facts: Facts) -> Proposals:
         return
     if isinstance(stage, Map) and stage.parallel and any(op.type in _UNEVEN for op in stage.all_ops()):
         why = _why_not(stage, facts)
-        new, summary = stage.with_arguments(deterministic="false"), "a slow example holds up no other"
+        new, summary = (
+            stage.with_arguments(deterministic="false"),
+            "examples pass as they are ready, so a slow one holds up no other",
+        )
     elif stage.has(Trait.FLATTENS) and parallel_read.reads_slowly(stage):
         why = parallel_read.why_not_in_parallel(stage, facts) or _why_not(stage, facts)
         new = parallel_read.as_parallel_interleave(stage).with_arguments(deterministic="false")
-        summary = "files are read as they come"
+        summary = "several files are read at once, in any order"
         if new.number("cycle_length") == 1:
             # A probe makes every stage deterministic, but the verifier must know of this other order.
             new = new.with_arguments(
@@ -50,13 +53,15 @@ def _why_not(stage: Stage, facts: Facts) -> Refusal | None:
     regrouped = False  # whether the elements are by now batches of other examples than before
     for later in (stage, *facts.later_stages(stage)):
         if any(function_effect(f) & (DRAWS_IN_ORDER | OBSERVABLE) for f in later.functions.values()):
-            return Refusal("order", "seeded draws or state would meet other examples")
+            return Refusal(
+                "order", "in another order, examples would get other seeded random numbers or variable values"
+            )
         if later is not stage and not _keeps_the_examples(later, regrouped):
             return Refusal("selects", "a later stage would pick or combine other examples")
         groups = isinstance(later, Batch) or later.kind is Kind.REBATCH
         regrouped = groups or (regrouped and later.kind is not Kind.UNBATCH)
     if facts.downstream[stage].stops_early or facts.access.distributed:
-        return Refusal("selects", "the reader takes only a part of the examples, which would be another part")
+        return Refusal("selects", "only some of the examples are read, and another order would pick others")
     return None
 
 

@@ -23,7 +23,11 @@ def count_up(stage: Stage, facts: Facts) -> Proposals:
     if abs(start) <= _LARGEST_START and abs(step) <= _LARGEST_STEP:
         # The repeat is never reached. It tells the reader that the numbers have no end.
         numbers = tf.data.Dataset.range(start, _END if step > 0 else -_END, step).repeat()
-        yield Rewrite(Source(op=Kind.RANGE.op, spec=stage.spec, owner=numbers), "a range counts", stage.place)
+        yield Rewrite(
+            Source(op=Kind.RANGE.op, spec=stage.spec, owner=numbers),
+            "the counter becomes a plain range",
+            stage.place,
+        )
 
 
 def _step(function: Function) -> int | None:

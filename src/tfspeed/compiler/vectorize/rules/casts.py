@@ -32,7 +32,7 @@ def cast(call: Call) -> Result:
 
 def cast_rows(call: Call) -> Result:
     if _may_overflow(layout.first_operand(call).values, call.op.outputs[0].dtype):
-        raise unbatchable("what becomes of a float that does not fit depends on its place")
+        raise unbatchable("a float that overflows the integer type could give another value in a batch")
     return on_values(call)
 
 
