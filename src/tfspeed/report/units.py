@@ -17,5 +17,10 @@ def size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def speed(seconds_before: float, seconds_after: float) -> str:
+    times = f"{seconds_before / seconds_after:.1f}x"
+    return "about as fast as before" if times == "1.0x" else f"{times} as fast"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
