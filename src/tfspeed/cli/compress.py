@@ -27,23 +27,26 @@ def compress(
     data: Annotated[Path, option("FILE", "Held-out data: an .npz of x and y, a folder of images or a pack.")],
     output: Annotated[Path, option("OUT.tflite", "Where to write the best file.", "-o", "--output")],
     max_drop: Annotated[
-        str, option("DROP", "In the metric's unit, or as a share of the score, such as 2%.")
+        str, option("DROP", "What the score may lose: 0.01 is one point of accuracy, and 2% a share of it.")
     ] = "0.01",
     goal: Annotated[str, option("latency|size", "What to minimize.")] = "latency",
     max_size: Annotated[str | None, option("SIZE", "The largest file, such as 200kB.")] = None,
     train_data: Annotated[
-        Path | None, option("FILE", "Like --data. Also try pruning and fine-tuning.")
+        Path | None, option("FILE", "Training data, in a form like --data, for fine-tuning.")
     ] = None,
     epochs: Annotated[int, option("N", "Epochs of each fine-tuning.")] = 2,
     metric: Annotated[
         str | None,
-        option("NAME", "In place of the compiled one: a Keras metric, psnr, ssim, or one in --code."),
+        option("NAME", "Score by a Keras metric, psnr, ssim or one in --code. Default: the model's."),
     ] = None,
     higher_is_better: Annotated[
         bool | None,
-        typer.Option("--higher-is-better/--lower-is-better", help="If the metric does not tell which."),
+        typer.Option(
+            "--higher-is-better/--lower-is-better",
+            help="Which way the metric is better, if its name does not tell.",
+        ),
     ] = None,
-    batch_size: Annotated[int | None, option("N", "The batch to time. Default: 1.")] = None,
+    batch_size: Annotated[int | None, option("N", "The batch size to time. Default: 1.")] = None,
     threads: Annotated[int, option("N", "The threads to time with.")] = 1,
     io_dtype: Annotated[
         str | None, option("int8|uint8", "Integer inputs and outputs in place of float ones.")

@@ -14,19 +14,22 @@ def option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, **limits)
 
 
-Json = Annotated[Path | None, option("FILE", "Save the findings and decisions as JSON.", "--json")]
+Json = Annotated[Path | None, option("FILE", "Save the report as JSON.", "--json")]
 Report = Annotated[Path | None, option("FILE.html", "Save the report as one HTML page.", "--report")]
 Csv = Annotated[
     Path | None, option("FILE", "Save each sample of GPU, CPU, memory and disk as a row.", "--csv")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if there is a finding.")]
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="What Python runs, or a notebook (.ipynb).")]
-ScriptArguments = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="ARGS", help="Arguments for the script.")
+]
 # A flag, not an option with a value: parsing then stops at the module's name, as it does at a script's.
 IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in python -m.")]
-Budget = Annotated[float, option("SECONDS", "The longest that the search may take.", "--budget")]
+Budget = Annotated[float, option("SECONDS", "The most time to spend looking for speed-ups.", "--budget")]
 Allow = Annotated[
-    list[str] | None, option("WORD[,WORD]", f"Permit more: {', '.join(PERMISSIONS)}.", "--allow")
+    list[str] | None,
+    option("WORD[,WORD]", f"Permit changes that may alter results: {', '.join(PERMISSIONS)}.", "--allow"),
 ]
 Skip = Annotated[
     list[str] | None, option("NAME[,NAME]", f"Leave out: {', '.join(REWRITES + STEP_SETTINGS)}.", "--skip")
@@ -37,7 +40,7 @@ Cache = Annotated[
 Memory = Annotated[
     str | None,
     option(
-        "SIZE", "For all caches and buffers, such as 4GB. Default: a quarter of what is free.", "--memory"
+        "SIZE", "Memory for caches and buffers, such as 4GB. Default: a quarter of what is free.", "--memory"
     ),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress and no summary.")]

@@ -31,7 +31,8 @@ def run(
     memory: options.Memory = None,
     strict: options.Strict = False,
     price: Annotated[
-        float | None, typer.Option(metavar="PER_HOUR", help="Of this machine, to report what training cost.")
+        float | None,
+        typer.Option(metavar="PER_HOUR", help="This machine's price an hour, to report what training cost."),
     ] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,

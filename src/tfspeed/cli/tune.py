@@ -41,7 +41,8 @@ def tune(
         ),
     ] = None,
     price: Annotated[
-        float | None, typer.Option(metavar="PER_HOUR", help="Of this machine, to report the training's cost.")
+        float | None,
+        typer.Option(metavar="PER_HOUR", help="This machine's price an hour, to report what training costs."),
     ] = None,
     report_path: options.Report = None,
     json_path: options.Json = None,

@@ -67,7 +67,7 @@ def _pipeline_outcome(pipelines: Sequence[PipelineRecord]) -> str:
     main = max(rewritten, key=lambda record: (record.elements or 1) * (record.seconds_before or 0))
     which = "the pipeline" if len(pipelines) == 1 else f"the {main.use} pipeline"
     if main.seconds_before and main.seconds_after and not main.stand_in:
-        return f"{which} now runs {main.seconds_before / main.seconds_after:.1f}x as fast"
+        return f"{which} now runs {units.speed(main.seconds_before, main.seconds_after)}"
     return f"{which} was rewritten"
 
 
@@ -78,7 +78,7 @@ def headline(record: PipelineRecord) -> str:
         return f"left as written ({search})" if record.decisions or record.search_seconds else "as written"
     words = "rewritten"
     if record.seconds_before and record.seconds_after:
-        words = f"input {record.seconds_before / record.seconds_after:.1f}x as fast"
+        words = f"input {units.speed(record.seconds_before, record.seconds_after)}"
     if record.stand_in:
         words += ", not counting its Python or unknown stages"
     if (saved := record.seconds_saved) is not None and abs(saved) >= 1:

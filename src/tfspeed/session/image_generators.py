@@ -89,6 +89,6 @@ class ImageGenerators(Participant):
             self._input_time.seconds_as_written += max(maker.seconds_as_written, maker.seconds)
             self._input_time.seconds_now += maker.seconds
             kept = f"; {maker.from_memory:,} were not decoded again" if maker.from_memory else ""
-            reason = f"{counted(maker.pictures, 'picture')} were made faster, with the same bits{kept}"
+            reason = f"it made {counted(maker.pictures, 'picture')} faster, with the same pixels{kept}"
             found.append(Decision(_NAME, "kept", "faster", reason))
         return report.adding(decisions=found)

@@ -200,7 +200,7 @@ class Training(Part):
             rate = f"At {self.price_per_hour:g} an hour on {self.machine}"
             yield f"{rate}, the training costs {self.cost:.3g}{before}."
         if self.tuning_seconds is not None:
-            repaid = "nothing that it found will repay"
+            repaid = "is not repaid by anything that it found"
             if self.repaid_after_runs is not None:
                 repaid = f"is repaid after {counted(self.repaid_after_runs, 'run')}"
             yield f"The tuning took {duration(self.tuning_seconds)}, which {repaid}."
