@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.pipelines import apply, assert_rewrites, slices
+from support.pipelines import apply, assert_rewrites, compiled, slices
 
 LINES = ["1 2 3", "4", "", "5 6", "7 8 9 1", "2", "3 4"]
 LABELS = np.arange(7)
@@ -57,6 +57,19 @@ def test_the_rows_of_a_ragged_tensor_are_batched_as_they_are():
         return slices(tf.ragged.range(LABELS)).map(lambda row: row[1:] * 2).padded_batch(3)
 
     assert_rewrites("batch-map", build, "slices | batch(3) | map")
+
+
+def test_xla_gets_rows_only_once_they_are_padded_as_it_would_compile_for_each_batch():
+    def body(label):
+        row = tf.square(tf.fill([label], label) * 3) + tf.random.uniform([label], 0, 1, tf.int64)
+        return tf.abs(tf.pad(row, [[0, 8 - tf.size(row)]]) - 1)
+
+    version = compiled("batch-map fuse", slices(LABELS).map(body).batch(3), least_fused_ops=1)
+    inside = {
+        op.type for call in version.root.function.ops for f in call.bodies if f.compiled for op in f.ops
+    }
+    assert "Abs" in inside
+    assert "Square" not in inside
 
 
 def test_a_row_that_is_too_long_raises_the_same_error():
