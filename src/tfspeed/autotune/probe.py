@@ -300,7 +300,11 @@ def in_memory_source(elements: Sequence[Element], spec: object, times: int) -> S
 
 def _threads_of(root: Stage) -> int:
     """Return the size of the pool on which a pipeline's functions run."""
-    options = (stage.owner.options() for stage in walk(root) if stage.kind is Kind.OPTIONS)
+    options = (
+        stage.owner.options()
+        for stage in walk(root)
+        if stage.kind is Kind.OPTIONS and stage.owner is not None
+    )
     own = next(filter(None, (each.threading.private_threadpool_size for each in options)), 0)
     return int(own or tf.config.threading.get_inter_op_parallelism_threads() or len(allowed_cores()))
 

@@ -7,6 +7,7 @@ its last column if that is odd, in its first if that is a multiple of 16, and no
 worked out here from the stored components, with libjpeg's own integer arithmetic.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -46,24 +47,40 @@ def picture_of(contents: tf.Tensor, settings: Settings) -> Picture:
     is_halved = header.is_ycbcr & ((header.sampling == _HALF_WIDTH) | (header.sampling == _HALF_SIZE))
     is_known = is_halved | (header.sampling == _GREY) | (header.sampling == _FULL_COLOUR)
 
-    def edges() -> list[tf.Tensor]:
-        stored = {**settings, "channels": 3, "fancy_upscaling": False}
-        planes = tf.raw_ops.DecodeJpeg(contents=header.as_planes, **stored)
-        width = tf.shape(planes)[1]
-        return [
-            tf.gather(
-                planes, tf.concat([tf.range(1, width + 1, 2) % width, tf.range(0, width, _BLOCK)], 0), axis=1
-            )
-        ]
-
     def decoded() -> Picture:
         image = tf.raw_ops.DecodeJpeg(contents=contents, **settings)
         shape, differs = tf.shape(image), is_halved & (settings.get("channels") != 1)
-        [kept] = graphs.rare_branch(differs, edges, lambda: [no_picture().edges])
+        [kept] = graphs.rare_branch(
+            differs, lambda: [_edges_of(header, settings)], lambda: [no_picture().edges]
+        )
         flags = tf.cast([differs, header.sampling == _HALF_SIZE], tf.int32)
         return Picture(tf.reshape(image, [shape[0], -1]), kept, tf.concat([shape, flags], 0))
 
     return Picture(*graphs.rare_branch(header.is_whole & is_known, decoded, no_picture))
+
+
+def _edges_of(header: markers.Header, settings: Settings) -> tf.Tensor:
+    stored = {**settings, "channels": 3, "fancy_upscaling": False}
+    planes = tf.raw_ops.DecodeJpeg(contents=header.as_planes, **stored)
+    width = tf.shape(planes)[1]
+    return tf.gather(
+        planes, tf.concat([tf.range(1, width + 1, 2) % width, tf.range(0, width, _BLOCK)], 0), axis=1
+    )
+
+
+@functools.cache
+def matches_the_decoder() -> bool:
+    """Return whether this TensorFlow's libjpeg decodes windows as is assumed here. Nothing promises that."""
+    with tf.init_scope(), tf.device("/CPU:0"):
+        if not tf.executing_eagerly():
+            return False
+        file = tf.io.encode_jpeg(np.random.default_rng(0).integers(0, 256, (36, 60, 3), dtype="uint8"))
+        whole, edges = tf.io.decode_jpeg(file).numpy(), _edges_of(markers.header_of(file), {})
+        expected = whole[3:, 16:50].copy()
+        columns = _edge_columns(edges, tf.constant([3, 16, 33, 34]), tf.unstack([36, 60, 3, 1, 1]))
+        expected[:, [0, -1]] = columns.numpy().reshape(-1, 2, 3)
+        pairs = ([3, 16, 33, 34], expected), ([16, 18, 16, 31], whole[16:32, 18:49])
+        return all(np.array_equal(tf.io.decode_and_crop_jpeg(file, window), crop) for window, crop in pairs)
 
 
 def window_from(

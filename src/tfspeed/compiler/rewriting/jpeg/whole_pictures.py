@@ -29,6 +29,8 @@ def with_whole_pictures(chain: Chain, recurring: Collection[Value], cacheable: C
     """Return the chain with each of the `recurring` files decoded whole, if not all its windows recur."""
     function, placed = chain.function, dict[Op, int]()
     sure = {each for op in function.ops for each in _decodings(op, on_every_path=True)}
+    if not sure or not pixels.matches_the_decoder():
+        return chain
     pictures: dict[_Decoding, Sequence[Value]] = {}
     for op in function.ops:
         added: list[Op] = []
