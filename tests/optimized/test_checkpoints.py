@@ -281,3 +281,18 @@ def test_a_saved_model_gets_the_dataset_as_written(cached, holds_the_fast_one, t
     tf.saved_model.save(module, str(tmp_path / "model"))
     assert b"PyFunc" not in (tmp_path / "model" / "saved_model.pb").read_bytes()
     assert tf.saved_model.load(str(tmp_path / "model")).total() == 15
+
+
+@pytest.mark.parametrize("other_is_older", [False, True])
+def test_a_takeover_keeps_the_orders_that_another_iterator_of_a_repeated_shuffle_left(other_is_older):
+    def script(dataset):
+        older = iter(dataset) if other_is_older else None
+        iterator = iter(dataset)
+        first = read(iterator, 2)
+        others = read(older or iter(dataset), 7)
+        later = read(iterator, 1) + read(iter(dataset), 0) + read(iterator, 4)
+        tf.train.Checkpoint(iterator=iterator)
+        return first, others, later, read(iterator, 6)
+
+    expected, got = both(lambda: never_ahead(numbers(9).shuffle(9, seed=1)), script)
+    assert got == expected
