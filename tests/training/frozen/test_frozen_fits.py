@@ -24,7 +24,9 @@ from support.transfer import (
 import tfspeed
 from tfspeed.compiler.analysis.target import TargetMachine
 from tfspeed.internals.keras import step_traces
-from tfspeed.training.frozen.on_tensorflow import sources
+from tfspeed.optimized import seed_uses
+from tfspeed.training.frozen.on_tensorflow import sources, steps
+from tfspeed.training.frozen.store import FeatureStore
 
 Dataset = tf.data.Dataset
 WHOLE = X[:8], Y[:8]  # with no short batch, which would take a second trace
@@ -45,7 +47,13 @@ def made(monkeypatch):
     return counts
 
 
-def test_each_outcome_of_a_flip_is_kept_and_short_batches_and_validation_share_the_work():
+def test_each_outcome_of_a_flip_is_kept_and_short_batches_and_validation_share_the_work(monkeypatch):
+    # On an accelerator, and where runs must repeat exactly, all is padded to one size.
+    sizes, run = set(), steps._TracedPart.run
+    monkeypatch.setattr(steps, "_is_accelerated", lambda: True)
+    monkeypatch.setattr(steps.outlines, "must_repeat_exactly", lambda: True)
+    monkeypatch.setattr(steps._TracedPart, "run", lambda *given: sizes.add(len(given[2][0])) or run(*given))
+
     def job():
         model = classifier(layers.RandomFlip("horizontal"), metrics=["accuracy"])
         return fit(model, epochs=6, validation_data=(X[:6] + 1, Y[:6]), class_weight={0: 1.0, 1: 2.0})
@@ -53,7 +61,7 @@ def test_each_outcome_of_a_flip_is_kept_and_short_batches_and_validation_share_t
     [decision] = compared(job)
     training, validation = runs(decision)
     assert COUNT < training <= 2 * COUNT
-    assert (decision.outcome, validation) == ("kept", 6)
+    assert (decision.outcome, validation, sizes) == ("kept", 6, {BATCH})
 
 
 def test_rich_augmentation_leaves_validation_to_serve_and_says_so():
@@ -71,7 +79,8 @@ def test_files_are_decoded_once_for_each_flip_and_again_when_one_changes(tmp_pat
 
     def job():
         names = write_images(tmp_path)
-        dataset = Dataset.from_tensor_slices((names, Y)).map(load).shuffle(5)
+        dataset = Dataset.from_tensor_slices(([name[1:] for name in names], Y))
+        dataset = dataset.map(lambda name, label: ("/" + name, label)).map(load).shuffle(5)
         dataset = dataset.map(lambda x, y: (tf.image.random_flip_left_right(x), y)).batch(5)
         rewrite = LambdaCallback(on_epoch_begin=lambda n, _: n == 4 and tf.io.gfile.copy(*names[:2], True))
         return fit(classifier(), dataset, epochs=7, callbacks=[rewrite]), [y for _, y in dataset]
@@ -87,7 +96,10 @@ def test_the_maps_behind_a_folder_s_batches_are_deferred_too(tmp_path, made):
     def job():
         dataset = keras.utils.image_dataset_from_directory(tmp_path, image_size=(4, 4), batch_size=5)
         dataset = dataset.map(lambda x, y: (x[..., ::-1] * 0.5, y))
-        return fit(classifier(steps_per_execution=2), dataset, class_weight={0: 1.0, 1: 2.0})
+        uses = seed_uses.SeedUses(seeds := seed_uses.seeds_of(dataset))
+        numbers = fit(classifier(steps_per_execution=2), dataset, class_weight={0: 1.0, 1: 2.0})
+        assert bool(uses.uses_by_others(seeds)) == bool(made)  # Other readers of the shuffle are told.
+        return numbers
 
     assert runs(*compared(job)) == [sum(made)] == [COUNT]
 
@@ -111,6 +123,26 @@ def test_an_endless_iterator_goes_on_when_a_callback_unfreezes_and_compiles(tmp_
     assert decision.reason.endswith("10 of 24 examples, and then in every step: the script has unfrozen them")
 
 
+@pytest.mark.parametrize("end", [Dataset.repeat, Dataset.cache])
+def test_short_epochs_wait_for_the_data_to_come_round(end):
+    def job():
+        dataset = Dataset.range(28).map(lambda n: (X[0] + tf.cast(n, tf.float32), n % 2)).batch(2)
+        return fit(classifier(), end(dataset), steps_per_epoch=2, epochs=9)
+
+    [decision] = compared(job)
+    assert "ran for 28 of 36 examples, with" in decision.reason
+
+
+def test_trainings_in_two_threads_may_add_the_same_examples():
+    store = FeatureStore()
+    for keys in (b"ab", b"bc", b"de"):
+        store.add([bytes([key]) for key in keys], [np.array(list(keys))], budget=None, since=0)
+    held = store.read()
+    assert {key: held.columns[0][slot] for key, slot in held.slots.items()} == {
+        bytes([k]): k for k in b"abcde"
+    }
+
+
 def test_a_bad_file_raises_the_error_of_the_script(tmp_path):
     names = write_images(tmp_path)
     tf.io.write_file(names[-1], "no picture")
@@ -125,11 +157,11 @@ def test_a_bad_file_raises_the_error_of_the_script(tmp_path):
 
 def test_a_weight_that_is_changed_in_mid_epoch_is_noticed_even_behind_the_back_of_keras():
     def job():
-        model, steps = classifier(base=(base := backbone())), iter(range(99))
+        model, numbers = classifier(base=(base := backbone())), iter(range(99))
         kernel = base.weights[0].value
 
         def double(batch, logs):
-            if next(steps) == 2:
+            if next(numbers) == 2:
                 kernel.assign_add(kernel)
 
         change = LambdaCallback(on_train_batch_end=double)
@@ -230,7 +262,8 @@ def test_a_step_of_xla_gets_the_same_draws():
     assert COUNT < runs(decision)[0] <= 2 * COUNT
 
 
-def test_nothing_is_kept_for_one_epoch_where_it_would_not_pay_or_without_room():
+def test_nothing_is_kept_for_one_epoch_where_it_would_not_pay_or_without_room(monkeypatch):
+    monkeypatch.delattr(steps, "traced_anew")  # Nor is any part of the step traced again.
     model, codes = compiled(keras.Sequential([backbone(), layers.Dense(2, "softmax")])), []
     for epochs, memory in ((1, None), (2, None), (2, 100)):
         with tfspeed.enable(quiet=True, memory=memory) as session:

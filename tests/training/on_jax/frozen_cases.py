@@ -79,3 +79,16 @@ def test_a_fit_on_files_keeps_its_order_and_its_flips_and_notices_new_weights(tm
         return fit(model, dataset, epochs=6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=halve)])
 
     assert 2 * COUNT < runs(*compared(job))[0] <= 3 * COUNT
+
+
+def test_a_test_step_is_cut_anew_when_other_layers_are_frozen_without_a_compile():
+    def job():
+        layers = [keras.layers.Dense(width) for width in (3, 5, 2)]
+        layers[0].trainable = False
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        model.compile(loss="mse")
+        losses = [model.evaluate(W, W[:, :2], verbose=0) for _ in range(4)]
+        layers[0].trainable, layers[1].trainable = True, False
+        return losses, model.evaluate(W, W[:, :2], verbose=0)
+
+    assert compared(job)

@@ -55,8 +55,10 @@ class KerasReader:
         return self.reader._current_iterator if self.reader.steps_per_epoch else None
 
     @property
-    def counts_steps(self) -> bool:
-        return bool(self.reader.steps_per_epoch)
+    def epochs_in_the_data(self) -> float | None:
+        """For how many epochs the data lasts, or None if that is not known."""
+        steps, batches = self.reader.steps_per_epoch, self.reader._num_batches
+        return batches and batches / steps if steps else 1
 
     def reading(self, start: Callable[[], Iterator[Any] | None]) -> contextlib.AbstractContextManager[None]:
         """Have each new iterator come from `start`, unless that returns None."""

@@ -4,7 +4,7 @@ import abc
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,18 +16,25 @@ _SMALL_BATCH_SHARE = 4
 SINGLE_EXAMPLES = Refusal("single-examples", "in batches of one, the axis of the examples cannot be told")
 
 
+class _Weights(NamedTuple):
+    """Holds what one look at the weights has found. It is replaced whole, since threads may share a part."""
+
+    arrays: Sequence[Any]  # held, so that no other array can get the same address
+    addresses: list[int]
+    digests: list[bytes]
+    work: bytes
+
+
 class FrozenPart(abc.ABC):
     """Works out features for any number of examples, and tells when its weights have changed.
 
     Training, validation and a short last batch share one, so the frozen layers are compiled once.
     """
 
-    def __init__(self, name: str, is_compiled: bool) -> None:
-        self._name, self._is_compiled = name, is_compiled
-        self._weights: Sequence[Any] = ()  # held, so that no other array can get the same address
-        self._addresses: list[int] = []
-        self._digests: list[bytes] = []
-        self._work = b""
+    def __init__(self, name: str, most_sizes: int | None) -> None:
+        """Where each size of batch is compiled or tuned anew, examples are padded to one of `most_sizes`."""
+        self._name, self._most_sizes = name, most_sizes
+        self._seen = _Weights((), [], [], b"")
         self._full_rows, self._first_seconds, self._wasted_rows = 0, 0.0, 0
         self.seconds = 0.0  # for each example, as measured
 
@@ -44,26 +51,26 @@ class FrozenPart(abc.ABC):
 
     def work(self, given: Sequence[Any]) -> bytes:
         """Return a name for the ops and for the present numbers in their weights."""
-        weights = self.weights(given)
+        seen, weights = self._seen, self.weights(given)
         addresses = list(map(self.address, weights))
-        if addresses != self._addresses or not self._work:
-            known = dict(zip(enumerate(self._addresses), self._digests, strict=True))
-            self._digests = [
+        if addresses != seen.addresses or not seen.work:
+            known = dict(zip(enumerate(seen.addresses), seen.digests, strict=True))
+            digests = [
                 known.get(place) or digest(bytes_in(array))
                 for place, array in zip(enumerate(addresses), weights, strict=True)
             ]
-            self._weights, self._addresses = weights, addresses
-            self._work = digest(self._name.encode(), *self._digests)
-        return self._work
+            seen = self._seen = _Weights(weights, addresses, digests, digest(self._name.encode(), *digests))
+        return seen.work
 
     def features(self, given: Sequence[Any], entries: Sequence[Any], usual_rows: int) -> list[np.ndarray]:
         """Return the features of the examples, of which there are at most `usual_rows`."""
         rows = len(entries[0])
-        if not self._is_compiled:
+        if self._most_sizes is None:
             return self._timed(given, entries)
-        # XLA compiles for each size. A second one is used once the padding has cost as much as that does.
+        # A second size is used once the padding has cost as much as the first did.
         size = self._full_rows = self._full_rows or usual_rows
-        if 2 * rows <= size and self._wasted_rows * self.seconds > self._first_seconds:
+        is_wasteful = 2 * rows <= size and self._wasted_rows * self.seconds > self._first_seconds
+        if is_wasteful and self._most_sizes > 1:
             size = max(size // _SMALL_BATCH_SHARE, 1)
         self._wasted_rows += -rows % size
         if rows == size:
@@ -96,6 +103,10 @@ class CutStep(abc.ABC):
 
     def weights_in(self, state: Any) -> Sequence[Any]:
         return ()
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Do what is left to do before the first step. A cut that does not pay is spared this."""
 
     @abc.abstractmethod
     def prelude(self, state: Any, parts: Sequence[Any], rows: int) -> Sequence[Any]:

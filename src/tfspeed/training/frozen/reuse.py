@@ -26,8 +26,8 @@ _SHARE_OF_BUDGET, _UNKNOWN_BATCHES = 0.8, 300
 # What a cut step takes longer than Keras's steps in groups, and how many times that must be repaid.
 _STEP_SECONDS, _LEAST_GAIN = 5e-4, 2
 _LEAST_SHARE_REUSED = 0.1
-# An epoch that is a counted number of steps may be only a part of the data.
-_EPOCHS_IN_VAIN, _COUNTED_EPOCHS_IN_VAIN = 2, 5
+_READINGS_IN_VAIN = 2  # of all the data, of which an epoch with `steps_per_epoch` may be only a part
+_EPOCHS_IN_UNKNOWN_DATA = 2.5
 _MOST_WEIGHT_CHANGES = 8  # in an epoch
 _MOST_PARTS = 2
 _FAILED = Refusal("failed", "tfspeed failed at it")
@@ -74,8 +74,11 @@ class FeatureReuse:
         if may_trace and self._steps is not None and not self._cuts:
             with self._planning():
                 self._plan_ahead(self._steps)
-        is_continued = isinstance(self.reader.continued_iterator, LightIterator)
-        self.takes_steps = self._steps is not None or is_continued
+        self.takes_steps = self._steps is not None or self._goes_on_light
+
+    @property
+    def _goes_on_light(self) -> bool:
+        return isinstance(self.reader.continued_iterator, LightIterator)
 
     def follow(self, function: Any) -> None:
         """Note the function that Keras would call for the next step."""
@@ -184,6 +187,7 @@ class FeatureReuse:
         unmade = [at for at in cut.entries if at is not None and at not in cut.needed]
         source = survey.light_source(sorted(parts[at].position for at in unmade)) if unmade else None
         self._require_gain(steps, cut, parts, unmade if source else (), source.seconds if source else 0)
+        cut.prepare()
         self._cuts[form], self._source = cut, source
 
     def _cut_for(self, steps: CuttableSteps, state: Any, batch: Any, parts: Sequence[Any]) -> CutStep | None:
@@ -197,6 +201,7 @@ class FeatureReuse:
             self._require_gain(steps, cut, parts, (), 0)
         if len({cut.frozen, *(each.frozen for each in self._cuts.values() if each)}) > _MOST_PARTS:
             raise Refusal("varying-shapes", "the examples differ in shape from one batch to the next")
+        cut.prepare()
         return cut
 
     def _room_for(self, parts: Sequence[Any]) -> float:
@@ -223,5 +228,9 @@ class FeatureReuse:
         self._at_start, changes = (counts.asked, counts.reused), self.look_up.weight_changes
         self.look_up.weight_changes = 0
         self._epochs_in_vain = self._epochs_in_vain + 1 if reused < _LEAST_SHARE_REUSED * asked else 0
-        if self._epochs_in_vain >= (_COUNTED_EPOCHS_IN_VAIN if self.reader.counts_steps else _EPOCHS_IN_VAIN):
+        epochs = max(self.reader.epochs_in_the_data or _EPOCHS_IN_UNKNOWN_DATA, 1)
+        if self._epochs_in_vain < _READINGS_IN_VAIN * epochs:
+            return
+        # An iterator that goes on cannot be exchanged for the script's, and its examples may yet come again.
+        if changes or not self._goes_on_light:
             self._give_up(_WEIGHTS_CHANGE if changes else _NOTHING_RECURS)

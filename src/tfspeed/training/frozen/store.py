@@ -54,10 +54,11 @@ class FeatureStore:
                 wanted = min(max(int((used + len(keys)) * _GROWTH), _LEAST_BYTES // row_bytes), most)
                 granted = memory.take(self, wanted * row_bytes, budget, since, from_unread=False)
                 features.room = max(granted // row_bytes, used)
-            count = min(len(keys), features.room - used)
+            # A training in another thread may have added some of them since they were looked for.
+            new = [row for row, key in enumerate(keys) if key not in features.slots][: features.room - used]
             for column, part in zip(features.columns, made, strict=True):
-                column[used : used + count] = part[:count]
-            features.slots.update(zip(keys[:count], range(used, used + count), strict=True))
+                column[used : used + len(new)] = part[new]
+            features.slots.update({keys[row]: slot for slot, row in enumerate(new, used)})
 
     def was_read(self) -> bool:
         was_read, self._was_read = self._was_read, False
@@ -70,11 +71,12 @@ class FeatureStore:
 
 def store_for(work: bytes) -> FeatureStore:
     """Return the store of this work. The last few outlive their models, for the next trial of a sweep."""
-    store = _held[work] = _by_work.setdefault(work, FeatureStore())
-    _held.move_to_end(work)
-    while len(_held) > _MOST_HELD:
-        _held.popitem(last=False)
-    return store
+    with memory.lock:
+        store = _held[work] = _by_work.setdefault(work, FeatureStore())
+        _held.move_to_end(work)
+        while len(_held) > _MOST_HELD:
+            _held.popitem(last=False)
+        return store
 
 
 def forget() -> None:

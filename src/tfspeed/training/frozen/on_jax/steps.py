@@ -21,10 +21,12 @@ from tfspeed.training.frozen.on_jax.equations import JaxOps, JaxprReader, Operan
 from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart, cut_once, tracing
 from tfspeed.training.frozen.rows import Dependence, Node, RowRule, analyse_rows, needed_for
 
+_shape_of = operator.attrgetter("shape")
+
 
 class _JittedPart(FrozenPart):
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        super().__init__(name, is_compiled=True)
+        super().__init__(name, most_sizes=2)
         self._function = jax.jit(function)
 
     def weights(self, given: Sequence[Any]) -> Sequence[Any]:
@@ -80,6 +82,9 @@ class _JittedStep(CutStep):
     passed_on: Sequence[int | None]
     structure: Any  # of the logs and the next state
 
+    def prepare(self) -> None:
+        pass
+
     def weights_in(self, state: Any) -> Sequence[Any]:
         arrays = jax.tree.leaves(state)
         return [arrays[position] for position in self.weights]
@@ -129,7 +134,7 @@ class JittedSteps:
         parts, structure = jax.tree.flatten(batch)
         shapes = ((np.shape(part), _canonical(getattr(part, "dtype", "float32"))) for part in parts)
         # To unfreeze a layer moves its weights within the state, and JAX then traces the step anew.
-        return parts, (structure, *shapes, *map(len, state))
+        return parts, (structure, *shapes, *(tuple(map(_shape_of, arrays)) for arrays in state))
 
     def as_written(self, state: Any, batch: Any) -> Any:
         return self._jitted(state, batch)

@@ -129,13 +129,13 @@ class _MapCut:
                 of_data.update(op.outputs)
             is_drawn = not reads_data and not all(value.given for value in op.inputs) and bool(op.outputs)
             staying += [op] * (is_drawn or not _can_be_deferred(op))
-        # A file's name is how its contents are watched.
-        names = [op.inputs[0] for op in ops if op.type == "ReadFile"]
-        others = [value for position, value in enumerate(function.results) if position not in wanted]
-        chosen = edit.ancestry(ops, staying, [*others, *names])
+        # A file's name is how its contents are watched, so no work on it is deferred, in any map.
+        stays = [op.inputs[0] for op in ops if op.type == "ReadFile"]
+        stays += [value for position, value in enumerate(function.results) if position not in wanted]
+        chosen = edit.ancestry(ops, staying, stays)
         head, tail = [op for op in ops if op in chosen], [op for op in ops if op not in chosen]
         results = [function.results[position] for position in wanted]
-        read, held = edit.needed_from_outside(tail, results), edit.needed_from_outside(head, others)
+        read, held = edit.needed_from_outside(tail, results), edit.needed_from_outside(head, stays)
         passed = [at for at, value in enumerate(function.arguments) if value in read and value not in held]
         arguments = [function.arguments[position] for position in passed]
         carried = [value for value in read if value not in arguments]

@@ -23,6 +23,7 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import flat_calls, graphs
 from tfspeed.internals.keras import keras_models, readers
 from tfspeed.machine import cpu
+from tfspeed.optimized.seed_uses import SeedUses, seeds_of
 from tfspeed.refusal import Refusal
 from tfspeed.runtime.cache import files
 from tfspeed.training.frozen.batches import (
@@ -75,7 +76,7 @@ class PipelineSurvey:
             light = lower_checked(deferral.light, self._lifted, Allocator())
         except Refusal:
             return None
-        return _DeferredMaps(light, deferral, self._reader.spec, wanted)
+        return _DeferredMaps(self._reader.dataset, light, deferral, wanted)
 
 
 def _bytes_in(values: Sequence[Value]) -> int:
@@ -149,9 +150,13 @@ class _GatheredArrays:
 class _DeferredMaps:
     """Reads a light pipeline. An example is named by the work, its keys and the contents of its files."""
 
-    def __init__(self, light: tf.data.Dataset, deferral: Deferral, spec: Any, wanted: Sequence[int]) -> None:
+    def __init__(
+        self, written: tf.data.Dataset, light: tf.data.Dataset, deferral: Deferral, wanted: Sequence[int]
+    ) -> None:
         self._light = datasets.with_spec(light, tuple(datasets.flat_specs(light.element_spec)))
-        self._deferral, self._wanted, self._element = deferral, wanted, _Element(spec)
+        self._deferral, self._wanted, self._element = deferral, wanted, _Element(written.element_spec)
+        # No other iterator that shares these seeds can be read again to change over to a faster form.
+        self._seed_uses = SeedUses(seeds_of(written))
         functions = filter(None, (deferral.work, deferral.finish))
         work = " ".join(identity(function) or str(uuid.uuid4()) for function in functions)
         self._names = {position: digest(f"{work} {at}".encode()) for at, position in enumerate(wanted)}
@@ -162,9 +167,11 @@ class _DeferredMaps:
         self.seconds -= _bytes_in(deferral.work.arguments) / hashed_bytes_a_second()
 
     def batches(self) -> Iterator[LightBatch]:
+        self._seed_uses.note_use()
         return map(self._batch, datasets.iterator(self._light))
 
     def _batch(self, light: Sequence[tf.Tensor]) -> Any:
+        self._seed_uses.note_use()
         keys = [np.asarray(light[position]) for position in self._deferral.keys]
         read: dict[bytes, bytes] = {}  # the files of this batch, so that the bytes that are named are decoded
 

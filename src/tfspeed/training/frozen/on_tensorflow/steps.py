@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ from tfspeed.adapters.train_function import StepKind
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.read import read
+from tfspeed.internals.data import outlines
 from tfspeed.internals.graph import flat_calls, graphs
 from tfspeed.internals.keras import early_build, frozen_weights, step_traces
 from tfspeed.refusal import Refusal
@@ -35,13 +37,24 @@ from tfspeed.training.step.single_step import KerasStep, without_optionals
 _parts: weakref.WeakValueDictionary[Hashable, "_TracedPart"] = weakref.WeakValueDictionary()
 
 
+def _is_accelerated() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 class _TracedPart(FrozenPart):
     def __init__(
         self, name: str, function: Function, variables: Sequence[tf.Variable], is_compiled: bool
     ) -> None:
-        # Keras compiles a grouped convolution in any step.
-        super().__init__(name, is_compiled or any(b.compiled for op in function.all_ops() for b in op.bodies))
-        self._trace, self._variables = traced_anew(function, is_compiled), variables
+        # Keras compiles a grouped convolution in any step, and cuDNN tunes each one for each size.
+        uses_xla = is_compiled or any(body.compiled for op in function.all_ops() for body in op.bodies)
+        # A clock decides when a second size is used, and its kernels may round in another way.
+        sizes = 1 if outlines.must_repeat_exactly() else 2
+        super().__init__(name, sizes if uses_xla or _is_accelerated() else None)
+        self._function, self._is_compiled, self._variables = function, is_compiled, variables
+
+    @cached_property
+    def trace(self) -> Any:
+        return traced_anew(self._function, self._is_compiled)
 
     def weights(self, given: Sequence[Any]) -> Sequence[Any]:
         return flat_calls.values_of(self._variables)
@@ -51,25 +64,41 @@ class _TracedPart(FrozenPart):
         return flat_calls.address_of(array)
 
     def run(self, given: Sequence[Any], entries: Sequence[Any]) -> Sequence[Any]:
-        return flat_calls.call(self._trace, entries)
+        return flat_calls.call(self.trace, entries)
+
+
+@dataclass(eq=False)
+class _CopiedOps:
+    """Runs some of a step's ops on a vector as long as the batch, and on the parts at `positions`."""
+
+    function: Function
+    positions: Sequence[int]
+    is_compiled: bool
+
+    @cached_property
+    def trace(self) -> Any:
+        return traced_anew(self.function, self.is_compiled)
+
+    def __call__(self, parts: Sequence[Any], rows: int, *more: Any) -> Any:
+        taken = (parts[at] for at in self.positions)
+        return flat_calls.call(self.trace, [np.zeros(rows, np.float32), *taken, *more])
 
 
 @dataclass(eq=False, kw_only=True)
 class _TracedStep(CutStep):
-    # Each trace comes with the parts of the batch that it takes, after a vector as long as the batch.
-    of_prelude: tuple[Any, Sequence[int]] | None
-    of_rest: tuple[Any, Sequence[int]]
+    frozen: _TracedPart
+    of_prelude: _CopiedOps | None
+    of_rest: _CopiedOps
     logs: Any  # nested as Keras's are
 
+    def prepare(self) -> None:
+        _ = [part.trace for part in (self.frozen, self.of_prelude, self.of_rest) if part is not None]
+
     def prelude(self, state: Any, parts: Sequence[Any], rows: int) -> Sequence[Any]:
-        return () if self.of_prelude is None else _called(*self.of_prelude, parts, rows)
+        return () if self.of_prelude is None else self.of_prelude(parts, rows)
 
     def rest(self, state: Any, parts: Sequence[Any], features: Sequence[np.ndarray]) -> Any:
-        return tf.nest.pack_sequence_as(self.logs, _called(*self.of_rest, parts, len(features[0]), *features))
-
-
-def _called(trace: Any, positions: Sequence[int], parts: Sequence[Any], rows: int, *more: Any) -> Any:
-    return flat_calls.call(trace, [np.zeros(rows, np.float32), *(parts[at] for at in positions), *more])
+        return tf.nest.pack_sequence_as(self.logs, self.of_rest(parts, len(features[0]), *features))
 
 
 class TracedSteps:
@@ -83,7 +112,7 @@ class TracedSteps:
         self._model, self._kind, self.reads_per_call = model, kind, model.steps_per_execution
         self._step = KerasStep(function, spec, self.reads_per_call)
         self._cuts: dict[Any, CutStep | Refusal] = step_traces.side_table(function, CutStep, {})
-        self.is_accelerated = bool(tf.config.get_visible_devices("GPU"))
+        self.is_accelerated = _is_accelerated()
         self.meet_end_of_input = self._step.meet_end_of_input
 
     def state(self) -> None:
@@ -149,21 +178,19 @@ class TracedSteps:
         is_compiled = graphs.from_concrete(trace).compiled
         known = {value: ops.span(value) for value in cut.of_known_shape(batch)}
 
-        def traced(
-            nodes: Sequence[Node], more: Sequence[Value], results: Sequence[Value]
-        ) -> tuple[Any, list[int]]:
+        def copied(nodes: Sequence[Node], more: Sequence[Value], results: Sequence[Value]) -> _CopiedOps:
             part = _part_of_step(nodes, known, static_rows, more, results)
             taken = part.arguments[1 : len(part.arguments) - len(more)]
-            return traced_anew(part, is_compiled), [batch[value] for value in taken]
+            return _CopiedOps(part, [batch[value] for value in taken], is_compiled)
 
         ahead = [value for value in entries if value not in batch]
-        prelude = traced(cut.prelude(batch), [], ahead) if ahead else None
-        rest = traced(cut.rest(batch, function.results), kept, function.results)
+        prelude = copied(cut.prelude(batch), [], ahead) if ahead else None
+        rest = copied(cut.rest(batch, function.results), kept, function.results)
         body = ops.rewritten(analysis, cut.row_ops, entries, entries, kept)
         return _TracedStep(
             frozen=_shared_part(body, frozen, is_compiled),
             entries=[batch.get(value) for value in entries],
-            needed=frozenset((*rest[1], *(prelude[1] if prelude else ()))),
+            needed=frozenset((*rest.positions, *(prelude.positions if prelude else ()))),
             entry_bytes=[ops.row_bytes(value) or 0 for value in entries],
             seconds=cut.seconds,
             refusal=cut.refusal,
@@ -228,7 +255,7 @@ def _shape_of(query: Op, vector: Value, span: int) -> list[Op]:
     return [*ops, edit.identity(result, answer)]
 
 
-def _shared_part(body: Function, frozen: dict[int, tf.Variable], is_compiled: bool) -> FrozenPart:
+def _shared_part(body: Function, frozen: dict[int, tf.Variable], is_compiled: bool) -> _TracedPart:
     """Return the part that runs `body`, which another trace of the same layers may have made already."""
     numbers: dict[int, Value] = {}
 
