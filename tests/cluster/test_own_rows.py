@@ -72,7 +72,10 @@ def with_seeded_draws(folder):
 
 
 def with_layers(folder):
-    flip, later = layers.RandomFlip(seed=1), [layers.RandomRotation(0.1, seed=2), layers.RandomFlip(seed=3)]
+    flip, later = (
+        layers.RandomFlip(seed=1),
+        [layers.RandomRotation(0.1, seed=2), layers.RandomContrast(0.2, seed=3)],
+    )
     loaded = keras.utils.image_dataset_from_directory(
         folder, image_size=(8, 8), batch_size=None, seed=1, verbose=False
     )
@@ -91,7 +94,8 @@ def records(folder):
         return pictures.map(as_written(lambda data: tf.image.resize(tf.io.decode_png(data, 3), (8, 8))))
 
     parts = Dataset.list_files(str(folder / "part*"), seed=1).interleave(as_written(read), 2)
-    return parts.shuffle(9, seed=2).repeat().batch(7, drop_remainder=True)
+    seeded = Dataset.zip(parts, Dataset.random(seed=1).batch(2)).shuffle(9, seed=2)
+    return seeded.map(tf.image.stateless_random_flip_up_down).repeat().batch(7, drop_remainder=True)
 
 
 def team_of(size):
@@ -149,13 +153,13 @@ def assert_same(got, expected):
         tf.nest.assert_same_structure(ours, theirs)
         for part, reference in zip(tf.nest.flatten(ours), tf.nest.flatten(theirs), strict=True):
             assert (part.dtype, part.shape) == (reference.dtype, reference.shape)
-            np.testing.assert_allclose(part, reference, rtol=1e-5, atol=1e-5)
+            np.testing.assert_allclose(part, reference, rtol=1e-5, atol=1e-4)
 
 
 def epochs_of(source, _=None):
     found = []
     for _ in range(2):
-        found += source
+        found += itertools.islice(source, 99)  # A worker that gets its rows from the chief sees no end.
         iter(source)  # Keras makes one that it never reads.
     return found
 
@@ -256,7 +260,11 @@ def test_workers_whose_maps_hold_other_values_read_nothing(folder):
 def test_arrays_that_a_rewrite_has_moved_into_a_map_are_compared_too():
     def build(last):
         rows = slices(np.append(noise(ROWS), last).astype("float32"), np.arange(ROWS + 1) % 3)
-        return rows.filter(as_written(lambda x, y: y > 0)).map(as_written(lambda x, y: tf.eye(2) @ (x * tf.eye(2)))).batch(4)
+        return (
+            rows.filter(as_written(lambda x, y: y > 0))
+            .map(as_written(lambda x, y: tf.eye(2) @ (x * tf.eye(2))))
+            .batch(4)
+        )
 
     inputs = [build(0), build(1)]
     fast = apply("fold-filter", inputs[0], verify=False)
@@ -290,6 +298,7 @@ def mixed(images, labels):
         (lambda rows: rows.batch(4).map(as_written(mixed)), "not-divisible"),
         (lambda rows: rows.batch(4).map(lambda x, y: x - tf.reduce_mean(x)), "not-divisible"),
         (lambda rows: rows.filter(lambda x, y: x[0, 0, 0] > 9).batch(4), "not-divisible"),
+        (lambda rows: rows.batch(4).map(lambda x, y: tf.floor(tf.reduce_mean(x, 1))), "rounding"),
         (lambda rows: rows.ignore_errors().batch(4), "not-divisible"),
         (lambda rows: rows.padded_batch(4), "not-divisible"),
         (lambda rows: rows.map(lambda x, y: tf.random.shuffle(x, seed=1)).batch(4), "seeded"),

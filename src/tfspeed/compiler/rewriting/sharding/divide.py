@@ -34,11 +34,11 @@ from tfspeed.compiler.ir import (
 from tfspeed.compiler.ir.effects import OBSERVABLE
 from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import in_series, label, mapped, stacked_spec
+from tfspeed.compiler.ir.stages import ENDLESS, in_series, label, mapped, stacked_spec
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.chain import Chain
 from tfspeed.compiler.rewriting.sharding import draws
-from tfspeed.compiler.rewriting.sharding.rows import of_some_rows
+from tfspeed.compiler.rewriting.sharding.rows import of_some_rows, stays_small
 from tfspeed.compiler.rewriting.zips import with_maps_after
 from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.internals.data import datasets
@@ -94,7 +94,8 @@ def divide(facts: Facts, job: Circumstances) -> Division:
         chain, raced = _chain_with_free_draws(earlier, facts, batches, job)
         names = _names_of_files(chain.function, raced) if job.checks_files else []
         head, on_example = _with_early_ops(chain, chain.function.arguments, raced, names)
-        if not all(value.static and value.dtype != tf.variant for value in on_example.arguments):
+        steady = dict(zip(chain.function.arguments, _of_one_shape(chain.source), strict=True))
+        if not all(steady.get(v, v.static) and v.dtype != tf.variant for v in on_example.arguments):
             raise Refusal(
                 "varying-shape", "its examples differ in shape before the work on them", chain.place
             )
@@ -154,6 +155,16 @@ def _require_light(stage: Stage, is_cached: bool = False) -> None:
         raise Refusal("not-divisible", reason, place_of_op(heavy) or stage.place)
     for source in stage.inputs:
         _require_light(source, is_cached or stage.has(Trait.CACHES))
+
+
+def _of_one_shape(stage: Stage) -> list[bool]:
+    """Return for each part of the stage's elements whether it has the same shape in all of them."""
+    if stage.kind is Kind.ZIP or (stage.has(Trait.PASSABLE) and stage.inputs):
+        return [part for source in stage.inputs for part in _of_one_shape(source)]
+    # Stateless seeds often come as batches of two, from a counter that never ends.
+    if stage.kind is Kind.BATCH and stage.inputs and stage.source.length == ENDLESS:
+        return _of_one_shape(stage.source)
+    return [bool(part.shape.is_fully_defined()) for part in datasets.flat_specs(stage.spec)]
 
 
 def _maps_before(stage: Stage, facts: Facts) -> tuple[Stage, list[Stage]]:
@@ -262,7 +273,8 @@ def _with_early_ops(
         raise Refusal("seeded", reason, place_of_op(stuck[0]) or chain.place)
     ordered = [op for op in function.ops if draws.draws_in_order(op) and op not in raced]
     early = draws.needed_for(function, ordered, names)
-    rest = tuple(op for op in function.ops if op not in set(early))
+    is_early = set(early)
+    rest = tuple(op for op in function.ops if op not in is_early)
     needed = {*edit.needed_from_outside(rest, function.results), *names}
     # In an order that does not depend on how the other ops are written.
     made = [value for op in early for value in op.outputs if value in needed]
@@ -326,7 +338,7 @@ def _require_steady_rounding(chain: Chain, function: Function, facts: Facts) -> 
     tolerances = facts.precision.of(chain.function, chain.source, facts.root)
     unchanged = set(function.ops)
     for op in (op for op in chain.function.ops if op not in unchanged):
-        if not same_in_a_batch(op, tolerances.ranges) and not all(tolerances[v].at(1) for v in op.outputs):
+        if not same_in_a_batch(op, tolerances.ranges) and not stays_small(op, chain.function):
             reason = f"its {op.type} could round otherwise on fewer rows, and what follows may enlarge that"
             raise Refusal("rounding", reason, place_of_op(op))
 

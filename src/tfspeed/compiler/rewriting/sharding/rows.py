@@ -17,6 +17,11 @@ from tfspeed.refusal import Refusal
 
 _BROADCASTS = families.ELEMENTWISE | families.STRING_UNARY | {"ClipByValue", "AddN", "LookupTableFindV2"}
 _WARPS = families.names("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
+# None of these has a jump or a pole, in any operand or in its first.
+_CONTINUOUS = families.COPIES | families.names(
+    "Add AddV2 AddN Sub Mul Neg Minimum Maximum ClipByValue Mean Sum Cast"
+)
+_OF_THEIR_FIRST = _WARPS | families.names("RealDiv ResizeBilinear ResizeBicubic ResizeArea")
 _Span = Sequence[Value]  # the batch's number of rows, the first row in hand, and the one after the last
 
 
@@ -60,6 +65,19 @@ def of_some_rows(function: Function) -> Function:
         raise Refusal("not-divisible", "a part of its batches has no rows")
     results = tuple(rows.get(value) or computed(_own, value) for value in function.results)
     return Function((*(rows[value] for value in function.arguments), *span), tuple(ops), results)
+
+
+def stays_small(op: Op, function: Function) -> bool:
+    """Return whether a last bit of the op's results goes on only as it would through a model's own layers."""
+    touched = set(op.outputs)
+    for later in function.ops:
+        if touched.isdisjoint(later.inputs) or later.type in families.SHAPE_QUERIES:
+            continue
+        as_data = later.type in _OF_THEIR_FIRST and touched.isdisjoint(later.inputs[1:])
+        if not (later.type in _CONTINUOUS or as_data):
+            return False
+        touched.update(later.outputs)
+    return all(value.dtype in (tf.float32, tf.float64) for value in touched)
 
 
 def _of_any_length(value: Value) -> Value:
