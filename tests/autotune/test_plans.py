@@ -87,7 +87,7 @@ def plan_of(path):
 @pytest.fixture
 def forbid_timing(monkeypatch):
     def forbid():
-        monkeypatch.setattr(Segment, "sampler", lambda *_: pytest.fail("the pipeline was timed"))
+        monkeypatch.setattr(Segment, "_timer", lambda *_: pytest.fail("the pipeline was timed"))
         shared.forget()
         cache_survey.forget()
 

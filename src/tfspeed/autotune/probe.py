@@ -107,9 +107,8 @@ class Prober:
         elements: list[Element] = []
         size, end = 0, self.budget.spent + seconds
         try:
-            for element in itertools.islice(
-                datasets.flat_iterator(self._for_reading(stage, _Use.SAMPLING)), count
-            ):
+            probe = self._for_reading(stage, _Use.SAMPLING)
+            for element in itertools.islice(datasets.flat_iterator(probe), count):
                 self.budget.check()
                 elements.append(element)
                 size += sum(map(size_of, element))
@@ -173,8 +172,7 @@ class _Probe:
         self._uses, self._orders = collections.Counter[int](), dict[object, int]()
         self._handles = {key: variable.handle for key, variable in variables.items()}
         self.caches, self._is_crowded = caches, _threads_of(root) > usable_cores()
-        self.has_variables = bool(variables)
-        self.dataset = datasets.with_spec(self._copy(root), root.spec, variables)
+        self.dataset, self.variables = datasets.with_spec(self._copy(root), root.spec, variables), variables
 
     def _copy(self, stage: Stage) -> tf.data.Dataset:
         if stage.tag in self._samples:
@@ -300,12 +298,8 @@ def in_memory_source(elements: Sequence[Element], spec: object, times: int) -> S
 
 def _threads_of(root: Stage) -> int:
     """Return the size of the pool on which a pipeline's functions run."""
-    options = (
-        stage.owner.options()
-        for stage in walk(root)
-        if stage.kind is Kind.OPTIONS and stage.owner is not None
-    )
-    own = next(filter(None, (each.threading.private_threadpool_size for each in options)), 0)
+    owners = (stage.owner for stage in walk(root) if stage.kind is Kind.OPTIONS and stage.owner is not None)
+    own = next(filter(None, (owner.options().threading.private_threadpool_size for owner in owners)), 0)
     return int(own or tf.config.threading.get_inter_op_parallelism_threads() or len(allowed_cores()))
 
 

@@ -92,7 +92,7 @@ class Verifier:
             _require_same_run(written[0].spec, self._expected[key], self._read(copy.dataset, most))
             if copy.caches:
                 # A new iterator is enough, unless a variable or a shuffle has moved on.
-                starts_anew = all(isinstance(s, Map | Batch) for s in rewritten) and not copy.has_variables
+                starts_anew = all(isinstance(s, Map | Batch) for s in rewritten) and not copy.variables
                 warm = copy if starts_anew else self._prober.for_comparing(rewritten[0], samples, copy.caches)
                 _require_same_run(written[0].spec, self._expected[key], self._read(warm.dataset, most))
         finally:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-
 from support.pipelines import apply, compiled, slices
+
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.rewriting.jpeg import pixels
@@ -48,7 +48,9 @@ def window_of(jpeg, seed):
 def two_views(jpeg, seed):
     first = tf.io.decode_and_crop_jpeg(jpeg, window_of(jpeg, seed), 3)
     second = tf.cond(
-        seed[0] % 2 == 0, lambda: tf.io.decode_and_crop_jpeg(jpeg, window_of(jpeg, seed + 1), 3), lambda: first
+        seed[0] % 2 == 0,
+        lambda: tf.io.decode_and_crop_jpeg(jpeg, window_of(jpeg, seed + 1), 3),
+        lambda: first,
     )
     return first, second
 
@@ -69,7 +71,14 @@ def test_windows_keep_their_pixels(memory):
 
 
 def test_only_files_that_libjpeg_decodes_in_a_known_way_are_kept():
-    others = [*AS_WRITTEN, KEPT[0][:-900], KEPT[0][:30], KEPT[3][:-900], b"\xff\xd8\xff", b"\xff\xd8\xff\xe0\x00\x00"]
+    others = [
+        *AS_WRITTEN,
+        KEPT[0][:-900],
+        KEPT[0][:30],
+        KEPT[3][:-900],
+        b"\xff\xd8\xff",
+        b"\xff\xd8\xff\xe0\x00\x00",
+    ]
     height = tf.function(lambda file: pixels.picture_of(file, {"channels": 3}).facts[0], autograph=False)
     heights = [int(height(tf.constant(file))) for file in KEPT + others]
     assert heights == [35, 32, 21, 34, 33, 20] + [0] * len(others)

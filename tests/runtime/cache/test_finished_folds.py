@@ -19,7 +19,7 @@ BUDGET = 400_000  # for one fold of 16 KiB examples, and a part of another
 def budget():
     """A budget of which BUDGET bytes are free, whatever other tests have left behind."""
     gc.collect(), gc.collect()
-    sweeper = Storage(Boxes([]))
+    sweeper = Storage(Boxes([], []))
     memory.take(sweeper, 1, 0, memory.moment(), from_unread=True)  # Every cache makes way for it.
     return BUDGET + (1 << 60) - memory.unclaimed(1 << 60)
 

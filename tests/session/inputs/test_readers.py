@@ -230,7 +230,7 @@ def slow_input(monkeypatch):
     """Every input seems to take so long for each element, and no trial may be timed."""
 
     def take(seconds):
-        monkeypatch.setattr(Segment, "rough_seconds", lambda *_: seconds)
+        monkeypatch.setattr(Segment, "rough_seconds", lambda *_, **__: seconds)
         return policy.Policy(compare=lambda *_: pytest.fail("nothing is to be timed"))
 
     return take
@@ -273,7 +273,7 @@ def test_the_trials_of_a_sweep_pay_together_for_what_none_repays_alone(slow_inpu
 
 
 def test_a_long_job_times_what_was_applied_and_withdraws_it_if_slower(monkeypatch):
-    monkeypatch.setattr(Segment, "rough_seconds", lambda *_: 100.0)
+    monkeypatch.setattr(Segment, "rough_seconds", lambda *_, **__: 100.0)
     # It cannot change over behind a cache, so the search comes first.
     endless = slices(np.arange(60.0, dtype="float32")).cache().repeat().map(lambda x: (-x[None], x)).batch(2)
     with running(policy.Policy(compare=gain_of(0.5))) as optimizer:
