@@ -71,7 +71,8 @@ class _FirstSteps:
         batch, clock = next(iterator), policy.current().clock
         if self.known.first_rows is None:
             start, logs = clock(), synchronized(self.step.run(batch))
-            self.known.first_step_seconds, self.known.first_rows = clock() - start, inputs.examples_in(batch)
+            self.known.first_step_seconds = clock() - start + self.known.seconds_traced_ahead
+            self.known.first_rows = inputs.examples_in(batch)
         else:
             logs = self.step.run(batch)
         self.shapes.append(shape := inputs.shapes_of(batch))

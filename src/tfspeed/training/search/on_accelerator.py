@@ -111,7 +111,7 @@ class FedStart:
         self.runner, runner.make_room = runner, runner.make_room and self._make_room
         done, logs = runner.take_from(group, index, 1)
         if is_first:
-            logs, known.first_step_seconds = synchronized(logs), clock() - start
+            logs, known.first_step_seconds = synchronized(logs), clock() - start + known.seconds_traced_ahead
         return done, logs
 
     def close(self) -> None:

@@ -63,6 +63,7 @@ class TuningState:
     """What has been traced for one compiled model. Later calls of its `fit` go on from here."""
 
     first_step_seconds: float = 0.0  # with Keras's trace
+    seconds_traced_ahead: float = 0.0  # where that trace was made before the step, to look for frozen layers
     first_rows: int | None = None  # Keras's first trace is for batches of this size
     steps: int = 0
     fits: int = 0
