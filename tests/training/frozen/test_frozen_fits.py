@@ -27,6 +27,7 @@ from tfspeed.internals.keras import step_traces
 from tfspeed.optimized import seed_uses
 from tfspeed.training.frozen.on_tensorflow import sources, steps
 from tfspeed.training.frozen.store import FeatureStore
+from tfspeed.training.search.payback import TuningState
 
 Dataset = tf.data.Dataset
 WHOLE = X[:8], Y[:8]  # with no short batch, which would take a second trace
@@ -255,6 +256,7 @@ def test_the_backbone_is_traced_once_where_keras_would_trace_it_again_for_new_va
     with tfspeed.enable(quiet=True):
         fit(model, *WHOLE, batch_size=BATCH)
     assert step_traces.step_function(model.train_function).experimental_get_tracing_count() == 1
+    assert step_traces.side_table(model.train_function, TuningState, TuningState()).seconds_traced_ahead
 
 
 def test_a_step_of_xla_gets_the_same_draws():

@@ -18,6 +18,7 @@ from tfspeed.adapters.train_function import StepKind
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.read import read
+from tfspeed.experiment import policy
 from tfspeed.internals.data import outlines
 from tfspeed.internals.graph import flat_calls, graphs
 from tfspeed.internals.keras import early_build, frozen_weights, step_traces
@@ -32,6 +33,7 @@ from tfspeed.training.frozen.on_tensorflow.row_rules import (
 )
 from tfspeed.training.frozen.parts import SINGLE_EXAMPLES, CutStep, FrozenPart, cut_once, tracing
 from tfspeed.training.frozen.rows import Dependence, Node, analyse_rows
+from tfspeed.training.search.payback import TuningState
 from tfspeed.training.step.single_step import KerasStep, without_optionals
 
 _parts: weakref.WeakValueDictionary[Hashable, "_TracedPart"] = weakref.WeakValueDictionary()
@@ -133,9 +135,14 @@ class TracedSteps:
             raise Refusal("not-dense", "the batches hold ragged or sparse tensors")
         zeros = tf.nest.map_structure(_zeros_like, batch)
         in_graph = self.reads_per_call != 1 or step_traces.reads_in_graph(self._step.train_function)
+        clock = policy.current().clock
+        start = clock()
         with tracing():
             self._spare_a_trace(zeros)
             trace = self._step.trace_for(self._step.spec if in_graph else zeros)
+        # If the steps are left to the tuner, it judges the cost of its trials by that of the first step.
+        known = step_traces.side_table(self._step.train_function, TuningState, TuningState())
+        known.seconds_traced_ahead = known.seconds_traced_ahead or clock() - start
 
         def cut() -> CutStep:
             parts = self.flatten(state, zeros)[0]
