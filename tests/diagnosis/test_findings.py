@@ -51,6 +51,12 @@ def twice(layer, other):
     return slices(IMAGES, IMAGES).shuffle(24).map(lambda x, mask: (layer(x), other(mask)), AUTO)
 
 
+def chained_on_both():
+    chain = keras.Sequential([Flip(seed=4), Flip(seed=4)])
+    joined = slices(IMAGES, IMAGES).batch(4)
+    return joined.map(lambda x, mask: tuple(tf.split(chain(tf.concat([x, mask], -1)), 2, -1)), AUTO)
+
+
 def with_generator():
     numbers = tf.random.Generator.from_seed(1)
     return on_image(lambda x: x + numbers.normal([])).cache()
@@ -132,6 +138,7 @@ CASES = {
         lambda: slices(IMAGES, np.zeros(24, "float64")),
         lambda: slices(IMAGES).map(lambda x: (tf.image.resize(x, [2, 2]), x)).batch(4),
         mixup,
+        chained_on_both,
         lambda: on_image(lambda x: x + tf.random.uniform([]) * x[::-1], images().batch(5)),
         lambda: on_image(keras.layers.RandomCrop(4, 4), num_parallel_calls=AUTO),
         under_a_global_seed,

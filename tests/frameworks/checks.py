@@ -152,8 +152,12 @@ def compiler(train):
 
 
 def findings(train):
-    flip = keras.layers.RandomFlip(seed=1)
-    flipped = examples().take(24).batch(4).map(lambda x, y: (flip(x, training=True), y), num_parallel_calls=2)
+    flip, twin = (keras.layers.RandomFlip(seed=1) for _ in range(2))
+    batches = examples().take(24).batch(4)
+    pairs = batches.map(
+        lambda x, y: (flip(x, training=True), twin(x, training=True), y), num_parallel_calls=2
+    )
+    flipped = pairs.map(lambda x, _, y: (x, y))
     _, report = under_enable(lambda: train(flipped.cache()))
     assert {"frozen-augmentation", "racing-seeds"} <= {found.code for found in report.findings}, report
     assert {found.file for found in report.findings} == {__file__}, report

@@ -35,7 +35,7 @@ class Lineage:
 
     columns: frozenset[tuple[Stage, int]] = frozenset()  # of the stages that bring data in
     branches: frozenset[tuple[Stage, int]] = frozenset()  # of zips
-    draws: frozenset[Hashable] = frozenset()  # equal where two ops may draw the same numbers
+    draws: frozenset[Hashable] = frozenset()  # ops, and keys that are equal where two ops draw alike
     is_known: bool = True  # False behind Python, or a function that cannot be followed
     mirrors: frozenset[Op] = frozenset()
     displacements: frozenset[Displacement] = frozenset()
@@ -127,7 +127,7 @@ class _Follower:
     def _draws(self, op: Op, drawn: frozenset[Hashable]) -> set[Hashable]:
         if op.type in families.DRAWS:
             seeds = op.attr("seed"), op.attr("seed2")
-            return {seeds if any(seeds) else op}
+            return {op, seeds} if any(seeds) else {op}
         if op.type.startswith("Stateless") and op.type not in families.CONTROL_FLOW:
             # Equal seeds cannot be told from others, so only the lack of any such draw is seen.
             return set() if drawn else {"stateless"}
@@ -138,7 +138,7 @@ class _Follower:
         # Twin layers draw alike. One layer that is called twice does not, since each call moves its seed on.
         self._uses[id(handle)] += 1
         seed = np.ravel(resources.read_variable(handle))[-1 if is_generator else 0]
-        return {("variable", int(seed), self._uses[id(handle)])}
+        return {op, ("variable", int(seed), self._uses[id(handle)])}
 
 
 def _with_geometry(whole: Lineage, op: Op, operands: Sequence[Lineage]) -> Lineage:

@@ -1,6 +1,5 @@
 """Find faults of randomness: draws that a batch shares, seeds that race, and what a cache freezes."""
 
-import collections
 import itertools
 import os
 import sys
@@ -107,8 +106,8 @@ def racing_seeds(pipeline: Examined) -> Iterator[Finding]:
         seeds = _seeds_of_ops(stage.function) + _seeds_of_layers(stage.function)
         seeds += _seeds_of_keras_2_layers(stage.function)
         # One seeded op only makes a run less repeatable. Two with one seed are meant to draw alike.
-        twins = {seed for seed, count in collections.Counter(seeds).items() if count > 1}
-        if twins and not keras_models.is_deterministic() and _are_meant_to_match(stage, twins):
+        twins = len(set(seeds)) < len(seeds)
+        if twins and not keras_models.is_deterministic() and _are_meant_to_match(stage):
             yield finding(
                 "racing-seeds",
                 "wrong",
@@ -121,13 +120,16 @@ def racing_seeds(pipeline: Examined) -> Iterator[Finding]:
             )
 
 
-def _are_meant_to_match(stage: Map, seeds: set[object]) -> bool:
-    """Return whether two results of the map take equal draws. Layers in a chain often share a seed, too."""
-    taken = [
-        {key for key in part.draws if isinstance(key, tuple) and (key[0] == "variable" or key[1] in seeds)}
-        for part in lineages(stage)
-    ]
-    return any(one & other for one, other in itertools.combinations(taken, 2))
+def _are_meant_to_match(stage: Map) -> bool:
+    """Return whether two results take equal draws, each from an op of its own.
+
+    Layers in a chain often share a seed too, and all that passes through the whole chain stays together.
+    """
+    for one, other in itertools.combinations((part.draws for part in lineages(stage)), 2):
+        have_own_ops = all(any(isinstance(key, Op) for key in own) for own in (one - other, other - one))
+        if have_own_ops and any(isinstance(key, tuple) for key in one & other):
+            return True
+    return False
 
 
 def _seeds_of_ops(function: Function) -> list[object]:

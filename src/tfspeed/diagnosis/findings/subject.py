@@ -125,7 +125,11 @@ def name_of_draw(op: Op, otherwise: str = "a random draw") -> str:
     last = max((number for number, frame in enumerate(frames) if is_users(frame.filename)), default=-1)
     for frame in frames[last + 1 :]:
         for name in (frame.name, os.path.basename(frame.filename).removesuffix(".py")):
-            if "rand" in name and name not in ("random", "random_ops", "stateless_random_ops"):
+            if (
+                "rand" in name
+                and not name.startswith("get_")
+                and name not in ("random", "random_ops", "stateless_random_ops")
+            ):
                 return str(name)
     return otherwise
 
