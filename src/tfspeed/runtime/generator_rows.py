@@ -100,8 +100,8 @@ class RowReader:
                 if kind.kind == "O":
                     if shape != () or type(part) not in (bytes, str, np.bytes_, np.str_):
                         return None
-                    text = part.item() if isinstance(part, np.generic) else part
-                    found.append(text.encode() if isinstance(text, str) else text)
+                    # NumPy's own `item` would drop the zeros at a string's end.
+                    found.append(part.encode() if isinstance(part, str) else bytes(part))
                     continue
                 if type(part) not in _PLAIN or (array := np.asarray(part)).dtype.kind not in "biuf":
                     return None

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset, apply, assert_same_elements, parts
 
+import tfspeed
 from tfspeed.compiler.analysis.generators import FETCH, LEAD
 from tfspeed.compiler.ir import walk
 
@@ -17,6 +18,7 @@ ROWS = {
         [(np.ones(2), 300, "é"), ([1, 2**60 + 1], 2.9, b"a\0"), (tf.zeros(2), True, np.str_("b"))] * 3,
     ),
     "dictionaries": ({"b": NUMBER, "a": TEXT}, [{"a": "x", "b": 1}, collections.OrderedDict(b=2, a="y")] * 2),
+    "zeros at the end": (TEXT, [np.bytes_(b"a\0"), np.str_("b\0"), "c\0"]),
     "nested": (Pair(NUMBER, (NUMBER, TEXT)), [Pair(n, (n + 1, "x")) for n in range(5)]),
     "open shapes": (tf.TensorSpec([None], tf.int32), [[1], [2, 3], np.arange(6)[::2], []]),
 }
@@ -80,13 +82,13 @@ def test_the_generator_has_got_just_as_far_after_each_batch(between, fetch):
 
 
 @pytest.mark.parametrize(
-    ("finish", "size"), [(lambda batches: batches, 4), (lambda batches: batches.take(2), 1)]
+    "between",
+    [lambda rows: rows.repeat(2), lambda rows: rows.prefetch(1), lambda rows: rows.map(lambda n: n + 1)],
+    ids=["a repeat", "a prefetch", "a map that tf.data runs ahead"],
 )
-def test_chunks_reach_into_the_next_batch_only_where_tf_data_reads_that_ahead(finish, size):
-    written = finish(Dataset.from_generator(lambda: range(7), output_signature=NUMBER).repeat(2).batch(4))
-    rewritten = apply("fetch-rows", written, verify=False)
-    assert fetch_of(rewritten) == (size, 0)
-    assert_same_elements(rewritten, written)
+def test_no_chunk_reaches_into_the_next_batch(between):
+    written = between(Dataset.from_generator(lambda: range(7), output_signature=NUMBER)).batch(4)
+    assert fetch_of(apply("fetch-rows", written, verify=False)) == (1, 0)
 
 
 @pytest.mark.parametrize("bad", [KeyError(), ([1, 2], "x"), (1, pathlib.Path()), (1,), ("n/a", "x")], ids=str)
@@ -101,3 +103,11 @@ def test_a_bad_row_raises_its_error_in_its_place(bad):
     expected = outcomes(written)
     assert isinstance(expected[1], type)
     assert outcomes(apply("fetch-rows", written, verify=False)) == expected
+
+
+def test_a_generator_whose_strings_cannot_be_made_up_is_left_unread():
+    calls = []
+    unused = Dataset.from_generator(lambda: calls.append(1) or ["a"], output_signature=TEXT)
+    written = Dataset.zip(Dataset.from_tensors("1"), unused).map(lambda text, _: tf.strings.to_number(text))
+    assert tfspeed.optimize(written) is written
+    assert not calls

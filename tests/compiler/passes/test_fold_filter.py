@@ -9,6 +9,7 @@ from tfspeed.optimized import replay
 VALUES, LABELS = noise(23, 2), np.arange(23) % 3
 TEXTS = [str(number) for number in range(23)]
 BOTH = "fold-filter merge-branches"
+WRONG_LENGTH = tf.data.experimental.assert_cardinality(99)
 
 
 def of_class(rows, wanted):
@@ -69,11 +70,20 @@ def test_a_test_that_is_no_constant_stays(test):
     assert apply("fold-filter", rows, verify=False).shape == "slices | filter"
 
 
-@pytest.mark.parametrize(("classes", "is_folded"), [((0, 1, 2), True), ((0, 1), False)])
-def test_work_that_can_fail_moves_behind_the_filters_only_if_each_row_has_a_class(classes, is_folded):
+def test_a_wrong_length_is_still_an_error():
+    rows = of_class(slices(VALUES, LABELS).apply(WRONG_LENGTH).repeat(), 1)
+    assert apply("fold-filter", rows, verify=False).shape.endswith("filter")
+
+
+@pytest.mark.parametrize(
+    ("classes", "repeats", "is_folded"),
+    [((0, 1, 2), False, True), ((0, 1), False, False), ((0, 1, 2), True, False)],
+)
+def test_work_that_can_fail_moves_behind_the_filters_only_if_each_row_is_met(classes, repeats, is_folded):
     def build():
         rows = parsed([*TEXTS[:-3], "n/a", *TEXTS[-2:]])
-        return Dataset.sample_from_datasets([of_class(rows, c) for c in classes], seed=1)
+        parts = [of_class(rows, c) for c in classes]
+        return Dataset.sample_from_datasets([part.repeat() if repeats else part for part in parts], seed=1)
 
     rewritten = apply(BOTH, build(), verify=False)
     assert ("filter" not in rewritten.shape) == is_folded

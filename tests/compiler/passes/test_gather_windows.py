@@ -12,6 +12,7 @@ from tfspeed.compiler.passes.batching import gather_windows
 from tfspeed.experiment.budget import Budget
 
 SERIES = noise(23, 2)
+WRONG_LENGTH = tf.data.experimental.assert_cardinality(99)
 
 
 @pytest.mark.parametrize(
@@ -143,3 +144,17 @@ def test_windows_and_buckets_are_counted_for_the_length_of_a_job():
     assert length(rows.bucket_by_sequence_length(tf.size, [2], [12, 4])) == 12
     assert length(rows.group_by_window(lambda _: np.int64(0), lambda _, group: group.batch(6), 6)) == 16
     assert length(rows.group_by_window(lambda _: np.int64(0), lambda _, group: group, 6)) == 96
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [
+        lambda: slices(SERIES).window(4, 1, drop_remainder=True).apply(WRONG_LENGTH),
+        lambda: slices(SERIES).apply(WRONG_LENGTH).repeat().window(4, 1, drop_remainder=True),
+        lambda: slices(SERIES).batch(5).padded_batch(2, [4, 2], None, True).repeat().window(4, 1, 1, True),
+    ],
+    ids=["a wrong count of windows", "a wrong count of rows", "a row too long to pad"],
+)
+def test_hiding_the_length_hides_no_error(windows):
+    rewritten = apply("gather-windows", windows().flat_map(lambda window: window.batch(4)), verify=False)
+    assert "ignore_errors" not in rewritten.shape

@@ -181,6 +181,18 @@ def may_fail(end: Stage) -> bool:
     return False
 
 
+def never_fails(end: Stage) -> bool:
+    """Return whether no error at all can come out of the stage: not of a function, a length or a shape."""
+
+    def checks_nothing(stage: Stage) -> bool:
+        if stage.has(Trait.PASSABLE):
+            return stage.kind is not Kind.ASSERT_CARDINALITY
+        in_memory = stage.kind is Kind.CACHE and stage.arguments.get("filename") == ""
+        return in_memory or isinstance(stage, Source | Map | Filter) or stage.kind is Kind.ZIP
+
+    return not may_fail(end) and all(map(checks_nothing, walk(end)))
+
+
 def holds_datasets(stage: Stage) -> bool:
     return any(isinstance(part, tf.data.DatasetSpec) for part in tf.nest.flatten(stage.spec))
 
@@ -240,20 +252,28 @@ def _is_on_demand(root: Stage) -> bool:
     By default tf.data reads ahead by as much as its autotuner likes, so a program cannot count on the moment
     at which a file is read. Options switch that off, and then it can.
     """
-    return not (injects_prefetch(root) or any(map(_is_users_buffer, walk(root))))
+    return not (_injects_prefetch(root) or any(map(_is_users_buffer, walk(root))))
 
 
-def options_of(root: Stage) -> tf.data.Options:
+def _options_of(root: Stage) -> tf.data.Options:
     last = next((s.owner for s in walk(root) if s.kind is Kind.OPTIONS and s.owner is not None), None)
     return tf.data.Options() if last is None else last.options()
 
 
-def injects_prefetch(root: Stage) -> bool:
+def _injects_prefetch(root: Stage) -> bool:
     """Return whether tf.data sees to it that the pipeline ends with a buffer."""
-    options = options_of(root)
+    options = _options_of(root)
     rewrites = options.experimental_optimization
     by_default = rewrites.inject_prefetch is None and rewrites.apply_default_optimizations is not False
     return options.autotune.enabled is not False and bool(rewrites.inject_prefetch or by_default)
+
+
+def parallelizes_maps(root: Stage) -> bool:
+    """Return whether the options let tf.data run a serial map ahead of its reader."""
+    options = _options_of(root)
+    rewrites = options.experimental_optimization
+    settings = options.autotune.enabled, rewrites.map_parallelization, rewrites.apply_default_optimizations
+    return False not in settings
 
 
 def _is_users_buffer(stage: Stage) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis import barriers
-from tfspeed.compiler.analysis.facts import options_of, own_effect
+from tfspeed.compiler.analysis.facts import own_effect, parallelizes_maps
 from tfspeed.compiler.ir import (
     Effect,
     Filter,
@@ -161,10 +161,4 @@ def _is_parallelized(stage: Map, root: Stage) -> bool:
     ops = (op for op in stage.function.all_ops() if CACHED not in op.attrs)
     if stage.arguments.get("force_synchronous") or any(graphs.is_stateful(op.type) for op in ops):
         return False
-    options = options_of(root)
-    rewrites = options.experimental_optimization
-    return False not in (
-        options.autotune.enabled,
-        rewrites.map_parallelization,
-        rewrites.apply_default_optimizations,
-    )
+    return parallelizes_maps(root)

@@ -4,10 +4,10 @@ The generator gets the same calls in the same order. Several are made at once on
 made them, with nothing in between that Python could notice. Elsewhere rows are only converted faster.
 """
 
-from tfspeed.compiler.analysis.facts import Facts, element_bytes, injects_prefetch, own_effect
+from tfspeed.compiler.analysis.facts import Facts, element_bytes, own_effect, parallelizes_maps
 from tfspeed.compiler.analysis.file_names import reads_in_step
 from tfspeed.compiler.analysis.generators import FETCH, LEAD, SMALL_ROW_BYTES, next_row_call
-from tfspeed.compiler.ir import Batch, Filter, Kind, Map, Shuffle, Stage, Trait
+from tfspeed.compiler.ir import Batch, Map, Shuffle, Stage, Trait
 from tfspeed.compiler.ir.effects import OBSERVABLE
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.internals.data import datasets
@@ -32,28 +32,22 @@ def _in_chunks(stage: Stage, facts: Facts) -> tuple[int, int] | None:
         return None
     if facts.downstream[stage].skips_errors:
         return None
-    lead, is_in_step = 0, True
+    lead = 0
     for later in facts.later_stages(stage):
         if isinstance(later, Batch):
-            return (later.size, lead) if is_in_step or _runs_ahead_anyway(stage, facts) else None
-        if own_effect(later) & OBSERVABLE or reads_in_step(later, facts.root):
-            return None
+            return later.size, lead
         if isinstance(later, Shuffle):
             lead += max(later.number("buffer_size") - 1, 0)
-        elif isinstance(later, Filter) or later.has(Trait.REPEATS | Trait.PICKS_BY_PLACE):
-            is_in_step = False
-        elif not (isinstance(later, Map) or later.has(Trait.ANNOTATES) or later.kind is Kind.PREFETCH):
+        elif not _asks_row_for_row(later, facts.root):
             return None
     return None
 
 
-def _runs_ahead_anyway(stage: Stage, facts: Facts) -> bool:
-    """Return whether a buffer at the end lets the generator run ahead, and nothing keeps step with it.
-
-    A chunk may then reach into the next batch, as the pipeline as written does at a moment that varies.
-    """
-    for later in facts.later_stages(stage):
-        reads_all = isinstance(later, Map | Filter | Batch | Shuffle) or later.has(Trait.READS_ALL)
-        if len(later.inputs) > 1 or not reads_all or own_effect(later) & OBSERVABLE:
-            return False
-    return injects_prefetch(facts.root)
+def _asks_row_for_row(stage: Stage, root: Stage) -> bool:
+    """Return whether the stage takes one row for each that it gives, and Python cannot tell when."""
+    # One row more would fetch a whole chunk, which the program's next change to the generator would miss.
+    if not isinstance(stage, Map):
+        return stage.has(Trait.ANNOTATES)
+    if stage.parallel or (parallelizes_maps(root) and not stage.arguments.get("force_synchronous")):
+        return False
+    return not (own_effect(stage) & OBSERVABLE or reads_in_step(stage, root))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.analysis.facts import Facts, may_fail
+from tfspeed.compiler.analysis.facts import Facts, never_fails
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import Function, Kind, Map, Stage, Trait, Value, function_effect
 from tfspeed.compiler.ir.read import trace
@@ -55,7 +55,9 @@ def gather_windows(stage: Stage, facts: Facts) -> Proposals:
         return
 
     # A flat_map does not tell its length, and the reader is to be told no more than before.
-    tells_more = flattens and any(s.length == ENDLESS or s.kind is Kind.ASSERT_CARDINALITY for s in between)
+    if flattens and any(passed.kind is Kind.ASSERT_CARDINALITY for passed in between):
+        return  # To hide its length would hide its error too.
+    tells_more = flattens and any(passed.length == ENDLESS for passed in between)
     function, arrays = found.function, row_numbers.arrays_of(window.source, facts)
     if arrays:
         if (end := min(array.shape[0] for array in arrays) - shape.span + 1) < 1:
@@ -108,9 +110,9 @@ def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
         return UNCHECKED_SHAPE
     if later.skips_errors:
         return Refusal("ignore-errors", "in a chunk, one bad row would take other windows with it")
-    if may_fail(window) and later.stops_early:
+    if later.stops_early and not never_fails(window.source):
         return Refusal("errors", "a chunk could reach a bad row that is never asked for")
-    if window.length == ENDLESS and may_fail(window):
+    if window.length == ENDLESS and not never_fails(window.source):
         return Refusal("false-length", "in chunks, its windows would be said to have no end")
     return None
 

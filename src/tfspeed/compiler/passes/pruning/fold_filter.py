@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_barrier
 from tfspeed.compiler.analysis.facts import Facts
-from tfspeed.compiler.ir import Filter, Function, Kind, Map, Stage, Trait, Value, edit, function_effect
+from tfspeed.compiler.ir import Filter, Function, Kind, Map, Stage, Trait, Value, edit, function_effect, walk
 from tfspeed.compiler.ir.effects import calls_python, can_fail
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import ENDLESS, after, mapped
@@ -53,7 +53,7 @@ def fold_filter(stage: Stage, facts: Facts) -> Proposals:
     branches = stage.inputs if len(stage.inputs) > 1 else [stage] * isinstance(stage, Filter)
     found = [each for branch in branches if (each := _selection_in(branch, facts)) is not None]
     failing = [each for each in found if each.can_fail]
-    if not _meet_every_error(failing, facts):
+    if not _meet_every_error(failing, stage, facts):
         found = [each for each in found if not each.can_fail]
     if not found:
         return
@@ -76,6 +76,8 @@ def _selection_in(branch: Stage, facts: Facts) -> _Selection | None:
         branch = branch.source
     path: list[Stage] = []
     while isinstance(branch, Filter) or runs.is_editable(branch) or branch.has(Trait.PASSABLE):
+        if branch.kind is Kind.ASSERT_CARDINALITY:
+            return None  # Behind it, numbers could fail.
         functions = branch.functions.values()
         if any(function_effect(f) or any(map(calls_python, f.ops)) for f in functions):
             return None
@@ -103,8 +105,11 @@ def _commutes_with_a_filter(stage: Stage) -> bool:
     return isinstance(stage, Map | Filter) or (stage.has(Trait.KEEPS_ALL) and stage.has(Trait.KEEPS_ORDER))
 
 
-def _meet_every_error(selections: Sequence[_Selection], facts: Facts) -> bool:
-    """Return whether a row on which the maps fail is still met, by the branch of its own class."""
+def _meet_every_error(selections: Sequence[_Selection], end: Stage, facts: Facts) -> bool:
+    """Return whether a row on which the maps fail is met in the same epoch, by the branch of its class."""
+    # A rare class that is repeated goes through all rows, where a common one may never get to its own last.
+    if any(stage.has(Trait.REPEATS) for stage in walk(end)):
+        return False
     if len({(id(s.source.owner), *(id(stage.owner) for stage in s.maps)) for s in selections}) != 1:
         return False
     for selection in selections:
