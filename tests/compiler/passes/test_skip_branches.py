@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import noise
+from support.oracle import as_written, noise
 from support.pipelines import apply, assert_same_elements, compiled, slices
 
 from tfspeed.compiler.passes.cleanup import direct_calls
@@ -75,6 +75,62 @@ def test_branches_still_read_their_tables_and_variables():
         return row(x, n, (0, 1, 2), lambda x, number: x * [scale, table.lookup(n), large[n]][number])
 
     assert branching(body) == ["Case"]
+
+
+def test_a_read_still_waits_for_a_write_in_the_first_conditional_of_a_row():
+    count = tf.Variable(0.0)
+
+    def body(x, n):
+        return row(row(x, n, (0,), lambda x, _: x + count.assign_add(1.0)), n, (1,)), count.read_value()
+
+    written = slices(SQUARES, NUMBERS).map(as_written(body))
+    switch, read = compiled("skip-branches", written).root.function.ops
+    assert (switch.type, read.after) == ("Case", {switch.done})
+
+
+def out_of_range(x, n):
+    """Fails for an `n` above 2."""
+    return tf.gather(x, tf.fill([3], tf.abs(n)))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda x, n: row(x, n, (3,), lambda x, _: out_of_range(x, n)),
+        lambda x, n: tf.cond(n > 1, lambda: out_of_range(x, n), lambda: x),
+        lambda x, n: tf.while_loop(lambda i, _: i < n, lambda i, x: (i + 1, out_of_range(x, n)), (0, x))[1],
+    ],
+)
+def test_a_conditional_or_a_loop_fails_even_if_only_a_branch_not_taken_reads_it(first):
+    def body(x, n):
+        result = first(x, n)
+        return tf.cond(tf.equal(n, 1), lambda: -result, lambda: x)
+
+    written = slices(SQUARES, NUMBERS).map(as_written(body))
+    for version in (written, apply("skip-branches", written, verify=False)):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            list(version)
+
+
+def pair(x, n):
+    return tf.cond(n > 1, lambda: (out_of_range(x, n), -x), lambda: (x, x))
+
+
+def handed_in(x, n):
+    unused = out_of_range(x, n)
+    return tf.cond(n > 1, lambda: (unused, -x), lambda: (unused, x))
+
+
+def looped(x, n):
+    def step(i, _, x):
+        return i + 1, out_of_range(x, n), pair(x, n)[1]
+
+    return tf.while_loop(lambda i, *_: i < n, step, (0, x, x))[1:]
+
+
+@pytest.mark.parametrize("both", [pair, handed_in, looped, tf.function(pair, autograph=False)])
+def test_a_result_that_nothing_reads_raises_no_error(both):
+    assert branching(lambda x, n: both(x, n)[1]) in (["If"], ["While"])
 
 
 def test_a_tiny_conditional_becomes_a_select_unless_it_guards_an_error():

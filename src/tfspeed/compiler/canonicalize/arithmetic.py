@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tfspeed.compiler.canonicalize import grappler
 from tfspeed.compiler.canonicalize.simplify import branches_of, inlined
+from tfspeed.compiler.canonicalize.unused_results import without_unused_results
 from tfspeed.compiler.ir import Function, Op, Value, edit, families
 from tfspeed.compiler.ir.ops import DOUBTFUL, INLINED, computes_with_floats, is_float
 
@@ -34,7 +35,11 @@ def as_run(function: Function, in_branch: bool = False) -> Function:
 
     Where that cannot be told, they are marked. `in_branch` says that it is part of a conditional or a loop.
     """
-    if function.compiled or not any(map(computes_with_floats, function.all_ops())):
+    if function.compiled:
+        return function
+    if not in_branch and (lean := without_unused_results(function)) is not function:
+        function = lean.with_trace(function.traced)
+    if not any(map(computes_with_floats, function.all_ops())):
         return function
     result = inlined(function)
     crosses_a_call = _regroups_across_a_call(result)

@@ -99,7 +99,7 @@ class _Builder:
         return [renames.get(value, value) for value in function.results]
 
     def _add(self, op: Op) -> Sequence[Value]:
-        if _can_be_inlined(op):
+        if can_be_inlined(op):
             return self.inline(edit.pruned(op.bodies[0]), op.inputs, op.after)
         if op.type in families.BRANCHES:
             return self._add_branch(op)
@@ -145,7 +145,7 @@ class _Builder:
 
 class _Inliner(_Builder):
     def _add(self, op: Op) -> Sequence[Value]:
-        if _can_be_inlined(op):
+        if can_be_inlined(op):
             return self._called(op, op.bodies[0], op.inputs)
         self.ops.append(op)
         return op.outputs
@@ -167,7 +167,7 @@ class _Inliner(_Builder):
         return copies
 
 
-def _can_be_inlined(op: Op) -> bool:
+def can_be_inlined(op: Op) -> bool:
     sealed = op.attr(graphs.MUST_COMPILE) or CACHED in op.attrs
     return op.type in families.CALLS and not op.bodies[0].compiled and not sealed
 

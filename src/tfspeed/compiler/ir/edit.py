@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfspeed.compiler.ir import families
 from tfspeed.compiler.ir.effects import can_fail, effect_of, must_run
 from tfspeed.compiler.ir.ops import Function, Op, Value
 from tfspeed.compiler.ir.read import trace
@@ -41,6 +42,12 @@ def ancestry(ops: Sequence[Op], roots: Iterable[Op] = (), values: Iterable[Value
 def size_of(op: Op) -> int:
     """Return the number of ops that it stands for, with those of the functions that it calls."""
     return 1 + sum(size_of(inner) for body in op.bodies for inner in body.ops)
+
+
+def has_branches(op: Op) -> bool:
+    """Return whether it is a conditional or a loop, or calls a function that holds one."""
+    inner = (each for body in op.bodies for each in body.all_ops())
+    return any(each.type in families.BRANCHES or each.type in families.LOOPS for each in (op, *inner))
 
 
 def pruned(function: Function) -> Function:
@@ -125,9 +132,11 @@ def sunk_ops(
         for position, operand in enumerate(conditional.body_operands)
         if any(body.arguments[position] in (*body.consumers, *body.results) for body in others)
     ]
-    return needed_only_by(
-        conditional, [conditional.inputs[0], *shared], caller, lambda op: may_move(op) and not effect_of(op)
-    )
+
+    def sinks(op: Op) -> bool:
+        return may_move(op) and not (effect_of(op) or has_branches(op))
+
+    return needed_only_by(conditional, [conditional.inputs[0], *shared], caller, sinks)
 
 
 def needed_only_by(

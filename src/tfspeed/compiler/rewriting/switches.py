@@ -118,7 +118,13 @@ def with_switches(function: Function) -> Function:
         return function
     joined: dict[Op, Sequence[Op]] = {op: () for row in rows for op in row}
     joined |= {row[-1]: _as_switch(row, function) for row in rows}
-    ops = [new for op in function.ops for new in joined.get(op, (op,))]
+    # What waited for a conditional, as a read does for a write, waits for its switch.
+    heirs = {op.done: row[-1].done for row in rows for op in row}
+    ops = [
+        new if heirs.keys().isdisjoint(new.after) else replace(new, after=frozenset(heirs.get(d, d) for d in new.after))
+        for op in function.ops
+        for new in joined.get(op, (op,))
+    ]
     return edit.pruned(replace(function, ops=tuple(ops)))
 
 
@@ -194,16 +200,19 @@ def _path(row: Sequence[Op], taken: Op | None, outputs: Sequence[Value]) -> Func
     """Return what the row does if only this conditional is taken, in terms of its caller's values."""
     values: dict[Value, Value] = {}
     ops: tuple[Op, ...] = ()
+    made: tuple[Value, ...] = ()
     for op in row:
         operands = [values.get(value, value) for value in op.body_operands]
         otherwise, then = branches_of(op)
         if op is taken:
             ops, results = edit.applied(then, operands)
+            made = results
         else:
             handed_on = Function(otherwise.arguments, (), tuple(map(otherwise.origin, otherwise.results)))
             results = edit.applied(handed_on, operands)[1]
         values.update(zip(op.outputs, results, strict=True))
-    return Function((), ops, tuple(values[value] for value in outputs))
+    # A result that only another branch of the row reads may still fail.
+    return edit.with_errors_kept(Function((), ops, tuple(values[value] for value in outputs)), made)
 
 
 def _read_by(path: Function) -> list[Value]:
