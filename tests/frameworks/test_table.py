@@ -39,7 +39,7 @@ ELSEWHERE = {
     ("keras-2", "tune/fit"): ("refuses", _REFUSAL_OF_TUNE),
     ("tensorflow", "launch/fit"): (
         "yes",
-        "cluster/test_training.py::test_workers_and_devices_end_with_the_results_of_one_process",
+        "cluster/test_training.py::test_devices_end_with_the_results_of_one_process",
     ),
     ("tensorflow", "compress/fit"): (
         "yes",
