@@ -1,11 +1,12 @@
 """Wrong rewrites, made by hand, must not get through."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import tensorflow as tf
 from support.oracle import function_of, noise
-from support.pipelines import Dataset, apply, slices
+from support.pipelines import Dataset, apply, compiled, slices
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.autotune.search import search
@@ -78,3 +79,12 @@ def test_elements_that_would_fill_the_memory_are_left_alone(known, monkeypatch):
 def test_a_sample_that_fills_no_batch_is_repeated():
     rare = Dataset.range(400).filter(lambda n: n % 5 == 0).batch(16, drop_remainder=True)
     assert apply("chunk-map", rare).shape == "range | batch(16) | map | rebatch(16)"
+
+
+def test_a_slow_sample_that_gives_nothing_is_not_repeated():
+    rare = Dataset.range(400).filter(lambda n: n % 5 == 0).batch(16, drop_remainder=True)
+    version, budget = compiled("chunk-map", rare), Budget(1000, clock=itertools.count(step=30).__next__)
+    verifier = Verifier(version.lifted.root, Prober(budget))
+    verifier._sample = lambda _, count: [[tf.constant(n, tf.int64)] for n in range(count)]
+    with pytest.raises(Refusal, match="left no elements"):
+        verifier.check(version.root)

@@ -35,6 +35,7 @@ class Verifier:
         self._original, self._prober = original, prober
         self._samples: dict[tuple[int | None, int], list[Element]] = {}
         self._expected: dict[object, Run] = {}
+        self._too_slow_to_repeat: set[object] = set()
         self._verified: set[tuple[object, ...]] = set()
 
     def check(self, candidate: Stage) -> None:
@@ -81,8 +82,18 @@ class Verifier:
         # A repeat may make the stretch endless.
         most = 3 * count // max((stage.size for stage in written if isinstance(stage, Batch)), default=1) + 2
         if (key := (written[0], tuple(samples), count)) not in self._expected:
-            self._expected[key] = self._read(self._prober.for_comparing(written[0], samples).dataset, most)
-        if not self._expected[key] and samples and count < _MOST_REPEATED:
+            dataset, budget = self._prober.for_comparing(written[0], samples).dataset, self._prober.budget
+            start = budget.spent
+            self._expected[key] = self._read(dataset, most)
+            # A filter that drops every example makes the whole reading one call, which nothing can stop.
+            if (budget.spent - start) * _REPEATS > budget.seconds * _SHARE_OF_BUDGET:
+                self._too_slow_to_repeat.add(key)
+        if (
+            not self._expected[key]
+            and samples
+            and count < _MOST_REPEATED
+            and key not in self._too_slow_to_repeat
+        ):
             # A filter has left too few for a batch that drops its remainder, or a window is longer.
             longer = {tag: [*sample] * _REPEATS for tag, sample in samples.items()}
             self._compare_on(longer, count * _REPEATS, written, rewritten)
