@@ -8,11 +8,13 @@ worked out here from the stored components, with libjpeg's own integer arithmeti
 """
 
 import functools
+import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from tfspeed.compiler.rewriting.jpeg import markers
 from tfspeed.internals.graph import graphs
@@ -72,15 +74,26 @@ def _edges_of(header: markers.Header, settings: Settings) -> tf.Tensor:
 def matches_the_decoder() -> bool:
     """Return whether this TensorFlow's libjpeg decodes windows as is assumed here. Nothing promises that."""
     with tf.init_scope(), tf.device("/CPU:0"):
-        if not tf.executing_eagerly():
-            return False
-        file = tf.io.encode_jpeg(np.random.default_rng(0).integers(0, 256, (36, 60, 3), dtype="uint8"))
-        whole, edges = tf.io.decode_jpeg(file).numpy(), _edges_of(markers.header_of(file), {})
-        expected = whole[3:, 16:50].copy()
-        columns = _edge_columns(edges, tf.constant([3, 16, 33, 34]), tf.unstack([36, 60, 3, 1, 1]))
+        return tf.executing_eagerly() and all(map(_matches_for, ("4:4:4", "4:2:2", "4:2:0")))
+
+
+def _matches_for(subsampling: str) -> bool:
+    """Compare windows of noise, with and without edges. libjpeg has other code for each subsampling."""
+    noise, stream = np.random.default_rng(0).integers(0, 256, (250, 60, 3), dtype="uint8"), io.BytesIO()
+    Image.fromarray(noise).save(stream, "JPEG", subsampling=subsampling, quality=95)
+    file = tf.constant(stream.getvalue())
+    whole = tf.io.decode_jpeg(file).numpy()
+    expected = whole[3:, 16:50].copy()
+    if subsampling != "4:4:4":
+        facts = tf.unstack([*whole.shape, 1, int(subsampling == "4:2:0")])
+        columns = _edge_columns(_edges_of(markers.header_of(file), {}), tf.constant([3, 16, 247, 34]), facts)
         expected[:, [0, -1]] = columns.numpy().reshape(-1, 2, 3)
-        pairs = ([3, 16, 33, 34], expected), ([16, 18, 16, 31], whole[16:32, 18:49])
-        return all(np.array_equal(tf.io.decode_and_crop_jpeg(file, window), crop) for window, crop in pairs)
+    pairs = (
+        ([3, 16, 247, 34], expected),
+        ([16, 17, 16, 8], whole[16:32, 17:25]),
+        ([31, 24, 9, 36], whole[31:40, 24:]),
+    )
+    return all(np.array_equal(tf.io.decode_and_crop_jpeg(file, window), crop) for window, crop in pairs)
 
 
 def window_from(
