@@ -3,14 +3,14 @@
 import collections
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune.lengths import estimated_length
-from tfspeed.autotune.op_costs import OpClock, seconds_of_ops
+from tfspeed.autotune.op_costs import OpClock, costs_of_ops, seconds_of_ops
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.caching import region
 from tfspeed.compiler.analysis.caching.identity import identity, outlines
@@ -20,6 +20,7 @@ from tfspeed.compiler.analysis.target import Cut, Survey
 from tfspeed.compiler.backend.lower import build
 from tfspeed.compiler.ir import Function, Op, Stage, Value, edit
 from tfspeed.compiler.ir.effects import calls_python
+from tfspeed.compiler.ir.ops import SKIPPABLE
 from tfspeed.compiler.ir.stages import mapped
 from tfspeed.compiler.rewriting.cache_sites import Site
 from tfspeed.experiment.timing import Stopwatch
@@ -31,6 +32,7 @@ from tfspeed.runtime.cache.storage import bytes_of
 
 _EXAMPLES, _SECONDS = 16, 0.12
 _MOST_CUTS, _MOST_REMEMBERED = 3, 64
+_WINDOWS_IN_A_PICTURE = 5  # by their times, where none could be measured
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def survey(site: Site, prober: Prober, planned: Sequence[PlannedCache] = ()) -> 
         read_before = site.is_read_once and _was_read_before(costly, examples, prober)
         if not examples or (site.is_read_once and not read_before):
             return None
-        if (measured := _measure(site, examples, planned)) is None:
+        if (measured := _measure(site, examples, planned, prober)) is None:
             return None
         cuts, ops = measured, site.chain.function.ops
         _measured.extend(_MeasuredCut(frozenset(outline[ops[n]] for n in c.ops), costly, c) for c in cuts)
@@ -106,7 +108,9 @@ def _was_read_before(work: frozenset[int], examples: Sequence[Element], prober: 
     return any(other.work == work and other.examples & hashes for other in others)
 
 
-def _measure(site: Site, examples: Sequence[Element], planned: Sequence[PlannedCache]) -> list[Cut] | None:
+def _measure(
+    site: Site, examples: Sequence[Element], planned: Sequence[PlannedCache], prober: Prober
+) -> list[Cut] | None:
     function = site.chain.function
     if (measured := _sizes_and_seconds(site, examples)) is None:
         return None
@@ -124,18 +128,45 @@ def _measure(site: Site, examples: Sequence[Element], planned: Sequence[PlannedC
     names = {cut: region.last_costly(sorted(cut, key=positions.__getitem__)) for cut in useful}
     if named := [(cut, each) for cut in useful for each in planned if each.up_to == names[cut]]:
         cut, each = min(named, key=lambda pair: abs(kept_bytes(pair[0]) - pair[1].example_bytes))
-        seconds = {cut: each.example_seconds}
+        seconds, fills = {cut: each.example_seconds}, {}
     else:
-        seconds = {cut: sum(by_op.get(op.done, 0) for op in cut) for cut in useful[:_MOST_CUTS]}
+        pictures = {op for op in site.ops if SKIPPABLE in op.attrs}
+        whole = sum(by_op.get(op.done, 0) for op in pictures)
+        windows = whole and (_seconds_of_windows(site, prober) or whole / _WINDOWS_IN_A_PICTURE)
+        fills = {cut: whole - windows for cut in useful if pictures <= cut}
+        seconds = {
+            cut: sum(by_op.get(op.done, 0) for op in cut) - fills.get(cut, 0) for cut in useful[:_MOST_CUTS]
+        }
     return [
         Cut(
             sorted(positions[op] for op in cut),
             kept_bytes(cut),
             seconds[cut],
             sum(sizes[op.outputs[0]] for op in cut if op.type == "ReadFile"),
+            fills.get(cut, 0),
         )
         for cut in seconds
     ]
+
+
+def _seconds_of_windows(site: Site, prober: Prober) -> float:
+    """Return how long the site's maps, as written, decode windows of JPEGs for one example."""
+
+    def decoders(ops: Iterable[Op]) -> set[object]:
+        return {op.done for op in ops if op.type == "DecodeAndCropJpeg"}
+
+    own = decoders(op for stage in site.chain.stages for op in stage.all_ops())
+    last = next(stage for stage in reversed(site.chain.stages) if decoders(stage.all_ops()))
+    function = last.functions["f"]
+    ends = [op for op in function.ops if decoders(Function((), (op,), ()).all_ops())]
+    needed = edit.ancestry(function.ops, ends)
+    ops, results = (
+        tuple(op for op in function.ops if op in needed),
+        tuple(v for op in ends for v in op.outputs),
+    )
+    stage = mapped(last.source, Function(function.arguments, ops, results), None)
+    costs = costs_of_ops(stage.with_arguments(force_synchronous=True), prober, _SECONDS, _EXAMPLES)
+    return sum(seconds for op, seconds in costs.items() if op.done in own)
 
 
 def _sizes_and_seconds(

@@ -162,7 +162,8 @@ class PipelineSearch:
 
     def elements_to_fill_caches(self) -> float:
         root = self._best.root if self._best else None
-        examples = max((cache.examples for cache in caches_in(root)), default=0) if root else 0
+        caches = caches_in(root) if root else ()
+        examples = max((cache.examples * (1 + cache.reads_before_keeping) for cache in caches), default=0)
         return examples / ((batch_size(root) if root else 1) or 1)
 
     def rest(self) -> None:

@@ -31,8 +31,9 @@ class Cut:
 
     ops: list[int]  # positions in the chain's function
     bytes: float  # for one example
-    seconds: float
+    seconds: float  # that the pipeline as written spends on it
     file_bytes: float  # that an example reads
+    fill_seconds: float = 0  # that it takes besides, where a whole picture stands in for its windows
 
 
 @dataclass(frozen=True)

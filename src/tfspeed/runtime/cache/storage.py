@@ -250,17 +250,24 @@ class Storage:
         if not self.room:
             self._moments = (memory.moment(),) * 2
 
-    def join_budget(self, wanted: int, budget: int | None, examples: int) -> None:
+    def join_budget(self, wanted: int, budget: int | None, examples: int, after_epochs: int = 0) -> None:
         """Take up to `wanted` bytes, and from then on review that after each epoch's worth of misses.
 
-        A cache that has room already keeps what it holds, and grows when it is full.
+        A cache that has room already keeps what it holds, and grows when it is full. One that has none
+        takes it only `after_epochs` worth of misses, which all of its datasets add to.
         """
         with memory.lock:
+            is_first = not self._wanted
             _in_use[self._number] = self
             if wanted >= self._wanted:
                 self._wanted, self._interval = wanted, max(examples, 1)
                 self._example_bytes = max(wanted // self._interval, 1)
             self._budget = budget
+            if after_epochs and not self.room:
+                if is_first:
+                    with tf.init_scope():
+                        self._tally.assign([after_epochs * self._interval, 0])
+                return
             if not self.room:
                 self.start_anew(memory.take(self, wanted, budget, self._moments[0], from_unread=False))
             if self.room < self._most_room():

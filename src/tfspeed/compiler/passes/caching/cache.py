@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from tfspeed.compiler.analysis.caching import region
+from tfspeed.compiler.analysis.caching import picture_gain, region
 from tfspeed.compiler.analysis.caching.identity import identity
 from tfspeed.compiler.analysis.caching.recurrence import reads_of_each
 from tfspeed.compiler.analysis.facts import Facts
@@ -33,11 +33,6 @@ _UNKNOWN_EXAMPLES = 100_000
 _READS_WHEN_SHARED = 10  # assumed of each example, by all the datasets that do the same work
 # Cropping inside the JPEG decoder saves about this share, and a cache hides the decoder from it.
 _SHARE_TO_BEAT_CROPPING = 0.35
-# Keeping a picture costs as much as decoding three to five windows of it.
-_READS_FOR_WHOLE_PICTURES = 6
-_FEW_READS = Refusal(
-    "read-once", "each picture is read too seldom to repay decoding more of it than its window"
-)
 
 
 def cache(stage: Stage, facts: Facts) -> Proposals:
@@ -53,7 +48,7 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         return
     legal = [cut for cut in survey.cuts if _is_legal(cut, site)]
     kept = [cut for cut in legal if _room_kept(cut, site, facts)]
-    reads = reads_of_each(stage, facts, survey.examples)
+    reads = own_reads = reads_of_each(stage, facts, survey.examples)
     if kept or survey.read_before:
         reads = max(reads, _READS_WHEN_SHARED)
     if reads < LEAST_READS or survey.examples == math.inf:
@@ -62,9 +57,6 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     if not legal:
         return
     keeps_pictures = any(SKIPPABLE in op.attrs for op in site.ops)
-    if keeps_pictures and reads < _READS_FOR_WHOLE_PICTURES:
-        yield _FEW_READS.at(chain.place)
-        return
     free = int(max(facts.target.free_with_idle_bytes - facts.bytes_for_new_caches(), 0) * _SHARE_FOR_CACHES)
     # A window is decoded sooner than its whole picture is read back.
     on_disk = isinstance(facts.access.cache, Path) and not keeps_pictures
@@ -79,6 +71,12 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         need = units.size((survey.examples or 0) * cut.bytes)
         yield Refusal("memory", f"it needs {need}, and {units.size(free)} of the budget is free", chain.place)
         return
+    wait = 0
+    if keeps_pictures:
+        if why := picture_gain.why_not_kept(cut, held, math.inf if kept or survey.read_before else reads):
+            yield why.at(chain.place)
+            return
+        wait = 0 if kept else picture_gain.reads_before_keeping(cut, held, own_reads, facts.access)
     # An example's size and the number of examples are estimates. The room is what holds.
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
     room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
@@ -88,16 +86,18 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         on_disk=folder,
         examples=int(survey.examples or _UNKNOWN_EXAMPLES),
         example_bytes=cut.bytes,
-        example_seconds=cut.seconds,
+        example_seconds=cut.seconds + cut.fill_seconds,
         hit_rate=(1 if folder else held) * (1 - 1 / reads),
         has_large_files=cut.file_bytes > facts.target.small_file_bytes,
         file_settle_seconds=facts.target.file_settle_seconds,
+        reads_before_keeping=wait,
     )
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
     last = region.last_costly(body.ops)
     amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
     share = f", {held:.0%} of the examples" if held < 1 else ""
     where = f"{amount} in memory{share}{', and on disk' if folder else ''}"
+    where += f", once each picture has been read {wait} times" if wait else ""
     yield Rewrite(_with_cache(site, ops, spec, facts), f"the work up to {last} is kept: {where}", place)
 
 
