@@ -74,4 +74,6 @@ def _with_idle_variables(loop: Op, places: Sequence[int]) -> Op:
     results = tuple(body.results[n] if n in live else start for n, start in enumerate(body.arguments))
     lean = edit.pruned(replace(body, results=results))
     dropped = set(edit.pruned(body).ops) - set(lean.ops)
-    return replace(loop, functions={**loop.functions, "body": (lean,)}) if any(map(can_fail, dropped)) else loop
+    return (
+        replace(loop, functions={**loop.functions, "body": (lean,)}) if any(map(can_fail, dropped)) else loop
+    )

@@ -121,7 +121,9 @@ def with_switches(function: Function) -> Function:
     # What waited for a conditional, as a read does for a write, waits for its switch.
     heirs = {op.done: row[-1].done for row in rows for op in row}
     ops = [
-        new if heirs.keys().isdisjoint(new.after) else replace(new, after=frozenset(heirs.get(d, d) for d in new.after))
+        new
+        if heirs.keys().isdisjoint(new.after)
+        else replace(new, after=frozenset(heirs.get(d, d) for d in new.after))
         for op in function.ops
         for new in joined.get(op, (op,))
     ]
