@@ -94,7 +94,7 @@ class RowReader:
 
     def _plain_parts(self, row: Any) -> list[Any] | None:
         """Return arrays that have the declared shapes and need only a cast, and bytes for strings."""
-        found = []
+        found: list[Any] = []
         try:
             for part, kind, shape in zip(self._flatten(row), self._types, self._shapes, strict=True):
                 if kind.kind == "O":
