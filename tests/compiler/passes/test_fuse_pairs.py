@@ -89,6 +89,16 @@ def test_pairs_stay_as_written_if_all_are_needed_or_a_zero_could_change_its_sign
     assert apply("fuse-pairs", steep).codes == {"rounding"}
 
 
+def test_a_list_that_meets_a_known_axis_is_not_taken_for_columns():
+    def body(boxes, scales):
+        return tf.reduce_max(boxes[:, :1] - ANCHORS[:, 0], 1, keepdims=True) * boxes / scales
+
+    written = slices(BOXES[:2], [4, 4]).map(as_written(lambda boxes, n: body(boxes[:n], 1 + boxes[0, :n])))
+    rewritten = apply("fuse-pairs", written, verify=False)
+    assert "PartitionedCall" in {op.type for op in rewritten.root.function.ops}
+    assert_same_elements(rewritten, written)
+
+
 def test_channels_are_tiled_along_the_lines_of_pictures_of_any_size():
     def body(height, width, channels):
         picture = tf.random.stateless_normal([height, width, channels], [1, 2])

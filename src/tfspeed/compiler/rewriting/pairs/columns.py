@@ -21,7 +21,7 @@ LONG = 2048  # numbers in a column
 LEAST_PLAIN = 2.0**-60
 EXTREMES = families.names("Max Min ArgMax ArgMin Any All")
 _ORDERED_TYPES = (tf.bool, tf.int32, tf.int64, tf.float32, tf.float64)
-_ANY_AXIS = families.ELEMENTWISE | families.names("ExpandDims Squeeze Transpose OneHot AddN ClipByValue")
+_ANY_AXIS = families.UNARY | families.names("ExpandDims Squeeze Transpose OneHot AddN ClipByValue")
 _KEEP_PLAIN = families.COPIES | SELECTING | families.names("Add AddV2 Sub Abs ZerosLike OnesLike")
 # The position of the operand that holds a shape or repeats, which may be computed.
 _STEERED = {"Fill": 0, "BroadcastTo": 1, "Reshape": 1, "Tile": 1}
@@ -84,10 +84,10 @@ def columns_of(function: Function) -> tuple[Columns, list[Op]]:
     columns = Columns(Function(arguments, tuple(ops), results), axes, roles, steering)
     able = fusible_ops(columns.function, batched=False)
     for op in ops:
-        checks_indices = (
-            op.type == "GatherV2" and op.inputs[1].constant is None and roles[op.done] is not Role.PICKS
-        )
-        if checks_indices or not (op in able or _is_extreme(op)):
+        # What follows from the shape of a column seems fixed, but differs from list to list.
+        if not (op in able or _is_extreme(op)) or (
+            roles[op.done] is not Role.PICKS and any(value.constant is None for value in parameters(op))
+        ):
             refused.append(op)
     return columns, refused
 
@@ -126,6 +126,10 @@ def _role(op: Op) -> Role | None:
 
 def _treats_each_alone(op: Op) -> bool:
     result, data = op.outputs[0], op.inputs[families.DATA_OPERANDS[op.type]]
+    if op.type in families.BROADCASTING:
+        # An unknown length may meet a known one, as where boxes are divided by four scales.
+        varying = (value for value in (*data, result) if not value.static)
+        return len({value.shape.rank - (varying_axis(value) or 0) for value in varying}) == 1
     if op.type in _ANY_AXIS:
         return op.type != "Squeeze" or bool(op.attr("squeeze_dims"))
     if any(value.static for value in data):
