@@ -13,6 +13,7 @@ from tfspeed.compiler.ir import Batch, Function, Kind, Map, Stage, families, fun
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import after, mapped
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
+from tfspeed.compiler.rewriting.runs import without_reading_ahead
 from tfspeed.compiler.vectorize.call import require
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_break_its_shape
 from tfspeed.compiler.vectorize.ragged import layout, packed
@@ -25,7 +26,7 @@ def join_rows(stage: Stage, facts: Facts) -> Proposals:
     if type(stage) is not Batch or stage.size < 2 or facts.access.distributed:
         return
     source = _past_idle_maps(stage.source)
-    if (rows := _taken_apart_by(source)) is None:
+    if (rows := _taken_apart_by(source, facts)) is None:
         return
     parts = datasets.flat_specs(source.spec)
     if not all(layout.is_dense(part) and 0 not in part.shape for part in parts) or may_break_its_shape(rows):
@@ -72,7 +73,7 @@ def _by_chunks(rows: Stage) -> Stage:
     return mapped(chunks, trace(joined, datasets.flat_specs(chunks.spec)), last.place)
 
 
-def _taken_apart_by(stage: Stage) -> Stage | None:
+def _taken_apart_by(stage: Stage, facts: Facts) -> Stage | None:
     if stage.kind is Kind.UNBATCH and stage.inputs:
         return stage.source
     if stage.kind is not Kind.FLAT_MAP or not stage.functions or stage.too_large:
@@ -86,4 +87,5 @@ def _taken_apart_by(stage: Stage) -> Stage | None:
         return None
     if not others and slices.inputs == function.arguments:
         return stage.source
-    return mapped(stage.source, Function(function.arguments, others, slices.inputs), stage.place)
+    rows = mapped(stage.source, Function(function.arguments, others, slices.inputs), stage.place)
+    return without_reading_ahead(rows, stage, facts)

@@ -79,6 +79,9 @@ def unpacked(variants: tf.Tensor, row: Value) -> RaggedBatch:
         Tsplits=tf.int32,
     )
     splits.set_shape([None])
+    if row.shape.rank > 1:
+        # From no rows at all, as where a filter has dropped a whole chunk, the kernel makes a vector.
+        values = tf.reshape(values, [tf.shape(values)[0], *row.shape[1:]])
     values.set_shape(tf.TensorShape([None]).concatenate(row.shape[1:]))
     return layout.from_splits(values, splits)
 
