@@ -93,6 +93,45 @@ def test_a_scan_carries_its_row_from_chunk_to_chunk():
     assert_same_elements(rewritten, written)
 
 
+@pytest.mark.parametrize("is_carried", [True, False])
+def test_the_rest_of_a_long_row_is_not_copied_for_each_iteration(is_carried):
+    def heads(length):
+        text = tf.range(length)
+
+        def cut(i, rest, found):
+            rest = rest if is_carried else text[2 * i :]
+            return i + 1, rest[2:] if is_carried else rest[:1], found.write(i, tf.reduce_max(rest[:2]))
+
+        first = 0, text, tf.TensorArray(tf.int32, 4000)
+        return tf.while_loop(lambda i, *_: i < 4000, cut, first, (tf.TensorShape([]), ROW, None))[2].stack()
+
+    # All its rests together have more elements than an int32 can count.
+    written = slices([1 << 20]).map(as_written(heads))
+    rewritten = apply("batch-loop", written, verify=False)
+    assert not rewritten.codes
+    np.testing.assert_array_equal(next(iter(rewritten)), np.arange(1, 8000, 2))
+
+
+def test_a_scan_of_a_long_row_stays():
+    def cut(rest, n):
+        return tf.concat([rest[n % 3 + 1 :], [n]], 0), rest[:2]
+
+    written = slices(LENGTHS).scan(tf.range(1 << 18), cut).padded_batch(4)
+    assert apply("batch-loop", written, verify=False).codes == {"too-large"}
+
+
+def test_the_error_of_what_is_only_appended_and_measured_is_raised():
+    def step(row, new):
+        return tf.range(tf.size(tf.concat([row, tf.range(1, tf.size(row))], 0)) // 2)
+
+    written = batches(loop(step))
+    rewritten = apply("batch-loop", written, verify=False)
+    assert not rewritten.codes
+    for version in (written, rewritten):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="start <= limit"):
+            next(iter(version))
+
+
 def loop(step, goes_on=lambda i, row: i < 20):
     first, shapes = (0, tf.constant([1])), (tf.TensorShape([]), ROW)
     return lambda tokens, _: tf.while_loop(

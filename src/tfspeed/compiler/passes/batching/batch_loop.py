@@ -29,6 +29,8 @@ from tfspeed.refusal import Refusal
 
 _LEAST_ITERATIONS = 16  # that repay the further ops of the batched form
 _LEAST_OPS, _SCANNED_AT_ONCE = 6, 128
+# The rest of a long row costs a loop nothing, but a batch holds a copy of it for each iteration.
+_MOST_COPIED = 1 << 24  # elements
 
 
 def batch_loop(stage: Stage, facts: Facts) -> Proposals:
@@ -65,6 +67,8 @@ def _scan_of_chunks(stage: Stage, facts: Facts) -> Proposals:
     # A scan's floats may be computed on an accelerator, and the batched form runs on the CPU.
     if len(list(body.all_ops())) < _LEAST_OPS or any(map(computes_with_floats, body.all_ops())):
         return
+    if sum(int(tf.size(part)) for part in stage.arguments["initial_state"]) * _SCANNED_AT_ONCE > _MOST_COPIED:
+        raise Refusal("too-large", "the scan's state is too large to hold for many steps at once")
     if why := chunks.why_not(stage, facts, layout.is_row) or chunks.why_not(
         stage.source, facts, packed.is_light
     ):
@@ -117,9 +121,13 @@ def _all_at_once(op: Op, around: Function) -> Sequence[Op]:
             results = emit(op, first)[1]
             return [results[n] for n in changing]
 
-        return graphs.rare_branch(
-            (count >= _LEAST_ITERATIONS) & (count <= MOST_ITERATIONS), at_once, as_written
-        )
+        rows = [
+            first[n] for n, value in zip(loop.state, iterations.state, strict=True) if layout.is_row(value)
+        ]
+        rows += [known[value] if value in known else given_tensor(value) for value in loop.cut_at_one_end()]
+        length = sum(tf.shape(row, tf.int64)[0] for row in rows)
+        fits = (count >= _LEAST_ITERATIONS) & (count <= MOST_ITERATIONS) & (count * length <= _MOST_COPIED)
+        return graphs.rare_branch(fits, at_once, as_written)
 
     ops, results = edit.spliced(either, operands)
     sources = dict(enumerate(op.inputs)) | dict(zip(changing, results, strict=True))

@@ -35,6 +35,15 @@ class CountedLoop:
         ]
         return tf.reduce_min(counts)
 
+    def cut_at_one_end(self) -> Iterator[Value]:
+        """Yield the values from outside the loop of which an iteration takes `x[i:]` or `x[:i]`."""
+        for op in self.body.ops:
+            if op.type != "StridedSlice" or op.outputs[0].static or not (whole := op.inputs[0]).shape.rank:
+                continue
+            first = indices_of(op, whole.shape.rank)[0]
+            if (whole.given or whole in self.fixed) and (first.from_start or first.to_end):
+                yield whole
+
 
 def counted_loop(op: Op, around: Function) -> CountedLoop:
     """Return the parts of a loop, or raise a Refusal."""

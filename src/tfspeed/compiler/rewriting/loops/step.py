@@ -169,8 +169,9 @@ class _Writer:
         if isinstance(first, _Writes):
             return [self._of_list(op, first, operands)]
         if op.type in ("Shape", "Size") and layout.is_row(op.inputs[0]) and first is not None:
-            if isinstance(first, _Plain):
-                emit(edit.keep_alive(op.inputs), [tf.constant(True), first.tensor])
+            measured = first.added if isinstance(first, _Window) else first.tensor
+            if measured.shape[0] != 0:
+                emit(edit.keep_alive(op.inputs), [tf.constant(True), measured])
             shape = tf.cast(tf.stack([first.length, *op.inputs[0].shape[1:]]), op.outputs[0].dtype)
             return [_measured(shape if op.type == "Shape" else tf.reduce_prod(shape))]
         is_window = isinstance(first, _Window) and _hands_on(op)
