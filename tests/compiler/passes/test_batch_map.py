@@ -161,6 +161,22 @@ def test_a_shuffle_is_not_made_to_hold_larger_elements():
     assert "shuffle-memory" in apply("batch-map", written).codes
 
 
+def test_a_shuffle_is_not_made_to_hold_the_rows_that_windows_are_cut_from():
+    def window(n):
+        tokens = tf.cumsum(tf.unique(tf.range(n)).y * 3 + 1) % 7
+        return tf.reduce_sum(tf.roll(tokens, 1, 0)[::2] - 1) * 2 - 1
+
+    written = Dataset.range(4000).map(window).shuffle(4000).batch(3)
+    assert "shuffle-memory" in apply("batch-map", written, verify=False).codes
+
+
+def test_rows_of_large_elements_stay_per_example():
+    table = noise(1 << 17)
+    written = slices([1, 2]).map(lambda n: tf.argmax(tf.ones([n, 1]) - table, 0)).batch(64)
+    rewritten = apply("batch-map", written, verify=False)
+    assert "batch(64) | map" not in rewritten.shape
+
+
 def test_a_source_read_through_a_cache_is_left_alone():
     def build():
         return slices(IMAGES).map(tf.exp).cache().map(centre).batch(3)

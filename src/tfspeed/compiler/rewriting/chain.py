@@ -31,6 +31,7 @@ from tfspeed.compiler.ir.stages import ENDLESS, MOST_OPS, in_parallel, mapped, s
 from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
 from tfspeed.compiler.vectorize.prepare.steps import prepare
 from tfspeed.compiler.vectorize.prepare.unchecked_shapes import forget_unchecked_shapes
+from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rules.control_flow import is_best_per_example
 from tfspeed.compiler.vectorize.split import Split
 from tfspeed.internals.data import datasets
@@ -165,7 +166,8 @@ def _is_too_large(op: Op, size: int) -> bool:
     made = sum(value.nbytes or 0 for value in op.outputs)
     cuts_down = op.type.startswith(("Resize", "Slice", "CropAndResize"))
     shrinks = cuts_down and read >= _LARGE_EXAMPLE_BYTES and made * 2 < read
-    return shrinks or max(read, made) * size > _MOST_BATCH_BYTES
+    rows = (layout.usual_bytes(v) for v in (*op.inputs, *op.outputs) if not v.static and not v.given)
+    return shrinks or max(read, made, *rows) * size > _MOST_BATCH_BYTES
 
 
 def with_head_only(chain: Chain, cut: Split, synchronous: bool) -> Stage:

@@ -20,12 +20,15 @@ from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.rewriting.zips import with_maps_after
 from tfspeed.compiler.vectorize.prepare import unchecked_shapes
+from tfspeed.compiler.vectorize.ragged import layout
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import Padding, Split, split
+from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
 _MOST_AXES = 4  # of an example that a kernel can still pad in a batch
 _MOST_EXTRA_SHUFFLE_BYTES = 64 << 20
+_LONG_ROW_BYTES = 64 << 10
 
 
 def batch_map(stage: Stage, facts: Facts) -> Proposals:
@@ -59,7 +62,7 @@ def batch_map(stage: Stage, facts: Facts) -> Proposals:
     synchronous = facts.why_not_ahead(stage) is not None
     cut = split(chain.function, sensitive, per_example, paddings)
     head = chains.with_head_only(chain, cut, synchronous)
-    if (enlarged := _enlarged_shuffle(chain, head)) is not None:
+    if (enlarged := _enlarged_shuffle(chain, head, len(cut.packing))) is not None:
         why = Refusal("shuffle-memory", "the shuffle would hold larger elements without it")
         before = (op for op, stage_index in chain.stage_indices.items() if stage_index < enlarged)
         per_example |= {op: why for op in before if op not in per_example}
@@ -117,14 +120,18 @@ def _stages_before(stage: Stage, facts: Facts) -> list[Stage]:
     return found[::-1]
 
 
-def _enlarged_shuffle(chain: chains.Chain, head: Stage) -> int | None:
-    """Return the position of the last shuffle whose buffer would grow by much."""
+def _enlarged_shuffle(chain: chains.Chain, head: Stage, rows: int) -> int | None:
+    """Return the position of the last shuffle whose buffer could grow by much. The head packs `rows`."""
     old = [(position, stage) for position, stage in enumerate(chain.stages) if isinstance(stage, Shuffle)]
     new = (stage for stage in walk(head) if isinstance(stage, Shuffle))
     for (position, was), now in zip(reversed(old), new, strict=False):
         held = was.number("buffer_size")
         held = min(held, was.length) if held > 0 and was.length > 0 else max(held, was.length, 1)
-        if (element_bytes(now.spec) - element_bytes(was.spec)) * held > _MOST_EXTRA_SHUFFLE_BYTES:
+        extra = element_bytes(now.spec) - element_bytes(was.spec)
+        # A whole text could take the place of the window that was cut from it.
+        if all(map(layout.is_dense, datasets.flat_specs(was.spec))):
+            extra += rows * _LONG_ROW_BYTES
+        if extra * held > _MOST_EXTRA_SHUFFLE_BYTES:
             return position
     return None
 

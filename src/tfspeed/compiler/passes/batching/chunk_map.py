@@ -18,7 +18,7 @@ from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting import chunks
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
 from tfspeed.compiler.vectorize.prepare import unchecked_shapes
-from tfspeed.compiler.vectorize.ragged import packed
+from tfspeed.compiler.vectorize.ragged import layout, packed
 from tfspeed.compiler.vectorize.rounding import RoundingSensitiveOps
 from tfspeed.compiler.vectorize.split import split
 from tfspeed.internals.data import datasets
@@ -112,7 +112,7 @@ def _stages_up_to_batch(stage: Stage, facts: Facts) -> list[Stage] | None:
 
 def _chunk_size(function: Function, batch: Batch | None) -> int:
     values = (*function.arguments, *function.producers)
-    fitting = _CHUNK_BYTES // max((value.nbytes or 1 for value in values), default=1)
+    fitting = _CHUNK_BYTES // max([1, *map(layout.usual_bytes, values)])
     # A chunk the size of the batch lets through all the batches before a bad example.
     wanted = batch.size if batch is not None and batch.size > 1 else _USUAL_SIZE
     return min(wanted, fitting)

@@ -18,6 +18,7 @@ from tfspeed.compiler.vectorize.call import (
 )
 
 NOT_FIRST = "the axis that varies in length would not be the first"
+_USUAL_LENGTH = 32
 
 
 def is_row(value: Value | tf.TensorSpec) -> bool:
@@ -28,6 +29,13 @@ def is_row(value: Value | tf.TensorSpec) -> bool:
 
 def is_dense(value: Value | tf.TensorSpec) -> bool:
     return bool(value.shape.is_fully_defined()) and value.dtype not in (tf.variant, tf.resource)
+
+
+def usual_bytes(value: Value) -> int:
+    """Return the value's size, a guess for a row, or 0 if nothing can be told."""
+    if is_row(value):
+        return _USUAL_LENGTH * (Value(value.dtype, value.shape[1:]).nbytes or 0)
+    return value.nbytes or 0
 
 
 def requested(call: Call, index: int) -> tuple[tf.Tensor, list[int]]:
