@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from tfspeed.compiler.analysis.numerics.kernels import same_without_onednn
 from tfspeed.compiler.backend import emit
+from tfspeed.compiler.backend.call_order import with_calls_in_turn
 from tfspeed.compiler.ir import Function, Op, Value, effect_of, families
 from tfspeed.compiler.ir.ops import DRAW_EACH, NEXT_SEED, memoized
 from tfspeed.compiler.ir.read import trace
 from tfspeed.internals.graph import function_defs, graphs, grappler
-from tfspeed.internals.graph.function_defs import FunctionWriter, Output
+from tfspeed.internals.graph.function_defs import INLINES_BRANCHES, FunctionWriter, Output
 
 APART = "_tfspeed_apart"  # marks an op that gets a call of its own in a direct function
 NESTING = families.BRANCHES | families.LOOPS
@@ -20,6 +21,25 @@ _OUR_OPS = (DRAW_EACH, NEXT_SEED)
 
 def write(function: Function, direct: bool = False) -> graphs.Traced:
     """Return the function in the form that a dataset's op takes as an attribute."""
+    return _as_callee(_reordered(function, direct) or function, direct)
+
+
+@memoized
+def _reordered(function: Function, direct: bool) -> Function | None:
+    """Return the function with its calls in turn, or None if they are, as it must not hold itself."""
+    if not direct and _is_all_inlined(function):
+        return None
+    inline = {op for op in function.ops if APART not in op.attrs}
+    ordered = with_calls_in_turn(function, lambda op: op not in inline and is_called_apart(op))
+    return None if ordered is function else ordered
+
+
+def _is_all_inlined(function: Function) -> bool:
+    nesting = (op for op in function.ops if op.type in NESTING)
+    return all(op.attr(INLINES_BRANCHES) and all(map(_is_all_inlined, op.bodies)) for op in nesting)
+
+
+def _as_callee(function: Function, direct: bool = False) -> graphs.Traced:
     return (
         function.traced if function.traced is not None and not direct else _written(function, direct, direct)
     )
@@ -28,6 +48,8 @@ def write(function: Function, direct: bool = False) -> graphs.Traced:
 @memoized
 def _written(function: Function, direct: bool, as_it_stands: bool) -> graphs.Traced:
     """Write a function. Branches and loops of a `direct` one also run `as_it_stands`, without Grappler."""
+    if not (as_it_stands or function.compiled):
+        function = with_kernels_kept(function, is_inlined=True)
     if not all(map(can_be_written, function.ops)):
         return emit.define(function, direct)
     if any(op.cache for op in function.ops):
@@ -47,6 +69,23 @@ def _written(function: Function, direct: bool, as_it_stands: bool) -> graphs.Tra
 def _branch_of_direct(branch: Function) -> graphs.Traced:
     ops = tuple(_as_a_call(op) if is_called_apart(op) else op for op in branch.ops)
     return _written(replace(branch, ops=ops), False, True)
+
+
+def with_kernels_kept(function: Function, is_inlined: bool = False) -> Function:
+    """Return the function with a call for each op that would lose oneDNN's kernel.
+
+    Only the ops of a call's own graph get those kernels, and a branch that stays a function is not in it.
+    `is_inlined` says that the function itself is.
+    """
+
+    def kept(op: Op) -> Op:
+        if op.type in NESTING:
+            inlines = is_inlined and bool(op.attr(INLINES_BRANCHES))
+            return op.with_bodies(lambda body: with_kernels_kept(body, inlines))
+        return _as_a_call(op) if not is_inlined and is_called_apart(op) else op
+
+    ops = tuple(map(kept, function.ops))
+    return function if ops == function.ops else replace(function, ops=ops)
 
 
 def can_be_written(op: Op) -> bool:
@@ -105,7 +144,7 @@ class _Body:
         if op.type in _OUR_OPS:
             spelled_out = trace(lambda *tensors: emit.emit(op, tensors)[1], [v.spec for v in op.inputs])
             return self.add(spelled_out, inputs, optimized=False, after=after)
-        written = _branch_of_direct if self._as_it_stands and op.type in NESTING else write
+        written = _branch_of_direct if self._as_it_stands and op.type in NESTING else _as_callee
         attrs = emit.attrs_of(op, lambda body: self.writer.callee(written(body)))
         types = [value.dtype for value in op.outputs]
         name, outputs = self.writer.node(op.type, inputs, types, attrs, after, emit.node_name(op), op.device)

@@ -1,0 +1,38 @@
+import numpy as np
+import tensorflow as tf
+from support.oracle import as_written
+from support.pipelines import compiled, slices
+
+from tfspeed.compiler.backend.call_order import with_calls_in_turn
+from tfspeed.compiler.backend.lower import build
+from tfspeed.internals.graph import graphs
+
+
+def test_an_error_in_a_call_is_not_replaced_by_the_cancellation_of_another():
+    def two_calls(n):
+        noise = tf.random.stateless_uniform([3000], [n, 1])
+        picked, _ = graphs.rare_branch(
+            n >= 0, lambda: [tf.gather(tf.range(5), n % 9), tf.sort(noise)], lambda: [0, noise]
+        )
+        # This call starts at another moment in each example.
+        total = tf.reduce_sum(tf.sort(noise[: n % 50 * 20 + 1]))
+        return picked, *graphs.rare_branch(total > 3, lambda: [total * 2], lambda: [total])
+
+    numbers = slices(np.arange(450, dtype="int32"))
+    rebuilt = build(compiled("", numbers.map(as_written(two_calls))).root, [numbers])
+    for _ in range(2):
+        assert [int(picked) for picked, _ in rebuilt.ignore_errors()] == [0, 1, 2, 3, 4] * 50
+
+
+def test_a_seeded_draw_does_not_wait_for_a_call_that_it_did_not_need():
+    def waits(seed):
+        def two_calls(n):
+            picked = tf.cond(n > 0, lambda: tf.gather(tf.range(5), n), lambda: n)
+            return picked, tf.cond(n > 1, lambda: tf.random.uniform([], seed=seed), lambda: 0.0)
+
+        function = compiled("", slices([1]).map(as_written(two_calls))).root.function
+        first, second = (op for op in with_calls_in_turn(function, lambda _: False).ops if op.bodies)
+        return first.done in second.after
+
+    assert waits(seed=None)
+    assert not waits(seed=1)
