@@ -1,5 +1,6 @@
 """Workers that make their own rows, as threads of this process. Each builds its own dataset."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -22,7 +23,9 @@ from tfspeed.cluster.inputs.own_pipeline import OwnPipeline
 from tfspeed.cluster.job import Task
 from tfspeed.cluster.transport import batches
 from tfspeed.cluster.transport.team import Link, Team
+from tfspeed.compiler.ir import Map, walk
 from tfspeed.compiler.rewriting.sharding import divide
+from tfspeed.compiler.vectorize.random.philox import next_streams
 from tfspeed.internals.distribute import trainer
 from tfspeed.refusal import Refusal
 from tfspeed.settings import REWRITES, Settings
@@ -288,6 +291,70 @@ def test_an_unseeded_draw_for_a_batch_is_one_draw_and_a_race_gets_a_stream_for_e
     assert "race" in path.reason
 
 
+def errors_and_batches(source, chooser=None):
+    """The batches of an epoch, and whether an error has ended it."""
+    found = []
+    with contextlib.suppress(tf.errors.OpError):
+        found += itertools.islice(source, 99)
+        return found, False
+    return found, True
+
+
+@pytest.mark.parametrize(
+    ("last", "finish", "fails"),
+    [
+        ("missing.png", lambda rows: rows.batch(4, drop_remainder=True).prefetch(1), True),
+        (None, lambda rows: rows.batch(4, drop_remainder=True).map(lambda x, y: (x / 2, y)), False),
+        (None, lambda rows: rows.batch(4).map(lambda x, y: tf.ensure_shape(x, [4, 8, 8, 3])), True),
+    ],
+)
+def test_a_short_last_batch_raises_the_errors_that_it_did(folder, last, finish, fails):
+    def build():
+        return finish(files(folder, lambda _: [*names(folder)[:-1], last or names(folder)[-1]]))
+
+    readings, _ = on_workers([build(), build()], errors_and_batches)
+    expected, has_failed = errors_and_batches(build())
+    got, own = whole([found for found, _ in readings])
+    assert (own, readings[0][1], has_failed) == ([True] * 4, fails, fails)
+    assert_same(got, expected)
+    passed = OwnPipeline(build(), [], Settings(), Task(0, 2), False).dataset("head", 1)
+    assert len(list(passed)) == len(build()) - 1
+
+
+def test_steps_that_stop_early_leave_no_bad_example_unread_in_a_shuffle(folder):
+    inputs = [files(folder).shuffle(9, seed=1).batch(4) for _ in range(2)]
+    paths = [on_workers(inputs, lambda *_: [], steps_per_epoch=steps)[1] for steps in (2, 5)]
+    assert [path.code for path in paths] == ["not-divisible", "divisible"]
+
+
+def test_a_head_gives_the_same_examples_when_the_chief_reads_it_again(folder):
+    def divided(source):
+        return OwnPipeline(source.map(as_written(decoded)).batch(4), [], Settings(), Task(0, 2), False)
+
+    def unordered(_):
+        return slices(names(folder)).map(tf.identity, num_parallel_calls=2, deterministic=False).take(9)
+
+    def drawn(_):
+        return slices(names(folder)).filter(lambda _: tf.random.uniform([], seed=1) < 0.5)
+
+    for source in (Dataset.range(2).flat_map(unordered), Dataset.range(2).interleave(drawn, 2, 1, 2)):
+        with pytest.raises(Refusal, match="the same examples twice"):
+            divided(source)
+    marked = slices(names(folder)).map(lambda name: (name, tf.random.uniform([], seed=1)), 2)
+    head = divided(marked.filter(lambda _, draw: draw < 0.5).map(lambda name, _: name)).division.head
+    assert not any(stage.parallel for stage in walk(head) if isinstance(stage, Map))
+
+
+def test_a_stream_whose_seeds_a_rewrite_has_made_constants_is_not_left_to_each_worker(folder):
+    def from_a_stream(image, label):
+        return next_streams(1, 2, tf.cast(image[0, 0, 0], tf.int64), tf.constant(1))
+
+    rewritten = files(folder).map(as_written(from_a_stream), num_parallel_calls=2).batch(6)
+    with pytest.raises(Refusal) as refused:
+        OwnPipeline(rewritten, [], Settings(), Task(0, 2), checks_files=False)
+    assert refused.value.code == "seeded"
+
+
 def mixed(images, labels):
     return images + images[::-1], labels
 
@@ -305,6 +372,10 @@ def mixed(images, labels):
         (lambda rows: rows.map(lambda x, y: tf.numpy_function(abs, [x], x.dtype)).batch(4), "not-portable"),
         (lambda rows: rows.shuffle(4).batch(4), "not-portable"),
         (lambda rows: rows.cache().batch(4), "light"),
+        (lambda rows: rows.skip(2).batch(4), "not-divisible"),
+        (lambda rows: rows.batch(4).shard(2, 0), "not-divisible"),
+        (lambda rows: rows.shuffle(9, seed=1).batch(4).take(2), "not-divisible"),
+        (lambda rows: rows.batch(4, drop_remainder=True).repeat(), "not-divisible"),
     ],
 )
 def test_what_needs_more_than_a_row_stays_with_the_chief(folder, build, code):
@@ -327,15 +398,20 @@ def test_workers_take_their_rows_from_equal_arrays_only():
 @pytest.mark.parametrize("seed", [*filter(has_state, SEEDS)])
 def test_a_random_pipeline_is_divided_rightly_or_not_at_all(seed, monkeypatch):
     def read(source, chooser):
-        return epochs_of(source) if chooser.paths["fit"].own_rows else []
+        if not chooser.paths["fit"].own_rows:
+            return []
+        return errors_and_batches(source) if expected is None else epochs_of(source)
 
     monkeypatch.setattr(divide, "_LEAST_OPS", 0)
     try:
         expected = epochs_of(pipeline(seed))
     except tf.errors.OpError:
-        pytest.skip("it has a bad example")
+        expected = None
     inputs = [pipeline(seed) for _ in range(2)]
     fast = apply(" ".join(REWRITES), inputs[0], verify=False) if seed % 2 else None
     readings, path = on_workers(inputs, read, chiefs=fast)
-    assert path.code != "other-data"
-    assert_same(whole(readings)[0], expected if path.own_rows else [])
+    if expected is None:
+        assert readings[0] == [] or readings[0][1] == errors_and_batches(pipeline(seed))[1]
+    else:
+        assert path.code != "other-data"
+        assert_same(whole(readings)[0], expected if path.own_rows else [])

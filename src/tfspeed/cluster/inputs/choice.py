@@ -95,9 +95,9 @@ class InputChooser:
             self.paths[use] = InputPath(use, True, "same-arrays", "each worker has the same arrays")
             return rows
         checks_files = not self.team.agree("the view of the files", _view_of_files())
-        weights = arguments.get("class_weight")
+        weights, steps = arguments.get("class_weight"), arguments.get("steps_per_epoch")
         pipeline = self._agreed(
-            lambda: self._pipeline(dataset, passes, checks_files), "stages or constants", repr(weights)
+            lambda: self._pipeline(dataset, passes, checks_files, steps), "stages or constants", repr(weights)
         )
         reason = "its costly work is done for each row alone" + _RACED * pipeline.division.has_own_streams
         self.paths[use] = InputPath(use, True, "divisible", reason)
@@ -125,16 +125,18 @@ class InputChooser:
             require_worth_sharing(adapter, self.team.task.local_size)
         return ArrayRows.of(adapter, self.team)
 
-    def _pipeline(self, dataset: Any, passes: Any, checks_files: bool) -> OwnPipeline:
+    def _pipeline(self, dataset: Any, passes: Any, checks_files: bool, steps: int | None) -> OwnPipeline:
         if not is_dataset(dataset):
             raise Refusal("not-a-dataset", "its input is no pipeline")
-        key, (known, made) = json.dumps([passes, checks_files]), _pipelines.get(dataset) or (None, None)
+        may_stop = bool(steps and steps < outlines.most_elements(dataset))
+        key = json.dumps([passes, checks_files, may_stop])
+        known, made = _pipelines.get(dataset) or (None, None)
         if known != key and not (isinstance(made, OwnPipeline) and made.failure):
-            steps = [
+            kept = [
                 AppliedPass(*each) for each in msgspec.convert(passes, PipelineChoice, str_keys=True).passes
             ]
             refusal, made = self._attempt(
-                lambda: OwnPipeline(dataset, steps, self.settings, self.team.task, checks_files)
+                lambda: OwnPipeline(dataset, kept, self.settings, self.team.task, checks_files, may_stop)
             )
             made = _pipelines.set(dataset, (key, refusal or made))[1]
         if isinstance(made, Refusal):

@@ -16,12 +16,12 @@ from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.lower import lower_checked
 from tfspeed.compiler.compile import AppliedPass, CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import Lifted, lift
-from tfspeed.compiler.ir import Kind, Stage
+from tfspeed.compiler.ir import Kind
 from tfspeed.compiler.ir.stages import after, describe
 from tfspeed.compiler.pass_list import PASSES
 from tfspeed.compiler.passes.cleanup.direct_calls import direct_calls
 from tfspeed.compiler.rewriting.sharding.divide import Circumstances, Division, divide
-from tfspeed.compiler.rewriting.sharding.shard import shard
+from tfspeed.compiler.rewriting.sharding.shard import head_alone, shard
 from tfspeed.failures import raises_failures
 from tfspeed.internals.data import outlines
 from tfspeed.optimized import epochs
@@ -50,8 +50,10 @@ class OwnPipeline:
         settings: Settings,
         task: Task,
         checks_files: bool,
+        may_stop: bool = False,
     ) -> None:
-        self._task, self._access = task, AccessPattern("fit", direct=True, cache=settings.cache)
+        self._task = task
+        self._access = AccessPattern("fit", direct=True, may_stop=may_stop, cache=settings.cache)
         # The workers of a host share its memory.
         self._allocator = Allocator(settings.memory or memory.total(None) // task.local_size)
         with tf.device("/CPU:0"):
@@ -102,7 +104,7 @@ class OwnPipeline:
     def _lowered(self, form: Form, skipped: int) -> tf.data.Dataset:
         division, lifted = self.division, self._written.lifted
         if form == "head":
-            root: Stage = after(division.head, Kind.SKIP, count=skipped)
+            root = head_alone(division, skipped)
         else:
             rank, workers = (self._task.rank, self._task.size) if form == "own" else (0, 1)
             root = shard(division, rank, workers, skipped)

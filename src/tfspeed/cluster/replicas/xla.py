@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfspeed.compiler.backend import emit
-from tfspeed.compiler.ir import Function, Op, Value, edit, families
+from tfspeed.compiler.ir import Function, Op, Value, edit
 from tfspeed.compiler.ir.read import read
 from tfspeed.internals.graph import graphs
 from tfspeed.training.step.single_step import graph_function
@@ -17,6 +17,14 @@ from tfspeed.training.step.xla import is_always_alike
 
 _LEAST_OPS = 16  # With fewer, a call into XLA costs more than it saves.
 _MEETING = ("Collective", "Nccl")
+_OF_DRAWS = (
+    "Random",
+    "Rng",
+    "Truncated",
+    "Multinomial",
+    "StatelessShuffle",
+    "SampleDistorted",
+)  # in op types
 _NOT_PASSED = (tf.variant, tf.string, tf.resource)  # into or out of a compiled function
 
 
@@ -38,9 +46,7 @@ class XlaUse:
 
 def _draws(op: Op) -> bool:
     inner = Function((), (op,), ()).all_ops()
-    return any(
-        "Random" in each.type or "Truncated" in each.type or each.type in families.DRAWS for each in inner
-    )
+    return any(word in each.type for each in inner for word in _OF_DRAWS)
 
 
 def _is_alike(op: Op) -> bool:

@@ -6,13 +6,13 @@ depend on their order. What is left of the maps has no state, so any worker gets
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.caching.region import is_costly
-from tfspeed.compiler.analysis.facts import Facts, element_bytes, own_effect
+from tfspeed.compiler.analysis.facts import Facts, own_effect
 from tfspeed.compiler.analysis.numerics.kernels import same_in_a_batch
 from tfspeed.compiler.ir import (
     Batch,
@@ -22,37 +22,33 @@ from tfspeed.compiler.ir import (
     Map,
     Op,
     PaddedBatch,
+    Shuffle,
     Stage,
     Trait,
     Value,
+    can_fail,
     edit,
     effect_of,
     families,
     place_of_op,
     walk,
 )
-from tfspeed.compiler.ir.effects import OBSERVABLE
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER
 from tfspeed.compiler.ir.ops import DOUBTFUL
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import ENDLESS, in_series, label, mapped, stacked_spec
+from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, in_series, mapped, stacked_spec
 from tfspeed.compiler.rewriting import chain as chains
 from tfspeed.compiler.rewriting.chain import Chain
-from tfspeed.compiler.rewriting.sharding import draws
+from tfspeed.compiler.rewriting.sharding import alike, draws
 from tfspeed.compiler.rewriting.sharding.rows import of_some_rows, stays_small
 from tfspeed.compiler.rewriting.zips import with_maps_after
 from tfspeed.compiler.vectorize.prepare.seeds import with_counted_seeds
+from tfspeed.compiler.vectorize.prepare.unchecked_shapes import may_drop_examples
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 
 # With fewer ops than this, and none that is costly, dividing takes more work than it shares out.
 _LEAST_OPS = 8
-_EFFECTS = {
-    Effect.PYTHON: "it runs Python code",
-    Effect.UNKNOWN: "it has a stage or an op of unknown effect",
-    Effect.READS: "it reads a variable or a mutable table",
-    Effect.WRITES: "it writes a variable or prints",
-    Effect.UNLISTED: "it has an op that is not known to draw nothing",
-}
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,7 @@ class Division:
     columns: int
     files: tuple[int, ...]  # the columns with the names of files that must be compared
     size: int  # the most rows in a batch, if there is work on examples
+    full_size: int | None  # if given, a shorter batch is a remainder: it is worked on, and then dropped
     on_example: Function | None  # from one row of the columns
     # From some rows of those results, the number of rows and the draws of the batch, and the rows' bounds.
     on_rows: Function
@@ -82,14 +79,14 @@ class Division:
 
 def divide(facts: Facts, job: Circumstances) -> Division:
     """Return the division of a pipeline, or raise a Refusal."""
-    _require_repeatable(facts.root, job)
+    alike.require_repeatable(facts, job.bytes_for_caches)
     if any(part.dtype == tf.variant or not part.shape.rank for part in datasets.flat_specs(facts.root.spec)):
         raise Refusal("not-divisible", "a part of its batches is ragged, sparse or without rows")
     batches, later = _maps_before(facts.root, facts)
-    on_example, files, size, has_own_streams = None, tuple[int, ...](), 0, False
+    on_example, files, size, full_size, has_own_streams = None, tuple[int, ...](), 0, None, False
     # A padded batch pads to its longest row, which only a worker that has every row can know.
     stacks = isinstance(batches, Batch) and not isinstance(batches, PaddedBatch)
-    earlier = _maps_before(batches.source, facts)[1] if stacks else []
+    earlier = _maps_before(batches.source, facts, later)[1] if stacks else []
     if isinstance(batches, Batch) and any(isinstance(stage, Map) for stage in earlier):
         chain, raced = _chain_with_free_draws(earlier, facts, batches, job)
         names = _names_of_files(chain.function, raced) if job.checks_files else []
@@ -101,60 +98,39 @@ def divide(facts: Facts, job: Circumstances) -> Division:
             )
         files, has_own_streams = tuple(map(on_example.arguments.index, names)), bool(raced)
         size = min(batches.size, head.length) if head.length > 0 else batches.size
+        if chains.any_can_fail(on_example.ops) and _must_work_on_remainder(batches, later, facts.root):
+            full_size = batches.size
+            arguments = {**batches.arguments, "drop_remainder": False}
+            batches = replace(batches, arguments=arguments, length=UNKNOWN_LENGTH)
+            later = [replace(stage, length=UNKNOWN_LENGTH) for stage in later]
         spec = stacked_spec(head.spec, batches.size if batches.drops_remainder else None)
         batches = replace(batches, inputs=(head,), spec=spec)
     head, on_rows = _on_batches(batches, later, facts, job)
-    _require_light(head)
+    alike.require_light(head)
     ops = [op for function in filter(None, (on_example, on_rows)) for op in function.all_ops()]
     written = {op.done for stage in walk(facts.root) for op in stage.all_ops()}
     if len(work := [op for op in ops if op.done in written]) < _LEAST_OPS and not any(map(is_costly, work)):
         raise Refusal("light", "it does so little for each example that sending the rows costs less")
     columns = len(datasets.flat_specs(batches.spec))
-    return Division(_in_order(head), columns, files, size, on_example, on_rows, has_own_streams)
+    return Division(
+        alike.in_order(head), columns, files, size, full_size, on_example, on_rows, has_own_streams
+    )
 
 
-def _require_repeatable(root: Stage, job: Circumstances) -> None:
-    """Raise a Refusal unless each worker can run the pipeline, and get from it what the others get."""
-    for stage in walk(root):
-        if stage.too_large:
-            raise chains.TOO_LARGE.at(stage.place)
-        if effect := own_effect(stage) & (OBSERVABLE | Effect.UNLISTED):
-            raise Refusal("not-portable", _EFFECTS[next(iter(effect))], stage.place)
-        is_shared = stage.has(Trait.CACHES) and stage.arguments.get("filename") != ""
-        if is_shared or stage.kind is Kind.SQL:
-            raise Refusal("not-portable", f"its {label(stage)} uses files that only one process may use")
-        if "seed" in stage.arguments and not (stage.number("seed") or stage.number("seed2")):
-            raise Refusal("not-portable", f"its {label(stage)} has no seed that the workers share")
-        if stage.has(Trait.CACHES) and _bytes_held(stage) > job.bytes_for_caches:
-            raise Refusal("memory", "each worker of a host would fill its own cache(), which may not fit")
-
-
-def _bytes_held(cache: Stage) -> float:
-    parts = datasets.flat_specs(cache.spec)
-    if not cache.inputs or not all(
-        part.shape[1:].is_fully_defined() and part.dtype != tf.string for part in parts
-    ):
-        return math.inf
-    if all(part.shape.is_fully_defined() for part in parts):
-        return element_bytes(cache.spec) * cache.length if cache.length >= 0 else math.inf
-    batch = next((stage for stage in walk(cache) if isinstance(stage, Batch)), None)
-    rows = batch.size * cache.length if batch is not None and cache.length >= 0 else math.inf
-    return rows * element_bytes(tuple(tf.TensorSpec(part.shape[1:], part.dtype) for part in parts))
-
-
-def _require_light(stage: Stage, is_cached: bool = False) -> None:
-    """Raise a Refusal if a stage of the head would differ among the workers, or repeat costly work."""
-    if own_effect(stage) & Effect.RANDOM:
-        reason = f"its {label(stage)} draws without a seed, before the rows of a batch are settled"
-        raise Refusal("not-portable", reason, stage.place)
-    if not is_cached and (heavy := next(filter(draws.is_heavy, stage.all_ops()), None)) is not None:
-        name = "costly work" if heavy.cache else heavy.type
-        reason = (
-            f"its {name} comes before a stage that needs every example, such as a filter or a padded batch"
-        )
-        raise Refusal("not-divisible", reason, place_of_op(heavy) or stage.place)
-    for source in stage.inputs:
-        _require_light(source, is_cached or stage.has(Trait.CACHES))
+def _must_work_on_remainder(batch: Batch, later: Sequence[Stage], root: Stage) -> bool:
+    """Return whether a dropped remainder has errors to raise, or raise a Refusal if it could not."""
+    if not may_drop_examples(batch):
+        return False
+    kinds = {stage.kind for stage in later if not isinstance(stage, Map)}
+    # It must come last, and take no draw and no place in a count from the real batches.
+    unnoticed = {Kind.PREFETCH, Kind.OPTIONS, Kind.TAKE}
+    if kinds <= unnoticed and not any(own_effect(stage) & DRAWS_IN_ORDER for stage in later):
+        return True
+    # Keras stops at a known length, so the script does not come to the remainder either.
+    if kinds <= {*unnoticed, Kind.ASSERT_CARDINALITY} and root.length >= 0:
+        return False
+    reason = "the examples that its drop_remainder drops would not be worked on, and could raise no error"
+    raise Refusal("not-divisible", reason, batch.place)
 
 
 def _of_one_shape(stage: Stage) -> list[bool]:
@@ -167,17 +143,29 @@ def _of_one_shape(stage: Stage) -> list[bool]:
     return [bool(part.shape.is_fully_defined()) for part in datasets.flat_specs(stage.spec)]
 
 
-def _maps_before(stage: Stage, facts: Facts) -> tuple[Stage, list[Stage]]:
-    """Return a stage, and the longest run of maps and of stages that they can pass from there to `stage`."""
+def _maps_before(stage: Stage, facts: Facts, later: Sequence[Stage] = ()) -> tuple[Stage, list[Stage]]:
+    """Return a stage, and the longest run of maps from there to `stage`, with the stages that they can pass.
+
+    The maps must also pass the `later` stages.
+    """
     found: list[Stage] = []
     while True:
         if stage.kind is Kind.ZIP:
             stage = with_maps_after(stage, facts, skips_errors=False)
         is_passable = stage.has(Trait.PASSABLE) and stage.kind is not Kind.IGNORE_ERRORS
-        if not stage.inputs or not (isinstance(stage, Map) or is_passable):
+        # An example that is dropped afterwards must still raise its error.
+        may_pass = isinstance(stage, Map) and not (
+            any(map(can_fail, stage.function.ops)) and any(_drops(each, facts) for each in (*found, *later))
+        )
+        if not stage.inputs or not (may_pass or is_passable):
             return stage, found[::-1]
         found.append(stage)
         stage = stage.source
+
+
+def _drops(stage: Stage, facts: Facts) -> bool:
+    """Return whether the stage may read an element that never comes out of the pipeline."""
+    return stage.has(Trait.DROPS) or (isinstance(stage, Shuffle) and facts.downstream[stage].stops_early)
 
 
 def _chain(source: Stage, stages: Sequence[Stage], facts: Facts, end: Stage) -> Chain:
@@ -216,6 +204,8 @@ def _chain_with_free_draws(
     # All of a map's, since two with one seed may be meant to draw alike.
     ops = (op for op, index in written.stage_indices.items() if index in racing)
     raced = {op for op in ops if effect_of(op) & ~Effect.RANDOM is Effect.SEEDED}
+    if not all(map(draws.can_be_reseeded, raced)):
+        return chain, set()
     return _with_function(written, draws.with_free_draws(written.function, raced)), raced
 
 
@@ -341,13 +331,3 @@ def _require_steady_rounding(chain: Chain, function: Function, facts: Facts) -> 
         if not same_in_a_batch(op, tolerances.ranges) and not stays_small(op, chain.function):
             reason = f"its {op.type} could round otherwise on fewer rows, and what follows may enlarge that"
             raise Refusal("rounding", reason, place_of_op(op))
-
-
-def _in_order(stage: Stage) -> Stage:
-    """Return the stage with one order for all workers, where the script has left the order open."""
-    inputs = tuple(map(_in_order, stage.inputs))
-    arguments: Mapping[str, object] = stage.arguments
-    if inputs and arguments.get("deterministic", "true") not in ("true", "default"):
-        arguments = {**arguments, "deterministic": "true"}
-    is_same = inputs == stage.inputs and arguments is stage.arguments
-    return stage if is_same else replace(stage, inputs=inputs, arguments=arguments)

@@ -113,6 +113,12 @@ def can_be_early(op: Op) -> bool:
     return not (op.bodies or is_heavy(op) or effect_of(op) & (~DRAWS_IN_ORDER))
 
 
+def can_be_reseeded(op: Op) -> bool:
+    """Return whether `reseeded` reaches all its seeded draws. A rewrite may have made constants of seeds."""
+    inner = (each for each in Function((), (op,), ()).all_ops() if not each.bodies)
+    return all(each.type in families.DRAWS for each in inner if draws_in_order(each))
+
+
 def reseeded(function: Function, rank: int) -> Function:
     """Return the function with streams of this worker's own. Ops that had one seed still have."""
 

@@ -6,6 +6,7 @@ where it meets the first. Only the ops listed here may touch rows. Sizes that tr
 when the function runs.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -57,6 +58,8 @@ def of_some_rows(function: Function) -> Function:
             ]
             if op.type == "Reshape":
                 operands[1] = computed(_sizes_of_the_rows, op.inputs[1])
+            if op.type == "EnsureShape" and (length := op.attr("shape")[0]) is not None:
+                operands[0] = computed(functools.partial(_if_batch_has, length), op.inputs[0])
             rows.update((value, _of_any_length(value)) for value in op.outputs)
             changed = replace(op, inputs=tuple(operands), outputs=tuple(rows[value] for value in op.outputs))
             is_check = op.type == "EnsureShape"
@@ -97,6 +100,13 @@ def _sizes_of_the_rows(sizes: tf.Tensor, total: tf.Tensor, start: tf.Tensor, sto
         return tf.concat([[tf.cast(stop - start, sizes.dtype)], sizes[1:]], 0)
 
 
+def _if_batch_has(length: int, rows: tf.Tensor, total: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+    with _checking(
+        tf.equal(total, length), f"a batch does not have the {length} rows that ensure_shape asks for"
+    ):
+        return tf.identity(rows)
+
+
 def _own(value: tf.Tensor, total: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
     with _checking(tf.equal(tf.shape(value)[0], total)):
         return tf.gather(value, tf.range(start, stop))
@@ -110,8 +120,8 @@ def _own_or_shared(value: tf.Tensor, total: tf.Tensor, start: tf.Tensor, stop: t
         return tf.gather(value, tf.minimum(tf.range(start, stop), length - 1))
 
 
-def _checking(condition: tf.Tensor) -> tf.control_dependencies:
-    return tf.control_dependencies([tf.debugging.Assert(condition, ["a map mixes the rows of a batch"])])
+def _checking(condition: tf.Tensor, text: str = "a map mixes the rows of a batch") -> tf.control_dependencies:
+    return tf.control_dependencies([tf.debugging.Assert(condition, [text])])
 
 
 def _operands_by_row(op: Op, rows: Collection[Value]) -> Collection[int] | None:

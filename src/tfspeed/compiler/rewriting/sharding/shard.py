@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Function, Kind, Stage, Value, edit
+from tfspeed.compiler.ir import Filter, Function, Kind, Stage, Value, edit
 from tfspeed.compiler.ir.read import trace
 from tfspeed.compiler.ir.stages import after, in_parallel, mapped, stacked_spec
 from tfspeed.compiler.rewriting.sharding import draws
@@ -19,6 +19,11 @@ from tfspeed.internals.data import datasets
 # Whoever opens such a name gets the same object.
 _ADDRESS = "(gs|s3|https?)://.*"
 _FILES_AT_ONCE = 16
+
+
+def head_alone(division: Division, skipped: int) -> Stage:
+    """Return a pipeline with an element for each of the script's batches, which does none of the work."""
+    return _without_remainder(after(division.head, Kind.SKIP, count=skipped), division, division.columns)
 
 
 def shard(division: Division, rank: int, workers: int, skipped: int = 0) -> Stage:
@@ -47,7 +52,7 @@ def shard(division: Division, rank: int, workers: int, skipped: int = 0) -> Stag
 
     result: Stage = in_parallel(mapped(source, trace(own_rows, datasets.flat_specs(head.spec)), None))
     if work is not None:
-        result = _with_work(result, draws.reseeded(work, rank), each)
+        result = _with_work(result, draws.reseeded(work, rank), each, division)
     count = len(work.results) if work is not None else columns
 
     def unpacked(*parts: tf.Tensor) -> list[tf.Tensor]:
@@ -61,12 +66,27 @@ def shard(division: Division, rank: int, workers: int, skipped: int = 0) -> Stag
     return in_parallel(mapped(result, last, None))
 
 
-def _with_work(batches: Stage, work: Function, size: int) -> Stage:
+def _with_work(batches: Stage, work: Function, size: int, division: Division) -> Stage:
     spec = tuple(tf.TensorSpec(part.shape[1:], part.dtype) for part in datasets.flat_specs(batches.spec))
     passed = tuple(Value(part.dtype, part.shape) for part in spec[len(work.arguments) :])
     function = replace(work, arguments=(*work.arguments, *passed), results=(*work.results, *passed))
     done = in_parallel(mapped(after(batches, Kind.UNBATCH, spec), function, None))
-    return after(done, Kind.BATCH, stacked_spec(done.spec, size), batch_size=size, drop_remainder=True)
+
+    def batched(rows: Stage) -> Stage:
+        return after(rows, Kind.BATCH, stacked_spec(rows.spec, size), batch_size=size, drop_remainder=True)
+
+    # A map next to its batch can be batched, but a remainder of varying shapes might not make a batch.
+    if all(value.static for value in work.results):
+        return _without_remainder(batched(done), division, len(work.results))
+    return batched(_without_remainder(done, division, len(work.results)))
+
+
+def _without_remainder(stage: Stage, division: Division, total: int) -> Stage:
+    """Drop what belongs to a remainder. The part at the position `total` has its batch's number of rows."""
+    if (size := division.full_size) is None:
+        return stage
+    is_full = trace(lambda *parts: [tf.reduce_all(parts[total] == size)], datasets.flat_specs(stage.spec))
+    return Filter(op=Kind.FILTER.op, inputs=(stage,), spec=stage.spec, functions={"predicate": is_full})
 
 
 def checksum(parts: Sequence[tf.Tensor]) -> tf.Tensor:
