@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tfspeed.experiment.budget import Budget, OutOfTime
-from tfspeed.plan.settings import Origin, Process, Recipe, StepSettings
+from tfspeed.plan.settings import Origin, Plan, Process, Recipe, StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import PipelineRecord
 from tfspeed.report.parts.training import BatchSweep, RateSweep
@@ -16,6 +16,7 @@ from tfspeed.training.recipes.target import Target, TargetRequest
 from tfspeed.training.search.job import TrainingResult, TuningJob
 from tfspeed.training.search.moves import FitFacts
 from tfspeed.training.search.plan_search import PlanSearch
+from tfspeed.training.search.recipe_search import RecipeSearch
 
 REFUSALS = dict.fromkeys(
     ("precision-float16", "augment-on-device", "progressive-resizing"), Refusal("no", "no")
@@ -162,6 +163,31 @@ def test_a_winner_that_owes_its_place_to_luck_gives_way_to_the_next_that_holds()
     # Two epochs, and then three of which the first are short.
     assert codes(report, "one-cycle") == ["misses-target", "not-confirmed", "not-confirmed", "faster"]
     assert report.parts[0].reached == (0.9,) * 3
+
+
+def test_a_safer_recipe_that_the_search_found_too_slow_is_not_kept():
+    safer = Recipe(128, 3, "one-cycle", 0.022, sample_from=0.5)
+
+    class SlowWhenSafer(Machine):
+        def accuracy(self, recipe, seed):
+            return 0.9 if (recipe.epochs or 6) >= 3 or (recipe.epochs == 2 and seed < 2) else 0.88
+
+        def train(self, process, plan, seed, seconds):
+            result = super().train(process, plan, seed, seconds)
+            return replace(result, seconds=99) if plan.recipe == safer else result
+
+    search = RecipeSearch(
+        SlowWhenSafer().run_trial,
+        JOB,
+        Plan(),
+        TargetRequest(),
+        Budget(6000, lambda: 0.0),
+        60,
+        runs={safer: []},
+    )
+    assert [trial.code for trial in search.trials() if trial.candidate == Plan(recipe=safer)] == [
+        "not-faster"
+    ]
 
 
 @pytest.mark.parametrize("ending", [OutOfTime, KeyboardInterrupt])

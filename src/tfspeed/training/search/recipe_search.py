@@ -59,9 +59,7 @@ class RecipeSearch:
     expected_seconds: float  # of a training by `start`
     target: Target | None = None
     runs: dict[Recipe, list[TrainingResult]] = field(default_factory=dict)
-    fresh_runs: dict[Recipe, list[TrainingResult]] = field(
-        default_factory=dict
-    )  # with seeds that chose nothing
+    fresh_runs: dict[Recipe, list[TrainingResult]] = field(default_factory=dict)  # of seeds new to the search
     batch_sweep: BatchSweep | None = None
     rate_sweeps: dict[tuple[int, str], RateSweep] = field(default_factory=dict)
     _cycles: dict[tuple[int, int], Recipe] = field(default_factory=dict)  # by batch size and epochs
@@ -91,9 +89,11 @@ class RecipeSearch:
                 cast(Plan, trial.candidate),
                 cast(Plan, winners[-1].candidate if winners else self.start),
             )
+            # A safer form has not won the search, even if it was tried there.
+            longest = math.inf if trial.comparison.gain else self.seconds(earlier.recipe) / WORTHWHILE_GAIN
             try:
                 with engine.rejecting_failures():
-                    self._confirm(plan.recipe, self.seconds(earlier.recipe) / WORTHWHILE_GAIN)
+                    self._confirm(plan.recipe, longest)
             except OutOfTime:
                 yield replace(
                     trial, code="out-of-time", reason="the budget ran out before new seeds had confirmed it"
@@ -115,7 +115,7 @@ class RecipeSearch:
         while True:
             seed = _FIRST_FRESH_SEED + sum(map(len, self.fresh_runs.values()))
             fresh.append(self._trained(recipe, seed, math.inf))
-            if self.seconds(recipe) > longest and recipe not in self.runs:
+            if self.seconds(recipe) > longest:
                 raise Refusal("not-faster", f"it takes {self.seconds(recipe):.1f} s")
             while (following := self._next_to_train(recipe)) == Recipe():
                 self._train(Recipe())
