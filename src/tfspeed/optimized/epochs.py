@@ -46,7 +46,8 @@ def claim_memory(dataset: tf.data.Dataset, root: Stage, allocator: Allocator) ->
     """Give the buffers and caches of a lowered pipeline their share of the memory."""
     memory.claim(dataset, buffers.held_bytes(root, usable_cores()))
     for cache in dict.fromkeys(caches_in(root)):
-        allocator.storage_of(cache).join_budget(cache.room, allocator.budget_bytes, cache.examples)
+        storage = allocator.storage_of(cache)
+        storage.join_budget(cache.room, allocator.budget_bytes, cache.examples, cache.reads_before_keeping)
 
 
 class EpochStarter:
