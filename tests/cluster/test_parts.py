@@ -16,11 +16,13 @@ from tfspeed.cluster.files.folders import FolderIdentity, folder_at
 from tfspeed.cluster.job import LaunchJob, Refused, Task
 from tfspeed.cluster.launcher import scaling
 from tfspeed.cluster.replicas import callbacks, recipe
+from tfspeed.cluster.replicas.xla import XlaUse
 from tfspeed.cluster.transport import batches, data_service
 from tfspeed.cluster.transport.team import Team
 from tfspeed.cluster.worker import fitting, own_strategy
 from tfspeed.cluster.worker.process import CallState
 from tfspeed.compiler.frontend.lift import lift
+from tfspeed.compiler.ir import Op
 from tfspeed.internals.distribute import replica_step
 from tfspeed.internals.graph import graphs
 from tfspeed.plan.settings import Plan, Recipe, StepSettings
@@ -214,3 +216,9 @@ def test_under_an_own_strategy_a_workers_orbax_checkpoint_reads_the_state_and_sa
 def test_skipping_reaches_the_plan_of_a_launch(tmp_path):
     (plan := tmp_path / "plan.toml").write_text("version = 1\n[step]\ninput_threads = 2")
     assert read_plan(LaunchJob("train.py", plan=str(plan), skip=("input-threads",)), Task()) == Plan()
+
+
+@pytest.mark.parametrize("kind", ["StatelessMultinomial", "StatelessShuffle", "StatelessRandomUniformV2"])
+def test_a_compiled_steps_draws_stay_compiled_when_a_plan_turns_xla_off(kind):
+    assert XlaUse(is_on=False, by_the_script=True).compiles(Op(kind, (), ()))
+    assert not XlaUse(is_on=False, by_the_script=True).compiles(Op("AddV2", (), ()))
