@@ -40,6 +40,7 @@ def run_both(tmp_path, body):
     (tmp_path / "train.py").write_text(PREAMBLE + body)
     (tmp_path / "launch.py").write_text(LAUNCHER)
     options = [
+        "--verbose",
         "--json",
         "report.json",
         "--budget",

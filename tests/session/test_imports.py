@@ -43,6 +43,7 @@ def test_callbacks_run_once_in_order_when_the_module_is_complete(write):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_collector_rests_only_during_the_import(write, fails):
+    gc.unfreeze()  # as in a program that has not taken charge of the collector
     write("sample.py", f"import gc, sys\nsys.modules['sample_seen'] = gc.isenabled()\nassert {not fails}")
     after_import("sample", lambda: None, collector_paused())
     with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
