@@ -1,6 +1,8 @@
 """Windows that are cut from a cached picture have the very pixels that `decode_and_crop_jpeg` gives."""
 
 import io
+import itertools
+import math
 
 import numpy as np
 import pytest
@@ -8,8 +10,13 @@ import tensorflow as tf
 from PIL import Image
 from support.pipelines import apply, compiled, slices
 
+from tfspeed.autotune.cache_survey import survey
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
+from tfspeed.compiler.analysis.caching.picture_gain import reads_before_keeping, why_not_kept
+from tfspeed.compiler.analysis.target import Cut
+from tfspeed.compiler.compile import compile
+from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.compiler.rewriting.jpeg import pixels
 from tfspeed.experiment.budget import Budget
 
@@ -107,6 +114,45 @@ def test_a_file_that_a_branch_may_leave_unread_is_not_decoded():
 def test_pictures_that_are_read_twice_are_not_kept():
     version = compiled("cache", seeded(KEPT, 1), AccessPattern(direct=True, epochs=2))
     assert [refusal.code for refusal in version.refusals["cache"]] == ["read-once"]
+
+
+def test_a_loop_that_promises_nothing_keeps_pictures_only_once_it_has_run_long():
+    written = seeded(KEPT, -1)
+    rewritten = apply("cache", written, AccessPattern("loop"), verify=False)
+    [storage], [cache] = rewritten.storages, caches_in(rewritten.root)
+    assert cache.reads_before_keeping >= 5
+    assert not storage.room
+    pairs = itertools.islice(zip(rewritten, written, strict=True), 24 * len(KEPT))
+    assert all(all(map(np.array_equal, *pair)) for pair in pairs)
+    assert storage.held() == len(KEPT)
+
+
+@pytest.mark.parametrize(
+    ("window", "fill", "held", "reads", "code"),
+    [
+        (1e-3, 4e-3, 1, 6, None),
+        (1e-3, 4e-3, 1, 5, "read-once"),
+        (1e-3, 4e-3, 0.2, 8, "read-once"),
+        (1e-3, 4e-3, 0.2, 10, None),
+        (1e-3, 14e-3, 1, 10, "read-once"),
+        (2e-5, 5e-4, 1, math.inf, "no-gain"),
+    ],
+)
+def test_pictures_are_kept_where_the_windows_repay_it(window, fill, held, reads, code):
+    cut = Cut([0], 1e6, window, 0, fill)
+    why = why_not_kept(cut, held, reads)
+    assert (why and why.code) == code
+    assert why or not reads_before_keeping(cut, held, reads, AccessPattern("fit", epochs=reads))
+
+
+def test_a_survey_tells_the_windows_from_the_whole_picture(monkeypatch):
+    def each_takes_a_second(stage, *_):
+        return dict.fromkeys(stage.all_ops(), 1.0)
+
+    monkeypatch.setattr("tfspeed.autotune.cache_survey.costs_of_ops", each_takes_a_second)
+    prober, found = Prober(Budget(600)), []
+    compile(seeded(KEPT[:2], 9), ["cache"], survey=lambda site: found.append(survey(site, prober)))
+    assert round(found[0].cuts[0].seconds) == 2
 
 
 def test_a_timing_probe_gives_each_example_its_own_results():

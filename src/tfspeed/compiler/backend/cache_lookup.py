@@ -13,7 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import replay
-from tfspeed.compiler.ir import Function, Op, Value
+from tfspeed.compiler.ir import Function, Op, edit
+from tfspeed.compiler.ir.copies import renewed
 from tfspeed.compiler.ir.ops import SKIPPABLE, CacheCall
 from tfspeed.internals.graph import graphs, own_python
 from tfspeed.runtime.cache import files
@@ -37,6 +38,7 @@ class LookUpWriter:
             tuple(op for op in body.ops if op not in reads),
             body.results,
         )
+        self._short_work = _skipping(self._work) if any(SKIPPABLE in op.attrs for op in body.ops) else None
 
     def write(self, *values: tf.Tensor) -> list[tf.Tensor]:
         """Return the results of the cache's body for these arguments."""
@@ -60,10 +62,23 @@ class LookUpWriter:
                 now = self._storage.reviewed_contents()
                 return self._fill(now, keys, _entries(now, keys), checks, tf.zeros_like(keys), inputs)
 
+        def missing() -> Tensors:
+            call = graphs.rare_call(miss, [keys, checks, *values, *read])
+            if (short := self._short_work) is None:
+                return call()
+
+            def without_keeping() -> Tensors:
+                self._storage.note_misses(tf.constant(1, tf.int64), _count(slots >= 0))
+                return replay(short, [part[0] for part in (*values, *read)])
+
+            # Each iterator would take a quarter of a second to prepare a call that can keep nothing.
+            may_keep = has_room(contents.slots) | self._storage.is_due_for_review()
+            return graphs.rare_branch(may_keep, call, without_keeping)
+
         return graphs.rare_branch(
             tf.reduce_all((slots >= 0) & (old == checks)),
             lambda: self._layout.get(contents.slots, slots),
-            graphs.rare_call(miss, [keys, checks, *values, *read]),
+            missing,
         )
 
     def _by_stamps(self, values: Tensors) -> list[tf.Tensor]:
@@ -161,8 +176,12 @@ class LookUpWriter:
     ) -> list[tf.Tensor]:
         """Return one example's results, from the folder or else by doing the work."""
         if (folder := self._folder) is None:
-            if contents is not None and any(SKIPPABLE in op.attrs for op in self._work.ops):
-                return replay(_skipping_unless(self._work), [has_room(contents.slots), *inputs])
+            if contents is not None and (short := self._short_work) is not None:
+                return graphs.rare_branch(
+                    has_room(contents.slots),
+                    lambda: replay(self._work, inputs),
+                    lambda: replay(short, inputs),
+                )
             return replay(self._work, inputs)
         found, parts = own_python.call(folder.load, [key, check], [tf.bool, tf.string])
 
@@ -181,16 +200,17 @@ class LookUpWriter:
         return graphs.rare_branch(tf.reshape(found, []), load, make_and_save)
 
 
-def _skipping_unless(work: Function) -> Function:
-    """Return the work with a new first argument. If that is false, what pays only when kept is skipped."""
-    wanted, ops = Value(tf.bool, tf.TensorShape([])), list[Op]()
+def _skipping(work: Function) -> Function:
+    """Return the work without what pays only when it is kept."""
+    ops: list[Op] = []
     for op in work.ops:
-        if SKIPPABLE in op.attrs:
-            both = Value(tf.bool, tf.TensorShape([]))
-            ops.append(Op("LogicalAnd", (wanted, op.inputs[0]), (both,)))
-            op = replace(op, inputs=(both, *op.inputs[1:]))
-        ops.append(op)
-    return Function((wanted, *work.arguments), tuple(ops), work.results)
+        if SKIPPABLE not in op.attrs:
+            ops.append(op)
+            continue
+        inner, results = edit.applied(renewed(op.functions["else_branch"][0]), op.body_operands)
+        ended = Op("IdentityN", results, op.outputs, done=op.done, after=op.after)
+        ops += [*inner, ended.with_attrs(T=[value.dtype for value in results])]
+    return replace(work, ops=tuple(ops))
 
 
 def _first_hash(values: Tensors) -> tf.Tensor:

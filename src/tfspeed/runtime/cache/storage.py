@@ -310,10 +310,13 @@ class Storage:
             resource=self._tally.handle, value=tf.stack([-count, of_changed_files])
         )
 
+    def is_due_for_review(self) -> tf.Tensor:
+        return self._tally.read_value()[0] <= 0
+
     def reviewed_contents(self) -> Contents:
         """Write the ops that review the room if that is due, and then read the contents."""
         done = graphs.rare_branch(
-            self._tally.read_value()[0] > 0,
+            ~self.is_due_for_review(),
             lambda: [tf.constant(False)],
             lambda: own_python.call(_review, [tf.constant(self._number, tf.int64)], [tf.bool]),
         )
