@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.backend.emit import replay
+from tfspeed.compiler.backend.write import with_kernels_kept
 from tfspeed.compiler.ir import Function, Op, edit
 from tfspeed.compiler.ir.copies import renewed
 from tfspeed.compiler.ir.ops import SKIPPABLE, CacheCall
@@ -35,7 +36,7 @@ class LookUpWriter:
         # It takes the values, then the bytes of each file.
         self._work = Function(
             (*body.arguments, *(op.outputs[0] for op in reads)),
-            tuple(op for op in body.ops if op not in reads),
+            tuple(op for op in with_kernels_kept(body).ops if op not in reads),
             body.results,
         )
         self._short_work = _skipping(self._work) if any(SKIPPABLE in op.attrs for op in body.ops) else None
@@ -148,7 +149,7 @@ class LookUpWriter:
             missing, present = tf.dynamic_partition(tf.range(tf.size(slots)), tf.cast(held, tf.int32), 2)
             wanted = [tf.gather(part, missing) for part in (keys, checks, *inputs)]
             if (batched := self._call.batched_body) is not None:
-                made = replay(batched, wanted[2:])
+                made = replay(with_kernels_kept(batched), wanted[2:])
             else:
                 made = graphs.for_each_at_once(self._made, wanted, [v.spec for v in self._work.results])
             new = [self._layout.put(contents.slots, made), *made]
