@@ -6,12 +6,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.oracle import noise
+from support.oracle import as_written, noise
 from support.pipelines import DIRECT, apply, assert_same_elements, slices
 
-from tfspeed.compiler.ir.stages import Map, walk
+from tfspeed.compiler.ir.stages import Map, ops_in, walk
+from tfspeed.compiler.passes.pruning import skip_branches
 from tfspeed.internals.data import selfcheck
 from tfspeed.internals.graph import graphs
+from tfspeed.internals.graph.function_defs import INLINES_BRANCHES
 
 ROWS, LABELS = noise(7, 3), np.arange(7, dtype="int32")
 IMAGES = noise(8, 2000, 3)
@@ -40,6 +42,24 @@ def test_onednn_keeps_its_kernels_where_their_rounding_could_decide():
 
     assert direct(apply("merge-maps", slices(IMAGES).batch(8).map(tf.abs).map(classes))) == [False]
     assert direct(apply("merge-maps", slices(IMAGES).batch(8).map(tf.abs).map(tf.math.log))) == [True]
+
+
+@pytest.mark.parametrize("passes", ["skip-branches", "batch-map", "cache batch-map"])
+def test_onednn_keeps_its_kernels_in_the_branches_of_a_map_that_is_not_direct(passes, monkeypatch):
+    monkeypatch.setattr(skip_branches, "_OPS_WORTH_A_CALL", 2)
+    monkeypatch.setattr(skip_branches, "_LEAST_OPS_SKIPPED", 2)
+
+    def smoothed(x):
+        return tf.nn.depthwise_conv2d(x, noise(3, 3, 3, 1), [1] * 4, "SAME")
+
+    @as_written
+    def bits(x):
+        return tf.bitcast(tf.cond(x[0, 0, 0, 0] > 0, lambda: smoothed(x), lambda: x), tf.int32)
+
+    written = slices(noise(6, 1, 70, 70, 3)).map(bits).batch(4)
+    fast = apply(passes, written, verify=False, has_direct_calls=False)
+    assert any(op.bodies and not op.attr(INLINES_BRANCHES) for op in ops_in(fast.root))
+    assert_same_elements(fast, written)
 
 
 def test_a_map_that_uses_another_device_or_is_distributed_is_placed_as_usual():
