@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.fuzzing import random_idioms
+from support.fuzzing import random_idioms, random_images
 from support.fuzzing.random_pipelines import has_state, pipeline
 from support.pipelines import DIRECT, apply, parts
 
@@ -74,6 +74,11 @@ def test_a_random_pipeline_gives_what_it_gave(seed):
 @pytest.mark.parametrize("seed", SEEDS if "TFSPEED_TEST_SEEDS" in os.environ else range(12))
 def test_a_random_idiom_gives_what_it_gave(seed):
     assert_gives_what_it_gave(lambda: random_idioms.pipeline(seed), seed, is_stateful=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS if "TFSPEED_TEST_SEEDS" in os.environ else range(1, 6))
+def test_random_image_ops_keep_their_bits(seed):
+    assert_gives_what_it_gave(lambda: random_images.pipeline(seed), seed, is_stateful=False)
 
 
 def assert_gives_what_it_gave(build, seed, is_stateful):
