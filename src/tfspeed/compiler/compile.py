@@ -23,7 +23,7 @@ from tfspeed.refusal import Refusal
 
 _PASSES: Mapping[str, Pass] = {entry.name: entry.load() for entry in PASSES}
 _CLEANUPS: Mapping[str, CleanupPass] = {entry.name: entry.load() for entry in CLEANUP_PASSES}
-_DOUBTFUL = Refusal("rounding", "the form in which TensorFlow runs its arithmetic cannot be told")
+_DOUBTFUL = Refusal("rounding", "TensorFlow may regroup its arithmetic, so a rewrite could round differently")
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ from tfspeed.optimized.dataset import CompiledDataset
 # Seconds of reading to do again, only so that a program that will crash gets its last good batches.
 _MOST_SECONDS_TO_REREAD = 10.0
 SAVED = "the program holds an iterator that it may save"
-CAUGHT = "the program catches errors, whose place the rewrites could change"
+CAUGHT = "the program catches errors, which the rewrites could move to another batch"
 _FAILED = "an example raised an error"
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
 _forms: SideTable["PipelineForms"] = SideTable()

@@ -88,7 +88,12 @@ def apply_plan(call: ModelCall, plan: Plan, replicas: int, team: Team) -> Iterat
     for section, names in _FOR_ONE_DEVICE.items():
         for name in names:
             if getattr(getattr(plan, section), name) != getattr(getattr(Plan(), section), name):
-                _decline(result, team, name.replace("_", "-"), Refusal("distributed", "it is for one device"))
+                _decline(
+                    result,
+                    team,
+                    name.replace("_", "-"),
+                    Refusal("distributed", "it works on one device only"),
+                )
     _apply_step(result, plan.step, team)
     recipe = replace(plan.recipe, **{name: getattr(Recipe(), name) for name in _FOR_ONE_DEVICE["recipe"]})
     with contextlib.ExitStack() as afterwards:

@@ -177,7 +177,7 @@ def _stop_with_peers(ledger: Ledger, config: WorkerConfig) -> None:
         config.mark("final")
         team.leave(in_order=False)
     with contextlib.suppress(OSError):
-        os.write(2, f"tfspeed: stops, because worker {rank} has.\n".encode())
+        os.write(2, f"tfspeed: this worker stops, because worker {rank} has stopped.\n".encode())
     os._exit(PEER_LOST)
 
 

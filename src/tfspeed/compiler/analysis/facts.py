@@ -86,13 +86,13 @@ class Facts:
         if self.reads_files_on_demand(stage):
             return "the options switch reading ahead off, and it would change when a file is read"
         if effect & Effect.SEEDED and after.stops_early:
-            return "reading ahead of an early stop would use up seeded draws"
+            return "reading ahead of an early stop would use up seeded random numbers"
         if effect & Effect.SEEDED and self._shares_a_shuffle(stage):
             return "reading ahead would take a seeded shuffle's next order from its other use"
         if effect & Effect.SEED_STATE:
             handles = {id(h) for s in walk(stage) for f in s.functions.values() for h in f.captures}
             if after.stops_early or not self.access.direct or handles & self.written & self.shared:
-                return "reading ahead would move a Keras layer's seed on"
+                return "reading ahead would change a Keras layer's later random numbers"
         return None
 
     def reads_files_on_demand(self, stage: Stage) -> bool:

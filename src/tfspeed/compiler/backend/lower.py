@@ -32,7 +32,7 @@ def lower_checked(root: Stage, lifted: Lifted, allocator: Allocator) -> tf.data.
         raise Refusal("too-large", reason)
     dataset = lower(root, lifted.written, allocator)
     if int(dataset.cardinality()) != lifted.root.length:
-        raise Refusal("differs", "it has another cardinality")
+        raise Refusal("differs", "the rewritten dataset reports another length")
     return dataset
 
 
@@ -65,7 +65,7 @@ def lower(
     dataset = build(stage.with_arguments(**_hidden_arguments(stage)), inputs, allocator.bind)
     if stage.length not in (UNKNOWN_LENGTH, int(dataset.cardinality())):
         if any(map(_only_seems_endless, walk(stage))):
-            reason = "a mixture that ends is said to be endless, so no length can be kept"
+            reason = "this mixture ends but is said to be endless, so a rewrite would get a wrong length"
             raise Refusal("false-length", reason)
         if not may_fail(stage):
             return _asserted(dataset, stage.length)

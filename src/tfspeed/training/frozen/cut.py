@@ -18,7 +18,7 @@ from tfspeed.training.frozen.rows import FEATURES, Dependence, Node, OpRules, Ro
 _MOST_CHOICES = 2  # draws with two outcomes each
 _KEPT_BYTES_A_SECOND = 3e9  # to gather features and hand them to a step
 TOO_CHEAP = Refusal(
-    "cheap-layers", "up to the first draw or trained weight, they cost too little for a look-up to pay"
+    "cheap-layers", "the frozen layers before any random or trained one cost too little to be worth caching"
 )
 
 

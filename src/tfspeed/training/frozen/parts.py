@@ -13,7 +13,9 @@ from tfspeed.refusal import Refusal
 from tfspeed.training.frozen.batches import bytes_in, digest
 
 _SMALL_BATCH_SHARE = 4
-SINGLE_EXAMPLES = Refusal("single-examples", "in batches of one, the axis of the examples cannot be told")
+SINGLE_EXAMPLES = Refusal(
+    "single-examples", "in batches of one, tfspeed cannot tell which axis holds the examples"
+)
 
 
 class _Weights(NamedTuple):

@@ -30,7 +30,7 @@ _READINGS_IN_VAIN = 2  # of all the data, of which an epoch with `steps_per_epoc
 _EPOCHS_IN_UNKNOWN_DATA = 2.5
 _MOST_WEIGHT_CHANGES = 8  # in an epoch
 _MOST_PARTS = 2
-_FAILED = Refusal("failed", "tfspeed failed at it")
+_FAILED = Refusal("failed", "tfspeed met an error of its own")
 _NOTHING_RECURS = Refusal(
     "not-repeatable", "hardly any example reached them twice, or the budget held too few"
 )

@@ -86,7 +86,7 @@ class ResizeImages:
             try:
                 return step(smaller)
             except (TypeError, ValueError) as error:
-                reason = f"the model cannot take images of {size[0]} x {size[1]}, as after Flatten it cannot"
+                reason = f"the model cannot take images of {size[0]} x {size[1]}, as with a Flatten layer"
                 raise Refusal("fixed-size", reason) from error
 
 

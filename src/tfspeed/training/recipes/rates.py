@@ -89,7 +89,7 @@ def require_replaceable(optimizer: keras.Optimizer) -> None:
         (keras_models.excludes_some_from_decay(core), "spares some weights from decay"),
     ):
         if has:
-            raise Refusal("own-optimizer", f"the script's optimizer {what}, which another would not")
+            raise Refusal("own-optimizer", f"the script's optimizer {what}, which LAMB or LARS would not")
 
 
 @dataclass(eq=False)

@@ -231,11 +231,11 @@ class PlanSearch:
         comparison = Comparison(tuple(times[plain]), tuple(times[tuned]))
         refuted = comparison.verdict == "not-faster" or (comparison.gain or 1) <= 1
         if refuted:
-            why = "not-faster", "they measured no faster"
+            why = "not-faster", "together, the changes measured no faster"
         elif comparison.verdict == "faster":
-            why = "faster", "the winners, measured again"
+            why = "faster", "the kept changes are also faster together"
         else:
-            why = "inconclusive", "each had measured faster, and these few turns did not refute it"
+            why = "inconclusive", "each measured faster alone; a short timing of all together was unclear"
         outcome: Final = "rejected" if refuted else "kept"
         decision = Decision("together", outcome, *why, *file_and_line(self.job.place))
         self._note([with_times(decision, comparison)])

@@ -330,7 +330,9 @@ class RecipeSearch:
 
         def sample() -> float:
             if (seconds := next(samples, None)) is None:
-                raise Refusal("inconclusive", f"its gain did not clear the noise of {_MOST_SEEDS} trainings")
+                raise Refusal(
+                    "inconclusive", f"its gain was too small to tell from noise in {_MOST_SEEDS} trainings"
+                )
             return seconds
 
         return itertools.cycle(old).__next__, sample
@@ -339,4 +341,6 @@ class RecipeSearch:
 def _require_reached(target: Target, run: TrainingResult, code: str, seed: str) -> None:
     if target.shortfall(run.final) > 0:
         reached = run.final.get(target.metric, math.nan)
-        raise Refusal(code, f"{seed} ended at a {target.metric} of {reached:.4g}, for {target.value:.4g}")
+        raise Refusal(
+            code, f"{seed} ended at a {target.metric} of {reached:.4g}, short of {target.value:.4g}"
+        )

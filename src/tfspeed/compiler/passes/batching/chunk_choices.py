@@ -37,4 +37,4 @@ def chunk_choices(chooser: Stage, facts: Facts) -> Proposals:
     chunks = after(seeds, Kind.BATCH, stacked_spec(seeds.spec), batch_size=_CHOICES, drop_remainder=False)
     chosen = mapped(chunks, trace(choose, chunks.spec), None).with_arguments(force_synchronous=True)
     choices = after(chosen, Kind.UNBATCH, chooser.spec, cannot_fail=True)
-    yield Rewrite(choices, f"{_CHOICES} choices are drawn in one call")
+    yield Rewrite(choices, f"sample_from_datasets draws {_CHOICES} choices in one call")

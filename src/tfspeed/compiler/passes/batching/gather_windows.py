@@ -113,7 +113,7 @@ def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
     if later.stops_early and not never_fails(window.source):
         return Refusal("errors", "a chunk could reach a bad row that is never asked for")
     if window.length == ENDLESS and not never_fails(window.source):
-        return Refusal("false-length", "in chunks, its windows would be said to have no end")
+        return Refusal("false-length", "in chunks, tf.data would take its windows for endless")
     return None
 
 

@@ -49,7 +49,11 @@ def merge_branches(stage: Stage, facts: Facts) -> Proposals:
                 else result.with_arguments(deterministic="true")
             )
         result = runs.without_reading_ahead(result, stage, facts)
-    yield Rewrite(result, f"{len(branches)} branches share their maps, behind the mixture", moved[0].place)
+    yield Rewrite(
+        result,
+        f"the maps that {len(branches)} datasets have in common run after they are mixed",
+        moved[0].place,
+    )
 
 
 def _last_map(branch: Stage) -> list[Stage]:
