@@ -26,6 +26,7 @@ class Machine:
     built: list = field(default_factory=list)
     groups: list = field(default_factory=list)
     saved: float = 0.0
+    facts: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Backend:
         return Taker(self.machine, settings)
 
     def facts(self, step_seconds):
-        return moves.FitFacts(step_seconds)
+        return moves.FitFacts(step_seconds, **self.machine.facts)
 
     def setup_seconds(self, move, steps, measured):
         return measured or 0.2 * payback.SETUP_IN_TRACES[move]
@@ -139,6 +140,12 @@ def test_no_turn_is_timed_while_the_input_is_searched(fit, monkeypatch):
     monkeypatch.setattr(live_search, "is_searching", lambda: 7.7 < machine.now < 15)
     assert fit(machine, 3000)[0]["xla"] == "faster"
     assert machine.built[0] < 6.7
+
+
+@pytest.mark.parametrize(("is_arrays", "code"), [(True, "faster"), (False, "long-step")])
+def test_steps_on_arrays_are_grouped_if_the_python_that_was_measured_repays_it(fit, is_arrays, code):
+    machine = Machine(as_written=0.01, facts={"is_arrays": is_arrays, "python_seconds": 0.0015})
+    assert fit(machine, 200)[0]["steps-per-execution"] == code
 
 
 def test_a_sweep_pays_for_one_trial_and_later_models_use_its_result(fit):

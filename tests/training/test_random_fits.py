@@ -8,13 +8,16 @@ import os
 import keras
 import numpy as np
 import pytest
-from support.fuzzing.random_fits import Script
+from support.fuzzing.random_fits import DATASETS, Script, arrays
 from support.training import fit_by, ticking
 
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.internals import callers
 from tfspeed.plan.settings import Plan, StepSettings
+from tfspeed.runtime import device_memory
 from tfspeed.session import step_optimizer
 from tfspeed.settings import Settings
+from tfspeed.training.step.feed.reader import Reader
 
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "0:6").split(":")))
 
@@ -65,3 +68,27 @@ def test_a_training_is_that_of_keras(seed, worth_it, all_faster, use_policy):
     expected = Script(seed).run(lambda model, **arguments: model.fit(**arguments).history)
     found = Script(seed).run((by_a_plan if seed % 8 in (2, 5, 7) else searching)(switches_xla))
     assert_alike(found, expected, 1e-4 if switches_xla else 1e-6)
+
+
+@pytest.fixture
+def readers(monkeypatch):
+    """The CPU passes for an accelerator, under another name. Lists the readers that are ended."""
+    monkeypatch.setattr(device_memory, "accelerator_of", lambda _: "/device:CPU:0")
+    monkeypatch.setattr(device_memory, "is_accelerator", "/device:CPU:0".__eq__)
+    monkeypatch.setattr(device_memory, "capacity", lambda _: 1 << 22)
+    monkeypatch.setattr(callers, "catches_errors", lambda: False)  # A script ends at its first one.
+    ended, end = [], Reader.end
+    monkeypatch.setattr(Reader, "end", lambda reader: ended.append(reader) or end(reader))
+    return ended
+
+
+# The first of these is cut and has a compiled loop. The second has no known length, and stops early.
+@pytest.mark.parametrize("seed", SEEDS if "TFSPEED_TEST_SEEDS" in os.environ else (16, 17))
+def test_a_training_that_is_fed_on_an_accelerator_is_that_of_keras(seed, worth_it, all_faster, readers):
+    def script():
+        return Script(seed, [arrays] if seed % 5 == 4 else DATASETS, share_of_xla=0.5)
+
+    print(script())
+    expected = script().run(lambda model, **arguments: model.fit(**arguments).history)
+    assert_alike(script().run(searching(False)), expected, 1e-4 if script().uses_xla else 1e-6)
+    assert readers or "TFSPEED_TEST_SEEDS" in os.environ

@@ -56,7 +56,7 @@ class Snapshot:
     def rewind(self) -> None:
         # A variable may have two handles, and its earliest value counts.
         for handle, value in reversed(self._values.values()):
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=device_memory.alias_of(value))
 
 
 class _JaxSnapshot(Snapshot):

@@ -14,6 +14,7 @@ HOST = "/CPU:0"
 _SHARE = 0.25
 _USABLE_SHARE = 0.9  # The driver and CUDA's libraries take the rest.
 _BYTES_IF_UNKNOWN = 2 << 30
+_NO_MEMORY = ("Dst tensor is not initialized", "RESOURCE_EXHAUSTED")
 
 _lock = threading.Lock()
 _claims: weakref.WeakKeyDictionary[object, dict[str, int]] = weakref.WeakKeyDictionary()
@@ -77,9 +78,21 @@ def give_back(owner: object) -> None:
         _claims.pop(owner, None)
 
 
-def copied_to(device: str, tensor: tf.Tensor) -> tf.Tensor:
-    with tf.device(device):
+def ran_out(error: tf.errors.OpError) -> bool:
+    """Return whether memory was lacking. A failed copy and a failed autotuning are errors of other types."""
+    return isinstance(error, tf.errors.ResourceExhaustedError) or any(s in error.message for s in _NO_MEMORY)
+
+
+def alias_of(tensor: tf.Tensor) -> tf.Tensor:
+    """Return another tensor on the same memory. Each keeps its copies on other devices until it dies."""
+    with tf.device(tensor.backing_device):
         return tf.identity(tensor)
+
+
+def copied_to(device: str, tensor: tf.Tensor) -> tf.Tensor:
+    alias = alias_of(tensor)
+    with tf.device(device):
+        return tf.identity(alias)
 
 
 def kept(owner: object, tensor: tf.Tensor) -> tf.Tensor:

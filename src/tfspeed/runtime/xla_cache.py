@@ -23,7 +23,8 @@ from tfspeed.runtime.compiled_programs import CompiledPrograms
 
 _PROGRAMS, _AUTOTUNING = "ram://tfspeed/programs", "ram://tfspeed/autotuning"
 # TensorFlow aborts on a flag that it does not know, and fails a call whose program it cannot serialize.
-_HAS_CACHE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+# XLA drops flags as well as adding them, so a later version counts only once it has been tried.
+_HAS_CACHE = tf.__version__.startswith(("2.22.",))
 # Nothing can take that failure back, so these are the devices on which it has been tried.
 _DEVICES = "CPU,XLA_CPU_JIT"
 _LEAST_COMPILE_SECONDS, _LEAST_TUNING_SECONDS = 0.005, 0.3
@@ -65,10 +66,11 @@ class XlaCache:
             return original(function, *arguments)
         start = time.perf_counter()
         try:
-            if self._has_compiled:
+            if self._has_compiled or self._tunings is None:
                 results = original(twin.function, *arguments)
             else:
-                with _with_flags():  # XLA reads its own at the first compilation, if not before.
+                # XLA reads its flags for a GPU at the first compilation, if not before.
+                with _with_flags(["XLA_FLAGS"]):
                     results, self._has_compiled = original(twin.function, *arguments), True
         except tf.errors.OpError as error:
             if not twin.is_compiled or isinstance(error, tf.errors.ResourceExhaustedError):
@@ -152,15 +154,15 @@ def _start(
 ) -> Any:
     if not reads_flags(held):
         return original(held, *args, **kwargs)
-    with _with_flags():
+    with _with_flags(["TF_XLA_FLAGS", "XLA_FLAGS"]):
         return original(held, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _with_flags() -> Iterator[None]:
+def _with_flags(variables: Iterable[str]) -> Iterator[None]:
     """Add our flags to the user's for the block alone, so that the script and its children see none."""
     with contextlib.ExitStack() as undo:
-        for variable in ("TF_XLA_FLAGS", "XLA_FLAGS") if _HAS_CACHE else ():
+        for variable in variables if _HAS_CACHE else ():
             given = os.environ.get(variable, "").strip()
             # A value that is no flag names a file of flags.
             if (not given or given.startswith("--")) and variable not in _changed:

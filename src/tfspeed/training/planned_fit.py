@@ -177,7 +177,8 @@ class PlannedFit(StepDriver):
             usual_rows = inputs.examples_in(batch) if logs_by_output else None
             self._variants = by_framework.variants_of(model, self.keras_step, batch, usual_rows)
         assert self._variants is not None
-        return 1, self._first_step(self._variants, batch)
+        logs, self._group = self._first_step(self._variants, batch), None
+        return 1, logs
 
     def on_end_of_input(self) -> None:
         if self._variants is not None and self._skipped is None:  # Keras's own trace is in use

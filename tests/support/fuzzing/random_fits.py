@@ -13,13 +13,13 @@ Dataset = tf.data.Dataset
 class Script:
     """The same seed makes the same script. `notes` is what its Python has seen."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, inputs=None, share_of_xla=0.15):
         self.dice = dice = random.Random(seed)
         self.notes, self.lookups, self.rows = [], [], dice.choice([72, 75, 80])
         self.heads, self.has_classes = dice.choice([1, 1, 2]), dice.random() < 0.4
-        self.uses_xla = dice.random() < 0.15  # the script's own setting
+        self.uses_xla = dice.random() < share_of_xla  # the script's own setting
         self.kinds = {
-            "input": dice.choice(INPUTS),
+            "input": dice.choice(inputs or INPUTS),
             "effects": dice.sample(HARMLESS, dice.randrange(3)) + dice.sample(RISKY, dice.random() < 0.45),
             "metric": dice.choice([None, "mae", "mae", counted_resets, python_rows]),
             "callbacks": dice.sample(CALLBACKS, dice.randrange(3)),
@@ -181,6 +181,35 @@ INPUTS = [
     of_mixed_shapes,
     py_dataset,
 ]
+
+
+def filtered(script):
+    """Keras learns its length in the first epoch."""
+    kept = _examples(script).shuffle(20, seed=3).filter(lambda x, _: x[0, 0] < 1)
+    return {"x": kept.batch(script.size), "shuffle": False}
+
+
+def from_bytes(script):
+    """Its last map makes the batches larger, so it is cut. The map before it has seeded draws."""
+    small = (script.x * 30 + 128).clip(0, 255).astype("uint8")
+    examples = Dataset.from_tensor_slices((small, script.targets(script.y))).shuffle(30, seed=3)
+    flip = keras.random.SeedGenerator(2) if script.dice.random() < 0.5 else 2
+    draw = keras.random.uniform if flip != 2 else tf.random.uniform
+    if flip != 2:
+        script.lookups.append(flip.state.numpy)
+    flipped = examples.map(lambda x, y: (tf.where(draw([], seed=flip) < 0.5, x[::-1], x), y))
+    batches = flipped.batch(script.size).map(lambda x, y: (tf.tile(x, [1, 8, 1]), y))
+    return {"x": batches.map(lambda x, y: (tf.cast(x, tf.float32) / 64 - 2, y)), "shuffle": False}
+
+
+def with_shared_weight(script):
+    """One part has a fixed size, also in a short batch."""
+    batches = _examples(script).batch(script.size).map(lambda x, y: (x, y, tf.ones([1])))
+    return {"x": batches, "shuffle": False}
+
+
+# Those that a thread may read ahead.
+DATASETS = [shuffled, endless, filtered, from_bytes, from_bytes, with_shared_weight]
 
 
 def outside_variable(script):

@@ -21,8 +21,11 @@ from tfspeed.runtime import device_memory
 from tfspeed.session.step_optimizer import StepOptimizer
 from tfspeed.settings import REWRITES, Settings
 from tfspeed.training.search.trial_runner import trial_runner_for
+from tfspeed.training.step import compiled_loop
 from tfspeed.training.step.feed.groups import Group
 from tfspeed.training.step.feed.split import SplitPipeline
+from tfspeed.training.step.runner import StepRunner
+from tfspeed.training.step.single_step import KerasStep
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -105,19 +108,45 @@ def test_arrays_stay_on_the_device_and_each_program_is_compiled_once(on_arrays, 
     assert len({name for name, _ in called} - {short}) == 1
 
 
-def test_a_loop_that_runs_out_of_memory_loses_no_step(on_arrays, monkeypatch):
-    calls, stacked = [], Group.stacked
+def test_a_loop_that_fails_after_its_writes_loses_and_repeats_no_step(on_arrays, monkeypatch):
+    calls = []
 
-    def failing(group, *arguments):
+    def failing(logs):
         calls.append(None)
         if len(calls) == 5:
-            raise tf.errors.ResourceExhaustedError(None, None, "full")
-        return stacked(group, *arguments)
+            raise tf.errors.InternalError(None, None, "RESOURCE_EXHAUSTED: full")
+        return logs
 
-    monkeypatch.setattr(Group, "stacked", failing)
+    monkeypatch.setattr(compiled_loop, "synchronized", failing)
     made = run(model := classifier(jit_compile=True), X, Y, batch_size=8, epochs=2)
     assert made["steps-per-execution"] == "out-of-memory"
     assert_trained_as(model, *on_arrays)
+
+
+@pytest.mark.parametrize("is_arrays", [True, False])
+def test_a_step_that_runs_out_of_memory_is_taken_again_once_no_group_is_on_the_device(is_arrays, monkeypatch):
+    taken, places, take_from, step = [], [], StepRunner.take_from, KerasStep.run
+
+    def failing(held, batch):
+        if len(taken) == 8 and len(places) < 2:
+            places.append({tensor.backing_device[-5:] for tensor in taken[-1].tensors})
+            if len(places) == 1:
+                raise tf.errors.InternalError(None, None, "Dst tensor is not initialized.")
+        return step(held, batch)
+
+    def make():
+        return tf.data.Dataset.from_tensor_slices(arrays).batch(4)
+
+    monkeypatch.setattr(
+        StepRunner, "take_from", lambda held, *given: taken.append(given[0]) or take_from(held, *given)
+    )
+    monkeypatch.setattr(KerasStep, "run", failing)
+    arrays = on_host(lambda: (tf.constant(PIXELS), tf.range(44, dtype=tf.int64)))
+    data, size = (arrays, 4) if is_arrays else ([on_host(make)], None)
+    ours = Noting(jit_compile=True)
+    run(ours, *data, batch_size=size, shuffle=False, skip=["steps-per-execution"])
+    assert places == [{"CPU:1"}, {"CPU:0"}]
+    assert record_of(ours) == as_written(make, 1)
 
 
 def test_arrays_that_do_not_fit_are_sent_ahead(on_arrays, stacks, monkeypatch):

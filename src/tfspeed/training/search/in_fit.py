@@ -25,6 +25,7 @@ from tfspeed.place import file_and_line
 from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Decision
+from tfspeed.runtime.device_memory import HOST
 from tfspeed.settings import Settings
 from tfspeed.training import callbacks
 from tfspeed.training.recipes.progressive import TRACED_STAGES
@@ -248,7 +249,7 @@ class _TensorFlowSteps:
         return 2 if inputs.has_steady_shapes(self._step.spec) else _STEPS_TO_WATCH
 
     def facts(self, step_seconds: float) -> FitFacts:
-        return replace(self._facts, step_seconds=step_seconds)
+        return replace(self._facts, step_seconds=step_seconds, python_seconds=self._step.python_seconds)
 
     @functools.cached_property
     def _facts(self) -> FitFacts:
@@ -269,7 +270,9 @@ class _TensorFlowSteps:
     @functools.cached_property
     def _feed(self) -> Feed:
         # A new step of the same `fit` goes on with the feed of the last.
-        return self._tuner.feed or ArrayBatches(self._tuner.keras_epochs.dataset, self._arguments)
+        return self._tuner.feed or ArrayBatches(
+            self._tuner.keras_epochs.dataset, self._arguments, accelerator_of(self._model) or HOST
+        )
 
     def setup_seconds(self, move: str, steps: int, measured: float | None) -> float:
         spec, known = self._variants.spec, self._known

@@ -274,9 +274,10 @@ class LiveSearch:
         with self._declining(*made):
             setup = self._setup_of(made, steps)
             if self._policy.weighs_cost:
-                payback.require_noticeable(
-                    saved := sum(self._exact[name] for name in made), facts.step_seconds
-                )
+                # With arrays a group spares all that was timed. A dataset's maps may be among that.
+                measured = facts.python_seconds if "arrays" in made else 0.0
+                saved = max(sum(self._exact[name] for name in made), measured)
+                payback.require_noticeable(saved, facts.step_seconds)
                 payback.require_repaid(setup, steps * saved)
             self._require_budget(setup)
             try:

@@ -32,6 +32,7 @@ class FitFacts:
     cores: int = 1
     onednn: bool = False
     refusals: Mapping[str, Refusal] = field(default_factory=dict)  # by move
+    python_seconds: float = 0.0  # of a step, as far as they have been measured
 
 
 def _step(plan: Plan, **settings: Any) -> Plan:

@@ -56,9 +56,10 @@ def choose_feed(
     root = pipelines.require_readable_ahead(model, dataset, is_arrays)
     last_rows = 0 if data.step_limit else _last_rows(root) if root else data.examples % (data.batch_size or 1)
     if is_arrays and "arrays" not in skip and not (data.step_limit or arguments.get("shuffle") == "batch"):
-        arrays = ArrayBatches(dataset, arguments, device)
-        if arrays.bytes_to_place <= device_memory.room(device):
-            return ChosenFeed(arrays, last_rows)
+        with contextlib.suppress(Refusal):
+            arrays = ArrayBatches(dataset, arguments, device)
+            if arrays.bytes_to_place <= device_memory.room(device):
+                return ChosenFeed(arrays, last_rows)
     if "augment-on-device" in skip:
         return None
     to_come = steps_to_come if pipelines.why_not_split(arguments) is None else None
@@ -106,7 +107,7 @@ class FedStart:
         trace = runner.step.trace_for(self.usual_batch)
         runner.loop_on(self.usual_batch, head_start=1)
         if is_first and not self.is_late and variants.model.jit_compile:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(Refusal), rejecting_failures():
                 self._compile_last_batch(variants, runner, trace)
         self.runner, runner.make_room = runner, runner.make_room and self._make_room
         done, logs = runner.take_from(group, index, 1)
@@ -125,13 +126,15 @@ class FedStart:
     def _compile_last_batch(self, variants: StepVariants, runner: StepRunner, usual: Any) -> None:
         """Compile the step for the epoch's short last batch meanwhile, on copies of the variables."""
         rows, device = self.chosen.last_rows, self.chosen.feed.device
-        if not 0 < rows < inputs.examples_in(self.usual_batch):
+        # Keras keeps the trace, so it must be the one that it would make: a part of fixed size stays so.
+        sizes = {part.shape[0] for part in tf.nest.flatten(self.usual_batch)}
+        varies = all(part.shape[0] is None for part in tf.nest.flatten(variants.spec))
+        if not (varies and len(sizes) == 1 and 0 < rows < min(sizes)) or variants.model.stop_training:
             return
         checks.require_loopable(usual, variants.contents(usual))
         batch = tf.nest.map_structure(lambda part: part[:rows], self.usual_batch)
         # Keras would trace this at the end of the epoch, and none of the script's Python runs until then.
-        with rejecting_failures():
-            trace = runner.step.trace_for(batch)
+        trace = runner.step.trace_for(batch)
         checks.require_loopable(trace, variants.contents(trace))
         held = [variable.value for variable in _variables_of(variants.model)]
         needed = 2 * device_memory.bytes_of(held) + rows * bytes_per_example(trace) // _TENSORS_PER_BUFFER

@@ -11,7 +11,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.units import duration
 from tfspeed.training.search.turns import Turns
 
-# These only remove work: the seconds that each spares a step that is already called directly.
+# These only remove work: the least seconds that each spares a step that is already called directly.
 EXACT_SAVINGS = {"steps-per-execution": 0.0002, "arrays": 0.0002}
 # What it costs to set each up, in first steps as written, which hold a trace and its compiling.
 SETUP_IN_TRACES = {

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tfspeed.experiment.job_clock import COMPILE, charging
 from tfspeed.failures import described
+from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
 from tfspeed.runtime import device_memory
 from tfspeed.training.step.feed.groups import Group, group_size, spec_of
-from tfspeed.training.step.single_step import graph_function
+from tfspeed.training.step.single_step import graph_function, synchronized
 
 # Of all its tensors together. A step with more takes a millisecond, and single ones keep a GPU busy.
 _MOST_BYTES_IN_A_STEP = 1 << 30
@@ -38,22 +39,25 @@ class CompiledLoop:
         self._loop = graph_function(self._over_stack, True).get_concrete_function(
             stack, tf.TensorSpec([], tf.int32)
         )
+        self._written = list(step_traces.written_variables(trace.graph))
         self.failure: Refusal | None = None
         self.steps = 0
 
     def from_group(self, group: Group, step: int, count: int) -> tuple[int, Any]:
-        """Take at most `count` steps. If that fails it takes none, since XLA writes only at its end."""
+        """Take at most `count` steps. If that fails it takes none."""
         if self.failure is not None or group.spec != self._spec:
             return 0, None
         count = min(count, self.size)
+        # XLA updates a variable in place unless its value is held, so a failure could leave some steps taken.
+        before = [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in self._written]
         try:
             stack = group.stacked(step, count, self.size)
             with tf.device(self._device), contextlib.nullcontext() if self.steps else charging(COMPILE):
-                logs = self._loop(stack, tf.constant(count))
+                logs = synchronized(self._loop(stack, tf.constant(count)))  # A device may fail late.
         except tf.errors.OpError as error:
-            code = (
-                "out-of-memory" if isinstance(error, tf.errors.ResourceExhaustedError) else "not-compilable"
-            )
+            for (handle, _), value in zip(self._written, before, strict=True):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            code = "out-of-memory" if device_memory.ran_out(error) else "not-compilable"
             self.failure = Refusal(code, f"XLA could not run the steps in a loop: {described(error)}")
             return 0, None
         self.steps += count

@@ -15,6 +15,8 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.data.switchable import graph_reading
 from tfspeed.internals.keras import step_traces
 from tfspeed.refusal import Refusal
+from tfspeed.runtime import device_memory
+from tfspeed.runtime.device_memory import HOST
 from tfspeed.training.step.compiled_loop import CompiledLoop
 from tfspeed.training.step.feed.groups import Feed, Group, gathered
 from tfspeed.training.step.single_step import (
@@ -50,7 +52,7 @@ class StepLoop:
         if feed is None:
             self._iterator_loop.get_concrete_function(tf.data.IteratorSpec(spec), tf.TensorSpec([], tf.int32))
         else:
-            self._row_loop(*feed.form(batch))
+            self._row_loop(*feed.form(batch), feed.device)
 
     def from_iterator(self, iterator: Iterator[Any], count: int) -> LoopResult:
         """Take `count` steps. Fewer, with no batch handed back, mean that the input has ended."""
@@ -64,15 +66,15 @@ class StepLoop:
     def from_group(self, group: Group, step: int, count: int) -> Progress:
         """Take at most `count` steps. Fewer mean that the next batch is not for this loop."""
         rows = tf.constant(group.rows_of(step, count), tf.int64)
-        done, logs = self._row_loop(group.tensors, rows, group.spec)(list(group.tensors), rows)
+        done, logs = self._row_loop(group.tensors, rows, group.spec, group.device)(list(group.tensors), rows)
         return int(done), logs
 
-    def _row_loop(self, tensors: Sequence[Any], rows: Any, spec: Any) -> Any:
+    def _row_loop(self, tensors: Sequence[Any], rows: Any, spec: Any, device: str) -> Any:
         *of_tensors, of_rows = specs = [
             tf.TensorSpec([None, *p.shape[1:]], p.dtype) for p in (*tensors, rows)
         ]
-        if (key := tuple(specs)) not in self._row_loops:
-            loop = graph_function(lambda held, chosen: self._over_rows(held, chosen, spec))
+        if (key := (*specs, device)) not in self._row_loops:
+            loop = graph_function(lambda held, chosen: self._over_rows(held, chosen, spec, device))
             self._row_loops[key] = loop.get_concrete_function(of_tensors, of_rows)
         return self._row_loops[key]
 
@@ -91,9 +93,10 @@ class StepLoop:
         done, _, logs, last, waited = self._repeat(body, count, empty, tf.zeros([], tf.float64))
         return done, logs, last, waited
 
-    def _over_rows(self, tensors: Sequence[tf.Tensor], rows: tf.Tensor, spec: Any) -> Any:
+    def _over_rows(self, tensors: Sequence[tf.Tensor], rows: tf.Tensor, spec: Any, device: str) -> Any:
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
-            batch = gathered(tensors, rows[done], spec)
+            with tf.device(HOST) if device == HOST else contextlib.nullcontext():
+                batch = gathered(tensors, rows[done], spec, device)
             taken, logs = self._take(lambda: batch, logs)
             return done + tf.cast(taken, done.dtype), taken, logs
 
@@ -230,7 +233,9 @@ class StepRunner:
 
     def take_from(self, group: Group, index: int, room: int) -> Progress:
         """Take at most `room` steps on the group's batches, from step `index` on."""
-        if self._loop is None or group.rows is None:
+        # TensorFlow's loop might copy whole arrays to the device, for which there has been no room.
+        is_elsewhere = isinstance(self._loop, StepLoop) and self.feed and group.device != self.feed.device
+        if self._loop is None or group.rows is None or is_elsewhere:
             return 1, self.run(group.batch(index))
         count = min(self.group, room, group.stop - index)
         done, logs = self._loop.from_group(group, index, count)
@@ -249,8 +254,11 @@ class StepRunner:
 
     def _run(self, batch: Any) -> Any:
         if (make_room := self.make_room) is not None:
-            with contextlib.suppress(tf.errors.ResourceExhaustedError):
+            try:
                 return self.step.run(batch)
+            except tf.errors.OpError as error:
+                if not device_memory.ran_out(error):
+                    raise
             self.make_room = None
             make_room()
         return self.step.run(batch)

@@ -103,6 +103,11 @@ class KerasStep:
         as_written, direct = self._cpu_seconds[:_TIMED_STEPS], self._cpu_seconds[_TIMED_STEPS:]
         return min(max(min(as_written) - min(direct), 0), _MOST_PYTHON_SECONDS) if direct else 0.0
 
+    @property
+    def python_seconds(self) -> float:
+        """What a direct step still spends in this thread, with reading its batch, or 0 if none was timed."""
+        return min(min(self._cpu_seconds[_TIMED_STEPS:], default=0.0), _MOST_PYTHON_SECONDS)
+
     def _inner_trace(self, batch: Any) -> Any:
         """Return the trace that Keras calls inside its own graph, if it does the same outside of that."""
         if (trace := step_traces.only_trace(self.function)) is None:

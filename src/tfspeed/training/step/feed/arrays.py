@@ -19,10 +19,11 @@ from tfspeed.refusal import Refusal
 from tfspeed.report import units
 from tfspeed.runtime import device_memory
 from tfspeed.runtime.device_memory import HOST
-from tfspeed.training.step.feed.groups import Feed, Group, gathered, widened
+from tfspeed.training.step.feed.groups import Feed, Group, is_cast_to_gather, widened
 
 # Two orders that agree on this many examples are the same order.
 _EXAMPLES_TO_COMPARE = 32
+_MOST_BYTES_TO_CAST = 16 << 20  # for each gather
 
 
 class ArrayBatches(Feed):
@@ -33,6 +34,9 @@ class ArrayBatches(Feed):
             isinstance(part, tf.TensorSpec) and part.dtype != tf.string for part in tf.nest.flatten(spec)
         ):
             raise Refusal("not-dense", "only dense arrays of numbers are gathered")
+        cast = [array for array in self._arrays if device != HOST and is_cast_to_gather(array)]
+        if device_memory.bytes_of(cast) > _MOST_BYTES_TO_CAST:
+            raise Refusal("too-large", "a GPU cannot gather rows of an odd number of bytes without a copy")
         self.device, self._size = device, arguments.get("batch_size") or KERAS_BATCH_SIZE
         specs = [tf.TensorSpec([self._size, *array.shape[1:]], array.dtype) for array in self._arrays]
         self._spec, count = tf.nest.pack_sequence_as(dataset.element_spec, specs), len(self._arrays[0])
@@ -41,6 +45,7 @@ class ArrayBatches(Feed):
             self._order = self._next_order()
         self._matched = 0  # examples of this epoch
         self._placed: Sequence[tf.Tensor] | None = None
+        self._group: Group | None = None  # the last, which its taker may still hold
         self._may_place, self._has_stepped, self._placed_bytes = device != HOST, False, 0
 
     @property
@@ -71,7 +76,8 @@ class ArrayBatches(Feed):
         if step >= stop:
             return Group.single(step, self._batch(step))
         rows = self._order[step * self._size : stop * self._size].reshape(-1, self._size)
-        return Group(step, self._spec, self._placed or self._arrays, rows, self._place_of_arrays)
+        self._group = self._group_of(step, rows)
+        return self._group
 
     def form(self, batch: Any) -> tuple[Sequence[Any], tf.TensorSpec, Any]:
         return self._arrays, tf.TensorSpec([None, self._size], tf.int64), self._spec
@@ -81,6 +87,8 @@ class ArrayBatches(Feed):
 
     def release(self) -> None:
         self._placed, self._may_place = None, False
+        if self._group is not None:
+            self._group.tensors, self._group.device = self._arrays, self._place_of_arrays
         device_memory.give_back(self)
 
     close = release
@@ -99,17 +107,18 @@ class ArrayBatches(Feed):
     def _place(self) -> None:
         self._may_place = False
         if device_memory.take(self, self.device, self.bytes_to_place):
-            # Where a copy does not fit, TensorFlow calls that an internal error.
-            with contextlib.suppress(tf.errors.ResourceExhaustedError, tf.errors.InternalError):
+            with contextlib.suppress(tf.errors.OpError):
                 self._placed = [device_memory.copied_to(self.device, widened(a)) for a in self._arrays]
                 self._placed_bytes = device_memory.bytes_of(self._placed)
         if self._placed is None:
             self.release()
 
+    def _group_of(self, step: int, rows: np.ndarray) -> Group:
+        return Group(step, self._spec, self._placed or self._arrays, rows, self._place_of_arrays)
+
     def _batch(self, step: int) -> Any:
         rows = self._order[step * self._size : (step + 1) * self._size]
-        with tf.device(self._place_of_arrays):
-            return gathered(self._placed or self._arrays, rows, self._spec)
+        return self._group_of(step, rows[None]).batch(step)
 
     def _matches(self, step: int, given: Any) -> bool:
         """Return whether Keras's batch is ours of this number, in this order or in the next one."""

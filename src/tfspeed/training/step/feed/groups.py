@@ -1,5 +1,7 @@
 """Define a feed, and the groups of batches that it gives."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +18,12 @@ _MOST_BYTES, LARGEST_GROUP = 128 << 20, 256
 _SMALLEST_GROUP = 8
 # Besides those that wait, one is used, one is copied for a loop and one is being made.
 GROUPS_AHEAD, _OTHER_GROUPS = 3, 3
+# A GPU has no kernel that gathers these, and TensorFlow would copy the whole tensor to the host to do it.
+_GATHERED_AS = {
+    **dict.fromkeys((tf.uint8, tf.int8, tf.uint16, tf.int16), tf.float16),
+    tf.uint32: tf.float32,
+    tf.uint64: tf.int64,
+}
 
 
 def accelerator_of(model: keras.Model) -> str | None:
@@ -45,17 +53,38 @@ def widened(tensor: tf.Tensor) -> tf.Tensor:
         return tf.cast(tensor, tf.int64) if tensor.dtype == tf.int32 else tensor
 
 
-def gathered(tensors: Sequence[tf.Tensor], rows: Any, spec: Any) -> Any:
+def is_cast_to_gather(tensor: tf.Tensor) -> bool:
+    """Return whether a GPU must convert all the tensor to gather it, since a row has an odd size in bytes."""
+    return tensor.dtype in _GATHERED_AS and math.prod(tensor.shape[1:]) * tensor.dtype.size % 2 == 1
+
+
+def rows_at(tensor: tf.Tensor, rows: tf.Tensor, device: str) -> tf.Tensor:
+    """Return these rows of the tensor, with ops that the device has."""
+
+    def gather(held: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.GatherV2(params=held, indices=rows, axis=0)
+
+    if device == HOST or (carrier := _GATHERED_AS.get(tensor.dtype)) is None or 0 in tensor.shape[1:]:
+        return gather(tensor)
+    if is_cast_to_gather(tensor):
+        return tf.cast(gather(tf.cast(tensor, carrier)), tensor.dtype)
+    if tensor.dtype.size == carrier.size:
+        return tf.bitcast(gather(tf.bitcast(tensor, carrier)), tensor.dtype)
+    pairs = tf.bitcast(tf.reshape(tensor, [-1, math.prod(tensor.shape[1:]) // 2, 2]), carrier)
+    return tf.reshape(tf.bitcast(gather(pairs), tensor.dtype), [*rows.shape, *tensor.shape[1:]])
+
+
+def gathered(tensors: Sequence[tf.Tensor], rows: Any, spec: Any, device: str) -> Any:
     """Return these rows of each tensor, nested and typed as the spec is."""
     rows = tf.convert_to_tensor(rows, tf.int64)
-    parts = (tf.raw_ops.GatherV2(params=tensor, indices=rows, axis=0) for tensor in tensors)
+    parts = (rows_at(tensor, rows, device) for tensor in tensors)
     pairs = zip(parts, tf.nest.flatten(spec), strict=True)
     return tf.nest.pack_sequence_as(
         spec, [p if p.dtype == its.dtype else tf.cast(p, its.dtype) for p, its in pairs]
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Group:
     """Holds the batches of some steps in a row. That of step `start + n` is `rows[n]` of the tensors."""
 
@@ -80,13 +109,22 @@ class Group:
     def batch(self, step: int) -> Any:
         if self.rows is None:
             return tf.nest.pack_sequence_as(self.spec, self.tensors)
-        with tf.device(self.device):
-            return gathered(self.tensors, self.rows[step - self.start], self.spec)
+        return self._gathered(self.rows[step - self.start])
 
     def stacked(self, step: int, count: int, size: int) -> Any:
         """Return `count` batches from this step on as one stack, which the last fills up to `size`."""
-        with tf.device(self.device):
-            return gathered(self.tensors, self.rows_of(step, count)[filled_up(count, size)], self.spec)
+        return self._gathered(self.rows_of(step, count)[filled_up(count, size)])
+
+    def move_to_host(self) -> None:
+        self.tensors, self.device = [device_memory.copied_to(HOST, each) for each in self.tensors], HOST
+
+    def _gathered(self, rows: np.ndarray) -> Any:
+        if self.device != HOST:
+            with contextlib.suppress(tf.errors.OpError), tf.device(self.device):
+                return gathered(self.tensors, rows, self.spec, self.device)
+            self.device = HOST
+        with tf.device(HOST):
+            return gathered(self.tensors, rows, self.spec, HOST)
 
 
 def filled_up(count: int, size: int) -> np.ndarray:
@@ -121,7 +159,7 @@ class Feed:
         raise NotImplementedError
 
     def release(self) -> None:
-        """Hold nothing more on the device, whose memory has run short."""
+        """Hold nothing more on the device, whose memory has run short. Nor may the last group."""
 
     def close(self) -> None:
         """The training has ended."""

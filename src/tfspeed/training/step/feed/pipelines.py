@@ -32,6 +32,8 @@ from tfspeed.internals.data.switchable import dataset_read_by
 from tfspeed.internals.keras import keras_models
 from tfspeed.refusal import Refusal
 from tfspeed.report import units
+from tfspeed.runtime import device_memory
+from tfspeed.runtime.device_memory import HOST
 from tfspeed.training.step.feed.groups import Feed, Group, spec_of
 from tfspeed.training.step.feed.reader import Packer, Reader
 
@@ -134,6 +136,8 @@ class PipelineBatches(Feed):
         if self._group is not None and step < self._group.stop:
             return self._group
         epoch, self._group = self._epoch, None
+        if self._packer.device != HOST and device_memory.is_tight(self.device):
+            self.release()
         if epoch.iterator is None:
             self._start(epoch, iterator)
         assert epoch.iterator is not None
@@ -161,6 +165,10 @@ class PipelineBatches(Feed):
     def release(self) -> None:
         self._steps_to_come = None
         self._packer.release(self._split)
+        if self._reader is not None:
+            self._reader.move_to_host()
+        if self._group is not None:
+            self._group.move_to_host()
 
     def close(self) -> None:
         self._end_reader()

@@ -50,8 +50,8 @@ class Packer:
         return "usual" if shapes == self._shapes else "odd", batch
 
     def groups(self, step: int, kind: str, kept: Sequence[Any], split: SplitPipeline | None) -> list[Group]:
-        """Return the batches on the device, or on the host if they do not fit."""
-        with self._guard, contextlib.suppress(tf.errors.ResourceExhaustedError, tf.errors.InternalError):
+        """Return the batches on the device, or on the host if that fails."""
+        with self._guard, contextlib.suppress(tf.errors.OpError):
             if kind == "small" and split is not None and (stacks := split.stacked(kept)):
                 self.finished_on_device += len(kept)
                 return [Group(step, self.spec, stacks, np.arange(len(kept)), self.device)]
@@ -85,6 +85,7 @@ class Reader:
         self._changed = threading.Condition()
         self._is_awaited = self._is_ended = False
         self._asked = self._bytes = 0
+        self._is_first = packer.spec is None
         self._most_bytes = (GROUPS_AHEAD - 1) * group_bytes(packer.device)
         run = contextvars.copy_context().run
         self._thread = threading.Thread(
@@ -105,6 +106,12 @@ class Reader:
             self._bytes -= device_memory.bytes_of(found.tensors)
             self._changed.notify_all()
             return found
+
+    def move_to_host(self) -> None:
+        with self._changed:
+            for group in self._ready:
+                if isinstance(group, Group):
+                    group.move_to_host()
 
     def end(self) -> None:
         with self._changed:
@@ -149,9 +156,10 @@ class Reader:
         """Return whether to read on, once there is room for more."""
         with self._changed:
             while not self._is_ended and not (self._is_awaited and not self._ready):
-                # A search may end while the first step compiles, and its result reads all before it again.
-                awaits_a_search = number and self._asked <= 1 and is_searching()
-                if self._has_room() and not awaits_a_search:
+                # Only after a step is it known how much memory the steps need. And a search may end while
+                # that step compiles, and its result reads all before it again.
+                awaits_a_step = number and self._asked <= 1 and (self._is_first or is_searching())
+                if self._has_room() and not awaits_a_step:
                     break
                 self._changed.wait(_POLL_SECONDS)
             return not self._is_ended

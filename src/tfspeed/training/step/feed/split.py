@@ -15,6 +15,7 @@ from tfspeed.compiler.backend.lower import lower, too_large_to_serialize
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.compiler.ir import Stage
 from tfspeed.compiler.ir.stages import caches_in
+from tfspeed.failures import Guard
 from tfspeed.internals.data import datasets, rebuilding
 from tfspeed.optimized import replay as replaying
 from tfspeed.optimized.bookmark import Bookmark, move_generators
@@ -24,7 +25,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.runtime import device_memory
 from tfspeed.runtime.device_memory import HOST
 from tfspeed.training.step.feed import cut
-from tfspeed.training.step.feed.groups import filled_up, widened
+from tfspeed.training.step.feed.groups import filled_up, rows_at, widened
 from tfspeed.training.step.single_step import graph_function
 
 Element = Sequence[tf.Tensor]  # of the head
@@ -107,10 +108,8 @@ class SplitPipeline:
 
     def stacked(self, elements: Sequence[Element]) -> list[tf.Tensor]:
         """Return the batches of elements that it `serves`, as one stack on the device for each part."""
-        held, program = (
-            self._held,
-            self._program,
-        )  # Another thread may release them, and then it returns none.
+        # Another thread may release them, and then it returns none.
+        held, program = self._held, self._program
         return [] if program is None else self._call(program, held, elements)
 
     def release(self) -> None:
@@ -122,13 +121,15 @@ class SplitPipeline:
         with tf.device(HOST):
             stacks = [tf.stack([element[place] for element in elements]) for place in places]
         with tf.device(self.device):
-            stacks = [tf.gather(stack, filled_up(len(elements), self._size)) for stack in stacks]
+            rows = tf.constant(filled_up(len(elements), self._size), tf.int64)
+            stacks = [rows_at(stack, rows, self.device) for stack in stacks]
             return list(program(stacks, held, tf.constant(len(elements))))
 
     def _compile(self, element: Element, size: int) -> None:
         has_worked = False
+        guard = Guard("compiling a pipeline's last maps for the device", "They run on the host.")
         try:
-            with contextlib.suppress(tf.errors.OpError):
+            with guard, contextlib.suppress(tf.errors.OpError):
                 if device_memory.take(self, self.device, self.held_bytes):
                     self._held = [device_memory.copied_to(self.device, widened(each)) for each in self._given]
                     expected = tf.nest.flatten(self.finished(element))
