@@ -1,9 +1,13 @@
 """Work out what a pass must know of the stages before and after the one that it looks at."""
 
 import collections
+import contextlib
+import os
+import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
@@ -35,6 +39,8 @@ from tfspeed.compiler.ir.ops import CACHED, Function, Op, memoized
 from tfspeed.compiler.ir.stages import ENDLESS, caches_in, ops_in
 from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
+
+_MOST_PIPES = 64  # A longer list of names is one of files.
 
 
 @dataclass(frozen=True)
@@ -159,7 +165,7 @@ def own_effect(stage: Stage) -> Effect:
     if isinstance(stage, Opaque):
         return Effect.UNKNOWN
     effect = combined(map(function_effect, stage.functions.values()))
-    if not stage.inputs and holds_datasets(stage):
+    if not stage.inputs and (holds_datasets(stage) or _names_a_pipe(stage)):
         return effect | Effect.UNKNOWN
     if stage.kind is Kind.REPEAT and any(isinstance(s, Shuffle) and s.keeps_state for s in walk(stage)):
         # Reading into the next repetition draws its order.
@@ -195,6 +201,18 @@ def never_fails(end: Stage) -> bool:
 
 def holds_datasets(stage: Stage) -> bool:
     return any(isinstance(part, tf.data.DatasetSpec) for part in tf.nest.flatten(stage.spec))
+
+
+@memoized
+def _names_a_pipe(source: Stage) -> bool:
+    """Return whether a source names a pipe or a terminal. What a probe read from it, the job would lack."""
+    lists = (each for each in datasets.file_names(source.owner) if hasattr(each, "numpy"))
+    for names in (each for each in lists if each.shape.num_elements() <= _MOST_PIPES):
+        for name in np.ravel(np.array(names.numpy(), object)):
+            with contextlib.suppress(OSError, ValueError):
+                if stat.S_IFMT(os.stat(name).st_mode) in (stat.S_IFIFO, stat.S_IFCHR):
+                    return True
+    return False
 
 
 def _for_inputs(stage: Stage, after: Downstream) -> Iterator[tuple[Stage, Downstream]]:
