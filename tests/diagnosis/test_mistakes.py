@@ -1,7 +1,10 @@
 """Silent mistakes in the ways that people spell them, each beside the form that its cure gives."""
 
+import gc
+import os
 import random
 import shlex
+import weakref
 from random import uniform
 
 import keras
@@ -13,9 +16,13 @@ from support.pipelines import Dataset, epoch, slices
 
 import tfspeed
 from tfspeed.adapters.calls import ModelCall
+from tfspeed.autotune.probe import Prober
+from tfspeed.compiler.frontend.lift import outline
 from tfspeed.diagnosis.findings import costs
 from tfspeed.diagnosis.findings.rules import Examiner
+from tfspeed.experiment.budget import Budget
 from tfspeed.experiment.job_clock import STEP, VALIDATION, Seconds, of_callback
+from tfspeed.refusal import Refusal
 from tfspeed.report.outputs import Outputs
 from tfspeed.session.observer import Observer
 from tfspeed.session.session import Session
@@ -141,6 +148,45 @@ def bigger(method):
     return lambda x: tf.image.resize(x, (9, 9), method)
 
 
+class Jitter(keras.layers.Layer):
+    def call(self, x):
+        return x * self.factor()
+
+    def factor(self):
+        return np.random.uniform(0.5, 1)
+
+
+class JitterInPython(Jitter):
+    def call(self, x):
+        return x * tf.numpy_function(self.factor, [], tf.float32)
+
+
+def fixed_order(image):
+    numbers = np.random.RandomState(0)
+    return tf.gather(image, numbers.permutation(6))
+
+
+def dropping_a_chain():
+    dataset = rows()
+    dataset.map(lambda x, y: (x / 2, y)).batch(COUNT // 4).prefetch(1)
+    return dataset
+
+
+def dropping_a_helpers_result():
+    dataset = rows()
+    on_image(flip, dataset)
+    return dataset
+
+
+def loaded_by_python():
+    def load(row):
+        x, mask = tf.numpy_function(lambda i: (X[i], MASKS[i]), [row], (tf.float32, tf.uint8))
+        return flip(tf.ensure_shape(x, X.shape[1:])), tf.ensure_shape(mask, MASKS.shape[1:])
+
+    return Dataset.range(COUNT).shuffle(COUNT).map(load)
+
+
+CORNERS = np.sort(X[:, 0, :4, 0])
 NUMBERS = np.random.default_rng()
 PIPELINES = {
     "misaligned-zip": [
@@ -149,6 +195,8 @@ PIPELINES = {
         lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(Y)),
         lambda: Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(COUNT, seed=2)),
         lambda: on_image(flip, Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(200, seed=1))),
+        lambda: Dataset.zip(slices(X).shuffle(COUNT).repeat(), slices(Y).shuffle(COUNT).repeat()),
+        lambda: Dataset.zip(slices(X).ignore_errors(), slices(Y)),
     ],
     "unpaired-augmentation": [
         lambda: twice(flip, flip),
@@ -162,11 +210,13 @@ PIPELINES = {
         lambda: twice(lambda x: tf.image.rot90(x, tf.random.uniform([], 0, 4, tf.int32)), keep),
         lambda: rows(MASKS).batch(4).map(lambda x, y: (flip(x), flip(y))).unbatch(),
         one_layer_twice,
+        loaded_by_python,
     ],
     "interpolated-labels": [
         lambda: twice(bigger("bilinear"), bigger("bilinear")),
         lambda: twice(bigger("bilinear"), lambda y: tf.cast(bigger("bicubic")(y), tf.int32) - 1),
         lambda: twice(bigger("area"), lambda y: tf.one_hot(tf.cast(bigger("area")(y)[..., 0], tf.int32), 3)),
+        lambda: twice(bigger("area"), lambda y: tf.where(bigger("area")(y) > 9, 0.0, bigger("area")(y))),
     ],
     "frozen-draw": [
         lambda: on_image(lambda x: x * random.uniform(0.5, 1)),
@@ -174,6 +224,9 @@ PIPELINES = {
         lambda: on_image(lambda x: x + np.random.normal(size=3).astype("float32")),
         lambda: on_image(lambda x: -x if NUMBERS.random() < 0.5 else x),
         lambda: on_image(lambda x: tf.image.stateless_random_brightness(x, 0.1, (1, 2))),
+        lambda: on_image(keras.Sequential([Jitter()])),
+        # AutoGraph cannot tell two such lambdas on one line apart, and converts neither.
+        lambda: rows().map(lambda x, y: (x * random.random(), y)).map(lambda x, y: (x, y)),
     ],
     "repeated-draws": [
         lambda: under_a_global_seed(slices(X, Y)),
@@ -184,6 +237,8 @@ PIPELINES = {
         lambda: dropping("map", lambda x, y: (flip(x), y)),
         lambda: dropping("filter", lambda x, y: y > 0),
         lambda: on_image(overwritten),
+        dropping_a_chain,
+        dropping_a_helpers_result,
     ],
     "unmixed-batches": [lambda: slices(X, SORTED), lambda: on_image(flip, slices(X, np.eye(5)[SORTED]))],
     None: [
@@ -214,6 +269,10 @@ PIPELINES = {
             Dataset.random(1, rerandomize_each_iteration=True), tf.image.stateless_random_flip_up_down
         ),
         with_a_look_first,
+        lambda: on_image(JitterInPython()),
+        lambda: on_image(fixed_order),
+        lambda: twice(lambda x: tf.roll(x, tf.random.uniform([], 0, 3, tf.int32), -1), keep),
+        lambda: twice(bigger("area"), lambda y: tf.round(bigger("area")(y)), MASKS // 2),
         lambda: rows(SORTED),
         lambda: slices(X, Y),
         lambda: slices(X, np.linspace(0, 1, COUNT)),
@@ -257,6 +316,16 @@ def flow(folder, rescale=None, **options):
     return maker.flow_from_directory(folder, (6, 6), batch_size=16, **options)
 
 
+def flipping():
+    return tf.keras.preprocessing.image.ImageDataGenerator(horizontal_flip=True)
+
+
+def two_flows(seed):
+    return (
+        pair for pair in zip(flipping().flow(X, seed=seed), flipping().flow(MASKS, seed=seed), strict=True)
+    )
+
+
 def split(dataset):
     return {"x": dataset.take(300).shuffle(300).batch(16), "validation_data": dataset.skip(300).batch(16)}
 
@@ -273,6 +342,12 @@ FITS = {
     "unlike-validation": [
         lambda f: {"x": X, "y": SORTED, "validation_split": 0.2},
         lambda f: {"x": X, "y": SORTED // 3, "validation_split": 0.2},
+        lambda f: {"x": X[::4], "y": {"class": SORTED[::4]}, "validation_split": 0.2},
+        lambda f: {"x": X, "y": SORTED, "validation_split": 0.2, "using": model(loss="mse")},
+        lambda f: {
+            "x": subset(f, "training", shuffle=False).unbatch().shuffle(COUNT).batch(16),
+            "validation_data": subset(f, "validation", shuffle=False),
+        },
         lambda f: {"x": X, "y": Y, "validation_data": (X * 255, Y)},
         lambda f: split(slices(X, SORTED)),
         lambda f: {"x": scaled(rows()).batch(16), "validation_data": slices(X, Y).batch(16)},
@@ -284,8 +359,18 @@ FITS = {
         lambda f: {"x": subset(f, "training", shuffle=False, batch_size=16)},
         lambda f: {"x": flow(f, shuffle=False)},
     ],
-    "unpaired-augmentation": [lambda f: {"x": X, "y": MASKS, "using": model(Flip(), keras.layers.Dense(3))}],
+    "unpaired-augmentation": [
+        lambda f: {"x": X, "y": MASKS, "using": model(Flip(), keras.layers.Dense(3))},
+        lambda f: {"x": twice(flip, keep, CORNERS).batch(16), "using": model(loss="mse")},
+        lambda f: {"x": flipping().flow(X, MASKS)},
+    ],
+    "misaligned-zip": [lambda f: {"x": two_flows(None)}],
+    "frozen-draw": [lambda f: {"x": X, "y": Y, "using": model(Jitter())}],
     None: [
+        lambda f: {"x": two_flows(1)},
+        lambda f: {"x": twice(flip, keep, X[:, 0, :4, 0]).batch(16), "using": model(loss="mse")},
+        lambda f: {"x": X, "y": SORTED, "shuffle": False, "using": model(loss="mse")},
+        lambda f: {"x": X, "y": tf.sparse.from_dense(Y), "shuffle": False},
         lambda f: dict(zip(("x", "validation_data"), subset(f, "both"), strict=True)),
         lambda f: {"x": flow(f, subset="training"), "validation_data": flow(f, subset="validation")},
         lambda f: {"x": X, "y": Y, "validation_split": 0.2},
@@ -334,6 +419,80 @@ def test_predictions_and_labels_come_from_two_readings(shuffled):
     for script in (lambda: (predict(), labels()), lambda: (labels(), predict()), compare):
         assert [each.code for each in watched(script)] == expected
     assert watched(lambda: (predict(), list(held_out.take(4)))) == []
+
+    def count():
+        examples = 0
+        for x, _ in held_out:
+            examples += len(x)
+        return (predictor.predict(held_out, verbose=0).argmax(1) == 0).sum() / examples
+
+    def first_batch():
+        predictor.predict(held_out.take(1), verbose=0)
+        return [y for _, y in held_out.take(1)]
+
+    assert watched(count) == []
+    assert [each.code for each in watched(first_batch)] == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(Y)), {"misaligned-zip"}),
+        (lambda: Dataset.zip(slices(X).shuffle(COUNT), rows()), set()),
+        (lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(X[:, :4]).shuffle(COUNT)), set()),
+        (lambda: twice(bigger("area"), bigger("area")), {"interpolated-labels"}),
+        (lambda: twice(bigger("area"), bigger("area"), (X[..., :1] * 255).astype("uint8")), set()),
+        (lambda: rows(MASKS).map(lambda x, y: {"image": flip(x), "mask": y}), {"unpaired-augmentation"}),
+    ],
+)
+def test_without_a_loss_the_data_must_show_what_its_targets_are(make, expected):
+    assert {each.code for each in Examiner().dataset(make().batch(16), None, trains=True)} == expected
+
+
+@pytest.mark.parametrize(("seed", "expected"), [(1, []), (2, ["overlapping-validation"])])
+def test_a_subset_that_is_read_after_the_training(seed, expected, folder):
+    examiner = Examiner()
+    examiner.dataset(subset(folder, "training"), None, trains=True)
+    found = examiner.dataset(subset(folder, "validation", seed=seed), None, trains=False)
+    assert [each.code for each in found] == expected
+
+
+def test_looking_moves_no_seed_and_keeps_no_dataset():
+    def after(look):
+        keras.utils.set_random_seed(1)
+        layer, numbers = Flip(), tf.random.Generator.from_seed(1)
+        mixed = slices(X * 255, MASKS).shuffle(COUNT)
+        changed = mixed.skip(COUNT - 8).map(lambda x, y: (layer(x) / 255 + numbers.normal([]), layer(y)))
+        dataset = changed.map(lambda x, y: (x, tf.round(bigger("area")(y)))).batch(4)
+        look(dataset, mixed.take(COUNT - 8).batch(4))
+        return weakref.ref(mixed), (
+            epoch(dataset),
+            random.random(),
+            np.random.rand(),
+            float(tf.random.normal([])),
+        )
+
+    examiner, found = Examiner(), []
+    kept, looked = after(
+        lambda x, v: found.extend(examiner.training(model(), {"x": x, "validation_data": v}, None))
+    )
+    assert {"interpolated-labels", "unlike-validation", "leaking-split"} <= {each.code for each in found}
+    np.testing.assert_equal(looked, after(lambda *_: None)[1])
+    gc.collect()
+    assert kept() is None
+
+
+def test_neither_a_look_nor_a_probe_reads_from_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"row\n" * COUNT)
+    os.close(writing)
+    lines = tf.data.TextLineDataset(f"/dev/fd/{reading}")
+    dataset = lines.map(lambda line: (line, tf.strings.length(line))).batch(16)
+    assert Examiner().training(None, {"x": dataset}, None) == []
+    with pytest.raises(Refusal):
+        Prober(Budget(60)).sample(outline(dataset), 1, 60)
+    assert len(os.read(reading, 8 * COUNT)) == 4 * COUNT
+    os.close(reading)
 
 
 def test_a_step_that_draws_with_numpy():

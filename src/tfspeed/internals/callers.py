@@ -8,6 +8,7 @@ import sys
 from types import CodeType, FrameType
 
 from tfspeed.internals.frames import INSTALLED, module_of, outwards
+from tfspeed.internals.user_files import is_users
 
 # Their frames lie between the code that asks for a stage or an iterator and its making.
 _GO_BETWEENS = (
@@ -25,6 +26,7 @@ _EMBEDDERS = tuple(
     for name in ("structured_function", "from_tensors_op", "from_tensor_slices_op")
 )
 _NAMING = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")
+_ATTRIBUTES, _VARIABLES = ("LOAD_ATTR", "LOAD_METHOD"), ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
 _LOOPING = ("GET_ITER", "GET_YIELD_FROM_ITER")
 _CONSUMERS = ("list", "tuple", "sum", "min", "max", "sorted")
 _WRAPPERS = ("enumerate", "zip", "itertools", "islice")
@@ -80,26 +82,59 @@ def is_embedding(frame: FrameType | None) -> bool:
     return next(nearest, "") in _EMBEDDERS
 
 
-def drops_result(frame: FrameType) -> bool:
-    """Return whether the call that this frame is making is a statement of its own."""
-    return _drops_result(frame.f_code, frame.f_lasti)
+def dropping_frame(frame: FrameType, chained: tuple[str, ...]) -> FrameType | None:
+    """Return the frame that throws away the result of the call that this frame is making, if one does.
+
+    The result may first pass through any of the `chained` methods, and be returned to a caller.
+    """
+    taker = _last_taker(frame.f_code, frame.f_lasti, chained)
+    caller = frame.f_back
+    if caller is not None and caller.f_code.co_qualname == "DatasetV2.apply":
+        caller = caller.f_back
+    if taker == "RETURN_VALUE" and caller is not None and is_users(caller.f_code.co_filename):
+        return dropping_frame(caller, chained)
+    return frame if taker == "POP_TOP" else None
 
 
 @functools.lru_cache(maxsize=256)
-def _drops_result(code: CodeType, offset: int) -> bool:
+def _last_taker(code: CodeType, offset: int, chained: tuple[str, ...]) -> str:
     instructions, now = _instructions_at(code, offset)
-    return (
-        instructions[now].opname.startswith("CALL")
-        and instructions[_taker(instructions, now)].opname == "POP_TOP"
-    )
+    while instructions[now].opname.startswith("CALL"):
+        taker = instructions[now := _taker(instructions, now)]
+        if taker.opname not in _ATTRIBUTES or taker.argval not in chained:
+            return taker.opname
+        depth = dis.stack_effect(taker.opcode, taker.arg)
+        while (depth or not instructions[now].opname.startswith("CALL")) and now + 1 < len(instructions):
+            one = instructions[now := now + 1]
+            depth += dis.stack_effect(one.opcode, one.arg)
+    return ""
+
+
+@functools.lru_cache(maxsize=256)
+def named_calls(code: CodeType) -> list[tuple[list[str], int]]:
+    """Return each dotted name that the code calls, such as np.random.rand, with its line."""
+    instructions, found = list(dis.get_instructions(code)), []
+    starts = {_span(one)[0] for one in instructions if one.opname.startswith("CALL")}
+    for place, one in enumerate(instructions):
+        if one.opname.startswith(_VARIABLES) and isinstance(one.argval, str) and _span(one)[0] in starts:
+            later = itertools.takewhile(lambda each: each.opname in _ATTRIBUTES, instructions[place + 1 :])
+            found.append(([one.argval, *(each.argval for each in later)], _span(one)[0][0]))
+    return found
 
 
 def words_after(frame: FrameType, lines: int) -> set[str]:
-    """Return the names and comparisons in the frame's present call, and in so many lines after it."""
+    """Return the names and comparisons in the frame's present call, and in so many lines after it.
+
+    A comparison with a constant is left out.
+    """
     instructions, now = _instructions_at(frame.f_code, frame.f_lasti)
     first, last = _span(instructions[now])[0][0], _span(instructions[now])[1][0] + lines
-    near = (one for one in instructions if first <= _span(one)[0][0] <= last and one.opname != "LOAD_CONST")
-    return {one.argval for one in near if isinstance(one.argval, str)}
+    return {
+        one.argval
+        for before, one in itertools.pairwise(instructions)
+        if first <= _span(one)[0][0] <= last and isinstance(one.argval, str) and one.opname != "LOAD_CONST"
+        if (before.opname, one.opname) != ("LOAD_CONST", "COMPARE_OP")
+    }
 
 
 def catches_errors() -> bool:

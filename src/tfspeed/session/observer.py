@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters.calls import ModelCall, Proceed, is_dataset
@@ -19,6 +19,7 @@ from tfspeed.internals.data.side_tables import SideTable, can_be_a_key
 from tfspeed.internals.frames import outwards
 from tfspeed.internals.graph import autograph
 from tfspeed.internals.patches import Original
+from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.report import terminal
 from tfspeed.report.entries import Finding
@@ -74,6 +75,7 @@ class Observer(Participant):
         self._distributed: UserLoop | None = None
         self._gradients = 0
         self._in_keras = 0
+        self._has_predicted = False  # on a dataset, since the last training
 
     @cached_property
     def _examiner(self) -> "Examiner":
@@ -120,14 +122,30 @@ class Observer(Participant):
     def patches(self, library: Library) -> Iterator[Patch]:
         if library == "tensorflow":
             yield *autograph.callee_check(), self._call_in_trace
+            yield *autograph.callee_verdict(), self._leave_unconverted
 
     def _call_in_trace(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "random" in type(getattr(function, "__self__", None)).__module__:
             with self._rules_guard:
-                from tfspeed.diagnosis.findings import frozen_draws
+                from tfspeed.diagnosis.findings import python_draws
 
-                frozen_draws.note_call(function)
+                python_draws.note_call(function)
+        if is_left_as_it_is := original(function, *args, **kwargs):
+            self._note_unconverted(function)
+        return is_left_as_it_is
+
+    def _leave_unconverted(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._note_unconverted(function)
         return original(function, *args, **kwargs)
+
+    def _note_unconverted(self, callee: Any) -> None:
+        written = autograph.as_written(callee)
+        is_own = type(written) is FunctionType and is_users(written.__code__.co_filename)
+        if is_own or hasattr(type(callee), "call"):
+            with self._rules_guard:
+                from tfspeed.diagnosis.findings import python_draws
+
+                python_draws.note_unconverted(callee)
 
     def before_read(self, read: DatasetRead) -> DatasetRead:
         site = tuple((frame.f_code, frame.f_lineno) for frame in outwards(read.caller))
@@ -152,7 +170,8 @@ class Observer(Participant):
             self._last_read, self._last_loop = weakref.ref(iterator), weakref.ref(found)
         if (loop := self._last_loop()) is not None:
             loop.requests, loop.is_fresh = loop.requests + 1, True
-            if loop.requests == PEEK_REQUESTS + 1 and not loop.trains:
+            # A peek at the labels matters only once there are predictions to compare them with.
+            if loop.requests == (1 if self._has_predicted else PEEK_REQUESTS + 1) and not loop.trains:
                 self._note_reading(loop)
         return loop is not None and not loop.trains
 
@@ -231,7 +250,7 @@ class Observer(Participant):
             self._fed[loop.site], loop.is_fresh = self._fed[loop.site] + loop.is_fresh, False
             if self._fed[loop.site] < 2:
                 return
-        loop.trains = True
+        loop.trains, self._has_predicted = True, False
         if loop is self._traced:
             self._trained_in_graph = loop
         self._found_training(loop)
@@ -249,6 +268,8 @@ class Observer(Participant):
 
     def _examine(self, call: ModelCall) -> None:
         given = call.arguments
+        if call.method != "evaluate":
+            self._has_predicted = call.method == "predict" and is_dataset(given.get("x"))
         if call.method == "fit" and self._is_new("fit", call.place):
             again = self._looks["fit", call.place] > 1 or self._may_come_again(None)
             self._look(lambda: self._examiner.training(call.model, given, call.place, again))

@@ -15,7 +15,7 @@ from tfspeed.adapters.calls import ModelCall
 from tfspeed.adapters.inputs import FitInput
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings import frozen_draws, steps
+from tfspeed.diagnosis.findings import python_draws, steps
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals.frames import is_autographs, module_of, outwards
 from tfspeed.internals.frameworks import jax_runtime
@@ -92,7 +92,7 @@ class CallStatistics:
         if count == _MANY_EAGER_STEPS and tf.executing_eagerly():
             yield steps.eager_step(place_in_stack(graphs.current_stack()), "Put the step in a tf.function.")
         if tf.inside_function():
-            yield from frozen_draws.python_draws(tf.compat.v1.get_default_graph(), "step", "step")
+            yield from python_draws.in_graph(tf.compat.v1.get_default_graph(), "step", "step")
         if count == 1 and keras.config.dtype_policy().compute_dtype == "float16" and not _is_keras_step():
             wrapped = bool(live_objects.instances(keras.optimizers.LossScaleOptimizer))
             code = [(frame.f_code, frame.f_globals) for frame in frames[:2]]

@@ -1,12 +1,7 @@
 """Find randomness that is frozen without a cache: drawn once, drawn alike in every epoch, or thrown away."""
 
 import itertools
-import linecache
-import random
-import re
-import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,8 +22,8 @@ from tfspeed.compiler.ir import (
     place_of_op,
     walk,
 )
-from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.compiler.ir.read import read
+from tfspeed.diagnosis.findings import python_draws
 from tfspeed.diagnosis.findings.randomness import is_random, reshuffles
 from tfspeed.diagnosis.findings.subject import (
     Examined,
@@ -42,55 +37,23 @@ from tfspeed.diagnosis.findings.subject import (
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
-from tfspeed.internals.graph import graphs
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-# A seed for TensorFlow's own draws, or numbers from a seed of their own, are meant to be fixed.
-_MEANT_TO_BE_FIXED = re.compile(r"seed|(RandomState|default_rng|Random)\(\s*\w|_?state\(", re.IGNORECASE)
 _EXAMPLES_COMPARED, _LEAST_SHARE_REPEATED = 32, 0.9
-_python_draws: weakref.WeakKeyDictionary[tf.Graph, list[Place]] = weakref.WeakKeyDictionary()
-
-
-def note_call(function: Any) -> None:
-    """Note that traced code calls this function, which may draw from one of Python's generators."""
-    if not isinstance(getattr(function, "__self__", None), _GENERATORS) or not tf.inside_function():
-        return
-    place = place_in_stack(graphs.current_stack())
-    if place is not None and not _MEANT_TO_BE_FIXED.search(linecache.getline(place.file, place.line)):
-        graph = tf.compat.v1.get_default_graph()
-        while hasattr(graph, "outer_graph"):
-            _python_draws.setdefault(graph, []).append(place)
-            graph = graph.outer_graph
-
-
-def python_draws(graph: tf.Graph, code: str, unit: str) -> Iterator[Finding]:
-    for place in dict.fromkeys(_python_draws.get(graph, ())):
-        yield finding(
-            "frozen-draw",
-            "wrong",
-            place,
-            f"Python or NumPy draws this number only once, while TensorFlow traces the {code}",
-            f"every {unit} gets that same number",
-            "Draw it with TensorFlow, as in tf.random.uniform([], low, high).",
-        )
-
-
-def _maps(pipeline: Examined) -> Iterator[tuple[Stage, graphs.Traced]]:
-    for stage in walk(pipeline.root) if pipeline.trains else ():
-        if stage.has(Trait.MAPS) and (parts := datasets.take_apart(stage.owner)) is not None:
-            yield stage, parts.functions["f"]
 
 
 def frozen_draw(pipeline: Examined) -> Iterator[Finding]:
-    for stage, traced in _maps(pipeline):
-        yield from python_draws(traced.graph, "map", "example")
-        # The stage's own function has lost its constant and its unused draws.
-        if any("Random" in op.type or "BoundingBox" in op.type for op in traced.graph.get_operations()):
-            written = read(traced, itertools.count(1))
-            yield from _constant_seeds(written, pipeline.place_of(stage))
-            yield from _unused_draws(written)
+    for stage in walk(pipeline.root) if pipeline.trains else ():
+        parts = datasets.take_apart(stage.owner) if stage.functions else None
+        for traced in parts.functions.values() if parts else ():
+            yield from python_draws.in_graph(traced.graph, "map", "example")
+            # The stage's own function has lost its constant and its unused draws.
+            types = (op.type for op in traced.graph.get_operations() if stage.has(Trait.MAPS))
+            if any("Random" in each or "BoundingBox" in each for each in types):
+                written = read(traced, itertools.count(1))
+                yield from _constant_seeds(written, pipeline.place_of(stage))
+                yield from _unused_draws(written)
 
 
 def _is_stateless_draw(op: Op) -> bool:
@@ -106,9 +69,14 @@ def _constant_seeds(function: Function, place: Place | None) -> Iterator[Finding
     )
     varying = dependents(function, (*function.arguments, *drawn))
     for op in filter(_is_stateless_draw, function.ops):
-        # A larger constant may be a projection or a pattern that is meant to be fixed.
-        is_one_choice = (op.outputs[0].shape.num_elements() or 99) <= 4
-        if is_one_choice and varying.isdisjoint(op.inputs) and alters_examples(function, op):
+        # A large constant of another shape than the example's may be a projection that is meant to be fixed.
+        shape = op.outputs[0].shape
+        is_noise = any(shape == argument.shape for argument in function.arguments)
+        if (
+            (is_noise or (shape.num_elements() or 0) <= 4)
+            and varying.isdisjoint(op.inputs)
+            and alters_examples(function, op)
+        ):
             yield finding(
                 "frozen-draw",
                 "wrong",
@@ -159,8 +127,7 @@ def repeated_draws(pipeline: Examined) -> Iterator[Finding]:
                 "wrong",
                 place_of_op(draw) or pipeline.place_of(stage),
                 f"{name_of_draw(draw)} is seeded, so its draws start again in each epoch, and the examples "
-                "reach "
-                "it in the same order",
+                "reach it in the same order",
                 "each example gets the very same change in every epoch",
                 f"Shuffle before {mention('the map', line_that_made(stage))}, with "
                 "reshuffle_each_iteration=True.",
@@ -185,6 +152,6 @@ def _gives_the_same_twice(stage: Stage) -> bool:
     """Return whether two readings agree, although the threads of a parallel map race for its draws."""
     if datasets.flat_specs(stage.spec)[0].dtype == tf.variant:
         return False
-    readings = [Prober(Budget(5)).sample(stage, _EXAMPLES_COMPARED, policy.deadline(0.15)) for _ in range(2)]
+    readings = [Prober(Budget(5)).sample(stage, _EXAMPLES_COMPARED, policy.deadline(0.5)) for _ in range(2)]
     same = [np.array_equal(one[0], other[0]) for one, other in zip(*readings, strict=False)]
     return len(same) >= _EXAMPLES_COMPARED // 2 and bool(np.mean(same) >= _LEAST_SHARE_REPEATED)

@@ -1,5 +1,6 @@
 """Read a sample of a pipeline's labels from all over its data, without the work on their examples."""
 
+import itertools
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -20,8 +21,10 @@ from tfspeed.internals.data import datasets
 from tfspeed.internals.data.datasets import Element
 from tfspeed.internals.data.outlines import size_of
 
-PAIRS = 40
+PAIRS, _MOST_LABELS = 40, 1_000_000
 _SECONDS, _MOST_RECORDS, _MOST_BYTES = 0.3, 200_000, 128 << 20
+# On a busy machine the first elements come late, and a few thousand records are worth waiting for.
+_MOST_SECONDS, _LEAST_RECORDS = 1.0, 4096
 _CHUNK, _BATCH, _LARGEST_BATCH = 256, 16, 4096
 _LEFT_OUT = Trait.KEEPS_ORDER | Trait.DROPS | Trait.CACHES
 Span = tuple[float, float]  # of a stage's elements, the first and the end of those that are read
@@ -38,6 +41,16 @@ def classes_of(labels: Any) -> list[object]:
     return rows.ravel().tolist()
 
 
+def first_target(y: Any) -> np.ndarray:
+    """Return the first of a `fit`'s targets, or nothing unless that is a dense column or table."""
+    if isinstance(y, list) and all(map(np.isscalar, y)):
+        return np.asarray(y)
+    first: Any = next(iter(tf.nest.flatten(y)), None)
+    is_dense = hasattr(first, "__array__") and not isinstance(first, tf.RaggedTensor | tf.SparseTensor)
+    is_small = is_dense and len(first.shape) in (1, 2) and first.shape[0] <= _MOST_LABELS
+    return np.asarray(first) if is_small else np.empty(0)
+
+
 def positions_of_pairs(length: int, distance: int) -> list[int]:
     """Return the places of pairs that lie so far apart. Any beginning of the list covers the data."""
     if length < max(4 * distance, 2 * PAIRS):
@@ -49,24 +62,28 @@ def positions_of_pairs(length: int, distance: int) -> list[int]:
 
 def labels_of_pairs(root: Stage, distance: int) -> list[object]:
     """Return the classes of pairs of examples that lie `distance` apart before any shuffle."""
+    return classes_of(rows) if (rows := rows_of_pairs(root, distance)) else []
+
+
+def rows_of_pairs(root: Stage, distance: int) -> list[np.ndarray]:
+    """Return the first target of such pairs, if it is a number or a vector."""
     if not isinstance(root.spec, tuple) or len(root.spec) < 2:
         return []
-    if not isinstance(spec := root.spec[1], tf.TensorSpec) or (spec.shape.rank or 0) > 1 + bool(
-        batch_size(root)
-    ):
+    spec = next(iter(tf.nest.flatten(root.spec[1])), None)
+    if not isinstance(spec, tf.TensorSpec) or (spec.shape.rank or 0) > 1 + bool(batch_size(root)):
         return []
     column, reader = len(datasets.flat_specs(root.spec[0])), _PairReader(distance)
     plain = reader.for_pairs(root, {column}, (0, math.inf))
     if plain is None or any(map(barriers.cannot_probe, walk(plain))):
         return []
     size = batch_size(plain)
-    elements = reader.prober.sample(plain, -(-2 * PAIRS // (size or 1)), policy.deadline(_SECONDS))
+    elements = reader.prober.sample(plain, -(-2 * PAIRS // (size or 1)), policy.deadline(_MOST_SECONDS))
     rows = [
         row
         for element in elements
         for row in (element[column].numpy() if size else [element[column].numpy()])
     ]
-    return classes_of(rows[: 2 * PAIRS]) if len({np.shape(row) for row in rows}) == 1 else []
+    return rows[: 2 * PAIRS] if len({np.shape(row) for row in rows}) == 1 else []
 
 
 @dataclass
@@ -83,6 +100,9 @@ class _PairReader:
         if isinstance(stage, Batch):
             source = self.for_pairs(stage.source, needed, (span[0] * stage.size, span[1] * stage.size))
             return source and _batched(stage, source)
+        if stage.kind is Kind.UNBATCH and span == (0, math.inf):
+            batch = next(itertools.filterfalse(_hands_on, walk(stage.source)))
+            return self.for_pairs(batch.source, needed, span) if isinstance(batch, Batch) else None
         if stage.kind is Kind.ZIP:
             return self._zip(stage, needed, span)
         # Batches are not what a shuffle holds, nor are the buckets or windows that are made after it.
@@ -142,16 +162,23 @@ class _PairReader:
 
     def _first_chunks(self, source: Stage, rows: int) -> Sequence[Element]:
         chunks: list[Element] = []
-        size, stopwatch = 0, Stopwatch(policy.deadline(_SECONDS), most=_MOST_RECORDS // rows)
+        size, stopwatch = 0, Stopwatch(policy.deadline(_MOST_SECONDS), most=_MOST_RECORDS // rows)
+        budget = Budget(policy.deadline(_SECONDS))
         try:
             for chunk in stopwatch.over(datasets.flat_iterator(self.prober.for_timing(source).batch(rows))):
                 chunks.append(chunk)
                 size += sum(map(size_of, chunk))
-                if size > _MOST_BYTES:
+                if size > _MOST_BYTES or (budget.left <= 0 and len(chunks) * rows >= _LEAST_RECORDS):
                     break
         except tf.errors.OpError:
             pass  # The script will meet its own bad record.
         return chunks
+
+
+def _hands_on(stage: Stage) -> bool:
+    """Return whether the stage changes no element, as the map that `unbatch` puts before itself does not."""
+    is_empty = isinstance(stage, Map) and all(op.type == "Identity" for op in stage.function.ops)
+    return stage.has(Trait.KEEPS_ALL) or (is_empty and stage.spec == stage.source.spec)
 
 
 def _span_before(stage: Stage, span: Span) -> Span:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tfspeed.compiler.ir import Function, Kind, Map, Op, Stage, Trait, Value, families
-from tfspeed.compiler.ir.effects import Effect, effect_of
+from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
 from tfspeed.internals.data import datasets
 from tfspeed.internals.graph import resources
 
@@ -36,7 +36,7 @@ class Lineage:
     columns: frozenset[tuple[Stage, int]] = frozenset()  # of the stages that bring data in
     branches: frozenset[tuple[Stage, int]] = frozenset()  # of zips
     draws: frozenset[Hashable] = frozenset()  # ops, and keys that are equal where two ops draw alike
-    is_known: bool = True  # False behind Python, or a function that cannot be followed
+    is_known: bool = True  # False behind a loop that draws, which cannot be followed
     mirrors: frozenset[Op] = frozenset()
     displacements: frozenset[Displacement] = frozenset()
     blended_by: frozenset[Op] = frozenset()
@@ -63,7 +63,7 @@ def lineages(stage: Stage) -> list[Lineage]:
 
 
 def _is_opaque(op: Op) -> bool:
-    return op.type in families.PYTHON or op.type in families.LOOPS
+    return op.type in families.LOOPS and bool(effect_of(op) & (Effect.RANDOM | DRAWS_IN_ORDER))
 
 
 def _union(parts: Iterable[Lineage]) -> Lineage:
@@ -143,7 +143,7 @@ class _Follower:
 
 def _with_geometry(whole: Lineage, op: Op, operands: Sequence[Lineage]) -> Lineage:
     """Return `whole` with what has happened to the pixels of the op's result."""
-    pairs = zip(op.inputs, operands, strict=True)
+    pairs = list(zip(op.inputs, operands, strict=True))[op.type in _CHOOSING :]
     pictures = [part for value, part in pairs if part.columns and value.shape.rank not in (0, 1)]
     if op.type in _MOVING:
         pictures = list(operands[:1]) if pictures or op.type == "DecodeAndCropJpeg" else []
@@ -152,9 +152,11 @@ def _with_geometry(whole: Lineage, op: Op, operands: Sequence[Lineage]) -> Linea
     mirrors = frozenset.intersection(*(each.mirrors for each in pictures))
     moved = frozenset.intersection(*(each.displacements for each in pictures))
     blended = frozenset.intersection(*(each.blended_by for each in pictures))
-    drawn = frozenset().union(*(part.draws for part in operands[1:]))
+    drawn = frozenset().union(*(part.draws for part in operands[_steering(op)]))
     if op.type in _PADS and any(each.draws & drawn for each in moved):  # a cut that is put back in its place
         moved = frozenset(each for each in moved if not each.draws & drawn)
+    elif "Conv" in op.type:  # a blur, which uses up the margin that was made for it
+        moved = frozenset(each for each in moved if each.op.type not in _PADS)
     elif op.type in _MOVING and drawn:
         moved |= {Displacement(op, drawn)}
     elif op.type == "AddV2" and whole.draws and len(pictures) == 2:  # as tf.image flips a batch
@@ -166,9 +168,23 @@ def _with_geometry(whole: Lineage, op: Op, operands: Sequence[Lineage]) -> Linea
     return replace(whole, mirrors=mirrors, displacements=moved, blended_by=blended, is_one_hot=is_one_hot)
 
 
+def _steering(op: Op) -> slice:
+    """Return the positions of the operands that say where pixels go, as against channels or sizes."""
+    picture, result = op.inputs[0].shape, op.outputs[0].shape
+    if op.type == "ScaleAndTranslate":
+        return slice(3, 4)
+    if op.type == "Roll" and (axes := op.inputs[2].constant) is not None and (picture.rank or 0) > 2:
+        return slice(0) if (axes % picture.rank == picture.rank - 1).all() else slice(1, None)
+    keeps_sides = (picture.rank or 0) > 2 and picture[:-1].is_fully_defined() and result.rank is not None
+    is_of_channels = keeps_sides and result[: picture.rank - 1] == picture[:-1]
+    return slice(0) if op.type in _SLICES and is_of_channels else slice(1, None)
+
+
 def _mirrors(op: Op) -> bool:
-    """Return whether the op reverses an axis other than the last, which holds the channels."""
+    """Return whether the op reverses or swaps axes other than the last, which holds the channels."""
     rank = op.inputs[0].shape.rank
+    if op.type == "Transpose" and (order := op.inputs[1].constant) is not None:
+        return order.tolist() in ([1, 0, 2], [0, 2, 1, 3])
     if op.type == "ReverseV2" and (axes := op.inputs[1].constant) is not None:
         return rank is None or rank == 2 or any(axis % rank != rank - 1 for axis in axes.flat)
     if op.type == "StridedSlice" and (strides := op.inputs[3].constant) is not None:

@@ -10,12 +10,13 @@ from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Kind, Shuffle, Stage, Trait, walk
 from tfspeed.diagnosis import origins
 from tfspeed.diagnosis.findings import labels
-from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle
+from tfspeed.diagnosis.findings.flows import is_flow
+from tfspeed.diagnosis.findings.subject import Examined, compares_numbers, finding, is_reshuffle
 from tfspeed.internals.keras.keras_models import all_layers
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_LEAST_PAIRS = 16
+_LEAST_PAIRS, _FARTHEST = 16, 16
 # Fewer examples of the other labels could pair up by chance.
 _LEAST_OF_OTHER_LABELS = 6
 
@@ -34,7 +35,9 @@ def _likeness(classes: Sequence[object], between: str) -> str | None:
 
 
 def _needs_its_order(model: Any) -> bool:
-    return model is not None and any(getattr(layer, "stateful", False) for layer in all_layers(model))
+    """Return whether the model may be reading a time series, whose neighbours are alike in any case."""
+    layers = () if model is None else all_layers(model)
+    return compares_numbers(model) or any(getattr(layer, "stateful", False) for layer in layers)
 
 
 def unmixed_dataset(pipeline: Examined) -> Iterator[Finding]:
@@ -62,8 +65,7 @@ def _small_shuffle(pipeline: Examined, shuffle: Stage) -> Iterator[Finding]:
             f"the data is sorted by label, and shuffle({held}) holds only a small part of it",
             cost,
             f"Call {_whole_shuffle(shuffle)} while the examples are small (file names or indices), or "
-            "shuffle "
-            "them on disk, as tfspeed pack does.",
+            "shuffle them on disk, as tfspeed pack does.",
         )
 
 
@@ -71,7 +73,7 @@ def _no_shuffle(pipeline: Examined, size: int, of_batches: Sequence[Stage]) -> I
     batch = next((stage for stage in walk(pipeline.root) if "batch_size" in stage.arguments), None)
     if batch is None or any(stage.kind is Kind.UNBATCH for stage in walk(pipeline.root)):
         return
-    if cost := _likeness(labels.labels_of_pairs(pipeline.root, size // 2), "in a batch"):
+    if cost := _likeness(labels.labels_of_pairs(pipeline.root, min(size // 2, _FARTHEST)), "in a batch"):
         maker = origins.library_call(batch.owner)
         yield finding(
             "unmixed-batches",
@@ -101,18 +103,13 @@ def unmixed_arrays(
     x, y = (cast(Any, arguments.get(name)) for name in ("x", "y"))
     cure = "Pass shuffle=True to fit()."
     is_shuffled = arguments.get("shuffle", True) not in (False, "batch")
-    if hasattr(x, "image_data_generator"):
+    if is_flow(x):
         y, is_shuffled = getattr(x, "classes", getattr(x, "y", None)), x.shuffle
         cure = "Pass shuffle=True to the flow that is trained on."
-    if (
-        is_shuffled
-        or size <= 2
-        or not hasattr(y, "__len__")
-        or isinstance(y, dict | tuple)
-        or _needs_its_order(model)
-    ):
+    if is_shuffled or size <= 2 or _needs_its_order(model):
         return
-    rows = labels.positions_of_pairs(len(y), size // 2)
-    if rows and (cost := _likeness(labels.classes_of(np.asarray(y)[rows]), "in a batch")):
+    y = labels.first_target(y)
+    rows = labels.positions_of_pairs(len(y), min(size // 2, _FARTHEST))
+    if rows and (cost := _likeness(labels.classes_of(y[rows]), "in a batch")):
         cause = "the data is sorted by label, and its examples are not shuffled"
         yield finding("unmixed-batches", "wrong", origins.line_passing("shuffle", place), cause, cost, cure)

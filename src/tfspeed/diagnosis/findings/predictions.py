@@ -1,5 +1,8 @@
 """Find predictions that come in a shuffled order, and are then compared with labels in another."""
 
+import itertools
+import linecache
+import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +12,7 @@ from typing import Any
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.ir import Kind, Stage, walk
 from tfspeed.diagnosis import origins
+from tfspeed.diagnosis.findings.flows import is_flow
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
 from tfspeed.internals import callers
 from tfspeed.place import Place
@@ -18,6 +22,7 @@ from tfspeed.report.entries import Finding
 _MATCHING = frozenset(
     {
         "==",
+        "equal",
         "classes",
         "labels",
         "file_paths",
@@ -32,6 +37,9 @@ _MATCHING = frozenset(
     }
     | {"roc_curve", "precision_recall_curve", "mean_squared_error", "mean_absolute_error", "to_csv"}
 )
+# A loop with one of these makes predictions of its own, or needs no order.
+_FEEDING = re.compile(r"\b(predict\w*|model|net|\w+_step|adapt)\(")
+_COUNTING = re.compile(r"sum\(1\b|len\(list\(|\+= *(1\b|len\()")
 _LINES_AFTER, _MOST_KEPT = 6, 16
 _COST = "each prediction is compared with the label of another example, so the scores are those of chance"
 
@@ -39,7 +47,7 @@ _COST = "each prediction is compared with the label of another example, so the s
 @dataclass(frozen=True)
 class _Reading:
     shuffle: weakref.ref[Any]
-    cuts: tuple[int, ...]  # the takes and skips behind the shuffle, which tell a peek from the whole
+    cuts: tuple[object, ...]  # the takes and skips behind the shuffle, which tell a peek from the whole
     finding: Finding | None  # if `predict` has read it
 
 
@@ -65,8 +73,7 @@ class PredictionOrders:
             f"predict() reads a dataset that {which} puts in another order each time",
             _COST,
             "Take labels and predictions from one loop, with model.predict_on_batch(x), or leave the shuffle "
-            "out "
-            "of this dataset.",
+            "out of this dataset.",
         )
         is_whole = not any(
             stage.kind is Kind.TAKE and stage.number("count") <= 2 for stage in walk(pipeline.root)
@@ -76,17 +83,29 @@ class PredictionOrders:
         yield from self._note(pipeline, shuffle, found)
 
     def read_by_a_loop(self, pipeline: Examined) -> Iterator[Finding]:
-        if (shuffle := _reshuffle(pipeline.root)) is not None:
+        if pipeline.place is None or (shuffle := _reshuffle(pipeline.root)) is None:
+            return
+        text = _statement_at(pipeline.place)
+        if not _FEEDING.search(text) and ("==" in text or not _COUNTING.search(text)):
             yield from self._note(pipeline, shuffle, None)
 
     def _note(self, pipeline: Examined, shuffle: Stage, found: Finding | None) -> Iterator[Finding]:
         cuts = (each for each in pipeline.stages_after(shuffle) if each.kind in (Kind.TAKE, Kind.SKIP))
-        reading = _Reading(weakref.ref(shuffle.owner), tuple(id(each.owner) for each in cuts), found)
+        reading = _Reading(
+            weakref.ref(shuffle.owner), tuple((each.op, each.number("count")) for each in cuts), found
+        )
         for other in self._readings:
             is_same_data = other.shuffle() is shuffle.owner and other.cuts == reading.cuts
             if is_same_data and (found is None) != (other.finding is None):
                 yield from filter(None, (found, other.finding))
         self._readings = [*self._readings, reading][-_MOST_KEPT:]
+
+
+def _statement_at(place: Place) -> str:
+    """Return a line with the block under it."""
+    first, *later = linecache.getlines(place.file)[place.line - 1 :] or [""]
+    starts = tuple(first[: len(first) - len(first.lstrip())] + each for each in " \t")
+    return first + "".join(itertools.takewhile(lambda line: line.startswith(starts) or line.isspace(), later))
 
 
 def _reshuffle(stage: Stage) -> Stage | None:
@@ -101,7 +120,7 @@ def _is_matched(caller: FrameType | None) -> bool:
 
 def shuffled_flow(flow: Any, place: Place | None, caller: FrameType | None) -> Iterator[Finding]:
     """Report `predict` on a shuffling flow of an ImageDataGenerator."""
-    if hasattr(flow, "image_data_generator") and flow.shuffle and _is_matched(caller):
+    if is_flow(flow) and flow.shuffle and _is_matched(caller):
         cause = "predict() reads a flow that shuffles, while its classes and file names stay in their order"
         yield finding(
             "shuffled-predictions", "wrong", place, cause, _COST, "Pass shuffle=False to this flow."

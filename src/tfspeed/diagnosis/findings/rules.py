@@ -14,10 +14,13 @@ from tfspeed.compiler.frontend.lift import outline
 from tfspeed.compiler.ir import Stage
 from tfspeed.diagnosis.findings import (
     costs,
+    flows,
     frozen_draws,
+    interpolation,
     mixing,
     pairing,
     predictions,
+    python_draws,
     randomness,
     sources,
     splits,
@@ -25,7 +28,7 @@ from tfspeed.diagnosis.findings import (
     unused_stages,
     validation,
 )
-from tfspeed.diagnosis.findings.subject import Examined
+from tfspeed.diagnosis.findings.subject import Examined, losses_of
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget, OutOfTime, run_within
 from tfspeed.experiment.job_clock import Seconds
@@ -42,7 +45,6 @@ _OF_THE_GRAPH = (
     randomness.racing_seeds,
     frozen_draws.frozen_draw,
     pairing.misaligned_zip,
-    pairing.unpaired_augmentation,
     unused_stages.unused_stage,
     sources.float64_elements,
     sources.small_files,
@@ -51,7 +53,8 @@ _OF_THE_GRAPH = (
 _OF_THE_DATA = (
     mixing.unmixed_dataset,
     frozen_draws.repeated_draws,
-    pairing.interpolated_labels,
+    pairing.unpaired_augmentation,
+    interpolation.interpolated_labels,
     sources.oversized_images,
 )
 _OF_THE_TIME = (costs.slow_callbacks, costs.repeated_validation, costs.dense_embedding_update)
@@ -65,6 +68,7 @@ class Examiner:
 
     _sides: list[splits.SplitSide] = field(default_factory=list)  # the latest that were read
     _orders: predictions.PredictionOrders = field(default_factory=predictions.PredictionOrders)
+    _trained_files: Sequence[str] = ()  # of the latest training, if a Keras loader has picked them
     _guards: dict[str, Guard] = field(default_factory=dict)  # by the name of the rule
 
     def dataset(
@@ -110,10 +114,12 @@ class Examiner:
             batch, inputs = FitInput(arguments).batch_size, x
             found = self._apply(sources.float64_data, x, place)
             found += self._apply(validation.of_arrays, model, arguments, place)
-        elif all(hasattr(flow, "image_data_generator") for flow in (x, held_out)):
-            found = self._apply(validation.of_flows, x, held_out, place)
+        elif flows.is_flow(x) and flows.is_flow(held_out):
+            found = self._apply(validation.of_flows, model, x, held_out, place)
         if not isinstance(x, tf.data.Dataset) and isinstance(batch, int):
             found += self._apply(mixing.unmixed_arrays, model, arguments, batch, place)
+        if not isinstance(x, tf.data.Dataset) and losses_of(model):
+            found += self._apply(flows.unpaired_flows, x, place)
         found += self._of(validated) if validated else []
         return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]
 
@@ -123,6 +129,7 @@ class Examiner:
     def _of(self, pipeline: Examined) -> list[Finding]:
         found = [finding for rule in _OF_THE_GRAPH for finding in self._apply(rule, pipeline)]
         found += self._apply(self._leaking_split, pipeline)
+        found += self._apply(self._overlap_with_training, pipeline)
         return found + self._apply_in_time(_OF_THE_DATA if pipeline.trains else (), pipeline)
 
     def _apply_in_time(self, rules: Sequence[Rule], *arguments: Any) -> list[Finding]:
@@ -141,9 +148,16 @@ class Examiner:
         sides = [side for side in splits.sides_of(pipeline) if not side.is_a_peek]
         self._sides = [*self._sides, *sides][-16:]
 
+    def _overlap_with_training(self, pipeline: Examined) -> Iterator[Finding]:
+        if pipeline.trains:
+            self._trained_files = validation.loaded_files(pipeline)
+        else:
+            yield from validation.read_later(self._trained_files, pipeline)
+
     def _of_model(self, model: Any, batch: object, inputs: Any, place: Place | None) -> Iterator[Finding]:
         yield from self._apply(steps.unscaled_model_step, model)
         yield from self._apply(pairing.unpaired_layer, model, place)
+        yield from self._apply(python_draws.in_model, model)
         yield from self._apply(steps.eager_model, model, place)
         yield from self._apply(steps.off_multiples, model, batch if isinstance(batch, int) else None, place)
         yield from self._apply(steps.unused_gpus, model, place)

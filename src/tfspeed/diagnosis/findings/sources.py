@@ -9,14 +9,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis import barriers
+from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.ir import Function, Kind, Op, edit, place_of_op
-from tfspeed.compiler.ir.effects import OBSERVABLE, function_effect
+from tfspeed.compiler.ir.effects import OBSERVABLE, Effect, function_effect
 from tfspeed.compiler.ir.stages import Map, Stage, mapped, walk
 from tfspeed.diagnosis.findings.subject import Examined, finding
+from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
@@ -147,11 +150,19 @@ def sides_before(resize: Op, stage: Map) -> tuple[int, int] | None:
     image = resize.inputs[0]
     if image.shape[1:3].is_fully_defined():
         return int(image.shape[1]), int(image.shape[2])
-    needed = edit.ancestry(stage.function.ops, values=[image])
-    ops = tuple(op for op in stage.function.ops if op in needed)
-    part = Function(stage.function.arguments, ops, (image,))
-    if function_effect(part) & OBSERVABLE:
-        return None
-    images = Prober(Budget(60)).sample(mapped(stage.source, part, None), 7, 0.2)
-    sides = sorted(((int(one.shape[1]), int(one.shape[2])) for [one] in images), key=math.prod)
+    sides = sorted(
+        ((one.shape[1], one.shape[2]) for one in pictures_before(resize, stage, True)), key=math.prod
+    )
     return sides[len(sides) // 2] if sides else None
+
+
+def pictures_before(op: Op, stage: Map, may_be_made_up: bool = False) -> list[np.ndarray]:
+    """Return the op's first operand for a few elements, unless other code could tell that they are read."""
+    needed = edit.ancestry(stage.function.ops, values=op.inputs[:1])
+    ops = tuple(each for each in stage.function.ops if each in needed)
+    part = Function(stage.function.arguments, ops, op.inputs[:1])
+    is_real = not any(own_effect(each) & (Effect.PYTHON | Effect.UNKNOWN) for each in walk(stage.source))
+    if function_effect(part) & OBSERVABLE or not (is_real or may_be_made_up):
+        return []
+    images = Prober(Budget(60)).sample(mapped(stage.source, part, None), 7, policy.deadline(0.2))
+    return [one.numpy() for [one] in images]

@@ -1,5 +1,6 @@
 """Find a shuffle that undoes a split in each epoch."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,7 +23,7 @@ class SplitSide:
 
     name: str
     numbers: tuple[int, ...]
-    source: tf.data.Dataset = field(repr=False)
+    source: weakref.ref[tf.data.Dataset] = field(repr=False)
 
     @property
     def is_a_peek(self) -> bool:
@@ -33,7 +34,7 @@ class SplitSide:
 
         A `take` that is not known to be read may be a peek, unless it ends where the `skip` does.
         """
-        if self.source is not other.source:
+        if self.source() is None or self.source() is not other.source():
             return False
         if self.name == other.name == "shard":
             return self.numbers[0] == other.numbers[0] and self.numbers != other.numbers
@@ -80,7 +81,7 @@ def _side(dataset: tf.data.Dataset) -> SplitSide | None:
     if parts is None or parts.op not in _SPLITTING:
         return None
     numbers = tuple(map(int, parts.arguments.values()))
-    return SplitSide(_SPLITTING[parts.op], numbers, datasets.unwrapped(parts.inputs[0]))
+    return SplitSide(_SPLITTING[parts.op], numbers, weakref.ref(datasets.unwrapped(parts.inputs[0])))
 
 
 def _reshuffle_behind(stage: Stage) -> Stage | None:

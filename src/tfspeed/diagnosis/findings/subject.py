@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,12 +20,14 @@ from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place, file_and_line, line_in_words
 from tfspeed.report.entries import Finding
 
+_IMAGES, _TARGETS = re.compile("image|img"), re.compile("mask|label|segment|box|keypoint|landmark")
+
 
 @dataclass(frozen=True)
 class ElementPart:
     """One tensor of a pipeline's elements."""
 
-    name: str  # its key, if it stands in a dict
+    name: str  # its keys in a dict, or else its name in the last map, if that is known
     dtype: tf.DType
     shape: tuple[int | None, ...] | None  # of one example
     lineage: Lineage
@@ -43,24 +46,33 @@ class Examined:
 
     @cached_property
     def sides(self) -> tuple[list[ElementPart], list[ElementPart]]:
-        """The inputs and the targets. Both are empty unless an element is a tuple that begins with them."""
-        spec = self.root.spec
-        if not isinstance(spec, tuple) or len(spec) not in (2, 3):
+        """The inputs and the targets, of a tuple that begins with them or of a dict that names them."""
+        spec, lead = self.root.spec, int(bool(batch_size(self.root)))
+        specs, paths = tf.nest.flatten(spec), _paths(spec)
+        is_pair = isinstance(spec, tuple) and len(spec) in (2, 3)
+        is_plain = all(isinstance(part, tf.TensorSpec | tf.RaggedTensorSpec) for part in specs)
+        if not (is_pair or isinstance(spec, dict)) or not is_plain or len(paths) != len(specs):
             return [], []
-        found, lead = iter(lineages(self.root)), int(bool(batch_size(self.root)))
         sides: tuple[list[ElementPart], list[ElementPart]] = [], []
-        for side, parts in zip(spec, sides, strict=False):
-            names = (
-                [str(key) for key in sorted(side) for _ in tf.nest.flatten(side[key])]
-                if type(side) is dict
-                else []
-            )
-            for number, part in enumerate(tf.nest.flatten(side)):
-                if not isinstance(part, tf.TensorSpec | tf.RaggedTensorSpec):
-                    return [], []
-                shape = None if part.shape.rank is None else tuple(part.shape)[lead:]
-                parts.append(ElementPart(names[number] if names else "", part.dtype, shape, next(found)))
-        return sides
+        for path, part, lineage in zip(paths, specs, lineages(self.root), strict=True):
+            name = " ".join(key for key in path if isinstance(key, str))
+            shape = None if part.shape.rank is None else tuple(part.shape)[lead:]
+            if is_pair and path[0] in (0, 1):
+                name = name or (self._name_of_target() if path[0] else "")
+                sides[path[0] == 1].append(ElementPart(name, part.dtype, shape, lineage))
+            elif isinstance(spec, dict) and (_TARGETS.search(name) or _IMAGES.search(name)):
+                sides[bool(_TARGETS.search(name))].append(ElementPart(name, part.dtype, shape, lineage))
+        # Beside a class, a dict often carries boxes and masks that nothing reads.
+        return ([], []) if not is_pair and any(part.shape == () for part in sides[1]) else sides
+
+    def _name_of_target(self) -> str:
+        """Return what the last map calls the second of its two arguments, if that keeps its form."""
+        last = next((stage for stage in walk(self.root) if stage.has(Trait.MAPS)), None)
+        if last is None or not all(isinstance(each.spec, tuple) for each in (last, last.source)):
+            return ""
+        parts = datasets.take_apart(last.owner) if last.spec[1:2] == last.source.spec[1:2] else None
+        code = parts and parts.code
+        return code.co_varnames[1] if code and code.co_argcount == 2 else ""
 
     def place_of(self, stage: Stage) -> Place | None:
         """Return the line that made the stage, or else the nearest one that is known."""
@@ -77,6 +89,14 @@ class Examined:
 
     def is_read_again(self, stage: Stage) -> bool:
         return self.recurs or any(later.has(Trait.REPEATS) for later in self.stages_after(stage))
+
+
+def _paths(spec: Any) -> list[tuple[object, ...]]:
+    """Return the keys and positions that lead to each part of a spec, in the order of `tf.nest.flatten`."""
+    if not isinstance(spec, dict | tuple | list):
+        return [()]
+    inner = sorted(spec.items()) if isinstance(spec, dict) else enumerate(spec)
+    return [(key, *path) for key, part in inner for path in _paths(part)]
 
 
 def is_reshuffle(stage: Stage) -> bool:
@@ -100,6 +120,12 @@ def losses_of(model: Any) -> str:
         each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in given
     )
     return " ".join(names).lower()
+
+
+def compares_numbers(model: Any) -> bool:
+    """Return whether all that is known of the losses says that the targets are measurements."""
+    losses = losses_of(model)
+    return "entropy" not in losses and any(name in losses for name in ("mse", "mae", "mean", "huber"))
 
 
 def dependents(

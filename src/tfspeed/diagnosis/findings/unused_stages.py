@@ -23,9 +23,11 @@ _COSTS: dict[str, tuple[Literal["wrong", "slow"], str]] = {
     "map": ("wrong", "its function is applied to no example"),
     "filter": ("wrong", "no example is left out"),
     "shuffle": ("wrong", "the examples are not shuffled"),
+    "concatenate": ("wrong", "the other examples are not added"),
     "cache": ("slow", "nothing is cached"),
     "prefetch": ("slow", "nothing is read ahead"),
 }
+_CHAINED = (*_COSTS, "batch", "padded_batch", "repeat")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def note_dataset() -> None:
     while frame.f_back is not None and not is_users(frame.f_back.f_code.co_filename):
         frame = frame.f_back
     caller, method = frame.f_back, frame.f_code.co_name
-    if caller is None or method not in _COSTS or not callers.drops_result(caller):
+    if caller is None or method not in _COSTS or not (caller := callers.dropping_frame(caller, _CHAINED)):
         return
     source: Any = frame.f_locals.get("self")
     function = getattr(frame.f_locals.get("map_func", frame.f_locals.get("predicate")), "__code__", None)
@@ -59,7 +61,7 @@ def note_dataset() -> None:
 
 
 def unused_stage(pipeline: Examined) -> Iterator[Finding]:
-    stages = list(walk(pipeline.root))
+    stages, reported = list(walk(pipeline.root)), set[Place]()
     for dropped in dict.fromkeys(each for stage in stages for each in _dropped.get(stage.owner) or ()):
         others = (
             datasets.take_apart(s.owner) for s in stages if origins.library_call(s.owner) == dropped.method
@@ -67,6 +69,10 @@ def unused_stage(pipeline: Examined) -> Iterator[Finding]:
         if any(parts is not None and parts.code is dropped.function for parts in others):
             continue  # The script has made the same call again, and kept that.
         kind, cost = _COSTS[dropped.method]
+        if dropped.place in reported:
+            continue  # A line has one finding of a code, and a wrong one must not give way to a slow one.
+        if kind == "wrong":
+            reported.add(dropped.place)
         cause = f"{dropped.method}() returns a new dataset, and this line throws it away"
         cure = f"Keep the result, as in dataset = dataset.{dropped.method}(...)."
         yield finding("unused-result", kind, dropped.place, cause, cost, cure)

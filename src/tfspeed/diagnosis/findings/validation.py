@@ -13,22 +13,23 @@ from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.ir import Batch, Kind, Map, Stage, Trait, walk
 from tfspeed.diagnosis import origins
 from tfspeed.diagnosis.findings import labels
-from tfspeed.diagnosis.findings.subject import Examined, finding, losses_of
+from tfspeed.diagnosis.findings.subject import Examined, compares_numbers, finding, losses_of
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_LEAST_OVERLAP, _LEAST_SHARE_MISSING, _LEAST_LABELS = 0.02, 0.3, 32
+_LEAST_OVERLAP, _LEAST_SHARE_MISSING, _LEAST_LABELS = 0.02, 0.3, 20
 _FAR_APART = 20  # times, in the size of the inputs' numbers
-_EXAMPLES_MEASURED, _MOST_LABELS = 8, 1_000_000
+_EXAMPLES_MEASURED = 8
 _SAME_SEED = 'Give both the same seed, shuffle and validation_split, or load once with subset="both".'
+_SAY_LITTLE = "the validation scores say little about the model"
 _SCALE_ALIKE = "Scale both in the same way, or scale inside the model, with keras.layers.Rescaling."
 
 
 def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
-    files = _files(training.root), _files(held_out.root)
+    files = _files(training.root), _files(held_out.root, may_be_cut=True)
     source = next(stage for stage in walk(held_out.root) if not stage.inputs)
     of_loader = "_dataset_from_" in origins.library_call(source.owner) or _attribute(held_out, "file_paths")
     place = held_out.place_of(source)
@@ -65,17 +66,43 @@ def of_arrays(model: Any, arguments: Mapping[str, Any], place: Place | None) -> 
         if has_classes:
             cure = "Shuffle the rows before splitting them."
             yield from _other_classes(_classes(y), _classes(held_out[1]), place, cure)
-    elif share and has_classes:
-        classes = _classes(y)
+    elif share:
+        classes = _classes(y) if has_classes else []
         cut = int(len(classes) * (1 - share))
         cure = (
             "validation_split takes the last rows, before any shuffling. Shuffle them first: "
             "order = np.random.permutation(len(y)), and then fit(x[order], y[order], ...)."
         )
         yield from _other_classes(classes[:cut], classes[cut:], place, cure)
+        if compares_numbers(model) and _is_sorted(labels.first_target(y)) and not _may_be_a_curve(x):
+            cause = "the rows are sorted by their target, so the validation targets are never trained on"
+            yield finding("unlike-validation", "wrong", place, cause, _SAY_LITTLE, cure)
 
 
-def of_flows(training: Any, held_out: Any, place: Place | None) -> Iterator[Finding]:
+def _may_be_a_curve(x: Any) -> bool:
+    """Return whether the inputs may run in the order of time, so that their end is held out on purpose."""
+    return not (isinstance(x, np.ndarray) and x.size) or _is_sorted(x.flat[:: x.size // len(x)])
+
+
+def loaded_files(pipeline: Examined) -> Sequence[str]:
+    """Return the files that a Keras loader has picked, unless the pipeline leaves some of them out."""
+    is_cut = any(
+        each.has(Trait.DROPS) or each.kind in (Kind.TAKE, Kind.FILTER) for each in walk(pipeline.root)
+    )
+    return () if is_cut else _attribute(pipeline, "file_paths")
+
+
+def read_later(trained: Sequence[str], held_out: Examined) -> Iterator[Finding]:
+    """Report a loader's subset that is read after a training, and shares a part of its files with that."""
+    theirs = set(loaded_files(held_out))
+    ours = set(trained if theirs else ())
+    # Another fold of as many files, or all the files, may be read for other reasons than their scores.
+    if theirs - ours and len(theirs) < len(ours) * 0.9:
+        source = next(stage for stage in walk(held_out.root) if not stage.inputs)
+        yield from _overlap(ours, theirs, held_out.place_of(source), _SAME_SEED)
+
+
+def of_flows(model: Any, training: Any, held_out: Any, place: Place | None) -> Iterator[Finding]:
     """Compare two flows of ImageDataGenerators."""
     place = origins.line_passing("validation_data", place)
     files = [set(getattr(flow, "filepaths", ())) for flow in (training, held_out)]
@@ -83,6 +110,12 @@ def of_flows(training: Any, held_out: Any, place: Place | None) -> Iterator[Find
     yield from _overlap(files[0], files[1], place, cure)
     names = [list(getattr(flow, "class_indices", ())) for flow in (training, held_out)]
     yield from _other_names(names[0], names[1], place)
+    if "crossentropy" in losses_of(model):
+        classes = (
+            _classes(getattr(flow, "classes", getattr(flow, "y", None))) for flow in (training, held_out)
+        )
+        cure = "Shuffle the rows before splitting them. A generator's validation_split does not."
+        yield from _other_classes(next(classes), next(classes), place, cure)
     ours, theirs = training.image_data_generator, held_out.image_data_generator
     if ours.preprocessing_function is theirs.preprocessing_function is None:
         yield from _other_scale(
@@ -102,11 +135,16 @@ def _share_a_source(one: Examined, other: Examined) -> bool:
     return bool(set.intersection(*sources))
 
 
-def _files(root: Stage) -> set[str]:
-    """Return the files of the examples, if each is one example and all of them are read."""
+def _files(root: Stage, may_be_cut: bool = False) -> set[str]:
+    """Return the files of the examples, if each is one example and all of them are read.
+
+    With `may_be_cut`, a part of what a loader has picked at random stands for the whole.
+    """
     stages = list(walk(root))
     hands_on_all = Trait.KEEPS_ALL | Trait.ANNOTATES | Trait.MAPS | Trait.IN_MEMORY
-    if not all(each.has(hands_on_all) or isinstance(each, Batch) or each.kind is Kind.ZIP for each in stages):
+    is_picked = may_be_cut and any(hasattr(each.owner, "file_paths") for each in stages)
+    kinds = (Kind.ZIP, Kind.UNBATCH, *((Kind.TAKE, Kind.SKIP) if is_picked else ()))
+    if not all(each.has(hands_on_all) or isinstance(each, Batch) or each.kind in kinds for each in stages):
         return set()
     lists = (names for stage in stages if not stage.inputs for names in datasets.file_names(stage.owner))
     for names in (names.numpy() for names in lists if names.shape.rank == 1 and len(names)):
@@ -140,8 +178,14 @@ def _other_names(ours: Sequence[str], theirs: Sequence[str], place: Place | None
 
 
 def _classes(y: Any) -> list[object]:
-    is_one_array = hasattr(y, "shape") and len(y.shape) in (1, 2) and y.shape[0] <= _MOST_LABELS
-    return labels.classes_of(y) if is_one_array else []
+    return labels.classes_of(labels.first_target(y))
+
+
+def _is_sorted(rows: np.ndarray) -> bool:
+    if len(rows) < _LEAST_LABELS or rows.dtype.kind not in "iuf" or rows.size != len(rows):
+        return False
+    steps = np.sign(np.diff(rows.ravel().astype(float)))
+    return bool(steps.any()) and np.ptp(steps) <= 1
 
 
 def _share_missing(these: Sequence[object], among: Sequence[object]) -> float:
@@ -163,9 +207,7 @@ def _other_classes(
         cause = f"the validation data lacks classes that make up about {share:.0%} of the training data"
     else:
         return
-    yield finding(
-        "unlike-validation", "wrong", place, cause, "the validation scores say little about the model", cure
-    )
+    yield finding("unlike-validation", "wrong", place, cause, _SAY_LITTLE, cure)
 
 
 def _large_factors(root: Stage) -> bool:
