@@ -334,4 +334,6 @@ class PipelineSearch:
 
 
 def _waits_little() -> Decision:
-    return declined("all", Refusal("short-job", "the job waits too little for its input to repay trials"))
+    return declined(
+        "all", Refusal("short-job", "the job waits too little for its input to repay more searching")
+    )

@@ -220,7 +220,7 @@ class SearchPolicy:
         # Where cores stand idle, a small share of the work may be all that one of them does.
         most = share * (1 if self.segment.keeps_all_cores_busy(base) else usable_cores())
         if most < _LEAST_SHARE:
-            return self._decline(move, f"the ops that it changes take {share:.0%} of the time")
+            return self._decline(move, f"the ops that it changes take under {_LEAST_SHARE:.0%} of the time")
         return most >= least or move in _SURE
 
     def _rides(self, move: str, base: CompiledPipeline, candidate: CompiledPipeline) -> bool:

@@ -58,7 +58,9 @@ def _why(kind: str, place: Place | None, decisions: Sequence[Decision], may_cach
     is_cut_short = any(each.code == "out-of-time" for each in others)
     of_cache = next((each.reason for each in others if each.rewrite == "cache"), None)
     if kind.startswith(("Decode", "ReadFile")) and (of_cache or not may_cache or not is_cut_short):
-        why = (of_cache or "none can stand there") if may_cache else "caching is switched off"
+        why = (
+            (of_cache or "the pipeline has no safe place for one") if may_cache else "caching is switched off"
+        )
         return f"only a cache could spare it, and {why}"
     named = [each for each in others if each.reason.startswith(f"{kind} ")]
     if at_line := named or [d for d in others if place and (d.file, d.line) == file_and_line(place)]:

@@ -25,9 +25,11 @@ _IDLE = {
 _OTHER_EXAMPLES = Refusal("ignore-errors", "a bad example would take other examples of its batch with it")
 _AHEAD = Refusal("read-ahead", "tf.data would fuse a map with its batch, and then read ahead")
 _OTHER_ORDERS = Refusal(
-    "order", "parted from its repeat, a seeded shuffle would give other orders in later epochs"
+    "order", "separated from its repeat(), a seeded shuffle would give other orders in later epochs"
 )
-_OTHER_TIMES = Refusal("read-ahead", "parted from its repeat, a shuffle would read the next repetition later")
+_OTHER_TIMES = Refusal(
+    "read-ahead", "separated from its repeat(), a shuffle would read the next repetition later"
+)
 
 
 def _past_idle(stage: Stage) -> Stage:

@@ -94,7 +94,11 @@ def why_not_past(op: Op, stages: Sequence[Stage], stops_early: bool) -> Refusal 
     """Return why the op cannot be moved from before these passable stages to after them."""
     effect, kinds = effect_of(op), {stage.kind for stage in stages}
     if all(stage.has(Trait.KEEPS_ORDER) for stage in stages):
-        return Refusal("state", "it would run at another time") if stages and effect & OBSERVABLE else None
+        return (
+            Refusal("state", "it would run at another time, which the program could notice")
+            if stages and effect & OBSERVABLE
+            else None
+        )
     if effect:
         return Refusal("order", "it draws or reads state, and a later stage reorders or drops examples")
     if can_fail(op) and Kind.IGNORE_ERRORS in kinds:

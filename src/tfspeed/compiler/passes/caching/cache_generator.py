@@ -24,7 +24,7 @@ def cache_generator(stage: Stage, facts: Facts) -> Proposals:
     elif facts.downstream[stage].skips_errors:
         yield Refusal("ignore-errors", "the generator could not go on after a bad element", place)
     elif epochs <= LIVE_EPOCHS:
-        reason = f"it is not read to its end more than {LIVE_EPOCHS} times, which recording takes"
+        reason = f"replaying starts only after {LIVE_EPOCHS} whole epochs, and the job has no more"
         yield Refusal("read-once", reason, place)
     else:
         summary = "the generator is replayed from memory, if it fits and two whole epochs agree"
