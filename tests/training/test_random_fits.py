@@ -76,6 +76,7 @@ def readers(monkeypatch):
     monkeypatch.setattr(device_memory, "accelerator_of", lambda _: "/device:CPU:0")
     monkeypatch.setattr(device_memory, "is_accelerator", "/device:CPU:0".__eq__)
     monkeypatch.setattr(device_memory, "capacity", lambda _: 1 << 22)
+    monkeypatch.setattr(device_memory, "_peak", lambda _: 0)
     monkeypatch.setattr(callers, "catches_errors", lambda: False)  # A script ends at its first one.
     ended, end = [], Reader.end
     monkeypatch.setattr(Reader, "end", lambda reader: ended.append(reader) or end(reader))

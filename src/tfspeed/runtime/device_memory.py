@@ -102,6 +102,8 @@ def kept(owner: object, tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _peak(device: str) -> int:
+    if not is_accelerator(device):
+        return 0  # The host's use says nothing of a capacity that is a GPU's.
     try:
         return int(tf.config.experimental.get_memory_info(device.lstrip("/"))["peak"])
     except ValueError:  # Not every device counts.

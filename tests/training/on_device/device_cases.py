@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.pipelines import apply
+from support.policies import gain_of
 from support.training import assert_same_state, classifier, fit_by, state_of, table
 from tensorflow.python.eager.context import Context
 
@@ -225,7 +226,8 @@ def test_a_pipeline_is_finished_on_the_device_with_the_same_bits(make, xla):
     assert record_of(ours) == as_written(make)
 
 
-def test_the_form_that_a_session_has_found_is_cut_and_its_arrays_stay_on_the_device(monkeypatch):
+def test_the_form_that_a_session_has_found_is_cut_and_its_arrays_stay_on_the_device(monkeypatch, use_policy):
+    use_policy(compare=gain_of(2))
     held, stacked = [], SplitPipeline.stacked
     monkeypatch.setattr(
         SplitPipeline, "stacked", lambda split, kept: held.extend(split._held) or stacked(split, kept)

@@ -49,6 +49,8 @@ def fed(feed, dataset):
 def test_a_cut_pipeline_gives_what_it_gave(seed, monkeypatch):
     monkeypatch.setattr(cut, "_enlarges", lambda *_: True)
     monkeypatch.setattr(cut, "_LEAST_SHRINKING", 0)
+    # What the process has used of the host's memory leaves no less room.
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda _: {"peak": 1 << 40})
     names = " ".join(name for name in REWRITES if name != "fuse" or seed % 3 == 0)
     # The passes have a test of their own, so the cut is compared with their result.
     whole, dataset = (apply(names, pipeline(seed), verify=False, least_fused_ops=1) for _ in range(2))

@@ -24,7 +24,7 @@ def compiled(number):
     with tfspeed.enable(quiet=True, skip=skip) as session:
         jax.jit(lambda x: jax.numpy.tanh(x @ x).sum() * number)(np.eye(3))
     return [made.rewrite for made in session.report().decisions]
-files = lambda: len(os.listdir(os.environ["TFSPEED_CACHE_DIR"] + "/jax"))
+files = lambda: len(os.listdir(os.environ["TFSPEED_CACHE_DIR"] + "/xla"))
 skip = ()
 found = {"first": compiled(2), "second": compiled(2)}
 jax.jit(lambda x: x * x + 5)(np.eye(3))

@@ -19,7 +19,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report import units
 from tfspeed.runtime import device_memory
 from tfspeed.runtime.device_memory import HOST
-from tfspeed.training.step.feed.groups import Feed, Group, is_cast_to_gather, widened
+from tfspeed.training.step.feed.groups import Feed, Group, is_cast_to_gather, same_bits, widened
 
 # Two orders that agree on this many examples are the same order.
 _EXAMPLES_TO_COMPARE = 32
@@ -133,7 +133,7 @@ class ArrayBatches(Feed):
 
     def _equals(self, step: int, given: Any) -> bool:
         pairs = zip(tf.nest.flatten(self._batch(step)), tf.nest.flatten(given), strict=True)
-        return all(ours.numpy().tobytes() == theirs.numpy().tobytes() for ours, theirs in pairs)
+        return all(same_bits(ours, theirs) for ours, theirs in pairs)
 
     def _next_order(self) -> np.ndarray:
         return np.asarray(tf.nest.flatten(next(datasets.iterator(self._orders)))[0], np.int64)

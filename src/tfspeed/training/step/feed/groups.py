@@ -131,6 +131,10 @@ def filled_up(count: int, size: int) -> np.ndarray:
     return np.minimum(np.arange(size), count - 1)
 
 
+def same_bits(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return bool(first.numpy().tobytes() == second.numpy().tobytes())
+
+
 def spec_of(batch: Any) -> Any:
     return tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape, part.dtype), batch)
 

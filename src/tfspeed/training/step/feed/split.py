@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfspeed.autotune.verify import same_values
 from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.backend.emit import given_tensor, replay
 from tfspeed.compiler.backend.lower import lower, too_large_to_serialize
@@ -25,7 +24,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.runtime import device_memory
 from tfspeed.runtime.device_memory import HOST
 from tfspeed.training.step.feed import cut
-from tfspeed.training.step.feed.groups import filled_up, rows_at, widened
+from tfspeed.training.step.feed.groups import filled_up, rows_at, same_bits, widened
 from tfspeed.training.step.single_step import graph_function
 
 Element = Sequence[tf.Tensor]  # of the head
@@ -135,7 +134,7 @@ class SplitPipeline:
                     expected = tf.nest.flatten(self.finished(element))
                     program = graph_function(functools.partial(self._many, element, expected), True)
                     pairs = zip(expected, self._call(program, self._held, [element]), strict=True)
-                    has_worked = all(same_values(theirs, ours[0]) for theirs, ours in pairs)
+                    has_worked = all(same_bits(theirs, ours[0]) for theirs, ours in pairs)
         finally:
             if has_worked and not self.has_failed:
                 self._program = program
