@@ -136,7 +136,7 @@ class StepOptimizer(Participant):
 
     def _leave_out_process(self, call: ModelCall) -> None:
         assert self.plan is not None
-        refusal = Refusal("other-backend", "it is TensorFlow's, which here runs the input but not the step")
+        refusal = Refusal("other-backend", "it is a setting of TensorFlow, which runs only the input here")
         names = (change.split()[0].replace("_", "-") for change in Plan(self.plan.process).changes())
         self._note([declined(name, refusal, call.place) for name in names], call)
 
@@ -242,7 +242,7 @@ class StepOptimizer(Participant):
                     tuning_seconds=self.plan.measured.tuning or None,
                 )
         elif self._is_tuned and sum(self._saved.values()) > _SHARE_TO_MENTION * self._seconds:
-            basis = "The last is measured, with the search. The others are estimated."
+            basis = "The last time is measured, and includes the search. The others are estimates."
             waterfall = self._estimated_waterfall()
             part = replace(part, waterfall=waterfall, basis=basis, tuning_seconds=self._search_seconds)
         parts = [part.accounted(self.price)] if self.plan or part.waterfall or self.price is not None else []

@@ -183,7 +183,9 @@ class LiveSearch:
         if (rival := self._challenger) is not None:
             rival.turns.interrupt()
             self._decisions.pop(rival.move, None)
-            self._decline(rival.move, Refusal("short-job", "the training ended before its turns could tell"))
+            self._decline(
+                rival.move, Refusal("short-job", "the training ended before it had been timed enough")
+            )
         return SearchOutcome(tuple(self._decisions.values()), self._setup_seconds, self._saved)
 
     def _note(self, lap: Lap) -> None:
@@ -323,7 +325,9 @@ class LiveSearch:
             self._adopt(plan.step, self._build(plan.step), {name: known.gain or 1})
             self._decisions[name] = known
         elif is_searching():
-            raise Refusal("input-bound", "the input was being searched, which would have disturbed its turns")
+            raise Refusal(
+                "input-bound", "the input was being optimized, which would have disturbed the timing"
+            )
         else:
             self._challenge(name, plan.step)
 

@@ -75,7 +75,8 @@ class TuningState:
 def require_repaid(setup: float, saved: float) -> None:
     """Raise Refusal unless one model's own steps save clearly more than its set-up takes."""
     if setup * _MARGIN > saved:
-        raise Refusal("short-job", f"it takes about {setup:.1f} s to set up, and would save {saved:.1f} s")
+        gain = duration(saved) if saved > 0 else "nothing"
+        raise Refusal("short-job", f"it takes about {duration(setup)} to set up, and would save {gain}")
 
 
 def require_noticeable(saved: float, step_seconds: float) -> None:
@@ -101,4 +102,4 @@ def require_trial_repaid(move: str, setup: float, seconds_left: float, seconds_s
     cost, share = setup + _TURNS_SECONDS, _SHARE_FOR_A_TRIAL[move]
     expected = min(seconds_left + seconds_spent, _MOST_TIMES_AS_LONG * seconds_spent)
     if not could_repay(setup, seconds_left) or cost > share * expected:
-        raise Refusal("short-job", f"the {cost:.0f} s of a trial are unlikely to be repaid")
+        raise Refusal("short-job", f"a trial would take about {duration(cost)}, too long for this job")

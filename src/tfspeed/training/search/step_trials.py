@@ -13,6 +13,7 @@ from tfspeed.adapters.train_function import UNLIMITED
 from tfspeed.experiment import policy
 from tfspeed.plan.settings import StepSettings
 from tfspeed.refusal import Refusal
+from tfspeed.report.units import duration
 from tfspeed.training.step import checks
 from tfspeed.training.step.checks import StepResult
 from tfspeed.training.step.feed.planned import planned_feed
@@ -58,7 +59,7 @@ class StepTrials:
             checks.require_loopable(trace, self.variants.contents(trace))
         runner, model, batch = self.runner(settings), self.variants.model, self.batches[0]
         if (compiling := self.compile_seconds_per_step(settings)) > self.step_seconds:
-            reason = f"compiling for every shape would take about {compiling * self.steps:.0f} s"
+            reason = f"compiling for every shape would take about {duration(compiling * self.steps)}"
             raise Refusal("compile-time", reason)
         iterator, runner.feed = iterator_of(inputs.resident([batch], self.variants.spec)), None
         new = StepResult.of(model, lambda: runner.advance(iterator, 0, 1)[1], self.snapshot)

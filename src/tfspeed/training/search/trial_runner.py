@@ -211,7 +211,7 @@ class TrialRunner:
         model, kind, trials = self._model, self._data.kind, self._trials
         refusals = variants.refusals(model, self._arguments) | _recipe_refusals(model, self._arguments)
         if not by_framework.is_jax() and accelerator_of(model) is None:
-            reason = "the model trains on the CPU, so no bus is crossed"
+            reason = "the model trains on the CPU, so there is no device to send batches to"
             refusals["augment-on-device"] = Refusal("no-accelerator", reason)
         facts = FitFacts(
             trials.step_seconds,

@@ -45,7 +45,7 @@ def require_loopable(trace: Any, contents: TraceContents) -> None:
     """Raise Refusal where the step would not do the same inside another graph."""
     step_effects.require_repeatable(contents.nodes)
     if contents.seeded:
-        raise Refusal("seeded-draws", "the step has seeded tf.random ops, whose draws would be others")
+        raise Refusal("seeded-draws", "the step has seeded tf.random ops, which would give other numbers")
     if step_traces.reads_python_at_each_call(trace):
         raise Refusal("side-effects", "the step takes a value from Python at each call")
     if not all(isinstance(value, tf.Tensor) for value in tf.nest.flatten(trace.structured_outputs)):

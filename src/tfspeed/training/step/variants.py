@@ -52,7 +52,7 @@ def refusals(model: keras.Model, arguments: Mapping[str, Any]) -> dict[str, Refu
     found["augment-on-device"] = found["steps-per-execution"] or pipelines.why_not_split(arguments)
     data = FitInput(arguments)
     if data.kind == "arrays" and (data.step_limit or arguments.get("shuffle") == "batch"):
-        reason = "with steps_per_epoch, a limit on it or shuffle='batch', Keras's order is its own"
+        reason = "with steps_per_epoch, a limit on it or shuffle='batch', only Keras knows the order"
         found["arrays"] = Refusal("own-order", reason)
     if keras.backend.backend() == "jax":
         found |= {name: Refusal("other-backend", reason) for name, reason in _NOT_ON_JAX.items()}
@@ -106,7 +106,9 @@ class StepVariants:
                 self._retraced[transforms] = step
         except (TypeError, ValueError) as error:
             # Such as that of a model which needs to know its batch size.
-            raise Refusal("cannot-trace", f"the step cannot be traced so: {described(error)}") from error
+            raise Refusal(
+                "cannot-trace", f"the step cannot be traced with this change: {described(error)}"
+            ) from error
         return self._retraced[transforms]
 
     def runner(

@@ -169,9 +169,9 @@ def _refusal(op: str) -> Refusal:
     if op in families.CHECKS:
         return Refusal("hides-errors", "XLA drops the step's assertions")
     if op in _INDEXED:
-        return Refusal("hides-errors", f"XLA lets a bad index of {op} pass, and the batch does not show it")
+        return Refusal("hides-errors", f"under XLA, a bad index in {op} would raise no error")
     if "Random" in op or op.startswith("Rng"):
-        return Refusal("seeded-draws", "the step draws from a seed, of which XLA would make other numbers")
+        return Refusal("seeded-draws", "under XLA, the step's seed would give other random numbers")
     return Refusal("not-compilable", f"the step's op {op} is not known to do the same under XLA")
 
 

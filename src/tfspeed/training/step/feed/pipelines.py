@@ -65,7 +65,7 @@ def require_readable_ahead(
     ):
         raise Refusal("side-effects", "the pipeline calls Python or uses variables, which a step may change")
     if callers.catches_errors():
-        raise Refusal("side-effects", "the script catches errors, whose place depends on who reads")
+        raise Refusal("side-effects", "the script catches errors, which reading ahead could move")
     return root
 
 

@@ -60,7 +60,9 @@ class JitVariants:
             if transforms not in self._retraced:
                 self._retraced[transforms] = self._traced(transforms)
         except (TypeError, ValueError) as error:
-            raise Refusal("cannot-trace", f"the step cannot be traced so: {described(error)}") from error
+            raise Refusal(
+                "cannot-trace", f"the step cannot be traced with this change: {described(error)}"
+            ) from error
         return self._retraced[transforms]
 
     def _traced(self, transforms: Sequence[StepTransform]) -> RetracedJitStep:
