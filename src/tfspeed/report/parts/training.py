@@ -157,6 +157,8 @@ class Training(Part):
         if len(self.waterfall) < 2:
             return None if self.plan is None or self.changes else "The plan leaves the training as written."
         before, after = self.waterfall[0].seconds, self.waterfall[-1].seconds
+        if self.plan is None and f"{before / after:.1f}" == "1.0":
+            return None
         subject = "With the plan, the training" if self.plan and self.changes else "The training"
         times = f"about {duration(after)} in place of {duration(before)}"
         return f"{subject} takes {times}: {before / after:.2f}x as fast.{self._limit()}"

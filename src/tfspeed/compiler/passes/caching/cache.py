@@ -94,7 +94,8 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
     )
     place = next(filter(None, map(place_of_op, reversed(body.ops))), chain.place)
     last = region.last_costly(body.ops)
-    amount = units.size(min(room, (survey.examples or math.inf) * cut.bytes))
+    amount = units.size(min(room, (survey.examples or 1) * cut.bytes))
+    amount += "" if survey.examples else " an example"
     share = f", {held:.0%} of the examples" if held < 1 else ""
     where = f"{amount} in memory{share}{', and on disk' if folder else ''}"
     where += f", once each picture has been read {wait} times" if wait else ""
