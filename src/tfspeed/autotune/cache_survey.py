@@ -77,7 +77,7 @@ def survey(site: Site, prober: Prober, planned: Sequence[PlannedCache] = ()) -> 
         _measured.extend(_MeasuredCut(frozenset(outline[ops[n]] for n in c.ops), costly, c) for c in cuts)
     length, files = estimated_length(source, prober, once=True), distinct_files(site.chain.function, source)
     if files is not None and files < (length or math.inf):  # Pairs and draws name the same ones again.
-        return Survey(cuts, files, True, read_before)
+        return Survey(cuts, files, True, read_before, (length or math.inf) - files)
     return Survey(cuts, length, source.length >= 0, read_before)
 
 

@@ -8,6 +8,8 @@ from support.pipelines import Dataset, apply, assert_same_elements, slices
 
 from tfspeed.compiler.analysis.generators import FETCH
 from tfspeed.compiler.ir import walk
+from tfspeed.compiler.ir.ops import ENTRY_OVERHEAD
+from tfspeed.compiler.ir.stages import caches_in
 
 COUNT, NAME = 6, tf.TensorSpec([], tf.string)
 PASSES = "cache batch-map shuffle-small fetch-rows"
@@ -73,3 +75,11 @@ def test_a_file_is_read_before_its_generator_writes_the_next_example_to_it(tmp_p
     assert rewritten.storages
     assert [stage.arguments[FETCH] for stage in walk(rewritten.root) if FETCH in stage.arguments] == [1]
     assert [int(level) for batch, _ in rewritten for level in batch[:, 0, 0, 0]] == list(range(COUNT))
+
+
+def test_names_that_come_twice_in_a_batch_do_not_crowd_the_others_out(paths):
+    names = slices(np.repeat(paths, 32))
+    fast = apply("cache batch-map", names.map(load).batch(16))
+    [cache] = caches_in(fast.root)
+    assert cache.examples == COUNT
+    assert cache.room >= 32 * COUNT * (cache.example_bytes + ENTRY_OVERHEAD)

@@ -44,3 +44,4 @@ class Survey:
     examples: float | None  # distinct ones
     counted: bool  # or only estimated
     read_before: bool = False  # whether an earlier dataset did the same work on some of these examples
+    repeats: float = 0  # look-ups in one reading that ask for an example again

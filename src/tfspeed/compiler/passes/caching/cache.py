@@ -28,6 +28,7 @@ _MEMORY_BYTES_A_SECOND, _DISK_BYTES_A_SECOND, _DISK_SECONDS = 4e9, 4e8, 2e-4
 _LEAST_OP_SECONDS = 1e-5
 _SHARE_FOR_CACHES = 0.9  # of the memory budget; buffers get the rest
 _LEAST_SHARE_HELD = 0.03
+_LOOK_UPS_AT_ONCE, _BYTES_AT_ONCE = 512, 32 << 20  # for each core
 _SHARE_TO_REPAY_HASHING = 0.2  # of pictures of which the others are still decoded in part
 _UNKNOWN_EXAMPLES = 100_000
 _READS_WHEN_SHARED = 10  # assumed of each example, by all the datasets that do the same work
@@ -79,7 +80,10 @@ def cache(stage: Stage, facts: Facts) -> Proposals:
         wait = 0 if kept else picture_gain.reads_before_keeping(cut, held, own_reads, facts.access)
     # An example's size and the number of examples are estimates. The room is what holds.
     slack = (1.1 if all(value.nbytes for value in body.results) else 1.5) * (1 if survey.counted else 2)
-    room = int(min(free, (survey.examples or math.inf) * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
+    # An example that is asked for again before it is kept, as in one batch, takes a second slot.
+    at_once = facts.target.cores * max(min(_LOOK_UPS_AT_ONCE, _BYTES_AT_ONCE / (cut.bytes or 1)), 1)
+    slots = (survey.examples or math.inf) + min(survey.repeats, at_once)
+    room = int(min(free, slots * (cut.bytes + 8 * ENTRY_OVERHEAD) * slack))
     spec = CacheSpec(
         body=body,
         room=room,
