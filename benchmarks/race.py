@@ -17,7 +17,7 @@ from tfspeed.training.step.runner import iterator_of
 ROUNDS = 9
 SLOW_ROUNDS = {"plain": 3, "autotuned": 3}  # these take long to time, and no target depends on them
 SAMPLE_SECONDS = 0.4
-MEAN_TARGET = 2  # over all the workloads; each has a target of its own too
+MEAN_TARGET = 2.5  # over all the workloads; each has a target of its own too
 SEARCH_TARGET = 10  # seconds, for the median
 RECORD_TARGET = 0.95
 
