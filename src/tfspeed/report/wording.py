@@ -92,7 +92,8 @@ def headline(record: PipelineRecord) -> str:
 
 
 def kept_names(decisions: Sequence[Decision]) -> str:
-    return ", ".join(dict.fromkeys(each.rewrite for each in decisions if each.outcome == "kept"))
+    kept = (each.rewrite for each in decisions if each.outcome == "kept" and each.rewrite != "together")
+    return ", ".join(dict.fromkeys(kept))
 
 
 def summary_of_pipeline(record: PipelineRecord) -> str | None:

@@ -103,7 +103,7 @@ def measure(job: ProfiledJob, seconds: float) -> tuple[Profile, dict[int | None,
     if left and not notes:
         notes.append(f"{units.counted(left, 'stage')} could not be timed, and the shares leave that out.")
     elif measured and not notes and (rest := 1 - sum(shares.values())) > 0.01:
-        notes.append(f"No stage alone accounts for {rest:.0%} of the input's time.")
+        notes.append(f"{rest:.0%} of the input's time shows in no single stage.")
     notes += [
         f"{_named(one.stage)} waits an estimated {units.duration(one.fill_seconds)} to fill its buffer, "
         "which the rates leave out. Shuffle before the costly stages, or with a smaller buffer."

@@ -100,7 +100,7 @@ def _final_scores(candidate: Candidate, final: Scorer) -> tuple[Score, ...]:
 
 def _broken_limit(candidate: Candidate, runner: Runner, settings: CompressSettings) -> Refusal | None:
     if not candidate.fits:
-        return Refusal("over-budget", "on the search's examples")
+        return Refusal("over-budget", "it loses too much on the search's examples")
     if settings.io_dtype is not None and not runner.has_integer_io:
         return Refusal("other-dtypes", f"its inputs and outputs are not {settings.io_dtype}")
     if settings.max_size is not None and len(candidate.content) > settings.max_size:

@@ -161,9 +161,10 @@ class Compression(Part):
         return "; ".join(self._label(metric) + " %" * metric.is_share for metric in self.metrics)
 
     def _files(self) -> Table:
-        columns = ("file", self._heading(), "drop", "size", "gzipped", "median", "99th", "fits", "front")
+        columns = ("no.", "file", self._heading(), "drop", "size", "gzipped", "median", "99th", "fits", "front")
         rows = tuple(
             (
+                str(number),
                 self._name(file),
                 self._scores(file),
                 self._drops(file),
@@ -174,7 +175,7 @@ class Compression(Part):
                 "chosen" if file.chosen else "yes" if file.fits else "no",
                 "*" * file.on_front,
             )
-            for file in self.files
+            for number, file in enumerate(self.files, 1)
         )
         allowed = "; ".join(metric.shown(metric.max_drop) for metric in self.metrics)
         note = (
@@ -183,7 +184,7 @@ class Compression(Part):
             f"{self.search_examples:,}; {self.calibration_examples:,} others calibrated. * marks the Pareto "
             "front: no other file is as accurate, as small and as fast."
         )
-        return Table("Files", columns, rows, columns[1:7], (self.files.index(self.chosen),), note)
+        return Table("Files", columns, rows, columns[2:8], (self.files.index(self.chosen),), note)
 
     def _models(self) -> Table:
         originals = {file.model: file for file in reversed(self.files)}
@@ -231,14 +232,14 @@ class Compression(Part):
                 name,
                 tuple((x(file), factor * file.scores[0].value) for file in files),
                 joined=False,
-                labels=tuple(map(self._name, files)),
+                labels=tuple(str(self.files.index(file) + 1) for file in files),
                 errors=tuple(factor * (file.scores[0].margin or 0) for file in files),
             )
             for name, files in groups.items()
             if files
         )
         label = self._label(metric) + " (%)" * metric.is_share
-        note = "Bars are 95% intervals."
+        note = "Each point has its number in the table of files. Bars are 95% intervals."
         return Plot(f"Score against {what}", x_label, label, series, log_x=True, note=note)
 
     def _serving(self) -> Table:
