@@ -81,7 +81,8 @@ class BatchMaker:
             ready: Sequence[np.ndarray | None] = [None] * len(group)
             if not self._guard.failed:
                 with self._guard:
-                    ready = transformed(module, generator, group, drawn, self._threads_here())
+                    # These threads hand the GIL to and fro, which pays only on cores that are to spare.
+                    ready = transformed(module, generator, group, drawn, max(self._threads_here() // 2, 1))
                     self.seconds_as_written += len(group) * self._seconds_to_transform(
                         generator, first, drawn[0]
                     )
