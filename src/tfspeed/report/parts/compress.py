@@ -161,7 +161,18 @@ class Compression(Part):
         return "; ".join(self._label(metric) + " %" * metric.is_share for metric in self.metrics)
 
     def _files(self) -> Table:
-        columns = ("no.", "file", self._heading(), "drop", "size", "gzipped", "median", "99th", "fits", "front")
+        columns = (
+            "no.",
+            "file",
+            self._heading(),
+            "drop",
+            "size",
+            "gzipped",
+            "median",
+            "99th",
+            "fits",
+            "front",
+        )
         rows = tuple(
             (
                 str(number),
