@@ -3,7 +3,6 @@
 Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other pipelines. Negative ones vary in length.
 """
 
-import gc
 import os
 from dataclasses import replace
 
@@ -20,14 +19,6 @@ from tfspeed.settings import REWRITES
 SEEDS = range(*map(int, os.environ.get("TFSPEED_TEST_SEEDS", "-3:132").split(":")))
 ONCE_FAILED = () if "TFSPEED_TEST_SEEDS" in os.environ else (106781, 109582)
 TRIES_OF_THE_ORIGINAL = 30
-
-
-@pytest.fixture(scope="module", autouse=True)
-def short_collections():
-    """Python would go through all of TensorFlow's objects again and again."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def epochs(dataset, count):

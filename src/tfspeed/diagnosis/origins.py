@@ -1,14 +1,13 @@
 """Record where the script made each dataset. TensorFlow keeps that only for the ops inside a function."""
 
 import collections
-import inspect
 import itertools
 import linecache
 import sys
 import weakref
 from collections.abc import Sequence
 
-from tfspeed.internals.frames import outwards
+from tfspeed.internals.frames import lines_of_call, outwards
 from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 
@@ -40,8 +39,7 @@ def library_call(dataset: object) -> str:
 def line_passing(keyword: str, otherwise: Place | None) -> Place | None:
     """Return the call under way that spells out this argument, which a helper may only have handed on."""
     for frame in outwards(sys._getframe()):
-        if is_users(file := frame.f_code.co_filename) and (span := inspect.getframeinfo(frame, 0).positions):
-            lines = range(span.lineno or 0, (span.end_lineno or 0) + 1)
-            if any(keyword in linecache.getline(file, line) for line in lines):
-                return Place(file, frame.f_lineno)
+        file = frame.f_code.co_filename
+        if is_users(file) and any(keyword in linecache.getline(file, line) for line in lines_of_call(frame)):
+            return Place(file, frame.f_lineno)
     return otherwise

@@ -1,5 +1,6 @@
 """Tell the libraries' code in a stack by their private names. Imports no TensorFlow."""
 
+import inspect
 import os
 import sysconfig
 from collections.abc import Iterator
@@ -51,6 +52,12 @@ def without_our_frames(frames: TracebackType | None) -> TracebackType | None:
     for frame in reversed(theirs):
         frames = TracebackType(frames, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
     return frames
+
+
+def lines_of_call(frame: FrameType) -> range:
+    """Return the lines over which the call that this frame is making is written."""
+    span = inspect.getframeinfo(frame, 0).positions
+    return range(span.lineno or 0, (span.end_lineno or 0) + 1) if span else range(0)
 
 
 def module_of(frame: FrameType) -> str:

@@ -66,12 +66,16 @@ def _text(words: str, style: str = "") -> Text:
     return Text(wording.printable(words), style=style)
 
 
-def _render_report(report: ReportData, bar: str) -> Iterator[RenderableType]:
+def _render_opening(report: ReportData, bar: str, verbose: bool) -> Iterator[RenderableType]:
     for verdict in wording.verdicts(report):
         yield _text(f"tfspeed: {verdict}", "bold")
     for part in report.parts:
-        for block in part.blocks():
+        for block in part.blocks() if verbose else part.summary_blocks():
             yield from _render_block(block, bar)
+
+
+def _render_report(report: ReportData, bar: str) -> Iterator[RenderableType]:
+    yield from _render_opening(report, bar, verbose=True)
     for record in report.pipelines:
         yield from _render_pipeline(record)
     if report.decisions:
@@ -82,11 +86,7 @@ def _render_report(report: ReportData, bar: str) -> Iterator[RenderableType]:
 
 def _render_summary(report: ReportData, bar: str) -> Iterator[RenderableType]:
     """Yield what was gained, what is wrong and what to do next."""
-    for verdict in wording.verdicts(report):
-        yield _text(f"tfspeed: {verdict}", "bold")
-    for part in report.parts:
-        for block in part.summary_blocks():
-            yield from _render_block(block, bar)
+    yield from _render_opening(report, bar, verbose=False)
     is_profile = any(part.KEY == "profile" for part in report.parts)
     for record in report.pipelines:
         if is_profile and record.stages_before:

@@ -1,12 +1,11 @@
 """Tell a script's trainings apart by their lines, so that `profile` can measure a later one."""
 
 import dis
-import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from tfspeed.internals.frames import outwards
+from tfspeed.internals.frames import lines_of_call, outwards
 from tfspeed.internals.user_files import is_users
 
 
@@ -17,15 +16,10 @@ def _script_frames() -> list[FrameType]:
     return [frame for frame in of_main if is_users(frame.f_code.co_filename)]
 
 
-def _lines_of_call(frame: FrameType) -> range:
-    span = inspect.getframeinfo(frame, 0).positions
-    return range(span.lineno or 0, (span.end_lineno or 0) + 1) if span else range(0)
-
-
 def has_reached(line: int) -> bool:
     """Return whether the code that holds this line of the script is under way, at that line or after it."""
     return any(
-        _lines_of_call(frame).stop > line and any(own == line for *_, own in frame.f_code.co_lines())
+        lines_of_call(frame).stop > line and any(own == line for *_, own in frame.f_code.co_lines())
         for frame in _script_frames()
     )
 
@@ -41,7 +35,7 @@ def later_lines() -> list[int]:
     """Return the script's other lines that call `fit`, or a function in which it is training now."""
     if not (frames := _script_frames()):
         return []
-    under_way = {line for frame in frames for line in _lines_of_call(frame)}
+    under_way = {line for frame in frames for line in lines_of_call(frame)}
     helpers = {frame.f_code.co_name for frame in frames}
     found = set()
     for code in _with_inner(frames[-1].f_code):
