@@ -113,11 +113,11 @@ def team_of(size):
     return [Team(Task(rank, size), own) for rank, own in enumerate(links)]
 
 
-def on_workers(inputs, read, joined=1, chiefs=None, **arguments):
+def on_workers(inputs, read, joined=1, chiefs=None, callbacks=(), **arguments):
     """Each worker's reading of its own input, and the path that the chief reports."""
 
     def work(team, x):
-        call = ModelCall("fit", None, {"x": x})
+        call = ModelCall("fit", None, {"x": x, "callbacks": callbacks if team.is_chief else ()})
         chooser = InputChooser(
             call.with_arguments(x=x if chiefs is None else chiefs), team, Settings(), joined
         )
@@ -375,6 +375,13 @@ def test_a_dropped_remainder_takes_no_draw_and_no_place_from_the_batches(folder)
 def test_steps_that_stop_early_leave_no_bad_example_unread_in_a_shuffle(folder):
     inputs = [files(folder).shuffle(9, seed=1).batch(4) for _ in range(2)]
     paths = [on_workers(inputs, lambda *_: [], steps_per_epoch=steps)[1] for steps in (2, 5)]
+    assert [path.code for path in paths] == ["not-divisible", "divisible"]
+
+
+def test_a_callback_that_may_stop_an_epoch_leaves_no_bad_example_in_a_buffer_that_cannot_be_checked(folder):
+    inputs = [files(folder).shuffle(9, seed=1).shuffle(5, seed=2).batch(4) for _ in range(2)]
+    stopping = [SimpleNamespace(on_train_batch_end=print)]
+    paths = [on_workers(inputs, lambda *_: [], callbacks=given)[1] for given in (stopping, ())]
     assert [path.code for path in paths] == ["not-divisible", "divisible"]
 
 

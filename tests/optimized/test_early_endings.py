@@ -11,7 +11,8 @@ from support.pipelines import Dataset, apply, compiled, slices
 
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.frontend.lift import lift
-from tfspeed.optimized import endings, unread
+from tfspeed.internals.data.handles import Reader
+from tfspeed.optimized import endings, takeover, unread, unwatched
 from tfspeed.optimized.bookmark import Bookmark, own_generators
 
 Bad = tf.errors.InvalidArgumentError  # By another name, so that a function shows no sign of catching it.
@@ -139,6 +140,69 @@ def test_a_file_counts_as_missing_only_if_it_was_so_during_the_reading(tmp_path,
     if is_removed_later:
         shutil.rmtree(folder)
     assert (endings._open[batches]()._error(batches) is None) == is_removed_later
+
+
+def test_a_shuffle_whose_orders_are_out_of_reach_loses_no_error(monkeypatch):
+    fast = optimized(texts().map(number).shuffle(BUFFER, seed=1).batch(2))
+    monkeypatch.setattr(takeover, "too_large_to_serialize", lambda *_: True)
+    assert [fails(loop, fast, count) for count in (3, 4)] == [False, True]
+
+
+def first_batches(rows, count):
+    for _ in rows.take(count):
+        pass
+
+
+STRATEGY = tf.distribute.OneDeviceStrategy("/CPU:0")
+UNWATCHED_READERS = {
+    "argument": lambda rows, count: tf.function(first_batches)(rows, count),
+    "captured": lambda rows, count: tf.function(lambda: first_batches(rows, count))(),
+    "reduce": lambda rows, count: rows.take(count).reduce(0, lambda total, _: total),
+    "strategy": lambda rows, count: loop(STRATEGY.experimental_distribute_dataset(rows), count),
+    "for each replica": lambda rows, n: loop(STRATEGY.distribute_datasets_from_function(lambda _: rows), n),
+}
+
+
+@pytest.mark.parametrize("name", UNWATCHED_READERS)
+def test_a_graph_or_a_strategy_that_stops_fails_once_the_bad_example_has_entered_the_buffer(name):
+    fast = optimized(texts().map(number).shuffle(BUFFER, seed=1).batch(2))
+    assert [fails(UNWATCHED_READERS[name], fast, count) for count in (3, 4)] == [False, True]
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_graph_gets_the_fast_form_once_all_examples_have_passed_and_else_another(has_time, monkeypatch):
+    def build():
+        return texts(bad=None).shuffle(45, seed=1).map(number).repeat().shuffle(BUFFER, seed=2).batch(2)
+
+    def search_again(written, access):
+        searches.append(access.distributed)
+        return written
+
+    monkeypatch.setattr(unread, "_READ_AT_ONCE", 2)
+    monkeypatch.setattr(unwatched, "_SECONDS_TO_CHECK", 600 * has_time)
+    fast, written, searches = optimized(build()), build(), []
+    fast.search_again = search_again
+    first = tf.function(lambda rows: next(iter(rows)), autograph=False)
+    for _ in range(2):
+        assert first(fast).numpy().tolist() == first(written).numpy().tolist()
+    assert searches == ([] if has_time else [True])
+    assert (unwatched.form_for(fast, Reader.GRAPH) is fast) == has_time
+
+
+def test_a_function_that_has_captured_another_form_can_be_exported(tmp_path):
+    module = tf.Module()
+    module.rows = optimized(texts(bad=44).map(number).shuffle(BUFFER).batch(2))
+    module.read = tf.function(lambda: next(iter(module.rows)), input_signature=[], autograph=False)
+    tf.saved_model.save(module, tmp_path)
+    assert tf.saved_model.load(tmp_path).read().shape == [2]
+
+
+@pytest.mark.parametrize(("reader", "is_kept"), [("STRATEGY", True), ("REPLICAS", False), ("WORKERS", False)])
+def test_a_strategy_gets_no_form_that_it_could_share_out_otherwise(reader, is_kept):
+    rows = texts(bad=None).map(number).filter(lambda value: value > 0).batch(2)
+    fast = apply("chunk-map", rows, AccessPattern(), verify=False, takeover=True)
+    assert "rebatch" in fast.shape
+    assert unwatched.form_for(fast, Reader[reader]) is (fast if is_kept else rows)
 
 
 def with_two_shuffles():

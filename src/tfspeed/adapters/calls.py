@@ -52,5 +52,14 @@ def epochs_of(arguments: Mapping[str, Any]) -> int:
     return max(arguments.get("epochs", 1) - arguments.get("initial_epoch", 0), 0)
 
 
+def has_batch_hooks(callbacks: Any) -> bool:
+    """Return whether a callback, or any in a list of them, runs between two batches."""
+    if isinstance(listed := getattr(callbacks, "callbacks", callbacks), list | tuple):
+        return any(map(has_batch_hooks, listed))
+    owners = (callbacks, *(kind for kind in type(callbacks).__mro__ if kind.__name__ != "Callback"))
+    names = (name for owner in owners for name in getattr(owner, "__dict__", ()))
+    return any(name.endswith(("_batch_begin", "_batch_end")) for name in names)
+
+
 def is_dataset(value: object) -> bool:
     return "tensorflow" in sys.modules and sys.modules["tensorflow"].data.Dataset in type(value).__mro__

@@ -42,6 +42,10 @@ def optimize(
     with Guard("optimizing a dataset", "The dataset stays as written."):
         # Imported here because it uses TensorFlow's private names, which a new version may have moved.
         from tfspeed.autotune.search import search
+        from tfspeed.optimized.dataset import CompiledDataset
 
-        return search(dataset, settings, AccessPattern()).dataset
+        fast = search(dataset, settings, AccessPattern()).dataset
+        if fast is not dataset and isinstance(fast, CompiledDataset):
+            fast.search_again = lambda written, access: search(written, settings, access).dataset
+        return fast
     return dataset

@@ -61,6 +61,7 @@ class Standing:
     def adopt(self, version: CompiledPipeline, lowered: tf.data.Dataset) -> None:
         memory.claim(self.outcome.dataset, 0)
         dataset = epochs.optimized(version, lowered, self.allocator)
+        dataset.access = self.access
         self.best, self.outcome = version, replace(self.outcome, dataset=dataset, after=version.root)
 
     def withdraw(self, times: Comparison, reason: str) -> None:

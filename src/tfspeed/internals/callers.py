@@ -117,15 +117,22 @@ def catches_errors() -> bool:
     Further out than the nearest caller, that takes a loop: many programs catch everything only to report it.
     """
     frames = [frame for frame in outwards(sys._getframe()) if not module_of(frame).startswith(_LIBRARIES)]
+    # Code that is being traced has returned by the time that its graph fails.
+    frames = [frame for frame in frames if "__autograph_generated_file" not in frame.f_code.co_filename]
     if any(not {"OpError", *DATA_ERRORS}.isdisjoint(frame.f_code.co_names) for frame in frames):
         return True
-    looping = (f for f in frames[1:] if not f.f_code.co_filename.startswith(INSTALLED) and _is_in_a_loop(f))
+    looping = (
+        f
+        for f in frames[1:]
+        if not f.f_code.co_filename.startswith(INSTALLED) and _is_in_a_loop(f.f_code, f.f_lasti)
+    )
     return any(_catches_everything(frame.f_code, frame.f_lasti) for frame in (*frames[:1], *looping))
 
 
-def _is_in_a_loop(frame: FrameType) -> bool:
-    jumps = (one for one in dis.get_instructions(frame.f_code) if "JUMP_BACKWARD" in one.opname)
-    return any(jump.argval <= frame.f_lasti < jump.offset for jump in jumps)
+@functools.lru_cache(maxsize=256)
+def _is_in_a_loop(code: CodeType, offset: int) -> bool:
+    jumps = (one for one in dis.get_instructions(code) if "JUMP_BACKWARD" in one.opname)
+    return any(jump.argval <= offset < jump.offset for jump in jumps)
 
 
 @functools.lru_cache(maxsize=256)

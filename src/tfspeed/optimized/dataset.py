@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.compile import AppliedPass
 from tfspeed.compiler.frontend.lift import Lifted
 from tfspeed.compiler.ir import Stage
@@ -20,4 +21,7 @@ class Compilation:
 
 class CompiledDataset(datasets.Optimized):
     compilation: Compilation
+    access = AccessPattern()  # of the reader that it was made for
+    # Gives the fastest form of a pipeline as written for another reader, with the same settings.
+    search_again: Callable[[datasets.Dataset, AccessPattern], datasets.Dataset] | None = None
     on_takeover: Callable[[str], None] | None  # hears why an iterator reads the pipeline as written

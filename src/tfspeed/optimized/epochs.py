@@ -21,9 +21,9 @@ from tfspeed.compiler.backend.allocator import Allocator
 from tfspeed.compiler.compile import CompiledPipeline
 from tfspeed.compiler.ir import Effect, Kind, Shuffle, Stage, walk
 from tfspeed.compiler.ir.stages import caches_in
-from tfspeed.internals.data import datasets
+from tfspeed.internals.data import datasets, handles
 from tfspeed.machine.cpu import usable_cores
-from tfspeed.optimized import takeover
+from tfspeed.optimized import added_stages, takeover, unwatched
 from tfspeed.optimized.dataset import Compilation, CompiledDataset
 from tfspeed.runtime import memory
 
@@ -38,7 +38,7 @@ def optimized(version: CompiledPipeline, lowered: tf.data.Dataset, allocator: Al
     fast = CompiledDataset(lowered, lifted.written[lifted.root], EpochStarter(root, lowered).start)
     fast.compilation, fast.on_takeover = Compilation(lifted, root, storages, version.steps), None
     claim_memory(fast, root, allocator)
-    takeover.watch(fast)
+    handles.watch(fast, takeover.new_iterator, added_stages.check, unwatched.form_for)
     return fast
 
 

@@ -27,11 +27,11 @@ from tfspeed.compiler.ir import Shuffle, Stage
 from tfspeed.failures import Guard
 from tfspeed.internals import callers
 from tfspeed.internals.callers import Holder
-from tfspeed.internals.data import datasets, forks, handles, rebuilding
+from tfspeed.internals.data import datasets, forks, rebuilding
 from tfspeed.internals.data.iterator_states import ShuffleGenerator
 from tfspeed.internals.data.side_tables import SideTable
 from tfspeed.internals.data.switchable import Listener, Switchable
-from tfspeed.optimized import added_stages, endings, replay, seed_uses, unread
+from tfspeed.optimized import endings, replay, seed_uses, unread
 from tfspeed.optimized.bookmark import Bookmark, Generators, move_generators
 from tfspeed.optimized.dataset import CompiledDataset
 
@@ -39,14 +39,14 @@ from tfspeed.optimized.dataset import CompiledDataset
 _MOST_SECONDS_TO_REREAD = 10.0
 SAVED = "the program holds an iterator that it may save"
 CAUGHT = "the program catches errors, which the rewrites could move to another batch"
+_TOO_LARGE = "its arrays are too large for the examples left in a shuffle's buffer to be checked"
 _FAILED = "an example raised an error"
 _GUARD = Guard("preparing an iterator", "An optimized dataset is read as written this time.")
 _forms: SideTable["PipelineForms"] = SideTable()
 
 
-def watch(dataset: CompiledDataset) -> None:
-    """From now on, choose what the dataset's iterators read, and check each stage that is added to it."""
-    handles.watch(dataset, _new_iterator, added_stages.check)
+def forms_of(dataset: tf.data.Dataset) -> "PipelineForms":
+    return _forms.get(dataset) or _forms.set(dataset, PipelineForms(dataset))
 
 
 def why_not_search(dataset: tf.data.Dataset, holder: Holder | None, distributed: bool) -> str | None:
@@ -77,7 +77,7 @@ class PipelineForms:
         self.errors_come_early = any(replay.errors_may_come_early(use.root) for use in uses)
         self.errors_come_late = any(replay.errors_may_come_late(use.lifted.root, use.root) for use in uses)
         late = (late_errors.shuffles_that_hold_back_errors(use.lifted.root, use.root) for use in uses)
-        self._late_shuffles = {name for names in late for name in names}
+        self.late_shuffles = {name for names in late for name in names}
         self._keeps_order = all(replay.keeps_order(use.root) for use in uses)
         # The id of its seed tensor names a shuffle in both forms.
         self._shuffles = {id(stage.arguments["seed"]): stage for stage in replay.reshuffling(self.root)}
@@ -113,8 +113,7 @@ class PipelineForms:
 
     @cached_property
     def _shuffles_to_check(self) -> list[Shuffle]:
-        shuffles = late_errors.those_to_check(self._late_shuffles, self.root)
-        return shuffles if shuffles and self.can_restart_shuffles else []
+        return late_errors.those_to_check(self.late_shuffles, self.root)
 
     @property
     def may_hide_an_error(self) -> bool:
@@ -149,7 +148,7 @@ class PipelineForms:
         return self._held_forms
 
 
-def _new_iterator(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], Listener | None]:
+def new_iterator(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[Iterator[Any], Listener | None]:
     form, listener = dataset._original if isinstance(dataset, datasets.Optimized) else dataset, None
     endings.end_the_collected()
     with _GUARD:
@@ -164,7 +163,7 @@ def _choose_form(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.da
     """Return the form to read, which is the one as written if a later takeover could not be exact."""
     if forks.is_child():
         return rebuilding.as_written(dataset), None
-    forms = _forms.get(dataset) or _forms.set(dataset, PipelineForms(dataset))
+    forms = forms_of(dataset)
     if holder is None:
         # A loop ends at its first error, so only the place of that matters.
         if not (forms.errors_come_early or forms.errors_come_late):
@@ -172,6 +171,8 @@ def _choose_form(dataset: tf.data.Dataset, holder: Holder | None) -> tuple[tf.da
         if not (forms.errors_come_late or forms.has_unseeded_orders) and forms.replayable:
             return dataset, Takeover(dataset, forms, None, None, Bookmark(forms.generators))
         reason = CAUGHT if callers.catches_errors() else None
+        if forms.may_hide_an_error and not forms.can_restart_shuffles:
+            reason = _TOO_LARGE
         if not (reason or forms.may_hide_an_error):
             return dataset, None
     else:

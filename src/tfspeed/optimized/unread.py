@@ -4,8 +4,10 @@ With `map(f) | shuffle(n)` rewritten as `shuffle(n) | map(f)`, a reader that sto
 n - 1 of them untouched. They are those of `take(k + n - 1) | shuffle(n) | skip(k)`, in the same orders.
 """
 
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,7 +20,7 @@ from tfspeed.compiler.analysis.late_errors import name_of
 from tfspeed.compiler.backend.lower import lower
 from tfspeed.compiler.compile import CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import Lifted
-from tfspeed.compiler.ir import Kind, Map, Shuffle, Stage, Trait, walk
+from tfspeed.compiler.ir import Filter, Kind, Map, Shuffle, Stage, Trait, walk
 from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, after
 from tfspeed.compiler.rewriting.zips import with_maps_after
 from tfspeed.internals.callers import DATA_ERRORS
@@ -82,6 +84,21 @@ def first_error(
     return None if isinstance(found, bool) else found
 
 
+def check_all(written: Shuffle, lifted: Lifted, deadline: float) -> None:
+    """Work on all examples that can enter the shuffle, and note it as sound if they pass in time."""
+    stages, source = list(walk(written.source)), written.source
+    caches = (stage for stage in stages if stage.has(Trait.CACHES))
+    if any(replay.is_seeded(each) for cache in caches for each in replay.reshuffling(cache)):
+        return  # The cache would keep this reading's order.
+    after_a_repeat = filter(_repeats, stages)
+    if all(isinstance(s, Map | Filter) or s.has(Trait.KEEPS_ALL | Trait.FLATTENS) for s in after_a_repeat):
+        source = _once(source)
+    if not _only_counts(source):
+        private = Bookmark({name_of(each): ShuffleGenerator(None) for each in replay.reshuffling(source)})
+        if not _has_so_many(lower(source, lifted.written), datasets.PRACTICALLY_ENDLESS, private, deadline):
+            note_sound(written)
+
+
 def _repeats(end: Stage) -> bool:
     return any(stage.has(Trait.REPEATS) for stage in walk(end))
 
@@ -120,8 +137,13 @@ def _only_counts(end: Stage) -> bool:
     return end.length == ENDLESS or end.length >= datasets.PRACTICALLY_ENDLESS
 
 
-def _has_so_many(dataset: tf.data.Dataset, elements: int, bookmark: Bookmark) -> bool | tf.errors.OpError:
-    """Read up to so many elements, in the orders of the bookmark's iterator, or up to an example's error."""
+def _has_so_many(
+    dataset: tf.data.Dataset, elements: int, bookmark: Bookmark, deadline: float = math.inf
+) -> bool | tf.errors.OpError:
+    """Read up to so many elements, in the orders of the bookmark's iterator, or up to an example's error.
+
+    A dataset that lasts until the deadline is taken to have them.
+    """
     dataset = rebuilding.with_generators(dataset, {key: g.handle for key, g in bookmark.generators.items()})
     steps, last = divmod(elements - 1, _READ_AT_ONCE)
     arguments = {"num_shards": _READ_AT_ONCE, "index": last}
@@ -134,7 +156,7 @@ def _has_so_many(dataset: tf.data.Dataset, elements: int, bookmark: Bookmark) ->
         reading = datasets.flat_iterator(some)
         bookmark.return_to_first_orders()
         try:
-            return sum(1 for _ in reading) > steps
+            return any(done >= steps or time.monotonic() > deadline for done, _ in enumerate(reading))
         except tf.errors.OpError as error:
             if type(error).__name__ not in DATA_ERRORS:
                 raise  # A lack of memory, say, is not the program's.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tfspeed.adapters import frameworks
-from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, is_dataset
+from tfspeed.adapters.calls import ModelCall, Proceed, epochs_of, has_batch_hooks, is_dataset
 from tfspeed.compiler.analysis.access_pattern import ASSUMED_EPOCHS, AccessPattern
 from tfspeed.experiment import job_clock
 from tfspeed.internals import callers
@@ -250,7 +250,7 @@ def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
     read = DatasetRead(
         given.get("x"), caller, call.method, steps=given.get("steps"), distributed=replicas > 1
     )
-    read = replace(read, may_be_stopped=_has_batch_hooks(given.get("callbacks")))
+    read = replace(read, may_be_stopped=has_batch_hooks(given.get("callbacks")))
     if call.method != "fit":
         return {"x": read}
     epochs, every = epochs_of(given), given.get("validation_freq", 1)
@@ -260,15 +260,6 @@ def _reads_of(call: ModelCall) -> dict[str, DatasetRead]:
         "x": replace(read, epochs=epochs, steps=given.get("steps_per_epoch")),
         "validation_data": replace(held_out, steps=given.get("validation_steps")),
     }
-
-
-def _has_batch_hooks(callbacks: Any) -> bool:
-    """Return whether a callback, or any in a list of them, runs between two batches."""
-    if isinstance(listed := getattr(callbacks, "callbacks", callbacks), list | tuple):
-        return any(map(_has_batch_hooks, listed))
-    owners = (callbacks, *(kind for kind in type(callbacks).__mro__ if kind.__name__ != "Callback"))
-    names = (name for owner in owners for name in getattr(owner, "__dict__", ()))
-    return any(name.endswith(("_batch_begin", "_batch_end")) for name in names)
 
 
 def _is_py_dataset(value: object) -> bool:

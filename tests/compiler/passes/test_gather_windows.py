@@ -4,6 +4,7 @@ import tensorflow as tf
 from support.oracle import as_written, noise
 from support.pipelines import Dataset, apply, assert_rewrites, assert_same_elements, slices
 
+import tfspeed
 from tfspeed.autotune.lengths import estimated_length
 from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.frontend.lift import lift
@@ -127,6 +128,14 @@ def test_a_bad_row_that_is_in_no_window_stays_unnoticed(bad, settings):
     rewritten = apply("gather-windows chunk-map", build(), verify=False)
     assert rewritten.codes == {"errors", "ignore-errors"}
     assert [w.numpy().tolist() for w in rewritten] == [w.numpy().tolist() for w in build()]
+
+
+def test_a_bad_row_stays_unnoticed_in_a_stream_that_turns_out_shorter_than_a_window():
+    stream = with_a_bad_row(0).filter(lambda _: True)
+    short = stream.window(10, 1, drop_remainder=True).flat_map(lambda window: window.batch(10))
+    assert tfspeed.optimize(short) is short
+    rewritten = apply("gather-windows", short.concatenate(slices(noise(3, 10))), verify=False)
+    assert (rewritten.codes, len(list(rewritten))) == ({"errors"}, 3)
 
 
 @pytest.mark.parametrize("settings", [(4, 1, 1, True), (4, 3, 1, False)])

@@ -211,3 +211,16 @@ def test_a_one_shot_generator_loses_nothing_even_when_allowed(make):
     numbers = Dataset.from_generator(make(), output_signature=NUMBER).map(lambda i: i + 1).batch(7)
     [got] = epoch(tfspeed.optimize(numbers, allow="pure-python", budget=1))
     np.testing.assert_array_equal(got, np.arange(1, 51))
+
+
+@pytest.mark.parametrize("wrap", [tf.numpy_function, tf.py_function])
+def test_a_probe_that_is_stopped_inside_a_filter_logs_nothing(wrap, capfd):
+    calls = []
+
+    def is_wanted(number):
+        calls.append(number)
+        return True
+
+    rows = Dataset.range(9).filter(lambda number: tf.ensure_shape(wrap(is_wanted, [number], tf.bool), []))
+    assert "python-state" in permitted("parallel-map", rows).codes
+    assert "OutOfRange" not in capfd.readouterr().err

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from tfspeed.adapters.calls import ModelCall, is_dataset
+from tfspeed.adapters.calls import ModelCall, has_batch_hooks, is_dataset
 from tfspeed.autotune.choice import PipelineChoice
 from tfspeed.cluster.files import folders
 from tfspeed.cluster.inputs.array_rows import ArrayRows, require_worth_sharing
@@ -103,8 +103,13 @@ class InputChooser:
             return rows
         checks_files = not self.team.agree("the view of the files", _view_of_files())
         weights, steps = arguments.get("class_weight"), arguments.get("steps_per_epoch")
+        # A script may give its callbacks to one worker alone.
+        has_hooks = has_batch_hooks(self.call.original_arguments.get("callbacks"))
+        may_be_stopped = not self.team.agree("the callbacks", has_hooks) or has_hooks
         pipeline = self._agreed(
-            lambda: self._pipeline(dataset, passes, checks_files, steps), "stages or constants", repr(weights)
+            lambda: self._pipeline(dataset, passes, checks_files, steps, may_be_stopped),
+            "stages or constants",
+            repr(weights),
         )
         reason = "its costly work is done for each row alone" + _RACED * pipeline.division.has_own_streams
         self.paths[use] = InputPath(use, True, "divisible", reason)
@@ -134,18 +139,22 @@ class InputChooser:
             require_worth_sharing(adapter, self.team.task.local_size)
         return ArrayRows.of(adapter, self.team)
 
-    def _pipeline(self, dataset: Any, passes: Any, checks_files: bool, steps: int | None) -> OwnPipeline:
+    def _pipeline(
+        self, dataset: Any, passes: Any, checks_files: bool, steps: int | None, may_be_stopped: bool
+    ) -> OwnPipeline:
         if not is_dataset(dataset):
             raise Refusal("not-a-dataset", "its input is no pipeline")
         may_stop = bool(steps and steps < outlines.most_elements(dataset))
-        key = json.dumps([passes, checks_files, may_stop])
+        key = json.dumps([passes, checks_files, may_stop, may_be_stopped])
         known, made = _pipelines.get(dataset) or (None, None)
         if known != key and not (isinstance(made, OwnPipeline) and made.failure):
             kept = [
                 AppliedPass(*each) for each in msgspec.convert(passes, PipelineChoice, str_keys=True).passes
             ]
             refusal, made = self._attempt(
-                lambda: OwnPipeline(dataset, kept, self.settings, self.team.task, checks_files, may_stop)
+                lambda: OwnPipeline(
+                    dataset, kept, self.settings, self.team.task, checks_files, may_stop, may_be_stopped
+                )
             )
             made = _pipelines.set(dataset, (key, refusal or made))[1]
         if isinstance(made, Refusal):

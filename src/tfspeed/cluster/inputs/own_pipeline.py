@@ -56,6 +56,7 @@ class OwnPipeline:
         task: Task,
         checks_files: bool,
         may_stop: bool = False,
+        may_be_stopped: bool = False,
     ) -> None:
         self._task = task
         # The workers of a host share its memory.
@@ -65,7 +66,9 @@ class OwnPipeline:
         room = memory.available() / (2 * task.local_size) if task.local_size > 1 else float("inf")
         self._job = Circumstances(self._seed.handle, checks_files, not outlines.must_repeat_exactly(), room)
         self._written = CompiledPipeline.as_written(lift(dataset))
-        access = AccessPattern("fit", direct=True, may_stop=may_stop, cache=settings.cache)
+        access = AccessPattern(
+            "fit", direct=True, may_stop=may_stop, cache=settings.cache, may_be_stopped=may_be_stopped
+        )
         could_be_lost = late_errors.could_be_lost(self._written.root, access)
         self._access, self._options = replace(access, may_miss_late_errors=could_be_lost), dataset.options()
         self._late_shuffles: set[int] = set()  # the names of those behind which the work has moved

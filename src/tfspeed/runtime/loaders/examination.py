@@ -262,5 +262,22 @@ class ExaminedLoader:
     ) -> "ExaminedLoader":
         """Return a copy whose probes call these functions, in the way in which `token`'s is called."""
         gated = map(self.gate.through, (timing, comparing))
+        if not self.is_generator:
+            gated = map(_stopping_quietly, gated)
         first, second = (python_calls.register_beside(token, function) for function in gated)
         return replace(self, for_timing=first, for_comparing=second)
+
+
+def _stopping_quietly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that gives no values in place of a `StopIteration`, which fails with no log line.
+
+    In a `filter` or a `flat_map`, TensorFlow logs that exception as a fault of its own.
+    """
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except StopIteration:
+            return []
+
+    return call

@@ -13,7 +13,7 @@ from tfspeed.compiler.analysis.facts import Facts, may_hide_bad_rows, never_fail
 from tfspeed.compiler.canonicalize.simplify import simplify
 from tfspeed.compiler.ir import Function, Kind, Map, Stage, Trait, Value, function_effect
 from tfspeed.compiler.ir.read import trace
-from tfspeed.compiler.ir.stages import ENDLESS, after, mapped, stacked_spec, with_function
+from tfspeed.compiler.ir.stages import ENDLESS, UNKNOWN_LENGTH, after, mapped, stacked_spec, with_function
 from tfspeed.compiler.rewriting import row_numbers, runs
 from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Proposals, Rewrite
@@ -114,6 +114,10 @@ def _why_not_in_chunks(window: Stage, facts: Facts) -> Refusal | None:
     holds_all = window.number("shift") == window.number("stride") == 1 and window.length != 0
     if may_hide_bad_rows(window) and not holds_all:
         return Refusal("errors", "a chunk would raise the error of a bad row that is in no window")
+    # With too few, it gives nothing. A search would notice that, unless other data is mixed in.
+    is_mixed = any(len(s.inputs) > 1 and s.kind is not Kind.ZIP for s in facts.later_stages(window))
+    if may_hide_bad_rows(window) and window.length == UNKNOWN_LENGTH and is_mixed:
+        return Refusal("errors", "a chunk would raise the error of a bad row in too short a stream")
     if later.stops_early and not never_fails(window.source):
         return Refusal("errors", "a chunk could reach a bad row that is never asked for")
     if window.length == ENDLESS and not never_fails(window.source):
