@@ -3,7 +3,6 @@
 import re
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -11,11 +10,10 @@ import pytest
 import tensorflow as tf
 import typer
 from PIL import Image
-from support import forking
 
 import tfspeed
 from tfspeed.cli.commands import app
-from tfspeed.inference.search import serving
+from tfspeed.inference.search import driver
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -65,8 +63,7 @@ def what_the_reader_has():
 @pytest.mark.parametrize(("place", "code"), [pytest.param(*block, id=block[0]) for block in blocks("python")])
 def test_an_example_runs_and_writes_the_files_that_it_names(place, code, tmp_path, monkeypatch, use_policy):
     use_policy(window_scale=0)
-    forked = SimpleNamespace(DEVNULL=None, run=lambda command, env, **_: forking.run(command, env=env))
-    monkeypatch.setattr(serving, "subprocess", forked)
+    monkeypatch.setattr(driver, "time_serving", lambda *_: ())  # a process, which the command's test starts
     monkeypatch.chdir(tmp_path)
     names = what_the_reader_has()
     if '"packed' in code:

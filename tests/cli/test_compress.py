@@ -1,10 +1,10 @@
 import json
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 from keras import layers
+from support import forking
 from support.keras_models import chain, inputs_for, run_file
 from typer.testing import CliRunner
 
@@ -40,7 +40,7 @@ def test_the_command_writes_the_file_and_both_reports(tmp_path):
         "--json=r.json",
         "--report=r.html",
     ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = forking.run(command, tmp_path)  # The serving calls are timed in a real interpreter.
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert "x smaller" in done.stderr
     record = json.loads((tmp_path / "r.json").read_text())["compress"]

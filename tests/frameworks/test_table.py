@@ -81,13 +81,6 @@ def test_the_commands_do_what_the_table_says(framework, tmp_path):
     assert json.loads(done.stdout.splitlines()[-1]) == said, done.stderr
 
 
-def test_a_job_on_tensorflow_imports_no_jax():
-    script = "import sys, tfspeed; tfspeed.enable(quiet=True); import keras; print('jax' in sys.modules)"
-    variables = {**environment("jax"), "KERAS_BACKEND": "tensorflow"}
-    done = forking.run([sys.executable, "-c", script], env=variables, imported=())
-    assert done.stdout == "False\n", done.stderr
-
-
 @pytest.mark.parametrize("cell", ELSEWHERE, ids="-".join)
 def test_the_other_cells_have_tests_of_their_own(cell):
     word, test = ELSEWHERE[cell]

@@ -56,8 +56,8 @@ def run_both(tmp_path, body, run):
     ]
     environment = {**os.environ, "COLUMNS": "200", "PYTHONPATH": os.pathsep.join(sys.path)}
     jobs = (
-        run([sys.executable, *command, "train.py"], tmp_path, environment)
-        for command in ([], ["launch.py", "run", *options])
+        forking.run([sys.executable, tmp_path / "train.py"], tmp_path, environment),
+        run([sys.executable, "launch.py", "run", *options, "train.py"], tmp_path, environment),
     )
     plain, ours = ((job.stdout, job.stderr, job.returncode) for job in jobs)
     return plain, ours, json.loads((tmp_path / "report.json").read_text())
@@ -202,7 +202,7 @@ model().fit(data(2), callbacks=[Broken()], verbose=0)
     rewritten = [pipeline["after"] != pipeline["before"] for pipeline in report["pipelines"]]
     assert rewritten == [True, False, True, True]
     assert [d["pipeline"] for d in report["decisions"] if d["code"] == "read-as-written"] == [0, 1]
-    tracebacks = [
-        run[1][run[1].index("Traceback") : run[1].index("KeyError: 'mine'")] for run in (plain, ours)
-    ]
-    assert tracebacks[1] == tracebacks[0]
+    # The plain run is a fork, with the server's frames above the script's.
+    frames = plain[1][plain[1].index(f'  File "{tmp_path}/train.py"') : plain[1].index("KeyError: 'mine'")]
+    shown = ours[1][ours[1].index("Traceback") : ours[1].index("KeyError: 'mine'")]
+    assert shown == f"Traceback (most recent call last):\n{frames}"

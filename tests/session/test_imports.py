@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 
 import pytest
 from support import forking
+from support.frameworks import environment
 
 from tfspeed.internals.imports import after_import, collector_paused
 
@@ -128,14 +129,18 @@ def test_nested_calls_wait_for_both_of_two_modules_that_import_each_other(write,
 
 
 @pytest.mark.parametrize("statement", ["import keras", "import tensorflow as tf; tf.keras.Model"])
-def test_tensorflow_and_keras_in_either_order(statement):
+def test_tensorflow_and_keras_come_in_either_order_and_without_jax(statement):
     source = f"""
-from tfspeed.internals.imports import after_import, collector_paused
+import sys, tfspeed
+from tfspeed.internals.imports import after_import
+tfspeed.enable(quiet=True)
 def both():
     import keras, tensorflow
     print(keras.Model.__name__, tensorflow.data.Dataset.__name__)
 after_import("tensorflow", lambda: after_import("keras", both))
 {statement}
+print("jax" in sys.modules)
 """
-    done = forking.run([sys.executable, "-c", source], imported=())
-    assert done.stdout == "Model DatasetV2\n", done.stderr
+    variables = {**environment("jax"), "KERAS_BACKEND": "tensorflow"}
+    done = forking.run([sys.executable, "-c", source], env=variables, imported=())
+    assert done.stdout == "Model DatasetV2\nFalse\n", done.stderr

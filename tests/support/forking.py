@@ -1,7 +1,7 @@
 """A server that has made its imports once, and runs each `python` command in a fork of itself.
 
-So does that command with its own `python -m` and `python -c`, until it starts TensorFlow. Python's own start
-and teardown are left out, so some tests of each command must still start a real interpreter.
+So does that command with its own `python` commands, until it starts TensorFlow. Python's own start and
+teardown are left out, so some tests must still start a real interpreter.
 """
 
 import atexit
@@ -22,7 +22,7 @@ import types
 
 PATIENCE = 900
 _POPEN = subprocess.Popen
-_BEFORE_ANY_TEST = {"cwd": os.getcwd(), "env": dict(os.environ)}
+_BEFORE_ANY_TEST = {"cwd": os.getcwd(), "env": {**os.environ, "PYTHONHASHSEED": "random"}}
 COMMON_IMPORTS = (
     "keras",
     "tfspeed.autotune.search",
@@ -106,7 +106,8 @@ def run(command, cwd=None, env=None, imported=COMMON_IMPORTS):
 
 class _Forking(_POPEN):
     def __init__(self, command, **options):
-        if list(command[:2]) in ([sys.executable, "-m"], [sys.executable, "-c"]) and not _has_started():
+        is_plain = command[0] == sys.executable and str(command[1]).endswith(("-m", "-c", ".py"))
+        if is_plain and not _has_started():
             environment = options.get("env") or dict(os.environ)
             options["preexec_fn"] = lambda: _become_child(command, environment, options.get("pass_fds", ()))
         super().__init__(command, **options)

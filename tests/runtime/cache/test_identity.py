@@ -6,14 +6,13 @@ Set TFSPEED_TEST_SEEDS to a range such as 1000:1300 to try other functions.
 import itertools
 import os
 import random
-import subprocess
 import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import named_work
+from support import forking, named_work
 from support.named_work import nested_work, random_work
 
 from tfspeed.compiler.analysis.caching.identity import identity
@@ -124,10 +123,11 @@ def test_the_order_of_an_ops_attributes_does_not_count():
 
 
 def test_another_process_that_traces_in_another_order_finds_the_same_keys():
-    environment = {**os.environ, "PYTHONHASHSEED": "77", "PYTHONPATH": os.pathsep.join(sys.path)}
+    """Its strings have other hashes too."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", named_work.__name__]
-    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-    assert printed.strip() == str(sorted(named_work.keys(named_work.SEEDS).values()))
+    done = forking.run(command, env=environment)
+    assert done.stdout.strip() == str(sorted(named_work.keys(named_work.SEEDS).values())), done.stderr
 
 
 def test_work_that_depends_on_what_cannot_be_seen_has_no_key():
