@@ -1,4 +1,4 @@
-"""What the report takes a job's input to cost as written."""
+"""The report's rows of the pipelines that a script has read."""
 
 import pytest
 
@@ -6,12 +6,13 @@ from tfspeed.report.entries import PipelineRecord
 from tfspeed.session.inputs.tally import Tallies, Tally
 
 
-@pytest.mark.parametrize(("steps", "pace", "seconds"), [(200, 0.003, 3), (200, 0.02, 10), (9, 0.003, 10)])
-def test_an_input_is_taken_to_be_no_slower_than_the_job_that_read_it(steps, pace, seconds):
-    record = PipelineRecord(use="fit", before="map", after="batch", seconds_before=0.01, seconds_after=0.001)
-    tally, tallies = Tally(record, elements=1000), Tallies(lists_stages=False)
-    tallies.show(tally)
-    tally.note_pace_as_written(1, 5.0)  # The first step is traced.
-    for _ in range(steps):
-        tally.note_pace_as_written(1, pace)
-    assert tallies.input_time().seconds_as_written == pytest.approx(seconds)
+@pytest.mark.parametrize("first_is_remembered", [False, True])
+def test_the_trials_of_a_sweep_owe_their_result_to_an_earlier_run_only_if_none_has_searched(
+    first_is_remembered,
+):
+    tallies = Tallies(lists_stages=False)
+    for remembered in (first_is_remembered, True, True):
+        record = PipelineRecord(use="fit", before="map", after="batch", remembered=remembered)
+        tallies.show(Tally(record, elements=100, fast_elements=100, search_seconds=1))
+    [row] = tallies.records()
+    assert (row.remembered, row.search_seconds) == (first_is_remembered, 3)

@@ -85,7 +85,7 @@ def hand_over(
     has_unseeded_draws = any(map(replay.draws_unseeded, walk(forms.root)))
     try:
         if is_stopped:
-            iterator.stop()
+            iterator.stop_working()
         wound = _wound(counting, bookmark, iterator, (lambda *_: True) if has_unseeded_draws else is_expected)
         if wound is not None:
             iterator.continue_with(wound, fast)

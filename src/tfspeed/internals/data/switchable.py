@@ -13,9 +13,11 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tfspeed.internals.data import datasets, iterator_states, iterators, side_tables
 from tfspeed.internals.data.quick_reads import next_element
 from tfspeed.internals.frames import without_our_frames
+from tfspeed.internals.idle_threads import are_all_idle
 
 # No pipeline that gave an element after them has failed this often in a row.
 _MOST_ERRORS_IN_A_ROW = 100_000
+_POLL_SECONDS = 0.02
 
 
 class Listener(Protocol):
@@ -220,6 +222,33 @@ class Switchable(OwnedIterator):
         self.start(datasets.without_elements(self.element_spec))
         self._dataset = kept
 
+    def stop_working(self) -> None:
+        """Stop a pipeline that calls no Python, without waiting for an autotuner that has missed the stop."""
+        self.listener = None
+        stopping = self._stop_in_background()
+        try:
+            while stopping.is_alive():
+                # Until the iterator is empty, the thread may only be waiting for its turn to begin.
+                if are_all_idle(stopping) and self._is_empty() and are_all_idle(stopping):
+                    return
+                stopping.join(_POLL_SECONDS)
+        except BaseException:
+            stopping.join()  # or it could stop what is started next
+            raise
+        self.stop()  # This takes no time, unless the thread has failed.
+
+    def _stop_in_background(self) -> threading.Thread:
+        twin = OwnedIterator.__new__(OwnedIterator)
+        vars(twin).update(vars(self._plain))
+        thread = threading.Thread(target=Switchable.adopt(twin).stop, name="tfspeed-freeing", daemon=False)
+        thread.start()
+        return thread
+
+    def _is_empty(self) -> bool:
+        with contextlib.suppress(tf.errors.OpError):
+            return not self._plain.get_next_as_optional().has_value()
+        return False
+
     def start(self, dataset: tf.data.Dataset) -> None:
         dataset, resource = dataset._apply_debug_options(), iterators.resource_of(self)
         with tf.device(resource.device):
@@ -228,11 +257,10 @@ class Switchable(OwnedIterator):
 
     def continue_with(self, other: OwnedIterator, owner: tf.data.Dataset) -> None:
         """Read on from where `other` stands, and keep `owner` alive. No graph may have captured this one."""
-        old = Switchable.adopt(self._plain)
+        # Its buffers would otherwise live as long as this object, and its end can take seconds.
+        self._stop_in_background()
         side_tables.move_entries(self, other)
         self.__dict__.update(vars(other), _plain=other, _source=owner, _was_in_graph=False)
-        # Its buffers would otherwise live as long as this object, and its end can take seconds.
-        threading.Thread(target=old.stop, name="tfspeed-freeing", daemon=False).start()
 
     def skip(self, elements: float, failures: int, had_errors: bool) -> None:
         """Read past so many elements, and then past so many errors.

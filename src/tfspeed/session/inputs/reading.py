@@ -201,8 +201,6 @@ class _Reading:
         self._got_at = now
         self._seed_uses.note_use()
         self._pipeline.note_read(count, self._form is not None, seconds, waited)
-        if self._form is None:
-            self._pipeline.tally.note_pace_as_written(count, seconds)
         if element is not None and self._bookmark is not None:
             self._latest = iterator.count, tf.nest.flatten(element)  # The script may change a dictionary.
 

@@ -1,7 +1,5 @@
 """Count what is read of each pipeline, and make the report's rows of that."""
 
-import math
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -16,7 +14,6 @@ if TYPE_CHECKING:
 
 # Reading this few elements is a peek, however it is written.
 PEEK_ELEMENTS = 8
-_ELEMENTS_IN_A_STRETCH, _FEWEST_STRETCHES, _MOST_STRETCHES = 32, 3, 1000
 
 
 @dataclass(eq=False)
@@ -30,19 +27,6 @@ class Tally:
     search_seconds: float = 0
     reasons: list[str] = field(default_factory=list)  # why an iterator read it as written
     outcome: "Outcome | None" = None  # only where the stages are to be listed
-    _paces: list[float] = field(default_factory=list)  # the job's seconds for each element, as written
-    _stretch: tuple[float, float] = (0, 0.0)  # the elements and the seconds since the last of those
-
-    def note_pace_as_written(self, elements: float, seconds: float) -> None:
-        elements, seconds = self._stretch = self._stretch[0] + elements, self._stretch[1] + seconds
-        if elements >= _ELEMENTS_IN_A_STRETCH and len(self._paces) < _MOST_STRETCHES:
-            self._paces.append(seconds / elements)
-            self._stretch = 0, 0.0
-
-    @property
-    def most_seconds_alone(self) -> float:
-        """The job's own pace as written, which its input alone cannot be slower than."""
-        return statistics.median(self._paces) if len(self._paces) >= _FEWEST_STRETCHES else math.inf
 
     def note_as_written(self, reason: str) -> None:
         if reason not in self.reasons:
@@ -94,8 +78,6 @@ class Tallies:
                 "evaluate",
             ):  # The job's clock does not tell their input apart.
                 before, after = record.seconds_before or 0, record.seconds_after or 0
-                # A single timing beside the running job may be several times too long.
-                before, after = (min(seconds, tally.most_seconds_alone) for seconds in (before, after))
                 total.seconds_as_written += tally.elements * before
                 total.seconds_now += tally.elements * before - tally.fast_elements * (before - after)
         return total
@@ -122,6 +104,7 @@ def _merged(tallies: list[Tally]) -> PipelineRecord:
     return replace(
         record,
         decisions=(*record.decisions, *notes),
+        remembered=all(tally.record.remembered for tally in tallies if tally.record is not None),
         plan_entries=plan_entries(tally.record for tally in tallies if tally.record is not None),
         search_seconds=sum(tally.search_seconds for tally in tallies),
         elements=None if record.seconds_before is None else sum(tally.elements for tally in tallies) or None,
