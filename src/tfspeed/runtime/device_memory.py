@@ -6,14 +6,14 @@ import weakref
 
 import tensorflow as tf
 
-from tfspeed.machine import gpus
+from tfspeed.internals.graph import device_limits
 
 # The kinds of device that have a memory of their own, and on which XLA's loops are as fast as single steps.
 ACCELERATORS = ("GPU",)
 HOST = "/CPU:0"
 _SHARE = 0.25
-_USABLE_SHARE = 0.9  # The driver and CUDA's libraries take the rest.
-_BYTES_IF_UNKNOWN = 2 << 30
+_USABLE_SHARE = 0.9  # The rest may lie in pieces that are too small.
+_BYTES_IF_UNKNOWN = 1800 << 20
 _NO_MEMORY = ("Dst tensor is not initialized", "RESOURCE_EXHAUSTED")
 
 _lock = threading.Lock()
@@ -37,14 +37,8 @@ def bytes_of(tensors: object) -> int:
 
 @functools.cache
 def capacity(device: str) -> int:
-    """Return the bytes that TensorFlow may use there. Of several GPUs, the smallest counts."""
-    visible = tf.config.get_visible_devices(tf.DeviceSpec.from_string(device).device_type)
-    parts = (part for each in visible for part in tf.config.get_logical_device_configuration(each) or ())
-    if limits := [int(part.memory_limit) << 20 for part in parts if part.memory_limit]:
-        return min(limits)
-    with gpus.driver() as driver:
-        totals = [gpus.read(gpu).total_memory_bytes for gpu in gpus.visible(driver.gpus)]
-    return int(_USABLE_SHARE * min(filter(None, totals), default=_BYTES_IF_UNKNOWN))
+    """Return the bytes that TensorFlow may use there, which leaves out what other processes had taken."""
+    return (device_limits.memory_limit(device) if is_accelerator(device) else 0) or _BYTES_IF_UNKNOWN
 
 
 def budget(device: str) -> int:

@@ -1,6 +1,8 @@
 """On an accelerator, a `fit` is fed from the device from its first step, and trains as Keras alone does."""
 
+import gc
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -26,6 +28,7 @@ from tfspeed.settings import REWRITES, Settings
 from tfspeed.training.frozen.on_tensorflow import steps
 from tfspeed.training.search.trial_runner import trial_runner_for
 from tfspeed.training.step import compiled_loop
+from tfspeed.training.step.feed.arrays import ArrayBatches
 from tfspeed.training.step.feed.groups import Group
 from tfspeed.training.step.feed.pipelines import PipelineBatches
 from tfspeed.training.step.feed.split import SplitPipeline
@@ -155,7 +158,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_once_no_group_is_on_the_d
 
 
 def test_arrays_that_do_not_fit_are_sent_ahead(on_arrays, stacks, monkeypatch):
-    monkeypatch.setattr(device_memory, "room", lambda _: 100)
+    monkeypatch.setattr(ArrayBatches, "bytes_to_place", 1 << 23)
     arrays = on_host(lambda: (tf.constant(X), tf.constant(Y)))
     made = run(model := classifier(jit_compile=True), *arrays, batch_size=8, epochs=2)
     assert_trained_as(model, *on_arrays)
@@ -240,6 +243,44 @@ def test_the_form_that_a_session_has_found_is_cut_and_its_arrays_stay_on_the_dev
         (ours := Noting(jit_compile=True)).fit(seeded(scaled), epochs=3, shuffle=False, verbose=0)
     assert (PIXELS.shape, "CPU:1") in [(tuple(each.shape), each.backing_device[-5:]) for each in held]
     assert record_of(ours) == as_written(scaled, 3)
+
+
+@pytest.mark.parametrize(("peak", "place"), [(0, "CPU:1"), (14 << 20, "CPU:0")])
+def test_large_batches_are_sent_ahead_only_if_the_first_step_has_left_room(peak, place, monkeypatch):
+    dataset = on_host(lambda: tf.data.Dataset.from_tensors(tf.zeros([1, 1 << 17])).repeat(2))
+    feed, iterator = PipelineBatches(dataset, DEVICE, lambda step: 2 - step), on_host(lambda: iter(dataset))
+    feed.group_at(iterator, 0)
+    monkeypatch.setattr(device_memory, "_peak", lambda _: peak)
+    assert feed.group_at(iterator, 1).batch(1).backing_device.endswith(place)
+    feed.close()
+
+
+@pytest.mark.parametrize("kind", ["arrays", "uncut", "cut"])
+def test_the_input_leaves_the_device_with_its_fit_and_not_at_some_later_collection(kind):
+    def data():
+        pixels = tf.constant(PIXELS)
+        batches = on_host(lambda: tf.data.Dataset.from_tensor_slices({"x": pixels}).batch(22))
+        cast = on_host(lambda: batches.map(lambda batch: tf.cast(batch["x"], tf.float32)))
+        held.append(weakref.ref(pixels))
+        return {"arrays": pixels, "uncut": batches, "cut": cast}[kind]
+
+    held, model = [], Noting()
+    gc.disable()
+    try:
+        run(model, data(), shuffle=False, skip=["steps-per-execution"], epochs=2)
+        assert held[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_batch_that_the_host_finishes_fetches_no_whole_array_from_the_device():
+    pixels, places = tf.identity(PIXELS), []
+    written = on_host(lambda: tf.data.Dataset.from_tensor_slices(pixels).shuffle(44).batch(8))
+    split = on_host(lambda: SplitPipeline(apply("gather-rows", written, verify=False), DEVICE))
+    finish = split._finish
+    split._finish = lambda *given: places.extend(each.backing_device[-5:] for each in given) or finish(*given)
+    assert split.finished(on_host(lambda: next(iter(split.head)))).shape == (8, 12, 12, 3)
+    assert (split._given[0].backing_device[-5:], set(places)) == ("CPU:1", {"CPU:0"})
 
 
 def test_a_plan_finishes_the_batches_on_the_device_from_the_first():

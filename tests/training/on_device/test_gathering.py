@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfspeed.adapters import step_effects
+from tfspeed.internals.graph import device_limits
 from tfspeed.runtime.device_memory import HOST
 from tfspeed.training.step.feed import groups
 from tfspeed.training.step.runner import StepLoop, StepRunner
@@ -45,3 +47,17 @@ def test_arrays_on_the_host_are_not_given_to_a_loop_on_the_device():
     step, feed = SimpleNamespace(run=tf.reduce_sum), SimpleNamespace(device=DEVICE)
     runner = StepRunner(step, 8, feed=feed, _loop=StepLoop.__new__(StepLoop))
     assert runner.take_from(group_on(HOST), 0, 2) == (1, 5)
+
+
+def test_a_loop_on_the_device_gathers_no_int32_since_that_would_come_from_the_host_in_each_step():
+    step = tf.function(lambda batch: tf.reduce_sum(batch), autograph=False)
+    spec = tf.TensorSpec([3], tf.int32)
+    loop = StepLoop(step.get_concrete_function(spec), [])
+    done, total = loop.from_group(groups.Group(0, spec, [tf.range(7)], ROWS, DEVICE), 0, 2)
+    [trace] = loop._row_loops.values()
+    gathers = [node for _, node in step_effects.nodes_of(trace.graph) if node.op == "GatherV2"]
+    assert (done, int(total), [node.attr["Tparams"].type for node in gathers]) == (2, 9, [tf.int64])
+
+
+def test_the_memory_limit_is_the_one_that_tensorflow_gave_the_device():
+    assert (device_limits.memory_limit(HOST), device_limits.memory_limit("/GPU:99")) == (256 << 20, 0)

@@ -116,8 +116,9 @@ class InFitTuner(StepDriver):
             self._search = None
         if (fed := self._fed) is not None:
             self._fed = None
+            reasons = on_accelerator.reasons(fed)
             fed.close()
-            for name, reason in on_accelerator.reasons(fed).items():
+            for name, reason in reasons.items():
                 self._noted.append(
                     Decision(name, "kept", "faster", reason)
                     if isinstance(reason, str)

@@ -117,11 +117,17 @@ class FedStart:
         return done, logs
 
     def close(self) -> None:
+        """Take no more steps. A cycle would keep the input's arrays on the device during the next `fit`."""
+        self._wait_for_compiling()
+        del self.runner_for
+        self.runner = None
+
+    def _wait_for_compiling(self) -> None:
         if self._compiling is not None:
             self._compiling.join()
 
     def _make_room(self) -> None:
-        self.close()
+        self._wait_for_compiling()
         self.chosen.feed.release()
 
     def _compile_last_batch(self, variants: StepVariants, runner: StepRunner, usual: Any) -> None:

@@ -94,6 +94,9 @@ class StepLoop:
         return done, logs, last, waited
 
     def _over_rows(self, tensors: Sequence[tf.Tensor], rows: tf.Tensor, spec: Any, device: str) -> Any:
+        if device != HOST:  # A loop keeps an int32 on the host, and would send all of it for each step.
+            tensors = [tf.cast(each, tf.int64) if each.dtype == tf.int32 else each for each in tensors]
+
         def body(done: tf.Tensor, _: tf.Tensor, logs: Any) -> Any:
             with tf.device(HOST) if device == HOST else contextlib.nullcontext():
                 batch = gathered(tensors, rows[done], spec, device)

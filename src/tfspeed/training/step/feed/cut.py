@@ -24,6 +24,7 @@ from tfspeed.compiler.rewriting import runs
 from tfspeed.compiler.rewriting.chain import composed
 from tfspeed.compiler.rewriting.proposal import Rewrite
 from tfspeed.compiler.vectorize.call import require
+from tfspeed.internals.data import datasets
 from tfspeed.refusal import Refusal
 from tfspeed.training.step.feed.entries import CachedPart, part_behind, with_entries
 
@@ -119,7 +120,7 @@ def _last_maps(end: Stage) -> tuple[list[Stage], list[Stage]]:
             if function_effect(stage.functions["f"]):
                 break
         stage = stage.source
-    maps = maps or [mapped(end, trace(lambda *parts: list(parts), end.spec), None)]
+    maps = maps or [mapped(end, trace(lambda *parts: list(parts), datasets.flat_specs(end.spec)), None)]
     if not maps[0].functions["f"].arguments:
         raise _NOTHING.at(None)
     return maps, between

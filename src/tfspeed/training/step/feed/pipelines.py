@@ -172,8 +172,8 @@ class PipelineBatches(Feed):
         return stacks, tf.TensorSpec([None], tf.int64), spec_of(batch)
 
     def release(self) -> None:
-        self._steps_to_come = None
-        self._packer.release(self._split)
+        for split in (self._split, self._epoch.split):
+            self._packer.release(split)
         if self._reader is not None:
             self._reader.move_to_host()
         if self._group is not None:
@@ -219,7 +219,7 @@ class PipelineBatches(Feed):
             epoch.split.release()
 
     def _cut_if_awaited(self, iterator: Iterator[Any], step: int) -> None:
-        if self._steps_to_come is None:
+        if self._steps_to_come is None or self._packer.device != self.device:
             return
         epoch, left = self._epoch, self._steps_left(step)
         later = self._steps_to_come(step) - (left if left + step < UNLIMITED else step)
@@ -245,7 +245,9 @@ class PipelineBatches(Feed):
             # It brings the whole compiler with it, which most trainings do without.
             from tfspeed.training.step.feed.split import SplitPipeline
 
-            self._split = SplitPipeline(form, self.device, batching=budget if self._may_batch else None)
+            # Raised again in another thread, a refusal would hold the dataset in a cycle.
+            with contextlib.suppress(Refusal):
+                self._split = SplitPipeline(form, self.device, batching=budget if self._may_batch else None)
 
-        with self._guard, contextlib.suppress(Refusal):
+        with self._guard:
             run_within(budget, cut)

@@ -42,18 +42,24 @@ class Packer:
         self.size, self.spec = 1, None  # of a group, and of a usual batch
         self.finished_on_device = 0  # batches
         self._shapes: list[tf.TensorShape] = []
+        self._doubtful_bytes = 0  # claimed before the first step, when its needs were not known
         self._guard = Guard("sending batches to the device", "They are sent as each step begins.")
 
     def sorted(self, element: Any, split: SplitPipeline | None) -> tuple[str, Any]:
         """Return whether the element is "small", a "usual" batch or an "odd" one, and what to keep of it."""
+        if wanted := self._doubtful_bytes:
+            self._doubtful_bytes = 0
+            device_memory.give_back(self)
+            if self.device != HOST and not device_memory.take(self, self.device, wanted):
+                self.release(split)
         if split is not None and split.serves(element):
             return "small", element
         batch = element if split is None else split.finished(element)
         shapes = [part.shape for part in tf.nest.flatten(batch)]
         if self.spec is None:
             self.size, self.spec, self._shapes = group_size(batch, self.device), spec_of(batch), shapes
-            in_flight = min(self.size * device_memory.bytes_of(batch), group_bytes(self.device))
-            device_memory.claim(self, self.device, GROUPS_AT_ONCE * in_flight)
+            self._doubtful_bytes = GROUPS_AT_ONCE * self.size * device_memory.bytes_of(batch)
+            device_memory.claim(self, self.device, self._doubtful_bytes)
         if split is not None and shapes == self._shapes:
             split.compile_for(element, self.size, self._waits)
         return "usual" if shapes == self._shapes else "odd", batch

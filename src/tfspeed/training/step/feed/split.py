@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +17,7 @@ from tfspeed.compiler.backend.emit import given_tensor, replay
 from tfspeed.compiler.backend.lower import lower, too_large_to_serialize
 from tfspeed.compiler.compile import CompiledPipeline, compile
 from tfspeed.compiler.frontend.lift import Lifted, lift
-from tfspeed.compiler.ir import Stage
+from tfspeed.compiler.ir import Function, Stage
 from tfspeed.compiler.ir.stages import caches_in
 from tfspeed.experiment.budget import Budget
 from tfspeed.failures import Guard
@@ -88,10 +88,14 @@ class SplitPipeline:
         self._width = len(self._cut.rest.arguments) - len(self._cut.held)  # of an element, less its entries
         self._resident = ResidentParts(self._cut.cached, self._width, device, allocator)
         self.device, self.spec, self._dataset = device, dataset.element_spec, dataset
+        # No traced function may refer to this object, or the dataset's arrays would wait for the collector.
+        rest = self._cut.rest
         with tf.device(HOST):
             self._given = [v.captured if v.captured is not None else given_tensor(v) for v in self._cut.held]
-            finish = graph_function(lambda *parts: replay(self._cut.rest, parts))
-            self._finish = finish.get_concrete_function(*(value.spec for value in self._cut.rest.arguments))
+            # A function would fetch a whole array from the device in each call. tf.data has such copies.
+            self._on_host = list(map(tf.identity, self._given))
+            finish = graph_function(lambda *parts: replay(rest, parts))
+            self._finish = finish.get_concrete_function(*(value.spec for value in rest.arguments))
         self.has_failed = False  # on the device
         self._held: list[tf.Tensor] = []
         self._program: Callable[..., Any] | None = None
@@ -128,7 +132,7 @@ class SplitPipeline:
         """Return the element's batch, made on the host."""
         with tf.device(HOST):
             parts = (self._resident.on_host(element, place) for place in range(self._width))
-            return datasets.structured(self.spec, self._finish(*parts, *self._given))
+            return datasets.structured(self.spec, self._finish(*parts, *self._on_host))
 
     def compile_for(self, element: Element, size: int, waits: bool) -> None:
         """Begin to compile the rest for `size` such elements, unless that has begun."""
@@ -194,7 +198,9 @@ class SplitPipeline:
                 if device_memory.take(self, self.device, device_memory.bytes_of(self._given)):
                     self._held = [device_memory.copied_to(self.device, widened(each)) for each in self._given]
                     expected = tf.nest.flatten(self.finished(element))
-                    program = graph_function(functools.partial(self._many, element, expected), True)
+                    fixed = {place: element[place].numpy() for place in self._cut.fixed}
+                    many = functools.partial(_finish_many, self._cut.rest, fixed, expected, size)
+                    program = graph_function(many, True)
                     pairs = zip(expected, self._call(program, self._held, [element]), strict=True)
                     has_worked = all(same_bits(theirs, ours[0]) for theirs, ours in pairs)
         finally:
@@ -203,21 +209,26 @@ class SplitPipeline:
             else:
                 self.release()
 
-    def _many(
-        self, usual: Element, batch: Element, stacks: Element, held: Element, count: tf.Tensor
-    ) -> list[tf.Tensor]:
-        rest, size = cut.with_exact_quotients(self._cut.rest), self._size
-        held = [tf.cast(each, value.dtype) for each, value in zip(held, self._cut.held, strict=True)]
 
-        def body(done: tf.Tensor, made: list[tf.TensorArray]) -> Any:
-            varying = (stack[done] for stack in stacks)
-            # XLA must know what follows from the shapes.
-            parts = [
-                tf.constant(usual[n].numpy()) if n in self._cut.fixed else next(varying)
-                for n in range(self._width)
-            ]
-            results = replay(rest, [*parts, *held], optimized=False)
-            return done + 1, [array.write(done, part) for array, part in zip(made, results, strict=True)]
+def _finish_many(
+    rest: Function,
+    fixed: Mapping[int, Any],
+    batch: Element,
+    size: int,
+    stacks: Element,
+    held: Element,
+    count: tf.Tensor,
+) -> list[tf.Tensor]:
+    """Make `count` batches like this one, in stacks of `size`. `stacks` lacks the parts that are `fixed`."""
+    rest, width = cut.with_exact_quotients(rest), len(stacks) + len(fixed)
+    held = [tf.cast(each, value.dtype) for each, value in zip(held, rest.arguments[width:], strict=True)]
 
-        empty = [tf.TensorArray(part.dtype, size, element_shape=part.shape) for part in batch]
-        return [array.stack() for array in tf.while_loop(lambda done, _: done < count, body, (0, empty))[1]]
+    def body(done: tf.Tensor, made: list[tf.TensorArray]) -> Any:
+        varying = (stack[done] for stack in stacks)
+        # XLA must know what follows from the shapes.
+        parts = [tf.constant(fixed[n]) if n in fixed else next(varying) for n in range(width)]
+        results = replay(rest, [*parts, *held], optimized=False)
+        return done + 1, [array.write(done, part) for array, part in zip(made, results, strict=True)]
+
+    empty = [tf.TensorArray(part.dtype, size, element_shape=part.shape) for part in batch]
+    return [array.stack() for array in tf.while_loop(lambda done, _: done < count, body, (0, empty))[1]]
