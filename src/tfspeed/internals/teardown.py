@@ -52,6 +52,7 @@ _KNOWN_NATIVE = tuple(
         "optree",
         "pandas",
         "psutil",
+        "pydantic_core",  # which typer loads
         "requests.packages",
         "scipy",
         "sklearn",
