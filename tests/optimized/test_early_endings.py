@@ -9,6 +9,9 @@ import pytest
 import tensorflow as tf
 from support.pipelines import Dataset, apply, compiled, slices
 
+from tfspeed.cluster.job import Task
+from tfspeed.cluster.transport.team import Team
+from tfspeed.cluster.worker.shared_plan import with_shared_plan
 from tfspeed.compiler.analysis.access_pattern import AccessPattern
 from tfspeed.compiler.frontend.lift import lift
 from tfspeed.internals.data.handles import Reader
@@ -203,6 +206,11 @@ def test_a_strategy_gets_no_form_that_it_could_share_out_otherwise(reader, is_ke
     fast = apply("chunk-map", rows, AccessPattern(), verify=False, takeover=True)
     assert "rebatch" in fast.shape
     assert unwatched.form_for(fast, Reader[reader]) is (fast if is_kept else rows)
+
+
+def test_workers_agree_on_the_form_that_their_strategy_will_get():
+    rows = texts(bad=None).map(number).batch(2)
+    assert with_shared_plan(optimized(rows), Team(Task(0, 1), [])) is rows
 
 
 def with_two_shuffles():
