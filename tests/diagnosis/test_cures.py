@@ -97,6 +97,12 @@ CASES = [
     ),
     Case(
         "misaligned-zip",
+        "x = X[np.random.permutation(len(X))]\ny = Y[np.random.permutation(len(Y))]\n"
+        "fit(slices(x, y).batch(16)); fault = not are_pairs(x, y)",
+        {"X[np.random.permutation(len(X))]\ny = Y[np.random.permutation(len(Y))]": "X; y = Y; {0}"},
+    ),
+    Case(
+        "misaligned-zip",
         "names = [f'pictures/class0/{number}.png' for number in range(0, 48, 4)]\n"
         "paths = sorted(names)\n"
         "data = Dataset.zip(slices(names), slices(paths))\nfit(data); fault = names != paths",
@@ -149,6 +155,13 @@ CASES = [
         "data = rows().map(lambda x, y: (x * 0 + random.uniform(low, high), y)).batch(16)\n"
         "fit(data); fault = np.ptp(first(data)[0]) == 0",
         {"random.uniform(low, high)": "{0}"},
+    ),
+    Case(
+        "frozen-draw",
+        "low, high = 0.0, 1.0\nshift = random.uniform(low, high)\n"
+        "data = rows().map(lambda x, y: (x * 0 + shift, y)).batch(16)\n"
+        "fit(data); fault = np.ptp(first(data)[0]) == 0",
+        {"+ shift": "+ {0}"},
     ),
     Case(
         "frozen-draw",

@@ -78,6 +78,8 @@ def dropping(method, *arguments):
     dataset = rows()
     if method == "map":
         dataset.map(*arguments)
+    elif method == "take":
+        dataset.take(*arguments)
     else:
         dataset.prefetch(1).filter(*arguments)
     return dataset
@@ -205,6 +207,7 @@ PIPELINES = {
         lambda: on_image(flip, Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(200, seed=1))),
         lambda: Dataset.zip(slices(X).shuffle(COUNT).repeat(), slices(Y).shuffle(COUNT).repeat()),
         lambda: Dataset.zip(slices(X).ignore_errors(), slices(Y)),
+        lambda: Dataset.zip(slices(BOXES).shuffle(COUNT), slices(X, Y)).map(lambda a, b: ((a, b[0]), b[1])),
         lambda: Dataset.zip(slices(X), slices(Y).filter(lambda y: y > 0)),
     ],
     "unpaired-augmentation": [
@@ -220,6 +223,7 @@ PIPELINES = {
         lambda: twice(Flip(seed=1), Flip(seed=2)),
         lambda: twice(lambda x: tf.image.rot90(x, tf.random.uniform([], 0, 4, tf.int32)), keep),
         lambda: rows(MASKS).batch(4).map(lambda x, y: (flip(x), flip(y))).unbatch(),
+        lambda: twice(Flip("horizontal", seed=1), Flip("vertical", seed=1)),
         one_layer_twice,
         loaded_by_python,
     ],
@@ -238,18 +242,23 @@ PIPELINES = {
     ],
     "repeated-draws": [
         lambda: on_image(lambda x: flip(x, seed=3), slices(X, Y).cache()),
+        lambda: on_image(lambda x: flip(x, seed=3), slices(X, Y), num_parallel_calls=2),
         lambda: with_seeds(Dataset.random(1), tf.image.stateless_random_flip_up_down),
     ],
     "unused-result": [
         lambda: dropping("map", lambda x, y: (flip(x), y)),
         lambda: dropping("filter", lambda x, y: y > 0),
+        lambda: dropping("take", 300),
         lambda: on_image(overwritten),
         lambda: left_out_by_a_flag(rows()),
         lambda: rows().map(flipped_in_vain),
         dropping_a_chain,
         dropping_a_helpers_result,
     ],
-    "unmixed-batches": [lambda: on_image(flip, slices(X, np.eye(5)[SORTED]))],
+    "unmixed-batches": [
+        lambda: on_image(flip, slices(X, np.eye(5)[SORTED])),
+        lambda: rows(Y * 0).concatenate(rows(Y * 0 + 1)),
+    ],
     None: [
         lambda: from_one_order(Dataset.range(COUNT)).shuffle(COUNT),
         lambda: from_one_order(Dataset.range(COUNT).shuffle(COUNT, reshuffle_each_iteration=False)),
@@ -275,6 +284,7 @@ PIPELINES = {
             Dataset.random(1, rerandomize_each_iteration=True), tf.image.stateless_random_flip_up_down
         ),
         with_a_look_first,
+        lambda: dropping("take", 3),
         read_only_later,
         lambda: by_two_seeds(0),
         lambda: flipped_in_a_branch(-2),
@@ -287,6 +297,7 @@ PIPELINES = {
         lambda: twice(lambda x: tf.roll(x, tf.random.uniform([], 0, 3, tf.int32), -1), keep),
         lambda: twice(bigger("area"), lambda y: tf.round(bigger("area")(y)), MASKS // 2),
         lambda: slices(X, Y),
+        lambda: rows(SORTED // 3).concatenate(rows(SORTED // 3)),
         lambda: slices(X, np.linspace(0, 1, COUNT)),
     ],
 }
@@ -342,6 +353,18 @@ def scaled(dataset):
     return on_image(lambda x: x / 255, dataset)
 
 
+def labelled(folder, order):
+    paths = sorted(map(str, folder.glob("*/*.png")))
+    return {"x": slices(paths, order * 4 // COUNT).shuffle(COUNT).batch(16)}
+
+
+def split_by_number(dataset):
+    training = dataset.enumerate().filter(lambda number, _: number % 5 > 0)
+    validation = dataset.enumerate().filter(lambda number, _: number % 5 == 0)
+    x, held_out = (each.map(lambda _, row: row).batch(16) for each in (training, validation))
+    return {"x": x, "validation_data": held_out}
+
+
 FITS = {
     "overlapping-validation": [
         lambda f: {"x": flow(f), "validation_data": flow(f, subset="validation")},
@@ -376,11 +399,14 @@ FITS = {
         lambda f: {"x": flipping().flow(X, CORNERS)},
         lambda f: {"x": X, "y": CORNERS, "using": model(Flip(), keras.layers.Flatten(), loss="mse")},
     ],
-    "misaligned-zip": [lambda f: {"x": two_flows(None)}],
+    "misaligned-zip": [lambda f: {"x": two_flows(None)}, lambda f: labelled(f, Y.argsort())],
+    "leaking-split": [lambda f: split_by_number(rows())],
     "frozen-draw": [lambda f: {"x": X, "y": Y, "using": model(Jitter())}],
     None: [
         lambda f: {"x": two_flows(1)},
         lambda f: split_twice(1),
+        lambda f: split_by_number(shuffled_once(1)),
+        lambda f: labelled(f, np.arange(COUNT)),
         lambda f: {
             "x": subset(f, "training", validation_split=0.5),
             "validation_data": subset(f, "validation", validation_split=0.5, batch_size=4).skip(1),
@@ -400,6 +426,7 @@ FITS = {
             "using": model(loss="mse"),
         },
         lambda f: {"x": X, "y": SORTED},
+        lambda f: {"x": X, "y": SORTED, "shuffle": False, "batch_size": COUNT},
         lambda f: {"x": scaled(rows()).batch(16), "validation_data": slices(X / 255, Y).batch(16)},
         lambda f: {"x": X, "y": Y, "using": model(Flip(), keras.layers.GlobalMaxPooling2D())},
     ],
@@ -409,6 +436,18 @@ FITS = {
 @pytest.mark.parametrize(("code", "make"), [(code, make) for code, makers in FITS.items() for make in makers])
 def test_a_fit_gets_its_own_finding(code, make, folder):
     assert {each.code for each in watched(lambda: fit(**make(folder)))} == {code} - {None}
+
+
+def test_a_folder_is_to_be_packed_only_if_that_gives_the_same_examples(folder):
+    def cure(**options):
+        dataset = keras.utils.image_dataset_from_directory(
+            folder, image_size=(3, 4), verbose=False, **options
+        )
+        return Examiner().training(None, {"x": dataset}, None)[0].cure
+
+    assert "tfspeed pack" in cure()
+    assert "tfspeed pack" not in cure(labels=Y.tolist())
+    assert "tfspeed pack" not in cure(validation_split=0.5, subset="training", seed=1)
 
 
 def test_a_finding_cites_the_line_that_gives_the_argument_to_a_helper():

@@ -32,11 +32,11 @@ def test_validation_steps_that_count_examples(make):
     assert slow(validation_data=make(), validation_steps=13) == []
 
 
-def test_a_slow_finding_gets_the_time_of_its_part():
+def test_a_slow_finding_gets_no_time_but_its_own():
     spent = JobTime(input=30, step=10)
     [found] = Examiner().training(None, {"x": X.astype("float64")}, None)
-    assert costs.with_time(found, spent, True).cost.endswith("; waiting for input took 30 s, 75% of the job")
-    assert costs.with_time(steps.eager_step(None, ""), spent, True).cost.endswith("10 s, 25% of the job")
+    assert costs.with_time(found, spent) == found
+    assert costs.with_time(steps.eager_step(None, ""), spent).cost.endswith("10 s, 25% of the job")
 
 
 class InTurn(keras.utils.PyDataset):

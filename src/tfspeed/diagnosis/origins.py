@@ -36,6 +36,15 @@ def library_call(dataset: object) -> str:
     return next((name for name in names if name not in ("wrapper", "new_func", "error_handler")), "")
 
 
+def line_asking_for(word: str, dataset: object) -> Place | None:
+    """Return the innermost line, of those that made the dataset, that has this word in quotes."""
+    for frame in reversed(stack_of(dataset)):
+        line = linecache.getline(frame.filename, frame.lineno) if is_users(frame.filename) else ""
+        if f'"{word}"' in line.replace("'", '"'):
+            return Place(frame.filename, frame.lineno)
+    return None
+
+
 def line_passing(keyword: str, otherwise: Place | None) -> Place | None:
     """Return the call under way that spells out this argument, which a helper may only have handed on."""
     for frame in outwards(sys._getframe()):

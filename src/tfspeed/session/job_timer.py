@@ -196,12 +196,10 @@ class JobTimer(Participant):
         summary = TimeSummary(spent, seconds.by_name("callbacks"), search, as_written.total, wait, limits[0])
         if any(record.planned and record.after != record.before for record in report.pipelines):
             summary = replace(summary, times_input=False)
-        findings = self._with_costs(report.findings, spent, wait != "unknown")
+        findings = self._with_costs(report.findings, spent)
         return replace(report, parts=(summary, spent, *report.parts), bottleneck=limits[1], findings=findings)
 
-    def _with_costs(
-        self, findings: Sequence[Finding], spent: JobTime, sees_the_wait: bool
-    ) -> tuple[Finding, ...]:
+    def _with_costs(self, findings: Sequence[Finding], spent: JobTime) -> tuple[Finding, ...]:
         if not (self.recompiles or any(each.kind == "slow" for each in findings)):
             return tuple(findings)
         from tfspeed.diagnosis.findings import costs
@@ -209,7 +207,7 @@ class JobTimer(Participant):
         # A function that is traced again is compiled again too.
         is_explained = any(each.code == "retracing" for each in findings)
         calls = () if is_explained else self._functions.first_calls
-        timed = (costs.with_time(each, spent, sees_the_wait) for each in findings)
+        timed = (costs.with_time(each, spent) for each in findings)
         return (*timed, *costs.recompiling(calls, _USUAL_COMPILINGS, spent.total))
 
     def _batches(self, original: Original, reader: Any) -> Iterator[Any]:

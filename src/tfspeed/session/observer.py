@@ -282,7 +282,7 @@ class Observer(Participant):
 
 
 def _has_an_order(data: Any) -> bool:
-    return is_dataset(data) or hasattr(data, "image_data_generator")
+    return is_dataset(data) or hasattr(type(data), "on_epoch_end")
 
 
 def place_of(frame: FrameType) -> Place:

@@ -118,12 +118,9 @@ class LabelWatch:
 
 def of_loader(model: Any, arguments: Mapping[str, Any], place: Place | None) -> LabelWatch | None:
     """Return a watch on the generator or PyDataset of a `fit`, if it has one."""
-    data = FitInput(arguments)
-    if (
-        data.kind not in ("generator", "py-dataset")
-        or is_flow(data.x)
-        or frameworks.name_of(model) == "keras-2"
-    ):
+    data, on_keras_2 = FitInput(arguments), frameworks.name_of(model) == "keras-2"
+    is_sequence = on_keras_2 and isinstance(data.x, frameworks.of(model).keras.utils.Sequence)
+    if not (is_sequence or data.kind in ("generator", "py-dataset")) or is_flow(data.x):
         return None
     code = getattr(data.x, "gi_code", None) or getattr(
         type(data.x).__dict__.get("__getitem__"), "__code__", None
@@ -131,13 +128,13 @@ def of_loader(model: Any, arguments: Mapping[str, Any], place: Place | None) -> 
     place = Place(code.co_filename, code.co_firstlineno) if code else place
     first_epoch = arguments.get("steps_per_epoch")
     with contextlib.suppress(NotImplementedError):
-        first_epoch = getattr(data.x, "num_batches", None) or first_epoch
+        first_epoch = (len(data.x) if is_sequence else getattr(data.x, "num_batches", None)) or first_epoch
 
     def listen(listener: Listener) -> Undo:
         def take_targets(batch: Any) -> None:
             listener(batch[1] if type(batch) in (tuple, list) and len(batch) > 1 else None)
 
-        return py_datasets.listen_to_batches(data.x, take_targets)
+        return py_datasets.listen_to_batches(data.x, take_targets, on_keras_2)
 
     return LabelWatch(
         listen,

@@ -32,8 +32,6 @@ from tfspeed.report.parts.job_time import JobTime
 _LEAST_SECONDS, _LEAST_SHARE = 1.0, 0.15
 _LEAST_ROUNDS = 2
 _LARGE_TABLE, _LEAST_SHARE_OF_WEIGHTS, _MOST_SHARE_OF_ROWS = 2_000_000, 0.8, 0.05
-_OF_INPUT = frozenset({"float64-data", "small-files", "oversized-images", "unused-result"})
-_OF_STEPS = frozenset({"eager-step", "off-multiple", "idle-gpu"})
 _CHUNK = 256
 _CALLBACK_CURES = {
     "ModelCheckpoint": 'Save less often, with `save_freq="epoch"` or a larger number.',
@@ -149,7 +147,7 @@ def dense_embedding_update(call: ModelCall, spent: Seconds) -> Iterator[Finding]
             call.place,
             f"{type(optimizer).__name__} rewrites all {table.input_dim:,} rows of {table.name} in each step, "
             f"and a batch uses at most {rows:,}",
-            f"The tables are {size / weights:.0%} of the weights, and the steps took "
+            f"The tables are {size / weights:.0%} of the weights, and the whole steps took "
             f"{_took(spent[STEP], spent)}",
             "Use larger batches, a smaller vocabulary, or `optimizer=keras.optimizers.SGD()`, which without "
             "momentum touches only the rows in use.",
@@ -186,15 +184,9 @@ def recompiling(calls: Iterable[FirstCallOfAShape], usual: int, whole: float) ->
             )
 
 
-def with_time(found: Finding, spent: JobTime, sees_the_wait: bool) -> Finding:
-    """Add to a slow finding that was made before the training what its part of the job has then taken."""
-    if found.kind != "slow" or found.code not in _OF_INPUT | _OF_STEPS or not spent.total:
+def with_time(found: Finding, spent: JobTime) -> Finding:
+    """Add to `eager-step` what those steps have then taken. No other early finding has a clock of its own."""
+    if found.code != "eager-step" or not spent.step:
         return found
-    if found.code in _OF_STEPS:
-        what, seconds = "the steps", spent.step
-    elif sees_the_wait:
-        what, seconds = "waiting for input", spent.input
-    else:
-        what, seconds = "the steps and their input", spent.step + spent.input
-    took = f"{what} took {units.duration(seconds)}, {seconds / spent.total:.0%} of the job"
+    took = f"these steps took {units.duration(spent.step)}, {spent.step / spent.total:.0%} of the job"
     return replace(found, cost=f"{found.cost}; {took}")

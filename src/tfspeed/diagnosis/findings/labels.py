@@ -120,16 +120,36 @@ class _PairReader:
             return self.for_pairs(batch.source, needed, span) if isinstance(batch, Batch) else None
         if stage.kind is Kind.ZIP:
             return self._zip(stage, needed, span)
+        if stage.kind is Kind.CONCATENATE and any(isinstance(each, Shuffle) for each in of_examples(stage)):
+            return self._in_runs(stage, needed, span)
         # Batches are not what a shuffle holds, nor are the buckets or windows that are made after it.
         if any("batch_size" in each.arguments or barriers.cannot_probe(each) for each in walk(stage)):
             return None
         pairs = (
             [] if any(isinstance(each, Shuffle) for each in of_examples(stage)) else self._pairs(stage, span)
         )
-        zero, specs = tf.constant(0), datasets.flat_specs(stage.spec)
-        kept = [[part if n in needed else zero for n, part in enumerate(pair)] for pair in pairs]
-        spec = tuple(each if n in needed else tf.TensorSpec([], tf.int32) for n, each in enumerate(specs))
-        return in_memory_source(kept, spec, 1 + _LARGEST_BATCH // len(kept)) if kept else None
+        return _source_of(pairs, stage, needed)
+
+    def _in_runs(self, stage: Stage, needed: Set[int], span: Span) -> Stage | None:
+        """Return pairs of joined datasets that have one label each, which their own shuffles cannot mix."""
+        parts, rows = list(_joined(stage)), []
+        for part in parts:
+            plain = (
+                None if batch_size(part) or part.length < 0 else self.for_pairs(part, needed, (0, math.inf))
+            )
+            if plain is None or any(map(barriers.cannot_probe, walk(plain))):
+                return None
+            seen = self.prober.sample(plain, 2 * PAIRS, policy.deadline(_MOST_SECONDS))
+            if len(seen) < PAIRS or not all(np.array_equal(e[n], seen[0][n]) for e in seen for n in needed):
+                return None
+            rows.append(seen[0])
+        ends = np.cumsum([part.length for part in parts])
+        found = np.searchsorted(ends, self._positions(span, ends[-1]), "right")
+        return _source_of([rows[at] for at in found], stage, needed)
+
+    def _positions(self, span: Span, length: int) -> list[int]:
+        start, end = (int(min(edge, length)) for edge in span)
+        return [start + position for position in positions_of_pairs(end - start, self.distance)]
 
     def _map(self, stage: Map, needed: Set[int], span: Span) -> Stage | None:
         function, zero = stage.function, Value.of(0, tf.int32)
@@ -159,12 +179,8 @@ class _PairReader:
         return replace(stage, inputs=tuple(inputs), spec=tuple(part.spec for part in inputs))
 
     def _pairs(self, source: Stage, span: Span) -> list[Element]:
-        def positions(length: int) -> list[int]:
-            start, end = (int(min(edge, length)) for edge in span)
-            return [start + position for position in positions_of_pairs(end - start, self.distance)]
-
         if source.kind is Kind.SLICES:
-            rows = positions(source.length)
+            rows = self._positions(span, source.length)
             columns = [
                 tf.unstack(tf.gather(each, rows)) for each in datasets.source_tensors(source.owner) if rows
             ]
@@ -175,7 +191,21 @@ class _PairReader:
         size = _CHUNK if all(spec.shape.is_fully_defined() for spec in specs) else 1
         chunks = first_chunks(self.prober, source, size)
         length = sum(len(chunk[0]) for chunk in chunks)
-        return [[part[row % size] for part in chunks[row // size]] for row in positions(length)]
+        return [[part[row % size] for part in chunks[row // size]] for row in self._positions(span, length)]
+
+
+def _joined(stage: Stage) -> Iterator[Stage]:
+    if stage.kind is not Kind.CONCATENATE:
+        yield stage
+    for source in stage.inputs if stage.kind is Kind.CONCATENATE else ():
+        yield from _joined(source)
+
+
+def _source_of(pairs: Sequence[Element], like: Stage, needed: Set[int]) -> Stage | None:
+    zero, specs = tf.constant(0), datasets.flat_specs(like.spec)
+    kept = [[part if n in needed else zero for n, part in enumerate(pair)] for pair in pairs]
+    spec = tuple(each if n in needed else tf.TensorSpec([], tf.int32) for n, each in enumerate(specs))
+    return in_memory_source(kept, spec, 1 + _LARGEST_BATCH // len(kept)) if kept else None
 
 
 def first_chunks(prober: Prober, source: Stage, rows: int) -> Sequence[Element]:

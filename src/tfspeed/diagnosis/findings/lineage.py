@@ -4,13 +4,20 @@ import collections
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfspeed.compiler.ir import Function, Kind, Map, Op, Stage, Trait, Value, families
+from tfspeed.compiler.analysis.generators import generator_of
+from tfspeed.compiler.ir import Function, Kind, Map, Op, Stage, Trait, Value, families, place_of_op
 from tfspeed.compiler.ir.effects import DRAWS_IN_ORDER, Effect, effect_of
+from tfspeed.compiler.ir.ops import memoized
+from tfspeed.diagnosis import live_objects
+from tfspeed.diagnosis.findings import python_moves, script
 from tfspeed.internals.data import datasets
-from tfspeed.internals.graph import resources
+from tfspeed.internals.frameworks import seed_generators
+from tfspeed.internals.graph import python_calls, resources
+from tfspeed.place import Place
 
 _PROJECTIONS = families.names("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
 _SLICES, _PADS = families.names("Slice StridedSlice"), families.names("Pad PadV2 MirrorPad")
@@ -20,6 +27,17 @@ _BLENDING = families.names("ResizeBilinear ResizeBicubic ResizeArea ScaleAndTran
 # After these, numbers that stood for classes still do.
 _KEEP_CLASSES = families.COPIES | _MOVING | families.names("Cast Round Floor Add AddV2 Sub Minimum Maximum")
 _CHOOSING = families.names("Select SelectV2")
+MOVING_LAYERS = ("RandomFlip", "RandomRotation", "RandomZoom", "RandomTranslation", "RandomShear")
+_HOW_FAR = [
+    "mode",
+    "factor",
+    "x_upper",
+    "y_upper",
+    "height_lower",
+    "height_upper",
+    "width_lower",
+    "width_upper",
+]
 _LARGEST_SEED = 8  # in numbers, and so of any constant that tells one seed from another
 
 
@@ -29,12 +47,19 @@ class Displacement:
 
     op: Op
     draws: frozenset[Hashable]
+    written_at: Place | None = None  # if it is made inside the op's Python code
+
+    @property
+    def place(self) -> Place | None:
+        return self.written_at or place_of_op(self.op)
 
     @property
     def axes(self) -> tuple[int, ...] | None:
         """The rank of a flipped picture, and then the axes of the flip, if those are known."""
+        if self.op.type != "ReverseV2":
+            return None
         rank, axes = self.op.inputs[0].shape.rank, self.op.inputs[-1].constant
-        is_known = self.op.type == "ReverseV2" and rank and axes is not None
+        is_known = rank and axes is not None
         return (rank, *sorted(int(axis) % rank for axis in np.ravel(axes))) if is_known else None  # type: ignore[arg-type]
 
 
@@ -59,7 +84,7 @@ def lineages(stage: Stage) -> list[Lineage]:
     """Return the lineage of each tensor of the stage's elements."""
     count = len(datasets.flat_specs(stage.spec))
     if isinstance(stage, Map):
-        return _Follower().results(stage.function, lineages(stage.source))
+        return _Follower(_settings_of_twins(stage.function)).results(stage.function, lineages(stage.source))
     if stage.kind is Kind.ZIP:
         return [
             replace(part, branches=part.branches | {(stage, number)})
@@ -71,7 +96,39 @@ def lineages(stage: Stage) -> list[Lineage]:
         sources = [lineages(source) for source in stage.inputs[stage.kind is Kind.DIRECTED_INTERLEAVE :]]
         if all(len(parts) == count for parts in sources):
             return [_mixed(options, stage) for options in zip(*sources, strict=True)]
-    return [Lineage(frozenset({(stage, number)})) for number in range(count)]
+    parts = [Lineage(frozenset({(stage, number)})) for number in range(count)]
+    generator = generator_of(stage)
+    for op in generator.functions["init_func"][0].ops if generator else ():
+        if op.type in families.PYTHON:
+            return _after_python(parts, op, python_calls.generator_of(op.attr("token")))
+    return parts
+
+
+def _after_python(parts: list[Lineage], op: Op, function: object) -> list[Lineage]:
+    """Add the draws and the moves that the source of a Python call or a generator shows."""
+    results = python_moves.results_of(script.written(function, place_of_op(op)))
+    if len(results) != len(parts):
+        return parts
+    moves = ({Displacement(op, move.draws, move.place) for move in made.moves} for made in results)
+    return [
+        replace(part, draws=part.draws | made.draws, displacements=part.displacements | moved)
+        for part, made, moved in zip(parts, results, moves, strict=True)
+    ]
+
+
+@memoized
+def _settings_of_twins(function: Function) -> dict[int, str]:
+    """Return how far each of Keras's layers moves a picture, by its seed's handle, if two share a seed."""
+    handles = [handle for handle in function.captures if resources.is_seed_variable(handle)]
+    if len({int(resources.read_variable(handle)[0]) for handle in handles}) == len(handles):
+        return {}
+    layers = live_objects.instances(*(getattr(keras.layers, name) for name in MOVING_LAYERS))
+    return {
+        id(getattr(held.state.value, "handle", None)): repr([vars(layer).get(name) for name in _HOW_FAR])
+        for layer in layers
+        for held in seed_generators.held_by(layer)
+        if isinstance(held, keras.random.SeedGenerator)
+    }
 
 
 def _mixed(options: Sequence[Lineage], stage: Stage) -> Lineage:
@@ -149,6 +206,7 @@ def _one_of(options: Sequence[Lineage], chooser: Lineage) -> Lineage:
 class _Follower:
     """Follows the values of one map."""
 
+    _settings: Mapping[int, str]
     _uses: collections.Counter[int] = field(default_factory=collections.Counter)  # of each seed variable
 
     def results(self, function: Function, arguments: Sequence[Lineage]) -> list[Lineage]:
@@ -180,7 +238,10 @@ class _Follower:
             whole, draws = replace(whole, seeded_by=whole.seeded_by | draws), frozenset({key})
         whole = replace(whole, draws=draws, is_known=whole.is_known and not _is_opaque(op))
         whole, formula = _with_geometry(whole, op, operands), _formula(op, operands, drawn)
-        return [replace(whole, formula=formula + at) for at in range(len(op.outputs))]
+        parts = [replace(whole, formula=formula + at) for at in range(len(op.outputs))]
+        if op.type in families.PYTHON:
+            return _after_python(parts, op, python_calls.function_of(op.attr("token")))
+        return parts
 
     def _draws(self, op: Op) -> set[Hashable]:
         if op.type in families.DRAWS:
@@ -193,7 +254,7 @@ class _Follower:
         # Twin layers draw alike. One layer that is called twice does not, since each call moves its seed on.
         self._uses[id(handle)] += 1
         seed = np.ravel(resources.read_variable(handle))[-1 if is_generator else 0]
-        return {op, ("variable", int(seed), self._uses[id(handle)])}
+        return {op, ("variable", int(seed), self._uses[id(handle)], self._settings.get(id(handle)))}
 
 
 def _is_passed_through(op: Op, position: int) -> bool:

@@ -7,10 +7,12 @@ from typing import Any, cast
 import numpy as np
 
 from tfspeed.compiler.analysis.facts import batch_size
-from tfspeed.compiler.ir import Kind, Shuffle, Stage, Trait
+from tfspeed.compiler.ir import Kind, Shuffle, Stage, Trait, walk
+from tfspeed.compiler.ir.stages import UNKNOWN_LENGTH
 from tfspeed.diagnosis import origins
 from tfspeed.diagnosis.findings import labels
 from tfspeed.diagnosis.findings.pairs.flows import is_flow
+from tfspeed.diagnosis.findings.pairs.zips import examples_in
 from tfspeed.diagnosis.findings.subject import (
     Examined,
     compares_numbers,
@@ -42,9 +44,9 @@ def likeness(pairs: Sequence[object], between: str) -> str | None:
     return f"batches hold few labels: {shares}"
 
 
-def distance_in_a_batch(size: int) -> int:
-    """Return how far apart the examples of a batch are compared, or 0 if it has too few to be mixed."""
-    return min(size // 2, _FARTHEST) if size > 2 else 0
+def distance_in_a_batch(size: int, examples: int = UNKNOWN_LENGTH) -> int:
+    """Return how far apart the examples of a batch are compared, or 0 if no shuffle would mix it better."""
+    return max(min(size // 2, _FARTHEST), size // 8) if size > 2 and not 0 <= examples <= size else 0
 
 
 def needs_its_order(model: Any) -> bool:
@@ -56,6 +58,9 @@ def needs_its_order(model: Any) -> bool:
 def unmixed_dataset(pipeline: Examined) -> Iterator[Finding]:
     stages = list(labels.of_examples(pipeline.root))
     shuffles = [stage for stage in stages if stage.has(Trait.SHUFFLES) or is_reshuffle(stage)]
+    # A shuffle of one of several joined datasets does not mix it with the others.
+    inner = {each for stage in stages if stage.kind is Kind.CONCATENATE for each in walk(stage)}
+    shuffles = [stage for stage in shuffles if stage not in inner or not isinstance(stage, Shuffle)]
     if not pipeline.trains or needs_its_order(pipeline.model):
         return
     if not all(isinstance(stage, Shuffle) for stage in shuffles):
@@ -66,7 +71,9 @@ def unmixed_dataset(pipeline: Examined) -> Iterator[Finding]:
             is_small = held > 0 and not 0 <= shuffle.length < 4 * held
             if is_small and (cost := likeness(labels.labels_of_pairs(pipeline.root, held), A_BUFFER_APART)):
                 yield shuffled_too_little(pipeline, shuffle)(cost)
-        case [] if distance := distance_in_a_batch(batch_size(pipeline.root) or 0):
+        case [] if distance := distance_in_a_batch(
+            batch_size(pipeline.root) or 0, examples_in(pipeline.root)
+        ):
             batch = next((stage for stage in stages if "batch_size" in stage.arguments), None)
             if batch is None or any(stage.kind is Kind.UNBATCH for stage in stages):
                 return
@@ -90,9 +97,7 @@ def never_shuffled(pipeline: Examined, batch: Stage, of_batches: Sequence[Stage]
         pipeline.place_of(of_batches[0] if of_batches else batch),
         origins.library_call(batch.owner),
     )
-    how = (
-        "only whole batches are shuffled" if of_batches else "is never shuffled, whatever fit's shuffle says"
-    )
+    how = "only whole batches are shuffled" if of_batches else "nothing mixes it, whatever fit's shuffle says"
     cause = f"the data is sorted by label, and {how}"
     cure = f"Call `{whole_shuffle(batch.inputs[0])}` before batch(), while the examples are small."
     cure = f"Pass `shuffle=True` to {maker}()." if "_dataset_from_" in maker or "make_" in maker else cure
@@ -118,7 +123,9 @@ def unmixed_arrays(
     if is_shuffled or size <= 2 or needs_its_order(model):
         return
     y = labels.first_target(y)
-    rows = labels.positions_of_pairs(len(y), distance_in_a_batch(size))
+    rows = (
+        labels.positions_of_pairs(len(y), distance) if (distance := distance_in_a_batch(size, len(y))) else []
+    )
     if rows and (cost := likeness(labels.classes_of(y[rows]), IN_A_BATCH)):
         cause = "the data is sorted by label, and its examples are not shuffled"
         yield finding("unmixed-batches", "wrong", origins.line_passing("shuffle", place), cause, cost, cure)

@@ -13,8 +13,19 @@ from tfspeed.adapters.inputs import FitInput, kind_of
 from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.frontend.lift import outline
 from tfspeed.compiler.ir import Kind, Stage, walk
-from tfspeed.diagnosis.findings import batches, costs, mixing, overlap, sources, splits, steps, validation
+from tfspeed.diagnosis.findings import (
+    batches,
+    costs,
+    mixing,
+    overlap,
+    script,
+    sources,
+    splits,
+    steps,
+    validation,
+)
 from tfspeed.diagnosis.findings.draws import (
+    early_draws,
     frozen_draws,
     python_draws,
     python_seeds,
@@ -38,9 +49,12 @@ _OF_THE_GRAPH = (
     randomness.shared_draw,
     randomness.racing_seeds,
     frozen_draws.frozen_draw,
+    frozen_draws.repeated_draws,
+    early_draws.early_draw,
     python_seeds.reseeding_map,
     zips.shuffled_in_a_batch,
     zips.unmatched_files,
+    python_seeds.slices_shuffled_apart,
     interpolation.stored_fractions,
     unused_results.unused_stage,
     sources.float64_elements,
@@ -49,7 +63,6 @@ _OF_THE_GRAPH = (
 # These read a few examples, from a source that may never answer.
 _OF_THE_DATA = (
     mixing.unmixed_dataset,
-    frozen_draws.repeated_draws,
     augmentation.unpaired_augmentation,
     interpolation.interpolated_labels,
     sources.oversized_images,
@@ -90,7 +103,7 @@ class Examiner:
         """Examine a call of `predict` or `evaluate`."""
         x, predicts = call.arguments.get("x"), call.method == "predict"
         if not isinstance(x, tf.data.Dataset):
-            return self._apply(predictions.shuffled_flow, x, call.place, call.caller) if predicts else []
+            return self._apply(predictions.shuffled_loader, x, call.place, call.caller) if predicts else []
         pipeline = Examined(_lifted(x), call.place, trains=False, model=call.model)
         return self._of(pipeline) + (
             self._apply(self._orders.predicted, pipeline, call.caller) if predicts else []
@@ -103,12 +116,16 @@ class Examiner:
         x, held_out, found = arguments.get("x"), arguments.get("validation_data"), []
         batch, inputs, is_reread = getattr(x, "batch_size", None), None, epochs_of(arguments) > 1
         self._orders.forget()
-        validated = None
+        validated, given_at = None, script.line_giving_data(place)
         if isinstance(held_out, tf.data.Dataset):
             validated = Examined(_lifted(held_out), place, trains=False, model=model)
         if isinstance(x, tf.data.Dataset):
             is_reread, self._last_fitted = is_reread or (again and x is self._last_fitted()), weakref.ref(x)
-            pipeline = Examined(_lifted(x), place, True, again or is_reread, is_reread, model)
+            root, recurs = _lifted(x), again or is_reread
+            # Epochs of a few steps each go on where the last one stopped.
+            steps_in_all = (arguments.get("steps_per_epoch") or 0) * epochs_of(arguments)
+            is_reread &= again or not 0 < steps_in_all <= root.length
+            pipeline = Examined(root, place, True, recurs, is_reread, model)
             found, batch = self._of(pipeline), batch_size(pipeline.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
             if validated is not None:
@@ -123,21 +140,24 @@ class Examiner:
             batch, inputs = FitInput(arguments).batch_size, x
             found = self._apply(sources.float64_data, x, place)
             found += self._apply(validation.of_arrays, model, arguments, place)
-            found += self._apply(python_seeds.shuffled_apart, arguments) if losses_of(model) else []
+            found += (
+                self._apply(python_seeds.shuffled_apart, x, arguments.get("y")) if losses_of(model) else []
+            )
             found += self._apply(overlap.of_arrays, arguments, validated, place)
-            found += self._apply(interpolation.fractional_masks, model, arguments.get("y"), place)
+            found += self._apply(interpolation.fractional_masks, model, arguments.get("y"), given_at)
         elif flows.is_flow(x) and flows.is_flow(held_out):
             found = self._apply(validation.of_flows, model, x, held_out, place)
         if not isinstance(x, tf.data.Dataset) and isinstance(batch, int):
-            found += self._apply(mixing.unmixed_arrays, model, arguments, batch, place)
+            found += self._apply(mixing.unmixed_arrays, model, arguments, batch, given_at)
         if not isinstance(x, tf.data.Dataset):
             found += self._apply(python_seeds.reseeding_loader, x)
             self._apply(self._watch, batches.of_loader, model, arguments, place)
         if not isinstance(x, tf.data.Dataset) and losses_of(model):
-            found += self._apply(flows.unpaired_flows, x, place)
+            found += self._apply(flows.unpaired_flows, x, given_at)
+            found += self._apply(augmentation.unpaired_loader, model, x)
         found += self._of(validated) if validated else []
         if model is not None:
-            found += self._apply(augmentation.unpaired_layer, model, arguments.get("y"), place)
+            found += self._apply(augmentation.unpaired_layer, model, arguments.get("y"), given_at)
         return found if model is None else [*found, *self._of_model(model, batch, inputs, place)]
 
     def finished_fit(self, call: ModelCall, spent: Seconds) -> list[Finding]:

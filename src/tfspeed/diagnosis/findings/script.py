@@ -6,13 +6,21 @@ import functools
 import inspect
 import linecache
 import operator
+import random
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from tfspeed.internals import callers
+from tfspeed.internals.frames import is_autographs, outwards
+from tfspeed.internals.user_files import is_users
+from tfspeed.place import Place
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 _LEAVING = (ast.Return, ast.Raise, ast.Continue, ast.Break)
@@ -22,6 +30,8 @@ _TESTS: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
 }
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_OF_A_GENERATOR = re.compile(r"(^|\.)(random|rng)\.(?!seed|set_|get_|stateless|[A-Z]|default_rng)\w+$")
 UNKNOWN = object()
 Resolve = Callable[[Sequence[str]], Any]  # gives the value of a dotted name, or UNKNOWN
 
@@ -32,6 +42,7 @@ class Source:
 
     parents: Mapping[ast.AST, ast.AST]
     calls: Sequence[ast.Call]
+    functions: Sequence[ast.FunctionDef | ast.Lambda]
 
     def outwards(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -39,6 +50,17 @@ class Source:
 
     def calls_on(self, line: int) -> list[ast.Call]:
         return [call for call in self.calls if call.lineno <= line <= (call.end_lineno or 0)]
+
+
+@dataclass(frozen=True)
+class Written:
+    """One of the user's functions, as it stands in its file."""
+
+    tree: ast.FunctionDef | ast.Lambda
+    file: str
+    resolve: Resolve
+    is_method: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of its parameters
 
 
 def source_of(file: str) -> Source:
@@ -54,7 +76,91 @@ def _parsed(text: str) -> Source:
     except (SyntaxError, ValueError):
         nodes = []
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
-    return Source(parents, [node for node in nodes if isinstance(node, ast.Call)])
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    return Source(parents, [node for node in nodes if isinstance(node, ast.Call)], functions)
+
+
+def waiting_call(frame: FrameType) -> tuple[Source, ast.Call | None]:
+    """Return the frame's file, and the call in it whose result the frame waits for."""
+    span, source = inspect.getframeinfo(frame, 0).positions, source_of(frame.f_code.co_filename)
+    end = span and (span.end_lineno, span.end_col_offset)
+    return source, next(
+        (each for each in source.calls if (each.end_lineno, each.end_col_offset) == end), None
+    )
+
+
+def line_giving_data(place: Place | None) -> Place | None:
+    """Return the line of this call, or of its caller's where a helper only hands its first argument on."""
+    for frame in outwards(sys._getframe()) if place else ():
+        if place != Place(frame.f_code.co_filename, frame.f_lineno):
+            continue
+        source, call = waiting_call(frame)
+        if not (call and call.args and frame.f_back and is_users(frame.f_back.f_code.co_filename)):
+            break
+        scope = next(each for each in source.outwards(call) if isinstance(each, SCOPES))
+        first = call.args[0].value if isinstance(call.args[0], ast.Starred) else call.args[0]
+        given = {each.arg for each in ast.walk(getattr(scope, "args", call)) if isinstance(each, ast.arg)}
+        if getattr(first, "id", None) not in given - names_in(scope, ast.Store):
+            break
+        place = Place(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
+    return place
+
+
+def written(callee: Any, used_at: Place | None = None) -> Written | None:
+    """Return the source of a function, a layer, another callable object or a running generator.
+
+    AutoGraph copies a function that is defined inside a map. Its source is looked for from `used_at` up.
+    """
+    if inspect.isgenerator(callee):
+        frame, code = callee.gi_frame, callee.gi_code
+        return frame and _defined(code.co_filename, code.co_name, code.co_firstlineno, resolver(frame))
+    if type(callee) is functools.partial:
+        found = None if callee.args else written(callee.func, used_at)
+        return found and replace(found, defaults={**found.defaults, **callee.keywords})
+    if type(callee) not in (FunctionType, MethodType) and not issubclass(type(callee), type):
+        inner = (attribute(callee, name) for name in ("__wrapped__", "call", "__call__"))
+        callee = next((each for each in inner if type(each) in (FunctionType, MethodType)), None)
+    owner, function = (callee.__self__, callee.__func__) if type(callee) is MethodType else (None, callee)
+    if type(function) is not FunctionType:
+        return None
+    code, resolve = function.__code__, resolver(function, owner)
+    if is_autographs(code.co_filename) and used_at is not None:
+        return _defined(used_at.file, code.co_name, used_at.line, resolve)
+    if not is_users(code.co_filename) and (wrapped := vars(function).get("__wrapped__")) is not None:
+        return written(wrapped if owner is None else MethodType(wrapped, owner), used_at)
+    found = _defined(code.co_filename, code.co_name, code.co_firstlineno, resolve)
+    names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    defaults = dict(zip(reversed(names), reversed(values), strict=False))
+    return found and replace(found, is_method=owner is not None, defaults=defaults)
+
+
+def _defined(file: str, name: str, line: int, resolve: Resolve) -> Written | None:
+    """Return the last function of this name that begins by this line, unless two begin on one."""
+    starts: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
+    for tree in source_of(file).functions if is_users(file) else ():
+        first = min(each.lineno for each in (tree, *getattr(tree, "decorator_list", ())))
+        if getattr(tree, "name", "<lambda>") == name and first <= line:
+            starts.setdefault(first, []).append(tree)
+    found = starts.get(max(starts, default=0), ())
+    return Written(found[0], file, resolve) if len(found) == 1 else None
+
+
+def last_name(node: ast.AST) -> str:
+    """Return the last word of a dotted name, or of the one that is called."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return getattr(node, "id", getattr(node, "attr", ""))
+
+
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), _GENERATORS)  # which, unlike isinstance, wakes no lazy module
+
+
+def is_a_draw(call: ast.Call, resolve: Resolve) -> bool:
+    """Return whether the call draws from a generator of Python, NumPy, TensorFlow or Keras."""
+    names = (text := ast.unparse(call.func)).split(".")
+    holder = resolve(names[:-1]) if names[1:] else None
+    is_bound = type(called := resolve(names)) in (MethodType, type(len)) and is_generator(called.__self__)
+    return is_bound or is_generator(holder) or bool(_OF_A_GENERATOR.search(text))
 
 
 def names_in(node: ast.AST, use: type) -> set[str]:
@@ -64,6 +170,8 @@ def names_in(node: ast.AST, use: type) -> set[str]:
 
 def attribute(holder: object, name: str) -> Any:
     """Return an attribute without running a property. A class's method comes before an instance's wrapper."""
+    is_private = name.startswith("__") and not name.endswith("__")
+    name = f"_{type(holder).__name__.lstrip('_')}{name}" if is_private else name
     method = inspect.getattr_static(type(holder), name, None)
     is_method = type(method) is FunctionType and holder is not None
     return MethodType(method, holder) if is_method else inspect.getattr_static(holder, name, UNKNOWN)
@@ -105,10 +213,13 @@ def calls_in(code: CodeType, resolve: Resolve) -> Iterator[tuple[Any, ast.Call]]
 def is_switched_off(file: str, start: tuple[int, int], resolve: Resolve) -> bool:
     """Return whether the call at this line and column lies in a branch that its function does not take."""
     source = source_of(file)
-    node: ast.AST | None = next(
-        (each for each in source.calls if (each.lineno, each.col_offset) == start), None
-    )
-    while node is not None and not isinstance(node, SCOPES):
+    call = next((each for each in source.calls if (each.lineno, each.col_offset) == start), None)
+    return call is not None and is_left_out(call, source, resolve)
+
+
+def is_left_out(node: ast.AST, source: Source, resolve: Resolve) -> bool:
+    """Return whether the node lies in a branch that its function does not take."""
+    while not isinstance(node, SCOPES):
         parent = source.parents[node]
         if isinstance(parent, ast.If | ast.IfExp):
             passed = branches(parent, resolve)[1]

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from tfspeed.compiler.analysis.barriers import is_cache
-from tfspeed.compiler.ir import Kind, Stage, walk
+from tfspeed.compiler.ir import Filter, Kind, Stage, walk
 from tfspeed.diagnosis import live_objects
-from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made
+from tfspeed.diagnosis.findings.subject import Examined, dependents, finding, is_reshuffle, line_that_made
 from tfspeed.internals.data import datasets
 from tfspeed.report.entries import Finding
 
-_SPLITTING = {kind.op: kind.name.lower() for kind in (Kind.TAKE, Kind.SKIP, Kind.SHARD)}
+_SPLITTING = {kind.op: kind.name.lower() for kind in (Kind.TAKE, Kind.SKIP, Kind.SHARD, Kind.FILTER)}
 _MOST_PEEKED = 2
 
 
 @dataclass(frozen=True, eq=False)
 class SplitSide:
-    """A `take`, `skip` or `shard` that may be one side of a split of a dataset."""
+    """A `take`, `skip`, `shard` or `filter` by number that may be one side of a split of a dataset."""
 
     name: str
     numbers: tuple[int, ...]
@@ -38,6 +38,8 @@ class SplitSide:
             return False
         if self.name == other.name == "shard":
             return self.numbers[0] == other.numbers[0] and self.numbers != other.numbers
+        if self.name == other.name == "filter":
+            return both_are_read and self.numbers != other.numbers
         take_and_skip = {self.name, other.name} == {"take", "skip"}
         return take_and_skip and (both_are_read or self.numbers == other.numbers)
 
@@ -46,10 +48,19 @@ def sides_of(pipeline: Examined) -> dict[SplitSide, Stage]:
     """Return the pipeline's possible sides of a split, each with the shuffle that undoes the split."""
     found = {}
     for stage in walk(pipeline.root):
-        shuffle = _reshuffle_behind(stage) if stage.op in _SPLITTING else None
+        shuffle = _reshuffle_behind(stage) if stage.op in _SPLITTING and _goes_by_place(stage) else None
         if shuffle is not None and (side := _side(stage.owner)) is not None:
             found[side] = shuffle
     return found
+
+
+def _goes_by_place(stage: Stage) -> bool:
+    """Return False for a filter unless it reads nothing but the number that `enumerate` has added."""
+    if not isinstance(stage, Filter):
+        return True
+    if stage.source.kind is not Kind.ZIP or stage.source.inputs[0].kind is not Kind.RANGE:
+        return False
+    return dependents(stage.function, stage.function.arguments[1:]).isdisjoint(stage.function.results)
 
 
 def leaking_split(pipeline: Examined, earlier: Sequence[SplitSide] = ()) -> Iterator[Finding]:
@@ -65,7 +76,7 @@ def leaking_split(pipeline: Examined, earlier: Sequence[SplitSide] = ()) -> Iter
                 "leaking-split",
                 "wrong",
                 line_that_made(shuffle) or pipeline.place_of(shuffle),
-                f"{names} split a dataset that is shuffled anew in every epoch",
+                f"a dataset that is shuffled anew in every epoch is split by {names}",
                 "held-out examples are trained on, and their scores are too good",
                 "Split before shuffling, or give the shuffle `reshuffle_each_iteration=False` and shuffle "
                 "the training part again. Ask one of Keras's loaders for both parts at once, with "
@@ -79,8 +90,13 @@ def _side(dataset: tf.data.Dataset) -> SplitSide | None:
     parts = datasets.take_apart(dataset)
     if parts is None or parts.op not in _SPLITTING:
         return None
-    numbers = tuple(map(int, parts.arguments.values()))
-    return SplitSide(_SPLITTING[parts.op], numbers, weakref.ref(datasets.unwrapped(parts.inputs[0])))
+    source, numbers = datasets.unwrapped(parts.inputs[0]), tuple(map(int, parts.arguments.values()))
+    if parts.op == Kind.FILTER.op:  # Each side may call `enumerate` for itself.
+        numbered = datasets.take_apart(source)
+        if numbered is None or len(numbered.inputs) != 2:
+            return None
+        source, numbers = datasets.unwrapped(numbered.inputs[1]), (id(parts.code),)
+    return SplitSide(_SPLITTING[parts.op], numbers, weakref.ref(source))
 
 
 def _reshuffle_behind(stage: Stage) -> Stage | None:

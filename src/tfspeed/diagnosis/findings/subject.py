@@ -28,7 +28,7 @@ _EXAMPLES_ASSUMED = 100_000
 class ElementPart:
     """One tensor of a pipeline's elements."""
 
-    name: str  # its keys in a dict, or else its name in the last map, if that is known
+    name: str  # its keys in a dict, or else its names in the last maps, if that is known
     dtype: tf.DType
     shape: tuple[int | None, ...] | None  # of one example
     lineage: Lineage
@@ -68,13 +68,15 @@ class Examined:
         return ([], []) if not is_pair and any(part.shape == () for part in sides[1]) else sides
 
     def _name_of_target(self) -> str:
-        """Return what the last map calls the second of its two arguments, if that keeps its form."""
-        last = next((stage for stage in walk(self.root) if stage.has(Trait.MAPS)), None)
-        if last is None or not all(isinstance(each.spec, tuple) for each in (last, last.source)):
-            return ""
-        parts = datasets.take_apart(last.owner) if last.spec[1:2] == last.source.spec[1:2] else None
-        code = parts and parts.code
-        return code.co_varnames[1] if code and code.co_argcount == 2 else ""
+        """Return what the last maps call the second of their two arguments, while that keeps its form."""
+        names = []
+        for stage in (each for each in walk(self.root) if each.has(Trait.MAPS)):
+            are_pairs = all(isinstance(each.spec, tuple) for each in (stage, stage.source))
+            if not are_pairs or stage.spec[1:2] != stage.source.spec[1:2]:
+                break
+            code = getattr(datasets.take_apart(stage.owner), "code", None)
+            names += [code.co_varnames[1]] if code and code.co_argcount == 2 else []
+        return " ".join(names)
 
     def place_of(self, stage: Stage) -> Place | None:
         """Return the line that made the stage, or else the nearest one that is known."""
@@ -122,6 +124,10 @@ def losses_of(model: Any) -> str:
         each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in given
     )
     return " ".join(names).lower()
+
+
+def compares_classes(model: Any) -> bool:
+    return any(name in losses_of(model) for name in ("crossentropy", "hinge", "focal"))
 
 
 def compares_numbers(model: Any) -> bool:

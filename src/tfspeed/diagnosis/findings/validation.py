@@ -13,7 +13,13 @@ from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.ir import Batch, Kind, Stage, Trait, walk
 from tfspeed.diagnosis import origins
 from tfspeed.diagnosis.findings import labels, overlap
-from tfspeed.diagnosis.findings.subject import Examined, compares_numbers, finding, losses_of, whole_shuffle
+from tfspeed.diagnosis.findings.subject import (
+    Examined,
+    compares_classes,
+    compares_numbers,
+    finding,
+    whole_shuffle,
+)
 from tfspeed.experiment import policy
 from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
@@ -33,7 +39,7 @@ def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
     files = _files(training.root), _files(held_out.root, may_be_cut=True)
     source = next(stage for stage in walk(held_out.root) if not stage.inputs)
     of_loader = "_dataset_from_" in origins.library_call(source.owner) or _attribute(held_out, "file_paths")
-    place = held_out.place_of(source)
+    place = origins.line_asking_for("validation", source.owner) or held_out.place_of(source)
     yield from _overlap(
         *files, place, _SAME_SEED if of_loader else "Take those files out of one of the lists."
     )
@@ -48,7 +54,7 @@ def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
         yield overlap.overlapping("the validation files, being the same subset,", place, cure)
     yield from _other_names(_attribute(training, "class_names"), _attribute(held_out, "class_names"), place)
     is_split = any(stage.kind in (Kind.TAKE, Kind.SKIP) for stage in walk(held_out.root))
-    if "crossentropy" in losses_of(training.model) and (
+    if compares_classes(training.model) and (
         (is_split and _share_a_source(training, held_out)) or all(files)
     ):
         ours, theirs = _folders(training), _folders(held_out)
@@ -80,7 +86,7 @@ def of_dataset_and_arrays(training: Examined, held_out: Sequence[Any]) -> Iterat
 
 def of_arrays(model: Any, arguments: Mapping[str, Any], place: Place | None) -> Iterator[Finding]:
     x, y, held_out = arguments.get("x"), arguments.get("y"), arguments.get("validation_data")
-    share, has_classes = arguments.get("validation_split") or 0, "crossentropy" in losses_of(model)
+    share, has_classes = arguments.get("validation_split") or 0, compares_classes(model)
     place = origins.line_passing("validation_", place) if share or held_out is not None else place
     if isinstance(held_out, tuple | list) and len(held_out) >= 2:
         if isinstance(x, np.ndarray) and isinstance(held_out[0], np.ndarray):
@@ -132,7 +138,8 @@ def read_later(trained: Sequence[str], held_out: Examined) -> Iterator[Finding]:
     # Another fold of as many files, or all the files, may be read for other reasons than their scores.
     if theirs - ours and len(theirs) < len(ours) * 0.9:
         source = next(stage for stage in walk(held_out.root) if not stage.inputs)
-        yield from _overlap(ours, theirs, held_out.place_of(source), _SAME_SEED)
+        place = origins.line_asking_for("validation", source.owner) or held_out.place_of(source)
+        yield from _overlap(ours, theirs, place, _SAME_SEED)
 
 
 def of_flows(model: Any, training: Any, held_out: Any, place: Place | None) -> Iterator[Finding]:
@@ -143,7 +150,7 @@ def of_flows(model: Any, training: Any, held_out: Any, place: Place | None) -> I
     yield from _overlap(files[0], files[1], place, cure)
     names = [list(getattr(flow, "class_indices", ())) for flow in (training, held_out)]
     yield from _other_names(names[0], names[1], place)
-    if "crossentropy" in losses_of(model):
+    if compares_classes(model):
         classes = (
             _classes(getattr(flow, "classes", getattr(flow, "y", None))) for flow in (training, held_out)
         )

@@ -37,7 +37,11 @@ class DatasetParts:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, graphs.Traced] = field(default_factory=dict)
     name: str | None = None
-    code: Any = None  # of the Python function that the user passed
+    callee: Any = None  # the Python function or object that the user passed
+
+    @property
+    def code(self) -> Any:
+        return getattr(self.callee, "__code__", None)
 
 
 class Built(Dataset):
@@ -169,7 +173,7 @@ def take_apart(dataset: Dataset) -> DatasetParts | None:
         arguments,
         {name: graphs.from_concrete(wrapper.function) for name, wrapper in wrappers.items()},
         getattr(dataset, "_name", None),
-        next((getattr(wrapper._func, "__code__", None) for wrapper in wrappers.values()), None),
+        next((wrapper._func for wrapper in wrappers.values()), None),
     )
 
 

@@ -1,5 +1,6 @@
 """Read a PyDataset as Keras does, and see the batches that Keras takes from one or from a generator."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +33,7 @@ def one_epoch(dataset: Any) -> Iterator[Any]:
             adapter.enqueuer.stop()
 
 
-def listen_to_batches(loader: Any, listener: Callable[[Any], None]) -> Undo:
+def listen_to_batches(loader: Any, listener: Callable[[Any], None], on_keras_2: bool = False) -> Undo:
     """Show the listener each batch that Keras takes from a generator or a PyDataset. None is read for it."""
 
     def shown(batch: Any) -> Any:
@@ -47,6 +48,15 @@ def listen_to_batches(loader: Any, listener: Callable[[Any], None]) -> Undo:
         is_ours = adapter.py_dataset is loader or vars(adapter.py_dataset).get("_dataset") is loader
         return original(adapter, shown(batch) if is_ours else batch)
 
+    def adapt_for_keras_2(original: Original, adapter: Any, x: Any, *args: Any, **kwargs: Any) -> None:
+        original(adapter, x, *args, **kwargs)
+        if x is loader:
+            as_written = adapter._standardize_batch
+            adapter._standardize_batch = lambda batch: as_written(shown(batch))
+
+    if on_keras_2:  # Its adapter of a Sequence is a subclass.
+        kind = importlib.import_module("tf_keras.src.engine.data_adapter").GeneratorDataAdapter
+        return patch(kind, "__init__", adapt_for_keras_2, hidden=True)
     if isinstance(loader, keras.utils.PyDataset):
         return patch(PyDatasetAdapter, "_standardize_batch", standardize, hidden=True)
     return patch(GeneratorDataAdapter, "__init__", adapt, hidden=True)

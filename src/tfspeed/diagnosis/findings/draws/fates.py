@@ -3,7 +3,6 @@
 import ast
 import enum
 import functools
-import inspect
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,9 +32,8 @@ def fate_of_call(
 
     `callee` names the function that returns it. With `heeds_flags`, only paths that can be taken now count.
     """
-    span, source = inspect.getframeinfo(frame, 0).positions, source_of(frame.f_code.co_filename)
-    call = span and _call_that_ends(source, span.end_lineno, span.end_col_offset)
-    name = call and getattr(call.func, "id", getattr(call.func, "attr", ""))
+    source, call = script.waiting_call(frame)
+    name = call and script.last_name(call)
     # In `parts.extend(map(prepare, splits))`, the frame waits for another result than the callee's.
     if call is None or (callee not in ("", name) and name != "apply"):
         return Fate.USED
@@ -43,12 +41,6 @@ def fate_of_call(
         _fate(source, [call], chained, script.resolver(frame))
         if heeds_flags
         else _on_any_path(source, call, chained)
-    )
-
-
-def _call_that_ends(source: Source, line: int | None, column: int | None) -> ast.Call | None:
-    return next(
-        (each for each in source.calls if (each.end_lineno, each.end_col_offset) == (line, column)), None
     )
 
 

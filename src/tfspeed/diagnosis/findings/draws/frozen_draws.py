@@ -3,10 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-import tensorflow as tf
-
-from tfspeed.autotune.probe import Prober
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import own_effect
 from tfspeed.compiler.ir import (
@@ -36,13 +32,11 @@ from tfspeed.diagnosis.findings.subject import (
     name_of_draw,
     whole_shuffle,
 )
-from tfspeed.experiment import policy
-from tfspeed.experiment.budget import Budget
 from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_EXAMPLES_COMPARED, _LEAST_SHARE_REPEATED = 32, 0.9
+_SAME_DRAWS = "every epoch gets the same draws, which only neighbours swap as the threads of the map race"
 _SAME_CHANGE = "each example gets the very same change in every epoch"
 _NEW_SEEDS = "Draw a seed inside the map: `seed = tf.random.uniform([2], maxval=2**30, dtype=tf.int32)`."
 
@@ -105,21 +99,20 @@ def repeated_draws(pipeline: Examined) -> Iterator[Finding]:
             yield from _seeded_by_the_example(stage, draw)
             continue
         races = any(isinstance(each, Map) and each.parallel and own_effect(each) for each in walk(stage))
-        if not races or _gives_the_same_twice(stage):
-            yield finding(
-                "repeated-draws",
-                "wrong",
-                place_of_op(draw) or pipeline.place_of(stage),
-                f"{name_of_draw(draw)} is seeded, so its draws start again in each epoch, and the examples "
-                "reach it in the same order",
-                _SAME_CHANGE,
-                _NEW_SEEDS
-                if is_stateless_draw(draw) and not own_effect(stage) and not _has_a_zip(stage)
-                else f"Call `{whole_shuffle(stage)}` before {mention('the map', line_that_made(stage))}"
-                f"{' and before the zip that brings its seeds' * _has_a_zip(stage)}, and leave "
-                "reshuffle_each_iteration on.",
-            )
-            return
+        yield finding(
+            "repeated-draws",
+            "wrong",
+            place_of_op(draw) or pipeline.place_of(stage),
+            f"{name_of_draw(draw)} is seeded, so its draws start again in each epoch, and the examples "
+            "reach it in the same order",
+            _SAME_DRAWS if races else _SAME_CHANGE,
+            _NEW_SEEDS
+            if is_stateless_draw(draw) and not own_effect(stage) and not _has_a_zip(stage)
+            else f"Call `{whole_shuffle(stage)}` before {mention('the map', line_that_made(stage))}"
+            f"{' and before the zip that brings its seeds' * _has_a_zip(stage)}, and leave "
+            "reshuffle_each_iteration on.",
+        )
+        return
 
 
 def _has_a_zip(stage: Stage) -> bool:
@@ -151,12 +144,3 @@ def _is_the_same_each_epoch(stage: Stage) -> bool:
         and not own_effect(stage) & ~Effect.SEEDED
         and stage.arguments.get("deterministic") != "false"
     )
-
-
-def _gives_the_same_twice(stage: Stage) -> bool:
-    """Return whether two readings agree, although the threads of a parallel map race for its draws."""
-    if datasets.flat_specs(stage.spec)[0].dtype == tf.variant:
-        return False
-    readings = [Prober(Budget(5)).sample(stage, _EXAMPLES_COMPARED, policy.deadline(0.5)) for _ in range(2)]
-    same = [np.array_equal(one[0], other[0]) for one, other in zip(*readings, strict=False)]
-    return len(same) >= _EXAMPLES_COMPARED // 4 and bool(np.mean(same) >= _LEAST_SHARE_REPEATED)

@@ -6,7 +6,6 @@ AutoGraph shows each call in the code that it converts. Other code, such as a la
 import inspect
 import itertools
 import linecache
-import random
 import re
 import sys
 import weakref
@@ -14,12 +13,12 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfspeed.adapters import frameworks
 from tfspeed.compiler.ir.places import place_in_stack
 from tfspeed.diagnosis.findings import script
+from tfspeed.diagnosis.findings.script import is_generator
 from tfspeed.diagnosis.findings.subject import finding
 from tfspeed.internals import callers
 from tfspeed.internals.graph import autograph, graphs
@@ -27,7 +26,6 @@ from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _OF_A_SEED = re.compile(r"seed|_?state\(", re.IGNORECASE)
 _OWN_GENERATOR = re.compile(r"(RandomState|default_rng|Random)\(\s*\w")
 _BEGINS = re.compile(r"\b(def|lambda)\b")
@@ -55,10 +53,6 @@ def _note(places: Iterable[Place]) -> None:
         while hasattr(graph, "outer_graph"):
             _noted.setdefault(graph, []).append(place)
             graph = graph.outer_graph
-
-
-def is_generator(value: object) -> bool:
-    return issubclass(type(value), _GENERATORS)  # which, unlike isinstance, wakes no lazy module
 
 
 def _written_in(callee: Any, seen: set[object]) -> Iterator[Place]:

@@ -5,22 +5,26 @@ import inspect
 import itertools
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tfspeed.compiler.ir import Map, families, walk
+from tfspeed.compiler.ir import Kind, Map, families, walk
 from tfspeed.diagnosis.findings import script
-from tfspeed.diagnosis.findings.draws.python_draws import is_generator
-from tfspeed.diagnosis.findings.subject import Examined, finding
+from tfspeed.diagnosis.findings.script import is_generator, last_name
+from tfspeed.diagnosis.findings.subject import Examined, finding, losses_of
 from tfspeed.internals import callers
+from tfspeed.internals.data import datasets
 from tfspeed.internals.frames import outwards
 from tfspeed.internals.graph import python_calls
 from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
+
+_SHUFFLES, _ROWS_COMPARED = ("shuffle", "permutation"), 16
 
 
 def _is_seeding(called: Any) -> bool:
@@ -80,28 +84,57 @@ def _reseeding(callee: Any, unit: str) -> Iterator[Finding]:
         )
 
 
-def shuffled_apart(arguments: Mapping[str, Any]) -> Iterator[Finding]:
-    """Report a caller of `fit` that has shuffled its inputs and its targets in place, one after the other."""
-    x, y = arguments.get("x"), arguments.get("y")
-    for frame in outwards(sys._getframe()) if isinstance(y, np.ndarray) and x is not y else ():
-        named = callers.named_calls(frame.f_code) if _names_any(frame.f_code, "shuffle") else ()
-        if sum(names[-1] == "shuffle" for names, _ in named) < 2:
+def shuffled_apart(x: Any, y: Any) -> Iterator[Finding]:
+    """Report a caller of `fit` that has shuffled its inputs and its targets one after the other."""
+    for frame in outwards(sys._getframe()) if x is not y else ():
+        named = callers.named_calls(frame.f_code) if _names_any(frame.f_code, *_SHUFFLES) else ()
+        if sum(names[-1] in _SHUFFLES for names, _ in named) < 2:
             continue
-        resolve = script.resolver(frame)
+        resolve, source = script.resolver(frame), script.source_of(frame.f_code.co_filename)
         # Any call between the two may set the generator back, so that they match.
-        for (first, one), (second, call) in itertools.pairwise(script.calls_in(frame.f_code, resolve)):
-            are_shuffles = (
-                _is_drawing(first) and first.__name__ == "shuffle" and _is_drawing(second) and first == second
-            )
-            names = [each.args[0] for each in (one, call) if are_shuffles and each.args]
-            shuffled = {id(resolve([name.id])) for name in names if isinstance(name, ast.Name)}
-            if shuffled == {id(x), id(y)} and call.lineno < frame.f_lineno:
+        calls = [each for _, each in script.calls_in(frame.f_code, resolve) if last_name(each) != "len"]
+        for pair in itertools.pairwise(calls):
+            if len({ast.unparse(each.func) for each in pair}) > 1 or pair[1].lineno >= frame.f_lineno:
+                continue
+            one, other = (resolve([_shuffled_by(each, source, resolve)]) for each in pair)
+            if any(_is(first, x) and _is(second, y) for first, second in ((one, other), (other, one))):
                 yield finding(
                     "misaligned-zip",
                     "wrong",
-                    Place(frame.f_code.co_filename, call.lineno),
+                    Place(frame.f_code.co_filename, pair[1].lineno),
                     "the inputs and their targets are shuffled one after the other, in two different orders",
                     "nearly every example gets the target of another",
                     "Draw one order for both: "
                     "`order = np.random.permutation(len(y)); x, y = x[order], y[order]`.",
                 )
+
+
+def slices_shuffled_apart(pipeline: Examined) -> Iterator[Finding]:
+    match [[each for part in side for each in part.lineage.columns] for side in pipeline.sides]:
+        case [[one], [other]] if one != other and one[0].kind is other[0].kind is Kind.SLICES:
+            x, y = (datasets.source_tensors(stage.owner)[column] for stage, column in (one, other))
+            yield from shuffled_apart(x, y) if losses_of(pipeline.model) else ()
+
+
+def _shuffled_by(call: ast.Call, source: script.Source, resolve: script.Resolve) -> str:
+    """Return the name of the array that is left in an order of this call's own drawing, if there is one."""
+    if last_name(call) not in _SHUFFLES or call.keywords or len(call.args) != 1:
+        return ""
+    if not script.is_a_draw(call, resolve) or any(isinstance(e, ast.Call) for e in ast.walk(call.func)):
+        return ""
+    match source.parents[call], source.parents.get(source.parents[call]):
+        case ast.Expr(), _ if _is_drawing(resolve(ast.unparse(call.func).split("."))):
+            return getattr(call.args[0], "id", "") * (last_name(call) == "shuffle")
+        case (ast.Assign(targets=[ast.Name(id=name)]), _) | (
+            ast.Subscript(),
+            ast.Assign(targets=[ast.Name(id=name)]),
+        ):
+            return name
+    return ""
+
+
+def _is(array: Any, given: Any) -> bool:
+    """Return whether the array is what has been given, or has been copied into that tensor."""
+    if type(array) is not np.ndarray or not isinstance(given, tf.Tensor):
+        return array is given and given is not None
+    return array.shape == given.shape and np.array_equal(array[:_ROWS_COMPARED], given[:_ROWS_COMPARED])

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from tfspeed.compiler.analysis.facts import batch_size
 from tfspeed.compiler.ir import Function, Map, Op, Trait, edit, families, place_of_op, walk
 from tfspeed.compiler.ir.read import read
 from tfspeed.diagnosis import origins
@@ -30,17 +31,26 @@ from tfspeed.internals.user_files import is_users
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-# Not `take`, `skip` or `batch`, which a notebook often calls only to show their result.
 _COSTS: dict[str, tuple[Literal["wrong", "slow"], str]] = {
     "map": ("wrong", "its function is applied to no example"),
     "filter": ("wrong", "no example is left out"),
     "shuffle": ("wrong", "the examples are not shuffled"),
     "concatenate": ("wrong", "the other examples are not added"),
+    "take": ("wrong", "all the examples are read"),
+    "skip": ("wrong", "no example is skipped"),
+    "shard": ("wrong", "all the examples are read"),
+    "batch": ("wrong", "the examples are not batched"),
+    "repeat": ("wrong", "the data is not repeated"),
     "cache": ("slow", "nothing is cached"),
     "prefetch": ("slow", "nothing is read ahead"),
 }
-_CHAINED = (*_COSTS, "batch", "padded_batch", "repeat")
-_OF_IMAGES = re.compile(r"(tf|tensorflow|(keras\.)?ops)\.image\.(?!decode_)\w+")
+# A notebook's cell often calls these only to show their result, and so does the script made of it.
+_SHOWN, _MOST_SHOWN = ("take", "skip", "shard", "batch", "repeat"), 10
+_CHAINED = ("map", "filter", "shuffle", "concatenate", "cache", "prefetch", "batch", "padded_batch", "repeat")
+_OF_IMAGES = re.compile(
+    r"(tf|tensorflow|(keras\.)?ops)\."
+    r"(image\.(?!decode_)\w+|(math\.)?(cast|divide|multiply|subtract|add|clip\w*|reverse|flip|roll))"
+)
 _CHANGING_LAYERS = ("Random", "RandAugment", "Rescaling", "Normalization", "Dropout", "Gaussian")
 
 
@@ -115,7 +125,7 @@ def note_dataset(dataset: tf.data.Dataset) -> None:
     while frame.f_back is not None and not is_users(frame.f_back.f_code.co_filename):
         frame = frame.f_back
     caller, method = frame.f_back, frame.f_code.co_name
-    if caller is None or method not in _COSTS:
+    if caller is None or method not in _COSTS or (method in _SHOWN and _may_be_shown(frame, caller)):
         return
     if (loss := _loss(caller, _CHAINED, lambda: method == "map" and _draws(dataset))) is None:
         return
@@ -136,6 +146,13 @@ def note_dataset(dataset: tf.data.Dataset) -> None:
         [source] = parts.inputs
 
 
+def _may_be_shown(frame: FrameType, caller: FrameType) -> bool:
+    code = caller.f_code
+    is_in_a_cell = code.co_name.startswith("<") and caller.f_globals.get("__file__") != code.co_filename
+    count = frame.f_locals.get("count") if frame.f_code.co_name == "take" else None
+    return is_in_a_cell or (type(count) is int and count <= _MOST_SHOWN)
+
+
 def unused_stage(pipeline: Examined) -> Iterator[Finding]:
     stages, reported = list(walk(pipeline.root)), set[Place]()
     for dropped in dict.fromkeys(each for stage in stages for each in _dropped.get(stage.owner) or ()):
@@ -146,6 +163,10 @@ def unused_stage(pipeline: Examined) -> Iterator[Finding]:
             continue  # The script has made the same call again, and kept that.
         is_shuffled = dropped.method == "shuffle" and any(stage.has(Trait.SHUFFLES) for stage in stages)
         loss = dropped.loss
+        if dropped.method in _SHOWN and not pipeline.trains:
+            continue
+        if dropped.method == "batch" and batch_size(pipeline.root):
+            continue
         if loss.is_named and (
             is_shuffled or not pipeline.trains or (loss.by_a_flag and _is_augmented(pipeline))
         ):
@@ -187,8 +208,8 @@ def unused_draws(function: Function, pipeline: Examined) -> Iterator[Finding]:
 
 
 def dropped_changes(traced: graphs.Traced, code: CodeType | None) -> Iterator[Finding]:
-    """Report a statement of a map that only calls a function of tf.image, which changes nothing in place."""
-    if code is None or not is_users(code.co_filename) or "image" not in code.co_names:
+    """Report a statement of a map that only calls a function of TensorFlow's, and drops its result."""
+    if code is None or not is_users(code.co_filename):
         return
     source, lines = script.source_of(code.co_filename), {line for *_, line in code.co_lines()}
     bare = (

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tfspeed.compiler.ir import place_of_op
-from tfspeed.diagnosis.findings import labels
-from tfspeed.diagnosis.findings.lineage import Displacement, Lineage
+from tfspeed.diagnosis.findings import labels, python_moves, script
+from tfspeed.diagnosis.findings.lineage import MOVING_LAYERS, Displacement, Lineage
 from tfspeed.diagnosis.findings.pairs.targets import POSITIONS, are_corners, have_one_outline, spatial_kind
 from tfspeed.diagnosis.findings.pairs.zips import are_unrelated
 from tfspeed.diagnosis.findings.subject import (
@@ -19,7 +18,11 @@ from tfspeed.internals.keras.keras_models import all_layers
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-_MOVING_LAYERS = ("RandomFlip", "RandomRotation", "RandomZoom", "RandomTranslation", "RandomShear")
+_IN_PYTHON = "a random flip or crop"
+_TOGETHER = (
+    "Draw once, and apply that draw to both. Or change them together, as "
+    "`both = tf.concat([image, tf.cast(mask, image.dtype)], -1)`, and split them again."
+)
 
 
 def unpaired_augmentation(pipeline: Examined) -> Iterator[Finding]:
@@ -41,21 +44,46 @@ def _moved_apart(image: ElementPart, target: ElementPart, kind: str, pipeline: E
     if not all(part.lineage.is_known and part.lineage.columns for part in (image, target)):
         return None
     for moved, still, names in ((image, target, ("image", kind)), (target, image, (kind, "image"))):
-        apart = (each.op for each in moved.lineage.displacements if _lacks(still.lineage, each, kind))
-        if (op := min(apart, key=lambda op: getattr(place_of_op(op), "line", 0), default=None)) is not None:
-            return finding(
-                "unpaired-augmentation",
-                "wrong",
-                place_of_op(op) or pipeline.place,
-                f"{name_of_draw(op, 'a random flip or crop')} moves the {names[0]} by a draw that is not "
-                f"applied to the {names[1]}",
-                f"the {kind} no longer shows where things are in the image",
-                "Draw once, and move the boxes by that draw too."
-                if kind == "box"
-                else "Draw once, and apply that draw to both. Or change them together, as "
-                "`both = tf.concat([image, tf.cast(mask, image.dtype)], -1)`, and split them again.",
-            )
+        apart = (each for each in moved.lineage.displacements if _lacks(still.lineage, each, kind))
+        if (first := min(apart, key=lambda each: getattr(each.place, "line", 0), default=None)) is not None:
+            name = _IN_PYTHON if first.written_at else name_of_draw(first.op, _IN_PYTHON)
+            return _unpaired(first.place or pipeline.place, name, names, bool(first.written_at))
     return None
+
+
+def _unpaired(place: Place | None, what: str, names: tuple[str, str], in_python: bool) -> Finding:
+    kind = names[names[0] == "image"]
+    cause = f"{what} moves the {names[0]}, and the {names[1]} does not get the same move"
+    cure = f"Draw once, and move the {kind} and the image by that draw." if kind == "box" or in_python else ""
+    cost = f"the {kind} no longer shows where things are in the image"
+    return finding("unpaired-augmentation", "wrong", place, cause, cost, cure or _TOGETHER)
+
+
+def unpaired_loader(model: Any, loader: Any) -> Iterator[Finding]:
+    """Report a generator or a PyDataset that moves the images alone, for a model whose output is a mask."""
+    if not (losses_of(model) and _gives_masks(model)):
+        return
+    function = script.written(script.attribute(loader, "__getitem__")) or script.written(loader)
+    match python_moves.results_of(function):
+        case [images, masks, *_]:
+            for moved, still, names in (
+                (images, masks, ("image", "mask")),
+                (masks, images, ("mask", "image")),
+            ):
+                places = [each.place for each in moved.moves if not each.draws & still.draws]
+                if places:
+                    yield _unpaired(min(places, key=lambda each: each.line), _IN_PYTHON, names, True)
+                    return
+
+
+def _shapes_of(model: Any) -> list[tuple[int | None, ...]]:
+    """Return the shapes of the model's first input and its first output, if it has been built on inputs."""
+    return [tuple(each[0].shape) for name in ("inputs", "outputs") if (each := getattr(model, name, None))]
+
+
+def _gives_masks(model: Any) -> bool:
+    shapes = _shapes_of(model)
+    return [*map(len, shapes)] == [4, 4] and have_one_outline(shapes[0][1:3], shapes[1][1:3])
 
 
 def _lacks(lineage: Lineage, moved: Displacement, kind: str) -> bool:
@@ -74,12 +102,11 @@ def _is_one_box(target: ElementPart, pipeline: Examined) -> bool:
 
 def unpaired_layer(model: Any, y: Any, place: Place | None) -> Iterator[Finding]:
     """Report a layer that moves the images inside a model whose output is a mask, or whose `y` is boxes."""
-    shapes = [tuple(each[0].shape) for name in ("inputs", "outputs") if (each := getattr(model, name, None))]
+    shapes = _shapes_of(model)
     if len(shapes) < 2 or len(shapes[0]) != 4 or not losses_of(model):
         return
-    layer = next((each for each in all_layers(model) if type(each).__name__ in _MOVING_LAYERS), None)
-    gives_masks = len(shapes[1]) == 4 and have_one_outline(shapes[0][1:3], shapes[1][1:3])
-    if layer is not None and (gives_masks or are_corners(labels.first_target(y))):
+    layer = next((each for each in all_layers(model) if type(each).__name__ in MOVING_LAYERS), None)
+    if layer is not None and (_gives_masks(model) or are_corners(labels.first_target(y))):
         yield finding(
             "unpaired-augmentation",
             "wrong",

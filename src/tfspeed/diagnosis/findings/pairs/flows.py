@@ -26,6 +26,11 @@ def _moves(flow: Any) -> bool:
     return zooms or any(np.any(getattr(maker, name, 0)) for name in _MOVES)
 
 
+def _ranges(flow: Any) -> list[object]:
+    names = (*_MOVES, "zoom_range", "shear_range")
+    return [np.ravel(getattr(flow.image_data_generator, name, 0)).tolist() for name in names]
+
+
 def _zipped(value: Any) -> list[Any]:
     return [each for each in value.__reduce__()[1] if is_flow(each)] if type(value) is zip else []
 
@@ -56,7 +61,7 @@ def unpaired_flows(x: Any, place: Place | None) -> Iterator[Finding]:
     match list(flows.values()):
         case [one, other] if one.n == other.n and _has_no_labels(one) and _has_no_labels(other):
             is_random = any(flow.shuffle or _moves(flow) for flow in (one, other))
-            ours, theirs = ((flow.seed, flow.shuffle, _moves(flow)) for flow in (one, other))
+            ours, theirs = ((flow.seed, flow.shuffle, _ranges(flow)) for flow in (one, other))
             if is_random and (one.seed is None or ours != theirs):
                 cause = "the flows of the images and of their targets do not shuffle and draw alike"
                 cost = "an image gets the target of another, or one that is moved otherwise"

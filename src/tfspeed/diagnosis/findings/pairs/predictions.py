@@ -1,47 +1,45 @@
 """Find predictions that come in a shuffled order, and are then compared with labels in another."""
 
+import ast
 import itertools
 import linecache
 import re
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from tfspeed.compiler.analysis.barriers import is_cache
-from tfspeed.compiler.ir import Kind, Stage, walk
+from tfspeed.compiler.ir import Kind, Shuffle, Stage, walk
 from tfspeed.diagnosis import origins
-from tfspeed.diagnosis.findings import script
+from tfspeed.diagnosis.findings import labels, script
 from tfspeed.diagnosis.findings.pairs.flows import is_flow
+from tfspeed.diagnosis.findings.pairs.partners import Partner, partners_of
+from tfspeed.diagnosis.findings.pairs.zips import examples_in
 from tfspeed.diagnosis.findings.subject import Examined, finding, is_reshuffle, line_that_made, mention
-from tfspeed.internals import callers
+from tfspeed.internals.data import datasets
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
-# Code that uses one of these, soon after `predict`, matches its rows with something else.
-_MATCHING = frozenset(
-    {
-        "==",
-        "equal",
-        "classes",
-        "labels",
-        "file_paths",
-        "filenames",
-        "filepaths",
-        "confusion_matrix",
-        "classification_report",
-    }
-    | {
-        f"{name}_score"
-        for name in ("accuracy", "f1", "precision", "recall", "roc_auc", "r2", "balanced_accuracy")
-    }
-    | {"roc_curve", "precision_recall_curve", "mean_squared_error", "mean_absolute_error", "to_csv"}
-)
+_LISTS = ("classes", "labels", "file_paths", "filenames", "filepaths")  # that loaders keep in their own order
+_LEAST_ROWS, _ROWS_COMPARED = 20, 256
 # A loop with one of these makes predictions of its own, or needs no order.
-_FEEDING = re.compile(r"\b(predict\w*|model|net|\w+_step|adapt)\(")
+_FEEDING = re.compile(
+    r"\b(predict\w*|model|net|\w+_step|adapt)\(|training=False"
+    r"|for \(?(?P<x>\w+),.*(?<![.\w])(?!len|list|zip|enumerate|print)\w+\((?P=x)[,)]",
+    re.DOTALL,
+)
 _COUNTING = re.compile(r"sum\(1\b|len\(list\(|\+= *(1\b|len\()")
-_LINES_AFTER, _MOST_KEPT = 6, 16
+_MOST_KEPT = 16
+_IN_ONE_LOOP = (
+    "Take labels and predictions from one loop, with `model.predict_on_batch(x)`, or leave the shuffle out "
+    "of this dataset."
+)
 _COST = "each prediction is compared with the label of another example, so the scores are those of chance"
 
 
@@ -65,6 +63,7 @@ class PredictionOrders:
 
     def predicted(self, pipeline: Examined, caller: FrameType | None) -> Iterator[Finding]:
         if (shuffle := _reshuffle(pipeline.root)) is None:
+            yield from _shuffled_once(pipeline, caller)
             return
         found = finding(
             "shuffled-predictions",
@@ -72,10 +71,10 @@ class PredictionOrders:
             pipeline.place,
             f"predict() reads a dataset that {_name_of(shuffle)} puts in another order each time",
             _COST,
-            "Take labels and predictions from one loop, with `model.predict_on_batch(x)`, or leave the "
-            "shuffle out of this dataset.",
+            _IN_ONE_LOOP,
         )
-        if not _is_a_peek(pipeline) and _is_matched(caller):
+        count = examples_in(pipeline.root)
+        if not _is_a_peek(pipeline) and any(_is_of_each_example(e, count) for e in partners_of(caller)):
             yield found
         yield from self._note(pipeline, shuffle, found)
 
@@ -141,14 +140,95 @@ def _reshuffle(stage: Stage) -> Stage | None:
     return None if is_cache(stage) else next(filter(None, map(_reshuffle, stage.inputs)), None)
 
 
-def _is_matched(caller: FrameType | None) -> bool:
-    return caller is not None and not _MATCHING.isdisjoint(callers.words_after(caller, _LINES_AFTER))
+def _rows(value: Any) -> np.ndarray | None:
+    """Return the first rows of an array, a list or a table, if it is long enough to have one an example."""
+    kind = type(value)
+    is_plain = (
+        kind in (list, np.ndarray) or issubclass(kind, tf.Tensor) or kind.__module__.startswith("pandas")
+    )
+    if not (is_plain and len(getattr(value, "shape", [0])) and len(value) >= _LEAST_ROWS):
+        return None
+    first = value[:_ROWS_COMPARED]
+    is_even = kind is not list or all(np.isscalar(each) for each in first)
+    return np.asarray(first) if is_even else np.zeros(len(first))
 
 
-def shuffled_flow(flow: Any, place: Place | None, caller: FrameType | None) -> Iterator[Finding]:
-    """Report `predict` on a shuffling flow of an ImageDataGenerator."""
-    if is_flow(flow) and flow.shuffle and _is_matched(caller):
-        cause = "predict() reads a flow that shuffles, while its classes and file names stay in their order"
-        yield finding(
-            "shuffled-predictions", "wrong", place, cause, _COST, "Pass `shuffle=False` to this flow."
-        )
+def _tables(partner: Partner) -> list[Any]:
+    return [value for value in partner.made_of.values() if _rows(value) is not None]
+
+
+def _reads_a_dataset(partner: Partner) -> bool:
+    return any(issubclass(type(value), tf.data.Dataset) for value in partner.made_of.values())
+
+
+def _names_any(partner: Partner, attributes: Sequence[str]) -> bool:
+    return any(name.rpartition(".")[2] in attributes for name in partner.made_of if "." in name)
+
+
+def _is_of_each_example(partner: Partner, count: int) -> bool:
+    """Return whether the partner has a row for each of so many examples, where -1 or less is any number."""
+    has_rows = any(count < 0 or len(each) == count for each in _tables(partner))
+    return partner.is_scored or has_rows or _reads_a_dataset(partner) or _names_any(partner, _LISTS)
+
+
+def _are_the_same(one: Any, other: Any) -> bool:
+    """Return whether two arrays begin with the same rows or classes, which are not all alike."""
+    ours, theirs = _rows(one), _rows(other)
+    if ours is None or theirs is None or len(one) != len(other) or (ours == ours[0]).all():
+        return False
+    classes = labels.classes_of(ours)
+    return np.array_equal(ours, theirs) or (bool(classes) and classes == labels.classes_of(theirs))
+
+
+def _shuffled_once(pipeline: Examined, caller: FrameType | None) -> Iterator[Finding]:
+    """Report predictions in a fixed order that is not that of the array with which they are compared."""
+    stages = list(walk(pipeline.root))
+    shuffle = next((each for each in stages if isinstance(each, Shuffle)), None)
+    if shuffle is None or shuffle.number("buffer_size") == 1:
+        return
+    sources = (each.owner for each in walk(shuffle) if each.kind is Kind.SLICES)
+    columns = [
+        each for owner in sources for each in datasets.source_tensors(owner) if each.dtype != tf.variant
+    ]
+    for partner in partners_of(caller):
+        tables = _tables(partner)
+        is_stored = len(tables) == 1 and any(_are_the_same(tables[0], each) for each in columns)
+        if _names_any(partner, ["file_paths"]) or (is_stored and not _reads_a_dataset(partner)):
+            cause = f"predict() reads the examples after {_name_of(shuffle)}, and its results are compared "
+            cause += "with a list in their first order"
+            yield finding("shuffled-predictions", "wrong", pipeline.place, cause, _COST, _IN_ONE_LOOP)
+            return
+
+
+def shuffled_loader(loader: Any, place: Place | None, caller: FrameType | None) -> Iterator[Finding]:
+    """Report `predict` on a flow or a PyDataset that shuffles, where the labels have kept their order."""
+    if is_flow(loader):
+        partners = partners_of(caller) if loader.shuffle else ()
+        if any(_is_of_each_example(e, loader.n) and not _names_any(e, ["index_array"]) for e in partners):
+            cause = (
+                "predict() reads a flow that shuffles, while its classes and file names stay in their order"
+            )
+            cure = "Pass `shuffle=False` to this flow."
+            yield finding("shuffled-predictions", "wrong", place, cause, _COST, cure)
+    elif any(_is_out_of_order(_tables(each), loader) for each in partners_of(caller)):
+        cause = "predict() reads a loader that has shuffled its examples, and the labels are in another order"
+        cure = "Make the loader for predict() without its shuffle."
+        yield finding("shuffled-predictions", "wrong", place, cause, _COST, cure)
+
+
+def _is_out_of_order(tables: Sequence[Any], loader: Any) -> bool:
+    """Return whether the loader reads these labels through shuffled numbers, or holds a shuffled copy."""
+    function = script.written(script.attribute(loader, "__getitem__"))
+    if len(tables) != 1 or function is None:
+        return False
+    [compared], used = tables, set(map(script.last_name, ast.walk(function.tree)))
+    held = {name: each for name, each in vars(loader).items() if _rows(each) is not None}
+    alike = {name: labels.first_target(each) for name, each in held.items() if len(each) == len(compared)}
+    numbers = {name: each for name, each in alike.items() if each.ndim == 1 and each.dtype.kind in "iu"}
+    orders = {name for name, each in numbers.items() if np.array_equal(np.sort(each), np.arange(len(each)))}
+    is_held = any(_are_the_same(compared, each) for name, each in held.items() if name not in orders)
+    if orders:
+        return is_held and any(name in used and (np.diff(numbers[name]) < 0).any() for name in orders)
+    ours = labels.classes_of(labels.first_target(compared))
+    copies = (labels.classes_of(each) for name, each in alike.items() if name in used and each.size)
+    return not is_held and len(set(ours)) > 1 and any(Counter(each) == Counter(ours) for each in copies)

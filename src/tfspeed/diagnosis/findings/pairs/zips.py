@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -30,6 +31,7 @@ from tfspeed.report.entries import Finding
 
 _ROWS_COMPARED, _LEAST_FILES = 100_000, 8
 _NUMBERS, _LONGEST_PATH = re.compile("[0-9]{1,30}"), 512
+_OF_A_PART = re.compile(r".*(part|fold|shard|batch|split|train|test|val(id\w*)?)[\W_]*\d*$", re.IGNORECASE)
 _DROPPING = (Kind.FILTER, Kind.IGNORE_ERRORS)
 _OF_OTHERS = "nearly every example gets the target of another"
 
@@ -43,12 +45,15 @@ def misaligned_zip(pipeline: Examined) -> Iterator[Finding]:
     targets = [part for part in targets if _varies(part.lineage)]
     for zipped in (stage for stage in walk(pipeline.root) if stage.kind is Kind.ZIP):
         ours, theirs = (branches_of(zipped, parts) for parts in (inputs, targets))
-        if ours & theirs:
-            continue
+        if is_doubtful := bool(ours & theirs):
+            # A second input of the same form may be a partner that is meant to be picked at random.
+            beside = [part for part in inputs if branches_of(zipped, [part]) & theirs]
+            others = [part for part in inputs if _forms([part])[0] not in _forms(beside)]
+            ours = branches_of(zipped, [part for part in others if is_compared and _varies(part.lineage)])
         for one, other in ((zipped.inputs[a], zipped.inputs[b]) for a in ours for b in theirs):
             orders = _shuffles(one, zipped), _shuffles(other, zipped)
             lengths = {examples_in(one), examples_in(other)} - ({UNKNOWN_LENGTH} if is_compared else set())
-            if len(lengths) > 1 or None in orders:
+            if len(lengths) > 1 or None in orders or (is_doubtful and examples_in(one) < 0):
                 continue
             first, second = (order or {} for order in orders)
             is_in_step = list(first) == list(second)
@@ -224,7 +229,11 @@ def unmatched_files(pipeline: Examined) -> Iterator[Finding]:
     keys = [[_NUMBERS.findall(os.path.basename(name)) for name in names] for names in (ours, theirs)]
     first, second = ([tuple(map(int, key)) for key in each] for each in keys)
     is_unique = len(set(first)) == len(first) == len(second) >= _LEAST_FILES
-    if any(each.has(Trait.SHUFFLES) for zipped in zips for each in walk(zipped)) or not is_unique:
+    if any(each.has(Trait.SHUFFLES) for zipped in zips for each in walk(zipped)):
+        return
+    if ours and not theirs and other[0].kind is Kind.SLICES and other[0].length == len(ours):
+        yield from _unlike_their_folders(ours, *other, pipeline)
+    if not is_unique:
         return
     apart = [at for at, pair in enumerate(zip(first, second, strict=True)) if pair[0] != pair[1]]
     if apart and set(first) == set(second) and os.path.isfile(theirs[0]):
@@ -237,6 +246,33 @@ def unmatched_files(pipeline: Examined) -> Iterator[Finding]:
             f"{len(apart):,} of the {len(first):,} examples get the target of another",
             "Sort both lists by the numbers in their names: "
             "`paths = sorted(paths, key=lambda p: [*map(int, re.findall('[0-9]+', os.path.basename(p)))])`.",
+        )
+
+
+def _unlike_their_folders(
+    paths: list[str], stage: Stage, column: int, pipeline: Examined
+) -> Iterator[Finding]:
+    """Report labels of which there are just as many as files in each folder, but for other files."""
+    given = datasets.source_tensors(stage.owner)[column]
+    classes = labels.classes_of(given) if given.dtype != tf.variant else []
+    folders = [os.path.dirname(path) for path in paths]
+    sizes, counts = sorted(Counter(folders).values()), sorted(Counter(classes).values())
+    if sizes != counts or len(sizes) < 2 or sizes[0] < _LEAST_FILES or not os.path.isfile(paths[0]):
+        return
+    if any(_OF_A_PART.match(os.path.basename(each)) for each in set(folders)):
+        return
+    cells = Counter(zip(folders, classes, strict=True))
+    most = {folder: count for (folder, _), count in reversed(cells.most_common())}
+    # Folds or speakers that hold as many of each class as one another are no folders of classes.
+    is_by_design = all(np.ptp([cells[folder, each] for folder in most]) <= 1 for each in set(classes))
+    if (wrong := len(paths) - sum(most.values())) > len(paths) / 4 and not is_by_design:
+        yield finding(
+            "misaligned-zip",
+            "wrong",
+            pipeline.place_of(stage),
+            "the labels count the files of each folder, but stand in another order than the list of files",
+            f"at least {wrong:,} of the {len(paths):,} files get the label of another folder",
+            "Shuffle or sort neither list alone. Shuffle the dataset, which keeps each file with its label.",
         )
 
 

@@ -1,0 +1,186 @@
+"""Find a number that the script draws once, outside a map, and that the map uses as its augmentation.
+
+A random search draws its settings in just that way. So the number must itself change the picture, and must
+be neither drawn in a loop nor recorded.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfspeed.compiler.analysis.facts import batch_size
+from tfspeed.compiler.ir import Map, families, walk
+from tfspeed.diagnosis.findings import script
+from tfspeed.diagnosis.findings.script import Source, Written, last_name
+from tfspeed.diagnosis.findings.subject import Examined, dependents, finding
+from tfspeed.internals.data import datasets
+from tfspeed.place import Place
+from tfspeed.report.entries import Finding
+
+_ADJUSTING = families.names("Mul AddV2 Sub Pow AdjustContrastv2 AdjustSaturation AdjustHue")
+_CHANGING = re.compile(r"adjust_\w+|flip_\w+|reverse|rot90|roll|crop_to_bounding_box")
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+_RECORDING = (ast.JoinedStr, ast.Dict, ast.Return)
+_DEEPEST, _MOST_CHANNELS = 4, 4
+
+
+def early_draw(pipeline: Examined) -> Iterator[Finding]:
+    for stage in walk(pipeline.root) if pipeline.trains and pipeline.is_reread else ():
+        parts = datasets.take_apart(stage.owner) if isinstance(stage, Map) else None
+        for function in _reached(parts and parts.callee, set()):
+            for name, value, draw in _drawn_names(function):
+                if _steers_a_change(name, function) or (isinstance(stage, Map) and _is_applied(value, stage)):
+                    yield finding(
+                        "frozen-draw",
+                        "wrong",
+                        Place(function.file, draw.lineno),
+                        f"{ast.unparse(name)} is drawn only once, outside the map that uses it",
+                        "every example gets that same change, in every epoch",
+                        "Draw it inside the map's function, as in `tf.random.uniform([], low, high)`.",
+                    )
+
+
+def _reached(callee: Any, seen: set[ast.AST]) -> Iterator[Written]:
+    """Yield the user's function, and those that it calls by name."""
+    if (function := script.written(callee)) is not None and function.tree not in seen:
+        seen.add(function.tree)
+        yield function
+        for call in (each for each in ast.walk(function.tree) if isinstance(each, ast.Call)):
+            yield from _reached(function.resolve(ast.unparse(call.func).split(".")), seen)
+
+
+def _drawn_names(function: Written) -> Iterator[tuple[ast.expr, Any, ast.Call]]:
+    """Yield each use of a name that has its value before the function runs, that value, and its draw."""
+    source = script.source_of(function.file)
+    for node in ast.walk(function.tree):
+        if not (isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)):
+            continue
+        value = function.defaults.get(text := ast.unparse(node), function.resolve(text.split(".")))
+        if not issubclass(type(value), int | float | np.generic | np.ndarray | tf.Tensor):
+            continue
+        draws = list(_draws_behind(node, source, function))
+        # Nobody types so many digits, so it has come from the branch that draws.
+        is_sure = all(draws) or (type(value) in (float, np.float64) and round(value, 8) != value)
+        if is_sure and (draw := next(filter(None, draws), None)) is not None:
+            yield node, value, draw
+
+
+def _draws_behind(
+    value: ast.expr, source: Source, function: Written, depth: int = 0
+) -> Iterator[ast.Call | None]:
+    """Yield, for each way in which the script may come by the value, the draw in it or else None."""
+    match value:
+        case ast.Call() if script.is_a_draw(value, function.resolve):
+            is_own = any(isinstance(each, ast.Call) for each in ast.walk(value.func))  # has a fixed seed
+            yield None if is_own or any(isinstance(e, _LOOPS) for e in source.outwards(value)) else value
+        case ast.Name() | ast.Attribute() if depth < _DEEPEST:
+            for each in _bindings(value, source):
+                yield from _draws_behind(each, source, function, depth + 1) if each else [None]
+        case ast.IfExp(body=one, orelse=other):
+            for each in (one, other):
+                yield from _draws_behind(each, source, function, depth)
+        case ast.BinOp() | ast.Compare() | ast.UnaryOp() | ast.Call():
+            operands: list[ast.AST] = [*ast.iter_child_nodes(value)]
+            if isinstance(value, ast.Call):
+                converts = re.fullmatch(r"int|bool|float\d*|astype|constant|cast|numpy", last_name(value))
+                operands = [getattr(value.func, "value", value.func), *value.args[:1]] if converts else []
+            found = (
+                _draws_behind(each, source, function, depth)
+                for each in operands
+                if isinstance(each, ast.expr)
+            )
+            yield next((ways[0] for ways in map(list, found) if ways and all(ways)), None)
+        case _:
+            yield None
+
+
+def _bindings(name: ast.Name | ast.Attribute, source: Source) -> Iterator[ast.expr | None]:
+    """Yield each expression that the name is given, with None for one that is not known."""
+    text, kinds = ast.unparse(name), ast.ClassDef if isinstance(name, ast.Attribute) else script.SCOPES
+    for scope in (each for each in source.outwards(name) if isinstance(each, kinds)):
+        nodes = [
+            node
+            for node in ast.walk(scope)
+            if type(node) is type(name)
+            and last_name(node) == last_name(name)
+            and ast.unparse(node) == text
+            and next(each for each in source.outwards(node) if isinstance(each, kinds)) is scope
+        ]
+        stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+        is_function = isinstance(scope, ast.FunctionDef | ast.Lambda)
+        given = list(_arguments_for(text, scope, source)) if is_function else []
+        if stores or given:
+            is_recorded = isinstance(name, ast.Name) and any(_is_recorded(each, source) for each in nodes)
+            values = [*given, *(_assigned(store, source) for store in stores)]
+            yield from [None] if is_recorded else values
+            return
+    yield None
+
+
+def _assigned(store: ast.AST, source: Source) -> ast.expr | None:
+    return parent.value if isinstance(parent := source.parents[store], ast.Assign) else None
+
+
+def _is_recorded(use: ast.AST, source: Source) -> bool:
+    parent = source.parents[use]
+    around = source.parents[parent] if isinstance(parent, ast.Tuple | ast.FormattedValue) else parent
+    return isinstance(around, _RECORDING) or last_name(around) in ("print", "append", "info", "format")
+
+
+def _arguments_for(name: str, scope: Any, source: Source) -> Iterator[ast.expr | None]:
+    """Yield what each call in the file gives a function for this parameter, if it has one of that name."""
+    outer, names = source.parents[scope], [each.arg for each in scope.args.args]
+    if name not in names:
+        return
+    is_method = isinstance(outer, ast.ClassDef) and isinstance(scope, ast.FunctionDef)
+    called = getattr(outer if is_method and scope.name == "__init__" else scope, "name", None)
+    defaults = dict(zip(reversed(names), reversed(scope.args.defaults), strict=False))
+    partials = (each for each in source.calls if last_name(each) == "partial" and len(each.args) == 1)
+    calls = {each: each.args for each in source.calls if last_name(each) == called}
+    calls |= {each: [] for each in partials if last_name(each.args[0]) == called}
+    for call, arguments in calls.items():
+        given = dict(zip(names[is_method:], arguments, strict=False))
+        yield (defaults | given | {each.arg or "": each.value for each in call.keywords}).get(name)
+    if not calls:
+        yield defaults.get(name)
+
+
+def _steers_a_change(name: ast.expr, function: Written) -> bool:
+    """Return whether the name says how far a function of tf.image changes a picture, or whether it does."""
+    source, node = script.source_of(function.file), name
+    while isinstance(parent := source.parents[node], ast.keyword | ast.Compare | ast.UnaryOp | ast.IfExp):
+        if isinstance(parent, ast.IfExp) and node is not script.branches(parent, function.resolve)[0]:
+            break
+        node = parent  # type: ignore[assignment]
+    if any(isinstance(each, ast.Call) for each in ast.walk(node) if isinstance(node, ast.Compare)):
+        return False  # It may be a chance, to which another draw is compared.
+    is_test = isinstance(parent, ast.If | ast.IfExp) and node is parent.test
+    calls = [each for each in (ast.walk(parent) if is_test else [parent]) if isinstance(each, ast.Call)]
+    if is_test and any("rand" in ast.unparse(each.func).lower() for each in calls):
+        return False
+    at = source.parents[node] if is_test else parent
+    is_reached = not script.is_left_out(at, source, function.resolve)
+    return is_reached and any(_CHANGING.fullmatch(last_name(each)) for each in calls)
+
+
+def _is_applied(value: Any, stage: Map) -> bool:
+    """Return whether the map's first result is a picture that this very number has brightened or the like."""
+    function, number = stage.function, np.asarray(value)
+    if number.dtype.kind != "f":
+        return False
+    of_examples, least_rank = dependents(function, function.arguments), 2 + bool(batch_size(stage))
+    # A large array may be a fixed mask or filter. Only one that is added is taken for noise.
+    types = _ADJUSTING if number.size <= _MOST_CHANNELS else ("AddV2",)
+    for op in (each for each in function.ops if each.type in types):
+        constants = [each.constant for each in op.inputs if each.constant is not None]
+        if (
+            any(each in of_examples and (each.shape.rank or 0) >= least_rank for each in op.inputs)
+            and any(each.shape == number.shape and np.allclose(each, number, 1e-6, 0) for each in constants)
+            and function.results[0] in dependents(function, op.outputs)
+        ):
+            return True
+    return False
