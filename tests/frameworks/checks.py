@@ -289,6 +289,21 @@ def sequence(_):
     return "yes"
 
 
+def sorted_loader(_):
+    class Loader(keras.utils.Sequence):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return ROWS[:16], np.full_like(LABELS[:16], index // 6)
+
+    made = model()
+    made.compile("sgd", "binary_crossentropy")
+    _, report = under_enable(lambda: made.fit(Loader(), epochs=2, verbose=0))
+    assert "unmixed-batches" in {found.code for found in report.findings}, report
+    return "yes"
+
+
 def busy_device(_):
     """A wait for input costs nothing while the device is still at work on earlier steps."""
     with pytest.MonkeyPatch.context() as patches:

@@ -50,7 +50,7 @@ BEYOND_THE_TABLE = {
     "tensorflow": (),
     "jax": ("gpu_memory", "busy_device", "grouped_steps", "faults_of_a_jax_step", "compiled_before_its_loop"),
     "torch": ("gpu_memory", "loop_without_a_dataset", "compiled_by_torch"),
-    "keras-2": ("steps_that_read_twice", "sequence"),
+    "keras-2": ("steps_that_read_twice", "sequence", "sorted_loader"),
 }
 
 
