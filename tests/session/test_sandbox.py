@@ -15,7 +15,7 @@ from support import forking
 from support.sandboxes import KINDS, command_for, printed, python_for, state_of
 
 from tfspeed.experiment import remembered
-from tfspeed.session.sandbox import overlay
+from tfspeed.session.sandbox import kept_files, overlay
 
 WRITERS = Path(__file__).with_name("writers")
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -149,6 +149,16 @@ sys.exit(sys.argv[1] == "fails")
     assert remembered.recall("job", str) == "new"
     assert (home / "datasets/new/images/first").read_text() == "downloaded"
     assert not (home / "datasets/moved").exists() or (home / "datasets/moved/log").exists()
+
+
+def test_a_folder_that_the_mirror_only_links_to_is_not_searched(work, monkeypatch):
+    (view := work.parent / "view").symlink_to(fill(work))
+    searched = []
+    monkeypatch.setattr(Path, "glob", lambda folder, _: searched.append(folder) or [])
+    kept = [kept_files.KeptFolder(Path("/out"), "**/__pycache__")]
+    for changed in (view, work):
+        kept_files.bring_out(kept, {"/": str(changed)})
+    assert searched == [work / "out"]
 
 
 @each_kind

@@ -58,9 +58,16 @@ def bring_out(all_kept: Iterable[KeptFolder], changes: Mapping[str, str]) -> Non
         below = {Path(top): Path(upper) for top, upper in changes.items() if kept.folder in Path(top).parents}
         own = {} if above is None else {kept.folder: changes[above] / kept.folder.relative_to(above)}
         for real, changed in {**own, **({} if kept.pattern else below)}.items():
+            if _is_linked(changed):  # The pattern would be sought in all of the real folder.
+                continue
             for path in changed.glob(kept.pattern) if kept.pattern else [changed]:
-                if os.path.realpath(path) == str(path):  # A mirror's links lead to what has not changed.
+                if not _is_linked(path):
                     _add(path, real / path.relative_to(changed), kept.replaces)
+
+
+def _is_linked(path: Path) -> bool:
+    """Return whether the path goes through a link. A mirror's links lead to what has not changed."""
+    return os.path.realpath(path) != str(path)
 
 
 def _add(changed: Path, real: Path, replaces: bool) -> None:
