@@ -96,3 +96,9 @@ def test_a_missing_script_is_a_usage_error(call, arguments, named):
     code, _, err = call("", COMMAND, "run", *arguments.split())
     assert code == 2
     assert named in err.splitlines()[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there is the teardown ever spared.")
+def test_parsing_the_options_loads_nothing_that_needs_a_teardown(call):
+    source = "from tfspeed.internals import teardown; print(teardown.may_be_noticed(at_exit=False))"
+    assert call(source, COMMAND, "run", "--json", "report.json", "train.py")[:2] == (0, "False\n")
