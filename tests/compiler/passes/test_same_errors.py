@@ -157,3 +157,58 @@ def test_a_false_set_shape_raises_no_error_that_it_did_not(rest):
         return rest(slices([tf.io.serialize_tensor(row) for row in rows]).map(decode)).batch(4)
 
     assert_same_elements(apply("cache chunk-map batch-map", build(), verify=False), build())
+
+
+def declared_pictures(sides, by_python):
+    def decode(file):
+        image = tf.numpy_function(read, [file], tf.uint8) if by_python else tf.io.decode_png(file)
+        image.set_shape([8, 8, 1])
+        return image
+
+    def read(file):
+        return tf.io.decode_png(file).numpy()
+
+    pictures = (
+        np.arange(side * side, dtype="uint8").reshape(side, side, 1) + i for i, side in enumerate(sides)
+    )
+    return slices([tf.io.encode_png(picture).numpy() for picture in pictures]).map(decode)
+
+
+@pytest.mark.parametrize(
+    ("crop", "by_python", "is_shuffled"),
+    [
+        (lambda x: x[:8, :8], False, False),
+        (lambda x: tf.image.stateless_random_crop(x, [6, 6, 1], [1, 2]), False, True),
+        (lambda x: tf.gather(tf.gather(x, [0, 1]), [2, 3], axis=1), False, False),
+        (lambda x: tf.image.resize_with_crop_or_pad(x, 6, 6), True, True),
+        (lambda x: tf.image.resize(x, [6, 6]), True, False),
+    ],
+)
+def test_a_crop_takes_pictures_that_are_larger_than_set_shape_says(crop, by_python, is_shuffled):
+    def build():
+        pictures = declared_pictures([8, 8, 9, 8, 9, 9], by_python)
+        return (pictures.shuffle(3, 1) if is_shuffled else pictures).map(lambda x: crop(x) * 2).batch(2)
+
+    assert_same_elements(apply("cache chunk-map batch-map", build(), verify=False), build())
+
+
+def test_a_flip_leaves_it_to_the_batch_to_check_a_declared_shape():
+    flipped = declared_pictures([8] * 4, by_python=False).shuffle(3, 1).map(lambda x: x[:, ::-1] * 2).batch(2)
+    assert apply("cache batch-map", flipped).shape.endswith("batch(2) | parallel_map(cache)")
+
+
+def test_the_pictures_of_tfds_have_the_shape_that_their_dataset_states():
+    feature = pytest.importorskip("tensorflow_datasets").features.Image(shape=(8, 8, 1))
+
+    def build():
+        files = slices([feature.encode_example(np.full((8, 8, 1), n, "uint8")) for n in range(4)])
+        return (
+            files.map(lambda file: feature.decode_example(file))
+            .shuffle(3, 1)
+            .map(lambda x: x[:6, :6])
+            .batch(2)
+        )
+
+    fast = apply("cache batch-map", build())
+    assert fast.shape.endswith("batch(2) | parallel_map(cache)")
+    assert_same_elements(fast, build())
