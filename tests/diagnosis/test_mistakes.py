@@ -484,8 +484,7 @@ def test_predictions_and_labels_come_from_two_readings(shuffled):
         return (predictor.predict(held_out, verbose=0).argmax(1) == 0).sum() / examples
 
     def first_batch():
-        predictor.predict(held_out.take(1), verbose=0)
-        return [y for _, y in held_out.take(1)]
+        return predictor.predict(held_out.take(1), verbose=0), [y for _, y in held_out.take(1)]
 
     assert watched(count) == []
     assert [each.code for each in watched(first_batch)] == expected

@@ -53,6 +53,14 @@ def flips_the_mask_in_place(image, mask):
     return image, mask
 
 
+def flips_a_view_of_the_mask(image, mask):
+    mask = mask.copy()
+    view = mask[:]
+    if random.random() < 0.5:
+        image, view[:] = np.fliplr(image), np.fliplr(view).copy()
+    return image, mask
+
+
 def moves_nothing(image, mask):
     top, image = np.random.randint(4), image.copy()
     image[top : top + 2] = image[top : top + 2].mean()
@@ -62,7 +70,15 @@ def moves_nothing(image, mask):
 
 @pytest.mark.parametrize(
     "change",
-    [flips_the_image, flips_both, turns_each, turns_each_by_one_seed, flips_the_mask_in_place, moves_nothing],
+    [
+        flips_the_image,
+        flips_both,
+        turns_each,
+        turns_each_by_one_seed,
+        flips_the_mask_in_place,
+        flips_a_view_of_the_mask,
+        moves_nothing,
+    ],
 )
 def test_python_code_is_reported_exactly_if_it_parts_image_and_mask(change):
     np.random.seed(0), random.seed(0)
@@ -175,6 +191,10 @@ def counted(data):
     return [np.sum(found == each) for each in classes], len(found) == len(Y)
 
 
+def summed_up(data):
+    return np.bincount(np.concatenate([y for _, y in data])), guesses(data).mean()
+
+
 def in_a_fixed_order():
     return slices(X, Y).shuffle(COUNT, reshuffle_each_iteration=False).batch(COUNT)
 
@@ -187,6 +207,7 @@ def in_a_fixed_order():
         (scored, lambda: ByNumbers(np.arange(COUNT)[::-1]), True),
         (scored, lambda: ByNumbers(np.arange(COUNT)), False),
         (put_back_in_order, lambda: ByNumbers(np.arange(COUNT)[::-1]), False),
+        (summed_up, lambda: rows().batch(COUNT // 8), False),
         (counted, lambda: rows().batch(COUNT), False),
     ],
 )

@@ -49,7 +49,8 @@ def _took(seconds: float, spent: Seconds) -> str:
 
 
 def slow_callbacks(call: ModelCall, spent: Seconds) -> Iterator[Finding]:
-    for callback in call.arguments.get("callbacks") or ():
+    given = call.arguments.get("callbacks")
+    for callback in filter(None, tf.nest.flatten(getattr(given, "callbacks", given))):
         name = type(callback).__name__
         if _is_much(seconds := spent.by_name("callbacks").get(name, 0), sum(spent.values())):
             hooks = (getattr(callback, each) for each in dir(type(callback)) if each.startswith("on_"))

@@ -15,7 +15,7 @@ _MOVING = re.compile(
 )
 _DRAWING_AND_MOVING = re.compile(r"random_(flip_\w+|crop|rotation|shift|zoom|shear)")
 # With one of these, two calls may draw alike, or a draw may go where it cannot be followed.
-_OF_A_SEED = re.compile(r"seed|state|(default_rng|Random)\(\w", re.IGNORECASE)
+_OF_A_SEED = re.compile(r"seed|state|(default_rng|Random)\(\w|\b(out|output|dst)=", re.IGNORECASE)
 _HIDING = (ast.Global, ast.Nonlocal, ast.Match, *script.SCOPES)
 _SIZES, _CHANNELS, _DEEPEST = ("shape", "size", "dtype", "ndim", "len"), ("-1", "2"), 4
 
@@ -84,6 +84,8 @@ class _Reader:
     deciding: frozenset[object] = frozenset()  # the draws on which it depends whether this statement runs
     names: dict[str, Made] = field(default_factory=dict)
     results: list[Made] = field(default_factory=list)
+    views: dict[str, set[str]] = field(default_factory=dict)  # the names whose arrays a name may share
+    always_given: set[str] = field(default_factory=set)  # the names that are among all of the results
     written_in_place: frozenset[object] = frozenset()  # draws that a caller's arrays may have got
 
     def read(self, arguments: Sequence[Made] | None = None, **keywords: Made) -> Made:
@@ -99,6 +101,8 @@ class _Reader:
         if len(given) > len(names) or tree.args.kwarg:
             raise _CannotFollow
         self.names = dict(zip(names, given, strict=False)) | keywords
+        ends = [each for each in nodes if isinstance(each, ast.Return | ast.Yield)]
+        self.always_given = set.intersection(*[script.names_in(end, ast.Load) for end in ends] or [set()])
         self._run(body)
         return _either(self.results)
 
@@ -117,6 +121,7 @@ class _Reader:
                 made = self._value(value).given(self.deciding)
                 for target in targets:
                     self._assign(target, made)
+                    self._note_sharing(target, value, made)
             case ast.AnnAssign(target=target, value=ast.expr() as value):
                 self._assign(target, self._value(value).given(self.deciding))
             case ast.AugAssign(target=target, value=value):
@@ -125,6 +130,7 @@ class _Reader:
                 return self._choose(statement)
             case ast.For(target=target, iter=rows, body=body):
                 self._assign(target, replace(self._value(rows), items=()))
+                self._note_sharing(target, ast.Tuple(getattr(rows, "args", [rows])), Made())
                 # The count of rounds may be a draw, as that of quarter turns is.
                 before = self.deciding
                 self.deciding |= self._value(rows).draws if last_name(rows) == "range" else frozenset()
@@ -156,7 +162,9 @@ class _Reader:
         if isinstance(node, ast.Tuple | ast.List):
             items = tuple(map(self._result, node.elts))
             return replace(_combined(items), items=items)
-        return self._value(node).given(frozenset() if isinstance(node, ast.Name) else self.deciding)
+        return self._value(node).given(
+            frozenset() if getattr(node, "id", "") in self.always_given else self.deciding
+        )
 
     def _assign(self, target: ast.expr, made: Made) -> None:
         if isinstance(target, ast.Name):
@@ -168,6 +176,17 @@ class _Reader:
         else:
             self._write_into(target, made)
 
+    def _note_sharing(self, target: ast.expr, value: ast.expr, made: Made) -> None:
+        """Note that the target is a view of other arrays, or a batch's row that is moved in its place."""
+        if not any(isinstance(each, ast.Call | ast.BinOp) for each in ast.walk(value)):
+            for name in script.names_in(target, ast.Store):
+                shared = script.names_in(value, ast.Load)
+                self.views[name] = shared.union(*(self.views.get(each, ()) for each in shared))
+        match target:
+            case ast.Subscript(value=ast.Name(id=name), slice=ast.Name()) if name in self.names:
+                if ast.unparse(target) in ast.unparse(value):
+                    self.names[name] = replace(self.names[name], moves=self.names[name].moves | made.moves)
+
     def _write_into(self, target: ast.expr, made: Made) -> None:
         """Note a change in place. Only an empty list or buffer takes on the moves of what is put in it."""
         draws = made.draws | self.deciding | self._value(target).draws
@@ -176,6 +195,8 @@ class _Reader:
         if isinstance(target, ast.Name) and (old := self.names.get(target.id)) is not None:
             self.names[target.id] = replace(old if old.is_data else made, items=()).given(draws)
             self.written_in_place |= draws if old.is_data else frozenset()
+            for name in self.views.get(target.id, set()) & self.names.keys():
+                self.names[name] = self.names[name].given(draws)
 
     def _value(self, node: ast.AST) -> Made:
         match node:
@@ -210,11 +231,14 @@ class _Reader:
         is_data = whole.is_data or not isinstance(node.slice, ast.Constant)
         drawn = [self._value(each).draws for each in indices]
         made = Made(is_data, whole.draws.union(*drawn), frozenset() if whole.items else whole.moves)
-        for index, draws in zip(indices[:2], drawn, strict=False):
+        sides = 3 if len(indices) == 4 else 2
+        for index, draws in zip(indices[:sides], drawn, strict=False):
             if not isinstance(index, ast.Slice):
                 break
             is_reversed = index.step is not None and ast.unparse(index.step) == "-1"
-            made = self._moved(made, node, draws | self.deciding if is_reversed else draws)
+            # A cut of the first axis alone may pick rows of a batch, or frames of a film.
+            if is_reversed or len(indices) > 1:
+                made = self._moved(made, node, draws | self.deciding if is_reversed else draws)
         return made
 
     def _called(self, call: ast.Call) -> Made:
@@ -229,7 +253,8 @@ class _Reader:
         if script.is_a_draw(call, self.function.resolve):
             return Made(draws=_draws_of(parts) | {object()})
         is_of_channels = name in ("flip", "roll") and bool(given) and ast.unparse(given[-1]) in _CHANNELS
-        if parts and _MOVING.fullmatch(name) and not is_of_channels:
+        mirrors = name == "transpose" and re.search("FLIP_|ROTATE_", ast.unparse(call))
+        if parts and (mirrors or _MOVING.fullmatch(name)) and not is_of_channels:
             steering = _draws_of(parts[1:]) | self.deciding
             return self._moved(replace(parts[0], items=()), call, steering)
         return _combined(parts)

@@ -125,7 +125,9 @@ class Examiner:
             # Epochs of a few steps each go on where the last one stopped.
             steps_in_all = (arguments.get("steps_per_epoch") or 0) * epochs_of(arguments)
             is_reread &= again or not 0 < steps_in_all <= root.length
-            pipeline = Examined(root, place, True, recurs, is_reread, model)
+            pipeline = Examined(
+                root, place, True, recurs, is_reread, model, validated.root if validated else None
+            )
             found, batch = self._of(pipeline), batch_size(pipeline.root)
             inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
             if validated is not None:

@@ -128,20 +128,25 @@ def written(callee: Any, used_at: Place | None = None) -> Written | None:
         return _defined(used_at.file, code.co_name, used_at.line, resolve)
     if not is_users(code.co_filename) and (wrapped := vars(function).get("__wrapped__")) is not None:
         return written(wrapped if owner is None else MethodType(wrapped, owner), used_at)
-    found = _defined(code.co_filename, code.co_name, code.co_firstlineno, resolve)
+    found = _defined(code.co_filename, code.co_name, code.co_firstlineno, resolve, code)
     names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
     defaults = dict(zip(reversed(names), reversed(values), strict=False))
     return found and replace(found, is_method=owner is not None, defaults=defaults)
 
 
-def _defined(file: str, name: str, line: int, resolve: Resolve) -> Written | None:
-    """Return the last function of this name that begins by this line, unless two begin on one."""
+def _defined(
+    file: str, name: str, line: int, resolve: Resolve, code: CodeType | None = None
+) -> Written | None:
+    """Return the last function of this name that begins by this line, if it can be told from others there."""
     starts: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
     for tree in source_of(file).functions if is_users(file) else ():
         first = min(each.lineno for each in (tree, *getattr(tree, "decorator_list", ())))
         if getattr(tree, "name", "<lambda>") == name and first <= line:
             starts.setdefault(first, []).append(tree)
-    found = starts.get(max(starts, default=0), ())
+    found = starts.get(max(starts, default=0), [])
+    if len(found) > 1 and code is not None:
+        ends = {(last, column) for _, last, _, column in code.co_positions()}
+        found = [each for each in found if (each.end_lineno, each.end_col_offset) in ends]
     return Written(found[0], file, resolve) if len(found) == 1 else None
 
 

@@ -45,6 +45,7 @@ class Examined:
     recurs: bool = True  # whether it is read for more than one epoch
     is_reread: bool = False  # whether those epochs are known to come from this very dataset
     model: Any = field(default=None, repr=False)  # of the `fit` that reads it
+    held_out: Stage | None = None  # that `fit`'s validation data
 
     @cached_property
     def sides(self) -> tuple[list[ElementPart], list[ElementPart]]:

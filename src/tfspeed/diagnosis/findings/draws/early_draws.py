@@ -31,7 +31,11 @@ _DEEPEST, _MOST_CHANNELS = 4, 4
 def early_draw(pipeline: Examined) -> Iterator[Finding]:
     for stage in walk(pipeline.root) if pipeline.trains and pipeline.is_reread else ():
         parts = datasets.take_apart(stage.owner) if isinstance(stage, Map) else None
-        for function in _reached(parts and parts.callee, set()):
+        # What the validation data gets too is a setting, and no augmentation.
+        held_out = walk(pipeline.held_out) if pipeline.held_out and parts else ()
+        others = [datasets.take_apart(each.owner) for each in held_out if isinstance(each, Map)]
+        seen = {each.tree for other in others for each in _reached(other and other.callee, set())}
+        for function in _reached(parts and parts.callee, seen):
             for name, value, draw in _drawn_names(function):
                 if _steers_a_change(name, function) or (isinstance(stage, Map) and _is_applied(value, stage)):
                     yield finding(
@@ -44,7 +48,7 @@ def early_draw(pipeline: Examined) -> Iterator[Finding]:
                     )
 
 
-def _reached(callee: Any, seen: set[ast.AST]) -> Iterator[Written]:
+def _reached(callee: Any, seen: set[ast.FunctionDef | ast.Lambda]) -> Iterator[Written]:
     """Yield the user's function, and those that it calls by name."""
     if (function := script.written(callee)) is not None and function.tree not in seen:
         seen.add(function.tree)
@@ -156,14 +160,22 @@ def _steers_a_change(name: ast.expr, function: Written) -> bool:
         if isinstance(parent, ast.IfExp) and node is not script.branches(parent, function.resolve)[0]:
             break
         node = parent  # type: ignore[assignment]
-    if any(isinstance(each, ast.Call) for each in ast.walk(node) if isinstance(node, ast.Compare)):
+    if (
+        isinstance(node, ast.Compare)
+        and sum(not isinstance(e, ast.Constant) for e in (node.left, *node.comparators)) > 1
+    ):
         return False  # It may be a chance, to which another draw is compared.
-    is_test = isinstance(parent, ast.If | ast.IfExp) and node is parent.test
+    if isinstance(parent, ast.Assign) and isinstance(copy := parent.targets[0], ast.Name):
+        later = (each for each in ast.walk(function.tree) if isinstance(each, ast.Name))
+        uses = [each for each in later if each.id == copy.id and each.lineno > parent.lineno]
+        is_kept = all(isinstance(each.ctx, ast.Load) for each in uses)
+        is_kept &= not script.is_left_out(parent, source, function.resolve)
+        return is_kept and any(_steers_a_change(each, function) for each in uses)
+    is_test = last_name(parent) == "cond" or (isinstance(parent, ast.If | ast.IfExp) and node is parent.test)
     calls = [each for each in (ast.walk(parent) if is_test else [parent]) if isinstance(each, ast.Call)]
     if is_test and any("rand" in ast.unparse(each.func).lower() for each in calls):
         return False
-    at = source.parents[node] if is_test else parent
-    is_reached = not script.is_left_out(at, source, function.resolve)
+    is_reached = not script.is_left_out(parent, source, function.resolve)
     return is_reached and any(_CHANGING.fullmatch(last_name(each)) for each in calls)
 
 

@@ -31,17 +31,41 @@ class Partner:
 
 
 def partners_of(caller: FrameType | None) -> Iterator[Partner]:
-    """Yield what the frame, and the callers to which it returns the result, will match that with."""
+    """Yield what the frame, and the callers to which it returns the result, will match that with.
+
+    Where the rows go out of sight, the partner is made of nothing.
+    """
     for frame in outwards(caller):
         source, call = script.waiting_call(frame) if is_users(frame.f_code.co_filename) else (None, None)
         if source is None or call is None:
-            return
+            break
         scope = next(each for each in source.outwards(call) if isinstance(each, script.SCOPES))
         rows = _Rows(call, {call, *source.outwards(call)}, script.resolver(frame))
         rows.run([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body)
         yield from rows.partners
+        # A later cell or another module may read a global name.
+        is_script = frame.f_globals.get("__name__") == "__main__" and "__file__" in frame.f_globals
+        is_global = isinstance(scope, ast.Module) and not is_script
+        if is_global or rows.are_passed_on or rows.is_read_in_a_function(scope):
+            yield Partner({}, False)
         if not rows.are_returned:
             return
+    yield Partner({}, False)
+
+
+def _compares(callee: Any) -> bool:
+    """Return whether this is a function of the user's that scores or compares anything but constants."""
+    function = script.written(callee)
+    return function is not None and any(
+        (isinstance(node, ast.Call) and _SCORING.fullmatch(last_name(node)))
+        or (
+            isinstance(node, ast.Compare)
+            and isinstance(node.ops[0], ast.Eq)
+            and not isinstance(node.comparators[0], ast.Constant)
+            and not _SUMMARIES.fullmatch(last_name(node.left))
+        )
+        for node in ast.walk(function.tree)
+    )
 
 
 @dataclass
@@ -53,6 +77,7 @@ class _Rows:
     resolve: Resolve
     partners: list[Partner] = field(default_factory=list)
     are_returned: bool = False
+    are_passed_on: bool = False  # to anything but a name or a summary
     _holders: set[str] = field(default_factory=set)  # of the predictions, in their order
     _made_of: dict[str, set[str]] = field(default_factory=dict)  # for the names that are set after the call
 
@@ -60,6 +85,10 @@ class _Rows:
         """Follow the block, and return whether it surely ends the function."""
         start = next((at for at, each in enumerate(block) if each in self.around), 0)
         return any(map(self._run_one, block[start:]))
+
+    def is_read_in_a_function(self, scope: ast.AST) -> bool:
+        inner = (each for each in ast.walk(scope) if each is not scope and isinstance(each, script.SCOPES))
+        return any(self._holders & names_in(each, ast.Load) for each in inner)
 
     def _run_one(self, statement: ast.stmt) -> bool:
         lists = (each for _, each in ast.iter_fields(statement) if isinstance(each, list))
@@ -77,7 +106,11 @@ class _Rows:
                     self._assign(target, value)
             case ast.For(target=target, iter=rows):
                 self._assign(target, rows, is_one_row=True)
-            case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)), args=[value])):
+            case (
+                ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)), args=[value]))
+                | ast.AugAssign(target=ast.Name(id=name), value=value)
+            ):
+                self.are_passed_on |= self._are_rows(value)
                 self._made_of[name] = self._made_of.get(name, {name}) | self._origins(value)
             case ast.Return(value=value):
                 self.are_returned |= value is not None and self._are_rows(value)
@@ -93,7 +126,11 @@ class _Rows:
 
     def _assign(self, target: ast.expr, value: ast.expr, is_one_row: bool = False) -> None:
         if isinstance(target, ast.Subscript):  # a new column of a table
-            return self._match([target.value, value])
+            self._match([target.value, value])
+        if not isinstance(target, ast.Name) or is_one_row:
+            self.are_passed_on |= self._are_rows(value)
+        if isinstance(target, ast.Subscript):
+            return None
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             for pair in zip(target.elts, value.elts, strict=False):
                 self._assign(*pair)
@@ -122,15 +159,19 @@ class _Rows:
                 homes = (f"{each} {type(self._value(each)).__module__}" for each in self._origins(node.func))
                 if _SCORING.fullmatch(name) or any(".metrics" in each for each in homes):
                     self._match(given[:2], is_scored=True)
-                elif _PAIRING.fullmatch(name) or script.written(self._value(ast.unparse(node.func))):
+                elif _PAIRING.fullmatch(name) or _compares(self._value(ast.unparse(node.func))):
                     self._match(given)
+        name = last_name(node)
+        is_harmless = self._are_rows(node) or _SUMMARIES.fullmatch(name) or _KEEP_ROWS.fullmatch(name)
         for child in ast.iter_child_nodes(node):
+            self.are_passed_on |= not (is_harmless or name == "print") and self._are_rows(child)
             self._look_at(child)
         return None
 
     def _match(self, operands: Sequence[ast.expr], is_scored: bool = False) -> None:
-        for names in map(self._origins, operands) if any(map(self._are_rows, operands)) else ():
-            if names and _PREDICTED not in names:
+        others = (each for each in operands if not isinstance(each, ast.Constant))
+        for names in map(self._origins, others) if any(map(self._are_rows, operands)) else ():
+            if _PREDICTED not in names:
                 self.partners.append(Partner({name: self._value(name) for name in names}, is_scored))
 
     def _value(self, name: str) -> Any:

@@ -73,10 +73,11 @@ class PredictionOrders:
             _COST,
             _IN_ONE_LOOP,
         )
-        count = examples_in(pipeline.root)
-        if not _is_a_peek(pipeline) and any(_is_of_each_example(e, count) for e in partners_of(caller)):
+        count, partners = examples_in(pipeline.root), list(partners_of(caller))
+        if not _is_a_peek(pipeline) and any(_is_of_each_example(each, count) for each in partners):
             yield found
-        yield from self._note(pipeline, shuffle, found)
+        if partners:
+            yield from self._note(pipeline, shuffle, found)
 
     def read_by_a_loop(self, pipeline: Examined) -> Iterator[Finding]:
         if pipeline.place is None or (shuffle := _reshuffle(pipeline.root)) is None:
@@ -226,9 +227,15 @@ def _is_out_of_order(tables: Sequence[Any], loader: Any) -> bool:
     alike = {name: labels.first_target(each) for name, each in held.items() if len(each) == len(compared)}
     numbers = {name: each for name, each in alike.items() if each.ndim == 1 and each.dtype.kind in "iu"}
     orders = {name for name, each in numbers.items() if np.array_equal(np.sort(each), np.arange(len(each)))}
-    is_held = any(_are_the_same(compared, each) for name, each in held.items() if name not in orders)
+    equal = {name for name, each in held.items() if name not in orders and _are_the_same(compared, each)}
     if orders:
-        return is_held and any(name in used and (np.diff(numbers[name]) < 0).any() for name in orders)
+        # Labels that are read whole or in slices have been put in the order of those numbers already.
+        cuts = (each for each in ast.walk(function.tree) if isinstance(each, ast.Subscript))
+        picked = {script.last_name(each.value) for each in cuts if not isinstance(each.slice, ast.Slice)}
+        renewal = script.written(script.attribute(loader, "on_epoch_end"))
+        renewed = set(map(script.last_name, ast.walk(renewal.tree))) if renewal else set()
+        is_apart = equal & picked or (equal and orders & renewed and not equal & renewed)
+        return bool(is_apart) and any(name in used and (np.diff(numbers[name]) < 0).any() for name in orders)
     ours = labels.classes_of(labels.first_target(compared))
     copies = (labels.classes_of(each) for name, each in alike.items() if name in used and each.size)
-    return not is_held and len(set(ours)) > 1 and any(Counter(each) == Counter(ours) for each in copies)
+    return not equal and len(set(ours)) > 1 and any(Counter(each) == Counter(ours) for each in copies)
