@@ -382,6 +382,13 @@ CASES = [
         {"data = load(image_size=(3, 4))": "command({0!r}); data = {1}"},
     ),
     Case(
+        "oversized-images",
+        "dataset = load(image_size=(3, 4), labels=Y[:48].tolist(), batch_size=None)\n"
+        "fit(dataset); fault = hasattr(dataset, 'file_paths')\n"
+        "assert sum(np.sum(y) for _, y in dataset) == Y[:48].sum()",
+        {"fit(dataset)": "{0}; dataset = {1}; fit(dataset)"},
+    ),
+    Case(
         "off-multiple",
         "layers = [keras.layers.Dense(width, dtype='mixed_float16') for width in (20, 5)]\n"
         "fit(X, Y, using=model(*layers)); fault = layers[0].units % 8",

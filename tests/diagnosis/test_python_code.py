@@ -203,6 +203,7 @@ def in_a_fixed_order():
     ("use", "make", "is_wrong"),
     [
         (scored, in_a_fixed_order, True),
+        (lambda data: guesses(data) == Y[:64], lambda: slices(X[:64]).shuffle(64).batch(64), True),
         (scored_by_a_reading, in_a_fixed_order, False),
         (scored, lambda: ByNumbers(np.arange(COUNT)[::-1]), True),
         (scored, lambda: ByNumbers(np.arange(COUNT)), False),

@@ -168,16 +168,16 @@ def _names_any(partner: Partner, attributes: Sequence[str]) -> bool:
 
 def _is_of_each_example(partner: Partner, count: int) -> bool:
     """Return whether the partner has a row for each of so many examples, where -1 or less is any number."""
-    has_rows = any(count < 0 or len(each) == count for each in _tables(partner))
+    has_rows = any(len(each) >= count for each in _tables(partner))  # A slice of a longer one may be taken.
     return partner.is_scored or has_rows or _reads_a_dataset(partner) or _names_any(partner, _LISTS)
 
 
 def _are_the_same(one: Any, other: Any) -> bool:
     """Return whether two arrays begin with the same rows or classes, which are not all alike."""
     ours, theirs = _rows(one), _rows(other)
-    if ours is None or theirs is None or len(one) != len(other) or (ours == ours[0]).all():
+    if ours is None or theirs is None or len(one) < len(other) or (ours == ours[0]).all():
         return False
-    classes = labels.classes_of(ours)
+    classes = labels.classes_of(ours := ours[: len(theirs)])
     return np.array_equal(ours, theirs) or (bool(classes) and classes == labels.classes_of(theirs))
 
 
