@@ -45,9 +45,8 @@ Original = Callable[..., Any]
 Start = Callable[[Dataset, callers.Holder | None], tuple[Iterator[Any], Listener | None]]
 
 _optimized: weakref.WeakSet[Optimized] = weakref.WeakSet()
-_captured: SideTable[dict[int, Dataset]] = (
-    SideTable()
-)  # the other forms that graphs have got in a dataset's place
+# The other forms that graphs have got in a dataset's place.
+_captured: SideTable[dict[int, Dataset]] = SideTable()
 
 
 def watch(dataset: Optimized, start: Start, added: Callable[[Dataset], None], choose: Choose) -> None:
