@@ -96,21 +96,6 @@ def named_calls(code: CodeType) -> list[tuple[list[str], tuple[int, int]]]:
     return found
 
 
-def words_after(frame: FrameType, lines: int) -> set[str]:
-    """Return the names and comparisons in the frame's present call, and in so many lines after it.
-
-    A comparison with a constant is left out.
-    """
-    instructions, now = _instructions_at(frame.f_code, frame.f_lasti)
-    first, last = _span(instructions[now])[0][0], _span(instructions[now])[1][0] + lines
-    return {
-        one.argval
-        for before, one in itertools.pairwise(instructions)
-        if first <= _span(one)[0][0] <= last and isinstance(one.argval, str) and one.opname != "LOAD_CONST"
-        if (before.opname, one.opname) != ("LOAD_CONST", "COMPARE_OP")
-    }
-
-
 def catches_errors() -> bool:
     """Return whether a caller names one of TensorFlow's errors, or may be about to catch any error and go on.
 
