@@ -129,6 +129,7 @@ def test_a_loader_that_waits_gets_workers_for_one_call_and_again_from_memory(mon
     call = ModelCall("fit", None, {"x": rows, "epochs": 10}, caller=sys._getframe())
 
     for _ in range(2):
+        uses.on_start()
         uses.around_model_call(call, lambda made: given.append(made.arguments["x"]))
         assert (given[-1].workers, given[-1].use_multiprocessing) == (8, False)
     [record] = uses.records

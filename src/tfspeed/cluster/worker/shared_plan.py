@@ -7,14 +7,16 @@ import tensorflow as tf
 from tfspeed.adapters.calls import is_dataset
 from tfspeed.cluster.transport.team import Team
 from tfspeed.internals.data import datasets
-from tfspeed.internals.data.handles import Reader
 from tfspeed.internals.distribute import dataset_contents
 from tfspeed.internals.patches import Original, owner_of, patch
-from tfspeed.optimized import unwatched
 
 
 def with_shared_plan(dataset: tf.data.Dataset, team: Team) -> tf.data.Dataset:
     """Return the dataset, or its original if the workers' plans differ: TensorFlow shards by the graph."""
+    # This module is imported with TensorFlow, which may be in the middle of Keras's import.
+    from tfspeed.internals.data.handles import Reader
+    from tfspeed.optimized import unwatched
+
     # The strategy would otherwise get another form of a dataset from `optimize` than the one agreed on.
     dataset = unwatched.form_for(dataset, Reader.WORKERS)
     if team.agree("the plan", dataset_contents.outline(dataset)):

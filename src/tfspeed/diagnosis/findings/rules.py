@@ -44,6 +44,7 @@ from tfspeed.refusal import Refusal
 from tfspeed.report.entries import Finding
 
 _OF_THE_GRAPH = (
+    unused_results.unused_stage,  # which may be the cause of the others
     randomness.frozen_augmentation,
     randomness.frozen_shuffle,
     randomness.shared_draw,
@@ -56,7 +57,6 @@ _OF_THE_GRAPH = (
     zips.unmatched_files,
     python_seeds.slices_shuffled_apart,
     interpolation.stored_fractions,
-    unused_results.unused_stage,
     sources.float64_elements,
     sources.small_files,
 )
