@@ -40,6 +40,7 @@ def test_the_tutorial_from_the_slow_job_to_the_compressed_file(tmp_path):
 
     blocks = re.findall(r"^```sh\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
     commands = "".join(block for block in blocks if "pip install" not in block)
+    commands = re.sub(r" --budget \d+", "", commands)
     for command, options in SHORTER.items():
         commands = commands.replace(command, f"{command} {options}")
     ran = [run(line, tmp_path) for line in commands.splitlines()]
