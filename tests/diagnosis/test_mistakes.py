@@ -265,6 +265,7 @@ PIPELINES = {
         lambda: Dataset.zip(slices(X).shuffle(COUNT, seed=1), slices(Y).shuffle(999, seed=1)),
         lambda: Dataset.zip(slices(X).shuffle(COUNT), slices(np.ones(COUNT))),
         lambda: Dataset.zip(rows(), rows()).map(lambda a, b: (a[0] + b[0], a[1] + b[1])),
+        lambda: on_image(lambda x: flip(x, seed=3), slices(X, Y), num_parallel_calls=16),
         lambda: rows(MASKS).map(flipped_together),
         lambda: rows(MASKS).map(cropped_together),
         lambda: twice(lambda x: flip(x, seed=1), lambda y: flip(y, seed=1)),
@@ -456,6 +457,17 @@ def test_a_finding_cites_the_line_that_gives_the_argument_to_a_helper():
 
     [found] = watched(script)
     assert found.line == script.__code__.co_firstlineno + 1
+
+
+def test_a_finding_cites_the_line_that_names_the_interpolation():
+    def resized(method):
+        return rows(MASKS).map(lambda x, mask: (x, tf.image.resize(mask, (12, 12), method))).batch(8)
+
+    def script():
+        fit(resized("bicubic"))
+
+    [found] = watched(script)
+    assert (found.code, found.line) == ("interpolated-labels", script.__code__.co_firstlineno + 1)
 
 
 @pytest.mark.parametrize("shuffled", [True, False])

@@ -68,6 +68,35 @@ def moves_nothing(image, mask):
     return image + np.roll(image, top, 0) / 9, mask
 
 
+def dimmed(picture, flips=True, chance=0.5):
+    if flips and random.random() < chance:
+        picture = np.fliplr(picture)
+    return picture * random.uniform(0.5, 1)
+
+
+def flips_in_a_helper(image, mask):
+    return dimmed(image), mask
+
+
+def switches_flips_off(image, mask):
+    return dimmed(dimmed(dimmed(image, flips=False), chance=0), image.ndim == 4), mask
+
+
+OF_IMAGES, OF_MASKS = np.random.default_rng(1), np.random.default_rng(1)
+
+
+def turns_by_twins(image, mask):
+    return np.rot90(image, OF_IMAGES.integers(4)), np.rot90(mask, OF_MASKS.integers(4))
+
+
+def flips_a_reshaped_mask(image, mask):
+    mask = mask.copy()
+    view = mask.reshape(6, 6, -1)
+    if random.random() < 0.5:
+        image, view[:] = np.fliplr(image), np.fliplr(view).copy()
+    return image, mask
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -78,6 +107,10 @@ def moves_nothing(image, mask):
         flips_the_mask_in_place,
         flips_a_view_of_the_mask,
         moves_nothing,
+        flips_in_a_helper,
+        switches_flips_off,
+        turns_by_twins,
+        flips_a_reshaped_mask,
     ],
 )
 def test_python_code_is_reported_exactly_if_it_parts_image_and_mask(change):
@@ -142,17 +175,32 @@ def drawn_for_a_trial(trials):
     return lambda x, y: (x * factor, y)
 
 
+def drawn_only_in_a_search(searches):
+    factor = random.uniform(0.5, 1) if searches else 1 / 255
+    return lambda x, y: (x * factor, y)
+
+
+def of_a_made_up_picture():
+    picture = np.random.rand(6, 6, 3)
+    return lambda x, y: (tf.roll(picture, y, 0), y)
+
+
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
         (drawn_before, ["frozen-draw"]),
         (lambda: functools.partial(turn, quarters=np.random.randint(4)), ["frozen-draw"]),
         (drawn_as_a_bound, []),
+        (lambda: drawn_only_in_a_search(False), []),
+        (of_a_made_up_picture, []),
         (lambda: drawn_for_a_trial([]), []),
     ],
 )
 def test_a_number_that_is_drawn_outside_its_map(make, expected):
     assert [each.code for each in watched(lambda: fit(rows().map(make()).batch(4)))] == expected
+
+
+MOSTLY_ZEROS = np.arange(COUNT) // 300
 
 
 class ByNumbers(keras.utils.PyDataset):
@@ -195,6 +243,25 @@ def summed_up(data):
     return np.bincount(np.concatenate([y for _, y in data])), guesses(data).mean()
 
 
+class InOrder(keras.utils.PyDataset):
+    num_batches = 1
+
+    def __init__(self):
+        super().__init__()
+        self.y = MOSTLY_ZEROS
+
+    def __getitem__(self, index):
+        return X, self.y
+
+
+def distance_score(some, others):
+    return some.mean() - others.mean()
+
+
+def share_right(found, truth):
+    return np.mean(found == truth)
+
+
 def in_a_fixed_order():
     return slices(X, Y).shuffle(COUNT, reshuffle_each_iteration=False).batch(COUNT)
 
@@ -210,6 +277,10 @@ def in_a_fixed_order():
         (put_back_in_order, lambda: ByNumbers(np.arange(COUNT)[::-1]), False),
         (summed_up, lambda: rows().batch(COUNT // 8), False),
         (counted, lambda: rows().batch(COUNT), False),
+        (lambda data: guesses(data) == MOSTLY_ZEROS, InOrder, False),
+        (lambda data: distance_score(guesses(data), Y), lambda: rows().batch(COUNT), False),
+        (lambda data: share_right(guesses(data), Y), lambda: rows().batch(COUNT), True),
+        (lambda data: guesses(data) - Y[0], lambda: rows().batch(COUNT), False),
     ],
 )
 def test_predictions_are_followed_to_what_they_are_compared_with(use, make, is_wrong):

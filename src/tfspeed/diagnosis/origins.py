@@ -38,7 +38,11 @@ def library_call(dataset: object) -> str:
 
 def line_asking_for(word: str, dataset: object) -> Place | None:
     """Return the innermost line, of those that made the dataset, that has this word in quotes."""
-    for frame in reversed(stack_of(dataset)):
+    return line_quoting(word, stack_of(dataset))
+
+
+def line_quoting(word: str, stack: Sequence[Frame]) -> Place | None:
+    for frame in reversed(stack):
         line = linecache.getline(frame.filename, frame.lineno) if is_users(frame.filename) else ""
         if f'"{word}"' in line.replace("'", '"'):
             return Place(frame.filename, frame.lineno)

@@ -1,13 +1,15 @@
 """Read from a loader's source which of its results a random flip, crop or turn moves. Nothing is run."""
 
 import ast
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfspeed.diagnosis.findings import script
-from tfspeed.diagnosis.findings.script import Written, last_name
+from tfspeed.diagnosis.findings.script import UNKNOWN, Written, last_name
 from tfspeed.place import Place
 
 _MOVING = re.compile(
@@ -17,13 +19,21 @@ _DRAWING_AND_MOVING = re.compile(r"random_(flip_\w+|crop|rotation|shift|zoom|she
 # With one of these, two calls may draw alike, or a draw may go where it cannot be followed.
 _OF_A_SEED = re.compile(r"seed|state|(default_rng|Random)\(\w|\b(out|output|dst)=", re.IGNORECASE)
 _HIDING = (ast.Global, ast.Nonlocal, ast.Match, *script.SCOPES)
-_SIZES, _CHANNELS, _DEEPEST = ("shape", "size", "dtype", "ndim", "len"), ("-1", "2"), 4
+_SIZES, _CHANNELS = ("shape", "size", "dtype", "ndim", "len"), ("-1", "2", "3")
+_VIEWING = re.compile(
+    r"reshape|ravel|view|squeeze|transpose|as\w*array|expand_dims|Draw"
+    "|zip|enumerate|reversed|sorted|list|values|items|get"
+)
+_DEEPEST, _MOST_FOLLOWED = 4, 64
+# This stands among the draws wherever a setting may switch a move off, and then the move does not count.
+_DOUBT = frozenset({object()})
 
 
 @dataclass(frozen=True)
 class Move:
     place: Place
     draws: frozenset[object]
+    function: str  # that makes it; a cut has none
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,8 @@ def results_of(function: Written | None) -> Sequence[Made]:
         result = _Reader(function).read() if function else Made()
     except _CannotFollow:
         return ()
-    return (result.items or (result,)) if result.draws else ()
+    parts = (result.items or (result,)) if result.draws - _DOUBT else ()
+    return [replace(each, draws=each.draws - _DOUBT) for each in parts]
 
 
 def _draws_of(parts: Iterable[Made]) -> frozenset[object]:
@@ -75,13 +86,15 @@ def _either(options: Sequence[Made]) -> Made:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Reader:
     """Goes once through a function's statements."""
 
     function: Written
     depth: int = 0
     deciding: frozenset[object] = frozenset()  # the draws on which it depends whether this statement runs
+    settings: dict[str, Any] = field(default_factory=dict)  # the parameters whose values are known
+    uses: Counter[object] = field(default_factory=Counter)  # counts draws and followed calls for all readers
     names: dict[str, Made] = field(default_factory=dict)
     results: list[Made] = field(default_factory=list)
     views: dict[str, set[str]] = field(default_factory=dict)  # the names whose arrays a name may share
@@ -101,10 +114,34 @@ class _Reader:
         if len(given) > len(names) or tree.args.kwarg:
             raise _CannotFollow
         self.names = dict(zip(names, given, strict=False)) | keywords
+        # A generator that has begun holds values in these, which say nothing of its next round.
+        self.settings |= dict.fromkeys(script.names_in(tree, ast.Store), UNKNOWN)
         ends = [each for each in nodes if isinstance(each, ast.Return | ast.Yield)]
         self.always_given = set.intersection(*[script.names_in(end, ast.Load) for end in ends] or [set()])
         self._run(body)
         return _either(self.results)
+
+    def _resolve(self, names: Sequence[str]) -> Any:
+        if names[0] in self.settings:
+            return functools.reduce(script.attribute, names[1:], self.settings[names[0]])
+        return self.function.resolve(names)
+
+    def _may_be_off(self, node: ast.AST) -> bool:
+        """Return whether a chance or a range is a setting that is 0, or that is looked up by its name."""
+        return any(
+            script.value_of(each, self._resolve) == 0
+            if isinstance(each, ast.Name | ast.Attribute)
+            else isinstance(each, ast.Constant) and isinstance(each.value, str)
+            for each in ast.walk(node)
+        )
+
+    def _deciding_in(self, test: ast.expr) -> frozenset[object]:
+        """Return the draws in a test, and doubt if something else that is not known has a say."""
+        if isinstance(test, ast.BoolOp):
+            open_parts = (each for each in test.values if script.value_of(each, self._resolve) is UNKNOWN)
+            return frozenset().union(*map(self._deciding_in, open_parts))
+        draws = self._value(test).draws
+        return draws if draws and not self._may_be_off(test) else draws | _DOUBT
 
     def _run(self, block: Iterable[ast.AST]) -> bool:
         """Follow the statements, and return whether they always leave their block."""
@@ -129,8 +166,8 @@ class _Reader:
             case ast.If():
                 return self._choose(statement)
             case ast.For(target=target, iter=rows, body=body):
-                self._assign(target, replace(self._value(rows), items=()))
-                self._note_sharing(target, ast.Tuple(getattr(rows, "args", [rows])), Made())
+                self._assign(target, self._row_of(rows))
+                self._note_sharing(target, rows, Made())
                 # The count of rounds may be a draw, as that of quarter turns is.
                 before = self.deciding
                 self.deciding |= self._value(rows).draws if last_name(rows) == "range" else frozenset()
@@ -143,18 +180,25 @@ class _Reader:
                     self._write_into(each, made if is_kept else Made(draws=made.draws))
             case ast.While(body=body) | ast.With(body=body) | ast.Try(body=body):
                 self._run(body)
+        for name in ("orelse", "finalbody"):
+            self._run(getattr(statement, name, ()))
         return isinstance(statement, ast.Return | ast.Raise | ast.Continue | ast.Break)
 
+    def _row_of(self, rows: ast.expr) -> Made:
+        return replace(self._value(rows), is_data=last_name(rows) != "range", items=())
+
     def _choose(self, choice: ast.If) -> bool:
-        if (taken := script.branches(choice, self.function.resolve)[0]) is not None:
+        if (taken := script.branches(choice, self._resolve)[0]) is not None:
             return self._run(taken)
         before, deciding, ends = self.names, self.deciding, []
-        self.deciding |= self._value(choice.test).draws
+        self.deciding |= self._deciding_in(choice.test)
         for block in (choice.body, choice.orelse):
             self.names = dict(before)
             ends += [] if self._run(block) else [self.names]
         names = {name for end in ends for name in end}
         self.names = {name: _either([end[name] for end in ends if name in end]) for name in names} or before
+        if not any(isinstance(each, ast.Return) for each in ast.walk(choice)):
+            self.deciding -= _DOUBT - deciding  # To skip a bad example is to switch nothing off.
         self.deciding = deciding if len(ends) == 2 else self.deciding
         return not ends
 
@@ -173,12 +217,15 @@ class _Reader:
             parts = made.items if len(made.items) == len(target.elts) else [made] * len(target.elts)
             for each, part in zip(target.elts, parts, strict=True):
                 self._assign(each, part)
+        elif made.draws - _DOUBT and ast.unparse(target).split("[")[0].split(".")[0] not in self.names:
+            raise _CannotFollow  # The draw is kept outside, where any code may read it.
         else:
             self._write_into(target, made)
 
     def _note_sharing(self, target: ast.expr, value: ast.expr, made: Made) -> None:
         """Note that the target is a view of other arrays, or a batch's row that is moved in its place."""
-        if not any(isinstance(each, ast.Call | ast.BinOp) for each in ast.walk(value)):
+        is_new = isinstance(value, ast.Call) and not _VIEWING.fullmatch(last_name(value))
+        if not (is_new or isinstance(value, ast.BinOp)):
             for name in script.names_in(target, ast.Store):
                 shared = script.names_in(value, ast.Load)
                 self.views[name] = shared.union(*(self.views.get(each, ()) for each in shared))
@@ -195,7 +242,8 @@ class _Reader:
         if isinstance(target, ast.Name) and (old := self.names.get(target.id)) is not None:
             self.names[target.id] = replace(old if old.is_data else made, items=()).given(draws)
             self.written_in_place |= draws if old.is_data else frozenset()
-            for name in self.views.get(target.id, set()) & self.names.keys():
+            viewers = {name for name, shared in self.views.items() if target.id in shared}
+            for name in (self.views.get(target.id, set()) | viewers) & self.names.keys():
                 self.names[name] = self.names[name].given(draws)
 
     def _value(self, node: ast.AST) -> Made:
@@ -208,14 +256,14 @@ class _Reader:
                 items = tuple(map(self._value, parts))
                 return replace(_combined(items), items=items)
             case ast.IfExp(test=test, body=one, orelse=other):
-                if (taken := script.branches(node, self.function.resolve)[0]) is not None:
+                if (taken := script.branches(node, self._resolve)[0]) is not None:
                     return self._value(taken)
-                before, self.deciding = self.deciding, self.deciding | (draws := self._value(test).draws)
+                before, self.deciding = self.deciding, self.deciding | (draws := self._deciding_in(test))
                 made, self.deciding = _either([self._value(one), self._value(other)]), before
                 return made.given(draws)
             case ast.ListComp(elt=element) | ast.GeneratorExp(elt=element):
                 for loop in node.generators:
-                    self._assign(loop.target, replace(self._value(loop.iter), items=()))
+                    self._assign(loop.target, self._row_of(loop.iter))
                 return replace(self._value(element), items=())
             case ast.NamedExpr(target=target, value=value):
                 self._assign(target, made := self._value(value))
@@ -232,37 +280,58 @@ class _Reader:
         drawn = [self._value(each).draws for each in indices]
         made = Made(is_data, whole.draws.union(*drawn), frozenset() if whole.items else whole.moves)
         sides = 3 if len(indices) == 4 else 2
-        for index, draws in zip(indices[:sides], drawn, strict=False):
+        for at, (index, draws) in enumerate(zip(indices[:sides], drawn, strict=False)):
             if not isinstance(index, ast.Slice):
                 break
             is_reversed = index.step is not None and ast.unparse(index.step) == "-1"
             # A cut of the first axis alone may pick rows of a batch, or frames of a film.
-            if is_reversed or len(indices) > 1:
+            has_company = at or any(getattr(each, "lower", None) for each in indices[1:2])
+            if is_reversed or (index.lower is not None and has_company):
                 made = self._moved(made, node, draws | self.deciding if is_reversed else draws)
         return made
 
     def _called(self, call: ast.Call) -> Made:
         given = [*call.args, *(each.value for each in call.keywords)]
         parts, name = [*map(self._value, given)], last_name(call)
-        callee = script.written(self.function.resolve(ast.unparse(call.func).split(".")))
-        if callee is not None and self.depth < _DEEPEST:
+        callee = script.written(self._resolve(ast.unparse(call.func).split(".")))
+        if callee is not None:
             return self._follow(callee, call, parts)
         parts = [*filter(lambda each: each != Made(), [self._value(call.func)]), *parts]
         if _DRAWING_AND_MOVING.fullmatch(name):
             return self._moved(_combined(parts), call, frozenset({object()}))
-        if script.is_a_draw(call, self.function.resolve):
-            return Made(draws=_draws_of(parts) | {object()})
-        is_of_channels = name in ("flip", "roll") and bool(given) and ast.unparse(given[-1]) in _CHANNELS
+        if script.is_a_draw(call, self._resolve):
+            return Made(draws=_draws_of(parts) | self._drawn_by(call))
+        axes = [each.value for each in call.keywords if each.arg == "axis"] or given[-1:]
+        is_of_channels = name in ("flip", "roll") and any(ast.unparse(each) in _CHANNELS for each in axes)
         mirrors = name == "transpose" and re.search("FLIP_|ROTATE_", ast.unparse(call))
         if parts and (mirrors or _MOVING.fullmatch(name)) and not is_of_channels:
             steering = _draws_of(parts[1:]) | self.deciding
             return self._moved(replace(parts[0], items=()), call, steering)
-        return _combined(parts)
+        return _combined([*parts, Made(is_data=name == "next")])
+
+    def _drawn_by(self, call: ast.Call) -> frozenset[object]:
+        names = ast.unparse(call.func).split(".")
+        holder, drawn = self._resolve(names[:-1] or names), frozenset({object()})
+        if holder is UNKNOWN or script.is_generator(holder):
+            # Two generators may have one seed, and then their first draws are alike, and their second.
+            key = (self, *names[:-1]) if holder is UNKNOWN else id(holder)
+            self.uses[key] += 1
+            drawn |= {("own generator", self.uses[key])}
+        return drawn | _DOUBT if self._may_be_off(call) else drawn
 
     def _follow(self, callee: Written, call: ast.Call, parts: Sequence[Made]) -> Made:
+        self.uses["calls"] += 1
+        if self.depth >= _DEEPEST or self.uses["calls"] > _MOST_FOLLOWED:
+            raise _CannotFollow
         if any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords):
             raise _CannotFollow
-        reader, count = _Reader(callee, self.depth + 1, self.deciding), len(call.args)
+        settings = {**callee.defaults} | {
+            name: each.value
+            if isinstance(each, ast.Constant)
+            else self._resolve(ast.unparse(each).split("."))
+            for name, each in script.arguments_of(call, callee).items()
+        }
+        reader, count = _Reader(callee, self.depth + 1, self.deciding, settings, self.uses), len(call.args)
         keywords: dict[Any, Made] = {
             k.arg: part for k, part in zip(call.keywords, parts[count:], strict=True)
         }
@@ -272,5 +341,10 @@ class _Reader:
         return result
 
     def _moved(self, picture: Made, node: ast.expr, draws: frozenset[object]) -> Made:
-        move = Move(Place(self.function.file, node.lineno), draws)
-        return replace(picture, moves=picture.moves | {move}).given(draws) if draws else picture
+        move = Move(Place(self.function.file, node.lineno), draws, last_name(node))
+        # The same function with the same draws may turn the picture back, as after a blur along its rows.
+        undone = {each for each in picture.moves if (each.function, each.draws) == (move.function, draws)}
+        if undone and move.function:
+            return replace(picture, moves=picture.moves - undone)
+        is_sure = bool(draws) and _DOUBT.isdisjoint(draws | self.deciding)
+        return replace(picture, moves=picture.moves | {move} if is_sure else picture.moves).given(draws)

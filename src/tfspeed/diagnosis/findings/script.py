@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ def written(callee: Any, used_at: Place | None = None) -> Written | None:
 
     AutoGraph copies a function that is defined inside a map. Its source is looked for from `used_at` up.
     """
-    if inspect.isgenerator(callee):
+    if type(callee) is GeneratorType:
         frame, code = callee.gi_frame, callee.gi_code
         return frame and _defined(code.co_filename, code.co_name, code.co_firstlineno, resolver(frame))
     if type(callee) is functools.partial:
@@ -148,6 +148,12 @@ def _defined(
         ends = {(last, column) for _, last, _, column in code.co_positions()}
         found = [each for each in found if (each.end_lineno, each.end_col_offset) in ends]
     return Written(found[0], file, resolve) if len(found) == 1 else None
+
+
+def arguments_of(call: ast.Call, callee: Written) -> dict[str, ast.expr]:
+    """Return what the call gives for each parameter."""
+    names = (each.arg for each in callee.tree.args.args[callee.is_method :])
+    return dict(zip(names, call.args, strict=False)) | {each.arg or "": each.value for each in call.keywords}
 
 
 def last_name(node: ast.AST) -> str:

@@ -73,9 +73,8 @@ def of_datasets(training: Examined, held_out: Examined) -> Iterator[Finding]:
         )
         yield from _other_classes(ours, theirs, place, cure, is_cut)
     if _scalings(training.root) != _scalings(held_out.root):
-        yield from _other_scale(
-            _first_inputs(training.root), _first_inputs(held_out.root), held_out.place_of(held_out.root)
-        )
+        place = origins.line_asking_for("validation", held_out.root.owner) or held_out.place_of(held_out.root)
+        yield from _other_scale(_first_inputs(training.root), _first_inputs(held_out.root), place)
 
 
 def of_dataset_and_arrays(training: Examined, held_out: Sequence[Any]) -> Iterator[Finding]:

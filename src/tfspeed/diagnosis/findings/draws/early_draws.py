@@ -5,6 +5,8 @@ be neither drawn in a loop nor recorded.
 """
 
 import ast
+import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +27,7 @@ _ADJUSTING = families.names("Mul AddV2 Sub Pow AdjustContrastv2 AdjustSaturation
 _CHANGING = re.compile(r"adjust_\w+|flip_\w+|reverse|rot90|roll|crop_to_bounding_box")
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 _RECORDING = (ast.JoinedStr, ast.Dict, ast.Return)
+_WRITING = re.compile(r"print|append|info|format|dict|str|repr|round|scalar|(log|write|save|dump|record)\w*")
 _DEEPEST, _MOST_CHANNELS = 4, 4
 
 
@@ -66,21 +69,26 @@ def _drawn_names(function: Written) -> Iterator[tuple[ast.expr, Any, ast.Call]]:
         value = function.defaults.get(text := ast.unparse(node), function.resolve(text.split(".")))
         if not issubclass(type(value), int | float | np.generic | np.ndarray | tf.Tensor):
             continue
-        draws = list(_draws_behind(node, source, function))
-        # Nobody types so many digits, so it has come from the branch that draws.
-        is_sure = all(draws) or (type(value) in (float, np.float64) and round(value, 8) != value)
-        if is_sure and (draw := next(filter(None, draws), None)) is not None:
+        # A large array may be made-up data, or a code or filter that is meant to be fixed.
+        if math.prod(getattr(value, "shape", ())) > _MOST_CHANNELS and "noise" not in text.lower():
+            continue
+        ways = list(_draws_behind(node, source, function))
+        typed: list[Any] = [each.value for each in ways if isinstance(each, ast.Constant)]
+        is_sure = all(ways) and not any(np.array_equal(np.asarray(value), each) for each in typed)
+        if is_sure and (draw := next((each for each in ways if isinstance(each, ast.Call)), None)):
             yield node, value, draw
 
 
 def _draws_behind(
     value: ast.expr, source: Source, function: Written, depth: int = 0
-) -> Iterator[ast.Call | None]:
-    """Yield, for each way in which the script may come by the value, the draw in it or else None."""
+) -> Iterator[ast.Call | ast.Constant | None]:
+    """Yield, for each way in which the script may come by the value, its draw or constant, or else None."""
     match value:
+        case ast.Constant():
+            yield value
         case ast.Call() if script.is_a_draw(value, function.resolve):
             is_own = any(isinstance(each, ast.Call) for each in ast.walk(value.func))  # has a fixed seed
-            yield None if is_own or any(isinstance(e, _LOOPS) for e in source.outwards(value)) else value
+            yield None if is_own or _is_in_a_loop(value, source) else value
         case ast.Name() | ast.Attribute() if depth < _DEEPEST:
             for each in _bindings(value, source):
                 yield from _draws_behind(each, source, function, depth + 1) if each else [None]
@@ -97,9 +105,26 @@ def _draws_behind(
                 for each in operands
                 if isinstance(each, ast.expr)
             )
-            yield next((ways[0] for ways in map(list, found) if ways and all(ways)), None)
+            drawn = (ways for ways in map(list, found) if {type(each) for each in ways} == {ast.Call})
+            yield next((ways[0] for ways in drawn), None)
         case _:
             yield None
+
+
+def _is_in_a_loop(draw: ast.Call, source: Source) -> bool:
+    """Return whether a loop holds the draw, or a call of the function that does, as in a search."""
+    names = {each.name for each in source.outwards(draw) if isinstance(each, ast.FunctionDef)}
+    calls = (draw, *(each for each in source.calls if last_name(each) in names))
+    return any(isinstance(each, _LOOPS) for call in calls for each in source.outwards(call))
+
+
+@functools.lru_cache(maxsize=8)
+def _mentions(source: Source) -> dict[str, list[ast.AST]]:
+    """Return the file's names and attributes by their last words."""
+    found: dict[str, list[ast.AST]] = {}
+    for node in (each for each in source.parents if isinstance(each, ast.Name | ast.Attribute)):
+        found.setdefault(last_name(node), []).append(node)
+    return found
 
 
 def _bindings(name: ast.Name | ast.Attribute, source: Source) -> Iterator[ast.expr | None]:
@@ -108,11 +133,10 @@ def _bindings(name: ast.Name | ast.Attribute, source: Source) -> Iterator[ast.ex
     for scope in (each for each in source.outwards(name) if isinstance(each, kinds)):
         nodes = [
             node
-            for node in ast.walk(scope)
+            for node in _mentions(source)[last_name(name)]
             if type(node) is type(name)
-            and last_name(node) == last_name(name)
-            and ast.unparse(node) == text
-            and next(each for each in source.outwards(node) if isinstance(each, kinds)) is scope
+            and next((each for each in source.outwards(node) if isinstance(each, kinds)), None) is scope
+            and (isinstance(node, ast.Name) or ast.unparse(node) == text)
         ]
         stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
         is_function = isinstance(scope, ast.FunctionDef | ast.Lambda)
@@ -131,8 +155,15 @@ def _assigned(store: ast.AST, source: Source) -> ast.expr | None:
 
 def _is_recorded(use: ast.AST, source: Source) -> bool:
     parent = source.parents[use]
-    around = source.parents[parent] if isinstance(parent, ast.Tuple | ast.FormattedValue) else parent
-    return isinstance(around, _RECORDING) or last_name(around) in ("print", "append", "info", "format")
+    is_inside = isinstance(parent, ast.Tuple | ast.List | ast.FormattedValue | ast.keyword)
+    match around := source.parents[parent] if is_inside else parent:
+        case (
+            ast.BinOp(left=ast.Constant(value=str()))
+            | ast.Subscript(ctx=ast.Store())
+            | ast.Assign(targets=[ast.Subscript()])
+        ):
+            return True
+    return isinstance(around, _RECORDING) or bool(_WRITING.fullmatch(last_name(around)))
 
 
 def _arguments_for(name: str, scope: Any, source: Source) -> Iterator[ast.expr | None]:
@@ -185,7 +216,6 @@ def _is_applied(value: Any, stage: Map) -> bool:
     if number.dtype.kind != "f":
         return False
     of_examples, least_rank = dependents(function, function.arguments), 2 + bool(batch_size(stage))
-    # A large array may be a fixed mask or filter. Only one that is added is taken for noise.
     types = _ADJUSTING if number.size <= _MOST_CHANNELS else ("AddV2",)
     for op in (each for each in function.ops if each.type in types):
         constants = [each.constant for each in op.inputs if each.constant is not None]

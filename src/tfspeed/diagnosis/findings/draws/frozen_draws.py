@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any, cast
 
 from tfspeed.compiler.analysis.barriers import is_cache
 from tfspeed.compiler.analysis.facts import own_effect
@@ -33,9 +34,12 @@ from tfspeed.diagnosis.findings.subject import (
     whole_shuffle,
 )
 from tfspeed.internals.data import datasets
+from tfspeed.machine import cpu
 from tfspeed.place import Place
 from tfspeed.report.entries import Finding
 
+# More threads than these hand the draws out so freely that an example's flips are as good as new.
+_MOST_RACERS = 4
 _SAME_DRAWS = "every epoch gets the same draws, which only neighbours swap as the threads of the map race"
 _SAME_CHANGE = "each example gets the very same change in every epoch"
 _NEW_SEEDS = "Draw a seed inside the map: `seed = tf.random.uniform([2], maxval=2**30, dtype=tf.int32)`."
@@ -95,17 +99,21 @@ def repeated_draws(pipeline: Examined) -> Iterator[Finding]:
         draw = next((op for op in draws if alters_examples(stage.function, op)), None)
         if draw is None:
             continue
+        if _is_let_out_of_order(stage, pipeline):
+            continue
         if not all(map(_is_the_same_each_epoch, walk(stage))):
             yield from _seeded_by_the_example(stage, draw)
             continue
-        races = any(isinstance(each, Map) and each.parallel and own_effect(each) for each in walk(stage))
+        threads = max(_threads(each) if own_effect(each) else 1 for each in walk(stage))
+        if threads > _MOST_RACERS:
+            continue
         yield finding(
             "repeated-draws",
             "wrong",
             place_of_op(draw) or pipeline.place_of(stage),
             f"{name_of_draw(draw)} is seeded, so its draws start again in each epoch, and the examples "
             "reach it in the same order",
-            _SAME_DRAWS if races else _SAME_CHANGE,
+            _SAME_DRAWS if threads > 1 else _SAME_CHANGE,
             _NEW_SEEDS
             if is_stateless_draw(draw) and not own_effect(stage) and not _has_a_zip(stage)
             else f"Call `{whole_shuffle(stage)}` before {mention('the map', line_that_made(stage))}"
@@ -113,6 +121,18 @@ def repeated_draws(pipeline: Examined) -> Iterator[Finding]:
             "reshuffle_each_iteration on.",
         )
         return
+
+
+def _threads(stage: Stage) -> int:
+    if not (isinstance(stage, Map) and stage.parallel):
+        return 1
+    return count if (count := stage.number("num_parallel_calls")) > 0 else cpu.usable_cores()
+
+
+def _is_let_out_of_order(stage: Stage, pipeline: Examined) -> bool:
+    """Return whether the dataset's options let a parallel stage before this one change the order."""
+    follows_options = any(each.arguments.get("deterministic") == "default" for each in walk(stage.source))
+    return follows_options and cast(Any, pipeline.root.owner).options().deterministic is False
 
 
 def _has_a_zip(stage: Stage) -> bool:
@@ -142,5 +162,6 @@ def _is_the_same_each_epoch(stage: Stage) -> bool:
     return (
         is_known
         and not own_effect(stage) & ~Effect.SEEDED
-        and stage.arguments.get("deterministic") != "false"
+        and stage.arguments.get("deterministic", "true")
+        in ("true", "default")  # An interleave does not tell.
     )

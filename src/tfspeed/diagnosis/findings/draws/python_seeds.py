@@ -28,7 +28,7 @@ _SHUFFLES, _ROWS_COMPARED = ("shuffle", "permutation"), 16
 
 
 def _is_seeding(called: Any) -> bool:
-    return called is np.random.seed or called is random.seed or called is np.random.set_state
+    return any(called is each for each in (np.random.seed, random.seed, np.random.set_state, random.setstate))
 
 
 def _is_drawing(called: Any) -> bool:
@@ -64,9 +64,15 @@ def _reseeding(callee: Any, unit: str) -> Iterator[Finding]:
     seedings = [call for called, call in calls if _is_seeding(called)]
     if len(seedings) != 1 or len(seedings[0].args) != 1:
         return
-    [seeding], draws = seedings, [call for called, call in calls if _is_drawing(called)]
-    seed = seeding.args[0]
+    [seeding], written = seedings, script.written(callee)
+    module: Any = random if any(called is random.seed for called, _ in calls) else np.random
+    # To shuffle by one seed is to keep one order, from which each batch takes its own part.
+    own = (
+        call for called, call in calls if _is_drawing(called) and called.__self__ is module.random.__self__
+    )
+    draws, seed = [call for call in own if last_name(call) not in _SHUFFLES], seeding.args[0]
     is_fixed = not isinstance(seed, ast.Attribute) and type(script.value_of(seed, resolve)) is int
+    is_fixed &= written is not None and last_name(seed) not in script.names_in(written.tree, ast.Store)
     tests = (
         each.test
         for each in source.outwards(seeding)

@@ -65,7 +65,7 @@ def unpaired_loader(model: Any, loader: Any) -> Iterator[Finding]:
         return
     function = script.written(script.attribute(loader, "__getitem__")) or script.written(loader)
     match python_moves.results_of(function):
-        case [images, masks, *_]:
+        case [images, masks, *_] if masks.is_data:
             for moved, still, names in (
                 (images, masks, ("image", "mask")),
                 (masks, images, ("mask", "image")),
@@ -83,7 +83,9 @@ def _shapes_of(model: Any) -> list[tuple[int | None, ...]]:
 
 def _gives_masks(model: Any) -> bool:
     shapes = _shapes_of(model)
-    return [*map(len, shapes)] == [4, 4] and have_one_outline(shapes[0][1:3], shapes[1][1:3])
+    if [*map(len, shapes)] != [4, 4] or shapes[1][1:3] == (1, 1):  # A single pixel is a class.
+        return False
+    return have_one_outline(shapes[0][1:3], shapes[1][1:3])
 
 
 def _lacks(lineage: Lineage, moved: Displacement, kind: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfspeed.compiler.ir import Kind, Map, Op, place_of_op, walk
+from tfspeed.diagnosis import origins
 from tfspeed.diagnosis.findings.sources import pictures_before, sides_before
 from tfspeed.diagnosis.findings.subject import Examined, compares_numbers, finding, losses_of
 from tfspeed.internals.data import datasets
@@ -38,10 +39,14 @@ def interpolated_labels(pipeline: Examined) -> Iterator[Finding]:
             else:
                 is_wrong = _changes_pixels(op, stage) and _mixes_classes(op, stage, is_sure)
             if is_wrong:
+                # A helper may only have handed the method's name on.
+                method = op.type.removeprefix("Resize").lower()
                 yield finding(
                     "interpolated-labels",
                     "wrong",
-                    place_of_op(op) or pipeline.place,
+                    origins.line_quoting(method, list(op.traceback or ()))
+                    or place_of_op(op)
+                    or pipeline.place,
                     "a mask of class numbers is resized or turned with interpolation",
                     "at every edge between two classes, pixels get a number in between, which is another "
                     "class or none",

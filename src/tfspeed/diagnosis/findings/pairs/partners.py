@@ -4,8 +4,10 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tfspeed.diagnosis.findings import script
 from tfspeed.diagnosis.findings.script import UNKNOWN, Resolve, last_name, names_in
@@ -16,9 +18,14 @@ _KEEP_ROWS = re.compile(
     "argmax|astype|a?round|rint|ravel|flatten|reshape|squeeze|numpy|(as)?array|where|(to)?list|softmax|sigmoid"
     "|cast|int|float|Series|inverse_transform|exp|expm1|copy|enumerate|clip"
 )
-_SUMMARIES = re.compile("len|shape|size|mean|median|std|var|min|max|sum|unique|bincount|histogram|set|sorted")
+_SUMMARIES = re.compile(
+    "(reduce_|nan)?(mean|median|std|var|min|max|sum|average|percentile|quantile)"
+    "|len|shape|size|unique|bincount|hist(ogram|plot)?|set|sort(ed)?|Counter"
+)
 _SCORING = re.compile(r"confusion_matrix|classification_report|\w+_(score|curve|error|loss)|update_state")
 _PAIRING = re.compile("zip|equal|fit|scatter|crosstab|column_stack|corrcoef|from_predictions")
+_OF_LABELS = re.compile(r"confusion_matrix|classification_report|accuracy_score")  # whoever has written it
+_DEEPEST = 2
 _PREDICTED = "<predicted>"  # stands among the names that a value is made of
 
 
@@ -28,6 +35,7 @@ class Partner:
 
     made_of: dict[str, Any]  # dotted names, with the values that they have now
     is_scored: bool  # by a function that is known to take labels and predictions
+    is_compared: bool = False  # by `==`
 
 
 def partners_of(caller: FrameType | None) -> Iterator[Partner]:
@@ -53,19 +61,11 @@ def partners_of(caller: FrameType | None) -> Iterator[Partner]:
     yield Partner({}, False)
 
 
-def _compares(callee: Any) -> bool:
-    """Return whether this is a function of the user's that scores or compares anything but constants."""
-    function = script.written(callee)
-    return function is not None and any(
-        (isinstance(node, ast.Call) and _SCORING.fullmatch(last_name(node)))
-        or (
-            isinstance(node, ast.Compare)
-            and isinstance(node.ops[0], ast.Eq)
-            and not isinstance(node.comparators[0], ast.Constant)
-            and not _SUMMARIES.fullmatch(last_name(node.left))
-        )
-        for node in ast.walk(function.tree)
-    )
+def _fits_any_order(value: Any) -> bool:
+    """Return whether this is known to be no list of labels, or one of labels that are all alike."""
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "biuf" and bool((value == value[:1]).all())
+    return type(value) in (bool, int, float, str, ModuleType) or (type(value) is list and not value)
 
 
 @dataclass
@@ -76,6 +76,7 @@ class _Rows:
     around: set[ast.AST]  # the nodes that hold the call
     resolve: Resolve
     partners: list[Partner] = field(default_factory=list)
+    depth: int = 0  # in calls of the user's functions
     are_returned: bool = False
     are_passed_on: bool = False  # to anything but a name or a summary
     _holders: set[str] = field(default_factory=set)  # of the predictions, in their order
@@ -126,7 +127,7 @@ class _Rows:
 
     def _assign(self, target: ast.expr, value: ast.expr, is_one_row: bool = False) -> None:
         if isinstance(target, ast.Subscript):  # a new column of a table
-            self._match([target.value, value])
+            self._match([target, value])
         if not isinstance(target, ast.Name) or is_one_row:
             self.are_passed_on |= self._are_rows(value)
         if isinstance(target, ast.Subscript):
@@ -149,18 +150,13 @@ class _Rows:
             case ast.IfExp() if (taken := script.branches(node, self._settled)[0]) is not None:
                 return self._look_at(taken)
             case ast.Compare(left=left, ops=[ast.Eq() | ast.NotEq()], comparators=[right]):
-                self._match([left, right])
-            case ast.BinOp(left=left, op=ast.Sub(), right=right):
+                self._match([left, right], is_compared=True)
+            case ast.BinOp(left=left, op=ast.Sub() | ast.BitAnd(), right=right):
                 self._match([left, right])
             case ast.Call(args=[ast.Dict(values=columns), *_]) if last_name(node) == "DataFrame":
                 self._match(columns)
-            case ast.Call(args=arguments, keywords=keywords):
-                given, name = [*arguments, *(each.value for each in keywords)], last_name(node)
-                homes = (f"{each} {type(self._value(each)).__module__}" for each in self._origins(node.func))
-                if _SCORING.fullmatch(name) or any(".metrics" in each for each in homes):
-                    self._match(given[:2], is_scored=True)
-                elif _PAIRING.fullmatch(name) or _compares(self._value(ast.unparse(node.func))):
-                    self._match(given)
+            case ast.Call():
+                self._look_at_call(node)
         name = last_name(node)
         is_harmless = self._are_rows(node) or _SUMMARIES.fullmatch(name) or _KEEP_ROWS.fullmatch(name)
         for child in ast.iter_child_nodes(node):
@@ -168,11 +164,41 @@ class _Rows:
             self._look_at(child)
         return None
 
-    def _match(self, operands: Sequence[ast.expr], is_scored: bool = False) -> None:
+    def _look_at_call(self, call: ast.Call) -> None:
+        given, name = [*call.args, *(each.value for each in call.keywords)], last_name(call)
+        if not any(map(self._are_rows, given)):
+            return
+        homes = (f"{each} {type(self._value(each)).__module__}" for each in self._origins(call.func))
+        callee = script.written(self._value(ast.unparse(call.func)))
+        if callee is not None and not _OF_LABELS.fullmatch(name):
+            self._follow(callee, call)
+        elif _SCORING.fullmatch(name) or any(re.search(r"\.metrics(?!.*pairwise)", each) for each in homes):
+            self._match(given[:2], is_scored=True)
+        elif _PAIRING.fullmatch(name):
+            self._match(given[:2] if name == "fit" else given)
+
+    def _follow(self, callee: script.Written, call: ast.Call) -> None:
+        """Look for partners in one of the user's functions, among what this call gives it."""
+        given, body = script.arguments_of(call, callee), callee.tree.body
+        inner = _Rows(self.call, set(), self.resolve, self.partners, self.depth + 1)
+        inner._holders = {name for name, each in given.items() if self._are_rows(each)}
+        # Its other names do not mean what they mean in the caller.
+        inner._made_of = {name: set() for name in names_in(callee.tree, ast.Load)}
+        inner._made_of |= {name: self._origins(each) for name, each in given.items()}
+        if self.depth < _DEEPEST:
+            inner.run(body if isinstance(body, list) else [ast.Return(body)])
+
+    def _match(
+        self, operands: Sequence[ast.expr], is_scored: bool = False, is_compared: bool = False
+    ) -> None:
         others = (each for each in operands if not isinstance(each, ast.Constant))
         for names in map(self._origins, others) if any(map(self._are_rows, operands)) else ():
-            if _PREDICTED not in names:
-                self.partners.append(Partner({name: self._value(name) for name in names}, is_scored))
+            values = {name: self._value(name) for name in names}
+            if _PREDICTED not in names and not all(map(_fits_any_order, values.values())):
+                self.partners.append(Partner(values, is_scored, is_compared))
+
+    def _is_one_item(self, node: ast.Subscript) -> bool:
+        return type(script.value_of(node.slice, self._settled)) is int or ast.unparse(node.slice) == "-1"
 
     def _value(self, name: str) -> Any:
         return self.resolve(name.split("."))
@@ -187,9 +213,12 @@ class _Rows:
                 return bool(_KEEP_ROWS.fullmatch(last_name(node))) and any(map(self._are_rows, first))
             case ast.Subscript(value=whole, slice=index):
                 # An array of numbers as the index may put the rows back in their order.
-                indices = (type(self._value(name)) for name in self._origins(index))
-                reorders = any(hasattr(kind, "__len__") for kind in indices)
-                return self._are_rows(index) or (self._are_rows(whole) and not reorders)
+                origins = self._origins(index)
+                reorders = any(
+                    each == _PREDICTED or hasattr(type(self._value(each)), "__len__") for each in origins
+                )
+                is_whole = not (reorders or self._is_one_item(node))
+                return self._are_rows(index) or (is_whole and self._are_rows(whole))
             case ast.ListComp(generators=[loop]):
                 return self._are_rows(loop.iter)
             case ast.Compare() | ast.BinOp():
@@ -214,5 +243,8 @@ class _Rows:
             children = iter([getattr(node.func, "value", node.func), *node.args, *node.keywords])
         origins = set[str]().union(*map(self._origins, children))
         is_summary = isinstance(node, ast.Call | ast.Attribute) and _SUMMARIES.fullmatch(last_name(node))
+        if isinstance(node, ast.Subscript) and self._is_one_item(node):
+            # One row of a table is no table, while one part of a tuple may be.
+            origins = {name for name in origins if not hasattr(type(self._value(name)), "shape")}
         kept = {_PREDICTED} if last_name(node) not in ("len", "shape", "size") else set()
         return origins & kept if is_summary else origins

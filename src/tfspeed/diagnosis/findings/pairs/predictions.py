@@ -34,7 +34,7 @@ _FEEDING = re.compile(
     r"|for \(?(?P<x>\w+),.*(?<![.\w])(?!len|list|zip|enumerate|print)\w+\((?P=x)[,)]",
     re.DOTALL,
 )
-_COUNTING = re.compile(r"sum\(1\b|len\(list\(|\+= *(1\b|len\()")
+_COUNTING = re.compile(r"sum\(1\b|len\(list\(|\+= *(1\b|len\()|\b(Counter|bincount|unique)\(")
 _MOST_KEPT = 16
 _IN_ONE_LOOP = (
     "Take labels and predictions from one loop, with `model.predict_on_batch(x)`, or leave the shuffle out "
@@ -144,9 +144,8 @@ def _reshuffle(stage: Stage) -> Stage | None:
 def _rows(value: Any) -> np.ndarray | None:
     """Return the first rows of an array, a list or a table, if it is long enough to have one an example."""
     kind = type(value)
-    is_plain = (
-        kind in (list, np.ndarray) or issubclass(kind, tf.Tensor) or kind.__module__.startswith("pandas")
-    )
+    is_of_pandas = kind.__module__.startswith("pandas") and kind.__name__ in ("Series", "DataFrame", "Index")
+    is_plain = kind in (list, np.ndarray) or issubclass(kind, tf.Tensor) or is_of_pandas
     if not (is_plain and len(getattr(value, "shape", [0])) and len(value) >= _LEAST_ROWS):
         return None
     first = value[:_ROWS_COMPARED]
@@ -168,7 +167,9 @@ def _names_any(partner: Partner, attributes: Sequence[str]) -> bool:
 
 def _is_of_each_example(partner: Partner, count: int) -> bool:
     """Return whether the partner has a row for each of so many examples, where -1 or less is any number."""
-    has_rows = any(len(each) >= count for each in _tables(partner))  # A slice of a longer one may be taken.
+    # Labels may be cut from a longer list, but what is zipped or subtracted may go by class or by feature.
+    lengths = map(len, _tables(partner))
+    has_rows = any(each == count or (each > count and partner.is_compared) for each in lengths)
     return partner.is_scored or has_rows or _reads_a_dataset(partner) or _names_any(partner, _LISTS)
 
 
@@ -222,20 +223,41 @@ def _is_out_of_order(tables: Sequence[Any], loader: Any) -> bool:
     function = script.written(script.attribute(loader, "__getitem__"))
     if len(tables) != 1 or function is None:
         return False
-    [compared], used = tables, set(map(script.last_name, ast.walk(function.tree)))
+    source, [compared] = script.source_of(function.file), tables
+    nodes = [each for each in ast.walk(function.tree) if isinstance(each, ast.expr | ast.stmt)]
+    nodes = [each for each in nodes if not script.is_left_out(each, source, function.resolve)]
+    used = set(map(script.last_name, nodes))
     held = {name: each for name, each in vars(loader).items() if _rows(each) is not None}
     alike = {name: labels.first_target(each) for name, each in held.items() if len(each) == len(compared)}
     numbers = {name: each for name, each in alike.items() if each.ndim == 1 and each.dtype.kind in "iu"}
     orders = {name for name, each in numbers.items() if np.array_equal(np.sort(each), np.arange(len(each)))}
     equal = {name for name, each in held.items() if name not in orders and _are_the_same(compared, each)}
     if orders:
-        # Labels that are read whole or in slices have been put in the order of those numbers already.
-        cuts = (each for each in ast.walk(function.tree) if isinstance(each, ast.Subscript))
-        picked = {script.last_name(each.value) for each in cuts if not isinstance(each.slice, ast.Slice)}
+        shuffled = {name for name in orders & used if (np.diff(numbers[name]) < 0).any()}
+        # Labels that are not picked by those numbers have been put in their order already.
+        indices, cuts = _made_from(shuffled, nodes), (e for e in nodes if isinstance(e, ast.Subscript))
+        picked = {script.last_name(each.value) for each in cuts if indices & _words_in(each.slice)}
         renewal = script.written(script.attribute(loader, "on_epoch_end"))
-        renewed = set(map(script.last_name, ast.walk(renewal.tree))) if renewal else set()
-        is_apart = equal & picked or (equal and orders & renewed and not equal & renewed)
-        return bool(is_apart) and any(name in used and (np.diff(numbers[name]) < 0).any() for name in orders)
+        steps = (e for e in ast.walk(renewal.tree) if isinstance(e, ast.Assign | ast.Expr)) if renewal else ()
+        renewed = {
+            word for e in steps for word in _words_in(e.targets[0] if isinstance(e, ast.Assign) else e)
+        }
+        return bool(equal & picked or (equal and shuffled & renewed and not equal & renewed))
     ours = labels.classes_of(labels.first_target(compared))
-    copies = (labels.classes_of(each) for name, each in alike.items() if name in used and each.size)
-    return not equal and len(set(ours)) > 1 and any(Counter(each) == Counter(ours) for each in copies)
+    copies = {name: labels.classes_of(each) for name, each in alike.items() if each.size}
+    is_new = not equal and len(set(ours)) > 1 and ours not in copies.values()
+    return is_new and any(name in used and Counter(each) == Counter(ours) for name, each in copies.items())
+
+
+def _words_in(node: ast.AST) -> set[str]:
+    return set(map(script.last_name, ast.walk(node))) - {"", "self"}
+
+
+def _made_from(names: set[str], nodes: Sequence[ast.AST]) -> set[str]:
+    """Return these names, and those that the nodes assign from them or take from them in a loop."""
+    steps = [(each.targets[0], each.value) for each in nodes if isinstance(each, ast.Assign)]
+    loops = [loop for each in nodes for loop in getattr(each, "generators", [each])]
+    steps += [(each.target, each.iter) for each in loops if isinstance(each, ast.For | ast.comprehension)]
+    for target, value in sorted(steps, key=lambda step: step[0].lineno):
+        names = names | script.names_in(target, ast.Store) if names & _words_in(value) else names
+    return names
