@@ -276,6 +276,21 @@ def test_the_trials_of_a_sweep_pay_together_for_what_none_repays_alone(slow_inpu
     assert kept == [False, False, True, True]
 
 
+@pytest.mark.parametrize(("elements", "is_compiled"), [(9, False), (24, True)])
+def test_an_endless_iterator_is_expected_to_give_several_times_what_it_has_given(
+    slow_input, monkeypatch, elements, is_compiled
+):
+    monkeypatch.setattr("tfspeed.session.inputs.reading._SECONDS_AT_REST", 0)
+    monkeypatch.setattr("tfspeed.session.inputs.reading._SECONDS_WHILE_SEARCHING", 0)
+    with running(slow_input(0.02)) as optimizer:
+        batches = iter(data().repeat())
+        for _ in range(elements):
+            next(batches)
+            while budget.is_searching():
+                budget.wait_for_searches()
+    assert [record.after != record.before for record in optimizer.records] == [is_compiled]
+
+
 @pytest.mark.parametrize(("waited", "is_looked_at"), [(0.4, True), (0.1, False)])
 def test_a_fit_of_a_few_batches_is_no_peek_if_it_waits_long_for_each(waited, is_looked_at, monkeypatch):
     dataset, looks, work = data(2), [], SharedWork()

@@ -36,6 +36,7 @@ _ASSUMED_ELEMENTS = 10_000  # of an iterator that has no end in sight and cannot
 # A bookmark serializes the arrays before each shuffle. An endless iterator has no other chance.
 _BYTES_FOR_A_BOOKMARK, _BYTES_IF_ENDLESS = 32 << 20, 1 << 30
 _ASSUMED_GAIN = 2.0
+_LEFT_IF_ENDLESS = 3  # times what has been read
 _SECONDS_TO_FILL = 0.2  # about the least that removing work takes
 _GUARD = Guard("following the reading of a dataset", "That iterator goes on as it is.")
 
@@ -177,6 +178,7 @@ class _Reading:
         self._follower, self._load, self._seed_uses = follower, CoreLoad(), seed_uses
         self._check_at = self._asked_at = self._got_at = -math.inf
         self._count, self._seconds, self._waited = 0, 0.0, 0.0
+        self._is_endless = datasets.is_endless(pipeline.dataset())
         self._is_disturbed = not pipeline.elements or not pipeline.is_warm
         self._latest: tuple[int, Any] = (0, None)  # the number and the parts of an element that Python got
 
@@ -226,7 +228,10 @@ class _Reading:
         pipeline = self._pipeline
         self._note_first_read(iterator)
         rest = pipeline.left_in_iterator(iterator.count)
-        pipeline.expect(rest if iterator.count > PEEK_ELEMENTS and math.isfinite(rest) else 0)
+        # Removing work costs little, and its gain grows with how soon it comes. Trials wait for real reading.
+        is_early = self._is_endless and not (pipeline.search and pipeline.search.has_compiled)
+        expected = rest if math.isfinite(rest) else _LEFT_IF_ENDLESS * iterator.count * is_early
+        pipeline.expect(expected if iterator.count > PEEK_ELEMENTS else 0)
         if not self._weighs_cost and iterator.count > PEEK_ELEMENTS:
             pipeline.expect(max(rest, 1))
         has_a_free_core = self._load.leaves_a_core_for_a_search()
@@ -273,7 +278,7 @@ class _Reading:
         # Winding forward reads as much again, at the new form's speed.
         gain = _ASSUMED_GAIN if self._form is None else search.gain_of_trials
         left = pipeline.left_in_iterator(iterator.count)
-        left = left if math.isfinite(left) else 3 * iterator.count
+        left = left if math.isfinite(left) else _LEFT_IF_ENDLESS * iterator.count
         if iterator.count > left * (gain - 1) and self._weighs_cost:
             return
         reason: str | None = None
@@ -293,7 +298,7 @@ class _Reading:
 
     def _give_up_changing(self) -> None:
         self._bookmark, self._latest = None, (0, None)
-        self._pipeline.is_changeable &= not datasets.is_endless(self._pipeline.dataset())
+        self._pipeline.is_changeable &= not self._is_endless
 
     def _is_expected(self, number: int, element: Any) -> bool:
         if number != self._latest[0]:
