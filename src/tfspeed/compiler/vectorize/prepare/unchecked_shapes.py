@@ -3,7 +3,7 @@
 TextVectorization promises `output_sequence_length` tokens, but gives none for a text without words. Nothing
 checks what `set_shape` says of a decoded file or of a Python function's result. Where such a value goes on to
 be batched, a broken promise is an error either way. Elsewhere it is not, and must not be believed: a crop
-gives its own shape to a picture of any size. Only a TFDS dataset's shapes, which are its format, are believed.
+gives its own shape to a picture of any size. The shapes of a TFDS dataset are its format, and are believed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
