@@ -224,3 +224,15 @@ def test_a_probe_that_is_stopped_inside_a_filter_logs_nothing(wrap, capfd):
     rows = Dataset.range(9).filter(lambda number: tf.ensure_shape(wrap(is_wanted, [number], tf.bool), []))
     assert "python-state" in permitted("parallel-map", rows).codes
     assert "OutOfRange" not in capfd.readouterr().err
+
+
+def test_a_probe_that_is_stopped_as_a_generator_starts_logs_nothing(capfd):
+    starts = []
+
+    def numbers():
+        starts.append(None)
+        yield from range(9)
+
+    rows = Dataset.from_generator(numbers, output_signature=tf.TensorSpec([], tf.int64))
+    assert "python-state" in permitted("cache-generator", rows).codes
+    assert "OutOfRange" not in capfd.readouterr().err

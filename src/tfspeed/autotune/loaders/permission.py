@@ -44,7 +44,7 @@ def _marks_for(call: PythonCall, loader: ExaminedLoader, repeatable: bool) -> _M
     return {
         call.op.done: marking(loader),
         call.part("init").done: marking(loader),
-        call.part("next").done: marking(loader.probed_as(token, advance, advance)),
+        call.part("next").done: marking(loader.probed_as(token, advance, advance, may_end=True)),
         call.part("finalize").done: marking(None),
     }
 

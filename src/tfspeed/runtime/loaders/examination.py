@@ -258,11 +258,14 @@ class ExaminedLoader:
         return self.read_epoch is not None
 
     def probed_as(
-        self, token: bytes, timing: Callable[..., Any], comparing: Callable[..., Any]
+        self, token: bytes, timing: Callable[..., Any], comparing: Callable[..., Any], may_end: bool = False
     ) -> "ExaminedLoader":
-        """Return a copy whose probes call these functions, in the way in which `token`'s is called."""
+        """Return a copy whose probes call these functions, in the way in which `token`'s is called.
+
+        Only the call for a generator's next element `may_end` the data.
+        """
         gated = map(self.gate.through, (timing, comparing))
-        if not self.is_generator:
+        if not may_end:
             gated = map(_stopping_quietly, gated)
         first, second = (python_calls.register_beside(token, function) for function in gated)
         return replace(self, for_timing=first, for_comparing=second)
@@ -271,7 +274,7 @@ class ExaminedLoader:
 def _stopping_quietly(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that gives no values in place of a `StopIteration`, which fails with no log line.
 
-    In a `filter` or a `flat_map`, TensorFlow logs that exception as a fault of its own.
+    In a `filter`, a `flat_map` or the start of a generator, TensorFlow logs that exception as a fault.
     """
 
     def call(*arguments: Any) -> Any:
