@@ -19,7 +19,7 @@ demo: $(READY)
 # Tracing and optimizing graphs touch many small objects, which huge pages make about 5% quicker.
 test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000
 test: $(READY) $(JAX)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-torch: $(READY) $(TORCH)
 	$(BIN)/pytest -n 2 --dist worksteal -m torch
